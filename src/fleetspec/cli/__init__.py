@@ -1,0 +1,1 @@
+"""Thin commands. Each imports its machinery when it runs, to keep start-up quick."""

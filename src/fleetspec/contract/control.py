@@ -1,0 +1,214 @@
+"""The control API: JSON over HTTP on a root-only Unix socket, reached through SSH.
+
+Each call is `POST /v1/NAME`. A refusal is a 4xx or 5xx answer holding a Refusal.
+Requests for an agent go to `/v1/call`, with the headers below, and pass through unchanged.
+"""
+
+from dataclasses import dataclass
+from typing import Generic, Literal, TypeVar
+
+from fleetspec.contract.host import Record
+
+CALL_PATH = "/v1/call"
+# All percent-encoded.
+INSTANCE_HEADER = "Fleetspec-Instance"
+TARGET_HEADER = "Fleetspec-Target"
+ACTOR_HEADER = "Fleetspec-Actor"
+NOTICE_HEADER = "Fleetspec-Notice"
+# Marks an answer as the scheduler's refusal, not the agent's own error.
+REFUSED_HEADER = "Fleetspec-Refused"
+
+MAX_FORKS = 64
+
+State = Literal["new", "awake", "asleep", "stopped"]
+RefusalCode = Literal["invalid", "unknown", "conflict", "unavailable", "damaged", "failed"]
+Consistency = Literal["application", "crash"]
+Outcome = Literal["ok", "failed"]
+
+
+class Refusal(Record, frozen=True, kw_only=True):
+    code: RefusalCode
+    message: str
+
+
+class Nothing(Record, frozen=True, kw_only=True):
+    pass
+
+
+class Health(Record, frozen=True, kw_only=True):
+    version: str
+    digest: str  # of the release it loaded
+    runtime: str  # of the release it was started from
+
+
+class InstanceInfo(Record, frozen=True, kw_only=True):
+    name: str  # TENANT/AGENT or TENANT/AGENT/KEY
+    tenant: str
+    agent: str
+    key: str
+    host: str
+    state: State  # "new" has never started, so it has no state to lose
+    id: str | None = None
+    generation: int = 0
+    pid: int | None = None
+    declared: bool = True  # false when the loaded release no longer has it
+    protected: bool = False
+    forked_from: str | None = None
+    firecracker: str | None = None  # the artifact that its memory needs
+    coherent: bool = True
+    restart_pending: bool = False
+    since: float | None = None
+    memory_bytes: int = 0  # the sealed payload, when asleep
+    notice: str | None = None  # something that happened, such as lost memory
+    problem: str | None = None  # something that still needs an operator
+
+
+class HostStatus(Record, frozen=True, kw_only=True):
+    host: str
+    health: Health
+    firecracker_version: str
+    instances: dict[State, int]
+    free_bytes: int
+    warnings: tuple[str, ...]
+    problems: tuple[str, ...]
+
+
+class Target(Record, frozen=True, kw_only=True):
+    instance: str
+
+
+class Wake(Target, frozen=True, kw_only=True):
+    cold: bool = False
+
+
+class Exec(Target, frozen=True, kw_only=True):
+    command: tuple[str, ...]
+    timeout: float = 60.0
+
+
+class ExecResult(Record, frozen=True, kw_only=True):
+    status: int
+    stdout: bytes
+    stderr: bytes
+    truncated: bool = False
+    timed_out: bool = False
+
+
+class Logs(Record, frozen=True, kw_only=True):
+    text: str
+
+
+class Fork(Target, frozen=True, kw_only=True):
+    count: int = 1
+
+
+class SnapshotTarget(Target, frozen=True, kw_only=True):
+    snapshot: str | None = None  # a name or an id
+
+
+class Pin(Target, frozen=True, kw_only=True):
+    snapshot: str
+    pinned: bool = True
+
+
+class DrillResult(Record, frozen=True, kw_only=True):
+    snapshot: str
+    at: float
+    booted: bool
+    coherent: bool
+    detail: str = ""
+
+
+class SnapshotInfo(Record, frozen=True, kw_only=True):
+    id: str
+    name: str | None
+    instance: str
+    kind: Literal["sleep", "checkpoint"]
+    reason: str
+    created: float
+    generation: int
+    consistency: Consistency
+    stored_bytes: int
+    pinned: bool = False
+    drill: DrillResult | None = None
+
+
+class SnapshotDetail(Record, frozen=True, kw_only=True):
+    info: SnapshotInfo
+    manifest: dict[str, object]
+
+
+class Verified(Record, frozen=True, kw_only=True):
+    snapshot: str
+    problem: str | None = None
+
+
+class Restored(Record, frozen=True, kw_only=True):
+    instance: InstanceInfo
+    snapshot: str
+    undo: str | None  # the checkpoint of what was replaced
+
+
+class AuditQuery(Record, frozen=True, kw_only=True):
+    tenant: str | None = None
+    instance: str | None = None
+    actor: str | None = None
+    action: str | None = None
+    outcome: Outcome | None = None
+    since: float | None = None
+    until: float | None = None
+    limit: int = 200
+
+
+class AuditEvent(Record, frozen=True, kw_only=True):
+    at: float
+    host: str
+    actor: str
+    action: str
+    tenant: str
+    instance: str
+    outcome: Outcome
+    detail: str = ""
+    seconds: float = 0.0
+
+
+class Probed(Record, frozen=True, kw_only=True):
+    sleep_seconds: float
+    wake_seconds: float
+
+
+Request = TypeVar("Request", bound=Record)
+Reply = TypeVar("Reply")
+
+
+@dataclass(frozen=True)
+class Call(Generic[Request, Reply]):
+    name: str
+    request: type[Request]
+    reply: type[Reply]
+
+    @property
+    def path(self) -> str:
+        return f"/v1/{self.name}"
+
+
+HEALTH = Call("health", Nothing, Health)
+RELOAD = Call("reload", Nothing, Health)  # refused whole when the release cannot be served
+PROBE = Call("probe", Nothing, Probed)
+STATUS = Call("status", Nothing, HostStatus)
+AUDIT = Call("audit", AuditQuery, list[AuditEvent])
+INSTANCES = Call("instances", Nothing, list[InstanceInfo])
+INSTANCE = Call("instance", Target, InstanceInfo)
+SLEEP = Call("sleep", Target, InstanceInfo)
+WAKE = Call("wake", Wake, InstanceInfo)
+EXEC = Call("exec", Exec, ExecResult)
+LOGS = Call("logs", Target, Logs)
+FORK = Call("fork", Fork, list[InstanceInfo])
+ERASE = Call("erase", Target, list[str])  # the names erased: the instance and its forks
+SNAPSHOTS = Call("snapshots", Target, list[SnapshotInfo])
+SHOW = Call("show", SnapshotTarget, SnapshotDetail)
+CHECKPOINT = Call("checkpoint", SnapshotTarget, SnapshotInfo)
+RESTORE = Call("restore", SnapshotTarget, Restored)
+VERIFY = Call("verify", SnapshotTarget, list[Verified])
+PIN = Call("pin", Pin, SnapshotInfo)
+DRILL = Call("drill", SnapshotTarget, DrillResult)

@@ -1,0 +1,115 @@
+"""The files of a release: what `apply` tells a host. Sizes are bytes, durations seconds."""
+
+import hashlib
+from typing import Literal
+
+import msgspec
+
+FORMAT = 1
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True):
+    """Base of all that is stored or sent. New fields need defaults, so old files still open."""
+
+
+def fingerprint(value: object) -> str:
+    """A short, stable digest of anything that encodes as JSON."""
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]
+
+
+class Artifacts(Record, frozen=True, kw_only=True):
+    """Names of directories under STORAGE/artifacts. A name is a digest of its inputs."""
+
+    firecracker: str
+    guest: str
+    scheduler: str
+    libraries: str  # completed by layout.libraries_artifact
+
+
+class HostConfig(Record, frozen=True, kw_only=True):
+    format: int = FORMAT
+    fleet: str
+    host: str
+    storage: str
+    reserve_bytes: int = 0
+    reserve_fraction: float = 0.0
+    kvm: bool = True  # false on a host that is provisioned but boots no guests
+    firecracker_version: str
+    artifacts: Artifacts
+    runtime: str  # digest of the launcher and the units: another one needs a restart
+
+
+class Release(Record, frozen=True, kw_only=True):
+    """Names the release it lies in. The digest covers every other file, secrets by keyed digest."""
+
+    format: int = FORMAT
+    digest: str
+
+
+class Boot(Record, frozen=True, kw_only=True):
+    """All that a running agent cannot change: another value restarts it."""
+
+    image: str  # an artifact; empty for the probe, which runs on the system drive
+    command: tuple[str, ...]
+    env: dict[str, str] = {}
+    workdir: str = "/"
+    port: int = 8080
+    vcpus: int = 1
+    memory: int
+    disk: int
+    start: Literal["fresh", "warm"] = "fresh"
+
+
+class Hooks(Record, frozen=True, kw_only=True):
+    quiesce: tuple[str, ...] = ()
+    after_restore: tuple[str, ...] = ()
+    verify: tuple[str, ...] = ()
+
+
+class SuspendPolicy(Record, frozen=True, kw_only=True):
+    idle_after: float | None  # None: never sleeps by itself
+    waiting_after: float | None = None
+    wake_timeout: float = 30.0
+    verify_disk: Literal["changed", "always"] = "changed"
+
+
+class Retention(Record, frozen=True, kw_only=True):
+    within: float = 0.0
+    daily: int = 0
+    weekly: int = 0
+
+
+class DrillPolicy(Record, frozen=True, kw_only=True):
+    every: float
+    sample: float = 1.0  # a fraction of the agent's instances
+
+
+class SnapshotPolicy(Record, frozen=True, kw_only=True):
+    every: float | None = None
+    keep: Retention | None = None  # None: nothing is pruned
+    drill: DrillPolicy | None = None
+
+
+class AgentConfig(Record, frozen=True, kw_only=True):
+    format: int = FORMAT
+    tenant: str
+    name: str
+    keys: tuple[str, ...]  # the instances placed here: ("",) for the only one, or ("1", "4")
+    boot: Boot
+    health: str | None = None
+    persist: tuple[str, ...] = ()
+    hooks: Hooks = Hooks()
+    secrets: tuple[str, ...] = ()  # names only
+    suspend: SuspendPolicy
+    snapshots: SnapshotPolicy = SnapshotPolicy()
+    on_incompatible: Literal["refuse", "cold_boot"] = "refuse"
+    protect: bool = False
+    renamed_from: tuple[str, ...] = ()  # earlier names in this tenant
+
+
+class JailerConfig(Record, frozen=True, kw_only=True):
+    """The jailer's settings, less the id and uid, which differ for each instance."""
+
+    parent_cgroup: str
+    cgroups: dict[str, str]
+    resource_limits: dict[str, int]

@@ -1,0 +1,85 @@
+"""Where things are on a host. docs/architecture.md describes each."""
+
+from pathlib import PurePosixPath
+
+CONFIG_ROOT = "/etc/fleetspec"
+RELEASES = f"{CONFIG_ROOT}/releases"
+CURRENT = f"{CONFIG_ROOT}/current"
+CONTROL_SOCKET = "/run/fleetspec/control.sock"
+DEFAULT_STORAGE = "/var/lib/fleetspec"
+
+SCHEDULER_UNIT = "fleetspec-scheduler.service"
+SOCKET_UNIT = "fleetspec-scheduler.socket"
+VMS_UNIT = "fleetspec-vms.service"
+UNITS = (VMS_UNIT, SOCKET_UNIT, SCHEDULER_UNIT)
+VMS_CGROUP = f"system.slice/{VMS_UNIT}"
+PACKAGES = ("e2fsprogs", "nftables", "python3", "socat")
+
+# Inside a release.
+HOST_FILE = "host.json"
+LAUNCHER = "bin/fleetspec-host"
+PROBE_DIR = "probe"
+AGENT_FILE = "agent.json"
+JAILER_FILE = "jailer.json"
+VM_FILE = "vm.json"
+NETWORK_FILE = "network.nft"
+# Added by `apply`, never by `render`.
+RELEASE_FILE = "release.json"
+ALERT_WEBHOOK_FILE = "secrets/alerts/webhook"
+
+# Inside an artifact. Each also holds CHECKSUMS, in the format of `sha256sum`.
+CHECKSUMS = "SHA256SUMS"
+FIRECRACKER = "firecracker"
+JAILER = "jailer"
+KERNEL = "vmlinux"
+INITRD = "initrd"
+SYSTEM_DRIVE = "system.squashfs"
+IMAGE_DRIVE = "image.squashfs"
+
+# Inside a jail.
+DISK = "disk.ext4"
+API_SOCKET = "api.sock"
+VSOCK = "v.sock"
+SUPERVISOR_PORT = 1024
+MAX_SOCKET_PATH = 107
+INSTANCE_ID_LENGTH = 16
+
+# Every VM sees the same link, each in its own namespace.
+TAP = "tap0"
+HOST_ADDRESS = "100.127.255.253"
+GUEST_ADDRESS = "100.127.255.254"
+HOST_MAC = "06:00:64:7f:ff:fd"
+GUEST_MAC = "06:00:64:7f:ff:fe"
+
+MIN_TENANT_KEY_BYTES = 16
+
+
+def agent_dir(tenant: str, agent: str) -> str:
+    return f"agents/{tenant}/{agent}"
+
+
+def tenant_keys_dir(tenant: str) -> str:
+    """Holds the files `0`, `1`, ...: the tenant's keys, newest first."""
+    return f"secrets/tenants/{tenant}/keys"
+
+
+def agent_secrets_dir(tenant: str, agent: str) -> str:
+    """Holds one file for each of the agent's secrets, under its name."""
+    return f"secrets/tenants/{tenant}/agents/{agent}"
+
+
+def artifacts_dir(storage: str) -> str:
+    return f"{storage}/artifacts"
+
+
+def libraries_artifact(libraries: str, python: str) -> str:
+    """The scheduler's dependencies differ by the host's Python, given as "3.13"."""
+    return f"{libraries}-py{python}"
+
+
+def jail_root(storage: str, instance_id: str) -> str:
+    return str(PurePosixPath(storage, "jails", FIRECRACKER, instance_id, "root"))
+
+
+def longest_socket_path(storage: str) -> str:
+    return f"{jail_root(storage, 'x' * INSTANCE_ID_LENGTH)}/{VSOCK}_{SUPERVISOR_PORT}"

@@ -1,0 +1,1 @@
+"""Pure decisions, shared by the operator's side and the host."""
