@@ -1,0 +1,79 @@
+"""The supervisor's line to the scheduler: one JSON object a line, over vsock.
+
+A snapshot resets the connection, and Firecracker can lose the first one that the host opens
+after a load. So the guest dials, and the host repeats any call that it has no answer to.
+"""
+
+import contextlib
+import json
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+PORT = 1024
+REMEMBERED_ANSWERS = 16
+
+Message = dict[str, Any]
+
+
+class Channel:
+    def __init__(self, carry_out: Callable[[Message], Any], slow: frozenset[str]) -> None:
+        self._carry_out = carry_out
+        self._slow = slow
+        self._answers: dict[str, bytes] = {}
+        self._under_way: set[str] = set()
+        self._lock = threading.Lock()
+        self._connection: socket.socket | None = None
+
+    def serve_forever(self) -> None:
+        delay = 0.0
+        while True:
+            time.sleep(delay)
+            try:
+                with socket.socket(socket.AF_VSOCK, socket.SOCK_STREAM) as connection:
+                    connection.connect((socket.VMADDR_CID_HOST, PORT))
+                    delay = 0.0
+                    self._serve(connection)
+            except (OSError, ValueError):
+                delay = min(0.5, delay * 2 + 0.002)
+
+    def _serve(self, connection: socket.socket) -> None:
+        self._connection = connection
+        with connection.makefile("rb") as lines:
+            for line in lines:
+                self._take(json.loads(line))
+
+    def _take(self, call: Message) -> None:
+        with self._lock:
+            if call["id"] in self._answers:
+                self._send(self._answers[call["id"]])
+                return
+            if call["id"] in self._under_way:
+                return
+            self._under_way.add(call["id"])
+        if call["op"] in self._slow:
+            threading.Thread(target=self._answer, args=(call,), daemon=True).start()
+        else:
+            self._answer(call)
+
+    def _answer(self, call: Message) -> None:
+        answer = {"id": call["id"], "generation": call["generation"]}
+        try:
+            answer["result"] = self._carry_out(call)
+        except Exception as error:
+            answer["error"] = str(error) or type(error).__name__
+        line = json.dumps(answer).encode() + b"\n"
+        with self._lock:
+            self._under_way.discard(call["id"])
+            self._answers[call["id"]] = line
+            if len(self._answers) > REMEMBERED_ANSWERS:
+                del self._answers[next(iter(self._answers))]
+            self._send(line)
+
+    def _send(self, line: bytes) -> None:
+        # If it is lost, the host asks again on the next connection.
+        with contextlib.suppress(OSError):
+            if self._connection is not None:
+                self._connection.sendall(line)

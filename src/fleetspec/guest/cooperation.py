@@ -1,0 +1,63 @@
+"""The supervisor's end of the SDK: holds, callbacks and the readiness check."""
+
+import os
+import socket
+import time
+from pathlib import Path
+
+MAX_HOLD_SECONDS = 3600
+
+
+def count_holds(directory: Path) -> int:
+    """A hold is a file that holds its length in seconds, counted from its last change."""
+    live = 0
+    for entry in os.scandir(directory):
+        try:
+            age = time.time() - entry.stat().st_mtime
+            with open(os.open(entry.path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+                seconds = min(float(file.read(32)), MAX_HOLD_SECONDS)
+        except (ValueError, TypeError):
+            seconds = 60  # unreadable, or still being written
+        except OSError:
+            continue
+        live += age < seconds
+    return live
+
+
+def call_back(directory: Path, hook: str, timeout: float) -> str | None:
+    """Run a hook in every process that registered callbacks. Gives the first failure."""
+    for name in sorted(os.listdir(directory)):
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(timeout)
+            try:
+                connection.connect(str(directory / name))
+            except (ConnectionRefusedError, FileNotFoundError):
+                (directory / name).unlink(missing_ok=True)  # its process has ended
+                continue
+            try:
+                connection.sendall(hook.encode() + b"\n")
+                with connection.makefile("rb") as lines:
+                    answer = lines.readline(2000).decode(errors="replace").strip()
+            except OSError as error:
+                answer = str(error)
+        if answer != "ok":
+            return f"the {hook} callback failed: {answer or 'its process ended'}"
+    return None
+
+
+def why_not_ready(address: str, port: int, health: str | None) -> str | None:
+    try:
+        with socket.socket() as connection:
+            connection.settimeout(10)
+            connection.connect((address, port))
+            if health is None:
+                return None
+            connection.sendall(f"GET {health} HTTP/1.0\r\nHost: localhost\r\n\r\n".encode())
+            with connection.makefile("rb") as lines:
+                status = lines.readline(200).decode(errors="replace").strip()
+                lines.read(65536)
+    except ConnectionRefusedError:
+        return f"nothing listens on port {port} (listen on all addresses, not only on loopback)"
+    except OSError as error:
+        return f"port {port} does not answer: {error}"
+    return None if status.partition(" ")[2].startswith("2") else f"GET {health} gave {status!r}"

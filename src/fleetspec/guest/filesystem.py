@@ -1,0 +1,109 @@
+"""The agent's root: its read-only image, under an overlay kept on its own disk."""
+
+import ctypes
+import fcntl
+import os
+import shutil
+import struct
+from pathlib import Path, PurePosixPath
+
+ROOT = Path("/mnt/agent")
+# The agent sees this as /run/fleetspec.
+SHARED = Path("/run/agent/fleetspec")
+
+_DEVICE = "/dev/vdc"
+_DISK = Path("/mnt/disk")
+_BLOCK = 4096
+_BIND_TREE = 0x1000 | 0x4000
+_NO_ATIME = 0x400
+_BLKFLSBUF = 0x1261
+_EXT4_IOC_RESIZE_FS = 0x40086610
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def mount_root(image: str, persist: list[str]) -> None:
+    """Mount the disk. It may have been swapped for another since this kernel booted."""
+    with open(_DEVICE, "rb") as device:
+        fcntl.ioctl(device, _BLKFLSBUF)
+        blocks = device.seek(0, os.SEEK_END) // _BLOCK
+    _mount(_DEVICE, _DISK, "ext4", _NO_ATIME, "noinit_itable,errors=remount-ro")
+    _grow(blocks)
+    upper, work = _DISK / "upper", _DISK / "work"
+    upper.mkdir(exist_ok=True)
+    work.mkdir(exist_ok=True)
+    if recorded("image") != image:
+        # A file changed under the old image would hide the new image's.
+        keep_only(upper, [upper / PurePosixPath(path).relative_to("/") for path in persist])
+        record("identity", "")
+        record("image", image)
+    _mount("overlay", ROOT, "overlay", 0, f"lowerdir=/mnt/image,upperdir={upper},workdir={work}")
+
+    (SHARED / "python").mkdir(parents=True, exist_ok=True)
+    _mount("/opt/fleetspec", SHARED / "python", "", _BIND_TREE)
+    for name, source in {
+        "dev": "/dev",
+        "proc": "/proc",
+        "sys": "/sys",
+        "run": "/run/agent",
+    }.items():
+        (ROOT / name).mkdir(exist_ok=True)
+        _mount(source, ROOT / name, "", _BIND_TREE)
+    for path in ("/etc", "/tmp", *persist):
+        inside = ROOT / PurePosixPath(path).relative_to("/")
+        if not os.path.lexists(inside):
+            inside.mkdir(parents=True)
+
+
+def keep_only(directory: Path, kept: list[Path]) -> None:
+    """Delete all in a directory but the paths given. Safe to repeat after an interruption."""
+    if directory in kept:
+        return
+    for entry in directory.iterdir():
+        if entry in kept:
+            continue
+        if entry.is_symlink() or not entry.is_dir():
+            entry.unlink()
+        elif any(entry in path.parents for path in kept):
+            keep_only(entry, kept)
+        else:
+            shutil.rmtree(entry)
+
+
+def recorded(name: str) -> str:
+    """Read a note that the supervisor keeps on the disk, outside the agent's root."""
+    try:
+        return (_DISK / name).read_text()
+    except FileNotFoundError:
+        return ""
+
+
+def record(name: str, value: str) -> None:
+    # What the note vouches for must reach the disk before the note does.
+    os.sync()
+    replace(_DISK / name, value)
+
+
+def replace(path: Path, content: str | bytes, mode: int = 0o644) -> None:
+    """Write a file so that a reader sees all of the old content or all of the new."""
+    partial = f"{path}.new"
+    descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
+    try:
+        os.write(descriptor, content.encode() if isinstance(content, str) else content)
+    finally:
+        os.close(descriptor)
+    os.replace(partial, path)
+
+
+def _grow(blocks: int) -> None:
+    descriptor = os.open(_DISK, os.O_RDONLY)
+    try:
+        fcntl.ioctl(descriptor, _EXT4_IOC_RESIZE_FS, struct.pack("Q", blocks))
+    finally:
+        os.close(descriptor)
+
+
+def _mount(source: str, target: Path, kind: str, flags: int, options: str = "") -> None:
+    arguments = (source.encode(), bytes(target), kind.encode(), ctypes.c_ulong(flags))
+    if _libc.mount(*arguments, options.encode()) != 0:
+        raise OSError(f"cannot mount {source} on {target}: {os.strerror(ctypes.get_errno())}")

@@ -1,0 +1,65 @@
+"""What makes this VM one instance at one moment, and no copy of another."""
+
+import binascii
+import fcntl
+import os
+import socket
+import struct
+import time
+
+from fleetspec.guest import filesystem
+from fleetspec.guest.filesystem import ROOT, SHARED
+
+_RNDADDENTROPY = 0x40085203
+_RNDRESEEDCRNG = 0x5207
+
+
+def set_clock(now: float) -> None:
+    time.clock_settime(time.CLOCK_REALTIME, now)
+
+
+def reseed(entropy: bytes) -> None:
+    """VMGenID does this too, but some time after the resume, which may be too late."""
+    descriptor = os.open("/dev/urandom", os.O_WRONLY)
+    try:
+        pool = struct.pack("ii", len(entropy) * 8, len(entropy)) + entropy
+        fcntl.ioctl(descriptor, _RNDADDENTROPY, pool)
+        fcntl.ioctl(descriptor, _RNDRESEEDCRNG)
+    finally:
+        os.close(descriptor)
+
+
+def publish(values: dict[str, str]) -> None:
+    for name, value in values.items():
+        filesystem.replace(SHARED / name, value + "\n")
+
+
+def publish_secrets(encoded: dict[str, str]) -> dict[str, bytes]:
+    """Make the secrets directory hold these and no others."""
+    directory = SHARED / "secrets"
+    directory.mkdir(exist_ok=True)
+    secrets = {name: binascii.a2b_base64(value) for name, value in encoded.items()}
+    for name, value in secrets.items():
+        filesystem.replace(directory / name, value, 0o600)
+    for name in set(os.listdir(directory)) - set(secrets):
+        (directory / name).unlink()
+    return secrets
+
+
+def assume(identity: dict[str, str]) -> None:
+    """Take a host name, machine id and SSH key, unless the disk already has this instance's."""
+    name = identity["hostname"]
+    socket.sethostname(name)
+    if filesystem.recorded("identity") == identity["machine_id"]:
+        return
+    etc = ROOT / "etc"
+    filesystem.replace(etc / "hostname", name + "\n")
+    filesystem.replace(etc / "hosts", f"127.0.0.1 localhost {name}\n::1 localhost\n")
+    filesystem.replace(etc / "machine-id", identity["machine_id"] + "\n")
+    ssh = etc / "ssh"
+    ssh.mkdir(exist_ok=True)
+    for inherited in ssh.glob("ssh_host_*_key*"):
+        inherited.unlink()
+    filesystem.replace(ssh / "ssh_host_ed25519_key", identity["ssh_private"], 0o600)
+    filesystem.replace(ssh / "ssh_host_ed25519_key.pub", identity["ssh_public"] + "\n")
+    filesystem.record("identity", identity["machine_id"])

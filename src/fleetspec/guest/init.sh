@@ -1,0 +1,24 @@
+# Process 1. It stays a shell because a waiting shell reaps every orphan.
+# If it ends, the kernel panics and Firecracker exits, which the host notices.
+set -e
+busybox=/usr/bin/busybox
+$busybox mount -t tmpfs -o mode=755 tmpfs /run
+$busybox mount -t cgroup2 cgroup2 /sys/fs/cgroup
+$busybox mkdir -p /dev/pts /dev/shm /sys/fs/cgroup/agent
+$busybox mount -t devpts -o gid=5,mode=620,ptmxmode=666 devpts /dev/pts
+$busybox mount -t tmpfs tmpfs /dev/shm
+$busybox ln -s /proc/self/fd /dev/fd
+$busybox ln -s /proc/self/fd/0 /dev/stdin
+$busybox ln -s /proc/self/fd/1 /dev/stdout
+$busybox ln -s /proc/self/fd/2 /dev/stderr
+$busybox mount -t squashfs -o ro /dev/vdb /mnt/image
+
+# The fs_ values come from the kernel's command line.
+echo 1 > /proc/sys/net/ipv6/conf/eth0/disable_ipv6
+$busybox ip link set lo up
+$busybox ip address add "$fs_address/30" dev eth0
+$busybox ip link set eth0 up
+$busybox arp -s "$fs_gateway" "$fs_gateway_mac"
+
+PYTHONPATH=/opt/fleetspec /usr/bin/python3 -S -B -X utf8 -m fleetspec.guest.supervisor
+echo "the supervisor ended"

@@ -1,0 +1,118 @@
+"""For agents written in Python. Every guest has it on its path: `from fleetspec.guest import sdk`.
+
+It only wraps the files under /run/fleetspec, which any language can use. Outside a VM the
+readers give None, and holds and callbacks do nothing, so an agent also runs on a laptop.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterator
+
+DIRECTORY = "/run/fleetspec"
+MAX_HOLD_SECONDS = 3600
+
+Callback = Callable[[], object]
+
+_callbacks: dict[str, list[Callback]] = {"quiesce": [], "after_restore": [], "verify": []}
+_listening_in: int | None = None
+
+
+def generation() -> int | None:
+    """Rises at every start, wake, restore and fork."""
+    value = _read("generation")
+    return None if value is None else int(value)
+
+
+def restore_token() -> str | None:
+    """Random, and new with each generation: a seed for anything that copies must not share."""
+    return _read("restore_token")
+
+
+def reason() -> str | None:
+    """Why `after_restore` runs: start, wake, restore, fork, drill or resume."""
+    return _read("reason")
+
+
+def instance() -> str | None:
+    return _read("instance")
+
+
+def secret(name: str) -> str | None:
+    """Today's value. The environment holds the one from when the process started."""
+    try:
+        with open(f"{DIRECTORY}/secrets/{name}", encoding="utf-8", newline="") as file:
+            return file.read()
+    except FileNotFoundError:
+        return None
+
+
+@contextlib.contextmanager
+def hold(seconds: float = 300) -> Iterator[None]:
+    """Stay awake until the block ends, or for this long if that comes first."""
+    if not 0 < seconds <= MAX_HOLD_SECONDS:
+        raise ValueError(f"a hold lasts up to {MAX_HOLD_SECONDS} seconds; take another after it")
+    path = f"{DIRECTORY}/holds/{os.urandom(8).hex()}"
+    with contextlib.suppress(FileNotFoundError), open(path, "w") as file:
+        file.write(str(seconds))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+
+
+def quiesce(callback: Callback) -> Callback:
+    """Decorator: runs before every capture. Flush, and stop writing until `after_restore`."""
+    return _register("quiesce", callback)
+
+
+def after_restore(callback: Callback) -> Callback:
+    """Decorator: runs when the agent goes on after a capture, before any request."""
+    return _register("after_restore", callback)
+
+
+def verify(callback: Callback) -> Callback:
+    """Decorator: raise, or return False, to say that the state is wrong and hold requests."""
+    return _register("verify", callback)
+
+
+def _register(hook: str, callback: Callback) -> Callback:
+    global _listening_in
+    _callbacks[hook].append(callback)
+    if _listening_in != os.getpid() and os.path.isdir(f"{DIRECTORY}/callbacks"):
+        _listening_in = os.getpid()
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(f"{DIRECTORY}/callbacks/{os.urandom(8).hex()}")
+        listener.listen()
+        threading.Thread(target=_serve, args=(listener,), daemon=True).start()
+    return callback
+
+
+def _serve(listener: socket.socket) -> None:
+    while True:
+        connection, _ = listener.accept()
+        with contextlib.suppress(OSError), connection, connection.makefile("rb") as lines:
+            answer = _run(lines.readline(100).decode().strip())
+            connection.sendall(" ".join(answer.split()).encode(errors="replace") + b"\n")
+
+
+def _run(hook: str) -> str:
+    for callback in _callbacks.get(hook, []):
+        try:
+            if callback() is False:
+                return "it returned False"
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+    return "ok"
+
+
+def _read(name: str) -> str | None:
+    try:
+        with open(f"{DIRECTORY}/{name}", encoding="utf-8") as file:
+            return file.read().removesuffix("\n")
+    except FileNotFoundError:
+        return None

@@ -1,0 +1,198 @@
+"""Carries out the scheduler's calls inside the VM. contract/guest.py describes them."""
+
+import binascii
+import gc
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from fleetspec.guest import cooperation, filesystem, identity, processes
+from fleetspec.guest.channel import Channel, Message
+from fleetspec.guest.filesystem import SHARED
+
+HOOK_SECONDS = 60
+START_SECONDS = 180
+START_ATTEMPTS = 2
+
+_HOLDS = SHARED / "holds"
+_CALLBACKS = SHARED / "callbacks"
+_BASE_ENV = {
+    "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+    "HOME": "/root",
+}
+
+
+class Supervisor:
+    def __init__(self) -> None:
+        self._generation = 0
+        self._boot: Message | None = None
+        self._agent: processes.Agent | None = None
+        self._log = processes.Log()
+        self._values: dict[str, str] = {}
+        self._secrets: dict[str, bytes] = {}
+        self._owed: list[str] = []  # what must pass before the agent is coherent
+        self._changing = threading.Lock()
+        self._operations: dict[str, Callable[..., Any]] = {
+            "clock": self.clock,
+            "prepare": self.prepare,
+            "release": self.release,
+            "activity": self.activity,
+            "exec": self.exec,
+            "freeze": self.freeze,
+        }
+
+    def carry_out(self, call: Message) -> Any:
+        generation, operation = call["generation"], call["op"]
+        if generation < self._generation:
+            raise ValueError(f"generation {generation} is older than {self._generation}")
+        if operation == "handover":
+            return self.handover(generation, call["args"])
+        if generation > self._generation:
+            raise ValueError(f"generation {generation} was not handed over")
+        return self._operations[operation](call["args"])
+
+    def handover(self, generation: int, args: Message) -> Message:
+        clocks = self.clock(args)
+        identity.reseed(binascii.a2b_base64(args["entropy"]))
+        values = {"instance": args["instance"], "instance_id": args["instance_id"]}
+        if values != self._values:
+            identity.publish(values)
+            self._values = values
+        if args["secrets"] or self._secrets:
+            self._secrets = identity.publish_secrets(args["secrets"])
+        if generation > self._generation:
+            self._generation = generation
+            reason = args["reason"]
+            identity.publish(
+                {"restore_token": args["token"], "reason": reason, "generation": str(generation)}
+            )
+            self._owed = ["after_restore", "verify"]
+            if reason != "wake":
+                self._owed.insert(1, "ready")
+        return clocks
+
+    def clock(self, args: Message) -> Message:
+        identity.set_clock(args["now"])
+        return {"monotonic": time.monotonic()}
+
+    def prepare(self, args: Message) -> Message:
+        with self._changing:
+            if self._boot is None:
+                filesystem.mount_root(args["boot"]["image"], args["persist"])
+                self._boot = args["boot"]
+            if args["identity"]:
+                identity.assume(args["identity"])
+        return {}
+
+    def release(self, args: Message) -> Message:
+        with self._changing:
+            processes.thaw()
+            if self._agent is None and self._boot is not None:
+                boot = self._boot
+                self._agent = processes.Agent(
+                    boot["command"], self._environment(), boot["workdir"], self._log
+                )
+                self._owed = ["ready", "verify"] if self._generation else ["ready"]
+            elif self._agent is not None and self._secrets:
+                self._agent.env = self._environment()
+            while self._owed:
+                step = self._owed[0]
+                failure = (
+                    self._await_ready(args["health"])
+                    if step == "ready"
+                    else self._run_hook(step, args["hooks"].get(step))
+                )
+                if failure:
+                    return {"failure": failure}
+                self._owed = self._owed[1:]
+        return {}
+
+    def activity(self, args: Message) -> Message:
+        return {
+            "cpu_seconds": processes.cpu_seconds(),
+            "holds": cooperation.count_holds(_HOLDS),
+            "now": time.time(),
+            "log": self._log.take(),
+        }
+
+    def exec(self, args: Message) -> Message:
+        done = self._run(args["command"], args["timeout"])
+        return {
+            "status": done.status,
+            "stdout": binascii.b2a_base64(done.stdout, newline=False).decode(),
+            "stderr": binascii.b2a_base64(done.stderr, newline=False).decode(),
+            "truncated": done.truncated,
+            "timed_out": done.timed_out,
+        }
+
+    def freeze(self, args: Message) -> Message:
+        with self._changing:
+            command = args["quiesce"]
+            quiesces = self._agent is not None and bool(command or os.listdir(_CALLBACKS))
+            failure = None
+            if quiesces:
+                # If this VM goes on instead of sleeping, the agent must be told to carry on.
+                identity.publish({"reason": "resume"})
+                self._owed = ["after_restore", *(s for s in self._owed if s != "after_restore")]
+                failure = self._run_hook("quiesce", command)
+            processes.freeze()
+            os.sync()
+        return {
+            "quiesced": quiesces and failure is None,
+            "failure": failure,
+            "monotonic": time.monotonic(),
+            "log": self._log.take(),
+        }
+
+    def _environment(self) -> dict[str, str]:
+        assert self._boot is not None
+        env = {**_BASE_ENV, **self._boot["env"]}
+        env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), "/run/fleetspec/python"]))
+        env.update({f"FLEETSPEC_{name.upper()}": value for name, value in self._values.items()})
+        # A value with a NUL cannot be in an environment; it is still in its file.
+        env.update({k: os.fsdecode(v) for k, v in self._secrets.items() if b"\0" not in v})
+        return env
+
+    def _run(self, command: list[str], timeout: float) -> processes.Finished:
+        if self._boot is None:
+            raise ValueError("the agent's disk is not mounted")
+        return processes.run(command, self._environment(), self._boot["workdir"], timeout)
+
+    def _run_hook(self, hook: str, command: list[str] | None) -> str | None:
+        if command:
+            done = self._run(command, HOOK_SECONDS)
+            self._log.add(done.stdout + done.stderr)
+            if done.timed_out:
+                return f"the {hook} hook ran for more than {HOOK_SECONDS} s"
+            if done.status:
+                said = (done.stderr or done.stdout)[-300:].decode(errors="replace").strip()
+                return f"the {hook} hook ended with status {done.status}: {said or 'no output'}"
+        return cooperation.call_back(_CALLBACKS, hook, HOOK_SECONDS)
+
+    def _await_ready(self, health: str | None) -> str | None:
+        assert self._boot is not None and self._agent is not None
+        deadline = time.monotonic() + START_SECONDS
+        address = os.environ["fs_address"]  # noqa: SIM112 (named by the kernel's command line)
+        while failure := cooperation.why_not_ready(address, self._boot["port"], health):
+            if self._agent.exits >= START_ATTEMPTS or time.monotonic() > deadline:
+                return f"{failure}; its last output: {self._log.tail() or 'none'}"
+            time.sleep(0.05)
+        self._agent.exits = 0
+        return None
+
+
+def main() -> None:
+    processes.protect_supervisor()
+    for directory in (_HOLDS, _CALLBACKS):
+        directory.mkdir(parents=True)
+        directory.chmod(0o1777)
+    # A collection writes to every object it visits, and each changed page must be saved.
+    gc.freeze()
+    slow = frozenset({"prepare", "release", "exec", "freeze"})
+    Channel(Supervisor().carry_out, slow).serve_forever()
+
+
+if __name__ == "__main__":
+    main()
