@@ -1,0 +1,19 @@
+"""YAML to a validated, immutable Fleet, with source positions."""
+
+from fleetspec.spec.fleet import Agent, Fleet, Host, Image, Tenant
+from fleetspec.spec.loader import load
+from fleetspec.spec.problems import Position, Problem, SpecError
+from fleetspec.spec.secrets import SecretRef
+
+__all__ = [
+    "Agent",
+    "Fleet",
+    "Host",
+    "Image",
+    "Position",
+    "Problem",
+    "SecretRef",
+    "SpecError",
+    "Tenant",
+    "load",
+]

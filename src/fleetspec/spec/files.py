@@ -1,0 +1,110 @@
+"""Which files make a fleet, and how their sections merge."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from fleetspec.errors import UsageError
+from fleetspec.spec.problems import Position, Problem, SpecError, nearest, shown
+from fleetspec.spec.reader import parse
+from fleetspec.spec.text import read_text
+from fleetspec.spec.tree import Map, Source
+
+TENANTS_DIR = "tenants"
+SUFFIXES = (".yaml", ".yml")
+_COMPOSE_FILES = ("compose.", "docker-compose.")  # their keys happen to be ours too
+_ELSEWHERE = "move it out of the fleet's directory, or name the fleet's one file with -f"
+
+
+def find_files(path: Path) -> list[Path]:
+    """A file, or a directory's YAML files and those under `tenants/`. Hidden ones are left out."""
+    if not path.is_dir():
+        return [path] if path.exists() else []
+    found = sorted(path.iterdir())
+    if (path / TENANTS_DIR).is_dir():
+        found += _below(path / TENANTS_DIR, set())
+    return [f for f in found if f.suffix.lower() in SUFFIXES and not f.name.startswith(".")]
+
+
+def _below(directory: Path, seen: set[Path]) -> list[Path]:
+    # Unlike rglob, this follows links and fails on what it cannot list: a tenant that went
+    # missing quietly would be planned for destruction.
+    seen.add(directory.resolve())
+    found = []
+    for entry in sorted(directory.iterdir()):
+        if not entry.is_dir():
+            found.append(entry)
+        elif not entry.name.startswith(".") and entry.resolve() not in seen:
+            found += _below(entry, seen)
+    return found
+
+
+def read_source(path: Path, sections: Collection[str]) -> tuple[Source, list[Problem]]:
+    """Merge the files. Raises SpecError, with every file's problems, if one cannot be parsed."""
+    files = find_files(path)
+    if not files:
+        what = "holds no YAML file" if path.is_dir() else "does not exist"
+        raise UsageError(
+            f"{path}: {what}; name a fleet with -f PATH, or start one with `fleetspec init DIR`"
+        )
+    root = Map()
+    problems: list[Problem] = []
+    complete = True
+    for file in files:
+        try:
+            document, found = parse(read_text(file), str(file))
+        except SpecError as error:
+            problems += error.problems
+            complete = False
+            continue
+        problems += found
+        if document is None:
+            continue
+        start = Position(str(file), 1)
+        if not isinstance(document, Map):
+            message = f"this file is not a mapping of sections such as `hosts:`; {_ELSEWHERE}"
+            problems.append(Problem(start, message))
+        elif path.is_dir() and _is_foreign(file, document, sections):
+            message = f"this file has none of a fleet's sections, such as `tenants:`; {_ELSEWHERE}"
+            problems.append(Problem(start, message))
+        else:
+            problems += _merge(root, document)
+    if not root and not problems:
+        message = "the spec is empty; start from what `fleetspec init DIR` writes"
+        problems.append(Problem(Position(str(files[0]), 1), message))
+    if not root or not complete:
+        raise SpecError(problems)
+    main = root.positions.get("version") or root.positions.get("name")
+    return Source(root, Position(main.file if main else str(files[0]), 1)), problems
+
+
+def _is_foreign(file: Path, document: Map, sections: Collection[str]) -> bool:
+    if file.name.startswith(_COMPOSE_FILES):
+        return True
+    keys = [key for key in document if not key.startswith("x-")][:50]
+    return bool(keys) and not any(nearest(key, sections, cutoff=0.8) for key in keys)
+
+
+def _merge(root: Map, document: Map) -> list[Problem]:
+    problems = []
+    for section, value in document.items():
+        if section.startswith("x-"):
+            continue  # a place for anchors
+        position = document.positions[section]
+        if root.get(section) is None:
+            root.put(section, Map() if isinstance(value, Map) else value, position)
+        elif value is None or (section == "version" and value == root[section]):
+            continue
+        elif not (isinstance(value, Map) and isinstance(root[section], Map)):
+            problems.append(_twice(section, position, root.positions[section]))
+        merged = root[section]
+        if isinstance(value, Map) and isinstance(merged, Map):
+            for name, entry in value.items():
+                if name in merged:
+                    problems.append(_twice(name, value.positions[name], merged.positions[name]))
+                else:
+                    merged.put(name, entry, value.positions[name])
+    return problems
+
+
+def _twice(name: str, position: Position, first: Position) -> Problem:
+    return Problem(position, f"{shown(name)} is defined twice, first at {first}; keep one")

@@ -1,0 +1,161 @@
+"""A fleet with every default, override and reference settled. Sizes are bytes, times seconds."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from fleetspec.contract.host import Hooks, SnapshotPolicy, SuspendPolicy
+from fleetspec.spec.model.hosts import Backup, Capacity, Guest, Ingress, Prices, Stage, Storage
+from fleetspec.spec.model.policies import ConsistencyGroup, ReviewRule, RiskPolicy
+from fleetspec.spec.model.tenants import Approvers, Budget, Client, PerUser, Service
+from fleetspec.spec.problems import Position, Problem
+from fleetspec.spec.secrets import SecretRef
+from fleetspec.spec.tree import Source
+
+
+@dataclass(frozen=True)
+class Firecracker:
+    version: str
+    archive: Path | str | None  # a file, a URL, or None for the official download
+    sha256: str  # of the archive: as given, or else that of the official x86_64 one
+
+
+@dataclass(frozen=True)
+class Ssh:
+    """None where the spec says nothing."""
+
+    user: str | None = None
+    port: int | None = None
+    key: Path | None = None
+    known_hosts: Path | None = None
+    jump: str | None = None
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    address: str
+    group: str
+    labels: Mapping[str, str]
+    capacity: Capacity
+    ssh: Ssh
+    storage: Storage
+    host_key: str | None
+    kvm: bool
+    state: Literal["active", "draining", "lost"]
+
+    @property
+    def usable_disk(self) -> int:
+        return max(0, self.capacity.disk - self.storage.reserve.of(self.capacity.disk))
+
+    def can_run(self, agent: "Agent") -> bool:
+        return (
+            agent.vcpus <= self.capacity.vcpus
+            and agent.memory <= self.capacity.memory
+            and agent.disk <= self.capacity.disk
+        )
+
+
+@dataclass(frozen=True)
+class DebianRecipe:
+    packages: tuple[str, ...]
+    copy: tuple[tuple[Path, str], ...]  # (a local file or directory, its path in the image)
+    suite: str
+    mirror: str | None
+    revision: str
+
+
+@dataclass(frozen=True)
+class Image:
+    name: str
+    debian: DebianRecipe | None
+    oci: str | None
+    command: tuple[str, ...]
+    env: Mapping[str, str]
+    workdir: str
+    start: Literal["fresh", "warm"]
+
+
+@dataclass(frozen=True)
+class Agent:
+    tenant: str
+    name: str
+    image: str
+    count: int | None
+    vcpus: int
+    memory: int
+    disk: int
+    port: int
+    health: str | None
+    env: Mapping[str, str]  # over the image's
+    secrets: Mapping[str, SecretRef]
+    persist: tuple[str, ...]
+    hooks: Hooks
+    suspend: SuspendPolicy
+    snapshots: SnapshotPolicy
+    on_incompatible: Literal["refuse", "cold_boot"]
+    protect: bool
+    renamed_from: tuple[str, ...]
+    per_user: PerUser | None
+    egress: tuple[str, ...]
+    wake: tuple[str, ...]
+    services: Mapping[str, Service]
+    risk: RiskPolicy | None
+    consistency_group: ConsistencyGroup | None
+
+    @property
+    def id(self) -> str:
+        return f"{self.tenant}/{self.name}"
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """Those of its declared instances. Per-user instances are not known in advance."""
+        if self.per_user:
+            return ()
+        return tuple(map(str, range(1, self.count + 1))) if self.count else ("",)
+
+
+@dataclass(frozen=True)
+class Tenant:
+    name: str
+    keys: tuple[SecretRef, ...]  # newest first
+    hosts: tuple[str, ...]  # those that its selector matches
+    agents: Mapping[str, Agent]
+    budget: Budget | None
+    clients: Mapping[str, Client]
+    approvers: Mapping[str, Approvers]
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """Its mappings are read-only, and sorted by name."""
+
+    name: str
+    path: Path  # the file or directory, as it was named
+    directory: Path  # absolute
+    firecracker: Firecracker
+    guest: Guest
+    hosts: Mapping[str, Host]
+    rollout: tuple[Stage, ...]  # covers every host
+    alert_webhook: SecretRef | None
+    review: Mapping[str, ReviewRule]
+    images: Mapping[str, Image]
+    tenants: Mapping[str, Tenant]
+    ingress: Ingress | None
+    backup: Backup | None
+    prices: Prices | None
+    refused: tuple[Problem, ...]  # one for each key that `plan` and `apply` must refuse
+    source: Source = field(compare=False, repr=False)
+
+    def agents(self) -> Iterator[Agent]:
+        for tenant in self.tenants.values():
+            yield from tenant.agents.values()
+
+    def position(self, *path: str | int) -> Position:
+        """Where a key is written, as in `position("hosts", "kvm-1", "address")`."""
+        return self.source.position(*path)
+
+
+def instance_name(agent_id: str, key: str) -> str:
+    return f"{agent_id}/{key}" if key else agent_id

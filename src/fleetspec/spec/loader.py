@@ -1,0 +1,79 @@
+"""From files to a Fleet, or to every problem that stands in the way."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from fleetspec.spec.context import Context, frozen
+from fleetspec.spec.files import read_source
+from fleetspec.spec.fleet import DebianRecipe, Fleet, Image
+from fleetspec.spec.model import tenants as model
+from fleetspec.spec.model.document import Document
+from fleetspec.spec.refused import refused_keys
+from fleetspec.spec.resolve_hosts import resolve_firecracker, resolve_hosts, resolve_rollout
+from fleetspec.spec.resolve_policies import resolve_policies
+from fleetspec.spec.resolve_tenants import TenantResolver
+from fleetspec.spec.shape import Report, check_shape
+
+
+def load(path: Path | str, locate_input: Callable[[Path], Path] = Path) -> Fleet:
+    """Read a fleet, touching no secret and no network. Raises SpecError or UsageError.
+
+    `locate_input` may put another path in place of a file that an artifact is built from.
+    """
+    path = Path(path)
+    source, problems = read_source(path, Document.model_fields)
+    report = Report(source, problems)
+    document = check_shape(report)
+    directory = (path if path.is_dir() else path.parent).resolve()
+    context = Context(document, report, directory, locate_input)
+    hosts = resolve_hosts(context)
+    images = frozen((name, _image(context, name, given)) for name, given in document.images.items())
+    policies = resolve_policies(context)
+    alerts = document.alerts
+    fleet = Fleet(
+        name=document.name,
+        path=path,
+        directory=directory,
+        firecracker=resolve_firecracker(context),
+        guest=document.guest,
+        hosts=hosts,
+        rollout=resolve_rollout(context, hosts),
+        alert_webhook=context.secret(alerts.webhook, ("alerts", "webhook")) if alerts else None,
+        review=policies.review,
+        images=images,
+        tenants=TenantResolver(context, hosts, images, policies).resolve(),
+        ingress=document.ingress,
+        backup=document.backup,
+        prices=document.prices,
+        refused=refused_keys(document, source),
+        source=source,
+    )
+    report.raise_if_any()
+    return fleet
+
+
+def _image(context: Context, name: str, given: model.Image) -> Image:
+    return Image(
+        name=name,
+        debian=_recipe(context, name, given.debian) if given.debian else None,
+        oci=given.oci,
+        command=given.command or (),
+        env=frozen(given.env.items()),
+        workdir=given.workdir,
+        start=given.start,
+    )
+
+
+def _recipe(context: Context, name: str, given: model.Debian) -> DebianRecipe:
+    copy = []
+    for written, destination in given.files.items():
+        local = context.locate_input(context.local_path(written))
+        if not os.path.exists(local):
+            context.report.add(
+                ("images", name, "debian", "copy", written),
+                f"`{written}` does not exist; paths start at the fleet's directory",
+            )
+        copy.append((local, destination))
+    packages = tuple(sorted(set(given.packages)))
+    return DebianRecipe(packages, tuple(copy), given.suite, given.mirror, given.revision)

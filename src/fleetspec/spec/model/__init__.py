@@ -1,0 +1,1 @@
+"""The format as it is written. The JSON Schema and docs/spec.md are generated from it."""

@@ -1,0 +1,180 @@
+"""Hosts, what is installed on them, and the order in which they change."""
+
+import re
+from typing import Annotated, Literal
+
+from fleetspec.contract import layout
+from fleetspec.spec import releases
+from fleetspec.spec.model.base import REQUIRED, Section, Table, scalar, setting
+from fleetspec.spec.model.quantities import (
+    Batch,
+    Count,
+    Duration,
+    Flag,
+    Interval,
+    Port,
+    Price,
+    Reserve,
+    Size,
+    whole,
+)
+from fleetspec.spec.model.secret import Secret
+from fleetspec.spec.model.words import (
+    Address,
+    Jump,
+    Label,
+    LocalPath,
+    Mirror,
+    Name,
+    PublicKey,
+    StoragePath,
+    Text,
+    Url,
+    User,
+    matching,
+    parse_url,
+)
+from fleetspec.spec.problems import shown
+
+DEFAULT_GROUP = "default"
+
+
+def _release(text: str) -> str:
+    version = text.removeprefix("v")
+    if not re.fullmatch(r"(?:0|[1-9][0-9]{0,3})(?:\.(?:0|[1-9][0-9]{0,3})){2}", version):
+        raise ValueError(f'{shown(text)} is not a release; write all three numbers, as in "1.16.2"')
+    if releases.numbers(version) < releases.OLDEST_USABLE:
+        raise ValueError(f"{version} is too old to run; use {releases.DEFAULT_VERSION}")
+    return version
+
+
+def _archive(text: str) -> str:
+    if not text or not text.isprintable():
+        raise ValueError("is not a path or a URL; write one on a single line")
+    return parse_url(text) if "://" in text else text
+
+
+Sha256 = Annotated[str, matching(r"[0-9a-fA-F]{64}", "SHA-256", "write its 64 hexadecimal digits")]
+
+
+class Firecracker(Section):
+    """The Firecracker release that hosts run."""
+
+    version: Annotated[str, scalar(_release, "release")] = setting(
+        releases.DEFAULT_VERSION,
+        f"The checksums of {', '.join(releases.CHECKSUMS)} are built in. "
+        "Any other release needs `archive` and `sha256`.",
+    )
+    archive: Annotated[str, scalar(_archive, "path or URL")] | None = setting(
+        None, "A release archive to use in place of the official download."
+    )
+    sha256: Sha256 | None = setting(None, "The archive's checksum.")
+    allow_unsupported: Flag = setting(
+        False, "Accept a release that is out of support or has a known flaw: any before 1.16.2."
+    )
+
+
+class Guest(Section):
+    """The guest's kernel and system drive, which are built from Debian packages."""
+
+    mirror: Mirror | None = setting(None, "The Debian mirror to build from.")
+    revision: Text = setting(
+        "", "Free text. Change it to rebuild from the mirror's current packages."
+    )
+
+
+class Ssh(Section):
+    """How to reach a host. Key by key, a host overrides its group, and a group the fleet."""
+
+    user: User | None = setting(None, "Root, or a user with passwordless sudo.")
+    port: Port | None = setting(None, "The SSH port.")
+    key: LocalPath | None = setting(None, "A private key file.")
+    known_hosts: LocalPath | None = setting(None, "A file of trusted host keys.")
+    jump: Jump | None = setting(None, "A host to connect through, as `[USER@]HOST[:PORT]`.")
+
+
+class Storage(Section):
+    """Where a host keeps images, disks and snapshots. It is overridden as `ssh` is."""
+
+    path: StoragePath = setting(layout.DEFAULT_STORAGE, "A directory for fleetspec alone.")
+    reserve: Reserve = setting("5%", "Space to keep free. New instances are refused below it.")
+    overcommit: Annotated[int, whole(1, 1000)] = setting(
+        10,
+        "Disks are sparse and snapshots small, so placement lets the disk and memory sizes of a "
+        "host's instances add up to this many times its disk. 1 gives each its full size.",
+    )
+
+
+class Group(Section):
+    """Hosts that share settings and are rolled out together."""
+
+    ssh: Ssh = setting({}, "Overrides the fleet's.")
+    storage: Storage = setting({}, "Overrides the fleet's.")
+    labels: Table[Label, Text] = setting({}, "Labels for all its hosts.")
+
+
+class Capacity(Section):
+    """What placement may use of a host."""
+
+    vcpus: Annotated[int, whole(1, 4096)] = setting(REQUIRED, "No agent here has more.")
+    memory: Size = setting(REQUIRED, "Bounds each agent, and the sum of those that never sleep.")
+    disk: Size = setting(REQUIRED, "The size of the storage volume.")
+
+
+class Host(Section):
+    """A Linux server."""
+
+    address: Address = setting(REQUIRED, "Its host name or IP address, for SSH.")
+    capacity: Capacity = setting(REQUIRED, "Its size.")
+    group: Name = setting(DEFAULT_GROUP, "Its one group.")
+    labels: Table[Label, Text] = setting({}, "For tenants to select it by.")
+    ssh: Ssh = setting({}, "Overrides the group's.")
+    storage: Storage = setting({}, "Overrides the group's.")
+    host_key: PublicKey | None = setting(None, "Its public SSH key, in place of `known_hosts`.")
+    kvm: Flag = setting(True, "`false` provisions a host that boots no guests.")
+    state: Literal["active", "draining", "lost"] = setting(
+        "active", "Only active hosts get new instances. `apply` refuses the other two."
+    )
+
+
+class Stage(Section):
+    """One group's turn in a rollout."""
+
+    group: Name = setting(REQUIRED, "The group.")
+    batch: Batch = setting("100%", "Hosts in each wave. A percentage rounds down, to at least one.")
+    soak: Duration = setting("0s", "How long each wave must stay healthy before the next starts.")
+    max_failures: Count = setting(0, "Hosts that may fail, counted over the whole group.")
+
+
+class Tls(Section):
+    """A certificate and its key, in PEM."""
+
+    cert: Secret = setting(REQUIRED, "The certificate chain.")
+    key: Secret = setting(REQUIRED, "The private key.")
+
+
+class Ingress(Section):
+    """Where applications call agents."""
+
+    port: Port = setting(8443, "The port on each host.")
+    tls: Tls | None = setting(None, "The certificate to serve.")
+
+
+class Backup(Section):
+    """S3-compatible storage for checkpoints."""
+
+    url: Annotated[str, scalar(lambda text: parse_url(text, ("s3",)), "URL")] = setting(
+        REQUIRED, "`s3://BUCKET/PREFIX`."
+    )
+    endpoint: Url | None = setting(None, "The server.")
+    access_key: Secret = setting(REQUIRED, "The access key's id.")
+    secret_key: Secret = setting(REQUIRED, "Its secret.")
+    every: Interval = setting("15m", "How often to upload.")
+
+
+class Prices(Section):
+    """Unit prices, in any one currency."""
+
+    memory_gib_hour: Price = setting(0, "For a GiB of memory, awake for an hour.")
+    vcpu_hour: Price = setting(0, "For a vCPU, awake for an hour.")
+    storage_gib_month: Price = setting(0, "For a GiB stored for a month.")

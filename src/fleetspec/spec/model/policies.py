@@ -1,0 +1,243 @@
+"""Named policies that agents refer to, and the rules that review a change."""
+
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import GetPydanticSchema, PlainValidator, model_validator
+from pydantic_core.core_schema import no_info_before_validator_function
+
+from fleetspec.spec.model.base import REQUIRED, Many, OneOrMany, Section, Table, setting
+from fleetspec.spec.model.quantities import (
+    Count,
+    Duration,
+    Interval,
+    IntervalOrNever,
+    Number,
+    Sample,
+    whole,
+)
+from fleetspec.spec.model.secret import Secret
+from fleetspec.spec.model.words import Command, Name, Text, parse_url
+
+TierName = Literal["low", "medium", "high", "critical"]
+TIERS: tuple[TierName, ...] = get_args(TierName)
+LAYERS = ("memory", "vector_index", "prompts", "tools", "models")
+FlagName = Literal[
+    "refused",
+    "destroyed",
+    "restarted",
+    "host_removed",
+    "egress_widened",
+    "egress_open",
+    "risk_lowered",
+    "consistency_weakened",
+    "retention_shortened",
+    "protection_removed",
+    "review_weakened",
+]
+# For each type of store: the keys it needs, and those it may have.
+_STORE_KEYS: dict[str, tuple[set[str], set[str]]] = {
+    "postgres": ({"url"}, {"schema"}),
+    "pgvector": ({"url"}, {"schema"}),
+    "redis": ({"url"}, {"prefix"}),
+    "git": ({"url"}, {"ref"}),
+    "mcp": ({"service"}, set()),
+    "command": ({"capture", "restore", "fingerprint"}, set()),
+    "vm": (set(), set()),
+}
+
+
+class SuspendPolicy(Section):
+    """When an agent sleeps."""
+
+    idle_after: IntervalOrNever = setting(REQUIRED, "Time with no request, hold or CPU work.")
+    waiting_after: Interval | None = setting(
+        None, "Time spent only waiting on a service or approval."
+    )
+    wake_timeout: Interval = setting("30s", "How long a wake may take.")
+    verify_disk: Literal["changed", "always"] = setting(
+        "changed", "Hash the disk before a wake only if its file changed, or every time."
+    )
+
+
+class Keep(Section):
+    """Which checkpoints survive pruning. One that any key selects is kept."""
+
+    within: Duration = setting("0s", "All that are younger than this.")
+    daily: Count = setting(0, "The newest of each day, for this many days.")
+    weekly: Count = setting(0, "The newest of each week, for this many weeks.")
+
+    @model_validator(mode="after")
+    def _keeps_something(self) -> Self:
+        if not (self.within or self.daily or self.weekly):
+            raise ValueError("keeps nothing; give `within`, `daily` or `weekly`, or remove it")
+        return self
+
+
+class Drill(Section):
+    """Trial restores, in a sandbox."""
+
+    every: Interval = setting(REQUIRED, "How often.")
+    sample: Sample = setting("100%", "The share of the agent's instances to try.")
+
+
+class SnapshotPolicy(Section):
+    """Scheduled checkpoints."""
+
+    every: Interval | None = setting(None, "Skipped if the agent has not run since the last one.")
+    keep: Keep | None = setting(None, "Without it, nothing is pruned.")
+    drill: Drill | None = setting(None, "Proof that checkpoints restore.")
+
+
+def _store_url(value: object) -> Secret | str:
+    if isinstance(value, str):
+        return value
+    return Secret.model_validate(value)
+
+
+StoreUrl = Annotated[Secret | str, PlainValidator(_store_url, json_schema_input_type=Secret | str)]
+
+
+class Store(Section):
+    """Where a layer of an agent's state lives."""
+
+    type: Literal["postgres", "pgvector", "redis", "git", "mcp", "command", "vm"] = setting(
+        REQUIRED, "The kind of store."
+    )
+    url: StoreUrl | None = setting(None, "A secret for a database; plain text for `git`.")
+    schema_name: Text | None = setting(None, "For `postgres` and `pgvector`.", alias="schema")
+    prefix: Text | None = setting(None, "For `redis`.")
+    ref: Text | None = setting(None, "For `git`.")
+    service: Name | None = setting(None, "For `mcp`.")
+    capture: Command | None = setting(None, "For `command`.")
+    restore: Command | None = setting(None, "For `command`.")
+    fingerprint: Command | None = setting(None, "For `command`.")
+
+    @model_validator(mode="after")
+    def _has_its_keys(self) -> Self:
+        needed, optional = _STORE_KEYS[self.type]
+        given = {name.removesuffix("_name") for name, value in self if value} - {"type"}
+        if missing := sorted(needed - given):
+            raise ValueError(f"a {self.type} store lacks `{missing[0]}`; add it")
+        if extra := sorted(given - needed - optional):
+            raise ValueError(f"a {self.type} store takes no `{extra[0]}`; remove it")
+        if isinstance(self.url, str):
+            if self.type != "git":
+                raise ValueError(
+                    "a database's `url` is a secret; write {env: NAME} or {file: PATH}"
+                )
+            parse_url(self.url, ("https", "http", "ssh", "file"))
+        return self
+
+
+class Embedding(Section):
+    """The model that made an index's vectors."""
+
+    name: Text = setting(REQUIRED, "The model.")
+    dimensions: Annotated[int, whole(1, 10**6)] = setting(REQUIRED, "The length of a vector.")
+    metric: Literal["cosine", "l2", "inner_product"] = setting("cosine", "The distance.")
+
+
+class Models(Section):
+    """The models that an agent's state depends on."""
+
+    chat: Text | None = setting(None, "The chat model.")
+    embedding: Embedding | None = setting(None, "The embedding model.")
+
+
+def _or_words(**meanings: object) -> GetPydanticSchema:
+    def expand(value: object) -> object:
+        if isinstance(value, dict | list):
+            return value
+        if value not in meanings:
+            raise ValueError(f"is not a layer; describe it, or write {' or '.join(meanings)}")
+        return meanings[str(value)]
+
+    def schema(core: Any, handler: Any) -> dict[str, Any]:
+        return {"anyOf": [handler(core), {"enum": list(meanings)}]}
+
+    return GetPydanticSchema(
+        lambda source, handler: no_info_before_validator_function(expand, handler(source)), schema
+    )
+
+
+Layer = Annotated[OneOrMany[Store], _or_words(vm=[{"type": "vm"}], none=[])]
+ModelsLayer = Annotated[Models, _or_words(vm={}, none={})]
+
+
+class ConsistencyGroup(Section):
+    """What is captured and restored together. It states all five layers."""
+
+    consistency: Literal["application", "crash"] = setting(
+        "application", "`application` quiesces the agent first."
+    )
+    memory: Layer = setting(REQUIRED, "The memory store.")
+    vector_index: Layer = setting(REQUIRED, "The vector index.")
+    prompts: Layer = setting(REQUIRED, "The prompts.")
+    tools: Layer = setting(REQUIRED, "The tool registry.")
+    models: ModelsLayer = setting(REQUIRED, "The model pins.")
+
+
+class ActionReview(Section):
+    """Limits on what an action may change."""
+
+    deny_paths: Many[Text] = setting([], "Globs of paths that must not change.")
+    max_changed_files: Count | None = setting(None, "The most files that may change.")
+    otherwise: Literal["rollback", "sandbox", "ask"] = setting(
+        "rollback", "What a breach leads to."
+    )
+
+
+class Approval(Section):
+    """Who must agree to an action."""
+
+    by: Name = setting(REQUIRED, "One of the tenant's `approvers`.")
+    within: Interval = setting("24h", "After this, the action is rejected.")
+
+
+class Tier(Section):
+    """The precautions for one tier of risk."""
+
+    checkpoint: Literal["none", "vm", "group"] = setting("none", "What to capture first.")
+    review: ActionReview | None = setting(None, "Checked afterwards.")
+    approval: Approval | None = setting(None, "Needed first. The `critical` tier must have one.")
+
+
+class Condition(Section):
+    """A test of one argument."""
+
+    min: Number | None = setting(None, "Its least value.")
+    max: Number | None = setting(None, "Its greatest value.")
+    equals: Text | None = setting(None, "Its exact value.")
+
+
+class RiskRule(Section):
+    """Gives a tier to the calls that match all its other keys."""
+
+    tier: TierName = setting(REQUIRED, "The tier.")
+    service: Name | None = setting(None, "The service called.")
+    method: Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"] | None = setting(
+        None, "The HTTP method."
+    )
+    path: Text | None = setting(None, "A glob of the path.")
+    tool: Text | None = setting(None, "A glob of the tool's name.")
+    when: Table[Text, Condition] = setting({}, "Tests of arguments, by name.")
+
+
+class RiskPolicy(Section):
+    """How an agent's actions are classified and guarded."""
+
+    tiers: Table[TierName, Tier] = setting(
+        REQUIRED, "Any of `low`, `medium`, `high` and `critical`."
+    )
+    default: TierName = setting("critical", "The tier of a call that no rule matches.")
+    rules: Many[RiskRule] = setting([], "The first that matches wins.")
+
+
+class ReviewRule(Section):
+    """Makes `diff` warn or fail. Under a built-in rule's name, it overrides that rule's keys."""
+
+    flag: FlagName | None = setting(None, "The kind of change. A new rule needs it.")
+    level: Literal["fail", "warn", "off"] = setting("warn", "`fail` makes `diff` exit 1.")
+    tenants: Many[Name] = setting([], "Only changes to these tenants' agents.")
+    over: Count = setting(0, "Only when more instances than this are affected, in all.")
+    message: Text = setting("", "What to tell the reviewer.")

@@ -1,0 +1,60 @@
+"""Places in a spec, and what is wrong at them."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from fleetspec.errors import UsageError
+
+MAX_SHOWN = 200
+_MAX_COMPARED = 500
+_HARMLESS = re.compile(r"[\w .,:/%+*-]{1,40}")
+
+
+class Position(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Problem(NamedTuple):
+    position: Position
+    message: str  # "what is wrong; what to do"
+
+    def __str__(self) -> str:
+        return f"{self.position}: {self.message}"
+
+
+class SpecError(UsageError):
+    """Every problem that one pass found, in the order of the files."""
+
+    def __init__(self, problems: Iterable[Problem]) -> None:
+        self.problems = tuple(sorted(set(problems)))
+        lines = [str(problem) for problem in self.problems[:MAX_SHOWN]]
+        if len(self.problems) > MAX_SHOWN:
+            lines.append(f"and {len(self.problems) - MAX_SHOWN} more; mend these first")
+        super().__init__("\n".join(lines))
+
+
+def shown(text: object) -> str:
+    """Quote a short, plain value. Anything else may be a pasted secret, and is not repeated."""
+    return f"`{text}`" if isinstance(text, str) and _HARMLESS.fullmatch(text) else "this value"
+
+
+def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    candidates = sorted(known)[:_MAX_COMPARED]
+    matches = difflib.get_close_matches(name[:100].lower(), candidates, n=1, cutoff=cutoff)
+    return matches[0] if matches else None
+
+
+def suggest(name: str, known: Iterable[str], otherwise: str = "define it") -> str:
+    """The "what to do" for a name that is not among the known ones."""
+    names = sorted(known)
+    if match := nearest(name, names):
+        return f"did you mean `{match}`?"
+    if not names:
+        return otherwise
+    return f"use one of {', '.join(names[:24])}{', ...' if len(names) > 24 else ''}"

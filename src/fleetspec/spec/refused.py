@@ -1,0 +1,49 @@
+"""The keys that are valid, but that hosts do not carry out. Ignoring one would be worse."""
+
+import functools
+from collections.abc import Iterator
+
+from fleetspec.spec.context import INSTANCE
+from fleetspec.spec.model.base import Section, pending_keys
+from fleetspec.spec.model.document import Document
+from fleetspec.spec.problems import Problem
+from fleetspec.spec.tree import KeyPath, Source
+
+_pending_keys = functools.cache(pending_keys)
+
+
+def refused_keys(document: Document, source: Source) -> tuple[Problem, ...]:
+    problems = [
+        Problem(
+            source.position(*path),
+            f"`{'.'.join(map(str, path))}`{detail} is not carried out by this version of "
+            "fleetspec; remove it to plan or apply",
+        )
+        for path, detail in _refused(document)
+    ]
+    return tuple(sorted(problems))
+
+
+def _refused(document: Document) -> Iterator[tuple[KeyPath, str]]:
+    for at, section in _sections(document):
+        for key in _pending_keys(type(section)):
+            if getattr(section, key):
+                yield (*at, key), ""
+        for name, value in vars(section).get("env", {}).items():
+            if INSTANCE in value:
+                yield (*at, "env", name), f" with {INSTANCE}"
+    for name, host in document.hosts.items():
+        if host.state != "active":
+            yield ("hosts", name, "state"), f" as {host.state}"
+
+
+def _sections(document: Document) -> Iterator[tuple[KeyPath, Section]]:
+    yield (), document
+    for name, image in document.images.items():
+        yield ("images", name), image
+    for name, blueprint in document.blueprints.items():
+        yield ("blueprints", name), blueprint
+    for name, tenant in document.tenants.items():
+        yield ("tenants", name), tenant
+        for agent_name, agent in tenant.agents.items():
+            yield ("tenants", name, "agents", agent_name), agent

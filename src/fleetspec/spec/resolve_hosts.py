@@ -1,0 +1,134 @@
+"""Settles each host's settings, the rollout and the Firecracker release."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from fleetspec.spec import releases
+from fleetspec.spec.context import Context, frozen, written
+from fleetspec.spec.fleet import Firecracker, Host, Ssh
+from fleetspec.spec.model import hosts as model
+from fleetspec.spec.model.tenants import Selector
+from fleetspec.spec.problems import shown, suggest
+from fleetspec.spec.tree import KeyPath
+
+
+def resolve_firecracker(context: Context) -> Firecracker:
+    given, report = context.document.firecracker, context.report
+    official = releases.CHECKSUMS.get(given.version, {}).get("x86_64", "")
+    if not report.is_damaged("firecracker"):
+        at = ("firecracker", "version")
+        if (flaw := releases.flaw(given.version)) and not given.allow_unsupported:
+            report.add(
+                at,
+                f"Firecracker {given.version} {flaw}; "
+                f"use {releases.DEFAULT_VERSION}, or set `allow_unsupported: true`",
+            )
+        if not official and not (given.archive and given.sha256):
+            report.add(
+                at,
+                f"no checksum is known for Firecracker {given.version}; "
+                f"give `archive` and `sha256`, or use {releases.DEFAULT_VERSION}",
+            )
+    archive: Path | str | None = given.archive
+    if given.archive and "://" not in given.archive:
+        archive = context.locate_input(context.local_path(given.archive))
+    return Firecracker(given.version, archive, (given.sha256 or official).lower())
+
+
+def resolve_hosts(context: Context) -> Mapping[str, Host]:
+    document, report = context.document, context.report
+    if not document.hosts and not report.is_damaged("hosts"):
+        report.add(("hosts",), "the fleet has no hosts; add one under `hosts`")
+    groups = {model.DEFAULT_GROUP: model.Group(), **document.groups}
+    hosts = []
+    endpoints: dict[object, str] = {}
+    for name, given in document.hosts.items():
+        group = context.look_up("groups", groups, given.group, ("hosts", name, "group"))
+        if group is None:
+            report.mark_damaged(("hosts", name))
+            group = model.Group()
+        ssh = written(document.ssh, group.ssh, given.ssh)
+        for file in ("key", "known_hosts"):
+            if ssh.get(file):
+                ssh[file] = context.local_path(ssh[file])
+        host = Host(
+            name=name,
+            address=given.address,
+            group=given.group,
+            labels=frozen((group.labels | given.labels).items()),
+            capacity=given.capacity,
+            ssh=Ssh(**ssh),
+            storage=document.storage.model_copy(update=written(group.storage, given.storage)),
+            host_key=given.host_key,
+            kvm=given.kvm,
+            state=given.state,
+        )
+        endpoint = (host.address.lower(), host.ssh.port or 22, host.ssh.jump)
+        if endpoints.setdefault(endpoint, name) != name and not report.is_damaged("hosts"):
+            report.add(
+                ("hosts", name, "address"),
+                f"{name} has the same address and port as {endpoints[endpoint]}; "
+                "list each server once",
+            )
+        if not host.usable_disk:
+            report.add(
+                ("hosts", name, "capacity", "disk"),
+                f"`storage.reserve` leaves {name} no disk; lower it, or raise the capacity",
+            )
+        hosts.append((name, host))
+    return frozen(hosts)
+
+
+def resolve_rollout(context: Context, hosts: Mapping[str, Host]) -> tuple[model.Stage, ...]:
+    stages, report = context.document.rollout, context.report
+    used = sorted({host.group for host in hosts.values()})
+    if not stages:
+        return tuple(model.Stage(group=group) for group in used)
+    known = _group_names(context)
+    listed: set[str] = set()
+    for index, stage in enumerate(stages):
+        at = ("rollout", index, "group")
+        context.expect(stage.group, known, "groups", at)
+        if stage.group in listed:
+            report.add(at, f"the group `{stage.group}` is in the rollout twice; keep one")
+        listed.add(stage.group)
+    for group in used:
+        if group not in listed and group in known and listed <= known:
+            report.add(
+                ("rollout",),
+                f"the rollout leaves out the group `{group}`, so its hosts would never change; "
+                f"add `- {{group: {group}}}`",
+            )
+    return stages
+
+
+def select_hosts(
+    context: Context, hosts: Mapping[str, Host], selector: Selector, at: KeyPath
+) -> tuple[str, ...]:
+    for group in selector.group:
+        context.expect(group, _group_names(context), "groups", (*at, "group"))
+    matched = tuple(
+        host.name
+        for host in hosts.values()
+        if (not selector.group or host.group in selector.group)
+        and selector.labels.items() <= host.labels.items()
+    )
+    reported = context.report.is_damaged("hosts") or set(selector.group) - _group_names(context)
+    if hosts and not matched and not reported:
+        context.report.add(at, _why_nothing_matches(hosts, selector))
+    return matched
+
+
+def _group_names(context: Context) -> set[str]:
+    return {model.DEFAULT_GROUP, *context.report.source.names("groups")}
+
+
+def _why_nothing_matches(hosts: Mapping[str, Host], selector: Selector) -> str:
+    for label, value in selector.labels.items():
+        values = {host.labels[label] for host in hosts.values() if label in host.labels}
+        if not values:
+            labels = {name for host in hosts.values() for name in host.labels}
+            return f"no host has the label `{label}`; {suggest(label, labels, 'add it to one')}"
+        if value not in values:
+            return f"no host's `{label}` is {shown(value)}; {suggest(value, values)}"
+    return "no host matches this selector; widen it, or add such a host"

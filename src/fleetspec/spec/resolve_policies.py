@@ -1,0 +1,83 @@
+"""Joins a fleet's policies to the built-in ones, and checks what spans their keys."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fleetspec import resources
+from fleetspec.contract import host as contract
+from fleetspec.spec.context import Context, frozen, written
+from fleetspec.spec.files import read_source
+from fleetspec.spec.model import policies as model
+from fleetspec.spec.model.document import Document
+
+
+@dataclass(frozen=True)
+class Policies:
+    suspend: Mapping[str, contract.SuspendPolicy]
+    snapshots: Mapping[str, contract.SnapshotPolicy]
+    review: Mapping[str, model.ReviewRule]
+
+
+@functools.cache
+def built_in() -> Document:
+    source, _ = read_source(resources.shipped("policies"), Document.model_fields)
+    return Document.model_validate({"version": "1", "name": "built-in", **source.root})
+
+
+def resolve_policies(context: Context) -> Policies:
+    document = context.document
+    for name, risk in document.risk_policies.items():
+        _check_risk(context, name, risk)
+    suspend = built_in().suspend_policies | document.suspend_policies
+    snapshots = built_in().snapshot_policies | document.snapshot_policies
+    return Policies(
+        frozen((name, contract.SuspendPolicy(**dict(given))) for name, given in suspend.items()),
+        frozen((name, _snapshot_policy(given)) for name, given in snapshots.items()),
+        _review_rules(context),
+    )
+
+
+def _snapshot_policy(given: model.SnapshotPolicy) -> contract.SnapshotPolicy:
+    return contract.SnapshotPolicy(
+        every=given.every,
+        keep=contract.Retention(**dict(given.keep)) if given.keep else None,
+        drill=contract.DrillPolicy(**dict(given.drill)) if given.drill else None,
+    )
+
+
+def _review_rules(context: Context) -> Mapping[str, model.ReviewRule]:
+    rules = dict(built_in().review)
+    for name, given in context.document.review.items():
+        rules[name] = rules.get(name, given).model_copy(update=written(given))
+        if rules[name].flag is None and not context.report.is_damaged("review", name):
+            context.report.add(
+                ("review", name),
+                f"the rule `{name}` has no `flag`; "
+                f"add one, or override a built-in rule: {', '.join(built_in().review)}",
+            )
+        for tenant in given.tenants:
+            known = context.report.source.names("tenants")
+            context.expect(tenant, known, "tenants", ("review", name, "tenants"))
+    return frozen(rules.items())
+
+
+def _check_risk(context: Context, name: str, policy: model.RiskPolicy) -> None:
+    at, report = ("risk_policies", name), context.report
+    if report.is_damaged(*at):
+        return
+    if "critical" in policy.tiers and not policy.tiers["critical"].approval:
+        report.add(
+            (*at, "tiers", "critical"),
+            "the critical tier has no `approval`; add one, such as approval: {by: APPROVERS}",
+        )
+    uses = [((*at, "rules", index), rule.tier) for index, rule in enumerate(policy.rules)]
+    for place, tier in [((*at, "default"), policy.default), *uses]:
+        if tier not in policy.tiers:
+            report.add(place, f"the tier `{tier}` is used but not defined; add it under `tiers`")
+    services = report.source.names("services").union(
+        *(report.source.names("tenants", tenant, "services") for tenant in context.document.tenants)
+    )
+    for index, rule in enumerate(policy.rules):
+        if rule.service:
+            context.expect(rule.service, services, "services", (*at, "rules", index, "service"))

@@ -1,0 +1,247 @@
+"""Settles each agent: its blueprints, its references, and whether any host could run it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fleetspec.contract.host import Hooks, SnapshotPolicy
+from fleetspec.spec.context import TENANT, Context, frozen, written
+from fleetspec.spec.fleet import Agent, Host, Image, Tenant
+from fleetspec.spec.model import tenants as model
+from fleetspec.spec.model.policies import Store
+from fleetspec.spec.model.quantities import format_size
+from fleetspec.spec.resolve_hosts import select_hosts
+from fleetspec.spec.resolve_policies import Policies
+from fleetspec.spec.tree import KeyPath
+
+MAX_EXTENDS = 16
+
+
+@dataclass
+class _Settings:
+    """An agent's or a blueprint's keys, with the place where each was written."""
+
+    values: dict[str, Any]
+    origins: dict[str, KeyPath] = field(default_factory=dict)
+    sound: bool = True  # false if an error elsewhere may have taken a key away
+
+    def overridden(self, given: model.Blueprint, at: KeyPath, *, sound: bool) -> "_Settings":
+        own = written(given)
+        origins = {name: (*at, name) for name in own}
+        if "env" in own:
+            own["env"] = self.values["env"] | given.env
+        if "secrets" in own:
+            placed = {name: (s, (*at, "secrets", name)) for name, s in given.secrets.items()}
+            own["secrets"] = self.values["secrets"] | placed
+        if "hooks" in own:
+            own["hooks"] = self.values["hooks"].model_copy(update=written(given.hooks))
+        if given.count or given.per_user:
+            own |= {"count": given.count, "per_user": given.per_user}
+        return _Settings(self.values | own, self.origins | origins, self.sound and sound)
+
+
+class TenantResolver:
+    def __init__(
+        self,
+        context: Context,
+        hosts: Mapping[str, Host],
+        images: Mapping[str, Image],
+        policies: Policies,
+    ) -> None:
+        self.context = context
+        self.report = context.report
+        self.document = context.document
+        self.hosts = hosts
+        self.images = images
+        self.policies = policies
+        self.defaults = _Settings(dict(model.Agent()))
+        self.broken = _Settings(self.defaults.values, sound=False)
+        self.blueprints: dict[str, _Settings] = {}
+        self.instances = 0
+
+    def resolve(self) -> Mapping[str, Tenant]:
+        for name in self.document.blueprints:
+            self.blueprint(name, ())
+        return frozen(
+            (name, self.tenant(name, given)) for name, given in self.document.tenants.items()
+        )
+
+    def blueprint(self, name: str, chain: tuple[str, ...]) -> _Settings:
+        if name not in self.blueprints:
+            given = self.document.blueprints[name]
+            self.blueprints[name] = self.settings(given, ("blueprints", name), (*chain, name))
+        return self.blueprints[name]
+
+    def settings(self, given: model.Blueprint, at: KeyPath, chain: tuple[str, ...]) -> _Settings:
+        base = self.broken if given.extends else self.defaults
+        place = (*at, "extends")
+        if given.extends in chain:
+            cycle = " -> ".join((*chain[chain.index(given.extends) :], given.extends))
+            self.report.add(place, f"`extends` goes in a cycle ({cycle}); break it")
+        elif given.extends and len(chain) > MAX_EXTENDS:
+            self.report.add(place, f"`extends` goes more than {MAX_EXTENDS} deep; flatten it")
+        elif given.extends and self.context.look_up(
+            "blueprints", self.document.blueprints, given.extends, place
+        ):
+            base = self.blueprint(given.extends, chain)
+        if given.count and given.per_user:
+            self.report.add((*at, "count"), "`count` and `per_user` exclude each other; keep one")
+        references: tuple[tuple[str, str, Mapping[str, object]], ...] = (
+            ("image", "images", self.images),
+            ("suspend", "suspend_policies", self.policies.suspend),
+            ("snapshots", "snapshot_policies", self.policies.snapshots),
+            ("risk", "risk_policies", self.document.risk_policies),
+            ("consistency_group", "consistency_groups", self.document.consistency_groups),
+        )
+        for key, section, known in references:
+            if name := getattr(given, key):
+                self.context.look_up(section, known, name, (*at, key))
+        return base.overridden(given, at, sound=not self.report.is_damaged(*at))
+
+    def tenant(self, name: str, given: model.Tenant) -> Tenant:
+        at = ("tenants", name)
+        if not given.key:
+            self.report.add((*at, "key"), "the list of keys is empty; give at least one")
+        hosts = select_hosts(self.context, self.hosts, given.hosts, (*at, "hosts"))
+        candidates = [self.hosts[host] for host in hosts]
+        agents = [self.agent(name, given, agent, candidates) for agent in given.agents]
+        self.check_names(name, given)
+        resolved = frozen((agent.name, agent) for agent in agents)
+        if given.budget:
+            self.check_budget(given.budget, resolved, (*at, "budget"))
+        return Tenant(
+            name=name,
+            keys=tuple(
+                self.context.secret(key, (*at, "key", index), name, is_tenant_key=True)
+                for index, key in enumerate(given.key)
+            ),
+            hosts=hosts,
+            agents=resolved,
+            budget=given.budget,
+            clients=frozen(given.clients.items()),
+            approvers=frozen(given.approvers.items()),
+        )
+
+    def agent(self, tenant: str, owner: model.Tenant, name: str, hosts: list[Host]) -> Agent:
+        at = ("tenants", tenant, "agents", name)
+        settings = self.settings(owner.agents[name], at, ())
+        values = dict(settings.values)
+        del values["extends"]
+        if values["image"] is None and settings.sound:
+            self.report.add(at, f"{tenant}/{name} has no `image`; name one of `images`")
+        image = self.images.get(values["image"])
+        env = {**(image.env if image else {}), **values["env"]}
+        for variable in env.keys() & values["secrets"].keys():
+            self.report.add(
+                values["secrets"][variable][1],
+                f"`{variable}` is in both `env` and `secrets`; keep one",
+            )
+        services = self.document.services | owner.services if values["services"] else {}
+        values.update(
+            env=frozen((key, value.replace(TENANT, tenant)) for key, value in env.items()),
+            secrets=frozen(
+                (key, self.context.secret(secret, place, tenant))
+                for key, (secret, place) in values["secrets"].items()
+            ),
+            hooks=Hooks(**{hook: command for hook, command in values["hooks"] if command}),
+            suspend=self.policies.suspend.get(values["suspend"]),
+            snapshots=self.policies.snapshots.get(values["snapshots"], SnapshotPolicy()),
+            egress=tuple(sorted(set(values["egress"]))),
+            services=frozen((key, services[key]) for key in values["services"] if key in services),
+            risk=self.document.risk_policies.get(values["risk"]),
+            consistency_group=self.document.consistency_groups.get(values["consistency_group"]),
+        )
+        agent = Agent(tenant=tenant, name=name, **values)
+        self.check_services(agent, settings, at)
+        if settings.sound and hosts and not self.report.is_damaged("hosts"):
+            self.check_fit(agent, hosts, settings, at)
+        before, self.instances = self.instances, self.instances + (agent.count or 1)
+        if before <= model.MAX_INSTANCES < self.instances:
+            limit = f"{model.MAX_INSTANCES:,}"
+            self.report.add(at, f"the fleet has over {limit} instances; split it, or lower `count`")
+        return agent
+
+    def check_services(self, agent: Agent, settings: _Settings, at: KeyPath) -> None:
+        names, used = self.report.source.names, settings.values["services"]
+        if used:
+            place = settings.origins["services"]
+            known = names("services") | names("tenants", agent.tenant, "services")
+            for service in used:
+                self.context.expect(service, known, "services", place)
+            if not settings.values["risk"] and settings.sound:
+                self.report.add(place, f"{agent.id} has services but no risk policy; add `risk`")
+        if not settings.sound:
+            return
+        for tier in agent.risk.tiers.values() if agent.risk else ():
+            if tier.approval and tier.approval.by not in names(
+                "tenants", agent.tenant, "approvers"
+            ):
+                self.report.add(
+                    at,
+                    f"the risk policy of {agent.id} needs approval by `{tier.approval.by}`; "
+                    f"add them under the `approvers` of {agent.tenant}",
+                )
+        layers = [layer for _, layer in agent.consistency_group or () if isinstance(layer, tuple)]
+        stores: list[Store] = [store for layer in layers for store in layer]
+        for store in stores:
+            if store.service and store.service not in used:
+                self.report.add(
+                    at,
+                    f"the consistency group of {agent.id} reads the service `{store.service}`; "
+                    "add it to the agent's `services`",
+                )
+
+    def check_fit(self, agent: Agent, hosts: list[Host], settings: _Settings, at: KeyPath) -> None:
+        if any(host.can_run(agent) for host in hosts):
+            return
+        for resource, spell in (("memory", format_size), ("vcpus", str), ("disk", format_size)):
+            most, largest = max((getattr(host.capacity, resource), host.name) for host in hosts)
+            if getattr(agent, resource) > most:
+                self.report.add(
+                    settings.origins.get(resource, at),
+                    f"{agent.id} fits no host: it asks for {spell(getattr(agent, resource))} of "
+                    f"{resource} and the largest, {largest}, has {spell(most)}; "
+                    "ask for less, or add a larger host",
+                )
+                return
+        self.report.add(
+            at,
+            f"{agent.id} fits no host: none has its vcpus, memory and disk together; "
+            "ask for less, or add a larger host",
+        )
+
+    def check_names(self, tenant: str, given: model.Tenant) -> None:
+        at = ("tenants", tenant)
+        agents = self.report.source.names(*at, "agents")
+        heirs: dict[str, str] = {}
+        for name, agent in given.agents.items():
+            place = (*at, "agents", name, "renamed_from")
+            for earlier in agent.renamed_from:
+                if earlier in agents:
+                    self.report.add(place, f"`{earlier}` is still an agent; remove one of the two")
+                elif heirs.setdefault(earlier, name) != name:
+                    message = f"`{heirs[earlier]}` is renamed from `{earlier}` too; keep one"
+                    self.report.add(place, message)
+        for name, client in given.clients.items():
+            for allowed in client.agents:
+                self.context.expect(allowed, agents, "agents", (*at, "clients", name, "agents"))
+        for name in given.services.keys() & self.document.services.keys():
+            first = self.report.source.position("services", name)
+            message = f"the service `{name}` is defined twice, first at {first}; rename one"
+            self.report.add((*at, "services", name), message)
+
+    def check_budget(self, budget: model.Budget, agents: Mapping[str, Agent], at: KeyPath) -> None:
+        declared = sum(len(agent.keys) for agent in agents.values())
+        if budget.instances is not None and declared > budget.instances:
+            self.report.add(
+                (*at, "instances"),
+                f"the budget allows {budget.instances} instances but {declared} are declared; "
+                "raise it, or lower `count`",
+            )
+        for agent in agents.values():
+            if budget.memory is not None and agent.memory > budget.memory:
+                self.report.add(
+                    (*at, "memory"),
+                    f"{agent.id} could never wake within this budget; "
+                    f"raise it to at least {format_size(agent.memory)}",
+                )

@@ -1,0 +1,93 @@
+"""Reads the secrets that a spec refers to. No error holds a value, or a command's output."""
+
+import os
+import subprocess
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from fleetspec.contract import layout
+from fleetspec.errors import FleetspecError
+from fleetspec.spec.problems import Position
+
+MAX_SECRET_BYTES = 64 * 2**10
+COMMAND_TIMEOUT = 120
+
+
+class SecretError(FleetspecError):
+    """A secret cannot be had."""
+
+
+@dataclass(frozen=True)
+class SecretRef:
+    """Equal references name the same secret within one fleet."""
+
+    kind: Literal["env", "file", "command"]
+    source: tuple[str, ...]  # the variable, the path as written, or the command
+    directory: Path = field(compare=False)
+    position: Position = field(compare=False)
+    is_tenant_key: bool = False
+
+    def __str__(self) -> str:
+        # A command's arguments may themselves be sensitive.
+        return f"{self.kind} {self.source[0]}"
+
+
+def resolve(reference: SecretRef) -> bytes:
+    """The secret, less one final line ending, so a file, a variable and a command agree."""
+    read = {"env": _from_env, "file": _from_file, "command": _from_command}[reference.kind]
+    value = read(reference)
+    if len(value) > MAX_SECRET_BYTES:
+        raise _error(reference, f"is over {MAX_SECRET_BYTES >> 10}KiB; check the reference")
+    if value.endswith(b"\n"):
+        value = value[:-1].removesuffix(b"\r")
+    if not value:
+        raise _error(reference, "is empty; give it a value")
+    if reference.is_tenant_key and len(value) < layout.MIN_TENANT_KEY_BYTES:
+        raise _error(
+            reference,
+            f"is too short for a tenant key, which needs {layout.MIN_TENANT_KEY_BYTES} bytes; "
+            "make one with `openssl rand -hex 32`",
+        )
+    return value
+
+
+def _error(reference: SecretRef, complaint: str) -> SecretError:
+    return SecretError(f"{reference.position}: the secret from {reference} {complaint}")
+
+
+def _from_env(reference: SecretRef) -> bytes:
+    if reference.source[0] not in os.environ:
+        raise _error(reference, "is not set; export that variable")
+    return os.fsencode(os.environ[reference.source[0]])
+
+
+def _from_file(reference: SecretRef) -> bytes:
+    try:
+        with (reference.directory / os.path.expanduser(reference.source[0])).open("rb") as file:
+            return file.read(MAX_SECRET_BYTES + 1)
+    except OSError as error:
+        raise _error(
+            reference, f"cannot be read ({error.strerror}); put it there, or mend the path"
+        ) from None
+
+
+def _from_command(reference: SecretRef) -> bytes:
+    try:
+        result = subprocess.run(
+            reference.source,
+            cwd=reference.directory,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            timeout=COMMAND_TIMEOUT,
+        )
+    except OSError as error:
+        complaint = f"cannot be run ({error.strerror}); install the program, or mend its name"
+    except subprocess.TimeoutExpired:
+        complaint = f"did not come within {COMMAND_TIMEOUT}s; run the command yourself to see why"
+    else:
+        if result.returncode == 0:
+            return result.stdout
+        complaint = f"failed with status {result.returncode}; run the command yourself to see why"
+    raise _error(reference, complaint)

@@ -1,0 +1,71 @@
+"""From a file's bytes to text, however an editor saved it."""
+
+import codecs
+import re
+import stat
+import unicodedata
+from pathlib import Path
+
+from fleetspec.spec.problems import Position, Problem, SpecError
+
+MAX_FILE_BYTES = 16 * 2**20
+UNDECODED = "\ufffd"
+
+# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_CONFLICT = re.compile(r"^(?:<{7}|>{7})(?: |$)", re.MULTILINE)
+# Controls, and what parsers take for a line break or reviewers see in another order.
+_UNSEEN = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ufffe\uffff]"
+)
+
+
+def read_text(path: Path) -> str:
+    """Bytes that do not decode become UNDECODED, which is harmless in a comment."""
+    start = Position(str(path), 1)
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise SpecError([Problem(start, "this is not a regular file; put a file there")])
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        message = f"cannot read it ({error.strerror}); check the path and its permissions"
+        raise SpecError([Problem(start, message)]) from None
+    if len(data) > MAX_FILE_BYTES:
+        message = f"the file is larger than {MAX_FILE_BYTES >> 20}MiB; split it into several"
+        raise SpecError([Problem(start, message)])
+    return decode(data, str(path))
+
+
+def decode(data: bytes, file: str) -> str:
+    text = data.decode(_encoding(data), errors="replace")
+    # Files joined with `cat` have a byte order mark at each seam.
+    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
+    text = text.lstrip("\ufeff").removesuffix("\x1a")
+    if found := _CONFLICT.search(text):
+        message = "this is a merge conflict marker; finish the merge and remove the markers"
+    elif found := _UNSEEN.search(text):
+        message = f"the line holds the invisible {character_name(found[0])}; delete it"
+    else:
+        return text
+    raise SpecError([Problem(Position(file, text.count("\n", 0, found.start()) + 1), message)])
+
+
+def character_name(character: str) -> str:
+    name = unicodedata.name(character, "control character").lower()
+    return f"{name} (U+{ord(character):04X})"
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    zeros = [byte == 0 for byte in data[:4]]
+    if zeros == [False, True, False, True]:
+        return "utf-16-le"
+    return "utf-16-be" if zeros == [True, False, True, False] else "utf-8"
