@@ -88,7 +88,7 @@ def _storage_path(text: str) -> str:
     excess = len(layout.longest_socket_path(path)) - layout.MAX_SOCKET_PATH
     if excess > 0:
         raise ValueError(
-            f"is too long for the socket paths under it; use at most {len(path) - excess} characters"
+            f"is too long for the sockets under it; use at most {len(path) - excess} characters"
         )
     return path
 

@@ -1,0 +1,1 @@
+"""Placement, the desired state of each host, and differences. It reads only shipped files."""

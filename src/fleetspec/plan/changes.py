@@ -1,0 +1,184 @@
+"""What differs between two states of the hosts, in an operator's terms."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from fleetspec.contract.host import AgentConfig, Boot, HostConfig
+from fleetspec.plan.desired import HostState
+from fleetspec.spec.fleet import instance_name
+from fleetspec.spec.model.quantities import format_duration, format_size
+
+Kind = Literal[
+    "host_added",
+    "host_removed",
+    "host_updated",
+    "added",
+    "renamed",
+    "updated",  # takes effect with no restart
+    "restarted",  # after a checkpoint, keeping its `persist` paths
+    "destroyed",
+    "refused",
+]
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: Kind
+    host: str
+    agent: str = ""  # TENANT/AGENT, or empty for the host itself
+    instances: tuple[str, ...] = ()  # the full names of those affected on this host
+    reasons: tuple[str, ...] = ()  # they never hold the value of a variable
+
+    def __str__(self) -> str:
+        subject = self.instances[0] if len(self.instances) == 1 else self.agent or self.host
+        count = f" ({len(self.instances)} instances)" if len(self.instances) > 1 else ""
+        reasons = f": {', '.join(self.reasons)}" if self.reasons else ""
+        return f"{self.kind.replace('_', ' ')} {subject}{count}{reasons}"
+
+
+def compare(before: Mapping[str, HostState], after: Mapping[str, HostState]) -> list[Change]:
+    """The changes, by host. A host that is missing from `before` is new."""
+    owners = {
+        instance_name(name, key): host
+        for host, state in after.items()
+        for name, agent in state.agents.items()
+        for key in agent.keys
+    }
+    changes: list[Change] = []
+    for host in sorted(before.keys() | after.keys()):
+        old, new = before.get(host), after.get(host)
+        if old and new:
+            changes += _host_changes(host, old.config, new.config)
+        else:
+            changes.append(Change("host_added" if new else "host_removed", host))
+        changes += _agents_changes(
+            host, old.agents if old else {}, new.agents if new else {}, owners
+        )
+    return changes
+
+
+def _host_changes(host: str, old: HostConfig, new: HostConfig) -> Iterator[Change]:
+    fixed = (
+        ("the fleet's name", old.fleet, new.fleet, "its snapshots are bound to it"),
+        ("the host's name", old.host, new.host, "its instances are placed under it"),
+        ("storage.path", old.storage, new.storage, "the agents' state is there"),
+    )
+    for what, was, wanted, why in fixed:
+        if was != wanted:
+            reason = f"{what} cannot change from {was} to {wanted}, as {why}; change it back"
+            yield Change("refused", host, reasons=(reason,))
+    reasons = []
+    if old.firecracker_version != new.firecracker_version:
+        reasons.append(f"Firecracker {old.firecracker_version} -> {new.firecracker_version}")
+    elif old.artifacts.firecracker != new.artifacts.firecracker:
+        reasons.append("another Firecracker archive")
+    if old.artifacts.guest != new.artifacts.guest:
+        reasons.append("new guest kernel and system drive")
+    if old.runtime != new.runtime:
+        reasons.append("the scheduler restarts (no VM stops)")
+    if (old.reserve_bytes, old.reserve_fraction) != (new.reserve_bytes, new.reserve_fraction):
+        reasons.append(f"storage.reserve {_reserve(old)} -> {_reserve(new)}")
+    if old.kvm != new.kvm:
+        reasons.append(f"kvm {str(old.kvm).lower()} -> {str(new.kvm).lower()}")
+    if reasons:
+        yield Change("host_updated", host, reasons=tuple(reasons))
+
+
+def _reserve(config: HostConfig) -> str:
+    if config.reserve_bytes:
+        return format_size(config.reserve_bytes)
+    return f"{config.reserve_fraction * 100:g}%"
+
+
+def earlier_name(
+    tenant: str, name: str, renamed_from: Iterable[str], before: Mapping[str, object]
+) -> str | None:
+    """The TENANT/AGENT under which `before` knows an agent."""
+    names = (f"{tenant}/{candidate}" for candidate in (name, *renamed_from))
+    return next((candidate for candidate in names if candidate in before), None)
+
+
+def _agents_changes(
+    host: str,
+    before: Mapping[str, AgentConfig],
+    after: Mapping[str, AgentConfig],
+    owners: Mapping[str, str],
+) -> Iterator[Change]:
+    heirs = {}
+    for name, new in sorted(after.items()):
+        earlier = earlier_name(new.tenant, new.name, new.renamed_from, before)
+        if earlier is None:
+            yield Change("added", host, name, _names(name, new.keys))
+        else:
+            heirs[earlier] = new
+            if before[earlier] != new:
+                yield from _agent_changes(host, before[earlier], new)
+    for name, old in sorted(before.items()):
+        kept = set(heirs[name].keys) if name in heirs else set()
+        lost = _names(name, (key for key in old.keys if key not in kept))
+        if not lost and name in heirs:
+            continue
+        elsewhere = sorted({owners[instance] for instance in lost if instance in owners})
+        reasons = (f"starts blank on {', '.join(elsewhere)}",) if elsewhere else ()
+        yield Change("destroyed", host, name, lost, reasons)
+        if old.protect or (name in heirs and heirs[name].protect):
+            reason = "it is protected; apply `protect: false` first, in a change of its own"
+            yield Change("refused", host, name, lost, (reason,))
+
+
+def _agent_changes(host: str, old: AgentConfig, new: AgentConfig) -> Iterator[Change]:
+    name, had = f"{new.tenant}/{new.name}", set(old.keys)
+    kept = _names(name, (key for key in new.keys if key in had))
+    if added := _names(name, (key for key in new.keys if key not in had)):
+        yield Change("added", host, name, added)
+    if not kept and (old.keys or new.keys):
+        return
+    if old.name != new.name:
+        yield Change("renamed", host, name, kept, (f"from {old.tenant}/{old.name}",))
+    if new.boot.disk < old.boot.disk:
+        reason = f"a disk cannot shrink; keep it at {format_size(old.boot.disk)} or more"
+        yield Change("refused", host, name, kept, (reason,))
+    if old.boot != new.boot:
+        yield Change("restarted", host, name, kept, tuple(_restart_reasons(old.boot, new.boot)))
+    if reasons := tuple(_update_reasons(old, new)):
+        yield Change("updated", host, name, kept, reasons)
+
+
+def _names(agent: str, keys: Iterable[str]) -> tuple[str, ...]:
+    return tuple(instance_name(agent, key) for key in keys)
+
+
+def _restart_reasons(old: Boot, new: Boot) -> Iterator[str]:
+    for key in Boot.__struct_fields__:
+        was, wanted = getattr(old, key), getattr(new, key)
+        if was == wanted:
+            continue
+        if key in ("memory", "disk"):
+            yield f"{key} {format_size(was)} -> {format_size(wanted)}"
+        elif key in ("vcpus", "port", "start"):
+            yield f"{key} {was} -> {wanted}"
+        elif key == "env":
+            names = sorted(n for n in was.keys() | wanted.keys() if was.get(n) != wanted.get(n))
+            yield f"env {' '.join(names)}"
+        else:
+            yield f"new {key}"
+
+
+def _update_reasons(old: AgentConfig, new: AgentConfig) -> Iterator[str]:
+    for key in AgentConfig.__struct_fields__:
+        was, wanted = getattr(old, key), getattr(new, key)
+        if was == wanted or key in ("name", "keys", "boot"):
+            continue
+        if key == "suspend" and was.idle_after != wanted.idle_after:
+            yield f"suspend: idle_after {_idle(was.idle_after)} -> {_idle(wanted.idle_after)}"
+        elif key in ("protect", "on_incompatible"):
+            yield f"{key} {was} -> {wanted}".lower()
+        elif key == "secrets":
+            yield f"secrets {' '.join(sorted(set(was) ^ set(wanted)))}"
+        elif key != "renamed_from" or old.name == new.name:
+            yield key
+
+
+def _idle(seconds: float | None) -> str:
+    return "never" if seconds is None else format_duration(seconds)

@@ -1,0 +1,155 @@
+"""What each host should hold. The same inputs always give the same bytes."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+
+from fleetspec.contract import layout
+from fleetspec.contract.host import AgentConfig, Artifacts, Boot, HostConfig
+from fleetspec.contract.probe import PROBE_BOOT
+from fleetspec.plan import pending
+from fleetspec.plan.lock import SHARDS, Placement
+from fleetspec.plan.placement import SHARD_KEYS
+from fleetspec.plan.templates import Templates
+from fleetspec.spec import Agent, Fleet, Host, SecretRef, Tenant
+from fleetspec.spec.fleet import instance_name
+
+
+class File(NamedTuple):
+    content: bytes
+    mode: int = 0o644
+
+
+@dataclass(frozen=True)
+class HostState:
+    """What a release tells the scheduler, whether it is wanted or was found on a host."""
+
+    config: HostConfig
+    agents: Mapping[str, AgentConfig]  # by TENANT/AGENT
+
+
+@dataclass(frozen=True)
+class DesiredHost(HostState):
+    agents: dict[str, AgentConfig] = field(default_factory=dict)
+    files: dict[str, File] = field(default_factory=dict)  # by path in the release
+    secrets: dict[str, SecretRef] = field(default_factory=dict)  # likewise
+
+    @property
+    def artifacts(self) -> tuple[str, ...]:
+        """All it needs but the libraries, whose name depends on the host's Python."""
+        shared = self.config.artifacts
+        images = sorted({agent.boot.image for agent in self.agents.values()})
+        return (shared.firecracker, shared.guest, shared.scheduler, *images)
+
+
+def desired_hosts(
+    fleet: Fleet, placement: Placement, artifacts: Artifacts, images: Mapping[str, str]
+) -> dict[str, DesiredHost]:
+    """`images` gives the artifact of each image, by the image's name."""
+    templates = Templates()
+    hosts = {name: _bare_host(fleet, h, artifacts, templates) for name, h in fleet.hosts.items()}
+    for tenant in fleet.tenants.values():
+        weights: Counter[str] = Counter()  # each host's instances, in shards' worth
+        for agent in tenant.agents.values():
+            boot = _boot(fleet, agent, images[agent.image])
+            for host, keys in _keys_by_host(agent, placement).items():
+                _add_agent(hosts[host], fleet, agent, boot, keys, templates)
+                weights[host] += len(keys) * (agent.per_user.max if agent.per_user else SHARDS)
+        for host, budget in (
+            pending.divide_budget(tenant.budget, weights).items() if weights else ()
+        ):
+            _add_tenant(hosts[host], tenant, budget)
+    return hosts
+
+
+def _bare_host(fleet: Fleet, host: Host, artifacts: Artifacts, templates: Templates) -> DesiredHost:
+    runtime, runtime_files = templates.runtime(host.storage.path, artifacts)
+    desired = DesiredHost(
+        HostConfig(
+            fleet=fleet.name,
+            host=host.name,
+            storage=host.storage.path,
+            reserve_bytes=host.storage.reserve.amount,
+            reserve_fraction=host.storage.reserve.fraction,
+            kvm=host.kvm,
+            firecracker_version=fleet.firecracker.version,
+            artifacts=artifacts,
+            runtime=runtime,
+        )
+    )
+    desired.files[layout.HOST_FILE] = _json(desired.config)
+    for path, content in runtime_files.items():
+        desired.files[path] = File(content, 0o755 if path == layout.LAUNCHER else 0o644)
+    for name, content in templates.vm_files(PROBE_BOOT).items():
+        desired.files[f"{layout.PROBE_DIR}/{name}"] = File(content)
+    if keys := pending.of_host(fleet, host):
+        desired.files[pending.FILE_NAME] = _json(keys)
+    if fleet.alert_webhook:
+        desired.secrets[layout.ALERT_WEBHOOK_FILE] = fleet.alert_webhook
+    return desired
+
+
+def _boot(fleet: Fleet, agent: Agent, artifact: str) -> Boot:
+    image = fleet.images[agent.image]
+    return Boot(
+        image=artifact,
+        command=image.command,
+        env=dict(agent.env),
+        workdir=image.workdir,
+        port=agent.port,
+        vcpus=agent.vcpus,
+        memory=agent.memory,
+        disk=agent.disk,
+        start=image.start,
+    )
+
+
+def _keys_by_host(agent: Agent, placement: Placement) -> dict[str, list[str]]:
+    placed = placement.shards if agent.per_user else placement.instances
+    keys = defaultdict(list)
+    for key in SHARD_KEYS if agent.per_user else agent.keys:
+        keys[placed[instance_name(agent.id, key)]].append(key)
+    return keys
+
+
+def _add_agent(
+    host: DesiredHost, fleet: Fleet, agent: Agent, boot: Boot, keys: list[str], templates: Templates
+) -> None:
+    config = host.agents[agent.id] = AgentConfig(
+        tenant=agent.tenant,
+        name=agent.name,
+        keys=() if agent.per_user else tuple(keys),
+        boot=boot,
+        health=agent.health,
+        persist=agent.persist,
+        hooks=agent.hooks,
+        secrets=tuple(agent.secrets),
+        suspend=agent.suspend,
+        snapshots=agent.snapshots,
+        on_incompatible=agent.on_incompatible,
+        protect=agent.protect,
+        renamed_from=agent.renamed_from,
+    )
+    directory = layout.agent_dir(agent.tenant, agent.name)
+    host.files[f"{directory}/{layout.AGENT_FILE}"] = _json(config)
+    for name, content in templates.vm_files(boot).items():
+        host.files[f"{directory}/{name}"] = File(content)
+    if later := pending.of_agent(fleet, agent):
+        shards = {"shards": keys} if agent.per_user else {}
+        host.files[f"{directory}/{pending.FILE_NAME}"] = _json(later | shards)
+    for name, reference in agent.secrets.items():
+        host.secrets[f"{layout.agent_secrets_dir(agent.tenant, agent.name)}/{name}"] = reference
+
+
+def _add_tenant(host: DesiredHost, tenant: Tenant, budget: Mapping[str, int]) -> None:
+    for index, reference in enumerate(tenant.keys):
+        host.secrets[f"{layout.tenant_keys_dir(tenant.name)}/{index}"] = reference
+    if keys := pending.of_tenant(tenant, budget):
+        host.files[f"tenants/{tenant.name}/{pending.FILE_NAME}"] = _json(keys)
+
+
+def _json(value: object) -> File:
+    return File(msgspec.json.format(msgspec.json.encode(value, order="deterministic")) + b"\n")

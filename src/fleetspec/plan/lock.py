@@ -1,0 +1,93 @@
+"""The format of fleet.lock: which host owns each instance, and the inputs' digests."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from fleetspec.contract.host import Artifacts
+from fleetspec.spec.problems import Position, Problem, SpecError
+
+FILE_NAME = "fleet.lock"
+FORMAT = 1
+SHARDS = 64  # of each per-user agent
+
+_HEADER = "# Written by fleetspec. Commit it: it says which host holds each instance's state.\n"
+_NAME = r"[a-z0-9][a-z0-9_.-]*"
+_LINE = re.compile(
+    rf"format [0-9]+|fleet {_NAME}|input {_NAME}(?:/{_NAME})? \S+"
+    rf"|place {_NAME}/{_NAME}(?:/[1-9][0-9]*)? {_NAME}|shard {_NAME}/{_NAME}/[0-9]{{2}} {_NAME}"
+)
+
+
+@dataclass(frozen=True)
+class Placement:
+    instances: Mapping[str, str] = field(default_factory=dict)  # TENANT/AGENT[/KEY] -> host
+    shards: Mapping[str, str] = field(default_factory=dict)  # TENANT/AGENT/NN -> host
+
+
+@dataclass(frozen=True)
+class Lock:
+    fleet: str
+    inputs: Mapping[str, str]
+    placement: Placement
+    # Where each entry was read, by its first two words.
+    positions: Mapping[str, Position] = field(default_factory=dict, compare=False)
+
+
+def pinned_inputs(artifacts: Artifacts, images: Mapping[str, str]) -> dict[str, str]:
+    return {
+        "firecracker": artifacts.firecracker,
+        "guest": artifacts.guest,
+        "libraries": artifacts.libraries,
+        "scheduler": artifacts.scheduler,
+        **{f"image/{name}": artifact for name, artifact in images.items()},
+    }
+
+
+def lock_lines(lock: Lock) -> list[str]:
+    return sorted(
+        [
+            f"fleet {lock.fleet}",
+            f"format {FORMAT}",
+            *(f"input {name} {artifact}" for name, artifact in lock.inputs.items()),
+            *(f"place {name} {host}" for name, host in lock.placement.instances.items()),
+            *(f"shard {name} {host}" for name, host in lock.placement.shards.items()),
+        ]
+    )
+
+
+def format_lock(lock: Lock) -> str:
+    return _HEADER + "".join(f"{line}\n" for line in lock_lines(lock))
+
+
+def parse_lock(text: str, file: str) -> Lock:
+    tables: dict[str, dict[str, str]] = {
+        kind: {} for kind in ("format", "fleet", "input", "place", "shard")
+    }
+    positions: dict[str, Position] = {}
+    problems = []
+    for number, line in enumerate(text.split("\n"), start=1):
+        words = line.partition("#")[0].split()
+        if not words:
+            continue
+        position = Position(file, number)
+        if not _LINE.fullmatch(" ".join(words)):
+            problems.append(Problem(position, "this is not a lock entry; restore it from git"))
+            continue
+        kind, *subject, value = words
+        entry = " ".join(words[:-1])
+        if tables[kind].setdefault("".join(subject), value) != value:
+            message = f"`{entry}` contradicts line {positions[entry].line}; keep the true one"
+            problems.append(Problem(position, message))
+        positions.setdefault(entry, position)
+    version = tables["format"].get("", "")
+    if version not in ("", str(FORMAT)):
+        message = f"this fleetspec cannot read lock format {version[:9]}; upgrade fleetspec"
+        raise SpecError([Problem(positions["format"], message)])
+    if not problems and not (version and tables["fleet"]):
+        message = "the lock lacks its `fleet` or `format` line; restore it from git"
+        problems.append(Problem(Position(file, 1), message))
+    if problems:
+        raise SpecError(problems)
+    placement = Placement(tables["place"], tables["shard"])
+    return Lock(tables["fleet"][""], tables["input"], placement, positions)

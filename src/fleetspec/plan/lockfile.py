@@ -1,0 +1,96 @@
+"""Keeps fleet.lock beside the spec. It is the only file of a fleet that this package touches."""
+
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from fleetspec.contract.host import Artifacts
+from fleetspec.errors import UsageError
+from fleetspec.plan.lock import (
+    FILE_NAME,
+    Lock,
+    Placement,
+    format_lock,
+    lock_lines,
+    parse_lock,
+    pinned_inputs,
+)
+from fleetspec.plan.placement import place
+from fleetspec.spec import Fleet, Problem, SpecError
+from fleetspec.spec.problems import shown, suggest
+from fleetspec.spec.text import read_text
+
+
+def lock_path(fleet: Fleet) -> Path:
+    return (fleet.path if fleet.path.is_dir() else fleet.path.parent) / FILE_NAME
+
+
+def read_lock(fleet: Fleet) -> Lock | None:
+    path = lock_path(fleet)
+    if not os.path.lexists(path):
+        return None
+    lock = parse_lock(read_text(path), str(path))
+    if lock.fleet != fleet.name:
+        message = (
+            f"this lock is of the fleet `{lock.fleet}`, not `{fleet.name}`; give each fleet its "
+            "own directory, or delete the lock if that fleet was never applied"
+        )
+        raise SpecError([Problem(lock.positions["fleet"], message)])
+    return lock
+
+
+def next_lock(
+    fleet: Fleet, current: Lock | None, artifacts: Artifacts, images: Mapping[str, str]
+) -> Lock:
+    """The lock that the spec calls for, keeping every placement of the current one."""
+    return Lock(fleet.name, pinned_inputs(artifacts, images), place(fleet, current))
+
+
+def require_current(fleet: Fleet, current: Lock | None, wanted: Lock) -> None:
+    """What `--locked` means."""
+    if current == wanted:
+        return
+    state = "does not exist"
+    if current:
+        entries = sorted(
+            {line.split()[1] for line in {*lock_lines(current)} ^ {*lock_lines(wanted)}}
+        )
+        more = f" and {len(entries) - 3} more" if len(entries) > 3 else ""
+        state = f"is out of date ({', '.join(entries[:3])}{more})"
+    raise UsageError(
+        f"{lock_path(fleet)}: {state}, and --locked forbids writing it; "
+        "run `fleetspec lock` and commit the result"
+    )
+
+
+def write_lock(fleet: Fleet, lock: Lock) -> None:
+    path = lock_path(fleet).resolve()
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(format_lock(lock))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def forget(lock: Lock, names: Collection[str]) -> Lock:
+    """Without the placement of these instances or agents, or of all that is on these hosts."""
+    tables = (lock.placement.instances, lock.placement.shards)
+
+    def handles(entry: str, host: str) -> set[str]:
+        return {entry, "/".join(entry.split("/")[:2]), host}
+
+    known = {name for table in tables for item in table.items() for name in handles(*item)}
+    for name in names:
+        if name not in known:
+            advice = suggest(name, known, "leave out --forget")
+            raise UsageError(f"--forget: {shown(name)} is not in {FILE_NAME}; {advice}")
+    kept = (
+        {entry: host for entry, host in table.items() if handles(entry, host).isdisjoint(names)}
+        for table in tables
+    )
+    return replace(lock, placement=Placement(*kept))

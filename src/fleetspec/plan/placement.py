@@ -1,0 +1,189 @@
+"""Gives each instance one host. What the lock has placed stays: its state lives there."""
+
+import heapq
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from fleetspec.plan.lock import FILE_NAME, SHARDS, Lock, Placement
+from fleetspec.spec import Agent, Fleet, Host, Position, Problem, SpecError
+from fleetspec.spec.fleet import instance_name
+from fleetspec.spec.model.quantities import format_size
+
+SHARD_KEYS = tuple(f"{shard:02}" for shard in range(SHARDS))
+
+
+@dataclass
+class _Load:
+    host: Host
+    room: int  # for the sizes of disks and memory, overcommitted
+    stored: int = 0
+    resident: int = 0  # the memory of agents that never sleep
+    memory: int = 0  # of all its instances, as if awake
+
+    @property
+    def rank(self) -> tuple[float, str]:
+        return self.memory / self.host.capacity.memory, self.host.name
+
+    def has_room(self, need: "_Need") -> bool:
+        return (
+            self.stored + need.stored <= self.room
+            and self.resident + need.resident <= self.host.capacity.memory
+        )
+
+    def take(self, need: "_Need") -> None:
+        self.stored += need.stored
+        self.resident += need.resident
+        self.memory += need.memory
+
+
+@dataclass
+class _Need:
+    """What each instance of an agent, or each of its shards, takes of a host."""
+
+    agent: Agent
+    hosts: tuple[str, ...]  # that may take new ones
+    stored: int
+    resident: int
+    memory: int
+    unplaced: list[str] = field(default_factory=list)
+
+
+def place(fleet: Fleet, lock: Lock | None = None, *, may_move: bool = False) -> Placement:
+    """Keep the lock's placement, and put each new instance on the least loaded host with room.
+
+    Raises SpecError if something does not fit, or, unless `may_move`, cannot stay where it is.
+    """
+    return _Placer(fleet, lock, may_move).place()
+
+
+class _Placer:
+    def __init__(self, fleet: Fleet, lock: Lock | None, may_move: bool) -> None:
+        self.fleet = fleet
+        self.lock = lock or Lock(fleet.name, {}, Placement())
+        self.may_move = may_move
+        self.loads = {
+            name: _Load(host, host.usable_disk * host.storage.overcommit)
+            for name, host in fleet.hosts.items()
+        }
+        self.instances: dict[str, str] = {}
+        self.shards: dict[str, str] = {}
+        self.queues: dict[tuple[str, ...], list[tuple[float, str]]] = {}
+        self.problems: dict[object, Problem] = {}  # one for each cause
+
+    def place(self) -> Placement:
+        needs = list(self.needs())
+        for need in needs:
+            self.keep(need)
+        # Those with the least choice go first, then the largest.
+        for need in sorted(needs, key=lambda n: (len(n.hosts), -n.resident, -n.stored)):
+            self.assign(need)
+        if self.problems:
+            raise SpecError(self.problems.values())
+        return Placement(dict(sorted(self.instances.items())), dict(sorted(self.shards.items())))
+
+    def needs(self) -> Iterator[_Need]:
+        suitable: dict[object, tuple[str, ...]] = {}
+        selections: dict[tuple[str, ...], int] = {}
+        for tenant in self.fleet.tenants.values():
+            selection = selections.setdefault(tenant.hosts, len(selections))
+            for agent in tenant.agents.values():
+                shape = (selection, agent.vcpus, agent.memory, agent.disk)
+                if shape not in suitable:
+                    hosts = (self.fleet.hosts[name] for name in tenant.hosts)
+                    suitable[shape] = tuple(
+                        h.name for h in hosts if h.state == "active" and h.can_run(agent)
+                    )
+                share = agent.per_user.max / SHARDS if agent.per_user else 1
+                memory = math.ceil(agent.memory * share)
+                stored = memory + math.ceil(agent.disk * share)
+                resident = memory if agent.suspend.idle_after is None else 0
+                yield _Need(agent, suitable[shape], stored, resident, memory)
+
+    def keep(self, need: _Need) -> None:
+        agent, before = need.agent, self.lock.placement
+        kind, locked = ("shard", before.shards) if agent.per_user else ("place", before.instances)
+        names = [agent.id, *(f"{agent.tenant}/{name}" for name in agent.renamed_from)]
+        for key in SHARD_KEYS if agent.per_user else agent.keys:
+            entry = next((n for name in names if (n := instance_name(name, key)) in locked), None)
+            if entry is None:
+                need.unplaced.append(key)
+                continue
+            host = locked[entry]
+            obstacle = self.obstacle(need, host)
+            if not obstacle:
+                self.record(need, key, host)
+            elif self.may_move:
+                need.unplaced.append(key)
+            elif (cause := (host, obstacle)) not in self.problems:
+                subject = agent.id if host in self.fleet.hosts else host
+                self.problems[cause] = Problem(
+                    self.lock.positions.get(f"{kind} {entry}", Position(FILE_NAME, 1)),
+                    f"{entry} has its state on {host}, which {obstacle}; change the spec so that "
+                    f"it can stay, or give up that state with `fleetspec lock --forget {subject}`",
+                )
+
+    def obstacle(self, need: _Need, name: str) -> str | None:
+        load = self.loads.get(name)
+        if load is None:
+            return "is no longer in the fleet"
+        if name not in self.fleet.tenants[need.agent.tenant].hosts:
+            return f"the tenant {need.agent.tenant} no longer selects"
+        if not load.host.can_run(need.agent):
+            return f"is too small for {need.agent.id}"
+        if load.stored + need.stored > load.room:
+            return "is now full (see its `capacity.disk` and `storage.overcommit`)"
+        if not load.has_room(need):
+            return "has too little memory for its agents that never sleep"
+        return None
+
+    def record(self, need: _Need, key: str, host: str) -> None:
+        self.loads[host].take(need)
+        placed = self.shards if need.agent.per_user else self.instances
+        placed[instance_name(need.agent.id, key)] = host
+
+    def assign(self, need: _Need) -> None:
+        if not need.unplaced:
+            return
+        if need.hosts not in self.queues:
+            self.queues[need.hosts] = sorted(self.loads[host].rank for host in need.hosts)
+        queue = self.queues[need.hosts]
+        full = []
+        placed = 0
+        while queue and placed < len(need.unplaced):
+            load = self.loads[queue[0][1]]
+            if queue[0] != load.rank:  # it has taken more since, perhaps through another queue
+                heapq.heapreplace(queue, load.rank)
+            elif load.has_room(need):
+                self.record(need, need.unplaced[placed], load.host.name)
+                placed += 1
+            else:
+                full.append(heapq.heappop(queue))
+        for entry in full:
+            heapq.heappush(queue, entry)
+        if placed < len(need.unplaced) and need.hosts not in self.problems:
+            agent = need.agent
+            self.problems[need.hosts] = Problem(
+                self.fleet.position("tenants", agent.tenant, "agents", agent.name, "count"),
+                self.why_no_room(need, len(need.unplaced) - placed),
+            )
+
+    def why_no_room(self, need: _Need, left: int) -> str:
+        agent = need.agent
+        if not need.hosts:
+            return f"{agent.id} has no active host to go to; add one, or set one's `state: active`"
+        total = f"{SHARDS} shards" if agent.per_user else f"{len(agent.keys)} instances"
+        loads = [self.loads[host] for host in need.hosts]
+        start = f"{agent.id} does not fit: no room for {left} of its {total}"
+        if any(load.stored + need.stored <= load.room for load in loads):
+            free = max(load.host.capacity.memory - load.resident for load in loads)
+            return (
+                f"{start}, as each never sleeps and holds {format_size(need.resident)} of memory, "
+                f"and no host has over {format_size(free)} left; let it sleep, or add a host"
+            )
+        free = max(load.room - load.stored for load in loads)
+        return (
+            f"{start}, as each may store {format_size(need.stored)} (disk and memory), and no "
+            f"host has over {format_size(free)} of disk left, overcommit included; "
+            "add a host, ask for less, or raise `storage.overcommit`"
+        )

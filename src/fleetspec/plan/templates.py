@@ -1,0 +1,50 @@
+"""Renders the shipped templates. Equal inputs are rendered once, however many agents share them."""
+
+import jinja2
+
+from fleetspec import resources
+from fleetspec.contract import layout
+from fleetspec.contract.host import Artifacts, Boot, fingerprint
+
+_LAUNCHER_TEMPLATE = "fleetspec-host"
+_VM_FILES = (layout.JAILER_FILE, layout.VM_FILE, layout.NETWORK_FILE)
+
+
+class Templates:
+    def __init__(self) -> None:
+        self._environment = jinja2.Environment(
+            loader=jinja2.FileSystemLoader(resources.shipped("templates")),
+            undefined=jinja2.StrictUndefined,
+            keep_trailing_newline=True,
+            auto_reload=False,
+        )
+        self._vm_files: dict[str, dict[str, bytes]] = {}
+        self._runtimes: dict[tuple[str, Artifacts], tuple[str, dict[str, bytes]]] = {}
+
+    def vm_files(self, boot: Boot) -> dict[str, bytes]:
+        key = fingerprint(boot)
+        if key not in self._vm_files:
+            self._vm_files[key] = {name: self._render(name, boot=boot) for name in _VM_FILES}
+        return self._vm_files[key]
+
+    def runtime(self, storage: str, artifacts: Artifacts) -> tuple[str, dict[str, bytes]]:
+        """The units and the launcher, by their path in a release, after their digest."""
+        if (storage, artifacts) not in self._runtimes:
+            units = {
+                f"systemd/{unit}": self._render(unit, storage=storage) for unit in layout.UNITS
+            }
+
+            def with_launcher(digest: str) -> dict[str, bytes]:
+                launcher = self._render(
+                    _LAUNCHER_TEMPLATE, storage=storage, artifacts=artifacts, runtime=digest
+                )
+                return {**units, layout.LAUNCHER: launcher}
+
+            # The launcher holds the digest, so the digest is of a launcher that holds none.
+            digest = fingerprint(with_launcher(""))
+            self._runtimes[storage, artifacts] = digest, with_launcher(digest)
+        return self._runtimes[storage, artifacts]
+
+    def _render(self, name: str, **variables: object) -> bytes:
+        template = self._environment.get_template(f"{name}.j2")
+        return template.render(layout=layout, **variables).encode()
