@@ -1,0 +1,5 @@
+"""What is built on the operator's machine and pushed to hosts."""
+
+from fleetspec.images.artifacts import artifact_names, build
+
+__all__ = ["artifact_names", "build"]

@@ -1,0 +1,79 @@
+"""Built things, kept by name. An entry is whole or absent, however its build ended."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+Progress = Callable[[str], None]
+
+
+def silent(message: str) -> None:
+    """A Progress that shows nothing."""
+
+
+def root() -> Path:
+    base = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    return (base if base.is_absolute() else Path.home() / ".cache") / "fleetspec"
+
+
+def entry(section: str, name: str, build: Callable[[Path], None]) -> Path:
+    """Find an entry, or have `build` make it: a file or a directory at the path it is given.
+
+    That path's parent is scratch space, removed afterwards.
+    """
+    path = root() / section / name
+    if path.exists():
+        return path
+    # Private, because the lab's root file systems hold set-uid programs.
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    work = path.parent / ".work" / name
+    work.mkdir(parents=True, exist_ok=True)
+    with _locked(work):
+        if path.exists():
+            return path
+        for abandoned in work.iterdir():
+            shutil.rmtree(abandoned, ignore_errors=True)
+        scratch = Path(tempfile.mkdtemp(dir=work))
+        try:
+            build(scratch / name)
+            _sync(scratch / name)
+            (scratch / name).rename(path)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+    return path
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextlib.contextmanager
+def _locked(directory: Path) -> Iterator[None]:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        # Polled: under gevent, a blocking flock would also stop the greenlet that holds it.
+        while True:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                time.sleep(0.1)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _sync(path: Path) -> None:
+    """Without this, a power cut could leave an empty file under a trusted name."""
+    if path.is_dir():
+        os.sync()
+        return
+    with path.open("rb") as file:
+        os.fsync(file.fileno())

@@ -1,0 +1,96 @@
+"""Debian root file systems, made by mmdebstrap."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from fleetspec.images import tools
+
+MIRROR_VARIABLE = "FLEETSPEC_DEBIAN_MIRROR"
+
+_WITHOUT_DOCUMENTATION = (
+    "path-exclude=/usr/share/doc/*",
+    "path-include=/usr/share/doc/*/copyright",
+    "path-exclude=/usr/share/info/*",
+    "path-exclude=/usr/share/locale/*",
+    "path-exclude=/usr/share/man/*",
+    "path-include=/usr/share/man/man[1-9]",
+)
+# mmdebstrap copies these from the machine that builds.
+_FORGET_THE_BUILDER = (
+    'cd "$1/etc" && rm -f hostname resolv.conf apt/apt.conf.d/99mmdebstrap apt/sources.list'
+)
+_INHERITED_APT_SETTING = re.compile(
+    r"^Acquire::(https?::Proxy\S*|Check-Valid-Until|Check-Date) .*;$", re.IGNORECASE | re.MULTILINE
+)
+
+
+def install(
+    target: Path,
+    *,
+    suite: str,
+    mirror: str | None,
+    packages: Sequence[str],
+    doing: str,
+    variant: str = "essential",
+    options: Sequence[str] = (),
+) -> None:
+    """Install a system into `target`: a tar if it is named so, else a directory."""
+    _mmdebstrap(
+        target,
+        suite,
+        mirror,
+        packages,
+        doing,
+        # As root, this mode keeps the build's mounts in a namespace that ends with it.
+        f"--mode={'unshare' if os.geteuid() == 0 else 'auto'}",
+        f"--variant={variant}",
+        *(f"--dpkgopt={option}" for option in _WITHOUT_DOCUMENTATION),
+        *options,
+        f"--customize-hook={_FORGET_THE_BUILDER}",
+    )
+
+
+def extract(
+    target: Path, *, suite: str, mirror: str | None, packages: Sequence[str], doing: str, hook: str
+) -> None:
+    """Unpack packages and their dependencies. None of their scripts run, so it needs no root."""
+    _mmdebstrap(
+        target,
+        suite,
+        mirror,
+        packages,
+        doing,
+        "--mode=chrootless",
+        "--skip=check/chrootless",
+        "--variant=extract",
+        f"--extract-hook={hook}",
+    )
+
+
+def _mmdebstrap(
+    target: Path, suite: str, mirror: str | None, packages: Sequence[str], doing: str, *options: str
+) -> None:
+    tools.require("mmdebstrap", "apt-config")
+    # In a file, because a proxy's address may hold a password.
+    settings = target.parent / "apt.conf"
+    known = tools.run("apt-config", "dump", doing="read apt's settings")
+    inherited = [match[0] for match in _INHERITED_APT_SETTING.finditer(known)]
+    settings.write_text("\n".join([*inherited, 'Acquire::Retries "3";', ""]))
+    mirror = mirror or os.environ.get(MIRROR_VARIABLE)
+    tools.run(
+        "mmdebstrap",
+        "--architectures=amd64",
+        f"--aptopt={settings}",
+        *(f"--include={package}" for package in packages),
+        *options,
+        "--",
+        suite,
+        target,
+        *([mirror] if mirror else []),
+        doing=doing,
+        remedy="check the package names, the suite and the mirror",
+        # With this set, mmdebstrap would change the times that .pyc files are checked against.
+        env={name: value for name, value in os.environ.items() if name != "SOURCE_DATE_EPOCH"},
+    )

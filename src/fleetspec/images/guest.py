@@ -1,0 +1,133 @@
+"""What every VM boots: the kernel, its initramfs, and the system drive with the supervisor."""
+
+import shutil
+from pathlib import Path
+
+from fleetspec import resources
+from fleetspec.contract import layout
+from fleetspec.contract.host import fingerprint
+from fleetspec.errors import FleetspecError
+from fleetspec.images import archive, cache, debian, kernel, sources, squashfs, tools
+from fleetspec.images.archive import Directory, Entry, File, Link
+
+# Raise this with any change below that should reach hosts which have the artifact already.
+_RECIPE = 1
+_SUITE = "trixie"
+_PACKAGES = ("python3", "busybox-static")
+_KERNEL_PACKAGE = "linux-image-cloud-amd64"
+_MODULES = (
+    "virtio_mmio",
+    "virtio_blk",
+    "virtio_net",
+    "vmw_vsock_virtio_transport",
+    "squashfs",
+    "overlay",
+    "crc32c_generic",
+    "ext4",
+)
+_CODE = "opt/fleetspec"
+_MOUNT_POINTS = ("dev", "proc", "sys", "run", "tmp", "mnt/image", "mnt/disk", "mnt/agent")
+_LINKS = {"bin": "usr/bin", "lib": "usr/lib", "lib64": "usr/lib64", "usr/bin/sh": "busybox"}
+_UNUSED = ("usr/share/man", "usr/share/locale", "usr/share/info", "usr/lib/x86_64-linux-gnu/gconv")
+
+# Only the kernel's own package: its dependencies serve a system that boots from disk.
+_FETCH_KERNEL = f"""
+set -e
+export APT_CONFIG="$MMDEBSTRAP_APT_CONFIG"
+cd "$1/.."
+apt-get download $(apt-cache depends {_KERNEL_PACKAGE} | sed -n 's/.*Depends: linux-/linux-/p')
+for package in linux-*.deb; do dpkg-deb --extract "$package" kernel; done
+"""
+
+
+def name(revision: str) -> str:
+    code = sources.digest(sources.package_files("guest"))
+    return f"guest-{fingerprint((_debian_recipe(revision), _LINKS, _MOUNT_POINTS, code))}"
+
+
+def build(target: Path, mirror: str | None, revision: str) -> None:
+    tools.require("mmdebstrap", "tar2sqfs", "zstd")
+    scratch = target.parent
+    parts = cache.entry(
+        "layers",
+        f"guest-{fingerprint(_debian_recipe(revision))}",
+        lambda directory: _build_debian_parts(directory, mirror),
+    )
+    code = scratch / "root" / _CODE
+    for relative in sources.package_files("guest"):
+        (code / relative).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(resources.PACKAGE.parent / relative, code / relative)
+    _compile(parts / "root", scratch / "root", _CODE)
+    entries: dict[str, Entry] = {
+        **{directory: Directory() for directory in _MOUNT_POINTS},
+        **{link: Link(destination) for link, destination in _LINKS.items()},
+        **_listing(scratch / "root", "opt"),
+    }
+    squashfs.build(scratch / layout.SYSTEM_DRIVE, parts / "system.tar", entries)
+    initrd = kernel.initramfs(
+        (code / "fleetspec/guest/initramfs.sh").read_bytes(),
+        (parts / "root/usr/bin/busybox").read_bytes(),
+        {path.name[3:]: path.read_bytes() for path in sorted((parts / "modules").iterdir())},
+    )
+    archive.write_artifact(
+        target,
+        {
+            layout.KERNEL: File(parts / layout.KERNEL),
+            layout.INITRD: File(initrd),
+            layout.SYSTEM_DRIVE: File(scratch / layout.SYSTEM_DRIVE),
+        },
+    )
+
+
+def _debian_recipe(revision: str) -> object:
+    return (_RECIPE, _SUITE, _PACKAGES, _KERNEL_PACKAGE, _MODULES, _UNUSED, revision)
+
+
+def _build_debian_parts(directory: Path, mirror: str | None) -> None:
+    root, unpacked = directory.parent / "root", directory.parent / "kernel"
+    debian.extract(
+        root,
+        suite=_SUITE,
+        mirror=mirror,
+        packages=_PACKAGES,
+        hook=_FETCH_KERNEL,
+        doing="fetch the guest's kernel and system",
+    )
+    (directory / "modules").mkdir(parents=True)
+    kernel.unpack(_only(unpacked, "boot/vmlinuz-*"), directory / layout.KERNEL)
+    drivers = kernel.modules(_only(unpacked, "usr/lib/modules/*"), _MODULES)
+    for number, (module, code) in enumerate(drivers.items()):
+        (directory / "modules" / f"{number:02}-{module}").write_bytes(code)
+    for unused in _UNUSED:
+        shutil.rmtree(root / unused, ignore_errors=True)
+    _compile(root, root, str(_only(root, "usr/lib/python3.*").relative_to(root)))
+    archive.write(directory / "system.tar", _listing(root, "usr"))
+    root.rename(directory / "root")
+
+
+def _compile(system: Path, root: Path, directory: str) -> None:
+    """Write .pyc files with the guest's own Python, run through its own loader: no chroot."""
+    libraries = system / "usr/lib/x86_64-linux-gnu"
+    tools.run(
+        *(libraries / "ld-linux-x86-64.so.2", "--library-path", libraries),
+        *((system / "usr/bin/python3").resolve(), "-S", "-B", "-P", "-m", "compileall", "-q"),
+        # The drive is read-only, so they can never be stale, and no time needs to match.
+        *("--invalidation-mode", "unchecked-hash", "-x", r"sitecustomize\.py"),
+        *("-s", root, "-p", "/", root / directory),
+        env={"PYTHONHOME": str(system / "usr")},
+        doing="compile the guest's Python code",
+        remedy="images are built on x86-64 Linux, in a cache that is not mounted noexec",
+    )
+
+
+def _listing(root: Path, top: str) -> dict[str, Entry]:
+    return sources.scan(root / top, top, ignored=frozenset())
+
+
+def _only(root: Path, pattern: str) -> Path:
+    found = list(root.glob(pattern))
+    if len(found) != 1:
+        raise FleetspecError(
+            f"the guest's packages hold {len(found)} of /{pattern}, not one; check guest.mirror"
+        )
+    return found[0]

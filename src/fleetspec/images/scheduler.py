@@ -1,0 +1,61 @@
+"""The scheduler's code, and the libraries that it imports."""
+
+import sys
+import zipfile
+from pathlib import Path
+
+from fleetspec import resources
+from fleetspec.contract.host import fingerprint
+from fleetspec.images import archive, sources, tools
+from fleetspec.images.archive import File
+
+_PARTS = ("contract", "policy", "scheduler")
+_REQUIREMENTS = "requirements/host.txt"
+# Up to the C library of Debian 12, the oldest supported host.
+_PLATFORMS = (
+    *(f"manylinux_2_{minor}_x86_64" for minor in range(36, 16, -1)),
+    "manylinux2014_x86_64",
+)
+
+
+def name() -> str:
+    return f"scheduler-{sources.digest(sources.package_files(*_PARTS))}"
+
+
+def build(target: Path) -> None:
+    archive.write_artifact(target, sources.package_files(*_PARTS))
+
+
+def libraries_name() -> str:
+    pins = resources.shipped(_REQUIREMENTS).read_text()
+    return f"libraries-{fingerprint((pins.split(), _PLATFORMS))}"
+
+
+def build_libraries(target: Path, python: str) -> None:
+    wheels = target.parent / "wheels"
+    download_wheels(
+        wheels,
+        resources.shipped(_REQUIREMENTS),
+        python,
+        doing=f"fetch the scheduler's libraries for Python {python}",
+    )
+    files = {}
+    for path in wheels.glob("*.whl"):
+        with zipfile.ZipFile(path) as wheel:
+            for member in wheel.infolist():
+                if not member.is_dir():
+                    files[member.filename] = File(wheel.read(member))
+    archive.write_artifact(target, files)
+
+
+def download_wheels(directory: Path, requirements: Path, python: str, *, doing: str) -> None:
+    """Fetch exactly the pinned wheels. Nothing of them is installed or run."""
+    tools.run(
+        *(sys.executable, "-m", "pip", "download", "--disable-pip-version-check", "--no-input"),
+        *("--require-hashes", "--no-deps", "--only-binary", ":all:"),
+        *("--implementation", "cp", "--python-version", python),
+        *(f"--platform={platform}" for platform in _PLATFORMS),
+        *("--requirement", requirements, "--dest", directory),
+        doing=doing,
+        remedy="check that pip reaches a package index from this machine",
+    )

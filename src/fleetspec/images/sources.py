@@ -1,0 +1,66 @@
+"""Files on this machine that go into an artifact, and their digest."""
+
+import os
+import stat
+from collections.abc import Mapping
+from pathlib import Path
+
+from fleetspec import resources
+from fleetspec.contract.host import fingerprint
+from fleetspec.errors import UsageError
+from fleetspec.images.archive import Directory, Entry, File, Link
+
+IGNORED = frozenset({"__pycache__", ".git"})
+MAX_ENTRIES = 200_000
+
+
+def scan(source: Path, name: str, ignored: frozenset[str] = IGNORED) -> dict[str, Entry]:
+    """List a file or a directory's tree as `name`. Links inside it are kept, not followed."""
+    entries: dict[str, Entry] = {}
+    pending = [(Path(os.path.realpath(source)), name)]
+    while pending:
+        path, name = pending.pop()
+        mode = path.lstat().st_mode
+        if stat.S_ISLNK(mode):
+            entries[name] = Link(os.readlink(path))
+        elif stat.S_ISREG(mode):
+            entries[name] = File(path, executable=bool(mode & stat.S_IXUSR))
+        elif stat.S_ISDIR(mode):
+            entries[name] = Directory()
+            children = (child for child in path.iterdir() if child.name not in ignored)
+            pending += [(child, f"{name}/{child.name}") for child in children]
+        else:
+            raise UsageError(
+                f"{path}: an image cannot hold a socket, pipe or device; move it out of {source}"
+            )
+        if len(entries) + len(pending) > MAX_ENTRIES:
+            raise UsageError(
+                f"{source}: holds more than {MAX_ENTRIES:,} files; copy only what the agent needs"
+            )
+    return entries
+
+
+def package_files(*parts: str) -> dict[str, File]:
+    """Those parts of the installed fleetspec package, named from `fleetspec/`."""
+    return {
+        name: File(entry.content)  # an installer may not keep modes, so none count
+        for part in ("__init__.py", *parts)
+        for name, entry in scan(resources.PACKAGE / part, f"fleetspec/{part}").items()
+        if isinstance(entry, File) and name.endswith((".py", ".sh"))
+    }
+
+
+def digest(entries: Mapping[str, Entry]) -> str:
+    """Covers names, content and the executable bit: not times, owners or the umask."""
+    described = [(os.fsencode(name), _describe(entry)) for name, entry in entries.items()]
+    return fingerprint(sorted(described))
+
+
+def _describe(entry: Entry) -> bytes:
+    match entry:
+        case File(_, executable):
+            return f"{'program' if executable else 'file'} {entry.sha256()}".encode()
+        case Link(target):
+            return b"link " + os.fsencode(target)
+        case Directory():
+            return b"directory"

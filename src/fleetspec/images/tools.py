@@ -1,0 +1,100 @@
+"""Running the programs that builds and labs rely on."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO
+
+from fleetspec.errors import FleetspecError
+
+DEADLINE = 3600.0
+_GRACE = 10.0
+_REPORTED_LINES = 12
+
+_DEBIAN_PACKAGES = {
+    "apt-config": "apt",
+    "apt-ftparchive": "apt-utils",
+    "debugfs": "e2fsprogs",
+    "ip": "iproute2",
+    "mke2fs": "e2fsprogs",
+    "mkfs.xfs": "xfsprogs",
+    "qemu-system-x86_64": "qemu-system-x86",
+    "ssh": "openssh-client",
+    "ssh-keygen": "openssh-client",
+    "systemd-nspawn": "systemd-container",
+    "tar2sqfs": "squashfs-tools-ng",
+    "unshare": "util-linux",
+}
+
+
+class ToolError(FleetspecError):
+    """A program failed."""
+
+
+def require(*programs: str) -> None:
+    """Name every missing program at once, before any slow work."""
+    missing = [program for program in programs if shutil.which(program) is None]
+    if missing:
+        packages = sorted({_DEBIAN_PACKAGES.get(program, program) for program in missing})
+        raise FleetspecError(
+            f"this machine lacks {', '.join(missing)}; "
+            f"on Debian, run: sudo apt-get install {' '.join(packages)}"
+        )
+
+
+def run(
+    *command: str | Path,
+    doing: str,
+    remedy: str = "mend that and run it again",
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    stdin: IO[bytes] | None = None,
+    stdout: IO[bytes] | None = None,
+) -> str:
+    """Run a program to its end and return what it printed. `doing` completes "cannot ..."."""
+    require(str(command[0]))
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(
+            [str(word) for word in command],
+            stdin=stdin or subprocess.DEVNULL,
+            stdout=stdout or log,
+            stderr=log,
+            env=env,
+            cwd=cwd,
+            start_new_session=True,
+        )
+        with _ended_with_its_children(process):
+            try:
+                outcome = f"exited with status {process.wait(DEADLINE)}"
+            except subprocess.TimeoutExpired:
+                outcome = f"did not finish in {DEADLINE:.0f}s"
+        log.seek(0)
+        output = log.read().decode(errors="replace")
+    if process.returncode != 0:
+        raise ToolError(
+            f"cannot {doing}: {Path(command[0]).name} {outcome}; {remedy}{excerpt(output)}"
+        )
+    return output
+
+
+def excerpt(output: str) -> str:
+    """The last lines of a log, indented to follow a message."""
+    lines = [line.rstrip() for line in output.splitlines() if line.strip()]
+    return "".join(f"\n  {line}" for line in lines[-_REPORTED_LINES:])
+
+
+@contextlib.contextmanager
+def _ended_with_its_children(process: "subprocess.Popen[bytes]") -> Iterator[None]:
+    try:
+        yield
+    finally:
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            if process.poll() is None:
+                with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                    os.killpg(process.pid, number)
+                    process.wait(_GRACE)
