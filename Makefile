@@ -1,0 +1,71 @@
+# Each target installs what it needs on Debian. Labs need root, so they run under sudo.
+
+PYTHON ?= python3
+APT ?= scripts/apt-ensure
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+BASE_PACKAGES := ca-certificates git openssh-client
+LAB_PACKAGES := apt-utils debian-archive-keyring e2fsprogs iproute2 mmdebstrap qemu-system-x86 \
+	squashfs-tools-ng systemd-container xfsprogs zstd
+BENCH_PACKAGES := rsync
+
+KEPT := FLEETSPEC_DEBIAN_MIRROR,FLEETSPEC_LAB_FIRECRACKER,FLEETSPEC_TEST_LAB
+KEPT := $(KEPT),PIP_INDEX_URL,http_proxy,https_proxy,no_proxy
+# Root leaves no files in the checkout that its owner could not remove.
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=$(KEPT) \
+	env PYTHONDONTWRITEBYTECODE=1 HYPOTHESIS_STORAGE_DIRECTORY=/root/.cache/hypothesis)
+LAB_TESTS := $(AS_ROOT) $(BIN)/pytest -p no:cacheprovider --durations=10
+
+BENCHMARKS := $(filter-out _%,$(basename $(notdir $(wildcard benchmarks/*.py))))
+
+MAKEFLAGS += --no-print-directory
+.NOTPARALLEL:
+.PHONY: help demo check test bench lab-tools
+
+help:
+	@echo "make demo           start a lab, apply it, and watch an agent sleep and wake"
+	@echo "make check          lint, types, and the tests that need no host"
+	@echo "make test           all of that, then the tests on container and vm labs"
+	@echo "make bench NAME=x   run benchmarks/x.py; its last line is JSON"
+
+demo: .venv/installed lab-tools
+	@$(AS_ROOT) $(BIN)/python scripts/demo.py
+
+check: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -q tests/unit
+
+test: check lab-tools
+	$(LAB_TESTS) tests/container
+	$(LAB_TESTS) tests/vm
+
+ifneq ($(filter bench,$(MAKECMDGOALS)),)
+ifeq ($(filter $(NAME),$(BENCHMARKS)),)
+$(error NAME=$(NAME) is no benchmark; run `make bench NAME=apply` or `make bench NAME=wake`)
+endif
+endif
+
+bench: .venv/installed lab-tools $(if $(filter apply,$(NAME)),.venv/bench-installed)
+	@$(AS_ROOT) $(BIN)/python -m benchmarks.$(NAME)
+
+lab-tools:
+	@$(APT) $(LAB_PACKAGES)
+
+.venv/installed: requirements/dev.txt pyproject.toml
+	@$(APT) $(BASE_PACKAGES)
+	@$(PYTHON) -c 'import ensurepip' 2> /dev/null || $(APT) python3-venv
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"fleetspec needs Python 3.11 or later; name one with PYTHON=")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(PIP) --require-hashes --requirement requirements/dev.txt
+	$(PIP) --no-deps --no-build-isolation --editable .
+	@touch $@
+
+.venv/bench-installed: requirements/bench.txt .venv/installed
+	@$(APT) $(BENCH_PACKAGES)
+	$(PIP) --require-hashes --requirement requirements/bench.txt
+	@touch $@

@@ -1,0 +1,124 @@
+"""`vm` hosts: QEMU machines that have KVM inside, and so run real Firecracker."""
+
+import contextlib
+import select
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+from fleetspec.contract import layout
+from fleetspec.errors import FleetspecError
+from fleetspec.images import tools
+from fleetspec.lab import access, processes, rootfs
+from fleetspec.lab.state import Lab
+
+TOOLS = ("qemu-system-x86_64", "mke2fs", "debugfs", "mkfs.xfs")
+MAX_HOSTS = 8
+CAPACITY = "{vcpus: 1, memory: 3GiB, disk: 120GiB}"
+READY = (
+    "systemctl is-system-running --wait; "
+    f"mountpoint {layout.DEFAULT_STORAGE} >&2 && ls /dev/kvm >&2"
+)
+QMP_SOCKET = "qmp.sock"
+
+_MEMORY_MIB = 4096
+_STORAGE_BYTES = 128 * 2**30  # sparse
+_CLOCK_DEADLINE = 90
+_KERNEL_ARGUMENTS = (
+    "root=/dev/vda rw console=ttyS0 quiet panic=-1 net.ifnames=0 mitigations=off no_timer_check "
+    "cryptomgr.notests fsck.mode=skip systemd.wants=lab-network.service"
+)
+
+
+def endpoints(count: int) -> list[tuple[str, int]]:
+    """A free loopback port for each host."""
+    with contextlib.ExitStack() as held:
+        sockets = [held.enter_context(socket.socket()) for _ in range(count)]
+        for listener in sockets:
+            listener.bind(("127.0.0.1", 0))
+        return [listener.getsockname() for listener in sockets]
+
+
+def create(lab: Lab, name: str, system: Path) -> None:
+    directory = lab.home / name
+    image = rootfs.bootable(system)
+    tools.run(
+        *("cp", "--reflink=auto", "--sparse=always"),
+        *image.iterdir(),
+        directory,
+        doing=f"copy {name}'s root disk",
+    )
+    own = directory / access.OWN_FILES
+    (own / "etc/fstab").write_text(f"/dev/vdb {layout.DEFAULT_STORAGE} xfs defaults 0 0\n")
+    (own / "etc/fstab").chmod(0o644)
+    files = [path.relative_to(own) for path in own.rglob("*") if path.is_file()]
+    script = directory / "debugfs.script"
+    script.write_text(
+        "".join(f"cd /{file.parent}\nrm {file.name}\nwrite {file} {file.name}\n" for file in files)
+    )
+    tools.run(
+        *("debugfs", "-w", "-f", script, directory / "root.ext4"),
+        cwd=own,
+        doing=f"give {name} its keys",
+    )
+    with (directory / "storage.xfs").open("wb") as storage:
+        storage.truncate(_STORAGE_BYTES)
+    tools.run(
+        *("mkfs.xfs", "-q", "-m", "reflink=1", directory / "storage.xfs"),
+        doing=f"format {name}'s storage",
+    )
+
+
+def start(lab: Lab, name: str) -> None:
+    host = lab.host(name)
+    # QEMU holds no data of a raw disk itself: a finished write is in this machine's page cache,
+    # and survives QEMU's death. So passing flushes on would only slow the lab down.
+    disk = "if=virtio,format=raw,cache=unsafe,discard=unmap"
+    forward = f"tcp:{host.address}:{host.port}-:22"
+    processes.start(
+        lab.home / name,
+        [
+            *("qemu-system-x86_64", "-name", f"fleetspec-lab-{lab.id}-{name}"),
+            *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
+            *_processor(),
+            # With two, the emulator races with the kernel's code patching and the host dies.
+            *("-smp", "1", "-m", str(_MEMORY_MIB)),
+            *("-kernel", "kernel", "-initrd", "initrd", "-append", _KERNEL_ARGUMENTS),
+            *("-drive", f"file=root.ext4,{disk}", "-drive", f"file=storage.xfs,{disk}"),
+            *("-nic", f"user,model=virtio-net-pci,restrict=on,ipv6=off,hostfwd={forward}"),
+            *("-device", "virtio-rng-pci", "-rtc", "base=utc,clock=host", "-serial", "stdio"),
+            *("-qmp", f"unix:{QMP_SOCKET},server=on,wait=off"),
+        ],
+    )
+
+
+def set_clock(lab: Lab, name: str) -> None:
+    """The emulated RTC gives whole seconds, and a paused host's clock falls behind."""
+    # The time is sent once the session is open, which takes long under emulation.
+    line = 'date > /dev/null; echo; read now && date --set "@$now" > /dev/null'
+    with subprocess.Popen(
+        access.ssh_command(lab, name, [line]), stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as session:
+        assert session.stdout is not None
+        try:
+            select.select([session.stdout], [], [], _CLOCK_DEADLINE)
+            session.communicate(f"{time.time():.3f}\n".encode(), _CLOCK_DEADLINE)
+        except subprocess.TimeoutExpired:
+            pass
+        finally:
+            session.kill()
+    if session.returncode != 0:
+        raise FleetspecError(
+            f"{name}: cannot set its clock; run `fleetspec lab down`, then `lab up`"
+        )
+
+
+def _processor() -> tuple[str, ...]:
+    # /dev/kvm alone proves nothing: without these flags it may open and be too slow to boot.
+    flags = {"vmx", "svm"} & set(Path("/proc/cpuinfo").read_text().split())
+    nesting = Path("/sys/module").glob("kvm_*/parameters/nested")
+    nested = any(setting.read_text().strip() in ("1", "Y") for setting in nesting)
+    if flags and nested and Path("/dev/kvm").exists():
+        return ("-accel", "kvm", "-cpu", "host")
+    return ("-accel", "tcg", "-cpu", "EPYC,+svm,+npt,check=off")

@@ -1,0 +1,1 @@
+"""How tests and benchmarks run the command and start labs."""

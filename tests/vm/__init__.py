@@ -1,0 +1,1 @@
+"""Tests on a lab host that runs real Firecracker."""
