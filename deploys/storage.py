@@ -1,0 +1,18 @@
+"""The directories for releases, artifacts and the agents' state."""
+
+import shlex
+
+from pyinfra.operations import server
+
+from fleetspec.rollout.deploying import current_target
+
+target = current_target()
+
+if directories := target.plan.directories:
+    server.shell(
+        name=target.step("storage", f"making {', '.join(directories)}"),
+        commands=" && ".join(
+            shlex.join(["install", "-d", "-o", "root", "-g", "root", "-m", f"00{mode}", "--", path])
+            for path, mode in directories.items()
+        ),
+    )

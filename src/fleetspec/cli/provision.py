@@ -1,0 +1,86 @@
+"""plan, apply and verify."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fleetspec.cli.options import HERE, AsJson, FleetPath
+
+Groups = Annotated[
+    list[str] | None,
+    typer.Option("--group", metavar="GROUP", help="Only this group's hosts. May be repeated."),
+]
+
+
+def register(app: typer.Typer) -> None:
+    for command in (plan, apply, verify):
+        app.command()(command)
+
+
+def _patch() -> None:
+    from fleetspec.rollout.patching import patch
+
+    patch()
+
+
+def plan(
+    fleet: FleetPath = HERE,
+    out: Annotated[
+        Path | None, typer.Option("--out", metavar="FILE", help="Save the plan, for `apply FILE`.")
+    ] = None,
+    check: Annotated[bool, typer.Option("--check", help="Exit 3 if changes are pending.")] = False,
+    as_json: AsJson = False,
+    group: Groups = None,
+) -> None:
+    """Ask the hosts what they have, and show what apply would change."""
+    _patch()
+    from fleetspec.rollout import commands
+
+    raise typer.Exit(commands.plan(fleet, group or (), out=out, check=check, as_json=as_json))
+
+
+def apply(
+    plan_file: Annotated[
+        Path | None, typer.Argument(metavar="[FILE]", help="A plan saved by `plan --out`.")
+    ] = None,
+    fleet: FleetPath = HERE,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    group: Groups = None,
+    locked: Annotated[
+        bool, typer.Option("--locked", help="Refuse to run if fleet.lock would change.")
+    ] = False,
+    rollback: Annotated[
+        bool, typer.Option("--rollback", help="Allow a commit older than the hosts have.")
+    ] = False,
+    allow_destroy: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--allow-destroy",
+            metavar="NAME",
+            help="Allow erasing this instance, or those of TENANT/AGENT. May be repeated.",
+        ),
+    ] = None,
+) -> None:
+    """Bring the hosts to the spec, wave by wave."""
+    _patch()
+    from fleetspec.rollout import commands
+
+    status = commands.apply(
+        fleet,
+        group or (),
+        plan_file=plan_file,
+        yes=yes,
+        locked=locked,
+        rollback=rollback,
+        allow_destroy=allow_destroy or (),
+    )
+    raise typer.Exit(status)
+
+
+def verify(fleet: FleetPath = HERE, as_json: AsJson = False, group: Groups = None) -> None:
+    """Run testinfra checks against the live hosts."""
+    _patch()
+    from fleetspec.rollout import verification
+
+    raise typer.Exit(verification.verify(fleet, group or (), as_json=as_json))

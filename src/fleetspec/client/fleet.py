@@ -1,0 +1,58 @@
+"""One question for many hosts."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from fleetspec.client.host import HostClient
+from fleetspec.errors import FleetspecError
+from fleetspec.spec import Host
+
+PARALLEL = 32
+
+Answer = TypeVar("Answer")
+
+
+@dataclass(frozen=True)
+class Answers(Generic[Answer]):
+    """Both by host name, in the order asked."""
+
+    results: dict[str, Answer]
+    failures: dict[str, FleetspecError]
+
+
+def ask_hosts(hosts: Iterable[Host], ask: Callable[[HostClient], Answer]) -> Answers[Answer]:
+    waiting = deque(hosts)
+    names = [host.name for host in waiting]
+    results: dict[str, Answer] = {}
+    failures: dict[str, FleetspecError] = {}
+    bugs: list[Exception] = []
+
+    def work() -> None:
+        while True:
+            try:
+                host = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                with HostClient(host) as client:
+                    results[host.name] = ask(client)
+            except FleetspecError as error:
+                failures[host.name] = error
+            except Exception as error:
+                bugs.append(error)
+
+    # A pool's threads would hold up Ctrl-C until the slowest host had answered.
+    threads = [threading.Thread(target=work, daemon=True) for _ in names[:PARALLEL]]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if bugs:
+        raise bugs[0]
+    return Answers(
+        {name: results[name] for name in names if name in results},
+        {name: failures[name] for name in names if name in failures},
+    )

@@ -1,0 +1,53 @@
+"""One host's scheduler."""
+
+import re
+from collections.abc import Mapping
+from typing import Self
+from urllib.parse import quote
+
+from fleetspec.contract import control
+from fleetspec.errors import UsageError
+from fleetspec.spec import Host
+from fleetspec.ssh.connection import Connection
+from fleetspec.ssh.control import Control, Response
+
+TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+
+
+class HostClient(Control):
+    """Connects when it is made. Use it as a context manager, from one thread."""
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(Connection(host))
+        self.host = host
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._connection.close()
+
+    def request(
+        self,
+        instance: str,
+        method: str,
+        target: str,
+        headers: Mapping[str, str] | None = None,
+        body: bytes | None = None,
+        *,
+        timeout: float = 300,
+    ) -> Response:
+        """Ask an agent. Its own errors are answers; the scheduler's refusal is raised."""
+        if not TOKEN.fullmatch(method):
+            raise UsageError(f"{method!r} is no HTTP method; use one such as GET or POST")
+        sent = {}
+        for name, value in (headers or {}).items():
+            if not TOKEN.fullmatch(name) or re.search(r"[\r\n\0]", value):
+                raise UsageError(f"the header {name!r} cannot be sent; write `Name: one line`")
+            sent[name] = value.encode(errors="surrogateescape").decode("latin-1")
+        sent[control.INSTANCE_HEADER] = quote(instance, errors="surrogateescape")
+        sent[control.TARGET_HEADER] = quote(target, errors="surrogateescape")
+        response = self.send(method, control.CALL_PATH, sent, body, timeout)
+        if control.REFUSED_HEADER in response.headers:
+            raise response.refusal()
+        return response

@@ -1,0 +1,214 @@
+"""`plan` and `apply`, from the spec to the exit status."""
+
+import contextlib
+import os
+import select
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+
+from fleetspec import images, spec
+from fleetspec.errors import CHANGES_PENDING, FleetspecError, UsageError
+from fleetspec.plan.waves import Wave
+from fleetspec.rollout import losses, preflight, report, saved
+from fleetspec.rollout.intent import Intent
+from fleetspec.rollout.survey import surveyed
+from fleetspec.rollout.target import Target
+from fleetspec.rollout.waves import Rollout
+from fleetspec.spec.problems import suggest
+
+INTERRUPTED = 130
+SPARE_BYTES = 256 * 2**20
+
+
+def plan(path: Path, groups: Sequence[str], *, out: Path | None, check: bool, as_json: bool) -> int:
+    intent = Intent.of(spec.load(path), groups)
+    with surveyed(intent, intent.secrets(required=False), lock=False) as targets:
+        document = _document(intent, targets)
+    print(saved.encode(document).decode().rstrip() if as_json else report.plan_text(document))
+    plans = document.hosts.values()
+    if out and not any(each.refusals for each in plans):
+        saved.write(document, out)
+        print(f"Saved; carry it out with `fleetspec apply {out}`.", file=sys.stderr)
+    problems = [f"{each.host}: {text}" for each in plans for text in each.errors + each.refusals]
+    if problems:
+        raise FleetspecError("\n".join(problems))
+    return CHANGES_PENDING if check and any(each.has_changes for each in plans) else 0
+
+
+def apply(
+    path: Path,
+    groups: Sequence[str],
+    *,
+    plan_file: Path | None,
+    yes: bool,
+    locked: bool,
+    rollback: bool,
+    allow_destroy: Sequence[str],
+) -> int:
+    started = time.monotonic()
+    earlier = saved.read(plan_file) if plan_file else None
+    intent = Intent.of(spec.load(path), groups or (earlier.groups if earlier else ()))
+    if earlier:
+        _check_same_spec(earlier, intent, plan_file)
+    if locked:
+        intent.check_locked()
+    with surveyed(intent, intent.secrets(required=True), lock=True) as targets:
+        _say(report.plan_text(_document(intent, targets)))
+        _check_permitted(targets, earlier, rollback, allow_destroy)
+        changing = [target for target in targets.values() if target.plan.has_changes]
+        if changing and not yes:
+            _ask()
+        _build(intent, changing)
+        intent.save_placement()
+        rollout = _roll_out(intent, targets)
+    summary = report.summary(rollout, time.monotonic() - started)
+    if rollout.stopped_because == "interrupted":
+        print(f"{summary}\nInterrupted; apply again to finish.", file=sys.stderr)
+        return INTERRUPTED
+    if "not attempted" in rollout.outcomes.values():
+        summary += f"\nThe rollout stopped: {rollout.stopped_because}."
+    if rollout.reasons:
+        raise FleetspecError(summary)
+    _say(summary)
+    return 0
+
+
+def _waves(intent: Intent, targets: Mapping[str, Target]) -> list[Wave]:
+    return intent.waves([name for name, each in targets.items() if each.plan.state != "unchanged"])
+
+
+def _document(intent: Intent, targets: Mapping[str, Target]) -> saved.Plan:
+    return saved.Plan(
+        kind="fleetspec-plan",
+        format=saved.FORMAT,
+        fleet=intent.fleet.name,
+        spec=intent.digest,
+        groups=intent.groups,
+        waves=tuple(wave.hosts for wave in _waves(intent, targets) if wave.number),
+        hosts={name: target.plan for name, target in targets.items()},
+    )
+
+
+def _check_same_spec(earlier: saved.Plan, intent: Intent, plan_file: Path | None) -> None:
+    if earlier.fleet != intent.fleet.name:
+        raise UsageError(f"{plan_file} is a plan for the fleet {earlier.fleet!r}; check -f")
+    if earlier.spec != intent.digest:
+        raise FleetspecError(
+            f"the spec, its inputs or fleetspec changed since {plan_file} was saved; {saved.AGAIN}"
+        )
+    if unplanned := [name for name in intent.host_names if name not in earlier.hosts]:
+        raise UsageError(f"{plan_file} does not cover {unplanned[0]}; leave out --group")
+
+
+def _check_permitted(
+    targets: Mapping[str, Target],
+    earlier: saved.Plan | None,
+    rollback: bool,
+    allow_destroy: Sequence[str],
+) -> None:
+    """One refusal stops the whole apply, before any host changes."""
+    doomed = [name for target in targets.values() for name in target.plan.destroys]
+    for allowed in allow_destroy:
+        if not doomed:
+            # As in the rerun of an apply that had already got that far.
+            _say(f"warning: --allow-destroy {allowed}: this plan destroys nothing")
+        elif not any(losses.covers(allowed, name) for name in doomed):
+            known = {*doomed, *("/".join(name.split("/")[:2]) for name in doomed)}
+            raise UsageError(
+                f"--allow-destroy {allowed} names nothing that this plan destroys; "
+                + suggest(allowed, known)
+            )
+    refusals = []
+    for name, target in targets.items():
+        now = target.plan
+        reasons = list(now.refusals)
+        if earlier and not now.errors and (stale := saved.staleness(earlier.hosts[name], now)):
+            if earlier.hosts[name].errors:
+                _exclude(target, stale)
+                continue
+            reasons.append(stale)
+        if now.rolls_back_from and not rollback:
+            reasons.append(
+                f"it has commit {now.rolls_back_from}, which is newer than {target.commit}; "
+                "pull first, or give --rollback to go back"
+            )
+        reasons += [
+            f"this would destroy {instance} and all its state; give `--allow-destroy {instance}`, "
+            "or keep it with `renamed_from`"
+            for instance in now.destroys
+            if not now.refusals and not any(losses.covers(a, instance) for a in allow_destroy)
+        ]
+        refusals += [f"{name}: {reason}" for reason in reasons]
+    if refusals:
+        raise FleetspecError("\n".join([*refusals, "Nothing was changed."]))
+
+
+def _exclude(target: Target, reason: str) -> None:
+    target.plan = msgspec.structs.replace(target.plan, state="failed", errors=(reason,))
+
+
+def _ask() -> None:
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise UsageError("there is no terminal to confirm on, so nothing was changed; give --yes")
+    print("Apply this plan? Type yes: ", end="", file=sys.stderr, flush=True)
+    # Unlike input(), this lets the locks' heartbeats go on.
+    select.select([sys.stdin], [], [])
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise FleetspecError("Nothing was changed.")
+
+
+def _build(intent: Intent, changing: list[Target]) -> None:
+    """All artifacts exist, and are known to fit, before the first host changes."""
+    names = dict.fromkeys(name for target in changing for name in target.plan.pushes)
+    tars = {name: images.build(intent.fleet, name, _say) for name in names}
+    for target in changing:
+        target.tars = {name: tars[name] for name in target.plan.pushes}
+        needed = SPARE_BYTES + sum(tar.stat().st_size for tar in target.tars.values())
+        machine = target.observed.machine
+        if target.tars and machine.free_bytes < needed:
+            _exclude(target, preflight.lack_of_space(machine, target.host.storage.path, needed))
+
+
+def _roll_out(intent: Intent, targets: dict[str, Target]) -> Rollout:
+    width = max(map(len, targets), default=0)
+
+    def progress(host: str, stage: str, text: str) -> None:
+        _say(f"{host:<{width}}  {stage:<9}  {text}")
+
+    with _patient_interrupt() as interrupted:
+        for target in targets.values():
+            target.progress, target.should_stop = progress, interrupted.is_set
+        rollout = Rollout(targets, _waves(intent, targets), _say, interrupted.is_set)
+        rollout.run()
+    return rollout
+
+
+@contextlib.contextmanager
+def _patient_interrupt() -> Iterator[threading.Event]:
+    interrupted = threading.Event()
+
+    def notice(*_: object) -> None:
+        if interrupted.is_set():
+            os.write(2, b"\nQuitting. A host that is not confirmed goes back by itself.\n")
+            os._exit(INTERRUPTED)
+        interrupted.set()
+        os.write(2, b"\nStopping once the hosts that have switched are done. Ctrl-C again quits.\n")
+
+    before = {number: signal.signal(number, notice) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield interrupted
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _say(text: str) -> None:
+    # A reader that has left is no reason to abandon a host half-way.
+    with contextlib.suppress(BrokenPipeError):
+        print(text, flush=True)

@@ -1,0 +1,153 @@
+"""pyinfra's way to a fleet's hosts, in `apply` and as `pyinfra @fleetspec/PATH`.
+
+The stock SSH connector accepts unknown host keys, prompts for those of jump hosts, and
+uploads through a world-readable temporary file. This one uses fleetspec's own connection.
+"""
+
+import contextlib
+import functools
+import io
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+import pyinfra
+from pyinfra.api.command import StringCommand
+from pyinfra.api.exceptions import ConnectError, InventoryError
+from pyinfra.api.output import echo
+from pyinfra.api.util import get_file_io
+from pyinfra.connectors.base import BaseConnector
+from pyinfra.connectors.util import (
+    CommandOutput,
+    OutputLine,
+    extract_control_arguments,
+    make_unix_command_for_host,
+    write_stdin,
+)
+
+from fleetspec.errors import FleetspecError
+from fleetspec.ssh.errors import printable
+
+# pyinfra loads every connector whenever it starts, so the rest is imported on use.
+if TYPE_CHECKING:
+    from fleetspec.rollout.lock import HostLock
+    from fleetspec.spec import Fleet, Host
+    from fleetspec.ssh.connection import Connection, Result
+
+COMMAND_SECONDS = 1800
+
+
+@functools.cache
+def fleet_at(path: str) -> "Fleet":
+    from fleetspec import spec
+
+    return spec.load(Path(path))
+
+
+def complaint_of(result: "Result") -> str:
+    """The end of what a failed command said."""
+    return "; ".join(printable(result.stderr).splitlines()[-4:]) or f"exit status {result.status}"
+
+
+class _Kept(io.BytesIO):
+    def close(self) -> None:
+        pass
+
+
+class FleetConnector(BaseConnector):
+    """Every command runs as root. The argument is the fleet's file or directory."""
+
+    handles_execution = True
+
+    fleet_host: "Host | None" = None
+    connection: "Connection"
+    lock: "HostLock | None" = None
+    complaint = ""  # of the last command that failed
+
+    @staticmethod
+    def make_names_data(name: str | None) -> Iterator[tuple[str, dict[str, str], list[str]]]:
+        path = name or os.environ.get("FLEETSPEC_FLEET", ".")
+        try:
+            fleet = fleet_at(path)
+        except FleetspecError as error:
+            raise InventoryError(str(error)) from None
+        for host in fleet.hosts.values():
+            yield host.name, {"fleet": path}, [host.group]
+
+    def connect(self) -> None:
+        from fleetspec.ssh.connection import Connection
+
+        host = self.fleet_host or fleet_at(self.host.data.fleet).hosts[self.host.name]
+        with _as_pyinfra_error(ConnectError):
+            self.connection = Connection(host)
+
+    def disconnect(self) -> None:
+        if self.lock:
+            self.lock.release()
+        self.connection.close()
+
+    def run(
+        self, argv: list[str], stdin: bytes | IO[bytes] = b"", timeout: float = COMMAND_SECONDS
+    ) -> "Result":
+        fenced = self.lock.fenced(argv) if self.lock else argv
+        with _as_pyinfra_error(OSError):
+            result = self.connection.run(fenced, stdin=stdin, timeout=timeout)
+        if result.status:
+            self.complaint = complaint_of(result)
+        return result
+
+    def run_shell_command(
+        self,
+        command: StringCommand,
+        print_output: bool = False,
+        print_input: bool = False,
+        **arguments: Any,
+    ) -> tuple[bool, CommandOutput]:
+        control = extract_control_arguments(arguments)  # type: ignore[arg-type]
+        shell = arguments.get("_shell_executable") or "sh"
+        arguments["_shell_executable"] = "sh" if arguments.get("_sudo_user") else None
+        arguments["_sudo"] = bool(arguments.get("_sudo") and arguments.get("_sudo_user"))
+        line = make_unix_command_for_host(self.state, self.host, command, **arguments)
+        if print_input:
+            echo(f"{self.host.print_prefix}>>> {line}", err=True)
+        stdin = _Kept()
+        if control.get("_stdin"):
+            write_stdin(control["_stdin"], stdin)  # type: ignore[no-untyped-call]
+        timeout = control.get("_timeout") or COMMAND_SECONDS
+        result = self.run([shell, "-c", line.get_raw_value()], stdin.getvalue(), timeout)
+        lines = [
+            OutputLine(name, text)
+            for name, data in (("stdout", result.stdout), ("stderr", result.stderr))
+            if data
+            for text in data.decode(errors="replace").removesuffix("\n").split("\n")
+        ]
+        output = CommandOutput(lines)
+        if print_output:
+            for text in output.output_lines:
+                echo(f"{self.host.print_prefix}{text}", err=True)
+        return result.status in (control.get("_success_exit_codes") or [0]), output
+
+    def put_file(self, filename_or_io: Any, remote_filename: str, *_: Any, **__: Any) -> bool:
+        with get_file_io(filename_or_io) as source:
+            data = source.read()
+        data = data.encode() if isinstance(data, str) else data
+        return self.run(["sh", "-c", 'cat >"$1"', "sh", remote_filename], data).status == 0
+
+    def get_file(self, remote_filename: str, filename_or_io: Any, *_: Any, **__: Any) -> bool:
+        result = self.run(["cat", "--", remote_filename])
+        if result.status == 0:
+            with get_file_io(filename_or_io, "wb") as sink:
+                sink.write(result.stdout)
+        return result.status == 0
+
+
+@contextlib.contextmanager
+def _as_pyinfra_error(kind: type[Exception]) -> Iterator[None]:
+    """The stock command knows only its own errors; `apply` wants ours as they are."""
+    try:
+        yield
+    except FleetspecError as error:
+        if pyinfra.is_cli:
+            raise kind(str(error)) from None
+        raise

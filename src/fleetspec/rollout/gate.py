@@ -1,0 +1,83 @@
+"""The health gate. It always uses a new connection, which proves that one can still be made."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+import msgspec
+
+from fleetspec.contract import control, layout
+from fleetspec.rollout.history import Applied
+from fleetspec.rollout.scripts import script
+from fleetspec.rollout.target import Target
+from fleetspec.ssh.connection import Connection
+from fleetspec.ssh.control import JOURNAL, Control, actor
+from fleetspec.ssh.errors import HostError, RefusedError
+
+HEALTH_SECONDS = 60
+PROBE_SECONDS = 900
+
+
+def confirm(target: Target) -> None:
+    with _new_connection(target) as connection:
+        _check(target, connection)
+        target.invocation = _invocation(connection)
+        target.passed_at = target.host_time()
+        target.run(_confirmation(target, target.passed_at), connection=connection)
+
+
+def check_after_soak(target: Target) -> None:
+    with _new_connection(target) as connection:
+        if target.invocation and _invocation(connection) != target.invocation:
+            raise HostError(target.name, f"the scheduler died during the soak; see {JOURNAL}")
+        _check(target, connection)
+
+
+def record_commit(target: Target) -> None:
+    """A host that needs no change still learns of a newer commit, so it can refuse older ones."""
+    applied = target.observed.applied
+    if target.commit and (applied is None or applied.commit != target.commit):
+        target.run(_confirmation(target, applied.at if applied else target.host_time()))
+
+
+def _confirmation(target: Target, at: float) -> list[str]:
+    applied = target.observed.applied
+    commit = target.commit or (applied.commit if applied else None)
+    record = msgspec.json.encode(Applied(commit=commit, actor=actor(), at=at))
+    return script("release", "confirm", record.decode())
+
+
+@contextlib.contextmanager
+def _new_connection(target: Target) -> Iterator[Connection]:
+    try:
+        connection = Connection(target.host)
+    except HostError:
+        time.sleep(1)  # One dropped attempt is not worth a revert.
+        try:
+            connection = Connection(target.host)
+        except HostError as error:
+            raise HostError(target.name, f"a new SSH connection failed: {error.problem}") from None
+    with connection:
+        yield connection
+
+
+def _check(target: Target, connection: Connection) -> None:
+    scheduler = Control(connection)
+    health = scheduler.call(control.HEALTH, timeout=HEALTH_SECONDS)
+    if (health.digest, health.runtime) != (target.release.digest, target.desired.config.runtime):
+        raise HostError(target.name, f"the scheduler serves another release; see {JOURNAL}")
+    if not target.host.kvm:
+        target.say("probe", "skipped: this host boots no guests (kvm: false)")
+        return
+    target.say("probe", "starting, sleeping and waking a scratch VM")
+    try:
+        probed = scheduler.call(control.PROBE, timeout=PROBE_SECONDS)
+    except RefusedError as error:
+        raise HostError(target.name, f"the probe VM failed: {error.problem}") from None
+    target.say(
+        "probe", f"slept in {probed.sleep_seconds:.2f} s, woke in {probed.wake_seconds:.2f} s"
+    )
+
+
+def _invocation(connection: Connection) -> bytes:
+    return connection.run(["systemctl", "show", "-p", "InvocationID", layout.SCHEDULER_UNIT]).stdout

@@ -1,0 +1,314 @@
+"""One host's plan: a pure function of what is wanted and what was observed."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Literal
+
+import msgspec
+
+from fleetspec.contract import layout
+from fleetspec.contract.control import InstanceInfo
+from fleetspec.contract.host import Record
+from fleetspec.errors import FleetspecError
+from fleetspec.plan.changes import Change, compare
+from fleetspec.plan.desired import DesiredHost, HostState
+from fleetspec.rollout import losses, preflight
+from fleetspec.rollout.history import Commit
+from fleetspec.rollout.lock import holder_name
+from fleetspec.rollout.observed import Observed
+from fleetspec.rollout.release import WantedRelease, differences, full_listing, is_secret
+from fleetspec.rollout.scripts import DIGEST_KEY, MANIFEST
+from fleetspec.spec import Host
+from fleetspec.ssh.errors import HostError, UnreachableError
+
+UNIT_DIRECTORY = "/etc/systemd/system"
+# The scheduler is left out: it is started by loading the release.
+KEPT_RUNNING = (layout.VMS_UNIT, layout.SOCKET_UNIT)
+
+
+class HostPlan(Record, frozen=True, kw_only=True):
+    host: str
+    group: str
+    state: Literal["unchanged", "changes", "refused", "failed", "unreachable"]
+    errors: tuple[str, ...] = ()  # this host fails, which counts against max_failures
+    refusals: tuple[str, ...] = ()  # no host changes
+    warnings: tuple[str, ...] = ()
+    before: str = ""  # Observed.fingerprint
+    first: bool = False
+    rolls_back_from: str | None = None
+
+    # What it means.
+    drift: tuple[str, ...] = ()
+    changes: tuple[str, ...] = ()
+    restarts: dict[str, str] = msgspec.field(default_factory=dict)  # TENANT/AGENT to why
+    destroys: tuple[str, ...] = ()
+    secrets: dict[str, str] = msgspec.field(
+        default_factory=dict
+    )  # a path in the release to "added", "changed" or "removed"
+    secrets_not_compared: tuple[str, ...] = ()
+    sleepers_on_older_firecracker: int = 0
+
+    # What the deploys do, in order.
+    packages: tuple[str, ...] = ()
+    directories: dict[str, str] = msgspec.field(default_factory=dict)  # to the mode
+    artifacts: tuple[str, ...] = ()  # all that the release needs
+    pushes: tuple[str, ...] = ()
+    links: dict[str, str] = msgspec.field(default_factory=dict)
+    switch: bool = False
+    files: int = 0  # that the switch changes
+    start: tuple[str, ...] = ()
+    scheduler: Literal["reload", "restart"] | None = None
+    unconfirmed: bool = False
+
+    @property
+    def has_changes(self) -> bool:
+        return self.state == "changes"
+
+    @property
+    def effects(self) -> set[str]:
+        """What a reviewer must have seen."""
+        return {
+            *(f"drift: {what}" for what in self.drift),
+            *(f"restart {agent}" for agent in self.restarts),
+            *(f"secret {path}" for path in self.secrets),
+        }
+
+
+def failed(host: Host, error: FleetspecError) -> HostPlan:
+    return HostPlan(
+        host=host.name,
+        group=host.group,
+        state="unreachable" if isinstance(error, UnreachableError) else "failed",
+        errors=(error.problem if isinstance(error, HostError) else str(error),),
+    )
+
+
+def artifacts(desired: DesiredHost, python: str) -> tuple[str, ...]:
+    libraries = layout.libraries_artifact(desired.config.artifacts.libraries, python)
+    return (libraries, *desired.artifacts)
+
+
+def unit_links() -> dict[str, str]:
+    links = {}
+    for unit in layout.UNITS:
+        wanted_by = "sockets.target" if unit.endswith(".socket") else "multi-user.target"
+        links[f"{UNIT_DIRECTORY}/{unit}"] = f"{layout.CURRENT}/systemd/{unit}"
+        links[f"{UNIT_DIRECTORY}/{wanted_by}.wants/{unit}"] = f"{UNIT_DIRECTORY}/{unit}"
+    return links
+
+
+def make(
+    host: Host,
+    desired: DesiredHost,
+    release: WantedRelease,
+    observed: Observed,
+    *,
+    unresolved: Mapping[str, str],
+    commit: Commit | None,
+    rolls_back: bool,
+) -> HostPlan:
+    python = preflight.PYTHONS.get(observed.machine.system)
+    needed = artifacts(desired, python) if python else ()
+    pushes = tuple(name for name in needed if not observed.artifacts.get(name))
+    errors = preflight.problems(observed.machine, desired.config, pushes_artifacts=bool(pushes))
+    plan = HostPlan(host=host.name, group=host.group, state="failed", errors=tuple(errors))
+    if plan.errors:
+        return plan
+
+    instances = observed.instances
+    if instances is None:
+        instances = losses.presumed(host.name, observed.agents)
+    if mismatches := tuple(_mismatches(desired, observed, instances)):
+        return msgspec.structs.replace(plan, state="refused", refusals=mismatches)
+
+    files = differences(observed.listing, release.listing)
+    edits = (
+        differences(full_listing(observed.manifest), observed.listing) if observed.manifest else {}
+    )
+    changes = _changes(desired, release, observed, edits)
+    doomed = losses.doomed(instances, list(desired.agents.values()))
+    destroys = tuple(instance.name for instance in doomed)
+    plan = msgspec.structs.replace(
+        plan,
+        refusals=tuple(_refusals(changes, doomed)),
+        warnings=tuple(_warnings(desired, observed, unresolved, commit)),
+        before=observed.fingerprint,
+        first=not observed.release,
+        rolls_back_from=str(observed.applied.commit) if rolls_back and observed.applied else None,
+        changes=tuple(_harmless(changes, set(destroys))),
+        restarts={c.agent: ", ".join(c.reasons) for c in changes if c.kind == "restarted"},
+        destroys=destroys,
+        secrets={
+            path: how if how in ("added", "removed") else "changed"
+            for path, how in files.items()
+            if is_secret(path)
+            and path != DIGEST_KEY
+            and (release.listing.get(path) or observed.listing[path]).startswith("f")
+        },
+        secrets_not_compared=tuple(unresolved),
+        sleepers_on_older_firecracker=sum(
+            instance.state == "asleep"
+            and instance.firecracker not in (None, desired.config.artifacts.firecracker)
+            for instance in {*instances} - {*doomed}
+        ),
+        packages=tuple(name for name in layout.PACKAGES if name not in observed.packages),
+        directories=_directories(host.storage.path, observed),
+        artifacts=needed,
+        pushes=pushes,
+        links={link: to for link, to in unit_links().items() if observed.links.get(link) != to},
+        switch=bool(files) or observed.release == layout.CURRENT,
+        files=len(files),
+        start=tuple(unit for unit in KEPT_RUNNING if unit not in observed.active_units),
+        unconfirmed=bool(observed.release) and not observed.confirmed,
+    )
+    plan = msgspec.structs.replace(
+        plan,
+        scheduler=_scheduler(plan, desired, release, observed, edits),
+        drift=tuple(_drift(plan, observed, edits)) if observed.release else (),
+    )
+    work = (
+        plan.packages,
+        plan.directories,
+        pushes,
+        plan.links,
+        plan.start,
+        plan.scheduler,
+        destroys,
+    )
+    state = "refused" if plan.refusals else "changes" if any(work) else "unchanged"
+    return msgspec.structs.replace(plan, state=state)
+
+
+def _mismatches(
+    desired: DesiredHost, observed: Observed, instances: list[InstanceInfo]
+) -> Iterator[str]:
+    if observed.from_newer_version:
+        yield "a newer fleetspec provisioned it; upgrade this one"
+    has, wanted = observed.manifest or observed.config, desired.config
+    if has is None:
+        return
+    if (has.fleet, has.host) != (wanted.fleet, wanted.host):
+        yield (
+            f"this machine is the host {has.host!r} of the fleet {has.fleet!r}; check the address "
+            "and both names, or reinstall it to use it anew"
+        )
+    elif has.storage != wanted.storage and any(each.state != "new" for each in instances):
+        yield (
+            f"its agents' state is in {has.storage}, so `storage.path` cannot become "
+            f"{wanted.storage}; change it back, and mount another volume there if you need one"
+        )
+
+
+def _changes(
+    desired: DesiredHost, release: WantedRelease, observed: Observed, edits: Mapping[str, str]
+) -> list[Change]:
+    """Against what was applied: undoing an edit made by hand changes no agent."""
+
+    def only_edited(path: str) -> bool:
+        applied = observed.manifest.files if observed.manifest else {}
+        return path in edits and applied.get(path) == release.listing[path]
+
+    wanted = desired.config
+    agents = {f"{agent.tenant}/{agent.name}": agent for agent in observed.agents}
+    for name, agent in desired.agents.items():
+        if only_edited(f"{layout.agent_dir(agent.tenant, agent.name)}/{layout.AGENT_FILE}"):
+            agents[name] = agent
+    config = wanted
+    if observed.config and not only_edited(layout.HOST_FILE):
+        # _mismatches has judged the names and the path; the plan has a line for the scheduler.
+        settled = {key: getattr(wanted, key) for key in ("fleet", "host", "storage", "runtime")}
+        config = msgspec.structs.replace(observed.config, **settled)
+    return compare({wanted.host: HostState(config, agents)}, {wanted.host: desired})
+
+
+def _harmless(changes: list[Change], destroys: set[str]) -> Iterator[str]:
+    for change in changes:
+        if change.kind == "destroyed":
+            if blank := tuple(name for name in change.instances if name not in destroys):
+                line = str(replace(change, instances=blank, reasons=("never started",)))
+                yield line.replace("destroyed", "removed", 1)
+        elif change.kind not in ("restarted", "refused"):
+            yield str(change)
+
+
+def _refusals(changes: list[Change], doomed: list[InstanceInfo]) -> Iterator[str]:
+    refused = [change for change in changes if change.kind == "refused"]
+    yield from (str(change).removeprefix("refused ") for change in refused)
+    named = {change.agent for change in refused}
+    for instance in doomed:
+        if instance.protected and f"{instance.tenant}/{instance.agent}" not in named:
+            yield (
+                f"{instance.name}: it is protected, so no apply destroys it; "
+                "declare its agent with `protect: false` and apply that first"
+            )
+
+
+def _warnings(
+    desired: DesiredHost, observed: Observed, unresolved: Mapping[str, str], commit: Commit | None
+) -> Iterator[str]:
+    yield from preflight.warnings(observed.machine, desired.config)
+    if not desired.config.kvm:
+        yield "kvm is false, so the KVM check and the probe VM are skipped, and no agent can run"
+    yield from (f"not compared: {why}" for why in dict.fromkeys(unresolved.values()))
+    for path in observed.drop_ins:
+        yield f"{path} overrides a unit and is left in place; remove it if it is not meant"
+    if observed.locked_by and observed.locked_by.partition(" since ")[0] != holder_name():
+        yield f"an apply is under way, by {observed.locked_by}"
+    if observed.release and observed.instances is None:
+        yield "the scheduler did not list its instances, so each is taken to hold state"
+    if commit is None and observed.applied and observed.applied.commit:
+        yield "this fleet is not in git, so it cannot be compared with the applied commit"
+
+
+def _directories(storage: str, observed: Observed) -> dict[str, str]:
+    modes = {
+        layout.CONFIG_ROOT: "755",
+        layout.RELEASES: "755",
+        storage: "700",
+        layout.artifacts_dir(storage): "755",
+    }
+    return {p: mode for p, mode in modes.items() if observed.directories.get(p) != f"{mode} 0:0"}
+
+
+def _scheduler(
+    plan: HostPlan,
+    desired: DesiredHost,
+    release: WantedRelease,
+    observed: Observed,
+    edits: Mapping[str, str],
+) -> Literal["reload", "restart"] | None:
+    """From what it says it loaded, not from what this run happens to write."""
+    health, shared = observed.health, desired.config.artifacts
+    # It reports the runtime it was given, which says nothing of edits made by hand.
+    may_run_edited_code = (
+        any(path.startswith(("bin/", "systemd/")) for path in edits)
+        or any(name.startswith((shared.scheduler, shared.libraries)) for name in plan.pushes)
+        or f"{UNIT_DIRECTORY}/{layout.SCHEDULER_UNIT}" in plan.links
+    )
+    if health is None or health.runtime != desired.config.runtime or may_run_edited_code:
+        return "restart"
+    if plan.switch or plan.unconfirmed or health.digest != release.digest:
+        return "reload"
+    return None
+
+
+def _drift(plan: HostPlan, observed: Observed, edits: Mapping[str, str]) -> Iterator[str]:
+    if observed.manifest is None:
+        yield f"{MANIFEST} is missing or damaged"
+    if observed.release == layout.CURRENT:
+        yield f"{layout.CURRENT} is not a link"
+    for path, how in edits.items():
+        if edits.get(path.rpartition("/")[0]) != how or how not in ("added", "removed"):
+            yield f"{path or '.'} {how} by hand"
+    yield from (f"{name} is damaged" for name in plan.pushes if name in observed.artifacts)
+    if plan.unconfirmed:
+        return  # The rest may be an interrupted apply's doing.
+    if not plan.switch:
+        yield from (f"{name} is missing" for name in plan.pushes if name not in observed.artifacts)
+    yield from (f"the package {name} is missing" for name in plan.packages)
+    for path in sorted(plan.directories.keys() & observed.directories.keys()):
+        yield f"{path} has another mode or owner"
+    for link in plan.links:
+        unit = link.rpartition("/")[2]
+        yield f"{unit} is disabled" if ".wants/" in link else f"{link} is not our link"
+    yield from (f"{unit} is stopped" for unit in layout.UNITS if unit not in observed.active_units)

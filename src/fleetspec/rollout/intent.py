@@ -1,0 +1,93 @@
+"""What the spec asks for, worked out before any host is asked anything."""
+
+import hashlib
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from fleetspec import images
+from fleetspec.errors import FleetspecError, UsageError
+from fleetspec.plan import lockfile
+from fleetspec.plan.desired import DesiredHost, desired_hosts
+from fleetspec.plan.lock import Lock
+from fleetspec.plan.waves import Wave, waves
+from fleetspec.rollout import history
+from fleetspec.spec import Fleet, SecretRef, SpecError
+from fleetspec.spec.problems import suggest
+from fleetspec.spec.secrets import SecretError, resolve
+
+# A value, or why there is none.
+Secrets = Mapping[SecretRef, bytes | SecretError]
+
+
+@dataclass(frozen=True)
+class Intent:
+    fleet: Fleet
+    groups: tuple[str, ...]  # those selected; empty for all
+    found_lock: Lock | None
+    lock: Lock
+    desired: Mapping[str, DesiredHost]
+    commit: history.Commit | None
+
+    @classmethod
+    def of(cls, fleet: Fleet, groups: Sequence[str]) -> "Intent":
+        if fleet.refused:
+            raise SpecError(fleet.refused)
+        known = {host.group for host in fleet.hosts.values()}
+        for group in groups:
+            if group not in known:
+                raise UsageError(f"--group {group!r} matches no host; {suggest(group, known)}")
+        artifacts, image_names = images.artifact_names(fleet)
+        found = lockfile.read_lock(fleet)
+        lock = lockfile.next_lock(fleet, found, artifacts, image_names)
+        desired = desired_hosts(fleet, lock.placement, artifacts, image_names)
+        return cls(fleet, tuple(groups), found, lock, desired, history.commit_of(fleet.directory))
+
+    @property
+    def host_names(self) -> list[str]:
+        """The selected hosts, in the order of the rollout."""
+        chosen = (wave for wave in waves(self.fleet) if wave.group in (self.groups or [wave.group]))
+        return [name for wave in chosen for name in wave.hosts]
+
+    def waves(self, busy: Collection[str]) -> list[Wave]:
+        """Each group starts with a wave numbered 0: its hosts that need no change."""
+        numbered, result = waves(self.fleet, only=busy), []
+        idle = [name for name in self.host_names if name not in busy]
+        for stage in self.fleet.rollout:
+            hosts = tuple(name for name in idle if self.fleet.hosts[name].group == stage.group)
+            result.append(Wave(0, stage.group, hosts, stage.soak, stage.max_failures))
+            result += [wave for wave in numbered if wave.group == stage.group]
+        return result
+
+    @property
+    def digest(self) -> str:
+        """Blind to comments and to local paths, so that a plan can move between machines."""
+        total = hashlib.sha256(repr(waves(self.fleet)).encode())
+        for name, desired in self.desired.items():
+            host = self.fleet.hosts[name]
+            references = sorted((path, str(ref)) for path, ref in desired.secrets.items())
+            total.update(repr((name, host.address, host.ssh.port, references)).encode())
+            for path, file in sorted(desired.files.items()):
+                total.update(f"{path} {file.mode} {len(file.content)}\n".encode() + file.content)
+        return total.hexdigest()[:32]
+
+    def secrets(self, *, required: bool) -> Secrets:
+        """Those of the selected hosts, each read once."""
+        found: dict[SecretRef, bytes | SecretError] = {}
+        for name in self.host_names:
+            for reference in self.desired[name].secrets.values():
+                if reference not in found:
+                    try:
+                        found[reference] = resolve(reference)
+                    except SecretError as error:
+                        found[reference] = error
+        missing = [str(why) for why in found.values() if isinstance(why, SecretError)]
+        if required and missing:
+            raise FleetspecError("\n".join([*missing, "Nothing was changed."]))
+        return found
+
+    def check_locked(self) -> None:
+        lockfile.require_current(self.fleet, self.found_lock, self.lock)
+
+    def save_placement(self) -> None:
+        if self.lock != self.found_lock:
+            lockfile.write_lock(self.fleet, self.lock)

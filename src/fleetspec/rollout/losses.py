@@ -1,0 +1,50 @@
+"""Which instances a release would leave without a home."""
+
+from collections.abc import Iterable, Sequence
+
+from fleetspec.contract.control import InstanceInfo
+from fleetspec.contract.host import AgentConfig
+from fleetspec.spec.fleet import instance_name
+
+
+def presumed(host: str, agents: Iterable[AgentConfig]) -> list[InstanceInfo]:
+    """When the scheduler does not say, every instance in the host's files may hold state."""
+    return [
+        InstanceInfo(
+            name=instance_name(f"{agent.tenant}/{agent.name}", key),
+            tenant=agent.tenant,
+            agent=agent.name,
+            key=key,
+            host=host,
+            state="stopped",
+            protected=agent.protect,
+        )
+        for agent in agents
+        for key in agent.keys
+    ]
+
+
+def doomed(instances: Sequence[InstanceInfo], agents: Sequence[AgentConfig]) -> list[InstanceInfo]:
+    """Those with state that `agents` do not declare, and the forks that are erased with them."""
+    homes = {(agent.tenant, old): agent for agent in agents for old in agent.renamed_from}
+    homes |= {(agent.tenant, agent.name): agent for agent in agents}
+    with_state = {each.name: each for each in instances if each.state != "new"}
+
+    def has_home(instance: InstanceInfo) -> bool:
+        home = homes.get((instance.tenant, instance.agent))
+        if home is None:
+            return False
+        name = instance_name(f"{home.tenant}/{home.name}", instance.key)
+        if name != instance.name and name in with_state:
+            return False  # a rename never overwrites
+        return instance.forked_from is not None or instance.key in home.keys
+
+    lost = {name for name, instance in with_state.items() if not has_home(instance)}
+    while forks := {n for n, each in with_state.items() if each.forked_from in lost} - lost:
+        lost |= forks
+    return [with_state[name] for name in sorted(lost)]
+
+
+def covers(allowed: str, instance: str) -> bool:
+    """`--allow-destroy` takes an instance, or TENANT/AGENT for all of an agent's."""
+    return instance == allowed or (allowed.count("/") == 1 and instance.startswith(f"{allowed}/"))

@@ -1,0 +1,107 @@
+"""Plans and outcomes as text."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import get_args
+
+from fleetspec.rollout.hostplan import HostPlan
+from fleetspec.rollout.saved import Plan
+from fleetspec.rollout.waves import Outcome, Rollout
+from fleetspec.ssh.errors import printable
+
+# Of each kind of harmless change. Whatever restarts or is destroyed is always listed in full.
+MAX_LISTED = 20
+
+
+def plan_text(plan: Plan) -> str:
+    lines = []
+    for host in plan.hosts.values():
+        lines.append(f"{host.host} (group {host.group}): {_headline(host)}")
+        lines += [f"  {printable(line)}" for line in _details(host)]
+    warned = defaultdict(list)
+    for host in plan.hosts.values():
+        for warning in host.warnings:
+            warned[printable(warning)].append(host.host)
+    lines += [f"warning: {_few(hosts)}: {warning}" for warning, hosts in warned.items()]
+    if len(plan.waves) > 1:
+        lines.append("Waves: " + " -> ".join(f"[{', '.join(wave)}]" for wave in plan.waves))
+    lines.append(_totals(plan.hosts.values()))
+    return "\n".join(lines)
+
+
+def _headline(host: HostPlan) -> str:
+    if host.state == "changes":
+        return "first apply" if host.first else "changes"
+    return {"unchanged": "no changes", "failed": "cannot be applied"}.get(host.state, host.state)
+
+
+def _details(host: HostPlan) -> Iterator[str]:
+    yield from (f"error: {error}" for error in host.errors)
+    yield from (f"refused: {refusal}" for refusal in host.refusals)
+    if host.rolls_back_from:
+        yield f"! it has the newer commit {host.rolls_back_from}; this needs --rollback"
+    yield from _capped([f"drift: {what}" for what in host.drift])
+    if host.packages:
+        yield f"install {', '.join(host.packages)}"
+    yield from _capped([f"push {name}" for name in host.pushes])
+    yield from _capped(host.changes)
+    yield from _capped([f"secret {path}: {how}" for path, how in host.secrets.items()])
+    yield from (f"restart {agent}: {why}" for agent, why in host.restarts.items())
+    yield from (f"! destroy {name}: needs --allow-destroy" for name in host.destroys)
+    if host.sleepers_on_older_firecracker:
+        count = host.sleepers_on_older_firecracker
+        yield f"sleeping instances that stay on an older Firecracker release: {count}"
+    if host.switch:
+        yield f"switch to a new release ({host.files} files differ)"
+    if host.scheduler:
+        yield f"{'start' if host.first else host.scheduler} the scheduler; no VM stops for that"
+    if host.unconfirmed:
+        yield "finish an earlier apply: its release has not passed the health gate"
+
+
+def _capped(lines: Iterable[str]) -> list[str]:
+    listed = list(lines)
+    if len(listed) <= MAX_LISTED + 1:
+        return listed
+    return [*listed[:MAX_LISTED], f"... and {len(listed) - MAX_LISTED} more (--json lists all)"]
+
+
+def _few(names: list[str]) -> str:
+    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
+
+
+def _totals(hosts: Iterable[HostPlan]) -> str:
+    plans = list(hosts)
+    states = [plan.state for plan in plans]
+    if set(states) <= {"unchanged"}:
+        return "No changes."
+    counts = {
+        "to change": states.count("changes"),
+        "unchanged": states.count("unchanged"),
+        "refused": states.count("refused"),
+        "failed": states.count("failed"),
+        "unreachable": states.count("unreachable"),
+    }
+    restarts = len({agent for plan in plans for agent in plan.restarts})
+    destroys = sum(len(plan.destroys) for plan in plans)
+    return f"Hosts: {_counted(counts)}. Agents to restart: {restarts}. To destroy: {destroys}."
+
+
+def _counted(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {what}" for what, count in counts.items() if count)
+
+
+def summary(rollout: Rollout, seconds: float) -> str:
+    hosts = {
+        outcome: [name for name, its in rollout.outcomes.items() if its == outcome]
+        for outcome in get_args(Outcome)
+    }
+    lines = [f"Summary: {_counted({k: len(v) for k, v in hosts.items()})} ({seconds:.1f} s)"]
+    for outcome, names in hosts.items():
+        if outcome in ("failed", "unreachable"):
+            for name in names:
+                reason = rollout.reasons[name].replace("\n", "\n    ")
+                lines.append(f"  {outcome}: {name}: {reason}")
+        elif names and outcome != "unchanged":
+            lines.append(f"  {outcome}: {', '.join(names)}")
+    return "\n".join(lines)

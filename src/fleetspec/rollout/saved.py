@@ -1,0 +1,85 @@
+"""A plan as a document: what `plan --json` prints and `plan --out` saves. It holds no secret."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from fleetspec.contract.host import Record
+from fleetspec.errors import UsageError
+from fleetspec.rollout.hostplan import HostPlan
+
+FORMAT = 1
+MAX_BYTES = 64 * 2**20
+AGAIN = "make a new one with `fleetspec plan --out FILE`"
+
+
+class _Header(Record, frozen=True, kw_only=True):
+    kind: Literal["fleetspec-plan"]
+    format: int
+
+
+class Plan(_Header, frozen=True, kw_only=True):
+    fleet: str
+    spec: str  # a digest of what the spec asks of every host
+    groups: tuple[str, ...]  # as given to --group
+    waves: tuple[tuple[str, ...], ...]
+    hosts: dict[str, HostPlan]
+
+
+def encode(plan: Plan) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(plan)) + b"\n"
+
+
+def write(plan: Plan, path: Path) -> None:
+    if path.is_file() and path.stat().st_size and b"fleetspec-plan" not in _head(path):
+        raise UsageError(f"{path} exists and is not a plan; name another file")
+    if path.exists() and not path.is_file():
+        path.write_bytes(encode(plan))
+        return
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_bytes(encode(plan))
+        draft.replace(path)
+    except OSError as error:
+        raise UsageError(f"cannot write {path} ({error.strerror}); name another file") from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read(path: Path) -> Plan:
+    try:
+        data = _head(path, MAX_BYTES + 1).removeprefix(b"\xef\xbb\xbf")
+    except OSError as error:
+        hint = "name a fleet with -f" if path.is_dir() else AGAIN
+        raise UsageError(f"cannot read the plan {path} ({error.strerror}); {hint}") from None
+    if len(data) > MAX_BYTES:
+        raise UsageError(f"{path} is over {MAX_BYTES >> 20}MiB, so it is no plan; {AGAIN}")
+    try:
+        found = msgspec.json.decode(data, type=_Header).format
+        if found > FORMAT:
+            raise UsageError(f"{path} is a plan of format {found}; upgrade fleetspec, or {AGAIN}")
+        return msgspec.json.decode(data, type=Plan)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        hint = "name a fleet with -f" if path.suffix in (".yaml", ".yml") else AGAIN
+        raise UsageError(f"{path} is not a saved plan, or is damaged; {hint}") from None
+
+
+def _head(path: Path, size: int = 200) -> bytes:
+    with path.open("rb") as file:
+        return file.read(size)
+
+
+def staleness(saved: HostPlan, now: HostPlan) -> str | None:
+    """Why the saved plan no longer holds. A host already on the new release is only finished."""
+    if saved.errors:
+        return f"it could not be planned when the plan was saved; {AGAIN}"
+    if now.switch and now.before != saved.before:
+        return f"it has neither what the plan found nor what the plan makes; {AGAIN}"
+    unplanned = now.effects - saved.effects if now.switch else set()
+    unplanned -= {f"secret {path}" for path in saved.secrets_not_compared}
+    unplanned |= {f"destroy {name}" for name in now.destroys if name not in saved.destroys}
+    if unplanned:
+        return f"the plan does not have `{min(unplanned)}`, which is now needed; {AGAIN}"
+    return None

@@ -1,0 +1,97 @@
+# Everything that a plan needs to know, without Python on a bare host, and changing nothing.
+# Arguments: the storage path, then the wanted artifacts. Prints `name value` lines.
+storage=$1
+shift
+
+say() { printf '%s %s\n' "$1" "${2//$'\n'/ }"; }
+first_line() { local line; read -r line <"$2" && say "$1" "$line"; }
+packed() { printf '%s ' "$1"; gzip -1 | base64 -w0; echo; }
+
+machine() {
+    say system "$(. /etc/os-release && echo "$ID $VERSION_ID")"
+    say architecture "$(uname -m)"
+    say now "$EPOCHSECONDS"
+    [ -d /run/systemd/system ] && say systemd yes
+    [ -f /sys/fs/cgroup/cgroup.controllers ] && say controllers "$(</sys/fs/cgroup/cgroup.controllers)"
+    [ -c /dev/kvm ] && (: <>/dev/kvm) && say kvm yes
+    [ -c /dev/net/tun ] && say tun yes
+    grep -qwE 'vmx|svm' /proc/cpuinfo && say virtualisation yes
+    grep -q '^/' /proc/swaps && say swap yes
+    first_line ksm /sys/kernel/mm/ksm/run
+    first_line smt /sys/devices/system/cpu/smt/active
+    dpkg-query -W -f 'package ${db:Status-Status} ${Package}\n' $PACKAGES
+}
+
+volume() {
+    local nearest=$storage type options device
+    until [ -e "$nearest" ]; do nearest=$(dirname "$nearest"); done
+    [ -d "$nearest" ] || say in_the_way "$nearest"
+    read -r type options device < <(findmnt -rnv -o FSTYPE,OPTIONS,SOURCE -T "$nearest" | tail -n 1)
+    say filesystem "$type"
+    say mount_options "$options"
+    say free "$(stat -f -c '%a %S' "$nearest")"
+    # The last byte of the superblock's read-only features. Trying a reflink would write.
+    [ "$type" = xfs ] && [ -b "$device" ] && say xfs_features "$(od -An -tu1 -j215 -N1 "$device")"
+    [ -d "$storage/artifacts" ] ||
+        say foreign "$(find "$storage/" -mindepth 1 -maxdepth 1 ! -name lost+found -print -quit)"
+    stat -L -c 'directory %a %u:%g %n' "$CONFIG_ROOT" "$RELEASES" "$storage" "$storage/artifacts"
+}
+
+# Files are hashed only when their times alone have changed.
+artifact() (
+    cd "$storage/artifacts/$1" || exit
+    { read -r with_times; read -r without_times; } <"$SEAL"
+    if [ "$(seal '%s %T@')" = "$with_times" ] ||
+        { [ "$(seal %s)" = "$without_times" ] && sha256sum --check --status "$CHECKSUMS"; }; then
+        say artifact "intact $1"
+    else
+        say artifact "damaged $1"
+    fi
+)
+
+keyed_digests() {
+    /usr/bin/python3 -IS -c '
+import hmac, os, sys
+key = open(sys.argv[1], "rb").read()
+for directory, _, names in os.walk(b"./secrets"):
+    for path in (directory + b"/" + name for name in names):
+        if os.path.isfile(path):
+            digest = hmac.new(key, path[2:] + b"\0" + open(path, "rb").read(), "sha256")
+            sys.stdout.buffer.write(digest.hexdigest().encode() + b"  " + path + b"\0")
+' "$DIGEST_KEY"
+}
+
+release() (
+    [ -d "$PREVIOUS/" ] && say previous "$(readlink "$PREVIOUS")"
+    { cat "$CURRENT/$APPLIED" || cat "$PREVIOUS/$APPLIED"; } | packed applied
+    { cat "$CURRENT/$MANIFEST" || cat "$PREVIOUS/$MANIFEST"; } | packed manifest
+    cd "$CURRENT/" || exit
+    say release "$(readlink "$CURRENT" || echo "$CURRENT")"
+    [ -f "$APPLIED" ] && say confirmed yes
+    packed digest_key <"$DIGEST_KEY"
+    packed config <"$HOST_FILE"
+    find . -printf '%y %m %U:%G %P\0' | packed entries
+    { find . -type f ! -path './secrets/*' -exec sha256sum -z {} +; keyed_digests; } | packed digests
+    find agents -type f -name "$AGENT_FILE" -exec grep -ahz '' {} + | packed agents
+)
+
+scheduler() {
+    local health
+    find /etc/systemd/system -maxdepth 2 -name 'fleetspec-*' -type l -printf 'link %p %l\n'
+    systemctl show -p Id,ActiveState,DropInPaths $UNITS | packed units
+    health=$(ask_health)
+    [ -n "$health" ] || return
+    packed health <<<"$health"
+    ask instances 60 | packed instances
+}
+
+exec 2>/dev/null
+# Let a step that outlived its operator end first.
+[ -e "$STEP_LOCK" ] && exec 8<"$STEP_LOCK" && flock --shared --wait 120 8
+apply_lock_is_held && say locked_by "$(sed -n 2p "$APPLY_LOCK")"
+machine
+volume
+for name in "$@"; do artifact "$name"; done
+release
+scheduler
+say end yes

@@ -1,0 +1,137 @@
+# A release from upload to confirmation. The first argument names the function to run.
+# `previous` always names a release that passed its health gate; those hold $APPLIED.
+set -o pipefail
+
+point() {
+    ln -sfnT "$2" "$1.new" && mv -T "$1.new" "$1" && sync "$CONFIG_ROOT"
+}
+
+prune() {
+    local path
+    for path in "$RELEASES"/* "$RELEASES/.incoming"; do
+        [ "$path" -ef "$CURRENT" ] || [ "$path" -ef "$PREVIOUS" ] || rm -rf "$path"
+    done
+}
+
+# stage NAME: unpack standard input beside the current release.
+stage() {
+    set -e
+    prune
+    trap 'rm -rf "$RELEASES/.incoming"' EXIT
+    mkdir "$RELEASES/.incoming"
+    upload | tar -x -z -p --no-same-owner -C "$RELEASES/.incoming"
+    sync -f "$RELEASES/.incoming"
+    mv -T "$RELEASES/.incoming" "$RELEASES/$1"
+    sync "$RELEASES"
+}
+
+# switch NAME ARTIFACT...
+switch() {
+    set -e
+    local name=$1 path
+    shift
+    for path in "$RELEASES/$name" "$@"; do
+        [ -d "$path" ] || die "$path is missing; apply again"
+    done
+    if [ -e "$CURRENT" ] && [ ! -L "$CURRENT" ]; then
+        mv -T "$CURRENT" "$RELEASES/before-$name"
+        point "$CURRENT" "releases/before-$name"
+    fi
+    [ ! -f "$CURRENT/$APPLIED" ] || point "$PREVIOUS" "$(readlink "$CURRENT")"
+    arm
+    point "$CURRENT" "releases/$name"
+    prune
+}
+
+# The guard runs under systemd, so that it needs neither the operator nor the network.
+arm() {
+    disarm
+    [ -d "$PREVIOUS/" ] || return 0
+    printf '%s\n' "$BASH_EXECUTION_STRING" >"$GUARD_SCRIPT"
+    systemd-run --quiet --collect --unit "$GUARD_UNIT" -p SyslogIdentifier=fleetspec-revert \
+        --description "fleetspec: revert a release that nobody confirms" \
+        /bin/bash "$GUARD_SCRIPT" guard
+}
+
+disarm() {
+    [ -e "$GUARD_SCRIPT" ] || return 0
+    systemctl stop "$GUARD_UNIT" 2>/dev/null || true
+    rm -f "$GUARD_SCRIPT"
+}
+
+guard() {
+    exec 8>>"$STEP_LOCK"
+    while flock --shared "$APPLY_LOCK" true && flock 8 && apply_lock_is_held; do
+        flock --unlock 8  # Another apply has come, and may yet finish the job.
+    done
+    rm -f "$GUARD_SCRIPT"
+    [ -f "$CURRENT/$APPLIED" ] && return
+    echo "the apply ended without confirming $(readlink "$CURRENT"); going back"
+    go_back
+}
+
+runtime_in() {
+    sed -n 's/.*"runtime": *"\([^"]*\)".*/\1/p'
+}
+
+# load [restart]: have the scheduler serve the current release.
+load() {
+    local answer since=$EPOCHSECONDS
+    if [ -z "$1" ] && [ "$(ask_health | runtime_in)" = "$(runtime_in <"$CURRENT/$HOST_FILE")" ]; then
+        answer=$(ask reload 600)
+        [[ $answer == HTTP/1.?\ 200* ]] && return
+        answer=$(sed -n 's/.*"message": *"\(.*\)".*/\1/p' <<<"$answer")
+        echo "the scheduler did not load the release: ${answer:-it gave no answer}" >&2
+        return 1
+    fi
+    systemctl daemon-reload
+    [ -S "$CONTROL_SOCKET" ] || systemctl restart "$SOCKET_UNIT"
+    systemctl restart "$SCHEDULER_UNIT" 2>/dev/null && return
+    journalctl --sync
+    echo "the scheduler did not start; see \`journalctl -u $SCHEDULER_UNIT\`" >&2
+    journalctl -q -o cat -n 1 --since "@$since" "_SYSTEMD_UNIT=$SCHEDULER_UNIT" >&2
+    return 1
+}
+
+go_back() {
+    local failed good also
+    failed=$(readlink "$CURRENT")
+    good=$(readlink "$PREVIOUS") && [ -d "$PREVIOUS/" ] || die "it has no earlier release to go back to"
+    [ "$failed" = "$good" ] || rm -f "$CURRENT/$APPLIED"
+    point "$CURRENT" "$good" || exit
+    if ! load; then
+        # State can outgrow a release, as when a new tenant key is already in use.
+        point "$CURRENT" "$failed" && load 2>/dev/null &&
+            die "it stays on the new release, which alone can serve it"
+        point "$CURRENT" "$good"
+        also=", where its scheduler does not start either"
+    fi
+    echo "it is back on its previous release$also"
+    rm -f "$PREVIOUS"
+    prune
+}
+
+# revert [confirmed]: undo the current release, if it is unconfirmed or told so.
+revert() {
+    disarm
+    if [ -z "$1" ] && [ -f "$CURRENT/$APPLIED" ] || [ ! -e "$CURRENT" ]; then
+        prune
+        echo "its configuration was not switched"
+    else
+        go_back
+    fi
+}
+
+# confirm RECORD
+confirm() {
+    set -e
+    printf '%s\n' "$1" >"$CURRENT/$APPLIED.new"
+    chmod 644 "$CURRENT/$APPLIED.new"
+    sync "$CURRENT/$APPLIED.new"
+    mv -T "$CURRENT/$APPLIED.new" "$CURRENT/$APPLIED"
+    sync "$CURRENT/"
+    disarm
+    prune
+}
+
+"$@"

@@ -1,0 +1,90 @@
+"""`verify`: the checks, on all hosts at once, over fleetspec's own connection."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from testinfra.backend.base import BaseBackend, CommandResult
+from testinfra.host import Host
+
+from fleetspec import spec
+from fleetspec.contract.host import Record
+from fleetspec.rollout import engine
+from fleetspec.rollout.checks import CHECKS, MEND, Skipped
+from fleetspec.rollout.intent import Intent
+from fleetspec.rollout.survey import surveyed
+from fleetspec.rollout.target import Target
+from fleetspec.ssh.connection import Connection
+from fleetspec.ssh.errors import HostError, printable
+
+CHECK_SECONDS = 900
+
+
+class Result(Record, frozen=True, kw_only=True):
+    host: str
+    check: str
+    status: Literal["passed", "failed", "skipped"]
+    details: tuple[str, ...] = ()
+
+
+class _Backend(BaseBackend):  # type: ignore[misc]
+    NAME = "fleetspec"
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection.host.name)
+        self._connection = connection
+        self._encoding = "utf-8"
+
+    def run(self, command: str, *args: str, **kwargs: Any) -> CommandResult:
+        line = self.get_command(command, *args)
+        result = self._connection.run(["sh", "-c", line], timeout=CHECK_SECONDS)
+        stdout, stderr = (data.decode(errors="replace") for data in (result.stdout, result.stderr))
+        return self.result(result.status, line.encode(), stdout, stderr)
+
+
+def verify(path: Path, groups: Sequence[str], *, as_json: bool) -> int:
+    intent = Intent.of(spec.load(path), groups)
+    by_host: dict[str, list[Result]] = {name: [] for name in intent.host_names}
+    with surveyed(intent, intent.secrets(required=False), lock=False) as targets:
+        engine.in_parallel(lambda each: by_host[each.name].extend(_check(each)), targets.values())
+    results = [result for its in by_host.values() for result in its]
+    statuses = [result.status for result in results]
+    if as_json:
+        print(msgspec.json.format(msgspec.json.encode(results)).decode())
+    else:
+        width = max(map(len, by_host), default=0)
+        for result in results:
+            print(f"{result.host:<{width}}  {result.status:<7}  {result.check.replace('_', ' ')}")
+            for detail in result.details:
+                print(f"{'':<{width + 11}}  {printable(detail)}")
+        print(", ".join(f"{statuses.count(s)} {s}" for s in ("passed", "failed", "skipped")))
+    return int("failed" in statuses)
+
+
+def _check(target: Target) -> Iterator[Result]:
+    def outcome(check: str, findings: Sequence[str]) -> Result:
+        status: Literal["passed", "failed"] = "failed" if findings else "passed"
+        return Result(host=target.name, check=check, status=status, details=tuple(findings))
+
+    yield outcome("reachable_and_fit_to_be_a_host", target.plan.errors)
+    if target.plan.errors:
+        return
+    if not target.observed.release:
+        yield outcome("provisioned", [f"this host is not provisioned; {MEND}"])
+        return
+    backend = _Backend(target.connector.connection)
+    host = Host(backend)
+    backend.set_host(host)
+    for check in CHECKS:
+        try:
+            yield outcome(check.__name__, list(check(host, target)))
+        except Skipped as why:
+            yield Result(
+                host=target.name, check=check.__name__, status="skipped", details=(str(why),)
+            )
+        except HostError as error:
+            yield outcome(check.__name__, [error.problem])
+        except (AssertionError, RuntimeError) as error:
+            # testinfra's way to say that a command gave an unexpected status.
+            yield outcome(check.__name__, [f"could not be checked: {error}"])

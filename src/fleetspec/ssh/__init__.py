@@ -1,0 +1,1 @@
+"""The one way to reach a spec's host: strict host keys, no prompts, commands run as root."""

@@ -1,0 +1,59 @@
+"""Each way that reaching a host can fail. Every message starts with the host's name."""
+
+from fleetspec.contract.control import RefusalCode
+from fleetspec.errors import FleetspecError
+
+
+class HostError(FleetspecError):
+    def __init__(self, host: str, problem: str) -> None:
+        super().__init__(f"{host}: {problem}")
+        self.host = host
+        self.problem = problem
+
+
+class UnreachableError(HostError):
+    """No connection could be made, or it broke."""
+
+
+class DeadlineError(HostError):
+    """A command took too long. It may still be running on the host."""
+
+
+class UnknownHostKeyError(HostError):
+    pass
+
+
+class ChangedHostKeyError(HostError):
+    pass
+
+
+class AuthenticationError(HostError):
+    pass
+
+
+class SudoError(HostError):
+    pass
+
+
+class NotProvisionedError(HostError):
+    pass
+
+
+class SchedulerDownError(HostError):
+    pass
+
+
+class RefusedError(HostError):
+    """The scheduler understood the call and declined it."""
+
+    def __init__(self, host: str, code: RefusalCode, message: str) -> None:
+        super().__init__(host, printable(message))
+        self.code = code
+
+
+def printable(text: str | bytes) -> str:
+    """What a host said, made safe for a terminal."""
+    if isinstance(text, bytes):
+        text = text.decode(errors="replace")
+    lines = text.strip().splitlines()
+    return "\n".join("".join(c if c.isprintable() else " " for c in line) for line in lines)
