@@ -1,12 +1,12 @@
 """What differs between two states of the hosts, in an operator's terms."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from fleetspec.contract.host import AgentConfig, Boot, HostConfig
 from fleetspec.plan.desired import HostState
-from fleetspec.spec.fleet import instance_name
+from fleetspec.spec.fleet import Agent, instance_name
 from fleetspec.spec.model.quantities import format_duration, format_size
 
 Kind = Literal[
@@ -91,12 +91,10 @@ def _reserve(config: HostConfig) -> str:
     return f"{config.reserve_fraction * 100:g}%"
 
 
-def earlier_name(
-    tenant: str, name: str, renamed_from: Iterable[str], before: Mapping[str, object]
-) -> str | None:
+def earlier_name(agent: Agent | AgentConfig, before: Container[str]) -> str | None:
     """The TENANT/AGENT under which `before` knows an agent."""
-    names = (f"{tenant}/{candidate}" for candidate in (name, *renamed_from))
-    return next((candidate for candidate in names if candidate in before), None)
+    names = (f"{agent.tenant}/{name}" for name in (agent.name, *agent.renamed_from))
+    return next((name for name in names if name in before), None)
 
 
 def _agents_changes(
@@ -107,7 +105,7 @@ def _agents_changes(
 ) -> Iterator[Change]:
     heirs = {}
     for name, new in sorted(after.items()):
-        earlier = earlier_name(new.tenant, new.name, new.renamed_from, before)
+        earlier = earlier_name(new, before)
         if earlier is None:
             yield Change("added", host, name, _names(name, new.keys))
         else:

@@ -36,6 +36,7 @@ class DesiredHost(HostState):
     agents: dict[str, AgentConfig] = field(default_factory=dict)
     files: dict[str, File] = field(default_factory=dict)  # by path in the release
     secrets: dict[str, SecretRef] = field(default_factory=dict)  # likewise
+    tenants: dict[str, dict[str, object]] = field(default_factory=dict)  # their pending keys
 
     @property
     def artifacts(self) -> tuple[str, ...]:
@@ -147,7 +148,8 @@ def _add_agent(
 def _add_tenant(host: DesiredHost, tenant: Tenant, budget: Mapping[str, int]) -> None:
     for index, reference in enumerate(tenant.keys):
         host.secrets[f"{layout.tenant_keys_dir(tenant.name)}/{index}"] = reference
-    if keys := pending.of_tenant(tenant, budget):
+    keys = host.tenants[tenant.name] = pending.of_tenant(tenant, budget)
+    if keys:
         host.files[f"tenants/{tenant.name}/{pending.FILE_NAME}"] = _json(keys)
 
 

@@ -40,6 +40,7 @@ class Host:
     labels: Mapping[str, str]
     capacity: Capacity
     ssh: Ssh
+    ssh_as_written: Mapping[str, object]  # the same wherever the fleet is checked out
     storage: Storage
     host_key: str | None
     kvm: bool

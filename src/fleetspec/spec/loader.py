@@ -19,7 +19,7 @@ from fleetspec.spec.shape import Report, check_shape
 def load(path: Path | str, locate_input: Callable[[Path], Path] = Path) -> Fleet:
     """Read a fleet, touching no secret and no network. Raises SpecError or UsageError.
 
-    `locate_input` may put another path in place of a file that an artifact is built from.
+    `locate_input` may put another path in place of one that an image copies.
     """
     path = Path(path)
     source, problems = read_source(path, Document.model_fields)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from fleetspec.spec import releases
 from fleetspec.spec.context import Context, frozen, written
@@ -31,7 +32,7 @@ def resolve_firecracker(context: Context) -> Firecracker:
             )
     archive: Path | str | None = given.archive
     if given.archive and "://" not in given.archive:
-        archive = context.locate_input(context.local_path(given.archive))
+        archive = context.local_path(given.archive)
     return Firecracker(given.version, archive, (given.sha256 or official).lower())
 
 
@@ -48,16 +49,17 @@ def resolve_hosts(context: Context) -> Mapping[str, Host]:
             report.mark_damaged(("hosts", name))
             group = model.Group()
         ssh = written(document.ssh, group.ssh, given.ssh)
-        for file in ("key", "known_hosts"):
-            if ssh.get(file):
-                ssh[file] = context.local_path(ssh[file])
+        files: dict[str, Any] = {
+            key: context.local_path(ssh[key]) for key in ("key", "known_hosts") if ssh.get(key)
+        }
         host = Host(
             name=name,
             address=given.address,
             group=given.group,
             labels=frozen((group.labels | given.labels).items()),
             capacity=given.capacity,
-            ssh=Ssh(**ssh),
+            ssh=Ssh(**(ssh | files)),
+            ssh_as_written=frozen(ssh.items()),
             storage=document.storage.model_copy(update=written(group.storage, given.storage)),
             host_key=given.host_key,
             kvm=given.kvm,

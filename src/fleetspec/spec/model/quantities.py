@@ -75,8 +75,8 @@ def parse_duration(text: str) -> float:
 
 
 def format_duration(seconds: float) -> str:
-    for unit, scale in (("d", 86400), ("h", 3600), ("m", 60)):
-        if seconds >= scale and seconds % scale == 0:
+    for unit, scale, least in (("d", 86400, 4), ("h", 3600, 1), ("m", 60, 1)):
+        if seconds >= least * scale and seconds % scale == 0:
             return f"{int(seconds // scale)}{unit}"
     return f"{seconds:.3f}".rstrip("0").rstrip(".") + "s"
 

@@ -9,6 +9,7 @@ from fleetspec.spec.model.quantities import Count, Flag, GuestSize, Interval, Po
 from fleetspec.spec.model.secret import Secret
 from fleetspec.spec.model.words import (
     Command,
+    CopyTarget,
     Cron,
     Egress,
     GuestPath,
@@ -51,8 +52,10 @@ class Debian(Section):
     """An image built from Debian packages and local files."""
 
     packages: Many[Package] = setting([], "Packages to install.")
-    files: Table[LocalPath, GuestPath] = setting(
-        {}, "Local files or directories, each with its path in the image.", alias="copy"
+    files: Table[LocalPath, CopyTarget] = setting(
+        {},
+        "Local files or directories, each with its path in the image. A final `/` means inside.",
+        alias="copy",
     )
     suite: Suite = setting("trixie", "The Debian release.")
     mirror: Mirror | None = setting(None, "The Debian mirror to build from.")

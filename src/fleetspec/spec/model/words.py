@@ -67,6 +67,11 @@ def _guest_path(text: str) -> str:
     return posixpath.normpath("/" + text.lstrip("/"))
 
 
+def _copy_target(text: str) -> str:
+    path = _guest_path(text)
+    return f"{path.rstrip('/')}/" if text.endswith("/") else path
+
+
 def _persist_path(text: str) -> str:
     path = _guest_path(text)
     if path.split("/")[1] in ("", "dev", "proc", "run", "sys"):
@@ -208,6 +213,7 @@ PublicKey = Annotated[
 ]
 Address = Annotated[str, scalar(_address, "address")]
 GuestPath = Annotated[str, scalar(_guest_path, "absolute path")]
+CopyTarget = Annotated[str, scalar(_copy_target, "absolute path")]
 PersistPath = Annotated[str, scalar(_persist_path, "absolute path")]
 StoragePath = Annotated[str, scalar(_storage_path, "absolute path")]
 LocalPath = Annotated[str, scalar(_local_path, "path")]

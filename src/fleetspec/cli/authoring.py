@@ -1,0 +1,212 @@
+"""Commands that write and review a spec. None of them connects to a host or reads a secret."""
+
+import dataclasses
+import enum
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fleetspec.cli.options import HERE, AsJson, FleetPath
+from fleetspec.errors import UsageError
+
+if TYPE_CHECKING:
+    from fleetspec.plan.review import Review, Revision
+    from fleetspec.spec import Fleet, Problem
+
+
+class DiffFormat(enum.StrEnum):
+    text = "text"
+    markdown = "markdown"
+    json = "json"
+
+
+class SchemaFormat(enum.StrEnum):
+    json = "json"
+    markdown = "markdown"
+
+
+def register(app: typer.Typer) -> None:
+    for command in (init, validate, schema, render, diff, lock):
+        app.command()(command)
+
+
+def init(directory: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+    """Write a small fleet to start from. It overwrites nothing."""
+    from fleetspec.spec.starter import write_starter
+
+    for file in write_starter(directory):
+        print(f"wrote {file}")
+    print(f"Put your server in {directory / 'fleet.yaml'}, then run `fleetspec plan` there.")
+
+
+def validate(path: FleetPath = HERE, as_json: AsJson = False) -> None:
+    """Check the spec and that it fits its hosts, reporting every error."""
+    from fleetspec import spec
+    from fleetspec.cli.review_report import counted
+    from fleetspec.plan.placement import place
+
+    try:
+        revision = _revision(spec.load(path))
+        placement = place(revision.fleet, revision.lock)
+    except spec.SpecError as error:
+        if as_json:
+            _print_json({"valid": False, "problems": [_described(p) for p in error.problems]})
+        raise
+    fleet = revision.fleet
+    counts = {
+        "host": len(fleet.hosts),
+        "tenant": len(fleet.tenants),
+        "agent": sum(1 for _ in fleet.agents()),
+        "instance": len(placement.instances),
+    }
+    if as_json:
+        totals = {f"{noun}s": number for noun, number in counts.items()}
+        refused = [_described(problem) for problem in fleet.refused]
+        _print_json(
+            {"valid": True, "problems": [], "fleet": fleet.name, **totals, "refused": refused}
+        )
+        return
+    print(f"{fleet.name} is valid: {', '.join(counted(n, noun) for noun, n in counts.items())}")
+    if fleet.refused:
+        print(f"\nplan and apply will refuse it:\n{spec.SpecError(fleet.refused)}")
+
+
+def schema(
+    output: Annotated[
+        SchemaFormat, typer.Option("--format", help="JSON Schema, or tables for people.")
+    ] = SchemaFormat.json,
+    as_json: AsJson = False,
+) -> None:
+    """Describe every key of a spec."""
+    from fleetspec.spec import reference
+
+    if as_json or output is SchemaFormat.json:
+        _print_json(reference.json_schema())
+    else:
+        print(reference.markdown(), end="")
+
+
+def render(
+    out: Annotated[Path, typer.Option("--out", metavar="DIR", help="Gets a directory per host.")],
+    path: FleetPath = HERE,
+    as_json: AsJson = False,
+) -> None:
+    """Write the files that each host would get, without its secrets."""
+    from fleetspec import spec
+    from fleetspec.cli.render_tree import write_tree
+    from fleetspec.cli.review_report import counted
+    from fleetspec.plan.desired import desired_hosts
+    from fleetspec.plan.placement import place
+
+    now = _revision(spec.load(path))
+    hosts = desired_hosts(now.fleet, place(now.fleet, now.lock), now.artifacts, now.images)
+    write_tree(out, {name: host.files for name, host in hosts.items()})
+    if as_json:
+        _print_json({"out": str(out), "hosts": {n: sorted(h.files) for n, h in hosts.items()}})
+    else:
+        files = sum(len(host.files) for host in hosts.values())
+        print(f"wrote {counted(files, 'file')} for {counted(len(hosts), 'host')} to {out}")
+
+
+def diff(
+    against: Annotated[
+        str,
+        typer.Option(
+            "--against", metavar="REF_OR_DIR", help="A git revision, or another copy of the fleet."
+        ),
+    ],
+    path: FleetPath = HERE,
+    output: Annotated[
+        DiffFormat, typer.Option("--format", help="Markdown suits a pull request comment.")
+    ] = DiffFormat.text,
+    as_json: AsJson = False,
+) -> None:
+    """Show what a change does to hosts and agents. Exits 1 if a review rule fails."""
+    from fleetspec import spec
+    from fleetspec.cli import review_report
+
+    result = _review(against, _revision(spec.load(path)))
+    if as_json or output is DiffFormat.json:
+        _print_json({**dataclasses.asdict(result), "failed": result.failed})
+    elif output is DiffFormat.markdown:
+        print(review_report.as_markdown(result))
+    else:
+        print(review_report.as_text(result))
+    if result.failed:
+        raise typer.Exit(1)
+
+
+def lock(
+    path: FleetPath = HERE,
+    locked: Annotated[
+        bool, typer.Option("--locked", help="Write nothing; exit 2 if the lock is out of date.")
+    ] = False,
+    forget: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--forget",
+            metavar="NAME",
+            help="Place this instance or agent, or all on this host, afresh. "
+            "What lands on another host starts blank.",
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Record placement and the digests of inputs in fleet.lock."""
+    from fleetspec import spec
+    from fleetspec.plan import lockfile
+    from fleetspec.plan.lock import lock_lines
+
+    now = _revision(spec.load(path))
+    file, kept = lockfile.lock_path(now.fleet), now.lock
+    if forget:
+        if kept is None:
+            raise UsageError(f"{file}: does not exist, so nothing is placed; leave out --forget")
+        kept = lockfile.forget(kept, forget)
+    wanted = lockfile.next_lock(now.fleet, kept, now.artifacts, now.images)
+    if locked:
+        lockfile.require_current(now.fleet, now.lock, wanted)
+    before, after = set(lock_lines(now.lock) if now.lock else ()), set(lock_lines(wanted))
+    if before != after:
+        lockfile.write_lock(now.fleet, wanted)
+    added, removed = sorted(after - before), sorted(before - after)
+    if as_json:
+        _print_json({"file": str(file), "added": added, "removed": removed})
+    elif before == after:
+        print(f"{file} is up to date")
+    else:
+        print(f"wrote {file}: {len(added)} added, {len(removed)} removed")
+
+
+def _revision(fleet: "Fleet") -> "Revision":
+    from fleetspec import images
+    from fleetspec.plan.lockfile import read_lock
+    from fleetspec.plan.review import Revision
+
+    return Revision(fleet, read_lock(fleet), *images.artifact_names(fleet))
+
+
+def _review(against: str, now: "Revision") -> "Review":
+    from fleetspec import spec
+    from fleetspec.plan.lock import FILE_NAME
+    from fleetspec.plan.review import review
+    from fleetspec.spec.files import find_files
+    from fleetspec.spec.history import fleet_at
+
+    if not against:
+        raise UsageError("--against: is empty; name a git revision or a directory")
+    if find_files(Path(against)):
+        return review(_revision(spec.load(against)), now)
+    with fleet_at(now.fleet, against, FILE_NAME) as earlier:
+        before = _revision(earlier) if earlier else None
+    return review(before, now)
+
+
+def _described(problem: "Problem") -> dict[str, object]:
+    return {**problem.position._asdict(), "message": problem.message}
+
+
+def _print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))

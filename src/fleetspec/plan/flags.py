@@ -1,0 +1,148 @@
+"""The kinds of change that deserve a reviewer's eye."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from fleetspec.plan import risk
+from fleetspec.plan.changes import Change, earlier_name
+from fleetspec.spec import Agent, Fleet
+from fleetspec.spec.model.policies import LAYERS, FlagName, ReviewRule
+from fleetspec.spec.model.quantities import format_duration
+from fleetspec.spec.model.words import split_egress
+
+_LEVELS = ("off", "warn", "fail")
+_OPEN_PREFIX = {4: 8, 6: 16}  # a shorter prefix is much of the internet
+
+
+@dataclass(frozen=True, order=True)
+class Flag:
+    name: FlagName
+    subject: str  # TENANT/AGENT, a host, or a section
+    detail: str
+    instances: int = 0
+    host: str = ""  # if those instances are only the ones there
+
+    @property
+    def tenant(self) -> str | None:
+        return self.subject.partition("/")[0] if "/" in self.subject else None
+
+
+def paired_agents(old: Fleet | None, new: Fleet) -> Iterator[tuple[Agent | None, Agent]]:
+    """Each agent of the new fleet, after its earlier self."""
+    before = {agent.id: agent for agent in old.agents()} if old else {}
+    for agent in new.agents():
+        earlier = earlier_name(agent, before)
+        yield before[earlier] if earlier else None, agent
+
+
+def find_flags(old: Fleet | None, new: Fleet, changes: Iterable[Change]) -> list[Flag]:
+    flags = set(_from_changes(changes))
+    for was, agent in paired_agents(old, new):
+        size = agent.per_user.max if agent.per_user else agent.count or 1
+        flags.update(Flag(name, agent.id, detail, size) for name, detail in _of_agent(was, agent))
+    if old:
+        flags.update(_of_fleet(old, new))
+    return sorted(flags)
+
+
+def _from_changes(changes: Iterable[Change]) -> Iterator[Flag]:
+    for change in changes:
+        match change.kind:
+            case "refused" | "destroyed" | "restarted" | "host_removed":
+                where = f"{len(change.instances) or 'all'} on {change.host}" if change.agent else ""
+                detail = ": ".join(filter(None, (where, ", ".join(change.reasons))))
+                subject = change.agent or change.host
+                size = len(change.instances)
+                yield Flag(change.kind, subject, detail or "removed", size, change.host)
+
+
+def _of_agent(old: Agent | None, new: Agent) -> Iterator[tuple[FlagName, str]]:
+    for rule in new.egress:
+        if not any(_covers(earlier, rule) for earlier in (old.egress if old else ())):
+            yield "egress_widened", f"may now reach {rule}"
+            target, _ = split_egress(rule)
+            if not isinstance(target, str) and target.prefixlen < _OPEN_PREFIX[target.version]:
+                yield "egress_open", f"{rule} is much of the internet"
+    for name, service in new.services.items():
+        if not old or name not in old.services or old.services[name].url != service.url:
+            yield "egress_widened", f"may now call the service {name}"
+    if old is None:
+        return
+    yield from (("risk_lowered", detail) for detail in risk.lowered(old.risk, new.risk))
+    yield from (("consistency_weakened", detail) for detail in _weakened(old, new))
+    yield from (("retention_shortened", detail) for detail in _shortened(old, new))
+    if old.protect and not new.protect:
+        yield "protection_removed", "protect true -> false"
+
+
+def _covers(wide: str, narrow: str) -> bool:
+    (outer, outer_port), (inner, inner_port) = split_egress(wide), split_egress(narrow)
+    if outer_port != inner_port or type(outer) is not type(inner):
+        return False
+    if isinstance(outer, str) or isinstance(inner, str):
+        return outer == inner or (wide.startswith("*.") and narrow.endswith(wide[1:]))
+    return inner[0] in outer and inner[-1] in outer
+
+
+def _weakened(old: Agent, new: Agent) -> Iterator[str]:
+    if old.hooks.quiesce and not new.hooks.quiesce:
+        yield "it has no quiesce hook any more"
+    was, now = old.consistency_group, new.consistency_group
+    if was is None:
+        return
+    if now is None:
+        yield "it no longer has a consistency group"
+        return
+    if (was.consistency, now.consistency) == ("application", "crash"):
+        yield "consistency application -> crash"
+    for layer in LAYERS:
+        if layer == "models":
+            lost = [name for name, pin in was.models if pin and not getattr(now.models, name)]
+        else:
+            lost = [store.type for store in getattr(was, layer)]
+            for store in getattr(now, layer):
+                if store.type in lost:
+                    lost.remove(store.type)
+        yield from (f"{layer} no longer covers {name}" for name in lost)
+
+
+def _shortened(old: Agent, new: Agent) -> Iterator[str]:
+    was, now = old.snapshots, new.snapshots
+    if was.every and not now.every:
+        yield "no more scheduled checkpoints"
+    elif was.every and now.every and now.every > was.every:
+        yield f"every {format_duration(was.every)} -> {format_duration(now.every)}"
+    if now.keep and was.every and not was.keep:
+        yield "checkpoints are now pruned"
+    elif now.keep and was.keep:
+        for key, spell in (("within", format_duration), ("daily", str), ("weekly", str)):
+            before, after = getattr(was.keep, key), getattr(now.keep, key)
+            if after < before:
+                yield f"keep.{key} {spell(before)} -> {spell(after)}"
+    for path in old.persist:
+        if not any(f"{path}/".startswith(f"{kept}/") for kept in new.persist):
+            yield f"{path} no longer survives a change of image"
+    expiry = new.per_user.expire_after if new.per_user else None
+    if old.per_user and expiry and expiry < (old.per_user.expire_after or float("inf")):
+        yield f"users' instances now expire after {format_duration(expiry)}"
+
+
+def _of_fleet(old: Fleet, new: Fleet) -> Iterator[Flag]:
+    if old.backup and not new.backup:
+        yield Flag("retention_shortened", "backup", "removed")
+    elif old.backup and new.backup and new.backup.every > old.backup.every:
+        every = f"every {format_duration(old.backup.every)} -> {format_duration(new.backup.every)}"
+        yield Flag("retention_shortened", "backup", every)
+    for name, rule in old.review.items():
+        if rule.level != "off" and _is_laxer(rule, new.review.get(name)):
+            yield Flag("review_weakened", "review", f"the rule {name} is removed or relaxed")
+
+
+def _is_laxer(old: ReviewRule, new: ReviewRule | None) -> bool:
+    return (
+        new is None
+        or new.flag != old.flag
+        or _LEVELS.index(new.level) < _LEVELS.index(old.level)
+        or new.over > old.over
+        or bool(new.tenants and (not old.tenants or set(old.tenants) - set(new.tenants)))
+    )

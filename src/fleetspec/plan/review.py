@@ -1,0 +1,179 @@
+"""Compares two specs for a reviewer: the changes, the waves, and what the rules make of them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from fleetspec.contract.host import Artifacts
+from fleetspec.plan import pending
+from fleetspec.plan.changes import Change, compare, earlier_name
+from fleetspec.plan.desired import DesiredHost, desired_hosts
+from fleetspec.plan.flags import Flag, find_flags, paired_agents
+from fleetspec.plan.lock import FILE_NAME, Lock, pinned_inputs
+from fleetspec.plan.placement import place
+from fleetspec.plan.waves import Wave, waves
+from fleetspec.spec import Fleet, Host
+from fleetspec.spec.fleet import instance_name
+
+_OURS = ("guest", "libraries", "scheduler")  # the inputs that come with fleetspec
+
+
+@dataclass(frozen=True)
+class Revision:
+    """A spec, with all else that decides what its hosts get."""
+
+    fleet: Fleet
+    lock: Lock | None
+    artifacts: Artifacts
+    images: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: str  # "fail" or "warn"
+    rule: str
+    flag: str
+    subject: str
+    detail: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Review:
+    fleet: str
+    changes: list[Change]
+    settings: list[str]  # differences that change no file on any host
+    waves: list[Wave]
+    findings: list[Finding]
+    notes: list[str]
+
+    @property
+    def failed(self) -> bool:
+        return any(finding.level == "fail" for finding in self.findings)
+
+
+def review(old: Revision | None, new: Revision) -> Review:
+    """`old` is None if the fleet did not exist."""
+    before: dict[str, DesiredHost] = {}
+    lock, notes = new.lock, []
+    if old:
+        placement = place(old.fleet, old.lock, may_move=True)
+        before = desired_hosts(old.fleet, placement, _as_pinned(old, new), old.images)
+        if not old.lock and not new.lock:
+            # Applying the old spec would have written this lock.
+            lock = Lock(new.fleet.name, {}, placement)
+    placement = place(new.fleet, lock, may_move=not new.lock)
+    if new.lock != Lock(new.fleet.name, pinned_inputs(new.artifacts, new.images), placement):
+        state = "is out of date" if new.lock else "does not exist, so placement is a guess"
+        notes.append(f"{FILE_NAME} {state}; run `fleetspec lock` and commit the result")
+    if new.fleet.refused:
+        notes.append(
+            "the spec has keys that plan and apply refuse; `fleetspec validate` lists them"
+        )
+    after = desired_hosts(new.fleet, placement, new.artifacts, new.images)
+    changes = compare(before, after)
+    if old:
+        changes = _merged([*changes, *_unrendered_changes(old.fleet, new.fleet, before, after)])
+    touched = {name for name, host in after.items() if host != before.get(name)}
+    flags = find_flags(old.fleet if old else None, new.fleet, changes)
+    return Review(
+        fleet=new.fleet.name,
+        changes=changes,
+        settings=list(_settings(old.fleet, new.fleet)) if old else [],
+        waves=waves(new.fleet, touched),
+        findings=sorted(_findings(new.fleet, flags), key=lambda finding: finding.level),
+        notes=notes,
+    )
+
+
+def _merged(changes: list[Change]) -> list[Change]:
+    merged: dict[tuple[object, ...], Change] = {}
+    for change in changes:
+        key = (change.host, change.agent, change.kind, change.instances)
+        earlier = merged[key].reasons if key in merged else ()
+        merged[key] = replace(change, reasons=earlier + change.reasons)
+    return [merged[key] for key in sorted(merged)]
+
+
+def _as_pinned(old: Revision, new: Revision) -> Artifacts:
+    """An upgrade of fleetspec itself changes no spec, and shows only between the two locks."""
+    if not old.lock or not new.lock:
+        return old.artifacts
+    was, now = old.lock.inputs, new.lock.inputs
+    pins = {name: was[name] for name in _differing(was, now) if name in was and name in _OURS}
+    return msgspec.structs.replace(old.artifacts, **pins)
+
+
+def _findings(fleet: Fleet, flags: list[Flag]) -> Iterator[Finding]:
+    for name, rule in fleet.review.items():
+        matched = [
+            flag
+            for flag in flags
+            if flag.name == rule.flag and (not rule.tenants or flag.tenant in rule.tenants)
+        ]
+        if rule.level == "off" or (rule.over and _affected(matched) <= rule.over):
+            continue
+        for flag in matched:
+            yield Finding(rule.level, name, flag.name, flag.subject, flag.detail, rule.message)
+
+
+def _affected(flags: list[Flag]) -> int:
+    # One agent may be flagged for several reasons, or on several hosts.
+    return sum({(flag.subject, flag.host): flag.instances for flag in flags}.values())
+
+
+def _unrendered_changes(
+    old: Fleet, new: Fleet, before: Mapping[str, DesiredHost], after: Mapping[str, DesiredHost]
+) -> Iterator[Change]:
+    """What no HostConfig or AgentConfig shows: references to secrets, and pending keys."""
+    reasons: dict[str, tuple[str, ...]] = {}
+    for was, agent in paired_agents(old, new):
+        if was:
+            keys = _differing(pending.of_agent(old, was), pending.of_agent(new, agent))
+            moved = [n for n, ref in agent.secrets.items() if was.secrets.get(n, ref) != ref]
+            reasons[agent.id] = (*keys, *(f"source of the secret {name}" for name in moved))
+    for name in before.keys() & after.keys():
+        host = after[name]
+        for agent_id, config in host.agents.items():
+            if reasons.get(agent_id) and earlier_name(config, before[name].agents):
+                instances = tuple(instance_name(agent_id, key) for key in config.keys)
+                yield Change("updated", name, agent_id, instances, reasons[agent_id])
+        keys = _differing(
+            pending.of_host(old, old.hosts[name]), pending.of_host(new, new.hosts[name])
+        )
+        if old.alert_webhook != new.alert_webhook:
+            keys.append("alerts")
+        for tenant in sorted(host.tenants.keys() & before[name].tenants.keys()):
+            changed = _differing(before[name].tenants[tenant], host.tenants[tenant])
+            if old.tenants[tenant].keys != new.tenants[tenant].keys:
+                changed.append("key")
+            keys += (f"{key} of {tenant}" for key in changed)
+        if keys:
+            yield Change("host_updated", name, reasons=tuple(keys))
+
+
+def _settings(old: Fleet, new: Fleet) -> Iterator[str]:
+    for name, host in new.hosts.items():
+        if name in old.hosts and (keys := _differing(_access(old.hosts[name]), _access(host))):
+            yield f"host {name}: {', '.join(keys)}"
+    for name in sorted(old.tenants.keys() ^ new.tenants.keys()):
+        yield f"tenant {name}: {'added' if name in new.tenants else 'removed'}"
+    for name, tenant in new.tenants.items():
+        if name in old.tenants and tenant.hosts != old.tenants[name].hosts:
+            yield f"tenant {name}: the hosts that new instances may go to"
+    if old.rollout != new.rollout:
+        yield "rollout"
+    if rules := _differing(old.review, new.review):
+        yield f"review: {', '.join(rules)}"
+
+
+def _access(host: Host) -> dict[str, object]:
+    ssh = {f"ssh.{key}": value for key, value in host.ssh_as_written.items()}
+    keys = ("address", "group", "labels", "capacity", "host_key")
+    overcommit = {"storage.overcommit": host.storage.overcommit}
+    return {key: getattr(host, key) for key in keys} | ssh | overcommit
+
+
+def _differing(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
+    return sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))

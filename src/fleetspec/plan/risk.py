@@ -1,0 +1,118 @@
+"""Whether one risk policy is laxer than another. In doubt, it says so."""
+
+import fnmatch
+import math
+import re
+from collections.abc import Iterator
+
+from fleetspec.spec.model.policies import TIERS, Condition, RiskPolicy, RiskRule, Tier
+
+_CHECKPOINTS = ("none", "vm", "group")
+
+
+def lowered(old: RiskPolicy | None, new: RiskPolicy | None) -> Iterator[str]:
+    if old is None or old == new:
+        return
+    if new is None:
+        yield "it no longer has a risk policy"
+        return
+    for name in old.tiers.keys() & new.tiers.keys():
+        for loss in _lost_precautions(old.tiers[name], new.tiers[name]):
+            yield f"the {name} tier {loss}"
+    before = [*old.rules, RiskRule(tier=old.default)]
+    after = [*new.rules, RiskRule(tier=new.default)]
+    highest_first = sorted(enumerate(before), key=lambda entry: -TIERS.index(entry[1].tier))
+    reported = set()
+    for i, was in highest_first:
+        for j, now in enumerate(after):
+            # Calls that reach `was` in the old list and `now` in the new one.
+            if (
+                TIERS.index(now.tier) < TIERS.index(was.tier)
+                and _may_overlap(was, now)
+                and not any(_catches(earlier, was, now) for earlier in (*before[:i], *after[:j]))
+            ):
+                calls = _describe(now) or _describe(was) or "calls that match no rule"
+                if (j, calls) not in reported:
+                    reported.add((j, calls))
+                    yield f"{calls}: {was.tier} -> {now.tier}"
+
+
+def _lost_precautions(old: Tier, new: Tier) -> Iterator[str]:
+    if _CHECKPOINTS.index(new.checkpoint) < _CHECKPOINTS.index(old.checkpoint):
+        yield f"checkpoints {new.checkpoint}, not {old.checkpoint}"
+    if old.approval and not new.approval:
+        yield "needs no approval"
+    elif old.approval and new.approval and old.approval.by != new.approval.by:
+        yield f"is approved by {new.approval.by}, not {old.approval.by}"
+    if old.review and not new.review:
+        yield "is not reviewed"
+    elif old.review and new.review:
+        for path in set(old.review.deny_paths) - set(new.review.deny_paths):
+            yield f"may change {path}"
+        was, now = old.review.max_changed_files, new.review.max_changed_files
+        if was is not None and (now is None or now > was):
+            yield f"may change more than {was} files"
+        if old.review.otherwise == "rollback" != new.review.otherwise:
+            yield "no longer rolls back a breach"
+
+
+def _describe(rule: RiskRule) -> str:
+    words = [rule.service, rule.method, rule.path, rule.tool and f"tool {rule.tool}"]
+    return " ".join(filter(None, [*words, *(f"by {name}" for name in rule.when)]))
+
+
+def _may_overlap(a: RiskRule, b: RiskRule) -> bool:
+    for one, other in ((a.service, b.service), (a.method, b.method)):
+        if one and other and one != other:
+            return False
+    for one, other in ((a.path, b.path), (a.tool, b.tool)):
+        if one and other and not _globs_may_overlap(one, other):
+            return False
+    for name in a.when.keys() & b.when.keys():
+        (low, high), (other_low, other_high) = _range(a.when[name]), _range(b.when[name])
+        exact = {a.when[name].equals, b.when[name].equals} - {None}
+        if high < other_low or other_high < low or len(exact) > 1:
+            return False
+    return True
+
+
+def _catches(rule: RiskRule, *both: RiskRule) -> bool:
+    """Whether the rule surely matches every call that matches both of the others."""
+    return (
+        (not rule.service or any(rule.service == other.service for other in both))
+        and (not rule.method or any(rule.method == other.method for other in both))
+        and (not rule.path or any(_glob_covers(rule.path, other.path) for other in both))
+        and (not rule.tool or any(_glob_covers(rule.tool, other.tool) for other in both))
+        and all(
+            any(_condition_covers(test, other.when.get(name)) for other in both)
+            for name, test in rule.when.items()
+        )
+    )
+
+
+def _stem(glob: str) -> str:
+    return re.split(r"[*?\[]", glob, maxsplit=1)[0]
+
+
+def _globs_may_overlap(a: str, b: str) -> bool:
+    if _stem(a) == a or _stem(b) == b:
+        return fnmatch.fnmatchcase(a, b) or fnmatch.fnmatchcase(b, a)
+    return _stem(a).startswith(_stem(b)) or _stem(b).startswith(_stem(a))
+
+
+def _glob_covers(wide: str, narrow: str | None) -> bool:
+    if narrow is None:
+        return False
+    if _stem(narrow) == narrow:
+        return fnmatch.fnmatchcase(narrow, wide)
+    return wide == narrow or (wide == f"{_stem(wide)}*" and narrow.startswith(_stem(wide)))
+
+
+def _range(test: Condition) -> tuple[float, float]:
+    return -math.inf if test.min is None else test.min, math.inf if test.max is None else test.max
+
+
+def _condition_covers(wide: Condition, narrow: Condition | None) -> bool:
+    if narrow is None or wide.equals not in (None, narrow.equals):
+        return False
+    return _range(wide)[0] <= _range(narrow)[0] and _range(narrow)[1] <= _range(wide)[1]

@@ -1,0 +1,125 @@
+"""A fleet as it was at a git revision. The work tree and the index are left alone."""
+
+import contextlib
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from fleetspec.errors import UsageError
+from fleetspec.spec.files import SUFFIXES, TENANTS_DIR, find_files
+from fleetspec.spec.fleet import Fleet
+from fleetspec.spec.loader import load
+from fleetspec.spec.problems import Problem, SpecError
+
+
+@contextlib.contextmanager
+def fleet_at(present: Fleet, revision: str, *beside: str) -> Iterator[Fleet | None]:
+    """None if it did not exist. Its files, and those named `beside`, last until the block ends."""
+    with tempfile.TemporaryDirectory(prefix="fleetspec-") as scratch:
+        checkout = _Checkout(present.directory, revision, Path(scratch).resolve())
+        directory = checkout.copy_of(present.directory)
+        names = [present.path.name]
+        if present.path.is_dir():
+            names = [name for name in checkout.listing() if name.lower().endswith(SUFFIXES)]
+            names.append(TENANTS_DIR)
+        for name in (*names, *beside):
+            checkout.extract(directory / name)
+        path = directory if present.path.is_dir() else directory / present.path.name
+        try:
+            yield load(path, checkout.locate) if find_files(path) else None
+        except SpecError as error:
+            raise SpecError(map(checkout.relabel, error.problems)) from None
+
+
+class _Checkout:
+    """Extracts files as they are asked for, so a fleet in a large repository stays quick."""
+
+    def __init__(self, directory: Path, revision: str, scratch: Path) -> None:
+        self.directory = directory
+        self.revision = revision
+        self.scratch = scratch
+        # The copy has the original's whole path, so that `..` means the same in both.
+        self.mirror = scratch / "tree"
+        self.cwd = directory
+        unknown = f"--against: {revision} is no fleet on disk, and"
+        top = self.git(
+            "rev-parse",
+            "--show-toplevel",
+            failure=f"{unknown} {directory} is not in a git repository; name an earlier copy",
+        )
+        self.cwd = Path(top.removesuffix("\n"))
+        tree = self.git(
+            *("rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{tree}}"),
+            failure=f"{unknown} git knows no such revision; check its name, or fetch it",
+        )
+        self.git("read-tree", tree.strip())
+        self.tracked = self.git("ls-files", "-z").split("\0")[:-1]
+        self.top = self.copy_of(self.cwd)
+        self.extracted: set[str] = set()
+
+    def git(self, *arguments: str, given: str = "", failure: str = "") -> str:
+        try:
+            result = subprocess.run(
+                [
+                    "git",
+                    "-c",
+                    "core.splitIndex=false",
+                    "-c",
+                    "core.sparseCheckout=false",
+                    *arguments,
+                ],
+                cwd=self.cwd,
+                env={**os.environ, "GIT_INDEX_FILE": str(self.scratch / "index")},
+                input=os.fsencode(given),
+                capture_output=True,
+            )
+        except FileNotFoundError:
+            raise UsageError("--against: git is not installed; install it") from None
+        if result.returncode:
+            said = result.stderr.decode(errors="replace").strip().partition("\n")[0]
+            message = failure or f"--against: cannot read {self.revision}; check the repository"
+            raise UsageError(f"{message} (git: {said})" if said else message)
+        return os.fsdecode(result.stdout)
+
+    def copy_of(self, path: Path) -> Path:
+        return self.mirror / path.relative_to(path.anchor)
+
+    def listing(self) -> list[str]:
+        """The files directly in the fleet's directory."""
+        here = self.directory.relative_to(self.cwd)
+        return [path.name for path in map(Path, self.tracked) if path.parent == here]
+
+    def extract(self, path: Path) -> None:
+        if not path.is_relative_to(self.top):
+            return
+        wanted = "" if path == self.top else f"{path.relative_to(self.top)}/"
+        names = [
+            name
+            for name in self.tracked
+            # What is under the path, or a link that leads to it.
+            if (f"{name}/".startswith(wanted) or wanted.startswith(f"{name}/"))
+            and name not in self.extracted
+        ]
+        if not names:
+            return
+        self.extracted.update(names)
+        listed = "".join(f"{name}\0" for name in names)
+        self.git("checkout-index", "-z", "--stdin", f"--prefix={self.top}/", given=listed)
+        for name in names:
+            if (link := self.top / name).is_symlink():
+                self.extract(Path(os.path.normpath(link.parent / link.readlink())))
+
+    def locate(self, path: Path) -> Path:
+        """What git does not hold, such as a build's output, is taken to be as it is now."""
+        self.extract(path)
+        is_submodule = path.is_dir() and not any(path.iterdir())
+        if (path.exists() and not is_submodule) or not path.is_relative_to(self.mirror):
+            return path
+        return Path("/", path.relative_to(self.mirror))
+
+    def relabel(self, problem: Problem) -> Problem:
+        file = problem.position.file.replace(f"{self.top}/", f"{self.revision}:")
+        message = problem.message.replace(f"{self.top}/", f"{self.revision}:")
+        return Problem(problem.position._replace(file=file), message)

@@ -1,0 +1,99 @@
+"""The format described for editors and for people, both from the models."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema
+
+from fleetspec.spec.model.document import Document
+
+Schema = dict[str, Any]
+
+
+class _Generator(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def json_schema() -> Schema:
+    """For any one file of a fleet, so no section is required."""
+    schema = Document.model_json_schema(schema_generator=_Generator)
+    del schema["required"]
+    _close_tables(schema)
+    schema["patternProperties"] = {"^x-": {"description": "Ignored: a place for YAML anchors."}}
+    return {"$schema": _Generator.schema_dialect, **schema, "title": "fleetspec"}
+
+
+def _close_tables(node: Any) -> None:
+    """Pydantic checks the entries whose names are valid, but lets any other name pass."""
+    if isinstance(node, dict):
+        if "patternProperties" in node:
+            node["additionalProperties"] = False
+        node = list(node.values())
+    for child in node if isinstance(node, list) else ():
+        _close_tables(child)
+
+
+def markdown() -> str:
+    schema = Document.model_json_schema(schema_generator=_Generator)
+    sections = {"Document": schema}
+    order = ["Document"]
+    lines = ["## Keys", "", "`plan` and `apply` refuse the keys marked †."]
+    for name in order:  # grows as sections refer to others
+        section = sections[name]
+        lines += ["", f"### {name}", "", section["description"], ""]
+        lines += ["| Key | Type | Default | Meaning |", "|---|---|---|---|"]
+        inherited = schema["$defs"]["Blueprint"]["properties"] if name == "Agent" else {}
+        for key, field in section["properties"].items():
+            if key not in inherited:
+                lines.append(_row(key, field, key in section.get("required", ())))
+            for referred in _references(field):
+                if referred not in sections:
+                    sections[referred] = schema["$defs"][referred]
+                    order.append(referred)
+    return "\n".join(lines) + "\n"
+
+
+def _references(node: Any) -> Iterator[str]:
+    if isinstance(node, dict):
+        if "$ref" in node:
+            yield node["$ref"].rpartition("/")[2]
+        node = list(node.values())
+    for child in node if isinstance(node, list) else ():
+        yield from _references(child)
+
+
+def _row(key: str, field: Schema, required: bool) -> str:
+    default = field.get("default")
+    if required:
+        shown = "required"
+    elif default in (None, "", [], {}):
+        shown = ""
+    else:
+        shown = f"`{json.dumps(default)}`".replace('"', "")
+    mark = " †" if field.get("x-pending") else ""
+    return f"| `{key}`{mark} | {_type(field)} | {shown} | {field['description']} |"
+
+
+def _type(field: Schema) -> str:
+    if "$ref" in field:
+        name = next(_references(field))
+        return f"[{name}](#{name.lower()})"
+    if "anyOf" in field:
+        kinds = [_type(kind) for kind in field["anyOf"] if kind.get("type") != "null"]
+        if len(kinds) == 2 and kinds[1] == f"list of {kinds[0]}":
+            return f"{kinds[0]} or a list"
+        return " or ".join(kinds)
+    if "enum" in field:
+        return ", ".join(f"`{choice}`" for choice in field["enum"])
+    if field["type"] == "array":
+        return f"list of {_type(field['items'])}"
+    if field["type"] == "object":
+        values = field.get("additionalProperties") or next(
+            iter(field["patternProperties"].values())
+        )
+        return f"map of {_type(values)}"
+    if field["type"] == "integer" and field.get("maximum", 10**15) < 10**15:
+        return f"{field['minimum']} to {field['maximum']}"
+    return str(field.get("title", "text"))
