@@ -20,7 +20,8 @@ REFUSED_HEADER = "Fleetspec-Refused"
 
 MAX_FORKS = 64
 
-State = Literal["new", "awake", "asleep", "stopped"]
+# "waking" has a process that has not answered yet; "stopped" has a disk but no memory.
+State = Literal["new", "waking", "awake", "asleep", "stopped"]
 RefusalCode = Literal["invalid", "unknown", "conflict", "unavailable", "damaged", "failed"]
 Consistency = Literal["application", "crash"]
 Outcome = Literal["ok", "failed"]

@@ -6,6 +6,7 @@ CONFIG_ROOT = "/etc/fleetspec"
 RELEASES = f"{CONFIG_ROOT}/releases"
 CURRENT = f"{CONFIG_ROOT}/current"
 CONTROL_SOCKET = "/run/fleetspec/control.sock"
+APPLY_LOCK = "/run/fleetspec-apply.lock"
 DEFAULT_STORAGE = "/var/lib/fleetspec"
 
 SCHEDULER_UNIT = "fleetspec-scheduler.service"

@@ -1,0 +1,71 @@
+"""What a snapshot says about itself. docs/snapshots.md describes the files."""
+
+from typing import Literal
+
+import msgspec
+
+from fleetspec.contract.control import Consistency
+from fleetspec.contract.host import Boot, JailerConfig, Record
+
+FORMAT = 1
+
+
+class Platform(Record, frozen=True, kw_only=True):
+    """Memory restores only where all of this is the same."""
+
+    architecture: str
+    cpu: str
+    kernel: str
+
+
+class Template(Record, frozen=True, kw_only=True):
+    """A VM stopped before it had any identity. Instances start from it and differ from it."""
+
+    format: int = FORMAT
+    id: str
+    image: str
+    guest: str
+    firecracker: str
+    firecracker_version: str
+    platform: Platform
+    memory: int
+    jailer: JailerConfig
+    digests: dict[str, str]  # of all that it needs, by path under the storage directory
+
+
+class Disk(Record, frozen=True, kw_only=True):
+    size: int
+    digest: str | None  # None until a disk left in place has been hashed
+    stamp: str | None = None  # of a disk left in place: any write changes it
+
+
+class Manifest(Record, frozen=True, kw_only=True):
+    format: int = FORMAT
+    id: str
+    kind: Literal["sleep", "checkpoint"]
+    name: str | None = None
+    fleet: str
+    tenant: str
+    instance: str  # the fixed id
+    instance_name: str
+    generation: int
+    parent: str | None
+    reason: str
+    created: float
+    consistency: Consistency
+    note: str | None = None
+    boot: Boot
+    template: Template | None  # None when only the disk was saved
+    guest_uptime: float = 0.0
+    disk: Disk
+    artifacts: dict[str, str]  # SHA-256, by path under the instance's directory
+    stored_bytes: int  # what this snapshot added
+
+
+class Signed(Record, frozen=True, kw_only=True):
+    """The file `manifest.json`. The signature covers the manifest's bytes as they stand."""
+
+    format: int
+    key: str
+    signature: str
+    manifest: msgspec.Raw

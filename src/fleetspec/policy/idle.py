@@ -1,0 +1,31 @@
+"""When an agent may sleep."""
+
+from dataclasses import dataclass
+
+from fleetspec.contract.host import SuspendPolicy
+
+# Of one CPU. An event loop's timers stay well under it; real work does not.
+BUSY_CPU_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Observed:
+    open_requests: int
+    holds: int
+    cpu_share: float
+
+
+def is_busy(observed: Observed | None) -> bool:
+    """Not knowing counts as busy."""
+    if observed is None:
+        return True
+    return observed.open_requests > 0 or observed.holds > 0 or observed.cpu_share > BUSY_CPU_SHARE
+
+
+def should_sleep(policy: SuspendPolicy, idle_for: float) -> bool:
+    return policy.idle_after is not None and idle_for >= policy.idle_after
+
+
+def sampling_interval(policy: SuspendPolicy) -> float:
+    """How often to look. An agent sleeps at most two of these later than `idle_after`."""
+    return 5.0 if policy.idle_after is None else min(5.0, max(0.5, policy.idle_after / 10))

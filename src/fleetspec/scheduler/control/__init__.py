@@ -1,0 +1,1 @@
+"""The control API on the host's Unix socket."""

@@ -1,0 +1,159 @@
+"""One method for each call in contract/control.py."""
+
+import asyncio
+import contextlib
+
+import msgspec
+
+from fleetspec.contract import control, guest
+from fleetspec.scheduler.control import reports
+from fleetspec.scheduler.lifecycle import (
+    checking,
+    checkpoints,
+    copies,
+    erasing,
+    journal,
+    probing,
+    reconciling,
+    restoring,
+    sleeping,
+    waking,
+    watching,
+)
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.state.rows import snapshot_info
+from fleetspec.scheduler.system.refusal import Refused, harmless
+
+_LONGEST_EXEC = 3600
+_MOST_EVENTS = 100_000
+
+
+class Calls:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    async def health(self, _: control.Nothing) -> control.Health:
+        return reports.health(self._host)
+
+    async def reload(self, _: control.Nothing) -> control.Health:
+        await reconciling.reload(self._host)
+        return reports.health(self._host)
+
+    async def probe(self, _: control.Nothing) -> control.Probed:
+        return await probing.probe(self._host)
+
+    async def status(self, _: control.Nothing) -> control.HostStatus:
+        return reports.status(self._host)
+
+    async def audit(self, query: control.AuditQuery) -> list[control.AuditEvent]:
+        if not 1 <= query.limit <= _MOST_EVENTS:
+            raise Refused("invalid", f"--limit must be from 1 to {_MOST_EVENTS}")
+        await self._host.database.settled()
+        return self._host.database.events(query)
+
+    async def instances(self, _: control.Nothing) -> list[control.InstanceInfo]:
+        return reports.instances(self._host)
+
+    async def instance(self, target: control.Target) -> control.InstanceInfo:
+        return reports.instance(self._host, (await self._host.find(target.instance)).row)
+
+    async def sleep(self, target: control.Target) -> control.InstanceInfo:
+        instance = await self._host.find(target.instance)
+        await sleeping.on_request(self._host, instance)
+        return reports.instance(self._host, instance.row)
+
+    async def wake(self, wake: control.Wake) -> control.InstanceInfo:
+        instance = await self._host.find(wake.instance)
+        if wake.cold:
+            async with instance.changing():
+                await waking.bring_up(self._host, instance, cold=True)
+        async with waking.admitted(self._host, instance):
+            return reports.instance(self._host, instance.row)
+
+    async def exec(self, request: control.Exec) -> control.ExecResult:
+        if not request.command or not 0 < request.timeout <= _LONGEST_EXEC:
+            raise Refused("invalid", f"give a command, and a timeout of up to {_LONGEST_EXEC} s")
+        host, instance = self._host, await self._host.find(request.instance)
+        async with (
+            waking.admitted(host, instance, to_inspect=True) as run,
+            journal.audited(host, instance, "exec") as entry,
+        ):
+            result = await run.vm.link.call(guest.EXEC, request, request.timeout + 30)
+            # Only the program: its arguments may hold a secret.
+            entry.detail = f"{harmless(request.command[0], 200)}: status {result.status}"
+            return result
+
+    async def logs(self, target: control.Target) -> control.Logs:
+        instance = await self._host.find(target.instance)
+        if (run := instance.run) and run.booted and not run.held:
+            with contextlib.suppress(Refused):
+                await watching.observe(instance, run, 1.0)
+        return control.Logs(text=instance.read_log())
+
+    async def fork(self, fork: control.Fork) -> list[control.InstanceInfo]:
+        forks = await copies.fork(self._host, await self._host.find(fork.instance), fork.count)
+        return [reports.instance(self._host, copy.row) for copy in forks]
+
+    async def erase(self, target: control.Target) -> list[str]:
+        instance = await self._host.find(target.instance)
+        agent = self._host.declared(instance.row)
+        if agent and agent.config.protect and not instance.row.forked_from:
+            message = f"{instance.row.name} has `protect: true`; remove that and apply first"
+            raise Refused("conflict", message)
+        return await erasing.erase_with_forks(self._host, instance)
+
+    async def snapshots(self, target: control.Target) -> list[control.SnapshotInfo]:
+        return reports.snapshots(self._host, await self._host.find(target.instance))
+
+    async def show(self, target: control.SnapshotTarget) -> control.SnapshotDetail:
+        host, instance = self._host, await self._host.find(target.instance)
+        if target.snapshot and target.snapshot == instance.row.sleep:
+            manifest = host.vault(instance).read_manifest(target.snapshot)
+            info = snapshot_info(manifest)
+        else:
+            info = checkpoints.find(host, instance, target.snapshot).info
+            manifest = host.vault(instance).read_manifest(info.id)
+        return control.SnapshotDetail(info=info, manifest=msgspec.to_builtins(manifest))
+
+    async def checkpoint(self, target: control.SnapshotTarget) -> control.SnapshotInfo:
+        instance = await self._host.find(target.instance)
+        async with self._host.saving(instance):
+            return snapshot_info(
+                await checkpoints.create(self._host, instance, "asked", target.snapshot)
+            )
+
+    async def restore(self, target: control.SnapshotTarget) -> control.Restored:
+        host, instance = self._host, await self._host.find(target.instance)
+        async with host.saving(instance):
+            snapshot, undo = await restoring.restore(host, instance, target.snapshot)
+        return control.Restored(
+            instance=reports.instance(host, instance.row), snapshot=snapshot, undo=undo
+        )
+
+    async def verify(self, target: control.SnapshotTarget) -> list[control.Verified]:
+        host, instance = self._host, await self._host.find(target.instance)
+        async with host.saving(instance), journal.audited(host, instance, "verify") as entry:
+            asleep = [instance.row.sleep] if instance.row.sleep else []
+            if target.snapshot is None:
+                ids = [c.info.id for c in host.database.checkpoints(instance.row.id)] + asleep
+            elif target.snapshot in asleep:
+                ids = asleep
+            else:
+                ids = [checkpoints.find(host, instance, target.snapshot).info.id]
+            results = await asyncio.to_thread(checking.examine, host, instance, ids)
+            damaged = [result.snapshot for result in results if result.problem]
+            entry.detail = " ".join(
+                [f"{len(results) - len(damaged)} of {len(results)} sound", *damaged]
+            )
+            entry.outcome = "failed" if damaged else "ok"
+        return results
+
+    async def pin(self, pin: control.Pin) -> control.SnapshotInfo:
+        instance = await self._host.find(pin.instance)
+        async with instance.changing():
+            return await checkpoints.pin(self._host, instance, pin.snapshot, pinned=pin.pinned)
+
+    async def drill(self, target: control.SnapshotTarget) -> control.DrillResult:
+        return await copies.drill(
+            self._host, await self._host.find(target.instance), target.snapshot
+        )

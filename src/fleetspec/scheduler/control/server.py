@@ -1,0 +1,73 @@
+"""HTTP around the calls."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
+from urllib.parse import unquote
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from fleetspec.contract import control
+from fleetspec.scheduler.control.calls import Calls
+from fleetspec.scheduler.control.proxy import Proxy
+from fleetspec.scheduler.lifecycle import journal
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.system.refusal import Refused, describe, harmless
+
+log = logging.getLogger(__name__)
+
+_STATUS: dict[control.RefusalCode, int] = {
+    "invalid": 400,
+    "unknown": 404,
+    "conflict": 409,
+    "damaged": 500,
+    "failed": 500,
+    "unavailable": 503,
+}
+
+
+def application(host: Host) -> web.Application:
+    app = web.Application(middlewares=[_refusals])
+    calls, proxy = Calls(host), Proxy(host)
+    for call in vars(control).values():
+        if isinstance(call, control.Call):
+            app.router.add_post(call.path, _handler(call, getattr(calls, call.name)))
+    app.router.add_route("*", control.CALL_PATH, proxy.handle)
+    app.on_cleanup.append(lambda _: proxy.close())
+    return app
+
+
+def _handler(call: control.Call[Any, Any], method: Callable[[Any], Awaitable[object]]) -> Handler:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        try:
+            arguments = msgspec.json.decode(await request.read() or b"{}", type=call.request)
+        except ValueError as error:
+            raise Refused("invalid", f"a bad `{call.name}` request: {error}") from None
+        body = msgspec.json.encode(await method(arguments))
+        return web.Response(body=body, content_type="application/json")
+
+    return handle
+
+
+@web.middleware
+async def _refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
+    journal.actor.set(harmless(unquote(request.headers.get(control.ACTOR_HEADER, "root")), 200))
+    try:
+        return await handler(request)
+    except Refused as error:
+        refusal = control.Refusal(code=error.code, message=str(error))
+    except web.HTTPException as error:
+        message = f"{error.reason}; if the host runs an older fleetspec, run `fleetspec apply`"
+        refusal = control.Refusal(code="invalid", message=message)
+    except Exception as error:
+        log.exception("%s failed", request.path)
+        message = f"{describe(error)}; see `journalctl -u fleetspec-scheduler` on the host"
+        refusal = control.Refusal(code="failed", message=message)
+    return web.Response(
+        status=_STATUS[refusal.code],
+        body=msgspec.json.encode(refusal),
+        content_type="application/json",
+        headers={control.REFUSED_HEADER: refusal.code},
+    )

@@ -1,0 +1,84 @@
+"""The guest's half of the restore contract. Every step is safe to repeat."""
+
+import asyncio
+import os
+import time
+
+from fleetspec.contract import guest
+from fleetspec.policy import restoring
+from fleetspec.scheduler.lifecycle import journal
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.lifecycle.run import Run
+from fleetspec.scheduler.snapshots import identity
+from fleetspec.scheduler.system.refusal import Refused, harmless
+
+_SETTLE_SECONDS = 600
+# The guest's clock is behind by however long the call took to arrive.
+_SLOWEST_CLOCK_CALL = restoring.CLOCK_TOLERANCE * 0.7
+
+
+async def greet(host: Host, instance: Instance, run: Run) -> float:
+    """Set the clock, reseed, and hand over the generation and secrets. Gives the guest's uptime."""
+    row, link = instance.row, run.vm.link
+    agent = host.agent(row)
+    timeout = agent.config.suspend.wake_timeout
+    try:
+        async with asyncio.timeout(timeout):
+            await link.connected()
+            sent = time.time()
+            handover = guest.Handover(
+                now=sent,
+                entropy=os.urandom(64),
+                token=os.urandom(16).hex(),
+                reason=row.reason,
+                instance=row.name,
+                instance_id=row.id,
+                secrets=agent.secrets,
+            )
+            uptime = await link.call(guest.HANDOVER, handover, timeout)
+            while time.time() - sent > _SLOWEST_CLOCK_CALL:
+                sent = time.time()
+                await link.call(guest.CLOCK, guest.Clock(now=sent), timeout)
+    except TimeoutError:
+        link.disconnect()
+        raise Refused(
+            "unavailable",
+            f"the guest of {row.name} did not answer in {timeout:g} s (`wake_timeout`); try again, "
+            f"or give up its memory with `fleetspec agent wake --cold {row.name}`",
+        ) from None
+    run.booted, run.guest_time, run.given = True, None, (row.name, agent.secrets)
+    journal.step("wake.greeted")
+    return uptime.monotonic
+
+
+async def settle(host: Host, instance: Instance, run: Run) -> None:
+    """Give the agent its identity, let it run, and admit requests if its hooks pass."""
+    row, link = instance.row, run.vm.link
+    config = host.agent(row).config
+    assert row.boot is not None
+    if row.reason != "wake":
+        own = identity.of(
+            host.vault(instance).key, f"{row.agent[:40].replace('_', '-')}-{row.id[:8]}"
+        )
+        prepare = guest.Prepare(boot=row.boot, persist=config.persist, identity=own)
+        await link.call(guest.PREPARE, prepare, _SETTLE_SECONDS)
+    release = guest.Release(hooks=config.hooks, health=config.health)
+    failure = (await link.call(guest.RELEASE, release, _SETTLE_SECONDS)).failure
+    journal.step("wake.released")
+    run.cpu_sample, run.held, run.coherent = None, False, failure is None
+    instance.announce()
+    problem = None if failure is None else f"booted but not coherent: {harmless(failure)}"
+    await host.set_problem(instance, "wake", problem)
+
+
+async def carry_on(host: Host, instance: Instance, run: Run) -> None:
+    """Bring back a VM that was paused, frozen, or left by an earlier scheduler at any step."""
+    run.booted = run.coherent = run.held = False
+    try:
+        await run.vm.api.resume_if_paused()
+        await greet(host, instance, run)
+        await settle(host, instance, run)
+    except Refused as error:
+        await host.set_problem(instance, "wake", str(error))
+        raise

@@ -1,0 +1,49 @@
+"""Tells the fleet's webhook about what needs an operator."""
+
+import asyncio
+import logging
+
+import aiohttp
+
+from fleetspec.scheduler.system.release import Release
+
+log = logging.getLogger(__name__)
+
+_PAUSES = (0, 2, 10, 60)
+
+
+class Alerts:
+    def __init__(self) -> None:
+        self.undelivered: str | None = None
+
+    async def send(self, release: Release, event: str, instance: str, detail: str) -> None:
+        if release.alert_webhook is None:
+            return
+        config = release.host
+        # Chat services show `text`, and take these characters for markup and mentions.
+        text = f"{config.fleet}/{config.host}: {instance}: {event}: {detail}"
+        body = {
+            "text": text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;"),
+            "fleet": config.fleet,
+            "host": config.host,
+            "instance": instance,
+            "event": event,
+            "detail": detail,
+        }
+        for pause in _PAUSES:
+            await asyncio.sleep(pause)
+            failure = await _post(release.alert_webhook, body)
+            if failure is None:
+                self.undelivered = None
+                return
+            self.undelivered = f"an alert was not delivered ({failure}); check `alerts.webhook`"
+        log.error("%s", self.undelivered)
+
+
+async def _post(url: str, body: dict[str, str]) -> str | None:
+    try:
+        timeout = aiohttp.ClientTimeout(total=15)
+        async with aiohttp.request("POST", url, json=body, timeout=timeout) as response:
+            return None if response.ok else f"status {response.status}"
+    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        return type(error).__name__  # its text would hold the URL, which is a secret

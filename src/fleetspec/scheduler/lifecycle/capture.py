@@ -1,0 +1,93 @@
+"""Stopping a VM at one moment, and saying what was saved."""
+
+import asyncio
+import contextlib
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from fleetspec.contract import guest
+from fleetspec.contract.control import Consistency
+from fleetspec.contract.manifest import Manifest
+from fleetspec.scheduler.lifecycle import activation, journal
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.lifecycle.run import Run, Snapshot
+from fleetspec.scheduler.snapshots.vault import Payloads
+from fleetspec.scheduler.system.refusal import Refused, harmless
+
+DRAIN_SECONDS = 10
+
+_FREEZE_SECONDS = 180
+
+
+@dataclass(frozen=True)
+class Capture:
+    snapshot: Snapshot
+    paused_at: float
+    described: dict[str, Any]  # its part of a manifest
+
+
+async def drain(run: Run) -> None:
+    """Hold new requests, and give the open ones a while to finish."""
+    run.held = True
+    deadline = time.monotonic() + DRAIN_SECONDS
+    while run.open_requests and time.monotonic() < deadline:
+        await asyncio.sleep(0.02)
+
+
+async def capture(host: Host, instance: Instance, run: Run) -> Capture:
+    """Leaves the VM paused. The caller ends it or calls `go_on`, also after a failure."""
+    hooks = host.agent(instance.row).config.hooks
+    run.held = True
+    interrupted = run.open_requests
+    frozen = await run.vm.link.call(
+        guest.FREEZE, guest.Freeze(quiesce=hooks.quiesce), _FREEZE_SECONDS
+    )
+    instance.append_log(frozen.log)
+    journal.step("capture.frozen")
+    paused_at = time.monotonic()
+    await run.vm.api.pause()
+    journal.step("capture.paused")
+    snapshot = await run.snapshot(host.storage)
+    journal.step("capture.taken")
+    note = harmless(frozen.failure) if frozen.failure else None
+    if interrupted:
+        note = note or f"{interrupted} requests were still open"
+    consistency: Consistency = "application" if frozen.quiesced and not note else "crash"
+    described = {
+        "consistency": consistency,
+        "note": note,
+        "template": run.pages.template,
+        "guest_uptime": frozen.monotonic,
+    }
+    return Capture(snapshot, paused_at, described)
+
+
+async def go_on(host: Host, instance: Instance, run: Run) -> None:
+    # A failure is on the instance as its problem, and the next request tries again.
+    with contextlib.suppress(Refused):
+        await activation.carry_on(host, instance, run)
+
+
+def new_manifest(host: Host, instance: Instance, payloads: Payloads, **fields: Any) -> Manifest:
+    row = instance.row
+    known: dict[str, Any] = {
+        "fleet": host.release.host.fleet,
+        "tenant": row.tenant,
+        "instance": row.id,
+        "instance_name": row.name,
+        "generation": row.generation,
+        "parent": row.parent,
+        "created": time.time(),
+        "boot": row.boot,
+        "artifacts": payloads.artifacts,
+        "stored_bytes": payloads.stored_bytes,
+    }
+    return Manifest(**(known | fields))
+
+
+def described_by(manifest: Manifest) -> dict[str, Any]:
+    """What a copy of a snapshot's memory takes over from its manifest."""
+    names = ("consistency", "note", "template", "guest_uptime")
+    return {name: getattr(manifest, name) for name in names}

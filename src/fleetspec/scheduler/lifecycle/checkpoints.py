@@ -1,0 +1,179 @@
+"""Checkpoints: memory and disk from one pause, sealed, to be used many times."""
+
+import asyncio
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from fleetspec.contract.control import SnapshotInfo
+from fleetspec.contract.host import Retention
+from fleetspec.contract.manifest import Manifest
+from fleetspec.policy import retention
+from fleetspec.scheduler.lifecycle import capture, checking, garbage, journal
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.lifecycle.run import Run
+from fleetspec.scheduler.snapshots.vault import NO_PAYLOADS, Payloads, Vault
+from fleetspec.scheduler.state.rows import CheckpointRow
+from fleetspec.scheduler.system import files
+from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.storage import new_id
+
+PIN_FILE = "pinned"
+
+_NAME = re.compile(r"(?![0-9a-f]{16}\Z)[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+_DISK_ALONE = {"consistency": "crash", "template": None}
+
+_Memory = tuple[Payloads, dict[str, Any]]
+
+
+async def create(
+    host: Host,
+    instance: Instance,
+    reason: str,
+    name: str | None = None,
+    *,
+    salvage: bool = False,
+    keep_disk: Path | None = None,
+) -> Manifest:
+    """A sleeping instance is not woken. With `salvage`, damaged memory leaves the disk to save.
+
+    `keep_disk` receives the clone of the disk that was sealed.
+    """
+    _check_name(host, instance, name)
+    if instance.row.state == "new":
+        message = f"{instance.row.name} has never run, so it has nothing to save; wake it first"
+        raise Refused("conflict", message)
+    snapshot, vault = new_id(), host.vault(instance)
+    async with journal.audited(host, instance, "checkpoint") as entry:
+        # Half the reserve is left for agents that need to sleep.
+        host.require_space("a checkpoint", host.reserve() // 2)
+        scratch = host.storage.scratch()
+        try:
+            moment = time.time()
+            if instance.run:
+                disk = keep_disk or scratch / "disk"
+                memory, described = await _from_vm(host, instance, instance.run, snapshot, disk)
+            else:
+                disk = instance.disk
+                memory, described = await asyncio.to_thread(
+                    _from_sleep, host, instance, vault, snapshot, salvage
+                )
+                if keep_disk:
+                    await asyncio.to_thread(files.clone, disk, keep_disk)
+            state, blocks = await asyncio.to_thread(
+                vault.seal_disk, snapshot, disk, instance.row.parent
+            )
+            journal.step("checkpoint.sealed")
+            fields = {"id": snapshot, "kind": "checkpoint", "name": name, "reason": reason}
+            manifest = capture.new_manifest(
+                host, instance, memory + blocks, disk=state, **fields, **described
+            )
+            await asyncio.to_thread(vault.write_manifest, manifest)
+            journal.step("checkpoint.signed")
+            await host.commit(
+                instance, CheckpointRow.of(manifest), parent=snapshot, checkpointed=moment
+            )
+            journal.step("checkpoint.committed")
+        finally:
+            host.storage.discard(scratch)
+            garbage.sweep(host, instance)
+        entry.detail = f"{name or snapshot}: {reason}, {manifest.consistency}"
+    await host.set_problem(instance, "checkpoint", None)
+    return manifest
+
+
+def find(host: Host, instance: Instance, wanted: str | None) -> CheckpointRow:
+    """By name or id; the newest when none is given."""
+    for checkpoint in reversed(host.database.checkpoints(instance.row.id)):
+        if wanted in (None, checkpoint.info.id) or wanted == checkpoint.info.name:
+            return checkpoint
+    name = instance.row.name
+    if wanted is None:
+        message = f"{name} has no checkpoint; take one with `fleetspec snapshot create {name}`"
+    else:
+        message = f"{name} has no checkpoint {wanted!r}; see `fleetspec snapshot list {name}`"
+    raise Refused("unknown", message)
+
+
+async def pin(host: Host, instance: Instance, wanted: str, *, pinned: bool) -> SnapshotInfo:
+    checkpoint = find(host, instance, wanted)
+    async with journal.audited(host, instance, "pin" if pinned else "unpin") as entry:
+        entry.detail = wanted
+        marker = host.vault(instance).path(checkpoint.info.id, PIN_FILE)
+        if pinned:
+            await asyncio.to_thread(files.replace, marker, b"")
+        else:
+            marker.unlink(missing_ok=True)
+        changed = with_info(checkpoint, pinned=pinned)
+        await host.database.save(changed)
+    return changed.info
+
+
+def with_info(checkpoint: CheckpointRow, **changes: object) -> CheckpointRow:
+    return msgspec.structs.replace(
+        checkpoint, info=msgspec.structs.replace(checkpoint.info, **changes)
+    )
+
+
+def expired(host: Host, instance_id: str, keep: Retention) -> set[str]:
+    infos = (checkpoint.info for checkpoint in host.database.checkpoints(instance_id))
+    held = [retention.Checkpoint(info.id, info.created, info.pinned) for info in infos]
+    return retention.expired(held, keep, time.time())
+
+
+async def prune(host: Host, instance: Instance, keep: Retention) -> None:
+    if ids := expired(host, instance.row.id, keep):
+        async with journal.audited(host, instance, "prune") as entry:
+            entry.detail = " ".join(sorted(ids))
+            await host.database.forget_checkpoints(ids)
+        garbage.sweep(host, instance)
+
+
+def _check_name(host: Host, instance: Instance, name: str | None) -> None:
+    if name is None:
+        return
+    if not _NAME.fullmatch(name):
+        raise Refused(
+            "invalid",
+            f"{name[:80]!r} cannot name a checkpoint; use up to 64 letters, digits, dots, "
+            "hyphens and underscores that do not look like an id",
+        )
+    if any(known.info.name == name for known in host.database.checkpoints(instance.row.id)):
+        raise Refused(
+            "conflict", f"{instance.row.name} already has a checkpoint {name}; pick another name"
+        )
+
+
+async def _from_vm(host: Host, instance: Instance, run: Run, snapshot: str, disk: Path) -> _Memory:
+    try:
+        await capture.drain(run)
+        taken = await capture.capture(host, instance, run)
+        await asyncio.to_thread(files.clone, instance.disk, disk)
+        moment = time.time()
+        journal.step("checkpoint.cloned")
+    finally:
+        await capture.go_on(host, instance, run)
+    # Requests are admitted again while the slow part runs.
+    seal = host.vault(instance).seal_memory
+    payloads = await asyncio.to_thread(
+        seal, snapshot, taken.snapshot.layers, taken.snapshot.vmstate
+    )
+    return payloads, {**taken.described, "created": moment}
+
+
+def _from_sleep(
+    host: Host, instance: Instance, vault: Vault, snapshot: str, salvage: bool
+) -> _Memory:
+    if instance.row.sleep is None:
+        return NO_PAYLOADS, {**_DISK_ALONE, "note": "the disk alone: it had no memory"}
+    try:
+        asleep = checking.verified(host, instance, vault, instance.row.sleep)
+    except Refused as error:
+        if not salvage:
+            raise
+        return NO_PAYLOADS, {**_DISK_ALONE, "note": f"the disk alone: {error}"}
+    return vault.copy_memory(asleep, snapshot), capture.described_by(asleep)

@@ -1,0 +1,168 @@
+"""Instances made from a checkpoint: forks, which stay, and drills, which do not."""
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from fleetspec.contract.control import MAX_FORKS, DrillResult
+from fleetspec.contract.guest import Reason
+from fleetspec.contract.manifest import Manifest
+from fleetspec.scheduler.lifecycle import checking, checkpoints, erasing, journal, loading, waking
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.system.refusal import Refused, describe
+from fleetspec.scheduler.system.storage import new_id
+from fleetspec.scheduler.vm import api
+
+_DISK = "disk"
+
+
+async def fork(host: Host, parent: Instance, count: int) -> list[Instance]:
+    """All or none. Takes the parent's lock itself, and only while it is captured."""
+    if not 1 <= count <= MAX_FORKS:
+        raise Refused("invalid", f"--count must be from 1 to {MAX_FORKS}, not {count}")
+    async with journal.audited(host, parent, "fork") as entry:
+        host.require_space("a new instance (`storage.reserve`)", host.reserve())
+        with _scratch(host) as scratch:
+            async with host.saving(parent):
+                if parent.row.state in ("new", "stopped"):
+                    waking.require_coherent(parent, await waking.bring_up(host, parent))
+                saved = await checkpoints.create(host, parent, "fork", keep_disk=scratch / _DISK)
+                manifest, source = await asyncio.to_thread(_unpack, host, parent, saved.id, scratch)
+            forks = [_conceive(host, parent, manifest, "fork") for _ in range(count)]
+            try:
+                starts = (_start(host, copy, "fork", source, scratch) for copy in forks)
+                for failure in await asyncio.gather(*starts, return_exceptions=True):
+                    if failure is not None:
+                        raise failure
+                await _publish(host, parent, forks)
+            except BaseException:
+                await _erase(host, forks)
+                raise
+        entry.detail = " ".join(copy.row.name for copy in forks)
+    return forks
+
+
+async def drill(host: Host, instance: Instance, wanted: str | None) -> DrillResult:
+    """Restore into a sandbox and throw it away. Takes the lock itself, and wakes nothing."""
+    snapshot = checkpoints.find(host, instance, wanted).info.id
+    async with journal.audited(host, instance, "drill") as entry:
+        host.require_space("a drill", host.reserve())
+        booted, failure = await _try_out(host, instance, snapshot)
+        result = DrillResult(
+            snapshot=snapshot, at=time.time(), booted=booted, coherent=not failure, detail=failure
+        )
+        entry.detail = f"{snapshot}: {failure or 'booted and coherent'}"
+        entry.outcome = "failed" if failure else "ok"
+    problem = f"the drill of {snapshot} failed: {failure}" if failure else None
+    if problem:
+        host.spawn(host.alerts.send(host.release, "drill failed", instance.row.name, problem))
+    async with instance.changing():
+        still_kept = (
+            c for c in host.database.checkpoints(instance.row.id) if c.info.id == snapshot
+        )
+        marked = [checkpoints.with_info(checkpoint, drill=result) for checkpoint in still_kept]
+        await host.commit(instance, *marked, drill=result)
+        await host.set_problem(instance, "drill", problem)
+    return result
+
+
+async def _try_out(host: Host, instance: Instance, snapshot: str) -> tuple[bool, str]:
+    """Whether it booted, and why it is not coherent."""
+    sandboxes: list[Instance] = []
+    with _scratch(host) as scratch:
+        try:
+            async with host.saving(instance):
+                manifest, source = await asyncio.to_thread(
+                    _unpack, host, instance, snapshot, scratch
+                )
+            sandboxes.append(_conceive(host, instance, manifest, "drill"))
+            await _start(host, sandboxes[0], "drill", source, scratch)
+            return True, sandboxes[0].row.problems.get("wake", "")
+        except (Refused, OSError) as error:
+            booted = any(sandbox.run and sandbox.run.booted for sandbox in sandboxes)
+            return (
+                booted,
+                f"{'booted but not coherent' if booted else 'not booted'}: {describe(error)}",
+            )
+        finally:
+            await _erase(host, sandboxes)
+
+
+@contextlib.contextmanager
+def _scratch(host: Host) -> Iterator[Path]:
+    directory = host.storage.scratch()
+    try:
+        yield directory
+    finally:
+        host.storage.discard(directory)
+
+
+def _unpack(
+    host: Host, instance: Instance, snapshot: str, scratch: Path
+) -> tuple[Manifest, loading.Source | None]:
+    vault = host.vault(instance)
+    manifest = checking.verified(host, instance, vault, snapshot)
+    cold = waking.must_cold_start(host, instance, manifest) or manifest.template is None
+    if not (scratch / _DISK).exists():
+        vault.unseal_disk(manifest, scratch / _DISK)
+    return manifest, None if cold else loading.unseal(host, vault, manifest, scratch)
+
+
+def _conceive(host: Host, parent: Instance, manifest: Manifest, reason: Reason) -> Instance:
+    """Always in the parent's own tenant and agent. No request finds it while it is scratch."""
+    row = parent.row
+    return host.conceive(
+        row.tenant,
+        row.agent,
+        f"{reason}-{new_id()[:8]}",
+        scratch=True,
+        forked_from=row.id,
+        former_agents=row.former_agents,
+        generation=manifest.generation,
+    )
+
+
+async def _start(
+    host: Host, copy: Instance, reason: Reason, source: loading.Source | None, scratch: Path
+) -> None:
+    async def share(directory: Path) -> loading.Source:
+        # One file, mapped privately by each: the pages that none has changed exist once.
+        assert source is not None
+        os.link(source.memory, directory / api.MEMORY)
+        return dataclasses.replace(source, memory=directory / api.MEMORY)
+
+    async with copy.changing():
+        await host.store(copy)
+        await waking.give_disk(host, copy, scratch / _DISK)
+        if source is None:
+            await waking.cold_start(host, copy, reason)
+        else:
+            await loading.load(host, copy, reason, share)
+
+
+async def _publish(host: Host, parent: Instance, forks: list[Instance]) -> None:
+    async with contextlib.AsyncExitStack() as locks:
+        # The parent's lock too, so that an erasure either finds these forks or stops them.
+        for instance in (parent, *forks):
+            await locks.enter_async_context(instance.changing())
+        for copy in forks:
+            if problem := copy.row.problems.get("wake"):
+                raise Refused("failed", f"no fork was kept, because one was {problem}")
+        rows = [msgspec.structs.replace(copy.row, scratch=False) for copy in forks]
+        await host.database.save(*rows)
+        for copy, row in zip(forks, rows, strict=True):
+            copy.row = row
+            host.copy_row(copy)
+
+
+async def _erase(host: Host, copies: list[Instance]) -> None:
+    for copy in copies:
+        async with copy.changing():
+            await erasing.erase(host, copy)

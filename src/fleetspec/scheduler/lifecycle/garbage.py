@@ -1,0 +1,81 @@
+"""Removes what nothing refers to. It runs after commits, and its failures block nothing."""
+
+import contextlib
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from fleetspec.contract import layout
+from fleetspec.contract.host import AgentConfig, HostConfig
+from fleetspec.scheduler.lifecycle import templates
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.snapshots.vault import PACKS, SNAPSHOTS
+
+DISK_PREFIX = "disk-"
+
+# What is unused stays this long, because it is slow to make again and may be about to be used.
+_GRACE = 86400
+
+
+def sweep(host: Host, instance: Instance) -> None:
+    """Within one instance's directory: spent, pruned and unfinished snapshots, and old disks."""
+    row = instance.row
+    checkpoints = host.database.checkpoints(row.id)
+    needed = {row.disk, f"{SNAPSHOTS}/{row.sleep}"}
+    for checkpoint in checkpoints:
+        needed |= {f"{SNAPSHOTS}/{checkpoint.info.id}", *checkpoint.artifacts}
+    with contextlib.suppress(OSError):
+        present = [name for name in os.listdir(instance.directory) if name.startswith(DISK_PREFIX)]
+        for part in (SNAPSHOTS, PACKS):
+            present += [f"{part}/{name}" for name in os.listdir(instance.directory / part)]
+        for name in set(present) - needed:
+            host.storage.discard(instance.directory / name)
+
+
+def collect_shared(host: Host) -> None:
+    """Templates and artifacts. Old Firecracker releases stay while any snapshot needs them."""
+    in_use: set[str | None] = set()
+    for row in host.database.instances():
+        in_use |= {row.template, *(c.template for c in host.database.checkpoints(row.id))}
+    needed: set[str] = set()
+    for directory in host.storage.templates.iterdir():
+        if directory.name not in in_use and time.time() - directory.stat().st_mtime > _GRACE:
+            host.storage.discard(directory)
+        elif directory.name in in_use or (directory / templates.RECORD).exists():
+            # An unreadable record raises, since then nobody knows what may go.
+            template = templates.read(directory)
+            needed |= {template.firecracker, template.guest, template.image}
+    if _apply_is_running():
+        return
+    needed.update(_named_by_releases())
+    needed.update(msgspec.structs.astuple(host.release.host.artifacts))
+    for artifact in host.storage.artifacts.glob("[!.]*"):
+        libraries = artifact.name.rpartition("-py")[0]
+        unused = artifact.name not in needed and not (libraries and libraries in needed)
+        if unused and time.time() - artifact.stat().st_ctime > _GRACE:
+            host.storage.discard(artifact)
+
+
+def _named_by_releases() -> Iterator[str]:
+    for release in Path(layout.RELEASES).iterdir():
+        config = msgspec.json.decode((release / layout.HOST_FILE).read_bytes(), type=HostConfig)
+        yield from msgspec.structs.astuple(config.artifacts)
+        for path in release.glob(f"{layout.agent_dir('*', '*')}/{layout.AGENT_FILE}"):
+            yield msgspec.json.decode(path.read_bytes(), type=AgentConfig).boot.image
+
+
+def _apply_is_running() -> bool:
+    """It pushes artifacts before any release names them."""
+    try:
+        with open(layout.APPLY_LOCK, "rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False

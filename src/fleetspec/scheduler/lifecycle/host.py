@@ -1,0 +1,204 @@
+"""What the lifecycle works with: the loaded release, the stores, and the instances in hand."""
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+import os
+import time
+import weakref
+from collections.abc import AsyncIterator, Coroutine
+from typing import Any
+
+import msgspec
+
+from fleetspec.scheduler.lifecycle.alerts import Alerts
+from fleetspec.scheduler.lifecycle.instance import ROW_FILE, Instance
+from fleetspec.scheduler.lifecycle.slots import Slots
+from fleetspec.scheduler.snapshots.digests import Remembered
+from fleetspec.scheduler.snapshots.keys import Keyring
+from fleetspec.scheduler.snapshots.vault import Vault
+from fleetspec.scheduler.state.database import Database
+from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow, ProblemKind
+from fleetspec.scheduler.system import files
+from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.release import PROBE_TENANT, Agent, Release
+from fleetspec.scheduler.system.storage import Storage, new_id
+from fleetspec.scheduler.vm import platform
+
+log = logging.getLogger(__name__)
+
+_MIB = 2**20
+
+
+class Host:
+    def __init__(self, release: Release, runtime: str) -> None:
+        self.runtime = runtime
+        self.storage = Storage(release.host.storage)
+        self.database = Database(self.storage.database)
+        self.digests = Remembered(self.storage.root)
+        self.platform = platform.current()
+        self.slots = Slots(os.cpu_count() or 1)
+        self.alerts = Alerts()
+        self.reloading = asyncio.Lock()
+        self.renaming = asyncio.Lock()
+        self.baking: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        # A sleeping instance is only a row: its object goes when nothing refers to it.
+        self.in_hand: weakref.WeakValueDictionary[str, Instance] = weakref.WeakValueDictionary()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._probe_keys = Keyring([os.urandom(32).hex().encode()])
+        self.serve(release)
+
+    def serve(self, release: Release) -> None:
+        self.release = release
+        self.keyrings = {tenant: Keyring(keys) for tenant, keys in release.tenant_keys.items()}
+        self.keyrings[PROBE_TENANT] = self._probe_keys
+
+    def spawn(self, work: Coroutine[Any, Any, object]) -> None:
+        """Run in the background, on the scheduler's own account."""
+        task = asyncio.create_task(work, context=contextvars.Context())
+        self._tasks.add(task)
+        task.add_done_callback(self._finish)
+
+    def declared(self, row: InstanceRow) -> Agent | None:
+        if row.tenant == PROBE_TENANT:
+            return self.release.probe
+        agent = self.release.agents.get((row.tenant, row.agent))
+        if agent and (row.key in agent.config.keys or row.forked_from or row.scratch):
+            return agent
+        return None
+
+    def agent(self, row: InstanceRow) -> Agent:
+        if agent := self.declared(row):
+            return agent
+        raise Refused(
+            "conflict",
+            f"{row.name} is no longer in the spec; put it back to use its state, "
+            "or remove it with `fleetspec apply --allow-destroy`",
+        )
+
+    def vault(self, instance: Instance, keyring: Keyring | None = None) -> Vault:
+        row = instance.row
+        if row.tenant not in self.keyrings:
+            self.agent(row)
+        keyring = keyring or self.keyrings[row.tenant]
+        return Vault(instance.directory, self.release.host.fleet, row.tenant, keyring)
+
+    async def find(self, name: str) -> Instance:
+        # Halfway through a rename, either name would look like an instance that never ran.
+        async with self.renaming:
+            tenant, _, rest = name.partition("/")
+            agent_name, _, key = rest.partition("/")
+            row = self.database.named(tenant, agent_name, key)
+            if row and not row.scratch:
+                return self.take(row)
+            agent = self.release.agents.get((tenant, agent_name))
+            if agent is None or key not in agent.config.keys:
+                message = f"there is no instance {name!r} here; see `fleetspec agent list`"
+                raise Refused("unknown", message)
+            for instance in self.in_hand.values():
+                unborn = not (instance.stored or instance.erased)
+                if unborn and (instance.row.tenant, instance.row.agent, instance.row.key) == (
+                    tenant,
+                    agent_name,
+                    key,
+                ):
+                    return instance
+            return self.conceive(tenant, agent_name, key)
+
+    def take(self, row: InstanceRow) -> Instance:
+        instance = self.in_hand.get(row.id)
+        if instance is None:
+            # The caller's row may have been read before the last change.
+            current = self.database.instance(row.id)
+            instance = Instance(current or row, self.storage.instances / row.id, stored=True)
+            instance.erased = current is None
+            self.in_hand[row.id] = instance
+        return instance
+
+    def conceive(self, tenant: str, agent: str, key: str, **fields: Any) -> Instance:
+        now = time.time()
+        row = InstanceRow(
+            id=new_id(),
+            tenant=tenant,
+            agent=agent,
+            key=key,
+            uid=self.database.new_uid(),
+            tenant_key="",
+            created=now,
+            since=now,
+            **fields,
+        )
+        instance = self.in_hand[row.id] = Instance(
+            row, self.storage.instances / row.id, stored=False
+        )
+        return instance
+
+    async def store(self, instance: Instance) -> None:
+        """Give a new instance its directory, its key and its row."""
+        keyring = self.keyrings[instance.row.tenant]
+        try:
+            await asyncio.to_thread(self.vault(instance, keyring).create)
+            await self.commit(instance, tenant_key=keyring.newest.id)
+        except BaseException:
+            self.storage.discard(instance.directory)
+            raise
+        instance.stored = True
+
+    async def commit(self, instance: Instance, *also: CheckpointRow, **changes: object) -> None:
+        if "state" in changes:
+            changes["since"] = time.time()
+        row = msgspec.structs.replace(instance.row, **changes)
+        await self.database.save(row, *also)
+        instance.row = row
+        self.copy_row(instance)
+
+    def copy_row(self, instance: Instance) -> None:
+        """With this copy and the manifests, a lost database can be rebuilt."""
+        with contextlib.suppress(OSError):
+            content = msgspec.json.encode(instance.row)
+            files.replace(instance.directory / ROW_FILE, content, durable=False)
+
+    async def note(self, instance: Instance, **changes: object) -> None:
+        """Commit what is true whether or not a full disk lets it be written down."""
+        if instance.stored:
+            try:
+                return await self.commit(instance, **changes)
+            except Refused as error:
+                log.error("%s: %s", instance.row.name, error)
+        instance.row = msgspec.structs.replace(instance.row, **changes)
+        return None
+
+    async def set_problem(self, instance: Instance, kind: ProblemKind, text: str | None) -> None:
+        if instance.row.problems.get(kind) != text:
+            others = {k: v for k, v in instance.row.problems.items() if k != kind}
+            await self.note(instance, problems={**others, kind: text} if text else others)
+
+    @contextlib.asynccontextmanager
+    async def saving(self, instance: Instance) -> AsyncIterator[None]:
+        """A slot for heavy writes, then the instance's lock."""
+        while instance.is_changing:
+            await instance.next_change()
+        async with self.slots.save(), instance.changing():
+            yield
+
+    def reserve(self) -> int:
+        config = self.release.host
+        return max(
+            config.reserve_bytes, int(self.storage.free_and_total()[1] * config.reserve_fraction)
+        )
+
+    def require_space(self, what: str, needed: int) -> None:
+        free = self.storage.free_and_total()[0]
+        if free < needed:
+            raise Refused(
+                "unavailable",
+                f"{self.storage.root} has {free // _MIB} MiB free, and {what} needs "
+                f"{needed // _MIB} MiB; free some space or grow the volume",
+            )
+
+    def _finish(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            expected = isinstance(error, Refused | OSError)
+            log.error("%s", error, exc_info=None if expected else error)

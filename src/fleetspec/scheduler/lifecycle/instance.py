@@ -1,0 +1,72 @@
+"""One instance while the scheduler is doing something with it."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from fleetspec.scheduler.lifecycle.run import Run
+from fleetspec.scheduler.state.rows import InstanceRow
+from fleetspec.scheduler.system.refusal import Refused
+
+ROW_FILE = "instance.json"
+LOG_FILE = "agent.log"
+EARLIER_LOG_FILE = "agent.log.1"
+
+_LOG_BYTES = 2**20
+
+
+class Instance:
+    def __init__(self, row: InstanceRow, directory: Path, *, stored: bool) -> None:
+        self.row = row
+        self.directory = directory
+        self.stored = stored  # an instance has no row and no files until its first start
+        self.erased = False
+        self.run: Run | None = None
+        self._lock = asyncio.Lock()
+        self._changed = asyncio.Event()
+
+    @property
+    def disk(self) -> Path:
+        assert self.row.disk is not None
+        return self.directory / self.row.disk
+
+    @property
+    def is_changing(self) -> bool:
+        return self._lock.locked()
+
+    def admitting(self) -> Run | None:
+        run = self.run
+        return run if run and run.coherent and not (run.held or run.outdated) else None
+
+    @contextlib.asynccontextmanager
+    async def changing(self) -> AsyncIterator[None]:
+        try:
+            async with self._lock:
+                if self.erased:
+                    raise Refused("unknown", f"{self.row.name} was erased meanwhile")
+                yield
+        finally:
+            self.announce()
+
+    def announce(self) -> None:
+        """Tell waiting requests to look again."""
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def next_change(self) -> None:
+        await self._changed.wait()
+
+    def append_log(self, text: str) -> None:
+        if not text:
+            return
+        with contextlib.suppress(OSError):  # a full disk must not stop an agent
+            with open(self.directory / LOG_FILE, "ab") as file:
+                file.write(text.encode(errors="replace")[-_LOG_BYTES:])
+                full = file.tell() >= _LOG_BYTES
+            if full:
+                (self.directory / LOG_FILE).replace(self.directory / EARLIER_LOG_FILE)
+
+    def read_log(self) -> str:
+        paths = (self.directory / name for name in (EARLIER_LOG_FILE, LOG_FILE))
+        return "".join(path.read_text("utf-8", "replace") for path in paths if path.exists())

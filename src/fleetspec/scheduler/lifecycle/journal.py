@@ -1,0 +1,70 @@
+"""Who did what, for the audit trail and the journal."""
+
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from fleetspec.contract.control import AuditEvent, Outcome
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.state.rows import InstanceRow, Notice
+from fleetspec.scheduler.system.refusal import Refused, describe
+
+log = logging.getLogger(__name__)
+
+actor: ContextVar[str] = ContextVar("actor", default="scheduler")
+
+
+@dataclass
+class Entry:
+    detail: str = ""
+    outcome: Outcome = "ok"
+
+
+def step(name: str) -> None:
+    """Marks a point that the scheduler may die at. Shown at debug level."""
+    log.debug("step %s", name)
+
+
+def record(
+    host: Host, row: InstanceRow | None, action: str, entry: Entry, seconds: float = 0
+) -> None:
+    if row is not None and row.scratch:
+        return
+    event = AuditEvent(
+        at=time.time() - seconds,
+        host=host.release.host.host,
+        actor=actor.get(),
+        action=action,
+        tenant=row.tenant if row else "",
+        instance=row.name if row else "",
+        outcome=entry.outcome,
+        detail=entry.detail,
+        seconds=round(seconds, 4),
+    )
+    level = logging.INFO if entry.outcome == "ok" else logging.WARNING
+    words = (action, event.instance, entry.outcome, seconds, event.actor, entry.detail)
+    log.log(level, "%s %s: %s in %.2f s, by %s. %s", *words)
+    host.spawn(host.database.record(event))
+
+
+@contextlib.asynccontextmanager
+async def audited(host: Host, instance: Instance | None, action: str) -> AsyncIterator[Entry]:
+    """Records how the block ended, and turns a system error into a refusal."""
+    entry, started = Entry(), time.monotonic()
+    try:
+        yield entry
+    except BaseException as error:
+        entry.outcome, entry.detail = "failed", describe(error)
+        if isinstance(error, OSError):
+            raise Refused("failed", f"cannot {action}: {entry.detail}") from error
+        raise
+    finally:
+        record(host, instance.row if instance else None, action, entry, time.monotonic() - started)
+
+
+def notice(text: str, generation: int) -> Notice:
+    return Notice(text=text, at=time.time(), generation=generation)

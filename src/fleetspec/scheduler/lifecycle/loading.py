@@ -1,0 +1,125 @@
+"""The host's half of the restore contract: every start, wake, restore, fork and drill ends here."""
+
+import os
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fleetspec.contract.guest import Reason
+from fleetspec.contract.host import Boot
+from fleetspec.contract.manifest import Manifest, Template
+from fleetspec.policy import restoring
+from fleetspec.scheduler.lifecycle import activation, garbage, journal, watching
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.lifecycle.run import Pages, Run, Vm, drives, network_for
+from fleetspec.scheduler.snapshots.vault import Vault
+from fleetspec.scheduler.system.files import Extent
+from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.vm import api
+from fleetspec.scheduler.vm.jail import Jail, Launch
+
+
+@dataclass(frozen=True)
+class Source:
+    """Verified memory, ready to be mapped."""
+
+    template: Template
+    boot: Boot
+    memory: Path
+    vmstate: bytes
+    inherited: list[Extent] = field(default_factory=list)
+    uptime: float = 0.0
+
+
+def from_template(host: Host, template: Template, boot: Boot) -> Source:
+    directory = host.storage.templates / template.id
+    return Source(template, boot, directory / api.MEMORY, (directory / api.VMSTATE).read_bytes())
+
+
+def unseal(host: Host, vault: Vault, manifest: Manifest, directory: Path) -> Source:
+    assert manifest.template is not None
+    base = host.storage.templates / manifest.template.id / api.MEMORY
+    memory = directory / api.MEMORY
+    inherited = vault.unseal_memory(manifest.id, base, memory)
+    memory.chmod(0o444)
+    vmstate = vault.unseal_vmstate(manifest.id)
+    return Source(
+        manifest.template, manifest.boot, memory, vmstate, inherited, manifest.guest_uptime
+    )
+
+
+async def load(
+    host: Host, instance: Instance, reason: Reason, provide: Callable[[Path], Awaitable[Source]]
+) -> None:
+    """`provide` is given the jail's working directory, which lasts as long as the VM."""
+    async with host.slots.wake():
+        jail = Jail(host.storage, instance.row.id)
+        await jail.make_fresh()
+        try:
+            source = await provide(jail.directory)
+            journal.step("wake.unsealed")
+            run = await _load_paused(host, instance, jail, source, reason)
+        except BaseException:
+            await jail.remove()
+            raise
+        journal.step("wake.spent")
+        watching.begin(host, instance, run)
+        await run.vm.api.resume()
+        journal.step("wake.resumed")
+        uptime = await activation.greet(host, instance, run)
+    await activation.settle(host, instance, run)
+    run.last_busy = time.monotonic()
+    if restoring.ran_backwards(source.uptime, uptime):
+        await watching.report_backwards(host, instance, "monotonic clock", source.uptime - uptime)
+    garbage.sweep(host, instance)
+
+
+async def _load_paused(
+    host: Host, instance: Instance, jail: Jail, source: Source, reason: Reason
+) -> Run:
+    row, template = instance.row, source.template
+    agent = host.agent(row)
+    today = agent.config.boot
+    same_size = (today.vcpus, today.memory) == (source.boot.vcpus, source.boot.memory)
+    (jail.root / api.VMSTATE).write_bytes(source.vmstate)
+    (jail.root / api.VMSTATE).chmod(0o444)
+    if instance.disk.stat().st_uid != row.uid:
+        os.chown(instance.disk, row.uid, row.uid)
+    launch = Launch(
+        firecracker=host.storage.artifacts / template.firecracker,
+        config=agent.jailer if same_size else template.jailer,
+        uid=row.uid,
+        inputs={
+            api.MEMORY: source.memory,
+            **drives(host.storage, template.guest, template.image, instance.disk),
+        },
+        build_network=network_for(row.uid, agent),
+    )
+    vm = await Vm.launch(jail, launch, template.firecracker_version, row.generation + 1)
+    journal.step("wake.jailed")
+    run = Run(vm, Pages(template=template, loaded=str(source.memory), inherited=source.inherited))
+    try:
+        try:
+            await vm.api.load()
+        except Refused as error:
+            raise Refused("failed", f"{error}: {jail.last_words()}") from None
+        run.record_pages()
+        journal.step("wake.loaded")
+        # From here on the old memory is spent: over a newer disk, it would corrupt it.
+        await host.commit(
+            instance,
+            state="awake",
+            generation=row.generation + 1,
+            reason=reason,
+            sleep=None,
+            sleep_bytes=0,
+            boot=source.boot,
+            template=template.id,
+            firecracker=template.firecracker,
+        )
+    except BaseException:
+        run.namespace.close()
+        raise
+    return run

@@ -1,0 +1,145 @@
+"""Bringing instances in line with a new release: names, keys, secrets and restarts."""
+
+import asyncio
+import contextlib
+from pathlib import Path
+
+from fleetspec.contract import layout
+from fleetspec.scheduler.lifecycle import activation, journal, sleeping, waking
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.snapshots.keys import Keyring
+from fleetspec.scheduler.state.rows import InstanceRow
+from fleetspec.scheduler.system import release as releases
+from fleetspec.scheduler.system.refusal import Refused, describe
+from fleetspec.scheduler.system.release import Release
+
+
+async def reload(host: Host) -> None:
+    async with host.reloading, journal.audited(host, None, "reload") as entry:
+        new = await asyncio.to_thread(releases.load, Path(layout.CURRENT))
+        entry.detail = new.digest
+        if new.host.storage != host.release.host.storage:
+            raise Refused("conflict", "the storage path changed; restart the scheduler")
+        await _leave_dropped_keys(host, new)
+        await _rest_undeclared(host, new)
+        async with host.renaming:
+            await rename(host, new)
+            host.serve(new)
+        for instance in list(host.in_hand.values()):
+            if instance.run:
+                refresh(host, instance)
+        host.spawn(rotate_keys(host))
+
+
+async def rename(host: Host, release: Release) -> None:
+    renames = {
+        (tenant, earlier): name
+        for (tenant, name), agent in release.agents.items()
+        for earlier in agent.config.renamed_from
+    }
+    for row in host.database.instances():
+        name = _new_name(row, release, renames)
+        if name is None or host.database.named(row.tenant, name, row.key):
+            continue
+        instance = host.take(row)
+        async with instance.changing(), journal.audited(host, instance, "rename") as entry:
+            entry.detail = f"from {row.name}"
+            former = (row.agent, *(known for known in row.former_agents if known != row.agent))
+            await host.commit(instance, agent=name, former_agents=former)
+
+
+def refresh(host: Host, instance: Instance) -> None:
+    """Restart a running agent if today's spec calls for it; else give it today's secrets."""
+    run, agent = instance.run, host.declared(instance.row)
+    if run is None or agent is None or instance.row.scratch:
+        return
+    # Set at once, so that no request after the reload reaches the old agent.
+    run.outdated = instance.row.boot != agent.config.boot
+
+    async def catch_up() -> None:
+        async with host.saving(instance):
+            if instance.run is not run:
+                return
+            if run.outdated:
+                await waking.bring_up(host, instance)
+            else:
+                await activation.carry_on(host, instance, run)
+
+    if run.outdated or run.given != (instance.row.name, agent.secrets):
+        run.coherent = run.coherent and run.outdated
+        host.spawn(catch_up())
+
+
+async def rotate_keys(host: Host) -> None:
+    for row in host.database.instances():
+        keyring = host.keyrings.get(row.tenant)
+        if keyring and row.tenant_key != keyring.newest.id and row.tenant_key in keyring.by_id:
+            await _rekey(host, host.take(row), None)
+
+
+def _new_name(
+    row: InstanceRow, release: Release, renames: dict[tuple[str, str], str]
+) -> str | None:
+    if row.scratch or (row.tenant, row.agent) in release.agents:
+        return None
+    # A host that returns to its previous release declares the earlier name again.
+    earlier = (name for name in row.former_agents if (row.tenant, name) in release.agents)
+    return renames.get((row.tenant, row.agent)) or next(earlier, None)
+
+
+async def _leave_dropped_keys(host: Host, new: Release) -> None:
+    """While both the old and the new keys are at hand, move whatever is still under the old."""
+    rows = host.database.instances()
+    for tenant in new.tenant_keys.keys() & host.release.tenant_keys.keys():
+        kept, known = Keyring(new.tenant_keys[tenant]).by_id, host.keyrings[tenant].by_id
+        dropped = known.keys() - kept.keys()
+        stranded = [row for row in rows if row.tenant == tenant and row.tenant_key in dropped]
+        if stranded and not known.keys() & kept.keys():
+            raise Refused(
+                "conflict",
+                f"the tenant {tenant} has a new key, and {len(stranded)} instances here need the "
+                "old one; list both, as `key: [NEW, OLD]`, apply, and then remove the old",
+            )
+        both = Keyring(new.tenant_keys[tenant] + host.release.tenant_keys[tenant])
+        if dropped:
+            host.keyrings[tenant] = both  # for whatever is sealed meanwhile
+        for row in stranded:
+            await _rekey(host, host.take(row), both)
+
+
+async def _rekey(host: Host, instance: Instance, keyring: Keyring | None) -> None:
+    with contextlib.suppress(Refused):  # erased meanwhile
+        async with instance.changing():
+            row = instance.row
+            keyring = keyring or host.keyrings[row.tenant]
+            snapshots = [checkpoint.info.id for checkpoint in host.database.checkpoints(row.id)]
+            snapshots += [row.sleep] if row.sleep else []
+            try:
+                async with journal.audited(host, instance, "rotate-key"):
+                    await asyncio.to_thread(host.vault(instance, keyring).rekey, snapshots)
+                    await host.commit(instance, tenant_key=keyring.newest.id)
+                await host.set_problem(instance, "key", None)
+            except Refused as error:
+                await host.set_problem(
+                    instance, "key", f"its key was not rotated: {describe(error)}"
+                )
+
+
+async def _rest_undeclared(host: Host, new: Release) -> None:
+    """Put to sleep what the new release drops, while the old one still has its key."""
+    renamed = {
+        (t, old) for (t, _), agent in new.agents.items() for old in agent.config.renamed_from
+    }
+
+    def dropped(row: InstanceRow) -> bool:
+        if row.scratch or (row.tenant, row.agent) in renamed or _new_name(row, new, {}):
+            return False
+        agent = new.agents.get((row.tenant, row.agent))
+        return agent is None or not (row.forked_from or row.key in agent.config.keys)
+
+    leaving = [
+        i for i in host.in_hand.values() if i.run and dropped(i.row) and host.declared(i.row)
+    ]
+    # One that cannot sleep goes on running, and `status` says so.
+    await asyncio.gather(*(sleeping.on_request(host, i) for i in leaving), return_exceptions=True)

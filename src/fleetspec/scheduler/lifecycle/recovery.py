@@ -1,0 +1,89 @@
+"""Start-up: adopt or remove everything that an earlier scheduler left, at whatever step it died."""
+
+import logging
+import os
+from pathlib import Path
+
+import msgspec
+
+from fleetspec.scheduler.lifecycle import erasing, journal, reconciling, sleeping, watching
+from fleetspec.scheduler.lifecycle.checkpoints import PIN_FILE
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.instance import ROW_FILE
+from fleetspec.scheduler.lifecycle.run import Run
+from fleetspec.scheduler.snapshots import vault
+from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow
+from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.vm.jail import Jail
+
+log = logging.getLogger(__name__)
+
+
+async def recover(host: Host) -> None:
+    known = {row.id for row in host.database.instances()}
+    for name in set(os.listdir(host.storage.instances)) - known:
+        await _index_or_discard(host, host.storage.instances / name)
+    await reconciling.rename(host, host.release)
+
+    rows = host.database.instances()
+    awake = [row for row in rows if row.state == "awake" and not row.scratch]
+    # The row decides. A VM without one never resumed, or its sleep was already committed.
+    for orphan in Jail.existing(host.storage) - {row.id for row in awake}:
+        await _remove(Jail(host.storage, orphan))
+    for row in awake:
+        await _adopt(host, row)
+    for row in rows:
+        if row.scratch:
+            instance = host.take(row)
+            async with instance.changing():
+                await erasing.erase(host, instance)
+    host.spawn(reconciling.rotate_keys(host))
+
+
+async def _adopt(host: Host, row: InstanceRow) -> None:
+    instance, jail = host.take(row), Jail(host.storage, row.id)
+    async with instance.changing():
+        try:
+            run, cause = Run.adopt(jail, row.uid, row.generation), "its VM or the host went down"
+        except (OSError, ValueError) as error:
+            run, cause = None, f"its VM could not be adopted: {error}"
+        if run is None:
+            await _remove(jail)
+            await sleeping.lose_memory(host, instance, cause)
+        else:
+            watching.begin(host, instance, run)
+            reconciling.refresh(host, instance)
+
+
+async def _remove(jail: Jail) -> None:
+    try:
+        await jail.remove()
+    except Refused as error:
+        log.error("%s", error)  # its instance's next wake tries again; the others must not wait
+
+
+async def _index_or_discard(host: Host, directory: Path) -> None:
+    """A directory with no row: the database was lost, or a creation or erasure was cut short."""
+    try:
+        row = msgspec.json.decode((directory / ROW_FILE).read_bytes(), type=InstanceRow)
+        if row.id != directory.name or host.database.named(row.tenant, row.agent, row.key):
+            raise ValueError(f"another directory holds {row.name}")
+    except (OSError, ValueError) as error:
+        if (directory / vault.KEY).exists() and any(directory.glob("disk-*")):
+            log.error("%s has state but cannot be indexed, and is left alone: %s", directory, error)
+        else:
+            host.storage.discard(directory)
+        return
+    checkpoints = []
+    for snapshot in (directory / vault.SNAPSHOTS).glob("*"):
+        try:
+            manifest = vault.peek(directory, snapshot.name)
+        except (OSError, ValueError):
+            continue
+        if manifest.kind == "checkpoint":
+            checkpoints.append(CheckpointRow.of(manifest, pinned=(snapshot / PIN_FILE).exists()))
+    if row.state != "awake":
+        # The copy is written just after each commit, so it can be one behind.
+        row = msgspec.structs.replace(row, generation=row.generation + 1)
+    await host.database.save(row, *checkpoints)
+    journal.record(host, row, "reindex", journal.Entry(f"{len(checkpoints)} checkpoints"))

@@ -1,0 +1,168 @@
+"""A running VM, and the record of which pages differ from its template."""
+
+import asyncio
+import functools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from fleetspec.contract import layout
+from fleetspec.contract.host import Record
+from fleetspec.contract.manifest import Template
+from fleetspec.policy import restoring
+from fleetspec.scheduler import network
+from fleetspec.scheduler.snapshots import memory
+from fleetspec.scheduler.system import files
+from fleetspec.scheduler.system.files import Extent
+from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.release import Agent
+from fleetspec.scheduler.system.storage import Storage
+from fleetspec.scheduler.vm import api
+from fleetspec.scheduler.vm.jail import Jail, Launch, Process
+from fleetspec.scheduler.vm.link import SupervisorLink
+
+_PAGES_FILE = "pages.json"
+_API_SECONDS = 60
+
+
+class Pages(Record, frozen=True, kw_only=True):
+    """Kept beside the jail, so that the next scheduler can go on where this one stopped."""
+
+    format: int = 1
+    template: Template
+    loaded: str
+    inherited: list[Extent] = msgspec.field(default_factory=list)
+    dirty: list[Extent] = msgspec.field(default_factory=list)
+    # False from just before a snapshot until its pages are safe. Firecracker forgets what was
+    # dirty at each one, so after an interruption only a full snapshot is right.
+    complete: bool = True
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    layers: memory.Layers
+    vmstate: bytes
+
+
+def drives(storage: Storage, guest: str, image: str, disk: Path) -> dict[str, Path]:
+    system = storage.artifacts / guest / layout.SYSTEM_DRIVE
+    return {
+        layout.SYSTEM_DRIVE: system,
+        layout.IMAGE_DRIVE: storage.artifacts / image / layout.IMAGE_DRIVE if image else system,
+        layout.DISK: disk,
+    }
+
+
+def network_for(uid: int, agent: Agent) -> Callable[[], None]:
+    return functools.partial(network.build, uid, agent.network)
+
+
+class Vm:
+    """A Firecracker process with its API and its line to the guest."""
+
+    def __init__(self, jail: Jail, process: Process, version: str, link: SupervisorLink) -> None:
+        self.jail = jail
+        self.process = process
+        self.api = api.Api(jail.api_socket, version)
+        self.link = link
+        process.ended.add_done_callback(lambda _: link.close())
+
+    @classmethod
+    async def launch(cls, jail: Jail, launch: Launch, version: str, generation: int) -> Self:
+        process = await jail.launch(launch)
+        try:
+            link = SupervisorLink(jail.supervisor_socket, launch.uid, generation)
+        except OSError:
+            process.kill()
+            raise
+        vm = cls(jail, process, version, link)
+        deadline = time.monotonic() + _API_SECONDS
+        while not vm.api.is_listening():
+            if process.ended.done() or time.monotonic() > deadline:
+                raise Refused("failed", f"Firecracker did not start: {jail.last_words()}")
+            await asyncio.sleep(0.003)
+        return vm
+
+    async def end(self) -> None:
+        self.process.kill()
+        await asyncio.wait([self.process.ended], timeout=30)
+        await self.jail.remove()
+
+
+class Run:
+    def __init__(self, vm: Vm, pages: Pages) -> None:
+        self.vm = vm
+        self.pages = pages
+        self.namespace = network.Namespace(vm.process.pid)
+        self.booted = False  # the guest has answered under this generation
+        self.coherent = False  # its hooks have passed
+        self.held = False  # requests wait, because it is being saved
+        self.outdated = False  # requests wait, because it is about to restart
+        self.given: tuple[str, dict[str, bytes]] | None = None  # the name and secrets it has
+        self.open_requests = 0
+        self.last_busy = time.monotonic()
+        self.cpu_sample: tuple[float, float] | None = None  # when, and seconds used by then
+        self.guest_time: float | None = None
+
+    @classmethod
+    def adopt(cls, jail: Jail, uid: int, generation: int) -> Self | None:
+        process = jail.adopt()
+        if process is None:
+            return None
+        pages = msgspec.json.decode((jail.directory / _PAGES_FILE).read_bytes(), type=Pages)
+        link = SupervisorLink(jail.supervisor_socket, uid, generation)
+        return cls(Vm(jail, process, pages.template.firecracker_version, link), pages)
+
+    def record_pages(self, **changes: object) -> None:
+        pages = msgspec.structs.replace(self.pages, **changes)
+        path = self.vm.jail.directory / _PAGES_FILE
+        files.replace(path, msgspec.json.encode(pages), durable=False)
+        self.pages = pages
+
+    async def snapshot(self, storage: Storage) -> Snapshot:
+        """The VM must be paused."""
+        template, jail = self.pages.template, self.vm.jail
+        diff = self.pages.complete and may_diff(
+            storage, template.firecracker_version, template.memory
+        )
+        new, changed = jail.root / api.NEW_MEMORY, jail.directory / "changed"
+        self.record_pages(complete=False)
+        try:
+            # Firecracker would merge into a file left by an interrupted attempt.
+            new.unlink(missing_ok=True)
+            await self.vm.api.snapshot(diff=diff)
+            dirty = await asyncio.to_thread(
+                memory.absorb, new, changed, self.pages.dirty, diff=diff
+            )
+        except BaseException:
+            storage.discard(new)
+            raise
+        finally:
+            self.vm.link.disconnect()
+        self.record_pages(complete=True, dirty=dirty)
+        layers = memory.Layers(
+            template=storage.templates / template.id / api.MEMORY,
+            loaded=Path(self.pages.loaded),
+            inherited=self.pages.inherited,
+            changed=changed,
+            dirty=dirty,
+        )
+        return Snapshot(layers, read_vmstate(jail))
+
+    async def end(self) -> None:
+        self.namespace.close()
+        await self.vm.end()
+
+
+def may_diff(storage: Storage, firecracker_version: str, memory_size: int) -> bool:
+    sound = restoring.diff_snapshots_are_sound(firecracker_version, memory_size)
+    return sound and storage.exact_holes
+
+
+def read_vmstate(jail: Jail) -> bytes:
+    with files.open_regular(jail.root / api.NEW_VMSTATE) as file:
+        return files.read_at(file, (0, min(file.seek(0, 2), 16 * files.CHUNK)))

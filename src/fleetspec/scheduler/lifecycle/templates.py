@@ -1,0 +1,208 @@
+"""Templates: boot once for each image and size, and start every instance from the result."""
+
+import asyncio
+import logging
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import msgspec
+
+from fleetspec.contract import guest, layout
+from fleetspec.contract.host import Hooks, fingerprint
+from fleetspec.contract.manifest import Template
+from fleetspec.scheduler.lifecycle import run
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.lifecycle.journal import audited
+from fleetspec.scheduler.snapshots import digests
+from fleetspec.scheduler.system import files
+from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.release import Agent, Release
+from fleetspec.scheduler.system.storage import new_id
+from fleetspec.scheduler.vm import api
+from fleetspec.scheduler.vm.jail import Jail, Launch
+
+log = logging.getLogger(__name__)
+
+RECORD = "template.json"
+
+_BOOT_SECONDS = 180
+_WARM_UP_SECONDS = 300
+# Each extent makes every clone slower, so small holes are filled.
+_SMALLEST_HOLE = 4 * 2**20
+
+
+async def obtain(
+    host: Host, instance: Instance, agent: Agent, disk_size: int, *, warm: bool
+) -> Template:
+    """Find a sound template, or bake one in the jail of this instance, which is not running."""
+    release, boot = host.release, agent.config.boot
+    artifacts = release.host.artifacts
+    inputs = [
+        boot.image,
+        disk_size,
+        agent.vm,
+        artifacts.guest,
+        artifacts.firecracker,
+        host.platform,
+    ]
+    if warm:
+        # Its instances share the memory of a running process, so they must trust each other.
+        inputs += [agent.config.tenant, boot, agent.config.persist]
+    key = fingerprint(inputs)
+    async with host.baking.setdefault(key, asyncio.Lock()):
+        if found := await asyncio.to_thread(_find, host, key):
+            return found
+        async with audited(host, instance, "bake") as entry:
+            directory = host.storage.scratch()
+            jail = Jail(host.storage, instance.row.id)
+            try:
+                await asyncio.to_thread(_prepare, host, release, agent, directory, disk_size)
+                await _boot(host, release, jail, instance.row.uid, agent, directory, warm=warm)
+                name = entry.detail = f"{key}-{new_id()}"
+                return await asyncio.to_thread(
+                    _publish, host, release, jail, agent, directory, name
+                )
+            finally:
+                await jail.remove()
+                host.storage.discard(directory)
+
+
+def verify(host: Host, template: Template, *, afresh: bool = False) -> None:
+    host.digests.require_all(template.digests, afresh=afresh)
+
+
+def read(directory: Path) -> Template:
+    return msgspec.json.decode((directory / RECORD).read_bytes(), type=Template)
+
+
+def _find(host: Host, key: str) -> Template | None:
+    for directory in sorted(host.storage.templates.glob(f"{key}-*")):
+        try:
+            os.utime(directory)  # the collector spares what was used lately
+            digests.require(directory / RECORD, (directory / layout.CHECKSUMS).read_text()[:64])
+            template = read(directory)
+            verify(host, template)
+        except (Refused, OSError, ValueError) as error:
+            # It stays for the sleepers that need it, in case it can be mended.
+            log.warning("not using the template %s: %s", directory.name, error)
+        else:
+            return template
+    return None
+
+
+def _prepare(host: Host, release: Release, agent: Agent, directory: Path, disk_size: int) -> None:
+    """Check that each artifact is still what `apply` pushed, and make an empty disk."""
+    artifacts = release.host.artifacts
+    for name in filter(None, (artifacts.firecracker, artifacts.guest, agent.config.boot.image)):
+        artifact = host.storage.artifacts / name
+        for line in (artifact / layout.CHECKSUMS).read_text().splitlines():
+            try:
+                digests.require(artifact / line[66:], line[:64])
+            except Refused as error:
+                message = f"{error}; remove {artifact} and run `fleetspec apply`"
+                raise Refused("damaged", message) from None
+    disk = directory / layout.DISK
+    with disk.open("wb") as file:
+        file.truncate(disk_size)
+    # Features are named in full, because the guest's kernel must know them, not the host's.
+    features = (
+        "none,has_journal,ext_attr,resize_inode,dir_index,filetype,extent,64bit,flex_bg,"
+        "sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum"
+    )
+    lazily = "lazy_itable_init=1,lazy_journal_init=1,nodiscard"
+    options = ["-q", "-b", "4096", "-I", "256", "-m", "0", "-O", features, "-E", lazily]
+    done = subprocess.run(["mke2fs", *options, disk], capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise Refused("failed", f"mke2fs failed: {done.stderr.strip()}")
+
+
+async def _boot(
+    host: Host, release: Release, jail: Jail, uid: int, agent: Agent, directory: Path, *, warm: bool
+) -> None:
+    """Leaves a snapshot in the jail."""
+    config, storage, version = agent.config, host.storage, release.host.firecracker_version
+    artifacts = release.host.artifacts
+    await jail.make_fresh()
+    machine = msgspec.json.decode(agent.vm)
+    machine["machine-config"]["track_dirty_pages"] = True
+    _give(jail.root / layout.VM_FILE, msgspec.json.encode(machine))
+    os.chown(directory / layout.DISK, uid, uid)
+    inputs = run.drives(storage, artifacts.guest, config.boot.image, directory / layout.DISK)
+    inputs |= {
+        name: storage.artifacts / artifacts.guest / name for name in (layout.KERNEL, layout.INITRD)
+    }
+    launch = Launch(
+        firecracker=storage.artifacts / artifacts.firecracker,
+        config=agent.jailer,
+        uid=uid,
+        inputs=inputs,
+        build_network=run.network_for(uid, agent),
+        arguments=("--config-file", layout.VM_FILE),
+    )
+    vm = await run.Vm.launch(jail, launch, version, generation=0)
+    try:
+        # Also runs this code once, so that every instance finds it loaded.
+        await vm.link.call(guest.CLOCK, guest.Clock(now=time.time()), _BOOT_SECONDS)
+    except Refused as error:
+        raise Refused("failed", f"the guest did not boot: {error}: {jail.last_words()}") from None
+    if warm:
+        prepare = guest.Prepare(boot=config.boot, persist=config.persist, identity=None)
+        await vm.link.call(guest.PREPARE, prepare, _WARM_UP_SECONDS)
+        start = guest.Release(hooks=Hooks(), health=config.health)
+        if failure := (await vm.link.call(guest.RELEASE, start, _WARM_UP_SECONDS)).failure:
+            raise Refused("failed", f"the agent did not start for its warm template: {failure!r}")
+    await vm.link.call(guest.FREEZE, guest.Freeze(), _WARM_UP_SECONDS)
+    await vm.api.pause()
+    await vm.api.snapshot(diff=run.may_diff(storage, version, config.boot.memory))
+    vm.process.kill()
+    await asyncio.wait([vm.process.ended])
+
+
+def _publish(
+    host: Host, release: Release, jail: Jail, agent: Agent, directory: Path, name: str
+) -> Template:
+    storage, artifacts, boot = host.storage, release.host.artifacts, agent.config.boot
+    with (
+        files.open_regular(jail.root / api.NEW_MEMORY) as snapshot,
+        open(directory / api.MEMORY, "wb", buffering=0) as memory,
+    ):
+        files.copy_sparse(snapshot, memory, _SMALLEST_HOLE)
+    _give(directory / api.VMSTATE, run.read_vmstate(jail))
+    own = [api.MEMORY, api.VMSTATE, layout.DISK]
+    for file in own:
+        os.chown(directory / file, 0, 0)
+        (directory / file).chmod(0o444)
+        files.sync(directory / file)
+    # Without its record it is no template yet, and is collected if we die here.
+    directory = directory.rename(storage.templates / name)
+    firecracker = storage.artifacts / artifacts.firecracker
+    needed = {
+        *(directory / file for file in own),
+        *run.drives(storage, artifacts.guest, boot.image, directory / layout.DISK).values(),
+        firecracker / layout.FIRECRACKER,
+        firecracker / layout.JAILER,
+    }
+    template = Template(
+        id=name,
+        image=boot.image,
+        guest=artifacts.guest,
+        firecracker=artifacts.firecracker,
+        firecracker_version=release.host.firecracker_version,
+        platform=host.platform,
+        memory=boot.memory,
+        jailer=agent.jailer,
+        digests={str(p.relative_to(storage.root)): host.digests.of(p) for p in sorted(needed)},
+    )
+    files.replace(directory / RECORD, msgspec.json.encode(template))
+    checksum = f"{digests.of_file(directory / RECORD)}  {RECORD}\n"
+    files.replace(directory / layout.CHECKSUMS, checksum.encode())
+    files.sync(storage.templates)
+    return template
+
+
+def _give(path: Path, content: bytes) -> None:
+    path.write_bytes(content)
+    path.chmod(0o444)

@@ -1,0 +1,242 @@
+"""Deciding how an instance comes up: from its template, from its sleep, or from its disk."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from fleetspec.contract import layout
+from fleetspec.contract.guest import Reason
+from fleetspec.contract.host import Boot
+from fleetspec.contract.manifest import Manifest
+from fleetspec.scheduler.lifecycle import (
+    activation,
+    checking,
+    checkpoints,
+    garbage,
+    journal,
+    loading,
+    sleeping,
+    templates,
+    watching,
+)
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.lifecycle.run import Run
+from fleetspec.scheduler.system import files
+from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.storage import new_id
+
+
+class _Incompatible(Exception):
+    """The memory is sound, but cannot run on this host."""
+
+
+@contextlib.asynccontextmanager
+async def admitted(
+    host: Host, instance: Instance, *, to_inspect: bool = False
+) -> AsyncIterator[Run]:
+    """Keeps the instance awake for one request. Takes the lock only if it must wake it.
+
+    An operator may inspect an agent that is not coherent; no other request reaches one.
+    """
+    host.agent(instance.row)
+    while (run := instance.admitting()) is None:
+        if instance.is_changing:
+            await instance.next_change()
+            continue
+        async with instance.changing():
+            run = instance.run
+            if not (to_inspect and run and run.booted and not run.outdated):
+                run = await bring_up(host, instance)
+            if not to_inspect:
+                require_coherent(instance, run)
+        break
+    run.open_requests += 1
+    try:
+        yield run
+    finally:
+        run.open_requests -= 1
+        run.last_busy = time.monotonic()
+
+
+def require_coherent(instance: Instance, run: Run) -> None:
+    if not run.coherent:
+        name = instance.row.name
+        raise Refused(
+            "unavailable",
+            f"{name} is {instance.row.problems.get('wake', 'not coherent')}; "
+            f"look with `fleetspec agent logs {name}` or `agent exec`, or restore a checkpoint",
+        )
+
+
+async def bring_up(host: Host, instance: Instance, *, cold: bool = False) -> Run:
+    """Leaves it booted, and coherent if its hooks pass. `cold` gives up its memory."""
+    host.agent(instance.row)
+    if not host.release.host.kvm:
+        raise Refused("conflict", "this host has `kvm: false`, so it boots no guests")
+    await watching.notice_end(host, instance)
+    if (run := instance.run) and (cold or run.outdated):
+        try:
+            await sleeping.stop(host, instance, run, "restart")
+        except Refused:
+            if cold:
+                raise
+            run.outdated = False  # it cannot be saved, so it goes on as it is
+    if run := instance.run:
+        if not run.coherent:
+            await activation.carry_on(host, instance, run)
+        return run
+    try:
+        await _start(host, instance, cold=cold)
+    except Refused as error:
+        await host.set_problem(instance, "wake", str(error))
+        raise
+    assert instance.run is not None
+    return instance.run
+
+
+async def _start(host: Host, instance: Instance, *, cold: bool) -> None:
+    row = instance.row
+    config = host.agent(row).config
+    if row.state == "new":
+        return await _first_start(host, instance)
+    if cold:
+        return await _restart(host, instance, "an operator asked for a cold start")
+    # A restore gives what was asked for, even if the spec has moved on. The next wake catches up.
+    just_restored = row.sleep is not None and row.sleep == row.restored
+    if row.boot and row.boot != config.boot and not just_restored:
+        return await _restart(host, instance, f"its {_differences(row.boot, config.boot)} changed")
+    if row.sleep is None:
+        return await cold_start(host, instance, "start")
+    try:
+        return await _wake(host, instance, row.sleep, "restore" if just_restored else "wake")
+    except _Incompatible as why:
+        return await _restart(host, instance, str(why))
+
+
+async def _first_start(host: Host, instance: Instance) -> None:
+    agent = host.agent(instance.row)
+    boot = agent.config.boot
+    async with journal.audited(host, instance, "start") as entry:
+        host.require_space("a new instance (`storage.reserve`)", host.reserve())
+        if not instance.stored:
+            await host.store(instance)
+        template = await templates.obtain(
+            host, instance, agent, boot.disk, warm=boot.start == "warm"
+        )
+        await give_disk(host, instance, host.storage.templates / template.id / layout.DISK)
+        source = loading.from_template(host, template, boot)
+        await loading.load(host, instance, "start", lambda _: asyncio.sleep(0, source))
+        _report(instance, entry)
+
+
+async def _wake(host: Host, instance: Instance, snapshot: str, reason: Reason) -> None:
+    vault, name = host.vault(instance), instance.row.name
+
+    def provide(directory: Path) -> loading.Source:
+        try:
+            manifest = checking.verified(host, instance, vault, snapshot)
+            if why := must_cold_start(host, instance, manifest):
+                raise _Incompatible(why)
+            return loading.unseal(host, vault, manifest, directory)
+        except Refused as error:
+            if error.code != "damaged":
+                raise
+            raise Refused(
+                "damaged",
+                f"{name} was not woken: {error}. Put the file back, restore a checkpoint, "
+                f"or start from its disk with `fleetspec agent wake --cold {name}`",
+            ) from None
+
+    async with journal.audited(host, instance, "wake") as entry:
+        await loading.load(host, instance, reason, lambda at: asyncio.to_thread(provide, at))
+        _report(instance, entry)
+
+
+def must_cold_start(host: Host, instance: Instance, manifest: Manifest) -> str | None:
+    """Why this memory cannot run here, if the agent's policy is to do without it."""
+    why = checking.incompatibility(host, manifest)
+    if why and host.agent(instance.row).config.on_incompatible == "refuse":
+        name = instance.row.name
+        raise Refused(
+            "conflict",
+            f"the memory of {name} cannot be restored: {why}. Undo that, set `on_incompatible: "
+            f"cold_boot`, or start from its disk with `fleetspec agent wake --cold {name}`",
+        )
+    return why
+
+
+async def _restart(host: Host, instance: Instance, cause: str) -> None:
+    """Give up the memory on purpose, with a checkpoint to go back to."""
+    agent = host.agent(instance.row)
+    async with journal.audited(host, instance, "restart") as entry:
+        # Baked first: if the new image cannot boot, nothing has been given up.
+        await templates.obtain(host, instance, agent, _disk_size(host, instance), warm=False)
+        saved = await checkpoints.create(host, instance, "restart", salvage=True)
+        entry.detail = (
+            f"restarted from its disk because {cause}; checkpoint {saved.id} is from before"
+        )
+        notice = journal.notice(entry.detail, instance.row.generation + 1)
+        await host.commit(
+            instance,
+            state="stopped",
+            sleep=None,
+            sleep_bytes=0,
+            boot=agent.config.boot,
+            notice=notice,
+        )
+    await cold_start(host, instance, "start")
+
+
+async def cold_start(host: Host, instance: Instance, reason: Reason) -> None:
+    """A fresh template has not mounted its disk yet, so it can take any."""
+    agent, size = host.agent(instance.row), _disk_size(host, instance)
+    async with journal.audited(host, instance, "cold-start") as entry:
+        template = await templates.obtain(host, instance, agent, size, warm=False)
+        os.truncate(instance.disk, size)
+        source = loading.from_template(host, template, agent.config.boot)
+        await loading.load(host, instance, reason, lambda _: asyncio.sleep(0, source))
+        _report(instance, entry)
+
+
+async def give_disk(host: Host, instance: Instance, source: Path) -> None:
+    """For an instance that has never run."""
+    disk = new_disk(instance)
+
+    def clone() -> None:
+        files.clone(source, disk)
+        hand_over(instance, disk)
+
+    await asyncio.to_thread(clone)
+    await host.commit(instance, disk=disk.name)
+
+
+def new_disk(instance: Instance) -> Path:
+    return instance.directory / f"{garbage.DISK_PREFIX}{new_id()}.ext4"
+
+
+def hand_over(instance: Instance, disk: Path) -> None:
+    os.chown(disk, instance.row.uid, instance.row.uid)
+    disk.chmod(0o600)
+    files.sync(disk)
+    files.sync(disk.parent)
+
+
+def _disk_size(host: Host, instance: Instance) -> int:
+    try:
+        return max(host.agent(instance.row).config.boot.disk, instance.disk.stat().st_size)
+    except FileNotFoundError:
+        raise Refused("damaged", f"{instance.disk} is missing; restore a checkpoint") from None
+
+
+def _differences(then: Boot, now: Boot) -> str:
+    return ", ".join(f for f in Boot.__struct_fields__ if getattr(then, f) != getattr(now, f))
+
+
+def _report(instance: Instance, entry: journal.Entry) -> None:
+    problem = instance.row.problems.get("wake")
+    entry.detail = f"generation {instance.row.generation}: {problem or 'booted and coherent'}"
+    entry.outcome = "failed" if problem else "ok"

@@ -1,0 +1,1 @@
+"""Sealing, signing and checking what is saved. All of it blocks, so run it in a thread."""

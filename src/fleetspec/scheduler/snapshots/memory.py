@@ -1,0 +1,108 @@
+"""A VM's memory as the pages that differ from its template.
+
+Each frame is a count, that many pairs of start and end, and then those bytes.
+"""
+
+import heapq
+import os
+import struct
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from fleetspec.scheduler.snapshots import frames
+from fleetspec.scheduler.system import files
+from fleetspec.scheduler.system.files import CHUNK, PAGE, Extent
+
+_COUNT = struct.Struct("<I")
+_EXTENT = struct.Struct("<QQ")
+
+_Piece = tuple[int, bytes]
+
+
+@dataclass(frozen=True)
+class Layers:
+    """Where a VM's pages are. Each layer covers those named before it."""
+
+    template: Path
+    loaded: Path  # the file that the VM has mapped, which must never change
+    inherited: list[Extent]  # where that differs from the template
+    changed: Path
+    dirty: list[Extent]  # what the VM has written since it was loaded
+
+
+def absorb(snapshot: Path, changed: Path, dirty: list[Extent], *, diff: bool) -> list[Extent]:
+    """Take the memory file that Firecracker just wrote into `changed`. Gives what is now dirty."""
+    with files.open_regular(snapshot) as new:
+        # Asked before any read, since a read can make a hole look like data.
+        written = files.data_extents(new) if diff else [(0, os.fstat(new.fileno()).st_size)]
+        if not (diff and dirty):
+            snapshot.replace(changed)
+            return written
+        with files.open_regular(changed, "r+b") as old:
+            files.copy_extents(new, old, written)
+    snapshot.unlink()
+    return files.merged([*dirty, *written])
+
+
+def seal(layers: Layers, path: Path, key: bytes) -> frames.Sealed:
+    with (
+        open(layers.template, "rb", buffering=0) as template,
+        open(layers.loaded, "rb", buffering=0) as loaded,
+        files.open_regular(layers.changed) as changed,
+    ):
+        untouched = files.chunks(files.without(layers.inherited, layers.dirty))
+        pieces = heapq.merge(
+            ((chunk[0], files.read_at(loaded, chunk)) for chunk in untouched),
+            _differing(changed, template, layers.dirty),
+        )
+        return frames.seal(path, key, _framed(pieces))
+
+
+def unseal(path: Path, key: bytes, template: Path, target: Path) -> list[Extent]:
+    """Build the whole memory file. Gives where it differs from the template."""
+    files.clone(template, target)
+    extents = []
+    with open(target, "r+b", buffering=0) as memory:
+        for frame in frames.unseal(path, key):
+            view = memoryview(frame)
+            position = _COUNT.size + _COUNT.unpack_from(frame)[0] * _EXTENT.size
+            for start, end in _EXTENT.iter_unpack(view[_COUNT.size : position]):
+                files.write_at(memory, view[position : position + end - start], start)
+                position += end - start
+                extents.append((start, end))
+    return files.merged(extents)
+
+
+def _differing(changed: BinaryIO, template: BinaryIO, dirty: list[Extent]) -> Iterator[_Piece]:
+    for chunk in files.chunks(dirty):
+        now, then = files.read_at(changed, chunk), files.read_at(template, chunk)
+        if now == then:
+            continue
+        pages = (
+            (offset, offset + PAGE)
+            for offset in range(0, len(now), PAGE)
+            if now[offset : offset + PAGE] != then[offset : offset + PAGE]
+        )
+        for start, end in files.merged(pages):
+            yield chunk[0] + start, now[start:end]
+
+
+def _framed(pieces: Iterable[_Piece]) -> Iterator[bytes]:
+    batch: list[_Piece] = []
+    size = 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece[1])
+        if size >= CHUNK:
+            yield _frame(batch)
+            batch, size = [], 0
+    if batch:
+        yield _frame(batch)
+
+
+def _frame(batch: list[_Piece]) -> bytes:
+    extents = files.merged((start, start + len(data)) for start, data in batch)
+    table = [_COUNT.pack(len(extents)), *(_EXTENT.pack(*extent) for extent in extents)]
+    return b"".join([*table, *(data for _, data in batch)])

@@ -1,0 +1,193 @@
+"""One instance's saved files, and the checks that stand before any of them is used."""
+
+import functools
+import hmac
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from fleetspec.contract.manifest import FORMAT, Disk, Manifest, Signed
+from fleetspec.scheduler.snapshots import digests, disk, frames, memory
+from fleetspec.scheduler.snapshots.keys import Keyring
+from fleetspec.scheduler.system import files
+from fleetspec.scheduler.system.refusal import Refused
+
+KEY = "key"
+SNAPSHOTS = "snapshots"
+PACKS = "packs"
+MANIFEST = "manifest.json"
+MEMORY = "memory"
+VMSTATE = "vmstate"
+DISK_INDEX = "disk-index"
+
+
+@dataclass(frozen=True)
+class Payloads:
+    """Files for a manifest to list, and the bytes that storing them took."""
+
+    artifacts: dict[str, str]
+    stored_bytes: int
+
+    def __add__(self, other: "Payloads") -> "Payloads":
+        return Payloads(self.artifacts | other.artifacts, self.stored_bytes + other.stored_bytes)
+
+
+NO_PAYLOADS = Payloads({}, 0)
+
+
+def artifact(snapshot: str, name: str) -> str:
+    return f"{SNAPSHOTS}/{snapshot}/{name}"
+
+
+def peek(directory: Path, snapshot: str) -> Manifest:
+    """Read a manifest without its key: good for an index, never for a restore."""
+    signed = msgspec.json.decode(
+        (directory / artifact(snapshot, MANIFEST)).read_bytes(), type=Signed
+    )
+    return msgspec.json.decode(signed.manifest, type=Manifest)
+
+
+class Vault:
+    def __init__(self, directory: Path, fleet: str, tenant: str, keyring: Keyring) -> None:
+        self.directory = directory
+        self._instance = directory.name
+        self._fleet = fleet
+        self._tenant = tenant
+        self._keyring = keyring
+
+    @functools.cached_property
+    def key(self) -> bytes:
+        return self._keyring.read_instance_key(self.directory / KEY, self._instance)
+
+    def create(self) -> None:
+        for name in (SNAPSHOTS, PACKS):
+            (self.directory / name).mkdir(parents=True)
+        self._keyring.write_instance_key(self.directory / KEY, self._instance, os.urandom(32))
+        files.sync(self.directory.parent)
+
+    def path(self, snapshot: str, name: str = "") -> Path:
+        return self.directory / artifact(snapshot, name)
+
+    def seal_memory(self, snapshot: str, layers: memory.Layers, vmstate: bytes) -> Payloads:
+        self.path(snapshot).mkdir(exist_ok=True)
+        sealed = {
+            MEMORY: memory.seal(layers, self.path(snapshot, MEMORY), self.key),
+            VMSTATE: frames.seal(self.path(snapshot, VMSTATE), self.key, [vmstate]),
+        }
+        return Payloads(
+            {artifact(snapshot, name): payload.sha256 for name, payload in sealed.items()},
+            sum(payload.size for payload in sealed.values()),
+        )
+
+    def copy_memory(self, source: Manifest, snapshot: str) -> Payloads:
+        self.path(snapshot).mkdir(exist_ok=True)
+        payloads = NO_PAYLOADS
+        for name in (MEMORY, VMSTATE):
+            copy = self.path(snapshot, name)
+            files.clone(self.path(source.id, name), copy)
+            files.sync(copy)
+            digest = source.artifacts[artifact(source.id, name)]
+            payloads += Payloads({artifact(snapshot, name): digest}, copy.stat().st_size)
+        return payloads
+
+    def seal_disk(
+        self, snapshot: str, source: Path, earlier_id: str | None
+    ) -> tuple[Disk, Payloads]:
+        self.path(snapshot).mkdir(exist_ok=True)
+        earlier = self._intact(earlier_id) if earlier_id else None
+        sealed = disk.seal(
+            source,
+            self.path(snapshot, DISK_INDEX),
+            self.directory / PACKS / snapshot,
+            self.key,
+            self.path(earlier.id, DISK_INDEX) if earlier else None,
+        )
+        files.sync(self.directory / PACKS)
+        known = (earlier.artifacts if earlier else {}) | {f"{PACKS}/{snapshot}": sealed.pack.sha256}
+        artifacts = {
+            f"{PACKS}/{pack}": known[f"{PACKS}/{pack}"] for pack in sorted(sealed.packs_used)
+        }
+        artifacts[artifact(snapshot, DISK_INDEX)] = sealed.index.sha256
+        state = Disk(size=source.stat().st_size, digest=sealed.digest)
+        return state, Payloads(artifacts, sealed.index.size + sealed.pack.size)
+
+    def unseal_memory(self, snapshot: str, template: Path, target: Path) -> list[files.Extent]:
+        return memory.unseal(self.path(snapshot, MEMORY), self.key, template, target)
+
+    def unseal_vmstate(self, snapshot: str) -> bytes:
+        return b"".join(frames.unseal(self.path(snapshot, VMSTATE), self.key))
+
+    def unseal_disk(self, manifest: Manifest, target: Path) -> None:
+        index = self.path(manifest.id, DISK_INDEX)
+        disk.unseal(index, self.directory / PACKS, self.key, manifest.disk.size, target)
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        """The last file of a snapshot: all that it lists is durable by now."""
+        content = msgspec.json.encode(manifest)
+        key = self._keyring.newest
+        signed = Signed(
+            format=FORMAT, key=key.id, signature=key.sign(content), manifest=msgspec.Raw(content)
+        )
+        files.replace(self.path(manifest.id, MANIFEST), msgspec.json.encode(signed))
+        files.sync(self.directory / SNAPSHOTS)
+
+    def read_manifest(self, snapshot: str) -> Manifest:
+        path = self.path(snapshot, MANIFEST)
+        try:
+            signed = msgspec.json.decode(path.read_bytes(), type=Signed)
+            if signed.format != FORMAT:
+                raise ValueError(f"format {signed.format} is not one that this fleetspec knows")
+            content = bytes(signed.manifest)
+            expected = self._keyring.find(signed.key, path).sign(content)
+            if not hmac.compare_digest(expected.encode(), signed.signature.encode()):
+                raise Refused("damaged", f"{path} does not match its signature")
+            manifest = msgspec.json.decode(content, type=Manifest)
+        except FileNotFoundError:
+            raise Refused("damaged", f"{path} is missing") from None
+        except ValueError as error:
+            raise Refused("damaged", f"{path} is not a manifest: {error}") from None
+        for what, found, wanted in (
+            ("fleet", manifest.fleet, self._fleet),
+            ("tenant", manifest.tenant, self._tenant),
+            ("instance", manifest.instance, self._instance),
+            ("snapshot", manifest.id, snapshot),
+        ):
+            if found != wanted:
+                raise Refused("damaged", f"{path} belongs to the {what} {found}, not {wanted}")
+        return manifest
+
+    def check_payloads(self, manifest: Manifest) -> None:
+        for name, digest in manifest.artifacts.items():
+            digests.require(self.directory / name, digest)
+
+    def rekey(self, snapshots: list[str]) -> None:
+        """Put everything under the tenant's newest key. No payload is rewritten."""
+        for snapshot in snapshots:
+            try:
+                manifest = self.read_manifest(snapshot)
+            except Refused:
+                continue  # signing it again would vouch for the damage
+            self.write_manifest(manifest)
+        self._keyring.write_instance_key(self.directory / KEY, self._instance, self.key)
+
+    def _intact(self, snapshot: str) -> Manifest | None:
+        """A new checkpoint must not inherit an earlier one's damage."""
+        try:
+            manifest = self.read_manifest(snapshot)
+            self.check_payloads(manifest)
+        except Refused:
+            return None
+        return manifest
+
+
+def check_disk_in_place(path: Path, recorded: Disk, *, always: bool) -> None:
+    """Memory restored over any other disk would corrupt its file system."""
+    if not path.exists():
+        raise Refused("damaged", f"{path} is missing")
+    untouched = files.stamp(path) == recorded.stamp
+    if untouched and not (always and recorded.digest):
+        return
+    if recorded.digest is None or digests.of_sparse(path) != recorded.digest:
+        raise Refused("damaged", f"{path} is not the disk that this memory was saved with")

@@ -1,0 +1,176 @@
+"""SQLite. Reads are immediate; writes wait for the disk on a thread of their own."""
+
+import asyncio
+import logging
+import sqlite3
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import msgspec
+
+from fleetspec.contract.control import AuditEvent, AuditQuery
+from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow
+from fleetspec.scheduler.system.refusal import Refused
+
+log = logging.getLogger(__name__)
+
+# Above every range that systemd and useradd hand out.
+FIRST_UID = 1_900_000_000
+
+# Entry N takes the database from version N to N + 1. Released entries never change.
+_MIGRATIONS = (
+    """
+    CREATE TABLE instances (
+        id TEXT PRIMARY KEY, tenant TEXT NOT NULL, agent TEXT NOT NULL, key TEXT NOT NULL,
+        uid INTEGER NOT NULL UNIQUE, row BLOB NOT NULL, UNIQUE (tenant, agent, key));
+    CREATE TABLE checkpoints (
+        id TEXT PRIMARY KEY, instance TEXT NOT NULL, created REAL NOT NULL, row BLOB NOT NULL);
+    CREATE INDEX checkpoints_by_instance ON checkpoints (instance, created);
+    CREATE TABLE audit (
+        at REAL NOT NULL, tenant TEXT NOT NULL, instance TEXT NOT NULL, actor TEXT NOT NULL,
+        action TEXT NOT NULL, outcome TEXT NOT NULL, row BLOB NOT NULL);
+    CREATE INDEX audit_by_time ON audit (at);
+    CREATE INDEX audit_by_tenant ON audit (tenant, at);
+    """,
+)
+
+_Statement = tuple[str, Sequence[object]]
+
+_encode = msgspec.json.encode
+_instance = msgspec.json.Decoder(InstanceRow).decode
+_checkpoint = msgspec.json.Decoder(CheckpointRow).decode
+
+
+class Database:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._thread = ThreadPoolExecutor(1)
+        try:
+            self._writer = sqlite3.connect(path, check_same_thread=False)
+            self._writer.execute("PRAGMA journal_mode = WAL")
+            self._migrate()
+            self._reader = sqlite3.connect(path)
+            highest = self._reader.execute("SELECT max(uid) FROM instances").fetchone()[0]
+        except sqlite3.Error as error:
+            raise Refused(
+                "damaged",
+                f"{path}: {error}; if it is damaged, move state.db* away "
+                "and the scheduler rebuilds it from the instances' files",
+            ) from None
+        self._last_uid: int = highest or FIRST_UID
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._reader.close()
+        self._writer.close()
+
+    def new_uid(self) -> int:
+        self._last_uid += 1
+        return self._last_uid
+
+    def instance(self, instance_id: str) -> InstanceRow | None:
+        return next(self._instances("WHERE id = ?", instance_id), None)
+
+    def named(self, tenant: str, agent: str, key: str) -> InstanceRow | None:
+        where = "WHERE tenant = ? AND agent = ? AND key = ?"
+        return next(self._instances(where, tenant, agent, key), None)
+
+    def instances_of(self, tenant: str, agent: str) -> list[InstanceRow]:
+        return list(self._instances("WHERE tenant = ? AND agent = ?", tenant, agent))
+
+    def instances(self) -> list[InstanceRow]:
+        return list(self._instances(""))
+
+    def checkpoints(self, instance_id: str) -> list[CheckpointRow]:
+        """Oldest first."""
+        query = "SELECT row FROM checkpoints WHERE instance = ? ORDER BY created"
+        return [_checkpoint(row) for (row,) in self._reader.execute(query, (instance_id,))]
+
+    def events(self, query: AuditQuery) -> list[AuditEvent]:
+        """The newest that match, oldest first. An agent's name matches all its instances."""
+        conditions = {
+            "tenant = :tenant": query.tenant,
+            "(instance = :instance OR instr(instance, :instance || '/') = 1)": query.instance,
+            "actor = :actor": query.actor,
+            "action = :action": query.action,
+            "outcome = :outcome": query.outcome,
+            "at >= :since": query.since,
+            "at <= :until": query.until,
+        }
+        where = " AND ".join(
+            ["1", *(sql for sql, value in conditions.items() if value is not None)]
+        )
+        rows = self._reader.execute(
+            f"SELECT row FROM audit WHERE {where} ORDER BY at DESC LIMIT :limit",
+            msgspec.structs.asdict(query),
+        ).fetchall()
+        return [msgspec.json.decode(row, type=AuditEvent) for (row,) in reversed(rows)]
+
+    async def save(self, *rows: InstanceRow | CheckpointRow) -> None:
+        """All or none, and on the disk when it returns."""
+        uids = (row.uid for row in rows if isinstance(row, InstanceRow))
+        self._last_uid = max([self._last_uid, *uids])
+        await self._commit([_saving(row) for row in rows])
+
+    async def forget_checkpoints(self, ids: set[str]) -> None:
+        await self._commit([("DELETE FROM checkpoints WHERE id = ?", (one,)) for one in ids])
+
+    async def forget_instance(self, instance_id: str) -> None:
+        await self._commit(
+            [
+                ("DELETE FROM checkpoints WHERE instance = ?", (instance_id,)),
+                ("DELETE FROM instances WHERE id = ?", (instance_id,)),
+            ]
+        )
+
+    async def forget_events(self, before: float) -> None:
+        await self._commit([("DELETE FROM audit WHERE at < ?", (before,))])
+
+    async def record(self, event: AuditEvent) -> None:
+        """Survives the scheduler's death at once, and a power cut after the next commit."""
+        values = (event.at, event.tenant, event.instance, event.actor, event.action, event.outcome)
+        statement = ("INSERT INTO audit VALUES (?, ?, ?, ?, ?, ?, ?)", (*values, _encode(event)))
+        try:
+            await self._commit([statement], "NORMAL")
+        except Refused as error:
+            log.error("an audit event is only in this journal: %s", error)
+
+    async def settled(self) -> None:
+        """Wait for the writes already begun."""
+        await asyncio.wrap_future(self._thread.submit(lambda: None))
+
+    def _instances(self, where: str, *values: str) -> Iterator[InstanceRow]:
+        rows = self._reader.execute(f"SELECT row FROM instances {where}", values).fetchall()
+        return (_instance(row) for (row,) in rows)
+
+    async def _commit(self, statements: list[_Statement], synchronous: str = "FULL") -> None:
+        def commit() -> None:
+            self._writer.execute(f"PRAGMA synchronous = {synchronous}")
+            with self._writer:
+                for sql, values in statements:
+                    self._writer.execute(sql, values)
+
+        try:
+            await asyncio.wrap_future(self._thread.submit(commit))
+        except sqlite3.Error as error:
+            raise Refused("failed", f"{self._path}: {error}") from None
+
+    def _migrate(self) -> None:
+        (version,) = self._writer.execute("PRAGMA user_version").fetchone()
+        if version > len(_MIGRATIONS):
+            message = f"{self._path} is from a later fleetspec; apply with that release or a newer"
+            raise Refused("conflict", message)
+        for number, script in enumerate(_MIGRATIONS[version:], start=version + 1):
+            self._writer.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
+
+
+def _saving(row: InstanceRow | CheckpointRow) -> _Statement:
+    if isinstance(row, CheckpointRow):
+        values = (row.info.id, row.instance_id, row.info.created, _encode(row))
+        return "INSERT OR REPLACE INTO checkpoints VALUES (?, ?, ?, ?)", values
+    return (
+        "INSERT INTO instances VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) "
+        "DO UPDATE SET agent = excluded.agent, key = excluded.key, row = excluded.row",
+        (row.id, row.tenant, row.agent, row.key, row.uid, _encode(row)),
+    )

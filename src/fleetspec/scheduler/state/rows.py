@@ -1,0 +1,87 @@
+"""What the database holds. A row is stored as JSON, so a new field only needs a default."""
+
+from typing import Literal
+
+import msgspec
+
+from fleetspec.contract.control import DrillResult, SnapshotInfo
+from fleetspec.contract.guest import Reason
+from fleetspec.contract.host import Boot, Record
+from fleetspec.contract.manifest import Manifest
+
+ProblemKind = Literal["wake", "sleep", "checkpoint", "drill", "key"]
+
+
+class Notice(Record, frozen=True, kw_only=True):
+    text: str
+    at: float
+    generation: int  # whose callers are told
+
+
+class InstanceRow(Record, frozen=True, kw_only=True):
+    format: int = 1
+    id: str
+    tenant: str
+    agent: str
+    key: str
+    former_agents: tuple[str, ...] = ()  # so that a rename can be taken back
+    uid: int
+    tenant_key: str  # the id of the key that wraps its own
+    created: float
+    since: float
+    state: Literal["new", "awake", "asleep", "stopped"] = "new"
+    generation: int = 0
+    reason: Reason = "start"  # why this generation began
+    boot: Boot | None = None
+    firecracker: str | None = None
+    template: str | None = None
+    disk: str | None = None
+    sleep: str | None = None  # the sleep snapshot, until it is spent
+    restored: str | None = None  # the last sleep snapshot that a restore made
+    sleep_bytes: int = 0
+    parent: str | None = None  # the checkpoint that its present descends from
+    checkpointed: float = 0.0
+    forked_from: str | None = None  # an instance's id
+    scratch: bool = False  # a drill, a probe or an unfinished fork: nothing in it is kept
+    drill: DrillResult | None = None
+    notice: Notice | None = None
+    problems: dict[ProblemKind, str] = msgspec.field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return instance_name(self.tenant, self.agent, self.key)
+
+
+class CheckpointRow(Record, frozen=True, kw_only=True):
+    instance_id: str
+    info: SnapshotInfo
+    template: str | None
+    artifacts: tuple[str, ...]
+
+    @classmethod
+    def of(cls, manifest: Manifest, *, pinned: bool = False) -> "CheckpointRow":
+        return cls(
+            instance_id=manifest.instance,
+            info=snapshot_info(manifest, pinned=pinned),
+            template=manifest.template.id if manifest.template else None,
+            artifacts=tuple(manifest.artifacts),
+        )
+
+
+def instance_name(tenant: str, agent: str, key: str) -> str:
+    return f"{tenant}/{agent}/{key}" if key else f"{tenant}/{agent}"
+
+
+def snapshot_info(manifest: Manifest, *, pinned: bool = False) -> SnapshotInfo:
+    return SnapshotInfo(
+        id=manifest.id,
+        name=manifest.name,
+        instance=manifest.instance_name,
+        kind=manifest.kind,
+        reason=manifest.reason,
+        created=manifest.created,
+        generation=manifest.generation,
+        consistency=manifest.consistency,
+        stored_bytes=manifest.stored_bytes,
+        pinned=pinned,
+    )

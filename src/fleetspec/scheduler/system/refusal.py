@@ -1,0 +1,22 @@
+"""The scheduler's one error for callers."""
+
+from fleetspec.contract.control import RefusalCode
+
+
+class Refused(Exception):
+    """Something was not done. The message says why, and what to do."""
+
+    def __init__(self, code: RefusalCode, message: str) -> None:
+        super().__init__(message)
+        self.code: RefusalCode = code
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error) or type(error).__name__
+
+
+def harmless(text: str, limit: int = 800) -> str:
+    """Make a guest's words safe to show on one line of a terminal or a log."""
+    return "".join(c if c.isprintable() else " " for c in text[:limit])

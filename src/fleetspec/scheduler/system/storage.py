@@ -1,0 +1,67 @@
+"""The storage directory: where each thing lies, and how it is thrown away."""
+
+import asyncio
+import logging
+import os
+import shutil
+from pathlib import Path
+
+from fleetspec.contract import layout
+from fleetspec.scheduler.system import files
+
+log = logging.getLogger(__name__)
+
+
+def new_id() -> str:
+    return os.urandom(layout.INSTANCE_ID_LENGTH // 2).hex()
+
+
+class Storage:
+    def __init__(self, path: str) -> None:
+        self.root = Path(path)
+        self.database = self.root / "state.db"
+        self.artifacts = Path(layout.artifacts_dir(path))
+        self.templates = self.root / "templates"
+        self.instances = self.root / "instances"
+        self.jail_base = self.root / "jails"
+        self.jails = self.jail_base / layout.FIRECRACKER
+        self._scratch = self.root / "scratch"
+        self._trash = self.root / "trash"
+        self._has_trash = asyncio.Event()
+        for directory in (self.templates, self.instances, self.jails, self._scratch, self._trash):
+            directory.mkdir(parents=True, exist_ok=True)
+        for leftover in self._scratch.iterdir():
+            self.discard(leftover)
+        self._has_trash.set()
+        self.reflinks, self.exact_holes = files.try_out(self._scratch)
+
+    def scratch(self) -> Path:
+        """A new directory, which the next start of the scheduler removes if nobody else has."""
+        directory = self._scratch / new_id()
+        directory.mkdir()
+        return directory
+
+    def free_and_total(self) -> tuple[int, int]:
+        usage = shutil.disk_usage(self.root)
+        return usage.free, usage.total
+
+    def discard(self, path: Path) -> None:
+        """Never fails: what cannot be removed now is found by the next collection."""
+        try:
+            path.rename(self._trash / new_id())
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            log.warning("cannot discard %s: %s", path, error.strerror)
+            if not path.is_symlink():
+                shutil.rmtree(path, ignore_errors=True)  # a full disk can refuse even a rename
+        self._has_trash.set()
+
+    async def empty_trash_forever(self) -> None:
+        """Freeing a large file can take long, so another process does it, at low priority."""
+        while True:
+            await self._has_trash.wait()
+            await asyncio.sleep(2)
+            self._has_trash.clear()
+            find = ("find", str(self._trash), "-xdev", "-mindepth", "1", "-delete")
+            await (await asyncio.create_subprocess_exec("nice", *find)).wait()

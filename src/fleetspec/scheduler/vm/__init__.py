@@ -1,0 +1,1 @@
+"""Firecracker processes: their jails, their API and the line to their guests."""

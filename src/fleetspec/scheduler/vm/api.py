@@ -1,0 +1,105 @@
+"""Firecracker's API. It rejects fields that it does not know, so each is gated by release."""
+
+import asyncio
+import socket
+from pathlib import Path
+
+import msgspec
+
+from fleetspec.policy.restoring import release_number
+from fleetspec.scheduler.system.refusal import Refused, harmless
+
+# Inside the jail.
+MEMORY = "memory"
+VMSTATE = "vmstate"
+NEW_MEMORY = "memory.new"
+NEW_VMSTATE = "vmstate.new"
+
+_QUICK_SECONDS = 60
+_SNAPSHOT_SECONDS = 1800
+_MAX_ANSWER = 65536
+
+
+def load_request(version: str) -> dict[str, object]:
+    tracking = (
+        "track_dirty_pages" if release_number(version) >= (1, 13) else "enable_diff_snapshots"
+    )
+    return {
+        "snapshot_path": VMSTATE,
+        "mem_backend": {"backend_type": "File", "backend_path": MEMORY},
+        tracking: True,
+        "resume_vm": False,
+    }
+
+
+def snapshot_request(version: str, *, diff: bool) -> dict[str, object]:
+    request: dict[str, object] = {
+        "snapshot_type": "Diff" if diff else "Full",
+        "snapshot_path": NEW_VMSTATE,
+        "mem_file_path": NEW_MEMORY,
+    }
+    if release_number(version) >= (1, 17):
+        request["sync_snapshot_files"] = False  # only their sealed copies must last
+    return request
+
+
+class Api:
+    def __init__(self, path: Path, version: str) -> None:
+        self._path = str(path)
+        self._version = version
+
+    def is_listening(self) -> bool:
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            return probe.connect_ex(self._path) == 0
+
+    async def load(self) -> None:
+        await self._request("PUT", "/snapshot/load", load_request(self._version))
+
+    async def pause(self) -> None:
+        await self._request("PATCH", "/vm", {"state": "Paused"})
+
+    async def resume(self) -> None:
+        await self._request("PATCH", "/vm", {"state": "Resumed"})
+
+    async def resume_if_paused(self) -> None:
+        # This waits behind a snapshot that an earlier scheduler began.
+        if b'"Paused"' in await self._request("GET", "/", None, _SNAPSHOT_SECONDS):
+            await self.resume()
+
+    async def snapshot(self, *, diff: bool) -> None:
+        request = snapshot_request(self._version, diff=diff)
+        await self._request("PUT", "/snapshot/create", request, _SNAPSHOT_SECONDS)
+
+    async def _request(
+        self, method: str, path: str, body: object, timeout: float = _QUICK_SECONDS
+    ) -> bytes:
+        content = b"" if body is None else msgspec.json.encode(body)
+        head = f"{method} {path} HTTP/1.1\r\nContent-Length: {len(content)}\r\n\r\n"
+        try:
+            async with asyncio.timeout(timeout):
+                status, answer = await self._exchange(head.encode() + content)
+        except TimeoutError:
+            raise Refused("failed", f"Firecracker did not answer {path} in {timeout} s") from None
+        except (OSError, ValueError):
+            raise Refused("failed", f"Firecracker ended during {method} {path}") from None
+        if not status.startswith(b"2"):
+            said = harmless(answer.decode(errors="replace"))
+            raise Refused("failed", f"Firecracker refused {method} {path}: {said}")
+        return answer
+
+    async def _exchange(self, request: bytes) -> tuple[bytes, bytes]:
+        # A bare socket: this is on the path of every wake, and the answers are tiny.
+        loop = asyncio.get_running_loop()
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.setblocking(False)
+            connection.connect(self._path)
+            await loop.sock_sendall(connection, request)
+            received = b""
+            while len(received) < _MAX_ANSWER and (more := await loop.sock_recv(connection, 8192)):
+                received += more
+                head, ended, body = received.partition(b"\r\n\r\n")
+                length = head.lower().partition(b"content-length:")[2].partition(b"\r")[0]
+                if ended and len(body) >= int(length or 0):
+                    return head.partition(b" ")[2], body
+        raise ConnectionResetError

@@ -1,0 +1,182 @@
+"""One Firecracker process in its jail, cgroup and namespaces."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from fleetspec.contract import layout
+from fleetspec.contract.host import JailerConfig
+from fleetspec.scheduler.system import namespaces
+from fleetspec.scheduler.system.refusal import Refused, harmless
+from fleetspec.scheduler.system.storage import Storage
+
+_CGROUPS = Path("/sys/fs/cgroup", layout.VMS_CGROUP)
+_JAILER_SECONDS = 120
+_DYING_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Launch:
+    firecracker: Path  # the artifact
+    config: JailerConfig
+    uid: int
+    inputs: dict[str, Path]  # by their name in the jail
+    build_network: Callable[[], None]
+    arguments: tuple[str, ...] = ()
+
+
+class Process:
+    """Held by a pidfd, because a VM outlives the scheduler and so is not its child."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self._descriptor = os.pidfd_open(pid)
+        self._loop = asyncio.get_running_loop()
+        self.ended: asyncio.Future[None] = self._loop.create_future()
+        self._loop.add_reader(self._descriptor, self._note_end)
+
+    def kill(self) -> None:
+        if not self.ended.done():
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._descriptor, signal.SIGKILL)
+
+    def _note_end(self) -> None:
+        self._loop.remove_reader(self._descriptor)
+        os.close(self._descriptor)
+        self.ended.set_result(None)
+
+
+class Jail:
+    def __init__(self, storage: Storage, instance_id: str) -> None:
+        self._storage = storage
+        self._id = instance_id
+        self._cgroup = _CGROUPS / instance_id
+        self._console = -1
+        # Working files go in `directory`, where the VM cannot reach them.
+        self.directory = storage.jails / instance_id
+        self.root = self.directory / "root"
+        self.api_socket = self.root / layout.API_SOCKET
+        self.supervisor_socket = self.root / f"{layout.VSOCK}_{layout.SUPERVISOR_PORT}"
+
+    @staticmethod
+    def existing(storage: Storage) -> set[str]:
+        cgroups = {path.name for path in _CGROUPS.glob("?" * layout.INSTANCE_ID_LENGTH)}
+        return {*os.listdir(storage.jails), *(n for n in cgroups if (_CGROUPS / n).is_dir())}
+
+    async def make_fresh(self) -> None:
+        """Also makes sure that the instance's earlier VM is dead."""
+        await self.remove()
+        self.root.mkdir(parents=True)
+
+    async def launch(self, launch: Launch) -> Process:
+        if not (_CGROUPS / "holder").exists():
+            raise Refused("unavailable", f"{layout.VMS_UNIT} is not running; run `fleetspec apply`")
+        os.mkfifo(self.directory / "console")
+        self._open_console()
+        pid = await namespaces.in_own_thread(lambda: self._run_jailer(launch))
+        try:
+            return Process(pid)
+        except ProcessLookupError:
+            raise Refused("failed", f"Firecracker ended at once: {self.last_words()}") from None
+
+    def adopt(self) -> Process | None:
+        with contextlib.suppress(OSError, ValueError):
+            if (pid := self._recorded_pid()) in self._pids():
+                self._open_console()
+                return Process(pid)
+        return None
+
+    def last_words(self) -> str:
+        """The end of what Firecracker and the guest's console printed."""
+        try:
+            text = os.read(self._console, 65536).decode(errors="replace")
+        except OSError:
+            text = ""
+        return harmless(" ".join(text.split())[-600:]) or "it printed nothing"
+
+    async def remove(self) -> None:
+        await self._empty_cgroup()
+        if self._console >= 0:
+            os.close(self._console)
+            self._console = -1
+        self._storage.discard(self.directory)
+
+    def _open_console(self) -> None:
+        # Nobody drains it, so the pipe's size bounds what a guest can make the host keep.
+        self._console = os.open(self.directory / "console", os.O_RDWR | os.O_NONBLOCK)
+
+    def _run_jailer(self, launch: Launch) -> int:
+        launch.build_network()
+        # Mounted, not linked: a link would change the stamps that vouch for these files.
+        # The mounts are in a namespace of their own, and go with the VM.
+        namespaces.unshare(namespaces.MOUNTS)
+        for name, source in launch.inputs.items():
+            namespaces.bind(source, self.root / name)
+        try:
+            done = subprocess.run(
+                jailer_command(launch, self._id, self._storage.jail_base),
+                stdin=subprocess.DEVNULL,
+                stdout=self._console,
+                stderr=self._console,
+                env={},
+                umask=0o022,
+                start_new_session=True,
+                timeout=_JAILER_SECONDS,
+                check=False,
+            )
+        except subprocess.TimeoutExpired:
+            raise Refused("failed", f"the jailer hung for {_JAILER_SECONDS} s") from None
+        if done.returncode:
+            raise Refused("failed", f"the jailer failed: {self.last_words()}")
+        return self._recorded_pid()
+
+    def _recorded_pid(self) -> int:
+        return int((self.root / f"{layout.FIRECRACKER}.pid").read_bytes())
+
+    def _pids(self) -> list[int]:
+        try:
+            return [int(pid) for pid in (self._cgroup / "cgroup.procs").read_bytes().split()]
+        except FileNotFoundError:
+            return []
+
+    async def _empty_cgroup(self) -> None:
+        deadline = asyncio.get_running_loop().time() + _DYING_SECONDS
+        while True:
+            try:
+                self._cgroup.rmdir()  # refused while any process is left in it
+                return
+            except FileNotFoundError:
+                return
+            except OSError:
+                if asyncio.get_running_loop().time() > deadline:
+                    message = (
+                        f"its earlier VM does not die; look at the processes in {self._cgroup}"
+                    )
+                    raise Refused("unavailable", message) from None
+                (self._cgroup / "cgroup.kill").write_bytes(b"1")
+                await asyncio.sleep(0.02)
+
+
+def jailer_command(launch: Launch, instance_id: str, base: Path) -> list[str]:
+    config = launch.config
+    options = [
+        ("--id", instance_id),
+        ("--exec-file", str(launch.firecracker / layout.FIRECRACKER)),
+        ("--uid", str(launch.uid)),
+        ("--gid", str(launch.uid)),
+        ("--chroot-base-dir", str(base)),
+        ("--cgroup-version", "2"),
+        ("--parent-cgroup", config.parent_cgroup),
+        *(("--cgroup", f"{name}={value}") for name, value in config.cgroups.items()),
+        *(("--resource-limit", f"{name}={n}") for name, n in config.resource_limits.items()),
+        ("--new-pid-ns", "--"),
+        ("--api-sock", layout.API_SOCKET),
+        ("--level", "Warn"),
+    ]
+    words = [word for option in options for word in option]
+    return [str(launch.firecracker / layout.JAILER), *words, *launch.arguments]

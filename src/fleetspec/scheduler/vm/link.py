@@ -1,0 +1,109 @@
+"""The host's end of the line to a guest's supervisor. Nothing that arrives on it is trusted."""
+
+import asyncio
+import contextlib
+import os
+import socket
+from pathlib import Path
+
+import msgspec
+
+from fleetspec.contract import guest
+from fleetspec.contract.control import Call, Reply, Request
+from fleetspec.scheduler.system.refusal import Refused, harmless
+
+# Pauses after a new connection or an unasked message, so that a flood costs the host little.
+_THROTTLE = 0.02
+
+
+class SupervisorLink:
+    def __init__(self, path: Path, uid: int, generation: int) -> None:
+        self._generation = generation
+        self._pending: dict[str, tuple[bytes, asyncio.Future[guest.Answer | None]]] = {}
+        self._writer: asyncio.StreamWriter | None = None
+        self._reading: asyncio.Task[None] | None = None
+        self._connected = asyncio.Event()
+        self._closed = False
+        path.unlink(missing_ok=True)
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(str(path))
+        os.lchown(path, uid, uid)
+        listener.listen(8)
+        listener.setblocking(False)
+        self._accepting = asyncio.create_task(self._accept(listener))
+
+    async def connected(self) -> None:
+        await self._connected.wait()
+
+    async def call(self, call: Call[Request, Reply], args: Request, timeout: float) -> Reply:
+        """Ask, and ask again on each new connection. The guest carries a call out only once."""
+        call_id = os.urandom(8).hex()
+        message = {"id": call_id, "generation": self._generation, "op": call.name, "args": args}
+        line = msgspec.json.encode(message) + b"\n"
+        answered: asyncio.Future[guest.Answer | None] = asyncio.get_running_loop().create_future()
+        self._pending[call_id] = (line, answered)
+        try:
+            if self._writer is not None:
+                self._writer.write(line)
+            async with asyncio.timeout(timeout):
+                answer = None if self._closed else await answered
+        except TimeoutError:
+            self.disconnect()  # in case it is the connection that is stuck
+            message_text = f"the guest did not answer `{call.name}` in {timeout:.0f} s"
+            raise Refused("unavailable", message_text) from None
+        finally:
+            del self._pending[call_id]
+        if answer is None:
+            raise Refused("unavailable", f"the VM ended during `{call.name}`")
+        if answer.error is not None:
+            raise Refused("failed", f"`{call.name}` failed in the guest: {harmless(answer.error)}")
+        try:
+            return msgspec.json.decode(answer.result, type=call.reply)
+        except (ValueError, RecursionError):
+            raise Refused("failed", f"the guest's answer to `{call.name}` is malformed") from None
+
+    def disconnect(self) -> None:
+        """A snapshot resets the guest's end, so ours is of no more use."""
+        self._connected.clear()
+        if self._reading is not None:
+            self._reading.cancel()
+        if self._writer is not None:
+            self._writer.transport.abort()
+            self._writer = None
+
+    def close(self) -> None:
+        self._closed = True
+        self._accepting.cancel()
+        self.disconnect()
+        self._connected.set()
+        for _, answered in self._pending.values():
+            if not answered.done():
+                answered.set_result(None)
+
+    async def _accept(self, listener: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        with listener:
+            while True:
+                with contextlib.suppress(OSError):
+                    connection, _ = await loop.sock_accept(listener)
+                    reader, writer = await asyncio.open_unix_connection(
+                        sock=connection, limit=guest.MAX_ANSWER_BYTES
+                    )
+                    self.disconnect()
+                    self._writer = writer
+                    self._reading = asyncio.create_task(self._read(reader))
+                    for line, _ in self._pending.values():
+                        writer.write(line)
+                    self._connected.set()
+                await asyncio.sleep(_THROTTLE)
+
+    async def _read(self, reader: asyncio.StreamReader) -> None:
+        with contextlib.suppress(OSError, ValueError, RecursionError):
+            while line := await reader.readline():
+                answer = msgspec.json.decode(line, type=guest.Answer)
+                _, answered = self._pending.get(answer.id, (None, None))
+                if answered is None or answered.done() or answer.generation != self._generation:
+                    await asyncio.sleep(_THROTTLE)
+                else:
+                    answered.set_result(answer)
+        self.disconnect()
