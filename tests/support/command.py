@@ -41,10 +41,8 @@ def finish(process, *, input=None, timeout=120, check=True):
         raise
     crashed = "Traceback (most recent call last)" in stderr and "fleetspec/cli/main.py" in stderr
     if late or crashed or (check and process.returncode != 0):
-        words = " ".join(process.args[1:])
-        raise AssertionError(
-            f"`fleetspec {words}` exited {process.returncode}{late}\n{stdout}\n{stderr}"
-        )
+        words = " ".join([Path(process.args[0]).name, *process.args[1:]])
+        raise AssertionError(f"`{words}` exited {process.returncode}{late}\n{stdout}\n{stderr}")
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,9 +18,9 @@ _WITHOUT_DOCUMENTATION = (
     "path-exclude=/usr/share/man/*",
     "path-include=/usr/share/man/man[1-9]",
 )
-# mmdebstrap copies these from the machine that builds.
+_APT_SETTINGS = "etc/apt/apt.conf.d/99builder"
 _FORGET_THE_BUILDER = (
-    'cd "$1/etc" && rm -f hostname resolv.conf apt/apt.conf.d/99mmdebstrap apt/sources.list'
+    f'cd "$1" && rm -f etc/hostname etc/resolv.conf etc/apt/sources.list {_APT_SETTINGS}'
 )
 _INHERITED_APT_SETTING = re.compile(
     r"^Acquire::(https?::Proxy\S*|Check-Valid-Until|Check-Date) .*;$", re.IGNORECASE | re.MULTILINE
@@ -82,7 +83,8 @@ def _mmdebstrap(
     tools.run(
         "mmdebstrap",
         "--architectures=amd64",
-        f"--aptopt={settings}",
+        # Unlike --aptopt, this reads the file outside the user namespace, where it is readable.
+        f"--setup-hook=upload {shlex.quote(str(settings))} /{_APT_SETTINGS}",
         *(f"--include={package}" for package in packages),
         *options,
         "--",

@@ -1,5 +1,6 @@
 """Read-only drives: a cached layer of packages, with our own files laid over it."""
 
+import copy
 import posixpath
 import tarfile
 from collections.abc import Mapping
@@ -37,9 +38,9 @@ def merge(target: Path, layer: Path, entries: Mapping[str, Entry]) -> None:
                 member.linkname = _plain(member.linkname)
                 if member.linkname in added:
                     member = members[member.linkname]
-            tar.addfile(
-                member.replace(name=name), base.extractfile(member) if member.isreg() else None
-            )
+            member = copy.copy(member)
+            member.name = name
+            tar.addfile(member, base.extractfile(member) if member.isreg() else None)
         for name, entry in added.items():
             archive.add(tar, name, entry, _time_of(entry))
 
@@ -53,9 +54,9 @@ def _place(
         is_directory = isinstance(entry, Directory)
         parent, leaf = posixpath.split(wanted)
         name = posixpath.join(_resolve(parent, members), leaf)
+        present = members.get(_resolve(name, members))
         if is_directory:
             name = _resolve(name, members)
-        present = members.get(name)
         if present is not None and present.isdir() != is_directory:
             raise UsageError(
                 f"/{wanted}: the image's packages have a {'file' if is_directory else 'directory'} "

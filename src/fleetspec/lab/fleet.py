@@ -9,12 +9,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from fleetspec import resources
 from fleetspec.errors import UsageError
 from fleetspec.images import cache
 from fleetspec.lab import access, container, rootfs, state, vm
 from fleetspec.lab.firecracker import Release
 from fleetspec.lab.state import PRIVATE, Lab
+from fleetspec.spec import starter
 
 _FLEET = "fleet.yaml"
 _LOCK = "fleet.lock"
@@ -65,7 +65,7 @@ def write(lab: Lab, release: Release) -> Lab:
     """Write the fleet. An agent or a key that is there already is used, and stays the user's."""
     directory = Path(lab.directory)
     wanted = {
-        _AGENT: (resources.PACKAGE / "spec/starter" / _AGENT).read_bytes(),
+        _AGENT: starter.NOTES_AGENT.read_bytes(),
         _KEY: f"{secrets.token_hex(32)}\n".encode(),
         "secrets/.gitignore": b"*\n",
         _FLEET: _spec(lab, release).encode(),

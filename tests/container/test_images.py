@@ -1,0 +1,101 @@
+"""The real artifacts, unpacked and run in a chroot. Booting them is left to tests/vm."""
+
+import subprocess
+import sys
+
+import pytest
+
+from fleetspec import images, spec
+from fleetspec.contract import layout
+from fleetspec.errors import FleetspecError
+from tests.support.command import fleetspec
+
+# Prints each module that Python had to compile because its .pyc was missing or stale.
+COMPILED_ON_IMPORT = """
+import sys
+def report(event, args):
+    if event == "compile" and str(args[1]).endswith(".py"):
+        print(args[1])
+sys.addaudithook(report)
+sys.path.append("/opt/fleetspec")
+import {modules}
+"""
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    fleetspec("init", tmp_path / "fleet")
+    return spec.load(tmp_path / "fleet")
+
+
+def output(*command, **options):
+    return subprocess.check_output(command, text=True, timeout=120, **options)
+
+
+def unpack(fleet, name, directory):
+    directory.mkdir()
+    output("tar", "-xf", images.build(fleet, name), cwd=directory)
+    output("sha256sum", "--check", "--strict", layout.CHECKSUMS, cwd=directory)
+    return directory
+
+
+def unsquash(drive):
+    root = drive.with_suffix(".root")
+    root.mkdir()
+    output("sh", "-c", 'sqfs2tar "$0" | tar -x', drive, cwd=root)
+    return root
+
+
+def compiled_on_import(root, modules):
+    script = COMPILED_ON_IMPORT.format(modules=modules)
+    return output("chroot", root, "/usr/bin/python3", "-ISB", "-c", script).split()
+
+
+def test_the_guest_has_a_kernel_and_a_precompiled_python(fleet, tmp_path):
+    guest = unpack(fleet, images.artifact_names(fleet)[0].guest, tmp_path / "guest")
+    assert (guest / layout.KERNEL).read_bytes()[:4] == b"\x7fELF"
+    system = unsquash(guest / layout.SYSTEM_DRIVE)
+    assert compiled_on_import(system, "ctypes, json, socket, fleetspec.guest.supervisor") == []
+
+    with (guest / layout.INITRD).open("rb") as initrd:
+        names = output(system / "usr/bin/busybox", "cpio", "-t", stdin=initrd).split()
+    assert {"init", "bin/busybox", "dev/console"} <= set(names)
+    modules = [name.partition("-")[2] for name in sorted(names) if name.endswith(".ko")]
+    assert modules.index("vsock.ko") < modules.index("vmw_vsock_virtio_transport.ko")
+
+
+def test_an_image_has_its_packages_its_files_and_nothing_of_the_builder(fleet, tmp_path):
+    ((name, image),) = fleet.images.items()
+    ((source, destination),) = image.debian.copy
+    (source / "__pycache__").mkdir()
+    (source / "private.txt").touch(0o600)
+    artifact = unpack(fleet, images.artifact_names(fleet)[1][name], tmp_path / "image")
+    root = unsquash(artifact / layout.IMAGE_DRIVE)
+
+    copied = {p.name: p.stat().st_mode & 0o777 for p in (root / destination[1:]).iterdir()}
+    assert copied == {"agent.py": 0o644, "private.txt": 0o644}
+    assert compiled_on_import(root, "http.server, json") == []
+    (root / "usr/lib/python3.13/json/decoder.py").touch()
+    assert compiled_on_import(root, "json") == ["/usr/lib/python3.13/json/decoder.py"]
+    assert not (root / "etc/resolv.conf").exists()
+    assert not (root / "etc/hostname").exists()
+
+
+def test_an_unknown_package_is_named(fleet):
+    file = fleet.directory / "fleet.yaml"
+    file.write_text(file.read_text().replace("[python3]", "[python3-misspelt]"))
+    misspelt = spec.load(file)
+    (name,) = images.artifact_names(misspelt)[1].values()
+    with pytest.raises(FleetspecError, match=r"(?s)check the package names.*python3-misspelt"):
+        images.build(misspelt, name)
+
+
+def test_the_scheduler_imports_with_only_its_libraries(fleet, tmp_path):
+    common, _ = images.artifact_names(fleet)
+    python = f"{sys.version_info.major}.{sys.version_info.minor}"
+    code = unpack(fleet, common.scheduler, tmp_path / "code")
+    libraries = unpack(fleet, layout.libraries_artifact(common.libraries, python), tmp_path / "lib")
+    script = (
+        "import sys; sys.path += sys.argv[1:]; import fleetspec.scheduler.daemon as d; print(d)"
+    )
+    assert str(code) in output(sys.executable, "-ISB", "-c", script, code, libraries)
