@@ -1,0 +1,209 @@
+"""`fleetspec agent`: the instances."""
+
+import sys
+from typing import Annotated
+from urllib.parse import unquote
+
+import typer
+
+from fleetspec.cli import asking, printing
+from fleetspec.cli.asking import InstanceName
+from fleetspec.cli.options import HERE, AsJson, FleetPath
+from fleetspec.contract import control
+from fleetspec.errors import FleetspecError, UsageError
+
+commands = typer.Typer(help="Talk to instances, and put them to sleep.", no_args_is_help=True)
+
+
+def register(app: typer.Typer) -> None:
+    app.add_typer(commands, name="agent")
+
+
+@commands.command("list")
+def list_(fleet: FleetPath = HERE, as_json: AsJson = False) -> None:
+    """List every instance and its state."""
+    answers = asking.ask_all(fleet, lambda client: client.call(control.INSTANCES))
+    instances = sorted(
+        (i for found in answers.results.values() for i in found), key=lambda i: i.name
+    )
+    if as_json:
+        printing.print_json(instances)
+    elif answers.results:
+        printing.print_table(
+            ("INSTANCE", "HOST", "STATE", "GENERATION", "PID", "SAVED", "SINCE", "NOTE"),
+            (_row(instance) for instance in instances),
+        )
+    asking.end_with(answers.failures)
+
+
+def _row(instance: control.InstanceInfo) -> tuple[object, ...]:
+    notes = (
+        instance.problem,
+        instance.notice,
+        "restarts at its next wake" if instance.restart_pending else None,
+        f"fork of {instance.forked_from}" if instance.forked_from else None,
+    )
+    return (
+        instance.name,
+        instance.host,
+        instance.state,
+        instance.generation,
+        instance.pid or "",
+        printing.size(instance.memory_bytes) if instance.memory_bytes else "",
+        printing.moment(instance.since) if instance.since else "",
+        "; ".join(filter(None, notes)),
+    )
+
+
+@commands.command()
+def call(
+    name: InstanceName,
+    path: Annotated[str, typer.Argument(help="The path and query, such as /notes?all=1.")] = "/",
+    data: Annotated[
+        str | None, typer.Option("--data", "-d", metavar="TEXT", help="The body. Implies POST.")
+    ] = None,
+    method: Annotated[str | None, typer.Option("--method", "-X", metavar="METHOD")] = None,
+    header: Annotated[
+        list[str] | None,
+        typer.Option("--header", "-H", metavar="'NAME: VALUE'", help="May be repeated."),
+    ] = None,
+    fleet: FleetPath = HERE,
+) -> None:
+    """Send a request, waking the agent if need be, and print the reply's body."""
+    headers = {}
+    for line in header or ():
+        key, colon, value = line.partition(":")
+        if not colon:
+            raise UsageError("--header has no colon; write it as 'Name: value'")
+        headers[key.strip()] = value.strip()
+    body = None if data is None else data.encode(errors="surrogateescape")
+    verb = (method or ("GET" if body is None else "POST")).upper()
+    with asking.owner_of(fleet, name) as client:
+        target = path if path.startswith("/") else f"/{path}"
+        reply = client.request(name, verb, target, headers, body, timeout=asking.PATIENCE)
+        if notice := reply.headers.get(control.NOTICE_HEADER):
+            printing.warn(f"{name}: {unquote(notice)}")
+        last = b"\n"
+        for last in reply.chunks():
+            _show(last)
+    if sys.stdout.isatty() and not last.endswith(b"\n"):
+        print()
+    if reply.status >= 400:
+        raise FleetspecError(f"{name} answered with status {reply.status}")
+
+
+@commands.command("exec")
+def exec_(
+    name: InstanceName,
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- CMD", help="A program and its arguments.")
+    ],
+    timeout: Annotated[
+        int, typer.Option(min=1, max=asking.PATIENCE, metavar="SECONDS", help="Then it is killed.")
+    ] = 60,
+    fleet: FleetPath = HERE,
+) -> None:
+    """Run a command in the agent's VM, and exit with its status."""
+    asking.require_text(*command)
+    request = control.Exec(instance=name, command=tuple(command), timeout=timeout)
+    result = asking.ask_owner(fleet, name, control.EXEC, request)
+    _show(result.stdout)
+    sys.stderr.write(printing.inert(result.stderr.decode(errors="replace")))
+    if result.truncated:
+        printing.warn(
+            f"{name}: the output was cut at 1MiB; send it to a file and read that in parts"
+        )
+    if result.timed_out:
+        raise FleetspecError(f"{name}: the command was killed after {timeout}s; raise --timeout")
+    raise typer.Exit(result.status)
+
+
+@commands.command()
+def logs(
+    name: InstanceName,
+    lines: Annotated[
+        int | None, typer.Option("--lines", "-n", min=1, help="Only the last N.")
+    ] = None,
+    fleet: FleetPath = HERE,
+    as_json: AsJson = False,
+) -> None:
+    """Print the agent's recent output, without waking it."""
+    text = asking.ask_owner(fleet, name, control.LOGS, control.Target(instance=name)).text
+    if lines:
+        text = "".join(text.splitlines(keepends=True)[-lines:])
+    if as_json:
+        printing.print_json({"instance": name, "text": text})
+    else:
+        _show(text.encode())
+
+
+@commands.command()
+def sleep(name: InstanceName, fleet: FleetPath = HERE, as_json: AsJson = False) -> None:
+    """Snapshot the agent now, and end its process."""
+    _report(asking.ask_owner(fleet, name, control.SLEEP, control.Target(instance=name)), as_json)
+
+
+@commands.command()
+def wake(
+    name: InstanceName,
+    cold: Annotated[
+        bool, typer.Option("--cold", help="Take a checkpoint, then start from the disk alone.")
+    ] = False,
+    fleet: FleetPath = HERE,
+    as_json: AsJson = False,
+) -> None:
+    """Wake the agent now, or start it for the first time."""
+    _report(
+        asking.ask_owner(fleet, name, control.WAKE, control.Wake(instance=name, cold=cold)), as_json
+    )
+
+
+@commands.command()
+def fork(
+    name: InstanceName,
+    count: Annotated[int, typer.Option(min=1, max=control.MAX_FORKS, metavar="N")] = 1,
+    fleet: FleetPath = HERE,
+    as_json: AsJson = False,
+) -> None:
+    """Copy an instance with its memory and disk, and print the new ids."""
+    forks = asking.ask_owner(fleet, name, control.FORK, control.Fork(instance=name, count=count))
+    if as_json:
+        printing.print_json(forks)
+    else:
+        print("\n".join(copy.name for copy in forks))
+
+
+@commands.command()
+def erase(
+    name: InstanceName,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    fleet: FleetPath = HERE,
+) -> None:
+    """Delete an instance's memory, disk, checkpoints, forks and key, for good."""
+    with asking.owner_of(fleet, name) as client:
+        asking.confirm(f"Erase {name} with its checkpoints and forks, for good?", yes)
+        for erased in client.call(
+            control.ERASE, control.Target(instance=name), timeout=asking.PATIENCE
+        ):
+            print(f"erased {erased}")
+
+
+def _report(instance: control.InstanceInfo, as_json: bool) -> None:
+    if as_json:
+        printing.print_json(instance)
+    elif instance.state == "awake":
+        print(f"{instance.name} is awake, in generation {instance.generation}: booted and coherent")
+    elif instance.state == "asleep":
+        print(
+            f"{instance.name} is asleep, in {printing.size(instance.memory_bytes)} of saved memory"
+        )
+    else:
+        print(f"{instance.name} is not running, and has no memory to save")
+
+
+def _show(output: bytes) -> None:
+    """Exactly as it came, except on a terminal, where an agent's escape codes could do harm."""
+    if sys.stdout.isatty():
+        output = printing.inert(output.decode(errors="replace")).encode()
+    sys.stdout.buffer.write(output)
+    sys.stdout.buffer.flush()

@@ -1,0 +1,64 @@
+"""What the commands that talk to schedulers have in common."""
+
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+import typer
+
+from fleetspec.contract.control import Call, Reply, Request
+from fleetspec.errors import FleetspecError, UsageError
+
+if TYPE_CHECKING:
+    from fleetspec.client import Answers, HostClient
+
+# The first start on a host bakes a template, and saving a large disk takes long.
+PATIENCE = 3600
+
+InstanceName = Annotated[
+    str, typer.Argument(metavar="ID", help="An instance: TENANT/AGENT or TENANT/AGENT/KEY.")
+]
+
+_Answer = TypeVar("_Answer")
+
+
+def owner_of(fleet: Path, name: str) -> "HostClient":
+    from fleetspec import spec
+    from fleetspec.client.owners import connect_to_owner
+
+    return connect_to_owner(spec.load(fleet), name)
+
+
+def ask_owner(fleet: Path, name: str, call: Call[Request, Reply], request: Request) -> Reply:
+    with owner_of(fleet, name) as client:
+        return client.call(call, request, timeout=PATIENCE + 60)
+
+
+def ask_all(fleet: Path, ask: Callable[["HostClient"], _Answer]) -> "Answers[_Answer]":
+    from fleetspec import spec
+    from fleetspec.client import ask_hosts
+
+    return ask_hosts(spec.load(fleet).hosts.values(), ask)
+
+
+def end_with(failures: Mapping[str, FleetspecError]) -> None:
+    """What the other hosts said has been printed; a partial answer must not look whole."""
+    if failures:
+        raise FleetspecError("\n".join(map(str, failures.values())))
+
+
+def require_text(*values: str | None) -> None:
+    for value in filter(None, values):
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise UsageError(f"{value!r} is not UTF-8; check your terminal's encoding") from None
+
+
+def confirm(question: str, yes: bool) -> None:
+    if yes:
+        return
+    if not sys.stdin.isatty():
+        raise UsageError(f"{question} There is no terminal to ask on; add --yes")
+    typer.confirm(question, abort=True)

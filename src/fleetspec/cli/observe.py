@@ -1,0 +1,94 @@
+"""status and audit."""
+
+from typing import Annotated
+
+import typer
+
+from fleetspec.cli import asking, printing
+from fleetspec.cli.options import HERE, AsJson, FleetPath
+from fleetspec.contract import control
+from fleetspec.errors import UsageError
+
+_STATES: tuple[control.State, ...] = ("awake", "waking", "asleep", "stopped", "new")
+_OUTCOMES: dict[str | None, control.Outcome | None] = {None: None, "ok": "ok", "failed": "failed"}
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(status)
+    app.command()(audit)
+
+
+def status(fleet: FleetPath = HERE, as_json: AsJson = False) -> None:
+    """Show each host, and what needs attention. Exits 1 if a host does not answer."""
+    answers = asking.ask_all(fleet, lambda client: client.call(control.STATUS))
+    hosts = list(answers.results.values())
+    if as_json:
+        printing.print_json(
+            {"hosts": hosts, "failed": {h: str(e) for h, e in answers.failures.items()}}
+        )
+    elif hosts:
+        header = ("HOST", "RELEASE", "FIRECRACKER", *(state.upper() for state in _STATES), "FREE")
+        printing.print_table(header, map(_row, hosts))
+        notes = [f"PROBLEM  {host.host}: {text}" for host in hosts for text in host.problems]
+        notes += [f"warning  {host.host}: {text}" for host in hosts for text in host.warnings]
+        if notes or not answers.failures:
+            print("\n" + printing.inert("\n".join(notes) or "Nothing needs attention."))
+    asking.end_with(answers.failures)
+
+
+def _row(host: control.HostStatus) -> tuple[object, ...]:
+    counts = (host.instances.get(state, 0) for state in _STATES)
+    release = host.health.digest[:12]
+    return (host.host, release, host.firecracker_version, *counts, printing.size(host.free_bytes))
+
+
+def audit(
+    tenant: Annotated[str | None, typer.Option(metavar="NAME")] = None,
+    instance: Annotated[
+        str | None, typer.Option(metavar="ID", help="An instance, or TENANT/AGENT for all of them.")
+    ] = None,
+    actor: Annotated[
+        str | None, typer.Option(metavar="WHO", help="USER@MACHINE, or scheduler.")
+    ] = None,
+    action: Annotated[
+        str | None, typer.Option(metavar="WHAT", help="Such as wake or restore.")
+    ] = None,
+    outcome: Annotated[str | None, typer.Option(metavar="ok|failed")] = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="TIME", help="A time, or 2h for 2h ago.")
+    ] = None,
+    until: Annotated[str | None, typer.Option(metavar="TIME")] = None,
+    limit: Annotated[int, typer.Option(min=1, max=99_999, metavar="N", help="The newest N.")] = 200,
+    fleet: FleetPath = HERE,
+    as_json: AsJson = False,
+) -> None:
+    """Search who did what to which instance. No payload is opened."""
+    asking.require_text(tenant, instance, actor, action)
+    if outcome not in _OUTCOMES:
+        raise UsageError(f"--outcome: there is no outcome {outcome!r}; write ok or failed")
+    query = control.AuditQuery(
+        tenant=tenant,
+        instance=instance,
+        actor=actor,
+        action=action,
+        outcome=_OUTCOMES[outcome],
+        since=printing.parse_moment(since, "--since") if since else None,
+        until=printing.parse_moment(until, "--until") if until else None,
+        limit=limit + 1,  # the extra one tells whether there are more
+    )
+    answers = asking.ask_all(fleet, lambda client: client.call(control.AUDIT, query))
+    events = sorted((e for found in answers.results.values() for e in found), key=lambda e: e.at)
+    if len(events) > limit:
+        printing.warn(f"these are the newest {limit}; raise --limit or narrow the search for more")
+    events = events[-limit:]
+    if as_json:
+        printing.print_json(events)
+    elif answers.results:
+        printing.print_table(
+            ("TIME", "HOST", "ACTOR", "ACTION", "INSTANCE", "OUTCOME", "DETAIL"),
+            (
+                (printing.moment(e.at), e.host, e.actor, e.action, e.instance, e.outcome, e.detail)
+                for e in events
+            ),
+        )
+    asking.end_with(answers.failures)

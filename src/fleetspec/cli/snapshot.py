@@ -1,0 +1,222 @@
+"""`fleetspec snapshot`: an instance's history."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fleetspec.cli import asking, printing
+from fleetspec.cli.asking import InstanceName
+from fleetspec.cli.options import HERE, AsJson, FleetPath
+from fleetspec.contract import control
+from fleetspec.errors import FleetspecError, UsageError
+
+if TYPE_CHECKING:
+    from fleetspec.client import HostClient
+    from fleetspec.client.rollback import Outcome
+
+commands = typer.Typer(help="Take, check and restore checkpoints.", no_args_is_help=True)
+
+Snapshot = Annotated[str, typer.Argument(metavar="NAME", help="A snapshot's name or id.")]
+AnySnapshot = Annotated[
+    str | None, typer.Argument(metavar="[NAME]", help="A snapshot's name or id.")
+]
+
+
+def register(app: typer.Typer) -> None:
+    app.add_typer(commands, name="snapshot")
+
+
+def _target(name: str, snapshot: str | None) -> control.SnapshotTarget:
+    asking.require_text(name, snapshot)
+    return control.SnapshotTarget(instance=name, snapshot=snapshot)
+
+
+@commands.command("list")
+def list_(name: InstanceName, fleet: FleetPath = HERE, as_json: AsJson = False) -> None:
+    """List the checkpoints, oldest first, and the sleep snapshot if there is one."""
+    snapshots = asking.ask_owner(fleet, name, control.SNAPSHOTS, control.Target(instance=name))
+    if as_json:
+        printing.print_json(snapshots)
+    else:
+        header = (
+            "ID",
+            "NAME",
+            "KIND",
+            "TAKEN",
+            "REASON",
+            "CONSISTENCY",
+            "STORED",
+            "PINNED",
+            "DRILL",
+        )
+        printing.print_table(header, map(_row, snapshots))
+
+
+def _row(info: control.SnapshotInfo) -> tuple[object, ...]:
+    drilled = "" if info.drill is None else "passed" if info.drill.coherent else "FAILED"
+    taken, stored = printing.moment(info.created), printing.size(info.stored_bytes)
+    pinned = "yes" if info.pinned else ""
+    what = (info.id, info.name or "", info.kind, taken, info.reason, info.consistency)
+    return (*what, stored, pinned, drilled)
+
+
+@commands.command()
+def show(
+    name: InstanceName,
+    snapshot: AnySnapshot = None,
+    fleet: FleetPath = HERE,
+    as_json: AsJson = False,
+) -> None:
+    """Print a snapshot's manifest, its signature checked. By default, the newest checkpoint's."""
+    detail = asking.ask_owner(fleet, name, control.SHOW, _target(name, snapshot))
+    if as_json:
+        printing.print_json(detail)
+    else:
+        shown = {**detail.manifest, "created": printing.moment(detail.info.created)}
+        _print_tree({**shown, "pinned": detail.info.pinned}, "")
+
+
+def _print_tree(tree: dict[str, object], indent: str) -> None:
+    for key, value in tree.items():
+        if isinstance(value, dict) and value:
+            print(printing.inert(f"{indent}{key}:"))
+            _print_tree(value, indent + "  ")
+        elif value not in (None, {}):
+            print(printing.inert(f"{indent}{key}: {value}"))
+
+
+@commands.command()
+def create(
+    name: InstanceName,
+    label: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="To restore it by.")
+    ] = None,
+    fleet: FleetPath = HERE,
+    as_json: AsJson = False,
+) -> None:
+    """Take a checkpoint of memory and disk. A sleeping instance stays asleep."""
+    info = asking.ask_owner(fleet, name, control.CHECKPOINT, _target(name, label))
+    if as_json:
+        printing.print_json(info)
+    else:
+        called = f"{info.name} ({info.id})" if info.name else info.id
+        stored = printing.size(info.stored_bytes)
+        print(f"{name}: checkpoint {called}, {info.consistency}-consistent, stored in {stored}")
+
+
+@commands.command()
+def restore(
+    name: InstanceName,
+    snapshot: AnySnapshot = None,
+    before: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME",
+            help="Take each instance of TENANT/AGENT to its last checkpoint before this time.",
+        ),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only say what would be done.")
+    ] = False,
+    fleet: FleetPath = HERE,
+    as_json: AsJson = False,
+) -> None:
+    """Go back to a checkpoint. The present is checkpointed first, so this can be undone."""
+    if (snapshot is None) == (before is None):
+        raise UsageError("give either a checkpoint's NAME or --before TIME; see `snapshot list`")
+    from fleetspec.client import rollback
+
+    if before is None:
+        with asking.owner_of(fleet, name) as client:
+            outcomes = [rollback.to_named(client, _target(name, snapshot), dry_run=dry_run)]
+        failures = {}
+    else:
+        outcomes, failures = _restore_all(
+            fleet, name, printing.parse_moment(before, "--before"), dry_run
+        )
+    if as_json:
+        printing.print_json(outcomes)
+    for outcome in outcomes:
+        if not as_json and outcome.snapshot and outcome.taken:
+            verb = "would go back" if dry_run else "went back"
+            undo = (
+                f"; undo with `snapshot restore {outcome.instance} {outcome.undo}`"
+                if outcome.undo
+                else ""
+            )
+            taken = printing.moment(outcome.taken)
+            print(f"{outcome.instance} {verb} to {outcome.snapshot}, taken {taken}{undo}")
+        if outcome.problem:
+            failures[outcome.instance] = FleetspecError(f"{outcome.instance}: {outcome.problem}")
+    asking.end_with(failures)
+
+
+def _restore_all(
+    fleet: Path, name: str, before: float, dry_run: bool
+) -> tuple[list["Outcome"], dict[str, FleetspecError]]:
+    from fleetspec.client import rollback
+
+    def on_host(client: "HostClient") -> list[rollback.Outcome]:
+        return rollback.to_before(client, name, before, dry_run=dry_run)
+
+    if "/" not in name:
+        raise UsageError(f"{name!r} is not an agent; write TENANT/AGENT")
+    answers = asking.ask_all(fleet, on_host)
+    outcomes = [outcome for found in answers.results.values() for outcome in found]
+    if not outcomes and not answers.failures:
+        raise UsageError(f"no instance of {name} has ever run; see `fleetspec agent list`")
+    return outcomes, answers.failures
+
+
+@commands.command()
+def verify(
+    name: InstanceName,
+    snapshot: AnySnapshot = None,
+    fleet: FleetPath = HERE,
+    as_json: AsJson = False,
+) -> None:
+    """Check the signature and read every byte of one snapshot, or of all."""
+    results = asking.ask_owner(fleet, name, control.VERIFY, _target(name, snapshot))
+    if as_json:
+        printing.print_json(results)
+    else:
+        printing.print_table(
+            ("ID", "RESULT"), ((r.snapshot, r.problem or "sound") for r in results)
+        )
+    if damaged := [result.snapshot for result in results if result.problem]:
+        raise FleetspecError(f"{name}: cannot be restored as saved: {', '.join(damaged)}")
+
+
+@commands.command()
+def pin(
+    name: InstanceName,
+    snapshot: Snapshot,
+    remove: Annotated[bool, typer.Option("--remove", help="Let `keep` prune it again.")] = False,
+    fleet: FleetPath = HERE,
+) -> None:
+    """Keep a checkpoint whatever the policy says."""
+    asking.require_text(snapshot)
+    request = control.Pin(instance=name, snapshot=snapshot, pinned=not remove)
+    info = asking.ask_owner(fleet, name, control.PIN, request)
+    print(f"{name}: {snapshot} is {'pinned' if info.pinned else 'no longer pinned'}")
+
+
+@commands.command()
+def drill(
+    name: InstanceName,
+    snapshot: AnySnapshot = None,
+    fleet: FleetPath = HERE,
+    as_json: AsJson = False,
+) -> None:
+    """Restore a checkpoint into a sandbox and run its hooks. By default, the newest."""
+    result = asking.ask_owner(fleet, name, control.DRILL, _target(name, snapshot))
+    if as_json:
+        printing.print_json(result)
+    else:
+        booted, coherent = (
+            "yes" if passed else "no" for passed in (result.booted, result.coherent)
+        )
+        print(f"{name}: drill of {result.snapshot}: booted {booted}, coherent {coherent}")
+    if not result.coherent:
+        raise FleetspecError(printing.inert(f"{name}: {result.detail}"))
