@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -31,9 +32,9 @@ def traces():
     found |= {line for line in Path("/proc/mounts").read_text().splitlines() if "-lab" in line}
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            inside = "fleetspec-lab-" in (process / "cgroup").read_text()
-            if inside and (process / "cmdline").read_bytes():
-                found.add(str(process))
+            lab = re.search(r"fleetspec-lab-\w+", (process / "cgroup").read_text())
+            if lab and (process / "cmdline").read_bytes():
+                found.add(f"processes of {lab[0]}")
     return found
 
 
@@ -105,7 +106,7 @@ class TestARunningLab:
             assert Lab(tmp_path).record.hosts[0].address != pair.record.hosts[0].address
         finally:
             fleetspec("lab", "down", tmp_path)
-        assert {trace for trace in traces() - before if not trace.startswith("/proc")} == set()
+        assert traces() == before
         assert list(tmp_path.iterdir()) == []
         pair.ssh("lab-1", "true")
 
