@@ -19,6 +19,7 @@ LAB_TESTS := $(AS_ROOT) $(BIN)/pytest -p no:cacheprovider --durations=10
 
 BENCHMARKS := $(filter-out _%,$(basename $(notdir $(wildcard benchmarks/*.py))))
 
+export PATH := $(PATH):/usr/sbin:/sbin
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .PHONY: help demo check test bench lab-tools
