@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import stat
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -72,12 +73,15 @@ def _in_the_way(path: str) -> UsageError:
 def _update(root: Path, files: Mapping[str, File], recorded: set[str]) -> None:
     root.mkdir(exist_ok=True)
     # Recorded first, so that the next run knows the files of one that was interrupted.
-    _record(root, {*recorded, *files})
+    if files.keys() - recorded:
+        _record(root, {*recorded, *files})
     for directory in _directories(files.keys()):
         with contextlib.suppress(FileExistsError):
             os.mkdir(f"{root}/{directory}")
     for name, file in files.items():
-        with open(f"{root}/{name}", "wb") as output:
+        if name in recorded and _keep_or_remove(f"{root}/{name}", file):
+            continue
+        with open(f"{root}/{name}", "xb") as output:
             output.write(file.content)
             os.fchmod(output.fileno(), file.mode)
     stale = recorded - files.keys()
@@ -90,6 +94,17 @@ def _update(root: Path, files: Mapping[str, File], recorded: set[str]) -> None:
     for directory in (*reversed(_directories(stale)), ""):
         with contextlib.suppress(OSError):  # it holds something still
             (root / directory).rmdir()
+
+
+def _keep_or_remove(path: str, file: File) -> bool:
+    """Whether the file is already right. Writing over it would reach its hard links too."""
+    with contextlib.suppress(FileNotFoundError):
+        with open(path, "rb") as existing:
+            mode = stat.S_IMODE(os.fstat(existing.fileno()).st_mode)
+            if File(existing.read(len(file.content) + 1), mode) == file:
+                return True
+        os.unlink(path)
+    return False
 
 
 def _record(root: Path, paths: Collection[str]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from fleetspec.errors import UsageError
-from fleetspec.spec.problems import Position, Problem, SpecError, nearest, shown
+from fleetspec.spec.problems import Position, Problem, SpecError, nearest, shown_key
 from fleetspec.spec.reader import parse
 from fleetspec.spec.text import read_text
 from fleetspec.spec.tree import Map, Source
@@ -107,4 +107,4 @@ def _merge(root: Map, document: Map) -> list[Problem]:
 
 
 def _twice(name: str, position: Position, first: Position) -> Problem:
-    return Problem(position, f"{shown(name)} is defined twice, first at {first}; keep one")
+    return Problem(position, f"{shown_key(name)} is defined twice, first at {first}; keep one")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from fleetspec.errors import UsageError
 
 MAX_SHOWN = 200
+PLAIN_KEY = re.compile(r"[\w.-]{1,63}")
 _MAX_COMPARED = 500
 _HARMLESS = re.compile(r"[\w .,:/%+*-]{1,40}")
 
@@ -42,6 +43,11 @@ class SpecError(UsageError):
 def shown(text: object) -> str:
     """Quote a short, plain value. Anything else may be a pasted secret, and is not repeated."""
     return f"`{text}`" if isinstance(text, str) and _HARMLESS.fullmatch(text) else "this value"
+
+
+def shown_key(key: str) -> str:
+    """`NAME:value` and `NAME value` are parsed as keys, so only what looks like a name is shown."""
+    return f"`{key}`" if PLAIN_KEY.fullmatch(key) else "this key"
 
 
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -11,7 +11,7 @@ from typing import Any
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from fleetspec.spec.problems import Position, Problem, SpecError, shown
+from fleetspec.spec.problems import Position, Problem, SpecError, shown_key
 from fleetspec.spec.text import UNDECODED, character_name
 from fleetspec.spec.tree import Items, Map, Node
 
@@ -49,6 +49,11 @@ def parse(text: str, file: str) -> tuple[Node, list[Problem]]:
     except (YAMLError, ValueError, OverflowError, AssertionError) as error:
         problem = _explain(error, text.split("\n"), Position(file, builder.line))
         raise SpecError([*builder.problems, problem]) from None
+
+
+def is_garbled(value: object) -> bool:
+    """Whether `parse` complains of this text, where it stands unquoted."""
+    return isinstance(value, str) and (UNDECODED in value or bool(_PASTED.search(value)))
 
 
 class _Builder:
@@ -174,7 +179,7 @@ class _Builder:
                     merged.append(other)
             elif key in mapping:
                 first = mapping.positions[key].line
-                message = f"{shown(key)} is given twice, first on line {first}; keep one"
+                message = f"{shown_key(key)} is given twice, first on line {first}; keep one"
                 self.problems.append(Problem(position, message))
             else:
                 mapping.put(key, value, position)
@@ -208,7 +213,9 @@ def _explain(error: Exception, lines: list[str], reached: Position) -> Problem:
             return Problem(reached._replace(line=number), "the line holds a tab; use spaces")
         if pasted := _ANY_PASTED.search(code):
             return Problem(reached._replace(line=number), _retype(pasted[0]))
-    if "escape" in said:
+    if lines[line - 1].startswith("```"):
+        advice = "this is a Markdown fence; remove it"
+    elif "escape" in said:
         advice = "a backslash in double quotes starts an escape; use single quotes"
     elif "quoted scalar" in said:
         line, advice = opened, "a quote opened here is never closed; close it"

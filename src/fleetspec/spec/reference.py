@@ -20,19 +20,19 @@ def json_schema() -> Schema:
     """For any one file of a fleet, so no section is required."""
     schema = Document.model_json_schema(schema_generator=_Generator)
     del schema["required"]
-    _close_tables(schema)
+    for part in _parts(schema):
+        if "patternProperties" in part:  # pydantic would let a name that does not match pass
+            part["additionalProperties"] = False
     schema["patternProperties"] = {"^x-": {"description": "Ignored: a place for YAML anchors."}}
     return {"$schema": _Generator.schema_dialect, **schema, "title": "fleetspec"}
 
 
-def _close_tables(node: Any) -> None:
-    """Pydantic checks the entries whose names are valid, but lets any other name pass."""
+def _parts(node: Any) -> Iterator[Schema]:
     if isinstance(node, dict):
-        if "patternProperties" in node:
-            node["additionalProperties"] = False
+        yield node
         node = list(node.values())
     for child in node if isinstance(node, list) else ():
-        _close_tables(child)
+        yield from _parts(child)
 
 
 def markdown() -> str:
@@ -55,13 +55,8 @@ def markdown() -> str:
     return "\n".join(lines) + "\n"
 
 
-def _references(node: Any) -> Iterator[str]:
-    if isinstance(node, dict):
-        if "$ref" in node:
-            yield node["$ref"].rpartition("/")[2]
-        node = list(node.values())
-    for child in node if isinstance(node, list) else ():
-        yield from _references(child)
+def _references(field: Schema) -> Iterator[str]:
+    return (part["$ref"].rpartition("/")[2] for part in _parts(field) if "$ref" in part)
 
 
 def _row(key: str, field: Schema, required: bool) -> str:

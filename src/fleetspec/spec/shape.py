@@ -9,10 +9,18 @@ from pydantic_core import ErrorDetails
 from fleetspec.spec.model.base import Section
 from fleetspec.spec.model.document import Document
 from fleetspec.spec.model.policies import LAYERS
-from fleetspec.spec.problems import MAX_SHOWN, Problem, SpecError, nearest, shown, suggest
+from fleetspec.spec.problems import (
+    MAX_SHOWN,
+    PLAIN_KEY,
+    Problem,
+    SpecError,
+    nearest,
+    shown,
+    suggest,
+)
+from fleetspec.spec.reader import is_garbled
 from fleetspec.spec.tree import Items, KeyPath, Map, Node, Source
 
-_PLAIN_KEY = re.compile(r"[\w.-]{1,63}")
 _GPU_KEY = re.compile(r"gpus?|accelerators?|nvidia.*", re.IGNORECASE)
 # Put in place of a broken required key, so that all beside it can still be checked.
 _STAND_INS: dict[KeyPath, Any] = {
@@ -28,13 +36,10 @@ class Report:
     def __init__(self, source: Source, problems: list[Problem]) -> None:
         self.source = source
         self.problems = problems
-        self._unreadable = {problem.position for problem in problems}
         self._damaged: set[KeyPath] = set()
 
     def add(self, path: KeyPath, message: str) -> None:
-        position = self.source.position(*path)
-        if position not in self._unreadable or position == self.source.start:
-            self.problems.append(Problem(position, message))
+        self.problems.append(Problem(self.source.position(*path), message))
 
     def mark_damaged(self, path: KeyPath) -> None:
         self._damaged.update(path[:length] for length in range(len(path) + 1))
@@ -69,6 +74,8 @@ def check_shape(report: Report) -> Document:
 
 def _report(report: Report, errors: list[ErrorDetails], paths: list[KeyPath]) -> None:
     found = list(zip(errors, paths, strict=True))[: 5 * MAX_SHOWN]
+    if report.problems:  # the reader has said what is really wrong with these
+        found = [(e, path) for e, path in found if not any(map(is_garbled, (e["input"], *path)))]
     misspelt = {
         (*path[:-1], nearest(str(path[-1]), _keys_at(path[:-1])))
         for error, path in found
@@ -95,9 +102,12 @@ def _message(error: ErrorDetails, path: KeyPath) -> str:
     if error["type"] == "extra_forbidden":
         if _GPU_KEY.fullmatch(name):
             return "Firecracker has no GPU passthrough; put the model behind a service"
-        if not _PLAIN_KEY.fullmatch(name):
+        if not PLAIN_KEY.fullmatch(name):
             return f"{parent} has an entry that is not `key: value`; put a space after the colon"
-        return f"unknown key {shown(name)} in {parent}; {suggest(name, _keys_at(path[:-1]))}"
+        return f"unknown key `{name}` in {parent}; {suggest(name, _keys_at(path[:-1]))}"
+    if "secrets" in path[2:-1] and error["input"] is None:
+        # In `{NAME: a,b}`, the secret's second half is parsed as a key.
+        return f"secrets: {_complaint(error)}"
     return f"{_subject(path)}: {_complaint(error)}"
 
 
@@ -123,7 +133,7 @@ def _complaint(error: ErrorDetails) -> str:
 
 
 def _subject(path: KeyPath) -> str:
-    names = [part for part in path if isinstance(part, str) and _PLAIN_KEY.fullmatch(part)]
+    names = [part for part in path if isinstance(part, str) and PLAIN_KEY.fullmatch(part)]
     return names[-1] if names else "the fleet"
 
 

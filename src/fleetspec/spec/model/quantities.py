@@ -1,5 +1,6 @@
 """Numbers, sizes and durations. Sizes become bytes, and durations seconds."""
 
+import functools
 import re
 from fractions import Fraction
 from typing import Annotated, NamedTuple
@@ -38,6 +39,7 @@ class Portion(NamedTuple):
         return self.amount or int(round(whole * self.fraction, 6))
 
 
+@functools.lru_cache(maxsize=256)
 def parse_size(text: str) -> int:
     match = _SIZE.fullmatch(text.strip())
     if not match:
