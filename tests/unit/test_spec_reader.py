@@ -93,6 +93,11 @@ def test_a_colon_may_stand_in_a_flow_scalar():
     assert clerk(with_agent("egress: [a.example:443]")).egress == ("a.example:443",)
 
 
+@pytest.mark.parametrize("written", ["\ue03a", "\\uE03A"])
+def test_a_private_use_character_is_not_taken_for_a_colon(written):
+    assert clerk(with_agent(f'env: {{A: "{written}", B: a:1}}')).env == {"A": "\ue03a", "B": "a:1"}
+
+
 def test_an_oversized_file_is_refused_unread(tmp_path):
     os.truncate(write(tmp_path, TEXT) / "fleet.yaml", text.MAX_FILE_BYTES + 1)
     with pytest.raises(spec.SpecError, match="larger than 16MiB"):

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from fleetspec.spec.model.base import Section
 from fleetspec.spec.model.document import Document
 from fleetspec.spec.model.secret import Secret
-from fleetspec.spec.problems import suggest
+from fleetspec.spec.problems import MAX_SHOWN, suggest
 from fleetspec.spec.secrets import SecretRef
 from fleetspec.spec.shape import Report
 from fleetspec.spec.tree import KeyPath
@@ -38,7 +38,9 @@ class Context:
 
     def expect(self, name: str, known: Collection[str], section: str, at: KeyPath) -> None:
         if name not in known:
-            advice = suggest(name, known, f"define it under `{section}`")
+            advice = f"define it under `{section}`"
+            if len(self.report.problems) < MAX_SHOWN:  # suggesting is slow among many names
+                advice = suggest(name, known, advice)
             self.report.add(at, f"`{name}` is not among the {section.replace('_', ' ')}; {advice}")
 
     def secret(

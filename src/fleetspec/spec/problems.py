@@ -1,5 +1,6 @@
 """Places in a spec, and what is wrong at them."""
 
+import bisect
 import difflib
 import re
 from collections.abc import Iterable
@@ -9,7 +10,7 @@ from fleetspec.errors import UsageError
 
 MAX_SHOWN = 200
 PLAIN_KEY = re.compile(r"[\w.-]{1,63}")
-_MAX_COMPARED = 500
+_MAX_COMPARED = 200  # on each side of a name, in alphabetical order
 _HARMLESS = re.compile(r"[\w .,:/%+*-]{1,40}")
 
 
@@ -51,7 +52,9 @@ def shown_key(key: str) -> str:
 
 
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    candidates = sorted(known)[:_MAX_COMPARED]
+    names = sorted(known)
+    middle = bisect.bisect(names, name)
+    candidates = names[max(0, middle - _MAX_COMPARED) : middle + _MAX_COMPARED]
     matches = difflib.get_close_matches(name[:100].lower(), candidates, n=1, cutoff=cutoff)
     return matches[0] if matches else None
 

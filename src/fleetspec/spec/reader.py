@@ -4,6 +4,7 @@ Every scalar stays the text that was written, and the key that holds it decides 
 So `no`, `1.10`, `0755` and `22:22` never turn into something else on the way.
 """
 
+import contextlib
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -32,16 +33,17 @@ _PASTED = re.compile(
 )
 _ANY_PASTED = re.compile(f"[{_QUOTES}{_DASHES}{_SPACES}{_INVISIBLE}\uff1a]")
 _UNENCODABLE = re.compile("[\x00\ud800-\udfff]")
+# The C parser refuses `[host:443]`, so such colons pass through it as a private-use character.
+_INNER_COLON = re.compile(r"(?<=\w):(?=[\w/])")
+_MASK = "\ue03a"
 _IDLE_TABS = re.compile(r"^[ \t]*\t[ \t]*(?=#|$)", re.MULTILINE)
 
 
 def parse(text: str, file: str) -> tuple[Node, list[Problem]]:
     """The document and its lesser problems. Raises SpecError where there is no tree to give."""
-    try:
+    with contextlib.suppress(YAMLError, UnicodeError):
         return _Builder(text, file, pure=False).document()
-    except (YAMLError, UnicodeError):
-        pass
-    # The C parser is ten times as quick, but knows only YAML 1.1: `[a:1]` is news to it.
+    # The C parser is much quicker, but the Python one knows YAML 1.2 and has the last word.
     text = _IDLE_TABS.sub("", text)
     builder = _Builder(text, file, pure=True)
     try:
@@ -58,6 +60,9 @@ def is_garbled(value: object) -> bool:
 
 class _Builder:
     def __init__(self, text: str, file: str, *, pure: bool) -> None:
+        self.masked = not pure and _MASK not in text and "e03a" not in text.lower()
+        if self.masked:
+            text = _INNER_COLON.sub(_MASK, text)
         self.events: Iterator[Any] = YAML(typ="safe", pure=pure).parse(text)
         self.file = file
         self.line = 1
@@ -132,7 +137,7 @@ class _Builder:
         return node
 
     def scalar(self, event: Any) -> str | None:
-        text: str = event.value
+        text: str = event.value.replace(_MASK, ":") if self.masked else event.value
         plain = not event.style
         if len(text) > MAX_SCALAR_LENGTH:
             raise self.fatal(

@@ -1,6 +1,6 @@
 """Settles each agent: its blueprints, its references, and whether any host could run it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,6 +57,7 @@ class TenantResolver:
         self.defaults = _Settings(dict(model.Agent()))
         self.broken = _Settings(self.defaults.values, sound=False)
         self.blueprints: dict[str, _Settings] = {}
+        self.selections: dict[object, tuple[str, ...]] = {}
         self.instances = 0
 
     def resolve(self) -> Mapping[str, Tenant]:
@@ -102,9 +103,11 @@ class TenantResolver:
         at = ("tenants", name)
         if not given.key:
             self.report.add((*at, "key"), "the list of keys is empty; give at least one")
-        hosts = select_hosts(self.context, self.hosts, given.hosts, (*at, "hosts"))
-        candidates = [self.hosts[host] for host in hosts]
-        agents = [self.agent(name, given, agent, candidates) for agent in given.agents]
+        selector = (given.hosts.group, *given.hosts.labels.items())
+        hosts = self.selections[selector] = self.selections.get(selector) or select_hosts(
+            self.context, self.hosts, given.hosts, (*at, "hosts")
+        )
+        agents = [self.agent(name, given, agent, hosts) for agent in given.agents]
         self.check_names(name, given)
         resolved = frozen((agent.name, agent) for agent in agents)
         if given.budget:
@@ -122,7 +125,7 @@ class TenantResolver:
             approvers=frozen(given.approvers.items()),
         )
 
-    def agent(self, tenant: str, owner: model.Tenant, name: str, hosts: list[Host]) -> Agent:
+    def agent(self, tenant: str, owner: model.Tenant, name: str, hosts: Sequence[str]) -> Agent:
         at = ("tenants", tenant, "agents", name)
         settings = self.settings(owner.agents[name], at, ())
         values = dict(settings.values)
@@ -191,9 +194,12 @@ class TenantResolver:
                     "add it to the agent's `services`",
                 )
 
-    def check_fit(self, agent: Agent, hosts: list[Host], settings: _Settings, at: KeyPath) -> None:
-        if any(host.can_run(agent) for host in hosts):
+    def check_fit(
+        self, agent: Agent, names: Sequence[str], settings: _Settings, at: KeyPath
+    ) -> None:
+        if any(self.hosts[name].can_run(agent) for name in names):
             return
+        hosts = [self.hosts[name] for name in names]
         for resource, spell in (("memory", format_size), ("vcpus", str), ("disk", format_size)):
             most, largest = max((getattr(host.capacity, resource), host.name) for host in hosts)
             if getattr(agent, resource) > most:
