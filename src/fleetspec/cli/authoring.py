@@ -2,13 +2,13 @@
 
 import dataclasses
 import enum
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fleetspec.cli.options import HERE, AsJson, FleetPath
+from fleetspec.cli.printing import print_json
 from fleetspec.errors import UsageError
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def validate(path: FleetPath = HERE, as_json: AsJson = False) -> None:
         placement = place(revision.fleet, revision.lock)
     except spec.SpecError as error:
         if as_json:
-            _print_json({"valid": False, "problems": [_described(p) for p in error.problems]})
+            print_json({"valid": False, "problems": [_described(p) for p in error.problems]})
         raise
     fleet = revision.fleet
     counts = {
@@ -64,7 +64,7 @@ def validate(path: FleetPath = HERE, as_json: AsJson = False) -> None:
     if as_json:
         totals = {f"{noun}s": number for noun, number in counts.items()}
         refused = [_described(problem) for problem in fleet.refused]
-        _print_json(
+        print_json(
             {"valid": True, "problems": [], "fleet": fleet.name, **totals, "refused": refused}
         )
         return
@@ -83,7 +83,7 @@ def schema(
     from fleetspec.spec import reference
 
     if as_json or output is SchemaFormat.json:
-        _print_json(reference.json_schema())
+        print_json(reference.json_schema())
     else:
         print(reference.markdown(), end="")
 
@@ -104,7 +104,7 @@ def render(
     hosts = desired_hosts(now.fleet, place(now.fleet, now.lock), now.artifacts, now.images)
     write_tree(out, {name: host.files for name, host in hosts.items()})
     if as_json:
-        _print_json({"out": str(out), "hosts": {n: sorted(h.files) for n, h in hosts.items()}})
+        print_json({"out": str(out), "hosts": {n: sorted(h.files) for n, h in hosts.items()}})
     else:
         files = sum(len(host.files) for host in hosts.values())
         print(f"wrote {counted(files, 'file')} for {counted(len(hosts), 'host')} to {out}")
@@ -129,7 +129,7 @@ def diff(
 
     result = _review(against, _revision(spec.load(path)))
     if as_json or output is DiffFormat.json:
-        _print_json({**dataclasses.asdict(result), "failed": result.failed})
+        print_json({**dataclasses.asdict(result), "failed": result.failed})
     elif output is DiffFormat.markdown:
         print(review_report.as_markdown(result))
     else:
@@ -173,7 +173,7 @@ def lock(
         lockfile.write_lock(now.fleet, wanted)
     added, removed = sorted(after - before), sorted(before - after)
     if as_json:
-        _print_json({"file": str(file), "added": added, "removed": removed})
+        print_json({"file": str(file), "added": added, "removed": removed})
     elif before == after:
         print(f"{file} is up to date")
     else:
@@ -206,7 +206,3 @@ def _review(against: str, now: "Revision") -> "Review":
 
 def _described(problem: "Problem") -> dict[str, object]:
     return {**problem.position._asdict(), "message": problem.message}
-
-
-def _print_json(value: object) -> None:
-    print(json.dumps(value, indent=2))
