@@ -45,6 +45,19 @@ def doomed(instances: Sequence[InstanceInfo], agents: Sequence[AgentConfig]) -> 
     return [with_state[name] for name in sorted(lost)]
 
 
+def planned(
+    destroys: Sequence[str], before: Sequence[InstanceInfo], present: Sequence[InstanceInfo]
+) -> list[str]:
+    """Today's names of what a plan destroys. Loading the release may have renamed them."""
+    named = set(destroys)
+    ids = {each.id for each in before if each.name in named and each.id}
+    return [
+        each.name
+        for each in present
+        if each.id in ids or (each.name in named and not each.declared)
+    ]
+
+
 def covers(allowed: str, instance: str) -> bool:
     """`--allow-destroy` takes an instance, or TENANT/AGENT for all of an agent's."""
     return instance == allowed or (allowed.count("/") == 1 and instance.startswith(f"{allowed}/"))

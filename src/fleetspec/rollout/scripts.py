@@ -10,7 +10,6 @@ from fleetspec.contract import control, layout
 from fleetspec.ssh.control import actor
 
 PREVIOUS = f"{layout.CONFIG_ROOT}/previous"
-APPLY_LOCK = "/run/fleetspec-apply.lock"
 STEP_LOCK = "/run/fleetspec-step.lock"
 GUARD_UNIT = "fleetspec-revert.service"
 # How long a host waits for an operator who has gone silent, in seconds.
@@ -33,7 +32,7 @@ def _source(name: str) -> str:
         "ACTOR_HEADER": f"{control.ACTOR_HEADER}: {quote(actor(), safe='@')}",
         "AGENT_FILE": layout.AGENT_FILE,
         "APPLIED": APPLIED,
-        "APPLY_LOCK": APPLY_LOCK,
+        "APPLY_LOCK": layout.APPLY_LOCK,
         "CHECKSUMS": layout.CHECKSUMS,
         "CONFIG_ROOT": layout.CONFIG_ROOT,
         "CONTROL_SOCKET": layout.CONTROL_SOCKET,

@@ -11,11 +11,11 @@ from typing import Literal
 from fleetspec.contract import control
 from fleetspec.errors import FleetspecError
 from fleetspec.plan.waves import Wave
-from fleetspec.rollout import engine, gate
+from fleetspec.rollout import engine, gate, losses
 from fleetspec.rollout.scripts import PATIENCE, script
 from fleetspec.rollout.target import Interrupted, Target
 from fleetspec.ssh.control import Control
-from fleetspec.ssh.errors import HostError, RefusedError, UnreachableError
+from fleetspec.ssh.errors import HostError, UnreachableError
 
 Outcome = Literal["changed", "unchanged", "failed", "unreachable", "not attempted"]
 
@@ -118,11 +118,13 @@ class Rollout:
         scheduler = Control(target.connector.connection)
         with self._watching(target), contextlib.closing(scheduler):
             target.run(["true"])  # Fails if the lock is lost.
+            present = scheduler.call(control.INSTANCES)
             erased: set[str] = set()
-            for name in target.plan.destroys:
+            for name in _to_erase(target, present):
                 if name not in erased:
                     target.say("erase", name)
-                    erased.update(_erase_one(scheduler, name))
+                    subject = control.Target(instance=name)
+                    erased.update(scheduler.call(control.ERASE, subject, timeout=ERASE_SECONDS))
 
     @contextlib.contextmanager
     def _watching(self, target: Target, undo: Callable[[], str] | None = None) -> Iterator[None]:
@@ -141,14 +143,15 @@ class Rollout:
             self.outcomes[target.name], self.reasons[target.name] = outcome, reason
 
 
-def _erase_one(scheduler: Control, name: str) -> list[str]:
-    try:
-        return scheduler.call(control.ERASE, control.Target(instance=name), timeout=ERASE_SECONDS)
-    except RefusedError as error:
-        # The plan may only have presumed that it had state.
-        if error.code == "unknown":
-            return []
-        raise
+def _to_erase(target: Target, present: list[control.InstanceInfo]) -> list[str]:
+    planned = losses.planned(target.plan.destroys, target.observed.instances or [], present)
+    for instance in present:
+        if instance.forked_from in planned and instance.name not in planned:
+            raise HostError(
+                target.name,
+                f"{instance.name} would be erased too, which the plan did not say; apply again",
+            )
+    return planned
 
 
 def _revert(target: Target, *, even_confirmed: bool) -> str:
