@@ -127,10 +127,10 @@ def restore(
         raise UsageError("give either a checkpoint's NAME or --before TIME; see `snapshot list`")
     from fleetspec.client import rollback
 
+    failures: dict[str, FleetspecError] = {}
     if before is None:
         with asking.owner_of(fleet, name) as client:
             outcomes = [rollback.to_named(client, _target(name, snapshot), dry_run=dry_run)]
-        failures = {}
     else:
         outcomes, failures = _restore_all(
             fleet, name, printing.parse_moment(before, "--before"), dry_run

@@ -49,6 +49,15 @@ class Identity(Record, frozen=True, kw_only=True):
     ssh_public: str
 
 
+class Rehearse(Record, frozen=True, kw_only=True):
+    """Nothing of a tenant's goes in here: tenants share the template that it leaves."""
+
+    command: tuple[str, ...]
+    workdir: str
+    env: dict[str, str]
+    port: int
+
+
 class Prepare(Record, frozen=True, kw_only=True):
     boot: Boot
     persist: tuple[str, ...]
@@ -84,6 +93,7 @@ class Frozen(Record, frozen=True, kw_only=True):
 
 HANDOVER = Call("handover", Handover, Uptime)  # clock, entropy, generation and secrets
 CLOCK = Call("clock", Clock, Uptime)
+REHEARSE = Call("rehearse", Rehearse, Nothing)  # fill the page cache of a fresh template
 PREPARE = Call("prepare", Prepare, Nothing)  # mount the disk and take an identity
 RELEASE = Call("release", Release, Released)  # thaw or start the agent, and run its hooks
 ACTIVITY = Call("activity", Nothing, Activity)

@@ -1,10 +1,12 @@
 """The agent's root: its read-only image, under an overlay kept on its own disk."""
 
+import contextlib
 import ctypes
 import fcntl
 import os
 import shutil
 import struct
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 ROOT = Path("/mnt/agent")
@@ -15,6 +17,7 @@ _DEVICE = "/dev/vdc"
 _DISK = Path("/mnt/disk")
 _BLOCK = 4096
 _BIND_TREE = 0x1000 | 0x4000
+_DETACH = 0x2
 _NO_ATIME = 0x400
 _BLKFLSBUF = 0x1261
 _EXT4_IOC_RESIZE_FS = 0x40086610
@@ -31,22 +34,34 @@ def mount_root(image: str, persist: list[str]) -> None:
     _grow(blocks)
     upper, work = _DISK / "upper", _DISK / "work"
     upper.mkdir(exist_ok=True)
-    work.mkdir(exist_ok=True)
     if recorded("image") != image:
         # A file changed under the old image would hide the new image's.
         keep_only(upper, [upper / PurePosixPath(path).relative_to("/") for path in persist])
         record("identity", "")
         record("image", image)
-    _mount("overlay", ROOT, "overlay", 0, f"lowerdir=/mnt/image,upperdir={upper},workdir={work}")
+    _mount_overlay(upper, work, persist)
 
-    (SHARED / "python").mkdir(parents=True, exist_ok=True)
-    _mount("/opt/fleetspec", SHARED / "python", "", _BIND_TREE)
-    for name, source in {
-        "dev": "/dev",
-        "proc": "/proc",
-        "sys": "/sys",
-        "run": "/run/agent",
-    }.items():
+
+@contextlib.contextmanager
+def throwaway_root() -> Iterator[None]:
+    """The same root with its changes in memory, and the disk left alone."""
+    _mount("tmpfs", _DISK, "tmpfs", 0)
+    _mount_overlay(_DISK / "upper", _DISK / "work", ["/data"], run="/mnt/disk/run")
+    try:
+        yield
+    finally:
+        for mount in (ROOT, _DISK):
+            if _libc.umount2(bytes(mount), _DETACH) != 0:
+                raise OSError(f"cannot unmount {mount}: {os.strerror(ctypes.get_errno())}")
+
+
+def _mount_overlay(upper: Path, work: Path, persist: list[str], run: str = "/run/agent") -> None:
+    sdk = Path(run, "fleetspec/python")
+    for directory in (upper, work, sdk):
+        directory.mkdir(parents=True, exist_ok=True)
+    _mount("overlay", ROOT, "overlay", 0, f"lowerdir=/mnt/image,upperdir={upper},workdir={work}")
+    _mount("/opt/fleetspec", sdk, "", _BIND_TREE)
+    for name, source in {"dev": "/dev", "proc": "/proc", "sys": "/sys", "run": run}.items():
         (ROOT / name).mkdir(exist_ok=True)
         _mount(source, ROOT / name, "", _BIND_TREE)
     for path in ("/etc", "/tmp", *persist):

@@ -40,6 +40,12 @@ def thaw() -> None:
     _write(f"{_CGROUP}/cgroup.freeze", b"0")
 
 
+def kill_all() -> None:
+    _write(f"{_CGROUP}/cgroup.kill", b"1")
+    while b"populated 1" in _read(f"{_CGROUP}/cgroup.events"):
+        time.sleep(0.01)
+
+
 def cpu_seconds() -> float:
     return int(_read(f"{_CGROUP}/cpu.stat").split()[1]) / 1e6
 

@@ -1,11 +1,14 @@
 """Carries out the scheduler's calls inside the VM. contract/guest.py describes them."""
 
 import binascii
+import contextlib
 import gc
 import os
+import subprocess
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from fleetspec.guest import cooperation, filesystem, identity, processes
@@ -15,7 +18,10 @@ from fleetspec.guest.filesystem import SHARED
 HOOK_SECONDS = 60
 START_SECONDS = 180
 START_ATTEMPTS = 2
+REHEARSAL_SECONDS = 20
 
+_ADDRESS = os.environ.get("fs_address", "")  # noqa: SIM112 (from the kernel's command line)
+_SDK = "/run/fleetspec/python"
 _HOLDS = SHARED / "holds"
 _CALLBACKS = SHARED / "callbacks"
 _BASE_ENV = {
@@ -36,6 +42,7 @@ class Supervisor:
         self._changing = threading.Lock()
         self._operations: dict[str, Callable[..., Any]] = {
             "clock": self.clock,
+            "rehearse": self.rehearse,
             "prepare": self.prepare,
             "release": self.release,
             "activity": self.activity,
@@ -76,6 +83,20 @@ class Supervisor:
     def clock(self, args: Message) -> Message:
         identity.set_clock(args["now"])
         return {"monotonic": time.monotonic()}
+
+    def rehearse(self, args: Message) -> Message:
+        """Run the command once and end it, so that what it reads is cached in the template."""
+        env = {**_BASE_ENV, "PYTHONPATH": _SDK, **args["env"]}
+        deadline = time.monotonic() + REHEARSAL_SECONDS
+        with filesystem.throwaway_root(), contextlib.suppress(OSError):
+            with processes.spawn(args["command"], env, args["workdir"], subprocess.STDOUT) as agent:
+                while agent.poll() is None and time.monotonic() < deadline:
+                    if cooperation.why_not_ready(_ADDRESS, args["port"], None) is None:
+                        break
+                    time.sleep(0.1)
+                processes.kill_all()
+        filesystem.keep_only(Path("/dev/shm"), [])
+        return {}
 
     def prepare(self, args: Message) -> Message:
         with self._changing:
@@ -149,7 +170,7 @@ class Supervisor:
     def _environment(self) -> dict[str, str]:
         assert self._boot is not None
         env = {**_BASE_ENV, **self._boot["env"]}
-        env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), "/run/fleetspec/python"]))
+        env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), _SDK]))
         env.update({f"FLEETSPEC_{name.upper()}": value for name, value in self._values.items()})
         # A value with a NUL cannot be in an environment; it is still in its file.
         env.update({k: os.fsdecode(v) for k, v in self._secrets.items() if b"\0" not in v})
@@ -174,8 +195,7 @@ class Supervisor:
     def _await_ready(self, health: str | None) -> str | None:
         assert self._boot is not None and self._agent is not None
         deadline = time.monotonic() + START_SECONDS
-        address = os.environ["fs_address"]  # noqa: SIM112 (named by the kernel's command line)
-        while failure := cooperation.why_not_ready(address, self._boot["port"], health):
+        while failure := cooperation.why_not_ready(_ADDRESS, self._boot["port"], health):
             if self._agent.exits >= START_ATTEMPTS or time.monotonic() > deadline:
                 return f"{failure}; its last output: {self._log.tail() or 'none'}"
             time.sleep(0.05)

@@ -57,6 +57,7 @@ async def load(
     async with host.slots.wake():
         jail = Jail(host.storage, instance.row.id)
         await jail.make_fresh()
+        journal.step("wake.begun")
         try:
             source = await provide(jail.directory)
             journal.step("wake.unsealed")

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from fleetspec.contract import guest, layout
-from fleetspec.contract.host import Hooks, fingerprint
+from fleetspec.contract.host import Boot, Hooks, fingerprint
 from fleetspec.contract.manifest import Template
 from fleetspec.scheduler.lifecycle import run
 from fleetspec.scheduler.lifecycle.host import Host
@@ -51,6 +51,8 @@ async def obtain(
     if warm:
         # Its instances share the memory of a running process, so they must trust each other.
         inputs += [agent.config.tenant, boot, agent.config.persist]
+    else:
+        inputs.append(_rehearsal(boot))
     key = fingerprint(inputs)
     async with host.baking.setdefault(key, asyncio.Lock()):
         if found := await asyncio.to_thread(_find, host, key):
@@ -76,6 +78,11 @@ def verify(host: Host, template: Template, *, afresh: bool = False) -> None:
 
 def read(directory: Path) -> Template:
     return msgspec.json.decode((directory / RECORD).read_bytes(), type=Template)
+
+
+def _rehearsal(boot: Boot) -> guest.Rehearse:
+    search = {name: value for name, value in boot.env.items() if name == "PATH"}
+    return guest.Rehearse(command=boot.command, workdir=boot.workdir, env=search, port=boot.port)
 
 
 def _find(host: Host, key: str) -> Template | None:
@@ -154,6 +161,8 @@ async def _boot(
         start = guest.Release(hooks=Hooks(), health=config.health)
         if failure := (await vm.link.call(guest.RELEASE, start, _WARM_UP_SECONDS)).failure:
             raise Refused("failed", f"the agent did not start for its warm template: {failure!r}")
+    else:
+        await vm.link.call(guest.REHEARSE, _rehearsal(config.boot), _WARM_UP_SECONDS)
     await vm.link.call(guest.FREEZE, guest.Freeze(), _WARM_UP_SECONDS)
     await vm.api.pause()
     await vm.api.snapshot(diff=run.may_diff(storage, version, config.boot.memory))
