@@ -88,6 +88,12 @@ def test_every_unfit_mount_option_and_a_small_volume_are_named_at_once(bare):
     assert "64 MiB free" in said
 
 
+def test_a_storage_volume_that_is_not_mounted_is_refused(bare):
+    fstab = "echo 'none /var/lib/fleetspec tmpfs defaults' > /run/fstab"
+    with on_host(bare, HOST, f"{fstab}; mount --bind /run/fstab /etc/fstab", "umount /etc/fstab"):
+        assert "not mounted" in fails(bare, "apply", "--yes")
+
+
 def test_a_directory_with_other_files_is_not_taken_over(bare):
     with bare.edit() as fleet:
         fleet["storage"] = {"path": "/var/lib/dpkg"}

@@ -6,6 +6,7 @@ import socket
 
 import pytest
 
+from fleetspec.contract import layout
 from tests.container.harness import (
     CANARY,
     ONLY_CANARY,
@@ -144,6 +145,19 @@ def test_of_two_applies_at_once_one_exits_4_naming_the_other(lab):
     # The lock has gone with its holder.
     stage(lab, "canary", soak="0s")
     apply(lab)
+
+
+def test_an_apply_that_has_lost_a_lock_leaves_that_host_alone(lab):
+    mark = revise(lab)
+    stage(lab, "canary", soak="3s")
+    with applying(lab, until="Soaking") as process:
+        process.send_signal(signal.SIGSTOP)
+        # Whoever takes the lock next writes their own token.
+        lab.ssh("lab-2", f"echo another > {layout.APPLY_LOCK}")
+        process.send_signal(signal.SIGCONT)
+        result = command.finish(process, check=False)
+    assert "failed: lab-2: this apply has lost its lock" in result.stderr
+    assert not has(lab, "lab-2", mark)
 
 
 @pytest.mark.parametrize("at", ["artifacts", "upload", "switch", "scheduler", "gate", "probe"])

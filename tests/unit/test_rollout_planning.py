@@ -48,6 +48,7 @@ FIT = observed.Machine(
     mount_options=frozenset({"rw"}),
     reflinks=True,
     free_bytes=2**40,
+    unmounted=False,
     in_the_way="",
     foreign="",
 )

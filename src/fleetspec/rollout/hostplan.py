@@ -55,7 +55,7 @@ class HostPlan(Record, frozen=True, kw_only=True):
     pushes: tuple[str, ...] = ()
     links: dict[str, str] = msgspec.field(default_factory=dict)
     switch: bool = False
-    files: int = 0  # that the switch changes
+    paths: int = 0  # that the switch changes
     start: tuple[str, ...] = ()
     scheduler: Literal["reload", "restart"] | None = None
     unconfirmed: bool = False
@@ -157,7 +157,7 @@ def make(
         pushes=pushes,
         links={link: to for link, to in unit_links().items() if observed.links.get(link) != to},
         switch=bool(files) or observed.release == layout.CURRENT,
-        files=len(files),
+        paths=len(files),
         start=tuple(unit for unit in KEPT_RUNNING if unit not in observed.active_units),
         unconfirmed=bool(observed.release) and not observed.confirmed,
     )

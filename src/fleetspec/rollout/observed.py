@@ -33,6 +33,7 @@ class Machine:
     mount_options: frozenset[str]
     reflinks: bool | None  # None when it cannot be told without writing
     free_bytes: int
+    unmounted: bool  # /etc/fstab has a volume for the storage path, and it is not there
     in_the_way: str  # a file where the storage directory should be
     foreign: str  # something in the storage directory, when that is not ours
 
@@ -170,6 +171,7 @@ def _machine(lines: _Lines) -> Machine:
         mount_options=frozenset(lines.text("mount_options").split(",")),
         reflinks=reflinks,
         free_bytes=int(blocks or 0) * int(block_size or 0),
+        unmounted=lines.flag("unmounted"),
         in_the_way=lines.text("in_the_way"),
         foreign=lines.text("foreign"),
     )

@@ -69,6 +69,8 @@ def _storage_problems(machine: Machine, storage: str) -> Iterator[str]:
                 f"{storage} is mounted {option}, so {effect}; remount it without {option}, "
                 "or set `storage.path` to another volume"
             )
+    if machine.unmounted:
+        yield f"{storage} is in /etc/fstab but not mounted; mount it"
     if machine.in_the_way:
         yield f"{machine.in_the_way} is not a directory; move it, or change `storage.path`"
     if machine.foreign:

@@ -52,9 +52,11 @@ def _details(host: HostPlan) -> Iterator[str]:
         count = host.sleepers_on_older_firecracker
         yield f"sleeping instances that stay on an older Firecracker release: {count}"
     if host.switch:
-        yield f"switch to a new release ({host.files} files differ)"
-    if host.scheduler:
-        yield f"{'start' if host.first else host.scheduler} the scheduler; no VM stops for that"
+        yield f"switch to a new release ({host.paths} paths differ)"
+    if host.first:
+        yield "start the scheduler"
+    elif host.scheduler:
+        yield f"{host.scheduler} the scheduler, which by itself stops no VM"
     if host.unconfirmed:
         yield "finish an earlier apply: its release has not passed the health gate"
 

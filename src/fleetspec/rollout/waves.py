@@ -138,8 +138,9 @@ class Rollout:
             target.say(outcome, reason)
             if undo:
                 undone = undo()
-                target.say("revert", undone)
-                reason += f"\n{undone}"
+                if undone != reason:
+                    target.say("revert", undone)
+                    reason += f"\n{undone}"
             self.outcomes[target.name], self.reasons[target.name] = outcome, reason
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import getpass
 import http.client
 import io
 import socket
@@ -15,6 +14,7 @@ import msgspec
 from fleetspec.contract import control, layout
 from fleetspec.ssh import errors
 from fleetspec.ssh.connection import CHUNK, Command, Connection
+from fleetspec.ssh.route import local_user
 
 NOT_PROVISIONED = 69
 RELAY = (
@@ -27,7 +27,7 @@ JOURNAL = f"`journalctl -u {layout.SCHEDULER_UNIT}`"
 @functools.cache
 def actor() -> str:
     """Who is asking, for locks and the audit log."""
-    return f"{getpass.getuser()}@{socket.gethostname()}"
+    return f"{local_user()}@{socket.gethostname()}"
 
 
 class _Socket(io.RawIOBase):

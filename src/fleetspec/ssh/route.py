@@ -42,6 +42,13 @@ class Hop:
         return f"the jump host {place}" if self.is_jump else place
 
 
+def local_user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return str(os.getuid())  # CI containers may run as a uid with no name
+
+
 def route_to(host: Host) -> list[Hop]:
     """Jump hosts first, the host itself last."""
     options = _options(host, host.address, host.ssh.user, host.ssh.port)
@@ -63,7 +70,7 @@ def _jumps(host: Host, chain: str | None, depth: int) -> list[Hop]:
             raise HostError(host.name, f"{text!r} is no jump host; write [USER@]HOST[:PORT]")
         port = int(jump["port"]) if jump["port"] else None
         options = _options(host, jump["address"].strip("[]"), jump["user"], port)
-        if not jump["user"] and host.ssh.user and _first(options, "user") == getpass.getuser():
+        if not jump["user"] and host.ssh.user and _first(options, "user") == local_user():
             options["user"] = [host.ssh.user]
         if not hops:
             hops += _jumps(host, _first(options, "proxyjump"), depth + 1)
@@ -75,7 +82,7 @@ def _options(host: Host, address: str, user: str | None, port: int | None) -> Op
     defaults = {
         "host": [address],
         "hostname": [address],
-        "user": [user or getpass.getuser()],
+        "user": [user or local_user()],
         "port": [str(port or 22)],
         "identityfile": list(DEFAULT_KEYS),
     }
@@ -115,7 +122,7 @@ def _first(options: Options, key: str) -> str | None:
 def _hop(host: Host, options: Options, *, is_jump: bool) -> Hop:
     address, user, port = options["hostname"][0], options["user"][0], int(options["port"][0])
     tokens = {"h": address, "r": user, "p": str(port), "n": options["host"][0]}
-    tokens |= {"d": str(Path.home()), "u": getpass.getuser(), "%": "%"}
+    tokens |= {"d": str(Path.home()), "u": local_user(), "%": "%"}
 
     def path(text: str) -> Path:
         return Path(re.sub("%(.)", lambda m: tokens.get(m[1], m[0]), text)).expanduser()

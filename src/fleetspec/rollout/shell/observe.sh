@@ -28,6 +28,7 @@ volume() {
     [ -d "$nearest" ] || say in_the_way "$nearest"
     read -r type options device < <(findmnt -rnv -o FSTYPE,OPTIONS,SOURCE -T "$nearest" | tail -n 1)
     say filesystem "$type"
+    findmnt --fstab -M "$storage" >/dev/null && ! findmnt -M "$storage" >/dev/null && say unmounted yes
     say mount_options "$options"
     say free "$(stat -f -c '%a %S' "$nearest")"
     # The last byte of the superblock's read-only features. Trying a reflink would write.
