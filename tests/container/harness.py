@@ -6,7 +6,6 @@ import os
 import shutil
 import signal
 import subprocess
-import time
 
 from fleetspec import resources
 from tests.support import command
@@ -70,23 +69,8 @@ def apply(lab, *args, **options):
     return lab.run("apply", "--yes", *args, **options)
 
 
-def fails(lab, *args, status=1, **options):
-    """All that the command printed."""
-    result = lab.run(*args, check=False, **options)
-    assert result.returncode == status, result.stdout + result.stderr
-    assert "Traceback" not in result.stderr
-    return result.stdout + result.stderr
-
-
 def assert_settled(lab, *args, **options):
     assert lab.run("plan", "--check", *args, **options).stdout.endswith("No changes.\n")
-
-
-def eventually(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, f"not so after {seconds} s"
-        time.sleep(0.2)
 
 
 @contextlib.contextmanager
@@ -133,15 +117,15 @@ def relay_to_canary(lab, **options):
     return relay
 
 
-def other_version(directory, first_line):
-    """The environment for a copy of fleetspec whose scheduler starts with `first_line`."""
+def other_version(directory, line, module="scheduler/__init__.py"):
+    """The environment for a copy of fleetspec in which a module ends with `line`."""
     package = directory / "src/fleetspec"
-    shutil.copytree(resources.PACKAGE, package, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(resources.PACKAGE, package)
     for name in ("deploys", "policies", "templates", "requirements"):
         (directory / name).symlink_to(resources.shipped(name))
-    entry = package / "scheduler/__init__.py"
-    entry.write_text(f"{entry.read_text()}\n{first_line}\n")
-    return {"PYTHONPATH": str(package.parent)}
+    entry = package / module
+    entry.write_text(f"{entry.read_text()}\n{line}\n")
+    return {"PYTHONPATH": str(package.parent), "PYTHONDONTWRITEBYTECODE": ""}
 
 
 def git(lab, *args):

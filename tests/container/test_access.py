@@ -15,13 +15,12 @@ from tests.container.harness import (
     CANARY,
     apply,
     assert_settled,
-    eventually,
-    fails,
     footprint,
     has,
     on_host,
     revise,
 )
+from tests.support.waiting import eventually, fails
 
 
 @pytest.fixture(autouse=True)

@@ -7,13 +7,13 @@ import pytest
 from tests.container.harness import (
     apply,
     assert_settled,
-    fails,
     footprint,
     kill_at,
     notes,
     on_host,
 )
 from tests.support.lab import Lab
+from tests.support.waiting import fails
 
 HOST = "lab-1"
 

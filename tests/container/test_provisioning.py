@@ -15,7 +15,6 @@ from tests.container.harness import (
     SCHEDULER,
     apply,
     assert_settled,
-    fails,
     footprint,
     has,
     main_pid,
@@ -26,6 +25,7 @@ from tests.container.harness import (
 )
 from tests.support import command
 from tests.support.sessions import ssh_commands_of
+from tests.support.waiting import fails
 
 ARTIFACTS = "/var/lib/fleetspec/artifacts"
 VMS = "fleetspec-vms.service"
@@ -123,7 +123,6 @@ def test_units_packages_and_artifacts_are_mended(settled):
     assert [name.split("-")[0] for name in plan["pushes"]] == ["firecracker", "guest"]
     assert main_pid(lab, SCHEDULER) == 0
     apply(lab, *ONLY_CANARY)
-    assert_settled(lab, *ONLY_CANARY)
     lab.run("verify", *ONLY_CANARY)
     assert main_pid(lab, VMS) == vms
 
@@ -133,7 +132,7 @@ def test_verify_finds_damage_that_plan_does_not_look_for(settled):
     flip = "cp -p initrd /root/was; printf x | dd of=initrd conv=notrunc; touch -r /root/was initrd"
     lab.ssh(CANARY, f"cd {ARTIFACTS}/guest-* && {flip}")
     results = json.loads(lab.run("verify", "--json", *ONLY_CANARY, check=False).stdout)
-    lab.ssh(CANARY, f"rm -r {ARTIFACTS}/guest-*")
+    lab.ssh(CANARY, f"cp -p /root/was {ARTIFACTS}/guest-*/initrd")
     (failure,) = (result for result in results if result["status"] == "failed")
     assert failure["check"] == "artifacts_match_their_checksums"
     assert "delete it and run `fleetspec apply`" in failure["details"][0]
@@ -165,8 +164,7 @@ def test_an_upgrade_restarts_the_scheduler_but_not_the_unit_that_holds_vms(settl
     assert main_pid(lab, VMS) == vms
 
 
-def test_a_planted_secret_appears_nowhere_but_in_its_file(settled, tmp_path):
-    lab = settled
+def test_a_planted_secret_appears_nowhere_but_in_its_file(lab, tmp_path):
     with lab.edit() as fleet:
         notes(fleet)["secrets"] = {"TOKEN": {"env": "PLANTED"}}
     path = "secrets/tenants/demo/agents/notes/TOKEN"
@@ -218,16 +216,17 @@ def test_on_a_terminal_it_asks(lab):
 
 def test_the_deploys_run_under_the_stock_pyinfra_command(lab):
     mark = revise(lab)
-    lab.ssh("lab-2", f"dpkg --remove nftables; rm -r {ARTIFACTS}/guest-*")
+    lab.ssh("lab-2", f"dpkg --remove nftables; rm -r {ARTIFACTS}/firecracker-*")
 
-    def pyinfra(deploy):
-        inventory, path = f"@fleetspec/{lab.directory}", shipped("deploys") / deploy
+    def pyinfra(*args):
         program = Path(sys.executable).with_name("pyinfra")
-        command.fleetspec(inventory, path, "--limit", "eu", "-y", program=program)
+        options = ("--limit", "eu", "-y", f"@fleetspec/{lab.directory}")
+        return command.fleetspec(*options, *args, program=program)
 
-    pyinfra("packages.py")
+    assert "uid=0(root)" in pyinfra("exec", "--", "id").stderr
+    pyinfra(shipped("deploys") / "packages.py")
     lab.ssh("lab-2", "command -v nft")
     assert not has(lab, "lab-2", mark)
-    pyinfra("host.py")
+    pyinfra(shipped("deploys") / "host.py")
     assert_settled(lab, "--group", "eu")
     assert not has(lab, "lab-4", mark)

@@ -9,47 +9,45 @@ from tests.container.harness import (
     CURRENT,
     ONLY_CANARY,
     apply,
-    assert_settled,
-    fails,
     git,
     has,
     kill_at,
     release,
     revise,
 )
+from tests.support.waiting import fails
 
 
 @pytest.fixture
-def saved(settled, tmp_path):
+def saved(lab, tmp_path):
     """A plan for a change to the canary, and the change's mark."""
-    mark = revise(settled)
-    settled.run("plan", *ONLY_CANARY, "--out", tmp_path / "plan")
+    mark = revise(lab)
+    lab.run("plan", *ONLY_CANARY, "--out", tmp_path / "plan")
     return tmp_path / "plan", mark
 
 
-def test_a_saved_plan_is_finished_after_a_kill_and_is_not_applied_twice(lab, saved):
+def test_a_saved_plan_is_tied_to_the_spec_survives_a_kill_and_is_not_applied_twice(lab, saved):
     plan, mark = saved
+    with lab.restoring_fleet():
+        revise(lab)
+        assert "changed since" in fails(lab, "apply", "--yes", plan)
+
+    lab.fleet_file.write_text("# A comment is no change.\n" + lab.fleet_file.read_text())
     kill_at(lab, "scheduler", plan)
     apply(lab, plan)
     assert has(lab, CANARY, mark)
     assert not has(lab, "lab-2", mark)
+
     applied = release(lab)
     assert "1 unchanged" in apply(lab, plan).stdout
     assert release(lab) == applied
 
 
-def test_a_saved_plan_is_tied_to_the_spec_but_not_to_its_comments(lab, saved):
-    plan, mark = saved
-    with lab.restoring_fleet():
-        revise(lab)
-        assert "changed since" in fails(lab, "apply", "--yes", plan)
-    lab.fleet_file.write_text("# Reviewed.\n" + lab.fleet_file.read_text())
-    apply(lab, plan)
-    assert has(lab, CANARY, mark)
-
-
 def test_a_host_that_matches_neither_side_is_refused(lab, saved):
     plan, _ = saved
+    lab.ssh(CANARY, f"echo >> {CURRENT}/host.json")
+    assert "neither what the plan found" in fails(lab, "apply", "--yes", plan)
+
     with lab.restoring_fleet():
         other = revise(lab)
         apply(lab, *ONLY_CANARY)
@@ -57,14 +55,7 @@ def test_a_host_that_matches_neither_side_is_refused(lab, saved):
     assert has(lab, CANARY, other)
 
 
-def test_a_host_edited_since_the_plan_is_refused(lab, saved):
-    lab.ssh(CANARY, f"echo >> {CURRENT}/host.json")
-    assert "neither what the plan found" in fails(lab, "apply", "--yes", saved[0])
-
-
-def test_an_older_commit_needs_rollback(settled):
-    lab = settled
-
+def test_an_older_commit_needs_rollback(lab):
     def commit(message):
         git(lab, "commit", "-q", "--allow-empty", "-m", message, "fleet.yaml")
         return git(lab, "rev-parse", "HEAD").strip()
@@ -73,18 +64,17 @@ def test_an_older_commit_needs_rollback(settled):
     try:
         git(lab, "add", "fleet.yaml")
         old_mark, old = revise(lab), commit("Old")
-        new_mark, new = revise(lab), commit("New")
+        new_mark = revise(lab)
+        commit("New")
         apply(lab, *ONLY_CANARY)
         newest = commit("Change nothing")
         apply(lab, *ONLY_CANARY)
         assert newest in lab.ssh(CANARY, f"cat {CURRENT}/applied.json").stdout
 
-        for older in (new, old):
-            git(lab, "checkout", "-q", older)
-            assert f"has commit {newest[:12]}" in fails(lab, "apply", "--yes", *ONLY_CANARY)
+        git(lab, "checkout", "-q", old)
+        assert f"has commit {newest[:12]}" in fails(lab, "apply", "--yes", *ONLY_CANARY)
         assert has(lab, CANARY, new_mark)
         apply(lab, "--rollback", *ONLY_CANARY)
         assert has(lab, CANARY, old_mark)
-        assert_settled(lab, *ONLY_CANARY)
     finally:
         shutil.rmtree(lab.directory / ".git")

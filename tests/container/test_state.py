@@ -12,11 +12,11 @@ from tests.container.harness import (
     SCHEDULER,
     apply,
     assert_settled,
-    fails,
     footprint,
     kill_at,
     relay_to_canary,
 )
+from tests.support.waiting import fails
 
 INSTANCES = "/var/lib/fleetspec/instances"
 PLANT = """
