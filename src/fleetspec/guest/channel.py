@@ -19,9 +19,11 @@ Message = dict[str, Any]
 
 
 class Channel:
-    def __init__(self, carry_out: Callable[[Message], Any], slow: frozenset[str]) -> None:
+    def __init__(
+        self, carry_out: Callable[[Message], Any], is_slow: Callable[[Message], bool]
+    ) -> None:
         self._carry_out = carry_out
-        self._slow = slow
+        self._is_slow = is_slow
         self._answers: dict[str, bytes] = {}
         self._under_way: set[str] = set()
         self._lock = threading.Lock()
@@ -30,18 +32,20 @@ class Channel:
     def serve_forever(self) -> None:
         delay = 0.0
         while True:
-            time.sleep(delay)
             try:
                 with socket.socket(socket.AF_VSOCK, socket.SOCK_STREAM) as connection:
                     connection.connect((socket.VMADDR_CID_HOST, PORT))
                     delay = 0.0
                     self._serve(connection)
             except (OSError, ValueError):
+                time.sleep(delay)
                 delay = min(0.5, delay * 2 + 0.002)
 
     def _serve(self, connection: socket.socket) -> None:
         self._connection = connection
-        with connection.makefile("rb") as lines:
+        unfinished = b""
+        while received := connection.recv(16384):
+            *lines, unfinished = (unfinished + received).split(b"\n")
             for line in lines:
                 self._take(json.loads(line))
 
@@ -53,7 +57,7 @@ class Channel:
             if call["id"] in self._under_way:
                 return
             self._under_way.add(call["id"])
-        if call["op"] in self._slow:
+        if self._is_slow(call):
             threading.Thread(target=self._answer, args=(call,), daemon=True).start()
         else:
             self._answer(call)

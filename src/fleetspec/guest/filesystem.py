@@ -99,7 +99,7 @@ def record(name: str, value: str) -> None:
     replace(_DISK / name, value)
 
 
-def replace(path: Path, content: str | bytes, mode: int = 0o644) -> None:
+def replace(path: Path | str, content: str | bytes, mode: int = 0o644) -> None:
     """Write a file so that a reader sees all of the old content or all of the new."""
     partial = f"{path}.new"
     descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)

@@ -1,6 +1,5 @@
 """What makes this VM one instance at one moment, and no copy of another."""
 
-import binascii
 import fcntl
 import os
 import socket
@@ -31,19 +30,17 @@ def reseed(entropy: bytes) -> None:
 
 def publish(values: dict[str, str]) -> None:
     for name, value in values.items():
-        filesystem.replace(SHARED / name, value + "\n")
+        filesystem.replace(f"{SHARED}/{name}", value + "\n")
 
 
-def publish_secrets(encoded: dict[str, str]) -> dict[str, bytes]:
+def publish_secrets(secrets: dict[str, bytes]) -> None:
     """Make the secrets directory hold these and no others."""
     directory = SHARED / "secrets"
     directory.mkdir(exist_ok=True)
-    secrets = {name: binascii.a2b_base64(value) for name, value in encoded.items()}
     for name, value in secrets.items():
         filesystem.replace(directory / name, value, 0o600)
     for name in set(os.listdir(directory)) - set(secrets):
         (directory / name).unlink()
-    return secrets
 
 
 def assume(identity: dict[str, str]) -> None:

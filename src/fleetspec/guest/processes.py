@@ -7,6 +7,7 @@ import signal
 import subprocess
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from fleetspec.guest.filesystem import ROOT
@@ -149,8 +150,10 @@ class Log:
 class Agent:
     """The agent's main process, started again whenever it ends."""
 
-    def __init__(self, command: list[str], env: dict[str, str], workdir: str, log: Log) -> None:
-        self.env = env
+    def __init__(
+        self, command: list[str], env: Callable[[], dict[str, str]], workdir: str, log: Log
+    ) -> None:
+        self._env = env
         self.exits = 0
         self._command = command
         self._workdir = workdir
@@ -169,7 +172,7 @@ class Agent:
 
     def _run_once(self) -> str:
         try:
-            process = spawn(self._command, self.env, self._workdir, subprocess.STDOUT)
+            process = spawn(self._command, self._env(), self._workdir, subprocess.STDOUT)
         except OSError as error:
             return str(error)
         copier = threading.Thread(target=self._copy_output, args=(process,), daemon=True)

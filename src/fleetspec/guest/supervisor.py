@@ -60,6 +60,13 @@ class Supervisor:
             raise ValueError(f"generation {generation} was not handed over")
         return self._operations[operation](call["args"])
 
+    def is_slow(self, call: Message) -> bool:
+        """A thread costs a plain wake more than all else here, so it gets none."""
+        if call["op"] != "release":
+            return call["op"] in ("prepare", "exec", "freeze")
+        has_hooks = any(call["args"]["hooks"].values()) or bool(os.listdir(_CALLBACKS))
+        return has_hooks or self._agent is None or "ready" in self._owed or self._changing.locked()
+
     def handover(self, generation: int, args: Message) -> Message:
         clocks = self.clock(args)
         identity.reseed(binascii.a2b_base64(args["entropy"]))
@@ -67,8 +74,10 @@ class Supervisor:
         if values != self._values:
             identity.publish(values)
             self._values = values
-        if args["secrets"] or self._secrets:
-            self._secrets = identity.publish_secrets(args["secrets"])
+        secrets = {name: binascii.a2b_base64(value) for name, value in args["secrets"].items()}
+        if secrets != self._secrets:
+            identity.publish_secrets(secrets)
+            self._secrets = secrets
         if generation > self._generation:
             self._generation = generation
             reason = args["reason"]
@@ -88,13 +97,16 @@ class Supervisor:
         """Run the command once and end it, so that what it reads is cached in the template."""
         env = {**_BASE_ENV, "PYTHONPATH": _SDK, **args["env"]}
         deadline = time.monotonic() + REHEARSAL_SECONDS
-        with filesystem.throwaway_root(), contextlib.suppress(OSError):
-            with processes.spawn(args["command"], env, args["workdir"], subprocess.STDOUT) as agent:
-                while agent.poll() is None and time.monotonic() < deadline:
-                    if cooperation.why_not_ready(_ADDRESS, args["port"], None) is None:
-                        break
-                    time.sleep(0.1)
-                processes.kill_all()
+        with (
+            filesystem.throwaway_root(),
+            contextlib.suppress(OSError),  # a command that cannot run is reported at its start
+            processes.spawn(args["command"], env, args["workdir"], subprocess.STDOUT) as agent,
+        ):
+            while agent.poll() is None and time.monotonic() < deadline:
+                if cooperation.why_not_ready(_ADDRESS, args["port"], None) is None:
+                    break
+                time.sleep(0.1)
+            processes.kill_all()
         filesystem.keep_only(Path("/dev/shm"), [])
         return {}
 
@@ -113,11 +125,9 @@ class Supervisor:
             if self._agent is None and self._boot is not None:
                 boot = self._boot
                 self._agent = processes.Agent(
-                    boot["command"], self._environment(), boot["workdir"], self._log
+                    boot["command"], self._environment, boot["workdir"], self._log
                 )
                 self._owed = ["ready", "verify"] if self._generation else ["ready"]
-            elif self._agent is not None and self._secrets:
-                self._agent.env = self._environment()
             while self._owed:
                 step = self._owed[0]
                 failure = (
@@ -210,8 +220,8 @@ def main() -> None:
         directory.chmod(0o1777)
     # A collection writes to every object it visits, and each changed page must be saved.
     gc.freeze()
-    slow = frozenset({"prepare", "release", "exec", "freeze"})
-    Channel(Supervisor().carry_out, slow).serve_forever()
+    supervisor = Supervisor()
+    Channel(supervisor.carry_out, supervisor.is_slow).serve_forever()
 
 
 if __name__ == "__main__":

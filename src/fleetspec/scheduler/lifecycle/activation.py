@@ -26,7 +26,6 @@ async def greet(host: Host, instance: Instance, run: Run) -> float:
     try:
         async with asyncio.timeout(timeout):
             await link.connected()
-            journal.step("wake.connected")
             sent = time.time()
             handover = guest.Handover(
                 now=sent,

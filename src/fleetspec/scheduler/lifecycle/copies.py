@@ -112,7 +112,10 @@ def _unpack(
     cold = waking.must_cold_start(host, instance, manifest) or manifest.template is None
     if not (scratch / _DISK).exists():
         vault.unseal_disk(manifest, scratch / _DISK)
-    return manifest, None if cold else loading.unseal(host, vault, manifest, scratch)
+    if cold:
+        return manifest, None
+    source = loading.from_snapshot(host, vault, manifest, scratch)
+    return manifest, dataclasses.replace(source, fill=source.fill().copy)
 
 
 def _conceive(host: Host, parent: Instance, manifest: Manifest, reason: Reason) -> Instance:

@@ -31,6 +31,8 @@ def sweep(host: Host, instance: Instance) -> None:
         needed |= {f"{SNAPSHOTS}/{checkpoint.info.id}", *checkpoint.artifacts}
     with contextlib.suppress(OSError):
         present = [name for name in os.listdir(instance.directory) if name.startswith(DISK_PREFIX)]
+        if row.disk not in present:
+            present = []  # with its own disk missing, any other may be the only copy
         for part in (SNAPSHOTS, PACKS):
             present += [f"{part}/{name}" for name in os.listdir(instance.directory / part)]
         for name in set(present) - needed:

@@ -1,9 +1,11 @@
 """The host's half of the restore contract: every start, wake, restore, fork and drill ends here."""
 
+import asyncio
+import functools
 import os
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from fleetspec.contract.guest import Reason
@@ -23,13 +25,13 @@ from fleetspec.scheduler.vm.jail import Jail, Launch
 
 @dataclass(frozen=True)
 class Source:
-    """Verified memory, ready to be mapped."""
+    """Verified memory. `fill` completes its file, and says where it differs from the template."""
 
     template: Template
     boot: Boot
     memory: Path
     vmstate: bytes
-    inherited: list[Extent] = field(default_factory=list)
+    fill: Callable[[], list[Extent]] = list
     uptime: float = 0.0
 
 
@@ -38,16 +40,15 @@ def from_template(host: Host, template: Template, boot: Boot) -> Source:
     return Source(template, boot, directory / api.MEMORY, (directory / api.VMSTATE).read_bytes())
 
 
-def unseal(host: Host, vault: Vault, manifest: Manifest, directory: Path) -> Source:
+def from_snapshot(host: Host, vault: Vault, manifest: Manifest, directory: Path) -> Source:
     assert manifest.template is not None
     base = host.storage.templates / manifest.template.id / api.MEMORY
     memory = directory / api.MEMORY
-    inherited = vault.unseal_memory(manifest.id, base, memory)
+    memory.touch()
     memory.chmod(0o444)
+    fill = functools.partial(vault.unseal_memory, manifest.id, base, memory)
     vmstate = vault.unseal_vmstate(manifest.id)
-    return Source(
-        manifest.template, manifest.boot, memory, vmstate, inherited, manifest.guest_uptime
-    )
+    return Source(manifest.template, manifest.boot, memory, vmstate, fill, manifest.guest_uptime)
 
 
 async def load(
@@ -57,10 +58,9 @@ async def load(
     async with host.slots.wake():
         jail = Jail(host.storage, instance.row.id)
         await jail.make_fresh()
-        journal.step("wake.begun")
         try:
             source = await provide(jail.directory)
-            journal.step("wake.unsealed")
+            journal.step("wake.verified")
             run = await _load_paused(host, instance, jail, source, reason)
         except BaseException:
             await jail.remove()
@@ -98,9 +98,15 @@ async def _load_paused(
         },
         build_network=network_for(row.uid, agent),
     )
-    vm = await Vm.launch(jail, launch, template.firecracker_version, row.generation + 1)
-    journal.step("wake.jailed")
-    run = Run(vm, Pages(template=template, loaded=str(source.memory), inherited=source.inherited))
+    # One waits mostly for the disk, and the other for the kernel.
+    filling = asyncio.create_task(asyncio.to_thread(source.fill))
+    try:
+        vm = await Vm.launch(jail, launch, template.firecracker_version, row.generation + 1)
+        journal.step("wake.jailed")
+    finally:
+        inherited = await filling
+    journal.step("wake.unsealed")
+    run = Run(vm, Pages(template=template, loaded=str(source.memory), inherited=inherited))
     try:
         try:
             await vm.api.load()

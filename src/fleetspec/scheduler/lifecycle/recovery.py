@@ -8,6 +8,7 @@ import msgspec
 
 from fleetspec.scheduler.lifecycle import erasing, journal, reconciling, sleeping, watching
 from fleetspec.scheduler.lifecycle.checkpoints import PIN_FILE
+from fleetspec.scheduler.lifecycle.garbage import DISK_PREFIX
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import ROW_FILE
 from fleetspec.scheduler.lifecycle.run import Run
@@ -69,7 +70,7 @@ async def _index_or_discard(host: Host, directory: Path) -> None:
         if row.id != directory.name or host.database.named(row.tenant, row.agent, row.key):
             raise ValueError(f"another directory holds {row.name}")
     except (OSError, ValueError) as error:
-        if (directory / vault.KEY).exists() and any(directory.glob("disk-*")):
+        if (directory / vault.KEY).exists() and any(directory.glob(f"{DISK_PREFIX}*")):
             log.error("%s has state but cannot be indexed, and is left alone: %s", directory, error)
         else:
             host.storage.discard(directory)
@@ -82,8 +83,11 @@ async def _index_or_discard(host: Host, directory: Path) -> None:
             continue
         if manifest.kind == "checkpoint":
             checkpoints.append(CheckpointRow.of(manifest, pinned=(snapshot / PIN_FILE).exists()))
+    # The copy is written just after each commit, so it can be one behind.
+    disks = sorted(directory.glob(f"{DISK_PREFIX}*"), key=lambda disk: disk.stat().st_mtime)
+    if disks and row.disk not in [disk.name for disk in disks]:
+        row = msgspec.structs.replace(row, disk=disks[-1].name)
     if row.state != "awake":
-        # The copy is written just after each commit, so it can be one behind.
         row = msgspec.structs.replace(row, generation=row.generation + 1)
     await host.database.save(row, *checkpoints)
     journal.record(host, row, "reindex", journal.Entry(f"{len(checkpoints)} checkpoints"))

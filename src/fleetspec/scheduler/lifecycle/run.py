@@ -22,7 +22,7 @@ from fleetspec.scheduler.system.refusal import Refused
 from fleetspec.scheduler.system.release import Agent
 from fleetspec.scheduler.system.storage import Storage
 from fleetspec.scheduler.vm import api
-from fleetspec.scheduler.vm.jail import Jail, Launch, Process
+from fleetspec.scheduler.vm.jail import RAM, RAM_BYTES, Jail, Launch, Process
 from fleetspec.scheduler.vm.link import SupervisorLink
 
 _PAGES_FILE = "pages.json"
@@ -36,6 +36,7 @@ class Pages(Record, frozen=True, kw_only=True):
     template: Template
     loaded: str
     inherited: list[Extent] = msgspec.field(default_factory=list)
+    changed: str | None = None
     dirty: list[Extent] = msgspec.field(default_factory=list)
     # False from just before a snapshot until its pages are safe. Firecracker forgets what was
     # dirty at each one, so after an interruption only a full snapshot is right.
@@ -125,33 +126,38 @@ class Run:
 
     async def snapshot(self, storage: Storage) -> Snapshot:
         """The VM must be paused."""
-        template, jail = self.pages.template, self.vm.jail
-        diff = self.pages.complete and may_diff(
-            storage, template.firecracker_version, template.memory
-        )
-        new, changed = jail.root / api.NEW_MEMORY, jail.directory / "changed"
+        pages, jail, process = self.pages, self.vm.jail, self.vm.process
+        template = pages.template
+        diff = pages.complete and may_diff(storage, template.firecracker_version, template.memory)
+        ram = Path(f"/proc/{process.pid}/root/{RAM}")
+        earlier = Path(pages.changed) if pages.changed else None
+        # On a disk, a diff's scattered pages take longer to write and sync than all else here.
+        small = process.private_bytes() < RAM_BYTES // 3 and (not earlier or earlier.parent == ram)
+        in_ram = diff and small and _tmpfs_holes_are_exact()
+        written, kept = (ram, ram) if in_ram else (jail.root, jail.directory)
+        new, changed = written / api.NEW_MEMORY, kept / "changed"
         self.record_pages(complete=False)
         try:
             # Firecracker would merge into a file left by an interrupted attempt.
             new.unlink(missing_ok=True)
-            await self.vm.api.snapshot(diff=diff)
+            await self.vm.api.snapshot(RAM if in_ram else ".", diff=diff)
             dirty = await asyncio.to_thread(
-                memory.absorb, new, changed, self.pages.dirty, diff=diff
+                memory.absorb, new, changed, earlier, pages.dirty, diff=diff
             )
         except BaseException:
-            storage.discard(new)
+            await asyncio.to_thread(new.unlink, missing_ok=True)
             raise
         finally:
             self.vm.link.disconnect()
-        self.record_pages(complete=True, dirty=dirty)
+        self.record_pages(complete=True, changed=str(changed), dirty=dirty)
         layers = memory.Layers(
             template=storage.templates / template.id / api.MEMORY,
-            loaded=Path(self.pages.loaded),
-            inherited=self.pages.inherited,
+            loaded=Path(pages.loaded),
+            inherited=pages.inherited,
             changed=changed,
             dirty=dirty,
         )
-        return Snapshot(layers, read_vmstate(jail))
+        return Snapshot(layers, read_vmstate(written))
 
     async def end(self) -> None:
         self.namespace.close()
@@ -163,6 +169,11 @@ def may_diff(storage: Storage, firecracker_version: str, memory_size: int) -> bo
     return sound and storage.exact_holes
 
 
-def read_vmstate(jail: Jail) -> bytes:
-    with files.open_regular(jail.root / api.NEW_VMSTATE) as file:
+def _tmpfs_holes_are_exact() -> bool:
+    setting = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
+    return not setting.exists() or b"[force]" not in setting.read_bytes()
+
+
+def read_vmstate(directory: Path) -> bytes:
+    with files.open_regular(directory / api.NEW_VMSTATE) as file:
         return files.read_at(file, (0, min(file.seek(0, 2), 16 * files.CHUNK)))

@@ -179,7 +179,7 @@ def _publish(
         open(directory / api.MEMORY, "wb", buffering=0) as memory,
     ):
         files.copy_sparse(snapshot, memory, _SMALLEST_HOLE)
-    _give(directory / api.VMSTATE, run.read_vmstate(jail))
+    _give(directory / api.VMSTATE, run.read_vmstate(jail.root))
     own = [api.MEMORY, api.VMSTATE, layout.DISK]
     for file in own:
         os.chown(directory / file, 0, 0)

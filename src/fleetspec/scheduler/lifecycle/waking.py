@@ -141,8 +141,7 @@ async def _wake(host: Host, instance: Instance, snapshot: str, reason: Reason) -
             manifest = checking.verified(host, instance, vault, snapshot)
             if why := must_cold_start(host, instance, manifest):
                 raise _Incompatible(why)
-            journal.step("wake.verified")
-            return loading.unseal(host, vault, manifest, directory)
+            return loading.from_snapshot(host, vault, manifest, directory)
         except Refused as error:
             if error.code != "damaged":
                 raise

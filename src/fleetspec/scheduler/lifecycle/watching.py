@@ -75,7 +75,8 @@ async def _watch(host: Host, instance: Instance, run: Run) -> None:
 async def _look(host: Host, instance: Instance, run: Run) -> None:
     if not run.booted:
         async with instance.changing():
-            await activation.carry_on(host, instance, run)
+            if instance.run is run:
+                await activation.carry_on(host, instance, run)
     policy = _policy(host, instance)
     interval = idle.sampling_interval(policy)
     has_baseline = run.cpu_sample is not None

@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 from fleetspec.scheduler.snapshots import frames
-from fleetspec.scheduler.system import files
+from fleetspec.scheduler.system import files, readahead
 from fleetspec.scheduler.system.files import CHUNK, PAGE, Extent
 
 _COUNT = struct.Struct("<I")
 _EXTENT = struct.Struct("<QQ")
+
+_KERNEL = (16 * 2**20, 48 * 2**20)
 
 _Piece = tuple[int, bytes]
 
@@ -32,17 +34,25 @@ class Layers:
     dirty: list[Extent]  # what the VM has written since it was loaded
 
 
-def absorb(snapshot: Path, changed: Path, dirty: list[Extent], *, diff: bool) -> list[Extent]:
-    """Take the memory file that Firecracker just wrote into `changed`. Gives what is now dirty."""
-    with files.open_regular(snapshot) as new:
+def absorb(
+    new: Path, changed: Path, earlier: Path | None, dirty: list[Extent], *, diff: bool
+) -> list[Extent]:
+    """Merge the memory file that Firecracker just wrote with the `earlier` one into `changed`.
+
+    Gives what is then dirty. `new` and `changed` are on one file system.
+    """
+    with files.open_regular(new, "r+b") as latest:
         # Asked before any read, since a read can make a hole look like data.
-        written = files.data_extents(new) if diff else [(0, os.fstat(new.fileno()).st_size)]
-        if not (diff and dirty):
-            snapshot.replace(changed)
-            return written
-        with files.open_regular(changed, "r+b") as old:
-            files.copy_extents(new, old, written)
-    snapshot.unlink()
+        written = files.data_extents(latest) if diff else [(0, os.fstat(latest.fileno()).st_size)]
+        if diff and earlier == changed:
+            with files.open_regular(changed, "r+b") as old:
+                files.copy_extents(latest, old, written)
+            new.unlink()
+        else:
+            if diff and earlier:
+                with files.open_regular(earlier) as old:
+                    files.copy_extents(old, latest, files.without(dirty, written))
+            new.replace(changed)
     return files.merged([*dirty, *written])
 
 
@@ -62,16 +72,22 @@ def seal(layers: Layers, path: Path, key: bytes) -> frames.Sealed:
 
 def unseal(path: Path, key: bytes, template: Path, target: Path) -> list[Extent]:
     """Build the whole memory file. Gives where it differs from the template."""
-    files.clone(template, target)
+    shares_blocks = files.clone(template, target)
     extents = []
     with open(target, "r+b", buffering=0) as memory:
+        # A clone starts with nothing cached, and a guest faults its pages in one at a time.
+        # What it needs first is its kernel, and what lies around the pages that it changed.
+        unread = files.data_extents(memory) if shares_blocks else []
+        unread = readahead.around(memory, [_KERNEL], unread)
         for frame in frames.unseal(path, key):
             view = memoryview(frame)
             position = _COUNT.size + _COUNT.unpack_from(frame)[0] * _EXTENT.size
-            for start, end in _EXTENT.iter_unpack(view[_COUNT.size : position]):
+            table = list(_EXTENT.iter_unpack(view[_COUNT.size : position]))
+            unread = readahead.around(memory, table, unread)
+            for start, end in table:
                 files.write_at(memory, view[position : position + end - start], start)
                 position += end - start
-                extents.append((start, end))
+            extents += table
     return files.merged(extents)
 
 

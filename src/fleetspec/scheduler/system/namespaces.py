@@ -12,6 +12,7 @@ NETWORK = 0x40000000
 MOUNTS = 0x00020000
 
 _BIND = 0x1000
+_INERT = 0x2 | 0x4 | 0x8  # nosuid, nodev, noexec
 _SLAVE_TREE = 0x80000 | 0x4000
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -40,6 +41,12 @@ def enter(descriptor: int, kind: int) -> None:
 def bind(source: Path, target: Path) -> None:
     os.close(os.open(target, os.O_CREAT | os.O_EXCL))
     _check(_libc.mount(bytes(source), bytes(target), None, ctypes.c_ulong(_BIND), None), source)
+
+
+def mount_tmpfs(target: Path, size: int, uid: int) -> None:
+    target.mkdir()
+    options = f"size={size},nr_inodes=16,huge=never,mode=700,uid={uid}".encode()
+    _check(_libc.mount(b"tmpfs", bytes(target), b"tmpfs", ctypes.c_ulong(_INERT), options), target)
 
 
 def _check(result: int, subject: object) -> None:

@@ -32,11 +32,11 @@ def load_request(version: str) -> dict[str, object]:
     }
 
 
-def snapshot_request(version: str, *, diff: bool) -> dict[str, object]:
+def snapshot_request(version: str, directory: str, *, diff: bool) -> dict[str, object]:
     request: dict[str, object] = {
         "snapshot_type": "Diff" if diff else "Full",
-        "snapshot_path": NEW_VMSTATE,
-        "mem_file_path": NEW_MEMORY,
+        "snapshot_path": f"{directory}/{NEW_VMSTATE}",
+        "mem_file_path": f"{directory}/{NEW_MEMORY}",
     }
     if release_number(version) >= (1, 17):
         request["sync_snapshot_files"] = False  # only their sealed copies must last
@@ -67,8 +67,8 @@ class Api:
         if b'"Paused"' in await self._request("GET", "/", None, _SNAPSHOT_SECONDS):
             await self.resume()
 
-    async def snapshot(self, *, diff: bool) -> None:
-        request = snapshot_request(self._version, diff=diff)
+    async def snapshot(self, directory: str = ".", *, diff: bool) -> None:
+        request = snapshot_request(self._version, directory, diff=diff)
         await self._request("PUT", "/snapshot/create", request, _SNAPSHOT_SECONDS)
 
     async def _request(

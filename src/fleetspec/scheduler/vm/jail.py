@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import signal
 import subprocess
 from collections.abc import Callable
@@ -14,6 +15,10 @@ from fleetspec.contract.host import JailerConfig
 from fleetspec.scheduler.system import namespaces
 from fleetspec.scheduler.system.refusal import Refused, harmless
 from fleetspec.scheduler.system.storage import Storage
+
+# A tmpfs in each jail, for small diffs. It counts against the VM's memory limit.
+RAM = "ram"
+RAM_BYTES = 64 * 2**20
 
 _CGROUPS = Path("/sys/fs/cgroup", layout.VMS_CGROUP)
 _JAILER_SECONDS = 120
@@ -44,6 +49,11 @@ class Process:
         if not self.ended.done():
             with contextlib.suppress(ProcessLookupError):
                 signal.pidfd_send_signal(self._descriptor, signal.SIGKILL)
+
+    def private_bytes(self) -> int:
+        """All that it has written to, which bounds a diff: the rest is still its memory file."""
+        status = Path(f"/proc/{self.pid}/status").read_bytes()
+        return sum(int(kib) * 1024 for kib in re.findall(rb"(?:RssAnon|VmSwap):\s+(\d+)", status))
 
     def _note_end(self) -> None:
         self._loop.remove_reader(self._descriptor)
@@ -117,6 +127,7 @@ class Jail:
         namespaces.unshare(namespaces.MOUNTS)
         for name, source in launch.inputs.items():
             namespaces.bind(source, self.root / name)
+        namespaces.mount_tmpfs(self.root / RAM, RAM_BYTES, launch.uid)
         try:
             done = subprocess.run(
                 jailer_command(launch, self._id, self._storage.jail_base),

@@ -27,7 +27,7 @@ class SupervisorLink:
         path.unlink(missing_ok=True)
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(str(path))
-        os.lchown(path, uid, uid)
+        os.lchown(path, uid, -1)
         listener.listen(8)
         listener.setblocking(False)
         self._accepting = asyncio.create_task(self._accept(listener))
