@@ -1,0 +1,18 @@
+"""Waiting for a host, and expecting a command to fail."""
+
+import time
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"not so after {seconds} s"
+        time.sleep(0.3)
+
+
+def fails(lab, *args, status=1, **options):
+    """All that the command printed."""
+    result = lab.run(*args, check=False, **options)
+    assert result.returncode == status, result.stdout + result.stderr
+    assert "Traceback" not in result.stderr
+    return result.stdout + result.stderr
