@@ -42,7 +42,7 @@ check: .venv/installed
 
 test: check lab-tools
 	$(LAB_TESTS) tests/container
-	$(LAB_TESTS) tests/vm
+	$(LAB_TESTS) tests/vm -n 2 --dist loadgroup
 
 ifneq ($(filter bench,$(MAKECMDGOALS)),)
 ifeq ($(filter $(NAME),$(BENCHMARKS)),)

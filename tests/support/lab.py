@@ -1,8 +1,10 @@
 """A running lab, driven as an operator would drive it."""
 
 import contextlib
+import copy
 import json
 import os
+import shutil
 from pathlib import Path
 
 import testinfra
@@ -18,7 +20,7 @@ REUSE = "FLEETSPEC_TEST_LAB"
 class Lab:
     def __init__(self, directory, program=command.PROGRAM):
         self.directory = Path(directory).resolve()
-        self.fleet_file = self.directory / "fleet.yaml"
+        self.origin = self.directory
         self.program = program
         self.record = state.load(self.directory)
         self.hosts = [host.name for host in self.record.hosts]
@@ -40,6 +42,19 @@ class Lab:
             yield cls(directory, program)
         finally:
             command.fleetspec("lab", "down", directory, program=program)
+
+    @property
+    def fleet_file(self):
+        return self.directory / "fleet.yaml"
+
+    def only(self, host, directory):
+        """The same lab through a fleet of its own, which has just this host."""
+        part = copy.copy(self)
+        part.directory, part.hosts = Path(directory), [host]
+        shutil.copytree(self.directory, directory, symlinks=True, dirs_exist_ok=True)
+        with part.edit() as fleet:
+            fleet["hosts"] = {host: fleet["hosts"][host]}
+        return part
 
     def start(self, *args, env=None):
         """Start a fleetspec command on this lab's fleet, and return its Popen."""
@@ -87,7 +102,7 @@ class Lab:
                     path.unlink(missing_ok=True)
 
     def cut_power(self, host):
-        labs.cut_power(self.directory, host)
+        labs.cut_power(self.origin, host)
 
     def power_on(self, host):
-        labs.power_on(self.directory, host)
+        labs.power_on(self.origin, host)

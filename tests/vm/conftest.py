@@ -1,15 +1,93 @@
+"""One vm lab serves all these tests. Under `-n 2 --dist loadgroup`, each worker has a host."""
+
+import contextlib
 import os
+import tempfile
+import time
+from pathlib import Path
 
 import pytest
 
 from tests.support import command, wheel
 from tests.support.lab import REUSE, Lab
+from tests.vm import harness
+
+# Two halves of about equal length. The last of each changes its host for good: a reboot empties
+# its caches, and after a new Firecracker release every template would be baked again.
+LAST = ["test_power_cut.py", "test_changes.py"]
+SECOND_HALF = ["test_hooks.py", "test_interruptions.py", "test_faults.py", "test_changes.py"]
+SHARED_LAB = pytest.StashKey()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: LAST.index(item.path.name) if item.path.name in LAST else -1)
+    for item in items:
+        if item.path.parent == harness.HERE:
+            half = "second" if item.path.name in SECOND_HALF else "first"
+            item.add_marker(pytest.mark.xdist_group(half))
+
+
+@contextlib.contextmanager
+def bare_lab(hosts):
+    """Its commands come from the wheel, not from the checkout."""
+    with tempfile.TemporaryDirectory(prefix="fleetspec-test-") as work:
+        program = command.PROGRAM if os.environ.get(REUSE) else wheel.install(Path(work))
+        with Lab.running(Path(work, "lab"), kind="vm", hosts=hosts, program=program) as running:
+            yield running
+
+
+def pytest_configure_node(node):
+    config = node.config
+    if SHARED_LAB not in config.stash:
+        stack = contextlib.ExitStack()
+        config.add_cleanup(stack.close)
+        config.stash[SHARED_LAB] = stack.enter_context(bare_lab(config.option.numprocesses))
+    shared = config.stash[SHARED_LAB]
+    host = shared.hosts[int(node.gateway.id.removeprefix("gw")) % len(shared.hosts)]
+    node.workerinput["lab"] = (str(shared.directory), str(shared.program), host)
 
 
 @pytest.fixture(scope="package")
-def lab(tmp_path_factory):
-    """One vm host, bare at first. Its commands come from the wheel, not from the checkout."""
-    reused = os.environ.get(REUSE)
-    program = command.PROGRAM if reused else wheel.install(tmp_path_factory.mktemp("wheel"))
-    with Lab.running(tmp_path_factory.mktemp("lab"), kind="vm", program=program) as running:
-        yield running
+def lab(request, tmp_path_factory):
+    """One vm host, provisioned from bare."""
+    with contextlib.ExitStack() as stack:
+        if hasattr(request.config, "workerinput"):
+            directory, program, host = request.config.workerinput["lab"]
+            ours = Lab(directory, program).only(host, tmp_path_factory.mktemp("fleet"))
+        else:
+            ours = stack.enter_context(bare_lab(1))
+        harness.declare(ours)
+        ours.run("apply", "--yes")
+        yield ours
+
+
+@pytest.fixture(scope="package")
+def host(lab):
+    host = harness.Host(lab)
+    # Put to sleep now, so that its minute passes while other tests run.
+    sleeper = host.agent("demo/sleeper")
+    sleeper.ask()
+    sleeper.sleep()
+    host.sleeper_since = time.monotonic()
+    yield host
+    host.disconnect()
+
+
+@pytest.fixture
+def agents(host):
+    """Hands out agents by name, and erases them after the test."""
+    used = []
+
+    def agent(name):
+        used.append(host.agent(name))
+        return used[-1]
+
+    yield agent
+    for each in used:
+        each.erase()
+
+
+@pytest.fixture
+def subject(agents):
+    return agents("demo/subject")

@@ -29,6 +29,13 @@ _KERNEL_ARGUMENTS = (
     "root=/dev/vda rw console=ttyS0 quiet panic=-1 net.ifnames=0 mitigations=off no_timer_check "
     "cryptomgr.notests fsck.mode=skip systemd.wants=lab-network.service"
 )
+# OpenSSL picks vector code, which the emulator runs at under half the speed of its plain code.
+_NO_VECTORS = "OPENSSL_ia32cap=0:0"
+_PLAIN_CRYPTO = {
+    "etc/systemd/system.conf": f"[Manager]\nDefaultEnvironment={_NO_VECTORS}\n",
+    "etc/ssh/sshd_config.d/emulated.conf": f"SetEnv {_NO_VECTORS}\n",
+    "etc/sudoers.d/emulated": "Defaults env_keep += OPENSSL_ia32cap\n",
+}
 
 
 def endpoints(count: int) -> list[tuple[str, int]]:
@@ -50,8 +57,11 @@ def create(lab: Lab, name: str, system: Path) -> None:
         doing=f"copy {name}'s root disk",
     )
     own = directory / access.OWN_FILES
-    (own / "etc/fstab").write_text(f"/dev/vdb {layout.DEFAULT_STORAGE} xfs defaults 0 0\n")
-    (own / "etc/fstab").chmod(0o644)
+    fstab = {"etc/fstab": f"/dev/vdb {layout.DEFAULT_STORAGE} xfs defaults 0 0\n"}
+    for path, text in (fstab if "kvm" in _processor() else fstab | _PLAIN_CRYPTO).items():
+        (own / path).parent.mkdir(parents=True, exist_ok=True)
+        (own / path).write_text(text)
+        (own / path).chmod(0o440 if "sudoers" in path else 0o644)
     files = [path.relative_to(own) for path in own.rglob("*") if path.is_file()]
     script = directory / "debugfs.script"
     script.write_text(

@@ -50,7 +50,7 @@ async def obtain(
     ]
     if warm:
         # Its instances share the memory of a running process, so they must trust each other.
-        inputs += [agent.config.tenant, boot, agent.config.persist]
+        inputs += [agent.config.tenant, boot, agent.config.persist, agent.config.hooks.quiesce]
     else:
         inputs.append(_rehearsal(boot))
     key = fingerprint(inputs)
@@ -163,7 +163,8 @@ async def _boot(
             raise Refused("failed", f"the agent did not start for its warm template: {failure!r}")
     else:
         await vm.link.call(guest.REHEARSE, _rehearsal(config.boot), _WARM_UP_SECONDS)
-    await vm.link.call(guest.FREEZE, guest.Freeze(), _WARM_UP_SECONDS)
+    freeze = guest.Freeze(quiesce=config.hooks.quiesce)
+    await vm.link.call(guest.FREEZE, freeze, _WARM_UP_SECONDS)
     await vm.api.pause()
     await vm.api.snapshot(diff=run.may_diff(storage, version, config.boot.memory))
     vm.process.kill()

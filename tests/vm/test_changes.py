@@ -1,0 +1,127 @@
+"""What an apply does to agents that have state. Each apply carries several changes, for speed."""
+
+import gzip
+import hashlib
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from fleetspec.contract import control
+from tests.support.waiting import eventually, fails
+from tests.vm.harness import STORAGE, TOKEN
+
+NEW_TOKEN = "rotated-token-81bd4e"
+
+
+@pytest.fixture(scope="module")
+def changed(lab, host):
+    names = (
+        "demo/subject",
+        "demo/sleeper",
+        "demo/crowd/1",
+        "other/keeper",
+        "other/doomed",
+        "other/before",
+    )
+    subject, sleeper, awake, *others = map(host.agent, names)
+    for agent in others:
+        agent.ask("/", agent.name)
+    others[0].checkpoint("under-the-old-key")
+    others[0].sleep()
+    awake.ask()
+    subject.write("kept")
+    subject.sh("echo kept > /root/file; echo stale > /app/agent.py; echo stale > /opt/file")
+
+    (lab.directory / "secrets/token").write_text(NEW_TOKEN)
+    (lab.directory / "secrets/other-new").write_text(os.urandom(32).hex())
+    with lab.edit() as fleet:
+        fleet["images"]["second"] = {
+            "debian": {"packages": ["python3"], "copy": {"./subject": "/app", "./notes": "/extra"}},
+            "command": ["python3", "/app/agent.py"],
+        }
+        bigger = {"image": "second", "memory": "320MiB", "disk": "3GiB", "env": {"MODE": "b"}}
+        fleet["tenants"]["demo"]["agents"]["subject"].update(bigger)
+        other = fleet["tenants"]["other"]
+        other["key"] = [{"file": "secrets/other-new"}, {"file": "secrets/other"}]
+        del other["agents"]["doomed"]
+        other["agents"]["after"] = {**other["agents"].pop("before"), "renamed_from": ["before"]}
+    awake_before = awake.info
+    refusal = lab.run("apply", "--yes", check=False)
+    survived = others[1].info.state
+    output = lab.run("apply", "--yes", "--allow-destroy", "other/doomed").stdout
+    return SimpleNamespace(**locals())
+
+
+def test_state_is_destroyed_only_when_it_is_named(host, changed):
+    assert changed.refusal.returncode != 0
+    assert "--allow-destroy other/doomed" in changed.refusal.stdout + changed.refusal.stderr
+    assert changed.survived == "awake"
+    assert "other/doomed" not in [instance.name for instance in host.call(control.INSTANCES)]
+
+
+def test_a_new_image_size_and_env_restart_the_agent_after_a_checkpoint(changed):
+    assert any("restart" in line and "demo/subject" in line for line in changed.output.splitlines())
+    state = changed.subject.ask()
+    assert (state["memory"], state["disk"], state["env"]["MODE"]) == ([], ["kept"], "b")
+    assert changed.subject.sh("cat /root/file; ls /extra /opt").split() == [
+        "kept",
+        "/extra:",
+        "agent.py",
+        "/opt:",
+    ]
+    assert int(changed.subject.sh("df --output=size -BM / | tail -1 | tr -d M")) > 2800
+    assert int(changed.subject.sh("grep MemTotal /proc/meminfo").split()[1]) > 256 * 1024
+    (before,) = changed.subject.checkpoints()
+    changed.subject.call(control.RESTORE, snapshot=before.id)
+    assert changed.subject.facts() == ["kept"]
+    assert changed.subject.info.restart_pending
+    changed.subject.erase()
+
+
+def test_todays_secrets_apply_awake_or_at_wake_and_show_nowhere(host, changed):
+    assert changed.sleeper.ask()["secret"] == changed.awake.ask()["secret"] == NEW_TOKEN
+    assert changed.awake.info.pid == changed.awake_before.pid
+    said = (
+        changed.output
+        + host.sh("journalctl -u fleetspec-scheduler -o cat")
+        + str(host.call(control.AUDIT))
+    )
+    assert TOKEN not in said and NEW_TOKEN not in said
+
+
+def test_a_renamed_agent_keeps_its_memory(host, changed):
+    state = host.agent("other/after").ask()
+    assert (state["served"], state["notes"]) == (2, ["other/before"])
+
+
+def test_an_unrelated_key_is_refused_and_the_host_goes_back(lab, host, changed):
+    (lab.directory / "secrets/unrelated").write_text(os.urandom(32).hex())
+    with lab.restoring_fleet():
+        with lab.edit() as fleet:
+            fleet["tenants"]["other"]["key"] = {"file": "secrets/unrelated"}
+        assert "list both" in fails(lab, "apply", "--yes")
+    assert lab.run("plan", "--check").returncode == 0
+
+
+def test_sleepers_outlive_their_tenants_old_key_and_their_firecracker_release(lab, host, changed):
+    keeper = host.agent("other/keeper")
+    eventually(lambda: keeper.events("rotate-key"))
+    release = keeper.info.firecracker
+    # Only one real release is at hand, so the second is the same in another archive.
+    with lab.edit() as fleet:
+        packed = (lab.directory / fleet["firecracker"]["archive"]).read_bytes()
+        repacked = gzip.compress(gzip.decompress(packed), 1)
+        (lab.directory / "second.tgz").write_bytes(repacked)
+        fleet["firecracker"].update(
+            archive="second.tgz", sha256=hashlib.sha256(repacked).hexdigest()
+        )
+        fleet["tenants"]["other"]["key"] = {"file": "secrets/other-new"}
+    sleepers = sum(instance.state == "asleep" for instance in host.call(control.INSTANCES))
+    output = lab.run("apply", "--yes").stdout
+    assert f"stay on an older Firecracker release: {sleepers}\n" in output
+    assert len(host.sh(f"ls -d {STORAGE}/artifacts/firecracker-*").split()) == 2
+
+    assert (keeper.ask()["served"], keeper.info.firecracker) == (2, release)
+    keeper.call(control.RESTORE, snapshot="under-the-old-key")
+    assert keeper.ask()["notes"] == ["other/keeper"]

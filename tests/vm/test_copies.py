@@ -1,0 +1,93 @@
+"""Forks and drills."""
+
+import json
+
+from fleetspec.contract import control
+from tests.support.waiting import eventually, fails
+from tests.vm.harness import STORAGE, WEBHOOK_PORT
+
+IDENTITY = "cat /etc/machine-id /proc/sys/kernel/hostname /etc/ssh/ssh_host_ed25519_key.pub"
+WEBHOOK = f"""
+import http.server
+class Hook(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        open("/run/alerts", "ab").write(body + b"\\n")
+        self.send_response(204)
+        self.end_headers()
+http.server.HTTPServer(("127.0.0.1", {WEBHOOK_PORT}), Hook).serve_forever()
+"""
+
+
+def test_forks_share_a_past_and_nothing_after_it(lab, host, subject):
+    subject.write("shared")
+    source = subject.info
+    forks = [
+        host.agent(n) for n in lab.run("agent", "fork", subject.name, "--count", "2").stdout.split()
+    ]
+    assert len(forks) == 2
+    assert (subject.info.pid, subject.info.generation) == (source.pid, source.generation)
+    assert {fork.info.forked_from for fork in forks} == {subject.name}
+    memory_files = host.sh("; ".join(f"stat -c %i /proc/{f.info.pid}/root/memory" for f in forks))
+    assert len(set(memory_files.split())) == 1
+    assert "shared" in host.sh(f"/usr/sbin/filefrag -v {forks[0].directory}/disk-*")
+
+    distinct = []
+    for agent in (subject, *forks):
+        state = agent.write(agent.name)
+        assert state["instance"] == agent.name
+        distinct += [state["random"], state["token"], *agent.sh(IDENTITY).splitlines()]
+    assert len(set(distinct)) == len(distinct) == 15
+
+    for agent in (subject, *forks):
+        agent.sleep()
+        # The lab checks a copy; the product never reads a guest's file system on the host.
+        host.sh(
+            f"cd {STORAGE}; cp --reflink {agent.directory}/disk-* copy; "
+            "e2fsck -E journal_only -p copy; e2fsck -fn copy; s=$?; rm copy; exit $s"
+        )
+    assert json.loads(lab.run("agent", "call", forks[0].name).stdout)["disk"] == [
+        "shared",
+        forks[0].name,
+    ]
+    assert forks[1].facts() == ["shared", forks[1].name]
+    assert subject.facts() == ["shared", subject.name]
+
+    assert "add --yes" in fails(lab, "agent", "erase", subject.name, status=2)
+    assert lab.run("agent", "erase", subject.name, "--yes").stdout.count("erased") == 3
+    assert host.leftovers() == set()
+
+
+def test_a_drill_tells_booted_from_coherent_and_raises_the_alarm(lab, host, subject):
+    host.sh(
+        "cat > /run/hook.py; rm -f /run/alerts; systemd-run --collect -u hook python3 /run/hook.py",
+        input=WEBHOOK,
+    )
+    try:
+        subject.write("clean")
+        subject.checkpoint("clean")
+        subject.write("poison")
+        subject.checkpoint("poisoned")
+        asleep = subject.sleep()
+
+        assert "booted yes, coherent no" in fails(lab, "snapshot", "drill", subject.name)
+        assert "the verify callback failed" in lab.run("status").stdout
+        eventually(lambda: "drill failed" in host.sh("cat /run/alerts 2>&-; true"))
+        alerts = map(json.loads, host.sh("cat /run/alerts").splitlines())
+        assert [a["instance"] for a in alerts if a["event"] == "drill failed"] == [subject.name]
+
+        passed = subject.call(control.DRILL, snapshot="clean")
+        assert (passed.booted, passed.coherent) == (True, True)
+        assert [c.drill.coherent for c in subject.checkpoints()] == [True, False]
+        assert subject.info == asleep
+
+        host.sh(f"truncate -s -1 {subject.directory}/snapshots/{passed.snapshot}/memory")
+        damaged = subject.call(control.DRILL, snapshot="clean")
+        assert (damaged.booted, damaged.coherent, "/memory" in damaged.detail) == (
+            False,
+            False,
+            True,
+        )
+        assert host.leftovers() == set()
+    finally:
+        host.sh("systemctl stop hook")

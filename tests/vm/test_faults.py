@@ -1,0 +1,148 @@
+"""VMs that die, disks that fill, files that cannot be deleted, and hosts that change."""
+
+import contextlib
+import json
+
+import pytest
+
+from fleetspec.client import RefusedError
+from fleetspec.contract import control, layout
+from tests.support.waiting import eventually
+from tests.vm.harness import SCHEDULER, STORAGE
+
+
+def test_a_vm_that_dies_starts_from_its_disk_and_says_that_memory_was_lost(lab, host, agents):
+    hardy = agents("demo/hardy")
+    hardy.ask("/", "synced")
+    hardy.sh("sync")
+    host.sh(f"kill -9 {hardy.info.pid}")
+    eventually(lambda: hardy.info.state == "stopped")
+    called = lab.run("agent", "call", hardy.name)
+    assert "memory was lost" in called.stderr
+    assert (json.loads(called.stdout)["served"], json.loads(called.stdout)["notes"]) == (
+        1,
+        ["synced"],
+    )
+    assert hardy.info.generation == 2
+    assert any("memory was lost" in warning for warning in host.call(control.STATUS).warnings)
+    assert host.leftovers() == set()
+
+
+def test_a_snapshot_that_cannot_be_deleted_blocks_no_later_one(host, subject):
+    subject.write("one")
+    subject.sleep()
+    eventually(lambda: subject.manifest()["disk"]["digest"])
+    stuck = f"{subject.directory}/snapshots/{subject.manifest()['id']}"
+    host.sh(f"chattr -R +i {stuck}")
+    try:
+        subject.write("two")
+        subject.sleep()
+        assert host.sh(f"ls {stuck}")
+    finally:
+        host.sh(f"chattr -R -i {stuck}")
+    assert subject.facts() == ["one", "two"]
+    assert host.leftovers() == set()
+
+
+def test_a_restart_removes_orphans_and_rebuilds_a_lost_database(host, agents):
+    awake, asleep = agents("demo/crowd/1"), agents("demo/crowd/2")
+    for agent in (awake, asleep):
+        agent.write(agent.name)
+    asleep.sleep()
+    asleep.checkpoint("kept")
+    asleep.call(control.PIN, snapshot="kept")
+    checkpoints, pid = asleep.checkpoints(), awake.info.pid
+    orphan = "0123456789abcdef"
+    cgroup = f"/sys/fs/cgroup/{layout.VMS_CGROUP}/{orphan}"
+    host.sh(
+        f"systemctl stop {SCHEDULER}; cd {STORAGE}; rm state.db*; "
+        f"mkdir -p {cgroup} jails/firecracker/{orphan}/root instances/{orphan} scratch/x; "
+        f"setsid -f sh -c 'echo 0 > {cgroup}/cgroup.procs; exec sleep 600' <&- >&- 2>&-"
+    )
+    host.restart_scheduler()
+    assert host.leftovers() == set()
+    assert (asleep.checkpoints(), awake.info.pid) == (checkpoints, pid)
+    assert [agent.facts() for agent in (awake, asleep)] == [[awake.name], [asleep.name]]
+
+
+def test_memory_from_another_cpu_is_refused_or_given_up_as_the_spec_says(host, agents):
+    careful, hardy = agents("other/keeper"), agents("demo/hardy")
+    for agent in (careful, hardy):
+        agent.ask("/", "one")
+        agent.sleep()
+    host.sh("sed 's/^model name.*/model name : Another CPU/' /proc/cpuinfo > /run/cpuinfo")
+    with host.scheduler_with("BindReadOnlyPaths=/run/cpuinfo:/proc/cpuinfo"):
+        with pytest.raises(RefusedError, match=r"this host has Another CPU.*on_incompatible"):
+            careful.ask()
+        state = hardy.ask()
+        assert (state["served"], state["notes"]) == (1, ["one"])
+        assert "Another CPU" in hardy.info.notice
+        assert [checkpoint.reason for checkpoint in hardy.checkpoints()] == ["restart"]
+    assert careful.ask()["served"] == 2
+
+    careful.call(control.WAKE, cold=True)
+    state = careful.ask()
+    assert (state["served"], state["notes"]) == (1, ["one"])
+
+
+@contextlib.contextmanager
+def on_small_ext4(host):
+    """New, empty storage without reflinks. The artifacts and templates stay where they are."""
+    assert not any(instance.pid for instance in host.call(control.INSTANCES))
+    host.sh(
+        f"set -e; systemctl stop {SCHEDULER}; truncate -s 1G {STORAGE}/small.img; "
+        f"mke2fs -q -t ext4 -m 0 {STORAGE}/small.img; mkdir -p /mnt/real; "
+        f"mount --bind --make-private {STORAGE} /mnt/real; "
+        f"mount -o loop /mnt/real/small.img {STORAGE}; "
+        f"cp /mnt/real/digests.* {STORAGE}; for d in artifacts templates; do "
+        f"mkdir {STORAGE}/$d; mount --bind /mnt/real/$d {STORAGE}/$d; done"
+    )
+    try:
+        host.restart_scheduler()
+        yield
+    finally:
+        for instance in host.call(control.INSTANCES):
+            if instance.id:
+                host.agent(instance.name).erase()
+        host.sh(
+            f"set -e; systemctl stop {SCHEDULER}; umount {STORAGE}/artifacts {STORAGE}/templates; "
+            f"umount {STORAGE} /mnt/real; rm {STORAGE}/small.img"
+        )
+        host.restart_scheduler()
+
+
+def test_without_reflinks_it_all_works_and_a_full_disk_loses_nothing(host):
+    def leave_free(mebibytes):
+        host.sh(
+            f'cd {STORAGE}; until [ -z "$(ls trash)" ]; do sleep 0.3; done; '
+            "rm -f filler; sync -f .; "
+            "free=$(df -BM --output=avail . | tail -1 | tr -d M); "
+            f"fallocate -l $((free - {mebibytes}))M filler"
+        )
+
+    with on_small_ext4(host):
+        subject, newcomer = host.agent("demo/subject"), host.agent("demo/crowd/1")
+        assert any("no reflinks" in warning for warning in host.call(control.STATUS).warnings)
+        subject.write("one")
+        subject.checkpoint("one")
+        subject.write("two")
+        subject.call(control.RESTORE, snapshot="one")
+        assert subject.facts() == ["one"]
+
+        leave_free(36)  # under the reserve
+        with pytest.raises(RefusedError, match=r"a new instance \(`storage.reserve`\)"):
+            newcomer.ask()
+        pid = subject.info.pid
+        subject.ask("/fill", 40)  # more than there is room to save
+        for cause in ("No space left", "saving an agent needs"):
+            with pytest.raises(RefusedError, match=cause):
+                subject.sleep()
+            assert subject.info.pid == pid
+            assert "cannot sleep" in subject.info.problem
+            leave_free(1)
+        assert subject.write("three")["memory"] == ["one", "three"]
+
+        host.sh(f"rm {STORAGE}/filler")
+        assert subject.sleep().memory_bytes > 40 * 2**20
+        assert subject.facts() == ["one", "three"]
+        assert subject.info.problem is None
