@@ -72,16 +72,15 @@ def test_large_guests_take_full_snapshots_on_releases_that_corrupt_diffs(version
 
 
 @pytest.mark.parametrize(
-    ("version", "tracking", "can_skip_sync"),
+    ("version", "tracking"),
     [
-        ("1.12.1", "enable_diff_snapshots", False),
-        ("1.16.2", "track_dirty_pages", False),
-        ("1.17.0", "track_dirty_pages", True),
+        ("1.12.1", "enable_diff_snapshots"),
+        ("1.13.0", "track_dirty_pages"),
+        ("1.17.0", "track_dirty_pages"),
     ],
 )
-def test_each_release_is_sent_only_fields_that_it_knows(version, tracking, can_skip_sync):
+def test_each_release_is_sent_only_fields_that_it_knows(version, tracking):
     assert set(api.load_request(version)) == {"snapshot_path", "mem_backend", "resume_vm", tracking}
-    assert ("sync_snapshot_files" in api.snapshot_request(version, ".", diff=True)) == can_skip_sync
 
 
 def test_saves_are_bounded_and_wakes_go_first():

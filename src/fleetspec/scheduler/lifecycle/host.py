@@ -19,7 +19,7 @@ from fleetspec.scheduler.snapshots.digests import Remembered
 from fleetspec.scheduler.snapshots.keys import Keyring
 from fleetspec.scheduler.snapshots.vault import Vault
 from fleetspec.scheduler.state.database import Database
-from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow, ProblemKind
+from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow, ProblemKind, instance_name
 from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.refusal import Refused
 from fleetspec.scheduler.system.release import PROBE_TENANT, Agent, Release
@@ -89,6 +89,7 @@ class Host:
         async with self.renaming:
             tenant, _, rest = name.partition("/")
             agent_name, _, key = rest.partition("/")
+            name = instance_name(tenant, agent_name, key)
             row = self.database.named(tenant, agent_name, key)
             if row and not row.scratch:
                 return self.take(row)
@@ -97,12 +98,7 @@ class Host:
                 message = f"there is no instance {name!r} here; see `fleetspec agent list`"
                 raise Refused("unknown", message)
             for instance in self.in_hand.values():
-                unborn = not (instance.stored or instance.erased)
-                if unborn and (instance.row.tenant, instance.row.agent, instance.row.key) == (
-                    tenant,
-                    agent_name,
-                    key,
-                ):
+                if not (instance.stored or instance.erased) and instance.row.name == name:
                     return instance
             return self.conceive(tenant, agent_name, key)
 

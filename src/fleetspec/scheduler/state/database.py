@@ -60,11 +60,6 @@ class Database:
             ) from None
         self._last_uid: int = highest or FIRST_UID
 
-    def close(self) -> None:
-        self._thread.shutdown()
-        self._reader.close()
-        self._writer.close()
-
     def new_uid(self) -> int:
         self._last_uid += 1
         return self._last_uid
@@ -109,6 +104,7 @@ class Database:
 
     async def save(self, *rows: InstanceRow | CheckpointRow) -> None:
         """All or none, and on the disk when it returns."""
+        # A rebuilt row brings its own uid.
         uids = (row.uid for row in rows if isinstance(row, InstanceRow))
         self._last_uid = max([self._last_uid, *uids])
         await self._commit([_saving(row) for row in rows])

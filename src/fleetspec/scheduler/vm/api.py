@@ -32,17 +32,6 @@ def load_request(version: str) -> dict[str, object]:
     }
 
 
-def snapshot_request(version: str, directory: str, *, diff: bool) -> dict[str, object]:
-    request: dict[str, object] = {
-        "snapshot_type": "Diff" if diff else "Full",
-        "snapshot_path": f"{directory}/{NEW_VMSTATE}",
-        "mem_file_path": f"{directory}/{NEW_MEMORY}",
-    }
-    if release_number(version) >= (1, 17):
-        request["sync_snapshot_files"] = False  # only their sealed copies must last
-    return request
-
-
 class Api:
     def __init__(self, path: Path, version: str) -> None:
         self._path = str(path)
@@ -68,7 +57,11 @@ class Api:
             await self.resume()
 
     async def snapshot(self, directory: str = ".", *, diff: bool) -> None:
-        request = snapshot_request(self._version, directory, diff=diff)
+        request = {
+            "snapshot_type": "Diff" if diff else "Full",
+            "snapshot_path": f"{directory}/{NEW_VMSTATE}",
+            "mem_file_path": f"{directory}/{NEW_MEMORY}",
+        }
         await self._request("PUT", "/snapshot/create", request, _SNAPSHOT_SECONDS)
 
     async def _request(

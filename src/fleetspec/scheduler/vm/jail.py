@@ -12,7 +12,7 @@ from pathlib import Path
 
 from fleetspec.contract import layout
 from fleetspec.contract.host import JailerConfig
-from fleetspec.scheduler.system import namespaces
+from fleetspec.scheduler.system import files, namespaces
 from fleetspec.scheduler.system.refusal import Refused, harmless
 from fleetspec.scheduler.system.storage import Storage
 
@@ -147,7 +147,8 @@ class Jail:
         return self._recorded_pid()
 
     def _recorded_pid(self) -> int:
-        return int((self.root / f"{layout.FIRECRACKER}.pid").read_bytes())
+        with files.open_regular(self.root / f"{layout.FIRECRACKER}.pid") as file:
+            return int(file.read(32))
 
     def _pids(self) -> list[int]:
         try:
