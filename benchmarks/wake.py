@@ -67,7 +67,7 @@ def main():
     parser.add_argument("--herd", type=int, default=40)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as work, Lab.running(Path(work, "lab")) as lab:
-        print("measuring on a vm lab host; this takes about 15 minutes", flush=True)
+        print("measuring on a vm lab host; this takes about 25 minutes", flush=True)
         declare(lab, options.herd)
         samples = on_host(lab, options)
     result = {
