@@ -63,7 +63,8 @@ tenants:
   tours:
     key: [{env: NEW}, {command: [cat, old]}]
     hosts: {group: [east], labels: {wing: east}}
-    budget: {instances: 101, awake: 7, memory: 9GiB}
+    budget:
+      {instances: 101, awake: 7, memory: 9GiB, model_tokens_per_day: 1000}
     clients:
       kiosk: {tokens: [{env: KIOSK}], agents: [guide]}
     approvers:

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fleetspec.plan.lock import SHARDS, Lock, format_lock, parse_lock
+from fleetspec.contract.users import SHARDS
+from fleetspec.plan.lock import Lock, format_lock, parse_lock
 from fleetspec.plan.placement import place
 from fleetspec.plan.waves import waves
 from fleetspec.spec import SpecError

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from fleetspec.contract import layout
 from fleetspec.contract.host import AgentConfig, HostConfig, JailerConfig
-from fleetspec.plan.pending import divide_budget
+from fleetspec.plan.shares import divide_budget
 from fleetspec.spec.model.tenants import Budget
 from tests.support.command import CHECKOUT, fleetspec
 from tests.support.specs import desired, document, run, shared, tree, write
@@ -90,10 +90,10 @@ def test_a_budget_is_divided_fairly_and_exactly(limit, weights):
         ("8-18", "9-18"),
     ],
 )
-def test_a_change_to_a_refused_key_shows_in_the_render(old, new):
+def test_a_change_to_any_key_shows_in_what_hosts_get(old, new):
     text = EVERYTHING.read_text()
     before, after = desired(text), desired(text.replace(old, new))
-    assert any(before[name].files != after[name].files for name in before)
+    assert before != after
 
 
 def test_rendering_is_byte_identical_in_any_process_and_place(tmp_path):

@@ -246,9 +246,9 @@ def test_keys_that_hosts_do_not_carry_out_are_listed_by_name_and_line():
     lines = EVERYTHING.read_text().splitlines()
     names = {problem.message.split("`")[1].split(".")[-1]: problem for problem in refused}
     assert set(names) == {
-        *("approvers", "backup", "budget", "clients", "consistency_group", "consistency_groups"),
-        *("egress", "ingress", "oci", "per_user", "prices", "risk", "risk_policies", "services"),
-        *("state", "wake", "WHO"),
+        *("approvers", "backup", "consistency_group", "consistency_groups"),
+        *("model_tokens_per_day", "prices", "risk", "risk_policies", "services", "state", "WHO"),
+        "oci",
     }
     for name, problem in names.items():
         assert f"{name}:" in lines[problem.position.line - 1]

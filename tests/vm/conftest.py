@@ -57,7 +57,7 @@ def lab(request, tmp_path_factory):
             ours = Lab(directory, program).only(host, tmp_path_factory.mktemp("fleet"))
         else:
             ours = stack.enter_context(bare_lab(1))
-        harness.declare(ours)
+        harness.declare(ours, stack)
         ours.run("apply", "--yes")
         yield ours
 

@@ -1,6 +1,7 @@
 """The vm lab's fleet, and quick ways to ask its host. Loops skip the command's start-up."""
 
 import contextlib
+import importlib
 import json
 import os
 import shlex
@@ -18,8 +19,11 @@ WEBHOOK_PORT = 9099
 HERE = Path(__file__).parent
 
 
-def declare(lab):
-    """Add every agent that the tests use, so that one apply serves them all."""
+def declare(lab, stack):
+    """Add every agent that the tests use, so that one apply serves them all.
+
+    Each module in `parts` adds those of one subject, and puts the servers it needs on `stack`.
+    """
     shutil.copytree(HERE / "subject", lab.directory / "subject", dirs_exist_ok=True)
     secrets = lab.directory / "secrets"
     (secrets / "token").write_text(TOKEN)
@@ -63,6 +67,8 @@ def declare(lab):
             "key": {"file": "secrets/other"},
             "agents": dict.fromkeys(("keeper", "doomed", "before"), notes),
         }
+        for part in sorted(HERE.glob("parts/[!_]*.py")):
+            importlib.import_module(f"tests.vm.parts.{part.stem}").declare(lab, fleet, stack)
 
 
 class Host:

@@ -7,7 +7,7 @@ Requests for an agent go to `/v1/call`, with the headers below, and pass through
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
-from fleetspec.contract.host import Record
+from fleetspec.contract.host import Budget, Record
 
 CALL_PATH = "/v1/call"
 # All percent-encoded.
@@ -22,7 +22,17 @@ MAX_FORKS = 64
 
 # "waking" has a process that has not answered yet; "stopped" has a disk but no memory.
 State = Literal["new", "waking", "awake", "asleep", "stopped"]
-RefusalCode = Literal["invalid", "unknown", "conflict", "unavailable", "damaged", "failed"]
+RefusalCode = Literal[
+    "invalid",
+    "unknown",
+    "misdirected",  # another host has the instance
+    "conflict",
+    "quarantined",
+    "limited",  # by the tenant's budget or the agent's `max`
+    "unavailable",
+    "damaged",
+    "failed",
+]
 Consistency = Literal["application", "crash"]
 Outcome = Literal["ok", "failed"]
 
@@ -62,6 +72,22 @@ class InstanceInfo(Record, frozen=True, kw_only=True):
     memory_bytes: int = 0  # the sealed payload, when asleep
     notice: str | None = None  # something that happened, such as lost memory
     problem: str | None = None  # something that still needs an operator
+    quarantined: bool = False
+
+
+class Usage(Record, frozen=True, kw_only=True):
+    """Of one tenant on one host, in the terms of its budget."""
+
+    instances: int = 0
+    awake: int = 0
+    memory: int = 0
+    storage: int = 0
+
+
+class TenantStatus(Record, frozen=True, kw_only=True):
+    name: str
+    usage: Usage
+    budget: Budget
 
 
 class HostStatus(Record, frozen=True, kw_only=True):
@@ -72,6 +98,9 @@ class HostStatus(Record, frozen=True, kw_only=True):
     free_bytes: int
     warnings: tuple[str, ...]
     problems: tuple[str, ...]
+    tenants: tuple[TenantStatus, ...] = ()
+    memory_bytes: int = 0  # that VMs may be given
+    awake_memory_bytes: int = 0
 
 
 class Target(Record, frozen=True, kw_only=True):

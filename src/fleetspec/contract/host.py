@@ -5,6 +5,8 @@ from typing import Literal
 
 import msgspec
 
+from fleetspec.contract import users
+
 FORMAT = 1
 
 
@@ -26,6 +28,36 @@ class Artifacts(Record, frozen=True, kw_only=True):
     libraries: str  # completed by layout.libraries_artifact
 
 
+class IngressConfig(Record, frozen=True, kw_only=True):
+    address: str | None  # None: every address
+    port: int
+    tls: bool
+
+
+class MetricsConfig(Record, frozen=True, kw_only=True):
+    address: str
+    port: int
+
+
+class Budget(Record, frozen=True, kw_only=True):
+    """This host's share. None is no limit."""
+
+    instances: int | None = None
+    awake: int | None = None
+    memory: int | None = None
+    storage: int | None = None
+
+
+class Client(Record, frozen=True, kw_only=True):
+    tokens: int  # how many
+    agents: tuple[str, ...] = ()  # empty: all of the tenant's
+
+
+class TenantConfig(Record, frozen=True, kw_only=True):
+    budget: Budget = Budget()
+    clients: dict[str, Client] = {}
+
+
 class HostConfig(Record, frozen=True, kw_only=True):
     format: int = FORMAT
     fleet: str
@@ -37,6 +69,9 @@ class HostConfig(Record, frozen=True, kw_only=True):
     firecracker_version: str
     artifacts: Artifacts
     runtime: str  # digest of the launcher and the units: another one needs a restart
+    ingress: IngressConfig | None = None
+    metrics: MetricsConfig | None = None
+    tenants: dict[str, TenantConfig] = {}  # those with a budget or clients
 
 
 class Release(Record, frozen=True, kw_only=True):
@@ -50,9 +85,9 @@ class Boot(Record, frozen=True, kw_only=True):
     """All that a running agent cannot change: another value restarts it."""
 
     image: str  # an artifact; empty for the probe, which runs on the system drive
-    command: tuple[str, ...]
+    command: tuple[str, ...]  # empty: the image's own
     env: dict[str, str] = {}
-    workdir: str = "/"
+    workdir: str = "/"  # empty: the image's own
     port: int = 8080
     vcpus: int = 1
     memory: int
@@ -90,6 +125,20 @@ class SnapshotPolicy(Record, frozen=True, kw_only=True):
     drill: DrillPolicy | None = None
 
 
+class PerUser(Record, frozen=True, kw_only=True):
+    max: int  # this host's share
+    expire_after: float | None = None
+    owners: tuple[str, ...]  # the host of each shard
+
+
+class Limits(Record, frozen=True, kw_only=True):
+    """Each second, for one VM."""
+
+    disk_throughput: int = 256 * 2**20
+    disk_operations: int = 10_000
+    network_throughput: int = 128 * 2**20
+
+
 class AgentConfig(Record, frozen=True, kw_only=True):
     format: int = FORMAT
     tenant: str
@@ -105,6 +154,17 @@ class AgentConfig(Record, frozen=True, kw_only=True):
     on_incompatible: Literal["refuse", "cold_boot"] = "refuse"
     protect: bool = False
     renamed_from: tuple[str, ...] = ()  # earlier names in this tenant
+    per_user: PerUser | None = None
+    egress: tuple[str, ...] = ()  # NAME:PORT, *.NAME:PORT, NETWORK:PORT or [NETWORK]:PORT
+    wake: tuple[str, ...] = ()  # cron lines, in UTC
+    limits: Limits = Limits()
+
+    def owner(self, key: str) -> str | None:
+        """The host of a user's instance."""
+        return self.per_user.owners[users.shard_of(key)] if self.per_user and key else None
+
+    def declares(self, key: str, host: str) -> bool:
+        return key in self.keys or self.owner(key) == host
 
 
 class JailerConfig(Record, frozen=True, kw_only=True):

@@ -27,6 +27,8 @@ NETWORK_FILE = "network.nft"
 # Added by `apply`, never by `render`.
 RELEASE_FILE = "release.json"
 ALERT_WEBHOOK_FILE = "secrets/alerts/webhook"
+TLS_CERT_FILE = "secrets/ingress/cert"
+TLS_KEY_FILE = "secrets/ingress/key"
 
 # Inside an artifact. Each also holds CHECKSUMS, in the format of `sha256sum`.
 CHECKSUMS = "SHA256SUMS"
@@ -36,6 +38,8 @@ KERNEL = "vmlinux"
 INITRD = "initrd"
 SYSTEM_DRIVE = "system.squashfs"
 IMAGE_DRIVE = "image.squashfs"
+# In the root of a container image's drive: JSON with its command, env, workdir and user.
+IMAGE_SETTINGS = ".fleetspec-image.json"
 
 # Inside a jail.
 DISK = "disk.ext4"
@@ -57,6 +61,11 @@ MIN_TENANT_KEY_BYTES = 16
 
 def agent_dir(tenant: str, agent: str) -> str:
     return f"agents/{tenant}/{agent}"
+
+
+def client_tokens_dir(tenant: str, client: str) -> str:
+    """Holds the files `0`, `1`, ...: the client's tokens."""
+    return f"secrets/tenants/{tenant}/clients/{client}"
 
 
 def tenant_keys_dir(tenant: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from fleetspec.contract.host import AgentConfig, Boot, HostConfig
+from fleetspec.contract.host import AgentConfig, Boot, HostConfig, TenantConfig
 from fleetspec.plan.desired import HostState
 from fleetspec.spec.fleet import Agent, instance_name
 from fleetspec.spec.model.quantities import format_duration, format_size
@@ -81,6 +81,11 @@ def _host_changes(host: str, old: HostConfig, new: HostConfig) -> Iterator[Chang
         reasons.append(f"storage.reserve {_reserve(old)} -> {_reserve(new)}")
     if old.kvm != new.kvm:
         reasons.append(f"kvm {str(old.kvm).lower()} -> {str(new.kvm).lower()}")
+    reasons += (key for key in ("ingress", "metrics") if getattr(old, key) != getattr(new, key))
+    for tenant in sorted(old.tenants.keys() | new.tenants.keys()):
+        then, now = (config.tenants.get(tenant, TenantConfig()) for config in (old, new))
+        changed = (k for k in TenantConfig.__struct_fields__ if getattr(then, k) != getattr(now, k))
+        reasons += (f"{key} of {tenant}" for key in changed)
     if reasons:
         yield Change("host_updated", host, reasons=tuple(reasons))
 
@@ -115,7 +120,7 @@ def _agents_changes(
     for name, old in sorted(before.items()):
         kept = set(heirs[name].keys) if name in heirs else set()
         lost = _names(name, (key for key in old.keys if key not in kept))
-        if not lost and name in heirs:
+        if not lost and name in heirs and not (old.per_user and not heirs[name].per_user):
             continue
         elsewhere = sorted({owners[instance] for instance in lost if instance in owners})
         reasons = (f"starts blank on {', '.join(elsewhere)}",) if elsewhere else ()

@@ -8,10 +8,23 @@ from typing import NamedTuple
 import msgspec
 
 from fleetspec.contract import layout
-from fleetspec.contract.host import AgentConfig, Artifacts, Boot, HostConfig
+from fleetspec.contract.host import (
+    AgentConfig,
+    Artifacts,
+    Boot,
+    Budget,
+    Client,
+    HostConfig,
+    IngressConfig,
+    Limits,
+    MetricsConfig,
+    PerUser,
+    TenantConfig,
+)
 from fleetspec.contract.probe import PROBE_BOOT
-from fleetspec.plan import pending
-from fleetspec.plan.lock import SHARDS, Placement
+from fleetspec.contract.users import SHARDS
+from fleetspec.plan import pending, shares
+from fleetspec.plan.lock import Placement
 from fleetspec.plan.placement import SHARD_KEYS
 from fleetspec.plan.templates import Templates
 from fleetspec.spec import Agent, Fleet, Host, SecretRef, Tenant
@@ -36,7 +49,6 @@ class DesiredHost(HostState):
     agents: dict[str, AgentConfig] = field(default_factory=dict)
     files: dict[str, File] = field(default_factory=dict)  # by path in the release
     secrets: dict[str, SecretRef] = field(default_factory=dict)  # likewise
-    tenants: dict[str, dict[str, object]] = field(default_factory=dict)  # their pending keys
 
     @property
     def artifacts(self) -> tuple[str, ...]:
@@ -56,18 +68,22 @@ def desired_hosts(
         weights: Counter[str] = Counter()  # each host's instances, in shards' worth
         for agent in tenant.agents.values():
             boot = _boot(fleet, agent, images[agent.image])
-            for host, keys in _keys_by_host(agent, placement).items():
-                _add_agent(hosts[host], fleet, agent, boot, keys, templates)
+            placed = _keys_by_host(agent, placement)
+            per_user = _per_user(agent, placed)
+            for host, keys in placed.items():
+                config = _agent_config(agent, boot, keys, per_user.get(host))
+                _add_agent(hosts[host], agent, config, templates)
                 weights[host] += len(keys) * (agent.per_user.max if agent.per_user else SHARDS)
-        for host, budget in (
-            pending.divide_budget(tenant.budget, weights).items() if weights else ()
-        ):
+        for host, budget in shares.divide_budget(tenant.budget, weights).items():
             _add_tenant(hosts[host], tenant, budget)
+    for desired in hosts.values():
+        desired.files[layout.HOST_FILE] = _json(desired.config)
     return hosts
 
 
 def _bare_host(fleet: Fleet, host: Host, artifacts: Artifacts, templates: Templates) -> DesiredHost:
     runtime, runtime_files = templates.runtime(host.storage.path, artifacts)
+    door = fleet.ingress
     desired = DesiredHost(
         HostConfig(
             fleet=fleet.name,
@@ -79,17 +95,22 @@ def _bare_host(fleet: Fleet, host: Host, artifacts: Artifacts, templates: Templa
             firecracker_version=fleet.firecracker.version,
             artifacts=artifacts,
             runtime=runtime,
+            ingress=IngressConfig(address=door.address, port=door.port, tls=bool(door.tls))
+            if door
+            else None,
+            metrics=MetricsConfig(**dict(fleet.metrics)) if fleet.metrics else None,
         )
     )
-    desired.files[layout.HOST_FILE] = _json(desired.config)
     for path, content in runtime_files.items():
         desired.files[path] = File(content, 0o755 if path == layout.LAUNCHER else 0o644)
-    for name, content in templates.vm_files(PROBE_BOOT).items():
+    for name, content in templates.vm_files(PROBE_BOOT, (), Limits()).items():
         desired.files[f"{layout.PROBE_DIR}/{name}"] = File(content)
     if keys := pending.of_host(fleet, host):
         desired.files[pending.FILE_NAME] = _json(keys)
     if fleet.alert_webhook:
         desired.secrets[layout.ALERT_WEBHOOK_FILE] = fleet.alert_webhook
+    if door and door.tls:
+        desired.secrets[layout.TLS_CERT_FILE], desired.secrets[layout.TLS_KEY_FILE] = door.tls
     return desired
 
 
@@ -116,10 +137,21 @@ def _keys_by_host(agent: Agent, placement: Placement) -> dict[str, list[str]]:
     return keys
 
 
-def _add_agent(
-    host: DesiredHost, fleet: Fleet, agent: Agent, boot: Boot, keys: list[str], templates: Templates
-) -> None:
-    config = host.agents[agent.id] = AgentConfig(
+def _per_user(agent: Agent, shards: Mapping[str, list[str]]) -> dict[str, PerUser]:
+    if agent.per_user is None:
+        return {}
+    by_shard = sorted((shard, host) for host, own in shards.items() for shard in own)
+    owners = tuple(host for _, host in by_shard)
+    return {
+        host: PerUser(max=share, expire_after=agent.per_user.expire_after, owners=owners)
+        for host, share in shares.divide(agent.per_user.max, Counter(owners)).items()
+    }
+
+
+def _agent_config(
+    agent: Agent, boot: Boot, keys: list[str], per_user: PerUser | None
+) -> AgentConfig:
+    return AgentConfig(
         tenant=agent.tenant,
         name=agent.name,
         keys=() if agent.per_user else tuple(keys),
@@ -133,24 +165,37 @@ def _add_agent(
         on_incompatible=agent.on_incompatible,
         protect=agent.protect,
         renamed_from=agent.renamed_from,
+        per_user=per_user,
+        egress=agent.egress,
+        wake=agent.wake,
+        limits=agent.limits,
     )
+
+
+def _add_agent(host: DesiredHost, agent: Agent, config: AgentConfig, templates: Templates) -> None:
+    host.agents[agent.id] = config
     directory = layout.agent_dir(agent.tenant, agent.name)
     host.files[f"{directory}/{layout.AGENT_FILE}"] = _json(config)
-    for name, content in templates.vm_files(boot).items():
+    for name, content in templates.vm_files(config.boot, config.egress, config.limits).items():
         host.files[f"{directory}/{name}"] = File(content)
-    if later := pending.of_agent(fleet, agent):
-        shards = {"shards": keys} if agent.per_user else {}
-        host.files[f"{directory}/{pending.FILE_NAME}"] = _json(later | shards)
+    if later := pending.of_agent(agent):
+        host.files[f"{directory}/{pending.FILE_NAME}"] = _json(later)
     for name, reference in agent.secrets.items():
         host.secrets[f"{layout.agent_secrets_dir(agent.tenant, agent.name)}/{name}"] = reference
 
 
-def _add_tenant(host: DesiredHost, tenant: Tenant, budget: Mapping[str, int]) -> None:
+def _add_tenant(host: DesiredHost, tenant: Tenant, budget: dict[str, int]) -> None:
     for index, reference in enumerate(tenant.keys):
         host.secrets[f"{layout.tenant_keys_dir(tenant.name)}/{index}"] = reference
-    keys = host.tenants[tenant.name] = pending.of_tenant(tenant, budget)
-    if keys:
-        host.files[f"tenants/{tenant.name}/{pending.FILE_NAME}"] = _json(keys)
+    clients = {}
+    for name, client in tenant.clients.items():
+        clients[name] = Client(tokens=len(client.tokens), agents=client.agents)
+        for index, reference in enumerate(client.tokens):
+            host.secrets[f"{layout.client_tokens_dir(tenant.name, name)}/{index}"] = reference
+    if later := pending.of_tenant(tenant, budget.pop("model_tokens_per_day", None)):
+        host.files[f"tenants/{tenant.name}/{pending.FILE_NAME}"] = _json(later)
+    if budget or clients:
+        host.config.tenants[tenant.name] = TenantConfig(budget=Budget(**budget), clients=clients)
 
 
 def _json(value: object) -> File:

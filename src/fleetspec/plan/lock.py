@@ -9,7 +9,6 @@ from fleetspec.spec.problems import Position, Problem, SpecError
 
 FILE_NAME = "fleet.lock"
 FORMAT = 1
-SHARDS = 64  # of each per-user agent
 
 _HEADER = "# Written by fleetspec. Commit it: it says which host holds each instance's state.\n"
 _NAME = r"[a-z0-9][a-z0-9_.-]*"

@@ -5,7 +5,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from fleetspec.plan.lock import FILE_NAME, SHARDS, Lock, Placement
+from fleetspec.contract.users import SHARDS
+from fleetspec.plan.lock import FILE_NAME, Lock, Placement
 from fleetspec.spec import Agent, Fleet, Host, Position, Problem, SpecError
 from fleetspec.spec.fleet import instance_name
 from fleetspec.spec.model.quantities import format_size

@@ -13,7 +13,7 @@ from fleetspec.plan.flags import Flag, find_flags, paired_agents
 from fleetspec.plan.lock import FILE_NAME, Lock, pinned_inputs
 from fleetspec.plan.placement import place
 from fleetspec.plan.waves import Wave, waves
-from fleetspec.spec import Fleet, Host
+from fleetspec.spec import Fleet, Host, Tenant
 from fleetspec.spec.fleet import instance_name
 
 _OURS = ("guest", "libraries", "scheduler")  # the inputs that come with fleetspec
@@ -92,7 +92,7 @@ def _merged(changes: list[Change]) -> list[Change]:
     for change in changes:
         key = (change.host, change.agent, change.kind, change.instances)
         earlier = merged[key].reasons if key in merged else ()
-        merged[key] = replace(change, reasons=earlier + change.reasons)
+        merged[key] = replace(change, reasons=tuple(dict.fromkeys(earlier + change.reasons)))
     return [merged[key] for key in sorted(merged)]
 
 
@@ -130,7 +130,7 @@ def _unrendered_changes(
     reasons: dict[str, tuple[str, ...]] = {}
     for was, agent in paired_agents(old, new):
         if was:
-            keys = _differing(pending.of_agent(old, was), pending.of_agent(new, agent))
+            keys = _differing(pending.of_agent(was), pending.of_agent(agent))
             moved = [n for n, ref in agent.secrets.items() if was.secrets.get(n, ref) != ref]
             reasons[agent.id] = (*keys, *(f"source of the secret {name}" for name in moved))
     for name in before.keys() & after.keys():
@@ -144,13 +144,20 @@ def _unrendered_changes(
         )
         if old.alert_webhook != new.alert_webhook:
             keys.append("alerts")
-        for tenant in sorted(host.tenants.keys() & before[name].tenants.keys()):
-            changed = _differing(before[name].tenants[tenant], host.tenants[tenant])
-            if old.tenants[tenant].keys != new.tenants[tenant].keys:
-                changed.append("key")
+        if old.ingress and new.ingress and old.ingress.tls != new.ingress.tls:
+            keys.append("source of ingress.tls")
+        here, before_here = ({a.tenant for a in h.agents.values()} for h in (host, before[name]))
+        for tenant in sorted(here & before_here):
+            changed = _differing(*(_unrendered(fleet.tenants[tenant]) for fleet in (old, new)))
             keys += (f"{key} of {tenant}" for key in changed)
         if keys:
             yield Change("host_updated", name, reasons=tuple(keys))
+
+
+def _unrendered(tenant: Tenant) -> dict[str, object]:
+    later = pending.of_tenant(tenant, tenant.budget.model_tokens_per_day if tenant.budget else None)
+    tokens = {name: client.tokens for name, client in tenant.clients.items()}
+    return later | {"key": tenant.keys, "clients": tokens}
 
 
 def _settings(old: Fleet, new: Fleet) -> Iterator[str]:

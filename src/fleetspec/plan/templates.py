@@ -4,7 +4,7 @@ import jinja2
 
 from fleetspec import resources
 from fleetspec.contract import layout
-from fleetspec.contract.host import Artifacts, Boot, fingerprint
+from fleetspec.contract.host import Artifacts, Boot, Limits, fingerprint
 
 _LAUNCHER_TEMPLATE = "fleetspec-host"
 _VM_FILES = (layout.JAILER_FILE, layout.VM_FILE, layout.NETWORK_FILE)
@@ -21,10 +21,13 @@ class Templates:
         self._vm_files: dict[str, dict[str, bytes]] = {}
         self._runtimes: dict[tuple[str, Artifacts], tuple[str, dict[str, bytes]]] = {}
 
-    def vm_files(self, boot: Boot) -> dict[str, bytes]:
-        key = fingerprint(boot)
+    def vm_files(self, boot: Boot, egress: tuple[str, ...], limits: Limits) -> dict[str, bytes]:
+        key = fingerprint((boot, egress, limits))
         if key not in self._vm_files:
-            self._vm_files[key] = {name: self._render(name, boot=boot) for name in _VM_FILES}
+            self._vm_files[key] = {
+                name: self._render(name, boot=boot, egress=egress, limits=limits)
+                for name in _VM_FILES
+            }
         return self._vm_files[key]
 
     def runtime(self, storage: str, artifacts: Artifacts) -> tuple[str, dict[str, bytes]]:

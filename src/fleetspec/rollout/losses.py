@@ -37,7 +37,7 @@ def doomed(instances: Sequence[InstanceInfo], agents: Sequence[AgentConfig]) -> 
         name = instance_name(f"{home.tenant}/{home.name}", instance.key)
         if name != instance.name and name in with_state:
             return False  # a rename never overwrites
-        return instance.forked_from is not None or instance.key in home.keys
+        return instance.forked_from is not None or home.declares(instance.key, instance.host)
 
     lost = {name for name, instance in with_state.items() if not has_home(instance)}
     while forks := {n for n, each in with_state.items() if each.forked_from in lost} - lost:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from fleetspec.contract.host import Hooks, SnapshotPolicy, SuspendPolicy
-from fleetspec.spec.model.hosts import Backup, Capacity, Guest, Ingress, Prices, Stage, Storage
+from fleetspec.contract.host import Hooks, Limits, SnapshotPolicy, SuspendPolicy
+from fleetspec.spec.model.hosts import Backup, Capacity, Guest, Metrics, Prices, Stage, Storage
 from fleetspec.spec.model.policies import ConsistencyGroup, ReviewRule, RiskPolicy
-from fleetspec.spec.model.tenants import Approvers, Budget, Client, PerUser, Service
+from fleetspec.spec.model.tenants import Approvers, Budget, PerUser, Service
 from fleetspec.spec.problems import Position, Problem
 from fleetspec.spec.secrets import SecretRef
 from fleetspec.spec.tree import Source
@@ -100,6 +100,7 @@ class Agent:
     renamed_from: tuple[str, ...]
     per_user: PerUser | None
     egress: tuple[str, ...]
+    limits: Limits
     wake: tuple[str, ...]
     services: Mapping[str, Service]
     risk: RiskPolicy | None
@@ -115,6 +116,19 @@ class Agent:
         if self.per_user:
             return ()
         return tuple(map(str, range(1, self.count + 1))) if self.count else ("",)
+
+
+@dataclass(frozen=True)
+class Client:
+    tokens: tuple[SecretRef, ...]
+    agents: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Ingress:
+    address: str | None  # None: every address
+    port: int
+    tls: tuple[SecretRef, SecretRef] | None  # the certificate and its key
 
 
 @dataclass(frozen=True)
@@ -144,6 +158,7 @@ class Fleet:
     images: Mapping[str, Image]
     tenants: Mapping[str, Tenant]
     ingress: Ingress | None
+    metrics: Metrics | None
     backup: Backup | None
     prices: Prices | None
     refused: tuple[Problem, ...]  # one for each key that `plan` and `apply` must refuse

@@ -7,10 +7,15 @@ from pathlib import Path
 from fleetspec.spec.context import Context, frozen
 from fleetspec.spec.files import read_source
 from fleetspec.spec.fleet import DebianRecipe, Fleet, Image
-from fleetspec.spec.model import tenants as model
+from fleetspec.spec.model import images as model
 from fleetspec.spec.model.document import Document
 from fleetspec.spec.refused import refused_keys
-from fleetspec.spec.resolve_hosts import resolve_firecracker, resolve_hosts, resolve_rollout
+from fleetspec.spec.resolve_hosts import (
+    resolve_firecracker,
+    resolve_hosts,
+    resolve_ingress,
+    resolve_rollout,
+)
 from fleetspec.spec.resolve_policies import resolve_policies
 from fleetspec.spec.resolve_tenants import TenantResolver
 from fleetspec.spec.shape import Report, check_shape
@@ -43,7 +48,8 @@ def load(path: Path | str, locate_input: Callable[[Path], Path] = Path) -> Fleet
         review=policies.review,
         images=images,
         tenants=TenantResolver(context, hosts, images, policies).resolve(),
-        ingress=document.ingress,
+        ingress=resolve_ingress(context),
+        metrics=document.metrics,
         backup=document.backup,
         prices=document.prices,
         refused=refused_keys(document, source),

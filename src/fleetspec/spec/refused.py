@@ -21,13 +21,21 @@ def refused_keys(document: Document, source: Source) -> tuple[Problem, ...]:
         )
         for path, detail in _refused(document)
     ]
+    problems += [
+        Problem(
+            source.position("tenants", name, "clients"),
+            f"the clients of {name} have no door to call at; add `ingress`, or remove them",
+        )
+        for name, tenant in document.tenants.items()
+        if tenant.clients and not document.ingress
+    ]
     return tuple(sorted(problems))
 
 
 def _refused(document: Document) -> Iterator[tuple[KeyPath, str]]:
     for at, section in _sections(document):
         for key in _pending_keys(type(section)):
-            if getattr(section, key):
+            if getattr(section, key) not in (None, (), {}):
                 yield (*at, key), ""
         for name, value in vars(section).get("env", {}).items():
             if INSTANCE in value:
@@ -45,5 +53,7 @@ def _sections(document: Document) -> Iterator[tuple[KeyPath, Section]]:
         yield ("blueprints", name), blueprint
     for name, tenant in document.tenants.items():
         yield ("tenants", name), tenant
+        if tenant.budget:
+            yield ("tenants", name, "budget"), tenant.budget
         for agent_name, agent in tenant.agents.items():
             yield ("tenants", name, "agents", agent_name), agent

@@ -6,7 +6,7 @@ from typing import Any
 
 from fleetspec.spec import releases
 from fleetspec.spec.context import Context, frozen, written
-from fleetspec.spec.fleet import Firecracker, Host, Ssh
+from fleetspec.spec.fleet import Firecracker, Host, Ingress, Ssh
 from fleetspec.spec.model import hosts as model
 from fleetspec.spec.model.tenants import Selector
 from fleetspec.spec.problems import shown, suggest
@@ -134,3 +134,15 @@ def _why_nothing_matches(hosts: Mapping[str, Host], selector: Selector) -> str:
         if value not in values:
             return f"no host's `{label}` is {shown(value)}; {suggest(value, values)}"
     return "no host matches this selector; widen it, or add such a host"
+
+
+def resolve_ingress(context: Context) -> Ingress | None:
+    given, metrics = context.document.ingress, context.document.metrics
+    if given is None:
+        return None
+    if metrics and metrics.port == given.port:
+        context.report.add(("metrics", "port"), "the ingress has this port; pick another")
+    if given.tls is None:
+        return Ingress(given.address or "127.0.0.1", given.port, None)
+    cert, key = (context.secret(secret, ("ingress", "tls", name)) for name, secret in given.tls)
+    return Ingress(given.address, given.port, (cert, key))

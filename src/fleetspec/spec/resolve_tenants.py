@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fleetspec.contract.host import Hooks, SnapshotPolicy
+from fleetspec.contract.host import Hooks, Limits, SnapshotPolicy
 from fleetspec.spec.context import TENANT, Context, frozen, written
-from fleetspec.spec.fleet import Agent, Host, Image, Tenant
+from fleetspec.spec.fleet import Agent, Client, Host, Image, Tenant
 from fleetspec.spec.model import tenants as model
 from fleetspec.spec.model.policies import Store
 from fleetspec.spec.model.quantities import format_size
@@ -35,6 +35,8 @@ class _Settings:
             own["secrets"] = self.values["secrets"] | placed
         if "hooks" in own:
             own["hooks"] = self.values["hooks"].model_copy(update=written(given.hooks))
+        if "limits" in own:
+            own["limits"] = self.values["limits"].model_copy(update=written(given.limits))
         if given.count or given.per_user:
             own |= {"count": given.count, "per_user": given.per_user}
         return _Settings(self.values | own, self.origins | origins, self.sound and sound)
@@ -121,9 +123,16 @@ class TenantResolver:
             hosts=hosts,
             agents=resolved,
             budget=given.budget,
-            clients=frozen(given.clients.items()),
+            clients=frozen((key, self.client(name, key, c)) for key, c in given.clients.items()),
             approvers=frozen(given.approvers.items()),
         )
+
+    def client(self, tenant: str, name: str, given: model.Client) -> Client:
+        at = ("tenants", tenant, "clients", name, "tokens")
+        if not given.tokens:
+            self.report.add(at, "the list of tokens is empty; give at least one")
+        tokens = (self.context.secret(t, (*at, n), tenant) for n, t in enumerate(given.tokens))
+        return Client(tuple(tokens), tuple(sorted(set(given.agents))))
 
     def agent(self, tenant: str, owner: model.Tenant, name: str, hosts: Sequence[str]) -> Agent:
         at = ("tenants", tenant, "agents", name)
@@ -149,6 +158,7 @@ class TenantResolver:
             hooks=Hooks(**{hook: command for hook, command in values["hooks"] if command}),
             suspend=self.policies.suspend.get(values["suspend"]),
             snapshots=self.policies.snapshots.get(values["snapshots"], SnapshotPolicy()),
+            limits=Limits(**dict(values["limits"])),
             egress=tuple(sorted(set(values["egress"]))),
             services=frozen((key, services[key]) for key in values["services"] if key in services),
             risk=self.document.risk_policies.get(values["risk"]),

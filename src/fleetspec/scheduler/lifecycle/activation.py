@@ -6,7 +6,7 @@ import time
 
 from fleetspec.contract import guest
 from fleetspec.policy import restoring
-from fleetspec.scheduler.lifecycle import journal
+from fleetspec.scheduler.lifecycle import confining, journal
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.run import Run
@@ -63,6 +63,7 @@ async def settle(host: Host, instance: Instance, run: Run) -> None:
         )
         prepare = guest.Prepare(boot=row.boot, persist=config.persist, identity=own)
         await link.call(guest.PREPARE, prepare, _SETTLE_SECONDS)
+    await confining.open_up(host, instance, run)
     release = guest.Release(hooks=config.hooks, health=config.health)
     failure = (await link.call(guest.RELEASE, release, _SETTLE_SECONDS)).failure
     journal.step("wake.released")

@@ -51,7 +51,7 @@ class Host:
 
     def serve(self, release: Release) -> None:
         self.release = release
-        self.keyrings = {tenant: Keyring(keys) for tenant, keys in release.tenant_keys.items()}
+        self.keyrings = {name: Keyring(tenant.keys) for name, tenant in release.tenants.items()}
         self.keyrings[PROBE_TENANT] = self._probe_keys
 
     def spawn(self, work: Coroutine[Any, Any, object]) -> None:
@@ -77,12 +77,21 @@ class Host:
             "or remove it with `fleetspec apply --allow-destroy`",
         )
 
+    def destinations(self, row: InstanceRow) -> tuple[str, ...]:
+        """Where an instance may connect to today, in the form of `egress`."""
+        agent = self.declared(row)
+        return agent.config.egress if agent and row.reason != "drill" else ()
+
     def vault(self, instance: Instance, keyring: Keyring | None = None) -> Vault:
         row = instance.row
         if row.tenant not in self.keyrings:
             self.agent(row)
         keyring = keyring or self.keyrings[row.tenant]
         return Vault(instance.directory, self.release.host.fleet, row.tenant, keyring)
+
+    async def route(self, tenant: str, agent: str, key: str) -> Instance:
+        """The instance that an application's request is for."""
+        return await self.find(instance_name(tenant, agent, key))
 
     async def find(self, name: str) -> Instance:
         # Halfway through a rename, either name would look like an instance that never ran.

@@ -91,8 +91,8 @@ def _new_name(
 async def _leave_dropped_keys(host: Host, new: Release) -> None:
     """While both the old and the new keys are at hand, move whatever is still under the old."""
     rows = host.database.instances()
-    for tenant in new.tenant_keys.keys() & host.release.tenant_keys.keys():
-        kept, known = Keyring(new.tenant_keys[tenant]).by_id, host.keyrings[tenant].by_id
+    for tenant in new.tenants.keys() & host.release.tenants.keys():
+        kept, known = Keyring(new.tenants[tenant].keys).by_id, host.keyrings[tenant].by_id
         dropped = known.keys() - kept.keys()
         stranded = [row for row in rows if row.tenant == tenant and row.tenant_key in dropped]
         if stranded and not known.keys() & kept.keys():
@@ -101,7 +101,7 @@ async def _leave_dropped_keys(host: Host, new: Release) -> None:
                 f"the tenant {tenant} has a new key, and {len(stranded)} instances here need the "
                 "old one; list both, as `key: [NEW, OLD]`, apply, and then remove the old",
             )
-        both = Keyring(new.tenant_keys[tenant] + host.release.tenant_keys[tenant])
+        both = Keyring(new.tenants[tenant].keys + host.release.tenants[tenant].keys)
         if dropped:
             host.keyrings[tenant] = both  # for whatever is sealed meanwhile
         for row in stranded:

@@ -6,8 +6,9 @@ from fleetspec.contract.control import RefusalCode
 class Refused(Exception):
     """Something was not done. The message says why, and what to do."""
 
-    def __init__(self, code: RefusalCode, message: str) -> None:
+    def __init__(self, code: RefusalCode, message: str, *, owner: str | None = None) -> None:
         super().__init__(message)
+        self.owner = owner  # the host to ask instead
         self.code: RefusalCode = code
 
 

@@ -7,7 +7,13 @@ from typing import TypeVar
 import msgspec
 
 from fleetspec.contract import host, layout
-from fleetspec.contract.host import AgentConfig, HostConfig, JailerConfig, SuspendPolicy
+from fleetspec.contract.host import (
+    AgentConfig,
+    HostConfig,
+    JailerConfig,
+    SuspendPolicy,
+    TenantConfig,
+)
 from fleetspec.contract.probe import PROBE_BOOT
 from fleetspec.scheduler.system.refusal import Refused, describe
 
@@ -27,12 +33,20 @@ class Agent:
 
 
 @dataclass(frozen=True)
+class Tenant:
+    config: TenantConfig
+    keys: list[bytes] = field(repr=False)  # newest first
+    tokens: dict[str, list[bytes]] = field(repr=False)  # by client
+
+
+@dataclass(frozen=True)
 class Release:
+    directory: Path
     digest: str
     host: HostConfig
     agents: dict[tuple[str, str], Agent]
     probe: Agent
-    tenant_keys: dict[str, list[bytes]] = field(repr=False)
+    tenants: dict[str, Tenant]
     alert_webhook: str | None = field(repr=False)
 
 
@@ -62,11 +76,15 @@ def _load(directory: Path) -> Release:
     )
     webhook = directory / layout.ALERT_WEBHOOK_FILE
     return Release(
+        directory=directory,
         digest=_decode(directory / layout.RELEASE_FILE, host.Release).digest,
         host=config,
         agents=agents,
         probe=_agent(directory / layout.PROBE_DIR, probe, {}),
-        tenant_keys={tenant: _keys(directory, tenant) for tenant in {t for t, _ in agents}},
+        tenants={
+            name: _tenant(directory, name, config.tenants.get(name, TenantConfig()))
+            for name in {tenant for tenant, _ in agents}
+        },
         alert_webhook=webhook.read_text().strip() if webhook.exists() else None,
     )
 
@@ -81,10 +99,14 @@ def _agent(directory: Path, config: AgentConfig, secrets: dict[str, bytes]) -> A
     )
 
 
-def _keys(directory: Path, tenant: str) -> list[bytes]:
-    keys = directory / layout.tenant_keys_dir(tenant)
-    found = [(keys / "0").read_bytes()]
-    while (following := keys / str(len(found))).exists():
+def _tenant(directory: Path, name: str, config: TenantConfig) -> Tenant:
+    tokens = {c: _numbered(directory / layout.client_tokens_dir(name, c)) for c in config.clients}
+    return Tenant(config, _numbered(directory / layout.tenant_keys_dir(name)), tokens)
+
+
+def _numbered(directory: Path) -> list[bytes]:
+    found = [(directory / "0").read_bytes()]
+    while (following := directory / str(len(found))).exists():
         found.append(following.read_bytes())
     return found
 

@@ -10,11 +10,13 @@ from fleetspec.spec.model.hosts import (
     Guest,
     Host,
     Ingress,
+    Metrics,
     Prices,
     Ssh,
     Stage,
     Storage,
 )
+from fleetspec.spec.model.images import Image
 from fleetspec.spec.model.policies import (
     ConsistencyGroup,
     ReviewRule,
@@ -22,7 +24,7 @@ from fleetspec.spec.model.policies import (
     SnapshotPolicy,
     SuspendPolicy,
 )
-from fleetspec.spec.model.tenants import Blueprint, Image, Notify, Service, Tenant
+from fleetspec.spec.model.tenants import Blueprint, Notify, Service, Tenant
 from fleetspec.spec.model.words import HostName, Name
 from fleetspec.spec.problems import shown
 
@@ -67,6 +69,7 @@ class Document(Section):
     services: Table[Name, Service] = setting({}, "Services for any tenant, by name.", pending=True)
     consistency_groups: Table[Name, ConsistencyGroup] = setting({}, "By name.", pending=True)
     risk_policies: Table[Name, RiskPolicy] = setting({}, "By name.", pending=True)
-    ingress: Ingress | None = setting(None, "The door for applications.", pending=True)
+    ingress: Ingress | None = setting(None, "The door for applications.")
+    metrics: Metrics | None = setting(None, "Where Prometheus reads each host.")
     backup: Backup | None = setting(None, "Copies off the hosts.", pending=True)
     prices: Prices | None = setting(None, "For cost reports.", pending=True)

@@ -1,5 +1,6 @@
 """Hosts, what is installed on them, and the order in which they change."""
 
+import ipaddress
 import re
 from typing import Annotated, Literal
 
@@ -54,6 +55,14 @@ def _archive(text: str) -> str:
     return parse_url(text) if "://" in text else text
 
 
+def _ip_address(text: str) -> str:
+    try:
+        return str(ipaddress.ip_address(text))
+    except ValueError:
+        raise ValueError(f"{shown(text)} is not an IP address; write one such as 0.0.0.0") from None
+
+
+IpAddress = Annotated[str, scalar(_ip_address, "IP address")]
 Sha256 = Annotated[str, matching(r"[0-9a-fA-F]{64}", "SHA-256", "write its 64 hexadecimal digits")]
 
 
@@ -156,8 +165,18 @@ class Tls(Section):
 class Ingress(Section):
     """Where applications call agents."""
 
+    address: IpAddress | None = setting(
+        None, "Where to listen. By default, on every address with `tls`, and on loopback without."
+    )
     port: Port = setting(8443, "The port on each host.")
     tls: Tls | None = setting(None, "The certificate to serve.")
+
+
+class Metrics(Section):
+    """A page for Prometheus. It asks for no token, and names tenants and agents but no users."""
+
+    address: IpAddress = setting("127.0.0.1", "Where to listen.")
+    port: Port = setting(9464, "The port on each host.")
 
 
 class Backup(Section):

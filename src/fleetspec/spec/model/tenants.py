@@ -1,22 +1,18 @@
-"""Images, agents and the tenants that own them."""
+"""Agents and the tenants that own them."""
 
 from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import AfterValidator, model_validator
 
 from fleetspec.spec.model.base import REQUIRED, Many, OneOrMany, Section, Table, setting
 from fleetspec.spec.model.quantities import Count, Flag, GuestSize, Interval, Port, Size, whole
 from fleetspec.spec.model.secret import Secret
 from fleetspec.spec.model.words import (
     Command,
-    CopyTarget,
     Cron,
     Egress,
-    GuestPath,
     Header,
     Label,
-    LocalPath,
-    Mirror,
     Name,
     PersistPath,
     PublicKey,
@@ -29,60 +25,7 @@ from fleetspec.spec.model.words import (
 DEFAULT_SUSPEND = "interactive"
 MAX_INSTANCES = 200_000
 
-Package = Annotated[
-    str,
-    matching(
-        r"[a-z0-9][a-z0-9+.-]+(?:=[A-Za-z0-9.+:~-]+)?", "package name", "list each one separately"
-    ),
-]
-Suite = Annotated[str, matching(r"[a-z][a-z-]{1,31}", "suite", "write a name such as trixie")]
-OciReference = Annotated[
-    str,
-    matching(
-        r"[A-Za-z0-9][A-Za-z0-9._:/-]{0,511}(?:@sha256:[0-9a-f]{64})?",
-        "image reference",
-        "write REGISTRY/NAME:TAG",
-        echo=False,
-    ),
-]
 HttpPath = Annotated[str, matching(r"/[!-~]{0,1023}", "URL path", "write one such as /healthz")]
-
-
-class Debian(Section):
-    """An image built from Debian packages and local files."""
-
-    packages: Many[Package] = setting([], "Packages to install.")
-    files: Table[LocalPath, CopyTarget] = setting(
-        {},
-        "Local files or directories, each with its path in the image. A final `/` means inside.",
-        alias="copy",
-    )
-    suite: Suite = setting("trixie", "The Debian release.")
-    mirror: Mirror | None = setting(None, "The Debian mirror to build from.")
-    revision: Text = setting(
-        "", "Free text. Change it to rebuild from the mirror's current packages."
-    )
-
-
-class Image(Section):
-    """An agent's read-only file system, from either `debian` or `oci`."""
-
-    debian: Debian | None = setting(None, "A recipe. It needs `command`.")
-    oci: OciReference | None = setting(None, "A container image.", pending=True)
-    command: Command | None = setting(None, "The program that serves HTTP, and its arguments.")
-    env: Table[Variable, Text] = setting({}, "Environment variables. An agent's override them.")
-    workdir: GuestPath = setting("/", "Where the command starts.")
-    start: Literal["fresh", "warm"] = setting(
-        "fresh", "`warm` templates hold the agent already running; `fresh` ones stop before it."
-    )
-
-    @model_validator(mode="after")
-    def _has_one_source(self) -> Self:
-        if (self.debian is None) == (self.oci is None):
-            raise ValueError("needs exactly one source; give either `debian` or `oci`")
-        if self.debian and not self.command:
-            raise ValueError("has no `command`; add the one that starts the agent")
-        return self
 
 
 class Service(Section):
@@ -112,8 +55,25 @@ class PerUser(Section):
     expire_after: Interval | None = setting(None, "Erase an instance unused for this long.")
 
 
+def _fast_enough(size: int) -> int:
+    if size < 2**16:
+        raise ValueError("is too little for a guest to work with; write 64KiB or more")
+    return size
+
+
+Throughput = Annotated[Size, AfterValidator(_fast_enough)]
+
+
+class Limits(Section):
+    """What one VM may use each second. `vcpus` and `memory` bound the rest."""
+
+    disk_throughput: Throughput = setting("256MiB", "Bytes read and written.")
+    disk_operations: Annotated[int, whole(10, 10**7)] = setting(10_000, "Reads and writes.")
+    network_throughput: Throughput = setting("128MiB", "Bytes, in each direction.")
+
+
 class Blueprint(Section):
-    """An agent's settings. Overriding merges `env`, `secrets` and `hooks` and replaces the rest."""
+    """An agent's settings. Overriding merges `env`, `secrets`, `hooks` and `limits` alone."""
 
     extends: Name | None = setting(None, "A blueprint to start from.")
     image: Name | None = setting(None, "One of `images`. Every agent needs one.")
@@ -139,9 +99,10 @@ class Blueprint(Section):
         "refuse", "What to do when the saved memory cannot be restored on the host."
     )
     protect: Flag = setting(False, "No apply may destroy its instances.")
-    per_user: PerUser | None = setting(None, "In place of `count`.", pending=True)
-    egress: Many[Egress] = setting([], "Names or networks that it may connect to.", pending=True)
-    wake: Many[Cron] = setting([], "When to wake it.", pending=True)
+    per_user: PerUser | None = setting(None, "In place of `count`.")
+    egress: Many[Egress] = setting([], "Names or networks that it may connect to.")
+    limits: Limits = setting({}, "Its disk and network rates.")
+    wake: Many[Cron] = setting([], "When to wake it, in UTC.")
     services: Many[Name] = setting([], "The services it may call. It needs `risk`.", pending=True)
     risk: Name | None = setting(None, "One of `risk_policies`.", pending=True)
     consistency_group: Name | None = setting(None, "One of `consistency_groups`.", pending=True)
@@ -169,7 +130,9 @@ class Budget(Section):
     awake: Count | None = setting(None, "Instances awake at once.")
     memory: Size | None = setting(None, "Memory of those awake.")
     storage: Size | None = setting(None, "Disks and snapshots.")
-    model_tokens_per_day: Count | None = setting(None, "Tokens through `model` services.")
+    model_tokens_per_day: Count | None = setting(
+        None, "Tokens through `model` services.", pending=True
+    )
 
 
 class Client(Section):
@@ -213,7 +176,7 @@ class Tenant(Section):
     )
     hosts: Selector = setting({}, "Where its agents may be placed. By default, anywhere.")
     agents: Table[Name, Agent] = setting({}, "By name.")
-    budget: Budget | None = setting(None, "Its limits.", pending=True)
-    clients: Table[Name, Client] = setting({}, "By name.", pending=True)
+    budget: Budget | None = setting(None, "Its limits.")
+    clients: Table[Name, Client] = setting({}, "By name. They need `ingress`.")
     approvers: Table[Name, Approvers] = setting({}, "By name.", pending=True)
     services: Table[Name, Service] = setting({}, "Services for this tenant alone.", pending=True)

@@ -1,0 +1,22 @@
+"""The keys of per-user instances, and the shards that decide which host has each."""
+
+import hashlib
+
+SHARDS = 64
+MAX_KEY_BYTES = 256
+
+
+def shard_of(key: str) -> int:
+    """Stored state depends on this, so it never changes."""
+    return hashlib.sha256(key.encode()).digest()[0] % SHARDS
+
+
+def why_not_a_key(key: str) -> str | None:
+    """Keys are compared byte for byte: none is folded, trimmed or normalised."""
+    try:
+        size = len(key.encode())
+    except UnicodeEncodeError:
+        return "the key is not UTF-8"
+    if not 1 <= size <= MAX_KEY_BYTES:
+        return f"a key has from 1 to {MAX_KEY_BYTES} bytes, and this has {size}"
+    return "the key holds a NUL" if "\0" in key else None
