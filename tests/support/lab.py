@@ -15,6 +15,7 @@ from fleetspec.lab import access, state
 from tests.support import command
 
 REUSE = "FLEETSPEC_TEST_LAB"
+ONE_HOST = "FLEETSPEC_TEST_HOST"
 
 
 class Lab:
@@ -34,7 +35,8 @@ class Lab:
             lab = cls(os.environ[REUSE])
             assert (lab.record.kind, lab.record.distro) == (kind, distro), f"{REUSE} does not fit"
             assert len(lab.hosts) >= hosts, f"{REUSE} has fewer than {hosts} hosts"
-            yield lab
+            host = os.environ.get(ONE_HOST)
+            yield lab.only(host, f"{lab.directory}-{host}") if host else lab
             return
         try:
             options = ("--kind", kind, "--hosts", hosts, "--distro", distro)
@@ -51,6 +53,7 @@ class Lab:
         """The same lab through a fleet of its own, which has just this host."""
         part = copy.copy(self)
         part.directory, part.hosts = Path(directory), [host]
+        (part.directory / state.RUN_LINK).unlink(missing_ok=True)
         shutil.copytree(self.directory, directory, symlinks=True, dirs_exist_ok=True)
         with part.edit() as fleet:
             fleet["hosts"] = {host: fleet["hosts"][host]}

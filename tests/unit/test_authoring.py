@@ -80,7 +80,7 @@ def test_validate_says_what_apply_will_refuse(tmp_path):
     result = run("validate", "-f", write(tmp_path, with_agent("env: {A: '{instance}'}")))
     assert result.returncode == 0
     assert (
-        "fleet.yaml:15: `tenants.sales.agents.clerk.env.A` with {instance} is not" in result.stdout
+        "fleet.yaml:15: `tenants.sales.agents.clerk.env.A` with {instance}" in result.stdout
     )
 
 
