@@ -3,7 +3,6 @@
 import contextlib
 import os
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
@@ -58,18 +57,14 @@ def lab(request, tmp_path_factory):
         else:
             ours = stack.enter_context(bare_lab(1))
         harness.declare(ours, stack)
-        ours.run("apply", "--yes")
+        if not os.environ.get("FLEETSPEC_TEST_NO_APPLY"):
+            ours.run("apply", "--yes")
         yield ours
 
 
 @pytest.fixture(scope="package")
 def host(lab):
     host = harness.Host(lab)
-    # Put to sleep now, so that its minute passes while other tests run.
-    sleeper = host.agent("demo/sleeper")
-    sleeper.ask()
-    sleeper.sleep()
-    host.sleeper_since = time.monotonic()
     yield host
     host.disconnect()
 

@@ -29,6 +29,8 @@ def changed(lab, host):
         agent.ask("/", agent.name)
     others[0].checkpoint("under-the-old-key")
     others[0].sleep()
+    sleeper.ask()
+    sleeper.sleep()
     awake.ask()
     subject.write("kept")
     subject.sh("echo kept > /root/file; echo stale > /app/agent.py; echo stale > /opt/file")

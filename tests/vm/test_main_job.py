@@ -4,6 +4,8 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from fleetspec.contract import control, layout
 from tests.support.waiting import eventually, fails
 from tests.vm.harness import SCHEDULER, STORAGE
@@ -18,6 +20,15 @@ for _ in range(2):
     link.request("GET", "/v1/call", headers={"Fleetspec-Instance": "demo/sleeper"})
     print(before, json.load(link.getresponse())["time"], time.time())
 """
+
+
+@pytest.fixture(scope="module", autouse=True)
+def sleeper_since(host):
+    """Put to sleep first, so that its minute passes while other tests run."""
+    sleeper = host.agent("demo/sleeper")
+    sleeper.ask()
+    sleeper.sleep()
+    return time.monotonic()
 
 
 def test_the_host_is_provisioned(lab):
@@ -150,8 +161,8 @@ def test_an_agent_sleeps_by_itself_when_idle_and_not_while_busy(agents):
         assert slept.at > busy_until + 1, busy
 
 
-def test_the_clock_is_within_a_second_after_a_minute_asleep(host):
-    time.sleep(max(0, host.sleeper_since + 60 - time.monotonic()))
+def test_the_clock_is_within_a_second_after_a_minute_asleep(host, sleeper_since):
+    time.sleep(max(0, sleeper_since + 60 - time.monotonic()))
     assert host.agent("demo/sleeper").info.state == "asleep"
     readings = [map(float, line.split()) for line in host.python(TIMED_REQUESTS).splitlines()]
     host.agent("demo/sleeper").sleep()
