@@ -79,9 +79,7 @@ def test_validate_reports_errors_as_text_and_json(tmp_path, monkeypatch):
 def test_validate_says_what_apply_will_refuse(tmp_path):
     result = run("validate", "-f", write(tmp_path, with_agent("env: {A: '{instance}'}")))
     assert result.returncode == 0
-    assert (
-        "fleet.yaml:15: `tenants.sales.agents.clerk.env.A` with {instance}" in result.stdout
-    )
+    assert "fleet.yaml:15: `tenants.sales.agents.clerk.env.A` with {instance}" in result.stdout
 
 
 def test_lock_writes_sorted_lines_and_locked_writes_nothing(tmp_path):

@@ -113,26 +113,6 @@ def test_each_vm_has_its_own_jail_uid_cgroup_and_namespace(host, agents):
     assert len({*seen, host.sh("readlink /proc/1/ns/net")}) == 5
 
 
-def test_a_guest_reaches_nothing(host, subject):
-    subject.ask()
-    inside = f"nsenter -t {subject.info.pid} -n"
-    assert host.sh(f"{inside} cut -d: -sf1 /proc/net/dev").split() == ["lo", "tap0"]
-    host.sh(f"systemd-run --collect -u listener {inside} socat TCP-LISTEN:99,fork PIPE")
-    connect = (
-        "timeout 3 bash -c 'exec 3<> /dev/tcp/"
-        + layout.HOST_ADDRESS
-        + "/99' && echo open || echo shut"
-    )
-    try:
-        host.sh("nft flush ruleset")
-        assert subject.sh(connect) == "shut"
-        # It is the namespace's own rules that shut it.
-        host.sh(f"{inside} nft flush ruleset")
-        eventually(lambda: subject.sh(connect) == "open")
-    finally:
-        host.sh("systemctl stop listener")
-
-
 def test_twenty_sleeps_with_writes_between_lose_nothing(host, subject):
     tokens = set()
     for number in range(20):

@@ -13,7 +13,15 @@ import msgspec
 from fleetspec.contract.control import MAX_FORKS, DrillResult
 from fleetspec.contract.guest import Reason
 from fleetspec.contract.manifest import Manifest
-from fleetspec.scheduler.lifecycle import checking, checkpoints, erasing, journal, loading, waking
+from fleetspec.scheduler.lifecycle import (
+    checking,
+    checkpoints,
+    disks,
+    erasing,
+    journal,
+    loading,
+    waking,
+)
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.system.refusal import Refused, describe
@@ -143,7 +151,7 @@ async def _start(
 
     async with copy.changing():
         await host.store(copy)
-        await waking.give_disk(host, copy, scratch / _DISK)
+        await disks.give_disk(host, copy, scratch / _DISK)
         if source is None:
             await waking.cold_start(host, copy, reason)
         else:

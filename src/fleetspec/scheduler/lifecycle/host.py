@@ -7,7 +7,7 @@ import logging
 import os
 import time
 import weakref
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
 import msgspec
@@ -40,6 +40,8 @@ class Host:
         self.platform = platform.current()
         self.slots = Slots(os.cpu_count() or 1)
         self.alerts = Alerts()
+        # Each is entered before a new release is served, and may refuse it; it is left after.
+        self.followers: list[Callable[[Release], contextlib.AbstractContextManager[None]]] = []
         self.reloading = asyncio.Lock()
         self.renaming = asyncio.Lock()
         self.baking: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()

@@ -21,11 +21,14 @@ async def reload(host: Host) -> None:
         entry.detail = new.digest
         if new.host.storage != host.release.host.storage:
             raise Refused("conflict", "the storage path changed; restart the scheduler")
-        await _leave_dropped_keys(host, new)
-        await _rest_undeclared(host, new)
-        async with host.renaming:
-            await rename(host, new)
-            host.serve(new)
+        with contextlib.ExitStack() as following:
+            for follower in host.followers:
+                following.enter_context(follower(new))
+            await _leave_dropped_keys(host, new)
+            await _rest_undeclared(host, new)
+            async with host.renaming:
+                await rename(host, new)
+                host.serve(new)
         for instance in list(host.in_hand.values()):
             if instance.run:
                 refresh(host, instance)

@@ -6,7 +6,14 @@ from pathlib import Path
 
 import msgspec
 
-from fleetspec.scheduler.lifecycle import erasing, journal, reconciling, sleeping, watching
+from fleetspec.scheduler.lifecycle import (
+    confining,
+    erasing,
+    journal,
+    reconciling,
+    sleeping,
+    watching,
+)
 from fleetspec.scheduler.lifecycle.checkpoints import PIN_FILE
 from fleetspec.scheduler.lifecycle.garbage import DISK_PREFIX
 from fleetspec.scheduler.lifecycle.host import Host
@@ -21,6 +28,7 @@ log = logging.getLogger(__name__)
 
 
 async def recover(host: Host) -> None:
+    confining.begin(host)
     known = {row.id for row in host.database.instances()}
     for name in set(os.listdir(host.storage.instances)) - known:
         await _index_or_discard(host, host.storage.instances / name)

@@ -15,7 +15,7 @@ from fleetspec.scheduler.lifecycle import (
     activation,
     checking,
     checkpoints,
-    garbage,
+    disks,
     journal,
     loading,
     sleeping,
@@ -25,9 +25,7 @@ from fleetspec.scheduler.lifecycle import (
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.run import Run
-from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.refusal import Refused
-from fleetspec.scheduler.system.storage import new_id
 
 
 class _Incompatible(Exception):
@@ -127,7 +125,7 @@ async def _first_start(host: Host, instance: Instance) -> None:
         template = await templates.obtain(
             host, instance, agent, boot.disk, warm=boot.start == "warm"
         )
-        await give_disk(host, instance, host.storage.templates / template.id / layout.DISK)
+        await disks.give_disk(host, instance, host.storage.templates / template.id / layout.DISK)
         source = loading.from_template(host, template, boot)
         await loading.load(host, instance, "start", lambda _: asyncio.sleep(0, source))
         _report(instance, entry)
@@ -174,7 +172,9 @@ async def _restart(host: Host, instance: Instance, cause: str) -> None:
     agent = host.agent(instance.row)
     async with journal.audited(host, instance, "restart") as entry:
         # Baked first: if the new image cannot boot, nothing has been given up.
-        await templates.obtain(host, instance, agent, _disk_size(host, instance), warm=False)
+        await templates.obtain(
+            host, instance, agent, disks.size_for(instance, agent.config.boot.disk), warm=False
+        )
         saved = await checkpoints.create(host, instance, "restart", salvage=True)
         entry.detail = (
             f"restarted from its disk because {cause}; checkpoint {saved.id} is from before"
@@ -193,43 +193,14 @@ async def _restart(host: Host, instance: Instance, cause: str) -> None:
 
 async def cold_start(host: Host, instance: Instance, reason: Reason) -> None:
     """A fresh template has not mounted its disk yet, so it can take any."""
-    agent, size = host.agent(instance.row), _disk_size(host, instance)
+    agent = host.agent(instance.row)
+    size = disks.size_for(instance, agent.config.boot.disk)
     async with journal.audited(host, instance, "cold-start") as entry:
         template = await templates.obtain(host, instance, agent, size, warm=False)
         os.truncate(instance.disk, size)
         source = loading.from_template(host, template, agent.config.boot)
         await loading.load(host, instance, reason, lambda _: asyncio.sleep(0, source))
         _report(instance, entry)
-
-
-async def give_disk(host: Host, instance: Instance, source: Path) -> None:
-    """For an instance that has never run."""
-    disk = new_disk(instance)
-
-    def clone() -> None:
-        files.clone(source, disk)
-        hand_over(instance, disk)
-
-    await asyncio.to_thread(clone)
-    await host.commit(instance, disk=disk.name)
-
-
-def new_disk(instance: Instance) -> Path:
-    return instance.directory / f"{garbage.DISK_PREFIX}{new_id()}.ext4"
-
-
-def hand_over(instance: Instance, disk: Path) -> None:
-    os.chown(disk, instance.row.uid, instance.row.uid)
-    disk.chmod(0o600)
-    files.sync(disk)
-    files.sync(disk.parent)
-
-
-def _disk_size(host: Host, instance: Instance) -> int:
-    try:
-        return max(host.agent(instance.row).config.boot.disk, instance.disk.stat().st_size)
-    except FileNotFoundError:
-        raise Refused("damaged", f"{instance.disk} is missing; restore a checkpoint") from None
 
 
 def _differences(then: Boot, now: Boot) -> str:

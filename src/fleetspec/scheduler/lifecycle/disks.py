@@ -1,0 +1,42 @@
+"""An instance's own disk."""
+
+import asyncio
+import os
+from pathlib import Path
+
+from fleetspec.scheduler.lifecycle import garbage
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.system import files
+from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.storage import new_id
+
+
+async def give_disk(host: Host, instance: Instance, source: Path) -> None:
+    """For an instance that has never run."""
+    disk = new_disk(instance)
+
+    def clone() -> None:
+        files.clone(source, disk)
+        hand_over(instance, disk)
+
+    await asyncio.to_thread(clone)
+    await host.commit(instance, disk=disk.name)
+
+
+def new_disk(instance: Instance) -> Path:
+    return instance.directory / f"{garbage.DISK_PREFIX}{new_id()}.ext4"
+
+
+def hand_over(instance: Instance, disk: Path) -> None:
+    os.chown(disk, instance.row.uid, instance.row.uid)
+    disk.chmod(0o600)
+    files.sync(disk)
+    files.sync(disk.parent)
+
+
+def size_for(instance: Instance, wanted: int) -> int:
+    try:
+        return max(wanted, instance.disk.stat().st_size)
+    except FileNotFoundError:
+        raise Refused("damaged", f"{instance.disk} is missing; restore a checkpoint") from None
