@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fleetspec.cli import asking, printing
+from fleetspec.cli import asking, printing, snapshot_diff
 from fleetspec.cli.asking import InstanceName
 from fleetspec.cli.options import HERE, AsJson, FleetPath
 from fleetspec.contract import control
@@ -57,7 +57,8 @@ def _row(info: control.SnapshotInfo) -> tuple[object, ...]:
     drilled = "" if info.drill is None else "passed" if info.drill.coherent else "FAILED"
     taken, stored = printing.moment(info.created), printing.size(info.stored_bytes)
     pinned = "yes" if info.pinned else ""
-    what = (info.id, info.name or "", info.kind, taken, info.reason, info.consistency)
+    reason = f"{info.reason} (cut of {len(info.cut.members)})" if info.cut else info.reason
+    what = (info.id, info.name or "", info.kind, taken, reason, info.consistency)
     return (*what, stored, pinned, drilled)
 
 
@@ -88,21 +89,59 @@ def _print_tree(tree: dict[str, object], indent: str) -> None:
 
 @commands.command()
 def create(
-    name: InstanceName,
+    names: Annotated[
+        list[str], typer.Argument(metavar="ID...", help="An instance, or several for one cut.")
+    ],
     label: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="To restore it by.")
     ] = None,
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
-    """Take a checkpoint of memory and disk. A sleeping instance stays asleep."""
-    info = asking.ask_owner(fleet, name, control.CHECKPOINT, _target(name, label))
-    if as_json:
-        printing.print_json(info)
+    """Take a checkpoint of memory, disk and stores. A sleeping instance stays asleep."""
+    asking.require_text(*names, label)
+    if len(names) == 1:
+        infos = [asking.ask_owner(fleet, names[0], control.CHECKPOINT, _target(names[0], label))]
     else:
+        from fleetspec import spec
+        from fleetspec.client import cuts
+
+        with cuts.connected(spec.load(fleet), names) as owners:
+            infos = cuts.create(owners, label)
+    if as_json:
+        printing.print_json(infos if len(names) > 1 else infos[0])
+        return
+    for info in infos:
         called = f"{info.name} ({info.id})" if info.name else info.id
         stored = printing.size(info.stored_bytes)
-        print(f"{name}: checkpoint {called}, {info.consistency}-consistent, stored in {stored}")
+        how = f"{info.consistency}-consistent, stored in {stored}"
+        print(printing.inert(f"{info.instance}: checkpoint {called}, {how}"))
+
+
+@commands.command()
+def diff(
+    name: InstanceName,
+    old: Annotated[str, typer.Argument(metavar="OLD", help="A checkpoint's name or id.")],
+    new: Annotated[str, typer.Argument(metavar="NEW", help="Another.")],
+    layer: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Only this one, such as memory or files. Repeatable."),
+    ] = None,
+    limit: Annotated[
+        int, typer.Option(min=1, max=control.MAX_DIFF_LINES, metavar="N", help="Lines a layer.")
+    ] = 50,
+    fleet: FleetPath = HERE,
+    as_json: AsJson = False,
+) -> None:
+    """Show what changed in each layer between two checkpoints."""
+    layers = tuple(layer or ())
+    asking.require_text(name, old, new, *layers)
+    request = control.Compare(instance=name, old=old, new=new, layers=layers, limit=limit)
+    found = asking.ask_owner(fleet, name, control.DIFF, request)
+    if as_json:
+        printing.print_json(found)
+    else:
+        snapshot_diff.show(found)
 
 
 @commands.command()
@@ -119,21 +158,25 @@ def restore(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only say what would be done.")
     ] = False,
+    alone: Annotated[
+        bool, typer.Option("--alone", help="Leave the other members of its cut as they are.")
+    ] = False,
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
     """Go back to a checkpoint. The present is checkpointed first, so this can be undone."""
     if (snapshot is None) == (before is None):
         raise UsageError("give either a checkpoint's NAME or --before TIME; see `snapshot list`")
+    from fleetspec import spec
     from fleetspec.client import rollback
 
     failures: dict[str, FleetspecError] = {}
     if before is None:
-        with asking.owner_of(fleet, name) as client:
-            outcomes = [rollback.to_named(client, _target(name, snapshot), dry_run=dry_run)]
+        target = _target(name, snapshot)
+        outcomes = rollback.to_named(spec.load(fleet), target, dry_run=dry_run, alone=alone)
     else:
         outcomes, failures = _restore_all(
-            fleet, name, printing.parse_moment(before, "--before"), dry_run
+            fleet, name, printing.parse_moment(before, "--before"), dry_run, alone
         )
     if as_json:
         printing.print_json(outcomes)
@@ -153,12 +196,12 @@ def restore(
 
 
 def _restore_all(
-    fleet: Path, name: str, before: float, dry_run: bool
+    fleet: Path, name: str, before: float, dry_run: bool, alone: bool
 ) -> tuple[list["Outcome"], dict[str, FleetspecError]]:
     from fleetspec.client import rollback
 
     def on_host(client: "HostClient") -> list[rollback.Outcome]:
-        return rollback.to_before(client, name, before, dry_run=dry_run)
+        return rollback.to_before(client, name, before, dry_run=dry_run, alone=alone)
 
     if "/" not in name:
         raise UsageError(f"{name!r} is not an agent; write TENANT/AGENT")

@@ -2,8 +2,12 @@
 
 from dataclasses import dataclass
 
+from fleetspec.client import cuts
 from fleetspec.client.host import HostClient
 from fleetspec.contract import control
+from fleetspec.client.owners import connect_to_owner
+from fleetspec.errors import FleetspecError
+from fleetspec.spec import Fleet
 from fleetspec.ssh.errors import HostError
 
 _RESTORE_SECONDS = 3600
@@ -18,11 +22,29 @@ class Outcome:
     problem: str | None = None
 
 
-def to_named(client: HostClient, target: control.SnapshotTarget, *, dry_run: bool) -> Outcome:
-    return _restore(client, target.instance, client.call(control.SHOW, target).info, dry_run)
+def to_named(
+    fleet: Fleet, target: control.SnapshotTarget, *, dry_run: bool, alone: bool
+) -> list[Outcome]:
+    """A checkpoint of a cut takes the cut's other members back with it, unless `alone`."""
+    with connect_to_owner(fleet, target.instance) as client:
+        info = client.call(control.SHOW, target).info
+        if info.cut is None or alone:
+            return [_restore(client, target.instance, info, dry_run, alone)]
+    if dry_run:
+        return [Outcome(name, info.name or info.id, info.created) for name in info.cut.members]
+    try:
+        with cuts.connected(fleet, info.cut.members) as owners:
+            return [_outcome(restored, info) for restored in cuts.restore(owners, info.cut)]
+    except FleetspecError as error:
+        raise FleetspecError(
+            f"{error}\n{info.name or info.id} is a cut of {', '.join(info.cut.members)}; mend "
+            "that and run this again, or restore one member by itself with --alone"
+        ) from None
 
 
-def to_before(client: HostClient, name: str, before: float, *, dry_run: bool) -> list[Outcome]:
+def to_before(
+    client: HostClient, name: str, before: float, *, dry_run: bool, alone: bool
+) -> list[Outcome]:
     """One that fails does not stop the others, and is never made blank."""
     outcomes = []
     for instance in client.call(control.INSTANCES):
@@ -35,7 +57,7 @@ def to_before(client: HostClient, name: str, before: float, *, dry_run: bool) ->
                 problem = "it has no checkpoint before that time, and was left as it is"
                 outcomes.append(Outcome(instance.name, problem=problem))
                 continue
-            outcomes.append(_restore(client, instance.name, earlier[-1], dry_run))
+            outcomes.append(_restore(client, instance.name, earlier[-1], dry_run, alone))
             if instance.state != "awake" and not dry_run:
                 _back_to_sleep(client, instance.name)
         except HostError as error:
@@ -43,13 +65,19 @@ def to_before(client: HostClient, name: str, before: float, *, dry_run: bool) ->
     return outcomes
 
 
-def _restore(client: HostClient, name: str, info: control.SnapshotInfo, dry_run: bool) -> Outcome:
+def _restore(
+    client: HostClient, name: str, info: control.SnapshotInfo, dry_run: bool, alone: bool
+) -> Outcome:
     if dry_run:
         return Outcome(name, info.name or info.id, info.created)
-    target = control.SnapshotTarget(instance=name, snapshot=info.id)
-    restored = client.call(control.RESTORE, target, timeout=_RESTORE_SECONDS)
+    target = control.Restore(instance=name, snapshot=info.id, alone=alone)
+    return _outcome(client.call(control.RESTORE, target, timeout=_RESTORE_SECONDS), info)
+
+
+def _outcome(restored: control.Restored, info: control.SnapshotInfo) -> Outcome:
     problem = None if restored.instance.coherent else restored.instance.problem
-    return Outcome(name, info.name or info.id, info.created, restored.undo, problem)
+    called = info.name or restored.snapshot
+    return Outcome(restored.instance.name, called, info.created, restored.undo, problem)
 
 
 def _back_to_sleep(client: HostClient, name: str) -> None:

@@ -19,6 +19,8 @@ NOTICE_HEADER = "Fleetspec-Notice"
 REFUSED_HEADER = "Fleetspec-Refused"
 
 MAX_FORKS = 64
+MAX_CUT_MEMBERS = 32
+MAX_DIFF_LINES = 10_000
 
 # "waking" has a process that has not answered yet; "stopped" has a disk but no memory.
 State = Literal["new", "waking", "awake", "asleep", "stopped"]
@@ -73,6 +75,7 @@ class InstanceInfo(Record, frozen=True, kw_only=True):
     notice: str | None = None  # something that happened, such as lost memory
     problem: str | None = None  # something that still needs an operator
     quarantined: bool = False
+    pins_differ: tuple[str, ...] = ()  # from the spec's
 
 
 class Usage(Record, frozen=True, kw_only=True):
@@ -136,6 +139,17 @@ class SnapshotTarget(Target, frozen=True, kw_only=True):
     snapshot: str | None = None  # a name or an id
 
 
+class Restore(SnapshotTarget, frozen=True, kw_only=True):
+    alone: bool = False  # even if the checkpoint is part of a cut
+
+
+class Cut(Record, frozen=True, kw_only=True):
+    """Checkpoints of several instances, from one moment."""
+
+    id: str
+    members: tuple[str, ...]
+
+
 class Pin(Target, frozen=True, kw_only=True):
     snapshot: str
     pinned: bool = True
@@ -161,6 +175,7 @@ class SnapshotInfo(Record, frozen=True, kw_only=True):
     stored_bytes: int
     pinned: bool = False
     drill: DrillResult | None = None
+    cut: Cut | None = None
 
 
 class SnapshotDetail(Record, frozen=True, kw_only=True):
@@ -177,6 +192,49 @@ class Restored(Record, frozen=True, kw_only=True):
     instance: InstanceInfo
     snapshot: str
     undo: str | None  # the checkpoint of what was replaced
+
+
+class CutStep(Record, frozen=True, kw_only=True):
+    """Sent again and again. The first begins the work, and each renews the lease."""
+
+    cut: Cut  # to take. In a restore, it is of what is replaced.
+    here: tuple[str, ...]  # the members on this host
+    name: str | None = None
+    restore: str | None = None  # the id of the cut to go back to
+    passed: int = 0  # how many gates every host has reached
+    lease: float = 30.0
+
+
+class CutProgress(Record, frozen=True, kw_only=True):
+    reached: int = 0
+    done: bool = False
+    checkpoints: tuple[SnapshotInfo, ...] = ()
+    restored: tuple[Restored, ...] = ()
+
+
+class Compare(Target, frozen=True, kw_only=True):
+    old: str
+    new: str
+    layers: tuple[str, ...] = ()  # empty: all
+    limit: int = 50  # lines for each
+
+
+class LayerDiff(Record, frozen=True, kw_only=True):
+    name: str
+    summary: str
+    changes: tuple[str, ...] = ()
+    more: int = 0  # changes beyond the limit
+
+
+class Diff(Record, frozen=True, kw_only=True):
+    old: SnapshotInfo
+    new: SnapshotInfo
+    layers: tuple[LayerDiff, ...]
+
+
+class Accepted(Record, frozen=True, kw_only=True):
+    instance: str
+    changes: tuple[str, ...]
 
 
 class AuditQuery(Record, frozen=True, kw_only=True):
@@ -238,7 +296,11 @@ ERASE = Call("erase", Target, list[str])  # the names erased: the instance and i
 SNAPSHOTS = Call("snapshots", Target, list[SnapshotInfo])
 SHOW = Call("show", SnapshotTarget, SnapshotDetail)
 CHECKPOINT = Call("checkpoint", SnapshotTarget, SnapshotInfo)
-RESTORE = Call("restore", SnapshotTarget, Restored)
+RESTORE = Call("restore", Restore, Restored)
 VERIFY = Call("verify", SnapshotTarget, list[Verified])
 PIN = Call("pin", Pin, SnapshotInfo)
 DRILL = Call("drill", SnapshotTarget, DrillResult)
+DIFF = Call("diff", Compare, Diff)
+ACCEPT = Call("accept", Target, Accepted)
+CUT = Call("cut", CutStep, CutProgress)
+ABANDON = Call("abandon", Cut, Nothing)

@@ -82,6 +82,7 @@ class Activity(Record, frozen=True, kw_only=True):
 
 class Freeze(Record, frozen=True, kw_only=True):
     quiesce: tuple[str, ...] = ()
+    abruptly: bool = False  # with no hook and no callback
 
 
 class Frozen(Record, frozen=True, kw_only=True):
@@ -89,6 +90,24 @@ class Frozen(Record, frozen=True, kw_only=True):
     failure: str | None
     monotonic: float
     log: str
+
+
+class TreePiece(Record, frozen=True, kw_only=True):
+    """Of a tar.gz. An empty one only asks whether the guest has that commit."""
+
+    name: str
+    commit: str
+    offset: int = 0
+    piece: bytes = b""
+    last: bool = False
+
+
+class TreeState(Record, frozen=True, kw_only=True):
+    has: bool
+
+
+class Files(Record, frozen=True, kw_only=True):
+    files: dict[str, str]  # each path's description
 
 
 HANDOVER = Call("handover", Handover, Uptime)  # clock, entropy, generation and secrets
@@ -99,3 +118,5 @@ RELEASE = Call("release", Release, Released)  # thaw or start the agent, and run
 ACTIVITY = Call("activity", Nothing, Activity)
 EXEC = Call("exec", Exec, ExecResult)
 FREEZE = Call("freeze", Freeze, Frozen)  # quiesce, freeze and sync
+TREE = Call("tree", TreePiece, TreeState)  # deliver a directory under /run/fleetspec
+SURVEY = Call("survey", Nothing, Files)  # the next page of what is on a disk that is not in use

@@ -27,11 +27,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 def mount_root(image: str, persist: list[str]) -> None:
     """Mount the disk. It may have been swapped for another since this kernel booted."""
-    with open(_DEVICE, "rb") as device:
-        fcntl.ioctl(device, _BLKFLSBUF)
-        blocks = device.seek(0, os.SEEK_END) // _BLOCK
-    _mount(_DEVICE, _DISK, "ext4", _NO_ATIME, "noinit_itable,errors=remount-ro")
-    _grow(blocks)
+    _mount_disk()
     upper, work = _DISK / "upper", _DISK / "work"
     upper.mkdir(exist_ok=True)
     if recorded("image") != image:
@@ -40,6 +36,20 @@ def mount_root(image: str, persist: list[str]) -> None:
         record("identity", "")
         record("image", image)
     _mount_overlay(upper, work, persist)
+
+
+def mount_changes() -> Path:
+    """Mount the disk with no image under it. Gives where the agent's changes are."""
+    _mount_disk()
+    return _DISK / "upper"
+
+
+def _mount_disk() -> None:
+    with open(_DEVICE, "rb") as device:
+        fcntl.ioctl(device, _BLKFLSBUF)
+        blocks = device.seek(0, os.SEEK_END) // _BLOCK
+    _mount(_DEVICE, _DISK, "ext4", _NO_ATIME, "noinit_itable,errors=remount-ro")
+    _grow(blocks)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fleetspec.guest import cooperation, filesystem, identity, processes
+from fleetspec.guest import cooperation, filesystem, identity, processes, survey, trees
 from fleetspec.guest.channel import Channel, Message
 from fleetspec.guest.filesystem import SHARED
 
@@ -48,6 +48,8 @@ class Supervisor:
             "activity": self.activity,
             "exec": self.exec,
             "freeze": self.freeze,
+            "tree": trees.receive,
+            "survey": survey.Survey().next_page,
         }
 
     def carry_out(self, call: Message) -> Any:
@@ -162,6 +164,7 @@ class Supervisor:
         with self._changing:
             command = args["quiesce"]
             quiesces = self._agent is not None and bool(command or os.listdir(_CALLBACKS))
+            quiesces = quiesces and not args.get("abruptly")
             failure = None
             if quiesces:
                 # If this VM goes on instead of sleeping, the agent must be told to carry on.

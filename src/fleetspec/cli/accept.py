@@ -1,0 +1,61 @@
+"""`fleetspec agent accept`: moving instances on to the pins that the spec has today."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fleetspec.cli import asking, printing
+from fleetspec.cli.options import HERE, AsJson, FleetPath
+from fleetspec.contract import control
+from fleetspec.errors import FleetspecError, UsageError
+
+if TYPE_CHECKING:
+    from fleetspec.client import HostClient
+
+
+def accept(
+    name: Annotated[
+        str, typer.Argument(metavar="ID", help="An instance, or TENANT/AGENT with --all.")
+    ],
+    every: Annotated[bool, typer.Option("--all", help="Every instance of the agent.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    fleet: FleetPath = HERE,
+    as_json: AsJson = False,
+) -> None:
+    """Take today's models, tools, prompts and stores as right for the state that it has."""
+    asking.require_text(name)
+    if every and name.count("/") != 1:
+        raise UsageError(f"{name!r} is not an agent; with --all, write TENANT/AGENT")
+    asking.confirm(f"Let {name} go on under today's pins, with its data as it is?", yes)
+    failures: dict[str, FleetspecError] = {}
+    if every:
+        answers = asking.ask_all(fleet, lambda client: _accept_all(client, name, failures))
+        results = [accepted for found in answers.results.values() for accepted in found]
+        failures.update(answers.failures)
+        if not results and not failures:
+            raise UsageError(f"no instance of {name} has ever run; see `fleetspec agent list`")
+    else:
+        results = [asking.ask_owner(fleet, name, control.ACCEPT, control.Target(instance=name))]
+    if as_json:
+        printing.print_json(results)
+    else:
+        for accepted in results:
+            what = "; ".join(accepted.changes) or "nothing, as its pins are today's"
+            print(printing.inert(f"{accepted.instance}: accepted {what}"))
+    asking.end_with(failures)
+
+
+def _accept_all(
+    client: "HostClient", agent: str, failures: dict[str, FleetspecError]
+) -> list[control.Accepted]:
+    from fleetspec.client import RefusedError
+
+    results = []
+    for info in client.call(control.INSTANCES):
+        if f"{info.tenant}/{info.agent}" == agent and info.state != "new":
+            target = control.Target(instance=info.name)
+            try:
+                results.append(client.call(control.ACCEPT, target, timeout=asking.PATIENCE))
+            except RefusedError as error:
+                failures[info.name] = error
+    return results
