@@ -88,7 +88,7 @@ def test_saves_are_bounded_and_wakes_go_first():
         slots, order, running, most = Slots(cpus=1), [], [], {"wake": 0, "save": 0}
 
         async def work(kind):
-            async with getattr(slots, kind)():
+            async with getattr(slots, kind)("one"):
                 order.append(kind)
                 running.append(kind)
                 most[kind] = max(most[kind], running.count(kind))
@@ -100,4 +100,4 @@ def test_saves_are_bounded_and_wakes_go_first():
 
     order, most = asyncio.run(scenario())
     assert order == ["wake"] * 24 + ["save"] * 150
-    assert most == {"wake": 3, "save": 2}
+    assert most == {"wake": 2, "save": 2}

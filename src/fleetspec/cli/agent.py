@@ -20,12 +20,17 @@ def register(app: typer.Typer) -> None:
 
 
 @commands.command("list")
-def list_(fleet: FleetPath = HERE, as_json: AsJson = False) -> None:
+def list_(
+    under: Annotated[
+        str | None, typer.Argument(metavar="[TENANT[/AGENT]]", help="Only these instances.")
+    ] = None,
+    fleet: FleetPath = HERE,
+    as_json: AsJson = False,
+) -> None:
     """List every instance and its state."""
     answers = asking.ask_all(fleet, lambda client: client.call(control.INSTANCES))
-    instances = sorted(
-        (i for found in answers.results.values() for i in found), key=lambda i: i.name
-    )
+    found = (instance for listed in answers.results.values() for instance in listed)
+    instances = sorted((i for i in found if not under or i.is_under(under)), key=lambda i: i.name)
     if as_json:
         printing.print_json(instances)
     elif answers.results:
@@ -38,6 +43,7 @@ def list_(fleet: FleetPath = HERE, as_json: AsJson = False) -> None:
 
 def _row(instance: control.InstanceInfo) -> tuple[object, ...]:
     notes = (
+        "quarantined" if instance.quarantined else None,
         instance.problem,
         instance.notice,
         "restarts at its next wake" if instance.restart_pending else None,
@@ -178,14 +184,55 @@ def erase(
     name: InstanceName,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     fleet: FleetPath = HERE,
+    as_json: AsJson = False,
 ) -> None:
     """Delete an instance's memory, disk, checkpoints, forks and key, for good."""
-    with asking.owner_of(fleet, name) as client:
-        asking.confirm(f"Erase {name} with its checkpoints and forks, for good?", yes)
-        for erased in client.call(
-            control.ERASE, control.Target(instance=name), timeout=asking.PATIENCE
-        ):
-            print(f"erased {erased}")
+    from fleetspec.client import owners
+
+    owners.split_name(name)
+    asking.confirm(f"Erase {name!r} with its checkpoints and forks, for good?", yes)
+    # Every host is asked: one that had it under an earlier placement may still hold a copy.
+    target = control.Target(instance=name)
+    answers = asking.ask_all(
+        fleet, lambda c: c.call(control.ERASURE, target, timeout=asking.PATIENCE)
+    )
+    erased = [each for result in answers.results.values() for each in result.names]
+    unreached = [
+        *(
+            f"{host}: {what}"
+            for host, result in answers.results.items()
+            for what in result.unreached
+        ),
+        *(str(failure) for failure in answers.failures.values() if not owners.lacks_it(failure)),
+    ]
+    if as_json:
+        printing.print_json({"erased": erased, "unreached": unreached})
+    else:
+        for each in erased:
+            print(f"erased {printing.inert(each)}")
+    if unreached:
+        lines = (f"not reached: {printing.inert(what)}" for what in unreached)
+        raise FleetspecError("\n".join([*lines, "Run it again once that is mended."]))
+    if not erased:
+        raise UsageError(f"there is no instance {name!r}; see `fleetspec agent list`")
+
+
+@commands.command()
+def quarantine(
+    name: InstanceName,
+    release: Annotated[bool, typer.Option("--release", help="End the quarantine.")] = False,
+    fleet: FleetPath = HERE,
+    as_json: AsJson = False,
+) -> None:
+    """Stop an instance at once, refuse its traffic, and keep its memory and disk as evidence."""
+    request = control.Quarantine(instance=name, release=release)
+    instance = asking.ask_owner(fleet, name, control.QUARANTINE, request)
+    if as_json:
+        printing.print_json(instance)
+    elif instance.quarantined:
+        print(printing.inert(f"{name} is quarantined; `snapshot list` shows the pinned evidence"))
+    else:
+        print(printing.inert(f"{name} is not quarantined, and wakes at its next request"))
 
 
 def _report(instance: control.InstanceInfo, as_json: bool) -> None:

@@ -1,5 +1,7 @@
 """status and audit."""
 
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import Annotated
 
 import typer
@@ -10,6 +12,12 @@ from fleetspec.contract import control
 from fleetspec.errors import UsageError
 
 _STATES: tuple[control.State, ...] = ("awake", "waking", "asleep", "stopped", "new")
+_BUDGETED: dict[str, Callable[[int], str]] = {
+    "instances": str,
+    "awake": str,
+    "memory": printing.size,
+    "storage": printing.size,
+}
 _OUTCOMES: dict[str | None, control.Outcome | None] = {None: None, "ok": "ok", "failed": "failed"}
 
 
@@ -27,10 +35,15 @@ def status(fleet: FleetPath = HERE, as_json: AsJson = False) -> None:
             {"hosts": hosts, "failed": {h: str(e) for h, e in answers.failures.items()}}
         )
     elif hosts:
-        header = ("HOST", "RELEASE", "FIRECRACKER", *(state.upper() for state in _STATES), "FREE")
-        printing.print_table(header, map(_row, hosts))
         notes = [f"PROBLEM  {host.host}: {text}" for host in hosts for text in host.problems]
         notes += [f"warning  {host.host}: {text}" for host in hosts for text in host.warnings]
+        states = (state.upper() for state in _STATES)
+        printing.print_table(
+            ("HOST", "RELEASE", "FIRECRACKER", *states, "FREE", "MEMORY FREE"), map(_row, hosts)
+        )
+        if tenants := list(_tenant_rows(hosts)):
+            print()
+            printing.print_table(("TENANT", *(key.upper() for key in _BUDGETED)), tenants)
         if notes or not answers.failures:
             print("\n" + printing.inert("\n".join(notes) or "Nothing needs attention."))
     asking.end_with(answers.failures)
@@ -39,7 +52,23 @@ def status(fleet: FleetPath = HERE, as_json: AsJson = False) -> None:
 def _row(host: control.HostStatus) -> tuple[object, ...]:
     counts = (host.instances.get(state, 0) for state in _STATES)
     release = host.health.digest[:12]
-    return (host.host, release, host.firecracker_version, *counts, printing.size(host.free_bytes))
+    free = map(printing.size, (host.free_bytes, host.available_memory_bytes))
+    return (host.host, release, host.firecracker_version, *counts, *free)
+
+
+def _tenant_rows(hosts: list[control.HostStatus]) -> Iterator[tuple[str, ...]]:
+    """Each tenant's use of its budget, over the hosts that answered."""
+    shares = defaultdict(list)
+    for host in hosts:
+        for share in host.tenants:
+            shares[share.name].append(share)
+    for name, own in sorted(shares.items()):
+        cells = []
+        for key, spell in _BUDGETED.items():
+            used = spell(sum(getattr(share.usage, key) for share in own))
+            limits = [getattr(share.budget, key) for share in own]
+            cells.append(used if None in limits else f"{used} of {spell(sum(limits))}")
+        yield (name, *cells)
 
 
 def audit(

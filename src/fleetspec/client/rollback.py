@@ -26,7 +26,7 @@ def to_before(client: HostClient, name: str, before: float, *, dry_run: bool) ->
     """One that fails does not stop the others, and is never made blank."""
     outcomes = []
     for instance in client.call(control.INSTANCES):
-        if instance.state == "new" or not f"{instance.name}/".startswith(f"{name}/"):
+        if instance.state == "new" or not instance.is_under(name):
             continue
         try:
             snapshots = client.call(control.SNAPSHOTS, control.Target(instance=instance.name))

@@ -74,6 +74,10 @@ class InstanceInfo(Record, frozen=True, kw_only=True):
     problem: str | None = None  # something that still needs an operator
     quarantined: bool = False
 
+    def is_under(self, name: str) -> bool:
+        """Whether this is its name, its agent's or its tenant's."""
+        return name in (self.name, f"{self.tenant}/{self.agent}", self.tenant)
+
 
 class Usage(Record, frozen=True, kw_only=True):
     """Of one tenant on one host, in the terms of its budget."""
@@ -99,8 +103,8 @@ class HostStatus(Record, frozen=True, kw_only=True):
     warnings: tuple[str, ...]
     problems: tuple[str, ...]
     tenants: tuple[TenantStatus, ...] = ()
-    memory_bytes: int = 0  # that VMs may be given
-    awake_memory_bytes: int = 0
+    memory_bytes: int = 0
+    available_memory_bytes: int = 0
 
 
 class Target(Record, frozen=True, kw_only=True):
@@ -130,6 +134,15 @@ class Logs(Record, frozen=True, kw_only=True):
 
 class Fork(Target, frozen=True, kw_only=True):
     count: int = 1
+
+
+class Erased(Record, frozen=True, kw_only=True):
+    names: tuple[str, ...]  # the instance and its forks
+    unreached: tuple[str, ...] = ()  # what may still hold their data
+
+
+class Quarantine(Target, frozen=True, kw_only=True):
+    release: bool = False
 
 
 class SnapshotTarget(Target, frozen=True, kw_only=True):
@@ -235,6 +248,8 @@ EXEC = Call("exec", Exec, ExecResult)
 LOGS = Call("logs", Target, Logs)
 FORK = Call("fork", Fork, list[InstanceInfo])
 ERASE = Call("erase", Target, list[str])  # the names erased: the instance and its forks
+ERASURE = Call("erasure", Target, Erased)  # the same, and it says what is left
+QUARANTINE = Call("quarantine", Quarantine, InstanceInfo)
 SNAPSHOTS = Call("snapshots", Target, list[SnapshotInfo])
 SHOW = Call("show", SnapshotTarget, SnapshotDetail)
 CHECKPOINT = Call("checkpoint", SnapshotTarget, SnapshotInfo)

@@ -9,6 +9,8 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+from fleetspec.guest.image import IMAGE, User
+
 ROOT = Path("/mnt/agent")
 # The agent sees this as /run/fleetspec.
 SHARED = Path("/run/agent/fleetspec")
@@ -25,7 +27,7 @@ _EXT4_IOC_RESIZE_FS = 0x40086610
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def mount_root(image: str, persist: list[str]) -> None:
+def mount_root(image: str, persist: list[str], user: User) -> None:
     """Mount the disk. It may have been swapped for another since this kernel booted."""
     with open(_DEVICE, "rb") as device:
         fcntl.ioctl(device, _BLKFLSBUF)
@@ -34,19 +36,22 @@ def mount_root(image: str, persist: list[str]) -> None:
     _grow(blocks)
     upper, work = _DISK / "upper", _DISK / "work"
     upper.mkdir(exist_ok=True)
+    kept = [upper / PurePosixPath(path).relative_to("/") for path in persist]
     if recorded("image") != image:
         # A file changed under the old image would hide the new image's.
-        keep_only(upper, [upper / PurePosixPath(path).relative_to("/") for path in persist])
+        keep_only(upper, kept)
+        _change_hands(kept, int(recorded("user") or 0), user)
+        record("user", str(user.uid))
         record("identity", "")
         record("image", image)
-    _mount_overlay(upper, work, persist)
+    _mount_overlay(upper, work, persist, user)
 
 
 @contextlib.contextmanager
-def throwaway_root() -> Iterator[None]:
+def throwaway_root(user: User) -> Iterator[None]:
     """The same root with its changes in memory, and the disk left alone."""
     _mount("tmpfs", _DISK, "tmpfs", 0)
-    _mount_overlay(_DISK / "upper", _DISK / "work", ["/data"], run="/mnt/disk/run")
+    _mount_overlay(_DISK / "upper", _DISK / "work", ["/data"], user, run="/mnt/disk/run")
     try:
         yield
     finally:
@@ -55,11 +60,13 @@ def throwaway_root() -> Iterator[None]:
                 raise OSError(f"cannot unmount {mount}: {os.strerror(ctypes.get_errno())}")
 
 
-def _mount_overlay(upper: Path, work: Path, persist: list[str], run: str = "/run/agent") -> None:
+def _mount_overlay(
+    upper: Path, work: Path, persist: list[str], user: User, run: str = "/run/agent"
+) -> None:
     sdk = Path(run, "fleetspec/python")
     for directory in (upper, work, sdk):
         directory.mkdir(parents=True, exist_ok=True)
-    _mount("overlay", ROOT, "overlay", 0, f"lowerdir=/mnt/image,upperdir={upper},workdir={work}")
+    _mount("overlay", ROOT, "overlay", 0, f"lowerdir={IMAGE},upperdir={upper},workdir={work}")
     _mount("/opt/fleetspec", sdk, "", _BIND_TREE)
     for name, source in {"dev": "/dev", "proc": "/proc", "sys": "/sys", "run": run}.items():
         (ROOT / name).mkdir(exist_ok=True)
@@ -68,6 +75,20 @@ def _mount_overlay(upper: Path, work: Path, persist: list[str], run: str = "/run
         inside = ROOT / PurePosixPath(path).relative_to("/")
         if not os.path.lexists(inside):
             inside.mkdir(parents=True)
+            if path == "/tmp":
+                inside.chmod(0o1777)
+            elif path in persist:
+                os.chown(inside, user.uid, user.gid)
+    os.chown(run, user.uid, user.gid)
+
+
+def _change_hands(kept: list[Path], earlier: int, user: User) -> None:
+    """What the earlier image's user wrote must stay usable by this one's."""
+    for top in kept if earlier != user.uid else ():
+        if top.resolve() == top and top.exists():
+            for path in (top, *top.rglob("*")):
+                if path.lstat().st_uid == earlier:
+                    os.lchown(path, user.uid, user.gid)
 
 
 def keep_only(directory: Path, kept: list[Path]) -> None:

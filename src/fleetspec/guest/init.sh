@@ -15,6 +15,8 @@ $busybox mount -t squashfs -o ro /dev/vdb /mnt/image
 
 # A closed connection would hold its port for a minute of the guest's time, through any sleep.
 echo 0 > /proc/sys/net/ipv4/tcp_max_tw_buckets
+# As in a container, an image's user may listen on any port.
+echo 0 > /proc/sys/net/ipv4/ip_unprivileged_port_start
 # The fs_ values come from the kernel's command line.
 echo 1 > /proc/sys/net/ipv6/conf/eth0/disable_ipv6
 $busybox ip link set lo up

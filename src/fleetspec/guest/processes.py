@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fleetspec.guest.filesystem import ROOT
+from fleetspec.guest.image import Program
 
 OUTPUT_LIMIT = 2**20
 LOG_LIMIT = 2**18
@@ -51,19 +52,25 @@ def cpu_seconds() -> float:
     return int(_read(f"{_CGROUP}/cpu.stat").split()[1]) / 1e6
 
 
-def spawn(
-    command: list[str], env: dict[str, str], workdir: str, stderr: int
-) -> subprocess.Popen[bytes]:
+def spawn(program: Program, stderr: int) -> subprocess.Popen[bytes]:
+    command, workdir, user = program.command, program.workdir, program.user
+
     def enter() -> None:
         _write(f"{_CGROUP}/cgroup.procs", b"0")
         _write("/proc/self/oom_score_adj", b"0")
         os.chroot(ROOT)
         os.chdir(workdir)
+        if user.uid or user.gid:
+            for output in (1, 2):
+                os.fchown(output, user.uid, user.gid)  # so that /dev/stdout opens
+            os.setgroups(user.groups)
+            os.setgid(user.gid)
+            os.setuid(user.uid)
 
     try:
         return subprocess.Popen(
             command,
-            env=env,
+            env=program.env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=stderr,
@@ -76,10 +83,10 @@ def spawn(
         raise OSError(f"cannot run {command[0]}: {error.strerror}") from None
 
 
-def run(command: list[str], env: dict[str, str], workdir: str, timeout: float) -> Finished:
+def run(program: Program, timeout: float) -> Finished:
     """Run a command to its end. A child that it leaves in the background is not waited for."""
     try:
-        process = spawn(command, env, workdir, subprocess.PIPE)
+        process = spawn(program, subprocess.PIPE)
     except OSError as error:
         return Finished(127, b"", f"{error}\n".encode())
     assert process.stdout and process.stderr
@@ -150,13 +157,9 @@ class Log:
 class Agent:
     """The agent's main process, started again whenever it ends."""
 
-    def __init__(
-        self, command: list[str], env: Callable[[], dict[str, str]], workdir: str, log: Log
-    ) -> None:
-        self._env = env
+    def __init__(self, program: Callable[[], Program], log: Log) -> None:
+        self._program = program
         self.exits = 0
-        self._command = command
-        self._workdir = workdir
         self._log = log
         threading.Thread(target=self._keep_running, daemon=True).start()
 
@@ -172,7 +175,7 @@ class Agent:
 
     def _run_once(self) -> str:
         try:
-            process = spawn(self._command, self._env(), self._workdir, subprocess.STDOUT)
+            process = spawn(self._program(), subprocess.STDOUT)
         except OSError as error:
             return str(error)
         copier = threading.Thread(target=self._copy_output, args=(process,), daemon=True)

@@ -2,6 +2,7 @@
 
 import binascii
 import contextlib
+import dataclasses
 import gc
 import os
 import subprocess
@@ -11,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fleetspec.guest import cooperation, filesystem, identity, processes
+from fleetspec.guest import cooperation, filesystem, identity, image, processes
 from fleetspec.guest.channel import Channel, Message
 from fleetspec.guest.filesystem import SHARED
 
@@ -24,16 +25,14 @@ _ADDRESS = os.environ.get("fs_address", "")  # noqa: SIM112 (from the kernel's c
 _SDK = "/run/fleetspec/python"
 _HOLDS = SHARED / "holds"
 _CALLBACKS = SHARED / "callbacks"
-_BASE_ENV = {
-    "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
-    "HOME": "/root",
-}
+_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 class Supervisor:
     def __init__(self) -> None:
         self._generation = 0
         self._boot: Message | None = None
+        self._declared: image.Program | None = None
         self._agent: processes.Agent | None = None
         self._log = processes.Log()
         self._values: dict[str, str] = {}
@@ -78,6 +77,7 @@ class Supervisor:
         if secrets != self._secrets:
             identity.publish_secrets(secrets)
             self._secrets = secrets
+            self._share_secrets()
         if generation > self._generation:
             self._generation = generation
             reason = args["reason"]
@@ -95,12 +95,12 @@ class Supervisor:
 
     def rehearse(self, args: Message) -> Message:
         """Run the command once and end it, so that what it reads is cached in the template."""
-        env = {**_BASE_ENV, "PYTHONPATH": _SDK, **args["env"]}
+        program = _with_environment(image.program(args), {})
         deadline = time.monotonic() + REHEARSAL_SECONDS
         with (
-            filesystem.throwaway_root(),
+            filesystem.throwaway_root(program.user),
             contextlib.suppress(OSError),  # a command that cannot run is reported at its start
-            processes.spawn(args["command"], env, args["workdir"], subprocess.STDOUT) as agent,
+            processes.spawn(program, subprocess.STDOUT) as agent,
         ):
             while agent.poll() is None and time.monotonic() < deadline:
                 if cooperation.why_not_ready(_ADDRESS, args["port"], None) is None:
@@ -113,8 +113,10 @@ class Supervisor:
     def prepare(self, args: Message) -> Message:
         with self._changing:
             if self._boot is None:
-                filesystem.mount_root(args["boot"]["image"], args["persist"])
-                self._boot = args["boot"]
+                program = image.program(args["boot"])
+                filesystem.mount_root(args["boot"]["image"], args["persist"], program.user)
+                self._boot, self._declared = args["boot"], program
+                self._share_secrets()
             if args["identity"]:
                 identity.assume(args["identity"])
         return {}
@@ -123,10 +125,7 @@ class Supervisor:
         with self._changing:
             processes.thaw()
             if self._agent is None and self._boot is not None:
-                boot = self._boot
-                self._agent = processes.Agent(
-                    boot["command"], self._environment, boot["workdir"], self._log
-                )
+                self._agent = processes.Agent(self._program, self._log)
                 self._owed = ["ready", "verify"] if self._generation else ["ready"]
             while self._owed:
                 step = self._owed[0]
@@ -177,19 +176,21 @@ class Supervisor:
             "log": self._log.take(),
         }
 
-    def _environment(self) -> dict[str, str]:
-        assert self._boot is not None
-        env = {**_BASE_ENV, **self._boot["env"]}
-        env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), _SDK]))
-        env.update({f"FLEETSPEC_{name.upper()}": value for name, value in self._values.items()})
+    def _program(self) -> image.Program:
+        if self._declared is None:
+            raise ValueError("the agent's disk is not mounted")
+        env = {f"FLEETSPEC_{name.upper()}": value for name, value in self._values.items()}
+        env.update({name: os.fsdecode(value) for name, value in self._secrets.items()})
         # A value with a NUL cannot be in an environment; it is still in its file.
-        env.update({k: os.fsdecode(v) for k, v in self._secrets.items() if b"\0" not in v})
-        return env
+        return _with_environment(self._declared, {k: v for k, v in env.items() if "\0" not in v})
+
+    def _share_secrets(self) -> None:
+        if self._declared and (user := self._declared.user).uid:
+            for name in self._secrets:
+                os.chown(SHARED / "secrets" / name, user.uid, user.gid)
 
     def _run(self, command: list[str], timeout: float) -> processes.Finished:
-        if self._boot is None:
-            raise ValueError("the agent's disk is not mounted")
-        return processes.run(command, self._environment(), self._boot["workdir"], timeout)
+        return processes.run(dataclasses.replace(self._program(), command=command), timeout)
 
     def _run_hook(self, hook: str, command: list[str] | None) -> str | None:
         if command:
@@ -211,6 +212,12 @@ class Supervisor:
             time.sleep(0.05)
         self._agent.exits = 0
         return None
+
+
+def _with_environment(program: image.Program, ours: dict[str, str]) -> image.Program:
+    env = {"PATH": _PATH, "HOME": program.user.home, **program.env}
+    env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), _SDK]))
+    return dataclasses.replace(program, env=env | ours)
 
 
 def main() -> None:

@@ -177,6 +177,13 @@ def _update_reasons(old: AgentConfig, new: AgentConfig) -> Iterator[str]:
             yield f"suspend: idle_after {_idle(was.idle_after)} -> {_idle(wanted.idle_after)}"
         elif key in ("protect", "on_incompatible"):
             yield f"{key} {was} -> {wanted}".lower()
+        elif key == "per_user" and was and wanted and was.expire_after != wanted.expire_after:
+            expiry = " -> ".join(_idle(each.expire_after) for each in (was, wanted))
+            yield f"per_user: unused instances are erased after {expiry}"
+        elif key == "egress":
+            yield "egress " + " ".join(
+                f"{'+' if rule in wanted else '-'}{rule}" for rule in sorted({*was} ^ {*wanted})
+            )
         elif key == "secrets":
             yield f"secrets {' '.join(sorted(set(was) ^ set(wanted)))}"
         elif key != "renamed_from" or old.name == new.name:

@@ -27,5 +27,8 @@ def should_sleep(policy: SuspendPolicy, idle_for: float) -> bool:
 
 
 def sampling_interval(policy: SuspendPolicy) -> float:
-    """How often to look. An agent sleeps at most two of these later than `idle_after`."""
-    return 5.0 if policy.idle_after is None else min(5.0, max(0.5, policy.idle_after / 10))
+    """How often to look. An agent sleeps at most two of these later than `idle_after`.
+
+    Each look runs the guest, and a host may have hundreds awake, so patient policies look seldom.
+    """
+    return 30.0 if policy.idle_after is None else min(30.0, max(0.5, policy.idle_after / 10))

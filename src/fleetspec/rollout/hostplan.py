@@ -236,6 +236,11 @@ def _refusals(changes: list[Change], doomed: list[InstanceInfo]) -> Iterator[str
     yield from (str(change).removeprefix("refused ") for change in refused)
     named = {change.agent for change in refused}
     for instance in doomed:
+        if instance.quarantined:
+            yield (
+                f"{instance.name}: it is quarantined, so no apply destroys it; "
+                "end that first with `fleetspec agent quarantine --release`"
+            )
         if instance.protected and f"{instance.tenant}/{instance.agent}" not in named:
             yield (
                 f"{instance.name}: it is protected, so no apply destroys it; "

@@ -14,6 +14,7 @@ from fleetspec.scheduler.lifecycle import (
     erasing,
     journal,
     probing,
+    quarantine,
     reconciling,
     restoring,
     sleeping,
@@ -52,7 +53,7 @@ class Calls:
         return self._host.database.events(query)
 
     async def instances(self, _: control.Nothing) -> list[control.InstanceInfo]:
-        return reports.instances(self._host)
+        return await reports.instances(self._host)
 
     async def instance(self, target: control.Target) -> control.InstanceInfo:
         return reports.instance(self._host, (await self._host.find(target.instance)).row)
@@ -63,7 +64,7 @@ class Calls:
         return reports.instance(self._host, instance.row)
 
     async def wake(self, wake: control.Wake) -> control.InstanceInfo:
-        instance = await self._host.find(wake.instance)
+        instance = await self._host.find(wake.instance, new_user=True)
         if wake.cold:
             async with instance.changing():
                 await waking.bring_up(self._host, instance, cold=True)
@@ -95,12 +96,25 @@ class Calls:
         return [reports.instance(self._host, copy.row) for copy in forks]
 
     async def erase(self, target: control.Target) -> list[str]:
+        return list((await self.erasure(target)).names)
+
+    async def erasure(self, target: control.Target) -> control.Erased:
         instance = await self._host.find(target.instance)
         agent = self._host.declared(instance.row)
-        if agent and agent.config.protect and not instance.row.forked_from:
+        if agent and agent.config.protect and instance.row.key in agent.config.keys:
             message = f"{instance.row.name} has `protect: true`; remove that and apply first"
             raise Refused("conflict", message)
-        return await erasing.erase_with_forks(self._host, instance)
+        async with instance.changing():
+            return await erasing.erase_with_forks(self._host, instance)
+
+    async def quarantine(self, request: control.Quarantine) -> control.InstanceInfo:
+        instance = await self._host.find(request.instance)
+        if request.release:
+            async with instance.changing():
+                await quarantine.end(self._host, instance)
+        else:
+            await quarantine.begin(self._host, instance)
+        return reports.instance(self._host, instance.row)
 
     async def snapshots(self, target: control.Target) -> list[control.SnapshotInfo]:
         return reports.snapshots(self._host, await self._host.find(target.instance))

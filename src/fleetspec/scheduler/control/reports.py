@@ -1,16 +1,31 @@
 """What the reading calls say. Nothing here changes anything."""
 
+import asyncio
 import collections
 import time
+from collections.abc import Iterable, Iterator
 
 from fleetspec import __version__
-from fleetspec.contract.control import Health, HostStatus, InstanceInfo, SnapshotInfo, State
+from fleetspec.contract.control import (
+    Health,
+    HostStatus,
+    InstanceInfo,
+    SnapshotInfo,
+    State,
+    TenantStatus,
+)
+from fleetspec.policy import budgets
+from fleetspec.scheduler.lifecycle import usage
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.snapshots import vault
 from fleetspec.scheduler.state.rows import InstanceRow, instance_name, snapshot_info
+from fleetspec.scheduler.system import memory
+from fleetspec.scheduler.system.refusal import harmless
 
 _NOTICE_SECONDS = 7 * 86400
+_LINES_PER_AGENT = 5
+_NEARLY = 0.9
 
 
 def health(host: Host) -> Health:
@@ -24,7 +39,8 @@ def instance(host: Host, row: InstanceRow) -> InstanceInfo:
     state: State = "waking" if run and not run.booted else row.state
     parent = host.database.instance(row.forked_from) if row.forked_from else None
     recent = row.notice if row.notice and time.time() - row.notice.at < _NOTICE_SECONDS else None
-    problems = list(row.problems.values())
+    stale = {"update"} if agent and row.rejected != agent.config.boot else set()
+    problems = [text for kind, text in row.problems.items() if kind not in stale]
     if agent is None:
         problems.append("no longer in the spec; `apply --allow-destroy` removes it")
     elif row.tenant_key and row.tenant_key not in host.keyrings[row.tenant].by_id:
@@ -44,16 +60,22 @@ def instance(host: Host, row: InstanceRow) -> InstanceInfo:
         forked_from=parent.name if parent else None,
         firecracker=row.firecracker if row.state in ("awake", "asleep") else None,
         coherent=run.coherent if run else "wake" not in row.problems,
-        restart_pending=bool(agent and row.boot and row.boot != agent.config.boot),
+        restart_pending=bool(agent and row.boot and row.boot != host.boot(row)),
         since=row.since if row.state != "new" else None,
         memory_bytes=row.sleep_bytes,
         notice=recent.text if recent else None,
         problem="; ".join(problems) or None,
+        quarantined=row.quarantined,
     )
 
 
-def instances(host: Host) -> list[InstanceInfo]:
-    found = {row.name: instance(host, row) for row in host.database.instances() if not row.scratch}
+async def instances(host: Host) -> list[InstanceInfo]:
+    found = {}
+    for row in host.database.instances():
+        if not row.scratch:
+            found[row.name] = instance(host, row)
+        if len(found) % 100 == 99:
+            await asyncio.sleep(0)
     for (tenant, name), agent in host.release.agents.items():
         for key in agent.config.keys:
             if (full_name := instance_name(tenant, name, key)) not in found:
@@ -80,14 +102,30 @@ def snapshots(host: Host, subject: Instance) -> list[SnapshotInfo]:
 
 
 def status(host: Host) -> HostStatus:
-    listed, storage = instances(host), host.storage
+    """It reads only the rows that have something to tell."""
+    census, storage = host.database.census, host.storage
+    rows = filter(None, map(host.database.instance, census.noteworthy | host.misfits))
+    in_hand = list(host.in_hand.values())
+    told = {row.id: row for row in rows} | {i.row.id: i.row for i in in_hand if i.row.problems}
+    listed = [instance(host, row) for row in told.values() if not row.scratch]
     free = storage.free_and_total()[0]
-    problems = [f"{info.name}: {info.problem}" for info in listed if info.problem]
+    available, total = memory.available_and_total()
+    tenants = tuple(
+        TenantStatus(name=name, usage=usage.of(host, name), budget=host.tenant(name).budget)
+        for name in sorted(host.release.tenants)
+    )
+    problems = _grouped((info, info.problem) for info in listed)
     if free < host.reserve():
         problems.append(f"{storage.root} is into its reserve, so new instances are refused")
     if host.alerts.undelivered:
         problems.append(host.alerts.undelivered)
-    warnings = [f"{info.name}: {info.notice}" for info in listed if info.notice]
+    if budgets.is_short_of_memory(available, total):
+        problems.append("it is short of memory, so idle agents sleep early and wakes are refused")
+    warnings = [
+        *_grouped((info, "quarantined") for info in listed if info.quarantined),
+        *_near_limits(host, tenants),
+        *_grouped((info, info.notice) for info in listed),
+    ]
     if not storage.reflinks:
         warnings.append(
             f"{storage.root} has no reflinks, so each wake and checkpoint copies whole files; "
@@ -95,23 +133,55 @@ def status(host: Host) -> HostStatus:
         )
     if not storage.exact_holes:
         warnings.append(f"{storage.root} does not keep 4 KiB holes, so snapshots are full; use XFS")
-    if rotating := _under_older_keys(host):
+    if rotating := sum(_has_older_key(host, row) for row in told.values()):
         warnings.append(f"{rotating} instances are still being moved to their tenant's newest key")
     return HostStatus(
         host=host.release.host.host,
         health=health(host),
         firecracker_version=host.release.host.firecracker_version,
-        instances=dict(collections.Counter(info.state for info in listed)),
+        instances=_states(host, in_hand),
         free_bytes=free,
         warnings=tuple(warnings),
         problems=tuple(problems),
+        tenants=tenants,
+        memory_bytes=total,
+        available_memory_bytes=available,
     )
 
 
-def _under_older_keys(host: Host) -> int:
-    older = {
-        (tenant, key)
-        for tenant, keyring in host.keyrings.items()
-        for key in keyring.by_id.keys() - {keyring.newest.id}
-    }
-    return sum((row.tenant, row.tenant_key) in older for row in host.database.instances())
+def _states(host: Host, in_hand: list[Instance]) -> dict[State, int]:
+    waking = sum(bool(i.run and not (i.run.booted or i.row.scratch)) for i in in_hand)
+    more: dict[State, int] = {"new": usage.never_started(host), "waking": waking, "awake": -waking}
+    return dict(host.database.census.states + collections.Counter(more))
+
+
+def _grouped(notes: Iterable[tuple[InstanceInfo, str | None]]) -> list[str]:
+    """A few lines for each agent, however many of its instances have something to say."""
+    by_agent: dict[str, list[str]] = collections.defaultdict(list)
+    for info, text in sorted(notes, key=lambda note: note[0].name):
+        if text:
+            by_agent[f"{info.tenant}/{info.agent}"].append(f"{harmless(info.name)}: {text}")
+    lines = []
+    for agent, own in by_agent.items():
+        lines += own[:_LINES_PER_AGENT]
+        if more := len(own[_LINES_PER_AGENT:]):
+            lines.append(f"{agent}: and {more} more instances; see `fleetspec agent list {agent}`")
+    return lines
+
+
+def _near_limits(host: Host, tenants: Iterable[TenantStatus]) -> Iterator[str]:
+    """Not `awake` and `memory`, which are full whenever a tenant is popular."""
+    for tenant in tenants:
+        for key in ("instances", "storage"):
+            used, limit = getattr(tenant.usage, key), getattr(tenant.budget, key)
+            if limit and used >= limit * _NEARLY:
+                yield f"{tenant.name} has used {used / limit:.0%} of its `budget.{key}` here"
+    for name, agent in host.release.agents.items():
+        used, per_user = host.database.census.originals[name], agent.config.per_user
+        if per_user and used >= per_user.max * _NEARLY:
+            yield f"{'/'.join(name)} has {used} of the {per_user.max} users that fit its `max` here"
+
+
+def _has_older_key(host: Host, row: InstanceRow) -> bool:
+    keyring = host.keyrings.get(row.tenant)
+    return bool(keyring and row.tenant_key in keyring.by_id.keys() - {keyring.newest.id})

@@ -57,6 +57,7 @@ async def settle(host: Host, instance: Instance, run: Run) -> None:
     row, link = instance.row, run.vm.link
     config = host.agent(row).config
     assert row.boot is not None
+    instance.refuse_if_quarantined()
     if row.reason != "wake":
         own = identity.of(
             host.vault(instance).key, f"{row.agent[:40].replace('_', '-')}-{row.id[:8]}"
@@ -67,6 +68,8 @@ async def settle(host: Host, instance: Instance, run: Run) -> None:
     release = guest.Release(hooks=config.hooks, health=config.health)
     failure = (await link.call(guest.RELEASE, release, _SETTLE_SECONDS)).failure
     journal.step("wake.released")
+    if failure is None and instance.row.trial:
+        await host.commit(instance, trial=None)  # before any request, whose work it would undo
     run.cpu_sample, run.held, run.coherent = None, False, failure is None
     instance.announce()
     problem = None if failure is None else f"booted but not coherent: {harmless(failure)}"
@@ -76,6 +79,7 @@ async def settle(host: Host, instance: Instance, run: Run) -> None:
 async def carry_on(host: Host, instance: Instance, run: Run) -> None:
     """Bring back a VM that was paused, frozen, or left by an earlier scheduler at any step."""
     run.booted = run.coherent = run.held = False
+    instance.refuse_if_quarantined()
     try:
         await run.vm.api.resume_if_paused()
         await greet(host, instance, run)

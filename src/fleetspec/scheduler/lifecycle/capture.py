@@ -19,6 +19,8 @@ from fleetspec.scheduler.system.refusal import Refused, harmless
 DRAIN_SECONDS = 10
 
 _FREEZE_SECONDS = 180
+# A suspect guest gets no warning, and no chance to run.
+_UNASKED = guest.Frozen(quiesced=False, failure="stopped by a quarantine", monotonic=0, log="")
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,11 @@ async def capture(host: Host, instance: Instance, run: Run) -> Capture:
     hooks = host.agent(instance.row).config.hooks
     run.held = True
     interrupted = run.open_requests
-    frozen = await run.vm.link.call(
-        guest.FREEZE, guest.Freeze(quiesce=hooks.quiesce), _FREEZE_SECONDS
-    )
+    if instance.quarantined:
+        frozen = _UNASKED
+    else:
+        freeze = guest.Freeze(quiesce=hooks.quiesce)
+        frozen = await run.vm.link.call(guest.FREEZE, freeze, _FREEZE_SECONDS)
     instance.append_log(frozen.log)
     journal.step("capture.frozen")
     paused_at = time.monotonic()

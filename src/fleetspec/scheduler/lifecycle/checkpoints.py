@@ -12,7 +12,7 @@ from fleetspec.contract.control import SnapshotInfo
 from fleetspec.contract.host import Retention
 from fleetspec.contract.manifest import Manifest
 from fleetspec.policy import retention
-from fleetspec.scheduler.lifecycle import capture, checking, garbage, journal
+from fleetspec.scheduler.lifecycle import capture, checking, garbage, journal, usage
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.run import Run
@@ -25,6 +25,8 @@ from fleetspec.scheduler.system.storage import new_id
 PIN_FILE = "pinned"
 
 _NAME = re.compile(r"(?![0-9a-f]{16}\Z)[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+# A spent storage budget stops these, and never one that guards a restart or a restore.
+_OPTIONAL = ("asked", "scheduled")
 _DISK_ALONE = {"consistency": "crash", "template": None}
 
 _Memory = tuple[Payloads, dict[str, Any]]
@@ -47,6 +49,10 @@ async def create(
     if instance.row.state == "new":
         message = f"{instance.row.name} has never run, so it has nothing to save; wake it first"
         raise Refused("conflict", message)
+    if reason in _OPTIONAL:
+        usage.require_growth(host, instance.row.tenant, 0)
+    if instance.run:
+        instance.refuse_if_quarantined()
     snapshot, vault = new_id(), host.vault(instance)
     async with journal.audited(host, instance, "checkpoint") as entry:
         # Half the reserve is left for agents that need to sleep.
@@ -83,6 +89,7 @@ async def create(
             garbage.sweep(host, instance)
         entry.detail = f"{name or snapshot}: {reason}, {manifest.consistency}"
     await host.set_problem(instance, "checkpoint", None)
+    host.spawn(usage.account(host, instance))
     return manifest
 
 
@@ -126,11 +133,13 @@ def expired(host: Host, instance_id: str, keep: Retention) -> set[str]:
 
 
 async def prune(host: Host, instance: Instance, keep: Retention) -> None:
-    if ids := expired(host, instance.row.id, keep):
+    row = instance.row
+    if not instance.quarantined and (ids := expired(host, row.id, keep) - {row.trial}):
         async with journal.audited(host, instance, "prune") as entry:
             entry.detail = " ".join(sorted(ids))
             await host.database.forget_checkpoints(ids)
         garbage.sweep(host, instance)
+        host.spawn(usage.account(host, instance))
 
 
 def _check_name(host: Host, instance: Instance, name: str | None) -> None:

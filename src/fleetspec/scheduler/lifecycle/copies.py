@@ -20,6 +20,8 @@ from fleetspec.scheduler.lifecycle import (
     erasing,
     journal,
     loading,
+    room,
+    usage,
     waking,
 )
 from fleetspec.scheduler.lifecycle.host import Host
@@ -37,8 +39,10 @@ async def fork(host: Host, parent: Instance, count: int) -> list[Instance]:
         raise Refused("invalid", f"--count must be from 1 to {MAX_FORKS}, not {count}")
     async with journal.audited(host, parent, "fork") as entry:
         host.require_space("a new instance (`storage.reserve`)", host.reserve())
+        usage.require_growth(host, parent.row.tenant, count)
         with _scratch(host) as scratch:
             async with host.saving(parent):
+                parent.refuse_if_quarantined()
                 if parent.row.state in ("new", "stopped"):
                     waking.require_coherent(parent, await waking.bring_up(host, parent))
                 saved = await checkpoints.create(host, parent, "fork", keep_disk=scratch / _DISK)
@@ -134,6 +138,7 @@ def _conceive(host: Host, parent: Instance, manifest: Manifest, reason: Reason) 
         row.agent,
         f"{reason}-{new_id()[:8]}",
         scratch=True,
+        reason=reason,
         forked_from=row.id,
         former_agents=row.former_agents,
         generation=manifest.generation,
@@ -149,7 +154,7 @@ async def _start(
         os.link(source.memory, directory / api.MEMORY)
         return dataclasses.replace(source, memory=directory / api.MEMORY)
 
-    async with copy.changing():
+    async with copy.changing(), room.claim(host, copy):
         await host.store(copy)
         await disks.give_disk(host, copy, scratch / _DISK)
         if source is None:

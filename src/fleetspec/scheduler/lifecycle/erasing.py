@@ -1,28 +1,40 @@
 """Erasing an instance: its key goes first, and with it the use of everything sealed."""
 
 import asyncio
+import shutil
+from pathlib import Path
 
+from fleetspec.contract.control import Erased
 from fleetspec.scheduler.lifecycle import journal
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import ROW_FILE, Instance
 from fleetspec.scheduler.snapshots.vault import KEY
 from fleetspec.scheduler.system import files
+from fleetspec.scheduler.system.refusal import Refused
 
 
-async def erase_with_forks(host: Host, instance: Instance) -> list[str]:
-    """Takes the locks itself. Forks hold their parent's memory, so they go too."""
-    row = instance.row
-    erased = []
-    async with instance.changing():
-        for fork in host.database.instances_of(row.tenant, row.agent):
-            if fork.forked_from == row.id and not fork.scratch:
-                erased += await erase_with_forks(host, host.take(fork))
-        await erase(host, instance)
-    return [row.name, *erased]
+async def erase_with_forks(host: Host, instance: Instance, cause: str = "") -> Erased:
+    """Forks hold their parent's memory, so they go too. Takes their locks itself."""
+    instance.refuse_if_quarantined()
+    names = [instance.row.name]
+    unreached: list[str] = []
+    for row in host.database.forks_of(instance.row):
+        fork = host.take(row)
+        try:
+            async with fork.changing():
+                erased = await erase_with_forks(host, fork, cause)
+            names += erased.names
+            unreached += erased.unreached
+        except Refused as error:
+            if not fork.erased:
+                unreached.append(f"the fork {row.name}: {error}")
+    unreached += await erase(host, instance, cause)
+    return Erased(names=tuple(names), unreached=tuple(unreached))
 
 
-async def erase(host: Host, instance: Instance) -> None:
-    async with journal.audited(host, instance, "erase"):
+async def erase(host: Host, instance: Instance, cause: str = "") -> list[str]:
+    """Gives what is left of it."""
+    async with journal.audited(host, instance, "erase") as entry:
         run, instance.run = instance.run, None
         if run is not None:
             await run.end()
@@ -33,4 +45,14 @@ async def erase(host: Host, instance: Instance) -> None:
             await asyncio.to_thread(files.sync, instance.directory)
         await host.database.forget_instance(instance.row.id)
         instance.erased = True
-        host.storage.discard(instance.directory)
+        # Not by way of the trash: its disk is plaintext, and the caller is told that it is gone.
+        unreached = await asyncio.to_thread(_delete, instance.directory)
+        entry.detail = "; ".join(filter(None, [cause, *unreached]))
+        entry.outcome = "failed" if unreached else "ok"
+    return unreached
+
+
+def _delete(directory: Path) -> list[str]:
+    shutil.rmtree(directory, ignore_errors=True)
+    left = sorted(path for path in directory.rglob("*") if not path.is_dir())
+    return [f"the file {path}, which could not be deleted" for path in left]

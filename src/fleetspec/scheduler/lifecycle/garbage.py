@@ -42,9 +42,10 @@ def sweep(host: Host, instance: Instance) -> None:
 def collect_shared(host: Host) -> None:
     """Templates and artifacts. Old Firecracker releases stay while any snapshot needs them."""
     in_use: set[str | None] = set()
+    needed: set[str] = set()
     for row in host.database.instances():
         in_use |= {row.template, *(c.template for c in host.database.checkpoints(row.id))}
-    needed: set[str] = set()
+        needed.add(row.boot.image if row.boot else "")
     for directory in host.storage.templates.iterdir():
         if directory.name not in in_use and time.time() - directory.stat().st_mtime > _GRACE:
             host.storage.discard(directory)

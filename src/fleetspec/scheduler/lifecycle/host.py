@@ -12,6 +12,8 @@ from typing import Any
 
 import msgspec
 
+from fleetspec.contract import users
+from fleetspec.contract.host import Boot, TenantConfig
 from fleetspec.scheduler.lifecycle.alerts import Alerts
 from fleetspec.scheduler.lifecycle.instance import ROW_FILE, Instance
 from fleetspec.scheduler.lifecycle.slots import Slots
@@ -29,6 +31,16 @@ from fleetspec.scheduler.vm import platform
 log = logging.getLogger(__name__)
 
 _MIB = 2**20
+_UNLIMITED = TenantConfig()
+
+
+def home_of(row: InstanceRow, release: Release) -> Agent | None:
+    """The agent under which a release declares an instance."""
+    agent = release.agents.get((row.tenant, row.agent))
+    is_copy = row.forked_from or row.scratch
+    return (
+        agent if agent and (is_copy or agent.config.declares(row.key, release.host.host)) else None
+    )
 
 
 class Host:
@@ -47,6 +59,7 @@ class Host:
         self.baking: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         # A sleeping instance is only a row: its object goes when nothing refers to it.
         self.in_hand: weakref.WeakValueDictionary[str, Instance] = weakref.WeakValueDictionary()
+        self.misfits: set[str] = set()  # ids that the release dropped, or that have an older key
         self._tasks: set[asyncio.Task[Any]] = set()
         self._probe_keys = Keyring([os.urandom(32).hex().encode()])
         self.serve(release)
@@ -65,10 +78,7 @@ class Host:
     def declared(self, row: InstanceRow) -> Agent | None:
         if row.tenant == PROBE_TENANT:
             return self.release.probe
-        agent = self.release.agents.get((row.tenant, row.agent))
-        if agent and (row.key in agent.config.keys or row.forked_from or row.scratch):
-            return agent
-        return None
+        return home_of(row, self.release)
 
     def agent(self, row: InstanceRow) -> Agent:
         if agent := self.declared(row):
@@ -91,27 +101,59 @@ class Host:
         keyring = keyring or self.keyrings[row.tenant]
         return Vault(instance.directory, self.release.host.fleet, row.tenant, keyring)
 
+    def boot(self, row: InstanceRow) -> Boot:
+        """What it should run: the spec's, unless it has tried that and gone back."""
+        wanted = self.agent(row).config.boot
+        return row.boot if row.boot and row.rejected == wanted else wanted
+
+    def tenant(self, name: str) -> TenantConfig:
+        return self.release.host.tenants.get(name, _UNLIMITED)
+
     async def route(self, tenant: str, agent: str, key: str) -> Instance:
         """The instance that an application's request is for."""
-        return await self.find(instance_name(tenant, agent, key))
+        instance = await self._find(tenant, agent, key, new_user=True)
+        declared = self.declared(instance.row)
+        if declared is None:
+            raise self._not_here(tenant, agent, key)
+        if declared.config.per_user and instance.row.forked_from:
+            # Otherwise a user could pick a fork's key, and be given another user's memory.
+            raise Refused("conflict", "this key names a copy that only operators may call")
+        return instance
 
-    async def find(self, name: str) -> Instance:
+    async def find(self, name: str, *, new_user: bool = False) -> Instance:
+        """`new_user` accepts a per-user instance that does not exist yet."""
+        tenant, _, rest = name.partition("/")
+        agent, _, key = rest.partition("/")
+        return await self._find(tenant, agent, key, new_user=new_user)
+
+    async def _find(self, tenant: str, name: str, key: str, *, new_user: bool) -> Instance:
+        if key and (why := users.why_not_a_key(key)):
+            raise Refused("invalid", why)
         # Halfway through a rename, either name would look like an instance that never ran.
         async with self.renaming:
-            tenant, _, rest = name.partition("/")
-            agent_name, _, key = rest.partition("/")
-            name = instance_name(tenant, agent_name, key)
-            row = self.database.named(tenant, agent_name, key)
-            if row and not row.scratch:
+            if row := self.database.named(tenant, name, key):
+                if row.scratch:
+                    raise Refused("unavailable", f"{row.name} is not ready; try again")
                 return self.take(row)
-            agent = self.release.agents.get((tenant, agent_name))
-            if agent is None or key not in agent.config.keys:
-                message = f"there is no instance {name!r} here; see `fleetspec agent list`"
-                raise Refused("unknown", message)
+            agent = self.release.agents.get((tenant, name))
+            if agent is None or not agent.config.declares(key, self.release.host.host):
+                raise self._not_here(tenant, name, key)
             for instance in self.in_hand.values():
-                if not (instance.stored or instance.erased) and instance.row.name == name:
+                row = instance.row
+                if not instance.erased and (row.key, row.agent, row.tenant) == (key, name, tenant):
                     return instance
-            return self.conceive(tenant, agent_name, key)
+            if agent.config.per_user and not new_user:
+                raise self._not_here(tenant, name, key)
+            return self.conceive(tenant, name, key)
+
+    def _not_here(self, tenant: str, name: str, key: str) -> Refused:
+        agent, shown = self.release.agents.get((tenant, name)), instance_name(tenant, name, key)
+        owner = agent.config.owner(key) if agent else None
+        if owner not in (None, self.release.host.host):
+            return Refused("misdirected", f"{shown!r} belongs on the host {owner}", owner=owner)
+        return Refused(
+            "unknown", f"there is no instance {shown!r} here; see `fleetspec agent list`"
+        )
 
     def take(self, row: InstanceRow) -> Instance:
         instance = self.in_hand.get(row.id)
@@ -155,7 +197,7 @@ class Host:
     async def commit(self, instance: Instance, *also: CheckpointRow, **changes: object) -> None:
         if "state" in changes:
             changes["since"] = time.time()
-        row = msgspec.structs.replace(instance.row, **changes)
+        row = msgspec.structs.replace(instance.row, used=instance.used, **changes)
         await self.database.save(row, *also)
         instance.row = row
         self.copy_row(instance)
@@ -186,7 +228,7 @@ class Host:
         """A slot for heavy writes, then the instance's lock."""
         while instance.is_changing:
             await instance.next_change()
-        async with self.slots.save(), instance.changing():
+        async with self.slots.save(instance.row.tenant), instance.changing():
             yield
 
     def reserve(self) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -23,6 +24,9 @@ class Instance:
         self.stored = stored  # an instance has no row and no files until its first start
         self.erased = False
         self.run: Run | None = None
+        self.claim: int | None = None  # the memory set aside for it, while it starts
+        self.used = row.used  # ahead of its row, which gets it at the next commit
+        self.halted = False  # a quarantine has begun, and is not committed yet
         self._lock = asyncio.Lock()
         self._changed = asyncio.Event()
 
@@ -35,8 +39,19 @@ class Instance:
     def is_changing(self) -> bool:
         return self._lock.locked()
 
+    @property
+    def quarantined(self) -> bool:
+        return self.halted or self.row.quarantined
+
+    def refuse_if_quarantined(self) -> None:
+        if self.quarantined:
+            raise Refused(
+                "quarantined",
+                f"{self.row.name} is quarantined; `fleetspec agent quarantine --release` ends that",
+            )
+
     def admitting(self) -> Run | None:
-        run = self.run
+        run = None if self.quarantined else self.run
         return run if run and run.coherent and not (run.held or run.outdated) else None
 
     @contextlib.asynccontextmanager
@@ -56,6 +71,15 @@ class Instance:
 
     async def next_change(self) -> None:
         await self._changed.wait()
+
+    def measure(self) -> int:
+        """The space that its files take. Blocks shared with a template or a fork count in full."""
+        total = 0
+        for directory, _, names in os.walk(self.directory):
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):
+                    total += os.lstat(f"{directory}/{name}").st_blocks * 512
+        return total
 
     def append_log(self, text: str) -> None:
         if not text:

@@ -55,7 +55,7 @@ async def load(
     host: Host, instance: Instance, reason: Reason, provide: Callable[[Path], Awaitable[Source]]
 ) -> None:
     """`provide` is given the jail's working directory, which lasts as long as the VM."""
-    async with host.slots.wake():
+    async with host.slots.wake(instance.row.tenant):
         jail = Jail(host.storage, instance.row.id)
         await jail.make_fresh()
         try:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fleetspec.contract import layout
 from fleetspec.scheduler.lifecycle import activation, journal, sleeping, waking
-from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.host import Host, home_of
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.snapshots.keys import Keyring
 from fleetspec.scheduler.state.rows import InstanceRow
@@ -27,7 +27,7 @@ async def reload(host: Host) -> None:
             await _leave_dropped_keys(host, new)
             await _rest_undeclared(host, new)
             async with host.renaming:
-                await rename(host, new)
+                await take_stock(host, new)
                 host.serve(new)
         for instance in list(host.in_hand.values()):
             if instance.run:
@@ -35,36 +35,46 @@ async def reload(host: Host) -> None:
         host.spawn(rotate_keys(host))
 
 
-async def rename(host: Host, release: Release) -> None:
+async def take_stock(host: Host, release: Release) -> None:
+    """Give instances their new names, and note those that the release does not fit."""
     renames = {
         (tenant, earlier): name
         for (tenant, name), agent in release.agents.items()
         for earlier in agent.config.renamed_from
     }
+    newest = {name: Keyring(tenant.keys).newest.id for name, tenant in release.tenants.items()}
+    misfits = set()
     for row in host.database.instances():
         name = _new_name(row, release, renames)
-        if name is None or host.database.named(row.tenant, name, row.key):
-            continue
-        instance = host.take(row)
-        async with instance.changing(), journal.audited(host, instance, "rename") as entry:
-            entry.detail = f"from {row.name}"
-            former = (row.agent, *(known for known in row.former_agents if known != row.agent))
-            await host.commit(instance, agent=name, former_agents=former)
+        if name and not host.database.named(row.tenant, name, row.key):
+            row = await _rename(host, host.take(row), name)
+        if not (row.scratch or (home_of(row, release) and row.tenant_key == newest[row.tenant])):
+            misfits.add(row.id)
+    host.misfits = misfits
+
+
+async def _rename(host: Host, instance: Instance, name: str) -> InstanceRow:
+    async with instance.changing(), journal.audited(host, instance, "rename") as entry:
+        row = instance.row
+        entry.detail = f"from {row.name}"
+        former = (row.agent, *(known for known in row.former_agents if known != row.agent))
+        await host.commit(instance, agent=name, former_agents=former)
+    return instance.row
 
 
 def refresh(host: Host, instance: Instance) -> None:
     """Restart a running agent if today's spec calls for it; else give it today's secrets."""
     run, agent = instance.run, host.declared(instance.row)
-    if run is None or agent is None or instance.row.scratch:
+    if run is None or agent is None or instance.row.scratch or instance.quarantined:
         return
     # Set at once, so that no request after the reload reaches the old agent.
-    run.outdated = instance.row.boot != agent.config.boot
+    run.outdated = instance.row.boot != host.boot(instance.row)
 
     async def catch_up() -> None:
         async with host.saving(instance):
             if instance.run is not run:
                 return
-            if run.outdated:
+            if run.outdated or instance.row.trial:
                 await waking.bring_up(host, instance)
             else:
                 await activation.carry_on(host, instance, run)
@@ -75,7 +85,7 @@ def refresh(host: Host, instance: Instance) -> None:
 
 
 async def rotate_keys(host: Host) -> None:
-    for row in host.database.instances():
+    for row in filter(None, map(host.database.instance, list(host.misfits))):
         keyring = host.keyrings.get(row.tenant)
         if keyring and row.tenant_key != keyring.newest.id and row.tenant_key in keyring.by_id:
             await _rekey(host, host.take(row), None)
@@ -93,10 +103,10 @@ def _new_name(
 
 async def _leave_dropped_keys(host: Host, new: Release) -> None:
     """While both the old and the new keys are at hand, move whatever is still under the old."""
-    rows = host.database.instances()
     for tenant in new.tenants.keys() & host.release.tenants.keys():
         kept, known = Keyring(new.tenants[tenant].keys).by_id, host.keyrings[tenant].by_id
         dropped = known.keys() - kept.keys()
+        rows = host.database.instances() if dropped else ()
         stranded = [row for row in rows if row.tenant == tenant and row.tenant_key in dropped]
         if stranded and not known.keys() & kept.keys():
             raise Refused(
@@ -138,8 +148,7 @@ async def _rest_undeclared(host: Host, new: Release) -> None:
     def dropped(row: InstanceRow) -> bool:
         if row.scratch or (row.tenant, row.agent) in renamed or _new_name(row, new, {}):
             return False
-        agent = new.agents.get((row.tenant, row.agent))
-        return agent is None or not (row.forked_from or row.key in agent.config.keys)
+        return home_of(row, new) is None
 
     leaving = [
         i for i in host.in_hand.values() if i.run and dropped(i.row) and host.declared(i.row)

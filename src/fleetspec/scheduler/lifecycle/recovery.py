@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from pathlib import Path
 
 import msgspec
@@ -11,6 +12,8 @@ from fleetspec.scheduler.lifecycle import (
     erasing,
     journal,
     reconciling,
+    room,
+    schedules,
     sleeping,
     watching,
 )
@@ -29,12 +32,11 @@ log = logging.getLogger(__name__)
 
 async def recover(host: Host) -> None:
     confining.begin(host)
-    known = {row.id for row in host.database.instances()}
-    for name in set(os.listdir(host.storage.instances)) - known:
+    for name in set(os.listdir(host.storage.instances)) - host.database.ids():
         await _index_or_discard(host, host.storage.instances / name)
-    await reconciling.rename(host, host.release)
+    await reconciling.take_stock(host, host.release)
 
-    rows = host.database.instances()
+    rows = [row for row in host.database.instances() if row.state == "awake" or row.scratch]
     awake = [row for row in rows if row.state == "awake" and not row.scratch]
     # The row decides. A VM without one never resumed, or its sleep was already committed.
     for orphan in Jail.existing(host.storage) - {row.id for row in awake}:
@@ -47,10 +49,13 @@ async def recover(host: Host) -> None:
             async with instance.changing():
                 await erasing.erase(host, instance)
     host.spawn(reconciling.rotate_keys(host))
+    host.spawn(room.relieve_forever(host))
+    host.spawn(schedules.keep_forever(host))
 
 
 async def _adopt(host: Host, row: InstanceRow) -> None:
     instance, jail = host.take(row), Jail(host.storage, row.id)
+    instance.used = time.time()  # its last requests were not written down
     async with instance.changing():
         try:
             run, cause = Run.adopt(jail, row.uid, row.generation), "its VM or the host went down"

@@ -27,17 +27,20 @@ async def restore(host: Host, instance: Instance, wanted: str | None) -> tuple[s
             without_memory = "the checkpoint holds no memory"
         host.require_space("a restore", host.reserve() // 2)
         if instance.run:
+            instance.refuse_if_quarantined()
             await sleeping.stop(host, instance, instance.run, "restore")
         undo = None
         if instance.disk.exists():
             undo = (await checkpoints.create(host, instance, "before-restore", salvage=True)).id
         journal.step("restore.saved")
         try:
-            await rewinding.rewind(host, instance, vault, manifest, without_memory)
+            await rewinding.rewind(host, instance, vault, manifest, without_memory, trial=None)
             journal.step("restore.committed")
         finally:
             garbage.sweep(host, instance)
         entry.detail = f"to {manifest.name or target}; undo with {undo}"
+    if instance.quarantined:
+        return target, undo
     try:
         await waking.bring_up(host, instance)
     except Refused as error:

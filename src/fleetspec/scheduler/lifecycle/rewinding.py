@@ -51,7 +51,7 @@ async def rewind(
     if without_memory or manifest.template is None:
         text = f"only the disk was restored: {without_memory}"
         notice = journal.notice(text, instance.row.generation + 1)
-        today = host.agent(instance.row).config.boot
+        today = host.boot(instance.row)
         changes = {"state": "stopped", "sleep": None, "boot": today, "notice": notice}
     else:
         changes = {

@@ -7,7 +7,7 @@ import time
 import msgspec
 
 from fleetspec.contract.manifest import Disk
-from fleetspec.scheduler.lifecycle import capture, journal
+from fleetspec.scheduler.lifecycle import capture, journal, usage
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.run import Run
@@ -54,6 +54,7 @@ async def sleep(host: Host, instance: Instance, run: Run, reason: str) -> None:
         await run.end()
         journal.step("sleep.ended")
     host.spawn(hash_disk(host, instance))
+    host.spawn(usage.account(host, instance))
 
 
 async def stop(host: Host, instance: Instance, run: Run, reason: str) -> None:

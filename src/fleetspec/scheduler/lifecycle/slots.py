@@ -1,42 +1,86 @@
-"""Bounds on how many wakes and saves run at once."""
+"""Bounds on how many wakes and saves run at once. Tenants take turns at each."""
 
 import asyncio
 import contextlib
+from collections import Counter, deque
 from collections.abc import AsyncIterator
 
 # A host that is never free of wakes must still get its memory back.
 _LONGEST_YIELD = 30
 
 
+class Turns:
+    """A semaphore that serves the waiting tenant which holds least, and among those, in turn.
+
+    No tenant gets the last slot too, so one whose guests hang cannot make the others wait.
+    """
+
+    def __init__(self, slots: int) -> None:
+        self._slots = slots
+        self._held: Counter[str] = Counter()
+        self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
+        self.none_waiting = asyncio.Event()
+        self.unused = asyncio.Event()
+        self._deal()
+
+    @contextlib.asynccontextmanager
+    async def take(self, tenant: str) -> AsyncIterator[None]:
+        turn = asyncio.get_running_loop().create_future()
+        self._waiting.setdefault(tenant, deque()).append(turn)
+        self._deal()
+        try:
+            await turn
+            yield
+        finally:
+            if not turn.cancelled():
+                self._held -= Counter([tenant])
+            self._deal()
+
+    def _deal(self) -> None:
+        while self._waiting and self._held.total() < self._slots:
+            tenant = min(self._waiting, key=self._held.__getitem__)
+            if self._held[tenant] >= self._slots - 1:
+                break
+            queue = self._waiting.pop(tenant)
+            turn = queue.popleft()
+            if queue:
+                self._waiting[tenant] = queue
+            if not turn.cancelled():
+                self._held[tenant] += 1
+                turn.set_result(None)
+        for event, busy in ((self.none_waiting, self._waiting), (self.unused, self._held)):
+            (event.clear if busy else event.set)()
+
+
 class Slots:
     def __init__(self, cpus: int) -> None:
-        self._wakes = asyncio.Semaphore(max(3, cpus))
-        self._saves = asyncio.Semaphore(max(2, cpus // 4))
-        self._queued_wakes = 0
-        self._no_wake_queued = asyncio.Event()
-        self._no_wake_queued.set()
+        self._wakes = Turns(max(3, cpus))
+        self._saves = Turns(max(3, cpus // 4))
+        self._evictions = Turns(max(3, cpus // 4))
         self.hashing = asyncio.Semaphore(1)
 
-    @contextlib.asynccontextmanager
-    async def wake(self) -> AsyncIterator[None]:
-        self._queued_wakes += 1
-        self._no_wake_queued.clear()
-        try:
-            await self._wakes.acquire()
-        finally:
-            self._queued_wakes -= 1
-            if not self._queued_wakes:
-                self._no_wake_queued.set()
-        try:
-            yield
-        finally:
-            self._wakes.release()
+    def wake(self, tenant: str) -> contextlib.AbstractAsyncContextManager[None]:
+        return self._wakes.take(tenant)
+
+    def evict(self, tenant: str) -> contextlib.AbstractAsyncContextManager[None]:
+        """For a sleep that makes room. Wakes wait for it, so it does not wait for them."""
+        return self._evictions.take(tenant)
 
     @contextlib.asynccontextmanager
-    async def save(self) -> AsyncIterator[None]:
+    async def save(self, tenant: str) -> AsyncIterator[None]:
         """Take this before the instance's lock, so that a queued save holds up no request."""
-        async with self._saves:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_LONGEST_YIELD):
-                    await self._no_wake_queued.wait()
+        async with self._saves.take(tenant):
+            await _for_a_while(self._wakes.none_waiting)
             yield
+
+    async def lull(self) -> None:
+        """For chores: let the wakes under way finish first."""
+        await asyncio.sleep(0)
+        await _for_a_while(self._wakes.unused)
+
+
+async def _for_a_while(event: asyncio.Event) -> None:
+    if not event.is_set():
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LONGEST_YIELD):
+                await event.wait()

@@ -9,7 +9,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from fleetspec.contract.host import DrillPolicy, SnapshotPolicy
-from fleetspec.scheduler.lifecycle import checkpoints, copies, garbage, sleeping
+from fleetspec.scheduler.lifecycle import checkpoints, copies, garbage, sleeping, usage
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.system.refusal import Refused
@@ -20,6 +20,7 @@ AUDIT_DAYS = 400
 
 _COLLECT_EVERY = 3600
 _LONGEST_PAUSE = 60
+_REST = 20  # times as long as it worked, so that tidying thousands is not felt
 
 
 async def follow_policies_forever(host: Host) -> None:
@@ -51,8 +52,10 @@ async def follow_policies_forever(host: Host) -> None:
 async def collect_forever(host: Host) -> None:
     while True:
         for row in host.database.instances():
+            await host.slots.lull()
+            started = time.monotonic()
             await _logged(_tidy(host, row))
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(min(1, (time.monotonic() - started) * _REST))
         await _logged(host.database.forget_events(time.time() - AUDIT_DAYS * 86400))
         try:
             garbage.collect_shared(host)
@@ -66,13 +69,17 @@ async def _tidy(host: Host, row: InstanceRow) -> None:
     async with instance.changing():
         garbage.sweep(host, instance)
     await sleeping.hash_disk(host, instance)
+    await usage.account(host, instance)
 
 
 async def _follow(host: Host, name: tuple[str, str], policy: SnapshotPolicy) -> None:
-    rows = [
-        row for row in host.database.instances_of(*name) if host.declared(row) and not row.scratch
-    ]
-    for row in rows:
+    drilled: dict[str, float] = {}  # when each instance that has a checkpoint last had a drill
+    for row in host.database.instances_of(*name):
+        await host.slots.lull()
+        if row.scratch or row.quarantined or not host.declared(row):
+            continue
+        if row.checkpointed:
+            drilled[row.id] = row.drill.at if row.drill else 0.0
         if policy.every and _checkpoint_is_due(row, policy.every):
             await _logged(_checkpoint(host, row, policy.every))
         if policy.keep and checkpoints.expired(host, row.id, policy.keep):
@@ -80,9 +87,8 @@ async def _follow(host: Host, name: tuple[str, str], policy: SnapshotPolicy) -> 
             with contextlib.suppress(Refused):
                 async with instance.changing():
                     await checkpoints.prune(host, instance, policy.keep)
-        await asyncio.sleep(0)
     if policy.drill:
-        for row in _due_for_drill(rows, policy.drill):
+        for row in filter(None, map(host.database.instance, _due_for_drill(drilled, policy.drill))):
             await _logged(copies.drill(host, host.take(row), None))
 
 
@@ -107,16 +113,11 @@ async def _checkpoint(host: Host, row: InstanceRow, every: float) -> None:
             )
 
 
-def _due_for_drill(rows: list[InstanceRow], policy: DrillPolicy) -> list[InstanceRow]:
+def _due_for_drill(drilled: dict[str, float], policy: DrillPolicy) -> list[str]:
     """The sample is those drilled longest ago, so that every instance has its turn."""
-
-    def last_drilled(row: InstanceRow) -> float:
-        return row.drill.at if row.drill else 0.0
-
-    saved = sorted((row for row in rows if row.checkpointed), key=last_drilled)
-    if not saved or time.time() - last_drilled(saved[-1]) < policy.every:
+    if not drilled or time.time() - max(drilled.values()) < policy.every:
         return []
-    return saved[: math.ceil(len(saved) * policy.sample)]
+    return sorted(drilled, key=drilled.__getitem__)[: math.ceil(len(drilled) * policy.sample)]
 
 
 async def _logged(work: Coroutine[Any, Any, object]) -> None:

@@ -9,17 +9,17 @@ from pathlib import Path
 
 from fleetspec.contract import layout
 from fleetspec.contract.guest import Reason
-from fleetspec.contract.host import Boot
 from fleetspec.contract.manifest import Manifest
 from fleetspec.scheduler.lifecycle import (
     activation,
     checking,
-    checkpoints,
     disks,
     journal,
     loading,
+    room,
     sleeping,
     templates,
+    updating,
     watching,
 )
 from fleetspec.scheduler.lifecycle.host import Host
@@ -34,14 +34,17 @@ class _Incompatible(Exception):
 
 @contextlib.asynccontextmanager
 async def admitted(
-    host: Host, instance: Instance, *, to_inspect: bool = False
+    host: Host, instance: Instance, *, to_inspect: bool = False, as_use: bool = True
 ) -> AsyncIterator[Run]:
     """Keeps the instance awake for one request. Takes the lock only if it must wake it.
 
     An operator may inspect an agent that is not coherent; no other request reaches one.
     """
     host.agent(instance.row)
+    if as_use:
+        instance.used = time.time()
     while (run := instance.admitting()) is None:
+        instance.refuse_if_quarantined()
         if instance.is_changing:
             await instance.next_change()
             continue
@@ -51,6 +54,7 @@ async def admitted(
                 run = await bring_up(host, instance)
             if not to_inspect:
                 require_coherent(instance, run)
+        instance.refuse_if_quarantined()
         break
     run.open_requests += 1
     try:
@@ -58,6 +62,8 @@ async def admitted(
     finally:
         run.open_requests -= 1
         run.last_busy = time.monotonic()
+        if as_use:
+            instance.used = time.time()
 
 
 def require_coherent(instance: Instance, run: Run) -> None:
@@ -73,8 +79,24 @@ def require_coherent(instance: Instance, run: Run) -> None:
 async def bring_up(host: Host, instance: Instance, *, cold: bool = False) -> Run:
     """Leaves it booted, and coherent if its hooks pass. `cold` gives up its memory."""
     host.agent(instance.row)
+    instance.refuse_if_quarantined()
     if not host.release.host.kvm:
         raise Refused("conflict", "this host has `kvm: false`, so it boots no guests")
+    try:
+        await _come_up(host, instance, cold=cold)
+        failure = instance.row.problems.get("wake", "")
+    except Refused as error:
+        if instance.row.trial is None or error.code in ("limited", "quarantined"):
+            raise
+        failure = str(error)
+    if instance.row.trial:  # it ends when the agent is coherent
+        await updating.go_back(host, instance, failure)
+        await _come_up(host, instance, cold=False)
+    assert instance.run is not None
+    return instance.run
+
+
+async def _come_up(host: Host, instance: Instance, *, cold: bool) -> None:
     await watching.notice_end(host, instance)
     if (run := instance.run) and (cold or run.outdated):
         try:
@@ -86,33 +108,32 @@ async def bring_up(host: Host, instance: Instance, *, cold: bool = False) -> Run
     if run := instance.run:
         if not run.coherent:
             await activation.carry_on(host, instance, run)
-        return run
-    try:
-        await _start(host, instance, cold=cold)
-    except Refused as error:
-        await host.set_problem(instance, "wake", str(error))
-        raise
-    assert instance.run is not None
-    return instance.run
+        return
+    async with room.claim(host, instance):
+        try:
+            await _start(host, instance, cold=cold)
+        except Refused as error:
+            await host.set_problem(instance, "wake", str(error))
+            raise
 
 
 async def _start(host: Host, instance: Instance, *, cold: bool) -> None:
     row = instance.row
-    config = host.agent(row).config
     if row.state == "new":
         return await _first_start(host, instance)
-    if cold:
-        return await _restart(host, instance, "an operator asked for a cold start")
     # A restore gives what was asked for, even if the spec has moved on. The next wake catches up.
     just_restored = row.sleep is not None and row.sleep == row.restored
-    if row.boot and row.boot != config.boot and not just_restored:
-        return await _restart(host, instance, f"its {_differences(row.boot, config.boot)} changed")
-    if row.sleep is None:
-        return await cold_start(host, instance, "start")
-    try:
-        return await _wake(host, instance, row.sleep, "restore" if just_restored else "wake")
-    except _Incompatible as why:
-        return await _restart(host, instance, str(why))
+    if cold:
+        await updating.give_up_memory(host, instance, "an operator asked for a cold start")
+    elif row.boot != host.boot(row) and not just_restored:
+        await updating.take_new_boot(host, instance)
+    if instance.row.sleep:
+        try:
+            reason: Reason = "restore" if just_restored else "wake"
+            return await _wake(host, instance, instance.row.sleep, reason)
+        except _Incompatible as why:
+            await updating.give_up_memory(host, instance, str(why))
+    return await cold_start(host, instance, "start")
 
 
 async def _first_start(host: Host, instance: Instance) -> None:
@@ -167,33 +188,9 @@ def must_cold_start(host: Host, instance: Instance, manifest: Manifest) -> str |
     return why
 
 
-async def _restart(host: Host, instance: Instance, cause: str) -> None:
-    """Give up the memory on purpose, with a checkpoint to go back to."""
-    agent = host.agent(instance.row)
-    async with journal.audited(host, instance, "restart") as entry:
-        # Baked first: if the new image cannot boot, nothing has been given up.
-        await templates.obtain(
-            host, instance, agent, disks.size_for(instance, agent.config.boot.disk), warm=False
-        )
-        saved = await checkpoints.create(host, instance, "restart", salvage=True)
-        entry.detail = (
-            f"restarted from its disk because {cause}; checkpoint {saved.id} is from before"
-        )
-        notice = journal.notice(entry.detail, instance.row.generation + 1)
-        await host.commit(
-            instance,
-            state="stopped",
-            sleep=None,
-            sleep_bytes=0,
-            boot=agent.config.boot,
-            notice=notice,
-        )
-    await cold_start(host, instance, "start")
-
-
 async def cold_start(host: Host, instance: Instance, reason: Reason) -> None:
     """A fresh template has not mounted its disk yet, so it can take any."""
-    agent = host.agent(instance.row)
+    agent = updating.agent_to_start(host, instance)
     size = disks.size_for(instance, agent.config.boot.disk)
     async with journal.audited(host, instance, "cold-start") as entry:
         template = await templates.obtain(host, instance, agent, size, warm=False)
@@ -201,10 +198,6 @@ async def cold_start(host: Host, instance: Instance, reason: Reason) -> None:
         source = loading.from_template(host, template, agent.config.boot)
         await loading.load(host, instance, reason, lambda _: asyncio.sleep(0, source))
         _report(instance, entry)
-
-
-def _differences(then: Boot, now: Boot) -> str:
-    return ", ".join(f for f in Boot.__struct_fields__ if getattr(then, f) != getattr(now, f))
 
 
 def _report(instance: Instance, entry: journal.Entry) -> None:

@@ -8,7 +8,7 @@ from fleetspec.contract import guest
 from fleetspec.contract.control import Nothing
 from fleetspec.contract.host import SuspendPolicy
 from fleetspec.policy import idle, restoring
-from fleetspec.scheduler.lifecycle import activation, journal, sleeping
+from fleetspec.scheduler.lifecycle import activation, journal, sleeping, usage
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.run import Run
@@ -16,6 +16,7 @@ from fleetspec.scheduler.system.refusal import Refused
 
 _ANSWER_SECONDS = 10
 _RETRY_SECONDS = 15
+_MEASURE_SECONDS = 60
 _UNANSWERED_BEFORE_LOST = 3
 
 
@@ -55,13 +56,16 @@ async def notice_end(host: Host, instance: Instance) -> None:
 
 
 async def _watch(host: Host, instance: Instance, run: Run) -> None:
-    unanswered = 0
+    unanswered, measured = 0, time.monotonic()
     pause = idle.sampling_interval(_policy(host, instance))
     while not (await asyncio.wait([run.vm.process.ended], timeout=pause))[0]:
         pause = idle.sampling_interval(_policy(host, instance))
-        if instance.is_changing or not host.declared(instance.row):
+        if instance.is_changing or instance.quarantined or not host.declared(instance.row):
             continue
         try:
+            if time.monotonic() - measured > _MEASURE_SECONDS:
+                measured = time.monotonic()
+                await usage.account(host, instance)
             await _look(host, instance, run)
             unanswered = 0
         except Refused:

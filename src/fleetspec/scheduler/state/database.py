@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from fleetspec.contract.control import AuditEvent, AuditQuery
+from fleetspec.scheduler.state.census import Census
 from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow
 from fleetspec.scheduler.system.refusal import Refused
 
@@ -35,6 +36,8 @@ _MIGRATIONS = (
     """,
 )
 
+_PAGE = 200
+
 _Statement = tuple[str, Sequence[object]]
 
 _encode = msgspec.json.encode
@@ -59,6 +62,9 @@ class Database:
                 "and the scheduler rebuilds it from the instances' files",
             ) from None
         self._last_uid: int = highest or FIRST_UID
+        self.census = Census()
+        for row in self.instances():
+            self.census.enter(row)
 
     def new_uid(self) -> int:
         self._last_uid += 1
@@ -71,11 +77,20 @@ class Database:
         where = "WHERE tenant = ? AND agent = ? AND key = ?"
         return next(self._instances(where, tenant, agent, key), None)
 
-    def instances_of(self, tenant: str, agent: str) -> list[InstanceRow]:
-        return list(self._instances("WHERE tenant = ? AND agent = ?", tenant, agent))
+    def instances_of(self, tenant: str, agent: str) -> Iterator[InstanceRow]:
+        return self._paged("WHERE tenant = ? AND agent = ?", tenant, agent)
 
-    def instances(self) -> list[InstanceRow]:
-        return list(self._instances(""))
+    def instances(self) -> Iterator[InstanceRow]:
+        """In the order of tenant, agent and key."""
+        return self._paged("")
+
+    def ids(self) -> set[str]:
+        return {found for (found,) in self._reader.execute("SELECT id FROM instances")}
+
+    def forks_of(self, row: InstanceRow) -> list[InstanceRow]:
+        where = "WHERE tenant = ? AND agent = ? AND key >= 'fork-' AND key < 'fork.'"
+        forks = self._instances(where, row.tenant, row.agent)
+        return [fork for fork in forks if fork.forked_from == row.id and not fork.scratch]
 
     def checkpoints(self, instance_id: str) -> list[CheckpointRow]:
         """Oldest first."""
@@ -84,9 +99,11 @@ class Database:
 
     def events(self, query: AuditQuery) -> list[AuditEvent]:
         """The newest that match, oldest first. An agent's name matches all its instances."""
+        is_agent = (query.instance or "").count("/") < 2  # a key may itself hold a slash
+        within = " OR instr(instance, :instance || '/') = 1" if is_agent else ""
         conditions = {
             "tenant = :tenant": query.tenant,
-            "(instance = :instance OR instr(instance, :instance || '/') = 1)": query.instance,
+            f"(instance = :instance{within})": query.instance,
             "actor = :actor": query.actor,
             "action = :action": query.action,
             "outcome = :outcome": query.outcome,
@@ -108,6 +125,9 @@ class Database:
         uids = (row.uid for row in rows if isinstance(row, InstanceRow))
         self._last_uid = max([self._last_uid, *uids])
         await self._commit([_saving(row) for row in rows])
+        for row in rows:
+            if isinstance(row, InstanceRow):
+                self.census.enter(row)
 
     async def forget_checkpoints(self, ids: set[str]) -> None:
         await self._commit([("DELETE FROM checkpoints WHERE id = ?", (one,)) for one in ids])
@@ -119,6 +139,7 @@ class Database:
                 ("DELETE FROM instances WHERE id = ?", (instance_id,)),
             ]
         )
+        self.census.remove(instance_id)
 
     async def forget_events(self, before: float) -> None:
         await self._commit([("DELETE FROM audit WHERE at < ?", (before,))])
@@ -135,6 +156,15 @@ class Database:
     async def settled(self) -> None:
         """Wait for the writes already begun."""
         await asyncio.wrap_future(self._thread.submit(lambda: None))
+
+    def _paged(self, where: str, *values: str) -> Iterator[InstanceRow]:
+        """Few rows are in memory at once, and the caller may wait between them."""
+        query = f"SELECT id FROM instances {where} ORDER BY tenant, agent, key"
+        ids = [found for (found,) in self._reader.execute(query, values)]
+        for start in range(0, len(ids), _PAGE):
+            page = ids[start : start + _PAGE]
+            marks = ",".join("?" * len(page))
+            yield from self._instances(f"WHERE id IN ({marks}) ORDER BY tenant, agent, key", *page)
 
     def _instances(self, where: str, *values: str) -> Iterator[InstanceRow]:
         rows = self._reader.execute(f"SELECT row FROM instances {where}", values).fetchall()

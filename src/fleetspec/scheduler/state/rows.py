@@ -9,7 +9,7 @@ from fleetspec.contract.guest import Reason
 from fleetspec.contract.host import Boot, Record
 from fleetspec.contract.manifest import Manifest
 
-ProblemKind = Literal["wake", "sleep", "checkpoint", "drill", "key"]
+ProblemKind = Literal["wake", "sleep", "checkpoint", "drill", "key", "update"]
 
 
 class Notice(Record, frozen=True, kw_only=True):
@@ -43,9 +43,18 @@ class InstanceRow(Record, frozen=True, kw_only=True):
     checkpointed: float = 0.0
     forked_from: str | None = None  # an instance's id
     scratch: bool = False  # a drill, a probe or an unfinished fork: nothing in it is kept
+    used: float = 0.0  # when it last had a request
+    stored_bytes: int = 0  # all its files, as last measured
+    quarantined: bool = False
+    trial: str | None = None  # the checkpoint to go back to, until a new boot has come up once
+    rejected: Boot | None = None  # the boot that it failed on
     drill: DrillResult | None = None
     notice: Notice | None = None
     problems: dict[ProblemKind, str] = msgspec.field(default_factory=dict)
+
+    @property
+    def last_used(self) -> float:
+        return self.used or self.since
 
     @property
     def name(self) -> str:

@@ -1,0 +1,69 @@
+"""How a container image wants to be run: its command, environment, directory and user."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+IMAGE = Path("/mnt/image")
+
+_SETTINGS = ".fleetspec-image.json"
+
+
+@dataclass(frozen=True)
+class User:
+    uid: int = 0
+    gid: int = 0
+    groups: tuple[int, ...] = ()
+    home: str = "/root"
+
+
+@dataclass(frozen=True)
+class Program:
+    command: list[str]
+    env: dict[str, str]
+    workdir: str
+    user: User
+
+
+def program(boot: dict[str, Any], image: Path = IMAGE) -> Program:
+    """What the spec says overrides what the image does."""
+    own = json.loads(_read(image / _SETTINGS) or "{}")
+    return Program(
+        command=boot["command"] or own.get("command", []),
+        env={**own.get("env", {}), **boot["env"]},
+        workdir=boot["workdir"] or own.get("workdir") or "/",
+        user=_user(own["user"], image) if own.get("user") else User(),
+    )
+
+
+def _user(written: str, image: Path) -> User:
+    """USER[:GROUP], each a name or a number, as container runtimes read it."""
+    name, _, group = written.partition(":")
+    accounts, groups = _table(image / "etc/passwd", 6), _table(image / "etc/group", 4)
+    account = next((entry for entry in accounts if name in (entry[0], entry[2])), None)
+    if account is None:
+        if not name.isdigit():
+            raise ValueError(f"the image's user {name!r} is not in its /etc/passwd")
+        account = ["", "", name, "0", "", "/"]
+    if not group:
+        others = (
+            int(entry[2]) for entry in groups if account[0] in filter(None, entry[3].split(","))
+        )
+        return User(int(account[2]), int(account[3]), tuple(others), account[5] or "/")
+    gid = next((entry[2] for entry in groups if entry[0] == group), group)
+    if not gid.isdigit():
+        raise ValueError(f"the image's group {group!r} is not in its /etc/group")
+    return User(int(account[2]), int(gid), (), account[5] or "/")
+
+
+def _table(path: Path, columns: int) -> list[list[str]]:
+    entries = (line.split(":") for line in _read(path).splitlines())
+    return [entry for entry in entries if len(entry) >= columns and entry[2].isdigit()]
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except FileNotFoundError:
+        return ""

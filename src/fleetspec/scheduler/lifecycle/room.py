@@ -1,0 +1,111 @@
+"""Room for an agent to wake in. Where a budget or the host has none, idle agents sleep early."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Iterable
+
+from fleetspec.policy import budgets
+from fleetspec.scheduler.lifecycle import sleeping, usage, watching
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.system import memory
+from fleetspec.scheduler.system.refusal import Refused
+
+# How long a wake waits for a busy agent to become idle, before it is refused.
+PATIENCE_SECONDS = 5
+
+_LOOK_SECONDS = 0.5
+_PRESSURE_SECONDS = 2
+
+
+@contextlib.asynccontextmanager
+async def claim(host: Host, instance: Instance) -> AsyncIterator[None]:
+    """Counts the instance as awake from now. If the block starts its VM, that goes on counting."""
+    wanted, started = host.boot(instance.row).memory, time.monotonic()
+    timeout = host.agent(instance.row).config.suspend.wake_timeout
+    while shortage := _shortage(host, instance, wanted):
+        refusal, others = shortage
+        waited = time.monotonic() - started
+        if waited > timeout:
+            raise refusal
+        if not await _evict_one(host, others):
+            if waited > PATIENCE_SECONDS and not any(other.is_changing for other in others):
+                raise refusal
+            await asyncio.sleep(_LOOK_SECONDS)
+    instance.claim = wanted
+    try:
+        yield
+    finally:
+        instance.claim = None
+
+
+async def relieve_forever(host: Host) -> None:
+    """Guests grow after they were let in, and budgets get lowered."""
+    while True:
+        await asyncio.sleep(_PRESSURE_SECONDS)
+        while budgets.is_short_of_memory(*memory.available_and_total()):
+            if not await _evict_one(host, _running(host)):
+                break
+        for name, tenant in host.release.host.tenants.items():
+            while budgets.is_over(tenant.budget, usage.of(host, name)):
+                if not await _evict_one(host, usage.up(host, name)):
+                    break
+
+
+def _shortage(host: Host, instance: Instance, wanted: int) -> tuple[Refused, list[Instance]] | None:
+    """Why it cannot start now, and those whose sleep would help."""
+    row = instance.row
+    if row.reason != "drill":
+        if not instance.stored:
+            usage.require_place(host, instance)
+        budget = host.tenant(row.tenant).budget
+        if limit := budgets.limit_on_waking(budget, usage.of(host, row.tenant), wanted):
+            refusal = usage.spent(row.tenant, limit, "try again when one of its agents is idle")
+            return refusal, list(usage.up(host, row.tenant))
+    running = _running(host)
+    if running and budgets.is_short_of_memory(*memory.available_and_total(), wanted):
+        message = f"this host is short of memory for {row.name}, and no agent is idle; try again"
+        return Refused("unavailable", message), running
+    return None
+
+
+def _running(host: Host) -> list[Instance]:
+    return [instance for instance in host.in_hand.values() if instance.run]
+
+
+async def _evict_one(host: Host, among: Iterable[Instance]) -> bool:
+    """Whether one was put to sleep."""
+    by_id = {instance.row.id: instance for instance in among}
+    for chosen in budgets.sleep_order(filter(None, (_standing(host, i) for i in by_id.values()))):
+        if await _evict(host, by_id[chosen]):
+            return True
+    return False
+
+
+def _standing(host: Host, instance: Instance) -> budgets.Awake | None:
+    run, row, agent = instance.run, instance.row, host.declared(instance.row)
+    if not (run and run.booted and agent) or instance.is_changing or instance.quarantined:
+        return None
+    if row.scratch or "sleep" in row.problems:
+        return None
+    idle_for = time.monotonic() - run.last_busy
+    return budgets.Awake(row.id, agent.config.suspend, run.open_requests, idle_for)
+
+
+async def _evict(host: Host, instance: Instance) -> bool:
+    with contextlib.suppress(Refused):
+        async with host.slots.evict(instance.row.tenant):
+            standing, run = _standing(host, instance), instance.run
+            if not (run and standing and budgets.sleep_order([standing])):
+                return False
+            async with instance.changing():
+                # The last look may be old: it could have taken a hold, or begun to work.
+                last_busy, run.cpu_sample = run.last_busy, None
+                await watching.observe(instance, run, _LOOK_SECONDS)
+                await asyncio.sleep(_LOOK_SECONDS)
+                await watching.observe(instance, run, _LOOK_SECONDS)
+                if run.last_busy == last_busy and not run.open_requests:
+                    await sleeping.sleep(host, instance, run, "pressure")
+                    return True
+    return False

@@ -1,0 +1,62 @@
+"""Counts of the instances, kept as rows change, so that no budget or report reads them all."""
+
+import sys
+from collections import Counter
+from typing import NamedTuple
+
+from fleetspec.contract.control import State
+from fleetspec.scheduler.state.rows import InstanceRow
+
+
+class _Entry(NamedTuple):
+    tenant: str
+    agent: str
+    state: State
+    is_fork: bool
+    stored_bytes: int
+    last_used: float
+
+
+class Census:
+    def __init__(self) -> None:
+        self._entries: dict[str, _Entry] = {}
+        self.states: Counter[State] = Counter()
+        self.originals: Counter[tuple[str, str]] = Counter()  # by tenant and agent, without forks
+        self.instances: Counter[str] = Counter()  # by tenant
+        self.stored_bytes: Counter[str] = Counter()  # by tenant
+        self.noteworthy: set[str] = set()  # those with something to tell an operator
+
+    def enter(self, row: InstanceRow) -> None:
+        self.remove(row.id)
+        if row.scratch:
+            return
+        entry = self._entries[row.id] = _Entry(
+            sys.intern(row.tenant),
+            sys.intern(row.agent),
+            row.state,
+            row.forked_from is not None,
+            row.stored_bytes,
+            row.last_used,
+        )
+        self._count(entry, 1)
+        if row.problems or row.notice or row.quarantined:
+            self.noteworthy.add(row.id)
+
+    def remove(self, instance_id: str) -> None:
+        self.noteworthy.discard(instance_id)
+        if entry := self._entries.pop(instance_id, None):
+            self._count(entry, -1)
+
+    def unused_since(self, tenant: str, agent: str, moment: float) -> list[str]:
+        return [
+            instance_id
+            for instance_id, entry in self._entries.items()
+            if entry.last_used < moment
+            and (entry.tenant, entry.agent, entry.is_fork) == (tenant, agent, False)
+        ]
+
+    def _count(self, entry: _Entry, sign: int) -> None:
+        self.states[entry.state] += sign
+        self.originals[entry.tenant, entry.agent] += 0 if entry.is_fork else sign
+        self.instances[entry.tenant] += sign
+        self.stored_bytes[entry.tenant] += sign * entry.stored_bytes
