@@ -43,6 +43,12 @@ def publish_secrets(secrets: dict[str, bytes]) -> None:
         (directory / name).unlink()
 
 
+def point_at_resolver() -> None:
+    """The host answers for the names in `egress`."""
+    gateway = os.environ["fs_gateway"]  # noqa: SIM112 (from the kernel's command line)
+    filesystem.replace(ROOT / "etc/resolv.conf", f"nameserver {gateway}\n")
+
+
 def assume(identity: dict[str, str]) -> None:
     """Take a host name, machine id and SSH key, unless the disk already has this instance's."""
     name = identity["hostname"]
