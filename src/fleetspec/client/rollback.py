@@ -48,7 +48,7 @@ def to_before(
     """One that fails does not stop the others, and is never made blank."""
     outcomes = []
     for instance in client.call(control.INSTANCES):
-        if instance.state == "new" or not f"{instance.name}/".startswith(f"{name}/"):
+        if instance.state == "new" or not instance.is_under(name):
             continue
         try:
             snapshots = client.call(control.SNAPSHOTS, control.Target(instance=instance.name))
