@@ -1,0 +1,133 @@
+"""Where an instance's data is in a store, and who may reach it. No I/O."""
+
+import hashlib
+from typing import NamedTuple
+from urllib.parse import parse_qs, quote, unquote, urlencode, urlsplit
+
+from fleetspec.scheduler.stores.records import Access, Store, StoreError, VectorColumn
+
+INSTANCE = "{instance}"
+STAGING = "fleetspec_stage_"  # begins every schema and key that a restore works in
+
+_DEFAULT_PLACES = {
+    "postgres": "memory_{instance}",
+    "pgvector": "vectors_{instance}",
+    "redis": "fleetspec:{instance}:",
+}
+_LONGEST_IDENTIFIER = 63
+
+
+class Server(NamedTuple):
+    scheme: str
+    host: str
+    port: int
+    database: str
+
+
+def is_shared(store: Store) -> bool:
+    """A shared store gets credentials, and is never captured, rolled back or erased."""
+    if store.type != "command":
+        return INSTANCE not in (store.place or _DEFAULT_PLACES[store.type])
+    commands = (store.capture, store.restore, store.fingerprint)
+    named = [any(INSTANCE in word for word in command) for command in commands]
+    if any(named) and not all(named):
+        # A drill would otherwise restore over the live data.
+        raise StoreError(
+            "invalid", store.name, f"only some of its commands name {INSTANCE}; put it in all three"
+        )
+    return not any(named)
+
+
+def filled(store: Store, text: str) -> str:
+    return text.replace("{tenant}", store.tenant).replace(INSTANCE, store.instance)
+
+
+def place(store: Store) -> str:
+    """The schema or the key prefix."""
+    name = filled(store, store.place or _DEFAULT_PLACES[store.type])
+    if store.type == "redis":
+        word, unfit = "prefix", " " in name
+        reserved = name.startswith(STAGING) or STAGING.startswith(name)
+    else:
+        word, unfit = "schema", len(name.encode()) > _LONGEST_IDENTIFIER
+        reserved = name.startswith((STAGING, "pg_")) or name in ("information_schema", "$user")
+    if unfit or not name.isprintable():
+        rule = "no spaces" if word == "prefix" else f"at most {_LONGEST_IDENTIFIER} bytes"
+        problem = f"must be printable, with {rule}"
+    elif reserved:
+        problem = "overlaps reserved names"
+    else:
+        return name
+    raise StoreError("invalid", store.name, f"the {word} {name!r} {problem}; change `{word}`")
+
+
+def server(store: Store) -> Server:
+    redis = store.type == "redis"
+    schemes = ("redis", "rediss") if redis else ("postgresql", "postgres")
+    try:
+        parts = urlsplit(store.url.strip())
+        port = parts.port or (6379 if redis else 5432)
+        database = unquote(parts.path.removeprefix("/"))
+        database = str(int(database or 0)) if redis else database
+        # These would send the operator somewhere else than the guest.
+        moved = {"host", "port", "db", "dbname", "database"} & parse_qs(parts.query).keys()
+        host = parts.hostname or ""
+        if parts.scheme in schemes and host and database and not (moved or set(host) & set(",%")):
+            return Server(parts.scheme, host, port, database)
+    except ValueError:
+        pass  # its message may quote the password
+    raise StoreError(
+        "invalid",
+        store.name,
+        f"its `url` is not {schemes[0]}://USER:PASSWORD@HOST:PORT/DATABASE, with one host and a "
+        "percent-encoded password; correct the secret",
+    )
+
+
+def tag(*parts: str) -> str:
+    """Stands for any text in a name of limited length and alphabet."""
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:12]
+
+
+def user(store: Store) -> str:
+    """An instance's own schemas in one database have one role, so a transaction can span them."""
+    scope = [server(store).database]
+    if store.type == "redis" or is_shared(store):
+        scope.append(place(store))
+    return f"fleetspec_{store.instance[:32]}_{tag(store.instance, *scope)}"
+
+
+def quoted(identifier: str) -> str:
+    return '"' + identifier.replace('"', '""') + '"'
+
+
+def access(store: Store, password: str) -> Access | None:
+    """What `Stores.grant` makes work. A `command` store has none."""
+    if store.type == "command":
+        return None
+    scheme, host, port, database = server(store)
+    query = {}
+    if store.type != "redis":
+        path = f"{quoted(place(store))},public".replace("\\", "\\\\").replace(" ", "\\ ")
+        query["options"] = f"-csearch_path={path}"
+        if modes := parse_qs(urlsplit(store.url.strip()).query).get("sslmode"):
+            query["sslmode"] = modes[-1]
+    address = f"[{host}]" if ":" in host else host
+    login = f"{quote(user(store), safe='')}:{quote(password, safe='')}"
+    url = f"{scheme}://{login}@{address}:{port}/{quote(database, safe='')}"
+    if query:
+        url += "?" + urlencode(query, quote_via=quote)
+    return Access(url=url, host=host, port=port, place=place(store))
+
+
+def misfits(columns: list[VectorColumn], dimensions: int, metric: str) -> list[str]:
+    """How an index's real columns contradict an embedding pin."""
+    found = []
+    for column in columns:
+        if others := [str(d) for d in column.dimensions if d != dimensions]:
+            found.append(f"{column.name} has {' and '.join(others)} dimensions, not {dimensions}")
+        if column.metrics and metric not in column.metrics:
+            found.append(
+                f"{column.name} is indexed by {' and '.join(column.metrics)}, not {metric}"
+            )
+    return found

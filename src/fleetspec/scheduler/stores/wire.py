@@ -1,0 +1,46 @@
+"""The JSON lines between the daemon and its worker, which always run the same code."""
+
+from typing import Any, Literal
+
+from fleetspec.contract.control import RefusalCode
+from fleetspec.contract.host import Record
+from fleetspec.scheduler.stores.records import Store
+
+LONGEST_LINE = 16 << 20
+
+Operation = Literal[
+    "grant",
+    "fence",
+    "erase",
+    "fingerprints",
+    "vectors",
+    "stage",
+    "switch",
+    "discard",
+    "connect",
+    "fix",
+    "copy",
+    "diff",
+    "cancel",
+]
+
+
+class Request(Record, frozen=True, kw_only=True):
+    id: int
+    operation: Operation
+    seconds: float = 0
+    stores: tuple[Store, ...] = ()
+    arguments: dict[str, Any] = {}
+    about: int = 0  # an earlier request: the `connect` of a capture, or the one to cancel
+
+
+class Failure(Record, frozen=True, kw_only=True):
+    code: RefusalCode
+    store: str
+    message: str
+
+
+class Reply(Record, frozen=True, kw_only=True):
+    id: int
+    result: Any = None
+    failure: Failure | None = None
