@@ -1,0 +1,84 @@
+"""Consistency groups: what a host is told of one, and what a checkpoint says of it."""
+
+from typing import Literal
+
+from fleetspec.contract.record import Record
+
+# In an agent's `env`: the layers that give it variables. So gaining one restarts the agent.
+LAYERS_VARIABLE = "FLEETSPEC_LAYERS"
+# In the artifact of a `git` store.
+PROMPTS_ARCHIVE = "prompts.tar.gz"
+
+StoreType = Literal["postgres", "pgvector", "redis", "git", "mcp", "command", "vm"]
+DATABASES = ("postgres", "pgvector", "redis")
+
+
+class Embedding(Record, frozen=True, kw_only=True):
+    name: str
+    dimensions: int
+    metric: str
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.dimensions} dimensions, {self.metric})"
+
+
+class Prompts(Record, frozen=True, kw_only=True):
+    commit: str
+    artifact: str
+
+
+class StoreConfig(Record, frozen=True, kw_only=True, omit_defaults=True):
+    name: str  # its layer's, then `memory_2` and so on
+    type: StoreType
+    place: str = ""  # the `schema` or `prefix`
+    prompts: Prompts | None = None
+    url: str = ""  # of an MCP server. A database's is a secret.
+    bearer: bool = False
+    headers: tuple[str, ...] = ()  # names only
+    capture: tuple[str, ...] = ()
+    restore: tuple[str, ...] = ()
+    fingerprint: tuple[str, ...] = ()
+    erase: tuple[str, ...] = ()
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        """The names of its files among the group's secrets."""
+        keys = ["url"] * (self.type in DATABASES) + ["bearer"] * self.bearer
+        keys += (f"header-{number}" for number in range(len(self.headers)))
+        return tuple(f"{self.name}.{key}" for key in keys)
+
+
+class GroupConfig(Record, frozen=True, kw_only=True):
+    consistency: Literal["application", "crash"]
+    stores: tuple[StoreConfig, ...] = ()
+    chat: str | None = None
+    embedding: Embedding | None = None
+
+
+class Pins(Record, frozen=True, kw_only=True):
+    """What an instance's state was made under. The mappings are by store."""
+
+    chat: str | None = None
+    embedding: Embedding | None = None
+    prompts: dict[str, Prompts] = {}
+    tools: dict[str, dict[str, str]] = {}  # each tool's digest
+    places: dict[str, str] = {}  # where its data is
+
+
+class StoreVersion(Record, frozen=True, kw_only=True):
+    type: StoreType
+    version: str  # for people
+    fingerprint: str | None = None  # of its contents, if the checkpoint holds them
+
+
+class Layers(Record, frozen=True, kw_only=True):
+    """A checkpoint's part outside the VM."""
+
+    format: int = 1
+    stores: dict[str, StoreVersion]
+    pins: Pins
+    epoch: int  # of the credentials in the VM's memory
+
+    @property
+    def captured(self) -> dict[str, StoreVersion]:
+        return {name: store for name, store in self.stores.items() if store.fingerprint is not None}

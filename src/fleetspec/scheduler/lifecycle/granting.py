@@ -1,0 +1,90 @@
+"""What a guest is given of its group: its own credentials, its pins and its prompts."""
+
+import asyncio
+import hashlib
+
+from fleetspec.contract import groups, guest, layout
+from fleetspec.scheduler.lifecycle import footprints, places
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.lifecycle.run import Run
+from fleetspec.scheduler.snapshots.keys import derive
+from fleetspec.scheduler.state.rows import GroupState
+from fleetspec.scheduler.stores import naming
+from fleetspec.scheduler.system.refusal import Refused
+
+_PIECE_BYTES = 2**17
+_PIECE_SECONDS = 120
+
+
+async def grant(host: Host, instance: Instance, *, keep_sessions: bool = True) -> None:
+    """Make its place in each store if that is missing, with today's password as the only one."""
+    stores = places.stores(host.agent(instance.row), instance.row)
+    await footprints.record(host, instance.row, stores)
+    await host.stores.grant(stores, _password(host, instance), keep_sessions=keep_sessions)
+
+
+def secrets(host: Host, instance: Instance) -> dict[str, bytes]:
+    """The agent's own, and its group's variables."""
+    row = instance.row
+    agent = host.agent(row)
+    if not (agent.config.group and row.group):
+        return agent.secrets
+    pins, password = row.group.pins, _password(host, instance)
+    values = {}
+    for store in places.stores(agent, row):
+        if access := naming.access(store, password):
+            values[f"{store.name}_url"] = access.url
+            values[f"{store.name}_{'prefix' if store.type == 'redis' else 'schema'}"] = access.place
+    for name, prompts in pins.prompts.items():
+        values |= {f"{name}_dir": f"/run/fleetspec/{name}", f"{name}_commit": prompts.commit}
+    if pins.chat:
+        values["chat_model"] = pins.chat
+    if pins.embedding:
+        values["embedding_model"] = pins.embedding.name
+        values["embedding_dimensions"] = str(pins.embedding.dimensions)
+        values["embedding_metric"] = pins.embedding.metric
+    named = {f"FLEETSPEC_{name.upper()}": value.encode() for name, value in values.items()}
+    return agent.secrets | named
+
+
+async def deliver_prompts(host: Host, instance: Instance, run: Run) -> None:
+    row, link = instance.row, run.vm.link
+    # A guest that started without the layer may have a supervisor that cannot take it.
+    expected = row.boot.env.get(groups.LAYERS_VARIABLE, "").split() if row.boot else []
+    for name, prompts in row.group.pins.prompts.items() if row.group else ():
+        asking = guest.TreePiece(name=name, commit=prompts.commit)
+        if name not in expected or (await link.call(guest.TREE, asking, _PIECE_SECONDS)).has:
+            continue
+        archive = await asyncio.to_thread(read_prompts, host, prompts)
+        for offset in range(0, len(archive), _PIECE_BYTES):
+            piece = guest.TreePiece(
+                name=name,
+                commit=prompts.commit,
+                offset=offset,
+                piece=archive[offset : offset + _PIECE_BYTES],
+                last=offset + _PIECE_BYTES >= len(archive),
+            )
+            await link.call(guest.TREE, piece, _PIECE_SECONDS)
+
+
+def read_prompts(host: Host, prompts: groups.Prompts) -> bytes:
+    directory = host.storage.artifacts / prompts.artifact
+    try:
+        archive = (directory / groups.PROMPTS_ARCHIVE).read_bytes()
+        line = f"{hashlib.sha256(archive).hexdigest()}  {groups.PROMPTS_ARCHIVE}"
+        if line.encode() in (directory / layout.CHECKSUMS).read_bytes().splitlines():
+            return archive
+    except FileNotFoundError:
+        pass
+    raise Refused(
+        "damaged",
+        f"the prompts in {directory} are missing or damaged; "
+        f"apply a spec whose `ref` is {prompts.commit} to bring them back",
+    )
+
+
+def _password(host: Host, instance: Instance) -> str:
+    """It follows from the instance's key, so it is stored nowhere."""
+    epoch = (instance.row.group or GroupState()).epoch
+    return derive(host.vault(instance).key, f"stores/{epoch}").hex()

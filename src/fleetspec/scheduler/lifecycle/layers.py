@@ -1,0 +1,156 @@
+"""A checkpoint's part outside the VM: fixed while the VM is paused, and sealed afterwards."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+from typing import Any
+
+from fleetspec.contract.groups import GroupConfig, Layers, Pins, StoreConfig, StoreVersion
+from fleetspec.contract.host import fingerprint
+from fleetspec.contract.manifest import Manifest
+from fleetspec.scheduler.lifecycle import journal, places
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.snapshots import digests, frames
+from fleetspec.scheduler.snapshots.vault import NO_PAYLOADS, Payloads, Vault, artifact
+from fleetspec.scheduler.state.rows import GroupState
+from fleetspec.scheduler.stores import naming
+from fleetspec.scheduler.stores.client import Capture
+from fleetspec.scheduler.stores.records import Captured, StoreError
+from fleetspec.scheduler.system import files
+from fleetspec.scheduler.system.refusal import Refused
+
+_UNQUIESCED = "it has no `quiesce` hook or callback"
+
+
+class Moment:
+    """One checkpoint's hold on an instance's stores. Without a group, it does nothing."""
+
+    def __init__(self, host: Host, instance: Instance, *, salvage: bool, partial: bool) -> None:
+        self._host, self._instance = host, instance
+        self._salvage, self._partial = salvage, partial
+        agent = host.declared(instance.row)
+        self._group = agent.config.group if agent else None
+        self._stores = places.stores(agent, instance.row) if agent else []
+        self._capture: Capture | None = None
+        self._notes: list[str] = []  # why it is not application-consistent
+
+    @property
+    def is_abrupt(self) -> bool:
+        return self._group is not None and self._group.consistency == "crash"
+
+    @contextlib.asynccontextmanager
+    async def connected(self, directory: Path) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as stack:
+            if self._stores:
+                with self._unless_partial():
+                    capture = self._host.stores.capture(self._stores, directory)
+                    self._capture = await stack.enter_async_context(capture)
+            yield
+
+    def require_quiet(self, described: dict[str, Any]) -> None:
+        """An `application` checkpoint is never passed off as one."""
+        if self._group and not (self.is_abrupt or self._salvage):
+            failed = described["consistency"] != "application"
+            if causes := [described["note"] or _UNQUIESCED] * failed + self._notes:
+                then = "" if self._instance.run else " (as it stopped; wake it first)"
+                raise Refused(
+                    "failed",
+                    f"{self._instance.row.name} was not quiesced, so no checkpoint was taken: "
+                    f"{'; '.join(causes)}{then}. Mend that, or set `consistency: crash`",
+                )
+
+    async def fix(self) -> None:
+        """The VM must be paused or gone."""
+        if self._capture:
+            with self._unless_partial():
+                self._notes += await self._capture.fix(settle=0 if self.is_abrupt else 1)
+            journal.step("stores.fixed")
+
+    async def seal(
+        self, snapshot: str, described: dict[str, Any]
+    ) -> tuple[Payloads, dict[str, Any]]:
+        """Gives its files, and `described` with its part of the manifest."""
+        if self._group is None:
+            return NO_PAYLOADS, described
+        self.require_quiet(described)
+        captured: dict[str, Captured] = {}
+        if self._capture:
+            with self._unless_partial():
+                captured = await self._capture.copy()
+        state, vault = self._instance.row.group or GroupState(), self._host.vault(self._instance)
+        payloads = await asyncio.to_thread(_seal, vault, snapshot, captured, state.pins)
+        versions = self._versions(self._group, captured, state.pins)
+        added: dict[str, Any] = {
+            "group": Layers(stores=versions, pins=state.pins, epoch=state.epoch)
+        }
+        if self._notes or self.is_abrupt:
+            note = "; ".join(filter(None, [described["note"], *self._notes]))
+            added |= {"consistency": "crash", "note": note or None}
+        return payloads, described | added
+
+    @contextlib.contextmanager
+    def _unless_partial(self) -> Iterator[None]:
+        try:
+            yield
+        except StoreError as error:
+            if not self._partial:
+                raise
+            self._capture = None
+            self._notes.append(f"without its stores: {error}")
+
+    def _versions(
+        self, group: GroupConfig, captured: dict[str, Captured], pins: Pins
+    ) -> dict[str, StoreVersion]:
+        shared = {store.name for store in self._stores if naming.is_shared(store)}
+
+        def version(store: StoreConfig) -> StoreVersion:
+            if found := captured.get(store.name):
+                return StoreVersion(
+                    type=store.type, version=found.version, fingerprint=found.fingerprint
+                )
+            text = "inside the VM" if store.type == "vm" else "not captured"
+            if store.name in shared:
+                text = "shared, so never rolled back"
+            elif prompts := pins.prompts.get(store.name):
+                text = f"commit {prompts.commit}"
+            elif (tools := pins.tools.get(store.name)) is not None:
+                text = f"{len(tools)} tools, {fingerprint(tools)}"
+            return StoreVersion(type=store.type, version=text)
+
+        return {store.name: version(store) for store in group.stores}
+
+
+def tools_file(tools: dict[str, str]) -> str:
+    """In the instance's directory: the sealed schemas behind a pin, which checkpoints share."""
+    return f"tools-{fingerprint(tools)}"
+
+
+def unseal(vault: Vault, manifest: Manifest, directory: Path) -> dict[str, Path]:
+    """Each captured store's contents, from a verified checkpoint. It blocks."""
+    paths = {}
+    for name in manifest.group.captured if manifest.group else ():
+        paths[name] = directory / f"{manifest.id}-{name}"
+        with paths[name].open("wb") as file:
+            file.writelines(frames.unseal(vault.path(manifest.id, _file(name)), vault.key))
+    return paths
+
+
+def _file(store: str) -> str:
+    return f"store-{store}"
+
+
+def _seal(vault: Vault, snapshot: str, captured: dict[str, Captured], pins: Pins) -> Payloads:
+    vault.path(snapshot).mkdir(exist_ok=True)
+    payloads = NO_PAYLOADS
+    for name, capture in captured.items():
+        with open(capture.path, "rb") as file:
+            pieces = iter(functools.partial(file.read, files.CHUNK), b"")
+            sealed = frames.seal(vault.path(snapshot, _file(name)), vault.key, pieces)
+        payloads += Payloads({artifact(snapshot, _file(name)): sealed.sha256}, sealed.size)
+    for name in map(tools_file, pins.tools.values()):
+        if (vault.directory / name).exists():
+            payloads += Payloads({name: digests.of_file(vault.directory / name)}, 0)
+    return payloads

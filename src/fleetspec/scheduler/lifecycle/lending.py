@@ -1,0 +1,35 @@
+"""Making a checkpoint's memory safe to run as another instance."""
+
+import msgspec
+
+from fleetspec.contract.groups import DATABASES
+from fleetspec.contract.manifest import Manifest
+from fleetspec.scheduler.lifecycle import capture, granting, journal, places, switching
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.instance import Instance
+
+
+async def revoke_credentials(host: Host, parent: Instance, manifest: Manifest) -> None:
+    """That memory holds the parent's password, with which a copy could reach the live data.
+
+    So the parent gets another. Its open sessions stay, and it is frozen while the two differ.
+    """
+    stores = places.stores(host.agent(parent.row), parent.row)
+    if not (manifest.group and any(store.type in DATABASES for store in stores)):
+        return
+    await switching.finish(host, parent)
+    state, run = parent.row.group, parent.run
+    # Also when the epoch has moved on: whoever moved it may have died before the stores knew.
+    await granting.grant(host, parent)
+    if state is None or state.epoch != manifest.group.epoch:
+        return
+    try:
+        if run:
+            await capture.drain(run)
+            await capture.freeze(host, parent, run)
+        await host.commit(parent, group=msgspec.structs.replace(state, epoch=state.epoch + 1))
+        journal.step("stores.revoking")
+        await granting.grant(host, parent)
+    finally:
+        if run:
+            await capture.go_on(host, parent, run)
