@@ -15,6 +15,7 @@ import pytest
 from fleetspec import spec
 from fleetspec.cli.main import main
 from fleetspec.contract.host import Artifacts
+from fleetspec.images import container
 from fleetspec.plan.desired import desired_hosts
 from fleetspec.plan.placement import place
 from tests.support.command import CHECKOUT
@@ -98,7 +99,10 @@ def clerk(content):
 
 def desired(content, lock=None):
     fleet = load(content)
-    images = {name: f"image-{name}" for name in fleet.images}
+    images = {
+        name: container.name(image, pin="") if image.oci else f"image-{name}"
+        for name, image in fleet.images.items()
+    }
     return desired_hosts(fleet, place(fleet, lock), ARTIFACTS, images)
 
 

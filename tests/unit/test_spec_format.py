@@ -248,7 +248,6 @@ def test_keys_that_hosts_do_not_carry_out_are_listed_by_name_and_line():
     assert set(names) == {
         *("approvers", "backup", "consistency_group", "consistency_groups"),
         *("model_tokens_per_day", "prices", "risk", "risk_policies", "services", "state", "WHO"),
-        "oci",
     }
     for name, problem in names.items():
         assert f"{name}:" in lines[problem.position.line - 1]

@@ -1,4 +1,4 @@
-"""Commands that write and review a spec. None of them connects to a host or reads a secret."""
+"""Commands that write and review a spec. None connects to a host; only `lock` to anything."""
 
 import dataclasses
 import enum
@@ -139,7 +139,13 @@ def diff(
 
 
 def lock(
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[IMAGE]...", help="With --update: only these.")
+    ] = None,
     path: FleetPath = HERE,
+    update: Annotated[
+        bool, typer.Option("--update", help="Pin what each tag or archive holds now.")
+    ] = False,
     locked: Annotated[
         bool, typer.Option("--locked", help="Write nothing; exit 2 if the lock is out of date.")
     ] = False,
@@ -155,17 +161,25 @@ def lock(
     as_json: AsJson = False,
 ) -> None:
     """Record placement and the digests of inputs in fleet.lock."""
-    from fleetspec import spec
+    from fleetspec import images, spec
     from fleetspec.plan import lockfile
     from fleetspec.plan.lock import lock_lines
+    from fleetspec.plan.review import Revision
 
+    if names and not update:
+        raise UsageError(f"{names[0]}: give --update to pin it anew, or name a fleet with -f")
+    if update and locked:
+        raise UsageError("--update writes the lock, which --locked forbids; give one of them")
     now = _revision(spec.load(path))
     file, kept = lockfile.lock_path(now.fleet), now.lock
     if forget:
         if kept is None:
             raise UsageError(f"{file}: does not exist, so nothing is placed; leave out --forget")
         kept = lockfile.forget(kept, forget)
-    wanted = lockfile.next_lock(now.fleet, kept, now.artifacts, now.images)
+    if not locked and (now.pins or names):
+        pins = images.pins.resolve(now.fleet, now.pins, (names or []) if update else None)
+        now = Revision(now.fleet, now.lock, *images.artifact_names(now.fleet, pins), pins)
+    wanted = lockfile.next_lock(now.fleet, kept, now.artifacts, now.images, now.pins)
     if locked:
         lockfile.require_current(now.fleet, now.lock, wanted)
     before, after = set(lock_lines(now.lock) if now.lock else ()), set(lock_lines(wanted))
@@ -185,7 +199,9 @@ def _revision(fleet: "Fleet") -> "Revision":
     from fleetspec.plan.lockfile import read_lock
     from fleetspec.plan.review import Revision
 
-    return Revision(fleet, read_lock(fleet), *images.artifact_names(fleet))
+    found = read_lock(fleet)
+    pins = images.pins.held(fleet, found.inputs if found else {})
+    return Revision(fleet, found, *images.artifact_names(fleet, pins), pins)
 
 
 def _review(against: str, now: "Revision") -> "Review":

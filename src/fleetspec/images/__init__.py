@@ -1,5 +1,6 @@
 """What is built on the operator's machine and pushed to hosts."""
 
+from fleetspec.images import pins
 from fleetspec.images.artifacts import artifact_names, build
 
-__all__ = ["artifact_names", "build"]
+__all__ = ["artifact_names", "build", "pins"]

@@ -15,15 +15,13 @@ _RECIPE = 1
 
 
 def name(image: Image) -> str:
-    if image.debian is None:
-        return f"image-{fingerprint(('oci', image.oci))}"
+    assert image.debian
     return f"image-{fingerprint((_layer(image.debian), sources.digest(_copied(image.debian))))}"
 
 
 def build(target: Path, image: Image) -> None:
     recipe = image.debian
-    if recipe is None:
-        raise UsageError(f"images.{image.name}: `oci` is not carried out yet; use `debian`")
+    assert recipe
     tools.require("mmdebstrap", "tar2sqfs")
     layer = cache.entry(
         "layers",

@@ -8,25 +8,30 @@ from pathlib import Path
 from fleetspec.contract import layout
 from fleetspec.contract.host import Artifacts
 from fleetspec.errors import FleetspecError
-from fleetspec.images import agent, cache, firecracker, guest, scheduler
-from fleetspec.spec import Fleet, releases
+from fleetspec.images import agent, cache, container, firecracker, guest, scheduler
+from fleetspec.images.pins import Pins, digest_of, image_key
+from fleetspec.spec import Fleet, Image, releases
 
 
-def artifact_names(fleet: Fleet) -> tuple[Artifacts, dict[str, str]]:
+def artifact_names(fleet: Fleet, pins: Pins | None = None) -> tuple[Artifacts, dict[str, str]]:
     """Every host's artifacts, and each image's. This hashes inputs, and builds nothing."""
-    return _common(fleet), {name: agent.name(image) for name, image in fleet.images.items()}
+    return _common(fleet), {
+        name: _image(each, pins or {})[0] for name, each in fleet.images.items()
+    }
 
 
-def build(fleet: Fleet, name: str, progress: cache.Progress | None = None) -> Path:
+def build(
+    fleet: Fleet, name: str, progress: cache.Progress | None = None, pins: Pins | None = None
+) -> Path:
     """The tar of an artifact's directory, built unless it is in the cache."""
 
     def make(target: Path) -> None:
-        subject, builder = _builder(fleet, name)
+        subject, builder = _builder(fleet, name, pins or {})
         if progress:
             progress(f"Building {subject}")
         builder(target)
         # Raises if an input was edited meanwhile, which would leave this name on other content.
-        _builder(fleet, name)
+        _builder(fleet, name, pins or {})
 
     return cache.entry("artifacts", f"{name}.tar", make)
 
@@ -40,7 +45,14 @@ def _common(fleet: Fleet) -> Artifacts:
     )
 
 
-def _builder(fleet: Fleet, name: str) -> tuple[str, Callable[[Path], None]]:
+def _image(image: Image, pins: Pins) -> tuple[str, Callable[[Path], None]]:
+    if image.debian:
+        return agent.name(image), partial(agent.build, image=image)
+    pin = digest_of(pins, image_key(image))
+    return container.name(image, pin), partial(container.build, image=image, pin=pin)
+
+
+def _builder(fleet: Fleet, name: str, pins: Pins) -> tuple[str, Callable[[Path], None]]:
     common, release = _common(fleet), fleet.firecracker
     if name == common.firecracker:
         source = release.archive or releases.official_url(release.version)
@@ -59,8 +71,9 @@ def _builder(fleet: Fleet, name: str) -> tuple[str, Callable[[Path], None]]:
             scheduler.build_libraries, python=python
         )
     for image in fleet.images.values():
-        if agent.name(image) == name:
-            return f"the image {image.name}", partial(agent.build, image=image)
+        its_name, builder = _image(image, pins)
+        if its_name == name:
+            return f"the image {image.name}", builder
     raise FleetspecError(
         f"{name}: its input files changed while this command ran; run the command again"
     )

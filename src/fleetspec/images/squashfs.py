@@ -16,6 +16,11 @@ _MAX_LINKS = 40
 def build(target: Path, layer: Path, entries: Mapping[str, Entry]) -> None:
     merged = target.with_suffix(".tar")
     merge(merged, layer, entries)
+    pack(target, merged)
+
+
+def pack(target: Path, merged: Path) -> None:
+    """Turn a tar into a drive, and delete the tar."""
     with merged.open("rb") as tar:
         tools.run(
             *("tar2sqfs", "--quiet", "--no-skip", "--compressor", "lz4", target),

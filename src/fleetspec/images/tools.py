@@ -35,6 +35,10 @@ _DEBIAN_PACKAGES = {
 class ToolError(FleetspecError):
     """A program failed."""
 
+    def __init__(self, message: str, output: str = "") -> None:
+        super().__init__(message)
+        self.output = output
+
 
 def require(*programs: str) -> None:
     """Name every missing program at once, before any slow work."""
@@ -77,7 +81,7 @@ def run(
         output = log.read().decode(errors="replace")
     if process.returncode != 0:
         raise ToolError(
-            f"cannot {doing}: {Path(command[0]).name} {outcome}; {remedy}{excerpt(output)}"
+            f"cannot {doing}: {Path(command[0]).name} {outcome}; {remedy}{excerpt(output)}", output
         )
     return output
 

@@ -33,8 +33,11 @@ class Lock:
     positions: Mapping[str, Position] = field(default_factory=dict, compare=False)
 
 
-def pinned_inputs(artifacts: Artifacts, images: Mapping[str, str]) -> dict[str, str]:
+def pinned_inputs(
+    artifacts: Artifacts, images: Mapping[str, str], pins: Mapping[str, str]
+) -> dict[str, str]:
     return {
+        **pins,
         "firecracker": artifacts.firecracker,
         "guest": artifacts.guest,
         "libraries": artifacts.libraries,

@@ -41,10 +41,14 @@ def read_lock(fleet: Fleet) -> Lock | None:
 
 
 def next_lock(
-    fleet: Fleet, current: Lock | None, artifacts: Artifacts, images: Mapping[str, str]
+    fleet: Fleet,
+    current: Lock | None,
+    artifacts: Artifacts,
+    images: Mapping[str, str],
+    pins: Mapping[str, str],
 ) -> Lock:
     """The lock that the spec calls for, keeping every placement of the current one."""
-    return Lock(fleet.name, pinned_inputs(artifacts, images), place(fleet, current))
+    return Lock(fleet.name, pinned_inputs(artifacts, images, pins), place(fleet, current))
 
 
 def require_current(fleet: Fleet, current: Lock | None, wanted: Lock) -> None:

@@ -1,7 +1,8 @@
 """Compares two specs for a reviewer: the changes, the waves, and what the rules make of them."""
 
+import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
@@ -13,8 +14,9 @@ from fleetspec.plan.flags import Flag, find_flags, paired_agents
 from fleetspec.plan.lock import FILE_NAME, Lock, pinned_inputs
 from fleetspec.plan.placement import place
 from fleetspec.plan.waves import Wave, waves
-from fleetspec.spec import Fleet, Host, Tenant
+from fleetspec.spec import Fleet, Host, Image, Tenant
 from fleetspec.spec.fleet import instance_name
+from fleetspec.spec.oci import Published
 
 _OURS = ("guest", "libraries", "scheduler")  # the inputs that come with fleetspec
 
@@ -27,6 +29,7 @@ class Revision:
     lock: Lock | None
     artifacts: Artifacts
     images: Mapping[str, str]
+    pins: Mapping[str, str] = field(default_factory=dict)  # SOURCE@DIGEST, by name in the lock
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Finding:
 class Review:
     fleet: str
     changes: list[Change]
-    settings: list[str]  # differences that change no file on any host
+    settings: list[str]  # differences that no file on any host shows
     waves: list[Wave]
     findings: list[Finding]
     notes: list[str]
@@ -64,7 +67,8 @@ def review(old: Revision | None, new: Revision) -> Review:
             # Applying the old spec would have written this lock.
             lock = Lock(new.fleet.name, {}, placement)
     placement = place(new.fleet, lock, may_move=not new.lock)
-    if new.lock != Lock(new.fleet.name, pinned_inputs(new.artifacts, new.images), placement):
+    inputs = pinned_inputs(new.artifacts, new.images, new.pins)
+    if new.lock != Lock(new.fleet.name, inputs, placement):
         state = "is out of date" if new.lock else "does not exist, so placement is a guess"
         notes.append(f"{FILE_NAME} {state}; run `fleetspec lock` and commit the result")
     if new.fleet.refused:
@@ -80,7 +84,7 @@ def review(old: Revision | None, new: Revision) -> Review:
     return Review(
         fleet=new.fleet.name,
         changes=changes,
-        settings=list(_settings(old.fleet, new.fleet)) if old else [],
+        settings=[*_settings(old.fleet, new.fleet), *_sources(old, new)] if old else [],
         waves=waves(new.fleet, touched),
         findings=sorted(_findings(new.fleet, flags), key=lambda finding: finding.level),
         notes=notes,
@@ -173,6 +177,28 @@ def _settings(old: Fleet, new: Fleet) -> Iterator[str]:
         yield "rollout"
     if rules := _differing(old.review, new.review):
         yield f"review: {', '.join(rules)}"
+
+
+def _sources(old: Revision, new: Revision) -> Iterator[str]:
+    for name in _differing(old.pins, new.pins):
+        if name in old.pins and name in new.pins:
+            was, now = (re.sub("@$", " (no pin)", each.pins[name]) for each in (old, new))
+            yield f"{name}: {was} -> {now}"
+    for name, image in new.fleet.images.items():
+        if name in old.fleet.images:
+            then, given = (_registry(each) for each in (old.fleet.images[name], image))
+            if then and given and (keys := _differing(then, given)):
+                yield f"image {name}: {', '.join(keys)}"
+
+
+def _registry(image: Image) -> dict[str, object]:
+    if not isinstance(source := image.oci, Published):
+        return {}
+    return {
+        "the registry's login": source.login,
+        "registry.ca": source.ca and source.ca.name,  # the rest differs between checkouts
+        "registry.insecure": source.insecure,
+    }
 
 
 def _access(host: Host) -> dict[str, object]:

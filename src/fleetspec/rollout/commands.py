@@ -53,11 +53,10 @@ def apply(
 ) -> int:
     started = time.monotonic()
     earlier = saved.read(plan_file) if plan_file else None
-    intent = Intent.of(spec.load(path), groups or (earlier.groups if earlier else ()))
+    groups = groups or (earlier.groups if earlier else ())
+    intent = Intent.of(spec.load(path), groups, locked=locked)
     if earlier:
         _check_same_spec(earlier, intent, plan_file)
-    if locked:
-        intent.check_locked()
     with surveyed(intent, intent.secrets(required=True), lock=True) as targets:
         _say(report.plan_text(_document(intent, targets)))
         _check_permitted(targets, earlier, rollback, allow_destroy)
@@ -166,7 +165,7 @@ def _ask() -> None:
 def _build(intent: Intent, changing: list[Target]) -> None:
     """All artifacts exist, and are known to fit, before the first host changes."""
     names = dict.fromkeys(name for target in changing for name in target.plan.pushes)
-    tars = {name: images.build(intent.fleet, name, _say) for name in names}
+    tars = {name: images.build(intent.fleet, name, _say, intent.lock.inputs) for name in names}
     for target in changing:
         target.tars = {name: tars[name] for name in target.plan.pushes}
         needed = SPARE_BYTES + sum(tar.stat().st_size for tar in target.tars.values())

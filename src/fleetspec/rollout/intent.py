@@ -29,16 +29,21 @@ class Intent:
     commit: history.Commit | None
 
     @classmethod
-    def of(cls, fleet: Fleet, groups: Sequence[str]) -> "Intent":
+    def of(cls, fleet: Fleet, groups: Sequence[str], *, locked: bool = False) -> "Intent":
+        """Unless `locked`, this asks registries for the pins that the lock lacks."""
         if fleet.refused:
             raise SpecError(fleet.refused)
         known = {host.group for host in fleet.hosts.values()}
         for group in groups:
             if group not in known:
                 raise UsageError(f"--group {group!r} matches no host; {suggest(group, known)}")
-        artifacts, image_names = images.artifact_names(fleet)
         found = lockfile.read_lock(fleet)
-        lock = lockfile.next_lock(fleet, found, artifacts, image_names)
+        settle = images.pins.held if locked else images.pins.resolve
+        pins = settle(fleet, found.inputs if found else {})
+        artifacts, image_names = images.artifact_names(fleet, pins)
+        lock = lockfile.next_lock(fleet, found, artifacts, image_names, pins)
+        if locked:
+            lockfile.require_current(fleet, found, lock)
         desired = desired_hosts(fleet, lock.placement, artifacts, image_names)
         return cls(fleet, tuple(groups), found, lock, desired, history.commit_of(fleet.directory))
 
@@ -84,9 +89,6 @@ class Intent:
         if required and missing:
             raise FleetspecError("\n".join([*missing, "Nothing was changed."]))
         return found
-
-    def check_locked(self) -> None:
-        lockfile.require_current(self.fleet, self.found_lock, self.lock)
 
     def save_placement(self) -> None:
         if self.lock != self.found_lock:

@@ -37,8 +37,8 @@ def surveyed(intent: Intent, secrets: Secrets, *, lock: bool) -> Iterator[dict[s
 
 
 def target_for(intent: Intent, host: PyinfraHost) -> Target:
-    fleet = intent.fleet
-    target = Target(fleet, fleet.hosts[host.name], intent.desired[host.name], intent.commit, host)
+    fleet, desired = intent.fleet, intent.desired[host.name]
+    target = Target(fleet, fleet.hosts[host.name], desired, intent.commit, host, intent.lock.inputs)
     target.connector.fleet_host = target.host
     return target
 

@@ -36,6 +36,7 @@ class Target:
     desired: DesiredHost
     commit: Commit | None
     pyinfra_host: PyinfraHost
+    pins: images.pins.Pins
     progress: Progress = lambda host, stage, text: None
     should_stop: Callable[[], bool] = lambda: False
 
@@ -77,7 +78,7 @@ class Target:
         return stage
 
     def tar_of(self, artifact: str) -> Path:
-        return self.tars.get(artifact) or images.build(self.fleet, artifact)
+        return self.tars.get(artifact) or images.build(self.fleet, artifact, pins=self.pins)
 
     def run(
         self,

@@ -9,6 +9,7 @@ from fleetspec.contract.host import Hooks, Limits, SnapshotPolicy, SuspendPolicy
 from fleetspec.spec.model.hosts import Backup, Capacity, Guest, Metrics, Prices, Stage, Storage
 from fleetspec.spec.model.policies import ConsistencyGroup, ReviewRule, RiskPolicy
 from fleetspec.spec.model.tenants import Approvers, Budget, PerUser, Service
+from fleetspec.spec.oci import Archived, Published
 from fleetspec.spec.problems import Position, Problem
 from fleetspec.spec.secrets import SecretRef
 from fleetspec.spec.tree import Source
@@ -71,10 +72,10 @@ class DebianRecipe:
 class Image:
     name: str
     debian: DebianRecipe | None
-    oci: str | None
-    command: tuple[str, ...]
+    oci: Archived | Published | None
+    command: tuple[str, ...]  # empty: the container image's own
     env: Mapping[str, str]
-    workdir: str
+    workdir: str  # likewise
     start: Literal["fresh", "warm"]
 
 

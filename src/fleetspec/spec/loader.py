@@ -9,6 +9,7 @@ from fleetspec.spec.files import read_source
 from fleetspec.spec.fleet import DebianRecipe, Fleet, Image
 from fleetspec.spec.model import images as model
 from fleetspec.spec.model.document import Document
+from fleetspec.spec.oci import Archived, Published, split_archive
 from fleetspec.spec.refused import refused_keys
 from fleetspec.spec.resolve_hosts import (
     resolve_firecracker,
@@ -63,12 +64,29 @@ def _image(context: Context, name: str, given: model.Image) -> Image:
     return Image(
         name=name,
         debian=_recipe(context, name, given.debian) if given.debian else None,
-        oci=given.oci,
+        oci=_oci(context, name, given.oci, given.registry) if given.oci else None,
         command=given.command or (),
         env=frozen(given.env.items()),
-        workdir=given.workdir,
+        workdir=given.workdir or ("" if given.oci else "/"),
         start=given.start,
     )
+
+
+def _oci(
+    context: Context, name: str, reference: str, access: model.Registry | None
+) -> Archived | Published:
+    at = ("images", name, "registry")
+    if archive := split_archive(reference):
+        if access:
+            context.report.add(at, "an archive comes from no registry; remove `registry`")
+        return Archived(reference, context.local_path(archive[0]), archive[1])
+    if access is None:
+        return Published(reference)
+    login = None
+    if access.username and access.password:
+        login = (access.username, context.secret(access.password, (*at, "password")))
+    ca = context.local_path(access.ca) if access.ca else None
+    return Published(reference, login, ca, access.insecure)
 
 
 def _recipe(context: Context, name: str, given: model.Debian) -> DebianRecipe:

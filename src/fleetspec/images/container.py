@@ -1,0 +1,104 @@
+"""An agent's image made from a container image."""
+
+import contextlib
+import json
+import posixpath
+from collections.abc import Iterator
+from pathlib import Path
+
+from fleetspec.contract import layout
+from fleetspec.contract.host import fingerprint
+from fleetspec.errors import FleetspecError
+from fleetspec.images import archive, layers, registry, saved, squashfs, tools, unpacking
+from fleetspec.images.manifests import Contents, Process
+from fleetspec.images.unpacking import ImageError
+from fleetspec.spec.fleet import Image
+from fleetspec.spec.oci import Archived
+
+MAX_LAYERS = 256
+# Raising this renames every container image, which restarts their agents.
+_RECIPE = 1
+_SETTINGS_FORMAT = 1
+
+
+def name(image: Image, pin: str) -> str:
+    """Without a pin it is a stand-in for offline commands, which nothing is built under."""
+    assert image.oci
+    if not pin:
+        return f"image-{fingerprint(('oci', image.oci.reference))}"
+    # Only a build sees whether the image has a command, so relying on that needs its own build.
+    return f"image-{fingerprint(('oci', _RECIPE, pin, bool(image.command)))}"
+
+
+def look_up(image: Image) -> str:
+    source = image.oci
+    assert source
+    with _naming(image):
+        return saved.look_up(source) if isinstance(source, Archived) else registry.look_up(source)
+
+
+def build(target: Path, image: Image, pin: str) -> None:
+    source, scratch = image.oci, target.parent
+    assert source and pin
+    tools.require("tar2sqfs")
+    flat, drive, expanded = scratch / "flat.tar", scratch / layout.IMAGE_DRIVE, scratch / "layers"
+    fetched = (
+        saved.fetched(source, pin, scratch)
+        if isinstance(source, Archived)
+        else registry.fetched(source, pin, scratch)
+    )
+    with _naming(image):
+        with fetched as contents:
+            settings = _settings(contents.config.config or Process(), image)
+            tars = _expand(contents, expanded)
+        layers.flatten(flat, tars, {layout.IMAGE_SETTINGS: archive.File(settings)})
+    for tar in tars:
+        tar.unlink()
+    squashfs.pack(drive, flat)
+    archive.write_artifact(target, {layout.IMAGE_DRIVE: archive.File(drive)})
+
+
+def _settings(process: Process, image: Image) -> bytes:
+    # `ENTRYPOINT [""]` is how a Dockerfile clears the one that it inherits.
+    entrypoint = [] if process.entrypoint == [""] else process.entrypoint or []
+    command = [*entrypoint, *(process.cmd or ())]
+    if not command and not image.command:
+        raise ImageError("it has no ENTRYPOINT or CMD; give the image a `command` in the spec")
+    variables = (entry.partition("=") for entry in process.env or ())
+    settings = {
+        "format": _SETTINGS_FORMAT,
+        "command": command,
+        "env": {key: value for key, equals, value in variables if key and equals},
+        "workdir": posixpath.join("/", process.working_dir or ""),
+        "user": process.user or "",
+    }
+    return json.dumps(settings).encode() + b"\n"
+
+
+def _expand(contents: Contents, directory: Path) -> list[Path]:
+    """Each layer as a plain tar that matches its digest in the configuration."""
+    digests = contents.config.rootfs.diff_ids or []
+    if len(digests) != len(contents.layers):
+        raise ImageError("its manifest and its configuration list other layers; build it again")
+    if len(digests) > MAX_LAYERS:
+        raise ImageError(f"it has more than {MAX_LAYERS} layers; build it with fewer")
+    directory.mkdir()
+    tars, room = [], unpacking.MAX_BYTES
+    for number, (opener, digest) in enumerate(zip(contents.layers, digests, strict=True), start=1):
+        tars.append(directory / f"{number}.tar")
+        found = None
+        with contextlib.suppress(*unpacking.DAMAGE), opener() as layer:
+            found = unpacking.expand(layer, tars[-1], room)
+        if found != digest:
+            raise ImageError(f"layer {number} does not match its digest; get the image again")
+        room -= tars[-1].stat().st_size
+    return tars
+
+
+@contextlib.contextmanager
+def _naming(image: Image) -> Iterator[None]:
+    assert image.oci
+    try:
+        yield
+    except ImageError as error:
+        raise FleetspecError(f"images.{image.name}: {image.oci.reference}: {error}") from None

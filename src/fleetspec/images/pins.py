@@ -1,0 +1,103 @@
+"""Inputs whose names can move, each held to one digest by a line of the lock.
+
+A pin is `SOURCE@DIGEST`, under its name in the lock. One that is not resolved yet has no digest,
+so it equals no line of any lock.
+"""
+
+import contextlib
+import re
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from urllib.parse import quote
+
+from fleetspec.errors import FleetspecError, UsageError
+from fleetspec.images import container
+from fleetspec.spec import Fleet, Image
+from fleetspec.spec.oci import Archived, Published
+from fleetspec.spec.problems import shown, suggest
+
+Pins = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class _Input:
+    key: str  # in the lock
+    handle: str  # for `lock --update`
+    source: str
+    pattern: str  # of its digest
+    look_up: Callable[[], str]
+    given: str = ""  # a digest in the spec itself
+    is_local: bool = False
+
+    def pin(self, digest: str) -> str:
+        return f"{quote(self.source, safe='/:@')}@{digest}"
+
+    def held(self, recorded: Pins) -> str:
+        digest = digest_of(recorded, self.key)
+        is_current = recorded.get(self.key) == self.pin(digest)
+        return self.given or (digest if is_current and re.fullmatch(self.pattern, digest) else "")
+
+
+def image_key(image: Image) -> str:
+    return f"oci/{image.name}"
+
+
+def digest_of(pins: Pins, key: str) -> str:
+    return pins.get(key, "").rpartition("@")[2]
+
+
+def held(fleet: Fleet, recorded: Pins) -> dict[str, str]:
+    """The fleet's pins, as far as the lock's inputs settle them. This reads nothing else."""
+    return {each.key: each.pin(each.held(recorded)) for each in _inputs(fleet)}
+
+
+def resolve(fleet: Fleet, recorded: Pins, update: Collection[str] | None = None) -> dict[str, str]:
+    """Look up what has no pin, and what `update` names. An empty `update` names all."""
+    inputs = list(_inputs(fleet))
+    handles = {each.handle for each in inputs}
+    for handle in update or ():
+        if handle not in handles:
+            advice = suggest(handle, handles, "leave out the name")
+            raise UsageError(f"--update: {shown(handle)} is nothing that has a pin; {advice}")
+    pins = {}
+    for each in inputs:
+        digest = each.held(recorded)
+        is_asked = update is not None and (not update or each.handle in update)
+        if not digest or (is_asked and not each.given):
+            before, digest = digest, each.look_up()
+            if digest != before:
+                _say(f"{each.handle}: {each.source} is {digest}")
+        elif each.is_local and _has_moved(each, digest):
+            _say(
+                f"warning: {each.source} now holds another image than the pinned one; "
+                f"to use it, run `fleetspec lock --update {each.handle}`"
+            )
+        pins[each.key] = each.pin(digest)
+    return pins
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)  # standard output may be JSON
+
+
+def _has_moved(each: _Input, digest: str) -> bool:
+    # Only a build needs the archive, so not every operator has it.
+    with contextlib.suppress(FleetspecError, OSError):
+        return each.look_up() != digest
+    return False
+
+
+def _inputs(fleet: Fleet) -> Iterator[_Input]:
+    for image in fleet.images.values():
+        if image.oci:
+            yield _Input(
+                image_key(image),
+                image.name,
+                image.oci.reference.partition("@sha256:")[0],
+                r"sha256:[0-9a-f]{64}",
+                partial(container.look_up, image),
+                given=image.oci.digest if isinstance(image.oci, Published) else "",
+                is_local=isinstance(image.oci, Archived),
+            )

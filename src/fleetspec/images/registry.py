@@ -1,0 +1,180 @@
+"""Container images in a registry. skopeo speaks to it; what arrives is checked here."""
+
+import base64
+import contextlib
+import functools
+import io
+import ipaddress
+import json
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from fleetspec.images import manifests, tools, unpacking
+from fleetspec.images.manifests import Config, Contents, Descriptor, Manifest
+from fleetspec.images.unpacking import ImageError
+from fleetspec.spec import secrets
+from fleetspec.spec.oci import Published
+
+ANSWER_SECONDS = 120
+_MAX_INDEXES = 4  # one inside another
+_REMEDIES = {
+    "x509|certificate": "give the certificate of the registry's authority as `registry.ca`",
+    "HTTP response to HTTPS": "serve it with TLS, or allow plain HTTP with `registry.insecure`",
+    "unauthorized|authenticat|denied|username/password": (
+        "check the name, and give `registry.username` and `registry.password`, or log in with "
+        "docker or podman"
+    ),
+    "manifest unknown|name unknown": (
+        "check the name and the tag; if the pinned image was deleted, run `fleetspec lock --update`"
+    ),
+    "invalid reference": "write REGISTRY/NAME:TAG, with the name in lower case",
+    "": "check that this machine reaches the registry",
+}
+
+
+def look_up(source: Published) -> str:
+    """The digest that the tag has now: the one that `docker pull` prints."""
+    registry = _Registry(source)
+    raw = registry.inspect(source.tagged)
+    digest, manifest = registry.image_in(raw, manifests.digest_of(raw))
+    assert manifest.config
+    config = registry.inspect(f"{source.repository}@{digest}", "--config")
+    _config(config, manifest.config)
+    return manifests.digest_of(raw)
+
+
+@contextlib.contextmanager
+def fetched(source: Published, pin: str, scratch: Path) -> Iterator[Contents]:
+    registry, directory = _Registry(source), scratch / "blobs"
+    digest, manifest = registry.image_in(registry.inspect(f"{source.repository}@{pin}"), pin)
+    assert manifest.config
+    registry.skopeo(
+        *("copy", "--quiet", "--retry-times=2", "--preserve-digests"),
+        *(f"docker://{source.repository}@{digest}", f"dir:{directory}"),
+        prefix="src-",
+    )
+
+    def blob(descriptor: Descriptor) -> Path:
+        return directory / descriptor.digest.removeprefix("sha256:")
+
+    yield Contents(
+        _config(blob(manifest.config).read_bytes(), manifest.config),
+        [functools.partial(io.FileIO, blob(layer)) for layer in manifest.layers or ()],
+    )
+    shutil.rmtree(directory)
+
+
+def verifies_tls(source: Published) -> bool:
+    """If not, plain HTTP is tried too."""
+    host = source.registry.partition(":")[0]
+    try:
+        is_local = ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        is_local = host == "localhost"
+    return bool(source.ca) or not (source.insecure or is_local)
+
+
+def _config(data: bytes, descriptor: Descriptor) -> Config:
+    config = manifests.decode(data, Config, "configuration", descriptor.digest)
+    return manifests.for_hosts([(config, config)])[0]
+
+
+class _Registry:
+    def __init__(self, source: Published) -> None:
+        tools.require("skopeo")
+        self.source = source
+        self.login = _login(source)
+
+    def image_in(self, raw: bytes, digest: str) -> tuple[str, Manifest]:
+        """From a manifest or an index, to the manifest of the image that hosts can run."""
+        for _ in range(_MAX_INDEXES):
+            manifest = manifests.decode(raw, Manifest, "manifest", digest)
+            if manifest.config:
+                if (
+                    sum(layer.size for layer in manifest.layers or ()) > unpacking.MAX_BYTES
+                    or manifest.config.size > unpacking.MAX_READ
+                ):
+                    raise unpacking.too_large()
+                return digest, manifest
+            if not manifest.manifests:
+                break
+            offers = [(each.platform, each) for each in manifest.manifests if each.platform]
+            digest = (manifests.for_hosts(offers) if offers else manifest.manifests)[0].digest
+            raw = self.inspect(f"{self.source.repository}@{digest}")
+        raise ImageError("it is no OCI image, nor one of Docker's schema 2; push it again")
+
+    def inspect(self, name: str, *options: str) -> bytes:
+        timeout = f"--command-timeout={ANSWER_SECONDS}s"
+        return self.skopeo(timeout, "inspect", "--raw", *options, f"docker://{name}")
+
+    def skopeo(self, *arguments: str, prefix: str = "") -> bytes:
+        options = [f"--{prefix}tls-verify={str(verifies_tls(self.source)).lower()}"]
+        with (
+            tempfile.TemporaryDirectory() as certificates,
+            tempfile.TemporaryFile() as output,
+            # In memory: on no disk and in no command line, however this process ends.
+            open(os.memfd_create("login"), "w+b", buffering=0) as authfile,
+        ):
+            if self.source.ca:
+                _copy_authority(self.source.ca, Path(certificates, "ca.crt"))
+                options.append(f"--{prefix}cert-dir={certificates}")
+            encoded = base64.b64encode(self.login).decode()
+            if self.login:
+                logins = {"auths": {self.source.registry: {"auth": encoded}}}
+                authfile.write(json.dumps(logins).encode())
+                options.append(f"--{prefix}authfile=/dev/stdin")
+            try:
+                tools.run("skopeo", *arguments, *options, stdin=authfile, stdout=output, doing="")
+            except tools.ToolError as error:
+                password = self.login.partition(b":")[2].decode(errors="replace")
+                raise _explained(error.output, (encoded, password)) from None
+            output.seek(0)
+            return output.read(unpacking.MAX_READ)
+
+
+def _copy_authority(ca: Path, target: Path) -> None:
+    try:
+        shutil.copyfile(ca, target)
+    except OSError as error:
+        raise ImageError(f"cannot read {ca} ({error.strerror}); correct `registry.ca`") from None
+
+
+def _explained(output: str, hidden: tuple[str, ...]) -> ImageError:
+    said = output.strip().rpartition("\n")[2] or "skopeo did not finish"
+    if logged := re.search(r'msg=(".*")', said):
+        with contextlib.suppress(ValueError):
+            said = json.loads(logged[1])
+    # A registry may quote the request.
+    for secret in filter(None, hidden):
+        for form in (secret, json.dumps(secret)[1:-1]):
+            said = said.replace(form, "***")
+    remedy = next(text for sign, text in _REMEDIES.items() if re.search(sign, said))
+    said = "".join(each if each.isprintable() else " " for each in said[:1000])
+    return ImageError(f"cannot be fetched; {remedy}\n  {said}")
+
+
+def _login(source: Published) -> bytes:
+    """USER:PASSWORD, or nothing to let skopeo use the logins that docker and podman keep."""
+    if source.login:
+        return source.login[0].encode() + b":" + secrets.resolve(source.login[1])
+    # skopeo knows Docker's `auths` and `credHelpers`, but not its `credsStore`.
+    directory = os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker"
+    server = "https://index.docker.io/v1/" if source.registry == "docker.io" else source.registry
+    with contextlib.suppress(
+        OSError, ValueError, LookupError, TypeError, subprocess.SubprocessError
+    ):
+        settings = json.loads(Path(directory, "config.json").read_bytes())
+        if server in settings["auths"] and server not in settings.get("credHelpers", ()):
+            answer = subprocess.run(
+                [f"docker-credential-{settings['credsStore']}", "get"],
+                input=server.encode(),
+                capture_output=True,
+                timeout=ANSWER_SECONDS,
+            )
+            return "{Username}:{Secret}".format_map(json.loads(answer.stdout)).encode()
+    return b""

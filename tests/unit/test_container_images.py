@@ -1,0 +1,374 @@
+"""Container images, from Debian's registry on loopback and from archives, through the lock."""
+
+import base64
+import json
+import os
+import subprocess
+import tarfile
+
+import pytest
+
+from fleetspec import images, spec
+from fleetspec.contract import layout
+from fleetspec.errors import FleetspecError, UsageError
+from fleetspec.images import registry as registries
+from fleetspec.images import unpacking
+from fleetspec.rollout.intent import Intent
+from fleetspec.spec.oci import Published
+from tests.support import oci
+from tests.support.oci import Layout, archive_of, entry, tar_of
+from tests.support.specs import clerk, document, load, problems, run, tree, write
+
+pytestmark = pytest.mark.usefixtures("empty_cache")
+LOGIN = {"username": oci.USER, "password": {"env": "REGISTRY_PASSWORD"}}
+
+
+def versioned(version, **options):
+    return archive_of(tar_of(entry("version", version.encode())), **{"Cmd": ["serve"], **options})
+
+
+@pytest.fixture(scope="module")
+def registry():
+    with oci.registry() as running:
+        running.app = running.push("app:1", versioned("1"))
+        yield running
+
+
+@pytest.fixture(autouse=True)
+def operator(tmp_path, monkeypatch):
+    """Has the password in a variable, and is logged in nowhere."""
+    monkeypatch.setenv("REGISTRY_PASSWORD", oci.PASSWORD)
+    for name in ("HOME", "XDG_RUNTIME_DIR", "XDG_CONFIG_HOME", "DOCKER_CONFIG", "TMPDIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.delenv("REGISTRY_AUTH_FILE", raising=False)
+
+
+class Fleet:
+    def __init__(self, directory):
+        self.directory = directory
+        directory.mkdir()
+
+    def uses(self, reference, others=None, **keys):
+        write(
+            self.directory, document(images={"web": {"oci": reference, **keys}, **(others or {})})
+        )
+        return self
+
+    def saved(self, content, tag=""):
+        (self.directory / "my app.tar").write_bytes(content)
+        return self.uses(f"./my app.tar{tag}")
+
+    def run(self, *arguments):
+        return run(*arguments, "-f", self.directory)
+
+    def lock(self, *arguments):
+        result = self.run("lock", *arguments)
+        assert result.returncode == 0, result.stderr
+        return (self.directory / "fleet.lock").read_text()
+
+    def refusal(self):
+        result = self.run("lock")
+        assert (result.returncode, (self.directory / "fleet.lock").exists()) == (1, False)
+        assert result.stderr.startswith("images.web: ")
+        return result.stderr
+
+    def intent(self, **options):
+        return Intent.of(spec.load(self.directory), (), **options)
+
+    def built(self, path="version"):
+        """A file of the drive that `apply` would push."""
+        intent = self.intent()
+        name = intent.desired["alpha"].agents["sales/clerk"].boot.image
+        drive = self.directory.parent / "drive"
+        with tarfile.open(images.build(intent.fleet, name, pins=intent.lock.inputs)) as tar:
+            drive.write_bytes(tar.extractfile(layout.IMAGE_DRIVE).read())
+        return subprocess.check_output(["rdsquashfs", "--cat", path, drive], text=True)
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    return Fleet(tmp_path / "fleet")
+
+
+def test_a_moved_tag_changes_nothing_until_it_is_updated(registry, fleet, tmp_path):
+    reference = registry.push("team/moving:latest", versioned("1"))
+    other = {"other": {"oci": reference, "registry": LOGIN}}
+    first = fleet.uses(reference, other, registry=LOGIN).lock()
+    assert f"input oci/web {reference}@sha256:" in first
+    old = Fleet(tmp_path / "old").uses(reference, other, registry=LOGIN).directory
+    write(old, first, "fleet.lock")
+
+    registry.push("team/moving:latest", versioned("2"))
+    assert (fleet.lock(), fleet.built()) == (first, "1")
+    changed = set(fleet.lock("--update", "web").splitlines()) - set(first.splitlines())
+    assert sorted(line.split()[1] for line in changed) == ["image/web", "oci/web"]
+    assert fleet.built() == "2"
+    review = fleet.run("diff", "--against", old).stdout
+    assert "1 instance restarted" in review
+    assert f"oci/web: {reference}@sha256:" in review
+    assert set(fleet.lock("--update").splitlines()) & set(first.splitlines()) == {
+        line for line in first.splitlines() if "/web " not in line and "/other " not in line
+    }
+
+
+def test_only_lock_plan_and_apply_resolve_and_locked_forbids_it(registry, fleet, monkeypatch):
+    pinned = fleet.uses(registry.app, registry=LOGIN).lock()
+    old = write(fleet.directory.parent / "old", (fleet.directory / "fleet.yaml").read_text())
+    write(old, pinned, "fleet.lock")
+    monkeypatch.delenv("REGISTRY_PASSWORD")
+    before = registry.requests()
+    assert fleet.lock("--locked") == fleet.lock() == pinned
+    assert fleet.intent(locked=True).lock == fleet.intent().lock
+
+    fleet.uses(f"{registry.address}/app:2", registry=LOGIN)
+    assert fleet.run("validate").returncode == fleet.run("render", "--out", old).returncode == 0
+    review = fleet.run("diff", "--against", old).stdout
+    assert "1 instance restarted" in review and "fleet.lock is out of date" in review
+    assert fleet.run("lock", "--locked").returncode == 2
+    with pytest.raises(UsageError, match=r"out of date \(image/web, oci/web\)"):
+        fleet.intent(locked=True)
+    assert registry.requests() == before > 0
+    with pytest.raises(FleetspecError, match="REGISTRY_PASSWORD is not set"):
+        fleet.intent()
+
+
+def test_a_lock_from_before_pins_is_out_of_date_and_keeps_its_placement(registry, fleet):
+    pinned = fleet.uses(registry.app, registry=LOGIN).lock()
+    stand_in = images.artifact_names(spec.load(fleet.directory))[1]["web"]
+    lines = [line for line in pinned.splitlines() if "/web " not in line]
+    write(fleet.directory, "\n".join([*lines, f"input image/web {stand_in}"]), "fleet.lock")
+    assert "out of date (oci/web)" in fleet.run("lock", "--locked").stderr
+    assert fleet.lock() == pinned
+
+
+def test_a_digest_in_the_spec_is_the_pin(registry, fleet):
+    digest = fleet.uses(registry.app, registry=LOGIN).intent().lock.inputs["oci/web"].split("@")[1]
+    by_tag, before = fleet.intent().desired, registry.requests()
+    fleet.uses(f"docker://{registry.address}/app:gone@{digest}", registry=LOGIN).lock("--update")
+    assert (registry.requests(), fleet.intent().desired) == (before, by_tag)
+    assert fleet.built() == "1"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["web"], "give --update"),
+        (["--update", "wbe"], "did you mean `web`"),
+        (["--update", "--locked"], "give one of them"),
+    ],
+)
+def test_a_wrong_update_is_refused(fleet, arguments, message):
+    result = fleet.saved(versioned("1")).run("lock", *arguments)
+    assert (result.returncode, message in result.stderr) == (2, True)
+
+
+def test_the_password_is_in_no_command_line_file_or_error(registry, fleet, tmp_path, monkeypatch):
+    commands, popen = [], subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda c, **k: commands.append(c) or popen(c, **k))
+    assert fleet.uses(registry.app, registry=LOGIN).built() == "1"
+    error = fleet.uses(f"{registry.address}/app:absent", registry=LOGIN).refusal()
+    assert "check the name and the tag" in error
+    seen = repr((commands, error, tree(tmp_path)))
+    encoded = base64.b64encode(f"{oci.USER}:{oci.PASSWORD}".encode()).decode()
+    assert "skopeo" in seen and "planted" not in seen and encoded not in seen
+    monkeypatch.setenv("REGISTRY_PASSWORD", "planted-wrong")
+    error = fleet.uses(registry.app, registry=LOGIN).refusal()
+    assert "`registry.password`" in error and "planted" not in error
+
+
+@pytest.mark.parametrize("place", ["config.json", "containers/auth.json", "credsStore"])
+def test_a_login_of_docker_or_podman_serves(registry, fleet, tmp_path, monkeypatch, place):
+    assert "log in with docker or podman" in fleet.uses(registry.app).refusal()
+    if place == "credsStore":
+        write(tmp_path, {"auths": {registry.address: {}}, "credsStore": "ours"}, "config.json")
+        answer = json.dumps({"Username": oci.USER, "Secret": oci.PASSWORD})
+        write(tmp_path, f"#!/bin/sh\ncat <<'END'\n{answer}\nEND\n", "docker-credential-ours")
+        (tmp_path / "docker-credential-ours").chmod(0o755)
+        monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    else:
+        write(tmp_path, registry.logins.read_bytes(), place)
+    assert fleet.built() == "1"
+
+
+def test_a_private_authority_is_trusted_and_no_other(registry, fleet):
+    for name in ("ours", "theirs"):
+        request = f"req -x509 -newkey ed25519 -nodes -keyout {name}.key -out {name}.pem"
+        request += f" -subj /CN={name} -addext subjectAltName=IP:127.0.0.1"
+        subprocess.run(["openssl", *request.split()], cwd=fleet.directory, check=True)
+    with oci.registry(tls=(fleet.directory / "ours.pem", fleet.directory / "ours.key")) as private:
+        reference = private.push("app:1", versioned("tls"))
+        assert "x509" in fleet.uses(reference, registry=LOGIN | {"ca": "theirs.pem"}).refusal()
+        assert "cannot read" in fleet.uses(reference, registry=LOGIN | {"ca": "absent"}).refusal()
+        assert fleet.uses(reference, registry=LOGIN | {"ca": "ours.pem"}).built() == "tls"
+    plain = fleet.uses(registry.app, registry=LOGIN | {"ca": "ours.pem"})
+    assert "allow plain HTTP with `registry.insecure`" in plain.refusal()
+
+
+def test_plain_http_needs_loopback_or_consent():
+    for name in ("localhost/a", "localhost:5000/a:1", "127.0.0.2:5000/a", "docker://127.0.0.1/a"):
+        assert not registries.verifies_tls(Published(name))
+    for name in ("localhost", "localhost:1", "localhost.example/a", "127.0.0.1.example/a", "a/b"):
+        assert registries.verifies_tls(Published(name))
+        assert not registries.verifies_tls(Published(name, insecure=True))
+
+
+def several_platforms(*architectures):
+    both = Layout()
+    each = [
+        both.image(tar_of(entry("version", arch.encode())), arch=arch, Cmd=["serve"])
+        for arch in architectures
+    ]
+    return both.archive(both.index(*each))
+
+
+@pytest.mark.parametrize("source", ["oci", "v2s2", "archive"])
+def test_an_index_gives_amd64_and_another_architecture_is_refused(registry, fleet, source):
+    def using(content):
+        if source == "archive":
+            return fleet.saved(content)
+        reference = registry.push(f"platforms:{source}", content, "--format", source)
+        return fleet.uses(reference, registry=LOGIN)
+
+    assert using(several_platforms("arm64", "amd64")).built() == "amd64"
+    for content in (several_platforms("arm64"), versioned("1", arch="arm64")):
+        assert "is for 'linux/arm64', and hosts run linux/amd64" in using(content).refusal()
+
+
+def test_the_drive_says_how_to_run_the_image(registry, fleet):
+    process = {"Entrypoint": ["run"], "Cmd": ["a b"], "Env": ["A=b=c", "EMPTY=", "UNSET"]}
+    content = versioned("1", compression="zstd", User="app:9", WorkingDir="srv", **process)
+    fleet.uses(registry.push("process:1", content), registry=LOGIN)
+    assert json.loads(fleet.built(layout.IMAGE_SETTINGS)) == {
+        "format": 1,
+        "command": ["run", "a b"],
+        "env": {"A": "b=c", "EMPTY": ""},
+        "workdir": "/srv",
+        "user": "app:9",
+    }
+    boot = fleet.intent().desired["alpha"].agents["sales/clerk"].boot
+    assert (boot.command, boot.workdir, boot.env) == ((), "", {})
+
+
+def test_an_image_needs_a_command_from_one_side(fleet):
+    fleet.saved(versioned("1", Cmd=None, Entrypoint=[""]))
+    assert fleet.uses("./my app.tar", command=["serve"]).built() == "1"
+    with pytest.raises(FleetspecError, match=r"images\.web: .*no ENTRYPOINT or CMD; give"):
+        fleet.uses("./my app.tar").built()
+
+
+def test_an_image_over_the_limit_is_refused_before_it_is_fetched(registry, fleet, monkeypatch):
+    monkeypatch.setattr(unpacking, "MAX_BYTES", 10)
+    assert "make the image smaller" in fleet.uses(registry.app, registry=LOGIN).refusal()
+
+
+def test_a_registry_that_serves_other_bytes_is_found_out(registry, fleet):
+    fleet.uses(registry.push("damaged:1", versioned("damaged")), registry=LOGIN).lock()
+    layer = oci.digest_of(oci.compressed(tar_of(entry("version", b"damaged")), "gzip"))
+    (blob,) = registry.home.glob(f"data/**/blobs/**/{layer[7:]}/data")
+    blob.write_bytes(blob.read_bytes()[::-1])
+    with pytest.raises(FleetspecError, match=r"(?i)digest did not match"):
+        fleet.built()
+
+
+def docker_save(tmp_path, content, tag="app:1"):
+    (tmp_path / "from.tar").write_bytes(content)
+    (tmp_path / "to.tar").unlink(missing_ok=True)
+    oci.skopeo(
+        "copy", f"oci-archive:{tmp_path}/from.tar", f"docker-archive:{tmp_path}/to.tar:{tag}"
+    )
+    return (tmp_path / "to.tar").read_bytes()
+
+
+@pytest.mark.parametrize("how", [None, "gzip", "zstd", "xz"])
+@pytest.mark.parametrize("kind", ["docker", "oci"])
+def test_an_archive_is_read_however_it_was_saved(fleet, tmp_path, kind, how):
+    content = docker_save(tmp_path, versioned("1")) if kind == "docker" else versioned("1")
+    fleet.saved(oci.compressed(content, how) if how else content)
+    assert "input oci/web ./my%20app.tar@sha256:" in fleet.lock()
+    assert fleet.built() == "1"
+
+
+def test_an_archive_of_docker_25_has_both_lists_and_lacks_other_platforms(fleet):
+    saved = Layout()
+    ours = saved.image(tar_of(entry("version", b"1")), Cmd=["serve"])
+    config, layer, _ = list(saved.files)[1:]
+    index = saved.index(Layout().image(arch="arm64"), ours, saved.image(arch="unknown"))
+    listed = [{"Config": config, "Layers": [layer], "RepoTags": ["app:1"]}]
+    saved.files["./manifest.json"] = json.dumps(listed).encode()
+    assert fleet.saved(saved.archive(index)).built() == "1"
+
+
+def test_a_tag_chooses_among_the_images_of_an_archive(fleet):
+    saved = Layout()
+    tagged = [
+        saved.image(tar_of(entry("version", tag.encode())), Cmd=["serve"])
+        | {"annotations": {"io.containerd.image.name": f"localhost/app:{tag}"}}
+        for tag in "12"
+    ]
+    content = saved.archive(*tagged)
+    assert (
+        "several images; write PATH:TAG with one of 'localhost/" in fleet.saved(content).refusal()
+    )
+    assert "no such tag" in fleet.saved(content, ":app:3").refusal()
+    assert fleet.saved(content, ":app:2").built() == "2"
+
+
+def test_a_replaced_archive_is_reported_and_never_built_under_the_old_pin(fleet):
+    first = fleet.saved(versioned("1")).lock()
+    assert fleet.saved(versioned("1", compression="zstd")).lock("--update") == first
+    assert "run `fleetspec lock --update web`" in fleet.saved(versioned("2")).run("lock").stderr
+    with pytest.raises(FleetspecError, match="no longer holds the pinned image"):
+        fleet.built()
+    fleet.lock("--update")
+    assert fleet.built() == "2"
+    (fleet.directory / "my app.tar").unlink()
+    assert (fleet.run("lock").stderr, fleet.built()) == ("", "2")
+
+
+def test_a_changed_layer_in_an_archive_is_found_out(fleet, tmp_path):
+    content = docker_save(tmp_path, versioned("genuine")).replace(b"genuine", b"changed")
+    with pytest.raises(FleetspecError, match="layer 1 does not match its digest"):
+        fleet.saved(content).built()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "not a whole tar"),
+        (oci.compressed(versioned("1"), "gzip")[:-20], "not a whole tar"),
+        (tar_of(entry("bin/sh")), "not with `export`"),
+        (tar_of(entry("manifest.json", b"{")), "manifest is not valid"),
+        (tar_of(entry("manifest.json", b'[{"Config": "/etc/hostname"}]')), "lacks '/etc/hostname'"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_is_no_saved_image_is_refused(fleet, content, message):
+    assert message in fleet.saved(content).refusal()
+
+
+@pytest.mark.parametrize("written", ["./a", "a.tar.gz", "docker-archive:a", "oci-archive:/a:b:1"])
+def test_an_archive_need_not_exist_until_it_is_pinned(fleet, written):
+    assert fleet.uses(written).run("validate").returncode == 0
+    assert "is not a file; make it with `docker save`" in fleet.refusal()
+
+
+@pytest.mark.parametrize(
+    ("image", "message"),
+    [
+        ({"oci": "me:hunter2@localhost/a"}, "not a valid image reference"),
+        ({"oci": "a", "registry": {"username": "me", "password": "hunter2"}}, "never hold one"),
+        ({"oci": "a", "registry": {"username": "me"}}, "give both or neither"),
+        ({"oci": "a", "registry": {"ca": "a.pem", "insecure": True}}, "keep one"),
+        ({"oci": "./a.tar", "registry": LOGIN}, "remove `registry`"),
+        ({"debian": {}, "command": ["a"], "registry": LOGIN}, "uses no `registry`"),
+    ],
+)
+def test_a_key_that_cannot_be_carried_out_is_refused(image, message):
+    [(_, found)] = problems(document(images={"web": image}))
+    assert message in found and "hunter2" not in found
+
+
+def test_what_the_spec_says_overrides_the_image():
+    content = document(images={"web": {"oci": "a", "workdir": "/", "env": {"A": "b"}}})
+    assert (load(content).images["web"].workdir, dict(clerk(content).env)) == ("/", {"A": "b"})
+    assert load(document()).images["web"].workdir == "/"
