@@ -72,7 +72,8 @@ def main():
         samples = on_host(lab, options)
     result = {
         **summary(samples, "warm"),
-        "herd_answered": sum(answered for answered, _ in samples["herd"]),
+        "herd_answered": sum(failure is None for failure, _ in samples["herd"]),
+        "herd_failures": [failure for failure, _ in samples["herd"] if failure],
         "herd_seconds": spread([seconds for _, seconds in samples["herd"]]),
         "fresh": summary(samples, "fresh"),
         "written_64_mib": summary(samples, "large"),

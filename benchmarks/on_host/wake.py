@@ -53,7 +53,8 @@ def herd(instances):
 
     def wake(instance):
         status, answer = ask(instance)
-        return status == 200 and json.loads(answer)["served"] == 2, time.monotonic() - started
+        right = status == 200 and json.loads(answer)["served"] == 2
+        return None if right else f"{status} {answer.decode()}", time.monotonic() - started
 
     started = time.monotonic()
     with ThreadPoolExecutor(len(instances)) as pool:

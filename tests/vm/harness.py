@@ -134,7 +134,7 @@ class Host:
             for snapshot in self.call(control.SNAPSHOTS, instance=instance.name):
                 expected.add(f"instances/{instance.id}/snapshots/{snapshot.id}")
         present = self.sh(
-            f"cd {STORAGE}; ls -d instances/* instances/*/snapshots/* jails/*/* scratch/* 2>&-; "
+            f"cd {STORAGE}; ls -d instances/* instances/*/snapshots/* jails/*/* scratch/*/ 2>&-; "
             "for i in instances/*; do ls -d $i/disk-* 2>&- | tail -n +2; done; "
             f"cd /sys/fs/cgroup/{layout.VMS_CGROUP}; ls -d */ | tr -d / | grep -vx holder; "
             "grep -lx firecracker /proc/[0-9]*/comm 2>&- | cut -d/ -f3; ip netns list 2>&-; true"

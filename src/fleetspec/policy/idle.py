@@ -27,8 +27,11 @@ def should_sleep(policy: SuspendPolicy, idle_for: float) -> bool:
 
 
 def sampling_interval(policy: SuspendPolicy) -> float:
-    """How often to look. An agent sleeps at most two of these later than `idle_after`.
+    """How often to look. An agent sleeps at most two of these later than `idle_after`."""
+    return 5.0 if policy.idle_after is None else min(5.0, max(0.5, policy.idle_after / 10))
 
-    Each look runs the guest, and a host may have hundreds awake, so patient policies look seldom.
-    """
-    return 30.0 if policy.idle_after is None else min(30.0, max(0.5, policy.idle_after / 10))
+
+def next_look(policy: SuspendPolicy, idle_for: float) -> float:
+    """Each look runs the guest, and hundreds may be awake, so one that is long idle gets few."""
+    left = float("inf") if policy.idle_after is None else policy.idle_after - idle_for
+    return max(sampling_interval(policy), min(30.0, idle_for, left))

@@ -15,7 +15,7 @@ from fleetspec.scheduler.system.refusal import Refused, harmless
 
 _SETTLE_SECONDS = 600
 # The guest's clock is behind by however long the call took to arrive.
-_SLOWEST_CLOCK_CALL = restoring.CLOCK_TOLERANCE * 0.7
+_CLOCK_ERROR = restoring.CLOCK_TOLERANCE * 0.7
 
 
 async def greet(host: Host, instance: Instance, run: Run) -> float:
@@ -37,9 +37,11 @@ async def greet(host: Host, instance: Instance, run: Run) -> float:
                 secrets=agent.secrets,
             )
             uptime = await link.call(guest.HANDOVER, handover, timeout)
-            while time.time() - sent > _SLOWEST_CLOCK_CALL:
-                sent = time.time()
-                await link.call(guest.CLOCK, guest.Clock(now=sent), timeout)
+            lead = 0.0
+            while (took := time.time() - sent) - lead > _CLOCK_ERROR:
+                # Sent ahead by part of the delay, so that a slow answer is still good enough.
+                sent, lead = time.time(), min(took / 2, _CLOCK_ERROR)
+                await link.call(guest.CLOCK, guest.Clock(now=sent + lead), timeout)
     except TimeoutError:
         link.disconnect()
         raise Refused(
@@ -82,7 +84,8 @@ async def carry_on(host: Host, instance: Instance, run: Run) -> None:
     instance.refuse_if_quarantined()
     try:
         await run.vm.api.resume_if_paused()
-        await greet(host, instance, run)
+        with run.vm.jail.favoured():
+            await greet(host, instance, run)
         await settle(host, instance, run)
     except Refused as error:
         await host.set_problem(instance, "wake", str(error))

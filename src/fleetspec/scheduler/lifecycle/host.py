@@ -19,6 +19,7 @@ from fleetspec.scheduler.lifecycle.instance import ROW_FILE, Instance
 from fleetspec.scheduler.lifecycle.slots import Slots
 from fleetspec.scheduler.snapshots.digests import Remembered
 from fleetspec.scheduler.snapshots.keys import Keyring
+from fleetspec.scheduler.snapshots.spares import Spares
 from fleetspec.scheduler.snapshots.vault import Vault
 from fleetspec.scheduler.state.database import Database
 from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow, ProblemKind, instance_name
@@ -49,6 +50,7 @@ class Host:
         self.storage = Storage(release.host.storage)
         self.database = Database(self.storage.database)
         self.digests = Remembered(self.storage.root)
+        self.spares = Spares(self.storage)
         self.platform = platform.current()
         self.slots = Slots(os.cpu_count() or 1)
         self.alerts = Alerts()

@@ -17,6 +17,7 @@ from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.run import Pages, Run, Vm, drives, network_for
 from fleetspec.scheduler.snapshots.vault import Vault
+from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.files import Extent
 from fleetspec.scheduler.system.refusal import Refused
 from fleetspec.scheduler.vm import api
@@ -44,9 +45,11 @@ def from_snapshot(host: Host, vault: Vault, manifest: Manifest, directory: Path)
     assert manifest.template is not None
     base = host.storage.templates / manifest.template.id / api.MEMORY
     memory = directory / api.MEMORY
-    memory.touch()
-    memory.chmod(0o444)
-    fill = functools.partial(vault.unseal_memory, manifest.id, base, memory)
+    is_spare = host.spares.take(manifest.tenant, base, memory)
+    if not is_spare:
+        memory.touch()
+        memory.chmod(0o444)
+    fill = functools.partial(vault.unseal_memory, manifest.id, None if is_spare else base, memory)
     vmstate = vault.unseal_vmstate(manifest.id)
     return Source(manifest.template, manifest.boot, memory, vmstate, fill, manifest.guest_uptime)
 
@@ -69,7 +72,8 @@ async def load(
         watching.begin(host, instance, run)
         await run.vm.api.resume()
         journal.step("wake.resumed")
-        uptime = await activation.greet(host, instance, run)
+        with jail.favoured():
+            uptime = await activation.greet(host, instance, run)
     await activation.settle(host, instance, run)
     run.last_busy = time.monotonic()
     if restoring.ran_backwards(source.uptime, uptime):
@@ -107,9 +111,12 @@ async def _load_paused(
         inherited = await filling
     journal.step("wake.unsealed")
     run = Run(vm, Pages(template=template, loaded=str(source.memory), inherited=inherited))
+    if reason in ("wake", "restore"):  # no other VM maps this file
+        run.memory_stamp = files.stamp(source.memory)
     try:
         try:
-            await vm.api.load()
+            with jail.favoured():
+                await vm.api.load()
         except Refused as error:
             raise Refused("failed", f"{error}: {jail.last_words()}") from None
         run.record_pages()

@@ -44,6 +44,7 @@ async def relieve_forever(host: Host) -> None:
     """Guests grow after they were let in, and budgets get lowered."""
     while True:
         await asyncio.sleep(_PRESSURE_SECONDS)
+        host.spares.drop_stale()
         while budgets.is_short_of_memory(*memory.available_and_total()):
             if not await _evict_one(host, _running(host)):
                 break

@@ -108,6 +108,7 @@ class Run:
         self.last_busy = time.monotonic()
         self.cpu_sample: tuple[float, float] | None = None  # when, and seconds used by then
         self.guest_time: float | None = None
+        self.memory_stamp: str | None = None  # of a memory file that is its alone
 
     @classmethod
     def adopt(cls, jail: Jail, uid: int, generation: int) -> Self | None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from pathlib import Path
 
 import msgspec
 
@@ -15,6 +16,7 @@ from fleetspec.scheduler.snapshots import digests
 from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.refusal import Refused, describe
 from fleetspec.scheduler.system.storage import new_id
+from fleetspec.scheduler.vm import api
 
 # With less, a snapshot would likely fail after the pause, and the next would have to be full.
 _LEAST_SPACE = 32 * 2**20
@@ -51,7 +53,7 @@ async def sleep(host: Host, instance: Instance, run: Run, reason: str) -> None:
         instance.run = None
         run.vm.process.kill()
         entry.detail = f"{reason}; paused {time.monotonic() - paused_at:.3f} s"
-        await run.end()
+        await _end_keeping_spare(host, instance, run)
         journal.step("sleep.ended")
     host.spawn(hash_disk(host, instance))
     host.spawn(usage.account(host, instance))
@@ -107,6 +109,18 @@ async def hash_disk(host: Host, instance: Instance) -> None:
                 await asyncio.to_thread(
                     vault.write_manifest, msgspec.structs.replace(manifest, disk=hashed)
                 )
+
+
+async def _end_keeping_spare(host: Host, instance: Instance, run: Run) -> None:
+    pages, spare = run.pages, None
+    with contextlib.suppress(OSError):
+        spare = host.spares.set_aside(Path(pages.loaded), run.memory_stamp, pages.inherited)
+    await run.end()
+    if spare:
+        base = host.storage.templates / pages.template.id / api.MEMORY
+        await asyncio.to_thread(
+            host.spares.renew, instance.row.tenant, base, spare, pages.inherited
+        )
 
 
 async def _save(host: Host, instance: Instance, run: Run, snapshot: str, reason: str) -> float:

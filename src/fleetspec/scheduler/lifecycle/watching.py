@@ -59,7 +59,8 @@ async def _watch(host: Host, instance: Instance, run: Run) -> None:
     unanswered, measured = 0, time.monotonic()
     pause = idle.sampling_interval(_policy(host, instance))
     while not (await asyncio.wait([run.vm.process.ended], timeout=pause))[0]:
-        pause = idle.sampling_interval(_policy(host, instance))
+        idle_for = time.monotonic() - run.last_busy if run.booted else 0
+        pause = idle.next_look(_policy(host, instance), idle_for)
         if instance.is_changing or instance.quarantined or not host.declared(instance.row):
             continue
         try:

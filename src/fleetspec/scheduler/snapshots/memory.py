@@ -70,9 +70,12 @@ def seal(layers: Layers, path: Path, key: bytes) -> frames.Sealed:
         return frames.seal(path, key, _framed(pieces))
 
 
-def unseal(path: Path, key: bytes, template: Path, target: Path) -> list[Extent]:
-    """Build the whole memory file. Gives where it differs from the template."""
-    shares_blocks = files.clone(template, target)
+def unseal(path: Path, key: bytes, template: Path | None, target: Path) -> list[Extent]:
+    """Build the whole memory file. Gives where it differs from the template.
+
+    With no `template`, the target is a cached copy of it already.
+    """
+    shares_blocks = template is not None and files.clone(template, target)
     extents = []
     with open(target, "r+b", buffering=0) as memory:
         # A clone starts with nothing cached, and a guest faults its pages in one at a time.

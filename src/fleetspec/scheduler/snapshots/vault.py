@@ -113,7 +113,9 @@ class Vault:
         state = Disk(size=source.stat().st_size, digest=sealed.digest)
         return state, Payloads(artifacts, sealed.index.size + sealed.pack.size)
 
-    def unseal_memory(self, snapshot: str, template: Path, target: Path) -> list[files.Extent]:
+    def unseal_memory(
+        self, snapshot: str, template: Path | None, target: Path
+    ) -> list[files.Extent]:
         return memory.unseal(self.path(snapshot, MEMORY), self.key, template, target)
 
     def unseal_vmstate(self, snapshot: str) -> bytes:

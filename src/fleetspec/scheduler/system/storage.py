@@ -41,6 +41,9 @@ class Storage:
         directory.mkdir()
         return directory
 
+    def scratch_file(self) -> Path:
+        return self._scratch / f"{new_id()}.spare"
+
     def free_and_total(self) -> tuple[int, int]:
         usage = shutil.disk_usage(self.root)
         return usage.free, usage.total

@@ -6,7 +6,7 @@ import os
 import re
 import signal
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +23,7 @@ RAM_BYTES = 64 * 2**20
 _CGROUPS = Path("/sys/fs/cgroup", layout.VMS_CGROUP)
 _JAILER_SECONDS = 120
 _DYING_SECONDS = 120
+_USUAL_WEIGHT, _FAVOURED_WEIGHT = b"100", b"5000"
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,19 @@ class Jail:
                 self._open_console()
                 return Process(pid)
         return None
+
+    @contextlib.contextmanager
+    def favoured(self) -> Iterator[None]:
+        """Ahead of the other VMs for the CPU, so that a crowded host still wakes it in time."""
+        self._weigh(_FAVOURED_WEIGHT)
+        try:
+            yield
+        finally:
+            self._weigh(_USUAL_WEIGHT)
+
+    def _weigh(self, weight: bytes) -> None:
+        with contextlib.suppress(OSError):  # it has ended
+            (self._cgroup / "cpu.weight").write_bytes(weight)
 
     def last_words(self) -> str:
         """The end of what Firecracker and the guest's console printed."""

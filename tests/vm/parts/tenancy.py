@@ -1,0 +1,19 @@
+"""A tenant with a small budget, whose agents are per user."""
+
+import os
+
+
+def declare(lab, fleet, stack):
+    key = lab.directory / "secrets/shop"
+    if not key.exists():
+        key.write_text(os.urandom(32).hex())
+    notes = {"image": "notes", "suspend": "manual"}
+    fleet["tenants"]["shop"] = {
+        "key": {"file": "secrets/shop"},
+        "budget": {"awake": 2, "instances": 4},
+        "agents": {"clerk": {**notes, "per_user": {"max": 3}}},
+    }
+    fleet["tenants"]["demo"]["agents"]["visitor"] = {
+        **fleet["tenants"]["demo"]["agents"]["subject"],
+        "per_user": {"max": 9, "expire_after": "8s"},
+    }
