@@ -32,6 +32,9 @@ def changed(lab, host):
     sleeper.ask()
     sleeper.sleep()
     awake.ask()
+    boxed = host.agent("demo/boxed")
+    boxed.sh("echo disk > /data/file; echo outside > /tmp/file; echo memory > /run/file")
+    boxed.sleep()
     subject.write("kept")
     subject.sh("echo kept > /root/file; echo stale > /app/agent.py; echo stale > /opt/file")
 
@@ -44,6 +47,9 @@ def changed(lab, host):
         }
         bigger = {"image": "second", "memory": "320MiB", "disk": "3GiB", "env": {"MODE": "b"}}
         fleet["tenants"]["demo"]["agents"]["subject"].update(bigger)
+        agents = fleet["tenants"]["demo"]["agents"]
+        agents["boxed"]["image"] = "broken"
+        agents["riser"] = {**agents["sleeper"], "wake": ["* * * * *", "0 0 31 2 *"]}
         other = fleet["tenants"]["other"]
         other["key"] = [{"file": "secrets/other-new"}, {"file": "secrets/other"}]
         del other["agents"]["doomed"]
@@ -79,6 +85,27 @@ def test_a_new_image_size_and_env_restart_the_agent_after_a_checkpoint(changed):
     assert changed.subject.facts() == ["kept"]
     assert changed.subject.info.restart_pending
     changed.subject.erase()
+
+
+def test_an_instance_that_fails_on_a_new_image_goes_back_with_its_memory(host, changed):
+    boxed = changed.boxed
+    assert (boxed.info.state, boxed.info.restart_pending) == ("asleep", True)
+    assert boxed.ask("/cgi-bin/self")["uid"] == 1234
+    assert boxed.sh("cat /data/file /tmp/file /run/file").split() == ["disk", "outside", "memory"]
+    assert "failed on its new image" in boxed.info.problem
+    # Without its memory too, it stays on the image that works, and does not try the other again.
+    boxed.sh("sync")
+    host.sh(f"kill -9 {boxed.info.pid}")
+    eventually(lambda: boxed.info.state == "stopped")
+    assert boxed.sh("cat /data/file /tmp/file").split() == ["disk", "outside"]
+    assert (len(boxed.events("go-back")), boxed.info.coherent) == (1, True)
+    boxed.erase()
+
+
+def test_a_schedule_wakes_an_agent_that_nobody_called(host, changed):
+    riser = host.agent("demo/riser")
+    eventually(lambda: riser.events("start"), 90)
+    assert (riser.events("start")[0].actor, riser.info.state) == ("schedule", "awake")
 
 
 def test_todays_secrets_apply_awake_or_at_wake_and_show_nowhere(host, changed):

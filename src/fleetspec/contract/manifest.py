@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from fleetspec.contract.control import Consistency
-from fleetspec.contract.host import Boot, JailerConfig, Record
+from fleetspec.contract.host import Boot, JailerConfig, Limits, Record
 
 FORMAT = 1
 
@@ -31,6 +31,9 @@ class Template(Record, frozen=True, kw_only=True):
     memory: int
     jailer: JailerConfig
     digests: dict[str, str]  # of all that it needs, by path under the storage directory
+    # Firecracker saves its rate limiters, so in a manifest these are the snapshot's. None: unknown.
+    limits: Limits | None = None
+    routed: bool = False  # its guest has a default route and a resolver
 
 
 class Disk(Record, frozen=True, kw_only=True):

@@ -115,6 +115,7 @@ class Supervisor:
             if self._boot is None:
                 program = image.program(args["boot"])
                 filesystem.mount_root(args["boot"]["image"], args["persist"], program.user)
+                identity.point_at_resolver()
                 self._boot, self._declared = args["boot"], program
                 self._share_secrets()
             if args["identity"]:

@@ -1,0 +1,15 @@
+"""An ordinary container image, with no Python in it, from a registry that asks for a password."""
+
+from tests.vm.harness import TOKEN
+
+
+def test_an_image_runs_with_its_own_command_environment_user_and_directory(lab, agents):
+    boxed = agents("demo/boxed")
+    seen = boxed.ask("/cgi-bin/self")
+    assert (seen["uid"], seen["gid"], seen["token"]) == (1234, 1234, TOKEN)
+    assert seen["greeting"] and seen["home"] != "/root"
+    assert boxed.sh("which python3 python; ls removed.txt; true") == ""
+    boxed.sh("cp /run/fleetspec/secrets/API_TOKEN /data/copy; touch /tmp/x; echo > /dev/stdout")
+    boxed.sleep()
+    assert boxed.sh("cat /data/copy; touch /etc/x || echo ' denied'") == f"{TOKEN} denied"
+    assert "sha256:" in (lab.directory / "fleet.lock").read_text()
