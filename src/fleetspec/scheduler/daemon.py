@@ -1,12 +1,13 @@
 """The scheduler's process. It may die at any moment: VMs live on, and the next one adopts them."""
 
 import asyncio
+import contextlib
 import gc
 import logging
 import os
 import signal
-import socket
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,36 +15,30 @@ from aiohttp import web
 
 from fleetspec.contract import layout
 from fleetspec.scheduler.control import server
+from fleetspec.scheduler.control.exporter import Exporter
+from fleetspec.scheduler.ingress.server import Ingress
 from fleetspec.scheduler.lifecycle import recovery, upkeep
 from fleetspec.scheduler.lifecycle.host import Host
-from fleetspec.scheduler.system import release
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.relay.forwarding import Relay
+from fleetspec.scheduler.system import logs, release
+from fleetspec.scheduler.system.ports import Ports
+from fleetspec.scheduler.system.refusal import Refused, harmless
+from fleetspec.scheduler.system.systemd import Systemd
 
 log = logging.getLogger(__name__)
 
-_SOCKET_FROM_SYSTEMD = 3
 _FINISH_SECONDS = 20
-
-
-class _JournalFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        priority = {"DEBUG": 7, "INFO": 6, "WARNING": 4}.get(record.levelname, 3)
-        return f"<{priority}>{super().format(record)}"
 
 
 def main(runtime: str) -> None:
     os.umask(0o077)
-    handler = logging.StreamHandler()
-    handler.setFormatter(_JournalFormatter())
-    logging.basicConfig(level=logging.INFO, handlers=[handler])
-    if os.environ.get("FLEETSPEC_DEBUG"):
-        logging.getLogger("fleetspec").setLevel(logging.DEBUG)
+    logs.begin()
     gc.freeze()  # what was imported never becomes garbage, and walking it delays wakes
     try:
         asyncio.run(_serve(runtime))
     except Refused as error:
-        log.error("%s", error)
-        sys.exit(1)
+        # Not as a datagram: the journal may not find the unit of a sender that has exited.
+        sys.exit(f"<3>{harmless(str(error))}")
 
 
 async def _serve(runtime: str) -> None:
@@ -52,35 +47,40 @@ async def _serve(runtime: str) -> None:
     loop.set_default_executor(ThreadPoolExecutor(2 * (os.cpu_count() or 1) + 16))
     stopping = asyncio.Event()
     loop.add_signal_handler(signal.SIGTERM, stopping.set)
-    listener = socket.socket(fileno=_SOCKET_FROM_SYSTEMD)
-    listener.set_inheritable(False)
+    systemd, relay = Systemd(), Relay()
 
     host = Host(release.load(Path(layout.CURRENT)), runtime)
-    await recovery.recover(host)
+    ports, ingress, exporter = Ports(systemd), Ingress(host, relay), Exporter(host)
+
+    @contextlib.contextmanager
+    def listening(new: release.Release) -> Iterator[None]:
+        with ingress.following(new), ports.switching(ingress.doors(new) + exporter.doors(new)):
+            yield
+
+    host.followers.append(listening)
+    with listening(host.release):
+        await recovery.recover(host)
     host.spawn(host.storage.empty_trash_forever())
     host.spawn(upkeep.follow_policies_forever(host))
     host.spawn(upkeep.collect_forever(host))
 
     runner = web.AppRunner(
-        server.application(host),
+        server.application(host, relay),
         access_log=None,
         auto_decompress=False,
         shutdown_timeout=_FINISH_SECONDS,
     )
     await runner.setup()
-    await web.SockSite(runner, listener).start()
-    _tell_systemd(b"READY=1")
+    await web.SockSite(runner, systemd.activated[0]).start()
+    systemd.ready()
     log.info("serving release %s", host.release.digest)
 
     await stopping.wait()
-    await runner.cleanup()
+    # Operators' calls end first, so that no application queues behind a slow one.
+    await asyncio.wait([asyncio.create_task(runner.cleanup())], timeout=_FINISH_SECONDS)
+    ports.stop_accepting()
+    await ingress.finish()
     await host.database.settled()
     # Work under way is dropped as a crash would drop it, so there is one way to recover, not
     # two. Unwinding it would run clean-up that does not know what has been committed.
     os._exit(0)
-
-
-def _tell_systemd(message: bytes) -> None:
-    if address := os.environ.pop("NOTIFY_SOCKET", None):
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notify:
-            notify.sendto(message, "\0" + address[1:] if address.startswith("@") else address)

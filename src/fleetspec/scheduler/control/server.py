@@ -14,6 +14,7 @@ from fleetspec.scheduler.control.calls import Calls
 from fleetspec.scheduler.control.proxy import Proxy
 from fleetspec.scheduler.lifecycle import journal
 from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.relay.forwarding import Relay
 from fleetspec.scheduler.system.refusal import Refused, describe, harmless
 
 log = logging.getLogger(__name__)
@@ -31,14 +32,13 @@ _STATUS: dict[control.RefusalCode, int] = {
 }
 
 
-def application(host: Host) -> web.Application:
+def application(host: Host, relay: Relay) -> web.Application:
     app = web.Application(middlewares=[_refusals])
-    calls, proxy = Calls(host), Proxy(host)
+    calls, proxy = Calls(host), Proxy(host, relay)
     for call in vars(control).values():
         if isinstance(call, control.Call):
             app.router.add_post(call.path, _handler(call, getattr(calls, call.name)))
     app.router.add_route("*", control.CALL_PATH, proxy.handle)
-    app.on_cleanup.append(lambda _: proxy.close())
     return app
 
 

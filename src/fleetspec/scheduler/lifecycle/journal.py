@@ -1,4 +1,4 @@
-"""Who did what, for the audit trail and the journal."""
+"""Who did what, for the audit trail, the journal and the metrics."""
 
 import contextlib
 import logging
@@ -11,6 +11,7 @@ from fleetspec.contract.control import AuditEvent, Outcome
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.state.rows import InstanceRow, Notice
+from fleetspec.scheduler.system import logs, metrics
 from fleetspec.scheduler.system.refusal import Refused, describe
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,21 @@ def record(
     )
     level = logging.INFO if entry.outcome == "ok" else logging.WARNING
     words = (action, event.instance, entry.outcome, seconds, event.actor, entry.detail)
-    log.log(level, "%s %s: %s in %.2f s, by %s. %s", *words)
+    agent = row.agent if row else ""
+    about = logs.fields(
+        action=action,
+        outcome=event.outcome,
+        tenant=event.tenant,
+        agent=agent,
+        instance=event.instance,
+        instance_id=row and row.id,
+        actor=event.actor,
+        seconds=event.seconds,
+    )
+    log.log(level, "%s %s: %s in %.2f s, by %s. %s", *words, extra=about)
+    metrics.OPERATIONS.labels(event.tenant, agent, action, event.outcome).inc()
+    if seconds and event.outcome == "ok":
+        metrics.OPERATION_SECONDS.labels(event.tenant, action).observe(seconds)
     host.spawn(host.database.record(event))
 
 

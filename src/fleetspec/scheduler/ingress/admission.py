@@ -1,0 +1,89 @@
+"""Bounds the open requests, and holds each until its agent is awake."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import AsyncIterator
+
+from fleetspec.scheduler.ingress.addresses import Address
+from fleetspec.scheduler.ingress.errors import Rejection
+from fleetspec.scheduler.lifecycle import waking
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.run import Run
+from fleetspec.scheduler.state.rows import InstanceRow
+from fleetspec.scheduler.system import metrics
+
+PER_HOST = 2048
+PER_INSTANCE = 256
+
+
+class Places:
+    """A tenant may take a place while it has fewer than are free, so some are left for others."""
+
+    def __init__(self) -> None:
+        self._by_tenant: Counter[str] = Counter()
+        self._by_instance: Counter[Address] = Counter()
+
+    def take(self, address: Address) -> None:
+        free = PER_HOST - self._by_tenant.total()
+        if not free:
+            raise Rejection("unavailable", detail=f"this host has {PER_HOST} requests open")
+        if self._by_instance[address] >= PER_INSTANCE:
+            raise Rejection("limited", f"this instance has {PER_INSTANCE} requests open")
+        if self._by_tenant[address.tenant] >= free:
+            raise Rejection("limited", "this tenant has its share of the host's requests open")
+        self._count(address, 1)
+
+    def give_back(self, address: Address) -> None:
+        self._count(address, -1)
+
+    def _count(self, address: Address, change: int) -> None:
+        self._by_tenant[address.tenant] += change
+        self._by_instance[address] += change
+        if not self._by_instance[address]:
+            del self._by_instance[address]
+        metrics.OPEN_REQUESTS.labels(address.tenant).inc(change)
+
+
+class Admission:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._places = Places()
+        self._keepers: set[asyncio.Task[None]] = set()
+
+    @contextlib.asynccontextmanager
+    async def awake(self, address: Address) -> AsyncIterator[tuple[InstanceRow, Run]]:
+        """The wake runs in a task of its own: a caller that leaves must not cancel it halfway.
+
+        That task has the place, so that callers who keep leaving cannot pile up work.
+        """
+        self._places.take(address)
+        granted: asyncio.Future[tuple[InstanceRow, Run]] = asyncio.Future()
+        finished = asyncio.Event()
+        keeper = asyncio.create_task(self._keep_awake(address, granted, finished))
+        self._keepers.add(keeper)
+        keeper.add_done_callback(self._keepers.discard)
+        try:
+            yield await granted
+        finally:
+            finished.set()
+
+    async def _keep_awake(
+        self,
+        address: Address,
+        granted: asyncio.Future[tuple[InstanceRow, Run]],
+        finished: asyncio.Event,
+    ) -> None:
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                with metrics.HELD_REQUESTS.labels(address.tenant).track_inprogress():
+                    instance = await self._host.route(address.tenant, address.agent, address.key)
+                    run = await stack.enter_async_context(waking.admitted(self._host, instance))
+                if not granted.done():
+                    granted.set_result((instance.row, run))
+                    await finished.wait()
+        except Exception as error:
+            if not granted.done():
+                granted.set_exception(error)
+        finally:
+            self._places.give_back(address)

@@ -1,0 +1,54 @@
+"""All that an application is told when the ingress answers for itself. The journal has the rest."""
+
+import msgspec
+from aiohttp import hdrs, web
+
+from fleetspec.contract import control
+from fleetspec.scheduler.system.refusal import Refused
+
+_ERRORS = {
+    "invalid": (400, "the request is malformed, or its headers are too large"),
+    "unauthorized": (401, "send one of this tenant's tokens as `Authorization: Bearer TOKEN`"),
+    "forbidden": (403, "this client may not call that agent"),
+    "unknown": (404, "there is no such instance"),
+    "stalled": (408, "the request's body stopped arriving"),
+    "misdirected": (421, "another host has this instance"),
+    "quarantined": (423, "this instance is in quarantine"),
+    "limited": (429, "the tenant or the agent is at a limit"),
+    "interrupted": (502, "the agent gave no reply, and may have acted on the request"),
+    "unavailable": (503, "the agent cannot take requests now; this one did not reach it"),
+    "restarting": (503, "the host restarted before the reply; the agent may have acted"),
+}
+_RETRY_SECONDS = "2"
+
+
+class Rejection(Exception):
+    def __init__(
+        self, error: str, message: str = "", *, detail: str = "", owner: str | None = None
+    ) -> None:
+        """The application sees `message`; only the journal sees `detail`."""
+        self.error, self.owner = error, owner
+        self.status, usual = _ERRORS[error]
+        self.message = message or usual
+        super().__init__(detail or self.message)
+
+    @classmethod
+    def of(cls, refused: Refused) -> "Rejection":
+        error = refused.code if refused.code in _ERRORS else "unavailable"
+        return cls(error, detail=str(refused), owner=refused.owner)
+
+    def response(self) -> web.Response:
+        body = {"error": self.error, "message": self.message}
+        if self.owner:
+            body["owner"] = self.owner
+        headers = {control.REFUSED_HEADER: self.error, hdrs.SERVER: "fleetspec"}
+        if self.status in (429, 503):
+            headers[hdrs.RETRY_AFTER] = _RETRY_SECONDS
+        if self.status == 401:
+            headers[hdrs.WWW_AUTHENTICATE] = "Bearer"
+        return web.Response(
+            status=self.status,
+            body=msgspec.json.encode(body),
+            content_type="application/json",
+            headers=headers,
+        )

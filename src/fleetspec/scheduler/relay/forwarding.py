@@ -1,0 +1,186 @@
+"""One HTTP exchange with a guest. Bodies pass piece by piece, at the pace of the slower side."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextvars import ContextVar
+
+import aiohttp
+from aiohttp import hdrs, web
+from multidict import CIMultiDict, CIMultiDictProxy
+from yarl import URL
+
+from fleetspec.contract import layout
+from fleetspec.scheduler.lifecycle.run import Run
+from fleetspec.scheduler.relay import websocket
+from fleetspec.scheduler.state.rows import InstanceRow
+from fleetspec.scheduler.system.refusal import Refused, describe, harmless
+
+BUFFER_BYTES = 2**16
+STALL_SECONDS = 60
+
+_HOP_BY_HOP = frozenset(
+    {"connection", "expect", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
+)
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=3600)
+
+
+class Interrupted(Refused):
+    """No reply came, but the agent may have acted on the request."""
+
+
+class Exchange:
+    """One request, and how far it has got."""
+
+    def __init__(self, request: web.BaseRequest) -> None:
+        self.request = request
+        self.headers = _passed_on(request.headers)
+        self.sent = False
+        self.stalled = False  # the caller stopped sending its body
+        self.response: web.StreamResponse | None = None  # once set, it is too late for a refusal
+
+    def answering(self, response: web.StreamResponse) -> None:
+        """Called just before the reply's headers go out."""
+        self.response = response
+
+
+# Every guest has the same address, so the socket's namespace decides which one is reached.
+_line: ContextVar[socket.socket] = ContextVar("line")
+
+
+class Relay:
+    def __init__(self) -> None:
+        # For the same reason, no connection and no cookie may outlive its request.
+        connector = aiohttp.TCPConnector(
+            limit=0, force_close=True, socket_factory=lambda _: _line.get()
+        )
+        self._session = aiohttp.ClientSession(
+            connector=connector,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+            timeout=_TIMEOUT,
+            read_bufsize=BUFFER_BYTES,
+        )
+        # aiohttp would send a GET, PUT or DELETE again if the agent hung up on it.
+        self._session._retry_connection = False
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def forward(
+        self, exchange: Exchange, row: InstanceRow, run: Run, target: str
+    ) -> web.StreamResponse:
+        """`target` is the path and query, which are sent as they stand."""
+        assert row.boot is not None
+        port = row.boot.port
+        url = URL.build(
+            scheme="http", host=layout.GUEST_ADDRESS, port=port, path=target, encoded=True
+        )
+        try:
+            async with _while_running(run):
+                with _line_to(run):
+                    await self._carry(exchange, url)
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            if exchange.response is None:
+                unsent = isinstance(error, aiohttp.ClientConnectorError) or not exchange.sent
+                cause = "its VM ended" if run.vm.process.ended.done() else describe(error)
+                raise (Refused if unsent else Interrupted)(
+                    "unavailable",
+                    f"{row.name} did not answer on port {port}: {harmless(cause)}; "
+                    f"see `fleetspec agent logs {row.name}`",
+                ) from None
+        assert exchange.response is not None
+        return exchange.response
+
+    async def _carry(self, exchange: Exchange, url: URL) -> None:
+        request = exchange.request
+        if upgrading := websocket.is_asked_for(request):
+            exchange.headers.update(websocket.UPGRADE)
+        exchange.sent = True
+        async with self._session.request(
+            request.method,
+            url,
+            headers=exchange.headers,
+            data=_body(exchange) if request.body_exists else None,
+            allow_redirects=False,
+        ) as reply:
+            if reply.status == 101 and not (upgrading and reply.connection):
+                raise ValueError("it switched to a protocol that was not asked for")
+            response = web.StreamResponse(status=reply.status, headers=_passed_on(reply.headers))
+            response.headers.setdefault(hdrs.SERVER, "fleetspec")
+            exchange.answering(response)
+            if reply.status == 101:
+                await websocket.tunnel(request, response, reply)
+            else:
+                await _stream(request, response, reply)
+
+
+async def _body(exchange: Exchange) -> AsyncIterator[bytes]:
+    while True:
+        try:
+            async with asyncio.timeout(STALL_SECONDS):
+                piece = await exchange.request.content.readany()
+        except TimeoutError:
+            exchange.stalled = True
+            raise
+        if not piece:
+            return
+        yield piece
+
+
+async def _stream(
+    request: web.BaseRequest, response: web.StreamResponse, reply: aiohttp.ClientResponse
+) -> None:
+    try:
+        await response.prepare(request)
+        async for piece in reply.content.iter_any():
+            await response.write(piece)
+        await response.write_eof()
+    except BaseException:
+        # A broken connection tells the caller that the body is cut.
+        if request.transport is not None:
+            request.transport.abort()
+        raise
+
+
+@contextlib.contextmanager
+def _line_to(run: Run) -> Iterator[None]:
+    line = run.namespace.socket()
+    _line.set(line)
+    try:
+        yield
+    finally:
+        # Closing alone would wait for ever to flush to a guest that does not read.
+        with contextlib.suppress(OSError):
+            line.shutdown(socket.SHUT_RDWR)
+
+
+@contextlib.asynccontextmanager
+async def _while_running(run: Run) -> AsyncIterator[None]:
+    """A VM that ends resets no connection: they only fall silent."""
+    ended, inside = run.vm.process.ended, True
+
+    def expire(_: object) -> None:
+        if inside:
+            limit.reschedule(0)
+
+    async with asyncio.timeout(None) as limit:
+        ended.add_done_callback(expire)
+        try:
+            yield
+        finally:
+            inside = False
+            ended.remove_done_callback(expire)
+
+
+def _passed_on(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
+    """Ours are dropped both ways, so that an agent cannot speak as the scheduler."""
+    named = ",".join(headers.getall(hdrs.CONNECTION, ())).lower().split(",")
+    dropped = _HOP_BY_HOP.union(name.strip() for name in named)
+    return CIMultiDict(
+        (name, value)
+        for name, value in headers.items()
+        if name.lower() not in dropped and not name.lower().startswith("fleetspec-")
+    )

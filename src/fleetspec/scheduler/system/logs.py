@@ -1,0 +1,65 @@
+"""Log records go to the journal with fields, so that `journalctl FLEETSPEC_TENANT=x` finds them."""
+
+import logging
+import os
+import socket
+import struct
+
+from fleetspec.scheduler.system.refusal import harmless
+
+_JOURNAL = "/run/systemd/journal/socket"
+_LONGEST_MESSAGE = 4000
+_LONGEST_TRACE = 16_000
+_FIELDS = "journal_fields"
+
+
+def fields(**values: object) -> dict[str, object]:
+    """For a log call's `extra`. `tenant="x"` becomes FLEETSPEC_TENANT=x; empty ones are dropped."""
+    return {_FIELDS: values}
+
+
+def begin() -> None:
+    handler = JournalHandler(_JOURNAL if "JOURNAL_STREAM" in os.environ else None)
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    if os.environ.get("FLEETSPEC_DEBUG"):
+        logging.getLogger("fleetspec").setLevel(logging.DEBUG)
+
+
+class JournalHandler(logging.Handler):
+    """Speaks the journal's native protocol, and falls back on standard error."""
+
+    def __init__(self, address: str | None) -> None:
+        super().__init__()
+        self._address = address
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._socket.settimeout(1)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            priority = {"DEBUG": 7, "INFO": 6, "WARNING": 4}.get(record.levelname, 3)
+            # A user's key may hold a newline, and must not pass for a line of ours.
+            message = harmless(record.getMessage(), _LONGEST_MESSAGE)
+            if record.exc_info:
+                trace = logging.Formatter().formatException(record.exc_info)[-_LONGEST_TRACE:]
+                message += "".join(f"\n  {harmless(line)}" for line in trace.split("\n"))
+            entry = {"MESSAGE": message, "PRIORITY": priority, "SYSLOG_IDENTIFIER": "fleetspec"}
+            for name, value in getattr(record, _FIELDS, {}).items():
+                if value not in ("", None):
+                    entry[f"FLEETSPEC_{name.upper()}"] = value
+            if not self._send(entry):
+                os.write(2, f"<{priority}>{message}\n".encode())
+        except Exception:
+            self.handleError(record)
+
+    def _send(self, entry: dict[str, object]) -> bool:
+        if self._address is None:
+            return False
+        datagram = b""
+        for name, value in entry.items():
+            content = str(value).encode(errors="replace")
+            datagram += b"%s\n%s%s\n" % (name.encode(), struct.pack("<Q", len(content)), content)
+        try:
+            self._socket.sendto(datagram, self._address)
+        except OSError:
+            return False
+        return True

@@ -1,0 +1,41 @@
+"""What systemd hands to the scheduler, and what the scheduler tells it."""
+
+import os
+import socket
+
+_FIRST_DESCRIPTOR = 3
+_PARKED = "parked-"
+
+
+class Systemd:
+    def __init__(self) -> None:
+        # Taken out of the environment, so that no child speaks as the scheduler.
+        address = os.environ.pop("NOTIFY_SOCKET", "")
+        self._address = "\0" + address[1:] if address.startswith("@") else address
+        self.activated: list[socket.socket] = []  # by socket units
+        self.parked: list[socket.socket] = []  # by an earlier scheduler
+        names = os.environ.pop("LISTEN_FDNAMES", "").split(":")
+        for descriptor, name in enumerate(filter(None, names), _FIRST_DESCRIPTOR):
+            passed = socket.socket(fileno=descriptor)
+            passed.set_inheritable(False)
+            (self.parked if name.startswith(_PARKED) else self.activated).append(passed)
+
+    def ready(self) -> None:
+        self._tell("READY=1")
+
+    def park(self, listener: socket.socket) -> None:
+        """systemd keeps it open until the unit is stopped, so callers queue through a restart."""
+        self._tell(f"FDSTORE=1\nFDNAME={_name(listener)}", listener)
+
+    def release(self, listener: socket.socket) -> None:
+        self._tell(f"FDSTOREREMOVE=1\nFDNAME={_name(listener)}")
+
+    def _tell(self, message: str, *passed: socket.socket) -> None:
+        if self._address:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notify:
+                notify.connect(self._address)
+                socket.send_fds(notify, [message.encode()], [each.fileno() for each in passed])
+
+
+def _name(listener: socket.socket) -> str:
+    return f"{_PARKED}{os.fstat(listener.fileno()).st_ino}"

@@ -1,0 +1,150 @@
+"""The real ingress on loopback. A server in this process stands where a VM would, so that a test
+can make the wake or the agent slow, broken or absent."""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import socket
+import ssl
+from types import SimpleNamespace
+from unittest import mock
+
+import aiohttp
+from aiohttp import web
+from yarl import URL
+
+from fleetspec.contract import layout
+from fleetspec.contract.host import Client, IngressConfig, TenantConfig
+from fleetspec.scheduler.ingress.server import Ingress
+from fleetspec.scheduler.lifecycle import journal, waking
+from fleetspec.scheduler.relay.forwarding import Relay
+from fleetspec.scheduler.system.ports import Ports
+from fleetspec.scheduler.system.release import Tenant
+from fleetspec.scheduler.system.systemd import Systemd
+from tests.support import certificates
+
+WEB, NEXT, KIOSK, OTHER = (f"planted-token-of-{name}" for name in ("web", "next", "kiosk", "other"))
+AGENT = "/v1/agents/demo/notes/-"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+class Site:
+    def __init__(self, directory):
+        self.directory, self.port = directory, free_port()
+        self.relay, self.ports = Relay(), Ports(Systemd())
+        self.ingress = Ingress(self, self.relay)
+        self.awake = asyncio.Event()
+        self.awake.set()
+        self.refusal, self.routed, self.woken, self.open = None, [], 0, 0
+        self.vm_ended = asyncio.Future()
+        self.session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+        self.install(*certificates.issue())
+
+    async def agent(self, request):
+        return web.json_response({"path": request.raw_path, "headers": dict(request.headers)})
+
+    async def route(self, *address):
+        self.routed.append((*address, journal.actor.get()))
+        if self.refusal:
+            raise self.refusal
+        boot = SimpleNamespace(port=self.agent_port)
+        return SimpleNamespace(row=SimpleNamespace(name="/".join(address), boot=boot))
+
+    @contextlib.asynccontextmanager
+    async def admitted(self, *_):
+        await self.awake.wait()
+        self.woken += 1
+        self.open += 1
+        vm = SimpleNamespace(process=SimpleNamespace(ended=self.vm_ended))
+        yield SimpleNamespace(namespace=socket, vm=vm)
+        self.open -= 1
+
+    def install(self, certificate, key):
+        (self.directory / layout.TLS_CERT_FILE).parent.mkdir(parents=True, exist_ok=True)
+        (self.directory / layout.TLS_CERT_FILE).write_bytes(certificate)
+        (self.directory / layout.TLS_KEY_FILE).write_bytes(key)
+
+    def reload(self, web=(WEB, NEXT), address="127.0.0.1", port=None):
+        clients = {"web": Client(tokens=len(web)), "kiosk": Client(tokens=1, agents=("guide",))}
+        tokens = {"web": [f"{token}\n".encode() for token in web], "kiosk": [KIOSK.encode()]}
+        other = TenantConfig(clients={"app": Client(tokens=1)})
+        config = IngressConfig(address=address, port=port or self.port, tls=True)
+        release = SimpleNamespace(
+            directory=self.directory,
+            host=SimpleNamespace(ingress=config),
+            agents={},
+            tenants={
+                "demo": Tenant(TenantConfig(clients=clients), [], tokens),
+                "other": Tenant(other, [], {"app": [OTHER.encode()]}),
+            },
+        )
+        with self.ingress.following(release), self.ports.switching(self.ingress.doors(release)):
+            pass
+        self.port = config.port
+        self.trust = ssl.create_default_context(cafile=self.directory / layout.TLS_CERT_FILE)
+
+    def url(self, path):
+        return URL(f"https://127.0.0.1:{self.port}{path}", encoded=True)
+
+    def request(self, path=f"{AGENT}/", method="GET", token=WEB, headers=None, **options):
+        headers = {"Authorization": f"Bearer {token}", **(headers or {})}
+        return self.session.request(
+            method, self.url(path), headers=headers, ssl=self.trust, **options
+        )
+
+    async def ask(self, *args, **options):
+        async with self.request(*args, **options) as reply:
+            return reply.status, await reply.json()
+
+    def websocket(self, **options):
+        headers = {"Authorization": f"Bearer {WEB}"}
+        return self.session.ws_connect(self.url(AGENT), headers=headers, ssl=self.trust, **options)
+
+    async def connect(self, sending=""):
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.port, ssl=self.trust)
+        writer.write(sending.encode())
+        return reader, writer
+
+
+def head(method="GET", *lines):
+    start = [f"{method} {AGENT}/ HTTP/1.1", "Host: here", f"Authorization: Bearer {WEB}"]
+    return "\r\n".join([*start, *lines, "", ""])
+
+
+def with_site(test):
+    """Runs `async def test(site, ...)`. Its other arguments are pytest's."""
+
+    async def run(directory, arguments):
+        site = Site(directory)
+        agent = web.Server(lambda request: site.agent(request), access_log=None)
+        server = await asyncio.get_running_loop().create_server(agent, "127.0.0.1", 0)
+        site.agent_port = server.sockets[0].getsockname()[1]
+        with (
+            mock.patch.object(layout, "GUEST_ADDRESS", "127.0.0.1"),
+            mock.patch.object(waking, "admitted", site.admitted),
+        ):
+            site.reload()
+            async with site.session, asyncio.timeout(60):
+                await test(site, **arguments)
+        server.close()
+        with site.ports.switching([]):
+            await site.relay.close()
+
+    @functools.wraps(test)
+    def wrapper(tmp_path, **arguments):
+        asyncio.run(run(tmp_path, arguments))
+
+    first, *rest = inspect.signature(test).parameters.values()
+    wrapper.__signature__ = inspect.Signature([first.replace(name="tmp_path"), *rest])
+    return wrapper

@@ -1,0 +1,161 @@
+"""Addresses, tokens, certificates, ports and limits."""
+
+import asyncio
+import socket
+from urllib.parse import quote
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from fleetspec.contract import users
+from fleetspec.scheduler.ingress import addresses, admission, connections
+from fleetspec.scheduler.ingress.addresses import Address
+from fleetspec.scheduler.ingress.errors import Rejection
+from fleetspec.scheduler.system.refusal import Refused
+from tests.support import certificates
+from tests.support.ingress import AGENT, KIOSK, NEXT, OTHER, WEB, free_port, head, until, with_site
+
+keys = st.text(max_size=80).filter(lambda key: not users.why_not_a_key(key))
+targets = st.text("/-.%2Fa?&=", max_size=12).map("/".__add__)
+
+
+@given(keys, targets)
+@example("-", "/-/x")
+@example("..", "/../..")
+@example("a/-/b", "//?")
+@example("Ann+x@B.c %41\n", "/")
+def test_any_key_and_path_come_out_as_they_went_in(key, target):
+    raw = f"/v1/agents/t/a/{quote(key, safe='@+')}/-{target}"
+    assert addresses.parse(raw, {("t", "a")}) == (Address("t", "a", key), target)
+    assert addresses.parse(f"/v1/agents/t/a/-{target}", ()) == (Address("t", "a", ""), target)
+
+
+@pytest.mark.parametrize(
+    "rest", ["", "/", "/k", "//-/", "/a/b/-/", "/%zz/-/", "/%ff/-/", "/%00/-/", f"/{'k' * 257}/-/"]
+)
+def test_a_bad_address_is_refused(rest):
+    with pytest.raises(Rejection) as caught:
+        addresses.parse(f"/v1/agents/t/a{rest}", ())
+    assert caught.value.status == 400
+
+
+@with_site
+async def test_a_token_reaches_its_own_agents_and_learns_of_no_others(site, caplog):
+    for token in (WEB, NEXT):
+        status, seen = await site.ask(token=token)
+        assert status == 200 and token not in str(seen)
+    assert site.routed == [("demo", "notes", "", "client:web")] * 2
+    paths = [f"{AGENT}/", "/v1/agents/nobody/notes/-/", "/v1/agents/demo/none/%zz/-/"]
+    answers = [await site.ask(path, token=t) for path in paths for t in (OTHER, WEB[:-1], "")]
+    assert answers == [(401, answers[0][1])] * 9
+    answers = [await site.ask(path, token=KIOSK) for path in paths[::2]]
+    assert answers == [(403, answers[0][1])] * 2
+    assert len(site.routed) == 2
+    assert (await site.ask("/v1/agents/demo/guide/-/", token=KIOSK))[0] == 200
+    assert await site.ask("/v1/health", token="") == (200, {"ok": True})
+    assert "401 unauthorized" in caplog.text and "planted" not in caplog.text
+
+
+@with_site
+async def test_a_refusal_tells_the_application_little_and_the_journal_all(site, caplog):
+    for code, status in (
+        ("limited", 429),
+        ("damaged", 503),
+        ("misdirected", 421),
+        ("quarantined", 423),
+        ("unknown", 404),
+    ):
+        owner = "host-2" if status == 421 else None
+        site.refusal = Refused(code, f"/var/lib/{code}; run `fleetspec`", owner=owner)
+        async with site.request() as reply:
+            assert (reply.status, (await reply.json()).get("owner")) == (status, owner)
+            assert ("Retry-After" in reply.headers) == (status in (429, 503))
+            assert "/var/lib" not in await reply.text()
+        assert f"/var/lib/{code}" in caplog.text
+
+
+@with_site
+async def test_a_reload_that_cannot_be_served_changes_nothing(site):
+    good, other = certificates.issue(), certificates.issue()
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for files, changes, words in (
+            ((good[1], good[1]), {}, "is not a certificate"),
+            ((good[0], good[0]), {}, "is not a private key"),
+            ((good[0], other[1]), {}, "is not the key of"),
+            (certificates.issue(days=-1), {}, "expired on"),
+            (good, {"port": taken.getsockname()[1]}, "another program has the port"),
+            (good, {"web": ["planted"]}, "demo/web is not 16 to"),
+            (good, {"web": [OTHER]}, "demo/web and other/app have the same token"),
+        ):
+            site.install(*files)
+            with pytest.raises(Refused, match=words) as caught:
+                site.reload(**{"web": [NEXT], **changes})
+            assert "planted" not in str(caught.value) and "BEGIN" not in str(caught.value)
+            reader, _writer = await site.connect(head())
+            assert b" 200 " in await reader.readline()
+
+
+@with_site
+async def test_a_reload_changes_the_certificate_tokens_address_and_port(site):
+    site.install(*certificates.issue())
+    site.reload(web=[NEXT], address="127.0.0.2")
+    site.reload(web=[NEXT])
+    assert [(await site.ask(token=token))[0] for token in (WEB, NEXT)] == [401, 200]
+    before = site.port
+    site.reload(port=free_port())
+    assert (await site.ask())[0] == 200
+    with pytest.raises(ConnectionRefusedError):
+        await asyncio.open_connection("127.0.0.1", before)
+
+
+@with_site
+async def test_one_instance_or_tenant_cannot_take_every_place(site, monkeypatch):
+    monkeypatch.setattr(admission, "PER_HOST", 8)
+    monkeypatch.setattr(admission, "PER_INSTANCE", 3)
+    site.awake.clear()
+    held = []
+
+    async def hold(path, **options):
+        held.append(asyncio.create_task(site.ask(path, **options)))
+        await until(lambda: len(site.routed) == len(held))
+
+    for _ in range(3):
+        await hold(AGENT)
+    assert "instance has 3" in (await site.ask())[1]["message"]
+    await hold("/v1/agents/demo/notes/a/-/")
+    status, answer = await site.ask("/v1/agents/demo/notes/b/-/")
+    assert status == 429 and "its share" in answer["message"]
+    await hold("/v1/agents/other/notes/-/", token=OTHER)
+    site.awake.set()
+    assert [status for status, _ in await asyncio.gather(*held)] == [200] * 5
+    assert (await site.ask())[0] == 200
+
+
+@with_site
+async def test_silent_strangers_give_way_and_are_cut(site, monkeypatch):
+    monkeypatch.setattr(connections, "MOST", 4)
+    known = await site.connect(head())
+    await known[0].readuntil(b"}}")
+    silent = [await asyncio.open_connection("127.0.0.1", site.port) for _ in range(4)]
+    assert await silent[0][0].read() == b""
+    known[1].write(head().encode())
+    assert b" 200 " in await known[0].readline()
+    monkeypatch.setattr(connections, "FIRST_REQUEST_SECONDS", 0.1)
+    slow = await asyncio.open_connection("127.0.0.1", site.port)
+    assert await slow[0].read() == b""
+
+
+@with_site
+async def test_bad_or_large_headers_are_refused_and_never_logged(site, caplog):
+    for request in (
+        head("GET", f"X: {WEB}\x01"),
+        head("GET", f"X: {WEB * 500}"),
+        head("GET", *(f"X-{n}: x" for n in range(200))),
+        head("GET", *(f"X-{n}: {'x' * 8000}" for n in range(5)))[:-2],
+        head("POST", "Content-Length: 1", "Transfer-Encoding: chunked"),
+    ):
+        reader, _writer = await site.connect(request)
+        answer = await reader.read()
+        assert b" 400 " in answer and b'"invalid"' in answer and b"planted" not in answer
+    assert not site.routed and "planted" not in caplog.text

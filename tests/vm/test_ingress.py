@@ -1,0 +1,171 @@
+"""Applications call real VMs over TLS, through sleeps, reloads and restarts of the scheduler."""
+
+import asyncio
+import hashlib
+import http.client
+import json
+import os
+import shlex
+import socket
+import ssl
+import subprocess
+import threading
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import quote
+
+import aiohttp
+import pytest
+
+from fleetspec.contract import control, layout
+from fleetspec.ssh.errors import RefusedError
+from tests.support import certificates, prometheus
+from tests.support.ingress import free_port
+from tests.support.waiting import eventually
+from tests.vm.harness import SCHEDULER
+from tests.vm.parts.ingress import METRICS_PORT, PORT, TOKENS
+
+
+class Application:
+    def __init__(self, lab):
+        self.port, self.metrics_port = free_port(), free_port()
+        self.trust = ssl.create_default_context(cafile=lab.directory / "secrets/tls-cert")
+
+    def send(self, address, path="/", body=None, method=None, client="web"):
+        line = http.client.HTTPSConnection("127.0.0.1", self.port, context=self.trust, timeout=180)
+        headers = {"Authorization": f"Bearer {TOKENS[client]}", "Connection": "close"}
+        method = method or ("GET" if body is None else "POST")
+        line.request(method, f"/v1/agents/{address}/-{path}", body, headers)
+        return line.getresponse()
+
+    def ask(self, *args, status=200, **options):
+        with self.send(*args, **options) as reply:
+            answer = reply.read()
+        assert reply.status == status, answer
+        return json.loads(answer)
+
+    def metrics(self):
+        with urllib.request.urlopen(f"http://127.0.0.1:{self.metrics_port}/metrics") as page:
+            return page.read().decode()
+
+
+@pytest.fixture(scope="module")
+def app(lab, host):
+    app = Application(lab)
+    forwards = [f"-L{app.port}:127.0.0.1:{PORT}", f"-L{app.metrics_port}:127.0.0.1:{METRICS_PORT}"]
+    command = ["ssh", "-F", lab.ssh_config, "-S", "none", "-N", *forwards, host.name]
+
+    def forwarding():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", app.metrics_port)) == 0
+
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL) as tunnel:
+        try:
+            eventually(forwarding, 60)
+            yield app
+        finally:
+            tunnel.terminate()
+
+
+def test_each_user_has_an_agent_that_only_its_tenant_reaches(app, host, agents):
+    keys = ["Ann/../-/\n@x", "ann/../-/\n@x"]
+    upper, lower = (f"demo/visited/{quote(key, safe='')}" for key in keys)
+    first, _ = (agents(f"demo/visited/{key}") for key in keys)
+    assert app.ask(upper, "/write", "mine")["instance"] == first.name
+    seen = app.ask(lower, "/a/../%2F?b=%20+", client="web-next")
+    assert (seen["memory"], seen["path"]) == ([], "/a/../%2F?b=%20+")
+    assert "planted-client" not in json.dumps(seen)
+    assert app.ask("demo/visited/third", status=429)["error"] == "limited"
+    for address, client in ((upper, "other"), ("other/keeper", "web")):
+        assert app.ask(address, client=client, status=401)["error"] == "unauthorized"
+    assert app.ask(upper, client="kiosk", status=403)["error"] == "forbidden"
+    assert first.events("start")[-1].actor == "client:web"
+
+    match = shlex.quote(f"FLEETSPEC_INSTANCE={first.name}")
+    entry = json.loads(host.sh(f"journalctl -o json -n 1 FLEETSPEC_ACTION=start {match}"))
+    assert (entry["FLEETSPEC_TENANT"], entry["_SYSTEMD_UNIT"]) == ("demo", SCHEDULER)
+    assert "planted-client" not in host.sh(f"journalctl -o export -n 30 -u {SCHEDULER}")
+    page = app.metrics()
+    prometheus.promtool("check", "metrics", input=page)
+    assert prometheus.names_in(prometheus.RULES.read_text()) <= prometheus.exported(page)
+    assert 'fleetspec_ingress_replies_total{agent="visited",status="2xx",tenant="demo"}' in page
+    assert 'action="start",agent="visited",outcome="ok",tenant="demo"}' in page
+    assert 'fleetspec_tenant_usage_instances{tenant="demo"}' in page and "@x" not in page
+
+
+def test_an_open_websocket_keeps_an_agent_awake(app, agents):
+    napper = agents("demo/napper")
+
+    async def converse():
+        url = f"wss://127.0.0.1:{app.port}/v1/agents/demo/napper/-/echo"
+        headers = {"Authorization": f"Bearer {TOKENS['kiosk']}"}
+        async with (
+            aiohttp.ClientSession(headers=headers) as session,
+            session.ws_connect(url, protocols=["echo"], ssl=app.trust) as line,
+        ):
+            generation = napper.info.generation
+            await asyncio.sleep(5)  # it sleeps after 2 s
+            await line.send_str("still there?")
+            assert (await line.receive_str(), line.protocol) == ("still there?", "echo")
+            assert (napper.info.state, napper.info.generation) == ("awake", generation)
+            await line.close(code=4002)
+            assert line.close_code == 4002
+
+    asyncio.run(converse())
+    eventually(lambda: napper.info.state == "asleep", 60)
+
+
+def test_requests_are_answered_through_a_suspend_a_restart_and_a_crash(app, host, subject):
+    body = os.urandom(2**21)
+    digest = app.send(subject.name, body=body, method="PUT").read().decode()
+    assert digest == hashlib.sha256(body).hexdigest()
+    assert app.send(subject.name, f"/zeros?{len(body)}").read() == bytes(len(body))
+    written, enough = [], threading.Event()
+
+    def keep_writing():
+        while not enough.wait(0.3):
+            app.ask(subject.name, "/write", str(len(written)))
+            written.append(str(len(written)))
+
+    with ThreadPoolExecutor() as pool:
+        writing = pool.submit(keep_writing)
+        try:
+            subject.call(control.SLEEP)
+            stream = app.send(subject.name, "/events?100000")
+            assert stream.readline() == b"data: 0\n"
+            lingering = pool.submit(app.ask, subject.name, "/linger", "2")
+            time.sleep(0.5)
+            host.restart_scheduler()
+            before = len(written)
+            eventually(lambda: writing.done() or len(written) > before, 60)
+        finally:
+            enough.set()
+        writing.result()
+        lingering.result()
+    with pytest.raises(http.client.IncompleteRead):
+        stream.read()
+    host.sh(f"systemctl kill --kill-whom=main --signal=KILL {SCHEDULER}")
+    host.client.close()
+    assert app.ask(subject.name)["disk"] == written
+
+
+def test_a_reload_takes_a_new_certificate_and_refuses_a_bad_one(app, lab, host):
+    def reload(certificate, key):
+        for name, content in ((layout.TLS_CERT_FILE, certificate), (layout.TLS_KEY_FILE, key)):
+            host.sh(f"cat > {layout.CURRENT}/{name}", input=content.decode())
+        host.call(control.RELOAD)
+
+    def served():
+        return ssl.get_server_certificate(("127.0.0.1", app.port)).encode()
+
+    old = [(lab.directory / "secrets" / name).read_bytes() for name in ("tls-cert", "tls-key")]
+    new = certificates.issue()
+    try:
+        with pytest.raises(RefusedError, match="is not the key of"):
+            reload(new[0], old[1])
+        assert served() == old[0]
+        reload(*new)
+        assert served() == new[0]
+    finally:
+        reload(*old)
