@@ -172,6 +172,38 @@ async def test_a_request_is_sent_once_and_the_error_says_whether_it_arrived(site
     assert (status, answer["error"]) == (503, "unavailable")
 
 
+@with_site
+async def test_an_agent_cannot_blur_where_its_reply_ends(site):
+    async def answer(raw, request=None):
+        async def agent(asked):
+            asked.transport.write(b"HTTP/1.1 " + raw)
+            asked.transport.close()
+            return web.Response()
+
+        site.agent = agent
+        reader, _writer = await site.connect(request or head("GET", "Connection: close"))
+        return await reader.read()
+
+    for raw in (
+        b"200 OK\r\nContent-Length: 9\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n",
+        b"200 OK\r\nContent-Length: 9\r\nContent-Length: 0\r\n\r\n",
+        b"200 OK\r\nContent-Length : 9\r\n\r\n",
+        b"200 OK\r\nContent-Length: -1\r\n\r\n",
+        b"200 OK\r\nX: a\x01\r\n\r\n",
+        b"099 Odd\r\n\r\n",
+    ):
+        assert (await answer(raw)).startswith(b"HTTP/1.1 502 "), raw
+    forged = await answer(b"429 No\r\nFleetspec-Refused: x\r\nContent-Length: 2\r\n\r\nok")
+    assert forged.endswith(b"\r\n\r\nok") and b"Refused" not in forged
+    # Each of these asks to keep the connection, and reads until it is closed.
+    short = await answer(b"200 OK\r\nContent-Length: 9\r\n\r\nok", head())
+    assert b"interrupted" not in short and short.count(b"HTTP/1.1") <= 1
+    old = head("GET", "Connection: keep-alive").replace("HTTP/1.1", "HTTP/1.0")
+    assert (await answer(b"200 OK\r\n\r\nok", old)).endswith(b"\r\n\r\nok")
+    heading = head("HEAD", "Connection: close")
+    assert b"Length: 9\r\n" in await answer(b"200 OK\r\nContent-Length: 9\r\n\r\n", heading)
+
+
 @pytest.mark.parametrize(
     ("cause", "error"), [("vm", "interrupted"), ("token", "unauthorized"), ("stop", "restarting")]
 )

@@ -29,7 +29,7 @@ HEALTH_PATH = "/v1/health"
 HOLD_SECONDS = 120.0
 # New callers wait while the scheduler stops, so these are short.
 STOP_REPLY_SECONDS = 20.0
-STOP_STREAM_SECONDS = 3.0
+STOP_STREAM_SECONDS = 5.0
 
 
 class _Visit(Exchange):
@@ -181,6 +181,7 @@ class Ingress:
             return
         self._logged[kind] = now
         name = address.name if address else ""
+        peer = (request.remote or "").removeprefix("::ffff:")
         about = logs.fields(
             action="request",
             outcome="failed",
@@ -189,9 +190,9 @@ class Ingress:
             agent=address and address.agent,
             instance=name,
             actor=client and f"client:{client.name}",
-            peer=request.remote,
+            peer=peer,
         )
-        words = (name or "-", request.remote, rejection.status, rejection.error, rejection)
+        words = (name or "-", peer, rejection.status, rejection.error, rejection)
         log.warning("request %s from %s: %d %s. %s", *words, extra=about)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextvars import ContextVar
@@ -23,7 +24,9 @@ STALL_SECONDS = 60
 _HOP_BY_HOP = frozenset(
     {"connection", "expect", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
 )
-_TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=3600)
+_FIELD = re.compile(r"[\w!#$%&'*+.^`|~-]+\n[^\0-\x08\n-\x1f\x7f]*", re.ASCII)
+_SILENT_SECONDS = 3600
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENT_SECONDS)
 
 
 class Interrupted(Refused):
@@ -108,13 +111,29 @@ class Relay:
         ) as reply:
             if reply.status == 101 and not (upgrading and reply.connection):
                 raise ValueError("it switched to a protocol that was not asked for")
-            response = web.StreamResponse(status=reply.status, headers=_passed_on(reply.headers))
-            response.headers.setdefault(hdrs.SERVER, "fleetspec")
+            response = _head(reply)
+            if request.version < aiohttp.HttpVersion11:
+                response.force_close()  # which may be all that marks the body's end
             exchange.answering(response)
             if reply.status == 101:
                 await websocket.tunnel(request, response, reply)
             else:
                 await _stream(request, response, reply)
+
+
+def _head(reply: aiohttp.ClientResponse) -> web.StreamResponse:
+    """The caller's connection may next carry another user's reply, so a guest must not be able
+    to blur where its own ends. aiohttp's parser is lenient with replies."""
+    headers = _passed_on(reply.headers)
+    lengths = headers.getall(hdrs.CONTENT_LENGTH, [])
+    if (
+        not (reply.status == 101 or 200 <= reply.status <= 599)
+        or not all(_FIELD.fullmatch(f"{name}\n{value}") for name, value in headers.items())
+        or len(lengths) + (hdrs.TRANSFER_ENCODING in reply.headers) > 1
+    ):
+        raise ValueError("its reply is not valid HTTP")
+    headers.setdefault(hdrs.SERVER, "fleetspec")
+    return web.StreamResponse(status=reply.status, headers=headers)
 
 
 async def _body(exchange: Exchange) -> AsyncIterator[bytes]:
@@ -148,6 +167,7 @@ async def _stream(
 @contextlib.contextmanager
 def _line_to(run: Run) -> Iterator[None]:
     line = run.namespace.socket()
+    line.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _SILENT_SECONDS * 1000)
     _line.set(line)
     try:
         yield
