@@ -1,0 +1,93 @@
+"""10,000 sleepers, mixed load through restarts, and the ingress's cost, on a vm lab host.
+
+Run it with `make bench NAME=density`. Its last line is JSON; docs/density.md has the method.
+A short trial: `python -m benchmarks.density --sleepers 200 --wakes 1 --seconds 60 --users 4`.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import tempfile
+from pathlib import Path
+
+from benchmarks.wake import ON_HOST, spread
+from tests.support.lab import Lab
+from tests.vm import harness
+from tests.vm.parts.ingress import open_doors
+
+MIB = 2**20
+
+
+def declare(lab, options):
+    secrets = lab.directory / "secrets"
+    (secrets / "token").write_text(harness.TOKEN)
+    if not (secrets / "other").exists():
+        (secrets / "other").write_text(os.urandom(32).hex())
+    shutil.copytree(harness.HERE / "subject", lab.directory / "subject", dirs_exist_ok=True)
+    agent = {"image": "subject", "secrets": {"API_TOKEN": {"file": "secrets/token"}}}
+    agents = {
+        "sleeper": {**agent, "suspend": "manual", "per_user": {"max": options.sleepers}},
+        "busy": {**agent, "suspend": "nap", "per_user": {"max": options.users}},
+    }
+    with lab.edit() as fleet:
+        fleet["storage"] = {"overcommit": 1000}
+        fleet["images"]["subject"] = {
+            "debian": {"packages": ["python3"], "copy": {"./subject": "/app"}},
+            "command": ["python3", "/app/agent.py"],
+            "start": "warm",
+        }
+        fleet["suspend_policies"] = {"manual": {"idle_after": "1h"}, "nap": {"idle_after": "2s"}}
+        fleet["tenants"]["demo"]["agents"].update(agents)
+        fleet["tenants"]["other"] = {"key": {"file": "secrets/other"}, "agents": agents}
+        open_doors(lab, fleet)
+
+
+def summary(samples):
+    few, many = (spread(samples["wakes"][side]) for side in ("few", "many"))
+    load = samples["load"]
+    return {
+        "rss_mib": round(max(memory["VmRSS"] for memory in samples["memory"]) / MIB, 1),
+        "wake_growth": round(many["median"] / few["median"], 2),
+        "lost_requests": sum(load["lost"].values()) + load["writes_missing"],
+        "peak_rss_mib": round(max(memory["VmHWM"] for memory in samples["memory"]) / MIB, 1),
+        "sleepers": samples["sleepers"],
+        "wake_seconds": {"few": few, "many": many, "runs": len(samples["wakes"]["few"])},
+        "load": load,
+        **{
+            way: {
+                "latency_ms": round(statistics.median(cost["latency"]) * 1000, 1),
+                "p95_latency_ms": round(statistics.quantiles(cost["latency"], n=20)[-1] * 1000, 1),
+                "requests_per_second": round(statistics.median(cost["requests"]), 1),
+                "download_mib_per_second": round(statistics.median(cost["bytes"]) / MIB, 1),
+            }
+            for way, cost in samples["cost"].items()
+        },
+        "phase_seconds": samples["phases"],
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sleepers", type=int, default=10_000)
+    parser.add_argument("--wakes", type=int, default=5, help="in each of two turns on each side")
+    parser.add_argument("--seconds", type=int, default=600, help="of mixed load")
+    parser.add_argument("--users", type=int, default=20, help="instances under mixed load")
+    options = parser.parse_args()
+    if options.sleepers < 10 or min(options.wakes, options.seconds, options.users) < 1:
+        parser.error("--sleepers must be 10 or more, and the others 1 or more")
+    with tempfile.TemporaryDirectory() as work, Lab.running(Path(work, "lab")) as lab:
+        print("measuring on a vm lab host; a full run takes about 20 minutes", flush=True)
+        declare(lab, options)
+        lab.run("apply", "--yes")
+        scripts = subprocess.check_output(["tar", "-C", ON_HOST, "-c", "--exclude=__*", "."])
+        lab.ssh(lab.hosts[0], "mkdir -p /root/bench; tar -xC /root/bench", input=scripts.decode())
+        counts = f"{options.sleepers} {options.wakes} {options.seconds} {options.users}"
+        measured = lab.ssh(lab.hosts[0], f"python3 /root/bench/density.py {counts}", timeout=7200)
+    print(json.dumps(summary(json.loads(measured.stdout))))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""Makes thousands of sleepers from a real one, while the scheduler is stopped.
+
+Each has its own id, uid, row, key file and signed manifest. Its disk and sealed memory are
+reflinks, so the key inside its key file is the original's.
+"""
+
+import json
+import os
+from unittest import mock
+
+import installed
+import msgspec
+from msgspec.structs import replace
+
+from fleetspec.scheduler.lifecycle.instance import ROW_FILE
+from fleetspec.scheduler.snapshots import vault
+from fleetspec.scheduler.snapshots.keys import Keyring
+from fleetspec.scheduler.state.database import Database
+from fleetspec.scheduler.state.rows import InstanceRow
+from fleetspec.scheduler.system import files, release
+from fleetspec.scheduler.system.storage import new_id
+
+
+def is_hashed(directory):
+    snapshot = json.loads((directory / ROW_FILE).read_text())["sleep"]
+    return vault.peek(directory, snapshot).disk.digest is not None
+
+
+class Original:
+    def __init__(self, directory):
+        loaded = release.load(installed.RELEASE)
+        self.row = msgspec.json.decode((directory / ROW_FILE).read_bytes(), type=InstanceRow)
+        self.keyring = Keyring(loaded.tenants[self.row.tenant].keys)
+        self.owner = (loaded.host.fleet, self.row.tenant, self.keyring)
+        self.vault = vault.Vault(directory, *self.owner)
+        self.manifest = self.vault.read_manifest(self.row.sleep)
+
+    def copy(self, instances, key, uid):
+        row = replace(self.row, id=new_id(), key=key, uid=uid)
+        directory = instances / row.id
+        for name in (f"{vault.SNAPSHOTS}/{row.sleep}", vault.PACKS):
+            os.makedirs(f"{directory}/{name}")
+        self.keyring.write_instance_key(directory / vault.KEY, row.id, self.vault.key)
+        for name in (row.disk, *self.manifest.artifacts):
+            assert files.clone(f"{self.vault.directory}/{name}", f"{directory}/{name}")
+        disk = directory / row.disk
+        os.chown(disk, uid, uid)
+        in_place = replace(self.manifest.disk, stamp=files.stamp(disk))
+        manifest = replace(self.manifest, instance=row.id, instance_name=row.name, disk=in_place)
+        vault.Vault(directory, *self.owner).write_manifest(manifest)
+        (directory / ROW_FILE).write_bytes(msgspec.json.encode(row))
+        return row
+
+
+async def populate(storage, originals, names):
+    """`names` are pairs of tenant and key. One sync at the end stands for all the others."""
+    os.umask(0o077)
+    instances = storage / "instances"
+    instances.mkdir(parents=True)
+    database = Database(storage / "state.db")
+    with mock.patch.object(os, "fsync", lambda _: None):
+        rows = [originals[tenant].copy(instances, key, database.new_uid()) for tenant, key in names]
+    await database.save(*rows)
+    os.sync()
