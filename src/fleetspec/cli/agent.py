@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 import typer
 
-from fleetspec.cli import asking, printing
+from fleetspec.cli import accept, asking, printing
 from fleetspec.cli.asking import InstanceName
 from fleetspec.cli.options import HERE, AsJson, FleetPath
 from fleetspec.contract import control
@@ -16,6 +16,7 @@ commands = typer.Typer(help="Talk to instances, and put them to sleep.", no_args
 
 
 def register(app: typer.Typer) -> None:
+    commands.command()(accept.accept)
     app.add_typer(commands, name="agent")
 
 
@@ -44,6 +45,7 @@ def list_(
 def _row(instance: control.InstanceInfo) -> tuple[object, ...]:
     notes = (
         "quarantined" if instance.quarantined else None,
+        "its pins differ from the spec's" if instance.pins_differ else None,
         instance.problem,
         instance.notice,
         "restarts at its next wake" if instance.restart_pending else None,

@@ -13,7 +13,7 @@ from fleetspec.errors import FleetspecError, UsageError
 
 if TYPE_CHECKING:
     from fleetspec.client import HostClient
-    from fleetspec.client.rollback import Outcome
+    from fleetspec.client.rollback import How, Outcome
 
 commands = typer.Typer(help="Take, check and restore checkpoints.", no_args_is_help=True)
 
@@ -161,6 +161,10 @@ def restore(
     alone: Annotated[
         bool, typer.Option("--alone", help="Leave the other members of its cut as they are.")
     ] = False,
+    partial: Annotated[
+        bool,
+        typer.Option("--partial", help="Even if a store would not go back, or cannot be saved."),
+    ] = False,
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
@@ -170,13 +174,14 @@ def restore(
     from fleetspec import spec
     from fleetspec.client import rollback
 
+    how = rollback.How(dry_run, alone, partial)
     failures: dict[str, FleetspecError] = {}
     if before is None:
         target = _target(name, snapshot)
-        outcomes = rollback.to_named(spec.load(fleet), target, dry_run=dry_run, alone=alone)
+        outcomes = rollback.to_named(spec.load(fleet), target, how)
     else:
         outcomes, failures = _restore_all(
-            fleet, name, printing.parse_moment(before, "--before"), dry_run, alone
+            fleet, name, printing.parse_moment(before, "--before"), how
         )
     if as_json:
         printing.print_json(outcomes)
@@ -196,12 +201,12 @@ def restore(
 
 
 def _restore_all(
-    fleet: Path, name: str, before: float, dry_run: bool, alone: bool
+    fleet: Path, name: str, before: float, how: "How"
 ) -> tuple[list["Outcome"], dict[str, FleetspecError]]:
     from fleetspec.client import rollback
 
     def on_host(client: "HostClient") -> list[rollback.Outcome]:
-        return rollback.to_before(client, name, before, dry_run=dry_run, alone=alone)
+        return rollback.to_before(client, name, before, how)
 
     if "/" not in name:
         raise UsageError(f"{name!r} is not an agent; write TENANT/AGENT")

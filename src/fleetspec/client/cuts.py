@@ -34,12 +34,13 @@ def create(owners: Owners, name: str | None) -> list[control.SnapshotInfo]:
     return [info for done in _lead(owners, name=name) for info in done.checkpoints]
 
 
-def restore(owners: Owners, cut: control.Cut) -> list[control.Restored]:
-    return [restored for done in _lead(owners, restore=cut.id) for restored in done.restored]
+def restore(owners: Owners, cut: control.Cut, *, partial: bool = False) -> list[control.Restored]:
+    progress = _lead(owners, restore=cut.id, partial=partial)
+    return [restored for done in progress for restored in done.restored]
 
 
 def _lead(
-    owners: Owners, *, name: str | None = None, restore: str | None = None
+    owners: Owners, *, name: str | None = None, restore: str | None = None, partial: bool = False
 ) -> list[control.CutProgress]:
     """No host passes a gate until all have reached it. Each question also renews the lease."""
     members = tuple(sorted(member for here in owners.values() for member in here))
@@ -49,7 +50,7 @@ def _lead(
     def ask(client: HostClient) -> None:
         if not progress[client].done:
             here = tuple(owners[client])
-            step = control.CutStep(cut=cut, here=here, name=name, restore=restore, passed=passed)
+            step = control.CutStep(cut=cut, here=here, name=name, restore=restore, partial=partial, passed=passed)
             progress[client] = client.call(control.CUT, step, timeout=step.lease)
 
     def give_up(client: HostClient) -> None:

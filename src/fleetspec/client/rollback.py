@@ -22,19 +22,27 @@ class Outcome:
     problem: str | None = None
 
 
+@dataclass(frozen=True)
+class How:
+    dry_run: bool
+    alone: bool
+    partial: bool
+
+
 def to_named(
-    fleet: Fleet, target: control.SnapshotTarget, *, dry_run: bool, alone: bool
+    fleet: Fleet, target: control.SnapshotTarget, how: How
 ) -> list[Outcome]:
     """A checkpoint of a cut takes the cut's other members back with it, unless `alone`."""
     with connect_to_owner(fleet, target.instance) as client:
         info = client.call(control.SHOW, target).info
-        if info.cut is None or alone:
-            return [_restore(client, target.instance, info, dry_run, alone)]
-    if dry_run:
+        if info.cut is None or how.alone:
+            return [_restore(client, target.instance, info, how)]
+    if how.dry_run:
         return [Outcome(name, info.name or info.id, info.created) for name in info.cut.members]
     try:
         with cuts.connected(fleet, info.cut.members) as owners:
-            return [_outcome(restored, info) for restored in cuts.restore(owners, info.cut)]
+            done = cuts.restore(owners, info.cut, partial=how.partial)
+            return [_outcome(restored, info) for restored in done]
     except FleetspecError as error:
         raise FleetspecError(
             f"{error}\n{info.name or info.id} is a cut of {', '.join(info.cut.members)}; mend "
@@ -43,7 +51,7 @@ def to_named(
 
 
 def to_before(
-    client: HostClient, name: str, before: float, *, dry_run: bool, alone: bool
+    client: HostClient, name: str, before: float, how: How
 ) -> list[Outcome]:
     """One that fails does not stop the others, and is never made blank."""
     outcomes = []
@@ -57,8 +65,8 @@ def to_before(
                 problem = "it has no checkpoint before that time, and was left as it is"
                 outcomes.append(Outcome(instance.name, problem=problem))
                 continue
-            outcomes.append(_restore(client, instance.name, earlier[-1], dry_run, alone))
-            if instance.state != "awake" and not dry_run:
+            outcomes.append(_restore(client, instance.name, earlier[-1], how))
+            if instance.state != "awake" and not how.dry_run:
                 _back_to_sleep(client, instance.name)
         except HostError as error:
             outcomes.append(Outcome(instance.name, problem=error.problem))
@@ -66,11 +74,11 @@ def to_before(
 
 
 def _restore(
-    client: HostClient, name: str, info: control.SnapshotInfo, dry_run: bool, alone: bool
+    client: HostClient, name: str, info: control.SnapshotInfo, how: How
 ) -> Outcome:
-    if dry_run:
+    if how.dry_run:
         return Outcome(name, info.name or info.id, info.created)
-    target = control.Restore(instance=name, snapshot=info.id, alone=alone)
+    target = control.Restore(instance=name, snapshot=info.id, alone=how.alone, partial=how.partial)
     return _outcome(client.call(control.RESTORE, target, timeout=_RESTORE_SECONDS), info)
 
 

@@ -154,6 +154,7 @@ class SnapshotTarget(Target, frozen=True, kw_only=True):
 
 class Restore(SnapshotTarget, frozen=True, kw_only=True):
     alone: bool = False  # even if the checkpoint is part of a cut
+    partial: bool = False  # even if a store cannot be saved first, or would not go back
 
 
 class Cut(Record, frozen=True, kw_only=True):
@@ -214,6 +215,7 @@ class CutStep(Record, frozen=True, kw_only=True):
     here: tuple[str, ...]  # the members on this host
     name: str | None = None
     restore: str | None = None  # the id of the cut to go back to
+    partial: bool = False
     passed: int = 0  # how many gates every host has reached
     lease: float = 30.0
 

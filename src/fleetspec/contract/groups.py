@@ -13,6 +13,11 @@ StoreType = Literal["postgres", "pgvector", "redis", "git", "mcp", "command", "v
 DATABASES = ("postgres", "pgvector", "redis")
 
 
+def secret_path(tenant: str, agent: str, name: str) -> str:
+    """In a release. It is apart from the agent's secrets, which its guest is given."""
+    return f"secrets/tenants/{tenant}/groups/{agent}/{name}"
+
+
 class Embedding(Record, frozen=True, kw_only=True):
     name: str
     dimensions: int
@@ -63,6 +68,10 @@ class Pins(Record, frozen=True, kw_only=True):
     prompts: dict[str, Prompts] = {}
     tools: dict[str, dict[str, str]] = {}  # each tool's digest
     places: dict[str, str] = {}  # where its data is
+
+    @property
+    def artifacts(self) -> tuple[str, ...]:
+        return tuple(prompts.artifact for prompts in self.prompts.values())
 
 
 class StoreVersion(Record, frozen=True, kw_only=True):

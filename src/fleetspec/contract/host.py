@@ -6,12 +6,10 @@ from typing import Literal
 import msgspec
 
 from fleetspec.contract import users
+from fleetspec.contract.groups import GroupConfig
+from fleetspec.contract.record import Record as Record
 
 FORMAT = 1
-
-
-class Record(msgspec.Struct, frozen=True, kw_only=True):
-    """Base of all that is stored or sent. New fields need defaults, so old files still open."""
 
 
 def fingerprint(value: object) -> str:
@@ -26,6 +24,7 @@ class Artifacts(Record, frozen=True, kw_only=True):
     guest: str
     scheduler: str
     libraries: str  # completed by layout.libraries_artifact
+    stores: str = ""  # likewise: the databases' clients, on a host whose groups need them
 
 
 class IngressConfig(Record, frozen=True, kw_only=True):
@@ -158,6 +157,12 @@ class AgentConfig(Record, frozen=True, kw_only=True):
     egress: tuple[str, ...] = ()  # NAME:PORT, *.NAME:PORT, NETWORK:PORT or [NETWORK]:PORT
     wake: tuple[str, ...] = ()  # cron lines, in UTC
     limits: Limits = Limits()
+    group: GroupConfig | None = None
+
+    @property
+    def artifacts(self) -> tuple[str, ...]:
+        stores = self.group.stores if self.group else ()
+        return (self.boot.image, *(store.prompts.artifact for store in stores if store.prompts))
 
     def owner(self, key: str) -> str | None:
         """The host of a user's instance."""

@@ -4,7 +4,8 @@ from typing import Literal
 
 import msgspec
 
-from fleetspec.contract.control import Consistency
+from fleetspec.contract.control import Consistency, Cut
+from fleetspec.contract.groups import Layers
 from fleetspec.contract.host import Boot, JailerConfig, Limits, Record
 
 FORMAT = 1
@@ -63,6 +64,8 @@ class Manifest(Record, frozen=True, kw_only=True):
     disk: Disk
     artifacts: dict[str, str]  # SHA-256, by path under the instance's directory
     stored_bytes: int  # what this snapshot added
+    group: Layers | None = None
+    cut: Cut | None = None
 
 
 class Signed(Record, frozen=True, kw_only=True):

@@ -10,6 +10,8 @@ from fleetspec.scheduler.control import reports
 from fleetspec.scheduler.lifecycle import (
     checking,
     checkpoints,
+    coherence,
+    comparing,
     copies,
     erasing,
     journal,
@@ -21,7 +23,9 @@ from fleetspec.scheduler.lifecycle import (
     waking,
     watching,
 )
+from fleetspec.scheduler.lifecycle.cuts import Cuts
 from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.state.rows import snapshot_info
 from fleetspec.scheduler.system.refusal import Refused, harmless
 
@@ -32,6 +36,7 @@ _MOST_EVENTS = 100_000
 class Calls:
     def __init__(self, host: Host) -> None:
         self._host = host
+        self._cuts = Cuts(host)
 
     async def health(self, _: control.Nothing) -> control.Health:
         return reports.health(self._host)
@@ -136,13 +141,41 @@ class Calls:
                 await checkpoints.create(self._host, instance, "asked", target.snapshot)
             )
 
-    async def restore(self, target: control.SnapshotTarget) -> control.Restored:
-        host, instance = self._host, await self._host.find(target.instance)
+    async def restore(self, request: control.Restore) -> control.Restored:
+        host, instance = self._host, await self._host.find(request.instance)
         async with host.saving(instance):
-            snapshot, undo = await restoring.restore(host, instance, target.snapshot)
-        return control.Restored(
-            instance=reports.instance(host, instance.row), snapshot=snapshot, undo=undo
+            info = checkpoints.find(host, instance, request.snapshot).info
+            if info.cut and not request.alone:
+                raise Refused(
+                    "conflict",
+                    f"{info.id} is of a cut of {', '.join(info.cut.members)}; restore them all "
+                    f"with `fleetspec snapshot restore {instance.row.name} {info.id}`, or add --alone",
+                )
+            done = await restoring.restore(host, instance, info.id, partial=request.partial)
+        return self._restored(instance, *done)
+
+    async def cut(self, step: control.CutStep) -> control.CutProgress:
+        session = await self._cuts.advance(step)
+        return control.CutProgress(
+            reached=session.gates.reached,
+            done=session.ended,
+            checkpoints=tuple(map(snapshot_info, session.checkpoints)),
+            restored=tuple(self._restored(*done) for done in session.restored),
         )
+
+    async def abandon(self, cut: control.Cut) -> control.Nothing:
+        self._cuts.abandon(cut)
+        return control.Nothing()
+
+    async def diff(self, request: control.Compare) -> control.Diff:
+        return await comparing.compare(self._host, await self._host.find(request.instance), request)
+
+    async def accept(self, target: control.Target) -> control.Accepted:
+        instance = await self._host.find(target.instance)
+        async with instance.changing():
+            changes = await coherence.accept(self._host, instance)
+        reconciling.refresh(self._host, instance)
+        return control.Accepted(instance=instance.row.name, changes=tuple(changes))
 
     async def verify(self, target: control.SnapshotTarget) -> list[control.Verified]:
         host, instance = self._host, await self._host.find(target.instance)
@@ -171,3 +204,7 @@ class Calls:
         return await copies.drill(
             self._host, await self._host.find(target.instance), target.snapshot
         )
+
+    def _restored(self, instance: Instance, snapshot: str, undo: str | None) -> control.Restored:
+        info = reports.instance(self._host, instance.row)
+        return control.Restored(instance=info, snapshot=snapshot, undo=undo)

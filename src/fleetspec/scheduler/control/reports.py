@@ -15,7 +15,7 @@ from fleetspec.contract.control import (
     TenantStatus,
 )
 from fleetspec.policy import budgets
-from fleetspec.scheduler.lifecycle import usage
+from fleetspec.scheduler.lifecycle import footprints, places, usage
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.snapshots import vault
@@ -41,6 +41,9 @@ def instance(host: Host, row: InstanceRow) -> InstanceInfo:
     recent = row.notice if row.notice and time.time() - row.notice.at < _NOTICE_SECONDS else None
     stale = {"update"} if agent and row.rejected != agent.config.boot else set()
     problems = [text for kind, text in row.problems.items() if kind not in stale]
+    unfinished = row.awaited_cut or (row.group and row.group.switch and row.group.switch.checkpoint)
+    if unfinished and "wake" not in row.problems:
+        problems.append(f"its restore to {unfinished} is not finished; `agent wake` says why")
     if agent is None:
         problems.append("no longer in the spec; `apply --allow-destroy` removes it")
     elif row.tenant_key and row.tenant_key not in host.keyrings[row.tenant].by_id:
@@ -66,6 +69,7 @@ def instance(host: Host, row: InstanceRow) -> InstanceInfo:
         notice=recent.text if recent else None,
         problem="; ".join(problems) or None,
         quarantined=row.quarantined,
+        pins_differ=tuple(map(str, places.differences(agent, row))),
     )
 
 
@@ -117,6 +121,8 @@ def status(host: Host) -> HostStatus:
     problems = _grouped((info, info.problem) for info in listed)
     if free < host.reserve():
         problems.append(f"{storage.root} is into its reserve, so new instances are refused")
+    if unerased := footprints.unerased(host):
+        problems.append(f"{len(unerased)} erased instances still have data in a store; see the journal")
     if host.alerts.undelivered:
         problems.append(host.alerts.undelivered)
     if budgets.is_short_of_memory(available, total):
@@ -124,6 +130,7 @@ def status(host: Host) -> HostStatus:
     warnings = [
         *_grouped((info, "quarantined") for info in listed if info.quarantined),
         *_near_limits(host, tenants),
+        *_grouped((info, _unlike_spec(info)) for info in listed),
         *_grouped((info, info.notice) for info in listed),
     ]
     if not storage.reflinks:
@@ -167,6 +174,11 @@ def _grouped(notes: Iterable[tuple[InstanceInfo, str | None]]) -> list[str]:
         if more := len(own[_LINES_PER_AGENT:]):
             lines.append(f"{agent}: and {more} more instances; see `fleetspec agent list {agent}`")
     return lines
+
+
+def _unlike_spec(info: InstanceInfo) -> str | None:
+    found = "; ".join(info.pins_differ)
+    return found and f"its pins differ from the spec's ({found}); see `fleetspec agent accept`"
 
 
 def _near_limits(host: Host, tenants: Iterable[TenantStatus]) -> Iterator[str]:

@@ -6,7 +6,7 @@ import time
 
 from fleetspec.contract import guest
 from fleetspec.policy import restoring
-from fleetspec.scheduler.lifecycle import confining, journal
+from fleetspec.scheduler.lifecycle import confining, granting, journal
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.run import Run
@@ -21,8 +21,8 @@ _CLOCK_ERROR = restoring.CLOCK_TOLERANCE * 0.7
 async def greet(host: Host, instance: Instance, run: Run) -> float:
     """Set the clock, reseed, and hand over the generation and secrets. Gives the guest's uptime."""
     row, link = instance.row, run.vm.link
-    agent = host.agent(row)
-    timeout = agent.config.suspend.wake_timeout
+    timeout = host.agent(row).config.suspend.wake_timeout
+    secrets = granting.secrets(host, instance)
     try:
         async with asyncio.timeout(timeout):
             await link.connected()
@@ -34,7 +34,7 @@ async def greet(host: Host, instance: Instance, run: Run) -> float:
                 reason=row.reason,
                 instance=row.name,
                 instance_id=row.id,
-                secrets=agent.secrets,
+                secrets=secrets,
             )
             uptime = await link.call(guest.HANDOVER, handover, timeout)
             lead = 0.0
@@ -49,7 +49,7 @@ async def greet(host: Host, instance: Instance, run: Run) -> float:
             f"the guest of {row.name} did not answer in {timeout:g} s (`wake_timeout`); try again, "
             f"or give up its memory with `fleetspec agent wake --cold {row.name}`",
         ) from None
-    run.booted, run.guest_time, run.given = True, None, (row.name, agent.secrets)
+    run.booted, run.guest_time, run.given = True, None, (row.name, secrets)
     journal.step("wake.greeted")
     return uptime.monotonic
 
@@ -66,6 +66,7 @@ async def settle(host: Host, instance: Instance, run: Run) -> None:
         )
         prepare = guest.Prepare(boot=row.boot, persist=config.persist, identity=own)
         await link.call(guest.PREPARE, prepare, _SETTLE_SECONDS)
+    await granting.deliver_prompts(host, instance, run)
     await confining.open_up(host, instance, run)
     release = guest.Release(hooks=config.hooks, health=config.health)
     failure = (await link.call(guest.RELEASE, release, _SETTLE_SECONDS)).failure

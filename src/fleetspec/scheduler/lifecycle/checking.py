@@ -3,7 +3,7 @@
 from fleetspec.contract.control import Verified
 from fleetspec.contract.manifest import Manifest
 from fleetspec.policy import restoring
-from fleetspec.scheduler.lifecycle import templates
+from fleetspec.scheduler.lifecycle import granting, templates
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.snapshots.vault import Vault, check_disk_in_place
@@ -17,6 +17,8 @@ def verified(host: Host, instance: Instance, vault: Vault, snapshot: str) -> Man
     _ = vault.key
     if manifest.template and not incompatibility(host, manifest):
         templates.verify(host, manifest.template)
+    for prompts in manifest.group.pins.prompts.values() if manifest.group else ():
+        granting.read_prompts(host, prompts)
     if manifest.kind == "sleep":
         always = host.agent(instance.row).config.suspend.verify_disk == "always"
         check_disk_in_place(instance.disk, manifest.disk, always=always)

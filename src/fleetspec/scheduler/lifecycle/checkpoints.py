@@ -12,7 +12,8 @@ from fleetspec.contract.control import SnapshotInfo
 from fleetspec.contract.host import Retention
 from fleetspec.contract.manifest import Manifest
 from fleetspec.policy import retention
-from fleetspec.scheduler.lifecycle import capture, checking, garbage, journal, usage
+from fleetspec.scheduler.lifecycle import capture, checking, garbage, journal, layers, switching, usage
+from fleetspec.scheduler.lifecycle.gates import ALONE, Party
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.run import Run
@@ -39,10 +40,13 @@ async def create(
     name: str | None = None,
     *,
     salvage: bool = False,
+    whole: bool = False,
     keep_disk: Path | None = None,
+    party: Party = ALONE,
 ) -> Manifest:
     """A sleeping instance is not woken. With `salvage`, damaged memory leaves the disk to save.
 
+    A store that fails is then left out too, unless `whole`.
     `keep_disk` receives the clone of the disk that was sealed.
     """
     _check_name(host, instance, name)
@@ -57,26 +61,36 @@ async def create(
     async with journal.audited(host, instance, "checkpoint") as entry:
         # Half the reserve is left for agents that need to sleep.
         host.require_space("a checkpoint", host.reserve() // 2)
+        await switching.finish(host, instance)
+        stores = layers.Moment(host, instance, salvage=salvage, partial=salvage and not whole)
         scratch = host.storage.scratch()
         try:
             moment = time.time()
-            if instance.run:
-                disk = keep_disk or scratch / "disk"
-                memory, described = await _from_vm(host, instance, instance.run, snapshot, disk)
-            else:
-                disk = instance.disk
-                memory, described = await asyncio.to_thread(
-                    _from_sleep, host, instance, vault, snapshot, salvage
-                )
-                if keep_disk:
-                    await asyncio.to_thread(files.clone, disk, keep_disk)
+            async with stores.connected(scratch):
+                await party.wait_for_all()
+                if run := instance.run:
+                    disk = keep_disk or scratch / "disk"
+                    memory, described = await _from_vm(
+                        host, instance, run, snapshot, disk, stores, party
+                    )
+                else:
+                    disk = instance.disk
+                    memory, described = await asyncio.to_thread(
+                        _from_sleep, host, instance, vault, snapshot, salvage
+                    )
+                    await _in_step_while_asleep(stores, described, party)
+                    if keep_disk:
+                        await asyncio.to_thread(files.clone, disk, keep_disk)
+                outside, described = await stores.seal(snapshot, described)
             state, blocks = await asyncio.to_thread(
                 vault.seal_disk, snapshot, disk, instance.row.parent
             )
             journal.step("checkpoint.sealed")
+            await party.wait_for_all()
             fields = {"id": snapshot, "kind": "checkpoint", "name": name, "reason": reason}
+            payloads = memory + blocks + outside
             manifest = capture.new_manifest(
-                host, instance, memory + blocks, disk=state, **fields, **described
+                host, instance, payloads, disk=state, cut=party.cut, **fields, **described
             )
             await asyncio.to_thread(vault.write_manifest, manifest)
             journal.step("checkpoint.signed")
@@ -88,6 +102,8 @@ async def create(
             host.storage.discard(scratch)
             garbage.sweep(host, instance)
         entry.detail = f"{name or snapshot}: {reason}, {manifest.consistency}"
+        if manifest.group and stores.paused:
+            entry.detail += f"; paused {stores.paused:.3f} s"
     await host.set_problem(instance, "checkpoint", None)
     host.spawn(usage.account(host, instance))
     return manifest
@@ -134,7 +150,7 @@ def expired(host: Host, instance_id: str, keep: Retention) -> set[str]:
 
 async def prune(host: Host, instance: Instance, keep: Retention) -> None:
     row = instance.row
-    if not instance.quarantined and (ids := expired(host, row.id, keep) - {row.trial}):
+    if not instance.quarantined and (ids := expired(host, row.id, keep) - row.checkpoints_in_use):
         async with journal.audited(host, instance, "prune") as entry:
             entry.detail = " ".join(sorted(ids))
             await host.database.forget_checkpoints(ids)
@@ -157,21 +173,48 @@ def _check_name(host: Host, instance: Instance, name: str | None) -> None:
         )
 
 
-async def _from_vm(host: Host, instance: Instance, run: Run, snapshot: str, disk: Path) -> _Memory:
+async def _from_vm(
+    host: Host,
+    instance: Instance,
+    run: Run,
+    snapshot: str,
+    disk: Path,
+    stores: layers.Moment,
+    party: Party,
+) -> _Memory:
     try:
         await capture.drain(run)
-        taken = await capture.capture(host, instance, run)
+        await party.wait_for_all()
+        frozen_at = time.monotonic()
+        described = await capture.freeze(host, instance, run, abruptly=stores.is_abrupt)
+        stores.require_quiet(described)
+        await party.wait_for_all()
+        taken = await capture.take(host, run, described)
         await asyncio.to_thread(files.clone, instance.disk, disk)
+        await stores.fix()
         moment = time.time()
         journal.step("checkpoint.cloned")
+        await party.wait_for_all()
     finally:
         await capture.go_on(host, instance, run)
+    stores.paused = time.monotonic() - frozen_at
     # Requests are admitted again while the slow part runs.
     seal = host.vault(instance).seal_memory
     payloads = await asyncio.to_thread(
         seal, snapshot, taken.snapshot.layers, taken.snapshot.vmstate
     )
     return payloads, {**taken.described, "created": moment}
+
+
+async def _in_step_while_asleep(
+    stores: layers.Moment, described: dict[str, Any], party: Party
+) -> None:
+    """The gates of `_from_vm`, for one that is as good as held and frozen already."""
+    stores.require_quiet(described)
+    await party.wait_for_all()
+    await party.wait_for_all()
+    await stores.fix()
+    await party.wait_for_all()
 
 
 def _from_sleep(

@@ -5,8 +5,8 @@ import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -16,21 +16,35 @@ from fleetspec.contract.manifest import Manifest
 from fleetspec.scheduler.lifecycle import (
     checking,
     checkpoints,
+    coherence,
     disks,
     erasing,
     journal,
+    layers,
+    lending,
     loading,
     room,
+    switching,
     usage,
     waking,
 )
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
-from fleetspec.scheduler.system.refusal import Refused, describe
+from fleetspec.scheduler.state.rows import GroupState
+from fleetspec.scheduler.system.refusal import Refused, describe, harmless
 from fleetspec.scheduler.system.storage import new_id
 from fleetspec.scheduler.vm import api
 
 _DISK = "disk"
+
+
+class _Origin(NamedTuple):
+    """A checkpoint, unsealed for copies to start from."""
+
+    manifest: Manifest
+    disk: Path
+    captures: dict[str, Path]
+    source: loading.Source | None = None
 
 
 async def fork(host: Host, parent: Instance, count: int) -> list[Instance]:
@@ -40,16 +54,16 @@ async def fork(host: Host, parent: Instance, count: int) -> list[Instance]:
     async with journal.audited(host, parent, "fork") as entry:
         host.require_space("a new instance (`storage.reserve`)", host.reserve())
         usage.require_growth(host, parent.row.tenant, count)
-        with _scratch(host) as scratch:
+        with host.storage.borrowed() as scratch:
             async with host.saving(parent):
                 parent.refuse_if_quarantined()
                 if parent.row.state in ("new", "stopped"):
                     waking.require_coherent(parent, await waking.bring_up(host, parent))
                 saved = await checkpoints.create(host, parent, "fork", keep_disk=scratch / _DISK)
-                manifest, source = await asyncio.to_thread(_unpack, host, parent, saved.id, scratch)
-            forks = [_conceive(host, parent, manifest, "fork") for _ in range(count)]
+                origin = await _lend(host, parent, saved.id, scratch)
+            forks = [_conceive(host, parent, origin.manifest, "fork") for _ in range(count)]
             try:
-                starts = (_start(host, copy, "fork", source, scratch) for copy in forks)
+                starts = (_start(host, copy, "fork", origin) for copy in forks)
                 for failure in await asyncio.gather(*starts, return_exceptions=True):
                     if failure is not None:
                         raise failure
@@ -88,15 +102,13 @@ async def drill(host: Host, instance: Instance, wanted: str | None) -> DrillResu
 async def _try_out(host: Host, instance: Instance, snapshot: str) -> tuple[bool, str]:
     """Whether it booted, and why it is not coherent."""
     sandboxes: list[Instance] = []
-    with _scratch(host) as scratch:
+    with host.storage.borrowed() as scratch:
         try:
             async with host.saving(instance):
-                manifest, source = await asyncio.to_thread(
-                    _unpack, host, instance, snapshot, scratch
-                )
-            sandboxes.append(_conceive(host, instance, manifest, "drill"))
-            await _start(host, sandboxes[0], "drill", source, scratch)
-            return True, sandboxes[0].row.problems.get("wake", "")
+                origin = await _lend(host, instance, snapshot, scratch)
+            sandboxes.append(_conceive(host, instance, origin.manifest, "drill"))
+            await _start(host, sandboxes[0], "drill", origin)
+            return True, sandboxes[0].row.problems.get("wake") or await _misfit(host, sandboxes[0])
         except (Refused, OSError) as error:
             booted = any(sandbox.run and sandbox.run.booted for sandbox in sandboxes)
             return (
@@ -107,27 +119,31 @@ async def _try_out(host: Host, instance: Instance, snapshot: str) -> tuple[bool,
             await _erase(host, sandboxes)
 
 
-@contextlib.contextmanager
-def _scratch(host: Host) -> Iterator[Path]:
-    directory = host.storage.scratch()
-    try:
-        yield directory
-    finally:
-        host.storage.discard(directory)
+async def _misfit(host: Host, sandbox: Instance) -> str:
+    """What would hold the instance after a real restore."""
+    if host.agent(sandbox.row).config.group is None:
+        return ""
+    found = "; ".join(coherence.objections(sandbox, await coherence.look(host, sandbox)))
+    return found and f"booted but not coherent: it does not fit today's {harmless(found)}"
 
 
-def _unpack(
-    host: Host, instance: Instance, snapshot: str, scratch: Path
-) -> tuple[Manifest, loading.Source | None]:
+async def _lend(host: Host, parent: Instance, snapshot: str, scratch: Path) -> _Origin:
+    origin = await asyncio.to_thread(_unpack, host, parent, snapshot, scratch)
+    await lending.revoke_credentials(host, parent, origin.manifest)
+    return origin
+
+
+def _unpack(host: Host, instance: Instance, snapshot: str, scratch: Path) -> _Origin:
     vault = host.vault(instance)
     manifest = checking.verified(host, instance, vault, snapshot)
     cold = waking.must_cold_start(host, instance, manifest) or manifest.template is None
     if not (scratch / _DISK).exists():
         vault.unseal_disk(manifest, scratch / _DISK)
+    origin = _Origin(manifest, scratch / _DISK, layers.unseal(vault, manifest, scratch))
     if cold:
-        return manifest, None
+        return origin
     source = loading.from_snapshot(host, vault, manifest, scratch)
-    return manifest, dataclasses.replace(source, fill=source.fill().copy)
+    return origin._replace(source=dataclasses.replace(source, fill=source.fill().copy))
 
 
 def _conceive(host: Host, parent: Instance, manifest: Manifest, reason: Reason) -> Instance:
@@ -140,14 +156,15 @@ def _conceive(host: Host, parent: Instance, manifest: Manifest, reason: Reason) 
         scratch=True,
         reason=reason,
         forked_from=row.id,
+        group=row.group and GroupState(tolerated=row.group.tolerated),
         former_agents=row.former_agents,
         generation=manifest.generation,
     )
 
 
-async def _start(
-    host: Host, copy: Instance, reason: Reason, source: loading.Source | None, scratch: Path
-) -> None:
+async def _start(host: Host, copy: Instance, reason: Reason, origin: _Origin) -> None:
+    source = origin.source
+
     async def share(directory: Path) -> loading.Source:
         # One file, mapped privately by each: the pages that none has changed exist once.
         assert source is not None
@@ -156,7 +173,10 @@ async def _start(
 
     async with copy.changing(), room.claim(host, copy):
         await host.store(copy)
-        await disks.give_disk(host, copy, scratch / _DISK)
+        await disks.give_disk(host, copy, origin.disk)
+        await switching.seed(host, copy, origin.manifest, origin.captures)
+        if reason == "fork":
+            await coherence.adopt(host, copy, await coherence.check(host, copy))
         if source is None:
             await waking.cold_start(host, copy, reason)
         else:

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from fleetspec.contract.control import Erased
-from fleetspec.scheduler.lifecycle import journal
+from fleetspec.scheduler.lifecycle import footprints, journal
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import ROW_FILE, Instance
 from fleetspec.scheduler.snapshots.vault import KEY
@@ -32,12 +32,15 @@ async def erase_with_forks(host: Host, instance: Instance, cause: str = "") -> E
     return Erased(names=tuple(names), unreached=tuple(unreached))
 
 
-async def erase(host: Host, instance: Instance, cause: str = "") -> list[str]:
+async def erase(
+    host: Host, instance: Instance, cause: str = "", *, stores_later: bool = False
+) -> list[str]:
     """Gives what is left of it."""
     async with journal.audited(host, instance, "erase") as entry:
         run, instance.run = instance.run, None
         if run is not None:
             await run.end()
+        await footprints.doom(host, instance.row.id)
         if instance.directory.exists():
             # Without the row's copy, a rebuilt index does not bring the instance back.
             for name in (KEY, f"{KEY}.partial", ROW_FILE):
@@ -47,6 +50,8 @@ async def erase(host: Host, instance: Instance, cause: str = "") -> list[str]:
         instance.erased = True
         # Not by way of the trash: its disk is plaintext, and the caller is told that it is gone.
         unreached = await asyncio.to_thread(_delete, instance.directory)
+        if not stores_later:
+            unreached += await footprints.erase(host, instance.row.id)
         entry.detail = "; ".join(filter(None, [cause, *unreached]))
         entry.outcome = "failed" if unreached else "ok"
     return unreached

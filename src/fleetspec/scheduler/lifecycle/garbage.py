@@ -44,7 +44,10 @@ def collect_shared(host: Host) -> None:
     in_use: set[str | None] = set()
     needed: set[str] = set()
     for row in host.database.instances():
-        in_use |= {row.template, *(c.template for c in host.database.checkpoints(row.id))}
+        checkpoints = host.database.checkpoints(row.id)
+        in_use |= {row.template, *(c.template for c in checkpoints)}
+        needed.update(*(c.prompts for c in checkpoints))
+        needed.update(row.group.pins.artifacts if row.group else ())
         needed.add(row.boot.image if row.boot else "")
     for directory in host.storage.templates.iterdir():
         if directory.name not in in_use and time.time() - directory.stat().st_mtime > _GRACE:
@@ -69,7 +72,7 @@ def _named_by_releases() -> Iterator[str]:
         config = msgspec.json.decode((release / layout.HOST_FILE).read_bytes(), type=HostConfig)
         yield from msgspec.structs.astuple(config.artifacts)
         for path in release.glob(f"{layout.agent_dir('*', '*')}/{layout.AGENT_FILE}"):
-            yield msgspec.json.decode(path.read_bytes(), type=AgentConfig).boot.image
+            yield from msgspec.json.decode(path.read_bytes(), type=AgentConfig).artifacts
 
 
 def _apply_is_running() -> bool:

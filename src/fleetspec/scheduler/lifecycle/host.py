@@ -5,15 +5,18 @@ import contextlib
 import contextvars
 import logging
 import os
+import sys
 import time
 import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from fleetspec.contract import users
+from fleetspec.contract import layout, users
 from fleetspec.contract.host import Boot, TenantConfig
+from fleetspec.scheduler.lifecycle import places
 from fleetspec.scheduler.lifecycle.alerts import Alerts
 from fleetspec.scheduler.lifecycle.instance import ROW_FILE, Instance
 from fleetspec.scheduler.lifecycle.slots import Slots
@@ -23,6 +26,7 @@ from fleetspec.scheduler.snapshots.spares import Spares
 from fleetspec.scheduler.snapshots.vault import Vault
 from fleetspec.scheduler.state.database import Database
 from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow, ProblemKind, instance_name
+from fleetspec.scheduler.stores.client import Stores
 from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.refusal import Refused
 from fleetspec.scheduler.system.release import PROBE_TENANT, Agent, Release
@@ -54,6 +58,7 @@ class Host:
         self.platform = platform.current()
         self.slots = Slots(os.cpu_count() or 1)
         self.alerts = Alerts()
+        self.stores = Stores(self._store_clients)
         # Each is entered before a new release is served, and may refuse it; it is left after.
         self.followers: list[Callable[[Release], contextlib.AbstractContextManager[None]]] = []
         self.reloading = asyncio.Lock()
@@ -71,9 +76,11 @@ class Host:
         self.keyrings = {name: Keyring(tenant.keys) for name, tenant in release.tenants.items()}
         self.keyrings[PROBE_TENANT] = self._probe_keys
 
-    def spawn(self, work: Coroutine[Any, Any, object]) -> None:
-        """Run in the background, on the scheduler's own account."""
-        task = asyncio.create_task(work, context=contextvars.Context())
+    def spawn(
+        self, work: Coroutine[Any, Any, object], context: contextvars.Context | None = None
+    ) -> None:
+        """Run in the background, by default on the scheduler's own account."""
+        task = asyncio.create_task(work, context=context or contextvars.Context())
         self._tasks.add(task)
         task.add_done_callback(self._finish)
 
@@ -94,7 +101,10 @@ class Host:
     def destinations(self, row: InstanceRow) -> tuple[str, ...]:
         """Where an instance may connect to today, in the form of `egress`."""
         agent = self.declared(row)
-        return agent.config.egress if agent and row.reason != "drill" else ()
+        if agent is None:
+            return ()
+        egress = () if row.reason == "drill" else agent.config.egress
+        return (*egress, *places.destinations(agent, row))
 
     def vault(self, instance: Instance, keyring: Keyring | None = None) -> Vault:
         row = instance.row
@@ -247,6 +257,12 @@ class Host:
                 f"{self.storage.root} has {free // _MIB} MiB free, and {what} needs "
                 f"{needed // _MIB} MiB; free some space or grow the volume",
             )
+
+    def _store_clients(self) -> list[Path]:
+        """A release without groups names none, and may still have an erasure to finish."""
+        wanted = self.release.host.artifacts.stores or "stores-*"
+        pattern = layout.libraries_artifact(wanted, "{}.{}".format(*sys.version_info))
+        return sorted(self.storage.artifacts.glob(pattern))[:1]
 
     def _finish(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)

@@ -34,6 +34,7 @@ class Moment:
         agent = host.declared(instance.row)
         self._group = agent.config.group if agent else None
         self._stores = places.stores(agent, instance.row) if agent else []
+        self.paused = 0.0  # seconds that the agent did not run for
         self._capture: Capture | None = None
         self._notes: list[str] = []  # why it is not application-consistent
 

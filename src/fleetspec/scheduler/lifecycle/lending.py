@@ -7,6 +7,7 @@ from fleetspec.contract.manifest import Manifest
 from fleetspec.scheduler.lifecycle import capture, granting, journal, places, switching
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.system.refusal import Refused
 
 
 async def revoke_credentials(host: Host, parent: Instance, manifest: Manifest) -> None:
@@ -30,6 +31,10 @@ async def revoke_credentials(host: Host, parent: Instance, manifest: Manifest) -
         await host.commit(parent, group=msgspec.structs.replace(state, epoch=state.epoch + 1))
         journal.step("stores.revoking")
         await granting.grant(host, parent)
+    except Refused:
+        if run:
+            run.outdated = True  # its next request takes it through a wake, which grants again
+        raise
     finally:
         if run:
             await capture.go_on(host, parent, run)

@@ -55,7 +55,12 @@ def from_snapshot(host: Host, vault: Vault, manifest: Manifest, directory: Path)
 
 
 async def load(
-    host: Host, instance: Instance, reason: Reason, provide: Callable[[Path], Awaitable[Source]]
+    host: Host,
+    instance: Instance,
+    reason: Reason,
+    provide: Callable[[Path], Awaitable[Source]],
+    *,
+    settle: bool = True,
 ) -> None:
     """`provide` is given the jail's working directory, which lasts as long as the VM."""
     async with host.slots.wake(instance.row.tenant):
@@ -74,7 +79,8 @@ async def load(
         journal.step("wake.resumed")
         with jail.favoured():
             uptime = await activation.greet(host, instance, run)
-    await activation.settle(host, instance, run)
+    if settle:
+        await activation.settle(host, instance, run)
     run.last_busy = time.monotonic()
     if restoring.ran_backwards(source.uptime, uptime):
         await watching.report_backwards(host, instance, "monotonic clock", source.uptime - uptime)

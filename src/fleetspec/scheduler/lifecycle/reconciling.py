@@ -5,7 +5,7 @@ import contextlib
 from pathlib import Path
 
 from fleetspec.contract import layout
-from fleetspec.scheduler.lifecycle import activation, journal, sleeping, waking
+from fleetspec.scheduler.lifecycle import activation, coherence, journal, places, sleeping, waking
 from fleetspec.scheduler.lifecycle.host import Host, home_of
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.snapshots.keys import Keyring
@@ -50,6 +50,8 @@ async def take_stock(host: Host, release: Release) -> None:
             row = await _rename(host, host.take(row), name)
         if not (row.scratch or (home_of(row, release) and row.tenant_key == newest[row.tenant])):
             misfits.add(row.id)
+        elif places.differences(home_of(row, release), row):
+            misfits.add(row.id)
     host.misfits = misfits
 
 
@@ -68,7 +70,8 @@ def refresh(host: Host, instance: Instance) -> None:
     if run is None or agent is None or instance.row.scratch or instance.quarantined:
         return
     # Set at once, so that no request after the reload reaches the old agent.
-    run.outdated = instance.row.boot != host.boot(instance.row)
+    held = any(difference.holds for difference in places.differences(agent, instance.row))
+    run.outdated = held or instance.row.boot != host.boot(instance.row)
 
     async def catch_up() -> None:
         async with host.saving(instance):
@@ -77,9 +80,12 @@ def refresh(host: Host, instance: Instance) -> None:
             if run.outdated or instance.row.trial:
                 await waking.bring_up(host, instance)
             else:
-                await activation.carry_on(host, instance, run)
+                try:
+                    await coherence.catch_up(host, instance)
+                finally:
+                    await activation.carry_on(host, instance, run)
 
-    if run.outdated or run.given != (instance.row.name, agent.secrets):
+    if run.outdated or coherence.lags(host, instance):
         run.coherent = run.coherent and run.outdated
         host.spawn(catch_up())
 

@@ -47,7 +47,7 @@ async def recover(host: Host) -> None:
         if row.scratch:
             instance = host.take(row)
             async with instance.changing():
-                await erasing.erase(host, instance)
+                await erasing.erase(host, instance, stores_later=True)  # one may be down
     host.spawn(reconciling.rotate_keys(host))
     host.spawn(room.relieve_forever(host))
     host.spawn(schedules.keep_forever(host))

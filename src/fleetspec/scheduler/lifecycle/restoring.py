@@ -9,14 +9,19 @@ from fleetspec.scheduler.lifecycle import (
     journal,
     rewinding,
     sleeping,
+    switching,
     waking,
 )
+from fleetspec.scheduler.lifecycle.gates import ALONE, Party
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.stores.records import StoreError
 from fleetspec.scheduler.system.refusal import Refused
 
 
-async def restore(host: Host, instance: Instance, wanted: str | None) -> tuple[str, str | None]:
+async def restore(
+    host: Host, instance: Instance, wanted: str, *, partial: bool = False, party: Party = ALONE
+) -> tuple[str, str | None]:
     """Gives the checkpoint's id, and that of the one that undoes the restore."""
     target, vault = checkpoints.find(host, instance, wanted).info.id, host.vault(instance)
     async with journal.audited(host, instance, "restore") as entry:
@@ -26,24 +31,55 @@ async def restore(host: Host, instance: Instance, wanted: str | None) -> tuple[s
         if manifest.template is None:
             without_memory = "the checkpoint holds no memory"
         host.require_space("a restore", host.reserve() // 2)
-        if instance.run:
-            instance.refuse_if_quarantined()
-            await sleeping.stop(host, instance, instance.run, "restore")
-        undo = None
-        if instance.disk.exists():
-            undo = (await checkpoints.create(host, instance, "before-restore", salvage=True)).id
-        journal.step("restore.saved")
-        try:
-            await rewinding.rewind(host, instance, vault, manifest, without_memory, trial=None)
-            journal.step("restore.committed")
-        finally:
-            garbage.sweep(host, instance)
-        entry.detail = f"to {manifest.name or target}; undo with {undo}"
-    if instance.quarantined:
-        return target, undo
+        gaps = "; ".join(switching.gaps(host.agent(instance.row), instance.row, manifest))
+        if gaps and not partial:
+            message = f"{target} would take back only part of {instance.row.name}: {gaps}"
+            raise Refused("conflict", f"{message}; pick another checkpoint, or add --partial")
+        async with switching.staged(host, instance, manifest) as token:
+            await party.wait_for_all()
+            undo = await _save_present(host, instance, Party(party.cut), partial=partial)
+            journal.step("restore.saved")
+            await party.wait_for_all()
+            also = {"trial": None, "awaited_cut": target if party.cut else None}
+            try:
+                await rewinding.rewind(host, instance, vault, manifest, without_memory, token, **also)
+                journal.step("restore.committed")
+            finally:
+                garbage.sweep(host, instance)
+        entry.detail = "; ".join(filter(None, [f"to {manifest.name or target}", gaps, f"undo with {undo}"]))
     try:
-        await waking.bring_up(host, instance)
+        await switching.finish(host, instance)
+        if party.cut:
+            await party.wait_for_all()
+            await host.commit(instance, awaited_cut=None)
+        if not instance.quarantined:
+            await waking.bring_up(host, instance)
     except Refused as error:
         message = f"restored to {target} (undo with {undo}), but it did not come up: {error}"
         raise Refused(error.code, message) from None
     return target, undo
+
+
+async def _save_present(
+    host: Host, instance: Instance, party: Party, *, partial: bool
+) -> str | None:
+    row = instance.row
+    if row.group and row.group.switch:
+        # It has not run since an unfinished restore, so its present is that checkpoint.
+        return row.group.switch.checkpoint
+    if instance.run:
+        instance.refuse_if_quarantined()
+        await sleeping.stop(host, instance, instance.run, "restore")
+    if not instance.disk.exists():
+        return None
+    try:
+        saved = await checkpoints.create(
+            host, instance, "before-restore", salvage=True, whole=not partial, party=party
+        )
+    except StoreError as error:
+        raise Refused(
+            error.code,
+            f"nothing was restored, as the present could not be saved first: {error}. "
+            "With --partial, what the stores hold now is lost instead",
+        ) from None
+    return saved.id

@@ -3,7 +3,7 @@
 import asyncio
 
 from fleetspec.contract.manifest import Disk, Manifest
-from fleetspec.scheduler.lifecycle import capture, disks, journal
+from fleetspec.scheduler.lifecycle import capture, disks, journal, switching
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.snapshots.vault import Vault
@@ -17,9 +17,14 @@ async def rewind(
     vault: Vault,
     manifest: Manifest,
     without_memory: str | None,
+    token: str | None = None,
     **also: object,
 ) -> None:
-    """The VM must have ended. `also` changes the row in the same commit."""
+    """The VM must have ended. `also` changes the row in the same commit.
+
+    The stores follow before the agent next runs. `token` is that of their stage, if they have one.
+    """
+    group = switching.intent(host.agent(instance.row), instance.row, manifest, token or new_id())
     disk, snapshot = disks.new_disk(instance), new_id()
 
     def unpack() -> int:
@@ -62,6 +67,7 @@ async def rewind(
             "template": manifest.template.id,
             "firecracker": manifest.template.firecracker,
         }
+    changes["group"] = group
     await host.commit(
         instance, disk=disk.name, parent=manifest.id, sleep_bytes=stored, **(changes | also)
     )

@@ -73,7 +73,7 @@ def intent(agent: Agent, row: InstanceRow, manifest: Manifest, token: str) -> Gr
     moved = places.described(_restorable(agent, row, manifest.group))
     differs = pins.edition(pins.keeping(had, today)) != pins.edition(today)
     return GroupState(
-        pins=msgspec.structs.replace(had, places=state.pins.places | moved),
+        pins=msgspec.structs.replace(had, places=(state.pins.places | moved)),
         kept_against=pins.edition(today) if differs else None,
         epoch=state.epoch + 1,
         tolerated=state.tolerated,
@@ -104,7 +104,7 @@ async def finish(host: Host, instance: Instance, *, compare: bool = True) -> Non
 async def seed(host: Host, copy: Instance, manifest: Manifest, captures: dict[str, Path]) -> None:
     """Give a fork or a drill its own copy of the data."""
     agent, token = host.agent(copy.row), new_id()
-    if state := intent(agent, copy.row, manifest, token):
+    if agent.config.group and (state := intent(agent, copy.row, manifest, token)):
         await host.commit(copy, group=msgspec.structs.replace(state, switch=None))
         await _switch(host, copy, manifest, captures, token, compare=True)
 

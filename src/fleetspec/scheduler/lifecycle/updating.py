@@ -70,7 +70,7 @@ async def go_back(host: Host, instance: Instance, failure: str) -> None:
         if manifest.template is None:
             without_memory = "the checkpoint holds no memory"
         kept = {"boot": manifest.boot, "trial": None, "rejected": failed, "notice": None}
-        await rewinding.rewind(host, instance, vault, manifest, without_memory, **kept)
+        await rewinding.rewind(host, instance, vault, manifest, without_memory, None, **kept)
         garbage.sweep(host, instance)
     await _reject(host, instance, failed, failure)
 

@@ -9,7 +9,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from fleetspec.contract.host import DrillPolicy, SnapshotPolicy
-from fleetspec.scheduler.lifecycle import checkpoints, copies, garbage, sleeping, usage
+from fleetspec.scheduler.lifecycle import checkpoints, copies, footprints, garbage, sleeping, switching, usage
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.system.refusal import Refused
@@ -51,6 +51,7 @@ async def follow_policies_forever(host: Host) -> None:
 
 async def collect_forever(host: Host) -> None:
     while True:
+        await _logged(footprints.erase_leftovers(host))
         for row in host.database.instances():
             await host.slots.lull()
             started = time.monotonic()
@@ -68,6 +69,7 @@ async def _tidy(host: Host, row: InstanceRow) -> None:
     instance = host.take(row)
     async with instance.changing():
         garbage.sweep(host, instance)
+        await _logged(switching.finish(host, instance))
     await sleeping.hash_disk(host, instance)
     await usage.account(host, instance)
 

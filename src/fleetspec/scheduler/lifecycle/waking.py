@@ -13,6 +13,7 @@ from fleetspec.contract.manifest import Manifest
 from fleetspec.scheduler.lifecycle import (
     activation,
     checking,
+    coherence,
     disks,
     journal,
     loading,
@@ -86,7 +87,8 @@ async def bring_up(host: Host, instance: Instance, *, cold: bool = False) -> Run
         await _come_up(host, instance, cold=cold)
         failure = instance.row.problems.get("wake", "")
     except Refused as error:
-        if instance.row.trial is None or error.code in ("limited", "quarantined"):
+        blameless = isinstance(error, coherence.Held) or error.code in ("limited", "quarantined")
+        if instance.row.trial is None or blameless:
             raise
         failure = str(error)
     if instance.row.trial:  # it ends when the agent is coherent
@@ -123,10 +125,12 @@ async def _start(host: Host, instance: Instance, *, cold: bool) -> None:
         return await _first_start(host, instance)
     # A restore gives what was asked for, even if the spec has moved on. The next wake catches up.
     just_restored = row.sleep is not None and row.sleep == row.restored
+    pins = await coherence.check(host, instance)
     if cold:
         await updating.give_up_memory(host, instance, "an operator asked for a cold start")
     elif row.boot != host.boot(row) and not just_restored:
         await updating.take_new_boot(host, instance)
+    await coherence.adopt(host, instance, pins)  # only now: a restart's checkpoint has the old
     if instance.row.sleep:
         try:
             reason: Reason = "restore" if just_restored else "wake"
@@ -143,6 +147,7 @@ async def _first_start(host: Host, instance: Instance) -> None:
         host.require_space("a new instance (`storage.reserve`)", host.reserve())
         if not instance.stored:
             await host.store(instance)
+        await coherence.adopt(host, instance, await coherence.check(host, instance))
         template = await templates.obtain(
             host, instance, agent, boot.disk, warm=boot.start == "warm"
         )

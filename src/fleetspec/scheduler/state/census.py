@@ -39,7 +39,8 @@ class Census:
             row.last_used,
         )
         self._count(entry, 1)
-        if row.problems or row.notice or row.quarantined:
+        behind = row.awaited_cut or (row.group and (row.group.kept_against or row.group.switch))
+        if row.problems or row.notice or row.quarantined or behind:
             self.noteworthy.add(row.id)
 
     def remove(self, instance_id: str) -> None:

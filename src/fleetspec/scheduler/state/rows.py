@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from fleetspec.contract.control import DrillResult, SnapshotInfo
+from fleetspec.contract.groups import Pins
 from fleetspec.contract.guest import Reason
 from fleetspec.contract.host import Boot, Record
 from fleetspec.contract.manifest import Manifest
@@ -16,6 +17,22 @@ class Notice(Record, frozen=True, kw_only=True):
     text: str
     at: float
     generation: int  # whose callers are told
+
+
+class Switch(Record, frozen=True, kw_only=True):
+    """A restore that is decided, and that the stores may not have followed yet."""
+
+    checkpoint: str
+    token: str
+
+
+class GroupState(Record, frozen=True, kw_only=True):
+    pins: Pins = Pins()
+    # The spec's prompts and chat model when a restore brought back others. See policy/pins.py.
+    kept_against: str | None = None
+    epoch: int = 0  # of its credentials
+    tolerated: tuple[str, ...] = ()  # misfits of its vector columns that an operator accepted
+    switch: Switch | None = None
 
 
 class InstanceRow(Record, frozen=True, kw_only=True):
@@ -48,6 +65,8 @@ class InstanceRow(Record, frozen=True, kw_only=True):
     quarantined: bool = False
     trial: str | None = None  # the checkpoint to go back to, until a new boot has come up once
     rejected: Boot | None = None  # the boot that it failed on
+    group: GroupState | None = None
+    awaited_cut: str | None = None  # the checkpoint that it went back to, until its cut has too
     drill: DrillResult | None = None
     notice: Notice | None = None
     problems: dict[ProblemKind, str] = msgspec.field(default_factory=dict)
@@ -55,6 +74,11 @@ class InstanceRow(Record, frozen=True, kw_only=True):
     @property
     def last_used(self) -> float:
         return self.used or self.since
+
+    @property
+    def checkpoints_in_use(self) -> set[str | None]:
+        switch = self.group.switch if self.group else None
+        return {self.trial, self.awaited_cut, switch.checkpoint if switch else None}
 
     @property
     def name(self) -> str:
@@ -66,6 +90,7 @@ class CheckpointRow(Record, frozen=True, kw_only=True):
     info: SnapshotInfo
     template: str | None
     artifacts: tuple[str, ...]
+    prompts: tuple[str, ...] = ()  # the artifacts of its `git` stores
 
     @classmethod
     def of(cls, manifest: Manifest, *, pinned: bool = False) -> "CheckpointRow":
@@ -74,6 +99,7 @@ class CheckpointRow(Record, frozen=True, kw_only=True):
             info=snapshot_info(manifest, pinned=pinned),
             template=manifest.template.id if manifest.template else None,
             artifacts=tuple(manifest.artifacts),
+            prompts=manifest.group.pins.artifacts if manifest.group else (),
         )
 
 
@@ -93,4 +119,5 @@ def snapshot_info(manifest: Manifest, *, pinned: bool = False) -> SnapshotInfo:
         consistency=manifest.consistency,
         stored_bytes=manifest.stored_bytes,
         pinned=pinned,
+        cut=manifest.cut,
     )

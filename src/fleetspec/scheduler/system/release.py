@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import msgspec
 
-from fleetspec.contract import host, layout
+from fleetspec.contract import groups, host, layout
 from fleetspec.contract.host import (
     AgentConfig,
     HostConfig,
@@ -30,6 +30,7 @@ class Agent:
     vm: bytes
     network: bytes
     secrets: dict[str, bytes] = field(repr=False)
+    group_secrets: dict[str, bytes] = field(repr=False)  # the operator's: never for a guest
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,12 @@ def _load(directory: Path) -> Release:
         agent = _decode(path, AgentConfig)
         secrets = directory / layout.agent_secrets_dir(agent.tenant, agent.name)
         values = {name: (secrets / name).read_bytes() for name in agent.secrets}
-        agents[agent.tenant, agent.name] = _agent(path.parent, agent, values)
+        for_group = {
+            name: (directory / groups.secret_path(agent.tenant, agent.name, name)).read_bytes()
+            for store in (agent.group.stores if agent.group else ())
+            for name in store.secrets
+        }
+        agents[agent.tenant, agent.name] = _agent(path.parent, agent, values, for_group)
     probe = AgentConfig(
         tenant=PROBE_TENANT,
         name="probe",
@@ -80,7 +86,7 @@ def _load(directory: Path) -> Release:
         digest=_decode(directory / layout.RELEASE_FILE, host.Release).digest,
         host=config,
         agents=agents,
-        probe=_agent(directory / layout.PROBE_DIR, probe, {}),
+        probe=_agent(directory / layout.PROBE_DIR, probe, {}, {}),
         tenants={
             name: _tenant(directory, name, config.tenants.get(name, TenantConfig()))
             for name in {tenant for tenant, _ in agents}
@@ -89,13 +95,16 @@ def _load(directory: Path) -> Release:
     )
 
 
-def _agent(directory: Path, config: AgentConfig, secrets: dict[str, bytes]) -> Agent:
+def _agent(
+    directory: Path, config: AgentConfig, secrets: dict[str, bytes], for_group: dict[str, bytes]
+) -> Agent:
     return Agent(
         config=config,
         jailer=_decode(directory / layout.JAILER_FILE, JailerConfig),
         vm=(directory / layout.VM_FILE).read_bytes(),
         network=(directory / layout.NETWORK_FILE).read_bytes(),
         secrets=secrets,
+        group_secrets=for_group,
     )
 
 

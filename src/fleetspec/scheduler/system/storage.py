@@ -1,9 +1,11 @@
 """The storage directory: where each thing lies, and how it is thrown away."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from fleetspec.contract import layout
@@ -23,6 +25,7 @@ class Storage:
         self.artifacts = Path(layout.artifacts_dir(path))
         self.templates = self.root / "templates"
         self.instances = self.root / "instances"
+        self.footprints = self.root / "stores"
         self.jail_base = self.root / "jails"
         self.jails = self.jail_base / layout.FIRECRACKER
         self._scratch = self.root / "scratch"
@@ -43,6 +46,15 @@ class Storage:
 
     def scratch_file(self) -> Path:
         return self._scratch / f"{new_id()}.spare"
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[Path]:
+        """A scratch directory, for the length of the block."""
+        directory = self.scratch()
+        try:
+            yield directory
+        finally:
+            self.discard(directory)
 
     def free_and_total(self) -> tuple[int, int]:
         usage = shutil.disk_usage(self.root)
