@@ -5,6 +5,9 @@ name: many-tenants
 ssh: {user: ops}
 storage: {reserve: 10%}
 alerts: {webhook: {env: FLEET_ALERT_URL}}
+metrics: {address: 0.0.0.0}
+ingress:
+  tls: {cert: {env: FLEET_TLS_CERT}, key: {env: FLEET_TLS_KEY}}
 
 groups:
   canary: {}
