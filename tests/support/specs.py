@@ -18,6 +18,7 @@ from fleetspec.contract.host import Artifacts
 from fleetspec.images import container
 from fleetspec.plan.desired import desired_hosts
 from fleetspec.plan.placement import place
+from fleetspec.spec import git
 from tests.support.command import CHECKOUT
 
 ARTIFACTS = Artifacts(firecracker="fc-1", guest="guest-1", scheduler="sched-1", libraries="lib-1")
@@ -103,6 +104,7 @@ def desired(content, lock=None):
         name: container.name(image, pin="") if image.oci else f"image-{name}"
         for name, image in fleet.images.items()
     }
+    images |= {key: git.artifact_name(key, commit="") for key in fleet.repositories}
     return desired_hosts(fleet, place(fleet, lock), ARTIFACTS, images)
 
 

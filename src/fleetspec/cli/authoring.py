@@ -140,11 +140,14 @@ def diff(
 
 def lock(
     names: Annotated[
-        list[str] | None, typer.Argument(metavar="[IMAGE]...", help="With --update: only these.")
+        list[str] | None,
+        typer.Argument(
+            metavar="[NAME]...", help="With --update: only these images or consistency groups."
+        ),
     ] = None,
     path: FleetPath = HERE,
     update: Annotated[
-        bool, typer.Option("--update", help="Pin what each tag or archive holds now.")
+        bool, typer.Option("--update", help="Pin what each tag, archive or git ref holds now.")
     ] = False,
     locked: Annotated[
         bool, typer.Option("--locked", help="Write nothing; exit 2 if the lock is out of date.")

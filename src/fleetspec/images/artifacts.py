@@ -8,16 +8,20 @@ from pathlib import Path
 from fleetspec.contract import layout
 from fleetspec.contract.host import Artifacts
 from fleetspec.errors import FleetspecError
-from fleetspec.images import agent, cache, container, firecracker, guest, scheduler
+from fleetspec.images import agent, cache, container, firecracker, guest, prompts, scheduler
 from fleetspec.images.pins import Pins, digest_of, image_key
-from fleetspec.spec import Fleet, Image, releases
+from fleetspec.spec import Fleet, Image, git, releases
 
 
 def artifact_names(fleet: Fleet, pins: Pins | None = None) -> tuple[Artifacts, dict[str, str]]:
-    """Every host's artifacts, and each image's. This hashes inputs, and builds nothing."""
-    return _common(fleet), {
-        name: _image(each, pins or {})[0] for name, each in fleet.images.items()
-    }
+    """Every host's artifacts; and each image's by its name, and each repository's by its key.
+
+    This hashes inputs, and builds nothing.
+    """
+    pins = pins or {}
+    names = {name: _image(each, pins)[0] for name, each in fleet.images.items()}
+    names |= {key: git.artifact_name(key, digest_of(pins, key)) for key in fleet.repositories}
+    return _common(fleet), names
 
 
 def build(
@@ -70,6 +74,16 @@ def _builder(fleet: Fleet, name: str, pins: Pins) -> tuple[str, Callable[[Path],
         return f"the scheduler's libraries for Python {python}", partial(
             scheduler.build_libraries, python=python
         )
+    clients = re.fullmatch(r"(stores-\w+)-py(3\.\d+)", name)
+    if clients and clients[1] == scheduler.store_clients_name():
+        return f"the stores' clients for Python {clients[2]}", partial(
+            scheduler.build_libraries, python=clients[2], requirements=scheduler.STORE_CLIENTS
+        )
+    for key, repository in fleet.repositories.items():
+        if (commit := digest_of(pins, key)) and git.artifact_name(key, commit) == name:
+            return f"the prompts of {repository}", partial(
+                prompts.build, repository=repository, commit=commit
+            )
     for image in fleet.images.values():
         its_name, builder = _image(image, pins)
         if its_name == name:

@@ -13,8 +13,9 @@ from functools import partial
 from urllib.parse import quote
 
 from fleetspec.errors import FleetspecError, UsageError
-from fleetspec.images import container
+from fleetspec.images import container, prompts
 from fleetspec.spec import Fleet, Image
+from fleetspec.spec.git import COMMIT
 from fleetspec.spec.oci import Archived, Published
 from fleetspec.spec.problems import shown, suggest
 
@@ -24,7 +25,7 @@ Pins = Mapping[str, str]
 @dataclass(frozen=True)
 class _Input:
     key: str  # in the lock
-    handle: str  # for `lock --update`
+    handles: tuple[str, ...]  # for `lock --update`
     source: str
     pattern: str  # of its digest
     look_up: Callable[[], str]
@@ -56,7 +57,7 @@ def held(fleet: Fleet, recorded: Pins) -> dict[str, str]:
 def resolve(fleet: Fleet, recorded: Pins, update: Collection[str] | None = None) -> dict[str, str]:
     """Look up what has no pin, and what `update` names. An empty `update` names all."""
     inputs = list(_inputs(fleet))
-    handles = {each.handle for each in inputs}
+    handles = {handle for each in inputs for handle in each.handles}
     for handle in update or ():
         if handle not in handles:
             advice = suggest(handle, handles, "leave out the name")
@@ -64,15 +65,17 @@ def resolve(fleet: Fleet, recorded: Pins, update: Collection[str] | None = None)
     pins = {}
     for each in inputs:
         digest = each.held(recorded)
-        is_asked = update is not None and (not update or each.handle in update)
+        is_asked = update is not None and (
+            not update or any(name in update for name in each.handles)
+        )
         if not digest or (is_asked and not each.given):
             before, digest = digest, each.look_up()
             if digest != before:
-                _say(f"{each.handle}: {each.source} is {digest}")
+                _say(f"{each.handles[0]}: {each.source} is {digest}")
         elif each.is_local and _has_moved(each, digest):
             _say(
                 f"warning: {each.source} now holds another image than the pinned one; "
-                f"to use it, run `fleetspec lock --update {each.handle}`"
+                f"to use it, run `fleetspec lock --update {each.handles[0]}`"
             )
         pins[each.key] = each.pin(digest)
     return pins
@@ -94,10 +97,19 @@ def _inputs(fleet: Fleet) -> Iterator[_Input]:
         if image.oci:
             yield _Input(
                 image_key(image),
-                image.name,
+                (image.name,),
                 image.oci.reference.partition("@sha256:")[0],
                 r"sha256:[0-9a-f]{64}",
                 partial(container.look_up, image),
                 given=image.oci.digest if isinstance(image.oci, Published) else "",
                 is_local=isinstance(image.oci, Archived),
             )
+    for key, repository in fleet.repositories.items():
+        yield _Input(
+            key,
+            repository.groups,
+            str(repository),
+            COMMIT,
+            partial(prompts.look_up, repository),
+            given=repository.ref if re.fullmatch(COMMIT, repository.ref) else "",
+        )

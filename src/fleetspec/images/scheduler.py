@@ -11,6 +11,7 @@ from fleetspec.images.archive import File
 
 _PARTS = ("contract", "policy", "scheduler")
 _REQUIREMENTS = "requirements/host.txt"
+STORE_CLIENTS = "requirements/stores.txt"
 # Up to the C library of Debian 12, the oldest supported host.
 _PLATFORMS = (
     *(f"manylinux_2_{minor}_x86_64" for minor in range(36, 16, -1)),
@@ -27,15 +28,23 @@ def build(target: Path) -> None:
 
 
 def libraries_name() -> str:
-    pins = resources.shipped(_REQUIREMENTS).read_text()
-    return f"libraries-{fingerprint((pins.split(), _PLATFORMS))}"
+    return f"libraries-{_digest(_REQUIREMENTS)}"
 
 
-def build_libraries(target: Path, python: str) -> None:
+def store_clients_name() -> str:
+    """Completed by layout.libraries_artifact, as the libraries' name is."""
+    return f"stores-{_digest(STORE_CLIENTS)}"
+
+
+def _digest(requirements: str) -> str:
+    return fingerprint((resources.shipped(requirements).read_text().split(), _PLATFORMS))
+
+
+def build_libraries(target: Path, python: str, requirements: str = _REQUIREMENTS) -> None:
     wheels = target.parent / "wheels"
     download_wheels(
         wheels,
-        resources.shipped(_REQUIREMENTS),
+        resources.shipped(requirements),
         python,
         doing=f"fetch the scheduler's libraries for Python {python}",
     )

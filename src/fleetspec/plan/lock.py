@@ -42,7 +42,7 @@ def pinned_inputs(
         "guest": artifacts.guest,
         "libraries": artifacts.libraries,
         "scheduler": artifacts.scheduler,
-        **{f"image/{name}": artifact for name, artifact in images.items()},
+        **{f"image/{name}": artifact for name, artifact in images.items() if name not in pins},
     }
 
 

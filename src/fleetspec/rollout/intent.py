@@ -30,7 +30,7 @@ class Intent:
 
     @classmethod
     def of(cls, fleet: Fleet, groups: Sequence[str], *, locked: bool = False) -> "Intent":
-        """Unless `locked`, this asks registries for the pins that the lock lacks."""
+        """Unless `locked`, this looks up the pins that the lock lacks."""
         if fleet.refused:
             raise SpecError(fleet.refused)
         known = {host.group for host in fleet.hosts.values()}

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from fleetspec.contract.host import Hooks, Limits, SnapshotPolicy, SuspendPolicy
+from fleetspec.spec.git import Repository
 from fleetspec.spec.model.hosts import Backup, Capacity, Guest, Metrics, Prices, Stage, Storage
 from fleetspec.spec.model.policies import ConsistencyGroup, ReviewRule, RiskPolicy
 from fleetspec.spec.model.tenants import Approvers, Budget, PerUser, Service
@@ -157,6 +158,7 @@ class Fleet:
     alert_webhook: SecretRef | None
     review: Mapping[str, ReviewRule]
     images: Mapping[str, Image]
+    repositories: Mapping[str, Repository]  # of the `git` stores in use, by `git_key`
     tenants: Mapping[str, Tenant]
     ingress: Ingress | None
     metrics: Metrics | None

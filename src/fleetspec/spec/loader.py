@@ -7,6 +7,7 @@ from pathlib import Path
 from fleetspec.spec.context import Context, frozen
 from fleetspec.spec.files import read_source
 from fleetspec.spec.fleet import DebianRecipe, Fleet, Image
+from fleetspec.spec.git import resolve_repositories
 from fleetspec.spec.model import images as model
 from fleetspec.spec.model.document import Document
 from fleetspec.spec.oci import Archived, Published, split_archive
@@ -36,6 +37,8 @@ def load(path: Path | str, locate_input: Callable[[Path], Path] = Path) -> Fleet
     hosts = resolve_hosts(context)
     images = frozen((name, _image(context, name, given)) for name, given in document.images.items())
     policies = resolve_policies(context)
+    tenants = TenantResolver(context, hosts, images, policies).resolve()
+    users = ((a.tenant, a.consistency_group) for t in tenants.values() for a in t.agents.values())
     alerts = document.alerts
     fleet = Fleet(
         name=document.name,
@@ -48,7 +51,8 @@ def load(path: Path | str, locate_input: Callable[[Path], Path] = Path) -> Fleet
         alert_webhook=context.secret(alerts.webhook, ("alerts", "webhook")) if alerts else None,
         review=policies.review,
         images=images,
-        tenants=TenantResolver(context, hosts, images, policies).resolve(),
+        repositories=resolve_repositories(context, users),
+        tenants=tenants,
         ingress=resolve_ingress(context),
         metrics=document.metrics,
         backup=document.backup,
