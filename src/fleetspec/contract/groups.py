@@ -10,7 +10,13 @@ LAYERS_VARIABLE = "FLEETSPEC_LAYERS"
 PROMPTS_ARCHIVE = "prompts.tar.gz"
 
 StoreType = Literal["postgres", "pgvector", "redis", "git", "mcp", "command", "vm"]
-DATABASES = ("postgres", "pgvector", "redis")
+DEFAULT_PLACES = {
+    "postgres": "memory_{instance}",
+    "pgvector": "vectors_{instance}",
+    "redis": "fleetspec:{instance}:",
+}
+DATABASES = tuple(DEFAULT_PLACES)
+LONGEST_SCHEMA = 63  # bytes
 
 
 def secret_path(tenant: str, agent: str, name: str) -> str:

@@ -46,6 +46,7 @@ def _common(fleet: Fleet) -> Artifacts:
         guest=guest.name(fleet.guest.revision),
         scheduler=scheduler.name(),
         libraries=scheduler.libraries_name(),
+        stores=scheduler.store_clients_name(),
     )
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import unquote, urlsplit
 
+from fleetspec.contract.groups import PROMPTS_ARCHIVE
 from fleetspec.errors import FleetspecError
 from fleetspec.images import archive, tools
 from fleetspec.images.archive import Entry, File, Link
@@ -20,7 +21,6 @@ from fleetspec.spec.git import Repository
 # A guest keeps the tree in its memory.
 MAX_BYTES = 16 * 2**20
 MAX_ENTRIES = 10_000
-TREE_FILE = "prompts.tar.gz"
 COMMIT_FILE = "commit"
 
 _MAX_LISTING = 4 * 2**20
@@ -60,7 +60,7 @@ def build(target: Path, repository: Repository, commit: str) -> None:
     tar = target.parent / "tree.tar"
     archive.write(tar, _tree(git, commit))
     files = {
-        TREE_FILE: gzip.compress(tar.read_bytes(), mtime=0),
+        PROMPTS_ARCHIVE: gzip.compress(tar.read_bytes(), mtime=0),
         COMMIT_FILE: f"{commit}\n".encode(),
     }
     archive.write_artifact(target, {name: File(content) for name, content in files.items()})

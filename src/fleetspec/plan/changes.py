@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fleetspec.contract.host import AgentConfig, Boot, HostConfig, TenantConfig
+from fleetspec.plan import groups
 from fleetspec.plan.desired import HostState
 from fleetspec.spec.fleet import Agent, instance_name
 from fleetspec.spec.model.quantities import format_duration, format_size
@@ -184,6 +185,8 @@ def _update_reasons(old: AgentConfig, new: AgentConfig) -> Iterator[str]:
             yield "egress " + " ".join(
                 f"{'+' if rule in wanted else '-'}{rule}" for rule in sorted({*was} ^ {*wanted})
             )
+        elif key == "group":
+            yield from groups.reasons(was, wanted)
         elif key == "secrets":
             yield f"secrets {' '.join(sorted(set(was) ^ set(wanted)))}"
         elif key != "renamed_from" or old.name == new.name:

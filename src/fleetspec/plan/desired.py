@@ -2,12 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import msgspec
 
 from fleetspec.contract import layout
+from fleetspec.contract.groups import GroupConfig, secret_path
 from fleetspec.contract.host import (
     AgentConfig,
     Artifacts,
@@ -23,7 +24,7 @@ from fleetspec.contract.host import (
 )
 from fleetspec.contract.probe import PROBE_BOOT
 from fleetspec.contract.users import SHARDS
-from fleetspec.plan import pending, shares
+from fleetspec.plan import groups, pending, shares
 from fleetspec.plan.lock import Placement
 from fleetspec.plan.placement import SHARD_KEYS
 from fleetspec.plan.templates import Templates
@@ -54,7 +55,7 @@ class DesiredHost(HostState):
     def artifacts(self) -> tuple[str, ...]:
         """All it needs but the libraries, whose name depends on the host's Python."""
         shared = self.config.artifacts
-        images = sorted({agent.boot.image for agent in self.agents.values()})
+        images = sorted({name for agent in self.agents.values() for name in agent.artifacts})
         return (shared.firecracker, shared.guest, shared.scheduler, *images)
 
 
@@ -67,18 +68,25 @@ def desired_hosts(
     for tenant in fleet.tenants.values():
         weights: Counter[str] = Counter()  # each host's instances, in shards' worth
         for agent in tenant.agents.values():
-            boot = _boot(fleet, agent, images[agent.image])
+            group = groups.config(agent, images)
+            boot = _boot(fleet, agent, images[agent.image], group)
             placed = _keys_by_host(agent, placement)
             per_user = _per_user(agent, placed)
             for host, keys in placed.items():
-                config = _agent_config(agent, boot, keys, per_user.get(host))
+                config = _agent_config(agent, boot, keys, per_user.get(host), group)
                 _add_agent(hosts[host], agent, config, templates)
                 weights[host] += len(keys) * (agent.per_user.max if agent.per_user else SHARDS)
         for host, budget in shares.divide_budget(tenant.budget, weights).items():
             _add_tenant(hosts[host], tenant, budget)
-    for desired in hosts.values():
-        desired.files[layout.HOST_FILE] = _json(desired.config)
-    return hosts
+    return {name: _finished(desired) for name, desired in hosts.items()}
+
+
+def _finished(host: DesiredHost) -> DesiredHost:
+    if not any(groups.needs_clients(agent.group) for agent in host.agents.values()):
+        artifacts = msgspec.structs.replace(host.config.artifacts, stores="")
+        host = replace(host, config=msgspec.structs.replace(host.config, artifacts=artifacts))
+    host.files[layout.HOST_FILE] = _json(host.config)
+    return host
 
 
 def _bare_host(fleet: Fleet, host: Host, artifacts: Artifacts, templates: Templates) -> DesiredHost:
@@ -114,12 +122,12 @@ def _bare_host(fleet: Fleet, host: Host, artifacts: Artifacts, templates: Templa
     return desired
 
 
-def _boot(fleet: Fleet, agent: Agent, artifact: str) -> Boot:
+def _boot(fleet: Fleet, agent: Agent, artifact: str, group: GroupConfig | None) -> Boot:
     image = fleet.images[agent.image]
     return Boot(
         image=artifact,
         command=image.command,
-        env=dict(agent.env),
+        env=dict(agent.env) | groups.environment(group),
         workdir=image.workdir,
         port=agent.port,
         vcpus=agent.vcpus,
@@ -149,7 +157,7 @@ def _per_user(agent: Agent, shards: Mapping[str, list[str]]) -> dict[str, PerUse
 
 
 def _agent_config(
-    agent: Agent, boot: Boot, keys: list[str], per_user: PerUser | None
+    agent: Agent, boot: Boot, keys: list[str], per_user: PerUser | None, group: GroupConfig | None
 ) -> AgentConfig:
     return AgentConfig(
         tenant=agent.tenant,
@@ -169,6 +177,7 @@ def _agent_config(
         egress=agent.egress,
         wake=agent.wake,
         limits=agent.limits,
+        group=group,
     )
 
 
@@ -182,6 +191,8 @@ def _add_agent(host: DesiredHost, agent: Agent, config: AgentConfig, templates: 
         host.files[f"{directory}/{pending.FILE_NAME}"] = _json(later)
     for name, reference in agent.secrets.items():
         host.secrets[f"{layout.agent_secrets_dir(agent.tenant, agent.name)}/{name}"] = reference
+    for name, reference in agent.group_secrets.items():
+        host.secrets[secret_path(agent.tenant, agent.name, name)] = reference
 
 
 def _add_tenant(host: DesiredHost, tenant: Tenant, budget: dict[str, int]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from fleetspec.contract.groups import DATABASES
 from fleetspec.plan import risk
 from fleetspec.plan.changes import Change, earlier_name
 from fleetspec.spec import Agent, Fleet
@@ -66,6 +67,10 @@ def _of_agent(old: Agent | None, new: Agent) -> Iterator[tuple[FlagName, str]]:
     for name, service in new.services.items():
         if not old or name not in old.services or old.services[name].url != service.url:
             yield "egress_widened", f"may now call the service {name}"
+    had = {store.name: store.given.url for store in old.stores} if old else {}
+    for store in new.stores:
+        if store.given.type in DATABASES and had.get(store.name) != store.given.url:
+            yield "egress_widened", f"may now reach the database of {store.name}"
     if old is None:
         return
     yield from (("risk_lowered", detail) for detail in risk.lowered(old.risk, new.risk))

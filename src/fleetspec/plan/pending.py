@@ -21,12 +21,7 @@ def of_tenant(tenant: Tenant, model_tokens: int | None) -> dict[str, Any]:
 
 
 def of_agent(agent: Agent) -> dict[str, Any]:
-    return _present(
-        agent.tenant,
-        services=agent.services,
-        risk=agent.risk,
-        consistency_group=agent.consistency_group,
-    )
+    return _present(agent.tenant, services=agent.services, risk=agent.risk)
 
 
 def plain(value: object, tenant: str = TENANT) -> Any:

@@ -135,7 +135,8 @@ def _unrendered_changes(
     for was, agent in paired_agents(old, new):
         if was:
             keys = _differing(pending.of_agent(was), pending.of_agent(agent))
-            moved = [n for n, ref in agent.secrets.items() if was.secrets.get(n, ref) != ref]
+            then, now = ({**each.secrets, **each.group_secrets} for each in (was, agent))
+            moved = [name for name, source in now.items() if then.get(name, source) != source]
             reasons[agent.id] = (*keys, *(f"source of the secret {name}" for name in moved))
     for name in before.keys() & after.keys():
         host = after[name]

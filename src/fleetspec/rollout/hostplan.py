@@ -84,8 +84,9 @@ def failed(host: Host, error: FleetspecError) -> HostPlan:
 
 
 def artifacts(desired: DesiredHost, python: str) -> tuple[str, ...]:
-    libraries = layout.libraries_artifact(desired.config.artifacts.libraries, python)
-    return (libraries, *desired.artifacts)
+    shared = desired.config.artifacts
+    by_python = filter(None, (shared.libraries, shared.stores))
+    return (*(layout.libraries_artifact(name, python) for name in by_python), *desired.artifacts)
 
 
 def unit_links() -> dict[str, str]:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from fleetspec.contract.host import Hooks, Limits, SnapshotPolicy, SuspendPolicy
 from fleetspec.spec.git import Repository
+from fleetspec.spec.groups import GroupStore
 from fleetspec.spec.model.hosts import Backup, Capacity, Guest, Metrics, Prices, Stage, Storage
 from fleetspec.spec.model.policies import ConsistencyGroup, ReviewRule, RiskPolicy
 from fleetspec.spec.model.tenants import Approvers, Budget, PerUser, Service
@@ -107,10 +108,15 @@ class Agent:
     services: Mapping[str, Service]
     risk: RiskPolicy | None
     consistency_group: ConsistencyGroup | None
+    stores: tuple[GroupStore, ...]  # of that group
 
     @property
     def id(self) -> str:
         return f"{self.tenant}/{self.name}"
+
+    @property
+    def group_secrets(self) -> dict[str, SecretRef]:
+        return {name: secret for store in self.stores for name, secret in store.secrets.items()}
 
     @property
     def keys(self) -> tuple[str, ...]:

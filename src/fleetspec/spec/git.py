@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from fleetspec.contract.host import fingerprint
 from fleetspec.spec.context import TENANT, Context, frozen
-from fleetspec.spec.model.policies import LAYERS, ConsistencyGroup, Store
+from fleetspec.spec.groups import named_stores
+from fleetspec.spec.model.policies import ConsistencyGroup, Store
 from fleetspec.spec.secrets import SecretRef
 from fleetspec.spec.tree import KeyPath
 
@@ -63,7 +64,6 @@ def resolve_repositories(
 
 
 def _stores(name: str, group: ConsistencyGroup) -> Iterator[tuple[KeyPath, Store]]:
-    for layer in LAYERS:
-        if isinstance(stores := getattr(group, layer), tuple):
-            at = ("consistency_groups", name, layer)
-            yield from ((at, store) for store in stores if store.type == "git")
+    for _, within, store in named_stores(group):
+        if store.type == "git":
+            yield ("consistency_groups", name, *within), store

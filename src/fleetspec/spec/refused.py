@@ -4,8 +4,10 @@ import functools
 from collections.abc import Iterator
 
 from fleetspec.spec.context import INSTANCE
+from fleetspec.spec.groups import named_stores
 from fleetspec.spec.model.base import Section, pending_keys
 from fleetspec.spec.model.document import Document
+from fleetspec.spec.model.tenants import Service
 from fleetspec.spec.problems import Problem
 from fleetspec.spec.tree import KeyPath, Source
 
@@ -33,7 +35,12 @@ def refused_keys(document: Document, source: Source) -> tuple[Problem, ...]:
 
 
 def _refused(document: Document) -> Iterator[tuple[KeyPath, str]]:
+    groups = document.consistency_groups.values()
+    read = {store.service for group in groups for _, _, store in named_stores(group)}
     for at, section in _sections(document):
+        if isinstance(section, Service) and at[-1] not in read:
+            yield at, ", which no consistency group reads,"
+            continue
         for key in _pending_keys(type(section)):
             if getattr(section, key) not in (None, (), {}):
                 yield (*at, key), ""
@@ -49,10 +56,14 @@ def _sections(document: Document) -> Iterator[tuple[KeyPath, Section]]:
     yield (), document
     for name, image in document.images.items():
         yield ("images", name), image
+    for name, service in document.services.items():
+        yield ("services", name), service
     for name, blueprint in document.blueprints.items():
         yield ("blueprints", name), blueprint
     for name, tenant in document.tenants.items():
         yield ("tenants", name), tenant
+        for service_name, service in tenant.services.items():
+            yield ("tenants", name, "services", service_name), service
         if tenant.budget:
             yield ("tenants", name, "budget"), tenant.budget
         for agent_name, agent in tenant.agents.items():

@@ -7,8 +7,8 @@ from typing import Any
 from fleetspec.contract.host import Hooks, Limits, SnapshotPolicy
 from fleetspec.spec.context import TENANT, Context, frozen, written
 from fleetspec.spec.fleet import Agent, Client, Host, Image, Tenant
+from fleetspec.spec.groups import check_places, resolve_stores
 from fleetspec.spec.model import tenants as model
-from fleetspec.spec.model.policies import Store
 from fleetspec.spec.model.quantities import format_size
 from fleetspec.spec.resolve_hosts import select_hosts
 from fleetspec.spec.resolve_policies import Policies
@@ -63,6 +63,7 @@ class TenantResolver:
         self.instances = 0
 
     def resolve(self) -> Mapping[str, Tenant]:
+        check_places(self.context)
         for name in self.document.blueprints:
             self.blueprint(name, ())
         return frozen(
@@ -163,6 +164,7 @@ class TenantResolver:
             services=frozen((key, services[key]) for key in values["services"] if key in services),
             risk=self.document.risk_policies.get(values["risk"]),
             consistency_group=self.document.consistency_groups.get(values["consistency_group"]),
+            stores=resolve_stores(self.context, tenant, values["consistency_group"]),
         )
         agent = Agent(tenant=tenant, name=name, **values)
         self.check_services(agent, settings, at)
@@ -193,15 +195,6 @@ class TenantResolver:
                     at,
                     f"the risk policy of {agent.id} needs approval by `{tier.approval.by}`; "
                     f"add them under the `approvers` of {agent.tenant}",
-                )
-        layers = [layer for _, layer in agent.consistency_group or () if isinstance(layer, tuple)]
-        stores: list[Store] = [store for layer in layers for store in layer]
-        for store in stores:
-            if store.service and store.service not in used:
-                self.report.add(
-                    at,
-                    f"the consistency group of {agent.id} reads the service `{store.service}`; "
-                    "add it to the agent's `services`",
                 )
 
     def check_fit(

@@ -66,8 +66,8 @@ class Document(Section):
     snapshot_policies: Table[Name, SnapshotPolicy] = setting(
         {}, "By name, beside the built-in ones."
     )
-    services: Table[Name, Service] = setting({}, "Services for any tenant, by name.", pending=True)
-    consistency_groups: Table[Name, ConsistencyGroup] = setting({}, "By name.", pending=True)
+    services: Table[Name, Service] = setting({}, "Services for any tenant, by name.")
+    consistency_groups: Table[Name, ConsistencyGroup] = setting({}, "By name.")
     risk_policies: Table[Name, RiskPolicy] = setting({}, "By name.", pending=True)
     ingress: Ingress | None = setting(None, "The door for applications.")
     metrics: Metrics | None = setting(None, "Where Prometheus reads each host.")

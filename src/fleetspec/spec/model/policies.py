@@ -41,7 +41,7 @@ _STORE_KEYS: dict[str, tuple[set[str], set[str]]] = {
     "redis": ({"url"}, {"prefix"}),
     "git": ({"url"}, {"ref"}),
     "mcp": ({"service"}, set()),
-    "command": ({"capture", "restore", "fingerprint"}, set()),
+    "command": ({"capture", "restore", "fingerprint"}, {"erase"}),
     "vm": (set(), set()),
 }
 
@@ -104,13 +104,16 @@ class Store(Section):
         REQUIRED, "The kind of store."
     )
     url: StoreUrl | None = setting(None, "A secret for a database; plain text for `git`.")
-    schema_name: Text | None = setting(None, "For `postgres` and `pgvector`.", alias="schema")
-    prefix: Text | None = setting(None, "For `redis`.")
+    schema_name: Text | None = setting(
+        None, "For `postgres` and `pgvector`. Without `{instance}`, it is shared.", alias="schema"
+    )
+    prefix: Text | None = setting(None, "For `redis`. Without `{instance}`, it is shared.")
     ref: Text | None = setting(None, "For `git`.")
-    service: Name | None = setting(None, "For `mcp`.")
+    service: Name | None = setting(None, "For `mcp`: a service of that kind.")
     capture: Command | None = setting(None, "For `command`.")
     restore: Command | None = setting(None, "For `command`.")
     fingerprint: Command | None = setting(None, "For `command`.")
+    erase: Command | None = setting(None, "For `command`: after an erasure, and after a drill.")
 
     @model_validator(mode="after")
     def _has_its_keys(self) -> Self:
@@ -120,6 +123,11 @@ class Store(Section):
             raise ValueError(f"a {self.type} store lacks `{missing[0]}`; add it")
         if extra := sorted(given - needed - optional):
             raise ValueError(f"a {self.type} store takes no `{extra[0]}`; remove it")
+        commands = filter(None, (self.capture, self.restore, self.fingerprint, self.erase))
+        if len({any("{instance}" in word for word in command) for command in commands}) > 1:
+            raise ValueError("only some of its commands name {instance}; put it in all of them")
+        if self.prefix and (" " in self.prefix or not self.prefix.isprintable()):
+            raise ValueError("its `prefix` has a space or a control character; remove that")
         if isinstance(self.url, str):
             if self.type != "git":
                 raise ValueError(

@@ -29,13 +29,15 @@ HttpPath = Annotated[str, matching(r"/[!-~]{0,1023}", "URL path", "write one suc
 
 
 class Service(Section):
-    """Something that agents reach through the gateway, which adds the credentials."""
+    """A server with its credentials. Only one that an `mcp` store reads is carried out."""
 
     kind: Literal["http", "model", "mcp"] = setting("http", "Its protocol.")
     url: Url = setting(REQUIRED, "Its base URL.")
     bearer: Secret | None = setting(None, "A bearer token.")
     headers: Table[Header, Secret] = setting({}, "Other credentials, by header.")
-    idempotency_header: Header | None = setting(None, "The header that carries an idempotency key.")
+    idempotency_header: Header | None = setting(
+        None, "The header that carries an idempotency key.", pending=True
+    )
 
 
 class Hooks(Section):
@@ -105,7 +107,7 @@ class Blueprint(Section):
     wake: Many[Cron] = setting([], "When to wake it, in UTC.")
     services: Many[Name] = setting([], "The services it may call. It needs `risk`.", pending=True)
     risk: Name | None = setting(None, "One of `risk_policies`.", pending=True)
-    consistency_group: Name | None = setting(None, "One of `consistency_groups`.", pending=True)
+    consistency_group: Name | None = setting(None, "One of `consistency_groups`.")
 
 
 class Agent(Blueprint):
@@ -179,4 +181,4 @@ class Tenant(Section):
     budget: Budget | None = setting(None, "Its limits.")
     clients: Table[Name, Client] = setting({}, "By name. They need `ingress`.")
     approvers: Table[Name, Approvers] = setting({}, "By name.", pending=True)
-    services: Table[Name, Service] = setting({}, "Services for this tenant alone.", pending=True)
+    services: Table[Name, Service] = setting({}, "Services for this tenant alone.")

@@ -1,0 +1,101 @@
+"""Settles the stores of an agent's consistency group, and checks what spans their keys."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import combinations
+
+from fleetspec.contract.groups import DATABASES, DEFAULT_PLACES, LONGEST_SCHEMA
+from fleetspec.contract.layout import INSTANCE_ID_LENGTH
+from fleetspec.spec.context import INSTANCE, TENANT, Context, frozen
+from fleetspec.spec.model.policies import LAYERS, ConsistencyGroup, Store
+from fleetspec.spec.model.secret import Secret
+from fleetspec.spec.model.tenants import Service
+from fleetspec.spec.secrets import SecretRef
+from fleetspec.spec.tree import KeyPath
+
+
+@dataclass(frozen=True)
+class GroupStore:
+    name: str  # its layer's, then `memory_2` and so on
+    given: Store
+    service: Service | None
+    secrets: Mapping[str, SecretRef]  # by the names that contract.groups.StoreConfig gives
+
+
+def named_stores(group: ConsistencyGroup) -> Iterator[tuple[str, KeyPath, Store]]:
+    """Each with its path within the group."""
+    for layer in LAYERS:
+        stores = getattr(group, layer)
+        for index, store in enumerate(stores if isinstance(stores, tuple) else ()):
+            yield f"{layer}_{index + 1}" if index else layer, (layer, index), store
+
+
+def resolve_stores(context: Context, tenant: str, group_name: str | None) -> tuple[GroupStore, ...]:
+    group = context.document.consistency_groups.get(group_name or "")
+    if group_name is None or group is None:
+        return ()
+    resolved = []
+    for name, within, store in named_stores(group):
+        at = ("consistency_groups", group_name, *within)
+        service = None
+        written: dict[str, tuple[Secret, KeyPath]] = {}
+        if store.type in DATABASES and isinstance(store.url, Secret):
+            written["url"] = (store.url, (*at, "url"))
+            _check_length(context, tenant, store, at)
+        elif store.service and (found := _service(context, tenant, store.service, at)):
+            service, defined = found
+            if service.bearer:
+                written["bearer"] = (service.bearer, (*defined, "bearer"))
+            for number, (header, secret) in enumerate(sorted(service.headers.items())):
+                written[f"header-{number}"] = (secret, (*defined, "headers", header))
+        secrets = ((f"{name}.{k}", context.secret(*given, tenant)) for k, given in written.items())
+        resolved.append(GroupStore(name, store, service, frozen(secrets)))
+    return tuple(resolved)
+
+
+def check_places(context: Context) -> None:
+    """A restore replaces all under a place, so no other store's data may be there."""
+    databases = [
+        (group_name, name, ("consistency_groups", group_name, *within), store)
+        for group_name, group in context.document.consistency_groups.items()
+        for name, within, store in named_stores(group)
+        if store.type in DATABASES
+    ]
+    for (group, name, _, one), (other_group, _, at, other) in combinations(databases, 2):
+        if one.url != other.url:
+            continue
+        first, second = _place(one), _place(other)
+        own = INSTANCE in first or INSTANCE in second
+        nested = one.type == "redis" and (first.startswith(second) or second.startswith(first))
+        if own and (group == other_group if first == second else nested):
+            word = "prefix" if one.type == "redis" else "schema"
+            message = f"its {word} overlaps that of `{group}.{name}`; give it another `{word}`"
+            context.report.add(at, message)
+
+
+def _place(store: Store) -> str:
+    return store.schema_name or store.prefix or DEFAULT_PLACES[store.type]
+
+
+def _check_length(context: Context, tenant: str, store: Store, at: KeyPath) -> None:
+    filled = _place(store).replace(TENANT, tenant).replace(INSTANCE, "x" * INSTANCE_ID_LENGTH)
+    if store.type != "redis" and len(filled.encode()) > LONGEST_SCHEMA:
+        message = f"for {tenant}, the schema's name is over {LONGEST_SCHEMA} bytes; shorten it"
+        context.report.add((*at, "schema"), message)
+
+
+def _service(
+    context: Context, tenant: str, name: str, at: KeyPath
+) -> tuple[Service, KeyPath] | None:
+    document, names = context.document, context.report.source.names
+    own = document.tenants[tenant].services
+    context.expect(
+        name, names("services") | names("tenants", tenant, "services"), "services", (*at, "service")
+    )
+    service = own.get(name) or document.services.get(name)
+    if service is None:
+        return None
+    defined = ("tenants", tenant, "services", name) if name in own else ("services", name)
+    if service.kind != "mcp":
+        context.report.add(defined, f"a group reads the tools of `{name}`; give it `kind: mcp`")
+    return service, defined
