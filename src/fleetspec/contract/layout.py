@@ -55,6 +55,15 @@ HOST_ADDRESS = "100.127.255.253"
 GUEST_ADDRESS = "100.127.255.254"
 HOST_MAC = "06:00:64:7f:ff:fd"
 GUEST_MAC = "06:00:64:7f:ff:fe"
+HOST_LINK6 = "fe80::1"
+GUEST_LINK6 = "fe80::2"
+GUEST_ADDRESS6 = "fd66:6c65:6574::2"
+# What the namespace's rules and the scheduler agree on.
+OPEN_GROUP = 1
+SYN_LOG_GROUP = 1
+ADMITTED_MARK = 1
+REFUSED_MARK = 2
+RELAY_PORT = 1
 
 MIN_TENANT_KEY_BYTES = 16
 

@@ -17,12 +17,19 @@ $busybox mount -t squashfs -o ro /dev/vdb /mnt/image
 echo 0 > /proc/sys/net/ipv4/tcp_max_tw_buckets
 # As in a container, an image's user may listen on any port.
 echo 0 > /proc/sys/net/ipv4/ip_unprivileged_port_start
+# The link has two ends with fixed addresses, so IPv6 has nothing to discover.
+echo 1 > /proc/sys/net/ipv6/conf/eth0/addr_gen_mode
+echo 0 > /proc/sys/net/ipv6/conf/eth0/accept_ra
+echo 0 > /proc/sys/net/ipv6/conf/eth0/accept_dad
 # The fs_ values come from the kernel's command line.
-echo 1 > /proc/sys/net/ipv6/conf/eth0/disable_ipv6
 $busybox ip link set lo up
 $busybox ip address add "$fs_address/30" dev eth0
 $busybox ip link set eth0 up
 $busybox arp -s "$fs_gateway" "$fs_gateway_mac"
+$busybox ip route add default via "$fs_gateway"
+$busybox ip address add "$fs_link6/64" dev eth0
+$busybox ip address add "$fs_address6/128" dev eth0
+$busybox ip -6 route add default via "$fs_gateway6" dev eth0
 
 PYTHONPATH=/opt/fleetspec /usr/bin/python3 -S -B -X utf8 -m fleetspec.guest.supervisor
 echo "the supervisor ended"

@@ -5,6 +5,7 @@ import jinja2
 from fleetspec import resources
 from fleetspec.contract import layout
 from fleetspec.contract.host import Artifacts, Boot, Limits, fingerprint
+from fleetspec.policy.egress import FORBIDDEN
 
 _LAUNCHER_TEMPLATE = "fleetspec-host"
 _VM_FILES = (layout.JAILER_FILE, layout.VM_FILE, layout.NETWORK_FILE)
@@ -24,10 +25,8 @@ class Templates:
     def vm_files(self, boot: Boot, egress: tuple[str, ...], limits: Limits) -> dict[str, bytes]:
         key = fingerprint((boot, egress, limits))
         if key not in self._vm_files:
-            self._vm_files[key] = {
-                name: self._render(name, boot=boot, egress=egress, limits=limits)
-                for name in _VM_FILES
-            }
+            variables = {"boot": boot, "egress": egress, "limits": limits, "forbidden": FORBIDDEN}
+            self._vm_files[key] = {name: self._render(name, **variables) for name in _VM_FILES}
         return self._vm_files[key]
 
     def runtime(self, storage: str, artifacts: Artifacts) -> tuple[str, dict[str, bytes]]:

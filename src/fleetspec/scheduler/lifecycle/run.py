@@ -11,7 +11,7 @@ from typing import Self
 import msgspec
 
 from fleetspec.contract import layout
-from fleetspec.contract.host import Record
+from fleetspec.contract.host import Limits, Record
 from fleetspec.contract.manifest import Template
 from fleetspec.policy import restoring
 from fleetspec.scheduler import network
@@ -26,6 +26,7 @@ from fleetspec.scheduler.vm.jail import RAM, RAM_BYTES, Jail, Launch, Process
 from fleetspec.scheduler.vm.link import SupervisorLink
 
 _PAGES_FILE = "pages.json"
+_TICKET_FILE = "connections.json"
 _API_SECONDS = 60
 
 
@@ -95,10 +96,13 @@ class Vm:
 
 
 class Run:
-    def __init__(self, vm: Vm, pages: Pages) -> None:
+    def __init__(self, vm: Vm, pages: Pages, *, adopted: bool = False) -> None:
         self.vm = vm
         self.pages = pages
         self.namespace = network.Namespace(vm.process.pid)
+        self.ticket = vm.jail.directory / _TICKET_FILE
+        self.egress = network.Egress(self.namespace, self.ticket if adopted else None)
+        self.confined = False  # it has been given its egress, and follows the spec's from now on
         self.booted = False  # the guest has answered under this generation
         self.coherent = False  # its hooks have passed
         self.held = False  # requests wait, because it is being saved
@@ -117,13 +121,23 @@ class Run:
             return None
         pages = msgspec.json.decode((jail.directory / _PAGES_FILE).read_bytes(), type=Pages)
         link = SupervisorLink(jail.supervisor_socket, uid, generation)
-        return cls(Vm(jail, process, pages.template.firecracker_version, link), pages)
+        return cls(Vm(jail, process, pages.template.firecracker_version, link), pages, adopted=True)
 
     def record_pages(self, **changes: object) -> None:
         pages = msgspec.structs.replace(self.pages, **changes)
         path = self.vm.jail.directory / _PAGES_FILE
         files.replace(path, msgspec.json.encode(pages), durable=False)
         self.pages = pages
+
+    def record_template(self, **changes: object) -> None:
+        """Note how its devices or its guest now differ from the template, for its next snapshot."""
+        self.record_pages(template=msgspec.structs.replace(self.pages.template, **changes))
+
+    async def limit(self, limits: Limits) -> None:
+        if limits != self.pages.template.limits:
+            self.record_template(limits=None)
+            await self.vm.api.limit(limits)
+            self.record_template(limits=limits)
 
     async def snapshot(self, storage: Storage) -> Snapshot:
         """The VM must be paused."""
@@ -161,6 +175,7 @@ class Run:
         return Snapshot(layers, read_vmstate(written))
 
     async def end(self) -> None:
+        self.egress.close()
         self.namespace.close()
         await self.vm.end()
 

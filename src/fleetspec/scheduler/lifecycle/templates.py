@@ -1,17 +1,20 @@
 """Templates: boot once for each image and size, and start every instance from the result."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import subprocess
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
 from fleetspec.contract import guest, layout
-from fleetspec.contract.host import Boot, Hooks, fingerprint
+from fleetspec.contract.host import AgentConfig, Boot, Hooks, Limits, fingerprint
 from fleetspec.contract.manifest import Template
+from fleetspec.scheduler import network
 from fleetspec.scheduler.lifecycle import run
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
@@ -51,6 +54,7 @@ async def obtain(
     if warm:
         # Its instances share the memory of a running process, so they must trust each other.
         inputs += [agent.config.tenant, boot, agent.config.persist, agent.config.hooks.quiesce]
+        inputs += agent.config.egress  # it may hold what it fetched as it started
     else:
         inputs.append(_rehearsal(boot))
     key = fingerprint(inputs)
@@ -133,7 +137,7 @@ async def _boot(
     config, storage, version = agent.config, host.storage, release.host.firecracker_version
     artifacts = release.host.artifacts
     await jail.make_fresh()
-    machine = msgspec.json.decode(agent.vm)
+    machine = api.with_limits(agent.vm, Limits())
     machine["machine-config"]["track_dirty_pages"] = True
     _give(jail.root / layout.VM_FILE, msgspec.json.encode(machine))
     os.chown(directory / layout.DISK, uid, uid)
@@ -155,20 +159,34 @@ async def _boot(
         await vm.link.call(guest.CLOCK, guest.Clock(now=time.time()), _BOOT_SECONDS)
     except Refused as error:
         raise Refused("failed", f"the guest did not boot: {error}: {jail.last_words()}") from None
-    if warm:
-        prepare = guest.Prepare(boot=config.boot, persist=config.persist, identity=None)
-        await vm.link.call(guest.PREPARE, prepare, _WARM_UP_SECONDS)
-        start = guest.Release(hooks=Hooks(), health=config.health)
-        if failure := (await vm.link.call(guest.RELEASE, start, _WARM_UP_SECONDS)).failure:
-            raise Refused("failed", f"the agent did not start for its warm template: {failure!r}")
-    else:
-        await vm.link.call(guest.REHEARSE, _rehearsal(config.boot), _WARM_UP_SECONDS)
-    freeze = guest.Freeze(quiesce=config.hooks.quiesce)
-    await vm.link.call(guest.FREEZE, freeze, _WARM_UP_SECONDS)
+    with _egress(vm, config, warm=warm):
+        if warm:
+            prepare = guest.Prepare(boot=config.boot, persist=config.persist, identity=None)
+            await vm.link.call(guest.PREPARE, prepare, _WARM_UP_SECONDS)
+            start = guest.Release(hooks=Hooks(), health=config.health)
+            if failure := (await vm.link.call(guest.RELEASE, start, _WARM_UP_SECONDS)).failure:
+                message = f"the agent did not start for its warm template: {failure!r}"
+                raise Refused("failed", message)
+        else:
+            await vm.link.call(guest.REHEARSE, _rehearsal(config.boot), _WARM_UP_SECONDS)
+        freeze = guest.Freeze(quiesce=config.hooks.quiesce)
+        await vm.link.call(guest.FREEZE, freeze, _WARM_UP_SECONDS)
     await vm.api.pause()
     await vm.api.snapshot(diff=run.may_diff(storage, version, config.boot.memory))
     vm.process.kill()
     await asyncio.wait([vm.process.ended])
+
+
+@contextlib.contextmanager
+def _egress(vm: run.Vm, config: AgentConfig, *, warm: bool) -> Iterator[None]:
+    """Many agents connect as they start. Tenants share a fresh template, so it gets none."""
+    with (
+        contextlib.closing(network.Namespace(vm.process.pid)) as namespace,
+        contextlib.closing(network.Egress(namespace)) as egress,
+    ):
+        name = f"the template of {config.tenant}/{config.name}"
+        egress.allow(name, config.egress if warm else ())
+        yield
 
 
 def _publish(
@@ -204,6 +222,8 @@ def _publish(
         platform=host.platform,
         memory=boot.memory,
         jailer=agent.jailer,
+        limits=Limits(),
+        routed=True,
         digests={str(p.relative_to(storage.root)): host.digests.of(p) for p in sorted(needed)},
     )
     files.replace(directory / RECORD, msgspec.json.encode(template))

@@ -3,9 +3,11 @@
 import asyncio
 import socket
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
+from fleetspec.contract.host import Limits
 from fleetspec.policy.restoring import release_number
 from fleetspec.scheduler.system.refusal import Refused, harmless
 
@@ -32,6 +34,30 @@ def load_request(version: str) -> dict[str, object]:
     }
 
 
+def with_limits(machine: bytes, limits: Limits) -> dict[str, Any]:
+    """A VM's configuration, with rate limiters on each of its drives and on its link."""
+    config: dict[str, Any] = msgspec.json.decode(machine)
+    for drive in config["drives"]:
+        drive.update(_drive_limiter(limits))
+    for link in config["network-interfaces"]:
+        link.update(_link_limiters(limits))
+    return config
+
+
+def _drive_limiter(limits: Limits) -> dict[str, object]:
+    buckets = {"bandwidth": _bucket(limits.disk_throughput), "ops": _bucket(limits.disk_operations)}
+    return {"rate_limiter": buckets}
+
+
+def _link_limiters(limits: Limits) -> dict[str, object]:
+    buckets = {"bandwidth": _bucket(limits.network_throughput)}
+    return {"rx_rate_limiter": buckets, "tx_rate_limiter": buckets}
+
+
+def _bucket(each_second: int) -> dict[str, int]:
+    return {"size": each_second, "refill_time": 1000}
+
+
 class Api:
     def __init__(self, path: Path, version: str) -> None:
         self._path = str(path)
@@ -55,6 +81,14 @@ class Api:
         # This waits behind a snapshot that an earlier scheduler began.
         if b'"Paused"' in await self._request("GET", "/", None, _SNAPSHOT_SECONDS):
             await self.resume()
+
+    async def limit(self, limits: Limits) -> None:
+        # The system drive keeps the template's, so that a tight limit cannot starve the supervisor.
+        for drive in ("image", "disk"):
+            request = {"drive_id": drive, **_drive_limiter(limits)}
+            await self._request("PATCH", f"/drives/{drive}", request)
+        request = {"iface_id": "eth0", **_link_limiters(limits)}
+        await self._request("PATCH", "/network-interfaces/eth0", request)
 
     async def snapshot(self, directory: str = ".", *, diff: bool) -> None:
         request = {

@@ -115,6 +115,10 @@ class Jail:
         with contextlib.suppress(OSError):  # it has ended
             (self._cgroup / "cpu.weight").write_bytes(weight)
 
+    def shelter(self, pid: int) -> None:
+        """Move a process into the VM's cgroup, so that it ends with the VM and not with us."""
+        (self._cgroup / "cgroup.procs").write_text(str(pid))
+
     def last_words(self) -> str:
         """The end of what Firecracker and the guest's console printed."""
         try:

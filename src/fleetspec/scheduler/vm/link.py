@@ -14,6 +14,9 @@ from fleetspec.scheduler.system.refusal import Refused, harmless
 
 # Pauses after a new connection or an unasked message, so that a flood costs the host little.
 _THROTTLE = 0.02
+# Long answers are read no faster than this.
+_BYTES_EACH_SECOND = 16 * 2**20
+_PIECE = 2**16
 
 
 class SupervisorLink:
@@ -87,7 +90,7 @@ class SupervisorLink:
                 with contextlib.suppress(OSError):
                     connection, _ = await loop.sock_accept(listener)
                     reader, writer = await asyncio.open_unix_connection(
-                        sock=connection, limit=guest.MAX_ANSWER_BYTES
+                        sock=connection, limit=_PIECE
                     )
                     self.disconnect()
                     self._writer = writer
@@ -99,7 +102,7 @@ class SupervisorLink:
 
     async def _read(self, reader: asyncio.StreamReader) -> None:
         with contextlib.suppress(OSError, ValueError, RecursionError):
-            while line := await reader.readline():
+            while line := await _read_line(reader):
                 answer = msgspec.json.decode(line, type=guest.Answer)
                 _, answered = self._pending.get(answer.id, (None, None))
                 if answered is None or answered.done() or answer.generation != self._generation:
@@ -107,3 +110,16 @@ class SupervisorLink:
                 else:
                     answered.set_result(answer)
         self.disconnect()
+
+
+async def _read_line(reader: asyncio.StreamReader) -> bytearray:
+    line = bytearray()
+    while len(line) < guest.MAX_ANSWER_BYTES:
+        try:
+            return line + await reader.readuntil()
+        except asyncio.IncompleteReadError:
+            break
+        except asyncio.LimitOverrunError as long:
+            line += await reader.readexactly(long.consumed)
+            await asyncio.sleep(long.consumed / _BYTES_EACH_SECOND)
+    return bytearray()

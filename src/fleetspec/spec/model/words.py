@@ -9,15 +9,15 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, GetPydanticSchema
 
 from fleetspec.contract import layout
+from fleetspec.policy import egress
+from fleetspec.policy.egress import DNS_NAME
 from fleetspec.spec.model.base import scalar
 from fleetspec.spec.problems import shown
 
 RESERVED_PREFIX = "FLEETSPEC_"
 VARIABLE = r"[A-Za-z_][A-Za-z0-9_]{0,127}"
-_LABEL = r"[A-Za-z0-9_](?:[A-Za-z0-9_-]{0,61}[A-Za-z0-9_])?"
-_DNS_NAME = rf"{_LABEL}(?:\.{_LABEL}){{0,15}}\.?"
 _USER = r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,63}"
-_HOP = rf"(?:{_USER}@)?(?:{_DNS_NAME}|\[[0-9A-Fa-f:.]+\])(?::[1-9][0-9]{{0,4}})?"
+_HOP = rf"(?:{_USER}@)?(?:{DNS_NAME}|\[[0-9A-Fa-f:.]+\])(?::[1-9][0-9]{{0,4}})?"
 # The scheduler owns all of its storage directory, and makes it private.
 _SHARED_DIRS = {
     *("/home", "/media", "/mnt", "/opt", "/root", "/srv", "/tmp"),
@@ -53,7 +53,7 @@ def _address(text: str) -> str:
         if "%" not in text:
             return str(ipaddress.ip_address(text.removeprefix("[").removesuffix("]")))
     except ValueError:
-        if re.fullmatch(_DNS_NAME, text) and not re.fullmatch(r"[0-9.]+", text):
+        if re.fullmatch(DNS_NAME, text) and not re.fullmatch(r"[0-9.]+", text):
             return text
     raise ValueError(
         f"{shown(text)} is not a host name or an IP address; "
@@ -118,34 +118,21 @@ def parse_url(text: str, schemes: tuple[str, ...] = ("https", "http")) -> str:
     return text
 
 
-def split_egress(rule: str) -> tuple[str | ipaddress.IPv4Network | ipaddress.IPv6Network, int]:
-    target, _, port = rule.rpartition(":")
-    if not re.fullmatch(r"[1-9][0-9]{0,4}", port) or int(port) > 65535 or not target:
-        raise ValueError(f"{shown(rule)} is not DESTINATION:PORT; write it as example.com:443")
-    if re.fullmatch(rf"(?:\*\.)?{_DNS_NAME}", target) and not re.fullmatch(r"[0-9.]+", target):
-        return target.lower().rstrip("."), int(port)
+def split_egress(text: str) -> egress.Rule:
     try:
-        if "%" not in target and (":" not in target or target.startswith("[")):
-            return ipaddress.ip_network(re.sub(r"[\[\]]", "", target)), int(port)
-    except ValueError:
-        pass
-    raise ValueError(
-        f"{shown(rule)} names no host or network; "
-        "write it as example.com:443, 192.0.2.0/24:22 or [2001:db8::/32]:443"
-    )
+        return egress.parse(text)
+    except ValueError as error:
+        raise ValueError(f"{shown(text)} {error}") from None
 
 
 def _egress(text: str) -> str:
     target, port = split_egress(text)
     if isinstance(target, str):
-        loopback = target == "localhost"
+        what = "the host itself" if target == "localhost" else None
     else:
-        ends = [getattr(end, "ipv4_mapped", None) or end for end in (target[0], target[-1])]
-        if all(end.is_link_local for end in ends):
-            raise ValueError(f"{shown(text)} is link-local, which is always denied; remove it")
-        loopback = all(end.is_loopback for end in ends)
-    if loopback:
-        raise ValueError(f"{shown(text)} is the host itself, which is always denied; remove it")
+        what = egress.forbidden(target[0], target[-1])
+    if what:
+        raise ValueError(f"{shown(text)} is {what}, which is always denied; remove it")
     return f"[{target}]:{port}" if ":" in str(target) else f"{target}:{port}"
 
 

@@ -1,0 +1,72 @@
+"""One VM's way out. While it has no destination, its namespace's rules refuse all by themselves."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from fleetspec.contract import layout
+from fleetspec.policy.egress import Allowed
+from fleetspec.scheduler.network import netlink, parking
+from fleetspec.scheduler.network.gate import Gate
+from fleetspec.scheduler.network.namespace import Namespace
+from fleetspec.scheduler.system.refusal import Refused, describe
+
+
+class Egress:
+    def __init__(self, namespace: Namespace, ticket: Path | None = None) -> None:
+        """An adopted VM has a `ticket`: where the last scheduler may have noted what it parked."""
+        self._ticket = ticket
+        self._namespace = namespace
+        self._gate: Gate | None = None
+        self._marked_open: bool | None = None if ticket else False
+        self._closed = False
+
+    def allow(self, name: str, destinations: tuple[str, ...]) -> None:
+        """From now on, these and no others. `name` is the instance's, for the log."""
+        if self._closed:
+            return
+        try:
+            if not destinations:
+                self._shut()
+            elif self._gate:
+                self._gate.allow(name, Allowed(destinations))
+            else:
+                self._gate = Gate(self._namespace, name, Allowed(destinations))
+            self._collect()
+            self._mark(bool(destinations))
+        except OSError as error:
+            raise Refused("failed", f"cannot set the egress of {name}: {describe(error)}") from None
+
+    def hang_up(self) -> None:
+        """Reset every open connection."""
+        if self._gate:
+            self._gate.hang_up()
+
+    def park(self, ticket: Path, shelter: Callable[[int], None]) -> None:
+        """For a scheduler that is about to exit."""
+        if self._gate and (connections := self._gate.joined()):
+            parking.park(connections, ticket, shelter)
+
+    def close(self) -> None:
+        self._closed = True
+        self._shut()
+
+    def _collect(self) -> None:
+        ticket, self._ticket = self._ticket, None
+        for joined in parking.collect(ticket) if ticket else ():
+            if self._gate:
+                self._gate.take_over(joined)
+            else:
+                for sock in joined.sockets:
+                    sock.close()
+
+    def _shut(self) -> None:
+        gate, self._gate = self._gate, None
+        if gate:
+            gate.close()
+
+    def _mark(self, is_open: bool) -> None:
+        """The tap's group tells the rules whether to wait for a scheduler or to refuse."""
+        if is_open != self._marked_open:
+            with self._namespace.entered(), netlink.routing() as line:
+                netlink.set_group(line, layout.TAP, layout.OPEN_GROUP if is_open else 0)
+            self._marked_open = is_open

@@ -1,0 +1,276 @@
+"""The scheduler's sockets in one VM's namespace, where its guest asks for names and connections.
+
+The namespace's rules drop each SYN and send us a copy. We dial its destination from the host, and
+then put the SYN back with a mark that has it accepted or reset. So the guest's `connect` succeeds
+only if the host's did, and while no scheduler runs, the guest just tries again.
+"""
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import select
+import socket
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar
+
+from fleetspec.contract import layout
+from fleetspec.policy.egress import Allowed
+from fleetspec.scheduler.network import names, netlink, relay
+from fleetspec.scheduler.network.namespace import HAS_IPV6, Namespace
+from fleetspec.scheduler.network.parking import Joined
+from fleetspec.scheduler.network.poller import Poller
+from fleetspec.scheduler.network.syn import Ends, Syn
+
+log = logging.getLogger(__name__)
+
+MAX_CONNECTIONS = 256
+# Each takes two descriptors. Past the first total, a VM gets only a few, so that all get some.
+CROWDED, WHEN_CROWDED, MAX_ON_HOST = 8192, 16, 16384
+
+_MAX_QUERIES = 64
+_MAX_COMPLAINTS = 32
+_CONNECT_SECONDS = 30
+_GUEST_WINDOW, _SERVER_WINDOW = 2**17, 2**20
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(eq=False)
+class _Connection:
+    syn: Syn
+    deadline: asyncio.TimerHandle
+    names: list[str] = field(default_factory=list)  # that had its address when it began
+    server: socket.socket | None = None
+    dialled: bool = False
+    guest: socket.socket | None = None
+
+
+class Gate:
+    _on_host: ClassVar[set[_Connection]] = set()
+
+    def __init__(self, namespace: Namespace, name: str, allowed: Allowed) -> None:
+        self._name = name
+        self._allowed = allowed
+        self._connections: dict[Ends, _Connection] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._queries = 0
+        self._complaints: set[str] = set()
+        self._names = names.Names(self._spawn)
+        with contextlib.ExitStack() as stack, namespace.entered():
+            self._poller = stack.enter_context(contextlib.closing(Poller()))
+            self._listener = stack.enter_context(_listener())
+            self._resolver = stack.enter_context(_resolver())
+            self._syns = stack.enter_context(_syns())
+            self._returns = {
+                family: stack.enter_context(_unblocked(family, socket.SOCK_RAW, socket.IPPROTO_RAW))
+                for family in (socket.AF_INET, socket.AF_INET6)[: 1 + HAS_IPV6]
+            }
+            self._sockets = stack.pop_all()
+        self._watch(self._listener, self._accept)
+        self._watch(self._resolver, self._take_query)
+        self._watch(self._syns, self._take_syn)
+
+    def allow(self, name: str, allowed: Allowed) -> None:
+        self._name, self._allowed = name, allowed
+        for connection in list(self._connections.values()):
+            if connection.server and not self._permits(connection):
+                self._end(connection)
+
+    def joined(self) -> list[Joined]:
+        return [
+            Joined((guest_port, str(address), port), each.names, (each.guest, each.server))
+            for (guest_port, address, port), each in self._connections.items()
+            if each.guest and each.server
+        ]
+
+    def take_over(self, joined: Joined) -> None:
+        (guest_port, address, port), (guest, server) = joined.ends, joined.sockets
+        connection = self._begin(Syn(Ends(guest_port, ipaddress.ip_address(address), port), b""))
+        connection.names, connection.server = joined.names, server
+        self._join(connection, guest, server)
+        if not self._permits(connection):
+            self._end(connection)
+
+    def hang_up(self) -> None:
+        for connection in list(self._connections.values()):
+            self._end(connection)
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        self.hang_up()
+        self._sockets.close()
+
+    def _watch(self, sock: socket.socket, take: Callable[[], None]) -> None:
+        def handle(_: int) -> None:
+            # What is lost or malformed, the guest sends again or does without.
+            with contextlib.suppress(OSError, ValueError):
+                take()
+
+        self._poller.watch(sock, select.EPOLLIN, handle)
+
+    def _spawn(self, work: Coroutine[Any, Any, _Result]) -> asyncio.Task[_Result]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _take_query(self) -> None:
+        datagram, asker = self._resolver.recvfrom(512)
+        query = names.Query(datagram)
+        if not self._allowed.name(query.name):
+            self._complain(f"the name {query.name}", "it is not in its `egress`")
+            self._resolver.sendto(query.answer([]), asker)
+        elif self._queries < _MAX_QUERIES:
+            self._queries += 1
+            self._spawn(self._answer(query, asker))
+
+    async def _answer(self, query: names.Query, asker: tuple[str, int]) -> None:
+        try:
+            addresses = await self._names.look_up(query.name)
+        finally:
+            self._queries -= 1
+        with self._poller.charged(), contextlib.suppress(OSError):
+            if not addresses:
+                self._complain(f"the name {query.name}", "the host finds no address it may reach")
+            self._resolver.sendto(query.answer(addresses), asker)
+
+    def _take_syn(self) -> None:
+        syn = Syn.parse(netlink.logged_packet(self._syns.recv(4096)))
+        if syn is None:
+            return
+        if earlier := self._connections.get(syn.ends):
+            if earlier.guest is None:  # the guest grew impatient, or our answer was lost
+                earlier.syn = syn
+                if earlier.dialled:
+                    self._put_back(syn, layout.ADMITTED_MARK)
+                return
+            self._end(earlier)
+        most = MAX_CONNECTIONS if len(self._on_host) < CROWDED else WHEN_CROWDED
+        if len(self._connections) >= most or len(self._on_host) >= MAX_ON_HOST:
+            self._complain("more connections", f"it has {len(self._connections)} open")
+            self._put_back(syn, layout.REFUSED_MARK)
+            return
+        connection = self._begin(syn)
+        connection.names = self._names.of(syn.ends.address)
+        if self._permits(connection) or not self._allowed.exact_names(syn.ends.port):
+            self._dial(connection)
+        else:
+            self._spawn(self._recall(connection))
+
+    def _begin(self, syn: Syn) -> _Connection:
+        deadline = asyncio.get_running_loop().call_later(
+            _CONNECT_SECONDS, lambda: self._refuse(self._connections[syn.ends])
+        )
+        connection = self._connections[syn.ends] = _Connection(syn, deadline)
+        self._on_host.add(connection)
+        return connection
+
+    async def _recall(self, connection: _Connection) -> None:
+        """The guest may have learnt the address before it slept, or from an earlier scheduler."""
+        ends = connection.syn.ends
+        await asyncio.gather(*map(self._names.look_up, self._allowed.exact_names(ends.port)))
+        if connection in self._on_host:
+            with self._poller.charged():
+                connection.names = self._names.of(ends.address)
+                self._dial(connection)
+
+    def _permits(self, connection: _Connection) -> bool:
+        _, address, port = connection.syn.ends
+        by_name = any(self._allowed.name(name, port) for name in connection.names)
+        return by_name or self._allowed.address(address, port)
+
+    def _dial(self, connection: _Connection) -> None:
+        _, address, port = connection.syn.ends
+        try:
+            if not self._permits(connection):
+                why = "it is not in its `egress`"
+            elif not names.reachable(address):
+                why = "it is always denied, or the host has no route to it"
+            else:
+                connection.server = server = socket.socket(netlink.family(address))
+                relay.tune(server, _SERVER_WINDOW)
+                with contextlib.suppress(BlockingIOError):
+                    server.connect((str(address), port))
+                once = select.EPOLLOUT | select.EPOLLONESHOT
+                self._poller.watch(server, once, lambda events: self._dialled(connection, events))
+                return
+        except OSError as error:
+            why = str(error)
+        self._complain(f"port {port} of {address}", why)
+        self._refuse(connection)
+
+    def _dialled(self, connection: _Connection, events: int) -> None:
+        if events & select.EPOLLERR:
+            self._refuse(connection)
+        else:
+            connection.dialled = True
+            self._put_back(connection.syn, layout.ADMITTED_MARK)
+
+    def _accept(self) -> None:
+        guest, (_, guest_port, *_) = self._listener.accept()
+        text, port, *_ = guest.getsockname()
+        address = ipaddress.ip_address(text)
+        address = getattr(address, "ipv4_mapped", None) or address
+        connection = self._connections.get(Ends(guest_port, address, port))
+        if connection and connection.server and connection.dialled and not connection.guest:
+            self._join(connection, guest, connection.server)
+        else:
+            guest.close()
+
+    def _join(self, connection: _Connection, guest: socket.socket, server: socket.socket) -> None:
+        guest.setblocking(False)
+        connection.guest = guest
+        connection.deadline.cancel()
+        relay.Relay(self._poller, guest, server, lambda: self._end(connection))
+
+    def _put_back(self, syn: Syn, mark: int) -> None:
+        sock = self._returns[netlink.family(syn.ends.address)]
+        with contextlib.suppress(OSError):
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, mark)
+            sock.sendto(syn.packet, (str(syn.ends.address), 0))
+
+    def _refuse(self, connection: _Connection) -> None:
+        self._put_back(connection.syn, layout.REFUSED_MARK)
+        self._end(connection)
+
+    def _end(self, connection: _Connection) -> None:
+        del self._connections[connection.syn.ends]
+        self._on_host.remove(connection)
+        connection.deadline.cancel()
+        for sock in filter(None, (connection.guest, connection.server)):
+            self._poller.discard(sock)
+
+    def _complain(self, what: str, why: str) -> None:
+        if what not in self._complaints and len(self._complaints) < _MAX_COMPLAINTS:
+            self._complaints.add(what)
+            log.info("%s was denied %s: %s", self._name, what, why)
+
+
+def _unblocked(family: int, kind: int, protocol: int = 0) -> socket.socket:
+    return socket.socket(family, kind | socket.SOCK_NONBLOCK, protocol)
+
+
+def _listener() -> socket.socket:
+    sock = socket.socket(socket.AF_INET6 if HAS_IPV6 else socket.AF_INET)
+    sock.setsockopt(socket.IPPROTO_IP, socket.IP_TRANSPARENT, 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    relay.tune(sock, _GUEST_WINDOW)
+    sock.bind(("", layout.RELAY_PORT))
+    sock.listen(MAX_CONNECTIONS)
+    return sock
+
+
+def _resolver() -> socket.socket:
+    sock = _unblocked(socket.AF_INET, socket.SOCK_DGRAM)
+    sock.setsockopt(socket.IPPROTO_IP, socket.IP_TRANSPARENT, 1)
+    sock.bind((layout.HOST_ADDRESS, 53))
+    return sock
+
+
+def _syns() -> socket.socket:
+    sock = _unblocked(socket.AF_NETLINK, socket.SOCK_RAW, netlink.NETFILTER)
+    netlink.follow_log(sock, layout.SYN_LOG_GROUP)
+    return sock

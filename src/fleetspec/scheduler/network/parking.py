@@ -1,0 +1,91 @@
+"""Carries a VM's open connections from one scheduler to the next.
+
+A relay holds no bytes of its own, so the sockets are all there is to keep. A sleeping process
+holds them meanwhile. If nobody collects them, it ends, and they are reset.
+"""
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from fleetspec.contract.host import Record
+
+_KEEP_SECONDS = 180
+_PIDFD_GETFD = 438
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Joined(NamedTuple):
+    ends: tuple[int, str, int]  # the guest's port, and the address and port that it dialled
+    names: list[str]
+    sockets: tuple[socket.socket, ...]  # the guest's and the server's
+
+
+class _Parked(Record, frozen=True, kw_only=True):
+    ends: tuple[int, str, int]
+    names: list[str]
+    sockets: list[tuple[int, int]]  # each one's descriptor and inode
+
+
+class _Ticket(Record, frozen=True, kw_only=True):
+    format: int = 1
+    keeper: int
+    connections: list[_Parked]
+
+
+def park(connections: list[Joined], ticket: Path, shelter: Callable[[int], None]) -> None:
+    """`shelter` moves a process to where it outlives the scheduler."""
+    parked = [
+        _Parked(ends=ends, names=names, sockets=[(s.fileno(), _inode(s)) for s in sockets])
+        for ends, names, sockets in connections
+    ]
+    keeper = subprocess.Popen(
+        ["sleep", str(_KEEP_SECONDS)],
+        pass_fds=[descriptor for each in parked for descriptor, _ in each.sockets],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )
+    ticket.write_bytes(msgspec.json.encode(_Ticket(keeper=keeper.pid, connections=parked)))
+    shelter(keeper.pid)
+
+
+def collect(ticket: Path) -> list[Joined]:
+    """Nothing, if the last scheduler parked nothing or its keeper is gone."""
+    with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as on_failure:
+        found = msgspec.json.decode(ticket.read_bytes(), type=_Ticket)
+        ticket.unlink()
+        with open(os.pidfd_open(found.keeper), "rb", buffering=0) as keeper:
+            connections = []
+            for each in found.connections:
+                taken = (on_failure.enter_context(_take(keeper.fileno(), *s)) for s in each.sockets)
+                connections.append(Joined(each.ends, each.names, tuple(taken)))
+            signal.pidfd_send_signal(keeper.fileno(), signal.SIGKILL)
+        on_failure.pop_all()
+        return connections
+    return []
+
+
+def _take(keeper: int, descriptor: int, inode: int) -> socket.socket:
+    copy = _libc.syscall(_PIDFD_GETFD, keeper, descriptor, 0)
+    if copy < 0:
+        raise OSError(ctypes.get_errno(), "pidfd_getfd")
+    if os.fstat(copy).st_ino != inode:
+        os.close(copy)
+        raise ValueError("another process has the keeper's id")
+    sock = socket.socket(fileno=copy)
+    sock.setblocking(False)
+    return sock
+
+
+def _inode(sock: socket.socket) -> int:
+    return os.fstat(sock.fileno()).st_ino

@@ -1,0 +1,337 @@
+"""Egress on the real kernel: guest, VM, host and servers each have a namespace made here."""
+
+import contextlib
+import hashlib
+import os
+import random
+import select
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import dnslib
+import pytest
+
+from fleetspec.contract import layout
+from fleetspec.contract.host import Limits
+from fleetspec.contract.probe import PROBE_BOOT
+from fleetspec.plan.templates import Templates
+from fleetspec.scheduler.network import gate
+from fleetspec.scheduler.system import namespaces
+from tests.support.waiting import eventually
+
+HOSTS = """
+10.77.0.2 api.lab.test a.cdn.lab.test cdn.lab.test
+fd77::2 api.lab.test
+10.77.0.3 other.lab.test
+10.77.0.1 self.lab.test
+127.0.0.1 loop.lab.test
+::ffff:10.77.0.1 mapped.lab.test
+""" + "".join(f"fd77::1:{n} many.cdn.lab.test\n" for n in range(40))
+STAND_INS = [sys.executable, str(Path(__file__).with_name("stand_ins.py"))]
+
+
+class Place:
+    """The network namespace of a process."""
+
+    def __init__(self, pid):
+        self.pid = pid
+        self.enter = ["nsenter", "-t", str(pid), "-n"]
+
+    def sh(self, line):
+        return subprocess.check_output([*self.enter, "sh", "-ec", line], text=True)
+
+    def socket(self, *kind):
+        def make():
+            with open(f"/proc/{self.pid}/ns/net") as namespace:
+                namespaces.enter(namespace.fileno(), namespaces.NETWORK)
+            return socket.socket(*kind)
+
+        with ThreadPoolExecutor(1) as thread:
+            sock = thread.submit(make).result()
+        sock.settimeout(20)
+        return sock
+
+    def listen(self, port):
+        listener = self.socket(socket.AF_INET6)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(("", port))
+        listener.listen(1024)
+        return listener
+
+
+class World:
+    def __init__(self, stack, directory):
+        self.stack, self.directory = stack, directory
+        self.host, self.outside = self.place(), self.place()
+        self.host.sh(
+            f"ip link add name out type veth peer name in netns {self.outside.pid}; "
+            "ip link set lo up; ip link set out up; "
+            "ip address add 10.77.0.1/24 dev out; ip address add fd77::1/64 dev out nodad"
+        )
+        self.outside.sh(
+            "ip link set lo up; ip link set in up; for n in 2 3; do "
+            "ip address add 10.77.0.$n/24 dev in; ip address add fd77::$n/64 dev in nodad; done"
+        )
+        rules = directory / "rules"
+        rules.write_bytes(Templates().vm_files(PROBE_BOOT, (), Limits())[layout.NETWORK_FILE])
+        vm = self.start(*self.host.enter, *STAND_INS, "vm", rules)
+        self.vm, self.guest = Place(vm.pid), Place(int(vm.stdout.readline()))
+        self.start_scheduler()
+
+    def start(self, *command):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        process = self.stack.enter_context(subprocess.Popen(command, text=True, **pipes))
+        self.stack.callback(process.kill)
+        return process
+
+    def place(self):
+        process = self.start("unshare", "-n", "sh", "-c", "echo; exec cat")
+        process.stdout.readline()
+        return Place(process.pid)
+
+    def with_files(self, files):
+        """The start of a command that sees these in /etc."""
+        mounts = ""
+        for name, content in files.items():
+            (self.directory / name).write_text(content)
+            mounts += f"mount --bind {self.directory / name} /etc/{name}; "
+        return ["unshare", "-m", "sh", "-ec", mounts + 'exec "$@"', "sh"]
+
+    def start_scheduler(self):
+        files = self.with_files({"hosts": HOSTS, "nsswitch.conf": "hosts: files\n"})
+        command = [*self.host.enter, *files, *STAND_INS, "scheduler", str(self.vm.pid)]
+        self.scheduler = self.start(*command, self.directory / "ticket")
+
+    def kill_scheduler(self):
+        self.scheduler.kill()
+        self.scheduler.wait()
+
+    def allow(self, *destinations):
+        print(*destinations, file=self.scheduler.stdin, flush=True)
+        assert self.scheduler.stdout.readline() == "done\n"
+
+    def connect(self, address, port):
+        sock = self.guest.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+        self.stack.enter_context(sock).connect((address, port))
+        return sock
+
+    def reaches(self, address, port):
+        """A denial is a refusal at once: a timeout fails the test."""
+        try:
+            self.connect(address, port).close()
+        except ConnectionRefusedError:
+            return False
+        return True
+
+    def joined(self, listener, address="10.77.0.2"):
+        near = self.connect(address, listener.getsockname()[1])
+        far = self.stack.enter_context(listener.accept()[0])
+        far.settimeout(20)
+        near.sendall(b"?")
+        assert far.recv(1) == b"?"
+        return near, far
+
+    def resolve(self, name):
+        """With the C library's resolver."""
+        files = self.with_files({"resolv.conf": f"nameserver {layout.HOST_ADDRESS}\n"})
+        command = [*self.guest.enter, *files, "getent", "-s", "dns", "ahosts", name]
+        lines = subprocess.run(command, capture_output=True, text=True, timeout=4).stdout
+        return {line.split()[0] for line in lines.splitlines()}
+
+    def descriptors(self):
+        return len(os.listdir(f"/proc/{self.scheduler.pid}/fd"))
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        yield World(stack, tmp_path_factory.mktemp("egress"))
+
+
+@pytest.fixture
+def server(world):
+    """Ports 80 and 81 are open on every address, the host's too."""
+    world.allow()
+    with contextlib.ExitStack() as stack:
+        listeners = [
+            stack.enter_context(place.listen(port))
+            for place in (world.outside, world.host)
+            for port in (80, 81)
+        ]
+        yield listeners[0]
+
+
+def is_reset(sock):
+    with pytest.raises(ConnectionResetError):
+        sock.recv(1)
+    return True
+
+
+def test_with_no_destination_all_is_refused_at_once(world, server):
+    for address in ("10.77.0.2", "fd77::2", "10.77.0.1", layout.HOST_ADDRESS):
+        assert not world.reaches(address, 80)
+    assert [world.resolve("api.lab.test") for _ in range(5)] == [set()] * 5
+
+
+def test_only_declared_addresses_and_ports_are_reached(world, server):
+    world.allow("10.77.0.2/32:80", "[fd77::3/128]:81", "10.77.0.2/32:82")
+    addresses = ("10.77.0.2", "10.77.0.3", "fd77::2", "fd77::3")
+    reached = {(a, p) for a in addresses for p in (80, 81, 82) if world.reaches(a, p)}
+    assert reached == {("10.77.0.2", 80), ("fd77::3", 81)}  # nothing listens on 82
+    assert not world.reaches(layout.HOST_ADDRESS, layout.RELAY_PORT)
+    with world.guest.socket(socket.AF_INET, socket.SOCK_DGRAM) as udp:
+        udp.connect(("10.77.0.2", 80))
+        udp.send(b"x")
+        with pytest.raises(ConnectionRefusedError):
+            udp.recv(1)
+
+
+def test_the_host_is_never_reached_not_even_at_an_address_it_gains(world, server):
+    names = [f"{name}.lab.test" for name in ("self", "loop", "mapped")]
+    world.allow("0.0.0.0/0:80", "[::/0]:80", *(f"{name}:80" for name in names))
+    assert world.reaches("10.77.0.3", 80) and world.reaches("fd77::3", 80)
+    assert [world.resolve(name) for name in names] == [set()] * 3
+    gained = "ip address {0} 10.77.0.3/32 dev lo; ip address {0} fd77::3/128 dev lo; "
+    gained += "ip route {0} local 10.77.9.0/24 dev lo; ip route {0} local fd77:9::/64 dev lo"
+    world.host.sh(gained.format("add"))
+    try:
+        own = ("10.77.0.1", "fd77::1", "10.77.0.3", "fd77::3", "10.77.9.9", "fd77:9::9")
+        assert [a for a in (*own, layout.HOST_ADDRESS) if world.reaches(a, 80)] == []
+    finally:
+        world.host.sh(gained.format("del"))
+
+
+def test_a_name_opens_its_addresses_on_its_port(world, server):
+    world.allow("api.lab.test:80")
+    assert world.resolve("API.lab.test") == {"10.77.0.2", "fd77::2"}
+    assert world.resolve("other.lab.test") == world.resolve("x.api.lab.test") == set()
+    assert world.reaches("10.77.0.2", 80) and world.reaches("fd77::2", 80)
+    assert not (world.reaches("10.77.0.2", 81) or world.reaches("10.77.0.3", 80))
+    # As after a sleep: the guest knows the address, and the scheduler does not.
+    world.allow()
+    world.allow("api.lab.test:80")
+    assert world.reaches("fd77::2", 80)
+
+
+def test_a_wildcard_covers_the_names_under_it(world, server):
+    world.allow("*.cdn.lab.test:80")
+    assert world.resolve("cdn.lab.test") == world.resolve("none.cdn.lab.test") == set()
+    assert not world.reaches("10.77.0.2", 80)
+    assert world.resolve("a.cdn.lab.test") == {"10.77.0.2"}
+    assert world.reaches("10.77.0.2", 80)
+    assert len(world.resolve("many.cdn.lab.test")) == 8
+
+
+def test_bytes_pass_whole_both_ways_and_each_end_can_finish_first(world, server):
+    world.allow("[fd77::/64]:80")
+    before = world.descriptors()
+    content = random.Random(0).randbytes(24 * 2**20)
+
+    def send(sock):
+        sock.sendall(content)
+        sock.shutdown(socket.SHUT_WR)
+
+    for step in (1, -1):
+        first, second = world.joined(server, "fd77::2")[::step]
+        for source, sink in ((first, second), (second, first)):
+            threading.Thread(target=send, args=(source,)).start()
+            with sink.makefile("rb") as received:
+                digest = hashlib.file_digest(received, "sha256")
+            assert digest.digest() == hashlib.sha256(content).digest()
+    eventually(lambda: world.descriptors() == before)
+
+
+def test_new_rules_cut_only_what_they_no_longer_allow(world, server):
+    world.allow("api.lab.test:80", "10.77.0.3/32:80")
+    kept, cut = world.joined(server), world.joined(server, "10.77.0.3")
+    world.allow("api.lab.test:80")
+    assert all(map(is_reset, cut))
+    kept[1].sendall(b"!")
+    assert kept[0].recv(1) == b"!"
+    world.allow("api.lab.test:81")
+    assert all(map(is_reset, kept)) and not world.reaches("10.77.0.2", 80)
+
+
+def test_a_dead_scheduler_resets_connections_and_new_ones_wait_for_the_next(world, server):
+    world.allow("10.77.0.2/32:80")
+    old = world.joined(server)
+    world.kill_scheduler()
+    assert all(map(is_reset, old))
+    with world.guest.socket() as waiting:
+        waiting.setblocking(False)
+        waiting.connect_ex(("10.77.0.2", 80))
+        world.start_scheduler()
+        world.allow("10.77.0.2/32:80")
+        assert select.select([], [waiting], [], 20)[1]
+        assert waiting.getpeername() == ("10.77.0.2", 80)
+
+
+def test_connections_outlast_an_orderly_restart_if_they_are_still_allowed(world, server):
+    world.allow("*.cdn.lab.test:80", "10.77.0.3/32:80")
+    world.resolve("a.cdn.lab.test")
+    (near, far), cut = world.joined(server), world.joined(server, "10.77.0.3")
+    near.shutdown(socket.SHUT_WR)
+    content = random.Random(1).randbytes(16 * 2**20)
+    threading.Thread(target=far.sendall, args=(content,)).start()
+    with near.makefile("rb") as received:
+        start = received.read(2**20)
+        world.scheduler.stdin.close()
+        assert world.scheduler.wait() == 0
+        world.start_scheduler()
+        world.allow("*.cdn.lab.test:80")
+        assert start + received.read(len(content) - len(start)) == content
+        far.close()
+        assert received.read() == b""
+    assert all(map(is_reset, cut))
+
+
+def test_connections_are_bounded_and_all_given_back(world, server):
+    before = world.descriptors()
+    world.allow("10.77.0.2/32:80")
+    pairs = [world.joined(server) for _ in range(gate.MAX_CONNECTIONS)]
+    assert not world.reaches("10.77.0.2", 80)
+    for sock in pairs[0]:
+        sock.close()
+    eventually(lambda: world.reaches("10.77.0.2", 80))
+    world.allow()
+    assert world.descriptors() == before
+
+
+def test_malformed_and_endless_queries_leave_the_resolver_working(world, server):
+    world.allow("*.cdn.lab.test:80")
+    chance = random.Random(0)
+    with world.guest.socket(socket.AF_INET, socket.SOCK_DGRAM) as udp:
+        for number in range(3000):
+            query = dnslib.DNSRecord.question(f"n{number}.cdn.lab.test").pack()
+            query[chance.randrange(len(query))] = chance.randrange(256)
+            udp.sendto(query, (layout.HOST_ADDRESS, 53))
+        udp.settimeout(0.5)
+        with contextlib.suppress(TimeoutError):
+            while udp.recv(512):
+                pass
+    assert world.resolve("a.cdn.lab.test") == {"10.77.0.2"}
+
+
+def test_a_guest_cannot_grow_the_hosts_table_of_neighbours(world):
+    before = world.vm.sh("ip neighbour")
+    world.guest.sh(
+        "ip address add 10.77.8.8/32 dev eth0; "
+        f"busybox arping -c 1 -w 1 -I eth0 -s 10.77.8.8 {layout.HOST_ADDRESS} || true; "
+        "ip address del 10.77.8.8/32 dev eth0"
+    )
+    assert world.vm.sh("ip neighbour") == before and before.count("PERMANENT") == 3
+
+
+def test_flushing_every_ruleset_opens_nothing(world, server):
+    world.allow("10.77.0.2/32:80")
+    world.host.sh("nft flush ruleset")
+    assert world.reaches("10.77.0.2", 80) and not world.reaches("10.77.0.3", 80)
+    world.vm.sh("nft flush ruleset")
+    try:
+        assert not any(world.reaches(a, 80) for a in ("10.77.0.1", "10.77.0.3", "fd77::3"))
+    finally:
+        world.vm.sh(f"nft -f {world.directory}/rules")
