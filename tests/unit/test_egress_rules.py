@@ -1,0 +1,101 @@
+"""What a rule allows, and the parsers that a guest's packets reach."""
+
+import contextlib
+import ipaddress
+import struct
+
+import dnslib
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fleetspec.contract import layout
+from fleetspec.contract.host import Limits
+from fleetspec.contract.probe import PROBE_BOOT
+from fleetspec.plan.templates import Templates
+from fleetspec.policy import egress
+from fleetspec.scheduler.network.names import Query, reachable
+from fleetspec.scheduler.network.syn import Syn
+
+address = ipaddress.ip_address
+LABELS = st.lists(st.from_regex(r"[a-z0-9]{1,8}", fullmatch=True), min_size=1, max_size=4)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("0.0.0.0", "127.9.9.9", "169.254.169.254", "224.0.0.1", "255.255.255.255"),
+        *("::", "::1", "fe80::1", "ff02::1", "fd00:ec2::254", "100.100.100.200"),
+        *("::ffff:169.254.169.254", "::ffff:10.0.0.1", "::10.0.0.1", "64:ff9b::169.254.169.254"),
+        *(layout.HOST_ADDRESS, layout.GUEST_ADDRESS, layout.GUEST_ADDRESS6),
+    ],
+)
+def test_some_addresses_are_never_dialled(text):
+    assert egress.forbidden(address(text))
+    assert not reachable(address(text))
+
+
+@pytest.mark.parametrize("text", ["10.0.0.1", "169.255.0.1", "fd77::1", "64:ff9b::10.0.0.1"])
+def test_the_others_are_left_to_the_rules(text):
+    assert egress.forbidden(address(text)) is None
+
+
+@given(st.ip_addresses(), st.integers(0, 32), st.ip_addresses(), st.integers(1, 3))
+def test_a_network_allows_its_own_addresses_on_its_own_port(base, prefix, asked, port):
+    network = ipaddress.ip_network((base, prefix), strict=False)
+    allowed = egress.Allowed([f"[{network}]:2" if base.version == 6 else f"{network}:2"])
+    spare = base.max_prefixlen - prefix
+    inside = asked.version == base.version and int(asked) >> spare == int(base) >> spare
+    assert allowed.address(asked, port) == (inside and port == 2)
+    assert allowed.address(base, 2)
+
+
+@given(LABELS)
+def test_a_wildcard_matches_whole_labels(labels):
+    allowed, front = egress.Allowed(["*.CDN.example.:443", "api.example:80"]), ".".join(labels)
+    assert allowed.name(f"{front}.cdn.example", 443)
+    assert not allowed.name(f"{front}.cdn.example", 80)
+    others = (f"{front}cdn.example", f"a.cdn.example.{front}", f"{front}.api.example")
+    assert not any(map(allowed.name, (*others, "cdn.example")))
+
+
+def test_the_rendered_rules_show_what_is_declared_and_what_is_always_denied():
+    files = Templates().vm_files(PROBE_BOOT, ("*.cdn.example:443",), Limits())
+    assert b"\n#   *.cdn.example:443\n" in files[layout.NETWORK_FILE]
+    assert b"169.254.0.0/16, fe80::/10 (link-local)" in files[layout.NETWORK_FILE]
+
+
+@given(st.binary(max_size=80))
+def test_any_datagram_is_answered_or_dropped(tail):
+    with contextlib.suppress(ValueError):
+        query = Query(struct.pack("!6H", 7, 0x100, 1, 0, 0, 0) + tail)
+        assert dnslib.DNSRecord.parse(query.answer([])).header.id == 7
+
+
+@pytest.mark.parametrize(
+    "name", [b"\x05a.b.c\x00", b"\x03a\x00b\x00", b"\x01\xff\x00", b"\xc0\x0c", b"\x01a\xc0\x0c"]
+)
+def test_a_query_for_what_is_no_host_name_is_dropped(name):
+    with pytest.raises(ValueError, match="not a"):
+        Query(struct.pack("!6H", 7, 0x100, 1, 0, 0, 0) + name + b"\0\1\0\1")
+
+
+def test_the_longest_answer_needs_no_tcp():
+    name = ".".join(["a" * 63] * 3 + ["b" * 61])
+    query = Query(dnslib.DNSRecord.question(name, "AAAA").pack())
+    answer = query.answer([address("10.0.0.1"), *(address(f"fd77::{n}") for n in range(99))])
+    assert len(answer) <= 512 and len(dnslib.DNSRecord.parse(answer).rr) == 8
+
+
+@given(st.ip_addresses(), st.binary(min_size=20, max_size=61), st.integers(0, 99))
+def test_a_syn_gets_a_right_checksum_and_a_cut_one_is_dropped(target, segment, cut):
+    both = bytes(len(target.packed)) + target.packed
+    if target.version == 4:
+        head = struct.pack("!BxH5xB2x", 0x45, 20 + len(segment), 6) + both
+    else:
+        head = struct.pack("!B3xHBx", 0x60, len(segment), 6) + both
+    syn = Syn.parse(head + segment)
+    assert syn.ends == (int.from_bytes(segment[:2]), target, int.from_bytes(segment[2:4]))
+    covered = both + struct.pack("!HH", 6, len(segment)) + syn.packet[len(head) :] + b"\0"
+    assert sum(struct.unpack_from(f"!{len(covered) // 2}H", covered)) % 0xFFFF == 0
+    assert Syn.parse((head + segment)[: -1 - cut]) is None
