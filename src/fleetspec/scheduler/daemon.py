@@ -17,7 +17,7 @@ from fleetspec.contract import layout
 from fleetspec.scheduler.control import server
 from fleetspec.scheduler.control.exporter import Exporter
 from fleetspec.scheduler.ingress.server import Ingress
-from fleetspec.scheduler.lifecycle import recovery, upkeep
+from fleetspec.scheduler.lifecycle import confining, recovery, upkeep
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.relay.forwarding import Relay
 from fleetspec.scheduler.system import logs, release
@@ -81,6 +81,7 @@ async def _serve(runtime: str) -> None:
     ports.stop_accepting()
     await ingress.finish()
     await host.database.settled()
+    confining.hand_over(host)
     # Work under way is dropped as a crash would drop it, so there is one way to recover, not
     # two. Unwinding it would run clean-up that does not know what has been committed.
     os._exit(0)

@@ -38,7 +38,7 @@ async def drain(run: Run) -> None:
         await asyncio.sleep(0.02)
 
 
-async def capture(host: Host, instance: Instance, run: Run) -> Capture:
+async def capture(host: Host, instance: Instance, run: Run, *, last: bool = False) -> Capture:
     """Leaves the VM paused. The caller ends it or calls `go_on`, also after a failure."""
     hooks = host.agent(instance.row).config.hooks
     run.held = True
@@ -48,6 +48,8 @@ async def capture(host: Host, instance: Instance, run: Run) -> Capture:
     else:
         freeze = guest.Freeze(quiesce=hooks.quiesce)
         frozen = await run.vm.link.call(guest.FREEZE, freeze, _FREEZE_SECONDS)
+    if last:
+        run.egress.hang_up()  # or the agent would wake to connections that are silently dead
     instance.append_log(frozen.log)
     journal.step("capture.frozen")
     paused_at = time.monotonic()

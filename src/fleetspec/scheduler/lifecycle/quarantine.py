@@ -35,6 +35,7 @@ async def end(host: Host, instance: Instance) -> None:
 
 async def _halt(instance: Instance) -> None:
     if run := instance.run:
+        run.egress.close()
         run.vm.link.close()
         with contextlib.suppress(Refused):  # it has ended meanwhile
             await run.vm.api.pause()

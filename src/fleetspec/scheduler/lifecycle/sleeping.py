@@ -126,7 +126,7 @@ async def _end_keeping_spare(host: Host, instance: Instance, run: Run) -> None:
 async def _save(host: Host, instance: Instance, run: Run, snapshot: str, reason: str) -> float:
     vault, disk = host.vault(instance), instance.disk
     hash_now = host.agent(instance.row).config.suspend.verify_disk == "always"
-    taken = await capture.capture(host, instance, run)
+    taken = await capture.capture(host, instance, run, last=True)
 
     def seal() -> int:
         payloads = vault.seal_memory(snapshot, taken.snapshot.layers, taken.snapshot.vmstate)
