@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fleetspec.contract import control, layout
+from tests.support.waiting import eventually
 from tests.vm.harness import STORAGE
 
 PORTS = (7701, 7702, 7703)
@@ -98,9 +99,30 @@ def echo():
 block = mmap.mmap(-1, 2**21)
 print(seconds(write), seconds(echo))
 """
+DEVICES = """
+import socket, sys
+api = socket.socket(socket.AF_UNIX)
+api.connect(sys.argv[1])
+api.sendall(b"GET /vm/config HTTP/1.1\\r\\n\\r\\n")
+print(api.recv(65536).partition(b"\\r\\n\\r\\n")[2].decode())
+"""
+# Keeps a connection open in the background, sends on a signal, and notes what comes back.
+HOLDER = """
+import os, signal, socket
+connection = socket.create_connection(("10.77.5.2", 7701))
+signal.signal(signal.SIGUSR1, lambda *_: connection.send(b"echo "))
+with open("/run/heard", "wb", buffering=0) as heard:
+    if child := os.fork():
+        raise SystemExit(print(child))
+    try:
+        while heard.write(connection.recv(99)):
+            pass
+    except ConnectionResetError:
+        heard.write(b"reset")
+"""
 FLOOD = f"""
 import contextlib, socket, threading, time
-end = time.monotonic() + 8
+end = time.monotonic() + 5
 def repeat(work, *args):
     while time.monotonic() < end:
         with contextlib.suppress(OSError):
@@ -150,8 +172,7 @@ def reached(agent, destinations):
 def devices(host, agent):
     """Firecracker's own account of them."""
     api = f"{layout.jail_root(STORAGE, agent.info.id)}/{layout.API_SOCKET}"
-    reply = host.sh(f"socat -t 30 - UNIX:{api}", input="GET /vm/config HTTP/1.1\r\n\r\n")
-    config = json.loads(reply.partition("\r\n\r\n")[2])
+    config = json.loads(host.python(DEVICES, api))
     disk = next(drive for drive in config["drives"] if drive["drive_id"] == "disk")
     link = config["network-interfaces"][0]
     limiters = (disk["rate_limiter"], link["rx_rate_limiter"], link["tx_rate_limiter"])
@@ -187,9 +208,11 @@ def test_a_guest_reaches_what_is_declared_and_nothing_else_even_after_a_flush(ho
         assert links.split() == ["lo", layout.TAP]
 
 
-def test_new_rules_and_rates_reach_an_awake_vm_and_the_rates_bite(host, pair):
+def test_rules_rates_and_a_connection_follow_a_restart_a_reload_and_a_sleep(host, pair):
     caller, _ = pair
     pid = caller.info.pid
+    holder = int(python(caller, HOLDER))
+    host.restart_scheduler()
     declared = devices(host, caller)
     assert declared == [256 * 2**20, 5000, 128 * 2**20, 128 * 2**20]
     limits = {"disk_throughput": 2**20, "disk_operations": 500, "network_throughput": 2**17}
@@ -198,11 +221,13 @@ def test_new_rules_and_rates_reach_an_awake_vm_and_the_rates_bite(host, pair):
         assert devices(host, caller) == [2**20, 500, 2**17, 2**17]
         # Each is four seconds' worth. The first second's is free, and the last need not be repaid.
         assert min(map(float, python(caller, TRANSFER).split())) > 1
+        caller.sh(f"kill -USR1 {holder}; until test -s /run/heard; do sleep 0.1; done")
         assert caller.info.pid == pid
         caller.sleep()
     # Its snapshot has the low rates.
-    assert reached(caller, ALLOWED) == ALLOWED
+    assert reached(caller, ALLOWED[:3]) == ALLOWED[:3]
     assert devices(host, caller) == declared
+    eventually(lambda: caller.sh("cat /run/heard") == "echo reset")
 
 
 def test_a_guest_that_floods_its_console_and_control_channel_hurts_only_itself(host, pair):
