@@ -6,8 +6,11 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 BASE_PACKAGES := ca-certificates git openssh-client
+# prometheus is for its promtool.
+CHECK_PACKAGES := docker-registry openssl procps prometheus skopeo squashfs-tools-ng xz-utils zstd
 LAB_PACKAGES := apt-utils debian-archive-keyring e2fsprogs iproute2 mmdebstrap qemu-system-x86 \
 	squashfs-tools-ng systemd-container xfsprogs zstd
+TEST_PACKAGES := $(CHECK_PACKAGES) $(LAB_PACKAGES) busybox-static nftables socat
 BENCH_PACKAGES := rsync
 
 KEPT := FLEETSPEC_DEBIAN_MIRROR,FLEETSPEC_LAB_FIRECRACKER,FLEETSPEC_TEST_LAB
@@ -16,45 +19,65 @@ KEPT := $(KEPT),PIP_INDEX_URL,http_proxy,https_proxy,no_proxy
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=$(KEPT) \
 	env PYTHONDONTWRITEBYTECODE=1 HYPOTHESIS_STORAGE_DIRECTORY=/root/.cache/hypothesis)
 LAB_TESTS := $(AS_ROOT) $(BIN)/pytest -p no:cacheprovider --durations=10
+IN_HALVES := -n 2 --dist loadgroup
+TOGETHER = $(MAKE) --jobs=2 --output-sync=line
 
 BENCHMARKS := $(filter-out _%,$(basename $(notdir $(wildcard benchmarks/*.py))))
 
 export PATH := $(PATH):/usr/sbin:/sbin
 MAKEFLAGS += --no-print-directory
-.NOTPARALLEL:
-.PHONY: help demo check test bench lab-tools
+.PHONY: help demo check test bench lint unit bytecode check-tools lab-tools test-tools
 
 help:
 	@echo "make demo           start a lab, apply it, and watch an agent sleep and wake"
 	@echo "make check          lint, types, and the tests that need no host"
-	@echo "make test           all of that, then the tests on container and vm labs"
+	@echo "make test           all of that, then the tests that need root, and those on labs"
 	@echo "make bench NAME=x   run benchmarks/x.py; its last line is JSON"
 
-demo: .venv/installed lab-tools
+demo: bytecode lab-tools
 	@$(AS_ROOT) $(BIN)/python scripts/demo.py
 
-check: .venv/installed
+check:
+	@$(TOGETHER) bytecode check-tools
+	@$(TOGETHER) lint unit
+
+test:
+	@$(TOGETHER) bytecode test-tools
+	@$(TOGETHER) lint unit
+	$(LAB_TESTS) tests/native
+	$(LAB_TESTS) tests/container $(IN_HALVES)
+	$(LAB_TESTS) tests/vm $(IN_HALVES)
+
+lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -q tests/unit
 
-test: check lab-tools
-	$(LAB_TESTS) tests/container
-	$(LAB_TESTS) tests/vm -n 2 --dist loadgroup
+unit: .venv/installed check-tools
+	$(BIN)/pytest -q tests/unit -n 2 --dist loadfile
+
+# Root may not write it, and without it each of the tests' commands would compile the package.
+bytecode: .venv/installed
+	@$(BIN)/python -m compileall -q src
 
 ifneq ($(filter bench,$(MAKECMDGOALS)),)
 ifeq ($(filter $(NAME),$(BENCHMARKS)),)
-$(error NAME=$(NAME) is no benchmark; run `make bench NAME=apply` or `make bench NAME=wake`)
+$(error NAME=$(NAME) is no benchmark; run `make bench NAME=x` with one of: $(sort $(BENCHMARKS)))
 endif
 endif
 
-bench: .venv/installed lab-tools $(if $(filter apply,$(NAME)),.venv/bench-installed)
+bench: bytecode lab-tools $(if $(filter apply,$(NAME)),.venv/bench-installed)
 	@$(AS_ROOT) $(BIN)/python -m benchmarks.$(NAME)
+
+check-tools:
+	@$(APT) $(CHECK_PACKAGES)
 
 lab-tools:
 	@$(APT) $(LAB_PACKAGES)
+
+test-tools:
+	@$(APT) $(TEST_PACKAGES)
 
 .venv/installed: requirements/dev.txt pyproject.toml
 	@$(APT) $(BASE_PACKAGES)

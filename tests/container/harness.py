@@ -1,16 +1,19 @@
 """What the rollout tests do to a lab, and ask of its hosts."""
 
 import contextlib
+import fcntl
 import itertools
 import os
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 from fleetspec import resources
 from tests.support import command
 from tests.support.relay import Relay
 
+HERE = Path(__file__).parent
 CANARY = "lab-1"
 GROUPS = {"canary": [CANARY], "eu": ["lab-2", "lab-3"], "us": ["lab-4", "lab-5", "lab-6"]}
 ONLY_CANARY = ("--group", "canary")
@@ -18,6 +21,14 @@ CURRENT = "/etc/fleetspec/current"
 SCHEDULER = "fleetspec-scheduler.service"
 
 _revisions = itertools.count(1)
+
+
+@contextlib.contextmanager
+def alone_with_the_labs():
+    """No other worker's lab comes or goes meanwhile, which would look like a leak."""
+    with open(__file__) as anchor:
+        fcntl.flock(anchor, fcntl.LOCK_EX)
+        yield
 
 
 def divide_into_groups(lab):

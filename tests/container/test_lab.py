@@ -11,11 +11,18 @@ import pytest
 
 from fleetspec.contract import layout
 from fleetspec.lab import state
+from tests.container.harness import alone_with_the_labs
 from tests.support import command
 from tests.support.command import fleetspec
 from tests.support.lab import Lab
 
 CONTAINER = ("--kind", "container")
+
+
+@pytest.fixture(autouse=True)
+def alone():
+    with alone_with_the_labs():
+        yield
 
 
 def traces():

@@ -4,10 +4,10 @@ import time
 
 
 def eventually(condition, seconds=30):
-    deadline = time.monotonic() + seconds
+    deadline, pause = time.monotonic() + seconds, 0.02
     while not condition():
         assert time.monotonic() < deadline, f"not so after {seconds} s"
-        time.sleep(0.3)
+        time.sleep(pause := min(2 * pause, 0.3))
 
 
 def fails(lab, *args, status=1, **options):

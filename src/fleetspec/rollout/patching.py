@@ -3,10 +3,13 @@
 import signal
 
 import gevent
+import gevent.events
 import gevent.monkey
 
 
 def patch() -> None:
+    # gevent would search every installed package for plugins, 25 times over. We use none.
+    gevent.events.notify_and_call_entry_points = gevent.events.notify
     gevent.monkey.patch_all()
     main = gevent.getcurrent()
 
