@@ -15,7 +15,7 @@ from fleetspec.rollout import engine, gate, losses
 from fleetspec.rollout.scripts import PATIENCE, script
 from fleetspec.rollout.target import Interrupted, Target
 from fleetspec.ssh.control import Control
-from fleetspec.ssh.errors import HostError, UnreachableError
+from fleetspec.ssh.errors import HostError, UnreachableError, printable
 
 Outcome = Literal["changed", "unchanged", "failed", "unreachable", "not attempted"]
 
@@ -124,7 +124,10 @@ class Rollout:
                 if name not in erased:
                     target.say("erase", name)
                     subject = control.Target(instance=name)
-                    erased.update(scheduler.call(control.ERASE, subject, timeout=ERASE_SECONDS))
+                    result = scheduler.call(control.ERASURE, subject, timeout=ERASE_SECONDS)
+                    erased.update(result.names)
+                    for what in result.unreached:
+                        target.say("erase", f"warning: not reached: {printable(what)}")
 
     @contextlib.contextmanager
     def _watching(self, target: Target, undo: Callable[[], str] | None = None) -> Iterator[None]:
