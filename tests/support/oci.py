@@ -94,8 +94,12 @@ def archive_of(*layers, **options):
     return layout.archive(layout.image(*layers, **options))
 
 
-def skopeo(*arguments):
-    done = subprocess.run(["skopeo", *map(str, arguments)], capture_output=True, text=True)
+def copy(archive, destination, *options):
+    # Unpacked here, because skopeo needs root to unpack an OCI archive.
+    with tempfile.TemporaryDirectory() as source:
+        subprocess.run(["tar", "-x", "-C", source], input=archive, check=True)
+        line = ["skopeo", "copy", *options, f"oci:{source}", destination]
+        done = subprocess.run(line, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
@@ -110,11 +114,11 @@ class Registry:
 
     def push(self, name, archive, *options):
         """Returns the reference."""
-        (self.home / "pushed.tar").write_bytes(archive)
-        skopeo(
-            *("copy", "--all", "--dest-tls-verify=false", "--dest-authfile", self.logins),
+        copy(
+            archive,
+            f"docker://{self.address}/{name}",
+            *("--all", "--dest-tls-verify=false", "--dest-authfile", self.logins),
             *(options or ["--preserve-digests"]),
-            *(f"oci-archive:{self.home}/pushed.tar", f"docker://{self.address}/{name}"),
         )
         return f"{self.address}/{name}"
 

@@ -270,12 +270,8 @@ def test_a_registry_that_serves_other_bytes_is_found_out(registry, fleet):
         fleet.built()
 
 
-def docker_save(tmp_path, content, tag="app:1"):
-    (tmp_path / "from.tar").write_bytes(content)
-    (tmp_path / "to.tar").unlink(missing_ok=True)
-    oci.skopeo(
-        "copy", f"oci-archive:{tmp_path}/from.tar", f"docker-archive:{tmp_path}/to.tar:{tag}"
-    )
+def docker_save(tmp_path, content):
+    oci.copy(content, f"docker-archive:{tmp_path}/to.tar:app:1")
     return (tmp_path / "to.tar").read_bytes()
 
 
