@@ -40,33 +40,44 @@ async def drain(run: Run) -> None:
 
 async def capture(host: Host, instance: Instance, run: Run, *, last: bool = False) -> Capture:
     """Leaves the VM paused. The caller ends it or calls `go_on`, also after a failure."""
+    described = await freeze(host, instance, run)
+    if last:
+        run.egress.hang_up()  # or the agent would wake to connections that are silently dead
+    return await take(host, run, described)
+
+
+async def freeze(
+    host: Host, instance: Instance, run: Run, *, abruptly: bool = False
+) -> dict[str, Any]:
+    """The first half of `capture`: the agent stops, and its kernel runs on."""
     hooks = host.agent(instance.row).config.hooks
     run.held = True
     interrupted = run.open_requests
     if instance.quarantined:
         frozen = _UNASKED
     else:
-        freeze = guest.Freeze(quiesce=hooks.quiesce)
-        frozen = await run.vm.link.call(guest.FREEZE, freeze, _FREEZE_SECONDS)
-    if last:
-        run.egress.hang_up()  # or the agent would wake to connections that are silently dead
+        request = guest.Freeze(quiesce=hooks.quiesce, abruptly=abruptly)
+        frozen = await run.vm.link.call(guest.FREEZE, request, _FREEZE_SECONDS)
     instance.append_log(frozen.log)
     journal.step("capture.frozen")
-    paused_at = time.monotonic()
-    await run.vm.api.pause()
-    journal.step("capture.paused")
-    snapshot = await run.snapshot(host.storage)
-    journal.step("capture.taken")
     note = harmless(frozen.failure) if frozen.failure else None
     if interrupted:
         note = note or f"{interrupted} requests were still open"
     consistency: Consistency = "application" if frozen.quiesced and not note else "crash"
-    described = {
+    return {
         "consistency": consistency,
         "note": note,
         "template": run.pages.template,
         "guest_uptime": frozen.monotonic,
     }
+
+
+async def take(host: Host, run: Run, described: dict[str, Any]) -> Capture:
+    paused_at = time.monotonic()
+    await run.vm.api.pause()
+    journal.step("capture.paused")
+    snapshot = await run.snapshot(host.storage)
+    journal.step("capture.taken")
     return Capture(snapshot, paused_at, described)
 
 
