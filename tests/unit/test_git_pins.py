@@ -15,28 +15,10 @@ from fleetspec.errors import FleetspecError
 from fleetspec.images import prompts
 from fleetspec.plan.lockfile import read_lock
 from fleetspec.spec.git import commit_of, git_key
+from tests.support.git import Origin
 from tests.support.specs import document, run, tree, write
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
-
-
-class Origin:
-    def __init__(self, directory):
-        self.directory, self.url = directory, f"file://{directory}"
-        directory.mkdir()
-        self.git("init", "-q", "-b", "main")
-        self.first = self.commit({"system.md": "one"})
-
-    def git(self, *arguments):
-        line = ["git", "-c", "user.name=t", "-c", "user.email=t@fleetspec.invalid", *arguments]
-        return subprocess.check_output(line, cwd=self.directory, text=True).strip()
-
-    def commit(self, files):
-        for name, content in files.items():
-            write(self.directory, content, name)
-        self.git("add", "-A")
-        self.git("commit", "-q", "-m", "Change")
-        return self.git("rev-parse", "HEAD")
 
 
 @pytest.fixture

@@ -49,7 +49,6 @@ class StoreConfig(Record, frozen=True, kw_only=True, omit_defaults=True):
     capture: tuple[str, ...] = ()
     restore: tuple[str, ...] = ()
     fingerprint: tuple[str, ...] = ()
-    erase: tuple[str, ...] = ()
 
     @property
     def secrets(self) -> tuple[str, ...]:

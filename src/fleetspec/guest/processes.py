@@ -7,7 +7,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from fleetspec.guest.filesystem import ROOT
@@ -46,6 +46,11 @@ def kill_all() -> None:
     _write(f"{_CGROUP}/cgroup.kill", b"1")
     while b"populated 1" in _read(f"{_CGROUP}/cgroup.events"):
         time.sleep(0.01)
+
+
+def members() -> Iterator[int]:
+    with open(f"{_CGROUP}/cgroup.procs", "rb") as pids:
+        yield from map(int, pids)
 
 
 def cpu_seconds() -> float:

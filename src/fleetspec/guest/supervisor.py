@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fleetspec.guest import cooperation, filesystem, identity, image, processes, survey, trees
+from fleetspec.guest import connections, cooperation, filesystem, identity, image, processes, survey, trees
 from fleetspec.guest.channel import Channel, Message
 from fleetspec.guest.filesystem import SHARED
 
@@ -87,6 +87,8 @@ class Supervisor:
                 {"restore_token": args["token"], "reason": reason, "generation": str(generation)}
             )
             self._owed = ["after_restore", "verify"]
+            if reason in ("restore", "fork", "drill"):
+                connections.reset_outside(processes.members())
             if reason != "wake":
                 self._owed.insert(1, "ready")
         return clocks
