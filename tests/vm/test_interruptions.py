@@ -18,6 +18,8 @@ BEFORE_RESUME = [f"wake.{step}" for step in ("verified", "unsealed", "jailed", "
 AFTER_COMMIT = [f"wake.{step}" for step in ("spent", "resumed", "greeted", "released")]
 CHECKPOINT = [f"checkpoint.{step}" for step in ("cloned", "sealed", "signed", "committed")]
 RESTORE = [f"restore.{step}" for step in ("saved", "unpacked", "committed")]
+# tests/native/test_groups.py kills it at these.
+STORES = [f"stores.{step}" for step in ("fixed", "staged", "switched", "revoking")]
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +44,7 @@ def killed(host, faulty):
 def test_no_step_is_left_out():
     sources = Path(fleetspec.__file__).parent.glob("scheduler/**/*.py")
     steps = {s for path in sources for s in re.findall(r'step\("(.+?)"\)', path.read_text())}
-    assert steps == {*SLEEP, *BEFORE_RESUME, *AFTER_COMMIT, *CHECKPOINT, *RESTORE}
+    assert steps == {*SLEEP, *BEFORE_RESUME, *AFTER_COMMIT, *CHECKPOINT, *RESTORE, *STORES}
 
 
 def test_killed_at_each_step_of_a_sleep(killed, subject):

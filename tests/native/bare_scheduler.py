@@ -1,0 +1,130 @@
+"""The scheduler's lifecycle with real files and stores, and instances that have a disk but no VM.
+
+They are quarantined, since the scheduler then restores them without waking them.
+Run as a program, it restores a checkpoint and is killed at a step.
+"""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import msgspec
+
+from fleetspec.contract import control, layout
+from fleetspec.scheduler.control.calls import Calls
+from fleetspec.scheduler.lifecycle import coherence, disks, granting, reconciling
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.system import release
+from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.ssh.errors import RefusedError
+
+
+class Scheduler:
+    """Stands where a HostClient would."""
+
+    def __init__(self, directory):
+        self.directory = Path(directory)
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self.do(self._begin())
+
+    async def _begin(self):
+        self.host = Host(release.load(self.directory), "runtime")
+        self._calls = Calls(self.host)
+
+    def close(self):
+        self.do(self.host.stores.close())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def do(self, work):
+        try:
+            return asyncio.run_coroutine_threadsafe(work, self._loop).result(120)
+        except Refused as error:
+            raise RefusedError(self.directory.name, error.code, str(error)) from None
+
+    def call(self, call, request=None, timeout=None, **fields):
+        return self.do(getattr(self._calls, call.name)(request or call.request(**fields)))
+
+    def on(self, name, work):
+        """Gives `await work(host, instance)`, under the instance's lock."""
+
+        async def locked():
+            instance = await self.host.find(name)
+            async with instance.changing():
+                return await work(self.host, instance)
+
+        return self.do(locked())
+
+    def reload(self):
+        async def serve():
+            new = release.load(self.directory)
+            await reconciling.take_stock(self.host, new)
+            self.host.serve(new)
+            await reconciling.rotate_keys(self.host)
+
+        self.do(serve())
+
+    def start(self, name):
+        async def give_state(host, instance):
+            await host.store(instance)
+            with host.storage.borrowed() as scratch:
+                (scratch / "disk").write_bytes(b"blank")
+                await disks.give_disk(host, instance, scratch / "disk")
+            await host.commit(
+                instance, state="stopped", boot=host.boot(instance.row), quarantined=True
+            )
+
+        self.on(name, give_state)
+        return self.admit(name)
+
+    def admit(self, name):
+        """All that a wake does before it loads a VM. Gives the variables that the guest gets."""
+
+        async def admit(host, instance):
+            await coherence.adopt(host, instance, await coherence.check(host, instance))
+            given = granting.secrets(host, instance)
+            return {name.removeprefix("FLEETSPEC_"): v.decode() for name, v in given.items()}
+
+        return self.on(name, admit)
+
+    def disk(self, name):
+        return self.on(name, lambda _, instance: asyncio.sleep(0, instance.disk))
+
+
+def install(directory, desired, secrets):
+    """Write a release, as `apply` would. `secrets` gives each value by its variable."""
+    files = {path: file.content for path, file in desired.files.items()}
+    files |= {path: secrets[ref.source[0]].encode() for path, ref in desired.secrets.items()}
+    files[layout.RELEASE_FILE] = b'{"digest": "test"}'
+    for path, content in files.items():
+        (directory / path).parent.mkdir(parents=True, exist_ok=True)
+        (directory / path).write_bytes(content)
+
+
+class AtStep(logging.Handler):
+    def __init__(self, step, fault):
+        super().__init__()
+        self._step, self._fault = step, fault
+
+    def __enter__(self):
+        logging.getLogger("fleetspec").addHandler(self)
+        logging.getLogger("fleetspec").setLevel(logging.DEBUG)
+
+    def __exit__(self, *_):
+        logging.getLogger("fleetspec").removeHandler(self)
+        logging.getLogger("fleetspec").setLevel(logging.NOTSET)
+
+    def emit(self, record):
+        if record.getMessage() == f"step {self._step}":
+            self._fault()
+
+
+if __name__ == "__main__":
+    directory, step, call_name, fields = sys.argv[1:]
+    call = getattr(control, call_name.upper())
+    with AtStep(step, lambda: os.kill(os.getpid(), signal.SIGKILL)):
+        Scheduler(directory).call(call, msgspec.json.decode(fields, type=call.request))

@@ -1,0 +1,472 @@
+"""Consistency groups against real stores, as far as no VM is needed. tests/vm has the rest."""
+
+import contextlib
+import hashlib
+import io
+import json
+import signal
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+from redis import from_url
+
+from fleetspec.client import RefusedError, cuts
+from fleetspec.contract import control, layout
+from fleetspec.contract.groups import PROMPTS_ARCHIVE
+from fleetspec.plan.desired import desired_hosts
+from fleetspec.plan.placement import place
+from fleetspec.scheduler.lifecycle import footprints
+from fleetspec.spec import git
+from tests.native.bare_scheduler import AtStep, Scheduler, install
+from tests.support import specs
+from tests.support.command import CHECKOUT
+from tests.support.stores import OPERATOR_PASSWORD, Postgres, Redis
+from tests.support.tools import Crm
+from tests.support.waiting import eventually
+
+ONE, TWO = "sales/clerk/1", "sales/clerk/2"
+OLD, NEW = "a" * 40, "b" * 40
+# A store in a file, for the `command` type.
+CAT = ["sh", "-c", 'cat "$0" 2>&- || true']
+PUT = ["sh", "-c", '[ $FLEETSPEC_OPERATION = erase ] && rm -f "$0" || cat > "$0"']
+
+
+@pytest.fixture(scope="module")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def redis():
+    with Redis() as server:
+        yield server
+
+
+class Site:
+    """A fleet's hosts, whose agent has a store of every type."""
+
+    def __init__(self, root, postgres, redis, crm, hosts):
+        self.root, self.postgres, self.redis, self.crm = root, postgres, redis, crm
+        self.commit = OLD
+        self.secrets = {"SALES_KEY": "k" * 32, "PG": postgres.url, "REDIS": redis.url}
+        notes = f"{root}/notes-{{instance}}"
+        commands = {"capture": [*CAT, notes], "fingerprint": [*CAT, notes]}
+        self.group = {
+            "consistency": "crash",
+            "memory": [
+                {"type": "postgres", "url": {"env": "PG"}},
+                {"type": "redis", "url": {"env": "REDIS"}},
+                {"type": "command", **commands, "restore": [*PUT, notes]},
+            ],
+            "vector_index": {"type": "pgvector", "url": {"env": "PG"}},
+            "prompts": {"type": "git", "url": "file:///prompts"},
+            "tools": {"type": "mcp", "service": "crm"},
+            "models": {"chat": "big-1", "embedding": {"name": "embed-1", "dimensions": 2}},
+        }
+        self.spec = specs.document(
+            {"clerk": {"count": 2, "consistency_group": "g"}},
+            {n: specs.host(n, storage={"path": "/" + n, "reserve": "0%"}) for n in hosts},
+            services={"crm": {"kind": "mcp", "url": crm.url}},
+        )
+        self.spec["consistency_groups"] = {"g": self.group}
+        self.schedulers = {}
+        self.apply()
+
+    def apply(self):
+        fleet = specs.load(self.spec)
+        names = {key: git.artifact_name(key, self.commit) for key in fleet.repositories}
+        self.placement = place(fleet, None)
+        hosts = desired_hosts(fleet, self.placement, specs.ARTIFACTS, {"web": "web", **names})
+        for name, desired in hosts.items():
+            directory, storage = self.root / name, self.root / f"{name}-storage"
+            subprocess.run(["rm", "-rf", directory], check=True)
+            install(directory, desired, self.secrets)
+            config = json.loads((directory / layout.HOST_FILE).read_text())
+            (directory / layout.HOST_FILE).write_text(json.dumps(config | {"storage": f"{storage}"}))
+            self._push_prompts(storage / "artifacts" / git.artifact_name("", self.commit))
+            if name in self.schedulers:
+                self.schedulers[name].reload()
+            else:
+                self.schedulers[name] = Scheduler(directory)
+
+    def _push_prompts(self, artifact):
+        if not artifact.exists():
+            artifact.mkdir(parents=True)
+            with tarfile.open(artifact / PROMPTS_ARCHIVE, "w:gz") as archive:
+                member = tarfile.TarInfo("system.md")
+                member.size = len(self.commit)
+                archive.addfile(member, io.BytesIO(self.commit.encode()))
+            digest = hashlib.sha256((artifact / PROMPTS_ARCHIVE).read_bytes()).hexdigest()
+            (artifact / layout.CHECKSUMS).write_text(f"{digest}  {PROMPTS_ARCHIVE}\n")
+
+    def close(self):
+        for scheduler in self.schedulers.values():
+            scheduler.close()
+
+
+class Clerk:
+    """Does what its guest would, with the credentials that its guest would be given."""
+
+    def __init__(self, site, name):
+        self.site, self.name, self.host = site, name, site.placement.instances[name]
+        self.given = self.scheduler.start(name)
+        self.id = self.call(control.INSTANCE).id
+        self.notes = site.root / f"notes-{self.id}"
+        self.sql("MEMORY", "CREATE TABLE facts (fact text PRIMARY KEY)")
+        self.sql("VECTOR_INDEX", "CREATE TABLE vectors (fact text PRIMARY KEY, v vector(2))")
+
+    @property
+    def scheduler(self):
+        return self.site.schedulers[self.host]
+
+    def call(self, call, **fields):
+        return self.scheduler.call(call, instance=self.name, **fields)
+
+    def wake(self):
+        self.given = self.scheduler.admit(self.name)
+        return self.given
+
+    def sql(self, store, statement):
+        return self.site.postgres.sql(statement, self.given[f"{store}_URL"])
+
+    def keys(self):
+        return from_url(self.given["MEMORY_2_URL"], decode_responses=True)
+
+    def write(self, fact):
+        self.sql("MEMORY", f"INSERT INTO facts VALUES ('{fact}')")
+        self.sql("VECTOR_INDEX", f"INSERT INTO vectors VALUES ('{fact}', '[1,2]')")
+        with self.keys() as keys:
+            keys.rpush(self.given["MEMORY_2_PREFIX"] + "facts", fact)
+        for path in (self.notes, self.scheduler.disk(self.name)):
+            with path.open("a") as file:
+                file.write(f" {fact}")
+
+    def facts(self):
+        """After a wake. They must be the same in every layer."""
+        self.wake()
+        on_disk = self.scheduler.disk(self.name).read_text().split()[1:]
+        with self.keys() as keys:
+            assert keys.lrange(self.given["MEMORY_2_PREFIX"] + "facts", 0, -1) == on_disk
+        assert self.notes.read_text().split() == on_disk
+        assert self.sql("MEMORY", "SELECT fact FROM facts ORDER BY 1").split() == on_disk
+        assert self.sql("VECTOR_INDEX", "SELECT fact FROM vectors ORDER BY 1").split() == on_disk
+        return on_disk
+
+    def with_a_past(self):
+        self.write("a")
+        self.call(control.CHECKPOINT, snapshot="then")
+        self.write("b")
+        return self
+
+    def killed(self, step, call, **fields):
+        self.scheduler.close()
+        directory, request = self.scheduler.directory, json.dumps({"instance": self.name, **fields})
+        command = [sys.executable, "-m", "tests.native.bare_scheduler", directory, step]
+        done = subprocess.run([*command, call.name, request], cwd=CHECKOUT)
+        assert done.returncode == -signal.SIGKILL
+        self.site.schedulers[self.host] = Scheduler(directory)
+
+
+@pytest.fixture
+def sites(tmp_path, postgres, redis):
+    with contextlib.ExitStack() as stack:
+        crm = stack.enter_context(Crm().running())
+        yield lambda *hosts: stack.enter_context(
+            contextlib.closing(Site(tmp_path, postgres, redis, crm, hosts))
+        )
+
+
+@pytest.fixture
+def site(sites):
+    return sites("alpha")
+
+
+@pytest.fixture
+def clerk(site):
+    return Clerk(site, ONE).with_a_past()
+
+
+def refused(match):
+    return pytest.raises(RefusedError, match=match)
+
+
+def test_every_layer_goes_back_and_forward_and_old_credentials_stop_working(site, clerk):
+    neighbour = Clerk(site, TWO).with_a_past()
+    assert OPERATOR_PASSWORD not in str(clerk.given)
+    versions = clerk.call(control.SHOW).manifest["group"]["stores"]
+    assert [*versions] == ["memory", "memory_2", "memory_3", "vector_index", "prompts", "tools"]
+    assert versions["prompts"]["version"] == f"commit {OLD}"
+
+    undo = clerk.call(control.RESTORE, snapshot="then").undo
+    with pytest.raises(AssertionError, match="password authentication failed"):
+        clerk.sql("MEMORY", "SELECT 1")
+    with pytest.raises(Exception, match="invalid username-password"), clerk.keys() as keys:
+        keys.ping()
+    assert (clerk.facts(), neighbour.facts()) == (["a"], ["a", "b"])
+    clerk.call(control.RESTORE, snapshot=undo)
+    assert clerk.facts() == ["a", "b"]
+
+
+def test_a_scheduler_killed_at_each_step_leaves_all_or_nothing(clerk):
+    clerk.killed("stores.fixed", control.CHECKPOINT, snapshot="lost")
+    assert [info.name for info in clerk.call(control.SNAPSHOTS)] == ["then"]
+    for step in ("stores.staged", "restore.unpacked"):
+        clerk.killed(step, control.RESTORE, snapshot="then")
+        assert clerk.facts() == ["a", "b"], step
+    for step in ("restore.committed", "stores.switched"):
+        clerk.killed(step, control.RESTORE, snapshot="then")
+        assert "is not finished" in clerk.call(control.INSTANCE).problem
+        assert clerk.facts() == ["a"], step
+        clerk.write("b")
+    clerk.call(control.CHECKPOINT)
+    before = clerk.given
+    clerk.killed("stores.revoking", control.DRILL)
+    assert clerk.facts() == ["a", "b"]
+    assert clerk.given["MEMORY_URL"] != before["MEMORY_URL"]
+
+
+@pytest.mark.parametrize("kind", ["postgres", "redis"])
+def test_a_store_that_dies_during_a_restore_leaves_all_or_nothing(site, clerk, kind):
+    server = getattr(site, kind)
+    with AtStep("stores.staged", server.kill), refused("nothing was restored"):
+        clerk.call(control.RESTORE, snapshot="then")
+    server.start()
+    assert clerk.facts() == ["a", "b"]
+
+    with AtStep("restore.committed", server.kill), refused("not yet back"):
+        clerk.call(control.RESTORE, snapshot="then")
+    for attempt in (clerk.wake, lambda: clerk.call(control.CHECKPOINT)):
+        with refused("not yet back"):
+            attempt()
+    server.start()
+    assert clerk.facts() == ["a"]
+
+
+def test_contents_that_differ_after_a_restore_hold_the_agent(site, clerk):
+    def meddle():
+        site.postgres.sql(f"DELETE FROM {clerk.given['VECTOR_INDEX_SCHEMA']}.vectors")
+
+    with AtStep("stores.switched", meddle), refused("vector_index: its contents are not"):
+        clerk.call(control.RESTORE, snapshot="then")
+    with refused("vector_index: its contents are not"):
+        clerk.wake()
+    clerk.call(control.RESTORE, snapshot="then")
+    assert clerk.facts() == ["a"]
+
+
+@pytest.mark.parametrize(
+    "change", [{"name": "embed-2"}, {"dimensions": 3}, {"metric": "inner_product"}]
+)
+def test_another_embedding_holds_the_agent_until_it_is_undone_or_accepted(site, clerk, change):
+    first = dict(site.group["models"]["embedding"])
+    site.group["models"]["embedding"] = first | change
+    site.apply()
+    assert "models: embedding embed-1" in " ".join(clerk.scheduler.call(control.STATUS).warnings)
+    with refused(f"models: embedding embed-1 .* restore a checkpoint .* agent accept {ONE}"):
+        clerk.wake()
+    site.group["models"]["embedding"] = first
+    site.apply()
+    assert clerk.facts() == ["a", "b"]
+
+    site.group["models"]["embedding"] = first | change
+    site.apply()
+    assert "embedding" in clerk.call(control.ACCEPT).changes[0]
+    assert str(*change.values()) in clerk.wake().values()
+    clerk.call(control.RESTORE, snapshot="then")
+    with refused("models: embedding"):
+        clerk.wake()
+
+
+def test_vectors_that_contradict_the_pin_hold_the_agent(clerk):
+    clerk.sql("VECTOR_INDEX", "ALTER TABLE vectors ALTER v TYPE vector(3) USING '[1,2,3]'")
+    with refused("vector_index: vectors.v has 3 dimensions, not 2"):
+        clerk.wake()
+    clerk.call(control.RESTORE, snapshot="then")
+    assert clerk.facts() == ["a"]
+
+
+def test_a_moved_schema_holds_the_agent_and_a_restore_fills_it(site, clerk):
+    site.group["memory"][0]["schema"] = "moved_{instance}"
+    site.apply()
+    with refused(f"memory: the schema memory_{clerk.id} .* -> the schema moved_"):
+        clerk.wake()
+    clerk.call(control.RESTORE, snapshot="then")
+    assert (clerk.facts(), clerk.given["MEMORY_SCHEMA"]) == (["a"], f"moved_{clerk.id}")
+    clerk.scheduler.on(ONE, lambda host, it: host.commit(it, quarantined=False))
+    assert clerk.call(control.ERASURE).unreached == ()
+    assert clerk.id not in site.postgres.sql(r"\dn")
+
+
+def test_diff_shows_each_layer_and_a_restore_brings_back_prompts_and_pins(site, clerk):
+    site.crm.change_schema()
+    with refused("tools: changed 'search'"):
+        clerk.wake()
+    site.commit, site.group["models"]["chat"] = NEW, "big-2"
+    site.apply()
+    assert len(clerk.call(control.ACCEPT).changes) == 3
+    clerk.call(control.CHECKPOINT, snapshot="now")
+    layers = ("memory", "memory_2", "memory_3", "vector_index", "prompts", "tools", "models")
+    diff = clerk.call(control.DIFF, old="then", new="now", layers=layers)
+    said = {layer.name: " ".join([layer.summary, *layer.changes]) for layer in diff.layers}
+    for layer, words in {
+        "memory": "1 added",
+        "memory_2": "facts",
+        "memory_3": "contents",
+        "vector_index": "1 added",
+        "prompts": f"commit {OLD[:12]} -> {NEW[:12]}; files: 0 added, 0 removed, 1 changed ~ system",
+        "tools": "search",
+        "models": "~ chat: big-1 -> big-2",
+    }.items():
+        assert words in said[layer], said
+    with refused("no layer 'rows'; these have vm, files, memory"):
+        clerk.call(control.DIFF, old="then", new="now", layers=("rows",))
+
+    site.commit, site.group["models"]["chat"] = "c" * 40, "big-3"
+    site.apply()
+    assert clerk.wake()["CHAT_MODEL"] == "big-3"
+    clerk.call(control.RESTORE, snapshot="now")
+    for _ in range(2):
+        assert (clerk.wake()["PROMPTS_COMMIT"], clerk.given["CHAT_MODEL"]) == (NEW, "big-2")
+    warnings = " ".join(clerk.scheduler.call(control.STATUS).warnings)
+    assert "chat big-2 -> big-3; prompts: commit bbbbbbbbbbbb -> cccccccccccc" in warnings
+    site.commit = "d" * 40
+    site.apply()
+    assert (clerk.wake()["PROMPTS_COMMIT"], clerk.given["CHAT_MODEL"]) == ("d" * 40, "big-3")
+    assert clerk.call(control.INSTANCE).pins_differ == ()
+
+
+def test_a_shared_store_is_never_rolled_back_or_erased(site):
+    site.postgres.sql("CREATE SCHEMA common", site.postgres.url)
+    site.group["memory"].append({"type": "postgres", "url": {"env": "PG"}, "schema": "common"})
+    site.apply()
+    clerk = Clerk(site, ONE).with_a_past()
+    clerk.sql("MEMORY_4", "CREATE TABLE board AS SELECT 'kept'")
+    clerk.call(control.RESTORE, snapshot="then")
+    assert (clerk.facts(), clerk.sql("MEMORY_4", "TABLE board")) == (["a"], "kept")
+    clerk.scheduler.on(ONE, lambda host, it: host.commit(it, quarantined=False))
+    [left] = clerk.call(control.ERASURE).unreached
+    assert "memory_4: the schema common" in left
+    assert site.postgres.sql("TABLE common.board") == "kept"
+
+
+def test_a_restore_of_only_some_layers_must_be_asked_for(site, clerk):
+    site.group["memory"].append({"type": "postgres", "url": {"env": "PG"}, "schema": "{instance}"})
+    site.apply()
+    clerk.wake()
+    with refused("only part of .* memory_4 is not in it; .* --partial"):
+        clerk.call(control.RESTORE, snapshot="then")
+    clerk.call(control.CHECKPOINT, snapshot="whole")
+    clerk.sql("MEMORY", "CREATE POLICY hidden ON facts USING (true)")
+    with refused("nothing was restored, as the present could not be saved"):
+        clerk.call(control.RESTORE, snapshot="whole")
+    assert clerk.facts() == ["a", "b"]
+    undo = clerk.call(control.RESTORE, snapshot="then", partial=True).undo
+    assert clerk.facts() == ["a"]
+    assert "without its stores" in clerk.call(control.SHOW, snapshot=undo).manifest["note"]
+
+
+def test_an_application_checkpoint_of_what_was_not_quiesced_fails(site, clerk):
+    site.group["consistency"] = "application"
+    site.apply()
+    with refused("was not quiesced, so no checkpoint was taken: the disk alone"):
+        clerk.call(control.CHECKPOINT)
+    clerk.call(control.RESTORE, snapshot="then")
+    assert [info.consistency for info in clerk.call(control.SNAPSHOTS)] == ["crash", "crash"]
+
+
+def test_captures_are_sealed_verified_and_survive_a_new_key(site, clerk):
+    clerk.write("c-planted-fact")
+    saved = clerk.call(control.CHECKPOINT).id
+    directory = clerk.scheduler.disk(ONE).parent / "snapshots" / saved
+    assert not any(b"planted" in path.read_bytes() for path in directory.iterdir())
+    site.secrets["NEXT"] = "n" * 32
+    for keys in (["NEXT", "SALES_KEY"], ["NEXT"]):
+        site.spec["tenants"]["sales"]["key"] = [{"env": name} for name in keys]
+        site.apply()
+    clerk.call(control.RESTORE, snapshot="then")
+
+    with (directory / "store-memory").open("ab") as file:
+        file.write(b"x")
+    assert "store-memory does not match" in clerk.call(control.VERIFY, snapshot=saved)[0].problem
+    with refused("store-memory does not match"):
+        clerk.call(control.RESTORE, snapshot=saved)
+    assert clerk.facts() == ["a"]
+    Path(clerk.scheduler.host.storage.artifacts, f"prompts-{OLD}", PROMPTS_ARCHIVE).unlink()
+    assert "the prompts in" in clerk.call(control.VERIFY, snapshot="then")[0].problem
+
+
+def test_erasure_names_a_store_that_is_down_and_finishes_later_without_the_spec(site, clerk):
+    clerk.scheduler.on(ONE, lambda host, it: host.commit(it, quarantined=False))
+    site.spec["tenants"]["sales"]["agents"] = {"other": {"image": "web"}}
+    site.apply()
+    site.redis.kill()
+    [left] = clerk.call(control.ERASURE).unreached
+    site.redis.start()
+    assert "its data in memory_2" in left and OPERATOR_PASSWORD not in left
+    assert clerk.id not in site.postgres.sql(r"\dn" "\n" r"\du") and not clerk.notes.exists()
+    assert "still have data in a store" in clerk.scheduler.call(control.STATUS).problems[0]
+    with from_url(site.redis.url) as keys:
+        assert keys.keys(f"*{clerk.id}*")
+        clerk.scheduler.do(footprints.erase_leftovers(clerk.scheduler.host))
+        assert not keys.keys(f"*{clerk.id}*")
+    assert clerk.scheduler.call(control.STATUS).problems == ()
+
+
+@pytest.fixture
+def pair(sites):
+    site = sites("alpha", "beta")
+    clerks = [Clerk(site, name) for name in (ONE, TWO)]
+    assert clerks[0].host != clerks[1].host
+    for clerk in clerks:
+        clerk.write("a")
+    return clerks
+
+
+def owners(clerks):
+    return {clerk.scheduler: [clerk.name] for clerk in clerks}
+
+
+def test_a_cut_on_two_hosts_goes_back_together_or_holds_what_went_ahead(pair):
+    one, two = pair
+    cut = cuts.create(owners(pair), "cut")[0].cut
+    assert cut.members == (ONE, TWO)
+    for clerk in pair:
+        clerk.write("b")
+    with refused("restore them all with .* or add --alone"):
+        one.call(control.RESTORE, snapshot="cut")
+    undo = cuts.restore(owners(pair), cut)[0].undo
+    assert one.facts() == two.facts() == ["a"]
+    cuts.restore(owners(pair), one.call(control.SHOW, snapshot=undo).info.cut)
+    assert one.facts() == two.facts() == ["a", "b"]
+
+    # The operator vanishes, having told only one host to switch.
+    step = {"cut": control.Cut(id="half", members=cut.members), "restore": cut.id, "lease": 3}
+    for passed, clerks in ((0, pair), (1, pair), (2, [one])):
+        for clerk in clerks:
+            request = control.CutStep(here=(clerk.name,), passed=passed, **step)
+            while clerk.scheduler.call(control.CUT, request).reached <= passed:
+                pass
+    assert two.facts() == ["a", "b"]
+    with refused("the others may not have"):
+        one.wake()
+    cuts.restore(owners(pair), cut)
+    assert one.facts() == two.facts() == ["a"]
+
+
+def test_a_cut_is_kept_by_all_or_by_none(pair):
+    one, two = pair
+    two.call(control.CHECKPOINT, snapshot="taken")
+    with refused("already has a checkpoint taken"):
+        cuts.create(owners(pair), "taken")
+
+    cut = control.Cut(id="lapsed", members=(ONE, TWO))
+    request = control.CutStep(cut=cut, here=(ONE,), lease=1)
+    eventually(lambda: one.scheduler.call(control.CUT, request).reached == 1)
+    assert one.facts() == ["a"]  # it waits for the lock, which the lease gives back
+    with refused("its command was silent for 1 s"):
+        one.scheduler.call(control.CUT, request)
+    assert one.call(control.SNAPSHOTS) == []
