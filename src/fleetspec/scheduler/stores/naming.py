@@ -15,6 +15,8 @@ _DEFAULT_PLACES = {
     "redis": "fleetspec:{instance}:",
 }
 _LONGEST_IDENTIFIER = 63
+# `public` is on every instance's search path, so no agent may create anything in it.
+_RESERVED_SCHEMAS = ("public", "information_schema", "$user")
 
 
 class Server(NamedTuple):
@@ -28,12 +30,12 @@ def is_shared(store: Store) -> bool:
     """A shared store gets credentials, and is never captured, rolled back or erased."""
     if store.type != "command":
         return INSTANCE not in (store.place or _DEFAULT_PLACES[store.type])
-    commands = (store.capture, store.restore, store.fingerprint)
+    commands = filter(None, (store.capture, store.restore, store.fingerprint, store.erase))
     named = [any(INSTANCE in word for word in command) for command in commands]
     if any(named) and not all(named):
         # A drill would otherwise restore over the live data.
         raise StoreError(
-            "invalid", store.name, f"only some of its commands name {INSTANCE}; put it in all three"
+            "invalid", store.name, f"only some of its commands name {INSTANCE}; put it in all"
         )
     return not any(named)
 
@@ -50,7 +52,7 @@ def place(store: Store) -> str:
         reserved = name.startswith(STAGING) or STAGING.startswith(name)
     else:
         word, unfit = "schema", len(name.encode()) > _LONGEST_IDENTIFIER
-        reserved = name.startswith((STAGING, "pg_")) or name in ("information_schema", "$user")
+        reserved = name.startswith((STAGING, "pg_")) or name in _RESERVED_SCHEMAS
     if unfit or not name.isprintable():
         rule = "no spaces" if word == "prefix" else f"at most {_LONGEST_IDENTIFIER} bytes"
         problem = f"must be printable, with {rule}"

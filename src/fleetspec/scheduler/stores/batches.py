@@ -1,0 +1,109 @@
+"""Gives stores their drivers, and turns all that goes wrong into an error with no secret in it."""
+
+import asyncio
+import contextlib
+import importlib
+import re
+import time
+import traceback
+from collections.abc import Awaitable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import parse_qs, unquote, urlsplit
+
+from fleetspec.scheduler.stores import archive, naming
+from fleetspec.scheduler.stores.driver import Driver, Fault
+from fleetspec.scheduler.stores.records import Store, StoreError
+from fleetspec.scheduler.system.refusal import describe, harmless
+
+T = TypeVar("T")
+
+# Each has FAMILY, Driver and diff, and is imported only when needed: a host may lack its library.
+_MODULES = {
+    "postgres": "postgres.driver",
+    "pgvector": "postgres.driver",
+    "redis": "redis.driver",
+    "command": "command",
+}
+
+
+class Deadline:
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.at = time.monotonic() + seconds
+
+
+class Batch:
+    """Stores that one driver handles together."""
+
+    def __init__(self, stores: list[Store]) -> None:
+        self.stores = stores
+        self.name = ", ".join(store.name for store in stores)
+        with explained(stores):
+            self.module = importlib.import_module(f"{__package__}.{_MODULES[stores[0].type]}")
+            self.driver: Driver = self.module.Driver(stores)
+
+    async def run(self, work: Awaitable[T], deadline: Deadline) -> T:
+        with explained(self.stores, self.driver):
+            try:
+                async with asyncio.timeout_at(deadline.at):
+                    return await work
+            except TimeoutError:
+                message = (
+                    f"did not finish in {deadline.seconds:g} s; check the store, and try again"
+                )
+                raise Fault("unavailable", message) from None
+
+    def captures(self, paths: Mapping[str, str]) -> dict[str, Path]:
+        for store in self.stores:
+            if store.name not in paths:
+                raise StoreError(
+                    "invalid", store.name, "the checkpoint has no capture of it; choose a later one"
+                )
+            archive.summary(Path(paths[store.name]), self.module.FAMILY)
+        return {store.name: Path(paths[store.name]) for store in self.stores}
+
+
+def of(stores: Sequence[Store]) -> list[Batch]:
+    together: dict[object, list[Store]] = {}
+    for store in stores:
+        key: object = store.name
+        if store.url and store.type in ("postgres", "pgvector"):
+            key = (naming.server(store)[1:], naming.user(store))
+        together.setdefault(key, []).append(store)
+    return [Batch(members) for members in together.values()]
+
+
+@contextlib.contextmanager
+def explained(stores: Sequence[Store], driver: Driver | None = None) -> Iterator[None]:
+    try:
+        yield
+    except StoreError:
+        raise
+    except Exception as error:
+        fault = error if isinstance(error, Fault) else driver and driver.explain(error)
+        fault = fault or _unforeseen(error)
+        message = harmless(_without_secrets(str(fault), stores), 1200)
+        raise StoreError(fault.code, ", ".join(s.name for s in stores), message) from None
+
+
+def _unforeseen(error: Exception) -> Fault:
+    if isinstance(error, ImportError):
+        return Fault("failed", f"this host lacks the library {error.name}; run `fleetspec apply`")
+    if isinstance(error, OSError):
+        return Fault("failed", describe(error))
+    where = traceback.extract_tb(error.__traceback__)[-1]
+    place = f"{Path(where.filename).name}:{where.lineno}"
+    return Fault("failed", f"{type(error).__name__} at {place}: {error}")
+
+
+def _without_secrets(text: str, stores: Sequence[Store]) -> str:
+    for store in stores:
+        secrets = [store.url.strip()]
+        with contextlib.suppress(ValueError):
+            parts = urlsplit(store.url.strip())
+            secrets += [parts.password or "", unquote(parts.password or "")]
+            secrets += parse_qs(parts.query).get("password", [])
+        for secret in filter(None, secrets):
+            text = text.replace(secret, "***")
+    return re.sub(r"://[^\s/]*@", "://***@", text)

@@ -1,0 +1,1 @@
+"""PostgreSQL, with or without pgvector."""

@@ -1,0 +1,168 @@
+"""An instance's schemas in one database. A restore renames staged schemas over the live ones.
+
+A schema's comment holds the token of the restore that filled it. It is committed with the rows
+and moves with the rename, so after any crash the database itself says how far a restore came.
+"""
+
+import contextlib
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from pathlib import Path
+
+from fleetspec.scheduler.stores import archive, naming
+from fleetspec.scheduler.stores.driver import Fault
+from fleetspec.scheduler.stores.naming import quoted
+from fleetspec.scheduler.stores.postgres import catalog, dump, sessions, vectors
+from fleetspec.scheduler.stores.postgres.point import Point
+from fleetspec.scheduler.stores.postgres.roles import Roles
+from fleetspec.scheduler.stores.records import Store, VectorColumn
+
+FAMILY = dump.FAMILY
+diff = dump.diff
+
+_MARKED = """
+SELECT count(*) = cardinality($1::text[]) FROM pg_namespace
+WHERE nspname = ANY($1) AND obj_description(oid, 'pg_namespace') = $2
+"""
+# No capture has one, and they are in no schema.
+_UNLINK_LARGE_OBJECTS = """
+SELECT count(lo_unlink(oid)) FROM pg_largeobject_metadata WHERE pg_get_userbyid(lomowner) = current_user
+"""
+_SPARE = """
+SELECT nspname FROM pg_namespace
+WHERE starts_with(nspname, $1) AND pg_get_userbyid(nspowner) = $2
+"""
+
+
+class Driver:
+    def __init__(self, stores: Sequence[Store]) -> None:
+        self._stores = stores
+
+    def explain(self, error: Exception) -> Fault | None:
+        return sessions.explain(error)
+
+    async def grant(self, password: str, keep_sessions: bool) -> None:
+        async with _roles(self._stores) as roles:
+            await roles.provision()
+            if not keep_sessions:
+                await roles.fence()
+            await roles.admit(password)
+
+    async def fence(self) -> None:
+        async with _roles(self._stores) as roles:
+            if await roles.exist():
+                await roles.fence()
+
+    async def erase(self) -> None:
+        async with _roles(self._stores) as roles:
+            if await roles.exist():
+                await roles.erase()
+
+    @contextlib.asynccontextmanager
+    async def point(self, files: Mapping[str, Path]) -> AsyncIterator[Point]:
+        async with _as_agent(self._stores) as session:
+            if files:
+                # Fills the session's caches, which shortens the pause. Only the pause's read counts.
+                with contextlib.suppress(Fault, sessions.ServerError):
+                    await session.execute("BEGIN; SET LOCAL lock_timeout = 100")
+                    await catalog.read(session, sorted({naming.place(s) for s in self._stores}))
+                await session.execute("ROLLBACK")
+            yield Point(session, self._stores, files)
+
+    async def stage(self, captures: Mapping[str, Path], token: str) -> None:
+        async with _roles(self._stores) as roles:
+            if not await _marked(roles, roles.schemas, token):
+                await self._stage(roles, captures, token)
+
+    async def switch(self, captures: Mapping[str, Path], token: str) -> None:
+        async with _roles(self._stores) as roles:
+            if not await _marked(roles, roles.schemas, token):
+                await self._stage(roles, captures, token)
+                await roles.fence()
+                await roles.session.execute(
+                    "".join(
+                        f"ALTER SCHEMA {quoted(live)} RENAME TO {quoted(_staged(live) + '_old')};"
+                        f"ALTER SCHEMA {quoted(_staged(live))} RENAME TO {quoted(live)};"
+                        for live in roles.schemas
+                    )
+                    + f"ALTER ROLE {quoted(roles.agent)} RESET ALL"
+                )
+                async with roles.as_agent() as session:
+                    await session.execute(_UNLINK_LARGE_OBJECTS)
+            await _drop_spares(roles)
+
+    async def discard(self) -> None:
+        async with _roles(self._stores) as roles:
+            if await roles.exist():
+                await _drop_spares(roles)
+
+    async def _stage(self, roles: Roles, captures: Mapping[str, Path], token: str) -> None:
+        sources = self._sources(captures)
+        await roles.provision()
+        await catalog.refuse_outsiders(roles.session, roles.schemas)
+        if await _marked(roles, sources, token):
+            return
+        await _drop_spares(roles)
+        for schema in sources:
+            await roles.session.execute(
+                f"CREATE SCHEMA {quoted(schema)} AUTHORIZATION {quoted(roles.agent)}"
+            )
+        async with roles.as_agent() as session:
+            await session.execute("BEGIN")
+            await dump.load(session, sources)
+            for schema in sources:
+                mark = sessions.literal(_mark(token))
+                await session.execute(f"COMMENT ON SCHEMA {quoted(schema)} IS {mark}")
+            await session.execute("COMMIT")
+
+    def _sources(self, captures: Mapping[str, Path]) -> dict[str, Path]:
+        sources: dict[str, Path] = {}
+        for store in self._stores:
+            path = captures[store.name]
+            first = sources.setdefault(_staged(naming.place(store)), path)
+            if archive.summary(first, FAMILY) != archive.summary(path, FAMILY):
+                message = (
+                    "they share a schema now, and did not at the capture; change the spec back"
+                )
+                raise Fault("invalid", message)
+        return sources
+
+
+async def vector_columns(store: Store) -> list[VectorColumn]:
+    async with _as_agent([store]) as session:
+        return await vectors.columns(session, naming.place(store))
+
+
+@contextlib.asynccontextmanager
+async def _roles(stores: Sequence[Store]) -> AsyncIterator[Roles]:
+    naming.server(stores[0])  # an empty URL would mean the library's defaults
+    async with sessions.connected(stores[0].url) as session:
+        yield Roles(session, stores)
+
+
+@contextlib.asynccontextmanager
+async def _as_agent(stores: Sequence[Store]) -> AsyncIterator[sessions.Session]:
+    async with contextlib.AsyncExitStack() as stack:
+        async with _roles(stores) as roles:
+            await roles.provision()
+            session = await stack.enter_async_context(roles.as_agent())
+        yield session
+
+
+def _staged(schema: str) -> str:
+    return naming.STAGING + naming.tag(schema)
+
+
+def _mark(token: str) -> str:
+    return f"fleetspec restore {token}"
+
+
+async def _marked(roles: Roles, schemas: Iterable[str], token: str) -> bool:
+    return bool(await roles.session.fetchval(_MARKED, list(schemas), _mark(token)))
+
+
+async def _drop_spares(roles: Roles) -> None:
+    """Stages, and the schemas that a switch replaced."""
+    await roles.end_sessions(roles.keeper)  # of a stage whose worker died
+    if spares := await roles.session.fetch(_SPARE, naming.STAGING, roles.agent):
+        async with roles.as_agent() as session:
+            await session.execute(f"DROP SCHEMA {', '.join(quoted(s[0]) for s in spares)} CASCADE")

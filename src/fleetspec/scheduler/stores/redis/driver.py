@@ -1,0 +1,142 @@
+"""An instance's key prefix and ACL user. A restore stages under another prefix, then renames."""
+
+import contextlib
+import hashlib
+from collections.abc import AsyncIterator, Mapping, Sequence
+from pathlib import Path
+
+from fleetspec.scheduler.stores import naming
+from fleetspec.scheduler.stores.driver import Fault
+from fleetspec.scheduler.stores.records import Store
+from fleetspec.scheduler.stores.redis import dump, scripts
+from fleetspec.scheduler.stores.redis.session import Session, Word, connected, explain, glob
+
+FAMILY = dump.FAMILY
+diff = dump.diff
+
+# Only what names its keys. SCAN, KEYS, RANDOMKEY, tracking and search ignore key patterns, and
+# COPY and MOVE reach other databases, which no capture or erasure covers.
+_CATEGORIES = "string hash list set sortedset stream bitmap hyperloglog geo json transaction"
+_COMMANDS = """
+    del unlink exists type touch rename renamenx dump
+    expire pexpire expireat pexpireat expiretime pexpiretime ttl pttl persist
+    publish subscribe unsubscribe psubscribe punsubscribe
+    eval evalsha eval_ro evalsha_ro script|load script|exists
+    auth hello ping echo quit reset time command client|id client|getname client|setname
+"""
+
+
+class Driver:
+    def __init__(self, stores: Sequence[Store]) -> None:
+        (self._store,) = stores
+
+    @property
+    def _work(self) -> str:
+        return f"{naming.STAGING}{naming.tag(naming.place(self._store))}:"
+
+    def explain(self, error: Exception) -> Fault | None:
+        return explain(error)
+
+    async def grant(self, password: str, keep_sessions: bool) -> None:
+        user, pattern = naming.user(self._store), glob(naming.place(self._store))
+        async with connected(self._store) as session:
+            _, flags, *_ = await session.call("ACL", "GETUSER", "default") or (None, [])
+            if b"on" in flags and b"nopass" in flags:
+                raise Fault(
+                    "invalid",
+                    "the server's default user needs no password, so any agent could reach every "
+                    "key; set `requirepass`, or turn that user off",
+                )
+            known = {name.decode() for name in await session.call("ACL", "CAT")}
+            await session.call(
+                *("ACL", "SETUSER", user, "reset", "resetchannels", "on"),
+                f"#{hashlib.sha256(password.encode()).hexdigest()}",
+                *(f"~{pattern}", f"&{pattern}"),
+                *(f"+@{name}" for name in _CATEGORIES.split() if name in known),
+                *("-@dangerous", "-@admin"),
+                *(f"+{name}" for name in _COMMANDS.split()),
+                f"+select|{naming.server(self._store).database}",
+            )
+            await session.try_to("ACL", "SETUSER", user, "+client|setinfo")  # from 7.2
+            if not keep_sessions:
+                await session.call("CLIENT", "KILL", "USER", user)
+            await session.try_to("ACL", "SAVE")
+
+    async def fence(self) -> None:
+        async with connected(self._store) as session:
+            await self._fence(session)
+
+    async def erase(self) -> None:
+        async with connected(self._store) as session:
+            await self._fence(session)
+            if not naming.is_shared(self._store):
+                await session.delete(naming.place(self._store))
+                await session.delete(self._work)
+
+    @contextlib.asynccontextmanager
+    async def point(self, files: Mapping[str, Path]) -> AsyncIterator[dump.Point]:
+        async with connected(self._store) as session:
+            yield dump.Point(session, self._store, files.get(self._store.name))
+
+    async def stage(self, captures: Mapping[str, Path], token: str) -> None:
+        async with connected(self._store) as session:
+            if not await self._switched(session, token):
+                await self._stage(session, captures[self._store.name], token)
+
+    async def switch(self, captures: Mapping[str, Path], token: str) -> None:
+        stage, prefix = f"{self._work}stage:", naming.place(self._store)
+        async with connected(self._store) as session:
+            if await self._switched(session, token):
+                return
+            await self._stage(session, captures[self._store.name], token)
+            await self._fence(session)
+            # Listed beforehand, so that the server stops only for this instance's keys.
+            async for keys in session.scan(prefix):
+                await session.call("SADD", f"{stage}live", *keys)
+            marks = (f"{stage}names", f"{stage}live", f"{stage}token", f"{self._work}token")
+            if not await session.call(
+                "EVAL", scripts.SWITCH, 4, *marks, f"{stage}key:", prefix, token
+            ):
+                await session.delete(stage)
+                message = "the server evicted part of the stage; give it more memory, and try again"
+                raise Fault("unavailable", message)
+            await session.try_to("WAITAOF", 1, 0, 5000)
+
+    async def discard(self) -> None:
+        async with connected(self._store) as session:
+            await session.delete(f"{self._work}stage:")
+
+    async def _fence(self, session: Session) -> None:
+        await session.call("ACL", "DELUSER", naming.user(self._store))
+        await session.try_to("ACL", "SAVE")
+
+    async def _switched(self, session: Session, token: str) -> bool:
+        return bool(await session.call("GET", f"{self._work}token") == token.encode())
+
+    async def _stage(self, session: Session, capture: Path, token: str) -> None:
+        """Staged keys get their expiries at the switch, so that a missing one means a fault."""
+        stage = f"{self._work}stage:"
+        if (await session.call("GET", f"{stage}token") or b"").startswith(f"{token} ".encode()):
+            return
+        await session.call("UNLINK", f"{stage}token")
+        await session.delete(stage)
+        count = 0
+        for batch in filter(None, dump.batches(capture)):
+            commands: list[tuple[Word, ...]] = []
+            for key in batch:
+                expiry = key.expiry if key.lasting else max(key.expiry, 0)
+                commands.append(("RESTORE", f"{stage}key:".encode() + key.name, 0, key.payload))
+                commands.append(("HSET", f"{stage}names", key.name, expiry))
+            await session.call_all(commands)
+            await _read_back(session, f"{stage}key:", batch)
+            count += len(batch)
+        await session.call("SET", f"{stage}token", f"{token} {count}")
+
+
+async def _read_back(session: Session, prefix: str, batch: list[dump.Key]) -> None:
+    expected = {key.name: (key.kind, key.lasting) for key in batch if key.lasting}
+    found = {}
+    async for keys in dump.read(session, prefix, list(expected), payloads=False):
+        found |= {key.name: (key.kind, key.lasting) for key in keys}
+    if found != expected:
+        raise Fault("damaged", "what was loaded differs from the capture; check for evictions")

@@ -1,0 +1,191 @@
+"""Real PostgreSQL, Redis, Valkey and MCP servers, for tests and benchmarks.
+
+with Postgres() as server:
+    server.url  # the operator's
+    server.kill()
+    server.start()  # on the same port, with the same files
+"""
+
+import contextlib
+import functools
+import os
+import pwd
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+OPERATOR_PASSWORD = "operator-s3cret"
+
+_SCRIPT = Path(__file__).parents[2] / "scripts" / "store-servers"
+
+
+@functools.cache
+def installed():
+    result = subprocess.run([_SCRIPT], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return Path(result.stdout.strip())
+
+
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class _Server:
+    def __init__(self):
+        self.directory = Path(tempfile.mkdtemp(prefix="fleetspec-store-"))
+        self.port = _free_port()
+        self.process = None
+        self.identity = {}
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
+            nobody = pwd.getpwnam("nobody")
+            os.chown(self.directory, nobody.pw_uid, nobody.pw_gid)
+            self.identity = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
+
+    @property
+    def log(self):
+        return (self.directory / "log").read_text(errors="replace")
+
+    def start(self):
+        with open(self.directory / "log", "ab") as log:
+            self.process = subprocess.Popen(
+                self._command(), stdout=log, stderr=log, cwd=self.directory, **self.identity
+            )
+        deadline = time.monotonic() + 120
+        while not self._is_ready():
+            assert self.process.poll() is None and time.monotonic() < deadline, self.log[-2000:]
+            time.sleep(0.02)
+
+    def kill(self):
+        """As a crash does: it saves nothing."""
+        if self.process:
+            self.process.send_signal(self._CRASH)
+            self.process.send_signal(signal.SIGCONT)
+            self.process.wait()
+
+    def stop(self):
+        """Also deletes its files."""
+        self.kill()
+        shutil.rmtree(self.directory, ignore_errors=True)
+
+
+class Postgres(_Server):
+    """`url` has only the rights that docs/stores.md asks for. `superuser_url` has all."""
+
+    _CRASH = signal.SIGQUIT  # SIGKILL would leave its children and its shared memory behind
+
+    def __init__(self, programs=None):
+        super().__init__()
+        self.programs = Path(programs or installed() / "main/bin")
+        address = f"{OPERATOR_PASSWORD}@127.0.0.1:{self.port}/agents"
+        self.url = f"postgresql://operator:{address}"
+        self.superuser_url = f"postgresql://postgres:{address}"
+
+    def start(self):
+        if (self.directory / "data").exists():
+            return super().start()
+        (self.directory / "password").write_text(OPERATOR_PASSWORD)
+        (self.directory / "password").chmod(0o644)
+        subprocess.run(
+            [
+                self.programs / "initdb",
+                *("-D", "data", "-U", "postgres", "--pwfile=password", "--auth=scram-sha-256"),
+                *("--encoding=UTF8", "--no-locale", "--no-sync"),
+            ],
+            cwd=self.directory,
+            stdout=subprocess.DEVNULL,
+            check=True,
+            **self.identity,
+        )
+        super().start()
+        self.sql("CREATE DATABASE agents", self.superuser_url.replace("/agents", "/postgres"))
+        self.sql(
+            f"CREATE ROLE operator LOGIN CREATEROLE PASSWORD '{OPERATOR_PASSWORD}';"
+            "GRANT CREATE ON DATABASE agents TO operator"
+        )
+        if self.sql("SELECT name FROM pg_available_extensions WHERE name = 'vector'"):
+            self.sql("CREATE EXTENSION vector")
+        return None
+
+    def sql(self, statements, url=None):
+        """What psql prints. As the superuser, unless a URL is given."""
+        result = subprocess.run(
+            [self.programs / "psql", "-XAtq", "-vON_ERROR_STOP=1", url or self.superuser_url],
+            input=statements,
+            capture_output=True,
+            text=True,
+        )
+        assert result.returncode == 0, result.stderr
+        return result.stdout.strip()
+
+    def _command(self):
+        return [
+            self.programs / "postgres",
+            *("-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""),
+            *("-c", "fsync=off", "-c", "shared_buffers=32MB"),
+        ]
+
+    def _is_ready(self):
+        with contextlib.suppress(OSError):
+            lines = (self.directory / "data/postmaster.pid").read_text().split()
+            return lines[:1] == [str(self.process.pid)] and lines[-1] == "ready"
+        return False
+
+
+class Redis(_Server):
+    """`flavor` is `redis` or `valkey`. Keys outlive a restart, and ACL users do not."""
+
+    _CRASH = signal.SIGKILL
+
+    def __init__(self, flavor="redis", program=None):
+        super().__init__()
+        name = {"redis": "redis/bin/redis-server", "valkey": "main/bin/valkey-server"}[flavor]
+        self.program = program or installed() / name
+        self.url = f"redis://:{OPERATOR_PASSWORD}@127.0.0.1:{self.port}/0"
+
+    def _command(self):
+        return [
+            self.program,
+            *("--bind", "127.0.0.1", "--port", str(self.port), "--requirepass", OPERATOR_PASSWORD),
+            *("--save", "", "--appendonly", "yes", "--appendfsync", "no"),
+        ]
+
+    def _is_ready(self):
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port)) as s:
+            s.sendall(f"AUTH {OPERATOR_PASSWORD}\r\nPING\r\n".encode())
+            answers = s.makefile("rb")
+            return [answers.readline(), answers.readline()] == [b"+OK\r\n", b"+PONG\r\n"]
+        return False
+
+
+@contextlib.contextmanager
+def serving(app):
+    """Gives the URL of an ASGI app, such as the MCP SDK's `server.streamable_http_app()`."""
+    import uvicorn
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        config = uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1)
+        server = uvicorn.Server(config)
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
+        finally:
+            server.should_exit = True
+            thread.join()
