@@ -31,7 +31,7 @@ ONE, TWO = "sales/clerk/1", "sales/clerk/2"
 OLD, NEW = "a" * 40, "b" * 40
 # A store in a file, for the `command` type.
 CAT = ["sh", "-c", 'cat "$0" 2>&- || true']
-PUT = ["sh", "-c", '[ $FLEETSPEC_OPERATION = erase ] && rm -f "$0" || cat > "$0"']
+PUT = ["sh", "-c", 'cat > "$0"']
 
 
 @pytest.fixture(scope="module")
@@ -55,12 +55,13 @@ class Site:
         self.secrets = {"SALES_KEY": "k" * 32, "PG": postgres.url, "REDIS": redis.url}
         notes = f"{root}/notes-{{instance}}"
         commands = {"capture": [*CAT, notes], "fingerprint": [*CAT, notes]}
+        commands |= {"restore": [*PUT, notes], "erase": ["rm", "-f", notes]}
         self.group = {
             "consistency": "crash",
             "memory": [
                 {"type": "postgres", "url": {"env": "PG"}},
                 {"type": "redis", "url": {"env": "REDIS"}},
-                {"type": "command", **commands, "restore": [*PUT, notes]},
+                {"type": "command", **commands},
             ],
             "vector_index": {"type": "pgvector", "url": {"env": "PG"}},
             "prompts": {"type": "git", "url": "file:///prompts"},
@@ -86,7 +87,9 @@ class Site:
             subprocess.run(["rm", "-rf", directory], check=True)
             install(directory, desired, self.secrets)
             config = json.loads((directory / layout.HOST_FILE).read_text())
-            (directory / layout.HOST_FILE).write_text(json.dumps(config | {"storage": f"{storage}"}))
+            (directory / layout.HOST_FILE).write_text(
+                json.dumps(config | {"storage": f"{storage}"})
+            )
             self._push_prompts(storage / "artifacts" / git.artifact_name("", self.commit))
             if name in self.schedulers:
                 self.schedulers[name].reload()
@@ -317,7 +320,7 @@ def test_diff_shows_each_layer_and_a_restore_brings_back_prompts_and_pins(site, 
         "memory_2": "facts",
         "memory_3": "contents",
         "vector_index": "1 added",
-        "prompts": f"commit {OLD[:12]} -> {NEW[:12]}; files: 0 added, 0 removed, 1 changed ~ system",
+        "prompts": f"commit {OLD[:12]} -> {NEW[:12]}; files: 0 added, 0 removed, 1 changed",
         "tools": "search",
         "models": "~ chat: big-1 -> big-2",
     }.items():

@@ -21,7 +21,9 @@ from fleetspec.plan.placement import place
 from fleetspec.spec import git
 from tests.support.command import CHECKOUT
 
-ARTIFACTS = Artifacts(firecracker="fc-1", guest="guest-1", scheduler="sched-1", libraries="lib-1", stores="stores-1")
+ARTIFACTS = Artifacts(
+    firecracker="fc-1", guest="guest-1", scheduler="sched-1", libraries="lib-1", stores="stores-1"
+)
 
 # Tests count on these line numbers, and append to the agent.
 TEXT = """\

@@ -246,7 +246,7 @@ def test_keys_that_hosts_do_not_carry_out_are_listed_by_name_and_line():
     lines = EVERYTHING.read_text().splitlines()
     names = {problem.message.split("`")[1].split(".")[-1]: problem for problem in refused}
     assert set(names) == {
-        *("approvers", "backup"),
+        *("approvers", "backup", "llm"),
         *("model_tokens_per_day", "prices", "risk", "risk_policies", "services", "state", "WHO"),
     }
     for name, problem in names.items():

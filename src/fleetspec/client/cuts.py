@@ -50,7 +50,9 @@ def _lead(
     def ask(client: HostClient) -> None:
         if not progress[client].done:
             here = tuple(owners[client])
-            step = control.CutStep(cut=cut, here=here, name=name, restore=restore, partial=partial, passed=passed)
+            step = control.CutStep(
+                cut=cut, here=here, name=name, restore=restore, partial=partial, passed=passed
+            )
             progress[client] = client.call(control.CUT, step, timeout=step.lease)
 
     def give_up(client: HostClient) -> None:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from fleetspec.client import cuts
 from fleetspec.client.host import HostClient
-from fleetspec.contract import control
 from fleetspec.client.owners import connect_to_owner
+from fleetspec.contract import control
 from fleetspec.errors import FleetspecError
 from fleetspec.spec import Fleet
 from fleetspec.ssh.errors import HostError
@@ -29,9 +29,7 @@ class How:
     partial: bool
 
 
-def to_named(
-    fleet: Fleet, target: control.SnapshotTarget, how: How
-) -> list[Outcome]:
+def to_named(fleet: Fleet, target: control.SnapshotTarget, how: How) -> list[Outcome]:
     """A checkpoint of a cut takes the cut's other members back with it, unless `alone`."""
     with connect_to_owner(fleet, target.instance) as client:
         info = client.call(control.SHOW, target).info
@@ -50,9 +48,7 @@ def to_named(
         ) from None
 
 
-def to_before(
-    client: HostClient, name: str, before: float, how: How
-) -> list[Outcome]:
+def to_before(client: HostClient, name: str, before: float, how: How) -> list[Outcome]:
     """One that fails does not stop the others, and is never made blank."""
     outcomes = []
     for instance in client.call(control.INSTANCES):
@@ -73,9 +69,7 @@ def to_before(
     return outcomes
 
 
-def _restore(
-    client: HostClient, name: str, info: control.SnapshotInfo, how: How
-) -> Outcome:
+def _restore(client: HostClient, name: str, info: control.SnapshotInfo, how: How) -> Outcome:
     if how.dry_run:
         return Outcome(name, info.name or info.id, info.created)
     target = control.Restore(instance=name, snapshot=info.id, alone=how.alone, partial=how.partial)

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+import msgspec
+
 from fleetspec.contract.record import Record
 
 # In an agent's `env`: the layers that give it variables. So gaining one restarts the agent.
@@ -49,6 +51,7 @@ class StoreConfig(Record, frozen=True, kw_only=True, omit_defaults=True):
     capture: tuple[str, ...] = ()
     restore: tuple[str, ...] = ()
     fingerprint: tuple[str, ...] = ()
+    erase: tuple[str, ...] = ()
 
     @property
     def secrets(self) -> tuple[str, ...]:
@@ -70,9 +73,9 @@ class Pins(Record, frozen=True, kw_only=True):
 
     chat: str | None = None
     embedding: Embedding | None = None
-    prompts: dict[str, Prompts] = {}
-    tools: dict[str, dict[str, str]] = {}  # each tool's digest
-    places: dict[str, str] = {}  # where its data is
+    prompts: dict[str, Prompts] = msgspec.field(default_factory=dict)
+    tools: dict[str, dict[str, str]] = msgspec.field(default_factory=dict)  # each tool's digest
+    places: dict[str, str] = msgspec.field(default_factory=dict)  # where its data is
 
     @property
     def artifacts(self) -> tuple[str, ...]:

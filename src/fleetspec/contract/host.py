@@ -54,7 +54,7 @@ class Client(Record, frozen=True, kw_only=True):
 
 class TenantConfig(Record, frozen=True, kw_only=True):
     budget: Budget = Budget()
-    clients: dict[str, Client] = {}
+    clients: dict[str, Client] = msgspec.field(default_factory=dict)
 
 
 class HostConfig(Record, frozen=True, kw_only=True):
@@ -70,7 +70,9 @@ class HostConfig(Record, frozen=True, kw_only=True):
     runtime: str  # digest of the launcher and the units: another one needs a restart
     ingress: IngressConfig | None = None
     metrics: MetricsConfig | None = None
-    tenants: dict[str, TenantConfig] = {}  # those with a budget or clients
+    tenants: dict[str, TenantConfig] = msgspec.field(
+        default_factory=dict
+    )  # those with a budget or clients
 
 
 class Release(Record, frozen=True, kw_only=True):
@@ -85,7 +87,7 @@ class Boot(Record, frozen=True, kw_only=True):
 
     image: str  # an artifact; empty for the probe, which runs on the system drive
     command: tuple[str, ...]  # empty: the image's own
-    env: dict[str, str] = {}
+    env: dict[str, str] = msgspec.field(default_factory=dict)
     workdir: str = "/"  # empty: the image's own
     port: int = 8080
     vcpus: int = 1

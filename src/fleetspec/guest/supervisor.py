@@ -12,7 +12,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fleetspec.guest import connections, cooperation, filesystem, identity, image, processes, survey, trees
+from fleetspec.guest import (
+    connections,
+    cooperation,
+    filesystem,
+    identity,
+    image,
+    processes,
+    survey,
+    trees,
+)
 from fleetspec.guest.channel import Channel, Message
 from fleetspec.guest.filesystem import SHARED
 

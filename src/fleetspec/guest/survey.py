@@ -1,4 +1,4 @@
-"""Lists what an agent has written. It runs in a scratch VM, since the host reads no guest's disk."""
+"""Lists what an agent has written. It runs in a scratch VM: the host reads no guest's disk."""
 
 import os
 import stat

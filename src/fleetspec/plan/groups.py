@@ -81,4 +81,5 @@ def _store(store: GroupStore, tenant: str, artifacts: Mapping[str, str]) -> Stor
         capture=given.capture or (),
         restore=given.restore or (),
         fingerprint=given.fingerprint or (),
+        erase=given.erase or (),
     )

@@ -149,7 +149,8 @@ class Calls:
                 raise Refused(
                     "conflict",
                     f"{info.id} is of a cut of {', '.join(info.cut.members)}; restore them all "
-                    f"with `fleetspec snapshot restore {instance.row.name} {info.id}`, or add --alone",
+                    f"with `fleetspec snapshot restore {instance.row.name} {info.id}`, "
+                    "or add --alone",
                 )
             done = await restoring.restore(host, instance, info.id, partial=request.partial)
         return self._restored(instance, *done)

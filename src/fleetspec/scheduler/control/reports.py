@@ -122,7 +122,9 @@ def status(host: Host) -> HostStatus:
     if free < host.reserve():
         problems.append(f"{storage.root} is into its reserve, so new instances are refused")
     if unerased := footprints.unerased(host):
-        problems.append(f"{len(unerased)} erased instances still have data in a store; see the journal")
+        problems.append(
+            f"{len(unerased)} erased instances still have data in a store; see the journal"
+        )
     if host.alerts.undelivered:
         problems.append(host.alerts.undelivered)
     if budgets.is_short_of_memory(available, total):

@@ -89,7 +89,9 @@ async def accept(host: Host, instance: Instance) -> list[str]:
     """An operator's word that its state fits today's pins. Gives what differed."""
     row = instance.row
     if host.agent(row).config.group is None or row.group is None:
-        raise Refused("conflict", f"{row.name} has not run with a consistency group, so has no pins")
+        raise Refused(
+            "conflict", f"{row.name} has not run with a consistency group, so has no pins"
+        )
     async with journal.audited(host, instance, "accept") as entry:
         await switching.finish(host, instance, compare=False)
         await granting.grant(host, instance)
@@ -110,7 +112,9 @@ def lags(host: Host, instance: Instance) -> bool:
     row, agent = instance.row, host.agent(instance.row)
     try:
         given = instance.run and instance.run.given == (row.name, granting.secrets(host, instance))
-        return not given or (agent.config.group is not None and _caught_up(agent, instance) != row.group)
+        return not given or (
+            agent.config.group is not None and _caught_up(agent, instance) != row.group
+        )
     except Refused:
         return True
 

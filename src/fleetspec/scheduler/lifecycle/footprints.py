@@ -65,6 +65,8 @@ async def erase(host: Host, instance_id: str) -> list[str]:
         else:
             if naming.is_shared(store):
                 left.append(f"what it wrote to {where}, which instances share")
+            elif store.type == "command" and not store.erase:
+                left.append(f"its data in {store.name}, which has no `erase` command")
     if failed:
         await asyncio.to_thread(_write, path, msgspec.structs.replace(footprint, stores=failed))
     else:

@@ -32,6 +32,7 @@ def stores(agent: Agent, row: InstanceRow) -> list[Store]:
             capture=given.capture,
             restore=given.restore,
             fingerprint=given.fingerprint,
+            erase=given.erase,
         )
         if row.reason != "drill" or not naming.is_shared(store):
             found.append(store)

@@ -48,9 +48,9 @@ async def take_stock(host: Host, release: Release) -> None:
         name = _new_name(row, release, renames)
         if name and not host.database.named(row.tenant, name, row.key):
             row = await _rename(host, host.take(row), name)
-        if not (row.scratch or (home_of(row, release) and row.tenant_key == newest[row.tenant])):
-            misfits.add(row.id)
-        elif places.differences(home_of(row, release), row):
+        home = home_of(row, release)
+        fits = home and row.tenant_key == newest[row.tenant] and not places.differences(home, row)
+        if not (row.scratch or fits):
             misfits.add(row.id)
     host.misfits = misfits
 

@@ -42,11 +42,15 @@ async def restore(
             await party.wait_for_all()
             also = {"trial": None, "awaited_cut": target if party.cut else None}
             try:
-                await rewinding.rewind(host, instance, vault, manifest, without_memory, token, **also)
+                await rewinding.rewind(
+                    host, instance, vault, manifest, without_memory, token, **also
+                )
                 journal.step("restore.committed")
             finally:
                 garbage.sweep(host, instance)
-        entry.detail = "; ".join(filter(None, [f"to {manifest.name or target}", gaps, f"undo with {undo}"]))
+        entry.detail = "; ".join(
+            filter(None, [f"to {manifest.name or target}", gaps, f"undo with {undo}"])
+        )
     try:
         await switching.finish(host, instance)
         if party.cut:

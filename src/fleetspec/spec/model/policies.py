@@ -41,7 +41,7 @@ _STORE_KEYS: dict[str, tuple[set[str], set[str]]] = {
     "redis": ({"url"}, {"prefix"}),
     "git": ({"url"}, {"ref"}),
     "mcp": ({"service"}, set()),
-    "command": ({"capture", "restore", "fingerprint"}, set()),
+    "command": ({"capture", "restore", "fingerprint"}, {"erase"}),
     "vm": (set(), set()),
 }
 
@@ -113,6 +113,7 @@ class Store(Section):
     capture: Command | None = setting(None, "For `command`.")
     restore: Command | None = setting(None, "For `command`.")
     fingerprint: Command | None = setting(None, "For `command`.")
+    erase: Command | None = setting(None, "For `command`: at an erasure, and after a drill.")
 
     @model_validator(mode="after")
     def _has_its_keys(self) -> Self:
@@ -122,7 +123,7 @@ class Store(Section):
             raise ValueError(f"a {self.type} store lacks `{missing[0]}`; add it")
         if extra := sorted(given - needed - optional):
             raise ValueError(f"a {self.type} store takes no `{extra[0]}`; remove it")
-        commands = filter(None, (self.capture, self.restore, self.fingerprint))
+        commands = filter(None, (self.capture, self.restore, self.fingerprint, self.erase))
         if len({any("{instance}" in word for word in command) for command in commands}) > 1:
             raise ValueError("only some of its commands name {instance}; put it in all of them")
         if self.prefix and (" " in self.prefix or not self.prefix.isprintable()):
