@@ -95,9 +95,8 @@ class _Comparison:
             if name in then.prompts and name in now.prompts:
                 return await self._prompts(name, then.prompts[name], now.prompts[name])
             if name in then.tools and name in now.tools:
-                return self._told(
-                    name, mcp.diff(*(self._tools(p.tools[name]) for p in (then, now)))
-                )
+                earlier, later = self._tools(then.tools[name]), self._tools(now.tools[name])
+                return self._told(name, mcp.diff(earlier, later, self._limit))
         was, became = (store.version if store else "not in the group" for store in (old, new))
         return LayerDiff(name=name, summary=was if was == became else f"{was} -> {became}")
 
