@@ -153,6 +153,7 @@ async def test_bad_or_large_headers_are_refused_and_never_logged(site, caplog):
         head("GET", f"X: {WEB * 500}"),
         head("GET", *(f"X-{n}: x" for n in range(200))),
         head("GET", *(f"X-{n}: {'x' * 8000}" for n in range(5)))[:-2],
+        head("CONNECT", "Connection: close"),
         head("POST", "Content-Length: 1", "Transfer-Encoding: chunked"),
     ):
         reader, _writer = await site.connect(request)

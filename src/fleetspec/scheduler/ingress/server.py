@@ -125,6 +125,8 @@ class Ingress:
             client = self._clients.identify(request.headers.get(hdrs.AUTHORIZATION, ""))
             with self._connections.in_use(request):
                 _authorize(client, request.raw_path)
+                if request.method == hdrs.METH_CONNECT:
+                    raise Rejection("invalid", "CONNECT is not relayed; use a WebSocket")
                 address, target = addresses.parse(request.raw_path, self._per_user)
                 journal.actor.set(f"client:{client.name}")
                 return await self._serve(_Visit(request, client, address), target)
