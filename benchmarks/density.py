@@ -65,6 +65,7 @@ def summary(samples):
             }
             for way, cost in samples["cost"].items()
         },
+        "aes_mib_per_second": round(samples["cipher"] / MIB, 1),
         "phase_seconds": samples["phases"],
     }
 

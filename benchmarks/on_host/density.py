@@ -124,6 +124,7 @@ def measure(ids, count, wakes, seconds, users):
             pid = control("wake", instance=name)["pid"]
             samples["cost"] = traffic.cost((tenant, "sleeper", key), pid)
             control("sleep", instance=name)
+            samples["cipher"] = traffic.cipher_speed()
         with phase("load"):
             samples["load"] = under_load(seconds, users)
         samples["memory"].append(memory(count))

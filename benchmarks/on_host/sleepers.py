@@ -1,7 +1,7 @@
 """Makes thousands of sleepers from a real one, while the scheduler is stopped.
 
-Each has its own id, uid, row, key file and signed manifest. Its disk and sealed memory are
-reflinks, so the key inside its key file is the original's.
+Each has its own id, uid, row, key file and signed manifest. Its disk is a reflink and its
+sealed memory a hard link, so the key inside its key file is the original's.
 """
 
 import json
@@ -26,6 +26,12 @@ def is_hashed(directory):
     return vault.peek(directory, snapshot).disk.digest is not None
 
 
+def write(path, content):
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+    os.write(descriptor, content)
+    os.close(descriptor)
+
+
 class Original:
     def __init__(self, directory):
         loaded = release.load(installed.RELEASE)
@@ -38,17 +44,18 @@ class Original:
     def copy(self, instances, key, uid):
         row = replace(self.row, id=new_id(), key=key, uid=uid)
         directory = instances / row.id
-        for name in (f"{vault.SNAPSHOTS}/{row.sleep}", vault.PACKS):
-            os.makedirs(f"{directory}/{name}")
+        for name in ("", vault.PACKS, vault.SNAPSHOTS, f"{vault.SNAPSHOTS}/{row.sleep}"):
+            os.mkdir(f"{directory}/{name}")
         self.keyring.write_instance_key(directory / vault.KEY, row.id, self.vault.key)
-        for name in (row.disk, *self.manifest.artifacts):
-            assert files.clone(f"{self.vault.directory}/{name}", f"{directory}/{name}")
+        for name in self.manifest.artifacts:
+            os.link(f"{self.vault.directory}/{name}", f"{directory}/{name}")
         disk = directory / row.disk
+        assert files.clone(f"{self.vault.directory}/{row.disk}", disk)
         os.chown(disk, uid, uid)
         in_place = replace(self.manifest.disk, stamp=files.stamp(disk))
         manifest = replace(self.manifest, instance=row.id, instance_name=row.name, disk=in_place)
         vault.Vault(directory, *self.owner).write_manifest(manifest)
-        (directory / ROW_FILE).write_bytes(msgspec.json.encode(row))
+        write(f"{directory}/{ROW_FILE}", msgspec.json.encode(row))
         return row
 
 
@@ -58,7 +65,7 @@ async def populate(storage, originals, names):
     instances = storage / "instances"
     instances.mkdir(parents=True)
     database = Database(storage / "state.db")
-    with mock.patch.object(os, "fsync", lambda _: None):
+    with mock.patch.multiple(files, replace=write, sync=lambda _: None):
         rows = [originals[tenant].copy(instances, key, database.new_uid()) for tenant, key in names]
     await database.save(*rows)
     os.sync()

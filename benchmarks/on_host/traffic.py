@@ -14,6 +14,7 @@ import installed
 
 # isort: split
 import aiohttp
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from fleetspec.contract import control, layout
 from fleetspec.scheduler import network
@@ -72,13 +73,19 @@ def timed(work, *args):
     return time.monotonic() - started
 
 
+def cipher_speed():
+    """Emulated AES is slow, and a download over TLS pays for it at both ends."""
+    size = 2**21
+    return size / timed(AESGCM(bytes(32)).encrypt, bytes(12), bytes(size), None)
+
+
 def cost(address, pid):
     ways = {
         "direct": [Direct(pid) for _ in range(4)],
         "ingress": [Through(*address) for _ in range(4)],
     }
     samples = {way: collections.defaultdict(list) for way in ways}
-    small, size, each = "/zeros?64", 2**23, 10
+    small, size, each = "/zeros?64", 2**21, 10
 
     def together(callers):
         with ThreadPoolExecutor(len(callers)) as pool:

@@ -117,14 +117,14 @@ def test_an_open_websocket_keeps_an_agent_awake(app, agents):
 
 
 def test_requests_are_answered_through_a_suspend_a_restart_and_a_crash(app, host, subject):
-    body = os.urandom(2**21)
+    body = os.urandom(2**19)
     digest = app.send(subject.name, body=body, method="PUT").read().decode()
     assert digest == hashlib.sha256(body).hexdigest()
     assert app.send(subject.name, f"/zeros?{len(body)}").read() == bytes(len(body))
     written, enough = [], threading.Event()
 
     def keep_writing():
-        while not enough.wait(0.3):
+        while not enough.wait(0.5):
             app.ask(subject.name, "/write", str(len(written)))
             written.append(str(len(written)))
 
