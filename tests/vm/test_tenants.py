@@ -1,7 +1,5 @@
 """One agent for each user, within a tenant's budget and the host's memory."""
 
-import json
-
 import pytest
 
 from fleetspec.client import RefusedError
@@ -22,7 +20,8 @@ def test_users_get_their_own_instance_within_max_and_the_budget(lab, host):
     first, second, third = users = [host.agent(f"shop/clerk/{key}") for key in KEYS]
     assert refusal(lambda: first.info)[0] == "unknown"
     for number, user in enumerate(users):
-        assert user.ask("/", number)["notes"] == [str(number)]
+        assert user.ask() == {"served_by": "busybox"}
+        assert user.sh(f"echo {number} >> /run/seen; cat /run/seen") == str(number)
     assert [user.info.state for user in users] == ["asleep", "awake", "awake"]
     assert first.events("sleep")[-1].detail.startswith("pressure")
     assert third.sh(f'{HOLD}; printf %s "$FLEETSPEC_INSTANCE"') == third.name
@@ -36,8 +35,7 @@ def test_users_get_their_own_instance_within_max_and_the_budget(lab, host):
     code, said = refusal(first.ask)
     assert (code, "`budget.awake`" in said, first.info.problem) == ("limited", True, None)
     second.sh("rm /run/fleetspec/holds/test")
-    state = json.loads(lab.run("agent", "call", first.name).stdout)
-    assert (state["served"], state["notes"]) == (2, ["0"])
+    assert lab.run("agent", "exec", first.name, "--", "cat", "/run/seen").stdout == "0\n"
     assert [user.info.state for user in users] == ["awake", "asleep", "awake"]
 
     status = " ".join(lab.run("status").stdout.split())

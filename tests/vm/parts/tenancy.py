@@ -7,11 +7,11 @@ def declare(lab, fleet, stack):
     key = lab.directory / "secrets/shop"
     if not key.exists():
         key.write_text(os.urandom(32).hex())
-    notes = {"image": "notes", "suspend": "manual"}
+    boxed = {"image": "boxed", "suspend": "manual", "memory": "128MiB"}
     fleet["tenants"]["shop"] = {
         "key": {"file": "secrets/shop"},
         "budget": {"awake": 2, "instances": 4},
-        "agents": {"clerk": {**notes, "per_user": {"max": 3}}},
+        "agents": {"clerk": {**boxed, "per_user": {"max": 3}}},
     }
     fleet["tenants"]["demo"]["agents"]["visitor"] = {
         **fleet["tenants"]["demo"]["agents"]["subject"],

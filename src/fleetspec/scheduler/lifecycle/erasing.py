@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from fleetspec.contract.control import Erased
-from fleetspec.scheduler.lifecycle import journal
+from fleetspec.scheduler.lifecycle import journal, sleeping
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import ROW_FILE, Instance
 from fleetspec.scheduler.snapshots.vault import KEY
@@ -37,7 +37,7 @@ async def erase(host: Host, instance: Instance, cause: str = "") -> list[str]:
     async with journal.audited(host, instance, "erase") as entry:
         run, instance.run = instance.run, None
         if run is not None:
-            await run.end()
+            await sleeping.end_keeping_spare(host, instance, run)
         if instance.directory.exists():
             # Without the row's copy, a rebuilt index does not bring the instance back.
             for name in (KEY, f"{KEY}.partial", ROW_FILE):

@@ -53,7 +53,7 @@ async def sleep(host: Host, instance: Instance, run: Run, reason: str) -> None:
         instance.run = None
         run.vm.process.kill()
         entry.detail = f"{reason}; paused {time.monotonic() - paused_at:.3f} s"
-        await _end_keeping_spare(host, instance, run)
+        await end_keeping_spare(host, instance, run)
         journal.step("sleep.ended")
     host.spawn(hash_disk(host, instance))
     host.spawn(usage.account(host, instance))
@@ -85,6 +85,18 @@ async def lose_memory(host: Host, instance: Instance, cause: str) -> None:
         host.spawn(host.alerts.send(host.release, "memory lost", row.name, cause))
 
 
+async def end_keeping_spare(host: Host, instance: Instance, run: Run) -> None:
+    pages, spare = run.pages, None
+    with contextlib.suppress(OSError):
+        spare = host.spares.set_aside(Path(pages.loaded), run.memory_stamp, pages.inherited)
+    await run.end()
+    if spare:
+        base = host.storage.templates / pages.template.id / api.MEMORY
+        await asyncio.to_thread(
+            host.spares.renew, instance.row.tenant, base, spare, pages.inherited
+        )
+
+
 async def hash_disk(host: Host, instance: Instance) -> None:
     """Add the digest of a disk left in place to its manifest. Takes the lock only to write."""
     snapshot = instance.row.sleep
@@ -109,18 +121,6 @@ async def hash_disk(host: Host, instance: Instance) -> None:
                 await asyncio.to_thread(
                     vault.write_manifest, msgspec.structs.replace(manifest, disk=hashed)
                 )
-
-
-async def _end_keeping_spare(host: Host, instance: Instance, run: Run) -> None:
-    pages, spare = run.pages, None
-    with contextlib.suppress(OSError):
-        spare = host.spares.set_aside(Path(pages.loaded), run.memory_stamp, pages.inherited)
-    await run.end()
-    if spare:
-        base = host.storage.templates / pages.template.id / api.MEMORY
-        await asyncio.to_thread(
-            host.spares.renew, instance.row.tenant, base, spare, pages.inherited
-        )
 
 
 async def _save(host: Host, instance: Instance, run: Run, snapshot: str, reason: str) -> float:
