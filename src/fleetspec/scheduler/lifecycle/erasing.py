@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from fleetspec.contract.control import Erased
-from fleetspec.scheduler.lifecycle import footprints, journal
+from fleetspec.scheduler.lifecycle import footprints, journal, sleeping
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import ROW_FILE, Instance
 from fleetspec.scheduler.snapshots.vault import KEY
@@ -39,7 +39,7 @@ async def erase(
     async with journal.audited(host, instance, "erase") as entry:
         run, instance.run = instance.run, None
         if run is not None:
-            await run.end()
+            await sleeping.end_keeping_spare(host, instance, run)
         await footprints.doom(host, instance.row.id)
         if instance.directory.exists():
             # Without the row's copy, a rebuilt index does not bring the instance back.
