@@ -20,6 +20,7 @@ from fleetspec.contract.host import Limits
 from fleetspec.contract.probe import PROBE_BOOT
 from fleetspec.plan.templates import Templates
 from fleetspec.scheduler.network import gate
+from fleetspec.scheduler.network.syn import Syn
 from fleetspec.scheduler.system import namespaces
 from tests.support.waiting import eventually
 
@@ -287,6 +288,22 @@ def test_connections_outlast_an_orderly_restart_if_they_are_still_allowed(world,
         far.close()
         assert received.read() == b""
     assert all(map(is_reset, cut))
+
+
+def test_a_late_copy_of_a_syn_does_not_disturb_its_connection(world, server):
+    world.allow("10.77.0.2/32:80")
+    with (
+        world.vm.socket(socket.AF_PACKET, socket.SOCK_DGRAM) as seen,
+        world.guest.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_RAW) as again,
+    ):
+        seen.bind((layout.TAP, 3))
+        near, far = world.joined(server)
+        while not (syn := Syn.parse(seen.recv(2048))) or syn.ends[0] != near.getsockname()[1]:
+            pass
+        again.sendto(syn.packet, ("10.77.0.2", 0))
+    world.joined(server)  # whose SYN is behind the copy
+    near.sendall(b"!")
+    assert far.recv(1) == b"!"
 
 
 def test_connections_are_bounded_and_all_given_back(world, server):

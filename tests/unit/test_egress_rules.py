@@ -1,8 +1,12 @@
 """What a rule allows, and the parsers that a guest's packets reach."""
 
+import asyncio
 import contextlib
 import ipaddress
+import select
+import socket
 import struct
+import time
 
 import dnslib
 import pytest
@@ -14,6 +18,7 @@ from fleetspec.contract.host import Limits
 from fleetspec.contract.probe import PROBE_BOOT
 from fleetspec.plan.templates import Templates
 from fleetspec.policy import egress
+from fleetspec.scheduler.network import poller
 from fleetspec.scheduler.network.names import Query, reachable
 from fleetspec.scheduler.network.syn import Syn
 
@@ -99,3 +104,23 @@ def test_a_syn_gets_a_right_checksum_and_a_cut_one_is_dropped(target, segment, c
     covered = both + struct.pack("!HH", 6, len(segment)) + syn.packet[len(head) :] + b"\0"
     assert sum(struct.unpack_from(f"!{len(covered) // 2}H", covered)) % 0xFFFF == 0
     assert Syn.parse((head + segment)[: -1 - cut]) is None
+
+
+def test_a_socket_that_is_always_ready_gets_only_its_share_of_the_time():
+    turns = []
+
+    def burn(_):
+        until = time.thread_time() + 0.005
+        while time.thread_time() < until:
+            pass
+        turns.append(time.monotonic())
+
+    async def serve():
+        with contextlib.closing(poller.Poller()) as sockets, socket.socket() as idle:
+            sockets.watch(idle, select.EPOLLOUT, burn)
+            while len(turns) < 40:
+                await asyncio.sleep(0.01)
+
+    asyncio.run(serve())
+    free = 12  # the burst, and the turns at either end
+    assert turns[39] - turns[0] >= (40 - free) * 0.005 / poller.SHARE

@@ -87,7 +87,8 @@ class Gate:
 
     def take_over(self, joined: Joined) -> None:
         (guest_port, address, port), (guest, server) = joined.ends, joined.sockets
-        connection = self._begin(Syn(Ends(guest_port, ipaddress.ip_address(address), port), b""))
+        ends = Ends(guest_port, ipaddress.ip_address(address), port)
+        connection = self._begin(Syn(ends, packet=b"", sequence=b""))
         connection.names, connection.server = joined.names, server
         self._join(connection, guest, server)
         if not self._permits(connection):
@@ -142,12 +143,12 @@ class Gate:
         if syn is None:
             return
         if earlier := self._connections.get(syn.ends):
-            if earlier.guest is None:  # the guest grew impatient, or our answer was lost
-                earlier.syn = syn
-                if earlier.dialled:
+            # The guest grew impatient, or our answer was lost. The copy can reach us late.
+            if earlier.syn.sequence == syn.sequence:
+                if earlier.dialled and not earlier.guest:
                     self._put_back(syn, layout.ADMITTED_MARK)
                 return
-            self._end(earlier)
+            self._end(earlier)  # the guest has given it up, and uses the port again
         most = MAX_CONNECTIONS if len(self._on_host) < CROWDED else WHEN_CROWDED
         if len(self._connections) >= most or len(self._on_host) >= MAX_ON_HOST:
             self._complain("more connections", f"it has {len(self._connections)} open")

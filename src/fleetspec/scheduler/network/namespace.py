@@ -3,6 +3,7 @@
 A namespace has no name. It lasts while its VM does, so there is none to leak.
 """
 
+import asyncio
 import contextlib
 import fcntl
 import functools
@@ -45,7 +46,8 @@ class _Prepared(NamedTuple):
     tun: io.FileIO
 
 
-_spare: deque[_Prepared] = deque(maxlen=1)
+_spare: deque[_Prepared] = deque()  # one at most; threads race to take it
+_making_spare = asyncio.Lock()
 
 
 def build(uid: int, rules: bytes) -> None:
@@ -59,10 +61,9 @@ def build(uid: int, rules: bytes) -> None:
 
 async def prepare_spare(rules: bytes) -> None:
     """Make the next VM's namespace now, so that its wake does not wait for `nft`."""
-    if not _spare:
-        made = await namespaces.in_own_thread(lambda: _prepare(rules))
-        _take_spare(None)
-        _spare.append(made)
+    async with _making_spare:
+        if not _spare:
+            _spare.append(await namespaces.in_own_thread(lambda: _prepare(rules)))
 
 
 class Namespace:
@@ -97,11 +98,11 @@ def _home() -> int:
     return os.open("/proc/self/ns/net", os.O_RDONLY)
 
 
-def _take_spare(rules: bytes | None) -> _Prepared | None:
+def _take_spare(rules: bytes) -> _Prepared | None:
     """The spare, if it has these rules. Any other is closed."""
     with contextlib.suppress(IndexError):
         spare = _spare.pop()
-        if rules is not None and spare.rules == _without_comments(rules):
+        if spare.rules == _without_comments(rules):
             return spare
         spare.tun.close()
         spare.namespace.close()

@@ -20,6 +20,7 @@ class Ends(NamedTuple):
 class Syn(NamedTuple):
     ends: Ends
     packet: bytes
+    sequence: bytes  # the same when the guest repeats it
 
     @classmethod
     def parse(cls, packet: bytes) -> Self | None:
@@ -42,4 +43,4 @@ class Syn(NamedTuple):
         segment[_CHECKSUM] = (-total % 0xFFFF).to_bytes(2)
         guest_port, port = struct.unpack_from("!HH", segment)
         address = ipaddress.ip_address(addresses[len(addresses) // 2 :])
-        return cls(Ends(guest_port, address, port), packet[:start] + segment)
+        return cls(Ends(guest_port, address, port), packet[:start] + segment, bytes(segment[4:8]))
