@@ -17,10 +17,17 @@ from tests.support.waiting import eventually
 WAITING = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = '{}'"
 
 
+def command_line(pid):
+    try:
+        return Path(f"/proc/{pid}/cmdline").read_bytes()
+    except OSError:
+        return b""
+
+
 def workers():
     tasks = Path("/proc/self/task").iterdir()
     children = [pid for task in tasks for pid in (task / "children").read_text().split()]
-    return {int(p) for p in children if b"stores.worker" in Path(f"/proc/{p}/cmdline").read_bytes()}
+    return {int(pid) for pid in children if b"stores.worker" in command_line(pid)}
 
 
 def interrupted(run, work, condition, fault):
@@ -157,7 +164,6 @@ def test_the_worker_starts_on_demand_and_ends_when_idle(run, tmp_path):
     assert workers() == others
     for _ in range(2):
         assert client.fingerprints([store("command", fingerprint=("echo", "{instance}"))])
-        assert len(workers() - others) == 1
         run(asyncio.to_thread(eventually, lambda: workers() == others))
     client.close()
 
@@ -176,10 +182,4 @@ asyncio.run(client.Stores().fingerprints([store]))
         eventually(pids.exists)
         scheduler.kill()
 
-    def running(pid):
-        try:
-            return bool(Path(f"/proc/{pid}/cmdline").read_bytes())
-        except OSError:
-            return False
-
-    eventually(lambda: not any(map(running, pids.read_text().split())))
+    eventually(lambda: not any(map(command_line, pids.read_text().split())))

@@ -123,13 +123,15 @@ def test_what_cannot_be_carried_is_refused_by_name(client, postgres):
     cases = {
         "CREATE POLICY mine ON t USING (true); ALTER TABLE t ENABLE ROW LEVEL SECURITY;"
         "CREATE RULE quiet AS ON DELETE TO t DO NOTHING; CREATE TABLE child () INHERITS (t);"
-        "CREATE AGGREGATE total (int) (sfunc = int4pl, stype = int); CREATE TYPE r AS RANGE (subtype = int);"
+        "CREATE AGGREGATE total (int) (sfunc = int4pl, stype = int);"
+        "CREATE TYPE r AS RANGE (subtype = int);"
         f"GRANT USAGE ON SCHEMA {schema} TO PUBLIC": (
             *("policy mine", "row security on table t", "rule quiet", "inheriting table child"),
             *("total(integer)", f"type {schema}.r", "grant on schema"),
         ),
         f"CREATE TYPE line AS ENUM (); ALTER TABLE t ADD l {schema}.line": ("table t", "type line"),
-        "CREATE VIEW v AS SELECT 1 AS n; CREATE FUNCTION f() RETURNS SETOF v LANGUAGE sql AS 'SELECT 1';"
+        "CREATE VIEW v AS SELECT 1 AS n;"
+        "CREATE FUNCTION f() RETURNS SETOF v LANGUAGE sql AS 'SELECT 1';"
         "CREATE OR REPLACE VIEW v AS SELECT n FROM f()": ("function f() and view v",),
         "SELECT lo_create(0)": ("large object",),
     }
@@ -157,7 +159,8 @@ def test_any_schema_name_stays_a_name(run, shared_client, postgres, tmp_path_fac
     client = Blocking(run, shared_client, tmp_path_factory.mktemp("names"))
     memory = store("postgres", postgres.url, place="\"'\\ ,{instance}" + name)
     postgres.sql(
-        "CREATE TABLE t (id serial PRIMARY KEY); CREATE INDEX ON t (id); INSERT INTO t DEFAULT VALUES;"
+        "CREATE TABLE t (id serial PRIMARY KEY); CREATE INDEX ON t (id);"
+        "INSERT INTO t DEFAULT VALUES;"
         "CREATE FUNCTION f() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW; END';"
         "CREATE TRIGGER g BEFORE INSERT ON t FOR EACH ROW EXECUTE FUNCTION f()",
         client.url(memory),
@@ -179,7 +182,8 @@ def test_a_diff_shows_rows_and_definitions_within_its_limit(client, postgres):
     )
     before = client.capture([memory])
     postgres.sql(
-        "UPDATE facts SET body = E'sky is \\x1b[32mgreen' WHERE id = 1; DELETE FROM facts WHERE id = 2;"
+        "UPDATE facts SET body = E'sky is \\x1b[32mgreen' WHERE id = 1;"
+        "DELETE FROM facts WHERE id = 2;"
         "INSERT INTO facts VALUES (4, NULL); INSERT INTO tags VALUES ('a'); DROP TABLE old",
         url,
     )

@@ -55,6 +55,7 @@ def test_expiries_keep_their_dates_and_never_upset_the_fingerprint(client, redis
     memory = store("redis", redis.url)
     guest, p = agent(client, memory)
     guest.set(f"{p}long", 1, ex=9999)
+    guest.set(f"{p}endless", 1, pxat=2**63 - 1)
     date = guest.pexpiretime(f"{p}long")
     for key in ("mixed", "fleeting"):
         guest.hset(p + key, "brief", 1)

@@ -163,7 +163,7 @@ class Redis(_Server):
         return [
             self.program,
             *("--bind", "127.0.0.1", "--port", str(self.port), "--requirepass", OPERATOR_PASSWORD),
-            *("--save", "", "--appendonly", "yes", "--appendfsync", "no"),
+            *("--save", "", "--appendonly", "yes", "--appendfsync", "always"),
         ]
 
     def _is_ready(self):

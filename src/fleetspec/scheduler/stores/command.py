@@ -147,8 +147,8 @@ async def _run(
         raise
     if status:
         said = errors.decode(errors="replace").strip() or "it printed no error"
-        code = "unavailable" if status == os.EX_TEMPFAIL else "failed"
-        raise Fault(code, f"`{key}` ended with status {status}: {said}")
+        message = f"`{key}` ended with status {status}: {said}"
+        raise Fault("unavailable" if status == os.EX_TEMPFAIL else "failed", message)
     return size
 
 

@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+import msgspec
+
 from fleetspec.contract.control import RefusalCode
 from fleetspec.contract.host import Record
 from fleetspec.scheduler.stores.records import Store
@@ -30,7 +32,7 @@ class Request(Record, frozen=True, kw_only=True):
     operation: Operation
     seconds: float = 0
     stores: tuple[Store, ...] = ()
-    arguments: dict[str, Any] = {}
+    arguments: dict[str, Any] = msgspec.field(default_factory=dict)
     about: int = 0  # an earlier request: the `connect` of a capture, or the one to cancel
 
 

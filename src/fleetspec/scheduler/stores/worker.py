@@ -33,13 +33,17 @@ class _Server:
         while (line := await lines.readline()).endswith(b"\n"):
             request = msgspec.json.decode(line, type=Request)
             if request.operation != "cancel":
-                self._tasks[request.id] = asyncio.create_task(self._answer(request))
+                self._start(request)
             elif task := self._tasks.get(request.about):
                 task.cancel()
         for task in self._tasks.values():
             task.cancel()
         if self._tasks:
             await asyncio.wait(self._tasks.values(), timeout=2)
+
+    def _start(self, request: Request) -> None:
+        self._tasks[request.id] = asyncio.create_task(self._answer(request))
+        self._tasks[request.id].add_done_callback(lambda _: self._tasks.pop(request.id))
 
     async def _answer(self, request: Request) -> None:
         try:
@@ -48,7 +52,6 @@ class _Server:
                 if request.id in self._points:
                     await asyncio.sleep(_LONGEST_CAPTURE)
         finally:
-            del self._tasks[request.id]
             self._points.pop(request.id, None)
 
     async def _reply(self, request: Request, held: contextlib.AsyncExitStack) -> Reply:

@@ -47,7 +47,7 @@ FROM pg_namespace, aclexplode(nspacl) WHERE nspname = ANY($1) AND grantee <> nsp
 """
 _LARGE_OBJECTS = """
 SELECT 'large object ' || objid FROM pg_shdepend
-WHERE (refclassid, refobjid) = ('pg_authid'::regclass, (SELECT oid FROM pg_roles WHERE rolname = current_user))
+WHERE refclassid = 'pg_authid'::regclass AND refobjid = quote_ident(current_user)::regrole
   AND classid = 'pg_largeobject'::regclass AND deptype = 'o' LIMIT 3
 """
 _OUTSIDERS = f"""

@@ -25,7 +25,8 @@ WHERE nspname = ANY($1) AND obj_description(oid, 'pg_namespace') = $2
 """
 # No capture has one, and they are in no schema.
 _UNLINK_LARGE_OBJECTS = """
-SELECT count(lo_unlink(oid)) FROM pg_largeobject_metadata WHERE pg_get_userbyid(lomowner) = current_user
+SELECT count(lo_unlink(oid)) FROM pg_largeobject_metadata
+WHERE pg_get_userbyid(lomowner) = current_user
 """
 _SPARE = """
 SELECT nspname FROM pg_namespace
@@ -61,7 +62,7 @@ class Driver:
     async def point(self, files: Mapping[str, Path]) -> AsyncIterator[Point]:
         async with _as_agent(self._stores) as session:
             if files:
-                # Fills the session's caches, which shortens the pause. Only the pause's read counts.
+                # This only fills the session's caches, to shorten the pause.
                 with contextlib.suppress(Fault, sessions.ServerError):
                     await session.execute("BEGIN; SET LOCAL lock_timeout = 100")
                     await catalog.read(session, sorted({naming.place(s) for s in self._stores}))

@@ -52,7 +52,8 @@ async def write(
             await session.copy_from_table(
                 table.name, schema_name=schema, output=functools.partial(copier.take, table.name)
             )
-        size = f"{archive.counted(len(contents.tables), 'table')}, {archive.counted(copier.rows, 'row')}"
+        tables = archive.counted(len(contents.tables), "table")
+        size = f"{tables}, {archive.counted(copier.rows, 'row')}"
         return writer.finish(str(copier.fingerprint), copier.rows, f"{version}: {size}")
 
 

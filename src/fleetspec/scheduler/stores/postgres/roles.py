@@ -42,7 +42,7 @@ class Roles:
         return await self._has_role(self.agent)
 
     async def provision(self) -> None:
-        for attempts_left in reversed(range(8)):
+        for attempts_left in reversed(range(50)):
             try:
                 await self.session.execute("BEGIN")
                 await self._provision()

@@ -67,7 +67,8 @@ def explain(error: Exception) -> Fault | None:
     said = getattr(error, "message", None) or str(error)  # without DETAIL, which quotes rows
     if isinstance(error, asyncpg.ClientConfigurationError):
         return Fault("invalid", f"its `url` is not usable: {said}; correct the secret")
-    if state.startswith(_PASSING) or isinstance(error, ConnectionError | asyncpg.InterfaceError):
+    lost = isinstance(error, ConnectionError | asyncpg.InterfaceError)
+    if lost or state.startswith(_PASSING) or "tuple concurrently" in said:
         return Fault("unavailable", f"PostgreSQL: {said}; try again")
     if state.startswith(("28", "3D", "42501")):
         return Fault(

@@ -8,12 +8,15 @@ _METRICS = {"cosine": "cosine", "l2": "l2", "ip": "inner_product", "l1": "l1"}
 # An index's key is the column itself, or an expression such as a cast to a number of dimensions.
 _COLUMNS = """
 SELECT relname || '.' || attname, atttypmod,
-  CASE WHEN atttypmod < 0 AND typname <> 'sparsevec' AND has_column_privilege(c.oid, attnum, 'SELECT')
+  CASE WHEN atttypmod < 0 AND typname <> 'sparsevec'
+    AND has_column_privilege(c.oid, attnum, 'SELECT')
     THEN format(
-      'SELECT DISTINCT %s.vector_dims(v) FROM (SELECT %I FROM %s WHERE %2$I IS NOT NULL LIMIT 1000) s(v)',
+      'SELECT DISTINCT %s.vector_dims(v)
+       FROM (SELECT %I FROM %s WHERE %2$I IS NOT NULL LIMIT 1000) s(v)',
       typnamespace::regnamespace, attname, c.oid::regclass) END,
   ARRAY(
-    SELECT DISTINCT split_part(opcname, '_', 2) FROM pg_index JOIN pg_opclass o ON o.oid = indclass[0]
+    SELECT DISTINCT split_part(opcname, '_', 2)
+    FROM pg_index JOIN pg_opclass o ON o.oid = indclass[0]
     WHERE indrelid = c.oid AND opcnamespace = typnamespace AND (indkey[0] = attnum OR indkey[0] = 0
       AND EXISTS (SELECT FROM pg_depend WHERE (classid, objid, refobjid, refobjsubid)
         = ('pg_class'::regclass, indexrelid, c.oid, attnum)))

@@ -100,7 +100,7 @@ class Driver:
                 await session.delete(stage)
                 message = "the server evicted part of the stage; give it more memory, and try again"
                 raise Fault("unavailable", message)
-            await session.try_to("WAITAOF", 1, 0, 5000)
+            await session.try_to("WAITAOF", 1, 0, 1500)  # the usual fsync is once a second
 
     async def discard(self) -> None:
         async with connected(self._store) as session:
@@ -135,7 +135,7 @@ class Driver:
 
 async def _read_back(session: Session, prefix: str, batch: list[dump.Key]) -> None:
     expected = {key.name: (key.kind, key.lasting) for key in batch if key.lasting}
-    found = {}
+    found: dict[bytes, tuple[bytes, bytes]] = {}
     async for keys in dump.read(session, prefix, list(expected), payloads=False):
         found |= {key.name: (key.kind, key.lasting) for key in keys}
     if found != expected:

@@ -45,13 +45,18 @@ async def read(
         )
         pairs = list(zip(names, rows, strict=False))
         for name, row in pairs:
-            if row == [b"large"]:
+            if row == b"large":
                 limit = archive.LARGEST_VALUE >> 20
                 raise Fault(
                     "failed", f"the key {name[:100]!r} is larger than {limit} MiB; split it"
                 )
-        yield [Key(name, *row) for name, row in pairs if row]
+        yield [_key(name, row) for name, row in pairs if row]
         names = names[len(rows) :]
+
+
+def _key(name: bytes, row: bytes) -> Key:
+    kind, expiry, digest, lasting, length, rest = row.split(b" ", 5)
+    return Key(name, kind, int(expiry), digest, lasting, rest[: int(length)], rest[int(length) :])
 
 
 def batches(path: Path) -> Iterator[list[Key]]:

@@ -36,7 +36,9 @@ local function read(key, kind)
     items = redis.call('ZRANGE', key, 0, -1, 'WITHSCORES')
     for i = 2, #items, 2 do items[i] = string.format('%.17g', tonumber(items[i])) end
   elseif kind == 'stream' then
-    for i, entry in ipairs(redis.call('XRANGE', key, '-', '+')) do items[i] = cjson.encode(entry) end
+    for i, entry in ipairs(redis.call('XRANGE', key, '-', '+')) do
+      items[i] = cjson.encode(entry)
+    end
   end
   local sum = digest(items, kind == 'set')
   return items, sum, sum
@@ -45,8 +47,8 @@ end
 for n, key in ipairs(KEYS) do
   local kind = redis.call('TYPE', key).ok
   local used = redis.call('MEMORY', 'USAGE', key) or 0
-  if kind == 'none' then rows[n] = {}
-  elseif used > tonumber(ARGV[1]) then rows[n] = {'large'}
+  if kind == 'none' then rows[n] = ''
+  elseif used > tonumber(ARGV[1]) then rows[n] = 'large'
   else
     local items, whole, lasting = read(key, kind)
     local shown, payload = {}, ''
@@ -57,7 +59,10 @@ for n, key in ipairs(KEYS) do
       if first > 1 then shown[1] = '(' .. first - 1 .. ' more)' end
       for i = first, math.min(#items, first + 7) do shown[#shown + 1] = items[i]:sub(1, 200) end
     end
-    rows[n] = {kind, redis.call('PEXPIRETIME', key), whole, lasting, table.concat(shown, ' '), payload}
+    -- Lua's numbers are exact up to there. One string is much quicker to parse than six.
+    local expiry = string.format('%.0f', math.min(redis.call('PEXPIRETIME', key), 2 ^ 53))
+    local preview = table.concat(shown, ' ')
+    rows[n] = table.concat({kind, expiry, whole, lasting, #preview, preview .. payload}, ' ')
     size = size + used
     if size > 4194304 then break end
   end
