@@ -297,8 +297,11 @@ def test_a_moved_schema_holds_the_agent_and_a_restore_fills_it(site, clerk):
     site.apply()
     with refused(f"memory: the schema memory_{clerk.id} .* -> the schema moved_"):
         clerk.wake()
-    clerk.call(control.RESTORE, snapshot="then")
+    undo = clerk.call(control.RESTORE, snapshot="then").undo
     assert (clerk.facts(), clerk.given["MEMORY_SCHEMA"]) == (["a"], f"moved_{clerk.id}")
+    clerk.call(control.RESTORE, snapshot=undo)
+    with refused("-> the schema moved_"):
+        clerk.wake()
     clerk.scheduler.on(ONE, lambda host, it: host.commit(it, quarantined=False))
     assert clerk.call(control.ERASURE).unreached == ()
     assert clerk.id not in site.postgres.sql(r"\dn")

@@ -60,7 +60,7 @@ def test_a_service_that_no_group_reads_is_refused():
             grouped({"crm": CRM | {"kind": "http"}}, tools={"type": "mcp", "service": "crm"}),
             "give it `kind: mcp`",
         ),
-        (grouped(memory=[PG, PG]), "its schema overlaps that of `g.memory`"),
+        (grouped(memory=[redis("{instance}")] * 2), "its prefix overlaps that of `g.memory`"),
         (grouped(memory=[redis("app:"), redis("app:{instance}:")]), "its prefix overlaps"),
         (grouped(memory=redis("a b")), "has a space"),
         (grouped(memory=PG | {"schema": "x" * 48 + "{instance}"}), "over 63 bytes"),

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from fleetspec.client.host import HostClient
 from fleetspec.client.owners import connect_to_owner
@@ -60,10 +60,15 @@ def _lead(
             client.call(control.ABANDON, cut, timeout=5)
 
     with ThreadPoolExecutor(len(owners)) as pool:
-        while not all(said.done for said in progress.values()):
-            answers = [pool.submit(ask, client) for client in owners]
-            if failures := [error for answer in answers if (error := answer.exception())]:
-                list(pool.map(give_up, owners))
-                raise failures[0]
-            passed = min(said.reached for said in progress.values())
+        answers: list[Future[None]] = []
+        try:
+            while not all(said.done for said in progress.values()):
+                answers = [pool.submit(ask, client) for client in owners]
+                for answer in answers:
+                    answer.result()
+                passed = min(said.reached for said in progress.values())
+        except BaseException:
+            wait(answers)
+            list(pool.map(give_up, owners))
+            raise
     return list(progress.values())

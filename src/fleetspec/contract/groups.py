@@ -86,6 +86,8 @@ class StoreVersion(Record, frozen=True, kw_only=True):
     type: StoreType
     version: str  # for people
     fingerprint: str | None = None  # of its contents, if the checkpoint holds them
+    # Where they were taken from, if the spec had moved the store and the instance had not followed.
+    stray: str | None = None
 
 
 class Layers(Record, frozen=True, kw_only=True):

@@ -53,23 +53,20 @@ def resolve_stores(context: Context, tenant: str, group_name: str | None) -> tup
     return tuple(resolved)
 
 
-def check_places(context: Context) -> None:
-    """A restore replaces all under a place, so no other store's data may be there."""
-    databases = [
+def check_prefixes(context: Context) -> None:
+    """A restore replaces all keys under a prefix, so no other store's may be there."""
+    prefixed = [
         (group_name, name, ("consistency_groups", group_name, *within), store)
         for group_name, group in context.document.consistency_groups.items()
         for name, within, store in named_stores(group)
-        if store.type in DATABASES
+        if store.type == "redis"
     ]
-    for (group, name, _, one), (other_group, _, at, other) in combinations(databases, 2):
-        if one.url != other.url:
-            continue
+    for (group, name, _, one), (other_group, _, at, other) in combinations(prefixed, 2):
         first, second = _place(one), _place(other)
         own = INSTANCE in first or INSTANCE in second
-        nested = one.type == "redis" and (first.startswith(second) or second.startswith(first))
-        if own and (group == other_group if first == second else nested):
-            word = "prefix" if one.type == "redis" else "schema"
-            message = f"its {word} overlaps that of `{group}.{name}`; give it another `{word}`"
+        nested = first.startswith(second) or second.startswith(first)
+        if own and one.url == other.url and (group == other_group if first == second else nested):
+            message = f"its prefix overlaps that of `{group}.{name}`; give it another `prefix`"
             context.report.add(at, message)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from fleetspec.contract.host import Hooks, Limits, SnapshotPolicy
 from fleetspec.spec.context import TENANT, Context, frozen, written
 from fleetspec.spec.fleet import Agent, Client, Host, Image, Tenant
-from fleetspec.spec.groups import check_places, resolve_stores
+from fleetspec.spec.groups import check_prefixes, resolve_stores
 from fleetspec.spec.model import tenants as model
 from fleetspec.spec.model.quantities import format_size
 from fleetspec.spec.resolve_hosts import select_hosts
@@ -63,7 +63,7 @@ class TenantResolver:
         self.instances = 0
 
     def resolve(self) -> Mapping[str, Tenant]:
-        check_places(self.context)
+        check_prefixes(self.context)
         for name in self.document.blueprints:
             self.blueprint(name, ())
         return frozen(

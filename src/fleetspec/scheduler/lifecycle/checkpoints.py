@@ -70,7 +70,9 @@ async def create(
         # Half the reserve is left for agents that need to sleep.
         host.require_space("a checkpoint", host.reserve() // 2)
         await switching.finish(host, instance)
-        stores = layers.Moment(host, instance, salvage=salvage, partial=salvage and not whole)
+        # What has lost its memory has nothing to quiesce, and may not be woken for long.
+        lenient = salvage or (reason == "scheduled" and instance.row.state == "stopped")
+        stores = layers.Moment(host, instance, lenient=lenient, partial=salvage and not whole)
         scratch = host.storage.scratch()
         try:
             moment = time.time()

@@ -37,7 +37,8 @@ async def check(host: Host, instance: Instance) -> Today | None:
         raise Held(
             "conflict",
             f"{row.name} is held: it went back to the cut {row.awaited_cut}, and the others may "
-            f"not have. Run `fleetspec snapshot restore {row.name} {row.awaited_cut}` again",
+            f"not have. Run `fleetspec snapshot restore {row.name} {row.awaited_cut}` again, "
+            "with --alone if they are to stay as they are",
         )
     if agent.config.group is None:
         return None
@@ -150,7 +151,7 @@ def _hold(instance: Instance, reasons: list[str]) -> None:
         name = instance.row.name
         raise Held(
             "conflict",
-            f"{name} is held, as its state does not fit today's {harmless('; '.join(reasons))}. "
+            f"{name} is held, as its state no longer fits: {harmless('; '.join(reasons))}. "
             "Undo that change, restore a checkpoint that fits, or take the new pins with "
             f"`fleetspec agent accept {name}`",
         )

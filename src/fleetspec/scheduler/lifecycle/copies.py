@@ -108,7 +108,8 @@ async def _try_out(host: Host, instance: Instance, snapshot: str) -> tuple[bool,
                 origin = await _lend(host, instance, snapshot, scratch)
             sandboxes.append(_conceive(host, instance, origin.manifest, "drill"))
             await _start(host, sandboxes[0], "drill", origin)
-            return True, sandboxes[0].row.problems.get("wake") or await _misfit(host, sandboxes[0])
+            problem = sandboxes[0].row.problems.get("wake")
+            return True, problem or await _misfit(host, sandboxes[0], origin.manifest)
         except (Refused, OSError) as error:
             booted = any(sandbox.run and sandbox.run.booted for sandbox in sandboxes)
             return (
@@ -119,12 +120,13 @@ async def _try_out(host: Host, instance: Instance, snapshot: str) -> tuple[bool,
             await _erase(host, sandboxes)
 
 
-async def _misfit(host: Host, sandbox: Instance) -> str:
-    """What would hold the instance after a real restore."""
-    if host.agent(sandbox.row).config.group is None:
-        return ""
-    found = "; ".join(coherence.objections(sandbox, await coherence.look(host, sandbox)))
-    return found and f"booted but not coherent: it does not fit today's {harmless(found)}"
+async def _misfit(host: Host, sandbox: Instance, manifest: Manifest) -> str:
+    """What would stop a real restore, or hold the instance after it."""
+    agent = host.agent(sandbox.row)
+    found = switching.gaps(agent, sandbox.row, manifest)
+    if agent.config.group:
+        found += coherence.objections(sandbox, await coherence.look(host, sandbox))
+    return f"booted but not coherent: {harmless('; '.join(found))}" if found else ""
 
 
 async def _lend(host: Host, parent: Instance, snapshot: str, scratch: Path) -> _Origin:

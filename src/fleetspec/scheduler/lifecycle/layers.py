@@ -10,7 +10,7 @@ from typing import Any
 from fleetspec.contract.groups import GroupConfig, Layers, Pins, StoreConfig, StoreVersion
 from fleetspec.contract.host import fingerprint
 from fleetspec.contract.manifest import Manifest
-from fleetspec.scheduler.lifecycle import journal, places
+from fleetspec.scheduler.lifecycle import footprints, journal, places
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.snapshots import digests, frames
@@ -28,9 +28,10 @@ _UNQUIESCED = "it has no `quiesce` hook or callback"
 class Moment:
     """One checkpoint's hold on an instance's stores. Without a group, it does nothing."""
 
-    def __init__(self, host: Host, instance: Instance, *, salvage: bool, partial: bool) -> None:
+    def __init__(self, host: Host, instance: Instance, *, lenient: bool, partial: bool) -> None:
+        """`lenient` goes on unquiesced, and `partial` without the stores if one fails."""
         self._host, self._instance = host, instance
-        self._salvage, self._partial = salvage, partial
+        self._lenient, self._partial = lenient, partial
         agent = host.declared(instance.row)
         self._group = agent.config.group if agent else None
         self._stores = places.stores(agent, instance.row) if agent else []
@@ -47,13 +48,14 @@ class Moment:
         async with contextlib.AsyncExitStack() as stack:
             if self._stores:
                 with self._unless_partial():
+                    await footprints.record(self._host, self._instance.row, self._stores)
                     capture = self._host.stores.capture(self._stores, directory)
                     self._capture = await stack.enter_async_context(capture)
             yield
 
     def require_quiet(self, described: dict[str, Any]) -> None:
         """An `application` checkpoint is never passed off as one."""
-        if self._group and not (self.is_abrupt or self._salvage):
+        if self._group and not (self.is_abrupt or self._lenient):
             failed = described["consistency"] != "application"
             if causes := [described["note"] or _UNQUIESCED] * failed + self._notes:
                 then = "" if self._instance.run else " (as it stopped; wake it first)"
@@ -107,10 +109,16 @@ class Moment:
     ) -> dict[str, StoreVersion]:
         shared = {store.name for store in self._stores if naming.is_shared(store)}
 
+        taken_from = places.described(s for s in self._stores if s.name in captured)
+
         def version(store: StoreConfig) -> StoreVersion:
             if found := captured.get(store.name):
+                place = taken_from[store.name]
                 return StoreVersion(
-                    type=store.type, version=found.version, fingerprint=found.fingerprint
+                    type=store.type,
+                    version=found.version,
+                    fingerprint=found.fingerprint,
+                    stray=None if pins.places.get(store.name, place) == place else place,
                 )
             text = "inside the VM" if store.type == "vm" else "not captured"
             if store.name in shared:

@@ -36,7 +36,7 @@ def gaps(agent: Agent, row: InstanceRow, manifest: Manifest) -> list[str]:
     today = {store.name for store in places.own(agent, row)}
     then = set(manifest.group.captured if manifest.group else ())
     return [
-        f"{name} is not {'the same kind of store in the spec' if name in then else 'in it'}"
+        f"{name} is not {'the same store in the spec' if name in then else 'in it'}"
         for name in sorted((today | then) - restorable)
     ]
 
@@ -71,9 +71,12 @@ def intent(agent: Agent, row: InstanceRow, manifest: Manifest, token: str) -> Gr
     had = manifest.group.pins if manifest.group else state.pins
     # The contents go to where the spec has them today, so that is no longer a difference.
     moved = places.described(_restorable(agent, row, manifest.group))
+    for name, saved in manifest.group.captured.items() if manifest.group else ():
+        if saved.stray and name in moved:
+            moved[name] = had.places[name]
     differs = pins.edition(pins.keeping(had, today)) != pins.edition(today)
     return GroupState(
-        pins=msgspec.structs.replace(had, places=(state.pins.places | moved)),
+        pins=msgspec.structs.replace(had, places=state.pins.places | moved),
         kept_against=pins.edition(today) if differs else None,
         epoch=state.epoch + 1,
         tolerated=state.tolerated,
@@ -135,8 +138,13 @@ async def _switch(
 
 def _restorable(agent: Agent, row: InstanceRow, then: Layers | None) -> list[Store]:
     captured = then.captured if then else {}
-    kinds = {name: _FAMILY.get(store.type, store.type) for name, store in captured.items()}
-    return [s for s in places.own(agent, row) if kinds.get(s.name) == _FAMILY.get(s.type, s.type)]
+    return [
+        store
+        for store in places.own(agent, row)
+        if (saved := captured.get(store.name))
+        and _FAMILY.get(saved.type, saved.type) == _FAMILY.get(store.type, store.type)
+        and saved.stray in (None, places.describe(store))
+    ]
 
 
 @contextlib.asynccontextmanager
