@@ -77,7 +77,7 @@ class _Comparison:
                 await surveying.files_on(self._host, self._instance, m, self._scratch / m.id)
                 for m in (self._pair if self._needs_disks else ())
             ]
-            return self._between(name, "files", *(listings or [{}, {}]))
+            return self._between(name, "paths", *(listings or [{}, {}]))
         return await self._store(name)
 
     async def _store(self, name: str) -> LayerDiff:
