@@ -27,7 +27,10 @@ _STORAGE_BYTES = 128 * 2**30  # sparse
 _CLOCK_DEADLINE = 90
 _KERNEL_ARGUMENTS = (
     "root=/dev/vda rw console=ttyS0 quiet panic=-1 net.ifnames=0 mitigations=off no_timer_check "
-    "cryptomgr.notests fsck.mode=skip systemd.wants=lab-network.service"
+    "cryptomgr.notests fsck.mode=skip systemd.wants=lab-network.service "
+    # Work that costs hardware little and the emulator much.
+    "init_on_alloc=0 audit=0 nowatchdog clearcpuid=rep_good hardened_usercopy=off "
+    "randomize_kstack_offset=0 norandmaps"
 )
 # OpenSSL picks vector code, which the emulator runs at under half the speed of its plain code.
 _NO_VECTORS = "OPENSSL_ia32cap=0:0"
