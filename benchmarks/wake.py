@@ -56,6 +56,7 @@ def summary(samples, kind):
         "pause_over_full": round(pause["median"] / full, 3),
         "stored_fraction": round(samples[kind]["stored"][-1] / GUEST_MEMORY, 4),
         "wake_seconds": wake,
+        "first_wake_seconds": round(samples[kind]["wake"][0], 3),
         "pause_seconds": pause,
     }
 
@@ -67,7 +68,7 @@ def main():
     parser.add_argument("--herd", type=int, default=40)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as work, Lab.running(Path(work, "lab")) as lab:
-        print("measuring on a vm lab host; this takes about 25 minutes", flush=True)
+        print("measuring on a vm lab host; this takes about 20 minutes", flush=True)
         declare(lab, options.herd)
         samples = on_host(lab, options)
     result = {

@@ -64,12 +64,12 @@ def herd(instances):
 def main(runs, boots, herd_size):
     samples = {"boot": [], "full": [], "bare": [], "fresh": {}, "warm": {}, "large": {}}
     with Bare() as bare:
-        for _ in range(boots):
-            samples["boot"].append(bare.boot())
-        bare.load()  # now it is cached
         start("demo/warm")
         # Turn by turn, so that the machine's moods fall on both sides alike.
-        for _ in range(runs):
+        for run in range(runs):
+            if run * boots % runs < boots:
+                samples["boot"].append(bare.boot())
+                bare.load()  # now it is cached
             cycle("demo/warm", samples["warm"])
             load, full = bare.load()
             samples["bare"].append(load)

@@ -33,7 +33,8 @@ _KERNEL_ARGUMENTS = (
     "randomize_kstack_offset=0 norandmaps"
 )
 # OpenSSL picks vector code, which the emulator runs at under half the speed of its plain code.
-_NO_VECTORS = "OPENSSL_ia32cap=0:0"
+# The one bit left is AES-NI, which does help.
+_NO_VECTORS = "OPENSSL_ia32cap=0x0200000000000000:0"
 _PLAIN_CRYPTO = {
     "etc/systemd/system.conf": f"[Manager]\nDefaultEnvironment={_NO_VECTORS}\n",
     "etc/ssh/sshd_config.d/emulated.conf": f"SetEnv {_NO_VECTORS}\n",
