@@ -42,6 +42,14 @@ def test_an_equal_spec_changes_nothing():
         ({}, {"memory": "1GiB"}, ["restarted sales/clerk: memory 256MiB -> 1GiB"]),
         ({"env": {"A": "x"}}, {"env": {"A": "hunter2"}}, ["restarted sales/clerk: env A"]),
         ({}, {"suspend": "batch"}, ["updated sales/clerk: suspend: idle_after 30s -> 5m"]),
+        (
+            {"per_user": {"max": 5}},
+            {"per_user": {"max": 5, "expire_after": "9d"}, "egress": ["a.test:443"]},
+            [
+                "updated sales/clerk: per_user: unused instances are erased after never -> 9d, "
+                "egress +a.test:443"
+            ],
+        ),
         ({"count": 1}, {"count": 3}, ["added sales/clerk (2 instances)"]),
         ({"count": 3}, {"count": 2}, ["destroyed sales/clerk/3"]),
         ({}, {"count": 1}, ["destroyed sales/clerk", "added sales/clerk/1"]),

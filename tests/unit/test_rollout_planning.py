@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from fleetspec import spec
 from fleetspec.contract import layout
 from fleetspec.contract.control import Health, InstanceInfo
+from fleetspec.contract.host import PerUser
 from fleetspec.errors import UsageError
 from fleetspec.rollout import history, hostplan, losses, observed, preflight, saved, scripts
 from fleetspec.rollout.intent import Intent
@@ -276,3 +277,21 @@ def test_commit_time_decides_where_the_other_commit_is_unknown(tmp_path):
 @pytest.mark.parametrize("name", ["artifact", "fenced", "lock", "observe", "release"])
 def test_each_script_is_valid_shell(name):
     subprocess.run(["bash", "-n", "-c", scripts.script(name)[2]], check=True)
+
+
+def test_users_instances_are_kept_by_a_rename_and_doomed_with_their_agent_or_shard(desired):
+    def agent(name, owner="one", **more):
+        per_user = PerUser(max=9, owners=(owner,) * 64)
+        notes = desired.agents["demo/notes"]
+        return msgspec.structs.replace(notes, name=name, keys=(), per_user=per_user, **more)
+
+    users = [instance("demo/notes/Ann"), instance("demo/notes/ann")]
+    assert losses.doomed(users, [agent("notes")]) == []
+    assert losses.doomed(users, [agent("clerk", renamed_from=("notes",))]) == []
+    assert losses.doomed(users, [agent("clerk")]) == users
+    assert losses.doomed(users, [agent("notes", owner="two")]) == users
+
+
+def test_no_apply_destroys_an_instance_in_quarantine(intent):
+    plan = plan_for(intent, instances=[instance("demo/gone", quarantined=True)])
+    assert (plan.state, "quarantined" in plan.refusals[0]) == ("refused", True)

@@ -65,7 +65,11 @@ def declare(lab, stack):
         )
         fleet["tenants"]["other"] = {
             "key": {"file": "secrets/other"},
-            "agents": dict.fromkeys(("keeper", "doomed", "before"), notes),
+            "agents": {
+                "keeper": notes,
+                "doomed": notes,
+                "before": {**notes, "per_user": {"max": 1}},
+            },
         }
         for part in sorted(HERE.glob("parts/[!_]*.py")):
             importlib.import_module(f"tests.vm.parts.{part.stem}").declare(lab, fleet, stack)

@@ -22,7 +22,7 @@ def changed(lab, host):
         "demo/crowd/1",
         "other/keeper",
         "other/doomed",
-        "other/before",
+        "other/before/ann",
     )
     subject, sleeper, awake, *others = map(host.agent, names)
     for agent in others:
@@ -48,7 +48,8 @@ def changed(lab, host):
         bigger = {"image": "second", "memory": "320MiB", "disk": "3GiB", "env": {"MODE": "b"}}
         fleet["tenants"]["demo"]["agents"]["subject"].update(bigger)
         agents = fleet["tenants"]["demo"]["agents"]
-        agents["boxed"]["image"] = "broken"
+        # Only the second image has that directory. The two agents share its template.
+        agents["boxed"].update(bigger, hooks={"verify": ["test", "!", "-e", "/extra"]})
         agents["riser"] = {**agents["sleeper"], "wake": ["* * * * *", "0 0 31 2 *"]}
         other = fleet["tenants"]["other"]
         other["key"] = [{"file": "secrets/other-new"}, {"file": "secrets/other"}]
@@ -120,8 +121,8 @@ def test_todays_secrets_apply_awake_or_at_wake_and_show_nowhere(host, changed):
 
 
 def test_a_renamed_agent_keeps_its_memory(host, changed):
-    state = host.agent("other/after").ask()
-    assert (state["served"], state["notes"]) == (2, ["other/before"])
+    state = host.agent("other/after/ann").ask()
+    assert (state["served"], state["notes"]) == (2, ["other/before/ann"])
 
 
 def test_an_unrelated_key_is_refused_and_the_host_goes_back(lab, host, changed):

@@ -133,6 +133,9 @@ def _agents_changes(
 def _agent_changes(host: str, old: AgentConfig, new: AgentConfig) -> Iterator[Change]:
     name, had = f"{new.tenant}/{new.name}", set(old.keys)
     kept = _names(name, (key for key in new.keys if key in had))
+    if (old.per_user and any(new.keys)) or (new.per_user and any(old.keys)):
+        reason = "`count` and `per_user` would mix numbers with users' keys; use another agent name"
+        yield Change("refused", host, name, reasons=(reason,))
     if added := _names(name, (key for key in new.keys if key not in had)):
         yield Change("added", host, name, added)
     if not kept and (old.keys or new.keys):

@@ -37,23 +37,20 @@ def layers():
     return base, site
 
 
-def archives():
+def archive():
     """httpd serves its working directory, so a page proves WORKDIR."""
-    common = {"User": "app", "Env": ["PATH=/bin", "GREETING=from the image"]}
-    common |= {"WorkingDir": "/srv/www", "Entrypoint": ["/bin/busybox"]}
-    commands = {"boxed": ["httpd", "-f", "-p", "8080"], "broken": ["false"]}
-    tars = layers()
-    return {name: oci.archive_of(*tars, **common, Cmd=cmd) for name, cmd in commands.items()}
+    settings = {"User": "app", "Env": ["PATH=/bin", "GREETING=from the image"]}
+    settings |= {"WorkingDir": "/srv/www", "Entrypoint": ["/bin/busybox"]}
+    return oci.archive_of(*layers(), **settings, Cmd=["httpd", "-f", "-p", "8080"])
 
 
 def declare(lab, fleet, stack):
     registry = stack.enter_context(oci.registry())
     (lab.directory / "secrets/registry").write_text(oci.PASSWORD)
-    for name, archive in archives().items():
-        fleet["images"][name] = {
-            "oci": registry.push(f"agents/{name}:1", archive),
-            "registry": {"username": oci.USER, "password": {"file": "secrets/registry"}},
-        }
+    fleet["images"]["boxed"] = {
+        "oci": registry.push("agents/boxed:1", archive()),
+        "registry": {"username": oci.USER, "password": {"file": "secrets/registry"}},
+    }
     fleet["tenants"]["demo"]["agents"]["boxed"] = {
         "image": "boxed",
         "suspend": "manual",

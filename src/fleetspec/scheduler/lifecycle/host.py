@@ -174,7 +174,7 @@ class Host:
             tenant=tenant,
             agent=agent,
             key=key,
-            uid=self.database.new_uid(),
+            uid=0,  # until it is stored: a request that is refused must not use one up
             tenant_key="",
             created=now,
             since=now,
@@ -190,7 +190,7 @@ class Host:
         keyring = self.keyrings[instance.row.tenant]
         try:
             await asyncio.to_thread(self.vault(instance, keyring).create)
-            await self.commit(instance, tenant_key=keyring.newest.id)
+            await self.commit(instance, tenant_key=keyring.newest.id, uid=self.database.new_uid())
         except BaseException:
             self.storage.discard(instance.directory)
             raise

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 
 # A host that is never free of wakes must still get its memory back.
 _LONGEST_YIELD = 30
+_LONGEST_LULL = 5
 
 
 class Turns:
@@ -70,17 +71,16 @@ class Slots:
     async def save(self, tenant: str) -> AsyncIterator[None]:
         """Take this before the instance's lock, so that a queued save holds up no request."""
         async with self._saves.take(tenant):
-            await _for_a_while(self._wakes.none_waiting)
+            await _for_a_while(self._wakes.none_waiting, _LONGEST_YIELD)
             yield
 
     async def lull(self) -> None:
-        """For chores: let the wakes under way finish first."""
-        await asyncio.sleep(0)
-        await _for_a_while(self._wakes.unused)
+        """For chores: give the wakes under way a moment to finish."""
+        await _for_a_while(self._wakes.unused, _LONGEST_LULL)
 
 
-async def _for_a_while(event: asyncio.Event) -> None:
+async def _for_a_while(event: asyncio.Event, seconds: float) -> None:
     if not event.is_set():
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LONGEST_YIELD):
+            async with asyncio.timeout(seconds):
                 await event.wait()

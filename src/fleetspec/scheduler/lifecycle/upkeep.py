@@ -75,7 +75,7 @@ async def _tidy(host: Host, row: InstanceRow) -> None:
 async def _follow(host: Host, name: tuple[str, str], policy: SnapshotPolicy) -> None:
     drilled: dict[str, float] = {}  # when each instance that has a checkpoint last had a drill
     for row in host.database.instances_of(*name):
-        await host.slots.lull()
+        await asyncio.sleep(0)
         if row.scratch or row.quarantined or not host.declared(row):
             continue
         if row.checkpointed:

@@ -86,7 +86,10 @@ async def bring_up(host: Host, instance: Instance, *, cold: bool = False) -> Run
         await _come_up(host, instance, cold=cold)
         failure = instance.row.problems.get("wake", "")
     except Refused as error:
-        if instance.row.trial is None or error.code in ("limited", "quarantined"):
+        # Until its guest has answered, a failure is the host's and not the agent's.
+        if instance.quarantined or not (
+            instance.row.trial and instance.run and instance.run.booted
+        ):
             raise
         failure = str(error)
     if instance.row.trial:  # it ends when the agent is coherent
