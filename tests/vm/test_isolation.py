@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -94,8 +94,8 @@ def write():
     os.write(file, block)
 def echo():
     with socket.create_connection(("10.77.5.2", 7701)) as connection:
-        threading.Thread(target=connection.sendall, args=[bytes(2**19)]).start()
-        assert len(connection.makefile("rb").read(2**19)) == 2**19
+        threading.Thread(target=connection.sendall, args=[bytes(5 * 2**16)]).start()
+        assert len(connection.makefile("rb").read(5 * 2**16)) == 5 * 2**16
 block = mmap.mmap(-1, 2**21)
 print(seconds(write), seconds(echo))
 """
@@ -121,8 +121,9 @@ with open("/run/heard", "wb", buffering=0) as heard:
         heard.write(b"reset")
 """
 FLOOD = f"""
-import contextlib, socket, threading, time
-end = time.monotonic() + 5
+import contextlib, socket, time
+from concurrent.futures import ThreadPoolExecutor
+begun, end = set(), time.monotonic() + 5
 def repeat(work, *args):
     while time.monotonic() < end:
         with contextlib.suppress(OSError):
@@ -130,15 +131,18 @@ def repeat(work, *args):
 def console():
     with open("/dev/console", "wb", buffering=0) as file:
         file.write(b"x" * 256)
+        begun.add("console")
 def dial(port, content):
     with socket.socket(socket.AF_VSOCK) as connection:
         connection.settimeout(3)
         connection.connect((socket.VMADDR_CID_HOST, port))
+        begun.add("control")
         connection.sendall(content)
 control = {layout.SUPERVISOR_PORT}
 floods = [(dial, control, b"x" * 2**23), (dial, control, b"[" * 9999 + b"\\n"), (dial, 7, b"x")]
-for flood in [(console,), *floods]:
-    threading.Thread(target=repeat, args=flood).start()
+with ThreadPoolExecutor(4) as pool:
+    list(pool.map(lambda flood: repeat(*flood), [(console,), *floods]))
+print(*sorted(begun))
 """
 
 
@@ -215,12 +219,13 @@ def test_rules_rates_and_a_connection_follow_a_restart_a_reload_and_a_sleep(host
     host.restart_scheduler()
     declared = devices(host, caller)
     assert declared == [256 * 2**20, 5000, 128 * 2**20, 128 * 2**20]
-    limits = {"disk_throughput": 2**20, "disk_operations": 500, "network_throughput": 2**17}
+    limits = {"disk_throughput": 2**20, "disk_operations": 500, "network_throughput": 2**16}
     with reloaded(host, egress=["10.77.5.2/32:7701"], limits=limits):
         assert reached(caller, ALLOWED) == ALLOWED[:1]
-        assert devices(host, caller) == [2**20, 500, 2**17, 2**17]
-        # Each is four seconds' worth. The first second's is free, and the last need not be repaid.
-        assert min(map(float, python(caller, TRANSFER).split())) > 1
+        assert devices(host, caller) == [2**20, 500, 2**16, 2**16]
+        # Four and five seconds' worth. The first is free, and the last piece is not waited for.
+        disk, network = map(float, python(caller, TRANSFER).split())
+        assert disk > 1 and network > 2.5
         caller.sh(f"kill -USR1 {holder}; until test -s /run/heard; do sleep 0.1; done")
         assert caller.info.pid == pid
         caller.sleep()
@@ -240,10 +245,10 @@ def test_a_guest_that_floods_its_console_and_control_channel_hurts_only_itself(h
         request = control.Exec(instance=caller.name, command=("python3", "-S", "-c", FLOOD))
         flood = pool.submit(client.call, control.EXEC, request, timeout=120)
         answered = 0
-        while not flood.done():
+        while not wait([flood], timeout=0.5).done:
             neighbour.ask()
             answered += 1
-        assert (flood.result().status, flood.result().stderr) == (0, b"")
+        assert flood.result().stdout == b"console control\n", flood.result()
     assert answered > 1
     cgroup = f"/sys/fs/cgroup/{layout.VMS_CGROUP}/{info.id}"
     cpu, memory, peak = host.sh(f"cd {cgroup}; cat cpu.max memory.max memory.peak").splitlines()
