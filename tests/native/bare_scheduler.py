@@ -16,7 +16,8 @@ import msgspec
 
 from fleetspec.contract import control, layout
 from fleetspec.scheduler.control.calls import Calls
-from fleetspec.scheduler.lifecycle import coherence, disks, granting, reconciling
+from fleetspec.scheduler.lifecycle import disks, reconciling
+from fleetspec.scheduler.lifecycle.groups import coherence, granting
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.system import release
 from fleetspec.scheduler.system.refusal import Refused

@@ -18,7 +18,7 @@ from fleetspec.contract import control, layout
 from fleetspec.contract.groups import PROMPTS_ARCHIVE
 from fleetspec.plan.desired import desired_hosts
 from fleetspec.plan.placement import place
-from fleetspec.scheduler.lifecycle import footprints
+from fleetspec.scheduler.lifecycle.groups import footprints
 from fleetspec.spec import git
 from tests.native.bare_scheduler import AtStep, Scheduler, install
 from tests.support import specs

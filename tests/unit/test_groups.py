@@ -12,7 +12,7 @@ from fleetspec.contract.groups import Embedding, Pins, Prompts
 from fleetspec.guest import connections, survey
 from fleetspec.plan.changes import compare
 from fleetspec.policy import pins
-from fleetspec.scheduler.lifecycle.gates import Gates
+from fleetspec.scheduler.lifecycle.groups.gates import Gates
 from tests.support.specs import desired, document, load, problems
 
 PG = {"type": "postgres", "url": {"env": "PG"}}

@@ -95,7 +95,10 @@ def test_a_fork_has_its_own_data_and_no_key_to_its_parents(host, stores, pair):
     assert not can_log_in(stores, url)
     fork.write("only the fork")
     parent.write("only the parent")
-    assert (facts(fork), facts(parent)) == ([*before, "only the fork"], [*before, "only the parent"])
+    assert (facts(fork), facts(parent)) == (
+        [*before, "only the fork"],
+        [*before, "only the parent"],
+    )
     fork.erase()
 
 

@@ -10,8 +10,6 @@ from fleetspec.scheduler.control import reports
 from fleetspec.scheduler.lifecycle import (
     checking,
     checkpoints,
-    coherence,
-    comparing,
     copies,
     erasing,
     journal,
@@ -23,7 +21,8 @@ from fleetspec.scheduler.lifecycle import (
     waking,
     watching,
 )
-from fleetspec.scheduler.lifecycle.cuts import Cuts
+from fleetspec.scheduler.lifecycle.groups import coherence, comparing
+from fleetspec.scheduler.lifecycle.groups.cuts import Cuts
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.state.rows import snapshot_info

@@ -6,7 +6,8 @@ import time
 
 from fleetspec.contract import guest
 from fleetspec.policy import restoring
-from fleetspec.scheduler.lifecycle import confining, granting, journal
+from fleetspec.scheduler.lifecycle import confining, journal
+from fleetspec.scheduler.lifecycle.groups import granting
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.run import Run

@@ -3,7 +3,8 @@
 from fleetspec.contract.control import Verified
 from fleetspec.contract.manifest import Manifest
 from fleetspec.policy import restoring
-from fleetspec.scheduler.lifecycle import granting, templates
+from fleetspec.scheduler.lifecycle import templates
+from fleetspec.scheduler.lifecycle.groups import granting
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.snapshots.vault import Vault, check_disk_in_place

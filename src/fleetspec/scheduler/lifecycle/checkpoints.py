@@ -12,16 +12,9 @@ from fleetspec.contract.control import SnapshotInfo
 from fleetspec.contract.host import Retention
 from fleetspec.contract.manifest import Manifest
 from fleetspec.policy import retention
-from fleetspec.scheduler.lifecycle import (
-    capture,
-    checking,
-    garbage,
-    journal,
-    layers,
-    switching,
-    usage,
-)
-from fleetspec.scheduler.lifecycle.gates import ALONE, Party
+from fleetspec.scheduler.lifecycle import capture, checking, garbage, journal, usage
+from fleetspec.scheduler.lifecycle.groups import layers, switching
+from fleetspec.scheduler.lifecycle.groups.gates import ALONE, Party
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.run import Run

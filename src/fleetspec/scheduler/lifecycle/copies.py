@@ -16,18 +16,15 @@ from fleetspec.contract.manifest import Manifest
 from fleetspec.scheduler.lifecycle import (
     checking,
     checkpoints,
-    coherence,
     disks,
     erasing,
     journal,
-    layers,
-    lending,
     loading,
     room,
-    switching,
     usage,
     waking,
 )
+from fleetspec.scheduler.lifecycle.groups import coherence, layers, lending, switching
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.state.rows import GroupState

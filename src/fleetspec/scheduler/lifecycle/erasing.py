@@ -5,7 +5,8 @@ import shutil
 from pathlib import Path
 
 from fleetspec.contract.control import Erased
-from fleetspec.scheduler.lifecycle import footprints, journal, sleeping
+from fleetspec.scheduler.lifecycle import journal, sleeping
+from fleetspec.scheduler.lifecycle.groups import footprints
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import ROW_FILE, Instance
 from fleetspec.scheduler.snapshots.vault import KEY

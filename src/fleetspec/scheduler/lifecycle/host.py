@@ -16,8 +16,8 @@ import msgspec
 
 from fleetspec.contract import layout, users
 from fleetspec.contract.host import Boot, TenantConfig
-from fleetspec.scheduler.lifecycle import places
 from fleetspec.scheduler.lifecycle.alerts import Alerts
+from fleetspec.scheduler.lifecycle.groups import places
 from fleetspec.scheduler.lifecycle.instance import ROW_FILE, Instance
 from fleetspec.scheduler.lifecycle.slots import Slots
 from fleetspec.scheduler.snapshots.digests import Remembered

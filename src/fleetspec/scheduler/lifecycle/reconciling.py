@@ -5,7 +5,8 @@ import contextlib
 from pathlib import Path
 
 from fleetspec.contract import layout
-from fleetspec.scheduler.lifecycle import activation, coherence, journal, places, sleeping, waking
+from fleetspec.scheduler.lifecycle import activation, journal, sleeping, waking
+from fleetspec.scheduler.lifecycle.groups import coherence, places
 from fleetspec.scheduler.lifecycle.host import Host, home_of
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.snapshots.keys import Keyring

@@ -9,10 +9,10 @@ from fleetspec.scheduler.lifecycle import (
     journal,
     rewinding,
     sleeping,
-    switching,
     waking,
 )
-from fleetspec.scheduler.lifecycle.gates import ALONE, Party
+from fleetspec.scheduler.lifecycle.groups import switching
+from fleetspec.scheduler.lifecycle.groups.gates import ALONE, Party
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.stores.records import StoreError

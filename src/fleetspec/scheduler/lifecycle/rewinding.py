@@ -3,7 +3,8 @@
 import asyncio
 
 from fleetspec.contract.manifest import Disk, Manifest
-from fleetspec.scheduler.lifecycle import capture, disks, journal, switching
+from fleetspec.scheduler.lifecycle import capture, disks, journal
+from fleetspec.scheduler.lifecycle.groups import switching
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.snapshots.vault import Vault

@@ -9,15 +9,8 @@ from collections.abc import Coroutine
 from typing import Any
 
 from fleetspec.contract.host import DrillPolicy, SnapshotPolicy
-from fleetspec.scheduler.lifecycle import (
-    checkpoints,
-    copies,
-    footprints,
-    garbage,
-    sleeping,
-    switching,
-    usage,
-)
+from fleetspec.scheduler.lifecycle import checkpoints, copies, garbage, sleeping, usage
+from fleetspec.scheduler.lifecycle.groups import footprints, switching
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.system.refusal import Refused

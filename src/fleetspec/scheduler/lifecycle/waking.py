@@ -13,7 +13,6 @@ from fleetspec.contract.manifest import Manifest
 from fleetspec.scheduler.lifecycle import (
     activation,
     checking,
-    coherence,
     disks,
     journal,
     loading,
@@ -23,6 +22,7 @@ from fleetspec.scheduler.lifecycle import (
     updating,
     watching,
 )
+from fleetspec.scheduler.lifecycle.groups import coherence
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.run import Run

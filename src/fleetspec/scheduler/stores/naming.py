@@ -4,17 +4,12 @@ import hashlib
 from typing import NamedTuple
 from urllib.parse import parse_qs, quote, unquote, urlencode, urlsplit
 
+from fleetspec.contract.groups import DEFAULT_PLACES, LONGEST_SCHEMA
 from fleetspec.scheduler.stores.records import Access, Store, StoreError, VectorColumn
 
 INSTANCE = "{instance}"
 STAGING = "fleetspec_stage_"  # begins every schema and key that a restore works in
 
-_DEFAULT_PLACES = {
-    "postgres": "memory_{instance}",
-    "pgvector": "vectors_{instance}",
-    "redis": "fleetspec:{instance}:",
-}
-_LONGEST_IDENTIFIER = 63
 # `public` is on every instance's search path, so no agent may create anything in it.
 _RESERVED_SCHEMAS = ("public", "information_schema", "$user")
 
@@ -29,7 +24,7 @@ class Server(NamedTuple):
 def is_shared(store: Store) -> bool:
     """A shared store gets credentials, and is never captured, rolled back or erased."""
     if store.type != "command":
-        return INSTANCE not in (store.place or _DEFAULT_PLACES[store.type])
+        return INSTANCE not in (store.place or DEFAULT_PLACES[store.type])
     commands = filter(None, (store.capture, store.restore, store.fingerprint, store.erase))
     named = [any(INSTANCE in word for word in command) for command in commands]
     if any(named) and not all(named):
@@ -46,15 +41,15 @@ def filled(store: Store, text: str) -> str:
 
 def place(store: Store) -> str:
     """The schema or the key prefix."""
-    name = filled(store, store.place or _DEFAULT_PLACES[store.type])
+    name = filled(store, store.place or DEFAULT_PLACES[store.type])
     if store.type == "redis":
         word, unfit = "prefix", " " in name
         reserved = name.startswith(STAGING) or STAGING.startswith(name)
     else:
-        word, unfit = "schema", len(name.encode()) > _LONGEST_IDENTIFIER
+        word, unfit = "schema", len(name.encode()) > LONGEST_SCHEMA
         reserved = name.startswith((STAGING, "pg_")) or name in _RESERVED_SCHEMAS
     if unfit or not name.isprintable():
-        rule = "no spaces" if word == "prefix" else f"at most {_LONGEST_IDENTIFIER} bytes"
+        rule = "no spaces" if word == "prefix" else f"at most {LONGEST_SCHEMA} bytes"
         problem = f"must be printable, with {rule}"
     elif reserved:
         problem = "overlaps reserved names"

@@ -12,7 +12,8 @@ import msgspec
 from fleetspec.contract.control import MAX_DIFF_LINES, Compare, Diff, LayerDiff
 from fleetspec.contract.groups import Layers, Pins, Prompts
 from fleetspec.contract.manifest import Manifest
-from fleetspec.scheduler.lifecycle import checkpoints, granting, journal, layers, surveying
+from fleetspec.scheduler.lifecycle import checkpoints, journal
+from fleetspec.scheduler.lifecycle.groups import granting, layers, surveying
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.snapshots import frames

@@ -7,7 +7,8 @@ import msgspec
 
 from fleetspec.contract.groups import Pins, StoreConfig
 from fleetspec.policy import pins
-from fleetspec.scheduler.lifecycle import granting, journal, layers, places, switching
+from fleetspec.scheduler.lifecycle import journal
+from fleetspec.scheduler.lifecycle.groups import granting, layers, places, switching
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.snapshots import frames
@@ -17,10 +18,6 @@ from fleetspec.scheduler.stores import mcp, naming
 from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.refusal import Refused, harmless
 from fleetspec.scheduler.system.release import Agent
-
-
-class Held(Refused):
-    """The agent was not let run, through no fault of its own."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +31,7 @@ async def check(host: Host, instance: Instance) -> Today | None:
     """Before a VM is loaded. If it passes, `adopt` the result."""
     row, agent = instance.row, host.agent(instance.row)
     if row.awaited_cut:
-        raise Held(
+        raise Refused(
             "conflict",
             f"{row.name} is held: it went back to the cut {row.awaited_cut}, and the others may "
             f"not have. Run `fleetspec snapshot restore {row.name} {row.awaited_cut}` again, "
@@ -42,14 +39,11 @@ async def check(host: Host, instance: Instance) -> Today | None:
         )
     if agent.config.group is None:
         return None
-    try:
-        await switching.finish(host, instance)
-        # First what needs no store, so that nothing is made in a place that is refused.
-        _hold(instance, [str(d) for d in places.differences(agent, instance.row) if d.holds])
-        await granting.grant(host, instance)
-        today = await look(host, instance)
-    except Refused as error:
-        raise Held(error.code, str(error)) from None
+    await switching.finish(host, instance)
+    # First what needs no store, so that nothing is made in a place that is refused.
+    _hold(instance, [str(d) for d in places.differences(agent, instance.row) if d.holds])
+    await granting.grant(host, instance)
+    today = await look(host, instance)
     _hold(instance, objections(instance, today))
     return today
 
@@ -149,7 +143,7 @@ async def _commit(host: Host, instance: Instance, state: GroupState) -> None:
 def _hold(instance: Instance, reasons: list[str]) -> None:
     if reasons:
         name = instance.row.name
-        raise Held(
+        raise Refused(
             "conflict",
             f"{name} is held, as its state no longer fits: {harmless('; '.join(reasons))}. "
             "Undo that change, restore a checkpoint that fits, or take the new pins with "

@@ -15,7 +15,8 @@ import msgspec
 from fleetspec.contract.groups import Layers
 from fleetspec.contract.manifest import Manifest
 from fleetspec.policy import pins
-from fleetspec.scheduler.lifecycle import footprints, granting, journal, layers, places
+from fleetspec.scheduler.lifecycle import journal
+from fleetspec.scheduler.lifecycle.groups import footprints, granting, layers, places
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.state.rows import GroupState, InstanceRow, Switch

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from fleetspec.contract.host import Record
-from fleetspec.scheduler.lifecycle import places
+from fleetspec.scheduler.lifecycle.groups import places
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.stores import naming

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 
 from fleetspec.contract import groups, guest, layout
-from fleetspec.scheduler.lifecycle import footprints, places
+from fleetspec.scheduler.lifecycle.groups import footprints, places
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.run import Run

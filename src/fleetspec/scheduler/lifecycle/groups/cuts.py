@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from fleetspec.contract.control import MAX_CUT_MEMBERS, Cut, CutStep
 from fleetspec.contract.manifest import Manifest
 from fleetspec.scheduler.lifecycle import checkpoints, restoring
-from fleetspec.scheduler.lifecycle.gates import Gates, Party
+from fleetspec.scheduler.lifecycle.groups.gates import Gates, Party
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.system.refusal import Refused, describe

@@ -10,7 +10,8 @@ from typing import Any
 from fleetspec.contract.groups import GroupConfig, Layers, Pins, StoreConfig, StoreVersion
 from fleetspec.contract.host import fingerprint
 from fleetspec.contract.manifest import Manifest
-from fleetspec.scheduler.lifecycle import footprints, journal, places
+from fleetspec.scheduler.lifecycle import journal
+from fleetspec.scheduler.lifecycle.groups import footprints, places
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.snapshots import digests, frames

@@ -4,7 +4,8 @@ import msgspec
 
 from fleetspec.contract.groups import DATABASES
 from fleetspec.contract.manifest import Manifest
-from fleetspec.scheduler.lifecycle import capture, granting, journal, places, switching
+from fleetspec.scheduler.lifecycle import capture, journal
+from fleetspec.scheduler.lifecycle.groups import granting, places, switching
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.system.refusal import Refused
