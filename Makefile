@@ -13,7 +13,7 @@ LAB_PACKAGES := apt-utils debian-archive-keyring e2fsprogs iproute2 mmdebstrap q
 TEST_PACKAGES := $(CHECK_PACKAGES) $(LAB_PACKAGES) busybox-static nftables socat
 BENCH_PACKAGES := rsync
 
-KEPT := FLEETSPEC_DEBIAN_MIRROR,FLEETSPEC_LAB_FIRECRACKER,FLEETSPEC_TEST_LAB
+KEPT := FLEETSPEC_DEBIAN_MIRROR,FLEETSPEC_LAB_FIRECRACKER,FLEETSPEC_TEST_LAB,FLEETSPEC_TEST_STORES
 KEPT := $(KEPT),PIP_INDEX_URL,http_proxy,https_proxy,no_proxy
 # Root leaves no files in the checkout that its owner could not remove.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=$(KEPT) \
@@ -26,7 +26,7 @@ BENCHMARKS := $(filter-out _%,$(basename $(notdir $(wildcard benchmarks/*.py))))
 
 export PATH := $(PATH):/usr/sbin:/sbin
 MAKEFLAGS += --no-print-directory
-.PHONY: help demo check test bench lint unit bytecode check-tools lab-tools test-tools
+.PHONY: help demo check test bench lint unit bytecode check-tools lab-tools test-tools store-servers
 
 help:
 	@echo "make demo           start a lab, apply it, and watch an agent sleep and wake"
@@ -42,9 +42,9 @@ check:
 	@$(TOGETHER) lint unit
 
 test:
-	@$(TOGETHER) bytecode test-tools
+	@$(TOGETHER) bytecode test-tools store-servers
 	@$(TOGETHER) lint unit
-	$(LAB_TESTS) tests/native
+	$(LAB_TESTS) tests/native tests/stores -n 2 --dist loadfile
 	$(LAB_TESTS) tests/container $(IN_HALVES)
 	$(LAB_TESTS) tests/vm $(IN_HALVES)
 
@@ -67,8 +67,13 @@ $(error NAME=$(NAME) is no benchmark; run `make bench NAME=x` with one of: $(sor
 endif
 endif
 
-bench: bytecode lab-tools $(if $(filter apply,$(NAME)),.venv/bench-installed)
+bench: bytecode lab-tools $(if $(filter apply,$(NAME)),.venv/bench-installed) \
+		$(if $(filter groups,$(NAME)),store-servers)
 	@$(AS_ROOT) $(BIN)/python -m benchmarks.$(NAME)
+
+# With your PATH, where micromamba is. Without it, this says what to install.
+store-servers:
+	@$(AS_ROOT) env PATH="$(PATH)" scripts/store-servers > /dev/null
 
 check-tools:
 	@$(APT) $(CHECK_PACKAGES)

@@ -34,12 +34,19 @@ def stores(lab):
 
 
 @pytest.fixture(scope="module")
-def pair(host, stores):
-    agents = [host.agent(f"demo/helpdesk/{number}") for number in (1, 2)]
-    yield agents
-    for agent in agents:
-        agent.call(control.QUARANTINE, release=True)
-        assert agent.call(control.ERASURE).unreached == ()
+def agent(host, stores):
+    agent = host.agent("demo/helpdesk/1")
+    yield agent
+    agent.call(control.QUARANTINE, release=True)
+    assert agent.call(control.ERASURE).unreached == ()
+
+
+@pytest.fixture(scope="module")
+def forked(host, agent):
+    """The fork, and its parent's facts and URL from before."""
+    agent.write("shared")
+    before, url = facts(agent), agent.sh("echo $FLEETSPEC_MEMORY_URL")
+    return host.agent(agent.call(control.FORK)[0].name), before, url
 
 
 def facts(agent):
@@ -62,8 +69,7 @@ def steady(text):
     return [" ".join(VARYING.sub("*", line).split()) for line in text.splitlines() if line.strip()]
 
 
-def test_the_page_on_a_poisoned_memory(lab, stores, pair):
-    agent = pair[0]
+def test_the_page_on_a_poisoned_memory(lab, stores, agent):
     for day, fact in {"sunday": CLEAN, "monday": POISON, "tuesday": "we close at six"}.items():
         agent.write(fact)
         agent.checkpoint(day)
@@ -77,8 +83,7 @@ def test_the_page_on_a_poisoned_memory(lab, stores, pair):
     assert len(commands) == page.count("\n$ ") > 5
     for command, shown in commands:
         printed = lab.run(*shlex.split(command)).stdout
-        print(f"$ fleetspec {command}\n{printed}")
-        assert [line for line in steady(shown) if line not in steady(printed)] == []
+        assert steady(printed) == steady(shown), command
 
     assert facts(agent) == [CLEAN]
     assert agent.ask("/prompt") == PROMPT
@@ -87,24 +92,20 @@ def test_the_page_on_a_poisoned_memory(lab, stores, pair):
     assert sorted(schemas.split()) == [f"memory_{agent.info.id}", f"vectors_{agent.info.id}"]
 
 
-def test_a_fork_has_its_own_data_and_no_key_to_its_parents(host, stores, pair):
-    parent = pair[0]
-    parent.write("shared")
-    before, url = facts(parent), parent.sh("echo $FLEETSPEC_MEMORY_URL")
-    fork = host.agent(parent.call(control.FORK)[0].name)
+def test_a_fork_has_its_own_data_and_no_key_to_its_parents(stores, agent, forked):
+    fork, before, url = forked
     assert not can_log_in(stores, url)
     fork.write("only the fork")
-    parent.write("only the parent")
-    assert (facts(fork), facts(parent)) == (
+    agent.write("only the parent")
+    assert (facts(fork), facts(agent)) == (
         [*before, "only the fork"],
         [*before, "only the parent"],
     )
-    fork.erase()
 
 
-def test_a_cut_is_taken_only_if_all_quiesce_and_goes_back_together(lab, pair):
-    names = [agent.name for agent in pair]
-    before = [(agent.write("then"), facts(agent))[1] for agent in pair]
+def test_a_cut_is_taken_only_if_all_quiesce_and_goes_back_together(lab, agent, forked):
+    pair = [agent, forked[0]]
+    names, before = [each.name for each in pair], [facts(each) for each in pair]
     pair[1].sh("touch /data/cannot-quiesce")
     failed = lab.run("snapshot", "create", *names, "--name", "cut", check=False)
     assert failed.returncode == 1
@@ -112,20 +113,19 @@ def test_a_cut_is_taken_only_if_all_quiesce_and_goes_back_together(lab, pair):
     pair[1].sh("rm /data/cannot-quiesce")
     taken = lab.json("snapshot", "create", *names, "--name", "cut")
     assert [info["consistency"] for info in taken] == ["application"] * 2
-    for agent in pair:
-        agent.write("now")
+    for each in pair:
+        each.write("now")
     restored = lab.json("snapshot", "restore", names[1], "cut")
     assert sorted(outcome["instance"] for outcome in restored) == names
-    assert [facts(agent) for agent in pair] == before
+    assert [facts(each) for each in pair] == before
 
 
-def test_sleep_rolls_back_nothing_and_changed_tools_hold_the_wake(lab, stores, pair):
-    agent = pair[1]
+def test_sleep_rolls_back_nothing_and_changed_tools_hold_the_wake(lab, stores, agent):
     agent.write("before")
     asleep = agent.sleep()
     stores.postgres.sql(f"INSERT INTO memory_{asleep.id}.facts VALUES (99, 'meanwhile')")
     stores.crm.change_schema()
-    with pytest.raises(RefusedError, match="is held, .* tools: changed 'search'"):
+    with pytest.raises(RefusedError, match=r"is held, .* tools: changed 'search'"):
         agent.ask()
     assert (agent.info.state, agent.info.generation) == ("asleep", asleep.generation)
     assert "changed 'search'" in lab.run("agent", "accept", agent.name, "--yes").stdout

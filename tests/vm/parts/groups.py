@@ -1,4 +1,4 @@
-"""Two instances whose group has a store in every layer."""
+"""An agent whose group has a store in every layer."""
 
 from tests.support import lab_stores
 from tests.support.git import Origin
@@ -25,7 +25,7 @@ def declare(lab, fleet, stack):
     fleet["consistency_groups"] = {"recall": group}
     fleet["tenants"]["demo"]["agents"]["helpdesk"] = {
         "image": "recaller",
-        "count": 2,
+        "count": 1,
         "suspend": "manual",
         "consistency_group": "recall",
     }
