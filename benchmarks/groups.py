@@ -97,7 +97,7 @@ def measure(agent, postgres, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--restores", type=int, default=30)
-    parser.add_argument("--runs", type=int, default=5, help="checkpoints at each size")
+    parser.add_argument("--runs", type=int, default=3, help="checkpoints at each size")
     options = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as work,

@@ -43,19 +43,21 @@ def redis(*words):
     return [word for word in answers[1:-1] if word[0] not in "*$:"]
 
 
-def write(fact):
+def write(fact, latency=0):
     vector = [ord(fact[n % len(fact)]) for n in range(int(setting("EMBEDDING_DIMENSIONS")))]
     with writing:
         facts.append(fact)
-        sql("MEMORY", "INSERT INTO facts VALUES (%s, %s)", len(facts), fact)
-        sql("VECTOR_INDEX", "INSERT INTO vectors VALUES (%s, %s, %s)", len(facts), fact, vector)
+        row, slowly = (len(facts), fact), f"FROM pg_sleep({latency})"
+        sql("MEMORY", f"INSERT INTO facts SELECT %s, %s {slowly}", *row)
+        sql("VECTOR_INDEX", f"INSERT INTO vectors SELECT %s, %s, %s {slowly}", *row, vector)
         if setting("MEMORY_2_URL"):
             redis("RPUSH", setting("MEMORY_2_PREFIX") + "facts", fact.replace(" ", "_"))
 
 
 def write_forever():
+    """The server takes a while over each row, or this would take all of a lab host's one CPU."""
     while running.wait():
-        write(os.urandom(8).hex())
+        write(os.urandom(8).hex(), latency=0.1)
 
 
 def state():
