@@ -1,19 +1,21 @@
 """Consistency groups in the spec and in plans, and the rules for pins and cuts."""
 
 import asyncio
+import base64
 import os
-import socket
+import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetspec.contract.groups import Embedding, Pins, Prompts
-from fleetspec.guest import connections, survey
+from fleetspec.guest import survey, trees
 from fleetspec.plan.changes import compare
 from fleetspec.policy import pins
 from fleetspec.scheduler.lifecycle.groups.gates import Gates
-from tests.support.specs import desired, document, load, problems
+from tests.support.specs import desired, document, load, problems, write
 
 PG = {"type": "postgres", "url": {"env": "PG"}}
 EMBEDDING = {"name": "small", "dimensions": 3}
@@ -161,12 +163,20 @@ def test_a_survey_tells_contents_apart_and_follows_no_link(tmp_path):
     assert found["/link"] == "link to /"
 
 
-def test_connections_inside_a_guest_outlast_a_restore():
-    with (
-        socket.create_server(("127.0.0.2", 0)) as listener,
-        socket.create_connection(listener.getsockname()) as client,
-        listener.accept()[0] as server,
-    ):
-        connections.reset_outside([os.getpid()])
-        client.sendall(b"still here")
-        assert server.recv(20) == b"still here"
+def test_prompts_arrive_in_pieces_and_replace_the_earlier_ones_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(trees, "SHARED", tmp_path / "shared")
+    trees.SHARED.mkdir()
+
+    def send(commit, offset, piece, last):
+        fields = {"offset": offset, "piece": base64.b64encode(piece), "last": last}
+        return trees.receive({"name": "prompts", "commit": commit, **fields})["has"]
+
+    for commit, earlier in (("one", []), ("two", ["one"])):
+        source = write(tmp_path / commit, commit, commit)
+        archive = Path(shutil.make_archive(source, "gztar", source)).read_bytes()
+        assert not send(commit, 0, b"what an interrupted delivery left" * 99, False)
+        assert not send(commit, 0, archive[:50], False)
+        assert [path.name for path in trees.SHARED.glob("prompts/*")] == earlier
+        assert send(commit, 50, archive[50:], True) and send(commit, 0, b"", False)
+    assert (trees.SHARED / "prompts/two").read_text() == "two"
+    assert sorted(os.listdir(trees.SHARED)) == [".prompts-two", "prompts"]
