@@ -14,7 +14,18 @@ from tests.vm import harness
 # Two halves of about equal length. The last of each changes its host for good: a reboot empties
 # its caches, and after a new Firecracker release every template would be baked again.
 LAST = ["test_power_cut.py", "test_changes.py"]
-SECOND_HALF = ["test_hooks.py", "test_interruptions.py", "test_faults.py", "test_changes.py"]
+SECOND_HALF = [
+    f"test_{name}.py"
+    for name in (
+        "hooks",
+        "interruptions",
+        "faults",
+        "changes",
+        "ingress",
+        "tenants",
+        "container_image",
+    )
+]
 SHARED_LAB = pytest.StashKey()
 
 

@@ -9,6 +9,7 @@ from fleetspec.policy import budgets
 from fleetspec.scheduler.lifecycle import sleeping, usage, watching
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.snapshots import spares
 from fleetspec.scheduler.system import memory
 from fleetspec.scheduler.system.refusal import Refused
 
@@ -44,7 +45,8 @@ async def relieve_forever(host: Host) -> None:
     """Guests grow after they were let in, and budgets get lowered."""
     while True:
         await asyncio.sleep(_PRESSURE_SECONDS)
-        host.spares.drop_stale()
+        is_cramped = host.storage.free_and_total()[0] < host.reserve()
+        host.spares.drop(older_than=0 if is_cramped else spares.KEPT_SECONDS)
         while budgets.is_short_of_memory(*memory.available_and_total()):
             if not await _evict_one(host, _running(host)):
                 break

@@ -46,7 +46,7 @@ async def obtain(
     inputs = [
         boot.image,
         disk_size,
-        agent.vm,
+        msgspec.json.decode(agent.vm),
         artifacts.guest,
         artifacts.firecracker,
         host.platform,

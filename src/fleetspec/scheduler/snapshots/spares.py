@@ -71,9 +71,9 @@ class Spares:
         with self._lock:
             return self._spares.append(spare)
 
-    def drop_stale(self) -> None:
+    def drop(self, older_than: float) -> None:
         with self._lock:
-            stale = [s for s in self._spares if time.monotonic() - s.made > KEPT_SECONDS]
+            stale = [s for s in self._spares if time.monotonic() - s.made >= older_than]
             self._spares = [spare for spare in self._spares if spare not in stale]
         for spare in stale:
             self._storage.discard(spare.path)
