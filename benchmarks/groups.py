@@ -8,7 +8,6 @@ import json
 import re
 import subprocess
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -59,39 +58,37 @@ def cycle(agent, postgres, tables):
 
 def pauses(agent, postgres, tables, rows, runs):
     numbers = f"FROM generate_series(1, {rows}) n"
-    vector = f"(SELECT array_agg(random() + n) FROM generate_series(1, {DIMENSIONS}))"
+    vector = f"ARRAY(SELECT sin(n * d) FROM generate_series(1, {DIMENSIONS}) d)"
     postgres.sql(
-        f"TRUNCATE {', '.join(tables)}; INSERT INTO {tables[0]} SELECT n, md5(n::text) {numbers};"
+        f"INSERT INTO {tables[0]} SELECT n, md5(n::text) {numbers};"
         f"INSERT INTO {tables[1]} SELECT n, md5(n::text), {vector} {numbers}"
     )
     for _ in range(runs):
         agent.checkpoint()
+    postgres.sql(f"TRUNCATE {', '.join(tables)}")
     events = agent.events("checkpoint")[-runs:]
     paused = [float(re.search(r"paused (\S+)", event.detail)[1]) for event in events]
     return spread(paused), spread([event.seconds for event in events])
 
 
 def measure(agent, postgres, options):
-    agent.write("first")
-    tables = [table.format(agent.info.id) for table in TABLES]
-    agent.ask("/run", "on")
-    cycles = []
-    for number in range(options.restores):
-        started = time.monotonic()
-        cycles.append(cycle(agent, postgres, tables))
-        print(f"restore {number + 1}: {time.monotonic() - started:.0f} s", flush=True)
-    agent.ask("/run", "off")
-    agent.ask()  # waits for the last write
-    result = {
-        "restores": len(cycles),
-        "incoherent_restores": sum(not together for together, _, _ in cycles),
-        "incoherent_uncoordinated": sum(not apart for _, apart, _ in cycles),
-        "facts": cycles[-1][2],
-    }
+    instance = agent.call(control.WAKE).id
+    tables = [table.format(instance) for table in TABLES]
+    times = {}
     for rows in (1_000, 10_000):
         paused, whole = pauses(agent, postgres, tables, rows, options.runs)
-        result |= {f"paused_seconds_{rows}": paused, f"checkpoint_seconds_{rows}": whole}
-    return result
+        times |= {f"paused_seconds_{rows}": paused, f"checkpoint_seconds_{rows}": whole}
+        print(f"{rows} rows: paused {paused}, in all {whole}", flush=True)
+    agent.ask("/run", "on")
+    counts = {"restores": 0, "incoherent_restores": 0, "incoherent_uncoordinated": 0}
+    for _ in range(options.restores):
+        together, apart, facts = cycle(agent, postgres, tables)
+        counts["restores"] += 1
+        counts["incoherent_restores"] += not together
+        counts["incoherent_uncoordinated"] += not apart
+        counts["facts"] = facts
+        print(counts, flush=True)
+    return counts | times
 
 
 def main():
