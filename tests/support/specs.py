@@ -100,14 +100,17 @@ def clerk(content):
     return load(content).tenants["sales"].agents["clerk"]
 
 
-def desired(content, lock=None):
-    fleet = load(content)
+def image_names(fleet):
     images = {
         name: container.name(image, pin="") if image.oci else f"image-{name}"
         for name, image in fleet.images.items()
     }
-    images |= {key: git.artifact_name(key, commit="") for key in fleet.repositories}
-    return desired_hosts(fleet, place(fleet, lock), ARTIFACTS, images)
+    return images | {key: git.artifact_name(key, commit="") for key in fleet.repositories}
+
+
+def desired(content, lock=None):
+    fleet = load(content)
+    return desired_hosts(fleet, place(fleet, lock), ARTIFACTS, image_names(fleet))
 
 
 def run(*arguments):

@@ -11,14 +11,14 @@ from fleetspec.plan import risk
 from fleetspec.plan.review import Revision, review
 from fleetspec.spec.model.policies import TIERS, RiskPolicy
 from tests.support.command import CHECKOUT
-from tests.support.specs import ARTIFACTS, document, host, load
+from tests.support.specs import ARTIFACTS, document, host, image_names, load
 
 EVERYTHING = (CHECKOUT / "tests" / "unit" / "everything.yaml").read_text()
 
 
 def revision(content):
     fleet = load(content)
-    return Revision(fleet, None, ARTIFACTS, {name: f"image-{name}" for name in fleet.images})
+    return Revision(fleet, None, ARTIFACTS, image_names(fleet))
 
 
 def reviewed(old, new):
