@@ -83,6 +83,8 @@ def test_the_census_agrees_with_the_rows_after_any_changes(tmp_path_factory, his
         kept = [each for each in database.instances() if not each.scratch]
         ours = [each for each in kept if each.tenant == "t"]
         for census in (database.census, Database(path).census):
+            running = (r for r in database.instances() if r.scratch or r.state == "awake")
+            assert census.may_run == {each.id for each in running}
             assert +census.states == Counter(each.state for each in kept)
             assert census.instances["t"] == census.originals["t", "a"] == len(ours)
             assert census.stored_bytes["t"] == sum(each.stored_bytes for each in ours)

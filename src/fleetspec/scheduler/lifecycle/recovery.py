@@ -36,7 +36,7 @@ async def recover(host: Host) -> None:
         await _index_or_discard(host, host.storage.instances / name)
     await reconciling.take_stock(host, host.release)
 
-    rows = [row for row in host.database.instances() if row.state == "awake" or row.scratch]
+    rows = list(filter(None, map(host.database.instance, host.database.census.may_run)))
     awake = [row for row in rows if row.state == "awake" and not row.scratch]
     # The row decides. A VM without one never resumed, or its sleep was already committed.
     for orphan in Jail.existing(host.storage) - {row.id for row in awake}:

@@ -25,9 +25,12 @@ class Census:
         self.instances: Counter[str] = Counter()  # by tenant
         self.stored_bytes: Counter[str] = Counter()  # by tenant
         self.noteworthy: set[str] = set()  # those with something to tell an operator
+        self.may_run: set[str] = set()  # the awake, and scratch ones
 
     def enter(self, row: InstanceRow) -> None:
         self.remove(row.id)
+        if row.scratch or row.state == "awake":
+            self.may_run.add(row.id)
         if row.scratch:
             return
         entry = self._entries[row.id] = _Entry(
@@ -45,6 +48,7 @@ class Census:
 
     def remove(self, instance_id: str) -> None:
         self.noteworthy.discard(instance_id)
+        self.may_run.discard(instance_id)
         if entry := self._entries.pop(instance_id, None):
             self._count(entry, -1)
 

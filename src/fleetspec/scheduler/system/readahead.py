@@ -9,6 +9,7 @@ from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.files import Extent
 
 _HUGE_PAGE = 2 * 2**20
+_PIECE = 2 * _HUGE_PAGE
 _MADV_POPULATE_READ = 22
 
 # mmap's own madvise holds the GIL while it waits for the disk.
@@ -28,6 +29,8 @@ def around(file: BinaryIO, wanted: Iterable[Extent], unread: list[Extent]) -> li
             address = ctypes.addressof(ctypes.c_char.from_buffer(view))
             _madvise(address, len(view), mmap.MADV_HUGEPAGE)
             _madvise(address, len(view), mmap.MADV_RANDOM)
-            for start, end in files.without(unread, left):
+            for start, end in files.chunks(files.without(unread, left), _PIECE):
                 _madvise(address + start, end - start, _MADV_POPULATE_READ)
+                # It stays cached, but no longer counts as this process's memory.
+                _madvise(address + start, end - start, mmap.MADV_DONTNEED)
     return left
