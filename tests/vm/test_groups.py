@@ -1,7 +1,11 @@
 """Consistency groups with real guests. tests/native/test_groups.py has faults, pins and erasure."""
 
+import contextlib
+import itertools
 import re
 import shlex
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
@@ -103,6 +107,31 @@ def test_a_fork_has_its_own_data_and_no_key_to_its_parents(stores, agent, forked
     )
 
 
+@contextlib.contextmanager
+def messages_passing(sender, receiver):
+    """Each is noted by its sender, and only then carried to its receiver."""
+    enough = threading.Event()
+
+    def carry(client, number):
+        for end in (sender, receiver):
+            end.ask("/write", f"message {number}", client)
+
+    def keep_carrying(client):
+        for number in itertools.count(1):
+            carry(client, number)
+            if enough.wait(0.3):
+                return
+
+    with sender.host.connect() as client, ThreadPoolExecutor(1) as pool:
+        carry(client, 0)
+        carrying = pool.submit(keep_carrying, client)
+        try:
+            yield
+        finally:
+            enough.set()
+        carrying.result()
+
+
 def test_a_cut_is_taken_only_if_all_quiesce_and_goes_back_together(lab, agent, forked):
     pair = [agent, forked[0]]
     names, before = [each.name for each in pair], [facts(each) for each in pair]
@@ -111,13 +140,18 @@ def test_a_cut_is_taken_only_if_all_quiesce_and_goes_back_together(lab, agent, f
     assert failed.returncode == 1
     assert f"{names[1]} was not quiesced" in failed.stderr and "a writer is stuck" in failed.stderr
     pair[1].sh("rm /data/cannot-quiesce")
-    taken = lab.json("snapshot", "create", *names, "--name", "cut")
+    with messages_passing(*pair):
+        taken = lab.json("snapshot", "create", *names, "--name", "cut")
     assert [info["consistency"] for info in taken] == ["application"] * 2
     for each in pair:
         each.write("now")
     restored = lab.json("snapshot", "restore", names[1], "cut")
     assert sorted(outcome["instance"] for outcome in restored) == names
-    assert [facts(each) for each in pair] == before
+    after = [facts(each) for each in pair]
+    assert [known[: len(then)] for known, then in zip(after, before, strict=True)] == before
+    sent, received = (known[len(then) :] for known, then in zip(after, before, strict=True))
+    assert "now" not in sent + received
+    assert received and received in (sent, sent[:-1])
 
 
 def test_sleep_rolls_back_nothing_and_changed_tools_hold_the_wake(lab, stores, agent):
