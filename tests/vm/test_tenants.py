@@ -48,12 +48,12 @@ def test_users_get_their_own_instance_within_max_and_the_budget(lab, host):
         "unreached": [],
     }
     assert host.sh(f"test -e {directory} || echo gone") == "gone"
-    stuck = f"{second.directory}/agent.log"
-    host.sh(f"chattr +i {stuck}")
+    directory = second.directory
+    stuck = f"{directory}/agent.log"
+    host.sh(f"touch {stuck}; chattr +i {stuck}")
     said = fails(lab, "agent", "erase", second.name, "--yes")
-    host.sh(f"cd $(dirname {stuck}); chattr -i agent.log; ls > /run/left; rm -r $PWD")
+    assert host.sh(f"chattr -i {stuck}; ls {directory}; rm -r {directory}") == "agent.log"
     assert f"not reached: {host.name}: the file {stuck}" in said
-    assert host.sh("cat /run/left") == "agent.log"
     first.erase()
     assert not [each for each in host.call(control.INSTANCES) if each.tenant == "shop"]
 
