@@ -86,6 +86,8 @@ def cost(address, pid):
     }
     samples = {way: collections.defaultdict(list) for way in ways}
     small, size, each = "/zeros?64", 2**21, 10
+    for caller in ways["ingress"]:
+        caller.ask(small)  # the ingress soon closes a connection that has shown no token
 
     def together(callers):
         with ThreadPoolExecutor(len(callers)) as pool:
