@@ -27,6 +27,7 @@ SECOND_HALF = [
     )
 ]
 SHARED_LAB = pytest.StashKey()
+HALF = pytest.StashKey()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -34,8 +35,27 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: LAST.index(item.path.name) if item.path.name in LAST else -1)
     for item in items:
         if item.path.parent == harness.HERE:
-            half = "second" if item.path.name in SECOND_HALF else "first"
-            item.add_marker(pytest.mark.xdist_group(half))
+            item.add_marker(pytest.mark.xdist_group(half_of(item)))
+
+
+def half_of(item):
+    return "second" if item.path.name in SECOND_HALF else "first"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    item.config.stash[HALF] = half_of(item)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """The lab is gone by the time anyone reads a failure, so its evidence goes in the report."""
+    report = yield
+    if report.failed and (lab := item.funcargs.get("lab")):
+        line = "journalctl -u fleetspec-scheduler -n 40 -o short-precise; dmesg | tail -n 15"
+        with contextlib.suppress(Exception):
+            report.sections.append(("the host", lab.ssh(lab.hosts[0], line).stdout))
+    return report
 
 
 @contextlib.contextmanager
@@ -62,12 +82,14 @@ def pytest_configure_node(node):
 def lab(request, tmp_path_factory):
     """One vm host, provisioned from bare."""
     with contextlib.ExitStack() as stack:
+        items = request.session.items
         if hasattr(request.config, "workerinput"):
+            items = [item for item in items if half_of(item) == request.config.stash[HALF]]
             directory, program, host = request.config.workerinput["lab"]
             ours = Lab(directory, program).only(host, tmp_path_factory.mktemp("fleet"))
         else:
             ours = stack.enter_context(bare_lab(1))
-        harness.declare(ours, stack)
+        harness.declare(ours, stack, {item.path.name for item in items})
         if not os.environ.get("FLEETSPEC_TEST_NO_APPLY"):
             ours.run("apply", "--yes")
         yield ours

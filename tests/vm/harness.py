@@ -19,10 +19,11 @@ WEBHOOK_PORT = 9099
 HERE = Path(__file__).parent
 
 
-def declare(lab, stack):
-    """Add every agent that the tests use, so that one apply serves them all.
+def declare(lab, stack, test_files):
+    """Add every agent that these tests use, so that one apply serves them all.
 
     Each module in `parts` adds those of one subject, and puts the servers it needs on `stack`.
+    One that is costly to apply names the files that need it, in `NEEDED_BY`.
     """
     shutil.copytree(HERE / "subject", lab.directory / "subject", dirs_exist_ok=True)
     secrets = lab.directory / "secrets"
@@ -71,8 +72,10 @@ def declare(lab, stack):
                 "before": {**notes, "per_user": {"max": 1}},
             },
         }
-        for part in sorted(HERE.glob("parts/[!_]*.py")):
-            importlib.import_module(f"tests.vm.parts.{part.stem}").declare(lab, fleet, stack)
+        for path in sorted(HERE.glob("parts/[!_]*.py")):
+            part = importlib.import_module(f"tests.vm.parts.{path.stem}")
+            if test_files & getattr(part, "NEEDED_BY", test_files):
+                part.declare(lab, fleet, stack)
 
 
 class Host:

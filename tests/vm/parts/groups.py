@@ -4,6 +4,7 @@ from tests.support import lab_stores
 from tests.support.git import Origin
 from tests.support.stores import OPERATOR_PASSWORD
 
+NEEDED_BY = {"test_groups.py"}
 PROMPT = "Answer from your notes."
 MCP_TOKEN = "planted-mcp-token"
 
@@ -21,7 +22,8 @@ def declare(lab, fleet, stack):
         "tools": {"type": "mcp", "service": "crm"},
     }
     url = f"http://{address}:{lab_stores.MCP}/mcp"
-    fleet["services"] = {"crm": {"kind": "mcp", "url": url, "bearer": {"file": "secrets/crm"}}}
+    crm = {"kind": "mcp", "url": url, "bearer": {"file": "secrets/crm"}}
+    fleet.setdefault("services", {})["crm"] = crm
     fleet["consistency_groups"] = {"recall": group}
     fleet["tenants"]["demo"]["agents"]["helpdesk"] = {
         "image": "recaller",

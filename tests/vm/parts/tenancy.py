@@ -2,6 +2,8 @@
 
 import os
 
+NEEDED_BY = {"test_tenants.py"}
+
 
 def declare(lab, fleet, stack):
     key = lab.directory / "secrets/shop"
