@@ -78,6 +78,7 @@ class Activity(Record, frozen=True, kw_only=True):
     holds: int
     now: float
     log: str
+    work: int = 0  # holds that give way to a wait on the gateway
 
 
 class Freeze(Record, frozen=True, kw_only=True):

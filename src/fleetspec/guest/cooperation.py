@@ -1,17 +1,22 @@
 """The supervisor's end of the SDK: holds, callbacks and the readiness check."""
 
+import contextlib
 import os
 import socket
 import time
 from pathlib import Path
 
 MAX_HOLD_SECONDS = 3600
+# Names the holds that give way while the agent waits on the gateway.
+WORK = "work-"
 
 
-def count_holds(directory: Path) -> int:
+def count_holds(directory: Path, *, work: bool = False) -> int:
     """A hold is a file that holds its length in seconds, counted from its last change."""
     live = 0
     for entry in os.scandir(directory):
+        if entry.name.startswith(WORK) != work:
+            continue
         try:
             age = time.time() - entry.stat().st_mtime
             with open(os.open(entry.path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
@@ -22,6 +27,14 @@ def count_holds(directory: Path) -> int:
             continue
         live += age < seconds
     return live
+
+
+def renew_work(directory: Path) -> None:
+    """After a sleep, which may have been a day's wait for an approval."""
+    for name in os.listdir(directory):
+        if name.startswith(WORK):
+            with contextlib.suppress(OSError):
+                os.utime(directory / name, follow_symlinks=False)
 
 
 def call_back(directory: Path, hook: str, timeout: float) -> str | None:

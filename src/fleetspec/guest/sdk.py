@@ -55,7 +55,23 @@ def hold(seconds: float = 300) -> Iterator[None]:
     """Stay awake until the block ends, or for this long if that comes first."""
     if not 0 < seconds <= MAX_HOLD_SECONDS:
         raise ValueError(f"a hold lasts up to {MAX_HOLD_SECONDS} seconds; take another after it")
-    path = f"{DIRECTORY}/holds/{os.urandom(8).hex()}"
+    with _holding("", seconds):
+        yield
+
+
+def working() -> contextlib.AbstractContextManager[None]:
+    """A hold that gives way while the work only waits on the gateway. Time asleep is free."""
+    return _holding("work-", MAX_HOLD_SECONDS)
+
+
+def open_calls() -> int:
+    """How many of the agent's calls the gateway has not finished answering."""
+    return int(_read("open_calls") or 0)
+
+
+@contextlib.contextmanager
+def _holding(prefix: str, seconds: float) -> Iterator[None]:
+    path = f"{DIRECTORY}/holds/{prefix}{os.urandom(8).hex()}"
     with contextlib.suppress(FileNotFoundError), open(path, "w") as file:
         file.write(str(seconds))
     try:

@@ -96,6 +96,7 @@ class Supervisor:
                 {"restore_token": args["token"], "reason": reason, "generation": str(generation)}
             )
             self._owed = ["after_restore", "verify"]
+            cooperation.renew_work(_HOLDS)
             if reason in ("restore", "fork", "drill"):
                 connections.reset_outside(processes.members())
             if reason != "wake":
@@ -131,6 +132,8 @@ class Supervisor:
                 identity.point_at_resolver()
                 self._boot, self._declared = args["boot"], program
                 self._share_secrets()
+                if "FLEETSPEC_GATEWAY_URL" in args["boot"]["env"]:
+                    self._open_door()
             if args["identity"]:
                 identity.assume(args["identity"])
         return {}
@@ -157,6 +160,7 @@ class Supervisor:
         return {
             "cpu_seconds": processes.cpu_seconds(),
             "holds": cooperation.count_holds(_HOLDS),
+            "work": cooperation.count_holds(_HOLDS, work=True),
             "now": time.time(),
             "log": self._log.take(),
         }
@@ -198,6 +202,14 @@ class Supervisor:
         env.update({name: os.fsdecode(value) for name, value in self._secrets.items()})
         # A value with a NUL cannot be in an environment; it is still in its file.
         return _with_environment(self._declared, {k: v for k, v in env.items() if "\0" not in v})
+
+    def _open_door(self) -> None:
+        from fleetspec.guest import services  # here, so that no other agent's VM carries it
+
+        services.Door(
+            lambda: (self._values.get("instance_id", ""), self._generation),
+            lambda count: identity.publish({"open_calls": str(count)}),
+        )
 
     def _share_secrets(self) -> None:
         if self._declared and (user := self._declared.user).uid:
