@@ -80,7 +80,7 @@ def main():
     if options.sleepers < 10 or min(options.wakes, options.seconds, options.users) < 1:
         parser.error("--sleepers must be 10 or more, and the others 1 or more")
     with tempfile.TemporaryDirectory() as work, Lab.running(Path(work, "lab")) as lab:
-        print("measuring on a vm lab host; a full run takes about 20 minutes", flush=True)
+        print("measuring on a vm lab host; a full run takes about 30 minutes", flush=True)
         declare(lab, options)
         lab.run("apply", "--yes")
         scripts = subprocess.check_output(["tar", "-C", ON_HOST, "-c", "--exclude=__*", "."])
