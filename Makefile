@@ -10,11 +10,11 @@ BASE_PACKAGES := ca-certificates git openssh-client
 CHECK_PACKAGES := docker-registry openssl procps prometheus skopeo squashfs-tools-ng xz-utils zstd
 LAB_PACKAGES := apt-utils debian-archive-keyring e2fsprogs iproute2 mmdebstrap qemu-system-x86 \
 	squashfs-tools-ng systemd-container xfsprogs zstd
-TEST_PACKAGES := $(CHECK_PACKAGES) $(LAB_PACKAGES) busybox-static nftables socat
+TEST_PACKAGES := $(CHECK_PACKAGES) $(LAB_PACKAGES) busybox-static chromium nftables socat
 BENCH_PACKAGES := rsync
 
 KEPT := FLEETSPEC_DEBIAN_MIRROR,FLEETSPEC_LAB_FIRECRACKER,FLEETSPEC_TEST_LAB,FLEETSPEC_TEST_STORES
-KEPT := $(KEPT),PIP_INDEX_URL,http_proxy,https_proxy,no_proxy
+KEPT := $(KEPT),FLEETSPEC_TEST_FRAMEWORKS,PIP_INDEX_URL,http_proxy,https_proxy,no_proxy
 # Root leaves no files in the checkout that its owner could not remove.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=$(KEPT) \
 	env PYTHONDONTWRITEBYTECODE=1 HYPOTHESIS_STORAGE_DIRECTORY=/root/.cache/hypothesis)
@@ -26,7 +26,8 @@ BENCHMARKS := $(filter-out _%,$(basename $(notdir $(wildcard benchmarks/*.py))))
 
 export PATH := $(PATH):/usr/sbin:/sbin
 MAKEFLAGS += --no-print-directory
-.PHONY: help demo check test bench lint unit bytecode check-tools lab-tools test-tools store-servers
+.PHONY: help demo check test bench lint unit bytecode check-tools lab-tools test-tools \
+	store-servers framework-envs
 
 help:
 	@echo "make demo           start a lab, apply it, and watch an agent sleep and wake"
@@ -42,7 +43,7 @@ check:
 	@$(TOGETHER) lint unit
 
 test:
-	@$(TOGETHER) bytecode test-tools store-servers
+	@$(TOGETHER) bytecode test-tools store-servers framework-envs
 	@$(TOGETHER) lint unit
 	$(LAB_TESTS) tests/native tests/stores -n 2 --dist loadfile
 	$(LAB_TESTS) tests/container $(IN_HALVES)
@@ -74,6 +75,9 @@ bench: bytecode lab-tools $(if $(filter apply,$(NAME)),.venv/bench-installed) \
 # With your PATH, where micromamba is. Without it, this says what to install.
 store-servers:
 	@$(AS_ROOT) env PATH="$(PATH)" scripts/store-servers > /dev/null
+
+framework-envs:
+	@$(AS_ROOT) env PATH="$(PATH)" scripts/framework-envs > /dev/null
 
 check-tools:
 	@$(APT) $(CHECK_PACKAGES)

@@ -18,6 +18,7 @@ from fleetspec.contract import layout
 from fleetspec.contract.host import Client, IngressConfig, TenantConfig
 from fleetspec.scheduler.ingress.server import Ingress
 from fleetspec.scheduler.lifecycle import journal, waking
+from fleetspec.scheduler.lifecycle.callers import Callers
 from fleetspec.scheduler.relay.forwarding import Relay
 from fleetspec.scheduler.system.ports import Ports
 from fleetspec.scheduler.system.release import Tenant
@@ -66,8 +67,9 @@ class Site:
         await self.awake.wait()
         self.woken += 1
         self.open += 1
-        vm = SimpleNamespace(process=SimpleNamespace(ended=self.vm_ended))
-        yield SimpleNamespace(namespace=socket, vm=vm)
+        callers = Callers(socket)
+        callers.cut = self.vm_ended
+        yield SimpleNamespace(callers=callers)
         self.open -= 1
 
     def install(self, certificate, key):

@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fleetspec.cli.review_report import as_markdown, as_text
+from fleetspec.contract.risk import TIERS
 from fleetspec.plan import risk
 from fleetspec.plan.review import Revision, review
-from fleetspec.spec.model.policies import TIERS, RiskPolicy
+from fleetspec.spec.model.policies import RiskPolicy
 from tests.support.command import CHECKOUT
 from tests.support.specs import ARTIFACTS, document, host, image_names, load
 

@@ -102,6 +102,14 @@ def host(lab):
     host.disconnect()
 
 
+@pytest.fixture(scope="module")
+def faulty(host):
+    host.sh("cat > /run/faulty.py", input=(harness.HERE / "faulty_scheduler.py").read_text())
+    start = "ExecStart=\nExecStart=/usr/bin/python3 -IS /run/faulty.py\nNotifyAccess=all"
+    with host.scheduler_with(start):
+        yield
+
+
 @pytest.fixture
 def agents(host):
     """Hands out agents by name, and erases them after the test."""

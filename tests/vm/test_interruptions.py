@@ -10,7 +10,6 @@ from fleetspec.client import RefusedError
 from fleetspec.contract import control, layout
 from fleetspec.ssh.errors import SchedulerDownError
 from tests.support.waiting import eventually
-from tests.vm.harness import HERE
 
 SLEEP = ["capture.frozen", "capture.paused", "capture.taken"]
 SLEEP += [f"sleep.{step}" for step in ("sealed", "signed", "committed", "ended")]
@@ -20,14 +19,8 @@ CHECKPOINT = [f"checkpoint.{step}" for step in ("cloned", "sealed", "signed", "c
 RESTORE = [f"restore.{step}" for step in ("saved", "unpacked", "committed")]
 # tests/native/test_groups.py kills it at these.
 STORES = [f"stores.{step}" for step in ("fixed", "staged", "switched", "revoking")]
-
-
-@pytest.fixture(scope="module")
-def faulty(host):
-    host.sh("cat > /run/faulty.py", input=(HERE / "faulty_scheduler.py").read_text())
-    start = "ExecStart=\nExecStart=/usr/bin/python3 -IS /run/faulty.py\nNotifyAccess=all"
-    with host.scheduler_with(start):
-        yield
+# tests/vm/test_actions.py kills it at these.
+ACTION = [f"action.{step}" for step in ("saved", "approved", "recorded", "sent", "finished")]
 
 
 @pytest.fixture
@@ -44,7 +37,8 @@ def killed(host, faulty):
 def test_no_step_is_left_out():
     sources = Path(fleetspec.__file__).parent.glob("scheduler/**/*.py")
     steps = {s for path in sources for s in re.findall(r'step\("(.+?)"\)', path.read_text())}
-    assert steps == {*SLEEP, *BEFORE_RESUME, *AFTER_COMMIT, *CHECKPOINT, *RESTORE, *STORES}
+    killed_here = {*SLEEP, *BEFORE_RESUME, *AFTER_COMMIT, *CHECKPOINT, *RESTORE}
+    assert steps == {*killed_here, *STORES, *ACTION}
 
 
 def test_killed_at_each_step_of_a_sleep(killed, subject):

@@ -21,6 +21,7 @@ def flip(path):
         position = min(status.st_size // 2, 70000)
         byte = os.pread(file.fileno(), 1, position)[0]
         os.pwrite(file.fileno(), bytes([byte ^ 1]), position)
+        os.fsync(file.fileno())  # a later test cuts the power
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 for path in sys.argv[3:]:

@@ -45,6 +45,7 @@ def list_(
 def _row(instance: control.InstanceInfo) -> tuple[object, ...]:
     notes = (
         "quarantined" if instance.quarantined else None,
+        "waits on a service or a person" if instance.waiting else None,
         "its pins differ from the spec's" if instance.pins_differ else None,
         instance.problem,
         instance.notice,

@@ -9,6 +9,7 @@ import typer
 from fleetspec.cli import asking, printing
 from fleetspec.cli.options import HERE, AsJson, FleetPath
 from fleetspec.contract import control
+from fleetspec.contract.risk import TIERS
 from fleetspec.errors import UsageError
 
 _STATES: tuple[control.State, ...] = ("awake", "waking", "asleep", "stopped", "new")
@@ -83,6 +84,7 @@ def audit(
         str | None, typer.Option(metavar="WHAT", help="Such as wake or restore.")
     ] = None,
     outcome: Annotated[str | None, typer.Option(metavar="ok|failed")] = None,
+    tier: Annotated[str | None, typer.Option(metavar="|".join(TIERS))] = None,
     since: Annotated[
         str | None, typer.Option(metavar="TIME", help="A time, or 2h for 2h ago.")
     ] = None,
@@ -95,18 +97,24 @@ def audit(
     asking.require_text(tenant, instance, actor, action)
     if outcome not in _OUTCOMES:
         raise UsageError(f"--outcome: there is no outcome {outcome!r}; write ok or failed")
+    wanted = next((name for name in TIERS if name == tier), None)
+    if tier != wanted:
+        raise UsageError(f"--tier: there is no tier {tier!r}; write one of {', '.join(TIERS)}")
     query = control.AuditQuery(
         tenant=tenant,
         instance=instance,
         actor=actor,
         action=action,
         outcome=_OUTCOMES[outcome],
+        tier=wanted,
         since=printing.parse_moment(since, "--since") if since else None,
         until=printing.parse_moment(until, "--until") if until else None,
         limit=limit + 1,  # the extra one tells whether there are more
     )
     answers = asking.ask_all(fleet, lambda client: client.call(control.AUDIT, query))
-    events = sorted((e for found in answers.results.values() for e in found), key=lambda e: e.at)
+    found = (event for events in answers.results.values() for event in events)
+    # A host that predates tiers ignores that part of the query.
+    events = sorted((e for e in found if wanted in (None, e.tier)), key=lambda e: e.at)
     if len(events) > limit:
         printing.warn(f"these are the newest {limit}; raise --limit or narrow the search for more")
     events = events[-limit:]
@@ -116,8 +124,20 @@ def audit(
         printing.print_table(
             ("TIME", "HOST", "ACTOR", "ACTION", "INSTANCE", "OUTCOME", "DETAIL"),
             (
-                (printing.moment(e.at), e.host, e.actor, e.action, e.instance, e.outcome, e.detail)
+                (
+                    printing.moment(e.at),
+                    e.host,
+                    e.actor,
+                    e.action,
+                    e.instance,
+                    e.outcome,
+                    _detail(e),
+                )
                 for e in events
             ),
         )
     asking.end_with(answers.failures)
+
+
+def _detail(event: control.AuditEvent) -> str:
+    return f"{event.tier}: {event.detail}" if event.tier else event.detail

@@ -57,6 +57,7 @@ def to_before(client: HostClient, name: str, before: float, how: How) -> list[Ou
         try:
             snapshots = client.call(control.SNAPSHOTS, control.Target(instance=instance.name))
             earlier = [s for s in snapshots if s.kind == "checkpoint" and s.created < before]
+            earlier = [s for s in earlier if not s.leaves_out_stores]
             if not earlier:
                 problem = "it has no checkpoint before that time, and was left as it is"
                 outcomes.append(Outcome(instance.name, problem=problem))

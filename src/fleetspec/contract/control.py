@@ -7,7 +7,11 @@ Requests for an agent go to `/v1/call`, with the headers below, and pass through
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
+import msgspec
+
+from fleetspec.contract import actions
 from fleetspec.contract.host import Budget, Record
+from fleetspec.contract.risk import TierName
 
 CALL_PATH = "/v1/call"
 # All percent-encoded.
@@ -17,6 +21,9 @@ ACTOR_HEADER = "Fleetspec-Actor"
 NOTICE_HEADER = "Fleetspec-Notice"
 # Marks an answer as the scheduler's refusal, not the agent's own error.
 REFUSED_HEADER = "Fleetspec-Refused"
+
+# The reason of a checkpoint that a tier took of a VM, without its consistency group.
+VM_ALONE = "action-vm"
 
 MAX_FORKS = 64
 MAX_CUT_MEMBERS = 32
@@ -76,6 +83,7 @@ class InstanceInfo(Record, frozen=True, kw_only=True):
     problem: str | None = None  # something that still needs an operator
     quarantined: bool = False
     pins_differ: tuple[str, ...] = ()  # from the spec's
+    waiting: bool = False  # it fell asleep on a call to the gateway
 
     def is_under(self, name: str) -> bool:
         """Whether this is its name, its agent's or its tenant's."""
@@ -89,6 +97,7 @@ class Usage(Record, frozen=True, kw_only=True):
     awake: int = 0
     memory: int = 0
     storage: int = 0
+    model_tokens_per_day: int = 0
 
 
 class TenantStatus(Record, frozen=True, kw_only=True):
@@ -108,6 +117,7 @@ class HostStatus(Record, frozen=True, kw_only=True):
     tenants: tuple[TenantStatus, ...] = ()
     memory_bytes: int = 0
     available_memory_bytes: int = 0
+    open_actions: dict[actions.State, int] = msgspec.field(default_factory=dict)
 
 
 class Target(Record, frozen=True, kw_only=True):
@@ -191,6 +201,10 @@ class SnapshotInfo(Record, frozen=True, kw_only=True):
     drill: DrillResult | None = None
     cut: Cut | None = None
 
+    @property
+    def leaves_out_stores(self) -> bool:
+        return self.reason == VM_ALONE
+
 
 class SnapshotDetail(Record, frozen=True, kw_only=True):
     info: SnapshotInfo
@@ -258,6 +272,7 @@ class AuditQuery(Record, frozen=True, kw_only=True):
     actor: str | None = None
     action: str | None = None
     outcome: Outcome | None = None
+    tier: TierName | None = None
     since: float | None = None
     until: float | None = None
     limit: int = 200
@@ -273,6 +288,7 @@ class AuditEvent(Record, frozen=True, kw_only=True):
     outcome: Outcome
     detail: str = ""
     seconds: float = 0.0
+    tier: TierName | None = None
 
 
 class Probed(Record, frozen=True, kw_only=True):
@@ -321,3 +337,6 @@ DIFF = Call("diff", Compare, Diff)
 ACCEPT = Call("accept", Target, Accepted)
 CUT = Call("cut", CutStep, CutProgress)
 ABANDON = Call("abandon", Cut, Nothing)
+ACTIONS = Call("actions", actions.Query, list[actions.Shown])
+APPROVER = Call("approver", actions.Signed, list[actions.Shown])
+RESOLVE = Call("resolve", actions.Resolution, actions.Shown)

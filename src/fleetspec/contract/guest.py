@@ -79,6 +79,7 @@ class Activity(Record, frozen=True, kw_only=True):
     now: float
     log: str
     work: int = 0  # holds that give way to a wait on the gateway
+    calls: int = 0  # to the gateway, that it has no whole reply to
 
 
 class Freeze(Record, frozen=True, kw_only=True):

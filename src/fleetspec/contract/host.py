@@ -8,6 +8,7 @@ import msgspec
 from fleetspec.contract import users
 from fleetspec.contract.groups import GroupConfig
 from fleetspec.contract.record import Record as Record
+from fleetspec.contract.risk import Approvers, RiskPolicy, ServiceConfig
 
 FORMAT = 1
 
@@ -45,6 +46,7 @@ class Budget(Record, frozen=True, kw_only=True):
     awake: int | None = None
     memory: int | None = None
     storage: int | None = None
+    model_tokens_per_day: int | None = None
 
 
 class Client(Record, frozen=True, kw_only=True):
@@ -55,6 +57,7 @@ class Client(Record, frozen=True, kw_only=True):
 class TenantConfig(Record, frozen=True, kw_only=True):
     budget: Budget = Budget()
     clients: dict[str, Client] = msgspec.field(default_factory=dict)
+    approvers: dict[str, Approvers] = msgspec.field(default_factory=dict)
 
 
 class HostConfig(Record, frozen=True, kw_only=True):
@@ -70,9 +73,7 @@ class HostConfig(Record, frozen=True, kw_only=True):
     runtime: str  # digest of the launcher and the units: another one needs a restart
     ingress: IngressConfig | None = None
     metrics: MetricsConfig | None = None
-    tenants: dict[str, TenantConfig] = msgspec.field(
-        default_factory=dict
-    )  # those with a budget or clients
+    tenants: dict[str, TenantConfig] = msgspec.field(default_factory=dict)  # if not default
 
 
 class Release(Record, frozen=True, kw_only=True):
@@ -160,6 +161,8 @@ class AgentConfig(Record, frozen=True, kw_only=True):
     wake: tuple[str, ...] = ()  # cron lines, in UTC
     limits: Limits = Limits()
     group: GroupConfig | None = None
+    services: dict[str, ServiceConfig] = msgspec.field(default_factory=dict)
+    risk: RiskPolicy | None = None
 
     @property
     def artifacts(self) -> tuple[str, ...]:

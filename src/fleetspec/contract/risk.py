@@ -9,13 +9,41 @@ from fleetspec.contract.record import Record
 TierName = Literal["low", "medium", "high", "critical"]
 TIERS: tuple[TierName, ...] = get_args(TierName)
 
+# Where the supervisor listens, inside the guest. Tools in the guest ask under GATE.
+DOOR_PORT = 7411
+DOOR = f"http://127.0.0.1:{DOOR_PORT}"
+GATE = "-"
+GATEWAY_VARIABLE = "FLEETSPEC_GATEWAY_URL"
+
+
+def url_variable(service: str) -> str:
+    return f"FLEETSPEC_SERVICE_{service.upper().replace('-', '_')}_URL"
+
+
+def credential_path(tenant: str, service: str, key: str) -> str:
+    """In a release, apart from the secrets that guests are given."""
+    return f"secrets/tenants/{tenant}/services/{service}/{key}"
+
+
+def webhook_path(tenant: str, approvers: str) -> str:
+    return f"secrets/tenants/{tenant}/approvers/{approvers}/webhook"
+
+
+def token_path(tenant: str, approvers: str, member: str) -> str:
+    return f"secrets/tenants/{tenant}/approvers/{approvers}/tokens/{member}"
+
+
+def bare_key(line: str) -> str:
+    """An SSH public key without its comment."""
+    return " ".join(line.split()[:2])
+
 
 class ServiceConfig(Record, frozen=True, kw_only=True):
     kind: Literal["http", "model", "mcp"]
     url: str
     bearer: bool = False
     headers: tuple[str, ...] = ()  # names only
-    idempotency_header: str | None = None
+    idempotency_header: str = "Idempotency-Key"
 
 
 class Review(Record, frozen=True, kw_only=True):
@@ -44,6 +72,7 @@ class Condition(Record, frozen=True, kw_only=True):
 class Rule(Record, frozen=True, kw_only=True):
     tier: TierName
     service: str | None = None
+    kind: str | None = None
     method: str | None = None
     path: str | None = None
     tool: str | None = None
@@ -54,6 +83,17 @@ class RiskPolicy(Record, frozen=True, kw_only=True):
     tiers: dict[TierName, Tier]
     default: TierName
     rules: tuple[Rule, ...] = ()
+
+    @property
+    def longest_wait(self) -> float:
+        return max(
+            (tier.approval.within for tier in self.tiers.values() if tier.approval), default=0
+        )
+
+    def asked_about(self, tier: TierName) -> Approval | None:
+        """Who decides on a breach of the tier's review."""
+        approvals = (self.tiers.get(name, Tier()).approval for name in (tier, "critical"))
+        return next(filter(None, approvals), None)
 
 
 class Approver(Record, frozen=True, kw_only=True):

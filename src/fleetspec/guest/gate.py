@@ -6,13 +6,14 @@ This gate is cooperative. It fails closed: whatever goes wrong, the tool does no
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import http.client
 import inspect
 import json
 import os
 import urllib.parse
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 MAX_RESULT_CHARACTERS = 2**16
@@ -57,19 +58,35 @@ def end(ticket: Ticket, result: object = None) -> None:
         _ask("POST", "/end", {"id": ticket.id, "result": result})
 
 
+@contextlib.contextmanager
+def ending(ticket: Ticket) -> Iterator[Ticket]:
+    """Ends it with the `result` that the block gives it. A tool that fails may have acted too."""
+    try:
+        yield ticket
+    except Exception as error:
+        end(ticket, f"it failed: {error}")
+        raise
+    end(ticket, ticket.result)
+
+
+@contextlib.asynccontextmanager
+async def ending_async(ticket: Ticket) -> AsyncIterator[Ticket]:
+    try:
+        yield ticket
+    except Exception as error:
+        await asyncio.to_thread(end, ticket, f"it failed: {error}")
+        raise
+    await asyncio.to_thread(end, ticket, ticket.result)
+
+
 def run(
     tool: str, arguments: Mapping[str, Any], work: Callable[[], Any], key: str | None = None
 ) -> Any:
     ticket = begin(tool, arguments, key)
-    if not ticket.run:
-        return ticket.result
-    try:
-        result = work()
-    except Exception as error:
-        end(ticket, f"it failed: {error}")  # it may have changed files all the same
-        raise
-    end(ticket, result)
-    return result
+    if ticket.run:
+        with ending(ticket):
+            ticket.result = work()
+    return ticket.result
 
 
 async def run_async(
@@ -79,15 +96,10 @@ async def run_async(
     key: str | None = None,
 ) -> Any:
     ticket = await asyncio.to_thread(begin, tool, arguments, key)
-    if not ticket.run:
-        return ticket.result
-    try:
-        result = await work()
-    except Exception as error:
-        await asyncio.to_thread(end, ticket, f"it failed: {error}")
-        raise
-    await asyncio.to_thread(end, ticket, result)
-    return result
+    if ticket.run:
+        async with ending_async(ticket):
+            ticket.result = await work()
+    return ticket.result
 
 
 def tool(function: _Function) -> _Function:

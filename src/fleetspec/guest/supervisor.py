@@ -47,6 +47,7 @@ class Supervisor:
         self._values: dict[str, str] = {}
         self._secrets: dict[str, bytes] = {}
         self._owed: list[str] = []  # what must pass before the agent is coherent
+        self._open_calls = 0
         self._changing = threading.Lock()
         self._operations: dict[str, Callable[..., Any]] = {
             "clock": self.clock,
@@ -161,6 +162,7 @@ class Supervisor:
             "cpu_seconds": processes.cpu_seconds(),
             "holds": cooperation.count_holds(_HOLDS),
             "work": cooperation.count_holds(_HOLDS, work=True),
+            "calls": self._open_calls,
             "now": time.time(),
             "log": self._log.take(),
         }
@@ -206,10 +208,11 @@ class Supervisor:
     def _open_door(self) -> None:
         from fleetspec.guest import services  # here, so that no other agent's VM carries it
 
-        services.Door(
-            lambda: (self._values.get("instance_id", ""), self._generation),
-            lambda count: identity.publish({"open_calls": str(count)}),
-        )
+        def count(open_calls: int) -> None:
+            self._open_calls = open_calls
+            identity.publish({"open_calls": str(open_calls)})
+
+        services.Door(lambda: (self._values.get("instance_id", ""), self._generation), count)
 
     def _share_secrets(self) -> None:
         if self._declared and (user := self._declared.user).uid:

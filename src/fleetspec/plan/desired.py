@@ -24,7 +24,7 @@ from fleetspec.contract.host import (
 )
 from fleetspec.contract.probe import PROBE_BOOT
 from fleetspec.contract.users import SHARDS
-from fleetspec.plan import groups, pending, shares
+from fleetspec.plan import groups, pending, services, shares
 from fleetspec.plan.lock import Placement
 from fleetspec.plan.placement import SHARD_KEYS
 from fleetspec.plan.templates import Templates
@@ -127,7 +127,7 @@ def _boot(fleet: Fleet, agent: Agent, artifact: str, group: GroupConfig | None) 
     return Boot(
         image=artifact,
         command=image.command,
-        env=dict(agent.env) | groups.environment(group),
+        env=dict(agent.env) | groups.environment(group) | services.environment(agent),
         workdir=image.workdir,
         port=agent.port,
         vcpus=agent.vcpus,
@@ -178,6 +178,8 @@ def _agent_config(
         wake=agent.wake,
         limits=agent.limits,
         group=group,
+        services=services.services(agent),
+        risk=services.policy(agent),
     )
 
 
@@ -187,8 +189,7 @@ def _add_agent(host: DesiredHost, agent: Agent, config: AgentConfig, templates: 
     host.files[f"{directory}/{layout.AGENT_FILE}"] = _json(config)
     for name, content in templates.vm_files(config.boot, config.egress, config.limits).items():
         host.files[f"{directory}/{name}"] = File(content)
-    if later := pending.of_agent(agent):
-        host.files[f"{directory}/{pending.FILE_NAME}"] = _json(later)
+    host.secrets.update(agent.service_secrets)
     for name, reference in agent.secrets.items():
         host.secrets[f"{layout.agent_secrets_dir(agent.tenant, agent.name)}/{name}"] = reference
     for name, reference in agent.group_secrets.items():
@@ -203,10 +204,12 @@ def _add_tenant(host: DesiredHost, tenant: Tenant, budget: dict[str, int]) -> No
         clients[name] = Client(tokens=len(client.tokens), agents=client.agents)
         for index, reference in enumerate(client.tokens):
             host.secrets[f"{layout.client_tokens_dir(tenant.name, name)}/{index}"] = reference
-    if later := pending.of_tenant(tenant, budget.pop("model_tokens_per_day", None)):
-        host.files[f"tenants/{tenant.name}/{pending.FILE_NAME}"] = _json(later)
-    if budget or clients:
-        host.config.tenants[tenant.name] = TenantConfig(budget=Budget(**budget), clients=clients)
+    host.secrets.update(tenant.approver_secrets)
+    config = TenantConfig(
+        budget=Budget(**budget), clients=clients, approvers=services.approvers(tenant)
+    )
+    if config != TenantConfig():
+        host.config.tenants[tenant.name] = config
 
 
 def _json(value: object) -> File:

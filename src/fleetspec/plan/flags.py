@@ -138,6 +138,13 @@ def _of_fleet(old: Fleet, new: Fleet) -> Iterator[Flag]:
     elif old.backup and new.backup and new.backup.every > old.backup.every:
         every = f"every {format_duration(old.backup.every)} -> {format_duration(new.backup.every)}"
         yield Flag("retention_shortened", "backup", every)
+    for name in old.tenants.keys() & new.tenants.keys():
+        before = old.tenants[name].approvers
+        for group, approvers in new.tenants[name].approvers.items():
+            for member, person in approvers.members.items() if group in before else ():
+                if before[group].members.get(member) != person:
+                    detail = f"{member} is new, or has a new key or token"
+                    yield Flag("risk_lowered", f"{name}/approvers.{group}", detail)
     for name, rule in old.review.items():
         if rule.level != "off" and _is_laxer(rule, new.review.get(name)):
             yield Flag("review_weakened", "review", f"the rule {name} is removed or relaxed")

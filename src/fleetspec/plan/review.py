@@ -14,7 +14,7 @@ from fleetspec.plan.flags import Flag, find_flags, paired_agents
 from fleetspec.plan.lock import FILE_NAME, Lock, pinned_inputs
 from fleetspec.plan.placement import place
 from fleetspec.plan.waves import Wave, waves
-from fleetspec.spec import Fleet, Host, Image, Tenant
+from fleetspec.spec import Agent, Fleet, Host, Image, Tenant
 from fleetspec.spec.fleet import instance_name
 from fleetspec.spec.oci import Published
 
@@ -134,10 +134,9 @@ def _unrendered_changes(
     reasons: dict[str, tuple[str, ...]] = {}
     for was, agent in paired_agents(old, new):
         if was:
-            keys = _differing(pending.of_agent(was), pending.of_agent(agent))
-            then, now = ({**each.secrets, **each.group_secrets} for each in (was, agent))
+            then, now = map(_secrets_of, (was, agent))
             moved = [name for name, source in now.items() if then.get(name, source) != source]
-            reasons[agent.id] = (*keys, *(f"source of the secret {name}" for name in moved))
+            reasons[agent.id] = tuple(f"source of the secret {name}" for name in moved)
     for name in before.keys() & after.keys():
         host = after[name]
         for agent_id, config in host.agents.items():
@@ -159,10 +158,14 @@ def _unrendered_changes(
             yield Change("host_updated", name, reasons=tuple(keys))
 
 
+def _secrets_of(agent: Agent) -> dict[str, object]:
+    credentials = {path.split("/", 3)[3]: ref for path, ref in agent.service_secrets.items()}
+    return {**agent.secrets, **agent.group_secrets, **credentials}
+
+
 def _unrendered(tenant: Tenant) -> dict[str, object]:
-    later = pending.of_tenant(tenant, tenant.budget.model_tokens_per_day if tenant.budget else None)
     tokens = {name: client.tokens for name, client in tenant.clients.items()}
-    return later | {"key": tenant.keys, "clients": tokens}
+    return {"key": tenant.keys, "clients": tokens, "approvers' secrets": tenant.approver_secrets}
 
 
 def _settings(old: Fleet, new: Fleet) -> Iterator[str]:

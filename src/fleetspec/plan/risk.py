@@ -5,7 +5,8 @@ import math
 import re
 from collections.abc import Iterator
 
-from fleetspec.spec.model.policies import TIERS, Condition, RiskPolicy, RiskRule, Tier
+from fleetspec.contract.risk import TIERS
+from fleetspec.spec.model.policies import Condition, RiskPolicy, RiskRule, Tier
 
 _CHECKPOINTS = ("none", "vm", "group")
 
@@ -57,12 +58,12 @@ def _lost_precautions(old: Tier, new: Tier) -> Iterator[str]:
 
 
 def _describe(rule: RiskRule) -> str:
-    words = [rule.service, rule.method, rule.path, rule.tool and f"tool {rule.tool}"]
+    words = [rule.service or rule.kind, rule.method, rule.path, rule.tool and f"tool {rule.tool}"]
     return " ".join(filter(None, [*words, *(f"by {name}" for name in rule.when)]))
 
 
 def _may_overlap(a: RiskRule, b: RiskRule) -> bool:
-    for one, other in ((a.service, b.service), (a.method, b.method)):
+    for one, other in ((a.service, b.service), (a.kind, b.kind), (a.method, b.method)):
         if one and other and one != other:
             return False
     for one, other in ((a.path, b.path), (a.tool, b.tool)):
@@ -80,6 +81,7 @@ def _catches(rule: RiskRule, *both: RiskRule) -> bool:
     """Whether the rule surely matches every call that matches both of the others."""
     return (
         (not rule.service or any(rule.service == other.service for other in both))
+        and (not rule.kind or any(rule.kind == other.kind for other in both))
         and (not rule.method or any(rule.method == other.method for other in both))
         and (not rule.path or any(_glob_covers(rule.path, other.path) for other in both))
         and (not rule.tool or any(_glob_covers(rule.tool, other.tool) for other in both))

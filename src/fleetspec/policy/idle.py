@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import msgspec
+
 from fleetspec.contract.host import SuspendPolicy
 
 # Of one CPU. An event loop's timers stay well under it; real work does not.
@@ -13,13 +15,23 @@ class Observed:
     open_requests: int
     holds: int
     cpu_share: float
+    work: int = 0  # holds that give way to a wait
+    waits: int = 0  # calls to the gateway that each account for a request, and for such a hold
 
 
 def is_busy(observed: Observed | None) -> bool:
     """Not knowing counts as busy."""
     if observed is None:
         return True
-    return observed.open_requests > 0 or observed.holds > 0 or observed.cpu_share > BUSY_CPU_SHARE
+    working = max(observed.open_requests, observed.work) > observed.waits
+    return working or observed.holds > 0 or observed.cpu_share > BUSY_CPU_SHARE
+
+
+def while_waiting(policy: SuspendPolicy) -> SuspendPolicy:
+    """For an agent with a call to the gateway. Without `waiting_after`, a wait is as idleness."""
+    if policy.waiting_after is None:
+        return policy
+    return msgspec.structs.replace(policy, idle_after=policy.waiting_after)
 
 
 def should_sleep(policy: SuspendPolicy, idle_for: float) -> bool:

@@ -14,8 +14,10 @@ from pathlib import Path
 from aiohttp import web
 
 from fleetspec.contract import layout
+from fleetspec.scheduler.actions import approvers, minding
 from fleetspec.scheduler.control import server
 from fleetspec.scheduler.control.exporter import Exporter
+from fleetspec.scheduler.gateway.server import Gateway
 from fleetspec.scheduler.ingress.server import Ingress
 from fleetspec.scheduler.lifecycle import confining, recovery, upkeep
 from fleetspec.scheduler.lifecycle.host import Host
@@ -51,15 +53,19 @@ async def _serve(runtime: str) -> None:
 
     host = Host(release.load(Path(layout.CURRENT)), runtime)
     ports, ingress, exporter = Ports(systemd), Ingress(host, relay), Exporter(host)
+    gateway = Gateway(host)
 
     @contextlib.contextmanager
     def listening(new: release.Release) -> Iterator[None]:
+        approvers.check_tokens(new)
         with ingress.following(new), ports.switching(ingress.doors(new) + exporter.doors(new)):
             yield
 
     host.followers.append(listening)
     with listening(host.release):
+        await minding.recover(host)
         await recovery.recover(host)
+    host.spawn(minding.mind_forever(host))
     host.spawn(host.storage.empty_trash_forever())
     host.spawn(upkeep.follow_policies_forever(host))
     host.spawn(upkeep.collect_forever(host))
@@ -76,10 +82,17 @@ async def _serve(runtime: str) -> None:
     log.info("serving release %s", host.release.digest)
 
     await stopping.wait()
+    sending = asyncio.create_task(gateway.finish())
+    for instance in list(host.in_hand.values()):
+        if instance.held_callers:  # no reply can come in time
+            instance.held_callers.hang_up()
+            instance.held_callers = None
     # Operators' calls end first, so that no application queues behind a slow one.
     await asyncio.wait([asyncio.create_task(runner.cleanup())], timeout=_FINISH_SECONDS)
     ports.stop_accepting()
     await ingress.finish()
+    await sending
+    await host.ledger.settled()
     await host.database.settled()
     confining.hand_over(host)
     # Work under way is dropped as a crash would drop it, so there is one way to recover, not

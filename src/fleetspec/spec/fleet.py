@@ -106,6 +106,7 @@ class Agent:
     limits: Limits
     wake: tuple[str, ...]
     services: Mapping[str, Service]
+    service_secrets: Mapping[str, SecretRef]  # by path in a release
     risk: RiskPolicy | None
     consistency_group: ConsistencyGroup | None
     stores: tuple[GroupStore, ...]  # of that group
@@ -148,6 +149,7 @@ class Tenant:
     budget: Budget | None
     clients: Mapping[str, Client]
     approvers: Mapping[str, Approvers]
+    approver_secrets: Mapping[str, SecretRef]  # by path in a release
 
 
 @dataclass(frozen=True)

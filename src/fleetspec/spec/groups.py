@@ -6,6 +6,7 @@ from itertools import combinations
 
 from fleetspec.contract.groups import DATABASES, DEFAULT_PLACES, LONGEST_SCHEMA
 from fleetspec.contract.layout import INSTANCE_ID_LENGTH
+from fleetspec.spec import services
 from fleetspec.spec.context import INSTANCE, TENANT, Context, frozen
 from fleetspec.spec.model.policies import LAYERS, ConsistencyGroup, Store
 from fleetspec.spec.model.secret import Secret
@@ -44,10 +45,7 @@ def resolve_stores(context: Context, tenant: str, group_name: str | None) -> tup
             _check_length(context, tenant, store, at)
         elif store.service and (found := _service(context, tenant, store.service, at)):
             service, defined = found
-            if service.bearer:
-                written["bearer"] = (service.bearer, (*defined, "bearer"))
-            for number, (header, secret) in enumerate(sorted(service.headers.items())):
-                written[f"header-{number}"] = (secret, (*defined, "headers", header))
+            written = services.credentials(service, defined)
         secrets = ((f"{name}.{k}", context.secret(*given, tenant)) for k, given in written.items())
         resolved.append(GroupStore(name, store, service, frozen(secrets)))
     return tuple(resolved)
@@ -84,15 +82,11 @@ def _check_length(context: Context, tenant: str, store: Store, at: KeyPath) -> N
 def _service(
     context: Context, tenant: str, name: str, at: KeyPath
 ) -> tuple[Service, KeyPath] | None:
-    document, names = context.document, context.report.source.names
-    own = document.tenants[tenant].services
+    names = context.report.source.names
     context.expect(
         name, names("services") | names("tenants", tenant, "services"), "services", (*at, "service")
     )
-    service = own.get(name) or document.services.get(name)
-    if service is None:
-        return None
-    defined = ("tenants", tenant, "services", name) if name in own else ("services", name)
-    if service.kind != "mcp":
-        context.report.add(defined, f"a group reads the tools of `{name}`; give it `kind: mcp`")
-    return service, defined
+    found = services.find(context, tenant, name)
+    if found and found[0].kind != "mcp":
+        context.report.add(found[1], f"a group reads the tools of `{name}`; give it `kind: mcp`")
+    return found

@@ -57,7 +57,7 @@ def load(path: Path | str, locate_input: Callable[[Path], Path] = Path) -> Fleet
         metrics=document.metrics,
         backup=document.backup,
         prices=document.prices,
-        refused=refused_keys(document, source),
+        refused=refused_keys(document, source, tenants),
         source=source,
     )
     report.raise_if_any()

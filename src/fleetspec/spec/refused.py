@@ -1,20 +1,24 @@
 """The keys that are valid, but that hosts do not carry out. Ignoring one would be worse."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from urllib.parse import urlsplit
 
+from fleetspec.contract import risk
+from fleetspec.policy.intents import HOP_BY_HOP
 from fleetspec.spec.context import INSTANCE
-from fleetspec.spec.groups import named_stores
+from fleetspec.spec.fleet import Agent, Tenant
 from fleetspec.spec.model.base import Section, pending_keys
 from fleetspec.spec.model.document import Document
-from fleetspec.spec.model.tenants import Service
 from fleetspec.spec.problems import Problem
 from fleetspec.spec.tree import KeyPath, Source
 
 _pending_keys = functools.cache(pending_keys)
 
 
-def refused_keys(document: Document, source: Source) -> tuple[Problem, ...]:
+def refused_keys(
+    document: Document, source: Source, tenants: Mapping[str, Tenant]
+) -> tuple[Problem, ...]:
     problems = [
         Problem(
             source.position(*path),
@@ -31,16 +35,50 @@ def refused_keys(document: Document, source: Source) -> tuple[Problem, ...]:
         for name, tenant in document.tenants.items()
         if tenant.clients and not document.ingress
     ]
+    problems += {
+        Problem(source.position("tenants", tenant.name, *path), message)
+        for tenant in tenants.values()
+        for path, message in _unworkable(tenant, has_ingress=document.ingress is not None)
+    }
     return tuple(sorted(problems))
 
 
+def _unworkable(tenant: Tenant, *, has_ingress: bool) -> Iterator[tuple[KeyPath, str]]:
+    for name, group in tenant.approvers.items():
+        if not group.members:
+            yield ("approvers", name), f"`{name}` has no members, so nobody could approve; add one"
+        for member, person in group.members.items():
+            if person.token and not has_ingress:
+                message = f"{member} has a `token`, but no page to use it on; add `ingress`"
+                yield ("approvers", name, "members", member), message
+    for agent in tenant.agents.values():
+        yield from ((("agents", agent.name), f"{agent.id}: {why}") for why in _unguarded(agent))
+
+
+def _unguarded(agent: Agent) -> Iterator[str]:
+    if agent.risk is None:
+        return
+    if agent.port == risk.DOOR_PORT:
+        yield f"its services are on port {risk.DOOR_PORT}; give it another `port`"
+    if len(set(map(risk.url_variable, agent.services))) < len(agent.services):
+        yield "two of its services differ only in - and _, and so share a variable; rename one"
+    for name, service in agent.services.items():
+        if urlsplit(service.url).query or urlsplit(service.url).fragment:
+            yield f"the `url` of {name} has a query or a fragment; let the agent add that"
+        headers = [header.lower() for header in (*service.headers, service.idempotency_header)]
+        headers += ["authorization"] * bool(service.bearer)
+        if HOP_BY_HOP.intersection(headers) or len(set(headers)) < len(headers):
+            yield f"{name} sets a header twice, or one such as Host that HTTP needs; remove it"
+    critical = agent.risk.tiers.get("critical")
+    for name, tier in agent.risk.tiers.items():
+        if tier.review and tier.checkpoint == "none":
+            yield f"its {name} tier has nothing to review against; add `checkpoint: vm`"
+        if tier.review and tier.review.otherwise == "ask" and not (tier.approval or critical):
+            yield f"its {name} tier has nobody to ask; add an `approval`, or a critical tier"
+
+
 def _refused(document: Document) -> Iterator[tuple[KeyPath, str]]:
-    groups = document.consistency_groups.values()
-    read = {store.service for group in groups for _, _, store in named_stores(group)}
     for at, section in _sections(document):
-        if isinstance(section, Service) and at[-1] not in read:
-            yield at, ", which no consistency group reads,"
-            continue
         for key in _pending_keys(type(section)):
             if getattr(section, key) not in (None, (), {}):
                 yield (*at, key), ""
@@ -56,15 +94,9 @@ def _sections(document: Document) -> Iterator[tuple[KeyPath, Section]]:
     yield (), document
     for name, image in document.images.items():
         yield ("images", name), image
-    for name, service in document.services.items():
-        yield ("services", name), service
     for name, blueprint in document.blueprints.items():
         yield ("blueprints", name), blueprint
     for name, tenant in document.tenants.items():
         yield ("tenants", name), tenant
-        for service_name, service in tenant.services.items():
-            yield ("tenants", name, "services", service_name), service
-        if tenant.budget:
-            yield ("tenants", name, "budget"), tenant.budget
         for agent_name, agent in tenant.agents.items():
             yield ("tenants", name, "agents", agent_name), agent

@@ -16,6 +16,7 @@ from fleetspec.spec.model.document import Document
 class Policies:
     suspend: Mapping[str, contract.SuspendPolicy]
     snapshots: Mapping[str, contract.SnapshotPolicy]
+    risk: Mapping[str, model.RiskPolicy]
     review: Mapping[str, model.ReviewRule]
 
 
@@ -34,6 +35,7 @@ def resolve_policies(context: Context) -> Policies:
     return Policies(
         frozen((name, contract.SuspendPolicy(**dict(given))) for name, given in suspend.items()),
         frozen((name, _snapshot_policy(given)) for name, given in snapshots.items()),
+        frozen((built_in().risk_policies | document.risk_policies).items()),
         _review_rules(context),
     )
 

@@ -12,6 +12,7 @@ from fleetspec.spec.model import tenants as model
 from fleetspec.spec.model.quantities import format_size
 from fleetspec.spec.resolve_hosts import select_hosts
 from fleetspec.spec.resolve_policies import Policies
+from fleetspec.spec.services import approver_secrets, service_secrets
 from fleetspec.spec.tree import KeyPath
 
 MAX_EXTENDS = 16
@@ -94,7 +95,7 @@ class TenantResolver:
             ("image", "images", self.images),
             ("suspend", "suspend_policies", self.policies.suspend),
             ("snapshots", "snapshot_policies", self.policies.snapshots),
-            ("risk", "risk_policies", self.document.risk_policies),
+            ("risk", "risk_policies", self.policies.risk),
             ("consistency_group", "consistency_groups", self.document.consistency_groups),
         )
         for key, section, known in references:
@@ -126,6 +127,7 @@ class TenantResolver:
             budget=given.budget,
             clients=frozen((key, self.client(name, key, c)) for key, c in given.clients.items()),
             approvers=frozen(given.approvers.items()),
+            approver_secrets=approver_secrets(self.context, name),
         )
 
     def client(self, tenant: str, name: str, given: model.Client) -> Client:
@@ -162,7 +164,8 @@ class TenantResolver:
             limits=Limits(**dict(values["limits"])),
             egress=tuple(sorted(set(values["egress"]))),
             services=frozen((key, services[key]) for key in values["services"] if key in services),
-            risk=self.document.risk_policies.get(values["risk"]),
+            service_secrets=service_secrets(self.context, tenant, values["services"]),
+            risk=self.policies.risk.get(values["risk"]),
             consistency_group=self.document.consistency_groups.get(values["consistency_group"]),
             stores=resolve_stores(self.context, tenant, values["consistency_group"]),
         )

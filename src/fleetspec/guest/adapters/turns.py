@@ -45,6 +45,9 @@ class Turns:
         with self._entered():
             yield
 
+    def briefed(self, prompt: str) -> str:
+        return "\n\n".join(filter(None, [self.news(), prompt]))
+
     def news(self) -> str | None:
         """For the model: what it did that it no longer remembers. Each action is told once."""
         fresh = [a for a in gate.undone() if (a["id"], a["state"]) not in self._told]

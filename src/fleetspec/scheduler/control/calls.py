@@ -5,7 +5,8 @@ import contextlib
 
 import msgspec
 
-from fleetspec.contract import control, guest
+from fleetspec.contract import actions, control, guest
+from fleetspec.scheduler.actions import approvers, deciding
 from fleetspec.scheduler.control import reports
 from fleetspec.scheduler.lifecycle import (
     checking,
@@ -36,6 +37,7 @@ class Calls:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._cuts = Cuts(host)
+        self._signatures = approvers.Signatures(host)
 
     async def health(self, _: control.Nothing) -> control.Health:
         return reports.health(self._host)
@@ -204,6 +206,15 @@ class Calls:
         return await copies.drill(
             self._host, await self._host.find(target.instance), target.snapshot
         )
+
+    async def approver(self, signed: actions.Signed) -> list[actions.Shown]:
+        return await deciding.hear(self._host, *await self._signatures.open(signed))
+
+    async def resolve(self, resolution: actions.Resolution) -> actions.Shown:
+        return await deciding.resolve(self._host, resolution)
+
+    async def actions(self, query: actions.Query) -> list[actions.Shown]:
+        return deciding.search(self._host, query)
 
     def _restored(self, instance: Instance, snapshot: str, undo: str | None) -> control.Restored:
         info = reports.instance(self._host, instance.row)

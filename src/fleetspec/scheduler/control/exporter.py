@@ -9,6 +9,7 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 
+from fleetspec.contract.actions import OPEN
 from fleetspec.contract.control import HostStatus, State
 from fleetspec.scheduler.control import reports
 from fleetspec.scheduler.lifecycle.host import Host
@@ -24,6 +25,7 @@ _RESOURCES = {
     "awake": ("awake_instances", "Awake instances"),
     "memory": ("memory_bytes", "Memory of awake instances"),
     "storage": ("storage_bytes", "Storage"),
+    "model_tokens_per_day": ("model_tokens", "Today's model tokens"),
 }
 
 
@@ -87,6 +89,10 @@ def gauges(status: HostStatus, storage_bytes: int, reserve_bytes: int) -> Iterat
     for state in get_args(State):
         instances.add_metric([state], status.instances.get(state, 0))
     yield instances
+    actions = GaugeMetricFamily("fleetspec_open_actions", "By state.", labels=["state"])
+    for stage in OPEN:
+        actions.add_metric([stage], status.open_actions.get(stage, 0))
+    yield actions
     for name, meaning, value in (
         ("problems", "What `fleetspec status` lists as problems.", len(status.problems)),
         ("warnings", "What `fleetspec status` lists as warnings.", len(status.warnings)),

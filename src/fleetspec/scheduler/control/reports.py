@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 
 from fleetspec import __version__
+from fleetspec.contract.actions import UNDECIDED
 from fleetspec.contract.control import (
     Health,
     HostStatus,
@@ -71,6 +72,7 @@ def instance(host: Host, row: InstanceRow) -> InstanceInfo:
         problem="; ".join(problems) or None,
         quarantined=row.quarantined,
         pins_differ=tuple(map(str, places.differences(agent, row))),
+        waiting=state == "asleep" and bool(row.awaited_calls),
     )
 
 
@@ -126,6 +128,9 @@ def status(host: Host) -> HostStatus:
         problems.append(
             f"{len(unerased)} erased instances still have data in a store; see the journal"
         )
+    open_actions = collections.Counter(action.state for action in host.ledger.open.values())
+    if unknown := open_actions["unknown"]:
+        problems.append(f"actions of unknown outcome: {unknown}; see `fleetspec action list`")
     if host.alerts.undelivered:
         problems.append(host.alerts.undelivered)
     if budgets.is_short_of_memory(available, total):
@@ -136,6 +141,8 @@ def status(host: Host) -> HostStatus:
         *_grouped((info, _unlike_spec(info)) for info in listed),
         *_grouped((info, info.notice) for info in listed),
     ]
+    if undecided := sum(open_actions[state] for state in UNDECIDED):
+        warnings.append(f"actions that wait for a person: {undecided}; see `fleetspec action list`")
     if not storage.reflinks:
         warnings.append(
             f"{storage.root} has no reflinks, so each wake and checkpoint copies whole files; "
@@ -156,6 +163,7 @@ def status(host: Host) -> HostStatus:
         tenants=tenants,
         memory_bytes=total,
         available_memory_bytes=available,
+        open_actions=dict(open_actions),
     )
 
 
@@ -187,7 +195,7 @@ def _unlike_spec(info: InstanceInfo) -> str | None:
 def _near_limits(host: Host, tenants: Iterable[TenantStatus]) -> Iterator[str]:
     """Not `awake` and `memory`, which are full whenever a tenant is popular."""
     for tenant in tenants:
-        for key in ("instances", "storage"):
+        for key in ("instances", "storage", "model_tokens_per_day"):
             used, limit = getattr(tenant.usage, key), getattr(tenant.budget, key)
             if limit and used >= limit * _NEARLY:
                 yield f"{tenant.name} has used {used / limit:.0%} of its `budget.{key}` here"

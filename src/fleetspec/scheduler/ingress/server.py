@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from aiohttp import HttpVersion11, hdrs, web
 
-from fleetspec.scheduler.ingress import addresses, tls
+from fleetspec.scheduler.ingress import addresses, approvals, tls
 from fleetspec.scheduler.ingress.addresses import Address
 from fleetspec.scheduler.ingress.admission import Admission
 from fleetspec.scheduler.ingress.clients import Client, Clients
@@ -67,6 +67,7 @@ class Ingress:
         self._host = host
         self._relay = relay
         self._admission = Admission(host)
+        self._approvals = approvals.Approvals(host)
         self._connections = Connections(self._handle)
         self._clients = Clients({})
         self._certificate: tls.Certificate | None = None
@@ -122,6 +123,10 @@ class Ingress:
             return healthy
         client = address = None
         try:
+            if request.raw_path in approvals.PATHS:
+                answer = await self._approvals.handle(request)
+                answer.force_close()  # it stays a stranger, who is soon cut off
+                return answer
             client = self._clients.identify(request.headers.get(hdrs.AUTHORIZATION, ""))
             with self._connections.in_use(request):
                 _authorize(client, request.raw_path)

@@ -74,6 +74,7 @@ async def settle(host: Host, instance: Instance, run: Run) -> None:
     journal.step("wake.released")
     if failure is None and instance.row.trial:
         await host.commit(instance, trial=None)  # before any request, whose work it would undo
+    run.last_busy = time.monotonic() if instance.awaited else run.last_busy  # it is only now idle
     run.cpu_sample, run.held, run.coherent = None, False, failure is None
     instance.announce()
     problem = None if failure is None else f"booted but not coherent: {harmless(failure)}"

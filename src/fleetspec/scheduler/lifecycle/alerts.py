@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import AsyncIterator
 
 import aiohttp
 
@@ -19,28 +20,39 @@ class Alerts:
     async def send(self, release: Release, event: str, instance: str, detail: str) -> None:
         if release.alert_webhook is None:
             return
-        config = release.host
-        # Chat services show `text`, and take these characters for markup and mentions.
-        text = f"{config.fleet}/{config.host}: {instance}: {event}: {detail}"
-        body = {
-            "text": text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;"),
-            "fleet": config.fleet,
-            "host": config.host,
-            "instance": instance,
-            "event": event,
-            "detail": detail,
-        }
-        for pause in _PAUSES:
-            await asyncio.sleep(pause)
-            failure = await _post(release.alert_webhook, body)
-            if failure is None:
-                self.undelivered = None
-                return
-            self.undelivered = f"an alert was not delivered ({failure}); check `alerts.webhook`"
-        log.error("%s", self.undelivered)
+        body = message(release, event, instance, detail)
+        async for failure in attempts(release.alert_webhook, body):
+            self.undelivered = (
+                failure and f"an alert was not delivered ({failure}); check `alerts.webhook`"
+            )
+        if self.undelivered:
+            log.error("%s", self.undelivered)
 
 
-async def _post(url: str, body: dict[str, str]) -> str | None:
+def message(release: Release, event: str, instance: str, detail: str) -> dict[str, object]:
+    config = release.host
+    # Chat services show `text`, and take these characters for markup and mentions.
+    text = f"{config.fleet}/{config.host}: {instance}: {event}: {detail}"
+    return {
+        "text": text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;"),
+        "fleet": config.fleet,
+        "host": config.host,
+        "instance": instance,
+        "event": event,
+        "detail": detail,
+    }
+
+
+async def attempts(url: str, body: dict[str, object]) -> AsyncIterator[str | None]:
+    """Why each failed, and None for the one that did not."""
+    for pause in _PAUSES:
+        await asyncio.sleep(pause)
+        yield (failure := await _post(url, body))
+        if failure is None:
+            return
+
+
+async def _post(url: str, body: dict[str, object]) -> str | None:
     try:
         timeout = aiohttp.ClientTimeout(total=15)
         async with aiohttp.request("POST", url, json=body, timeout=timeout) as response:

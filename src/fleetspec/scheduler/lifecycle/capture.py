@@ -30,11 +30,11 @@ class Capture:
     described: dict[str, Any]  # its part of a manifest
 
 
-async def drain(run: Run) -> None:
-    """Hold new requests, and give the open ones a while to finish."""
+async def drain(instance: Instance, run: Run) -> None:
+    """Hold new requests, and give the open ones a while to finish, or to wait on the gateway."""
     run.held = True
     deadline = time.monotonic() + DRAIN_SECONDS
-    while run.open_requests and time.monotonic() < deadline:
+    while instance.working_requests and time.monotonic() < deadline:
         await asyncio.sleep(0.02)
 
 
@@ -52,7 +52,7 @@ async def freeze(
     """The first half of `capture`: the agent stops, and its kernel runs on."""
     hooks = host.agent(instance.row).config.hooks
     run.held = True
-    interrupted = run.open_requests
+    interrupted = instance.working_requests
     if instance.quarantined:
         frozen = _UNASKED
     else:

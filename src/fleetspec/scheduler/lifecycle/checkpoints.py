@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from fleetspec.contract.control import SnapshotInfo
+from fleetspec.contract.control import VM_ALONE, SnapshotInfo
 from fleetspec.contract.host import Retention
 from fleetspec.contract.manifest import Manifest
 from fleetspec.policy import retention
@@ -28,7 +28,7 @@ PIN_FILE = "pinned"
 
 _NAME = re.compile(r"(?![0-9a-f]{16}\Z)[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 # A spent storage budget stops these, and never one that guards a restart or a restore.
-_OPTIONAL = ("asked", "scheduled")
+_OPTIONAL = ("asked", "scheduled", "action", VM_ALONE)
 _DISK_ALONE = {"consistency": "crash", "template": None}
 
 _Memory = tuple[Payloads, dict[str, Any]]
@@ -66,6 +66,8 @@ async def create(
         # What has lost its memory has nothing to quiesce, and may not be woken for long.
         lenient = salvage or (reason == "scheduled" and instance.row.state == "stopped")
         stores = layers.Moment(host, instance, lenient=lenient, partial=salvage and not whole)
+        if reason == VM_ALONE:
+            stores.leave_out()
         scratch = host.storage.scratch()
         try:
             moment = time.time()
@@ -97,6 +99,7 @@ async def create(
             )
             await asyncio.to_thread(vault.write_manifest, manifest)
             journal.step("checkpoint.signed")
+            moment = instance.row.checkpointed if reason == VM_ALONE else moment
             await host.commit(
                 instance, CheckpointRow.of(manifest), parent=snapshot, checkpointed=moment
             )
@@ -113,9 +116,10 @@ async def create(
 
 
 def find(host: Host, instance: Instance, wanted: str | None) -> CheckpointRow:
-    """By name or id; the newest when none is given."""
+    """By name or id; the newest whole one when none is given."""
     for checkpoint in reversed(host.database.checkpoints(instance.row.id)):
-        if wanted in (None, checkpoint.info.id) or wanted == checkpoint.info.name:
+        info = checkpoint.info
+        if not info.leaves_out_stores if wanted is None else wanted in (info.id, info.name):
             return checkpoint
     name = instance.row.name
     if wanted is None:
@@ -147,13 +151,17 @@ def with_info(checkpoint: CheckpointRow, **changes: object) -> CheckpointRow:
 
 def expired(host: Host, instance_id: str, keep: Retention) -> set[str]:
     infos = (checkpoint.info for checkpoint in host.database.checkpoints(instance_id))
-    held = [retention.Checkpoint(info.id, info.created, info.pinned) for info in infos]
+    # A part of the group must not stand in for its day.
+    held = [
+        retention.Checkpoint(info.id, info.created, info.pinned)
+        for info in infos
+        if not info.leaves_out_stores
+    ]
     return retention.expired(held, keep, time.time())
 
 
-async def prune(host: Host, instance: Instance, keep: Retention) -> None:
-    row = instance.row
-    if not instance.quarantined and (ids := expired(host, row.id, keep) - row.checkpoints_in_use):
+async def prune(host: Host, instance: Instance, ids: set[str]) -> None:
+    if not instance.quarantined and (ids := ids - host.checkpoints_in_use(instance.row)):
         async with journal.audited(host, instance, "prune") as entry:
             entry.detail = " ".join(sorted(ids))
             await host.database.forget_checkpoints(ids)
@@ -186,7 +194,7 @@ async def _from_vm(
     party: Party,
 ) -> _Memory:
     try:
-        await capture.drain(run)
+        await capture.drain(instance, run)
         await party.wait_for_all()
         frozen_at = time.monotonic()
         described = await capture.freeze(host, instance, run, abruptly=stores.is_abrupt)

@@ -44,7 +44,9 @@ class _Origin(NamedTuple):
     source: loading.Source | None = None
 
 
-async def fork(host: Host, parent: Instance, count: int) -> list[Instance]:
+async def fork(
+    host: Host, parent: Instance, count: int, *, sandbox: bool = False
+) -> list[Instance]:
     """All or none. Takes the parent's lock itself, and only while it is captured."""
     if not 1 <= count <= MAX_FORKS:
         raise Refused("invalid", f"--count must be from 1 to {MAX_FORKS}, not {count}")
@@ -58,7 +60,10 @@ async def fork(host: Host, parent: Instance, count: int) -> list[Instance]:
                     waking.require_coherent(parent, await waking.bring_up(host, parent))
                 saved = await checkpoints.create(host, parent, "fork", keep_disk=scratch / _DISK)
                 origin = await _lend(host, parent, saved.id, scratch)
-            forks = [_conceive(host, parent, origin.manifest, "fork") for _ in range(count)]
+            forks = [
+                _conceive(host, parent, origin.manifest, "fork", sandbox=sandbox)
+                for _ in range(count)
+            ]
             try:
                 starts = (_start(host, copy, "fork", origin) for copy in forks)
                 for failure in await asyncio.gather(*starts, return_exceptions=True):
@@ -145,7 +150,9 @@ def _unpack(host: Host, instance: Instance, snapshot: str, scratch: Path) -> _Or
     return origin._replace(source=dataclasses.replace(source, fill=source.fill().copy))
 
 
-def _conceive(host: Host, parent: Instance, manifest: Manifest, reason: Reason) -> Instance:
+def _conceive(
+    host: Host, parent: Instance, manifest: Manifest, reason: Reason, *, sandbox: bool = False
+) -> Instance:
     """Always in the parent's own tenant and agent. No request finds it while it is scratch."""
     row = parent.row
     return host.conceive(
@@ -155,6 +162,7 @@ def _conceive(host: Host, parent: Instance, manifest: Manifest, reason: Reason) 
         scratch=True,
         reason=reason,
         forked_from=row.id,
+        sandboxed=sandbox or row.sandboxed,
         group=row.group and GroupState(tolerated=row.group.tolerated),
         former_agents=row.former_agents,
         generation=manifest.generation,

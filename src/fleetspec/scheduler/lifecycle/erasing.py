@@ -47,6 +47,7 @@ async def erase(
             for name in (KEY, f"{KEY}.partial", ROW_FILE):
                 (instance.directory / name).unlink(missing_ok=True)
             await asyncio.to_thread(files.sync, instance.directory)
+        await host.ledger.forget_instance(instance.row.id)
         await host.database.forget_instance(instance.row.id)
         instance.erased = True
         # Not by way of the trash: its disk is plaintext, and the caller is told that it is gone.

@@ -17,6 +17,8 @@ from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.snapshots.vault import PACKS, SNAPSHOTS
 
 DISK_PREFIX = "disk-"
+ACTIONS = "actions"  # the directory of their sealed arguments and replies
+PAYLOAD_DAYS = 30
 
 # What is unused stays this long, because it is slow to make again and may be about to be used.
 _GRACE = 86400
@@ -37,6 +39,14 @@ def sweep(host: Host, instance: Instance) -> None:
             present += [f"{part}/{name}" for name in os.listdir(instance.directory / part)]
         for name in set(present) - needed:
             host.storage.discard(instance.directory / name)
+
+
+def drop_old_payloads(host: Host, instance: Instance) -> None:
+    with contextlib.suppress(OSError):
+        for path in (instance.directory / ACTIONS).iterdir():
+            is_old = time.time() - path.stat().st_mtime > PAYLOAD_DAYS * 86400
+            if is_old and path.stem not in host.ledger.open and not instance.quarantined:
+                path.unlink()
 
 
 def collect_shared(host: Host) -> None:

@@ -19,12 +19,14 @@ from fleetspec.contract.host import Boot, TenantConfig
 from fleetspec.scheduler.lifecycle.alerts import Alerts
 from fleetspec.scheduler.lifecycle.groups import places
 from fleetspec.scheduler.lifecycle.instance import ROW_FILE, Instance
+from fleetspec.scheduler.lifecycle.run import Run
 from fleetspec.scheduler.lifecycle.slots import Slots
 from fleetspec.scheduler.snapshots.digests import Remembered
 from fleetspec.scheduler.snapshots.keys import Keyring
 from fleetspec.scheduler.snapshots.spares import Spares
 from fleetspec.scheduler.snapshots.vault import Vault
 from fleetspec.scheduler.state.database import Database
+from fleetspec.scheduler.state.ledger import Ledger
 from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow, ProblemKind, instance_name
 from fleetspec.scheduler.stores.client import Stores
 from fleetspec.scheduler.system import files
@@ -53,6 +55,7 @@ class Host:
         self.runtime = runtime
         self.storage = Storage(release.host.storage)
         self.database = Database(self.storage.database)
+        self.ledger = Ledger(self.storage.ledger)
         self.digests = Remembered(self.storage.root)
         self.spares = Spares(self.storage)
         self.platform = platform.current()
@@ -61,6 +64,8 @@ class Host:
         self.stores = Stores(self._store_clients)
         # Each is entered before a new release is served, and may refuse it; it is left after.
         self.followers: list[Callable[[Release], contextlib.AbstractContextManager[None]]] = []
+        self.greeters: list[Callable[[Instance, Run], None]] = []  # of each VM, before it runs
+        self.stopping = False
         self.reloading = asyncio.Lock()
         self.renaming = asyncio.Lock()
         self.baking: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
@@ -78,11 +83,12 @@ class Host:
 
     def spawn(
         self, work: Coroutine[Any, Any, object], context: contextvars.Context | None = None
-    ) -> None:
+    ) -> asyncio.Task[Any]:
         """Run in the background, by default on the scheduler's own account."""
         task = asyncio.create_task(work, context=context or contextvars.Context())
         self._tasks.add(task)
         task.add_done_callback(self._finish)
+        return task
 
     def declared(self, row: InstanceRow) -> Agent | None:
         if row.tenant == PROBE_TENANT:
@@ -103,8 +109,11 @@ class Host:
         agent = self.declared(row)
         if agent is None:
             return ()
-        egress = () if row.reason == "drill" else agent.config.egress
+        egress = () if row.reason == "drill" or row.sandboxed else agent.config.egress
         return (*egress, *places.destinations(agent, row))
+
+    def checkpoints_in_use(self, row: InstanceRow) -> set[str | None]:
+        return row.checkpoints_in_use | {a.checkpoint for a in self.ledger.open_of(row.id)}
 
     def vault(self, instance: Instance, keyring: Keyring | None = None) -> Vault:
         row = instance.row

@@ -6,6 +6,7 @@ import os
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+from fleetspec.scheduler.lifecycle.callers import Callers
 from fleetspec.scheduler.lifecycle.run import Run
 from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.system.refusal import Refused
@@ -27,6 +28,8 @@ class Instance:
         self.claim: int | None = None  # the memory set aside for it, while it starts
         self.used = row.used  # ahead of its row, which gets it at the next commit
         self.halted = False  # a quarantine has begun, and is not committed yet
+        self.awaited: set[str] = set()  # its calls to the gateway that have no news for it
+        self.held_callers: Callers | None = None  # while it sleeps on those calls
         self._lock = asyncio.Lock()
         self._changed = asyncio.Event()
 
@@ -42,6 +45,23 @@ class Instance:
     @property
     def quarantined(self) -> bool:
         return self.halted or self.row.quarantined
+
+    @property
+    def working_requests(self) -> int:
+        """The open requests that no wait on the gateway accounts for."""
+        if self.run is None:
+            return 0
+        callers = self.run.callers
+        return max(callers.open - len(self.awaited), callers.sending)
+
+    def release_callers(self) -> None:
+        """Hang up on those held through a sleep, once no wake can bring back their other ends."""
+        held = self.held_callers
+        if held and not (
+            held.open and held.kept_for == self.row.sleep and not (self.erased or self.quarantined)
+        ):
+            self.held_callers = None
+            held.hang_up()
 
     def refuse_if_quarantined(self) -> None:
         if self.quarantined:
@@ -62,6 +82,8 @@ class Instance:
                     raise Refused("unknown", f"{self.row.name} was erased meanwhile")
                 yield
         finally:
+            if not self.is_changing:
+                self.release_callers()
             self.announce()
 
     def announce(self) -> None:

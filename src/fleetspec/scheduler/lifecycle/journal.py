@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from fleetspec.contract.control import AuditEvent, Outcome
+from fleetspec.contract.risk import TierName
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.state.rows import InstanceRow, Notice
@@ -23,6 +24,7 @@ actor: ContextVar[str] = ContextVar("actor", default="scheduler")
 class Entry:
     detail: str = ""
     outcome: Outcome = "ok"
+    tier: TierName | None = None
 
 
 def step(name: str) -> None:
@@ -45,6 +47,7 @@ def record(
         outcome=entry.outcome,
         detail=entry.detail,
         seconds=round(seconds, 4),
+        tier=entry.tier,
     )
     level = logging.INFO if entry.outcome == "ok" else logging.WARNING
     words = (action, event.instance, entry.outcome, seconds, event.actor, entry.detail)

@@ -98,6 +98,8 @@ async def _load_paused(
     (jail.root / api.VMSTATE).chmod(0o444)
     if instance.disk.stat().st_uid != row.uid:
         os.chown(instance.disk, row.uid, row.uid)
+    instance.release_callers()
+    held = instance.held_callers
     launch = Launch(
         firecracker=host.storage.artifacts / template.firecracker,
         config=agent.jailer if same_size else template.jailer,
@@ -106,7 +108,7 @@ async def _load_paused(
             api.MEMORY: source.memory,
             **drives(host.storage, template.guest, template.image, instance.disk),
         },
-        build_network=network_for(row.uid, agent),
+        build_network=held.namespace.join if held else network_for(row.uid, agent),
     )
     # One waits mostly for the disk, and the other for the kernel.
     filling = asyncio.create_task(asyncio.to_thread(source.fill))
@@ -116,7 +118,7 @@ async def _load_paused(
     finally:
         inherited = await filling
     journal.step("wake.unsealed")
-    run = Run(vm, Pages(template=template, loaded=str(source.memory), inherited=inherited))
+    run = Run(vm, Pages(template=template, loaded=str(source.memory), inherited=inherited), held)
     if reason in ("wake", "restore"):  # no other VM maps this file
         run.memory_stamp = files.stamp(source.memory)
     try:
@@ -135,11 +137,13 @@ async def _load_paused(
             reason=reason,
             sleep=None,
             sleep_bytes=0,
+            awaited_calls=(),
             boot=source.boot,
             template=template.id,
             firecracker=template.firecracker,
         )
     except BaseException:
-        run.namespace.close()
+        await run.end()
         raise
+    instance.held_callers = run.callers.kept_for = None
     return run

@@ -68,7 +68,9 @@ async def rewind(
             "template": manifest.template.id,
             "firecracker": manifest.template.firecracker,
         }
-    changes["group"] = group
+    changes |= {"group": group, "awaited_calls": ()}
+    # First: if we die between the two, actions only seem undone, which is the safe mistake.
+    await host.ledger.restored(instance.row.id, manifest.created)
     await host.commit(
         instance, disk=disk.name, parent=manifest.id, sleep_bytes=stored, **(changes | also)
     )

@@ -15,6 +15,7 @@ from fleetspec.contract.host import Limits, Record
 from fleetspec.contract.manifest import Template
 from fleetspec.policy import restoring
 from fleetspec.scheduler import network
+from fleetspec.scheduler.lifecycle.callers import Callers
 from fleetspec.scheduler.snapshots import memory
 from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.files import Extent
@@ -71,6 +72,7 @@ class Vm:
         self.process = process
         self.api = api.Api(jail.api_socket, version)
         self.link = link
+        link.last_words = jail.last_words
         process.ended.add_done_callback(lambda _: link.close())
 
     @classmethod
@@ -96,10 +98,14 @@ class Vm:
 
 
 class Run:
-    def __init__(self, vm: Vm, pages: Pages, *, adopted: bool = False) -> None:
+    def __init__(
+        self, vm: Vm, pages: Pages, callers: Callers | None = None, *, adopted: bool = False
+    ) -> None:
+        """`callers` were held through its sleep, and it was started in their namespace."""
         self.vm = vm
         self.pages = pages
-        self.namespace = network.Namespace(vm.process.pid)
+        self.callers = callers or Callers(network.Namespace(vm.process.pid))
+        self.namespace = self.callers.namespace
         self.ticket = vm.jail.directory / _TICKET_FILE
         self.egress = network.Egress(self.namespace, self.ticket if adopted else None)
         self.confined = False  # it has been given its egress, and follows the spec's from now on
@@ -108,11 +114,16 @@ class Run:
         self.held = False  # requests wait, because it is being saved
         self.outdated = False  # requests wait, because it is about to restart
         self.given: tuple[str, dict[str, bytes]] | None = None  # the name and secrets it has
-        self.open_requests = 0
         self.last_busy = time.monotonic()
         self.cpu_sample: tuple[float, float] | None = None  # when, and seconds used by then
+        self.began_waiting: asyncio.Future[None] = asyncio.Future()  # for whoever watches it
         self.guest_time: float | None = None
         self.memory_stamp: str | None = None  # of a memory file that is its alone
+        vm.process.ended.add_done_callback(lambda _: self._hang_up())
+
+    @property
+    def open_requests(self) -> int:
+        return self.callers.open
 
     @classmethod
     def adopt(cls, jail: Jail, uid: int, generation: int) -> Self | None:
@@ -176,8 +187,13 @@ class Run:
 
     async def end(self) -> None:
         self.egress.close()
-        self.namespace.close()
+        self._hang_up()
         await self.vm.end()
+
+    def _hang_up(self) -> None:
+        """A VM that ends resets no connection: they would only fall silent."""
+        if self.callers.kept_for is None:
+            self.callers.hang_up()
 
 
 def may_diff(storage: Storage, firecracker_version: str, memory_size: int) -> bool:

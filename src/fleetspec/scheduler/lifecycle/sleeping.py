@@ -26,8 +26,8 @@ async def on_request(host: Host, instance: Instance) -> None:
     """Takes the lock itself."""
     async with host.saving(instance):
         if run := instance.run:
-            await capture.drain(run)
-            if run.open_requests:
+            await capture.drain(instance, run)
+            if instance.working_requests:
                 run.held = False
                 raise Refused(
                     "conflict",
@@ -51,6 +51,8 @@ async def sleep(host: Host, instance: Instance, run: Run, reason: str) -> None:
             raise
         journal.step("sleep.committed")
         instance.run = None
+        if run.open_requests and instance.row.awaited_calls:
+            _hold_callers(instance, run)
         run.vm.process.kill()
         entry.detail = f"{reason}; paused {time.monotonic() - paused_at:.3f} s"
         await end_keeping_spare(host, instance, run)
@@ -61,7 +63,7 @@ async def sleep(host: Host, instance: Instance, run: Run, reason: str) -> None:
 
 async def stop(host: Host, instance: Instance, run: Run, reason: str) -> None:
     """Sleep before the memory is replaced anyway. A guest that hangs is ended without."""
-    await capture.drain(run)
+    await capture.drain(instance, run)
     try:
         if run.booted:
             return await sleep(host, instance, run, reason)
@@ -123,10 +125,18 @@ async def hash_disk(host: Host, instance: Instance) -> None:
                 )
 
 
+def _hold_callers(instance: Instance, run: Run) -> None:
+    with contextlib.suppress(Refused):  # they are then hung up on
+        run.egress.allow(instance.row.name, ())
+        run.callers.kept_for, instance.held_callers = instance.row.sleep, run.callers
+
+
 async def _save(host: Host, instance: Instance, run: Run, snapshot: str, reason: str) -> float:
     vault, disk = host.vault(instance), instance.disk
     hash_now = host.agent(instance.row).config.suspend.verify_disk == "always"
+    awaited = set(instance.awaited)
     taken = await capture.capture(host, instance, run, last=True)
+    awaited |= instance.awaited
 
     def seal() -> int:
         payloads = vault.seal_memory(snapshot, taken.snapshot.layers, taken.snapshot.vmstate)
@@ -147,6 +157,11 @@ async def _save(host: Host, instance: Instance, run: Run, snapshot: str, reason:
     journal.step("sleep.signed")
     problems = {kind: text for kind, text in instance.row.problems.items() if kind != "sleep"}
     await host.commit(
-        instance, state="asleep", sleep=snapshot, sleep_bytes=stored, problems=problems
+        instance,
+        state="asleep",
+        sleep=snapshot,
+        sleep_bytes=stored,
+        problems=problems,
+        awaited_calls=tuple(sorted(awaited)),
     )
     return taken.paused_at

@@ -59,6 +59,7 @@ async def collect_forever(host: Host) -> None:
             await _logged(_tidy(host, row))
             await asyncio.sleep(min(1, (time.monotonic() - started) * _REST))
         await _logged(host.database.forget_events(time.time() - AUDIT_DAYS * 86400))
+        await _logged(host.ledger.forget_old())
         try:
             garbage.collect_shared(host)
         except (OSError, ValueError) as error:
@@ -71,6 +72,7 @@ async def _tidy(host: Host, row: InstanceRow) -> None:
     async with instance.changing():
         garbage.sweep(host, instance)
         await _logged(switching.finish(host, instance))
+    garbage.drop_old_payloads(host, instance)
     await sleeping.hash_disk(host, instance)
     await usage.account(host, instance)
 
@@ -89,7 +91,8 @@ async def _follow(host: Host, name: tuple[str, str], policy: SnapshotPolicy) -> 
             instance = host.take(row)
             with contextlib.suppress(Refused):
                 async with instance.changing():
-                    await checkpoints.prune(host, instance, policy.keep)
+                    ids = checkpoints.expired(host, row.id, policy.keep)
+                    await checkpoints.prune(host, instance, ids)
     if policy.drill:
         for row in filter(None, map(host.database.instance, _due_for_drill(drilled, policy.drill))):
             await _logged(copies.drill(host, host.take(row), None))

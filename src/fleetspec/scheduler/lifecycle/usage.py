@@ -22,6 +22,7 @@ def of(host: Host, tenant: str) -> Usage:
         awake=len(awake),
         memory=sum(awake),
         storage=census.stored_bytes[tenant],
+        model_tokens_per_day=host.ledger.tokens_today(tenant),
     )
 
 

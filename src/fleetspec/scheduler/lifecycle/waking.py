@@ -41,7 +41,7 @@ async def admitted(
 
     An operator may inspect an agent that is not coherent; no other request reaches one.
     """
-    host.agent(instance.row)
+    risk = host.agent(instance.row).config.risk
     if as_use:
         instance.used = time.time()
     while (run := instance.admitting()) is None:
@@ -57,12 +57,15 @@ async def admitted(
                 require_coherent(instance, run)
         instance.refuse_if_quarantined()
         break
-    run.open_requests += 1
+    run.callers.open += 1
+    run.callers.patience = risk.longest_wait if risk else 0.0
     try:
         yield run
     finally:
-        run.open_requests -= 1
-        run.last_busy = time.monotonic()
+        run.callers.open -= 1
+        (instance.run or run).last_busy = time.monotonic()  # it may have slept meanwhile
+        if not instance.is_changing:
+            instance.release_callers()
         if as_use:
             instance.used = time.time()
 

@@ -16,17 +16,20 @@ from fleetspec.scheduler.system.refusal import Refused
 
 _ANSWER_SECONDS = 10
 _RETRY_SECONDS = 15
+_BRIEF_WAIT_SECONDS = 1
 _MEASURE_SECONDS = 60
 _UNANSWERED_BEFORE_LOST = 3
 
 
 def begin(host: Host, instance: Instance, run: Run) -> None:
     instance.run = run
+    for greet in host.greeters:
+        greet(instance, run)
     host.spawn(_await_end(host, instance, run))
     host.spawn(_watch(host, instance, run))
 
 
-async def observe(instance: Instance, run: Run, interval: float) -> guest.Activity:
+async def observe(instance: Instance, run: Run, interval: float, waits: int = 0) -> guest.Activity:
     """Ask the guest what it has been doing, and collect its log."""
     activity = await run.vm.link.call(guest.ACTIVITY, Nothing(), _ANSWER_SECONDS)
     instance.append_log(activity.log)
@@ -35,7 +38,9 @@ async def observe(instance: Instance, run: Run, interval: float) -> guest.Activi
     # Over a very short time, one timer tick would look like work.
     share = (activity.cpu_seconds - used) / max(now - then, interval)
     run.cpu_sample = (now, activity.cpu_seconds)
-    if idle.is_busy(idle.Observed(run.open_requests, activity.holds, share)):
+    # A call that we have not heard of, or have news for, would wait for a wake that never came.
+    holds = activity.holds + max(0, activity.calls - len(instance.awaited))
+    if idle.is_busy(idle.Observed(run.open_requests, holds, share, activity.work, waits)):
         run.last_busy = now
     return activity
 
@@ -58,7 +63,7 @@ async def notice_end(host: Host, instance: Instance) -> None:
 async def _watch(host: Host, instance: Instance, run: Run) -> None:
     unanswered, measured = 0, time.monotonic()
     pause = idle.sampling_interval(_policy(host, instance))
-    while not (await asyncio.wait([run.vm.process.ended], timeout=pause))[0]:
+    while await _pause(run, pause):
         idle_for = time.monotonic() - run.last_busy if run.booted else 0
         pause = idle.next_look(_policy(host, instance), idle_for)
         if instance.is_changing or instance.quarantined or not host.declared(instance.row):
@@ -77,6 +82,16 @@ async def _watch(host: Host, instance: Instance, run: Run) -> None:
                 run.booted = run.coherent = False
 
 
+async def _pause(run: Run, seconds: float) -> bool:
+    """Shorter if the agent begins to wait. False once its VM has ended."""
+    run.began_waiting = asyncio.get_running_loop().create_future()
+    ends = [run.vm.process.ended, run.began_waiting]
+    await asyncio.wait(ends, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+    if run.began_waiting.done():
+        await asyncio.wait([run.vm.process.ended], timeout=_BRIEF_WAIT_SECONDS)
+    return not run.vm.process.ended.done()
+
+
 async def _look(host: Host, instance: Instance, run: Run) -> None:
     if not run.booted:
         async with instance.changing():
@@ -86,19 +101,26 @@ async def _look(host: Host, instance: Instance, run: Run) -> None:
     interval = idle.sampling_interval(policy)
     has_baseline = run.cpu_sample is not None
     asked = time.time()
-    activity = await observe(instance, run, interval)
+    activity = await observe(instance, run, interval, _waits(policy, instance))
     await _mind_clock(host, instance, run, activity.now, asked)
-    if not (has_baseline and _idle_enough(policy, run)):
+    if not (has_baseline and _idle_enough(host, instance, run)):
         return
     async with host.saving(instance):
-        if instance.run is run and _idle_enough(policy, run):
-            await observe(instance, run, interval)  # the wait for a slot may have been long
-            if _idle_enough(policy, run):
-                await sleeping.sleep(host, instance, run, "idle")
+        if instance.run is run and _idle_enough(host, instance, run):
+            # The wait for a slot may have been long.
+            await observe(instance, run, interval, _waits(policy, instance))
+            if _idle_enough(host, instance, run):
+                await sleeping.sleep(host, instance, run, "waiting" if instance.awaited else "idle")
 
 
-def _idle_enough(policy: SuspendPolicy, run: Run) -> bool:
-    return not run.open_requests and idle.should_sleep(policy, time.monotonic() - run.last_busy)
+def _waits(policy: SuspendPolicy, instance: Instance) -> int:
+    return 0 if policy.waiting_after is None else len(instance.awaited)
+
+
+def _idle_enough(host: Host, instance: Instance, run: Run) -> bool:
+    policy = _policy(host, instance)
+    requests = instance.working_requests if _waits(policy, instance) else run.open_requests
+    return not requests and idle.should_sleep(policy, time.monotonic() - run.last_busy)
 
 
 async def _mind_clock(host: Host, instance: Instance, run: Run, read: float, asked: float) -> None:
@@ -124,5 +146,6 @@ async def report_backwards(host: Host, instance: Instance, clock: str, seconds: 
 
 def _policy(host: Host, instance: Instance) -> SuspendPolicy:
     with contextlib.suppress(Refused):
-        return host.agent(instance.row).config.suspend
+        policy = host.agent(instance.row).config.suspend
+        return idle.while_waiting(policy) if instance.awaited else policy
     return SuspendPolicy(idle_after=None)

@@ -1,6 +1,6 @@
 """A VM's network namespace: one tap, its rules, and no link to anywhere else.
 
-A namespace has no name. It lasts while its VM does, so there is none to leak.
+It has no name, and lasts while its VM does or a request is held for it, so there is none to leak.
 """
 
 import asyncio
@@ -81,6 +81,10 @@ class Namespace:
             yield
         finally:
             namespaces.enter(home, namespaces.NETWORK)
+
+    def join(self) -> None:
+        """In place of `build`, for the next VM of the same instance."""
+        namespaces.enter(self._descriptor, namespaces.NETWORK)
 
     def socket(self) -> socket.socket:
         with self.entered():

@@ -13,6 +13,7 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
 from fleetspec.contract import layout
+from fleetspec.scheduler.lifecycle.callers import Callers
 from fleetspec.scheduler.lifecycle.run import Run
 from fleetspec.scheduler.relay import websocket
 from fleetspec.scheduler.state.rows import InstanceRow
@@ -26,7 +27,6 @@ _HOP_BY_HOP = frozenset(
 )
 _FIELD = re.compile(r"[\w!#$%&'*+.^`|~-]+\n[^\0-\x08\n-\x1f\x7f]*", re.ASCII)
 _SILENT_SECONDS = 3600
-_TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENT_SECONDS)
 
 
 class Interrupted(Refused):
@@ -63,7 +63,6 @@ class Relay:
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
             skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
-            timeout=_TIMEOUT,
             read_bufsize=BUFFER_BYTES,
         )
         # aiohttp would send a GET, PUT or DELETE again if the agent hung up on it.
@@ -82,13 +81,13 @@ class Relay:
             scheme="http", host=layout.GUEST_ADDRESS, port=port, path=target, encoded=True
         )
         try:
-            async with _while_running(run):
-                with _line_to(run):
-                    await self._carry(exchange, url)
+            async with _until_cut(run.callers):
+                with _line_to(run.callers):
+                    await self._carry(exchange, url, run.callers)
         except (aiohttp.ClientError, OSError, ValueError) as error:
             if exchange.response is None:
                 unsent = isinstance(error, aiohttp.ClientConnectorError) or not exchange.sent
-                cause = "its VM ended" if run.vm.process.ended.done() else describe(error)
+                cause = "its VM ended" if run.callers.cut.done() else describe(error)
                 raise (Refused if unsent else Interrupted)(
                     "unavailable",
                     f"{row.name} did not answer on port {port}: {harmless(cause)}; "
@@ -97,7 +96,7 @@ class Relay:
         assert exchange.response is not None
         return exchange.response
 
-    async def _carry(self, exchange: Exchange, url: URL) -> None:
+    async def _carry(self, exchange: Exchange, url: URL, callers: Callers) -> None:
         request = exchange.request
         if upgrading := websocket.is_asked_for(request):
             exchange.headers.update(websocket.UPGRADE)
@@ -106,8 +105,11 @@ class Relay:
             request.method,
             url,
             headers=exchange.headers,
-            data=_body(exchange) if request.body_exists else None,
+            data=_body(exchange, callers) if request.body_exists else None,
             allow_redirects=False,
+            timeout=aiohttp.ClientTimeout(
+                sock_connect=30, sock_read=_SILENT_SECONDS + callers.patience
+            ),
         ) as reply:
             if reply.status == 101 and not (upgrading and reply.connection):
                 raise ValueError("it switched to a protocol that was not asked for")
@@ -116,7 +118,8 @@ class Relay:
                 response.force_close()  # which may be all that marks the body's end
             exchange.answering(response)
             if reply.status == 101:
-                await websocket.tunnel(request, response, reply)
+                with callers.still_sending():
+                    await websocket.tunnel(request, response, reply)
             else:
                 await _stream(request, response, reply)
 
@@ -136,11 +139,12 @@ def _head(reply: aiohttp.ClientResponse) -> web.StreamResponse:
     return web.StreamResponse(status=reply.status, headers=headers)
 
 
-async def _body(exchange: Exchange) -> AsyncIterator[bytes]:
+async def _body(exchange: Exchange, callers: Callers) -> AsyncIterator[bytes]:
     while True:
         try:
             async with asyncio.timeout(STALL_SECONDS):
-                piece = await exchange.request.content.readany()
+                with callers.still_sending():
+                    piece = await exchange.request.content.readany()
         except TimeoutError:
             exchange.stalled = True
             raise
@@ -165,8 +169,8 @@ async def _stream(
 
 
 @contextlib.contextmanager
-def _line_to(run: Run) -> Iterator[None]:
-    line = run.namespace.socket()
+def _line_to(callers: Callers) -> Iterator[None]:
+    line = callers.namespace.socket()
     line.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _SILENT_SECONDS * 1000)
     _line.set(line)
     try:
@@ -178,9 +182,8 @@ def _line_to(run: Run) -> Iterator[None]:
 
 
 @contextlib.asynccontextmanager
-async def _while_running(run: Run) -> AsyncIterator[None]:
-    """A VM that ends resets no connection: they only fall silent."""
-    ended, inside = run.vm.process.ended, True
+async def _until_cut(callers: Callers) -> AsyncIterator[None]:
+    ended, inside = callers.cut, True
 
     def expire(_: object) -> None:
         if inside:

@@ -26,6 +26,7 @@ class Census:
         self.stored_bytes: Counter[str] = Counter()  # by tenant
         self.noteworthy: set[str] = set()  # those with something to tell an operator
         self.may_run: set[str] = set()  # the awake, and scratch ones
+        self.waiting: set[str] = set()  # those asleep on a call to the gateway
 
     def enter(self, row: InstanceRow) -> None:
         self.remove(row.id)
@@ -42,6 +43,8 @@ class Census:
             row.last_used,
         )
         self._count(entry, 1)
+        if row.awaited_calls and row.state == "asleep":
+            self.waiting.add(row.id)
         behind = row.awaited_cut or (row.group and (row.group.kept_against or row.group.switch))
         if row.problems or row.notice or row.quarantined or behind:
             self.noteworthy.add(row.id)
@@ -49,6 +52,7 @@ class Census:
     def remove(self, instance_id: str) -> None:
         self.noteworthy.discard(instance_id)
         self.may_run.discard(instance_id)
+        self.waiting.discard(instance_id)
         if entry := self._entries.pop(instance_id, None):
             self._count(entry, -1)
 

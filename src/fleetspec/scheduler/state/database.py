@@ -1,10 +1,7 @@
-"""SQLite. Reads are immediate; writes wait for the disk on a thread of their own."""
+"""Instances, the index of checkpoints, and the audit trail."""
 
-import asyncio
 import logging
-import sqlite3
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -12,6 +9,7 @@ import msgspec
 from fleetspec.contract.control import AuditEvent, AuditQuery
 from fleetspec.scheduler.state.census import Census
 from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow
+from fleetspec.scheduler.state.sqlite import Sqlite, Statement
 from fleetspec.scheduler.system.refusal import Refused
 
 log = logging.getLogger(__name__)
@@ -19,7 +17,6 @@ log = logging.getLogger(__name__)
 # Above every range that systemd and useradd hand out.
 FIRST_UID = 1_900_000_000
 
-# Entry N takes the database from version N to N + 1. Released entries never change.
 _MIGRATIONS = (
     """
     CREATE TABLE instances (
@@ -38,29 +35,19 @@ _MIGRATIONS = (
 
 _PAGE = 200
 
-_Statement = tuple[str, Sequence[object]]
-
 _encode = msgspec.json.encode
 _instance = msgspec.json.Decoder(InstanceRow).decode
 _checkpoint = msgspec.json.Decoder(CheckpointRow).decode
 
 
-class Database:
+class Database(Sqlite):
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._thread = ThreadPoolExecutor(1)
-        try:
-            self._writer = sqlite3.connect(path, check_same_thread=False)
-            self._writer.execute("PRAGMA journal_mode = WAL")
-            self._migrate()
-            self._reader = sqlite3.connect(path)
-            highest = self._reader.execute("SELECT max(uid) FROM instances").fetchone()[0]
-        except sqlite3.Error as error:
-            raise Refused(
-                "damaged",
-                f"{path}: {error}; if it is damaged, move state.db* away "
-                "and the scheduler rebuilds it from the instances' files",
-            ) from None
+        super().__init__(
+            path, _MIGRATIONS, "and the scheduler rebuilds it from the instances' files"
+        )
+
+    def _take_stock(self) -> None:
+        highest = self._reader.execute("SELECT max(uid) FROM instances").fetchone()[0]
         self._last_uid: int = highest or FIRST_UID
         self.census = Census()
         for row in self.instances():
@@ -107,6 +94,7 @@ class Database:
             "actor = :actor": query.actor,
             "action = :action": query.action,
             "outcome = :outcome": query.outcome,
+            "json_extract(CAST(row AS TEXT), '$.tier') = :tier": query.tier,
             "at >= :since": query.since,
             "at <= :until": query.until,
         }
@@ -153,10 +141,6 @@ class Database:
         except Refused as error:
             log.error("an audit event is only in this journal: %s", error)
 
-    async def settled(self) -> None:
-        """Wait for the writes already begun."""
-        await asyncio.wrap_future(self._thread.submit(lambda: None))
-
     def _paged(self, where: str, *values: str) -> Iterator[InstanceRow]:
         """Few rows are in memory at once, and the caller may wait between them."""
         query = f"SELECT id FROM instances {where} ORDER BY tenant, agent, key"
@@ -170,28 +154,8 @@ class Database:
         rows = self._reader.execute(f"SELECT row FROM instances {where}", values).fetchall()
         return (_instance(row) for (row,) in rows)
 
-    async def _commit(self, statements: list[_Statement], synchronous: str = "FULL") -> None:
-        def commit() -> None:
-            self._writer.execute(f"PRAGMA synchronous = {synchronous}")
-            with self._writer:
-                for sql, values in statements:
-                    self._writer.execute(sql, values)
 
-        try:
-            await asyncio.wrap_future(self._thread.submit(commit))
-        except sqlite3.Error as error:
-            raise Refused("failed", f"{self._path}: {error}") from None
-
-    def _migrate(self) -> None:
-        (version,) = self._writer.execute("PRAGMA user_version").fetchone()
-        if version > len(_MIGRATIONS):
-            message = f"{self._path} is from a later fleetspec; apply with that release or a newer"
-            raise Refused("conflict", message)
-        for number, script in enumerate(_MIGRATIONS[version:], start=version + 1):
-            self._writer.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
-
-
-def _saving(row: InstanceRow | CheckpointRow) -> _Statement:
+def _saving(row: InstanceRow | CheckpointRow) -> Statement:
     if isinstance(row, CheckpointRow):
         values = (row.info.id, row.instance_id, row.info.created, _encode(row))
         return "INSERT OR REPLACE INTO checkpoints VALUES (?, ?, ?, ?)", values

@@ -67,6 +67,8 @@ class InstanceRow(Record, frozen=True, kw_only=True):
     rejected: Boot | None = None  # the boot that it failed on
     group: GroupState | None = None
     awaited_cut: str | None = None  # the checkpoint that it went back to, until its cut has too
+    awaited_calls: tuple[str, ...] = ()  # to the gateway, as it fell asleep
+    sandboxed: bool = False  # a fork that holds a breach, and reaches nothing
     drill: DrillResult | None = None
     notice: Notice | None = None
     problems: dict[ProblemKind, str] = msgspec.field(default_factory=dict)

@@ -1,12 +1,13 @@
 """The release that `apply` switched to, read whole so that a later switch cannot mix with it."""
 
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
-from fleetspec.contract import groups, host, layout
+from fleetspec.contract import groups, host, layout, risk
 from fleetspec.contract.host import (
     AgentConfig,
     HostConfig,
@@ -31,6 +32,8 @@ class Agent:
     network: bytes
     secrets: dict[str, bytes] = field(repr=False)
     group_secrets: dict[str, bytes] = field(repr=False)  # the operator's: never for a guest
+    # Nor these: each service's headers.
+    credentials: dict[str, dict[str, str]] = field(repr=False, default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Tenant:
     config: TenantConfig
     keys: list[bytes] = field(repr=False)  # newest first
     tokens: dict[str, list[bytes]] = field(repr=False)  # by client
+    approver_tokens: dict[tuple[str, str], bytes] = field(repr=False, default_factory=dict)
+    webhooks: dict[str, str] = field(repr=False, default_factory=dict)  # by group of approvers
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,10 @@ def _load(directory: Path) -> Release:
             for store in (agent.group.stores if agent.group else ())
             for name in store.secrets
         }
-        agents[agent.tenant, agent.name] = _agent(path.parent, agent, values, for_group)
+        agents[agent.tenant, agent.name] = replace(
+            _agent(path.parent, agent, values, for_group),
+            credentials={name: _credentials(directory, agent, name) for name in agent.services},
+        )
     probe = AgentConfig(
         tenant=PROBE_TENANT,
         name="probe",
@@ -110,7 +118,36 @@ def _agent(
 
 def _tenant(directory: Path, name: str, config: TenantConfig) -> Tenant:
     tokens = {c: _numbered(directory / layout.client_tokens_dir(name, c)) for c in config.clients}
-    return Tenant(config, _numbered(directory / layout.tenant_keys_dir(name)), tokens)
+    approver_tokens = {
+        (group, member): (directory / risk.token_path(name, group, member)).read_bytes().strip()
+        for group, approvers in config.approvers.items()
+        for member, person in approvers.members.items()
+        if person.token
+    }
+    webhooks = {
+        group: (directory / risk.webhook_path(name, group)).read_text(errors="replace").strip()
+        for group, approvers in config.approvers.items()
+        if approvers.webhook
+    }
+    keys = _numbered(directory / layout.tenant_keys_dir(name))
+    return Tenant(config, keys, tokens, approver_tokens, webhooks)
+
+
+def _credentials(directory: Path, agent: AgentConfig, name: str) -> dict[str, str]:
+    def read(key: str) -> str:
+        value = (directory / risk.credential_path(agent.tenant, name, key)).read_bytes()
+        value = value.removeprefix(b"\xef\xbb\xbf").strip()
+        if not re.fullmatch(rb"[ -~]{1,8000}", value):
+            raise Refused(
+                "invalid",
+                f"a credential of the service {name} of {agent.tenant} is not one line of ASCII, "
+                "so it cannot be a header; mend its secret",
+            )
+        return value.decode()
+
+    service = agent.services[name]
+    headers = {header: read(f"header-{n}") for n, header in enumerate(service.headers)}
+    return headers | ({"Authorization": f"Bearer {read('bearer')}"} if service.bearer else {})
 
 
 def _numbered(directory: Path) -> list[bytes]:

@@ -22,6 +22,7 @@ class Storage:
     def __init__(self, path: str) -> None:
         self.root = Path(path)
         self.database = self.root / "state.db"
+        self.ledger = self.root / "ledger.db"
         self.artifacts = Path(layout.artifacts_dir(path))
         self.templates = self.root / "templates"
         self.instances = self.root / "instances"

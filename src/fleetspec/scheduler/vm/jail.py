@@ -68,11 +68,13 @@ class Jail:
         self._id = instance_id
         self._cgroup = _CGROUPS / instance_id
         self._console = -1
+        self._said = b""
         # Working files go in `directory`, where the VM cannot reach them.
         self.directory = storage.jails / instance_id
         self.root = self.directory / "root"
         self.api_socket = self.root / layout.API_SOCKET
         self.supervisor_socket = self.root / f"{layout.VSOCK}_{layout.SUPERVISOR_PORT}"
+        self.gateway_socket = self.root / f"{layout.VSOCK}_{layout.GATEWAY_PORT}"
 
     @staticmethod
     def existing(storage: Storage) -> set[str]:
@@ -121,11 +123,10 @@ class Jail:
 
     def last_words(self) -> str:
         """The end of what Firecracker and the guest's console printed."""
-        try:
-            text = os.read(self._console, 65536).decode(errors="replace")
-        except OSError:
-            text = ""
-        return harmless(" ".join(text.split())[-600:]) or "it printed nothing"
+        with contextlib.suppress(OSError):  # a read empties the pipe, so the end is kept
+            self._said = (self._said + os.read(self._console, 65536))[-2048:]
+        text = " ".join(self._said.decode(errors="replace").split())
+        return harmless(text[-600:]) or "it printed nothing"
 
     async def remove(self) -> None:
         await self._empty_cgroup()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import socket
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -19,6 +20,17 @@ _BYTES_EACH_SECOND = 16 * 2**20
 _PIECE = 2**16
 
 
+def listen(path: Path, uid: int, backlog: int) -> socket.socket:
+    """For the connections that a guest makes to one vsock port."""
+    path.unlink(missing_ok=True)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(str(path))
+    os.lchown(path, uid, -1)
+    listener.listen(backlog)
+    listener.setblocking(False)
+    return listener
+
+
 class SupervisorLink:
     def __init__(self, path: Path, uid: int, generation: int) -> None:
         self._generation = generation
@@ -27,13 +39,8 @@ class SupervisorLink:
         self._reading: asyncio.Task[None] | None = None
         self._connected = asyncio.Event()
         self._closed = False
-        path.unlink(missing_ok=True)
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(str(path))
-        os.lchown(path, uid, -1)
-        listener.listen(8)
-        listener.setblocking(False)
-        self._accepting = asyncio.create_task(self._accept(listener))
+        self.last_words: Callable[[], str] = lambda: "it printed nothing"
+        self._accepting = asyncio.create_task(self._accept(listen(path, uid, 8)))
 
     async def connected(self) -> None:
         await self._connected.wait()
@@ -57,7 +64,7 @@ class SupervisorLink:
         finally:
             del self._pending[call_id]
         if answer is None:
-            raise Refused("unavailable", f"the VM ended during `{call.name}`")
+            raise Refused("unavailable", f"the VM ended during `{call.name}`: {self.last_words()}")
         if answer.error is not None:
             raise Refused("failed", f"`{call.name}` failed in the guest: {harmless(answer.error)}")
         try:

@@ -68,7 +68,7 @@ class Document(Section):
     )
     services: Table[Name, Service] = setting({}, "Services for any tenant, by name.")
     consistency_groups: Table[Name, ConsistencyGroup] = setting({}, "By name.")
-    risk_policies: Table[Name, RiskPolicy] = setting({}, "By name.", pending=True)
+    risk_policies: Table[Name, RiskPolicy] = setting({}, "By name. `standard` is built in.")
     ingress: Ingress | None = setting(None, "The door for applications.")
     metrics: Metrics | None = setting(None, "Where Prometheus reads each host.")
     backup: Backup | None = setting(None, "Copies off the hosts.", pending=True)

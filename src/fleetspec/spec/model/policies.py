@@ -1,10 +1,11 @@
 """Named policies that agents refer to, and the rules that review a change."""
 
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import GetPydanticSchema, PlainValidator, model_validator
 from pydantic_core.core_schema import no_info_before_validator_function
 
+from fleetspec.contract.risk import TierName
 from fleetspec.spec.model.base import REQUIRED, Many, OneOrMany, Section, Table, setting
 from fleetspec.spec.model.quantities import (
     Count,
@@ -18,8 +19,6 @@ from fleetspec.spec.model.quantities import (
 from fleetspec.spec.model.secret import Secret
 from fleetspec.spec.model.words import Command, Name, Text, parse_url
 
-TierName = Literal["low", "medium", "high", "critical"]
-TIERS: tuple[TierName, ...] = get_args(TierName)
 LAYERS = ("memory", "vector_index", "prompts", "tools", "models")
 FlagName = Literal[
     "refused",
@@ -223,12 +222,15 @@ class RiskRule(Section):
 
     tier: TierName = setting(REQUIRED, "The tier.")
     service: Name | None = setting(None, "The service called.")
+    kind: Literal["http", "model", "mcp", "guest"] | None = setting(
+        None, "The service's kind, or `guest` for a tool that the agent runs itself."
+    )
     method: Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"] | None = setting(
         None, "The HTTP method."
     )
     path: Text | None = setting(None, "A glob of the path.")
     tool: Text | None = setting(None, "A glob of the tool's name.")
-    when: Table[Text, Condition] = setting({}, "Tests of arguments, by name.")
+    when: Table[Text, Condition] = setting({}, "Tests of arguments, by name; `a.b` is nested.")
 
 
 class RiskPolicy(Section):

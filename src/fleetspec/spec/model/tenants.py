@@ -29,15 +29,13 @@ HttpPath = Annotated[str, matching(r"/[!-~]{0,1023}", "URL path", "write one suc
 
 
 class Service(Section):
-    """A server with its credentials. Only one that an `mcp` store reads is carried out."""
+    """A server that agents reach through the gateway, which adds its credentials."""
 
     kind: Literal["http", "model", "mcp"] = setting("http", "Its protocol.")
     url: Url = setting(REQUIRED, "Its base URL.")
     bearer: Secret | None = setting(None, "A bearer token.")
     headers: Table[Header, Secret] = setting({}, "Other credentials, by header.")
-    idempotency_header: Header | None = setting(
-        None, "The header that carries an idempotency key.", pending=True
-    )
+    idempotency_header: Header = setting("Idempotency-Key", "Carries each action's id.")
 
 
 class Hooks(Section):
@@ -105,8 +103,8 @@ class Blueprint(Section):
     egress: Many[Egress] = setting([], "Names or networks that it may connect to.")
     limits: Limits = setting({}, "Its disk and network rates.")
     wake: Many[Cron] = setting([], "When to wake it, in UTC.")
-    services: Many[Name] = setting([], "The services it may call. It needs `risk`.", pending=True)
-    risk: Name | None = setting(None, "One of `risk_policies`.", pending=True)
+    services: Many[Name] = setting([], "The services it may call. It needs `risk`.")
+    risk: Name | None = setting(None, "One of `risk_policies`, or `standard`.")
     consistency_group: Name | None = setting(None, "One of `consistency_groups`.")
 
 
@@ -132,9 +130,7 @@ class Budget(Section):
     awake: Count | None = setting(None, "Instances awake at once.")
     memory: Size | None = setting(None, "Memory of those awake.")
     storage: Size | None = setting(None, "Disks and snapshots.")
-    model_tokens_per_day: Count | None = setting(
-        None, "Tokens through `model` services.", pending=True
-    )
+    model_tokens_per_day: Count | None = setting(None, "Through `model` services, each UTC day.")
 
 
 class Client(Section):
@@ -180,5 +176,5 @@ class Tenant(Section):
     agents: Table[Name, Agent] = setting({}, "By name.")
     budget: Budget | None = setting(None, "Its limits.")
     clients: Table[Name, Client] = setting({}, "By name. They need `ingress`.")
-    approvers: Table[Name, Approvers] = setting({}, "By name.", pending=True)
+    approvers: Table[Name, Approvers] = setting({}, "By name.")
     services: Table[Name, Service] = setting({}, "Services for this tenant alone.")

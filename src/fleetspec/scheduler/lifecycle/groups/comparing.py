@@ -1,10 +1,11 @@
 """What differs in each layer between two checkpoints. No live store is asked."""
 
 import asyncio
+import contextlib
 import hashlib
 import io
 import tarfile
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 
 import msgspec
@@ -33,15 +34,31 @@ async def compare(host: Host, instance: Instance, request: Compare) -> Diff:
     old, new = (checkpoints.find(host, instance, name).info for name in (request.old, request.new))
     async with journal.audited(host, instance, "diff") as entry:
         entry.detail = f"{old.id} {new.id}"
-        host.require_space("a diff", host.reserve() // 2)
-        with host.storage.borrowed() as scratch:
-            async with host.saving(instance):
-                vault = host.vault(instance)
-                pair = (vault.read_manifest(old.id), vault.read_manifest(new.id))
-                job = _Comparison(host, instance, pair, scratch, request)
-                await asyncio.to_thread(job.unseal)
+        async with _unsealed(host, instance, old.id, new.id, request) as job:
             found = [await job.layer(name) for name in job.names]
     return Diff(old=old, new=new, layers=tuple(found))
+
+
+async def changed_paths(host: Host, instance: Instance, old: str, new: str) -> dict[str, str]:
+    """Each path that differs, as it is now or else as it was. Takes the lock as `compare` does."""
+    request = Compare(instance=instance.row.name, old=old, new=new, layers=("files",))
+    async with _unsealed(host, instance, old, new, request) as job:
+        then, now = await job.listings()
+    return {path: text for path, text in (then | now).items() if then.get(path) != now.get(path)}
+
+
+@contextlib.asynccontextmanager
+async def _unsealed(
+    host: Host, instance: Instance, old: str, new: str, request: Compare
+) -> AsyncIterator["_Comparison"]:
+    host.require_space("a diff", host.reserve() // 2)
+    with host.storage.borrowed() as scratch:
+        async with host.saving(instance):
+            vault = host.vault(instance)
+            pair = (vault.read_manifest(old), vault.read_manifest(new))
+            job = _Comparison(host, instance, pair, scratch, request)
+            await asyncio.to_thread(job.unseal)
+        yield job
 
 
 class _Comparison:
@@ -74,12 +91,15 @@ class _Comparison:
         if name == "models":
             return self._between(name, "pins", _models(self._old.pins), _models(self._new.pins))
         if name == "files":
-            listings = [
-                await surveying.files_on(self._host, self._instance, m, self._scratch / m.id)
-                for m in (self._pair if self._needs_disks else ())
-            ]
-            return self._between(name, "paths", *(listings or [{}, {}]))
+            return self._between(name, "paths", *await self.listings())
         return await self._store(name)
+
+    async def listings(self) -> list[dict[str, str]]:
+        found = [
+            await surveying.files_on(self._host, self._instance, m, self._scratch / m.id)
+            for m in (self._pair if self._needs_disks else ())
+        ]
+        return found or [{}, {}]
 
     async def _store(self, name: str) -> LayerDiff:
         old, new = self._old.stores.get(name), self._new.stores.get(name)

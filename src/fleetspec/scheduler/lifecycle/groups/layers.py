@@ -36,6 +36,7 @@ class Moment:
         agent = host.declared(instance.row)
         self._group = agent.config.group if agent else None
         self._stores = places.stores(agent, instance.row) if agent else []
+        self._captured = self._stores
         self.paused = 0.0  # seconds that the agent did not run for
         self._capture: Capture | None = None
         self._notes: list[str] = []  # why it is not application-consistent
@@ -44,13 +45,17 @@ class Moment:
     def is_abrupt(self) -> bool:
         return self._group is not None and self._group.consistency == "crash"
 
+    def leave_out(self) -> None:
+        """Capture no store. The manifest still names the pins."""
+        self._captured, self._lenient = [], True
+
     @contextlib.asynccontextmanager
     async def connected(self, directory: Path) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as stack:
-            if self._stores:
+            if self._captured:
                 with self._unless_partial():
                     await footprints.record(self._host, self._instance.row, self._stores)
-                    capture = self._host.stores.capture(self._stores, directory)
+                    capture = self._host.stores.capture(self._captured, directory)
                     self._capture = await stack.enter_async_context(capture)
             yield
 

@@ -27,7 +27,7 @@ async def revoke_credentials(host: Host, parent: Instance, manifest: Manifest) -
         return
     try:
         if run:
-            await capture.drain(run)
+            await capture.drain(parent, run)
             await capture.freeze(host, parent, run)
         await host.commit(parent, group=msgspec.structs.replace(state, epoch=state.epoch + 1))
         journal.step("stores.revoking")

@@ -1,0 +1,219 @@
+"""`fleetspec action`: what agents did, or ask to do."""
+
+import base64
+import unicodedata
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+import typer
+
+from fleetspec.cli import asking, printing
+from fleetspec.cli.options import HERE, AsJson, FleetPath
+from fleetspec.contract import actions, control
+from fleetspec.contract.actions import Intent, Shown
+from fleetspec.errors import FleetspecError, UsageError
+
+if TYPE_CHECKING:
+    from fleetspec.client.actions import Desk
+
+ActionId = Annotated[str, typer.Argument(metavar="ACTION", help="Its id.")]
+Key = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Your SSH key. By default, a listed one that you have."),
+]
+Ca = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Trust this CA for the ingress's certificate.")
+]
+Ssh = Annotated[bool, typer.Option(" /--no-ssh", help="Go straight to the ingress.")]
+Reason = Annotated[str, typer.Option(metavar="TEXT", help="For the audit trail and the agent.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
+
+
+def register(app: typer.Typer) -> None:
+    group = typer.Typer(help="Risky actions, and their approvals.", no_args_is_help=True)
+    group.command("list")(list_actions)
+    for command in (show, approve, reject, resolve):
+        group.command()(command)
+    app.add_typer(group, name="action")
+
+
+def list_actions(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[ID]", help="A tenant, an agent or an instance.")
+    ] = None,
+    closed: Annotated[bool, typer.Option("--all", help="Those that have ended, too.")] = False,
+    limit: Annotated[int, typer.Option(min=1, max=99_999, metavar="N", help="The newest N.")] = 200,
+    key: Key = None,
+    ca: Ca = None,
+    ssh: Ssh = True,
+    fleet: FleetPath = HERE,
+    as_json: AsJson = False,
+) -> None:
+    """List the open actions. An approver without SSH sees those that wait for them."""
+    asking.require_text(name)
+    query = actions.Query(instance=name, closed=closed, limit=limit + 1)
+    answers = _desk(fleet, key, ca, ssh).search(query)
+    found = [shown for each in answers.results.values() for shown in each]
+    found = [s for s in found if not name or f"{s.action.instance}/".startswith(f"{name}/")]
+    if len(found) > limit:
+        printing.warn(f"these are the newest {limit}; raise --limit for more")
+    found = sorted(found, key=lambda shown: shown.action.created)[-limit:]
+    if as_json:
+        printing.print_json([_plain(shown) for shown in found])
+    elif answers.results:
+        printing.print_table(
+            ("ACTION", "ASKED", "INSTANCE", "TIER", "STATE", "WHAT", "REPEATS"),
+            (
+                (
+                    a.id,
+                    printing.moment(a.created),
+                    a.instance,
+                    a.tier,
+                    a.state,
+                    a.what,
+                    a.repeats or "",
+                )
+                for a in (shown.action for shown in found)
+            ),
+        )
+    asking.end_with(answers.failures)
+
+
+def show(
+    action: ActionId,
+    key: Key = None,
+    ca: Ca = None,
+    ssh: Ssh = True,
+    fleet: FleetPath = HERE,
+    as_json: AsJson = False,
+) -> None:
+    """Show an action, with its exact arguments."""
+    asking.require_text(action)
+    shown = _desk(fleet, key, ca, ssh).find(action)
+    printing.print_json(_plain(shown)) if as_json else print(_described(shown))
+
+
+def approve(
+    action: ActionId,
+    reason: Reason = "",
+    yes: Yes = False,
+    key: Key = None,
+    ca: Ca = None,
+    ssh: Ssh = True,
+    fleet: FleetPath = HERE,
+) -> None:
+    """Let it run once, with the arguments shown; or keep what a review objected to."""
+    _decide(_desk(fleet, key, ca, ssh), action, "approve", reason, yes)
+
+
+def reject(
+    action: ActionId,
+    reason: Reason = "",
+    yes: Yes = False,
+    key: Key = None,
+    ca: Ca = None,
+    ssh: Ssh = True,
+    fleet: FleetPath = HERE,
+) -> None:
+    """Refuse it; or roll back what a review objected to."""
+    _decide(_desk(fleet, key, ca, ssh), action, "reject", reason, yes)
+
+
+def resolve(
+    action: ActionId,
+    happened: Annotated[
+        bool | None, typer.Option("--happened/--not-happened", help="What the service says.")
+    ] = None,
+    reason: Reason = "",
+    fleet: FleetPath = HERE,
+) -> None:
+    """Record the outcome of an action whose outcome is unknown. Nothing is sent."""
+    from fleetspec import spec
+    from fleetspec.client import HostClient
+
+    asking.require_text(action, reason)
+    if happened is None:
+        raise UsageError(f"look for {action} at the service, then add --happened or --not-happened")
+    shown = _desk(fleet, None, None, True).find(action)
+    with HostClient(spec.load(fleet).hosts[shown.host]) as client:
+        resolution = actions.Resolution(id=action, happened=happened, reason=reason)
+        print(printing.inert(f"{action}: {client.call(control.RESOLVE, resolution).action.detail}"))
+
+
+def _desk(fleet: Path, key: Path | None, ca: Path | None, ssh: bool) -> "Desk":
+    from fleetspec import spec
+    from fleetspec.client.actions import Desk
+
+    return Desk(spec.load(fleet), key, ca, ssh=ssh)
+
+
+def _decide(desk: "Desk", action: str, decision: actions.Decision, reason: str, yes: bool) -> None:
+    asking.require_text(action, reason)
+    _ = desk.signer  # a missing key is told before any question is asked
+    shown = desk.find(action)
+    if shown.action.state not in actions.UNDECIDED:
+        raise FleetspecError(f"{action} is {shown.action.state} already, so it takes no decision")
+    print(_described(shown), end="\n\n", flush=True)
+    asking.confirm(f"{decision.capitalize()} {action}?", yes)
+    statement = actions.Statement(id=action, decision=decision, seen=shown.seen, reason=reason)
+    if not (decided := desk.tell(shown.host, statement)):
+        group = shown.action.approvers
+        raise FleetspecError(
+            f"{action} is for `{group}` to decide, and your key is not listed there"
+        )
+    print(f"{action}: {decided[0].action.state.replace('_', ' ')}")
+
+
+def _plain(shown: Shown) -> dict[str, object]:
+    fields = {"host": shown.host, **msgspec.structs.asdict(shown.action)}
+    return fields | (
+        {"intent": shown.intent, "arguments": _body(shown.intent)} if shown.intent else {}
+    )
+
+
+def _described(shown: Shown) -> str:
+    action, intent = shown.action, shown.intent
+    undecided = action.state in actions.UNDECIDED
+    facts = {
+        "action": f"{action.id} on {shown.host}",
+        "instance": action.instance,
+        "what": action.what,
+        "tier": action.tier,
+        "state": ": ".join(filter(None, [action.state, action.detail])),
+        "asked": printing.moment(action.created),
+        "checkpoint": action.checkpoint,
+        "approvers": action.approvers,
+        "decided by": action.decided_by,
+        "expires": undecided and action.expires and printing.moment(action.expires),
+        "WARNING": action.repeats and f"a possible repeat of action {action.repeats}",
+        "unreadable": intent and intent.unreadable,
+    }
+    lines = [f"{name}: {_visible(str(value))}" for name, value in facts.items() if value]
+    # Indented, so that no argument can pass for one of the lines above.
+    return "\n".join([*lines, "", *(f"  | {_visible(line)}" for line in _request(intent))])
+
+
+def _request(intent: Intent | None) -> list[str]:
+    if intent is None:
+        return ["(its arguments are no longer kept)"]
+    if intent.kind == "guest":
+        return [intent.tool or "", "", *_body(intent).split("\n")]
+    target = f"{intent.path or '/'}{'?' * bool(intent.query)}{intent.query}"
+    headers = (f"{name}: {value}" for name, value in intent.headers)
+    return [f"{intent.method} {target}", *headers, "", *_body(intent).split("\n")]
+
+
+def _body(intent: Intent) -> str:
+    try:
+        return intent.body.decode()
+    except UnicodeDecodeError:
+        encoded = base64.b64encode(intent.body).decode()
+        return f"({len(intent.body)} bytes that are not text, in base64)\n{encoded}"
+
+
+def _visible(text: str) -> str:
+    """What would not show, or would reorder the text, is spelled out."""
+    return "".join(
+        f"\\u{{{ord(c):x}}}" if c != " " and unicodedata.category(c)[0] in "CZ" else c for c in text
+    )

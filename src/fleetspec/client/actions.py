@@ -1,0 +1,59 @@
+"""Finding actions on a fleet's hosts, as an operator with SSH or as an approver without."""
+
+import functools
+from pathlib import Path
+
+from fleetspec.client import approving
+from fleetspec.client.fleet import Answers, ask_hosts
+from fleetspec.client.host import HostClient
+from fleetspec.contract import control
+from fleetspec.contract.actions import Query, Shown, Statement
+from fleetspec.errors import FleetspecError, UsageError
+from fleetspec.spec import Fleet
+
+
+class Desk:
+    """Each host is asked over SSH, and at its ingress if that fails."""
+
+    def __init__(self, fleet: Fleet, key: Path | None, ca: Path | None, *, ssh: bool) -> None:
+        self._fleet, self._key, self._ca, self._ssh = fleet, key, ca, ssh
+        self._over_ssh: set[str] = set()
+
+    @functools.cached_property
+    def signer(self) -> approving.Signer:
+        return approving.Signer(self._fleet, self._key)
+
+    def search(self, query: Query) -> Answers[list[Shown]]:
+        guarded = (t for t in self._fleet.tenants.values() if t.approvers)
+        theirs = {host for tenant in guarded for host in tenant.hosts}
+        hosts = self._fleet.hosts.values() if self._ssh else ()
+        answers = ask_hosts(hosts, lambda client: client.call(control.ACTIONS, query))
+        self._over_ssh = set(answers.results)
+        for name in sorted(theirs - self._over_ssh if self._fleet.ingress or not self._ssh else ()):
+            try:
+                answers.results[name] = self.tell(name, Statement(id=query.id))
+                answers.failures.pop(name, None)
+            except UsageError:
+                if not self._ssh:
+                    raise
+                break  # no approver's key: SSH's own failure says more
+            except FleetspecError as error:
+                earlier = answers.failures.get(name)
+                answers.failures[name] = FleetspecError(f"{earlier}\n{error}") if earlier else error
+        return answers
+
+    def find(self, action_id: str) -> Shown:
+        answers = self.search(Query(id=action_id))
+        for found in answers.results.values():
+            if found:
+                return found[0]
+        if answers.failures:
+            raise FleetspecError("\n".join(map(str, answers.failures.values())))
+        raise UsageError(f"there is no action {action_id!r} for you; see `fleetspec action list`")
+
+    def tell(self, name: str, statement: Statement) -> list[Shown]:
+        host, signed = self._fleet.hosts[name], self.signer.sign(name, statement)
+        if name not in self._over_ssh:
+            return approving.through_ingress(self._fleet, host, signed, self._ca)
+        with HostClient(host) as client:
+            return client.call(control.APPROVER, signed)

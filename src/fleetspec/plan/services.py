@@ -1,0 +1,49 @@
+"""What a host is told of services, risk policies and approvers."""
+
+import msgspec
+
+from fleetspec.contract import risk
+from fleetspec.plan.pending import plain
+from fleetspec.spec import Agent, Tenant
+from fleetspec.spec.context import TENANT
+
+
+def environment(agent: Agent) -> dict[str, str]:
+    """The same for every instance, and no secret, so a warm template may hold it."""
+    if agent.risk is None:
+        return {}
+    urls = {risk.url_variable(name): f"{risk.DOOR}/{name}" for name in agent.services}
+    return urls | {risk.GATEWAY_VARIABLE: f"{risk.DOOR}/{risk.GATE}"}
+
+
+def services(agent: Agent) -> dict[str, risk.ServiceConfig]:
+    return {
+        name: risk.ServiceConfig(
+            kind=service.kind,
+            url=service.url.replace(TENANT, agent.tenant),
+            bearer=service.bearer is not None,
+            headers=tuple(sorted(service.headers)),
+            idempotency_header=service.idempotency_header,
+        )
+        for name, service in agent.services.items()
+    }
+
+
+def policy(agent: Agent) -> risk.RiskPolicy | None:
+    return msgspec.convert(plain(agent.risk, agent.tenant), risk.RiskPolicy) if agent.risk else None
+
+
+def approvers(tenant: Tenant) -> dict[str, risk.Approvers]:
+    return {
+        name: risk.Approvers(
+            members={
+                member: risk.Approver(
+                    public_key=person.public_key and risk.bare_key(person.public_key),
+                    token=person.token is not None,
+                )
+                for member, person in group.members.items()
+            },
+            webhook=group.notify is not None,
+        )
+        for name, group in tenant.approvers.items()
+    }

@@ -1,0 +1,130 @@
+"""A guest's request in the one spelling that is classified, shown to approvers, and sent."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from urllib.parse import quote, unquote_to_bytes
+
+import msgspec
+
+from fleetspec.contract.actions import Intent
+from fleetspec.contract.risk import ServiceConfig
+from fleetspec.policy import arguments
+
+METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
+HOP_BY_HOP = frozenset(
+    {"connection", "content-length", "expect", "host", "keep-alive", "te", "trailer"}
+    | {"transfer-encoding", "upgrade"}
+)
+
+# Credentials, and headers with which a service would do something other than what was classified.
+_DROPPED = HOP_BY_HOP | {"authorization", "proxy-authorization", "accept-encoding", "forwarded"}
+_DROPPED_PREFIX = ("fleetspec-", "x-http-method", "x-method-", "x-original-", "x-rewrite-")
+_HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+\n[\t -~]*", re.ASCII)
+# Servers differ on these, once decoded.
+_AMBIGUOUS = re.compile(rb"[%/\\;?#\0-\x1f\x7f]|[. ]\Z")
+_IN_SEGMENT = "!$&'()*+,=:@"
+# MCP's own upkeep, which acts on nothing.
+_UPKEEP = re.compile(
+    r"initialize|ping|server/discover|subscriptions/listen|logging/setLevel|notifications/[\w/]+"
+    r"|(tools|prompts|resources|resources/templates)/list"
+)
+
+
+def of_request(
+    name: str,
+    service: ServiceConfig,
+    method: str,
+    target: str,
+    headers: Iterable[tuple[str, str]],
+    body: bytes,
+) -> Intent:
+    """`target` is what follows the service's name. Raises ValueError if it cannot be sent."""
+    if method not in METHODS:
+        raise ValueError(f"the method must be one of {', '.join(METHODS)}")
+    raw_path, _, query = target.partition("?")
+    path, doubt = _path(raw_path)
+    intent = Intent(
+        kind=service.kind,
+        service=name,
+        method=method,
+        path=path,
+        query=quote(query.encode("latin-1"), safe=f"{_IN_SEGMENT}%/?;[]"),
+        headers=_headers(headers, service),
+        body=body,
+    )
+    if service.kind == "mcp" and path not in ("", "/"):
+        raise ValueError("an MCP service has one URL; add no path to it")
+    try:
+        return msgspec.structs.replace(intent, tool=_tool(intent), unreadable=doubt)
+    except ValueError as error:
+        return msgspec.structs.replace(intent, unreadable=str(error))
+
+
+def of_tool(name: str, given: bytes) -> Intent:
+    try:
+        arguments.parse_json(given)
+    except ValueError as error:
+        return Intent(kind="guest", tool=name, body=given, unreadable=str(error))
+    return Intent(kind="guest", tool=name, body=given)
+
+
+def is_upkeep(intent: Intent) -> bool:
+    return intent.kind == "mcp" and intent.tool is None and not intent.unreadable
+
+
+def fingerprint(intent: Intent) -> str:
+    """Equal for one action, whatever its headers, its JSON's layout or its JSON-RPC id."""
+    found = arguments.Arguments((), None) if intent.unreadable else arguments.of(intent)
+    body = intent.body if found.body is None else arguments.canonical(found.body)
+    place = (intent.service, intent.method, (intent.path or "").rstrip("/"), intent.tool)
+    query = intent.query if intent.unreadable else sorted(found.query)
+    return hashlib.sha256(msgspec.json.encode([place, query, body])).hexdigest()
+
+
+def _path(raw: str) -> tuple[str, str | None]:
+    segments: list[bytes] = []
+    for segment in map(unquote_to_bytes, raw.encode("latin-1").split(b"/")):
+        if segment == b".." and segments:
+            segments.pop()
+        elif b".." in re.split(rb"[/\\;]", unquote_to_bytes(segment)):
+            raise ValueError("the path leads out of the service's URL")
+        elif segment not in (b"", b"."):
+            segments.append(segment)
+    path = "".join(f"/{quote(segment, safe=_IN_SEGMENT)}" for segment in segments)
+    doubtful = any(_AMBIGUOUS.search(segment) for segment in segments)
+    return path + "/" * raw.endswith("/"), "servers read its path differently" if doubtful else None
+
+
+def _headers(
+    given: Iterable[tuple[str, str]], service: ServiceConfig
+) -> tuple[tuple[str, str], ...]:
+    dropped = _DROPPED | {name.lower() for name in (*service.headers, service.idempotency_header)}
+    kept = []
+    for name, value in given:
+        if not _HEADER.fullmatch(f"{name}\n{value}"):
+            raise ValueError("a header is malformed, or is not ASCII")
+        plain = name.lower().replace("_", "-")  # as CGI and its heirs read it
+        if not ({plain, name.lower()} & dropped or plain.startswith(_DROPPED_PREFIX)):
+            kept.append((name.lower(), value))
+    return tuple(kept)
+
+
+def _tool(intent: Intent) -> str | None:
+    """Raises ValueError if the call cannot be parsed."""
+    if intent.kind != "mcp":
+        if arguments.of(intent).named("_method"):
+            raise ValueError("its `_method` may override its method")
+        return None
+    if intent.method in ("GET", "DELETE") and not intent.body:
+        return None
+    message = arguments.mcp_message(intent)
+    method, name = message.method, message.name
+    for header, value in intent.headers:
+        if value != {"mcp-method": method, "mcp-name": name or value}.get(header, value):
+            raise ValueError(f"its {header} header contradicts its body")
+    if method is None or _UPKEEP.fullmatch(method):
+        return None
+    if method == "tools/call" and not name:
+        raise ValueError("it names no tool")
+    return name if method == "tools/call" else method

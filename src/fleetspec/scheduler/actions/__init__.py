@@ -1,0 +1,1 @@
+"""What happens to an action between an agent asking for it and its outcome."""

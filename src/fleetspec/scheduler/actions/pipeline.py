@@ -1,0 +1,236 @@
+"""An action's way: classify, checkpoint, approve, record, send, review.
+
+Nothing is sent unless its agent is asking for it at that moment. So a restart resumes no work:
+the guest asks again, and the ledger says how far the call had got.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import Protocol, TypeVar
+
+import msgspec
+
+from fleetspec.contract.actions import UNSENT, Action, Intent
+from fleetspec.contract.risk import RiskPolicy, Tier, TierName
+from fleetspec.policy import intents, risk
+from fleetspec.scheduler.actions import book, guarding, payloads, repeats, reviewing
+from fleetspec.scheduler.actions.errand import Denied, Errand, Interrupted, Reply
+from fleetspec.scheduler.lifecycle import journal
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.system.refusal import Refused, describe, harmless
+from fleetspec.scheduler.system.storage import new_id
+
+MOST_OPEN = 64  # of one instance
+
+_SMALL_BYTES = 2**14
+
+_Result = TypeVar("_Result")
+
+
+class Send(Protocol):
+    def __call__(self, key: str, /, *, withhold: bool) -> Awaitable[Reply | None]:
+        """Passes the reply on, unless withheld, and gives it too if it is small enough to keep.
+
+        Raises Denied if nothing was sent, and Interrupted if something may have been.
+        """
+
+
+async def perform(host: Host, errand: Errand, intent: Intent, send: Send) -> Reply | None:
+    """Gives a reply from the record, or None if `send` has passed one on."""
+    action = await clear(host, errand, intent)
+    if not isinstance(action, Action):
+        await _send_plainly(host, errand, intent, action, send)
+        return None
+    if released := await release(host, errand, action, intent):
+        await _send(host, errand.instance, released, send)
+    action = await reviewing.conclude(host, errand, action.id)
+    if released and action.state == "done":
+        return None
+    if action.state == "done" and action.sent is None and action.repeats:
+        action = await _settled(host, action.repeats)
+    return outcome(host, errand.instance, action)
+
+
+async def clear(
+    host: Host, errand: Errand, intent: Intent, key: str | None = None
+) -> Action | TierName:
+    """The call's row in the ledger, made if it is new. A plain call gets only its tier."""
+    row, attempt = errand.instance.row, errand.attempt
+    if action := host.ledger.of_call(row.id, attempt.id):
+        return action
+    policy = _policy(host, errand.instance)
+    tier = await examine(len(intent.body), lambda: risk.classify(policy, intent))
+    if risk.is_plain(policy, intent, tier):
+        return tier
+    if attempt.origin != row.id:
+        raise Denied("not_run", "this call began before the fork, and belongs to the parent")
+    if attempt.repeat and not host.ledger.remembers(attempt.began):
+        raise Denied("unknown_outcome", "this call is older than the ledger, so it is not sent")
+    if len(host.ledger.open_of(row.id)) >= MOST_OPEN:
+        raise Denied("limited", f"this instance has {MOST_OPEN} open actions", retry_after=60)
+    await errand.until_asked(coherent=tier != "low")
+    action = Action(
+        id=new_id(),
+        call=attempt.id,
+        key=key,
+        instance=row.name,
+        instance_id=row.id,
+        family=repeats.family(host, row),
+        tenant=row.tenant,
+        tier=tier,
+        what=harmless(intent.what),
+        in_guest=intent.kind == "guest",
+        digest=intent.digest,
+        fingerprint=await examine(len(intent.body), lambda: intents.fingerprint(intent)),
+        state="approved",
+        created=time.time(),
+    )
+    return await _open(host, errand, action, intent, risk.precautions(policy, intent, tier))
+
+
+async def release(host: Host, errand: Errand, action: Action, intent: Intent) -> Action | None:
+    """Wait for its approval, and record that it goes. None unless it is to go now."""
+    while (now := host.ledger.get(action.id)) and now.state == "pending":
+        await host.ledger.next_change()
+    if now is None or now.state != "approved":
+        return None
+    await errand.until_asked(coherent=now.tier != "low")
+    policy = _policy(host, errand.instance)
+    tier = await examine(len(intent.body), lambda: risk.classify(policy, intent))
+    if host.stopping:
+        await asyncio.Event().wait()  # the next scheduler sends it
+    if now.digest != intent.digest or not _still_holds(host, now, policy, intent, tier):
+        await book.move(host, now, UNSENT, "withdrawn", "the call or the spec changed meanwhile")
+        return None
+    journal.step("action.approved")
+    released = await book.move(host, now, ["approved"], "dispatching", "", sent=time.time())
+    journal.step("action.recorded")
+    return released
+
+
+def outcome(host: Host, instance: Instance, action: Action) -> Reply:
+    """What a call is told of an action that has gone as far as it will."""
+    about = f"action {action.id} ({action.what})"
+    if action.state in ("unknown", "interrupted", "dispatching"):
+        raise Denied(
+            "unknown_outcome",
+            f"{about} may or may not have happened: {action.detail or 'it was interrupted'}. "
+            "Do not repeat it without checking",
+        )
+    if action.state in ("rolling_back", "rolled_back"):
+        stands = "" if action.in_guest else ". What the service did stands"
+        raise Denied("rolled_back", f"{about} was rolled back: {action.detail}{stands}")
+    if action.sent is None or action.state == "failed":
+        message = f"{about} did not run ({action.state}): {action.detail}"
+        raise Denied("rejected" if action.state in ("rejected", "expired") else "not_run", message)
+    if reply := payloads.load(host, instance, action.id, Reply):
+        return reply
+    raise Denied("reply_lost", f"{about} has happened, but its reply was not kept")
+
+
+async def examine(size: int, work: Callable[[], _Result]) -> _Result:
+    """Parsing a large body must not hold up other tenants' requests."""
+    return work() if size < _SMALL_BYTES else await asyncio.to_thread(work)
+
+
+def _policy(host: Host, instance: Instance) -> RiskPolicy:
+    if policy := host.agent(instance.row).config.risk:
+        return policy
+    raise Denied("forbidden", "this agent no longer has a risk policy")
+
+
+async def _open(host: Host, errand: Errand, action: Action, intent: Intent, tier: Tier) -> Action:
+    def changed(**changes: object) -> Action:
+        return msgspec.structs.replace(action, **changes)
+
+    earlier = repeats.alike(host, action) if action.tier != "low" or tier.approval else []
+    if not tier.approval:
+        if unknown := next((each for each in earlier if each.state == "unknown"), None):
+            detail = f"it is equal to {unknown.id}, whose outcome an operator must resolve first"
+            return await book.enter(host, changed(state="failed", detail=detail))
+        if not action.in_guest and (first := repeats.forgotten(host, action, earlier)):
+            detail = f"answered from {first.id}, which a restore made it forget"
+            return await book.enter(host, changed(state="done", repeats=first.id, detail=detail))
+    try:
+        host.require_space("an action", host.reserve() // 2)
+        if tier.checkpoint != "none":
+            saved = await guarding.checkpoint(host, errand.instance, tier.checkpoint)
+            action = changed(checkpoint=saved, detail=f"after checkpoint {saved}")
+        await payloads.save(host, errand.instance, action.id, intent)
+    except (Refused, OSError) as error:
+        detail = harmless(f"it could not be saved first: {describe(error)}")
+        return await book.enter(host, changed(state="failed", detail=detail))
+    journal.step("action.saved")
+    if errand.abandoned:
+        action = changed(state="withdrawn", detail="its agent stopped asking")
+    elif approval := tier.approval:
+        # Asked again, since an equal call may have come during the checkpoint.
+        first = next(iter(repeats.alike(host, action)), None)
+        action = changed(state="pending", approvers=approval.by, repeats=first and first.id)
+    within = tier.approval.within if tier.approval else book.APPROVED_SECONDS
+    return await book.enter(host, changed(expires=time.time() + within))
+
+
+def _still_holds(
+    host: Host, action: Action, policy: RiskPolicy, intent: Intent, tier: TierName
+) -> bool:
+    """Today's spec decides, also over an approval that was given under yesterday's."""
+    today = risk.precautions(policy, intent, tier)
+    if today.checkpoint != "none" and action.checkpoint is None:
+        return False
+    if today.approval is None:
+        return True
+    group = host.tenant(action.tenant).approvers.get(today.approval.by)
+    listed = group is not None and action.decided_by in group.members
+    return listed and action.approvers == today.approval.by
+
+
+async def _send(host: Host, instance: Instance, action: Action, send: Send) -> None:
+    reviewed = reviewing.rules(host, instance, action) is not None
+    try:
+        reply = await send(action.id, withhold=reviewed)
+    except Denied as error:
+        await book.move(host, action, ["dispatching"], "failed", str(error))
+        raise
+    except Exception as error:
+        await book.lose_track(host, action, describe(error))
+        if not isinstance(error, Interrupted):
+            raise
+    else:
+        journal.step("action.sent")
+        await finish(host, instance, action, reply)
+
+
+async def finish(host: Host, instance: Instance, action: Action, reply: Reply | None) -> None:
+    detail = f"status {reply.head.status}" if reply and not action.in_guest else ""
+    try:
+        if reply:
+            await payloads.save(host, instance, action.id, reply)
+    except (Refused, OSError) as error:
+        detail = f"its reply was not kept: {describe(error)}"
+    reviewed = reviewing.rules(host, instance, action) is not None
+    await book.move(host, action, ["dispatching"], "executed" if reviewed else "done", detail)
+    journal.step("action.finished")
+
+
+async def _send_plainly(
+    host: Host, errand: Errand, intent: Intent, tier: TierName, send: Send
+) -> None:
+    if errand.attempt.offset is not None:
+        raise Denied("reply_lost", "the rest of the reply is lost")
+    try:
+        await send(errand.attempt.id, withhold=False)
+    except (Denied, Interrupted) as error:
+        book.note_call(host, errand.instance, tier, f"{intent.what}: {error}", failed=True)
+        raise error if isinstance(error, Denied) else Denied("unreachable", str(error)) from None
+    book.note_call(host, errand.instance, tier, intent.what)
+
+
+async def _settled(host: Host, action_id: str) -> Action:
+    while (action := host.ledger.get(action_id)) and action.state == "dispatching":
+        await host.ledger.next_change()
+    if action is None:
+        raise Denied("reply_lost", "this was done before, and its reply was not kept")
+    return action

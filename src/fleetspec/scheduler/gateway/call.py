@@ -1,0 +1,149 @@
+"""One call and its reply. It outlasts any connection, and any sleep of its agent."""
+
+import asyncio
+import tempfile
+import time
+from pathlib import Path
+
+import msgspec
+
+from fleetspec.contract import wire
+from fleetspec.contract.wire import Attempt, Head
+from fleetspec.scheduler.actions import minding
+from fleetspec.scheduler.actions.errand import Denied, Reply
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.instance import Instance
+
+_PIECE = 2**16
+
+
+class Call:
+    def __init__(self, host: Host, instance: Instance, attempt: Attempt, spools: Path) -> None:
+        self.instance, self.attempt = instance, attempt
+        self.abandoned = self.finished = False
+        self.listener: asyncio.StreamWriter | None = None
+        self.unheard_since = time.monotonic()
+        self.size = 0
+        self._host = host
+        self._head: Head | None = None
+        # It has no name, so nothing of it outlives the call.
+        self._spool = tempfile.SpooledTemporaryFile(_PIECE, dir=str(spools))  # noqa: SIM115
+        self._withheld = self._broken = self._has_news = self._is_known = False
+        self._changed = asyncio.Event()
+        self._rousing: asyncio.Task[None] | None = None
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether the agent may have seen some of a reply."""
+        return self.attempt.offset is not None or (self._head is not None and not self._withheld)
+
+    def begin(self, head: Head, *, withhold: bool = False) -> None:
+        self._head, self._withheld, self.size = head, withhold, 0
+        self._spool.truncate(0)
+        self._changed_by(news=False)
+
+    def write(self, piece: bytes, *, news: bool = True) -> None:
+        if piece and not self._spool.closed:
+            self._spool.seek(self.size)
+            self.size += self._spool.write(piece)
+            self._changed_by(news=news and not self._withheld)
+
+    def whole(self, limit: int) -> Reply | None:
+        if self._head is None or self.size > limit:
+            return None
+        return Reply(head=self._head, body=self._read(0, self.size))
+
+    def finish(self, reply: Reply | None = None, *, broken: bool = False) -> None:
+        if reply:
+            self.begin(reply.head)
+            self.write(reply.body)
+        self.finished, self._broken, self._withheld = True, broken, False
+        self._changed_by(news=True)
+
+    def close(self) -> None:
+        self.disown()
+        self._spool.close()
+
+    def disown(self) -> None:
+        """Until it asks again, the agent is not taken to know of this call."""
+        self._is_known = False
+        self.hang_up()
+
+    def abandon(self) -> None:
+        self.abandoned = True
+        self.disown()
+
+    def hang_up(self) -> None:
+        if self.listener:
+            self.listener.transport.abort()
+        self.listener, self.unheard_since = None, time.monotonic()
+        self._changed_by(news=False)
+
+    async def until_asked(self, *, coherent: bool) -> None:
+        while not self.abandoned:
+            run = self.instance.admitting() if coherent else self.instance.run
+            if run and self.listener and not self.instance.quarantined:
+                return
+            self._rouse()
+            changes = (self._changed.wait(), self.instance.next_change())
+            waits = [asyncio.ensure_future(change) for change in changes]
+            try:
+                await asyncio.wait(waits, timeout=5, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for wait in waits:
+                    wait.cancel()
+        raise Denied("not_run", "its agent stopped asking")
+
+    def attach(self, writer: asyncio.StreamWriter) -> None:
+        self.hang_up()
+        self.listener, self._is_known, self.abandoned = writer, True, False
+        self._changed_by(news=False)
+
+    async def deliver(self, writer: asyncio.StreamWriter, offset: int | None) -> None:
+        """The reply from `offset`, as it comes."""
+        while not self.finished and (self._head is None or self._withheld):
+            await self._changed.wait()
+        sent = offset or 0
+        if self._head:
+            _frame(writer, msgspec.json.encode(self._head))
+        while sent < self.size or not self.finished:
+            if sent < self.size:
+                _frame(writer, piece := self._read(sent, min(_PIECE, self.size - sent)))
+                sent += len(piece)
+                await writer.drain()
+            else:
+                self._has_news = False
+                self._account()
+                await self._changed.wait()
+        writer.write(wire.LENGTH.pack(wire.BROKEN if self._broken else 0))
+
+    def _read(self, offset: int, length: int) -> bytes:
+        self._spool.seek(offset)
+        return self._spool.read(length)
+
+    def _changed_by(self, *, news: bool) -> None:
+        self._has_news |= news
+        if news and self._is_known and (run := self.instance.run):
+            run.last_busy = time.monotonic()
+        if self._has_news and (self.listener is None or self.instance.is_changing):
+            self._rouse()
+        self._account()
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _account(self) -> None:
+        awaited, run = self.instance.awaited, self.instance.run
+        if not self._is_known or self._has_news:
+            awaited.discard(self.attempt.id)
+        elif self.attempt.id not in awaited:
+            awaited.add(self.attempt.id)
+            if run and not run.began_waiting.done():
+                run.began_waiting.set_result(None)
+
+    def _rouse(self) -> None:
+        if self._is_known and (self._rousing is None or self._rousing.done()):
+            self._rousing = self._host.spawn(minding.rouse(self._host, self.instance))
+
+
+def _frame(writer: asyncio.StreamWriter, content: bytes) -> None:
+    writer.write(wire.LENGTH.pack(len(content)) + content)

@@ -1,0 +1,72 @@
+"""Takes a call to the pipeline or to the gate, and leaves it with an answer whatever happens."""
+
+import functools
+import logging
+import re
+
+from fleetspec.contract import risk
+from fleetspec.policy import intents
+from fleetspec.scheduler.actions import pipeline, tools
+from fleetspec.scheduler.actions.errand import Denied, Reply
+from fleetspec.scheduler.gateway import answers, mcp
+from fleetspec.scheduler.gateway.call import Call
+from fleetspec.scheduler.gateway.upstream import Upstream
+from fleetspec.scheduler.lifecycle import journal
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.system.refusal import Refused, harmless
+
+log = logging.getLogger(__name__)
+
+_TARGET = re.compile(r"/([^/?]*)(.*)", re.DOTALL)
+
+
+async def answer(host: Host, upstream: Upstream, call: Call, body: bytes) -> None:
+    journal.actor.set("agent")
+    agent = host.declared(call.instance.row)
+    match = _TARGET.fullmatch(call.attempt.target)
+    name, rest = match.groups() if match else ("", "")
+    service = agent.config.services.get(name) if agent else None
+    request_id = mcp.request_id(body) if service and service.kind == "mcp" else None
+    try:
+        if name == risk.GATE:
+            return call.finish(await tools.answer(host, call, rest, body))
+        if service is None:
+            raise Denied("no_such_service", f"this agent has no service {harmless(name, 80)!r}")
+        reply = await _call_service(host, upstream, call, name, service, rest, body)
+        if reply and request_id is not None:
+            reply = mcp.readdressed(reply, request_id)
+        return call.finish(reply)
+    except Denied as error:
+        denied = error
+    except Exception as error:
+        log.error("%s: %s", call.instance.row.name, error, exc_info=not isinstance(error, Refused))
+        denied = Denied("unknown_outcome", "the gateway failed; the host's journal says why")
+    if call.is_under_way:
+        return call.finish(broken=True)
+    return call.finish(answers.denial(denied, request_id))
+
+
+async def _call_service(
+    host: Host,
+    upstream: Upstream,
+    call: Call,
+    name: str,
+    service: risk.ServiceConfig,
+    target: str,
+    body: bytes,
+) -> Reply | None:
+    row, attempt = call.instance.row, call.attempt
+    if row.sandboxed or row.reason == "drill":
+        raise Denied("forbidden", "a sandbox reaches no service")
+    read = functools.partial(
+        intents.of_request, name, service, attempt.method, target, attempt.headers, body
+    )
+    try:
+        intent = await pipeline.examine(len(body), read)
+    except ValueError as error:
+        raise Denied("invalid", f"the call cannot be sent: {error}") from None
+    if service.kind == "mcp":
+        mcp.refuse_standing(intent)
+    return await pipeline.perform(
+        host, call, intent, functools.partial(upstream.send, call, intent)
+    )

@@ -1,0 +1,215 @@
+"""Listens to each guest that has a risk policy. The socket says who calls; no header does."""
+
+import asyncio
+import contextlib
+import socket
+import time
+from dataclasses import dataclass, field
+
+import msgspec
+
+from fleetspec.contract import risk, wire
+from fleetspec.contract.actions import UNSENT
+from fleetspec.contract.wire import Attempt
+from fleetspec.scheduler.actions import book, minding
+from fleetspec.scheduler.actions.errand import Denied
+from fleetspec.scheduler.gateway import answers, routing
+from fleetspec.scheduler.gateway.call import Call
+from fleetspec.scheduler.gateway.upstream import Upstream
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.lifecycle.run import Run
+from fleetspec.scheduler.vm import link
+
+# Each for one instance.
+MOST_CALLS = 32
+MOST_BODY_BYTES = 2 * wire.MAX_BODY_BYTES
+CALLS_EACH_SECOND = 50
+# A running guest that has not asked again by now has forgotten the call.
+UNHEARD_SECONDS = 120
+
+FINISH_SECONDS = 20
+
+_ARRIVING_SECONDS = 120
+_MOST_CONNECTIONS = 2 * MOST_CALLS
+
+
+@dataclass
+class _Desk:
+    """One instance's calls."""
+
+    calls: dict[str, Call] = field(default_factory=dict)
+    body_bytes: int = 0
+
+
+class Gateway:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._upstream = Upstream(host)
+        self._desks: dict[str, _Desk] = {}
+        host.greeters.append(self._greet)
+
+    async def finish(self) -> None:
+        """Lets what is being sent arrive, so that a restart leaves no outcome unknown."""
+        self._host.stopping = True
+        deadline = time.monotonic() + FINISH_SECONDS
+        while time.monotonic() < deadline and any(
+            action.state == "dispatching" and not action.in_guest
+            for action in self._host.ledger.open.values()
+        ):
+            await asyncio.sleep(0.05)
+
+    def _greet(self, instance: Instance, run: Run) -> None:
+        row = instance.row
+        if not (row.boot and risk.GATEWAY_VARIABLE in row.boot.env):
+            return
+        desk = self._desks.setdefault(row.id, _Desk())
+        for call in list(desk.calls.values()):
+            call.unheard_since = time.monotonic()
+            if row.reason != "wake":
+                # From another timeline, a call must be answered by the ledger and not from here.
+                self._drop(call) if call.finished else call.disown()
+        if row.reason == "start":
+            self._host.spawn(minding.forget_calls(self._host, instance, row.since))
+        listener = link.listen(run.vm.jail.gateway_socket, row.uid, _MOST_CONNECTIONS)
+        self._host.spawn(self._listen(instance, run, listener))
+
+    async def _listen(self, instance: Instance, run: Run, listener: socket.socket) -> None:
+        serving: set[asyncio.Task[None]] = set()
+        accepting = asyncio.create_task(self._accept(instance, run, listener, serving))
+        while not (await asyncio.wait([run.vm.process.ended], timeout=UNHEARD_SECONDS / 4))[0]:
+            for call in list(self._desk(instance).calls.values()):
+                if not (call.listener or instance.admitting()):
+                    call.unheard_since = time.monotonic()
+                elif not call.listener and time.monotonic() - call.unheard_since > UNHEARD_SECONDS:
+                    self._abandon(call)
+        for task in (accepting, *serving):
+            task.cancel()
+        await asyncio.wait([accepting, *serving])
+        listener.close()
+        while instance.is_changing:
+            await instance.next_change()
+        if instance.run is None:
+            for call in list(self._desk(instance).calls.values()):
+                if instance.erased or call.attempt.id not in instance.row.awaited_calls:
+                    self._abandon(call)
+            self._tidy(instance)
+
+    async def _accept(
+        self,
+        instance: Instance,
+        run: Run,
+        listener: socket.socket,
+        serving: set[asyncio.Task[None]],
+    ) -> None:
+        loop, due = asyncio.get_running_loop(), 0.0
+        while True:
+            # A second's worth may come at once. The rest wait in the guest's own backlog.
+            due = max(due, loop.time() - 1) + 1 / CALLS_EACH_SECOND
+            await asyncio.sleep(due - loop.time())
+            with contextlib.suppress(OSError):
+                connection, _ = await loop.sock_accept(listener)
+                if len(serving) >= _MOST_CONNECTIONS:
+                    connection.close()
+                    continue
+                serving.add(task := self._host.spawn(self._serve(instance, run, connection)))
+                task.add_done_callback(serving.discard)
+
+    async def _serve(self, instance: Instance, run: Run, connection: socket.socket) -> None:
+        reader, writer = await asyncio.open_unix_connection(
+            sock=connection, limit=wire.MAX_LINE_BYTES
+        )
+        try:
+            with contextlib.suppress(OSError, EOFError, ValueError, RecursionError):
+                async with asyncio.timeout(_ARRIVING_SECONDS):
+                    attempt = msgspec.json.decode(await reader.readline(), type=Attempt)
+                    # An older generation asks again once it has been handed the new one.
+                    if instance.run is not run or attempt.generation != instance.row.generation:
+                        return
+                    call = await self._find(instance, attempt, reader)
+                await self._converse(call, attempt.offset, reader, writer)
+        finally:
+            writer.close()
+
+    async def _find(
+        self, instance: Instance, attempt: Attempt, reader: asyncio.StreamReader
+    ) -> Call:
+        desk = self._desk(instance)
+        fits = len(desk.calls) < MOST_CALLS and desk.body_bytes + attempt.length <= MOST_BODY_BYTES
+        if known := desk.calls.get(attempt.id):
+            await _skip(reader, attempt.length)
+            return known
+        call = Call(self._host, instance, attempt, self._host.storage.root)
+        if not fits:
+            await _skip(reader, attempt.length)
+            if attempt.repeat:  # it may have been sent, so it must not be told otherwise
+                raise ValueError("it will ask again")
+            limits = f"{MOST_CALLS} calls or {MOST_BODY_BYTES >> 20} MiB"
+            denied = Denied("limited", f"this instance has {limits} open", retry_after=1)
+            call.finish(answers.denial(denied))
+            return call
+        desk.body_bytes += attempt.length
+        try:
+            body = await reader.readexactly(attempt.length)
+        except BaseException:
+            desk.body_bytes -= attempt.length
+            raise
+        if desk.calls.setdefault(attempt.id, call) is call:
+            self._host.spawn(self._answer(desk, call, body))
+        else:
+            desk.body_bytes -= attempt.length
+        return desk.calls[attempt.id]
+
+    async def _answer(self, desk: _Desk, call: Call, body: bytes) -> None:
+        try:
+            await routing.answer(self._host, self._upstream, call, body)
+        finally:
+            desk.body_bytes -= len(body)
+        if call.abandoned:
+            self._drop(call)
+
+    async def _converse(
+        self,
+        call: Call,
+        offset: int | None,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+    ) -> None:
+        call.attach(writer)
+        delivering = asyncio.create_task(call.deliver(writer, offset))
+        try:
+            if await reader.read(1) in (wire.RECEIVED, wire.ABANDONED):
+                self._abandon(call)
+        finally:
+            delivering.cancel()
+            if call.listener is writer:
+                call.hang_up()
+            await asyncio.gather(delivering, return_exceptions=True)
+
+    def _abandon(self, call: Call) -> None:
+        """Its agent wants no more of it. What is being sent goes on, and is recorded."""
+        call.abandon()
+        if call.finished:
+            self._drop(call)
+        elif action := self._host.ledger.of_call(call.instance.row.id, call.attempt.id):
+            why = "its agent stopped asking"
+            self._host.spawn(book.move(self._host, action, UNSENT, "withdrawn", why))
+
+    def _drop(self, call: Call) -> None:
+        call.close()
+        calls = self._desk(call.instance).calls
+        if calls.get(call.attempt.id) is call:
+            del calls[call.attempt.id]
+        self._tidy(call.instance)
+
+    def _desk(self, instance: Instance) -> _Desk:
+        return self._desks.setdefault(instance.row.id, _Desk())
+
+    def _tidy(self, instance: Instance) -> None:
+        if instance.run is None and not self._desk(instance).calls:
+            del self._desks[instance.row.id]
+
+
+async def _skip(reader: asyncio.StreamReader, length: int) -> None:
+    while length:
+        length -= len(await reader.readexactly(min(length, 2**16)))

@@ -1,0 +1,161 @@
+"""Sending a call to its service, once, with the credentials, which must not come back."""
+
+import contextlib
+import logging
+import re
+import time
+from collections.abc import AsyncIterator, Iterable, Mapping
+
+import aiohttp
+from multidict import CIMultiDict
+from yarl import URL
+
+from fleetspec.contract.actions import Intent
+from fleetspec.contract.risk import DOOR, ServiceConfig
+from fleetspec.contract.wire import Head
+from fleetspec.policy import tokens
+from fleetspec.policy.intents import HOP_BY_HOP
+from fleetspec.scheduler.actions import payloads
+from fleetspec.scheduler.actions.errand import Denied, Interrupted, Reply
+from fleetspec.scheduler.gateway import mcp
+from fleetspec.scheduler.gateway.call import Call
+from fleetspec.scheduler.gateway.masking import Mask
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.system.refusal import Refused, describe
+
+log = logging.getLogger(__name__)
+
+MAX_REPLY_BYTES = 256 * 2**20
+SILENT_SECONDS = 900
+
+_DAY = 86400
+# A session's cookie is as good as the credential.
+_NOT_PASSED_ON = HOP_BY_HOP | {"content-encoding", "set-cookie"}
+_NOT_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.InvalidURL)
+_ONLY_COMMENTS = re.compile(rb"(:[^\n]*\n|\r?\n)*")
+
+
+class Upstream:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._sessions = mcp.Sessions()
+        self._clients: dict[bool, aiohttp.ClientSession] = {}
+
+    async def send(self, call: Call, intent: Intent, key: str, *, withhold: bool) -> Reply | None:
+        """As `pipeline.Send`."""
+        row, name = call.instance.row, intent.service or ""
+        agent = self._host.declared(row)
+        if agent is None or (service := agent.config.services.get(name)) is None:
+            raise Denied("no_such_service", f"this agent no longer has the service {name}")
+        meter = self._meter(row.tenant, intent) if service.kind == "model" else None
+        credentials, succeeded = agent.credentials[name], True
+        try:
+            async with self._exchange(call, intent, service, credentials, key) as response:
+                succeeded = response.ok
+                mask = Mask(credentials.values())
+                call.begin(_head(response, intent, service, mask), withhold=withhold)
+                await _pass_on(response, call, mask, meter)
+        except _NOT_SENT as error:
+            succeeded = False
+            raise Denied("unreachable", f"{name} is out of reach: {_cause(error)}") from None
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            raise Interrupted(f"{name} broke off: {_cause(error)}") from None
+        finally:
+            if meter and (used := meter.total(succeeded=succeeded)):
+                try:
+                    await self._host.ledger.spend(row.tenant, used)
+                except Refused as error:
+                    log.error("%s", error)
+        return call.whole(payloads.MAX_REPLY_BYTES)
+
+    def _meter(self, tenant: str, intent: Intent) -> tokens.Meter:
+        limit = self._host.tenant(tenant).budget.model_tokens_per_day
+        if limit is not None and self._host.ledger.tokens_today(tenant) >= limit:
+            message = f"{tenant} has used this host's share of its `budget.model_tokens_per_day`"
+            raise Denied("limited", message, retry_after=int(_DAY - time.time() % _DAY) + 1)
+        return tokens.Meter(len(intent.body))
+
+    def _exchange(
+        self,
+        call: Call,
+        intent: Intent,
+        service: ServiceConfig,
+        credentials: Mapping[str, str],
+        key: str,
+    ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        base = str(URL(service.url))
+        url = base if service.kind == "mcp" or not intent.path else base.rstrip("/") + intent.path
+        address = URL(f"{url}?{intent.query}" if intent.query else url, encoded=True)
+        client = self._client(reuse=key == call.attempt.id)
+
+        def request(headers: Iterable[tuple[str, str]], body: bytes) -> mcp.Exchange:
+            sent = CIMultiDict(headers)
+            sent.update({**credentials, "Accept-Encoding": "identity"})
+            method = intent.method or "GET"
+            return client.request(
+                method, address, headers=sent, data=body or None, allow_redirects=False
+            )
+
+        headers = (*intent.headers, (service.idempotency_header, key))
+        if service.kind == "mcp":
+            return self._sessions.exchange(call.instance.row.id, intent, headers, request)
+        return request(headers, intent.body)
+
+    def _client(self, *, reuse: bool) -> aiohttp.ClientSession:
+        """An action gets a new connection: on an old one, a close would leave its fate unknown."""
+        if reuse not in self._clients:
+            client = self._clients[reuse] = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0, force_close=not reuse),
+                cookie_jar=aiohttp.DummyCookieJar(),
+                skip_auto_headers=("Accept", "Content-Type", "User-Agent"),
+                timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=SILENT_SECONDS),
+            )
+            # aiohttp would send a PUT or DELETE again if the service hung up on it.
+            client._retry_connection = reuse
+        return self._clients[reuse]
+
+
+def _head(
+    response: aiohttp.ClientResponse, intent: Intent, service: ServiceConfig, mask: Mask
+) -> Head:
+    dropped = _NOT_PASSED_ON - ({"content-length"} if intent.method == "HEAD" else set())
+    if any(name == mcp.SESSION for name, _ in intent.headers):
+        dropped |= {mcp.SESSION}  # the agent keeps the one that it has
+    headers = []
+    for name, value in response.headers.items():
+        if name.lower() == "location":
+            value = _through_gateway(str(response.url.join(URL(value))), intent, service)
+        if not (name.lower() in dropped or name.lower().startswith("fleetspec-")):
+            headers.append((name, mask.text(value)))
+    return Head(status=response.status, headers=tuple(headers))
+
+
+def _through_gateway(url: str, intent: Intent, service: ServiceConfig) -> str:
+    base = str(URL(service.url)).rstrip("/")
+    return f"{DOOR}/{intent.service}{url[len(base) :]}" if url.startswith(f"{base}/") else url
+
+
+async def _pass_on(
+    response: aiohttp.ClientResponse, call: Call, mask: Mask, meter: tokens.Meter | None
+) -> None:
+    pieces: AsyncIterator[bytes] = response.content.iter_any()
+    is_stream = response.content_type == "text/event-stream"
+    async for piece in pieces:
+        if meter:
+            meter.feed(piece)
+        # A stream's keep-alives are no reason to wake an agent.
+        call.write(mask.feed(piece), news=not (is_stream and _ONLY_COMMENTS.fullmatch(piece)))
+        if call.size > MAX_REPLY_BYTES:
+            raise ValueError(f"its reply is over {MAX_REPLY_BYTES >> 20} MiB")
+        if call.abandoned and is_stream and not meter and call.attempt.method == "GET":
+            return  # it may never end
+    call.write(mask.rest())
+
+
+def _cause(error: Exception) -> str:
+    """aiohttp's own messages may hold the request's headers."""
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return "the host does not trust its certificate"
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return describe(error.os_error)
+    return type(error).__name__ if isinstance(error, aiohttp.ClientError) else describe(error)

@@ -1,0 +1,30 @@
+"""The requests that are open to an instance. They can outlast its VM, if it sleeps on a wait."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+
+from fleetspec.scheduler import network
+
+
+class Callers:
+    def __init__(self, namespace: network.Namespace) -> None:
+        self.namespace = namespace  # which holds the host's ends of their connections
+        self.open = 0
+        self.sending = 0  # those whose caller may yet send more, which a sleeper would not hear
+        self.patience = 0.0  # how much longer than usual an agent may be silent
+        self.kept_for: str | None = None  # the sleep snapshot that has their other ends
+        self.cut: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    @contextlib.contextmanager
+    def still_sending(self) -> Iterator[None]:
+        self.sending += 1
+        try:
+            yield
+        finally:
+            self.sending -= 1
+
+    def hang_up(self) -> None:
+        self.namespace.close()
+        if not self.cut.done():
+            self.cut.set_result(None)

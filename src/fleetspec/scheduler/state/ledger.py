@@ -1,0 +1,160 @@
+"""What agents did to the world. It is a file of its own, and no restore touches it."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from fleetspec.contract.actions import OPEN, Action, Query, State
+from fleetspec.policy import timeline
+from fleetspec.scheduler.state.sqlite import Sqlite
+
+KEPT_DAYS = 400
+
+_DAY = 86400
+_MIGRATIONS = (
+    """
+    CREATE TABLE actions (
+        id TEXT PRIMARY KEY, instance_id TEXT NOT NULL, call TEXT NOT NULL, family TEXT NOT NULL,
+        fingerprint TEXT NOT NULL, instance TEXT NOT NULL, created REAL NOT NULL,
+        is_open INTEGER NOT NULL, row BLOB NOT NULL, UNIQUE (instance_id, call));
+    CREATE INDEX actions_alike ON actions (family, fingerprint, created);
+    CREATE INDEX actions_by_instance ON actions (instance_id, created);
+    CREATE INDEX actions_by_time ON actions (created);
+    CREATE INDEX actions_open ON actions (id) WHERE is_open;
+    CREATE TABLE restores (instance_id TEXT NOT NULL, at REAL NOT NULL, "to" REAL NOT NULL);
+    CREATE INDEX restores_by_instance ON restores (instance_id, at);
+    CREATE TABLE tokens (tenant TEXT PRIMARY KEY, day INTEGER NOT NULL, used INTEGER NOT NULL);
+    CREATE TABLE origin AS SELECT CAST(strftime('%s', 'now') AS REAL) AS at;
+    """,
+)
+
+_decode = msgspec.json.Decoder(Action).decode
+
+
+class Ledger(Sqlite):
+    def __init__(self, path: Path) -> None:
+        self._changing = asyncio.Lock()
+        self._changed = asyncio.Event()
+        super().__init__(path, _MIGRATIONS, "and check by hand what was under way")
+
+    def _take_stock(self) -> None:
+        self.open = {action.id: action for action in self._actions("is_open")}
+        self._origin: float = self._reader.execute("SELECT at FROM origin").fetchone()[0]
+        rows = self._reader.execute("SELECT tenant, day, used FROM tokens")
+        self._tokens = Counter({(tenant, day): used for tenant, day, used in rows})
+
+    def remembers(self, moment: float) -> bool:
+        """Whether a call of that time that has no row was surely never sent."""
+        return moment >= max(self._origin, time.time() - (KEPT_DAYS - 1) * _DAY)
+
+    def get(self, action_id: str) -> Action | None:
+        return self.open.get(action_id) or next(iter(self._actions("id = ?", action_id)), None)
+
+    def of_call(self, instance_id: str, call: str) -> Action | None:
+        found = self._actions("instance_id = ? AND call = ?", instance_id, call)
+        return self.get(found[0].id) if found else None
+
+    def open_of(self, instance_id: str) -> list[Action]:
+        return [action for action in self.open.values() if action.instance_id == instance_id]
+
+    def alike(self, family: str, fingerprint: str) -> list[Action]:
+        """The latest, newest first."""
+        where = "family = ? AND fingerprint = ? ORDER BY created DESC LIMIT 200"
+        return self._actions(where, family, fingerprint)
+
+    def latest(self, instance_id: str, limit: int) -> list[Action]:
+        return self._actions("instance_id = ? ORDER BY created DESC LIMIT ?", instance_id, limit)
+
+    def search(self, query: Query) -> list[Action]:
+        """The newest that match, oldest first."""
+        name = query.instance or ""
+        within = f"{name}/" if name.count("/") < 2 else None  # a key may itself hold a slash
+        where = f"{'1' if query.closed else 'is_open'} AND "
+        where += "(?1 = '' OR instance = ?1 OR instr(instance, ?2) = 1)"
+        where += " ORDER BY created DESC LIMIT ?3"
+        return self._actions(where, name, within, query.limit)[::-1]
+
+    def restores(self, instance_id: str) -> list[timeline.Restore]:
+        query = 'SELECT at, "to" FROM restores WHERE instance_id = ? ORDER BY at'
+        return [timeline.Restore(*row) for row in self._reader.execute(query, (instance_id,))]
+
+    def is_undone(self, action: Action, moment: float | None) -> bool:
+        return moment is not None and timeline.is_undone(moment, self.restores(action.instance_id))
+
+    def tokens_today(self, tenant: str) -> int:
+        return self._tokens[tenant, int(time.time() // _DAY)]
+
+    async def add(self, action: Action) -> Action:
+        """On the disk when it returns, as with `change`."""
+        async with self._changing:
+            return await self._save(action)
+
+    async def change(self, action_id: str, of: Collection[State], **changes: Any) -> Action | None:
+        """Only if it is in one of those states, so that of two rivals one wins."""
+        async with self._changing:
+            action = self.get(action_id)
+            if action is None or action.state not in of:
+                return None
+            return await self._save(msgspec.structs.replace(action, **changes))
+
+    async def next_change(self) -> None:
+        await self._changed.wait()
+
+    async def restored(self, instance_id: str, to: float) -> None:
+        await self._commit(
+            [("INSERT INTO restores VALUES (?, ?, ?)", (instance_id, time.time(), to))]
+        )
+
+    async def spend(self, tenant: str, tokens: int) -> None:
+        day = int(time.time() // _DAY)
+        self._tokens[tenant, day] += tokens
+        values = (tenant, day, self._tokens[tenant, day])
+        await self._commit([("INSERT OR REPLACE INTO tokens VALUES (?, ?, ?)", values)], "NORMAL")
+
+    async def forget_instance(self, instance_id: str) -> None:
+        if not (self.latest(instance_id, 1) or self.restores(instance_id)):
+            return
+        async with self._changing:
+            tables = ("actions", "restores")
+            await self._commit(
+                [(f"DELETE FROM {table} WHERE instance_id = ?", (instance_id,)) for table in tables]
+            )
+            for action in self.open_of(instance_id):
+                del self.open[action.id]
+            self._announce()
+
+    async def forget_old(self) -> None:
+        before = time.time() - KEPT_DAYS * _DAY
+        await self._commit([("DELETE FROM actions WHERE created < ? AND NOT is_open", (before,))])
+
+    async def _save(self, a: Action) -> Action:
+        is_open = a.state in OPEN
+        values = (a.id, a.instance_id, a.call, a.family, a.fingerprint, a.instance, a.created)
+        statement = (
+            "INSERT INTO actions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) "
+            "ON CONFLICT (id) DO UPDATE SET is_open = excluded.is_open, row = excluded.row"
+        )
+
+        async def save() -> None:
+            await self._commit([(statement, (*values, is_open, msgspec.json.encode(a)))])
+            self.open.pop(a.id, None)
+            if is_open:
+                self.open[a.id] = a
+            self._announce()
+
+        # A caller that is cancelled must not leave the memory behind the disk.
+        await asyncio.shield(save())
+        return a
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _actions(self, where: str, *values: object) -> list[Action]:
+        rows = self._reader.execute(f"SELECT row FROM actions WHERE {where}", values)
+        return [_decode(row) for (row,) in rows]

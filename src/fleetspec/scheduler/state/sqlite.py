@@ -1,0 +1,54 @@
+"""One SQLite file. Reads are immediate; writes wait for the disk on a thread of their own."""
+
+import asyncio
+import sqlite3
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from fleetspec.scheduler.system.refusal import Refused
+
+Statement = tuple[str, Sequence[object]]
+
+
+class Sqlite:
+    def __init__(self, path: Path, migrations: Sequence[str], if_damaged: str) -> None:
+        """Migration N takes the file from version N to N + 1. Released ones never change."""
+        self._path = path
+        self._thread = ThreadPoolExecutor(1)
+        try:
+            self._writer = sqlite3.connect(path, check_same_thread=False)
+            self._writer.execute("PRAGMA journal_mode = WAL")
+            self._migrate(migrations)
+            self._reader = sqlite3.connect(path)
+            self._take_stock()
+        except sqlite3.Error as error:
+            message = f"{path}: {error}; if it is damaged, move {path.name}* away {if_damaged}"
+            raise Refused("damaged", message) from None
+
+    async def settled(self) -> None:
+        """Wait for the writes already begun."""
+        await asyncio.wrap_future(self._thread.submit(lambda: None))
+
+    def _take_stock(self) -> None:
+        """Read what is kept in memory."""
+
+    async def _commit(self, statements: list[Statement], synchronous: str = "FULL") -> None:
+        def commit() -> None:
+            self._writer.execute(f"PRAGMA synchronous = {synchronous}")
+            with self._writer:
+                for sql, values in statements:
+                    self._writer.execute(sql, values)
+
+        try:
+            await asyncio.wrap_future(self._thread.submit(commit))
+        except sqlite3.Error as error:
+            raise Refused("failed", f"{self._path}: {error}") from None
+
+    def _migrate(self, migrations: Sequence[str]) -> None:
+        (version,) = self._writer.execute("PRAGMA user_version").fetchone()
+        if version > len(migrations):
+            message = f"{self._path} is from a later fleetspec; apply with that release or a newer"
+            raise Refused("conflict", message)
+        for number, script in enumerate(migrations[version:], start=version + 1):
+            self._writer.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")

@@ -1,0 +1,51 @@
+"""Settles an agent's services and a tenant's approvers, with their secrets."""
+
+from collections.abc import Iterable, Mapping
+
+from fleetspec.contract import risk
+from fleetspec.spec.context import Context, frozen
+from fleetspec.spec.model.secret import Secret
+from fleetspec.spec.model.tenants import Service
+from fleetspec.spec.secrets import SecretRef
+from fleetspec.spec.tree import KeyPath
+
+
+def find(context: Context, tenant: str, name: str) -> tuple[Service, KeyPath] | None:
+    """With the place where it is defined."""
+    if service := context.document.tenants[tenant].services.get(name):
+        return service, ("tenants", tenant, "services", name)
+    service = context.document.services.get(name)
+    return (service, ("services", name)) if service else None
+
+
+def credentials(service: Service, at: KeyPath) -> dict[str, tuple[Secret, KeyPath]]:
+    """By the ends of their files' names: `bearer`, then `header-0` and so on."""
+    written = {"bearer": (service.bearer, (*at, "bearer"))} if service.bearer else {}
+    return written | {
+        f"header-{number}": (secret, (*at, "headers", header))
+        for number, (header, secret) in enumerate(sorted(service.headers.items()))
+    }
+
+
+def service_secrets(context: Context, tenant: str, names: Iterable[str]) -> Mapping[str, SecretRef]:
+    """By their paths in a release."""
+    return frozen(
+        (risk.credential_path(tenant, name, key), context.secret(*written, tenant))
+        for name in names
+        if (found := find(context, tenant, name))
+        for key, written in credentials(*found).items()
+    )
+
+
+def approver_secrets(context: Context, tenant: str) -> Mapping[str, SecretRef]:
+    """Likewise."""
+    written: dict[str, tuple[Secret, KeyPath]] = {}
+    for name, group in context.document.tenants[tenant].approvers.items():
+        at = ("tenants", tenant, "approvers", name)
+        if group.notify:
+            written[risk.webhook_path(tenant, name)] = (group.notify.webhook, (*at, "notify"))
+        for member, person in group.members.items():
+            if person.token:
+                place = (*at, "members", member, "token")
+                written[risk.token_path(tenant, name, member)] = (person.token, place)
+    return frozen((path, context.secret(*given, tenant)) for path, given in written.items())

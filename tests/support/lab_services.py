@@ -1,0 +1,102 @@
+"""An agent with services and every tier on a lab host, and this machine's service in its reach."""
+
+import contextlib
+import json
+import shutil
+import subprocess
+
+from fleetspec import spec
+from fleetspec.client.approving import Signer
+from fleetspec.contract import control
+from fleetspec.contract.actions import Query, Statement
+from tests.support import approvers
+from tests.support.command import CHECKOUT
+from tests.support.services import CREDENTIAL, Service
+from tests.support.waiting import eventually
+
+PORT = 9100
+KEY = "secrets/approver"
+
+
+def declare(lab, fleet):
+    """Gives the agent, for the tenant `demo`."""
+    shutil.copytree(CHECKOUT / "tests/vm/actor", lab.directory / "actor", dirs_exist_ok=True)
+    fleet["images"]["actor"] = {
+        "debian": {"packages": ["python3"], "copy": {"./actor": "/app"}},
+        "command": ["python3", "/app/agent.py"],
+        "start": "warm",
+    }
+    url, bearer = f"http://127.0.0.1:{PORT}", {"file": "secrets/billing"}
+    (lab.directory / "secrets/billing").write_text(CREDENTIAL)
+    (lab.directory / "secrets/announce").write_text(f"{url}/hook")
+    fleet.setdefault("services", {}).update(
+        billing={"kind": "http", "url": f"{url}/api", "bearer": bearer},
+        model={"kind": "model", "url": f"{url}/v1", "bearer": bearer},
+    )
+    fleet["tenants"]["demo"]["approvers"] = {
+        "finance": {
+            "notify": {"webhook": {"file": "secrets/announce"}},
+            "members": {"lead": {"public_key": approvers.ssh_key(lab.directory / KEY)}},
+        }
+    }
+    critical = {"checkpoint": "group", "approval": {"by": "finance"}}
+    tiers = {"low": {}, "medium": {"checkpoint": "vm"}, "critical": critical}
+    rules = [
+        {"service": "model", "tier": "low"},
+        {"method": "GET", "tier": "low"},
+        {"tool": "read_file", "tier": "low"},
+        {"tool": "refund", "tier": "low"},  # the gateway sees its call to the service
+        {"tool": "write_file", "tier": "medium"},
+        {"path": "/quotes*", "tier": "medium"},
+        {"path": "/deploy", "tier": "high"},
+        {"tool": "patch", "tier": "high"},
+    ]
+    fleet["risk_policies"] = {}
+    for breach in ("rollback", "sandbox", "ask"):
+        high = {"checkpoint": "group", "review": {"deny_paths": ["/app/**"], "otherwise": breach}}
+        fleet["risk_policies"][breach] = {"tiers": {**tiers, "high": high}, "rules": rules}
+    fleet.setdefault("suspend_policies", {}).update(
+        alert={"idle_after": "1h", "waiting_after": "1h", "wake_timeout": "60s"},
+        patient={"idle_after": "1h", "waiting_after": "3s", "wake_timeout": "60s"},
+    )
+    return {
+        "image": "actor",
+        "services": ["billing", "model"],
+        "risk": "rollback",
+        "suspend": "alert",
+    }
+
+
+@contextlib.contextmanager
+def serving(lab):
+    """The service, at PORT on the host's loopback."""
+    with Service() as service:
+        options = ["-F", lab.ssh_config, "-oControlPath=none", "-oExitOnForwardFailure=yes"]
+        options += [f"-R127.0.0.1:{PORT}:127.0.0.1:{service.server_port}"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen(
+            ["ssh", *options, lab.hosts[0], "echo ready; cat"], **pipes
+        ) as tunnel:
+            assert tunnel.stdout.readline() == b"ready\n"
+            yield service
+
+
+def tell(agent, route, client=None, **fields):
+    return agent.ask(route, json.dumps(fields), client)
+
+
+def actions(agent, state=None):
+    found = agent.host.call(control.ACTIONS, instance=agent.name, closed=True, limit=10_000)
+    return [shown.action for shown in found if state in (None, shown.action.state)]
+
+
+def awaiting(agent, state="pending"):
+    eventually(lambda: actions(agent, state), 240)
+    return actions(agent, state)[-1]
+
+
+def decide(host, action, decision="approve"):
+    (shown,) = host.client.call(control.ACTIONS, Query(id=action.id))
+    signer = Signer(spec.load(host.lab.directory), host.lab.directory / KEY)
+    statement = Statement(id=action.id, decision=decision, seen=shown.seen)
+    host.client.call(control.APPROVER, signer.sign(host.name, statement))

@@ -1,0 +1,25 @@
+"""Agents that act through the gateway, with LangGraph in their image."""
+
+import shutil
+import subprocess
+
+from tests.support import frameworks, lab_services
+
+NEEDED_BY = {"test_actions.py"}
+
+
+def declare(lab, fleet, stack):
+    actor = lab_services.declare(lab, fleet)
+    packages = lab.directory / "actor/packages"
+    if not packages.exists():
+        # Bytecode in place of the sources: an emulated guest would compile them for minutes.
+        shutil.copytree(frameworks.packages("guest"), packages)
+        subprocess.run([frameworks.python(), "-m", "compileall", "-qb", packages], check=True)
+        for source in packages.rglob("*.py"):
+            source.unlink()
+    fleet["tenants"]["demo"]["agents"].update(
+        actor=actor,
+        waiter={**actor, "suspend": "patient"},
+        boxed={**actor, "risk": "sandbox"},
+        asker={**actor, "risk": "ask"},
+    )

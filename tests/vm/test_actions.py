@@ -1,0 +1,175 @@
+"""The gateway with real VMs: checkpoints, sleeps, restores and kills. tests/native has the rest."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from fleetspec.contract import control
+from fleetspec.ssh.errors import SchedulerDownError
+from tests.support import lab_services
+from tests.support.lab_services import KEY, actions, awaiting, decide, tell
+from tests.support.services import CREDENTIAL, script
+from tests.support.waiting import eventually
+
+REFUND = {"method": "POST", "path": "/refunds", "body": {"amount": 5}}
+
+
+@pytest.fixture(scope="module")
+def server(lab):
+    with lab_services.serving(lab) as service:
+        yield service
+
+
+@pytest.fixture
+def service(server):
+    server.got.clear()
+    server.go_on.clear()
+    yield server
+    server.go_on.set()
+
+
+@pytest.fixture
+def actor(agents):
+    return agents("demo/actor")
+
+
+@contextlib.contextmanager
+def asking(agent, route, **fields):
+    """A request that stays open meanwhile."""
+    with agent.host.connect() as client:
+        pool = ThreadPoolExecutor()
+        yield pool.submit(tell, agent, route, client, **fields)
+        pool.shutdown(wait=False)
+
+
+def answer(agent, name):
+    eventually(lambda: name in tell(agent, "/"), 120)
+    return tell(agent, "/")[name]
+
+
+def test_a_langgraph_agent_reads_edits_sleeps_on_its_refund_and_finishes(
+    lab, host, agents, service
+):
+    agent = agents("demo/waiter")
+    agent.sh("echo order 7 > /data/order")
+    prompt = script(
+        ("read_file", {"path": "/data/order"}),
+        ("write_file", {"path": "/data/order", "text": "refunded"}),
+        ("refund", {"amount": 20}),
+    )
+    with asking(agent, "/chat", prompt=prompt) as reply:
+        refund = awaiting(agent)
+        eventually(lambda: agent.info.state == "asleep" and host.leftovers() == set(), 120)
+        assert (agent.info.pid, agent.info.waiting, service.effects()) == (None, True, [])
+        assert not reply.done()
+        assert [hook["id"] for hook in service.bodies("/hook")] == [refund.id]
+        shown = lab.run("action", "approve", refund.id, "--yes", "--key", KEY).stdout
+        assert '{"amount": 20}' in shown
+        assert reply.result(240) == "order 7\n | wrote 8 | refund 1"
+
+    (sent,) = service.effects()
+    assert sent.headers["Authorization"] == f"Bearer {CREDENTIAL}"
+    assert sent.headers["Idempotency-Key"] == refund.id
+    edit, refund = actions(agent)
+    assert [(a.tier, a.state) for a in (edit, refund)] == [("medium", "done"), ("critical", "done")]
+    assert [saved.id for saved in agent.checkpoints()] == [edit.checkpoint, refund.checkpoint]
+    assert "read_file" in {event.detail for event in host.call(control.AUDIT, tier="low")}
+    changed = lab.run("snapshot", "diff", agent.name, edit.checkpoint, refund.checkpoint).stdout
+    assert "/data/order" in changed
+
+
+def test_a_pending_approval_outlasts_a_sleep_and_a_restart_and_runs_once(host, agents, service):
+    """microsoft/agent-framework 7137"""
+    agent = agents("demo/waiter")
+    tell(agent, "/begin", name="refund", **REFUND)
+    action = awaiting(agent)
+    eventually(lambda: agent.info.state == "asleep", 120)
+    host.restart_scheduler()
+    decide(host, action)
+    eventually(service.effects, 120)  # no request woke it
+    assert answer(agent, "refund")["body"] == {"number": 1, "authorization": "*" * 33}
+
+    # Back to when it had only asked.
+    agent.call(control.RESTORE, snapshot=action.checkpoint)
+    assert answer(agent, "refund")["body"]["number"] == 1
+    assert [(a["id"], a["state"]) for a in tell(agent, "/undone")] == [(action.id, "done")]
+    assert len(service.effects()) == 1
+    memory = f"/proc/{agent.info.pid}/mem"
+    assert host.python(HOLDS, memory, CREDENTIAL, "/refunds") == "False True"
+
+
+HOLDS = """
+import sys
+path, *wanted = sys.argv[1:]
+found = set()
+with open(path, "rb", 0) as memory:
+    for line in open(path[:-3] + "maps"):
+        start, end = (int(address, 16) for address in line.split()[0].split("-"))
+        if end - start >= 2**27 and line.split()[1].startswith("r"):
+            memory.seek(start)
+            ram = memory.read(end - start)
+            found |= {text for text in wanted if text.encode() in ram}
+print(*(text in found for text in wanted))
+"""
+
+
+def test_a_restore_or_a_fork_during_a_slow_call_has_its_effect_once(agents, actor, service):
+    """langchain-ai/langgraph 7417"""
+    actor.call(control.WAKE)
+    actor.checkpoint("before")
+    quote = {"method": "POST", "path": "/quotes/slow", "body": {"item": 1}}
+    tell(actor, "/begin", name="quote", **quote)
+    action = awaiting(actor, "dispatching")
+    actor.call(control.RESTORE, snapshot=action.checkpoint)
+    (forked,) = actor.call(control.FORK)
+    assert (
+        "belongs to the parent" in answer(agents(forked.name), "quote")["body"]["error"]["message"]
+    )
+    service.go_on.set()
+    assert answer(actor, "quote")["body"]["number"] == 1
+    # Further back, it has forgotten the call, and makes it anew.
+    actor.call(control.RESTORE, snapshot="before")
+    assert tell(actor, "/call", **quote)["body"]["number"] == 1
+    assert len(service.effects("/quotes")) == 1
+
+
+def test_a_breach_of_a_review_is_rolled_back_kept_in_a_sandbox_or_asked_about(
+    host, agents, actor, service
+):
+    assert tell(actor, "/tool", name="patch", path="/data/allowed") == len("patch")
+    tell(actor, "/begin_tool", name="patch", path="/app/extra")
+    awaiting(actor, "rolled_back")
+    assert "it changed /app/extra, against `deny_paths`" in answer(actor, "patch")
+    assert actor.sh("cat /data/allowed; test ! -e /app/extra") == "patch"
+
+    boxed = agents("demo/boxed")
+    tell(boxed, "/begin_tool", name="patch", path="/app/extra")
+    sandbox = agents(awaiting(boxed, "rolled_back").detail.rpartition(" ")[2])
+    assert (sandbox.sh("cat /app/extra"), boxed.sh("cat /app/extra || true")) == ("patch", "")
+    assert tell(sandbox, "/call", method="GET", path="/orders")["status"] == 403
+
+    asker = agents("demo/asker")
+    tell(asker, "/begin_tool", name="patch", path="/app/extra")
+    decide(host, awaiting(asker, "breached"))
+    assert answer(asker, "patch") == len("patch")
+    assert asker.sh("cat /app/extra") == "patch"
+
+
+def test_killed_at_each_step_of_an_action_it_is_sent_at_most_once(host, actor, service, faulty):
+    outcomes = {}
+    for step in ("saved", "approved", "recorded", "sent", "finished"):
+        host.sh(f"echo die action.{step} > /run/fault")
+        with contextlib.suppress(SchedulerDownError):
+            tell(actor, "/begin", name=step, method="POST", path=f"/quotes/{step}")
+        eventually(lambda: host.sh("cat /run/fault 2>&- || true") == "", 120)
+        host.client.close()
+        status = answer(actor, step)["status"]
+        outcomes[step] = (status, actions(actor)[-1].state, len(service.effects(f"/quotes/{step}")))
+    assert outcomes == {
+        "saved": (200, "done", 1),
+        "approved": (200, "done", 1),
+        "recorded": (424, "unknown", 0),
+        "sent": (424, "unknown", 1),
+        "finished": (200, "done", 1),
+    }
