@@ -52,6 +52,12 @@ groups:
         annotations:
           summary: "{{ $labels.tenant }}/{{ $labels.agent }} lost memory. Run `fleetspec audit --action lose-memory`."
 
+      - alert: FleetspecOutcomeUnknown
+        expr: fleetspec_open_actions{state="unknown"} > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: "An action on {{ $labels.instance }} may or may not have happened. Run `fleetspec action list`."
+
       - alert: FleetspecWakesSlow
         expr: |
           histogram_quantile(0.95, sum by (instance, le) (

@@ -126,6 +126,8 @@ class Site:
 
     async def _end(self):
         self._minding.cancel()
+        for client in self._gateway._upstream._clients.values():
+            await client.close()
         with self._ports.switching([]):
             pass
 

@@ -31,6 +31,8 @@ tests:
       - {series: 'fleetspec_tenant_usage_instances{instance="good", tenant="t"}', values: 95x40}
       - {series: 'fleetspec_ingress_certificate_expiry_timestamp_seconds{instance="bad"}', values: 86400x40}
       - {series: 'fleetspec_ingress_certificate_expiry_timestamp_seconds{instance="good"}', values: 0x40}
+      - {series: 'fleetspec_open_actions{instance="bad", state="unknown"}', values: 1x40}
+      - {series: 'fleetspec_open_actions{instance="good", state="pending"}', values: 1x40}
     promql_expr_test:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 40m
@@ -41,6 +43,7 @@ tests:
           - {labels: '{alertname="FleetspecStorageInReserve", instance="bad"}', value: 1}
           - {labels: '{alertname="FleetspecProblems", instance="bad"}', value: 1}
           - {labels: '{alertname="FleetspecMemoryLost", instance="bad"}', value: 2}
+          - {labels: '{alertname="FleetspecOutcomeUnknown", instance="bad"}', value: 1}
           - {labels: '{alertname="FleetspecWakesSlow", instance="bad"}', value: 1}
           - {labels: '{alertname="FleetspecTenantLimited", instance="bad"}', value: 1}
           - {labels: '{alertname="FleetspecBudgetNearlySpent", instance="bad"}', value: 1}

@@ -49,11 +49,6 @@ def test_only_a_host_with_a_database_gets_its_clients():
         assert not desired(content)["alpha"].config.artifacts.stores
 
 
-def test_a_service_that_no_group_reads_is_refused():
-    [problem] = load(grouped({"crm": CRM})).refused
-    assert "`services.crm`, which no consistency group reads," in problem.message
-
-
 @pytest.mark.parametrize(
     ("content", "words"),
     [

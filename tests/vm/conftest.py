@@ -104,9 +104,7 @@ def host(lab):
 
 @pytest.fixture(scope="module")
 def faulty(host):
-    host.sh("cat > /run/faulty.py", input=(harness.HERE / "faulty_scheduler.py").read_text())
-    start = "ExecStart=\nExecStart=/usr/bin/python3 -IS /run/faulty.py\nNotifyAccess=all"
-    with host.scheduler_with(start):
+    with host.faulty_scheduler():
         yield
 
 

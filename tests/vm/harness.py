@@ -131,6 +131,12 @@ class Host:
             self.sh(f"rm -r {drop_in}; systemctl daemon-reload")
             self.restart_scheduler()
 
+    def faulty_scheduler(self):
+        """One that obeys /run/fault, and is back at once when it is killed."""
+        self.sh("cat > /run/faulty.py", input=(HERE / "faulty_scheduler.py").read_text())
+        start = "ExecStart=\nExecStart=/usr/bin/python3 -IS /run/faulty.py\nNotifyAccess=all"
+        return self.scheduler_with(start)
+
     def leftovers(self):
         """All on the host that belongs to no instance, or to one that should not have it."""
         instances = [i for i in self.call(control.INSTANCES) if i.id]

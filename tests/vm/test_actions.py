@@ -44,7 +44,7 @@ def asking(agent, route, **fields):
 
 
 def answer(agent, name):
-    eventually(lambda: name in tell(agent, "/"), 120)
+    eventually(lambda: tell(agent, "/").get(name), 120)
     return tell(agent, "/")[name]
 
 

@@ -25,6 +25,7 @@ def call(method, path, body=None, service="BILLING"):
 
 def begin(name, **request):
     """The answer is in `answers` later."""
+    answers[name] = None
     threading.Thread(target=lambda: answers.update({name: call(**request)})).start()
 
 

@@ -176,7 +176,7 @@ class Gateway:
         writer: asyncio.StreamWriter,
     ) -> None:
         call.attach(writer)
-        delivering = asyncio.create_task(call.deliver(writer, offset))
+        delivering = self._host.spawn(call.deliver(writer, offset))
         try:
             if await reader.read(1) in (wire.RECEIVED, wire.ABANDONED):
                 self._abandon(call)

@@ -126,7 +126,7 @@ def _head(
         if name.lower() == "location":
             value = _through_gateway(str(response.url.join(URL(value))), intent, service)
         if not (name.lower() in dropped or name.lower().startswith("fleetspec-")):
-            headers.append((name, mask.text(value)))
+            headers.append((mask.text(name), mask.text(value)))
     return Head(status=response.status, headers=tuple(headers))
 
 
