@@ -4,6 +4,7 @@ import contextlib
 import json
 import shutil
 import subprocess
+from urllib.parse import urlsplit
 
 from fleetspec import spec
 from fleetspec.client.approving import Signer
@@ -14,7 +15,7 @@ from tests.support.command import CHECKOUT
 from tests.support.services import CREDENTIAL, Service
 from tests.support.waiting import eventually
 
-PORT = 9100
+PORT, MCP_PORT = 9100, 9101
 KEY = "secrets/approver"
 
 
@@ -32,6 +33,7 @@ def declare(lab, fleet):
     fleet.setdefault("services", {}).update(
         billing={"kind": "http", "url": f"{url}/api", "bearer": bearer},
         model={"kind": "model", "url": f"{url}/v1", "bearer": bearer},
+        search={"kind": "mcp", "url": f"http://127.0.0.1:{MCP_PORT}/mcp"},
     )
     fleet["tenants"]["demo"]["approvers"] = {
         "finance": {
@@ -45,6 +47,7 @@ def declare(lab, fleet):
         {"service": "model", "tier": "low"},
         {"method": "GET", "tier": "low"},
         {"tool": "read_file", "tier": "low"},
+        {"service": "search", "tier": "low"},
         {"tool": "refund", "tier": "low"},  # the gateway sees its call to the service
         {"tool": "write_file", "tier": "medium"},
         {"path": "/quotes*", "tier": "medium"},
@@ -61,28 +64,30 @@ def declare(lab, fleet):
     )
     return {
         "image": "actor",
-        "services": ["billing", "model"],
+        "services": ["billing", "model", "search"],
         "risk": "rollback",
         "suspend": "alert",
     }
 
 
 @contextlib.contextmanager
+def forwarded(lab, port, url):
+    """Puts a server of this machine's at `port` on the host's loopback."""
+    options = ["-F", lab.ssh_config, "-oControlPath=none", "-oExitOnForwardFailure=yes"]
+    options += [f"-R127.0.0.1:{port}:{urlsplit(url).netloc}", lab.hosts[0], "echo ready; cat"]
+    with subprocess.Popen(["ssh", *options], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as ssh:
+        assert ssh.stdout.readline() == b"ready\n"
+        yield
+
+
+@contextlib.contextmanager
 def serving(lab):
-    """The service, at PORT on the host's loopback."""
-    with Service() as service:
-        options = ["-F", lab.ssh_config, "-oControlPath=none", "-oExitOnForwardFailure=yes"]
-        options += [f"-R127.0.0.1:{PORT}:127.0.0.1:{service.server_port}"]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen(
-            ["ssh", *options, lab.hosts[0], "echo ready; cat"], **pipes
-        ) as tunnel:
-            assert tunnel.stdout.readline() == b"ready\n"
-            yield service
+    with Service() as service, forwarded(lab, PORT, service.url):
+        yield service
 
 
-def tell(agent, route, client=None, **fields):
-    return agent.ask(route, json.dumps(fields), client)
+def tell(agent, route, **fields):
+    return agent.ask(route, json.dumps(fields))
 
 
 def actions(agent, state=None):

@@ -132,7 +132,8 @@ def in_pieces(content, size):
 def test_tokens_are_counted_however_a_stream_is_cut(size):
     stream = (
         b'data: {"usage": {"input_tokens": 1200, "output_tokens": 1}}\n\n'
-        b'data: {"text": "\\"total_tokens\\": 9999999"}\n\ndata: {"usage":{"output_tokens":345}}\n\n'
+        b'data: {"text": "\\"total_tokens\\": 9999999"}\n\n'
+        b'data: {"usage":{"output_tokens":345}}\n\n'
     )
     meter, silent = tokens.Meter(400), tokens.Meter(400)
     for piece in in_pieces(stream, size):

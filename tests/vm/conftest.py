@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import command, wheel
 from tests.support.lab import REUSE, Lab
-from tests.vm import harness
+from tests.vm import application, harness
 
 # Two halves of about equal length. The last of each changes its host for good: a reboot empties
 # its caches, and after a new Firecracker release every template would be baked again.
@@ -106,6 +106,12 @@ def host(lab):
 def faulty(host):
     with host.faulty_scheduler():
         yield
+
+
+@pytest.fixture(scope="module")
+def app(lab):
+    with application.connected(lab) as app:
+        yield app
 
 
 @pytest.fixture

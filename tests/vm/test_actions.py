@@ -1,6 +1,7 @@
 """The gateway with real VMs: checkpoints, sleeps, restores and kills. tests/native has the rest."""
 
 import contextlib
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +11,7 @@ from fleetspec.ssh.errors import SchedulerDownError
 from tests.support import lab_services
 from tests.support.lab_services import KEY, actions, awaiting, decide, tell
 from tests.support.services import CREDENTIAL, script
+from tests.support.tools import Crm
 from tests.support.waiting import eventually
 
 REFUND = {"method": "POST", "path": "/refunds", "body": {"amount": 5}}
@@ -34,39 +36,32 @@ def actor(agents):
     return agents("demo/actor")
 
 
-@contextlib.contextmanager
-def asking(agent, route, **fields):
-    """A request that stays open meanwhile."""
-    with agent.host.connect() as client:
-        pool = ThreadPoolExecutor()
-        yield pool.submit(tell, agent, route, client, **fields)
-        pool.shutdown(wait=False)
-
-
 def answer(agent, name):
     eventually(lambda: tell(agent, "/").get(name), 120)
     return tell(agent, "/")[name]
 
 
 def test_a_langgraph_agent_reads_edits_sleeps_on_its_refund_and_finishes(
-    lab, host, agents, service
+    lab, host, app, agents, service
 ):
-    agent = agents("demo/waiter")
+    agent = agents("demo/clerk")
     agent.sh("echo order 7 > /data/order")
     prompt = script(
         ("read_file", {"path": "/data/order"}),
         ("write_file", {"path": "/data/order", "text": "refunded"}),
         ("refund", {"amount": 20}),
     )
-    with asking(agent, "/chat", prompt=prompt) as reply:
-        refund = awaiting(agent)
-        eventually(lambda: agent.info.state == "asleep" and host.leftovers() == set(), 120)
-        assert (agent.info.pid, agent.info.waiting, service.effects()) == (None, True, [])
-        assert not reply.done()
-        assert [hook["id"] for hook in service.bodies("/hook")] == [refund.id]
-        shown = lab.run("action", "approve", refund.id, "--yes", "--key", KEY).stdout
-        assert '{"amount": 20}' in shown
-        assert reply.result(240) == "order 7\n | wrote 8 | refund 1"
+    reply = ThreadPoolExecutor().submit(
+        app.ask, agent.name, "/chat", json.dumps({"prompt": prompt})
+    )
+    refund = awaiting(agent)
+    eventually(lambda: agent.info.state == "asleep" and host.leftovers() == set(), 120)
+    assert (agent.info.pid, agent.info.waiting, service.effects()) == (None, True, [])
+    assert not reply.done()
+    assert [hook["id"] for hook in service.bodies("/hook")] == [refund.id]
+    shown = lab.run("action", "approve", refund.id, "--yes", "--key", KEY).stdout
+    assert '{"amount": 20}' in shown
+    assert reply.result(240) == "order 7\n | wrote 8 | refund 1"
 
     (sent,) = service.effects()
     assert sent.headers["Authorization"] == f"Bearer {CREDENTIAL}"
@@ -114,7 +109,7 @@ print(*(text in found for text in wanted))
 """
 
 
-def test_a_restore_or_a_fork_during_a_slow_call_has_its_effect_once(agents, actor, service):
+def test_a_restore_or_a_fork_during_a_slow_call_has_its_effect_once(actor, service):
     """langchain-ai/langgraph 7417"""
     actor.call(control.WAKE)
     actor.checkpoint("before")
@@ -123,15 +118,22 @@ def test_a_restore_or_a_fork_during_a_slow_call_has_its_effect_once(agents, acto
     action = awaiting(actor, "dispatching")
     actor.call(control.RESTORE, snapshot=action.checkpoint)
     (forked,) = actor.call(control.FORK)
-    assert (
-        "belongs to the parent" in answer(agents(forked.name), "quote")["body"]["error"]["message"]
-    )
+    refusal = answer(actor.host.agent(forked.name), "quote")["body"]["error"]
+    assert "belongs to the parent" in refusal["message"]
     service.go_on.set()
     assert answer(actor, "quote")["body"]["number"] == 1
     # Further back, it has forgotten the call, and makes it anew.
     actor.call(control.RESTORE, snapshot="before")
     assert tell(actor, "/call", **quote)["body"]["number"] == 1
     assert len(service.effects("/quotes")) == 1
+
+
+def test_an_mcp_server_restarts_during_a_sleep_and_the_next_call_works(lab, actor):
+    """modelcontextprotocol/python-sdk 3556"""
+    for name in ("before", "after"):
+        with Crm().running() as crm, lab_services.forwarded(lab, lab_services.MCP_PORT, crm.url):
+            assert f'"text":"{name}"' in tell(actor, "/search", name=name)
+            actor.sleep()
 
 
 def test_a_breach_of_a_review_is_rolled_back_kept_in_a_sandbox_or_asked_about(
@@ -145,7 +147,7 @@ def test_a_breach_of_a_review_is_rolled_back_kept_in_a_sandbox_or_asked_about(
 
     boxed = agents("demo/boxed")
     tell(boxed, "/begin_tool", name="patch", path="/app/extra")
-    sandbox = agents(awaiting(boxed, "rolled_back").detail.rpartition(" ")[2])
+    sandbox = host.agent(awaiting(boxed, "rolled_back").detail.rpartition(" ")[2])
     assert (sandbox.sh("cat /app/extra"), boxed.sh("cat /app/extra || true")) == ("patch", "")
     assert tell(sandbox, "/call", method="GET", path="/orders")["status"] == 403
 

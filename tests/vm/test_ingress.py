@@ -6,12 +6,9 @@ import http.client
 import json
 import os
 import shlex
-import socket
 import ssl
-import subprocess
 import threading
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
@@ -21,51 +18,9 @@ import pytest
 from fleetspec.contract import control, layout
 from fleetspec.ssh.errors import RefusedError
 from tests.support import certificates, prometheus
-from tests.support.ingress import free_port
 from tests.support.waiting import eventually
 from tests.vm.harness import SCHEDULER
-from tests.vm.parts.ingress import METRICS_PORT, PORT, TOKENS
-
-
-class Application:
-    def __init__(self, lab):
-        self.port, self.metrics_port = free_port(), free_port()
-        self.trust = ssl.create_default_context(cafile=lab.directory / "secrets/tls-cert")
-
-    def send(self, address, path="/", body=None, method=None, client="web"):
-        line = http.client.HTTPSConnection("127.0.0.1", self.port, context=self.trust, timeout=180)
-        headers = {"Authorization": f"Bearer {TOKENS[client]}", "Connection": "close"}
-        method = method or ("GET" if body is None else "POST")
-        line.request(method, f"/v1/agents/{address}/-{path}", body, headers)
-        return line.getresponse()
-
-    def ask(self, *args, status=200, **options):
-        with self.send(*args, **options) as reply:
-            answer = reply.read()
-        assert reply.status == status, answer
-        return json.loads(answer)
-
-    def metrics(self):
-        with urllib.request.urlopen(f"http://127.0.0.1:{self.metrics_port}/metrics") as page:
-            return page.read().decode()
-
-
-@pytest.fixture(scope="module")
-def app(lab, host):
-    app = Application(lab)
-    forwards = [f"-L{app.port}:127.0.0.1:{PORT}", f"-L{app.metrics_port}:127.0.0.1:{METRICS_PORT}"]
-    command = ["ssh", "-F", lab.ssh_config, "-S", "none", "-N", *forwards, host.name]
-
-    def forwarding():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", app.metrics_port)) == 0
-
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL) as tunnel:
-        try:
-            eventually(forwarding, 60)
-            yield app
-        finally:
-            tunnel.terminate()
+from tests.vm.parts.ingress import TOKENS
 
 
 def test_each_user_has_an_agent_that_only_its_tenant_reaches(app, host, agents):

@@ -6,12 +6,14 @@ import os
 import threading
 import time
 import urllib.parse
+import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from fleetspec.guest import gate
 
 answers = {}
+mcp_headers = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
 
 
 def call(method, path, body=None, service="BILLING"):
@@ -40,9 +42,25 @@ def begin_tool(name, path):
     threading.Thread(target=lambda: answers.update({name: tool(name, path)})).start()
 
 
-ROUTES = {f"/{route.__name__}": route for route in (call, begin, tool, begin_tool, gate.undone)}
+def mcp(method, params=None, **id):
+    body = json.dumps({"jsonrpc": "2.0", "method": method, "params": params or {}, **id}).encode()
+    request = urllib.request.Request(os.environ["FLEETSPEC_SERVICE_SEARCH_URL"], body, mcp_headers)
+    return urllib.request.urlopen(request)
+
+
+def search(name):
+    """It begins one session, and never another."""
+    if "Mcp-Session-Id" not in mcp_headers:
+        client = {"name": "actor", "version": "1"}
+        hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client}
+        mcp_headers["Mcp-Session-Id"] = mcp("initialize", hello, id=0).headers["Mcp-Session-Id"]
+        mcp("notifications/initialized")
+    return mcp("tools/call", {"name": "search", "arguments": {"name": name}}, id=1).read().decode()
+
+
+ROUTES = {f"/{r.__name__}": r for r in (call, begin, tool, begin_tool, search, gate.undone)}
 ROUTES["/"] = lambda: answers
-if Path("/app/packages").exists():
+if "WITH_GRAPH" in os.environ:
     import graph
 
     ROUTES["/chat"] = graph.build(call)

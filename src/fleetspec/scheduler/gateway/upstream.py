@@ -53,6 +53,8 @@ class Upstream:
             async with self._exchange(call, intent, service, credentials, key) as response:
                 succeeded = response.ok
                 mask = Mask(credentials.values())
+                # So that an agent is never left with half of an action's short reply.
+                withhold |= key != call.attempt.id and _is_short(response)
                 call.begin(_head(response, intent, service, mask), withhold=withhold)
                 await _pass_on(response, call, mask, meter)
         except _NOT_SENT as error:
@@ -113,6 +115,12 @@ class Upstream:
             # aiohttp would send a PUT or DELETE again if the service hung up on it.
             client._retry_connection = reuse
         return self._clients[reuse]
+
+
+def _is_short(response: aiohttp.ClientResponse) -> bool:
+    length = response.content_length
+    is_whole = length is not None and length <= payloads.MAX_REPLY_BYTES
+    return is_whole or response.content_type == "application/json"
 
 
 def _head(

@@ -1,0 +1,54 @@
+"""An application that calls a lab host's ingress over TLS."""
+
+import contextlib
+import http.client
+import json
+import socket
+import ssl
+import subprocess
+import urllib.request
+
+from tests.support.ingress import free_port
+from tests.support.waiting import eventually
+from tests.vm.parts.ingress import METRICS_PORT, PORT, TOKENS
+
+
+class Application:
+    def __init__(self, lab):
+        self.port, self.metrics_port = free_port(), free_port()
+        self.trust = ssl.create_default_context(cafile=lab.directory / "secrets/tls-cert")
+
+    def send(self, address, path="/", body=None, method=None, client="web"):
+        line = http.client.HTTPSConnection("127.0.0.1", self.port, context=self.trust, timeout=600)
+        headers = {"Authorization": f"Bearer {TOKENS[client]}", "Connection": "close"}
+        method = method or ("GET" if body is None else "POST")
+        line.request(method, f"/v1/agents/{address}/-{path}", body, headers)
+        return line.getresponse()
+
+    def ask(self, *args, status=200, **options):
+        with self.send(*args, **options) as reply:
+            answer = reply.read()
+        assert reply.status == status, answer
+        return json.loads(answer)
+
+    def metrics(self):
+        with urllib.request.urlopen(f"http://127.0.0.1:{self.metrics_port}/metrics") as page:
+            return page.read().decode()
+
+
+@contextlib.contextmanager
+def connected(lab):
+    app = Application(lab)
+    forwards = [f"-L{app.port}:127.0.0.1:{PORT}", f"-L{app.metrics_port}:127.0.0.1:{METRICS_PORT}"]
+    command = ["ssh", "-F", lab.ssh_config, "-S", "none", "-N", *forwards, lab.hosts[0]]
+
+    def forwarding():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", app.metrics_port)) == 0
+
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL) as tunnel:
+        try:
+            eventually(forwarding, 60)
+            yield app
+        finally:
+            tunnel.terminate()
