@@ -238,10 +238,12 @@ def test_a_tier_checkpoints_the_vm_alone_or_the_whole_group(clerk, monkeypatch):
     monkeypatch.setattr(guarding, "KEPT", 1)
     host = clerk.scheduler.host
     instance = clerk.scheduler.do(host.find(ONE))
+    clerk.scheduler.do(host.commit(instance, quarantined=False))  # or nothing would be pruned
     _, alone, whole = (
         clerk.scheduler.do(guarding.checkpoint(host, instance, depth))
         for depth in ("vm", "vm", "group")
     )
+    clerk.scheduler.do(host.commit(instance, quarantined=True))
     then, *kept = clerk.call(control.SNAPSHOTS)
     assert (then.name, [saved.id for saved in kept]) == ("then", [alone, whole])
     clerk.write("c")

@@ -44,8 +44,9 @@ def answer(agent, name):
 def test_a_langgraph_agent_reads_edits_sleeps_on_its_refund_and_finishes(
     lab, host, app, agents, service
 ):
-    agent = agents("demo/clerk")
+    agent = agents("demo/waiter")
     agent.sh("echo order 7 > /data/order")
+    app.ask(agent.name, "/load")
     prompt = script(
         ("read_file", {"path": "/data/order"}),
         ("write_file", {"path": "/data/order", "text": "refunded"}),
@@ -55,7 +56,7 @@ def test_a_langgraph_agent_reads_edits_sleeps_on_its_refund_and_finishes(
         app.ask, agent.name, "/chat", json.dumps({"prompt": prompt})
     )
     refund = awaiting(agent)
-    eventually(lambda: agent.info.state == "asleep" and host.leftovers() == set(), 120)
+    eventually(lambda: agent.info.state == "asleep" and host.leftovers() == set(), 240)
     assert (agent.info.pid, agent.info.waiting, service.effects()) == (None, True, [])
     assert not reply.done()
     assert [hook["id"] for hook in service.bodies("/hook")] == [refund.id]

@@ -10,6 +10,8 @@ import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import graph
+
 from fleetspec.guest import gate
 
 answers = {}
@@ -60,10 +62,8 @@ def search(name):
 
 ROUTES = {f"/{r.__name__}": r for r in (call, begin, tool, begin_tool, search, gate.undone)}
 ROUTES["/"] = lambda: answers
-if "WITH_GRAPH" in os.environ:
-    import graph
-
-    ROUTES["/chat"] = graph.build(call)
+# When asked, since LangGraph takes minutes to load under emulation.
+ROUTES["/load"] = lambda: ROUTES.update({"/chat": graph.build(call)})
 
 
 class Handler(BaseHTTPRequestHandler):

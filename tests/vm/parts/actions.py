@@ -20,7 +20,6 @@ def declare(lab, fleet, stack):
     fleet["tenants"]["demo"]["agents"].update(
         actor=actor,
         waiter={**actor, "suspend": "patient"},
-        clerk={**actor, "suspend": "patient", "env": {"WITH_GRAPH": "1"}},
         boxed={**actor, "risk": "sandbox"},
         asker={**actor, "risk": "ask"},
     )
