@@ -235,7 +235,7 @@ def test_a_restore_of_only_some_layers_must_be_asked_for(site, clerk):
 
 
 def test_a_tier_checkpoints_the_vm_alone_or_the_whole_group(clerk, monkeypatch):
-    monkeypatch.setattr(guarding, "KEPT", 1)
+    monkeypatch.setattr(guarding, "KEPT", 2)
     host = clerk.scheduler.host
     instance = clerk.scheduler.do(host.find(ONE))
     clerk.scheduler.do(host.commit(instance, quarantined=False))  # or nothing would be pruned
