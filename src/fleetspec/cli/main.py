@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from fleetspec import __version__
-from fleetspec.cli import action, agent, authoring, lab, observe, provision, snapshot
+from fleetspec.cli import action, agent, authoring, host, lab, observe, provision, snapshot
 from fleetspec.errors import FleetspecError
 
 app = typer.Typer(
@@ -19,7 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for commands in (authoring, provision, observe, agent, snapshot, action, lab):
+for commands in (authoring, provision, observe, agent, snapshot, action, host, lab):
     commands.register(app)
 
 

@@ -291,6 +291,14 @@ class AuditEvent(Record, frozen=True, kw_only=True):
     tier: TierName | None = None
 
 
+# How long a host that was closed for a reboot waits for it.
+CLOSED_SECONDS = 120
+
+
+class Close(Record, frozen=True, kw_only=True):
+    force: bool = False  # stay closed even if an agent could not be saved
+
+
 class Probed(Record, frozen=True, kw_only=True):
     sleep_seconds: float
     wake_seconds: float
@@ -314,6 +322,7 @@ class Call(Generic[Request, Reply]):
 HEALTH = Call("health", Nothing, Health)
 RELOAD = Call("reload", Nothing, Health)  # refused whole when the release cannot be served
 PROBE = Call("probe", Nothing, Probed)
+CLOSE = Call("close", Close, dict[str, str])  # the agents that could not be saved, and why
 STATUS = Call("status", Nothing, HostStatus)
 AUDIT = Call("audit", AuditQuery, list[AuditEvent])
 INSTANCES = Call("instances", Nothing, list[InstanceInfo])

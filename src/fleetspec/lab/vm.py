@@ -26,7 +26,7 @@ _MEMORY_MIB = 4096
 _STORAGE_BYTES = 128 * 2**30  # sparse
 _CLOCK_DEADLINE = 90
 _KERNEL_ARGUMENTS = (
-    "root=/dev/vda rw console=ttyS0 quiet panic=-1 net.ifnames=0 mitigations=off no_timer_check "
+    "root=/dev/vda rw console=ttyS0 quiet panic=0 net.ifnames=0 mitigations=off no_timer_check "
     "cryptomgr.notests fsck.mode=skip systemd.wants=lab-network.service "
     # Work that costs hardware little and the emulator much.
     "init_on_alloc=0 audit=0 nowatchdog clearcpuid=rep_good hardened_usercopy=off "
@@ -94,7 +94,7 @@ def start(lab: Lab, name: str) -> None:
         lab.home / name,
         [
             *("qemu-system-x86_64", "-name", f"fleetspec-lab-{lab.id}-{name}"),
-            *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
+            *("-nodefaults", "-no-user-config", "-display", "none"),
             *_processor(),
             # With two, the emulator races with the kernel's code patching and the host dies.
             *("-smp", "1", "-m", str(_MEMORY_MIB)),

@@ -19,7 +19,7 @@ from fleetspec.scheduler.control import server
 from fleetspec.scheduler.control.exporter import Exporter
 from fleetspec.scheduler.gateway.server import Gateway
 from fleetspec.scheduler.ingress.server import Ingress
-from fleetspec.scheduler.lifecycle import confining, recovery, upkeep
+from fleetspec.scheduler.lifecycle import closing, confining, recovery, upkeep
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.relay.forwarding import Relay
 from fleetspec.scheduler.system import logs, release
@@ -92,6 +92,10 @@ async def _serve(runtime: str) -> None:
     ports.stop_accepting()
     await ingress.finish()
     await sending
+    if host.database.census.may_run and await systemd.is_shutting_down():
+        host.spawn(systemd.ask_for_time_forever())
+        for name, cause in (await closing.close(host)).items():
+            log.error("%s was not saved before the shutdown: %s", name, cause)
     await host.ledger.settled()
     await host.database.settled()
     confining.hand_over(host)

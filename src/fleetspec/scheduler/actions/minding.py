@@ -89,9 +89,8 @@ async def _look_at(host: Host, action: Action) -> None:
     elif host.ledger.is_undone(action, action.sent or action.created):
         await _give_up(host, action, "a restore took its agent back to before it", undone=True)
     elif overdue and action.state in UNSENT:
-        if moved := await book.move(
-            host, action, [action.state], "expired", "nobody decided in time"
-        ):
+        late = "nobody decided" if action.state == "pending" else "its agent did not ask again"
+        if moved := await book.move(host, action, [action.state], "expired", f"{late} in time"):
             follow_up(host, moved)
     elif overdue and action.state == "breached":
         detail = f"{action.detail}; nobody decided in time"

@@ -11,6 +11,7 @@ from fleetspec.scheduler.control import reports
 from fleetspec.scheduler.lifecycle import (
     checking,
     checkpoints,
+    closing,
     copies,
     erasing,
     journal,
@@ -48,6 +49,9 @@ class Calls:
 
     async def probe(self, _: control.Nothing) -> control.Probed:
         return await probing.probe(self._host)
+
+    async def close(self, request: control.Close) -> dict[str, str]:
+        return await closing.for_reboot(self._host, force=request.force)
 
     async def status(self, _: control.Nothing) -> control.HostStatus:
         return reports.status(self._host)

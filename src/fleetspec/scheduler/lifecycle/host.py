@@ -66,6 +66,7 @@ class Host:
         self.followers: list[Callable[[Release], contextlib.AbstractContextManager[None]]] = []
         self.greeters: list[Callable[[Instance, Run], None]] = []  # of each VM, before it runs
         self.stopping = False
+        self.closed_until = 0.0  # no VM starts before this, by the monotonic clock
         self.reloading = asyncio.Lock()
         self.renaming = asyncio.Lock()
         self.baking: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()

@@ -138,6 +138,7 @@ async def _load_paused(
             sleep=None,
             sleep_bytes=0,
             awaited_calls=(),
+            interrupted=False,
             boot=source.boot,
             template=template.id,
             firecracker=template.firecracker,

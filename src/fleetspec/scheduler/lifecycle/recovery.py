@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from fleetspec.scheduler.lifecycle import (
+    closing,
     confining,
     erasing,
     journal,
@@ -49,6 +50,7 @@ async def recover(host: Host) -> None:
             async with instance.changing():
                 await erasing.erase(host, instance, stores_later=True)  # one may be down
     host.spawn(reconciling.rotate_keys(host))
+    host.spawn(closing.resume(host))
     host.spawn(room.relieve_forever(host))
     host.spawn(schedules.keep_forever(host))
 

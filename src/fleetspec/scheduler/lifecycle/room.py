@@ -34,6 +34,8 @@ async def claim(host: Host, instance: Instance) -> AsyncIterator[None]:
             if waited > PATIENCE_SECONDS and not any(other.is_changing for other in others):
                 raise refusal
             await asyncio.sleep(_LOOK_SECONDS)
+    if time.monotonic() < host.closed_until:
+        raise Refused("unavailable", "this host is going down; try again when it is back")
     instance.claim = wanted
     try:
         yield

@@ -18,6 +18,8 @@ from fleetspec.scheduler.system.refusal import Refused, describe
 from fleetspec.scheduler.system.storage import new_id
 from fleetspec.scheduler.vm import api
 
+FOR_SHUTDOWN = "shutdown"
+
 # With less, a snapshot would likely fail after the pause, and the next would have to be full.
 _LEAST_SPACE = 32 * 2**20
 
@@ -163,5 +165,6 @@ async def _save(host: Host, instance: Instance, run: Run, snapshot: str, reason:
         sleep_bytes=stored,
         problems=problems,
         awaited_calls=tuple(sorted(awaited)),
+        interrupted=reason == FOR_SHUTDOWN,
     )
     return taken.paused_at

@@ -27,6 +27,7 @@ class Census:
         self.noteworthy: set[str] = set()  # those with something to tell an operator
         self.may_run: set[str] = set()  # the awake, and scratch ones
         self.waiting: set[str] = set()  # those asleep on a call to the gateway
+        self.interrupted: set[str] = set()  # those asleep because of a shutdown
 
     def enter(self, row: InstanceRow) -> None:
         self.remove(row.id)
@@ -45,6 +46,8 @@ class Census:
         self._count(entry, 1)
         if row.awaited_calls and row.state == "asleep":
             self.waiting.add(row.id)
+        if row.interrupted and row.state == "asleep":
+            self.interrupted.add(row.id)
         behind = row.awaited_cut or (row.group and (row.group.kept_against or row.group.switch))
         if row.problems or row.notice or row.quarantined or behind:
             self.noteworthy.add(row.id)
@@ -53,6 +56,7 @@ class Census:
         self.noteworthy.discard(instance_id)
         self.may_run.discard(instance_id)
         self.waiting.discard(instance_id)
+        self.interrupted.discard(instance_id)
         if entry := self._entries.pop(instance_id, None):
             self._count(entry, -1)
 

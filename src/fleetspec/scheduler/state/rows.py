@@ -68,6 +68,7 @@ class InstanceRow(Record, frozen=True, kw_only=True):
     group: GroupState | None = None
     awaited_cut: str | None = None  # the checkpoint that it went back to, until its cut has too
     awaited_calls: tuple[str, ...] = ()  # to the gateway, as it fell asleep
+    interrupted: bool = False  # put to sleep by a shutdown, so it wakes when the host is back
     sandboxed: bool = False  # a fork that holds a breach, and reaches nothing
     drill: DrillResult | None = None
     notice: Notice | None = None

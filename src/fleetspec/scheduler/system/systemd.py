@@ -1,10 +1,13 @@
 """What systemd hands to the scheduler, and what the scheduler tells it."""
 
+import asyncio
 import os
 import socket
+import subprocess
 
 _FIRST_DESCRIPTOR = 3
 _PARKED = "parked-"
+_GRACE_SECONDS = 60
 
 
 class Systemd:
@@ -22,6 +25,20 @@ class Systemd:
 
     def ready(self) -> None:
         self._tell("READY=1")
+
+    async def is_shutting_down(self) -> bool:
+        """The whole host, and not just this unit."""
+        command = ["systemctl", "is-system-running"]
+        try:
+            done = await asyncio.to_thread(subprocess.run, command, capture_output=True, timeout=10)
+        except (OSError, subprocess.TimeoutExpired):
+            return False
+        return done.stdout.strip() == b"stopping"
+
+    async def ask_for_time_forever(self) -> None:
+        while True:
+            self._tell(f"EXTEND_TIMEOUT_USEC={_GRACE_SECONDS * 10**6}")
+            await asyncio.sleep(_GRACE_SECONDS / 6)
 
     def park(self, listener: socket.socket) -> None:
         """systemd keeps it open until the unit is stopped, so callers queue through a restart."""

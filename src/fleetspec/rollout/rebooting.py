@@ -1,0 +1,99 @@
+"""Rebooting one host: what a new kernel would cost, the reboot, and the wait for its return."""
+
+import contextlib
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from fleetspec.contract import control
+from fleetspec.spec import Fleet, Host
+from fleetspec.ssh import errors
+from fleetspec.ssh.connection import Connection
+from fleetspec.ssh.control import Control
+
+_SAVING_SECONDS = 3600
+_PAUSE_SECONDS = 3
+_NAMED = 10
+_BOOT = (
+    "cat /proc/sys/kernel/random/boot_id; uname -r; "
+    "ls /boot 2>&- | sed -n 's/^vmlinuz-//p' | sort -V | tail -n 1"
+)
+
+
+@dataclass(frozen=True)
+class Boot:
+    id: str
+    kernel: str
+    newest_kernel: str | None = None  # the one that a boot loader picks unless told otherwise
+
+
+@dataclass(frozen=True)
+class Stakes:
+    """Counts of instances. The last two say what another kernel would do to those with memory."""
+
+    awake: int
+    cold_booted: int
+    refused: int
+
+
+def read_boot(connection: Connection) -> Boot:
+    words = errors.printable(connection.run(["sh", "-c", _BOOT]).stdout).splitlines()
+    if len(words) < 2:
+        raise errors.HostError(connection.host.name, "cannot tell its kernel; check `uname -r`")
+    return Boot(*words[:3])
+
+
+def stakes(fleet: Fleet, instances: Iterable[control.InstanceInfo]) -> Stakes:
+    cold = {agent.id for agent in fleet.agents() if agent.on_incompatible == "cold_boot"}
+    with_memory = [each for each in instances if each.state in ("awake", "waking", "asleep")]
+    cold_booted = sum(f"{each.tenant}/{each.agent}" in cold for each in with_memory)
+    return Stakes(
+        awake=sum(each.state != "asleep" for each in with_memory),
+        cold_booted=cold_booted,
+        refused=len(with_memory) - cold_booted,
+    )
+
+
+def put_to_sleep(connection: Connection, *, force: bool) -> list[str]:
+    """Gives a line for each agent that could not be saved, which only `force` allows."""
+    with contextlib.closing(Control(connection)) as scheduler:
+        causes = scheduler.call(control.CLOSE, control.Close(force=force), timeout=_SAVING_SECONDS)
+    lines = [errors.printable(f"{name}: {cause}") for name, cause in sorted(causes.items())]
+    if lines and not force:
+        heading = (
+            f"not rebooted, as {len(lines)} of its agents could not be saved; "
+            "mend that, or add --force to give up their memory"
+        )
+        raise errors.HostError(connection.host.name, "\n  ".join([heading, *lines[:_NAMED]]))
+    return lines
+
+
+def begin(connection: Connection) -> None:
+    # The host may hang up before the command has ended.
+    with contextlib.suppress(errors.UnreachableError):
+        result = connection.run(["systemctl", "reboot"])
+        if result.status > 0:
+            raise errors.HostError(
+                connection.host.name,
+                f"`systemctl reboot` failed ({errors.printable(result.stderr)}); mend that and "
+                f"try again. Its agents can wake in {control.CLOSED_SECONDS} s",
+            )
+
+
+def await_return(host: Host, before: Boot, seconds: float) -> Boot:
+    """Until it has booted anew and its scheduler answers."""
+    deadline, state = time.monotonic() + seconds, "it has not gone down yet"
+    while time.monotonic() < deadline:
+        time.sleep(_PAUSE_SECONDS)
+        try:
+            with Connection(host) as connection:
+                if (boot := read_boot(connection)).id != before.id:
+                    Control(connection).call(control.HEALTH)
+                    return boot
+        except errors.HostError as error:
+            state = error.problem
+    raise errors.HostError(
+        host.name,
+        f"not back after {seconds:g} s; look at its console, then run `fleetspec status`. "
+        f"Last seen: {state}",
+    )
