@@ -13,13 +13,14 @@ from tests.vm import application, harness
 
 # Two halves of about equal length. The last of each changes its host for good: a reboot empties
 # its caches, and after a new Firecracker release every template would be baked again.
-LAST = ["test_power_cut.py", "test_changes.py"]
+LAST = ["test_power_cut.py", "test_reboot.py", "test_changes.py"]
 SECOND_HALF = [
     f"test_{name}.py"
     for name in (
         "hooks",
         "interruptions",
         "faults",
+        "reboot",
         "changes",
         "ingress",
         "tenants",
