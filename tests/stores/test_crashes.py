@@ -17,17 +17,20 @@ from tests.support.waiting import eventually
 WAITING = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = '{}'"
 
 
-def command_line(pid):
+def unless_gone(path):
+    """A thread or a process may end between being listed and being read."""
     try:
-        return Path(f"/proc/{pid}/cmdline").read_bytes()
+        return path.read_bytes()
     except OSError:
         return b""
 
 
 def workers():
     tasks = Path("/proc/self/task").iterdir()
-    children = [pid for task in tasks for pid in (task / "children").read_text().split()]
-    return {int(pid) for pid in children if b"stores.worker" in command_line(pid)}
+    children = [int(pid) for task in tasks for pid in unless_gone(task / "children").split()]
+    return {
+        pid for pid in children if b"stores.worker" in unless_gone(Path(f"/proc/{pid}/cmdline"))
+    }
 
 
 def interrupted(run, work, condition, fault):
