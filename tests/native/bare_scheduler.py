@@ -15,8 +15,9 @@ from pathlib import Path
 import msgspec
 
 from fleetspec.contract import control, layout
+from fleetspec.scheduler.backup.service import Backup
 from fleetspec.scheduler.control.calls import Calls
-from fleetspec.scheduler.lifecycle import disks, reconciling
+from fleetspec.scheduler.lifecycle import disks, reconciling, recovery
 from fleetspec.scheduler.lifecycle.groups import coherence, granting
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.system import release
@@ -35,7 +36,9 @@ class Scheduler:
 
     async def _begin(self):
         self.host = Host(release.load(self.directory), "runtime")
-        self._calls = Calls(self.host)
+        self.backup = Backup(self.host)
+        self._calls = Calls(self.host, self.backup)
+        await recovery.finish_moves(self.host)
 
     def close(self):
         self.do(self.host.stores.close())
@@ -63,8 +66,9 @@ class Scheduler:
     def reload(self):
         async def serve():
             new = release.load(self.directory)
-            await reconciling.take_stock(self.host, new)
-            self.host.serve(new)
+            with self.backup.following(new):
+                await reconciling.take_stock(self.host, self.host.handovers.over(new))
+                self.host.serve(new)
             await reconciling.rotate_keys(self.host)
 
         self.do(serve())

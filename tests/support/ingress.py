@@ -50,6 +50,7 @@ class Site:
         self.refusal, self.routed, self.woken, self.open = None, [], 0, 0
         self.vm_ended = asyncio.Future()
         self.session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+        self.standing, self.peers, self.peer_keys = "member", None, {}
         self.install(*certificates.issue())
 
     async def agent(self, request):
@@ -84,9 +85,10 @@ class Site:
         config = IngressConfig(address=address, port=port or self.port, tls=True)
         release = SimpleNamespace(
             directory=self.directory,
-            host=SimpleNamespace(ingress=config),
+            host=SimpleNamespace(ingress=config, peers=self.peers, routes={}),
             agents={},
-            tenants={
+            peer_keys=self.peer_keys,
+            callers={
                 "demo": Tenant(TenantConfig(clients=clients), [], tokens),
                 "other": Tenant(other, [], {"app": [OTHER.encode()]}),
             },

@@ -1,4 +1,4 @@
-"""Real PostgreSQL, Redis, Valkey and MCP servers, for tests and benchmarks.
+"""Real PostgreSQL, Redis, Valkey, MinIO and MCP servers, for tests and benchmarks.
 
 with Postgres() as server:
     server.url  # the operator's
@@ -171,6 +171,46 @@ class Redis(_Server):
             s.sendall(f"AUTH {OPERATOR_PASSWORD}\r\nPING\r\n".encode())
             answers = s.makefile("rb")
             return [answers.readline(), answers.readline()] == [b"+OK\r\n", b"+PONG\r\n"]
+        return False
+
+
+class Minio(_Server):
+    """With the bucket `vault`."""
+
+    _CRASH = signal.SIGKILL
+    ACCESS_KEY = "planted-access-key"
+
+    def __init__(self):
+        super().__init__()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.identity = {}
+        (self.directory / "data/vault").mkdir(parents=True)
+
+    @property
+    def client(self):
+        from obstore.store import S3Store
+
+        keys = {"access_key_id": self.ACCESS_KEY, "secret_access_key": OPERATOR_PASSWORD}
+        options = {"client_options": {"allow_http": True}, "retry_config": {"max_retries": 0}}
+        return S3Store("vault", endpoint=self.url, **keys, **options)
+
+    def objects(self):
+        client = self.client
+        return {o["path"]: bytes(client.get(o["path"]).bytes()) for o in client.list().collect()}
+
+    def _command(self):
+        login = (f"MINIO_ROOT_USER={self.ACCESS_KEY}", f"MINIO_ROOT_PASSWORD={OPERATOR_PASSWORD}")
+        alone = ("MINIO_BROWSER=off", "MINIO_UPDATE=off", f"HOME={self.directory}")
+        program = installed() / "bucket/bin/minio"
+        return ["env", *login, *alone, program, "server", "--address", self.url[7:], "data"]
+
+    def _is_ready(self):
+        from obstore.exceptions import BaseError
+
+        with contextlib.suppress(BaseError, OSError):
+            self.client.put("ready", b"")
+            self.client.delete("ready")
+            return True
         return False
 
 

@@ -98,7 +98,9 @@ def test_a_group_that_cannot_work_is_refused(content, words):
 )
 def test_a_plan_says_what_a_change_to_a_group_does(after, said):
     before = {"memory": PG, "models": {"chat": "one", "embedding": EMBEDDING}}
-    changes = compare(desired(grouped(**before)), desired(grouped(**before | after)))
+    new = grouped(**before | after)
+    fleet = specs.load(new)
+    changes = compare(desired(grouped(**before)), desired(new), place(fleet), fleet)
     assert list(map(str, changes)) == said
 
 

@@ -1,7 +1,7 @@
 """`fleetspec agent`: the instances."""
 
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 from urllib.parse import unquote
 
 import typer
@@ -11,6 +11,9 @@ from fleetspec.cli.asking import InstanceName
 from fleetspec.cli.options import HERE, AsJson, FleetPath
 from fleetspec.contract import control
 from fleetspec.errors import FleetspecError, UsageError
+
+if TYPE_CHECKING:
+    from fleetspec.client import HostClient
 
 commands = typer.Typer(help="Talk to instances, and put them to sleep.", no_args_is_help=True)
 
@@ -87,7 +90,8 @@ def call(
         headers[key.strip()] = value.strip()
     body = None if data is None else data.encode(errors="surrogateescape")
     verb = (method or ("GET" if body is None else "POST")).upper()
-    with asking.owner_of(fleet, name) as client:
+
+    def send(client: "HostClient") -> int:
         target = path if path.startswith("/") else f"/{path}"
         reply = client.request(name, verb, target, headers, body, timeout=asking.PATIENCE)
         if notice := reply.headers.get(control.NOTICE_HEADER):
@@ -95,10 +99,12 @@ def call(
         last = b"\n"
         for last in reply.chunks():
             _show(last)
-    if sys.stdout.isatty() and not last.endswith(b"\n"):
-        print()
-    if reply.status >= 400:
-        raise FleetspecError(f"{name} answered with status {reply.status}")
+        if sys.stdout.isatty() and not last.endswith(b"\n"):
+            print()
+        return reply.status
+
+    if (status := asking.with_owner(fleet, name, send)) >= 400:
+        raise FleetspecError(f"{name} answered with status {status}")
 
 
 @commands.command("exec")

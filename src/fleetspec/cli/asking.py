@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
+from fleetspec.cli import printing
 from fleetspec.contract.control import Call, Reply, Request
 from fleetspec.errors import FleetspecError, UsageError
 
@@ -23,23 +24,25 @@ InstanceName = Annotated[
 _Answer = TypeVar("_Answer")
 
 
-def owner_of(fleet: Path, name: str) -> "HostClient":
+def with_owner(fleet: Path, name: str, ask: Callable[["HostClient"], _Answer]) -> _Answer:
     from fleetspec import spec
-    from fleetspec.client.owners import connect_to_owner
+    from fleetspec.client import owners
 
-    return connect_to_owner(spec.load(fleet), name)
+    return owners.ask_owner(spec.load(fleet), name, ask)
 
 
 def ask_owner(fleet: Path, name: str, call: Call[Request, Reply], request: Request) -> Reply:
-    with owner_of(fleet, name) as client:
-        return client.call(call, request, timeout=PATIENCE + 60)
+    return with_owner(fleet, name, lambda client: client.call(call, request, timeout=PATIENCE + 60))
 
 
 def ask_all(fleet: Path, ask: Callable[["HostClient"], _Answer]) -> "Answers[_Answer]":
     from fleetspec import spec
     from fleetspec.client import ask_hosts
 
-    return ask_hosts(spec.load(fleet).hosts.values(), ask)
+    loaded = spec.load(fleet)
+    if lost := [host.name for host in loaded.hosts.values() if host.state == "lost"]:
+        printing.warn(f"not asked, as declared lost: {', '.join(lost)}")
+    return ask_hosts(loaded.living_hosts, ask)
 
 
 def end_with(failures: Mapping[str, FleetspecError]) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -161,6 +162,9 @@ def lock(
             "What lands on another host starts blank.",
         ),
     ] = None,
+    rebalance: Annotated[
+        bool, typer.Option("--rebalance", help="Propose moves that even out the hosts' load.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Record placement and the digests of inputs in fleet.lock."""
@@ -182,7 +186,9 @@ def lock(
     if not locked and (now.pins or names):
         pins = images.pins.resolve(now.fleet, now.pins, (names or []) if update else None)
         now = Revision(now.fleet, now.lock, *images.artifact_names(now.fleet, pins), pins)
-    wanted = lockfile.next_lock(now.fleet, kept, now.artifacts, now.images, now.pins)
+    wanted = lockfile.next_lock(
+        now.fleet, kept, now.artifacts, now.images, now.pins, rebalance=rebalance
+    )
     if locked:
         lockfile.require_current(now.fleet, now.lock, wanted)
     before, after = set(lock_lines(now.lock) if now.lock else ()), set(lock_lines(wanted))
@@ -195,6 +201,11 @@ def lock(
         print(f"{file} is up to date")
     else:
         print(f"wrote {file}: {len(added)} added, {len(removed)} removed")
+        was = kept.placement.units if kept else {}
+        routes = ((was.get(unit, host), host) for unit, host in wanted.placement.units.items())
+        for (source, target), count in sorted(Counter(routes).items()):
+            if source != target:
+                print(f"  instances or shards to move from {source} to {target}: {count}")
 
 
 def _revision(fleet: "Fleet") -> "Revision":

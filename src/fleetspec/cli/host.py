@@ -1,14 +1,15 @@
 """`fleetspec host`: maintenance."""
 
 import contextlib
+import time
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fleetspec.cli import asking, printing
-from fleetspec.cli.options import HERE, FleetPath
-from fleetspec.contract import control
-from fleetspec.errors import UsageError
+from fleetspec.cli import asking, printing, provision
+from fleetspec.cli.options import HERE, AsJson, FleetPath
+from fleetspec.contract import control, transit
+from fleetspec.errors import FleetspecError, UsageError
 
 if TYPE_CHECKING:
     from fleetspec.rollout.rebooting import Boot, Stakes
@@ -16,7 +17,8 @@ if TYPE_CHECKING:
 
 def register(app: typer.Typer) -> None:
     commands = typer.Typer(help="Maintain a host.", no_args_is_help=True)
-    commands.command()(reboot)
+    for command in (reboot, backup, recover):
+        commands.command()(command)
     app.add_typer(commands, name="host")
 
 
@@ -42,6 +44,8 @@ def reboot(
     loaded = spec.load(fleet)
     if (host := loaded.hosts.get(name)) is None:
         raise UsageError(f"there is no host {name[:100]!r}; {suggest(name, loaded.hosts)}")
+    if host.state == "lost":
+        raise UsageError(f"{name} is declared lost; set its `state` back, and apply first")
     with contextlib.ExitStack() as stack:
         connection = stack.enter_context(Connection(host))
         stack.callback(HostLock(connection).release)
@@ -55,6 +59,61 @@ def reboot(
     print(f"{name} is rebooting", flush=True)
     if wait:
         print(f"{name} is back, on the kernel {rebooting.await_return(host, before, wait).kernel}")
+
+
+def backup(fleet: FleetPath = HERE, as_json: AsJson = False) -> None:
+    """Have every host bring its backup up to date now."""
+    answers = asking.ask_all(fleet, lambda c: c.call(control.BACK_UP, timeout=24 * asking.PATIENCE))
+    if as_json:
+        printing.print_json(answers.results)
+    for name, status in answers.results.items():
+        if status.failure:
+            answers.failures[name] = FleetspecError(printing.inert(f"{name}: {status.failure}"))
+        elif not as_json:
+            print(f"{name}: backed up")
+    asking.end_with(answers.failures)
+
+
+def recover(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[HOST]", help="By default, every lost host.")
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    partial: Annotated[
+        bool, typer.Option("--partial", help="Let instances whose backup is damaged start blank.")
+    ] = False,
+    locked: Annotated[
+        bool, typer.Option("--locked", help="Refuse to run if fleet.lock would change.")
+    ] = False,
+    fleet: FleetPath = HERE,
+) -> None:
+    """Apply the spec, and bring a lost host's instances up elsewhere from their last backup."""
+    provision.prepare()
+    from fleetspec import spec
+    from fleetspec.rollout import commands
+    from fleetspec.rollout.recovering import Rescue
+
+    loaded = spec.load(fleet)
+    rescue = Rescue.of(loaded, name, partial=partial)
+    try:
+        raise typer.Exit(commands.recover(loaded, rescue, yes=yes, locked=locked))
+    finally:
+        if rescue.reports:
+            rows = map(_recovered, sorted(rescue.reports, key=lambda each: each.instance))
+            printing.print_table(("INSTANCE", "HOST", "SAVED", "AGE", "NOTES"), rows)
+
+
+def _recovered(report: transit.Recovered) -> tuple[str, ...]:
+    notes = {
+        f"not recovered: {report.failure}": report.failure,
+        "starts blank, as it had no backup yet": not (report.saved or report.failure),
+        "its disk alone": report.saved and not report.with_memory,
+        f"approvals voided: {report.voided}": report.voided,
+        f"actions of unknown outcome: {report.unknown}": report.unknown,
+    }
+    saved = report.saved
+    when = (printing.moment(saved), printing.age(time.time() - saved)) if saved else ("-", "-")
+    return (report.instance, report.host, *when, "; ".join(filter(notes.get, notes)))
 
 
 def outlook(boot: "Boot", stakes: "Stakes") -> str:

@@ -39,9 +39,9 @@ def status(fleet: FleetPath = HERE, as_json: AsJson = False) -> None:
         notes = [f"PROBLEM  {host.host}: {text}" for host in hosts for text in host.problems]
         notes += [f"warning  {host.host}: {text}" for host in hosts for text in host.warnings]
         states = (state.upper() for state in _STATES)
-        printing.print_table(
-            ("HOST", "RELEASE", "FIRECRACKER", *states, "FREE", "MEMORY FREE"), map(_row, hosts)
-        )
+        heads = ("HOST", "RELEASE", "FIRECRACKER", *states, "FREE", "MEMORY FREE")
+        heads += ("BACKUP BEHIND",) * any(host.backup for host in hosts)
+        printing.print_table(heads, (_row(host)[: len(heads)] for host in hosts))
         if tenants := list(_tenant_rows(hosts)):
             print()
             printing.print_table(("TENANT", *(key.upper() for key in _BUDGETED)), tenants)
@@ -54,7 +54,13 @@ def _row(host: control.HostStatus) -> tuple[object, ...]:
     counts = (host.instances.get(state, 0) for state in _STATES)
     release = host.health.digest[:12]
     free = map(printing.size, (host.free_bytes, host.available_memory_bytes))
-    return (host.host, release, host.firecracker_version, *counts, *free)
+    return (host.host, release, host.firecracker_version, *counts, *free, _behind(host))
+
+
+def _behind(host: control.HostStatus) -> str:
+    if host.backup is None:
+        return "-"
+    return "none yet" if host.backup.behind is None else printing.age(host.backup.behind)
 
 
 def _tenant_rows(hosts: list[control.HostStatus]) -> Iterator[tuple[str, ...]]:

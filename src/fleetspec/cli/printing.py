@@ -61,3 +61,8 @@ def parse_moment(text: str, option: str) -> float:
         raise UsageError(
             f"{option}: {text!r} is not a time; write 2026-12-24T18:00:00Z, or 2h for two hours ago"
         ) from None
+
+
+def age(seconds: float) -> str:
+    minutes, rest = divmod(max(0, round(seconds)), 60)
+    return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{rest:02}s"

@@ -20,7 +20,7 @@ def register(app: typer.Typer) -> None:
         app.command()(command)
 
 
-def _prepare() -> None:
+def prepare() -> None:
     # Most objects come from the imports and last to the end, so collecting finds little.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
@@ -39,7 +39,7 @@ def plan(
     group: Groups = None,
 ) -> None:
     """Ask the hosts what they have, and show what apply would change."""
-    _prepare()
+    prepare()
     from fleetspec.rollout import commands
 
     raise typer.Exit(commands.plan(fleet, group or (), out=out, check=check, as_json=as_json))
@@ -68,7 +68,7 @@ def apply(
     ] = None,
 ) -> None:
     """Bring the hosts to the spec, wave by wave."""
-    _prepare()
+    prepare()
     from fleetspec.rollout import commands
 
     status = commands.apply(
@@ -85,7 +85,7 @@ def apply(
 
 def verify(fleet: FleetPath = HERE, as_json: AsJson = False, group: Groups = None) -> None:
     """Run testinfra checks against the live hosts."""
-    _prepare()
+    prepare()
     from fleetspec.rollout import verification
 
     raise typer.Exit(verification.verify(fleet, group or (), as_json=as_json))

@@ -18,6 +18,7 @@ _TITLES: dict[Kind, str] = {
     "destroyed": "Destroyed",
     "restarted": "Restarted, after a checkpoint",
     "renamed": "Renamed",
+    "moved": "Moved, with their state",
     "added": "Added",
     "updated": "Updated, with no restart",
     "host_added": "Hosts added",
@@ -56,7 +57,7 @@ def _summary(review: Review) -> str:
         return f"{review.fleet}: no changes"
     hosts = sum(len(wave.hosts) for wave in review.waves)
     parts = [f"{counted(hosts, 'host')} to change in {counted(len(review.waves), 'wave')}"]
-    for kind in ("added", "restarted", "destroyed"):
+    for kind in ("added", "moved", "restarted", "destroyed"):
         if total := sum(len(change.instances) for change in review.changes if change.kind == kind):
             parts.append(f"{counted(total, 'instance')} {kind}")
     for level, noun in (("fail", "failure"), ("warn", "warning")):

@@ -26,7 +26,8 @@ class Desk:
     def search(self, query: Query) -> Answers[list[Shown]]:
         guarded = (t for t in self._fleet.tenants.values() if t.approvers)
         theirs = {host for tenant in guarded for host in tenant.hosts}
-        hosts = self._fleet.hosts.values() if self._ssh else ()
+        theirs &= {host.name for host in self._fleet.living_hosts}
+        hosts = self._fleet.living_hosts if self._ssh else ()
         answers = ask_hosts(hosts, lambda client: client.call(control.ACTIONS, query))
         self._over_ssh = set(answers.results)
         for name in sorted(theirs - self._over_ssh if self._fleet.ingress or not self._ssh else ()):

@@ -1,14 +1,16 @@
 """Which host to ask about an instance."""
 
+import contextlib
 import difflib
+from collections.abc import Callable
 
-from fleetspec.client.fleet import ask_hosts
+from fleetspec.client.fleet import Answer, ask_hosts
 from fleetspec.client.host import HostClient
 from fleetspec.contract import control, users
 from fleetspec.errors import FleetspecError, UsageError
 from fleetspec.plan import lockfile, placement
 from fleetspec.spec import Fleet
-from fleetspec.ssh.errors import RefusedError
+from fleetspec.ssh.errors import HostError, RefusedError
 
 
 def split_name(name: str) -> tuple[str, str, str]:
@@ -32,22 +34,60 @@ def connect_to_owner(fleet: Fleet, name: str) -> HostClient:
     tenant, agent_name, key = split_name(name)
     lock, agent = lockfile.read_lock(fleet), f"{tenant}/{agent_name}"
     placed = lock.placement if lock else placement.place(fleet)
-    owners = {**placed.instances, **placed.shards}
+    owners, living = placed.units, {host.name: host for host in fleet.living_hosts}
     # A fork is on its parent's host, whatever the shard of its own key.
-    by_shard = placed.shards.get(f"{agent}/{users.shard_of(key):02}", "") if key else ""
+    shard = f"{agent}/{users.shard_key(key)}" if key else ""
+    by_shard = placed.shards.get(shard, "")
+    unit = name if name in placed.instances else shard
     owner = placed.instances.get(name, "" if key.startswith("fork-") else by_shard)
     if owner in fleet.hosts:
-        return HostClient(fleet.hosts[owner])
+        return _follow(fleet, name, [owner, *placed.origins.get(unit, ())])
     likely = {host for known, host in owners.items() if f"{known}/".startswith(f"{agent}/")}
-    hosts = [host for host in fleet.hosts.values() if host.name in likely or not likely]
+    hosts = [host for host in living.values() if host.name in likely or not likely]
     answers = ask_hosts(hosts, lambda c: c.call(control.INSTANCE, control.Target(instance=name)))
     for owner in answers.results:
         return HostClient(fleet.hosts[owner])
     if by_shard in fleet.hosts:
-        return HostClient(fleet.hosts[by_shard])
+        return _connect(fleet, name, by_shard)
     silent = [str(failure) for failure in answers.failures.values() if not lacks_it(failure)]
     if agent in {declared.id for declared in fleet.agents()} and silent:
         raise FleetspecError("\n".join(silent))
     nearest = difflib.get_close_matches(name, placed.instances, 1)
     hint = f"did you mean {nearest[0]}?" if nearest else "see `fleetspec agent list`"
     raise UsageError(f"there is no instance {name}; if it is new, run `fleetspec apply`, or {hint}")
+
+
+def ask_owner(fleet: Fleet, name: str, ask: Callable[[HostClient], Answer]) -> Answer:
+    """A request that waited through a move was not carried out, and is sent on."""
+    try:
+        with connect_to_owner(fleet, name) as client:
+            return ask(client)
+    except RefusedError as error:
+        if error.owner is None or error.owner not in fleet.hosts:
+            raise
+        with _connect(fleet, name, error.owner) as client:
+            return ask(client)
+
+
+def _follow(fleet: Fleet, name: str, hosts: list[str]) -> HostClient:
+    """The lock may be ahead of the hosts, so those that had the instance before are asked too."""
+    earlier = [fleet.hosts[host] for host in hosts if host in fleet.hosts]
+    if len(earlier) > 1:
+        for host in (host for host in earlier if host.state != "lost"):
+            with contextlib.suppress(HostError), contextlib.ExitStack() as unless_found:
+                client = unless_found.enter_context(HostClient(host))
+                if _has(client, name):
+                    unless_found.pop_all()
+                    return client
+    return _connect(fleet, name, hosts[0])
+
+
+def _has(client: HostClient, name: str) -> bool:
+    is_member = client.call(control.HEALTH).standing == "member"
+    return is_member and client.call(control.INSTANCE, control.Target(instance=name)).declared
+
+
+def _connect(fleet: Fleet, name: str, host: str) -> HostClient:
+    if fleet.hosts[host].state == "lost":
+        raise FleetspecError(f"{name} was on {host}, which is lost; run `fleetspec host recover`")
+    return HostClient(fleet.hosts[host])

@@ -91,6 +91,16 @@ class Action(Record, frozen=True, kw_only=True):
     announced: bool = False
     decided_by: str | None = None
 
+    @property
+    def is_witnessed(self) -> bool:
+        """With `backup`, the bucket has it before it is sent."""
+        return self.tier == "critical" or self.approvers is not None
+
+    @property
+    def needs_an_outcome(self) -> bool:
+        """Whether an operator is asked, if nobody knows how it ended."""
+        return self.approvers is not None if self.in_guest else self.tier != "low"
+
 
 class Shown(Record, frozen=True, kw_only=True):
     host: str

@@ -9,7 +9,7 @@ from typing import Generic, Literal, TypeVar
 
 import msgspec
 
-from fleetspec.contract import actions
+from fleetspec.contract import actions, transit
 from fleetspec.contract.host import Budget, Record
 from fleetspec.contract.risk import TierName
 
@@ -24,6 +24,9 @@ REFUSED_HEADER = "Fleetspec-Refused"
 
 # The reason of a checkpoint that a tier took of a VM, without its consistency group.
 VM_ALONE = "action-vm"
+# And of those that carry an instance to another host, or to the bucket.
+FOR_MOVE = "move"
+FOR_BACKUP = "backup"
 
 MAX_FORKS = 64
 MAX_CUT_MEMBERS = 32
@@ -49,6 +52,7 @@ Outcome = Literal["ok", "failed"]
 class Refusal(Record, frozen=True, kw_only=True):
     code: RefusalCode
     message: str
+    owner: str | None = None  # the host to ask instead
 
 
 class Nothing(Record, frozen=True, kw_only=True):
@@ -59,6 +63,9 @@ class Health(Record, frozen=True, kw_only=True):
     version: str
     digest: str  # of the release it loaded
     runtime: str  # of the release it was started from
+    standing: transit.Standing = "member"
+    handovers: dict[str, str] = msgspec.field(default_factory=dict)  # units' owners, after moves
+    unsettled: bool = False  # something is left of a move
 
 
 class InstanceInfo(Record, frozen=True, kw_only=True):
@@ -118,6 +125,7 @@ class HostStatus(Record, frozen=True, kw_only=True):
     memory_bytes: int = 0
     available_memory_bytes: int = 0
     open_actions: dict[actions.State, int] = msgspec.field(default_factory=dict)
+    backup: transit.BackupStatus | None = None
 
 
 class Target(Record, frozen=True, kw_only=True):
@@ -203,7 +211,7 @@ class SnapshotInfo(Record, frozen=True, kw_only=True):
 
     @property
     def leaves_out_stores(self) -> bool:
-        return self.reason == VM_ALONE
+        return self.reason in (VM_ALONE, FOR_MOVE)
 
 
 class SnapshotDetail(Record, frozen=True, kw_only=True):
@@ -349,3 +357,17 @@ ABANDON = Call("abandon", Cut, Nothing)
 ACTIONS = Call("actions", actions.Query, list[actions.Shown])
 APPROVER = Call("approver", actions.Signed, list[actions.Shown])
 RESOLVE = Call("resolve", actions.Resolution, actions.Shown)
+# A move, in order. Between `expect` and `land`, what `expect` lists is copied.
+DEPART = Call("depart", transit.Departure, list[str])  # the ids of its instances
+PACK = Call("pack", transit.Landing, list[transit.Shipment])
+EXPECT = Call("expect", transit.Shipment, list[str])
+LAND = Call("land", transit.Landing, Nothing)
+CEDE = Call("cede", transit.Cession, Nothing)
+TAKE = Call("take", transit.Unit, Nothing)
+LET_GO = Call("let_go", transit.Unit, Nothing)  # ends the hold, whether or not it was ceded
+SETTLE = Call("settle", Nothing, Nothing)  # its release now names the true owners
+CHECK_BACKUP = Call("check_backup", Nothing, Nothing)
+BACK_UP = Call("back_up", Nothing, transit.BackupStatus)
+FENCE = Call("fence", transit.Loss, Nothing)
+RECOVER = Call("recover", transit.Recovery, list[transit.Recovered])
+VOUCH = Call("vouch", transit.Vouch, Nothing)

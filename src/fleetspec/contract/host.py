@@ -26,6 +26,7 @@ class Artifacts(Record, frozen=True, kw_only=True):
     scheduler: str
     libraries: str  # completed by layout.libraries_artifact
     stores: str = ""  # likewise: the databases' clients, on a host whose groups need them
+    bucket: str = ""  # likewise: the S3 client, in a fleet with `backup`
 
 
 class IngressConfig(Record, frozen=True, kw_only=True):
@@ -60,6 +61,31 @@ class TenantConfig(Record, frozen=True, kw_only=True):
     approvers: dict[str, Approvers] = msgspec.field(default_factory=dict)
 
 
+class Route(Record, frozen=True, kw_only=True):
+    """The host of each of an agent's instances, by its key, or by its shard's."""
+
+    per_user: bool = False
+    owners: dict[str, str]
+
+    def owner(self, key: str) -> str | None:
+        return self.owners.get(users.shard_key(key) if self.per_user and key else key)
+
+    def units(self, agent: str) -> dict[str, str]:
+        return {f"{agent}/{key}".rstrip("/"): host for key, host in self.owners.items()}
+
+
+class PeerConfig(Record, frozen=True, kw_only=True):
+    port: int
+    addresses: dict[str, str]  # of the hosts that it may forward to
+
+
+class BackupConfig(Record, frozen=True, kw_only=True):
+    url: str
+    endpoint: str | None
+    region: str
+    every: float
+
+
 class HostConfig(Record, frozen=True, kw_only=True):
     format: int = FORMAT
     fleet: str
@@ -74,6 +100,9 @@ class HostConfig(Record, frozen=True, kw_only=True):
     ingress: IngressConfig | None = None
     metrics: MetricsConfig | None = None
     tenants: dict[str, TenantConfig] = msgspec.field(default_factory=dict)  # if not default
+    routes: dict[str, Route] = msgspec.field(default_factory=dict)  # by TENANT/AGENT
+    peers: PeerConfig | None = None
+    backup: BackupConfig | None = None
 
 
 class Release(Record, frozen=True, kw_only=True):
@@ -175,6 +204,19 @@ class AgentConfig(Record, frozen=True, kw_only=True):
 
     def declares(self, key: str, host: str) -> bool:
         return key in self.keys or self.owner(key) == host
+
+    def route(self, host: str) -> Route:
+        """As much as this file tells, on that host."""
+        if self.per_user is None:
+            return Route(owners=dict.fromkeys(self.keys, host))
+        return Route(
+            per_user=True, owners=dict(zip(users.SHARD_KEYS, self.per_user.owners, strict=True))
+        )
+
+    def unit(self, key: str) -> str:
+        """What an instance changes hosts with."""
+        part = users.shard_key(key) if self.per_user else key
+        return f"{self.tenant}/{self.name}/{part}".rstrip("/")
 
 
 class JailerConfig(Record, frozen=True, kw_only=True):

@@ -29,6 +29,7 @@ RELEASE_FILE = "release.json"
 ALERT_WEBHOOK_FILE = "secrets/alerts/webhook"
 TLS_CERT_FILE = "secrets/ingress/cert"
 TLS_KEY_FILE = "secrets/ingress/key"
+BACKUP_KEY_FILES = ("secrets/backup/access_key", "secrets/backup/secret_key")
 
 # Inside an artifact. Each also holds CHECKSUMS, in the format of `sha256sum`.
 CHECKSUMS = "SHA256SUMS"
@@ -81,6 +82,11 @@ def client_tokens_dir(tenant: str, client: str) -> str:
 def tenant_keys_dir(tenant: str) -> str:
     """Holds the files `0`, `1`, ...: the tenant's keys, newest first."""
     return f"secrets/tenants/{tenant}/keys"
+
+
+def peer_keys_dir(tenant: str) -> str:
+    """Likewise: what the tenant's hosts know each other by."""
+    return f"secrets/tenants/{tenant}/peers"
 
 
 def agent_secrets_dir(tenant: str, agent: str) -> str:

@@ -3,12 +3,17 @@
 import hashlib
 
 SHARDS = 64
+SHARD_KEYS = tuple(f"{shard:02}" for shard in range(SHARDS))
 MAX_KEY_BYTES = 256
 
 
 def shard_of(key: str) -> int:
     """Stored state depends on this, so it never changes."""
     return hashlib.sha256(key.encode()).digest()[0] % SHARDS
+
+
+def shard_key(key: str) -> str:
+    return SHARD_KEYS[shard_of(key)]
 
 
 def why_not_a_key(key: str) -> str | None:

@@ -2,6 +2,6 @@
 
 from fleetspec.images import pins
 from fleetspec.images.artifacts import artifact_names, build
-from fleetspec.images.scheduler import store_clients_name
+from fleetspec.images.scheduler import clients_name
 
-__all__ = ["artifact_names", "build", "pins", "store_clients_name"]
+__all__ = ["artifact_names", "build", "clients_name", "pins"]

@@ -46,7 +46,8 @@ def _common(fleet: Fleet) -> Artifacts:
         guest=guest.name(fleet.guest.revision),
         scheduler=scheduler.name(),
         libraries=scheduler.libraries_name(),
-        stores=scheduler.store_clients_name(),
+        stores=scheduler.clients_name("stores"),
+        bucket=scheduler.clients_name("bucket"),
     )
 
 
@@ -75,10 +76,13 @@ def _builder(fleet: Fleet, name: str, pins: Pins) -> tuple[str, Callable[[Path],
         return f"the scheduler's libraries for Python {python}", partial(
             scheduler.build_libraries, python=python
         )
-    clients = re.fullmatch(r"(stores-\w+)-py(3\.\d+)", name)
-    if clients and clients[1] == scheduler.store_clients_name():
-        return f"the stores' clients for Python {clients[2]}", partial(
-            scheduler.build_libraries, python=clients[2], requirements=scheduler.STORE_CLIENTS
+    clients = re.fullmatch(r"((stores|bucket)-\w+)-py(3\.\d+)", name)
+    if clients and clients[1] in (common.stores, common.bucket):
+        subject = "the stores' clients" if clients[2] == "stores" else "the S3 client"
+        return f"{subject} for Python {clients[3]}", partial(
+            scheduler.build_libraries,
+            python=clients[3],
+            requirements=f"requirements/{clients[2]}.txt",
         )
     for key, repository in fleet.repositories.items():
         if (commit := digest_of(pins, key)) and git.artifact_name(key, commit) == name:

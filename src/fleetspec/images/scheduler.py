@@ -11,7 +11,6 @@ from fleetspec.images.archive import File
 
 _PARTS = ("contract", "policy", "scheduler")
 _REQUIREMENTS = "requirements/host.txt"
-STORE_CLIENTS = "requirements/stores.txt"
 # Up to the C library of Debian 12, the oldest supported host.
 _PLATFORMS = (
     *(f"manylinux_2_{minor}_x86_64" for minor in range(36, 16, -1)),
@@ -31,9 +30,9 @@ def libraries_name() -> str:
     return f"libraries-{_digest(_REQUIREMENTS)}"
 
 
-def store_clients_name() -> str:
-    """Completed by layout.libraries_artifact, as the libraries' name is."""
-    return f"stores-{_digest(STORE_CLIENTS)}"
+def clients_name(kind: str) -> str:
+    """Of `stores` or `bucket`. Completed by layout.libraries_artifact."""
+    return f"{kind}-{_digest(f'requirements/{kind}.txt')}"
 
 
 def _digest(requirements: str) -> str:

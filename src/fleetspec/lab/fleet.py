@@ -125,7 +125,11 @@ def _spec(lab: Lab, release: Release) -> str:
         f"    ssh: {{port: {host.port}}}\n"
         f"    host_key: {host.host_key}\n"
         f"    capacity: {vm.CAPACITY if lab.kind == 'vm' else container.CAPACITY}\n"
-        + ("" if lab.kind == "vm" else "    kvm: false\n")
+        + (
+            f"    peer_address: {vm.peer_address(host.name)}\n"
+            if lab.kind == "vm"
+            else "    kvm: false\n"
+        )
         for host in lab.hosts
     )
     return _TEMPLATE.format(

@@ -25,6 +25,7 @@ QMP_SOCKET = "qmp.sock"
 _MEMORY_MIB = 4096
 _STORAGE_BYTES = 128 * 2**30  # sparse
 _CLOCK_DEADLINE = 90
+_NETWORK_UNIT = "etc/systemd/system/lab-network.service"
 _KERNEL_ARGUMENTS = (
     "root=/dev/vda rw console=ttyS0 quiet panic=0 net.ifnames=0 mitigations=off no_timer_check "
     "cryptomgr.notests fsck.mode=skip systemd.wants=lab-network.service "
@@ -51,6 +52,11 @@ def endpoints(count: int) -> list[tuple[str, int]]:
         return [listener.getsockname() for listener in sockets]
 
 
+def peer_address(name: str) -> str:
+    """Where the lab's other hosts reach it."""
+    return f"10.0.3.{name.rpartition('-')[2]}"
+
+
 def create(lab: Lab, name: str, system: Path) -> None:
     directory = lab.home / name
     image = rootfs.bootable(system)
@@ -62,7 +68,8 @@ def create(lab: Lab, name: str, system: Path) -> None:
     )
     own = directory / access.OWN_FILES
     fstab = {"etc/fstab": f"/dev/vdb {layout.DEFAULT_STORAGE} xfs defaults 0 0\n"}
-    for path, text in (fstab if "kvm" in _processor() else fstab | _PLAIN_CRYPTO).items():
+    settings = fstab | {_NETWORK_UNIT: (system / _NETWORK_UNIT).read_text() + _linking(lab, name)}
+    for path, text in (settings if "kvm" in _processor() else settings | _PLAIN_CRYPTO).items():
         (own / path).parent.mkdir(parents=True, exist_ok=True)
         (own / path).write_text(text)
         (own / path).chmod(0o440 if "sudoers" in path else 0o644)
@@ -100,7 +107,9 @@ def start(lab: Lab, name: str) -> None:
             *("-smp", "1", "-m", str(_MEMORY_MIB)),
             *("-kernel", "kernel", "-initrd", "initrd", "-append", _KERNEL_ARGUMENTS),
             *("-drive", f"file=root.ext4,{disk}", "-drive", f"file=storage.xfs,{disk}"),
-            *("-nic", f"user,model=virtio-net-pci,restrict=on,ipv6=off,hostfwd={forward}"),
+            *("-netdev", f"user,id=ssh,restrict=on,ipv6=off,hostfwd={forward}"),
+            *("-device", "virtio-net-pci,netdev=ssh"),
+            *(word for other in _others(lab, name) for word in _cable(name, other)),
             *("-device", "virtio-rng-pci", "-rtc", "base=utc,clock=host", "-serial", "stdio"),
             *("-qmp", f"unix:{QMP_SOCKET},server=on,wait=off"),
         ],
@@ -126,6 +135,33 @@ def set_clock(lab: Lab, name: str) -> None:
         raise FleetspecError(
             f"{name}: cannot set its clock; run `fleetspec lab down`, then `lab up`"
         )
+
+
+def _others(lab: Lab, name: str) -> list[str]:
+    return [host.name for host in lab.hosts if host.name != name]
+
+
+def _cable(name: str, other: str) -> tuple[str, ...]:
+    """A link of its own to each other host, over sockets in the lab's directory."""
+    ends = f"local.type=unix,local.path={other}.link"
+    ends += f",remote.type=unix,remote.path=../{other}/{name}.link"
+    address = f"52:54:00:00:03:{int(name.rpartition('-')[2]):02x}"
+    device = f"virtio-net-pci,netdev={other},mac={address}"
+    return ("-netdev", f"dgram,id={other},{ends}", "-device", device)
+
+
+def _linking(lab: Lab, name: str) -> str:
+    """More lines for the network's unit."""
+    lines = []
+    for number, other in enumerate(_others(lab, name), 1):
+        device = f"sys-subsystem-net-devices-eth{number}.device"
+        lines += ["[Unit]", f"Wants={device}", f"After={device}", "[Service]"]
+        ends = f"{peer_address(name)} peer {peer_address(other)}"
+        lines += [
+            f"ExecStart=ip address add {ends} dev eth{number}",
+            f"ExecStart=ip link set eth{number} up",
+        ]
+    return "".join(f"{line}\n" for line in lines)
 
 
 def _processor() -> tuple[str, ...]:

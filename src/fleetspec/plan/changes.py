@@ -1,5 +1,6 @@
 """What differs between two states of the hosts, in an operator's terms."""
 
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -7,7 +8,8 @@ from typing import Literal
 from fleetspec.contract.host import AgentConfig, Boot, HostConfig, TenantConfig
 from fleetspec.plan import groups
 from fleetspec.plan.desired import HostState
-from fleetspec.spec.fleet import Agent, instance_name
+from fleetspec.plan.lock import Placement
+from fleetspec.spec.fleet import Agent, Fleet, instance_name
 from fleetspec.spec.model.quantities import format_duration, format_size
 
 Kind = Literal[
@@ -16,6 +18,7 @@ Kind = Literal[
     "host_updated",
     "added",
     "renamed",
+    "moved",  # to another host, with its state
     "updated",  # takes effect with no restart
     "restarted",  # after a checkpoint, keeping its `persist` paths
     "destroyed",
@@ -38,13 +41,29 @@ class Change:
         return f"{self.kind.replace('_', ' ')} {subject}{count}{reasons}"
 
 
-def compare(before: Mapping[str, HostState], after: Mapping[str, HostState]) -> list[Change]:
+def compare(
+    before: Mapping[str, HostState],
+    after: Mapping[str, HostState],
+    placement: Placement,
+    fleet: Fleet,
+) -> list[Change]:
     """The changes, by host. A host that is missing from `before` is new."""
-    owners = {
-        instance_name(name, key): host
-        for host, state in after.items()
-        for name, agent in state.agents.items()
-        for key in agent.keys
+    owners, renames = placement.units, fleet.renames
+    departures = {
+        host: {
+            unit: owners[unit]
+            for name, agent in state.agents.items()
+            for unit in _held(host, renames.get(name, name), agent)
+            if owners.get(unit, host) != host
+        }
+        for host, state in before.items()
+    }
+    # Only a host that is still there can hand its state over.
+    moving = {
+        unit
+        for host, leaving in departures.items()
+        for unit in leaving
+        if host in fleet.hosts and host not in placement.abandoned.get(unit, ())
     }
     changes: list[Change] = []
     for host in sorted(before.keys() | after.keys()):
@@ -53,10 +72,28 @@ def compare(before: Mapping[str, HostState], after: Mapping[str, HostState]) -> 
             changes += _host_changes(host, old.config, new.config)
         else:
             changes.append(Change("host_added" if new else "host_removed", host))
-        changes += _agents_changes(
-            host, old.agents if old else {}, new.agents if new else {}, owners
+        leaving = departures.get(host, {})
+        changes += _moves(
+            host, {unit: to for unit, to in leaving.items() if unit in moving}, placement
         )
+        agents = (old.agents if old else {}, new.agents if new else {})
+        changes += _agents_changes(host, *agents, leaving, moving, renames)
     return changes
+
+
+def _held(host: str, name: str, agent: AgentConfig) -> list[str]:
+    return [unit for unit, owner in agent.route(host).units(name).items() if owner == host]
+
+
+def _moves(host: str, leaving: Mapping[str, str], placement: Placement) -> Iterator[Change]:
+    together = defaultdict(list)
+    for unit, target in leaving.items():
+        together["/".join(unit.split("/")[:2]), target].append(unit)
+    for (agent, target), units in sorted(together.items()):
+        if units[0] in placement.shards:
+            yield Change("moved", host, agent, (), (f"{len(units)} shards to {target}",))
+        else:
+            yield Change("moved", host, agent, tuple(units), (f"to {target}",))
 
 
 def _host_changes(host: str, old: HostConfig, new: HostConfig) -> Iterator[Change]:
@@ -82,7 +119,8 @@ def _host_changes(host: str, old: HostConfig, new: HostConfig) -> Iterator[Chang
         reasons.append(f"storage.reserve {_reserve(old)} -> {_reserve(new)}")
     if old.kvm != new.kvm:
         reasons.append(f"kvm {str(old.kvm).lower()} -> {str(new.kvm).lower()}")
-    reasons += (key for key in ("ingress", "metrics") if getattr(old, key) != getattr(new, key))
+    sections = ("ingress", "metrics", "backup", "routes", "peers")
+    reasons += (key for key in sections if getattr(old, key) != getattr(new, key))
     for tenant in sorted(old.tenants.keys() | new.tenants.keys()):
         then, now = (config.tenants.get(tenant, TenantConfig()) for config in (old, new))
         changed = (k for k in TenantConfig.__struct_fields__ if getattr(then, k) != getattr(now, k))
@@ -107,23 +145,31 @@ def _agents_changes(
     host: str,
     before: Mapping[str, AgentConfig],
     after: Mapping[str, AgentConfig],
-    owners: Mapping[str, str],
+    leaving: Mapping[str, str],
+    moving: Container[str],
+    renames: Mapping[str, str],
 ) -> Iterator[Change]:
     heirs = {}
     for name, new in sorted(after.items()):
         earlier = earlier_name(new, before)
         if earlier is None:
-            yield Change("added", host, name, _names(name, new.keys))
+            if fresh := tuple(unit for unit in _held(host, name, new) if unit not in moving):
+                yield Change("added", host, name, () if new.per_user else fresh)
         else:
             heirs[earlier] = new
             if before[earlier] != new:
-                yield from _agent_changes(host, before[earlier], new)
+                yield from _agent_changes(host, before[earlier], new, moving)
     for name, old in sorted(before.items()):
-        kept = set(heirs[name].keys) if name in heirs else set()
-        lost = _names(name, (key for key in old.keys if key not in kept))
-        if not lost and name in heirs and not (old.per_user and not heirs[name].per_user):
+        kept = set(_names(name, heirs[name].keys) if name in heirs else ())
+        units = dict(
+            zip(_held(host, name, old), _held(host, renames.get(name, name), old), strict=True)
+        )
+        staying = [unit for unit, now in units.items() if not (now in leaving and now in moving)]
+        lost = () if old.per_user else tuple(u for u in staying if u not in kept)
+        loses_users = old.per_user and staying and not (name in heirs and heirs[name].per_user)
+        if not (lost or loses_users):
             continue
-        elsewhere = sorted({owners[instance] for instance in lost if instance in owners})
+        elsewhere = sorted({leaving[units[unit]] for unit in lost if units[unit] in leaving})
         reasons = (f"starts blank on {', '.join(elsewhere)}",) if elsewhere else ()
         yield Change("destroyed", host, name, lost, reasons)
         if old.protect or (name in heirs and heirs[name].protect):
@@ -131,13 +177,16 @@ def _agents_changes(
             yield Change("refused", host, name, lost, (reason,))
 
 
-def _agent_changes(host: str, old: AgentConfig, new: AgentConfig) -> Iterator[Change]:
+def _agent_changes(
+    host: str, old: AgentConfig, new: AgentConfig, moving: Container[str]
+) -> Iterator[Change]:
     name, had = f"{new.tenant}/{new.name}", set(old.keys)
     kept = _names(name, (key for key in new.keys if key in had))
     if (old.per_user and any(new.keys)) or (new.per_user and any(old.keys)):
         reason = "`count` and `per_user` would mix numbers with users' keys; use another agent name"
         yield Change("refused", host, name, reasons=(reason,))
-    if added := _names(name, (key for key in new.keys if key not in had)):
+    gained = _names(name, (key for key in new.keys if key not in had))
+    if added := tuple(unit for unit in gained if unit not in moving):
         yield Change("added", host, name, added)
     if not kept and (old.keys or new.keys):
         return

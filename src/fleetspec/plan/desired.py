@@ -12,6 +12,7 @@ from fleetspec.contract.groups import GroupConfig, secret_path
 from fleetspec.contract.host import (
     AgentConfig,
     Artifacts,
+    BackupConfig,
     Boot,
     Budget,
     Client,
@@ -20,13 +21,13 @@ from fleetspec.contract.host import (
     Limits,
     MetricsConfig,
     PerUser,
+    Route,
     TenantConfig,
 )
 from fleetspec.contract.probe import PROBE_BOOT
-from fleetspec.contract.users import SHARDS
-from fleetspec.plan import groups, pending, services, shares
+from fleetspec.contract.users import SHARD_KEYS, SHARDS
+from fleetspec.plan import doors, groups, pending, services, shares
 from fleetspec.plan.lock import Placement
-from fleetspec.plan.placement import SHARD_KEYS
 from fleetspec.plan.templates import Templates
 from fleetspec.spec import Agent, Fleet, Host, SecretRef, Tenant
 from fleetspec.spec.fleet import instance_name
@@ -60,31 +61,52 @@ class DesiredHost(HostState):
 
 
 def desired_hosts(
-    fleet: Fleet, placement: Placement, artifacts: Artifacts, images: Mapping[str, str]
+    fleet: Fleet,
+    placement: Placement,
+    artifacts: Artifacts,
+    images: Mapping[str, str],
+    coming: Placement | None = None,
 ) -> dict[str, DesiredHost]:
-    """`images` gives the artifact of each image, by the image's name."""
-    templates = Templates()
+    """`images` gives the artifact of each image, by the image's name.
+
+    With `coming`, hosts also get all that they need to take their instances under that placement.
+    """
+    templates, placements = Templates(), [placement, *filter(None, [coming])]
     hosts = {name: _bare_host(fleet, h, artifacts, templates) for name, h in fleet.hosts.items()}
     for tenant in fleet.tenants.values():
-        weights: Counter[str] = Counter()  # each host's instances, in shards' worth
+        weights = [Counter[str]() for _ in placements]  # each host's instances, in shards' worth
+        routes = {}
         for agent in tenant.agents.values():
             group = groups.config(agent, images)
             boot = _boot(fleet, agent, images[agent.image], group)
-            placed = _keys_by_host(agent, placement)
-            per_user = _per_user(agent, placed)
-            for host, keys in placed.items():
+            routes[agent.id] = route = _route(agent, placement)
+            placed = [_keys_by_host(_route(agent, each)) for each in placements]
+            per_user = _per_user(agent, route, placed)
+            for host in dict.fromkeys(host for each in placed for host in each):
+                keys = placed[0].get(host, [])
                 config = _agent_config(agent, boot, keys, per_user.get(host), group)
                 _add_agent(hosts[host], agent, config, templates)
-                weights[host] += len(keys) * (agent.per_user.max if agent.per_user else SHARDS)
-        for host, budget in shares.divide_budget(tenant.budget, weights).items():
-            _add_tenant(hosts[host], tenant, budget)
-    return {name: _finished(desired) for name, desired in hosts.items()}
+            size = agent.per_user.max if agent.per_user else SHARDS
+            for weight, each in zip(weights, placed, strict=True):
+                weight.update({host: len(keys) * size for host, keys in each.items()})
+        budgets = [shares.divide_budget(tenant.budget, weight) for weight in weights]
+        for host in dict.fromkeys(host for each in budgets for host in each):
+            _add_tenant(hosts[host], tenant, shares.largest(b.get(host, {}) for b in budgets))
+        for host in doors.of_tenant(fleet, tenant, routes):
+            _add_door(hosts[host], tenant, routes)
+    return {name: _finished(fleet, desired) for name, desired in hosts.items()}
 
 
-def _finished(host: DesiredHost) -> DesiredHost:
-    if not any(groups.needs_clients(agent.group) for agent in host.agents.values()):
-        artifacts = msgspec.structs.replace(host.config.artifacts, stores="")
-        host = replace(host, config=msgspec.structs.replace(host.config, artifacts=artifacts))
+def _finished(fleet: Fleet, host: DesiredHost) -> DesiredHost:
+    config = host.config
+    has_stores = any(groups.needs_clients(agent.group) for agent in host.agents.values())
+    artifacts = msgspec.structs.replace(
+        config.artifacts,
+        stores=config.artifacts.stores if has_stores else "",
+        bucket=config.artifacts.bucket if fleet.backup else "",
+    )
+    peers = doors.peers(fleet, config.routes, config.host)
+    host = replace(host, config=msgspec.structs.replace(config, artifacts=artifacts, peers=peers))
     host.files[layout.HOST_FILE] = _json(host.config)
     return host
 
@@ -107,19 +129,27 @@ def _bare_host(fleet: Fleet, host: Host, artifacts: Artifacts, templates: Templa
             if door
             else None,
             metrics=MetricsConfig(**dict(fleet.metrics)) if fleet.metrics else None,
+            backup=_backup(fleet),
         )
     )
     for path, content in runtime_files.items():
         desired.files[path] = File(content, 0o755 if path == layout.LAUNCHER else 0o644)
     for name, content in templates.vm_files(PROBE_BOOT, (), Limits()).items():
         desired.files[f"{layout.PROBE_DIR}/{name}"] = File(content)
-    if keys := pending.of_host(fleet, host):
+    if keys := pending.of_fleet(fleet):
         desired.files[pending.FILE_NAME] = _json(keys)
     if fleet.alert_webhook:
         desired.secrets[layout.ALERT_WEBHOOK_FILE] = fleet.alert_webhook
     if door and door.tls:
         desired.secrets[layout.TLS_CERT_FILE], desired.secrets[layout.TLS_KEY_FILE] = door.tls
+    desired.secrets.update(zip(layout.BACKUP_KEY_FILES, fleet.backup_keys, strict=False))
     return desired
+
+
+def _backup(fleet: Fleet) -> BackupConfig | None:
+    if (given := fleet.backup) is None:
+        return None
+    return BackupConfig(**{key: getattr(given, key) for key in BackupConfig.__struct_fields__})
 
 
 def _boot(fleet: Fleet, agent: Agent, artifact: str, group: GroupConfig | None) -> Boot:
@@ -137,22 +167,28 @@ def _boot(fleet: Fleet, agent: Agent, artifact: str, group: GroupConfig | None) 
     )
 
 
-def _keys_by_host(agent: Agent, placement: Placement) -> dict[str, list[str]]:
+def _route(agent: Agent, placement: Placement) -> Route:
     placed = placement.shards if agent.per_user else placement.instances
+    keys = SHARD_KEYS if agent.per_user else agent.keys
+    owners = {key: placed[instance_name(agent.id, key)] for key in keys}
+    return Route(per_user=agent.per_user is not None, owners=owners)
+
+
+def _keys_by_host(route: Route) -> dict[str, list[str]]:
     keys = defaultdict(list)
-    for key in SHARD_KEYS if agent.per_user else agent.keys:
-        keys[placed[instance_name(agent.id, key)]].append(key)
+    for key, host in route.owners.items():
+        keys[host].append(key)
     return keys
 
 
-def _per_user(agent: Agent, shards: Mapping[str, list[str]]) -> dict[str, PerUser]:
-    if agent.per_user is None:
+def _per_user(agent: Agent, route: Route, placed: list[dict[str, list[str]]]) -> dict[str, PerUser]:
+    if (given := agent.per_user) is None:
         return {}
-    by_shard = sorted((shard, host) for host, own in shards.items() for shard in own)
-    owners = tuple(host for _, host in by_shard)
+    sizes = ({host: len(shards) for host, shards in each.items()} for each in placed)
+    owners = tuple(route.owners.values())
     return {
-        host: PerUser(max=share, expire_after=agent.per_user.expire_after, owners=owners)
-        for host, share in shares.divide(agent.per_user.max, Counter(owners)).items()
+        host: PerUser(max=share, expire_after=given.expire_after, owners=owners)
+        for host, share in shares.largest(shares.divide(given.max, each) for each in sizes).items()
     }
 
 
@@ -199,17 +235,29 @@ def _add_agent(host: DesiredHost, agent: Agent, config: AgentConfig, templates: 
 def _add_tenant(host: DesiredHost, tenant: Tenant, budget: dict[str, int]) -> None:
     for index, reference in enumerate(tenant.keys):
         host.secrets[f"{layout.tenant_keys_dir(tenant.name)}/{index}"] = reference
+    host.secrets.update(tenant.approver_secrets)
+    config = TenantConfig(
+        budget=Budget(**budget),
+        clients=_add_clients(host, tenant),
+        approvers=services.approvers(tenant),
+    )
+    if config != TenantConfig():
+        host.config.tenants[tenant.name] = config
+
+
+def _add_door(host: DesiredHost, tenant: Tenant, routes: Mapping[str, Route]) -> None:
+    host.config.tenants.setdefault(tenant.name, TenantConfig(clients=_add_clients(host, tenant)))
+    host.config.routes.update(routes)
+    host.secrets.update(doors.secrets(tenant))
+
+
+def _add_clients(host: DesiredHost, tenant: Tenant) -> dict[str, Client]:
     clients = {}
     for name, client in tenant.clients.items():
         clients[name] = Client(tokens=len(client.tokens), agents=client.agents)
         for index, reference in enumerate(client.tokens):
             host.secrets[f"{layout.client_tokens_dir(tenant.name, name)}/{index}"] = reference
-    host.secrets.update(tenant.approver_secrets)
-    config = TenantConfig(
-        budget=Budget(**budget), clients=clients, approvers=services.approvers(tenant)
-    )
-    if config != TenantConfig():
-        host.config.tenants[tenant.name] = config
+    return clients
 
 
 def _json(value: object) -> File:

@@ -2,19 +2,21 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fleetspec.contract.host import Artifacts
 from fleetspec.spec.problems import Position, Problem, SpecError
 
 FILE_NAME = "fleet.lock"
-FORMAT = 1
+# 2 adds the lines `from` and `blank`. A lock that has none is still written as 1.
+FORMATS = ("1", "2")
 
 _HEADER = "# Written by fleetspec. Commit it: it says which host holds each instance's state.\n"
 _NAME = r"[a-z0-9][a-z0-9_.-]*"
 _LINE = re.compile(
     rf"format [0-9]+|fleet {_NAME}|input {_NAME}(?:/{_NAME})? \S+"
     rf"|place {_NAME}/{_NAME}(?:/[1-9][0-9]*)? {_NAME}|shard {_NAME}/{_NAME}/[0-9]{{2}} {_NAME}"
+    rf"|(?:from|blank) {_NAME}/{_NAME}(?:/[0-9]+)? {_NAME}(?:,{_NAME})*"
 )
 
 
@@ -22,6 +24,21 @@ _LINE = re.compile(
 class Placement:
     instances: Mapping[str, str] = field(default_factory=dict)  # TENANT/AGENT[/KEY] -> host
     shards: Mapping[str, str] = field(default_factory=dict)  # TENANT/AGENT/NN -> host
+    # A unit's earlier hosts, latest first: those that may still hold its state, and those whose
+    # copy was given up.
+    origins: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    abandoned: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+    @property
+    def units(self) -> dict[str, str]:
+        return {**self.instances, **self.shards}
+
+    def with_owners(self, owners: Mapping[str, str]) -> "Placement":
+        instances, shards = (
+            {unit: owners.get(unit, host) for unit, host in table.items()}
+            for table in (self.instances, self.shards)
+        )
+        return replace(self, instances=instances, shards=shards)
 
 
 @dataclass(frozen=True)
@@ -47,10 +64,12 @@ def pinned_inputs(
 
 
 def lock_lines(lock: Lock) -> list[str]:
+    pasts = {"from": lock.placement.origins, "blank": lock.placement.abandoned}
     return sorted(
         [
             f"fleet {lock.fleet}",
-            f"format {FORMAT}",
+            f"format {FORMATS[any(pasts.values())]}",
+            *(f"{k} {unit} {','.join(hosts)}" for k in pasts for unit, hosts in pasts[k].items()),
             *(f"input {name} {artifact}" for name, artifact in lock.inputs.items()),
             *(f"place {name} {host}" for name, host in lock.placement.instances.items()),
             *(f"shard {name} {host}" for name, host in lock.placement.shards.items()),
@@ -64,7 +83,7 @@ def format_lock(lock: Lock) -> str:
 
 def parse_lock(text: str, file: str) -> Lock:
     tables: dict[str, dict[str, str]] = {
-        kind: {} for kind in ("format", "fleet", "input", "place", "shard")
+        kind: {} for kind in ("format", "fleet", "input", "place", "shard", "from", "blank")
     }
     positions: dict[str, Position] = {}
     problems = []
@@ -83,7 +102,7 @@ def parse_lock(text: str, file: str) -> Lock:
             problems.append(Problem(position, message))
         positions.setdefault(entry, position)
     version = tables["format"].get("", "")
-    if version not in ("", str(FORMAT)):
+    if version not in ("", *FORMATS):
         message = f"this fleetspec cannot read lock format {version[:9]}; upgrade fleetspec"
         raise SpecError([Problem(positions["format"], message)])
     if not problems and not (version and tables["fleet"]):
@@ -91,5 +110,9 @@ def parse_lock(text: str, file: str) -> Lock:
         problems.append(Problem(Position(file, 1), message))
     if problems:
         raise SpecError(problems)
-    placement = Placement(tables["place"], tables["shard"])
+    pasts = (
+        {unit: tuple(hosts.split(",")) for unit, hosts in tables[kind].items()}
+        for kind in ("from", "blank")
+    )
+    placement = Placement(tables["place"], tables["shard"], *pasts)
     return Lock(tables["fleet"][""], tables["input"], placement, positions)

@@ -46,9 +46,12 @@ def next_lock(
     artifacts: Artifacts,
     images: Mapping[str, str],
     pins: Mapping[str, str],
+    *,
+    rebalance: bool = False,
 ) -> Lock:
-    """The lock that the spec calls for, keeping every placement of the current one."""
-    return Lock(fleet.name, pinned_inputs(artifacts, images, pins), place(fleet, current))
+    """The lock that the spec calls for, keeping the current one's placements where it can."""
+    placement = place(fleet, current, rebalance=rebalance)
+    return Lock(fleet.name, pinned_inputs(artifacts, images, pins), placement)
 
 
 def require_current(fleet: Fleet, current: Lock | None, wanted: Lock) -> None:
@@ -83,18 +86,24 @@ def write_lock(fleet: Fleet, lock: Lock) -> None:
 
 def forget(lock: Lock, names: Collection[str]) -> Lock:
     """Without the placement of these instances or agents, or of all that is on these hosts."""
-    tables = (lock.placement.instances, lock.placement.shards)
+    before = lock.placement
 
-    def handles(entry: str, host: str) -> set[str]:
-        return {entry, "/".join(entry.split("/")[:2]), host}
+    def handles(unit: str) -> set[str]:
+        return {unit, "/".join(unit.split("/")[:2])}
 
-    known = {name for table in tables for item in table.items() for name in handles(*item)}
+    hosts = {unit: (host, *before.origins.get(unit, ())) for unit, host in before.units.items()}
+    known = {name for unit in hosts for name in (*handles(unit), *hosts[unit])}
     for name in names:
         if name not in known:
             advice = suggest(name, known, "leave out --forget")
             raise UsageError(f"--forget: {shown(name)} is not in {FILE_NAME}; {advice}")
-    kept = (
-        {entry: host for entry, host in table.items() if handles(entry, host).isdisjoint(names)}
-        for table in tables
+    afresh = {unit for unit in hosts if not {hosts[unit][0], *handles(unit)}.isdisjoint(names)}
+    abandoned = {
+        unit: (*(h for h in own if unit in afresh or h in names), *before.abandoned.get(unit, ()))
+        for unit, own in hosts.items()
+    }
+    instances, shards = (
+        {unit: host for unit, host in table.items() if unit not in afresh}
+        for table in (before.instances, before.shards)
     )
-    return replace(lock, placement=Placement(*kept))
+    return replace(lock, placement=Placement(instances, shards, before.origins, abandoned))

@@ -3,17 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fleetspec.spec import Fleet, Host
+from fleetspec.spec import Fleet
 from fleetspec.spec.context import TENANT
 from fleetspec.spec.model.base import Section
 
 FILE_NAME = "pending.json"
 
 
-def of_host(fleet: Fleet, host: Host) -> dict[str, Any]:
-    state = None if host.state == "active" else host.state
-    keys = {"backup": fleet.backup, "prices": fleet.prices, "state": state}
-    return {key: plain(value) for key, value in keys.items() if value}
+def of_fleet(fleet: Fleet) -> dict[str, Any]:
+    return {"prices": plain(fleet.prices)} if fleet.prices else {}
 
 
 def plain(value: object, tenant: str = TENANT) -> Any:

@@ -2,16 +2,14 @@
 
 import heapq
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from fleetspec.contract.users import SHARDS
+from fleetspec.contract.users import SHARD_KEYS, SHARDS
 from fleetspec.plan.lock import FILE_NAME, Lock, Placement
 from fleetspec.spec import Agent, Fleet, Host, Position, Problem, SpecError
 from fleetspec.spec.fleet import instance_name
 from fleetspec.spec.model.quantities import format_size
-
-SHARD_KEYS = tuple(f"{shard:02}" for shard in range(SHARDS))
 
 
 @dataclass
@@ -32,10 +30,13 @@ class _Load:
             and self.resident + need.resident <= self.host.capacity.memory
         )
 
-    def take(self, need: "_Need") -> None:
-        self.stored += need.stored
-        self.resident += need.resident
-        self.memory += need.memory
+    def share_with(self, need: "_Need") -> float:
+        return (self.memory + need.memory) / self.host.capacity.memory
+
+    def take(self, need: "_Need", count: int = 1) -> None:
+        self.stored += need.stored * count
+        self.resident += need.resident * count
+        self.memory += need.memory * count
 
 
 @dataclass
@@ -50,19 +51,22 @@ class _Need:
     unplaced: list[str] = field(default_factory=list)
 
 
-def place(fleet: Fleet, lock: Lock | None = None, *, may_move: bool = False) -> Placement:
+def place(
+    fleet: Fleet, lock: Lock | None = None, *, may_move: bool = False, rebalance: bool = False
+) -> Placement:
     """Keep the lock's placement, and put each new instance on the least loaded host with room.
 
-    Raises SpecError if something does not fit, or, unless `may_move`, cannot stay where it is.
+    What is on a draining or lost host is placed anew. Raises SpecError if something does not fit,
+    or, unless `may_move`, cannot stay where it is. `rebalance` moves that, and evens the load.
     """
-    return _Placer(fleet, lock, may_move).place()
+    return _Placer(fleet, lock, may_move, rebalance).place()
 
 
 class _Placer:
-    def __init__(self, fleet: Fleet, lock: Lock | None, may_move: bool) -> None:
+    def __init__(self, fleet: Fleet, lock: Lock | None, may_move: bool, rebalance: bool) -> None:
         self.fleet = fleet
         self.lock = lock or Lock(fleet.name, {}, Placement())
-        self.may_move = may_move
+        self.may_move, self.rebalance = may_move, rebalance
         self.loads = {
             name: _Load(host, host.usable_disk * host.storage.overcommit)
             for name, host in fleet.hosts.items()
@@ -81,7 +85,42 @@ class _Placer:
             self.assign(need)
         if self.problems:
             raise SpecError(self.problems.values())
-        return Placement(dict(sorted(self.instances.items())), dict(sorted(self.shards.items())))
+        needs.sort(key=lambda need: -need.memory)
+        while self.rebalance and sum(self.even_out(need) for need in needs):
+            pass
+        instances, shards = (dict(sorted(t.items())) for t in (self.instances, self.shards))
+        return Placement(instances, shards, *self.pasts(needs))
+
+    def even_out(self, need: _Need) -> int:
+        """Move each that would leave its new host less loaded than its old one is."""
+        moved, placed = 0, self.shards if need.agent.per_user else self.instances
+        for key in _keys(need.agent):
+            source = self.loads[placed[instance_name(need.agent.id, key)]]
+            roomy = (self.loads[host] for host in need.hosts if self.loads[host].has_room(need))
+            target = min(roomy, key=lambda load: load.share_with(need), default=source)
+            if target.share_with(need) < source.rank[0]:
+                source.take(need, -1)
+                self.record(need, key, target.host.name)
+                moved += 1
+        return moved
+
+    def pasts(self, needs: list[_Need]) -> tuple[Mapping[str, tuple[str, ...]], ...]:
+        """The origins and the abandoned copies, on hosts that are still in the fleet."""
+        before, now = self.lock.placement, self.instances | self.shards
+        owners, origins, abandoned = before.units, {}, {}
+        for agent in (need.agent for need in needs):
+            for key in _keys(agent):
+                unit, names = instance_name(agent.id, key), _names(agent, key)
+                given_up = [host for name in names for host in before.abandoned.get(name, ())]
+                had = [owners[name] for name in names if name in owners]
+                had += (host for name in names for host in before.origins.get(name, ()))
+                if given_up or had:
+                    abandoned[unit] = self.others(given_up, now[unit])
+                    origins[unit] = self.others(had, now[unit], *given_up)
+        return tuple({u: h for u, h in sorted(t.items()) if h} for t in (origins, abandoned))
+
+    def others(self, hosts: list[str], *but: str) -> tuple[str, ...]:
+        return tuple(h for h in dict.fromkeys(hosts) if h in self.fleet.hosts and h not in but)
 
     def needs(self) -> Iterator[_Need]:
         suitable: dict[object, tuple[str, ...]] = {}
@@ -104,24 +143,28 @@ class _Placer:
     def keep(self, need: _Need) -> None:
         agent, before = need.agent, self.lock.placement
         kind, locked = ("shard", before.shards) if agent.per_user else ("place", before.instances)
-        names = [agent.id, *(f"{agent.tenant}/{name}" for name in agent.renamed_from)]
-        for key in SHARD_KEYS if agent.per_user else agent.keys:
-            entry = next((n for name in names if (n := instance_name(name, key)) in locked), None)
+        for key in _keys(agent):
+            entry = next((name for name in _names(agent, key) if name in locked), None)
             if entry is None:
                 need.unplaced.append(key)
                 continue
             host = locked[entry]
             obstacle = self.obstacle(need, host)
-            if not obstacle:
+            known = self.fleet.hosts.get(host)
+            if known and known.state != "active":
+                need.unplaced.append(key)
+            elif not obstacle:
                 self.record(need, key, host)
-            elif self.may_move:
+            elif self.may_move or (self.rebalance and known):
                 need.unplaced.append(key)
             elif (cause := (host, obstacle)) not in self.problems:
-                subject = agent.id if host in self.fleet.hosts else host
+                subject = agent.id if known else host
+                move = "move it with `fleetspec lock --rebalance`" if known else "drain it first"
                 self.problems[cause] = Problem(
                     self.lock.positions.get(f"{kind} {entry}", Position(FILE_NAME, 1)),
                     f"{entry} has its state on {host}, which {obstacle}; change the spec so that "
-                    f"it can stay, or give up that state with `fleetspec lock --forget {subject}`",
+                    f"it can stay, {move}, or give up that state with "
+                    f"`fleetspec lock --forget {subject}`",
                 )
 
     def obstacle(self, need: _Need, name: str) -> str | None:
@@ -188,3 +231,12 @@ class _Placer:
             f"host has over {format_size(free)} of disk left, overcommit included; "
             "add a host, ask for less, or raise `storage.overcommit`"
         )
+
+
+def _keys(agent: Agent) -> tuple[str, ...]:
+    return SHARD_KEYS if agent.per_user else agent.keys
+
+
+def _names(agent: Agent, key: str) -> list[str]:
+    """Today's first."""
+    return [instance_name(f"{agent.tenant}/{n}", key) for n in (agent.name, *agent.renamed_from)]

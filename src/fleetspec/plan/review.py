@@ -75,8 +75,10 @@ def review(old: Revision | None, new: Revision) -> Review:
         notes.append(
             "the spec has keys that plan and apply refuse; `fleetspec validate` lists them"
         )
+    if any(host.state == "lost" for host in new.fleet.hosts.values()):
+        notes.append("what a lost host had stays down until `fleetspec host recover`")
     after = desired_hosts(new.fleet, placement, new.artifacts, new.images)
-    changes = compare(before, after)
+    changes = compare(before, after, placement, new.fleet)
     if old:
         changes = _merged([*changes, *_unrendered_changes(old.fleet, new.fleet, before, after)])
     touched = {name for name, host in after.items() if host != before.get(name)}
@@ -143,9 +145,11 @@ def _unrendered_changes(
             if reasons.get(agent_id) and earlier_name(config, before[name].agents):
                 instances = tuple(instance_name(agent_id, key) for key in config.keys)
                 yield Change("updated", name, agent_id, instances, reasons[agent_id])
-        keys = _differing(
-            pending.of_host(old, old.hosts[name]), pending.of_host(new, new.hosts[name])
-        )
+        keys = _differing(pending.of_fleet(old), pending.of_fleet(new))
+        if (was_in := old.hosts[name].state) != (state := new.hosts[name].state):
+            keys.append(f"state {was_in} -> {state}")
+        if old.backup and new.backup and old.backup_keys != new.backup_keys:
+            keys.append("source of the backup's keys")
         if old.alert_webhook != new.alert_webhook:
             keys.append("alerts")
         if old.ingress and new.ingress and old.ingress.tls != new.ingress.tls:

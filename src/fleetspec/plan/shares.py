@@ -1,6 +1,6 @@
 """Dividing a limit of the whole fleet among its hosts."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from fleetspec.spec.model.tenants import Budget
 
@@ -17,3 +17,11 @@ def divide(limit: int, weights: Mapping[str, int]) -> dict[str, int]:
 def divide_budget(budget: Budget | None, weights: Mapping[str, int]) -> dict[str, dict[str, int]]:
     limits = {name: divide(limit, weights) for name, limit in budget or () if limit is not None}
     return {host: {name: shares[host] for name, shares in limits.items()} for host in weights}
+
+
+def largest(divisions: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    """While instances move, a host has the larger of its old share and its new one."""
+    result: dict[str, int] = {}
+    for division in divisions:
+        result |= {name: max(share, result.get(name, 0)) for name, share in division.items()}
+    return result

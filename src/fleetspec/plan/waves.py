@@ -19,7 +19,7 @@ def waves(fleet: Fleet, only: Collection[str] | None = None) -> list[Wave]:
     """The waves that cover the hosts in `only`, or all. A percentage is of the whole group."""
     result: list[Wave] = []
     for stage in fleet.rollout:
-        members = [host.name for host in fleet.hosts.values() if host.group == stage.group]
+        members = [host.name for host in fleet.living_hosts if host.group == stage.group]
         size = max(1, stage.batch.of(len(members)))
         chosen = [name for name in members if only is None or name in only]
         for start in range(0, len(chosen), size):

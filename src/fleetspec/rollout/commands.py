@@ -7,19 +7,16 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-
-import msgspec
 
 from fleetspec import images, spec
 from fleetspec.errors import CHANGES_PENDING, FleetspecError, UsageError
-from fleetspec.plan.waves import Wave
-from fleetspec.rollout import losses, preflight, report, saved
+from fleetspec.rollout import losses, passes, preflight, report, saved
 from fleetspec.rollout.intent import Intent
-from fleetspec.rollout.survey import surveyed
+from fleetspec.rollout.recovering import Rescue
+from fleetspec.rollout.survey import Survey, surveyed
 from fleetspec.rollout.target import Target
-from fleetspec.rollout.waves import Rollout
 from fleetspec.spec.problems import suggest
 
 INTERRUPTED = 130
@@ -28,8 +25,8 @@ SPARE_BYTES = 256 * 2**20
 
 def plan(path: Path, groups: Sequence[str], *, out: Path | None, check: bool, as_json: bool) -> int:
     intent = Intent.of(spec.load(path), groups)
-    with surveyed(intent, intent.secrets(required=False), lock=False) as targets:
-        document = _document(intent, targets)
+    with surveyed(intent, to_apply=False) as survey:
+        document = _document(survey)
     print(saved.encode(document).decode().rstrip() if as_json else report.plan_text(document))
     plans = document.hosts.values()
     if out and not any(each.refusals for each in plans):
@@ -51,21 +48,46 @@ def apply(
     rollback: bool,
     allow_destroy: Sequence[str],
 ) -> int:
-    started = time.monotonic()
     earlier = saved.read(plan_file) if plan_file else None
     groups = groups or (earlier.groups if earlier else ())
     intent = Intent.of(spec.load(path), groups, locked=locked)
     if earlier:
         _check_same_spec(earlier, intent, plan_file)
-    with surveyed(intent, intent.secrets(required=True), lock=True) as targets:
-        _say(report.plan_text(_document(intent, targets)))
+    return _apply(intent, earlier, yes=yes, rollback=rollback, allow_destroy=allow_destroy)
+
+
+def recover(fleet: spec.Fleet, rescue: Rescue, *, yes: bool, locked: bool) -> int:
+    """An apply that also takes the lost hosts' instances from the bucket."""
+    return _apply(Intent.of(fleet, (), locked=locked), None, yes=yes, rescue=rescue)
+
+
+def _apply(
+    intent: Intent,
+    earlier: saved.Plan | None,
+    *,
+    yes: bool,
+    rollback: bool = False,
+    allow_destroy: Sequence[str] = (),
+    rescue: Rescue | None = None,
+) -> int:
+    started = time.monotonic()
+    with surveyed(intent, to_apply=True, rescued=rescue.hosts if rescue else ()) as survey:
+        targets = survey.targets
+        _say(report.plan_text(_document(survey)))
+        _check_named(targets, allow_destroy)
         _check_permitted(targets, earlier, rollback, allow_destroy)
-        changing = [target for target in targets.values() if target.plan.has_changes]
-        if changing and not yes:
+        if not yes and (rescue or any(target.plan.has_changes for target in targets.values())):
             _ask()
-        _build(intent, changing)
-        intent.save_placement()
-        rollout = _roll_out(intent, targets)
+        _build(survey)
+        intent.save_placement(survey.custody.moves)
+
+        def prepare() -> None:
+            _check_permitted(targets, None, rollback, allow_destroy, "Apply again to finish.")
+            _build(survey)
+
+        with _patient_interrupt() as interrupted:
+            _show_progress(targets, interrupted.is_set)
+            rollout = passes.run(survey, rescue, prepare, _say, interrupted.is_set)
     summary = report.summary(rollout, time.monotonic() - started)
     if rollout.stopped_because == "interrupted":
         print(f"{summary}\nInterrupted; apply again to finish.", file=sys.stderr)
@@ -78,18 +100,15 @@ def apply(
     return 0
 
 
-def _waves(intent: Intent, targets: Mapping[str, Target]) -> list[Wave]:
-    return intent.waves([name for name, each in targets.items() if each.plan.state != "unchanged"])
-
-
-def _document(intent: Intent, targets: Mapping[str, Target]) -> saved.Plan:
+def _document(survey: Survey) -> saved.Plan:
+    intent, targets = survey.intent, survey.targets
     return saved.Plan(
         kind="fleetspec-plan",
         format=saved.FORMAT,
         fleet=intent.fleet.name,
         spec=intent.digest,
         groups=intent.groups,
-        waves=tuple(wave.hosts for wave in _waves(intent, targets) if wave.number),
+        waves=tuple(wave.hosts for wave in survey.waves() if wave.number),
         hosts={name: target.plan for name, target in targets.items()},
     )
 
@@ -105,13 +124,7 @@ def _check_same_spec(earlier: saved.Plan, intent: Intent, plan_file: Path | None
         raise UsageError(f"{plan_file} does not cover {unplanned[0]}; leave out --group")
 
 
-def _check_permitted(
-    targets: Mapping[str, Target],
-    earlier: saved.Plan | None,
-    rollback: bool,
-    allow_destroy: Sequence[str],
-) -> None:
-    """One refusal stops the whole apply, before any host changes."""
+def _check_named(targets: Mapping[str, Target], allow_destroy: Sequence[str]) -> None:
     doomed = [name for target in targets.values() for name in target.plan.destroys]
     for allowed in allow_destroy:
         if not doomed:
@@ -123,13 +136,23 @@ def _check_permitted(
                 f"--allow-destroy {allowed} names nothing that this plan destroys; "
                 + suggest(allowed, known)
             )
+
+
+def _check_permitted(
+    targets: Mapping[str, Target],
+    earlier: saved.Plan | None,
+    rollback: bool,
+    allow_destroy: Sequence[str],
+    ending: str = "Nothing was changed.",
+) -> None:
+    """One refusal stops the whole apply, before any host changes."""
     refusals = []
     for name, target in targets.items():
         now = target.plan
         reasons = list(now.refusals)
         if earlier and not now.errors and (stale := saved.staleness(earlier.hosts[name], now)):
             if earlier.hosts[name].errors:
-                _exclude(target, stale)
+                target.exclude(stale)
                 continue
             reasons.append(stale)
         if now.rolls_back_from and not rollback:
@@ -145,11 +168,7 @@ def _check_permitted(
         ]
         refusals += [f"{name}: {reason}" for reason in reasons]
     if refusals:
-        raise FleetspecError("\n".join([*refusals, "Nothing was changed."]))
-
-
-def _exclude(target: Target, reason: str) -> None:
-    target.plan = msgspec.structs.replace(target.plan, state="failed", errors=(reason,))
+        raise FleetspecError("\n".join([*refusals, ending]))
 
 
 def _ask() -> None:
@@ -162,8 +181,9 @@ def _ask() -> None:
         raise FleetspecError("Nothing was changed.")
 
 
-def _build(intent: Intent, changing: list[Target]) -> None:
+def _build(survey: Survey) -> None:
     """All artifacts exist, and are known to fit, before the first host changes."""
+    intent, changing = survey.intent, [t for t in survey.targets.values() if t.plan.has_changes]
     names = dict.fromkeys(name for target in changing for name in target.plan.pushes)
     tars = {name: images.build(intent.fleet, name, _say, intent.lock.inputs) for name in names}
     for target in changing:
@@ -171,21 +191,17 @@ def _build(intent: Intent, changing: list[Target]) -> None:
         needed = SPARE_BYTES + sum(tar.stat().st_size for tar in target.tars.values())
         machine = target.observed.machine
         if target.tars and machine.free_bytes < needed:
-            _exclude(target, preflight.lack_of_space(machine, target.host.storage.path, needed))
+            target.exclude(preflight.lack_of_space(machine, target.host.storage.path, needed))
 
 
-def _roll_out(intent: Intent, targets: dict[str, Target]) -> Rollout:
+def _show_progress(targets: Mapping[str, Target], should_stop: Callable[[], bool]) -> None:
     width = max(map(len, targets), default=0)
 
     def progress(host: str, stage: str, text: str) -> None:
         _say(f"{host:<{width}}  {stage:<9}  {text}")
 
-    with _patient_interrupt() as interrupted:
-        for target in targets.values():
-            target.progress, target.should_stop = progress, interrupted.is_set
-        rollout = Rollout(targets, _waves(intent, targets), _say, interrupted.is_set)
-        rollout.run()
-    return rollout
+    for target in targets.values():
+        target.progress, target.should_stop = progress, should_stop
 
 
 @contextlib.contextmanager

@@ -72,7 +72,7 @@ class FleetConnector(BaseConnector):
             fleet = fleet_at(path)
         except FleetspecError as error:
             raise InventoryError(str(error)) from None
-        for host in fleet.hosts.values():
+        for host in fleet.living_hosts:
             yield host.name, {"fleet": path}, [host.group]
 
     def connect(self) -> None:

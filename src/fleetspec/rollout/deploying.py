@@ -21,13 +21,17 @@ def current_target() -> Target:
             intent = _intent(host.data.fleet)
             target = survey.target_for(intent, host)
             survey.take_lock(target)
-            survey.examine(target, _secrets(host.data.fleet))
+            alone = survey.Survey(intent, {host.name: target}, _secrets(host.data.fleet), True)
+            alone.look()
         except FleetspecError as error:
             raise DeployError(str(error)) from None
         plan = target.plan
         obstacles = [*plan.errors, *plan.refusals]
         if plan.destroys or plan.rolls_back_from:
             obstacles.append("this destroys state or rolls back; use `fleetspec apply`")
+        moves = alone.custody.moves
+        if plan.moves or any(host.name in (move.source, move.target) for move in moves):
+            obstacles.append("instances change hosts; use `fleetspec apply`")
         if obstacles:
             raise DeployError(f"{host.name}: " + "\n".join(obstacles))
         host.connector_data["target"] = target

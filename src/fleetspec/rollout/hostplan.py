@@ -11,6 +11,7 @@ from fleetspec.contract.control import InstanceInfo
 from fleetspec.contract.host import Record
 from fleetspec.errors import FleetspecError
 from fleetspec.plan.changes import Change, compare
+from fleetspec.plan.custody import Custody
 from fleetspec.plan.desired import DesiredHost, HostState
 from fleetspec.rollout import losses, preflight
 from fleetspec.rollout.history import Commit
@@ -18,7 +19,7 @@ from fleetspec.rollout.lock import holder_name
 from fleetspec.rollout.observed import Observed
 from fleetspec.rollout.release import WantedRelease, differences, full_listing, is_secret
 from fleetspec.rollout.scripts import DIGEST_KEY, MANIFEST
-from fleetspec.spec import Host
+from fleetspec.spec import Fleet, Host
 from fleetspec.ssh.errors import HostError, UnreachableError
 
 UNIT_DIRECTORY = "/etc/systemd/system"
@@ -42,6 +43,7 @@ class HostPlan(Record, frozen=True, kw_only=True):
     changes: tuple[str, ...] = ()
     restarts: dict[str, str] = msgspec.field(default_factory=dict)  # TENANT/AGENT to why
     destroys: tuple[str, ...] = ()
+    moves: tuple[str, ...] = ()  # changes of owner
     secrets: dict[str, str] = msgspec.field(
         default_factory=dict
     )  # a path in the release to "added", "changed" or "removed"
@@ -85,7 +87,7 @@ def failed(host: Host, error: FleetspecError) -> HostPlan:
 
 def artifacts(desired: DesiredHost, python: str) -> tuple[str, ...]:
     shared = desired.config.artifacts
-    by_python = filter(None, (shared.libraries, shared.stores))
+    by_python = filter(None, (shared.libraries, shared.stores, shared.bucket))
     return (*(layout.libraries_artifact(name, python) for name in by_python), *desired.artifacts)
 
 
@@ -107,6 +109,8 @@ def make(
     unresolved: Mapping[str, str],
     commit: Commit | None,
     rolls_back: bool,
+    fleet: Fleet,
+    custody: Custody,
 ) -> HostPlan:
     python = preflight.PYTHONS.get(observed.machine.system)
     needed = artifacts(desired, python) if python else ()
@@ -126,7 +130,9 @@ def make(
     edits = (
         differences(full_listing(observed.manifest), observed.listing) if observed.manifest else {}
     )
-    changes = _changes(desired, release, observed, edits)
+    was = _applied(desired, release, observed, edits)
+    changes = compare({host.name: was}, {host.name: desired}, custody.held, fleet)
+    instances = losses.without(instances, observed.agents, custody.stale.get(host.name, {}))
     doomed = losses.doomed(instances, list(desired.agents.values()))
     destroys = tuple(instance.name for instance in doomed)
     plan = msgspec.structs.replace(
@@ -200,10 +206,10 @@ def _mismatches(
         )
 
 
-def _changes(
+def _applied(
     desired: DesiredHost, release: WantedRelease, observed: Observed, edits: Mapping[str, str]
-) -> list[Change]:
-    """Against what was applied: undoing an edit made by hand changes no agent."""
+) -> HostState:
+    """Not what is there: undoing an edit made by hand changes no agent."""
 
     def only_edited(path: str) -> bool:
         applied = observed.manifest.files if observed.manifest else {}
@@ -219,7 +225,7 @@ def _changes(
         # _mismatches has judged the names and the path; the plan has a line for the scheduler.
         settled = {key: getattr(wanted, key) for key in ("fleet", "host", "storage", "runtime")}
         config = msgspec.structs.replace(observed.config, **settled)
-    return compare({wanted.host: HostState(config, agents)}, {wanted.host: desired})
+    return HostState(config, agents)
 
 
 def _harmless(changes: list[Change], destroys: set[str]) -> Iterator[str]:
@@ -228,7 +234,7 @@ def _harmless(changes: list[Change], destroys: set[str]) -> Iterator[str]:
             if blank := tuple(name for name in change.instances if name not in destroys):
                 line = str(replace(change, instances=blank, reasons=("never started",)))
                 yield line.replace("destroyed", "removed", 1)
-        elif change.kind not in ("restarted", "refused"):
+        elif change.kind not in ("restarted", "refused", "moved"):
             yield str(change)
 
 

@@ -1,12 +1,14 @@
 """What the spec asks for, worked out before any host is asked anything."""
 
+import functools
 import hashlib
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from fleetspec import images
 from fleetspec.errors import FleetspecError, UsageError
 from fleetspec.plan import lockfile
+from fleetspec.plan.custody import Custody, Move
 from fleetspec.plan.desired import DesiredHost, desired_hosts
 from fleetspec.plan.lock import Lock
 from fleetspec.plan.waves import Wave, waves
@@ -27,6 +29,8 @@ class Intent:
     lock: Lock
     desired: Mapping[str, DesiredHost]
     commit: history.Commit | None
+    locked: bool
+    render: Callable[..., dict[str, DesiredHost]]
 
     @classmethod
     def of(cls, fleet: Fleet, groups: Sequence[str], *, locked: bool = False) -> "Intent":
@@ -44,8 +48,19 @@ class Intent:
         lock = lockfile.next_lock(fleet, found, artifacts, image_names, pins)
         if locked:
             lockfile.require_current(fleet, found, lock)
-        desired = desired_hosts(fleet, lock.placement, artifacts, image_names)
-        return cls(fleet, tuple(groups), found, lock, desired, history.commit_of(fleet.directory))
+        render = functools.partial(desired_hosts, fleet, artifacts=artifacts, images=image_names)
+        commit = history.commit_of(fleet.directory)
+        return cls(
+            fleet, tuple(groups), found, lock, render(lock.placement), commit, locked, render
+        )
+
+    def desired_under(self, custody: Custody) -> Mapping[str, DesiredHost]:
+        """Until a move is made, its source stays the owner, and its target is only made ready."""
+        if not custody.moves:
+            return self.desired
+        placement = self.lock.placement
+        coming = placement.with_owners({move.unit: move.target for move in custody.moves})
+        return self.render(custody.held, coming=coming)
 
     @property
     def host_names(self) -> list[str]:
@@ -75,11 +90,17 @@ class Intent:
                 total.update(f"{path} {file.mode} {len(file.content)}\n".encode() + file.content)
         return total.hexdigest()[:32]
 
-    def secrets(self, *, required: bool) -> Secrets:
+    def secrets(
+        self,
+        *,
+        required: bool,
+        desired: Mapping[str, DesiredHost] | None = None,
+        known: Secrets | None = None,
+    ) -> Secrets:
         """Those of the selected hosts, each read once."""
-        found: dict[SecretRef, bytes | SecretError] = {}
+        found = dict(known or {})
         for name in self.host_names:
-            for reference in self.desired[name].secrets.values():
+            for reference in (desired or self.desired)[name].secrets.values():
                 if reference not in found:
                     try:
                         found[reference] = resolve(reference)
@@ -87,9 +108,15 @@ class Intent:
                         found[reference] = error
         missing = [str(why) for why in found.values() if isinstance(why, SecretError)]
         if required and missing:
-            raise FleetspecError("\n".join([*missing, "Nothing was changed."]))
+            raise FleetspecError("\n".join([*dict.fromkeys(missing), "Nothing was changed."]))
         return found
 
-    def save_placement(self) -> None:
-        if self.lock != self.found_lock:
-            lockfile.write_lock(self.fleet, self.lock)
+    def save_placement(self, moves: Iterable[Move] = ()) -> None:
+        """A lock that was edited by hand also learns where its instances come from."""
+        origins = dict(self.lock.placement.origins)
+        for move in () if self.locked else moves:
+            if move.source not in (known := origins.get(move.unit, ())) and not move.ceded:
+                origins[move.unit] = (move.source, *known)
+        lock = replace(self.lock, placement=replace(self.lock.placement, origins=origins))
+        if lock != self.found_lock:
+            lockfile.write_lock(self.fleet, lock)

@@ -1,6 +1,6 @@
 """Which instances a release would leave without a home."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from fleetspec.contract.control import InstanceInfo
 from fleetspec.contract.host import AgentConfig
@@ -22,6 +22,22 @@ def presumed(host: str, agents: Iterable[AgentConfig]) -> list[InstanceInfo]:
         for agent in agents
         for key in agent.keys
     ]
+
+
+def without(
+    instances: list[InstanceInfo], agents: Iterable[AgentConfig], units: Container[str]
+) -> list[InstanceInfo]:
+    """Less those of these units."""
+    homes = {(agent.tenant, agent.name): agent for agent in agents}
+    by_name = {each.name: each for each in instances}
+
+    def stays(instance: InstanceInfo) -> bool:
+        while instance.forked_from in by_name:
+            instance = by_name[instance.forked_from]
+        home = homes.get((instance.tenant, instance.agent))
+        return home is None or home.unit(instance.key) not in units
+
+    return list(filter(stays, instances))
 
 
 def doomed(instances: Sequence[InstanceInfo], agents: Sequence[AgentConfig]) -> list[InstanceInfo]:

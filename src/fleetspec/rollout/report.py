@@ -46,6 +46,7 @@ def _details(host: HostPlan) -> Iterator[str]:
     yield from _capped([f"push {name}" for name in host.pushes])
     yield from _capped(host.changes)
     yield from _capped([f"secret {path}: {how}" for path, how in host.secrets.items()])
+    yield from _capped(host.moves)
     yield from (f"restart {agent}: {why}" for agent, why in host.restarts.items())
     yield from (f"! destroy {name}: needs --allow-destroy" for name in host.destroys)
     if host.sleepers_on_older_firecracker:

@@ -80,6 +80,7 @@ def staleness(saved: HostPlan, now: HostPlan) -> str | None:
     unplanned = now.effects - saved.effects if now.switch else set()
     unplanned -= {f"secret {path}" for path in saved.secrets_not_compared}
     unplanned |= {f"destroy {name}" for name in now.destroys if name not in saved.destroys}
+    unplanned |= {line for line in now.moves if line.startswith("move") and not saved.moves}
     if unplanned:
         return f"the plan does not have `{min(unplanned)}`, which is now needed; {AGAIN}"
     return None

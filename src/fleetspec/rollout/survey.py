@@ -2,16 +2,22 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 
 from pyinfra.api.exceptions import PyinfraError
 from pyinfra.api.host import Host as PyinfraHost
 
 from fleetspec.errors import FleetspecError, HostLockedError
-from fleetspec.rollout import engine, history, hostplan, release
+from fleetspec.plan import custody
+from fleetspec.plan.custody import Custody, Witness
+from fleetspec.plan.waves import Wave
+from fleetspec.rollout import engine, history, hostplan, moveplan, release
 from fleetspec.rollout.facts import HostState
+from fleetspec.rollout.hostplan import HostPlan
 from fleetspec.rollout.intent import Intent, Secrets
 from fleetspec.rollout.lock import HostLock
+from fleetspec.rollout.observed import Observed
 from fleetspec.rollout.preflight import PYTHONS
 from fleetspec.rollout.target import Target
 from fleetspec.ssh.errors import HostError
@@ -19,17 +25,57 @@ from fleetspec.ssh.errors import HostError
 OBSERVE_SECONDS = 300
 
 
+@dataclass
+class Survey:
+    intent: Intent
+    targets: dict[str, Target]  # in rollout order. One that cannot be planned has its error there.
+    secrets: Secrets
+    to_apply: bool
+    rescued: Collection[str] = ()  # the lost hosts that are being recovered
+    custody: Custody = field(init=False)
+
+    def look(self) -> None:
+        """Examine the hosts, and plan each. Who holds what takes all of their answers."""
+        intent, fleet = self.intent, self.intent.fleet
+        artifacts = {
+            name
+            for desired in intent.desired.values()
+            for python in PYTHONS.values()
+            for name in hostplan.artifacts(desired, python)
+        }
+        _each(self.targets, lambda target: _examine(target, sorted(artifacts)))
+        heard = {name: _witness(t.observed) for name, t in self.targets.items() if not t.error}
+        placement = intent.lock.placement
+        self.custody = custody.find(fleet, placement, heard, recovering=bool(self.rescued))
+        desired = intent.desired_under(self.custody)
+        self.secrets = intent.secrets(required=self.to_apply, desired=desired, known=self.secrets)
+
+        def plan(target: Target) -> None:
+            target.desired = desired[target.name]
+            alone = _plan(target, self.secrets, self.custody)
+            target.plan = moveplan.add(
+                alone, target.observed, self.custody, fleet, heard=heard, rescued=self.rescued
+            )
+
+        _each(self.targets, plan)
+
+    def waves(self) -> list[Wave]:
+        busy = [name for name, each in self.targets.items() if each.plan.state != "unchanged"]
+        return self.intent.waves(busy)
+
+
 @contextlib.contextmanager
-def surveyed(intent: Intent, secrets: Secrets, *, lock: bool) -> Iterator[dict[str, Target]]:
-    """Targets in rollout order. One that cannot be planned has its error in its plan."""
+def surveyed(intent: Intent, *, to_apply: bool, rescued: Collection[str] = ()) -> Iterator[Survey]:
+    secrets = intent.secrets(required=to_apply)
     hosts = engine.start(intent.host_names)
     targets = {name: target_for(intent, host) for name, host in hosts.items()}
     try:
         _each(targets, lambda target: target.pyinfra_host.connect())
-        if lock:
+        if to_apply:
             _lock_all(targets)
-        _each(targets, lambda target: examine(target, secrets))
-        yield targets
+        survey = Survey(intent, targets, secrets, to_apply, rescued)
+        survey.look()
+        yield survey
     finally:
         for target in targets.values():
             if target.pyinfra_host.connected:
@@ -47,21 +93,33 @@ def take_lock(target: Target) -> None:
     target.lock = target.lock or HostLock(target.connector.connection)
 
 
-def examine(target: Target, secrets: Secrets) -> None:
-    desired = target.desired
-    candidates = {n for python in PYTHONS.values() for n in hostplan.artifacts(desired, python)}
+def _examine(target: Target, artifacts: list[str]) -> None:
+    # The fact waits for steps to end, so it cannot itself be one.
+    target.connector.lock = None
+    target.staged, target.switched, target.invocation, target.passed_at = "", False, b"", None
     try:
         observed = target.pyinfra_host.get_fact(
-            HostState, target.host.storage.path, sorted(candidates), _timeout=OBSERVE_SECONDS
+            HostState, target.host.storage.path, artifacts, _timeout=OBSERVE_SECONDS
         )
     except PyinfraError:
         observed = None
     if observed is None:
         cause = target.connector.complaint or "the answer was cut short"
         raise HostError(target.name, f"cannot be examined ({cause}); is it Debian or Ubuntu?")
-    # The fact waits for steps to end, so it cannot itself be one.
     target.connector.lock = target.lock
     target.observed, target.observed_at = observed, time.monotonic()
+
+
+def _witness(observed: Observed) -> Witness:
+    agents = {f"{agent.tenant}/{agent.name}": agent for agent in observed.agents}
+    routes, health = observed.config.routes if observed.config else {}, observed.health
+    if health is None:
+        return Witness(agents, routes)
+    return Witness(agents, routes, health.handovers, health.standing)
+
+
+def _plan(target: Target, secrets: Secrets, held: Custody) -> HostPlan:
+    desired, observed = target.desired, target.observed
 
     found = {path: secrets[reference] for path, reference in desired.secrets.items()}
     target.release = release.WantedRelease.make(
@@ -74,7 +132,7 @@ def examine(target: Target, secrets: Secrets) -> None:
     theirs = observed.applied.commit if observed.applied else None
     ours = target.commit
     older = ours and theirs and history.is_older(target.fleet.directory, ours, theirs)
-    target.plan = hostplan.make(
+    return hostplan.make(
         target.host,
         desired,
         target.release,
@@ -82,6 +140,8 @@ def examine(target: Target, secrets: Secrets) -> None:
         unresolved={path: str(why) for path, why in found.items() if not isinstance(why, bytes)},
         commit=ours,
         rolls_back=bool(older),
+        fleet=target.fleet,
+        custody=held,
     )
 
 

@@ -1,11 +1,13 @@
 """One host in one run: what it should have, what it has, and the way to it."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
+import msgspec
 from pyinfra.api.host import Host as PyinfraHost
 
 from fleetspec import images
@@ -19,6 +21,7 @@ from fleetspec.rollout.observed import Observed
 from fleetspec.rollout.release import WantedRelease
 from fleetspec.spec import Fleet, Host
 from fleetspec.ssh.connection import Connection
+from fleetspec.ssh.control import Control
 from fleetspec.ssh.errors import HostError, printable
 
 # Host, stage, text.
@@ -54,6 +57,7 @@ class Target:
     switched: bool = False
     invocation: bytes = b""
     passed_at: float | None = None
+    vouched: bool = False
 
     @property
     def name(self) -> str:
@@ -63,6 +67,12 @@ class Target:
     def connector(self) -> FleetConnector:
         assert isinstance(self.pyinfra_host.connector, FleetConnector)
         return self.pyinfra_host.connector
+
+    def scheduler(self) -> contextlib.AbstractContextManager[Control]:
+        return contextlib.closing(Control(self.connector.connection))
+
+    def exclude(self, reason: str) -> None:
+        self.plan = msgspec.structs.replace(self.plan, state="failed", errors=(reason,))
 
     def host_time(self) -> float:
         return self.observed.now + time.monotonic() - self.observed_at

@@ -46,7 +46,8 @@ class _Backend(BaseBackend):  # type: ignore[misc]
 def verify(path: Path, groups: Sequence[str], *, as_json: bool) -> int:
     intent = Intent.of(spec.load(path), groups)
     by_host: dict[str, list[Result]] = {name: [] for name in intent.host_names}
-    with surveyed(intent, intent.secrets(required=False), lock=False) as targets:
+    with surveyed(intent, to_apply=False) as survey:
+        targets = survey.targets
         engine.in_parallel(lambda each: by_host[each.name].extend(_check(each)), targets.values())
     results = [result for its in by_host.values() for result in its]
     statuses = [result.status for result in results]

@@ -14,7 +14,6 @@ from fleetspec.plan.waves import Wave
 from fleetspec.rollout import engine, gate, losses
 from fleetspec.rollout.scripts import PATIENCE, script
 from fleetspec.rollout.target import Interrupted, Target
-from fleetspec.ssh.control import Control
 from fleetspec.ssh.errors import HostError, UnreachableError, printable
 
 Outcome = Literal["changed", "unchanged", "failed", "unreachable", "not attempted"]
@@ -62,6 +61,10 @@ class Rollout:
                     f"and its max_failures is {wave.max_failures}"
                 )
                 return
+
+    def fail(self, name: str, reason: str) -> None:
+        self.outcomes[name] = "failed"
+        self.reasons[name] = "\n".join(filter(None, [self.reasons.get(name), reason]))
 
     def _is_waiting(self, wave: Wave) -> bool:
         return any(self.outcomes[name] == "not attempted" for name in wave.hosts)
@@ -115,8 +118,7 @@ class Rollout:
     def _erase(self, target: Target) -> None:
         if self.outcomes[target.name] != "changed" or not target.plan.destroys:
             return
-        scheduler = Control(target.connector.connection)
-        with self._watching(target), contextlib.closing(scheduler):
+        with self._watching(target), target.scheduler() as scheduler:
             target.run(["true"])  # Fails if the lock is lost.
             present = scheduler.call(control.INSTANCES)
             erased: set[str] = set()

@@ -15,6 +15,7 @@ from aiohttp import web
 
 from fleetspec.contract import layout
 from fleetspec.scheduler.actions import approvers, minding
+from fleetspec.scheduler.backup.service import Backup
 from fleetspec.scheduler.control import server
 from fleetspec.scheduler.control.exporter import Exporter
 from fleetspec.scheduler.gateway.server import Gateway
@@ -53,7 +54,9 @@ async def _serve(runtime: str) -> None:
 
     host = Host(release.load(Path(layout.CURRENT)), runtime)
     ports, ingress, exporter = Ports(systemd), Ingress(host, relay), Exporter(host)
-    gateway = Gateway(host)
+    gateway, backup = Gateway(host), Backup(host)
+    if host.standing == "unsure":
+        await backup.ask_standing()
 
     @contextlib.contextmanager
     def listening(new: release.Release) -> Iterator[None]:
@@ -69,9 +72,11 @@ async def _serve(runtime: str) -> None:
     host.spawn(host.storage.empty_trash_forever())
     host.spawn(upkeep.follow_policies_forever(host))
     host.spawn(upkeep.collect_forever(host))
+    host.spawn(backup.watch_forever())
+    host.spawn(backup.upload_forever())
 
     runner = web.AppRunner(
-        server.application(host, relay),
+        server.application(host, relay, backup),
         access_log=None,
         auto_decompress=False,
         shutdown_timeout=_FINISH_SECONDS,

@@ -39,6 +39,7 @@ class Ssh:
 class Host:
     name: str
     address: str
+    peer_address: str
     group: str
     labels: Mapping[str, str]
     capacity: Capacity
@@ -138,6 +139,7 @@ class Ingress:
     address: str | None  # None: every address
     port: int
     tls: tuple[SecretRef, SecretRef] | None  # the certificate and its key
+    peer_port: int
 
 
 @dataclass(frozen=True)
@@ -171,6 +173,7 @@ class Fleet:
     ingress: Ingress | None
     metrics: Metrics | None
     backup: Backup | None
+    backup_keys: tuple[SecretRef, ...]  # the access key's id, and its secret
     prices: Prices | None
     refused: tuple[Problem, ...]  # one for each key that `plan` and `apply` must refuse
     source: Source = field(compare=False, repr=False)
@@ -178,6 +181,15 @@ class Fleet:
     def agents(self) -> Iterator[Agent]:
         for tenant in self.tenants.values():
             yield from tenant.agents.values()
+
+    @property
+    def renames(self) -> dict[str, str]:
+        """Today's TENANT/AGENT, by each earlier one."""
+        return {f"{a.tenant}/{old}": a.id for a in self.agents() for old in a.renamed_from}
+
+    @property
+    def living_hosts(self) -> list[Host]:
+        return [host for host in self.hosts.values() if host.state != "lost"]
 
     def position(self, *path: str | int) -> Position:
         """Where a key is written, as in `position("hosts", "kvm-1", "address")`."""

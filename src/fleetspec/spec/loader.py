@@ -56,6 +56,11 @@ def load(path: Path | str, locate_input: Callable[[Path], Path] = Path) -> Fleet
         ingress=resolve_ingress(context),
         metrics=document.metrics,
         backup=document.backup,
+        backup_keys=tuple(
+            context.secret(getattr(document.backup, key), ("backup", key))
+            for key in ("access_key", "secret_key")
+            if document.backup
+        ),
         prices=document.prices,
         refused=refused_keys(document, source, tenants),
         source=source,

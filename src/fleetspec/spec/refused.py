@@ -85,9 +85,6 @@ def _refused(document: Document) -> Iterator[tuple[KeyPath, str]]:
         for name, value in vars(section).get("env", {}).items():
             if INSTANCE in value:
                 yield (*at, "env", name), f" with {INSTANCE}"
-    for name, host in document.hosts.items():
-        if host.state != "active":
-            yield ("hosts", name, "state"), f" as {host.state}"
 
 
 def _sections(document: Document) -> Iterator[tuple[KeyPath, Section]]:

@@ -55,6 +55,7 @@ def resolve_hosts(context: Context) -> Mapping[str, Host]:
         host = Host(
             name=name,
             address=given.address,
+            peer_address=given.peer_address or given.address,
             group=given.group,
             labels=frozen((group.labels | given.labels).items()),
             capacity=given.capacity,
@@ -142,7 +143,12 @@ def resolve_ingress(context: Context) -> Ingress | None:
         return None
     if metrics and metrics.port == given.port:
         context.report.add(("metrics", "port"), "the ingress has this port; pick another")
+    taken = (given.port, metrics and metrics.port)
+    if given.peer_port and given.peer_port in taken:
+        context.report.add(("ingress", "peer_port"), "the spec uses this port twice; pick another")
+    near = (given.port + step for step in (1, 2, -1, -2))
+    peer_port = given.peer_port or next(p for p in near if p not in taken and p < 2**16)
     if given.tls is None:
-        return Ingress(given.address or "127.0.0.1", given.port, None)
+        return Ingress(given.address or "127.0.0.1", given.port, None, peer_port)
     cert, key = (context.secret(secret, ("ingress", "tls", name)) for name, secret in given.tls)
-    return Ingress(given.address, given.port, (cert, key))
+    return Ingress(given.address, given.port, (cert, key), peer_port)

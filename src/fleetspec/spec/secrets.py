@@ -1,5 +1,6 @@
 """Reads the secrets that a spec refers to. No error holds a value, or a command's output."""
 
+import hmac
 import os
 import subprocess
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ class SecretRef:
     directory: Path = field(compare=False)
     position: Position = field(compare=False)
     is_tenant_key: bool = False
+    derived: str = ""  # a purpose: the value then follows from the secret, and does not reveal it
 
     def __str__(self) -> str:
         # A command's arguments may themselves be sensitive.
@@ -49,6 +51,9 @@ def resolve(reference: SecretRef) -> bytes:
             f"is too short for a tenant key, which needs {layout.MIN_TENANT_KEY_BYTES} bytes; "
             "make one with `openssl rand -hex 32`",
         )
+    if reference.derived:
+        purpose = f"fleetspec/1/{reference.derived}".encode()
+        return hmac.new(value.strip(), purpose, "sha256").hexdigest().encode()
     return value
 
 

@@ -88,7 +88,7 @@ class Response:
         except msgspec.DecodeError:
             said = f"the scheduler answered {self.status} {self.reason}; see {JOURNAL}"
             return errors.RefusedError(self._host, "failed", said)
-        return errors.RefusedError(self._host, refusal.code, refusal.message)
+        return errors.RefusedError(self._host, refusal.code, refusal.message, refusal.owner)
 
 
 class Control:
@@ -127,7 +127,12 @@ class Control:
             ) from None
 
     def send(
-        self, method: str, path: str, headers: Mapping[str, str], body: bytes | None, timeout: float
+        self,
+        method: str,
+        path: str,
+        headers: Mapping[str, str],
+        body: bytes | Iterator[bytes] | None,
+        timeout: float,
     ) -> Response:
         relay = self._open(timeout)
         http_link = http.client.HTTPConnection("localhost")

@@ -46,9 +46,11 @@ class SchedulerDownError(HostError):
 class RefusedError(HostError):
     """The scheduler understood the call and declined it."""
 
-    def __init__(self, host: str, code: RefusalCode, message: str) -> None:
+    def __init__(
+        self, host: str, code: RefusalCode, message: str, owner: str | None = None
+    ) -> None:
         super().__init__(host, printable(message))
-        self.code = code
+        self.code, self.owner = code, owner
 
 
 def printable(text: str | bytes) -> str:

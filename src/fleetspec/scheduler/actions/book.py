@@ -41,7 +41,7 @@ async def move(
 
 async def lose_track(host: Host, action: Action, why: str) -> None:
     """For one that may have happened. An operator is asked only where that could matter."""
-    matters = action.approvers is not None if action.in_guest else action.tier != "low"
+    matters = action.needs_an_outcome
     if (
         await move(host, action, ["dispatching"], "unknown" if matters else "interrupted", why)
         and matters

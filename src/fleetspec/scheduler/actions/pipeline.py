@@ -11,7 +11,7 @@ from typing import Protocol, TypeVar
 
 import msgspec
 
-from fleetspec.contract.actions import UNSENT, Action, Intent
+from fleetspec.contract.actions import UNSENT, Action, Intent, State
 from fleetspec.contract.risk import RiskPolicy, Tier, TierName
 from fleetspec.policy import intents, risk
 from fleetspec.scheduler.actions import book, guarding, payloads, repeats, reviewing
@@ -25,6 +25,7 @@ from fleetspec.scheduler.system.storage import new_id
 MOST_OPEN = 64  # of one instance
 
 _SMALL_BYTES = 2**14
+_WITNESS_PAUSE = 5
 
 _Result = TypeVar("_Result")
 
@@ -66,7 +67,7 @@ async def clear(
         return tier
     if attempt.origin != row.id:
         raise Denied("not_run", "this call began before the fork, and belongs to the parent")
-    if attempt.repeat and not host.ledger.remembers(attempt.began):
+    if attempt.repeat and not (host.ledger.remembers(attempt.began, row.ledger_since)):
         raise Denied("unknown_outcome", "this call is older than the ledger, so it is not sent")
     if len(host.ledger.open_of(row.id)) >= MOST_OPEN:
         raise Denied("limited", f"this instance has {MOST_OPEN} open actions", retry_after=60)
@@ -97,6 +98,11 @@ async def release(host: Host, errand: Errand, action: Action, intent: Intent) ->
     if now is None or now.state != "approved":
         return None
     await errand.until_asked(coherent=now.tier != "low")
+    while now.is_witnessed and not await _witnessed(host, errand.instance, now):
+        await asyncio.sleep(_WITNESS_PAUSE)
+        if (now := host.ledger.get(action.id)) is None or now.state != "approved":
+            return None
+        await errand.until_asked(coherent=now.tier != "low")
     policy = _policy(host, errand.instance)
     tier = await examine(len(intent.body), lambda: risk.classify(policy, intent))
     if host.stopping:
@@ -135,7 +141,22 @@ async def examine(size: int, work: Callable[[], _Result]) -> _Result:
     return work() if size < _SMALL_BYTES else await asyncio.to_thread(work)
 
 
+async def _witnessed(host: Host, instance: Instance, action: Action) -> bool:
+    try:
+        if host.backup:
+            going = msgspec.structs.replace(action, state="dispatching", sent=time.time())
+            await host.backup.witness(instance, going)
+    except (Refused, OSError) as error:
+        if (detail := harmless(f"it waits for the bucket: {describe(error)}")) != action.detail:
+            await host.ledger.change(action.id, ["approved"], detail=detail)
+        return False
+    journal.step("action.witnessed")
+    return True
+
+
 def _policy(host: Host, instance: Instance) -> RiskPolicy:
+    if host.standing != "member":
+        raise Denied("forbidden", "its host was declared lost")
     if policy := host.agent(instance.row).config.risk:
         return policy
     raise Denied("forbidden", "this agent no longer has a risk policy")
@@ -211,8 +232,11 @@ async def finish(host: Host, instance: Instance, action: Action, reply: Reply | 
     except (Refused, OSError) as error:
         detail = f"its reply was not kept: {describe(error)}"
     reviewed = reviewing.rules(host, instance, action) is not None
-    await book.move(host, action, ["dispatching"], "executed" if reviewed else "done", detail)
+    state: State = "executed" if reviewed else "done"
+    ended = await book.move(host, action, ["dispatching"], state, detail)
     journal.step("action.finished")
+    if ended and ended.is_witnessed and host.backup:
+        host.spawn(host.backup.witness(instance, ended))
 
 
 async def _send_plainly(

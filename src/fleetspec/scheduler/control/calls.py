@@ -7,7 +7,9 @@ import msgspec
 
 from fleetspec.contract import actions, control, guest
 from fleetspec.scheduler.actions import approvers, deciding
+from fleetspec.scheduler.backup.service import Backup
 from fleetspec.scheduler.control import reports
+from fleetspec.scheduler.control.transit import TransitCalls
 from fleetspec.scheduler.lifecycle import (
     checking,
     checkpoints,
@@ -34,9 +36,9 @@ _LONGEST_EXEC = 3600
 _MOST_EVENTS = 100_000
 
 
-class Calls:
-    def __init__(self, host: Host) -> None:
-        self._host = host
+class Calls(TransitCalls):
+    def __init__(self, host: Host, backup: Backup) -> None:
+        super().__init__(host, backup)
         self._cuts = Cuts(host)
         self._signatures = approvers.Signatures(host)
 
@@ -44,6 +46,7 @@ class Calls:
         return reports.health(self._host)
 
     async def reload(self, _: control.Nothing) -> control.Health:
+        await self._departures.let_go()  # any hold is an earlier apply's
         await reconciling.reload(self._host)
         return reports.health(self._host)
 

@@ -1,6 +1,7 @@
 """The page for Prometheus: what was counted, and what `status` would say now."""
 
 import asyncio
+import math
 import socket
 from collections.abc import Iterator
 from typing import get_args
@@ -103,6 +104,11 @@ def gauges(status: HostStatus, storage_bytes: int, reserve_bytes: int) -> Iterat
         ("memory_available_bytes", "How much of it is available.", status.available_memory_bytes),
     ):
         yield GaugeMetricFamily(f"fleetspec_{name}", meaning, value)
+    if backup := status.backup:
+        meaning = "Seconds since the last whole backup began; infinite before the first."
+        behind = math.inf if backup.behind is None else backup.behind
+        yield GaugeMetricFamily("fleetspec_backup_behind_seconds", meaning, behind)
+        yield GaugeMetricFamily("fleetspec_backup_every_seconds", "`backup.every`.", backup.every)
     for resource, (name, meaning) in _RESOURCES.items():
         for side, words in (("usage", "the tenant has here"), ("budget", "its budget allows here")):
             family = GaugeMetricFamily(

@@ -18,7 +18,7 @@ from fleetspec.contract.control import (
 from fleetspec.policy import budgets
 from fleetspec.scheduler.lifecycle import usage
 from fleetspec.scheduler.lifecycle.groups import footprints, places
-from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.host import BARS, Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.snapshots import vault
 from fleetspec.scheduler.state.rows import InstanceRow, instance_name, snapshot_info
@@ -31,7 +31,14 @@ _NEARLY = 0.9
 
 
 def health(host: Host) -> Health:
-    return Health(version=__version__, digest=host.release.digest, runtime=host.runtime)
+    return Health(
+        version=__version__,
+        digest=host.release.digest,
+        runtime=host.runtime,
+        standing=host.standing,
+        handovers=host.handovers.owners,
+        unsettled=_is_unsettled(host),
+    )
 
 
 def instance(host: Host, row: InstanceRow) -> InstanceInfo:
@@ -131,6 +138,11 @@ def status(host: Host) -> HostStatus:
     open_actions = collections.Counter(action.state for action in host.ledger.open.values())
     if unknown := open_actions["unknown"]:
         problems.append(f"actions of unknown outcome: {unknown}; see `fleetspec action list`")
+    if host.standing in BARS:
+        problems.append(BARS[host.standing])
+    backup = host.backup.status() if host.backup else None
+    if backup and backup.failure:
+        problems.append(f"its backup is behind: {backup.failure}")
     if host.alerts.undelivered:
         problems.append(host.alerts.undelivered)
     if budgets.is_short_of_memory(available, total):
@@ -143,6 +155,10 @@ def status(host: Host) -> HostStatus:
     ]
     if undecided := sum(open_actions[state] for state in UNDECIDED):
         warnings.append(f"actions that wait for a person: {undecided}; see `fleetspec action list`")
+    if _is_unsettled(host):
+        warnings.append("a move is under way, or was interrupted; `fleetspec apply` finishes it")
+    if backup and not backup.failure and (backup.behind or 0) > 2 * backup.every + 60:
+        warnings.append("its backup takes longer than `backup.every`")
     if not storage.reflinks:
         warnings.append(
             f"{storage.root} has no reflinks, so each wake and checkpoint copies whole files; "
@@ -164,7 +180,12 @@ def status(host: Host) -> HostStatus:
         memory_bytes=total,
         available_memory_bytes=available,
         open_actions=dict(open_actions),
+        backup=backup,
     )
+
+
+def _is_unsettled(host: Host) -> bool:
+    return bool(host.handovers.owners) or any(host.storage.arriving.glob("*"))
 
 
 def _states(host: Host, in_hand: list[Instance]) -> dict[State, int]:

@@ -9,7 +9,8 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from fleetspec.contract import control
+from fleetspec.contract import control, transit
+from fleetspec.scheduler.backup.service import Backup
 from fleetspec.scheduler.control.calls import Calls
 from fleetspec.scheduler.control.proxy import Proxy
 from fleetspec.scheduler.lifecycle import journal
@@ -19,6 +20,7 @@ from fleetspec.scheduler.system.refusal import Refused, describe, harmless
 
 log = logging.getLogger(__name__)
 
+_MOST_BYTES = 2**28  # a parcel holds an instance's whole ledger
 _STATUS: dict[control.RefusalCode, int] = {
     "invalid": 400,
     "unknown": 404,
@@ -32,13 +34,15 @@ _STATUS: dict[control.RefusalCode, int] = {
 }
 
 
-def application(host: Host, relay: Relay) -> web.Application:
-    app = web.Application(middlewares=[_refusals])
-    calls, proxy = Calls(host), Proxy(host, relay)
+def application(host: Host, relay: Relay, backup: Backup) -> web.Application:
+    app = web.Application(middlewares=[_refusals], client_max_size=_MOST_BYTES)
+    calls, proxy = Calls(host, backup), Proxy(host, relay)
     for call in vars(control).values():
         if isinstance(call, control.Call):
             app.router.add_post(call.path, _handler(call, getattr(calls, call.name)))
     app.router.add_route("*", control.CALL_PATH, proxy.handle)
+    app.router.add_get(transit.CARGO_PATH, calls.send_cargo)
+    app.router.add_put(transit.CARGO_PATH, calls.receive_cargo)
     return app
 
 
@@ -60,7 +64,7 @@ async def _refusals(request: web.Request, handler: Handler) -> web.StreamRespons
     try:
         return await handler(request)
     except Refused as error:
-        refusal = control.Refusal(code=error.code, message=str(error))
+        refusal = control.Refusal(code=error.code, message=str(error), owner=error.owner)
     except web.HTTPException as error:
         message = f"{error.reason}; if the host runs an older fleetspec, run `fleetspec apply`"
         refusal = control.Refusal(code="invalid", message=message)

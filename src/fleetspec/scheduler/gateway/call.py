@@ -80,7 +80,7 @@ class Call:
         self._changed_by(news=False)
 
     async def until_asked(self, *, coherent: bool) -> None:
-        while not self.abandoned:
+        while not (self.abandoned or self.instance.erased):
             run = self.instance.admitting() if coherent else self.instance.run
             if run and self.listener and not self.instance.quarantined:
                 return

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 
 from fleetspec.scheduler.ingress.addresses import Address
 from fleetspec.scheduler.ingress.errors import Rejection
@@ -50,6 +50,14 @@ class Admission:
         self._host = host
         self._places = Places()
         self._keepers: set[asyncio.Task[None]] = set()
+
+    @contextlib.contextmanager
+    def place(self, address: Address) -> Iterator[None]:
+        self._places.take(address)
+        try:
+            yield
+        finally:
+            self._places.give_back(address)
 
     @contextlib.asynccontextmanager
     async def awake(self, address: Address) -> AsyncIterator[tuple[InstanceRow, Run]]:

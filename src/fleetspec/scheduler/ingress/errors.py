@@ -12,7 +12,6 @@ _ERRORS = {
     "forbidden": (403, "this client may not call that agent"),
     "unknown": (404, "there is no such instance"),
     "stalled": (408, "the request's body stopped arriving"),
-    "misdirected": (421, "another host has this instance"),
     "quarantined": (423, "this instance is in quarantine"),
     "limited": (429, "the tenant or the agent is at a limit"),
     "interrupted": (502, "the agent gave no reply, and may have acted on the request"),
@@ -23,11 +22,9 @@ _RETRY_SECONDS = "2"
 
 
 class Rejection(Exception):
-    def __init__(
-        self, error: str, message: str = "", *, detail: str = "", owner: str | None = None
-    ) -> None:
+    def __init__(self, error: str, message: str = "", *, detail: str = "") -> None:
         """The application sees `message`; only the journal sees `detail`."""
-        self.error, self.owner = error, owner
+        self.error = error
         self.status, usual = _ERRORS[error]
         self.message = message or usual
         super().__init__(detail or self.message)
@@ -35,12 +32,10 @@ class Rejection(Exception):
     @classmethod
     def of(cls, refused: Refused) -> "Rejection":
         error = refused.code if refused.code in _ERRORS else "unavailable"
-        return cls(error, detail=str(refused), owner=refused.owner)
+        return cls(error, detail=str(refused))
 
     def response(self) -> web.Response:
         body = {"error": self.error, "message": self.message}
-        if self.owner:
-            body["owner"] = self.owner
         headers = {control.REFUSED_HEADER: self.error, hdrs.SERVER: "fleetspec"}
         if self.status in (429, 503):
             headers[hdrs.RETRY_AFTER] = _RETRY_SECONDS

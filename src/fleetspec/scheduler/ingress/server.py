@@ -15,6 +15,7 @@ from fleetspec.scheduler.ingress.admission import Admission
 from fleetspec.scheduler.ingress.clients import Client, Clients
 from fleetspec.scheduler.ingress.connections import Connections
 from fleetspec.scheduler.ingress.errors import Rejection
+from fleetspec.scheduler.ingress.peers import Peers
 from fleetspec.scheduler.lifecycle import journal
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.relay.forwarding import Exchange, Interrupted, Relay
@@ -69,6 +70,7 @@ class Ingress:
         self._admission = Admission(host)
         self._approvals = approvals.Approvals(host)
         self._connections = Connections(self._handle)
+        self.peers = Peers()
         self._clients = Clients({})
         self._certificate: tls.Certificate | None = None
         self._per_user: set[tuple[str, str]] = set()
@@ -78,13 +80,16 @@ class Ingress:
         self._stop_by: float | None = None
 
     def doors(self, release: Release) -> list[Door]:
-        config = release.host.ingress
-        return [Door("ingress", config.address, config.port, self._welcome)] if config else []
+        config, peers = release.host.ingress, release.host.peers
+        doors = [Door("ingress", config.address, config.port, self._welcome)] if config else []
+        if peers:
+            doors.append(Door("ingress", None, peers.port, self._welcome_peer, "peer_port"))
+        return doors
 
     @contextlib.contextmanager
     def following(self, release: Release) -> Iterator[None]:
         config = release.host.ingress
-        clients = Clients(release.tenants if config else {})
+        clients = Clients(release.callers if config else {})
         certificate = tls.load(release.directory) if config and config.tls else None
         # One that ran out while in use must stop neither the scheduler nor other changes.
         in_use = self._certificate.expires if self._certificate else None
@@ -94,6 +99,9 @@ class Ingress:
         yield
         self._clients, self._certificate, self._started = clients, certificate, True
         self._per_user = {name for name, agent in release.agents.items() if agent.config.per_user}
+        routed = (name for name, route in release.host.routes.items() if route.per_user)
+        self._per_user |= {(name.partition("/")[0], name.partition("/")[2]) for name in routed}
+        self.peers.follow(release)
         metrics.CERTIFICATE_EXPIRY.set(certificate.expires if certificate else 0)
         for visit in self._visits:
             if not clients.still_allow(visit.client, visit.address.agent):
@@ -116,9 +124,15 @@ class Ingress:
         certificate = self._certificate
         self._connections.welcome(accepted, certificate.context if certificate else None)
 
+    def _welcome_peer(self, accepted: socket.socket) -> None:
+        self._connections.welcome(accepted, self.peers.listening)
+
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.raw_path == HEALTH_PATH:
-            healthy = web.json_response({"ok": True}, headers={hdrs.SERVER: "fleetspec"})
+            ok = self._host.standing == "member"
+            healthy = web.json_response(
+                {"ok": ok}, status=200 if ok else 503, headers={hdrs.SERVER: "fleetspec"}
+            )
             healthy.force_close()
             return healthy
         client = address = None
@@ -153,10 +167,20 @@ class Ingress:
                 self._visits.add(visit)
                 if self._stop_by is not None:
                     visit.hurry(self._stop_by - time.monotonic())
-                async with self._admission.awake(visit.address) as (row, run):
-                    holding.reschedule(None)
-                    _ask_for_body(visit.request)
-                    return await self._relay.forward(visit, row, run, target)
+                hops = self.peers.hops(visit.request, visit.address.tenant)
+                try:
+                    async with self._admission.awake(visit.address) as (row, run):
+                        holding.reschedule(None)
+                        _ask_for_body(visit.request)
+                        return await self._relay.forward(visit, row, run, target)
+                except Refused as error:
+                    if error.owner is None:
+                        raise
+                    owner = error.owner
+                holding.reschedule(None)  # the owner keeps the time
+                _ask_for_body(visit.request)
+                with self._admission.place(visit.address):
+                    return await self.peers.forward(visit, visit.address.tenant, owner, hops)
         except Interrupted as error:
             kind = "stalled" if visit.stalled else "interrupted"
             raise Rejection(kind, detail="" if visit.stalled else str(error)) from None

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from fleetspec.contract.control import VM_ALONE, SnapshotInfo
+from fleetspec.contract.control import FOR_BACKUP, FOR_MOVE, VM_ALONE, SnapshotInfo
 from fleetspec.contract.host import Retention
 from fleetspec.contract.manifest import Manifest
 from fleetspec.policy import retention
@@ -29,6 +29,8 @@ PIN_FILE = "pinned"
 _NAME = re.compile(r"(?![0-9a-f]{16}\Z)[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 # A spent storage budget stops these, and never one that guards a restart or a restore.
 _OPTIONAL = ("asked", "scheduled", "action", VM_ALONE)
+# These put off no scheduled checkpoint, and stand in for no day.
+_ASIDE = (VM_ALONE, FOR_MOVE, FOR_BACKUP)
 _DISK_ALONE = {"consistency": "crash", "template": None}
 
 _Memory = tuple[Payloads, dict[str, Any]]
@@ -54,6 +56,9 @@ async def create(
     if instance.row.state == "new":
         message = f"{instance.row.name} has never run, so it has nothing to save; wake it first"
         raise Refused("conflict", message)
+    if instance.row.owes_restore and reason != "before-restore":
+        message = f"the stores of {instance.row.name} are ahead of it since its recovery"
+        raise Refused("conflict", f"{message}; wake it first")
     if reason in _OPTIONAL:
         usage.require_growth(host, instance.row.tenant, 0)
     if instance.run:
@@ -66,7 +71,7 @@ async def create(
         # What has lost its memory has nothing to quiesce, and may not be woken for long.
         lenient = salvage or (reason == "scheduled" and instance.row.state == "stopped")
         stores = layers.Moment(host, instance, lenient=lenient, partial=salvage and not whole)
-        if reason == VM_ALONE:
+        if reason in (VM_ALONE, FOR_MOVE):
             stores.leave_out()
         scratch = host.storage.scratch()
         try:
@@ -99,7 +104,7 @@ async def create(
             )
             await asyncio.to_thread(vault.write_manifest, manifest)
             journal.step("checkpoint.signed")
-            moment = instance.row.checkpointed if reason == VM_ALONE else moment
+            moment = instance.row.checkpointed if reason in _ASIDE else moment
             await host.commit(
                 instance, CheckpointRow.of(manifest), parent=snapshot, checkpointed=moment
             )
@@ -151,11 +156,10 @@ def with_info(checkpoint: CheckpointRow, **changes: object) -> CheckpointRow:
 
 def expired(host: Host, instance_id: str, keep: Retention) -> set[str]:
     infos = (checkpoint.info for checkpoint in host.database.checkpoints(instance_id))
-    # A part of the group must not stand in for its day.
     held = [
         retention.Checkpoint(info.id, info.created, info.pinned)
         for info in infos
-        if not info.leaves_out_stores
+        if info.reason not in _ASIDE
     ]
     return retention.expired(held, keep, time.time())
 

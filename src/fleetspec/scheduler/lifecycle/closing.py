@@ -27,8 +27,13 @@ async def for_reboot(host: Host, *, force: bool) -> dict[str, str]:
 
 
 async def close(host: Host) -> dict[str, str]:
-    """Start no more VMs, and save all that run. Gives the cause for each that is still running."""
+    """Start no more VMs, and save all that run."""
     host.closed_until = math.inf
+    return await save_all(host)
+
+
+async def save_all(host: Host) -> dict[str, str]:
+    """Gives the cause for each that is still running."""
     up = [i for i in host.in_hand.values() if (i.run or i.claim) and not i.row.scratch]
     causes = await asyncio.gather(*(_save(host, instance) for instance in up))
     return {i.row.name: harmless(cause) for i, cause in zip(up, causes, strict=True) if cause}

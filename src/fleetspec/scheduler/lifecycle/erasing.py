@@ -37,11 +37,16 @@ async def erase(
     host: Host, instance: Instance, cause: str = "", *, stores_later: bool = False
 ) -> list[str]:
     """Gives what is left of it."""
+    offsite = None if instance.row.scratch else host.backup
+    if not instance.row.scratch:
+        host.require_standing()  # its stores and its backup may be another host's by now
     async with journal.audited(host, instance, "erase") as entry:
         run, instance.run = instance.run, None
         if run is not None:
             await sleeping.end_keeping_spare(host, instance, run)
         await footprints.doom(host, instance.row.id)
+        if offsite:
+            await offsite.doom(instance.row)
         if instance.directory.exists():
             # Without the row's copy, a rebuilt index does not bring the instance back.
             for name in (KEY, f"{KEY}.partial", ROW_FILE):
@@ -52,8 +57,12 @@ async def erase(
         instance.erased = True
         # Not by way of the trash: its disk is plaintext, and the caller is told that it is gone.
         unreached = await asyncio.to_thread(_delete, instance.directory)
+        for earlier in host.storage.superseded.glob(f"*/{instance.row.id}"):
+            unreached += await asyncio.to_thread(_delete, earlier)
         if not stores_later:
             unreached += await footprints.erase(host, instance.row.id)
+        if offsite:
+            unreached += await offsite.erase(instance.row)
         entry.detail = "; ".join(filter(None, [cause, *unreached]))
         entry.outcome = "failed" if unreached else "ok"
     return unreached

@@ -1,7 +1,6 @@
 """Removes what nothing refers to. It runs after commits, and its failures block nothing."""
 
 import contextlib
-import fcntl
 import os
 import time
 from collections.abc import Iterator
@@ -15,10 +14,12 @@ from fleetspec.scheduler.lifecycle import templates
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.snapshots.vault import PACKS, SNAPSHOTS
+from fleetspec.scheduler.system import applying
 
 DISK_PREFIX = "disk-"
 ACTIONS = "actions"  # the directory of their sealed arguments and replies
 PAYLOAD_DAYS = 30
+SUPERSEDED_DAYS = 7  # for a returned host's copies of what was recovered elsewhere
 
 # What is unused stays this long, because it is slow to make again and may be about to be used.
 _GRACE = 86400
@@ -51,6 +52,11 @@ def drop_old_payloads(host: Host, instance: Instance) -> None:
 
 def collect_shared(host: Host) -> None:
     """Templates and artifacts. Old Firecracker releases stay while any snapshot needs them."""
+    for directory in host.storage.superseded.glob("*"):
+        if time.time() - directory.stat().st_mtime > SUPERSEDED_DAYS * 86400:
+            host.storage.discard(directory)
+    if any(host.storage.arriving.glob("*")):
+        return  # no row names their templates yet
     in_use: set[str | None] = set()
     needed: set[str] = set()
     for row in host.database.instances():
@@ -66,8 +72,8 @@ def collect_shared(host: Host) -> None:
             # An unreadable record raises, since then nobody knows what may go.
             template = templates.read(directory)
             needed |= {template.firecracker, template.guest, template.image}
-    if _apply_is_running():
-        return
+    if applying.holder() is not None:
+        return  # it pushes artifacts before any release names them
     needed.update(_named_by_releases())
     needed.update(msgspec.structs.astuple(host.release.host.artifacts))
     for artifact in host.storage.artifacts.glob("[!.]*"):
@@ -83,15 +89,3 @@ def _named_by_releases() -> Iterator[str]:
         yield from msgspec.structs.astuple(config.artifacts)
         for path in release.glob(f"{layout.agent_dir('*', '*')}/{layout.AGENT_FILE}"):
             yield from msgspec.json.decode(path.read_bytes(), type=AgentConfig).artifacts
-
-
-def _apply_is_running() -> bool:
-    """It pushes artifacts before any release names them."""
-    try:
-        with open(layout.APPLY_LOCK, "rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        pass
-    return False

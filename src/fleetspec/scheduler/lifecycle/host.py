@@ -8,17 +8,18 @@ import os
 import sys
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from fleetspec.contract import layout, users
+from fleetspec.contract import layout, transit, users
 from fleetspec.contract.host import Boot, TenantConfig
 from fleetspec.scheduler.lifecycle.alerts import Alerts
 from fleetspec.scheduler.lifecycle.groups import places
 from fleetspec.scheduler.lifecycle.instance import ROW_FILE, Instance
+from fleetspec.scheduler.lifecycle.offsite import Offsite
 from fleetspec.scheduler.lifecycle.run import Run
 from fleetspec.scheduler.lifecycle.slots import Slots
 from fleetspec.scheduler.snapshots.digests import Remembered
@@ -26,6 +27,7 @@ from fleetspec.scheduler.snapshots.keys import Keyring
 from fleetspec.scheduler.snapshots.spares import Spares
 from fleetspec.scheduler.snapshots.vault import Vault
 from fleetspec.scheduler.state.database import Database
+from fleetspec.scheduler.state.handovers import Handovers
 from fleetspec.scheduler.state.ledger import Ledger
 from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow, ProblemKind, instance_name
 from fleetspec.scheduler.stores.client import Stores
@@ -39,6 +41,12 @@ log = logging.getLogger(__name__)
 
 _MIB = 2**20
 _UNLIMITED = TenantConfig()
+BARS: dict[transit.Standing, str] = {
+    "lost": "this host was declared lost, so it runs no agent; to use it again, set its "
+    "`state: active` and apply",
+    "unsure": "this host has not reached the bucket since it booted, so it cannot tell whether it "
+    "was declared lost, and runs no agent; mend the store, or vouch for it with `fleetspec apply`",
+}
 
 
 def home_of(row: InstanceRow, release: Release) -> Agent | None:
@@ -65,6 +73,10 @@ class Host:
         # Each is entered before a new release is served, and may refuse it; it is left after.
         self.followers: list[Callable[[Release], contextlib.AbstractContextManager[None]]] = []
         self.greeters: list[Callable[[Instance, Run], None]] = []  # of each VM, before it runs
+        self.handovers = Handovers(self.storage.root / "handovers.json")
+        self.held_units: dict[str, asyncio.Event] = {}  # for a move, until the event
+        self.backup: Offsite | None = None
+        self.standing: transit.Standing = "member"
         self.stopping = False
         self.closed_until = 0.0  # no VM starts before this, by the monotonic clock
         self.reloading = asyncio.Lock()
@@ -78,9 +90,32 @@ class Host:
         self.serve(release)
 
     def serve(self, release: Release) -> None:
-        self.release = release
+        self.as_applied, self.release = release, self.handovers.over(release)
         self.keyrings = {name: Keyring(tenant.keys) for name, tenant in release.tenants.items()}
         self.keyrings[PROBE_TENANT] = self._probe_keys
+
+    def hand_over(self, owners: Mapping[str, str]) -> None:
+        self.handovers.commit({**self.handovers.owners, **owners})
+        self.release = self.handovers.over(self.as_applied)
+
+    def owns(self, unit: str) -> bool:
+        tenant, name, key = [*unit.split("/"), "", ""][:3]
+        agent, here = self.release.agents.get((tenant, name)), self.release.host.host
+        return agent is not None and agent.config.route(here).owners.get(key) == here
+
+    def unit_of(self, row: InstanceRow) -> str | None:
+        while row.forked_from and (parent := self.database.instance(row.forked_from)):
+            row = parent
+        agent = self.release.agents.get((row.tenant, row.agent))
+        return agent.config.unit(row.key) if agent else None
+
+    def take_standing(self, standing: transit.Standing) -> None:
+        self.standing = standing
+        self.stores.bar(BARS.get(standing))
+
+    def require_standing(self) -> None:
+        if self.standing != "member":
+            raise Refused("unavailable", BARS[self.standing])
 
     def spawn(
         self, work: Coroutine[Any, Any, object], context: contextvars.Context | None = None
@@ -133,6 +168,7 @@ class Host:
 
     async def route(self, tenant: str, agent: str, key: str) -> Instance:
         """The instance that an application's request is for."""
+        self.require_standing()
         instance = await self._find(tenant, agent, key, new_user=True)
         declared = self.declared(instance.row)
         if declared is None:
@@ -151,6 +187,9 @@ class Host:
     async def _find(self, tenant: str, name: str, key: str, *, new_user: bool) -> Instance:
         if key and (why := users.why_not_a_key(key)):
             raise Refused("invalid", why)
+        if self.held_units and (known := self.release.agents.get((tenant, name))):
+            while ended := self.held_units.get(known.config.unit(key)):
+                await ended.wait()
         # Halfway through a rename, either name would look like an instance that never ran.
         async with self.renaming:
             if row := self.database.named(tenant, name, key):
@@ -170,8 +209,10 @@ class Host:
 
     def _not_here(self, tenant: str, name: str, key: str) -> Refused:
         agent, shown = self.release.agents.get((tenant, name)), instance_name(tenant, name, key)
-        owner = agent.config.owner(key) if agent else None
-        if owner not in (None, self.release.host.host):
+        route = self.release.host.routes.get(f"{tenant}/{name}")
+        owner = agent and (agent.config.owner(key) or self.handovers.owners.get(shown))
+        owner = owner or (route.owner(key) if route and route.per_user <= bool(key) else None)
+        if owner and owner != self.release.host.host:
             return Refused("misdirected", f"{shown!r} belongs on the host {owner}", owner=owner)
         return Refused(
             "unknown", f"there is no instance {shown!r} here; see `fleetspec agent list`"

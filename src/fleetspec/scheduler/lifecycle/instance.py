@@ -23,7 +23,8 @@ class Instance:
         self.row = row
         self.directory = directory
         self.stored = stored  # an instance has no row and no files until its first start
-        self.erased = False
+        self.erased = False  # or gone from this host
+        self.moved_to: str | None = None
         self.run: Run | None = None
         self.claim: int | None = None  # the memory set aside for it, while it starts
         self.used = row.used  # ahead of its row, which gets it at the next commit
@@ -78,6 +79,9 @@ class Instance:
     async def changing(self) -> AsyncIterator[None]:
         try:
             async with self._lock:
+                if self.moved_to:
+                    message = f"{self.row.name} has moved to the host {self.moved_to}"
+                    raise Refused("misdirected", message, owner=self.moved_to)
                 if self.erased:
                     raise Refused("unknown", f"{self.row.name} was erased meanwhile")
                 yield

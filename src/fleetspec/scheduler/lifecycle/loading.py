@@ -106,7 +106,7 @@ async def _load_paused(
         uid=row.uid,
         inputs={
             api.MEMORY: source.memory,
-            **drives(host.storage, template.guest, template.image, instance.disk),
+            **drives(host.storage, template.guest, template.image, instance.disk, template.id),
         },
         build_network=held.namespace.join if held else network_for(row.uid, agent),
     )

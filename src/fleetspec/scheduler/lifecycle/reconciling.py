@@ -5,6 +5,7 @@ import contextlib
 from pathlib import Path
 
 from fleetspec.contract import layout
+from fleetspec.contract.host import AgentConfig
 from fleetspec.scheduler.lifecycle import activation, journal, sleeping, waking
 from fleetspec.scheduler.lifecycle.groups import coherence, places
 from fleetspec.scheduler.lifecycle.host import Host, home_of
@@ -18,7 +19,8 @@ from fleetspec.scheduler.system.release import Release
 
 async def reload(host: Host) -> None:
     async with host.reloading, journal.audited(host, None, "reload") as entry:
-        new = await asyncio.to_thread(releases.load, Path(layout.CURRENT))
+        applied = await asyncio.to_thread(releases.load, Path(layout.CURRENT))
+        new = host.handovers.over(applied)
         entry.detail = new.digest
         if new.host.storage != host.release.host.storage:
             raise Refused("conflict", "the storage path changed; restart the scheduler")
@@ -29,7 +31,7 @@ async def reload(host: Host) -> None:
             await _rest_undeclared(host, new)
             async with host.renaming:
                 await take_stock(host, new)
-                host.serve(new)
+                host.serve(applied)
         for instance in list(host.in_hand.values()):
             if instance.run:
                 refresh(host, instance)
@@ -96,6 +98,16 @@ async def rotate_keys(host: Host) -> None:
         keyring = host.keyrings.get(row.tenant)
         if keyring and row.tenant_key != keyring.newest.id and row.tenant_key in keyring.by_id:
             await _rekey(host, host.take(row), None)
+
+
+def agent_now(release: Release, row: InstanceRow) -> AgentConfig | None:
+    """For a row from another host, which may have missed a rename."""
+    configs = (
+        agent.config for (tenant, _), agent in release.agents.items() if tenant == row.tenant
+    )
+    if agent := release.agents.get((row.tenant, row.agent)):
+        return agent.config
+    return next((config for config in configs if row.agent in config.renamed_from), None)
 
 
 def _new_name(

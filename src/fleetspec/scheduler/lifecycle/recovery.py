@@ -23,6 +23,7 @@ from fleetspec.scheduler.lifecycle.garbage import DISK_PREFIX
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import ROW_FILE
 from fleetspec.scheduler.lifecycle.run import Run
+from fleetspec.scheduler.lifecycle.transit import arrivals, departures
 from fleetspec.scheduler.snapshots import vault
 from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow
 from fleetspec.scheduler.system.refusal import Refused
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 
 async def recover(host: Host) -> None:
     confining.begin(host)
+    await finish_moves(host)
     for name in set(os.listdir(host.storage.instances)) - host.database.ids():
         await _index_or_discard(host, host.storage.instances / name)
     await reconciling.take_stock(host, host.release)
@@ -53,6 +55,11 @@ async def recover(host: Host) -> None:
     host.spawn(closing.resume(host))
     host.spawn(room.relieve_forever(host))
     host.spawn(schedules.keep_forever(host))
+
+
+async def finish_moves(host: Host) -> None:
+    await departures.finish(host)
+    await arrivals.finish(host)
 
 
 async def _adopt(host: Host, row: InstanceRow) -> None:

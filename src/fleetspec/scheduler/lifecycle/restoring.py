@@ -42,9 +42,7 @@ async def restore(
             await party.wait_for_all()
             also = {"trial": None, "awaited_cut": target if party.cut else None}
             try:
-                await rewinding.rewind(
-                    host, instance, vault, manifest, without_memory, token, **also
-                )
+                await rewinding.rewind(host, instance, manifest, without_memory, token, **also)
                 journal.step("restore.committed")
             finally:
                 garbage.sweep(host, instance)

@@ -34,6 +34,7 @@ async def claim(host: Host, instance: Instance) -> AsyncIterator[None]:
             if waited > PATIENCE_SECONDS and not any(other.is_changing for other in others):
                 raise refusal
             await asyncio.sleep(_LOOK_SECONDS)
+    host.require_standing()
     if time.monotonic() < host.closed_until:
         raise Refused("unavailable", "this host is going down; try again when it is back")
     instance.claim = wanted

@@ -51,13 +51,12 @@ class Snapshot:
     vmstate: bytes
 
 
-def drives(storage: Storage, guest: str, image: str, disk: Path) -> dict[str, Path]:
-    system = storage.artifacts / guest / layout.SYSTEM_DRIVE
-    return {
-        layout.SYSTEM_DRIVE: system,
-        layout.IMAGE_DRIVE: storage.artifacts / image / layout.IMAGE_DRIVE if image else system,
-        layout.DISK: disk,
-    }
+def drives(
+    storage: Storage, guest: str, image: str, disk: Path, template: str = ""
+) -> dict[str, Path]:
+    system = storage.artifact_for(template, guest) / layout.SYSTEM_DRIVE
+    agent = storage.artifact_for(template, image) / layout.IMAGE_DRIVE if image else system
+    return {layout.SYSTEM_DRIVE: system, layout.IMAGE_DRIVE: agent, layout.DISK: disk}
 
 
 def network_for(uid: int, agent: Agent) -> Callable[[], None]:

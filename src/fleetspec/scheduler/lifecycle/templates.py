@@ -30,6 +30,7 @@ from fleetspec.scheduler.vm.jail import Jail, Launch
 log = logging.getLogger(__name__)
 
 RECORD = "template.json"
+FOREIGN = ".foreign"  # marks one from another host, which only the instances that came with it use
 
 _BOOT_SECONDS = 180
 _WARM_UP_SECONDS = 300
@@ -77,7 +78,14 @@ async def obtain(
 
 
 def verify(host: Host, template: Template, *, afresh: bool = False) -> None:
-    host.digests.require_all(template.digests, afresh=afresh)
+    def place(name: str) -> Path:
+        kind, directory, file = name.split("/")
+        if kind == "artifacts":
+            return host.storage.artifact_for(template.id, directory) / file
+        return host.storage.root / name
+
+    expected = {place(name): digest for name, digest in template.digests.items()}
+    host.digests.require_all(expected, afresh=afresh)
 
 
 def read(directory: Path) -> Template:
@@ -91,6 +99,8 @@ def _rehearsal(boot: Boot) -> guest.Rehearse:
 
 def _find(host: Host, key: str) -> Template | None:
     for directory in sorted(host.storage.templates.glob(f"{key}-*")):
+        if (directory / FOREIGN).exists():
+            continue
         try:
             os.utime(directory)  # the collector spares what was used lately
             digests.require(directory / RECORD, (directory / layout.CHECKSUMS).read_text()[:64])

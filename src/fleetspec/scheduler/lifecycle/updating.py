@@ -70,9 +70,24 @@ async def go_back(host: Host, instance: Instance, failure: str) -> None:
         if manifest.template is None:
             without_memory = "the checkpoint holds no memory"
         kept = {"boot": manifest.boot, "trial": None, "rejected": failed, "notice": None}
-        await rewinding.rewind(host, instance, vault, manifest, without_memory, None, **kept)
+        await rewinding.rewind(host, instance, manifest, without_memory, None, **kept)
         garbage.sweep(host, instance)
     await _reject(host, instance, failed, failure)
+
+
+async def take_stores_back(host: Host, instance: Instance) -> None:
+    """After a recovery they are ahead of the VM. What they hold is kept in a checkpoint first."""
+    if target := instance.row.owes_restore:
+        async with journal.audited(host, instance, "restore") as entry:
+            vault = host.vault(instance)
+            manifest = await asyncio.to_thread(checking.verified, host, instance, vault, target)
+            undo = await checkpoints.create(
+                host, instance, "before-restore", salvage=True, whole=True
+            )
+            without_memory = None if manifest.template else "the checkpoint holds no memory"
+            await rewinding.rewind(host, instance, manifest, without_memory)
+            entry.detail = f"to {target}; {undo.id} has what its stores held"
+        garbage.sweep(host, instance)
 
 
 def agent_to_start(host: Host, instance: Instance) -> Agent:

@@ -125,6 +125,7 @@ async def _come_up(host: Host, instance: Instance, *, cold: bool) -> None:
 
 
 async def _start(host: Host, instance: Instance, *, cold: bool) -> None:
+    await updating.take_stores_back(host, instance)
     row = instance.row
     if row.state == "new":
         return await _first_start(host, instance)

@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import re
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
 
 import aiohttp
 from aiohttp import hdrs, web
@@ -13,6 +15,7 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
 from fleetspec.contract import layout
+from fleetspec.contract.control import REFUSED_HEADER
 from fleetspec.scheduler.lifecycle.callers import Callers
 from fleetspec.scheduler.lifecycle.run import Run
 from fleetspec.scheduler.relay import websocket
@@ -48,25 +51,39 @@ class Exchange:
         self.response = response
 
 
+@dataclass(frozen=True)
+class Way:
+    """Where an exchange goes: to a guest, or to the host that has it."""
+
+    session: aiohttp.ClientSession
+    url: URL
+    timeout: aiohttp.ClientTimeout
+    options: dict[str, Any] = field(default_factory=dict)
+    sending: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    is_peer: bool = False  # it may refuse as the scheduler
+
+
 # Every guest has the same address, so the socket's namespace decides which one is reached.
 _line: ContextVar[socket.socket] = ContextVar("line")
 
 
+def new_session(**connecting: Any) -> aiohttp.ClientSession:
+    """No connection and no cookie outlives its request."""
+    session = aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, force_close=True, **connecting),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        auto_decompress=False,
+        skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+        read_bufsize=BUFFER_BYTES,
+    )
+    # aiohttp would send a GET, PUT or DELETE again if the agent hung up on it.
+    session._retry_connection = False
+    return session
+
+
 class Relay:
     def __init__(self) -> None:
-        # For the same reason, no connection and no cookie may outlive its request.
-        connector = aiohttp.TCPConnector(
-            limit=0, force_close=True, socket_factory=lambda _: _line.get()
-        )
-        self._session = aiohttp.ClientSession(
-            connector=connector,
-            cookie_jar=aiohttp.DummyCookieJar(),
-            auto_decompress=False,
-            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
-            read_bufsize=BUFFER_BYTES,
-        )
-        # aiohttp would send a GET, PUT or DELETE again if the agent hung up on it.
-        self._session._retry_connection = False
+        self._session = new_session(socket_factory=lambda _: _line.get())
 
     async def close(self) -> None:
         await self._session.close()
@@ -80,10 +97,13 @@ class Relay:
         url = URL.build(
             scheme="http", host=layout.GUEST_ADDRESS, port=port, path=target, encoded=True
         )
+        silence = _SILENT_SECONDS + run.callers.patience
+        timeout = aiohttp.ClientTimeout(sock_connect=30, sock_read=silence)
+        way = Way(self._session, url, timeout, sending=run.callers.still_sending)
         try:
             async with _until_cut(run.callers):
                 with _line_to(run.callers):
-                    await self._carry(exchange, url, run.callers)
+                    await carry(exchange, way)
         except (aiohttp.ClientError, OSError, ValueError) as error:
             if exchange.response is None:
                 unsent = isinstance(error, aiohttp.ClientConnectorError) or not exchange.sent
@@ -96,32 +116,35 @@ class Relay:
         assert exchange.response is not None
         return exchange.response
 
-    async def _carry(self, exchange: Exchange, url: URL, callers: Callers) -> None:
-        request = exchange.request
-        if upgrading := websocket.is_asked_for(request):
-            exchange.headers.update(websocket.UPGRADE)
-        exchange.sent = True
-        async with self._session.request(
-            request.method,
-            url,
-            headers=exchange.headers,
-            data=_body(exchange, callers) if request.body_exists else None,
-            allow_redirects=False,
-            timeout=aiohttp.ClientTimeout(
-                sock_connect=30, sock_read=_SILENT_SECONDS + callers.patience
-            ),
-        ) as reply:
-            if reply.status == 101 and not (upgrading and reply.connection):
-                raise ValueError("it switched to a protocol that was not asked for")
-            response = _head(reply)
-            if request.version < aiohttp.HttpVersion11:
-                response.force_close()  # which may be all that marks the body's end
-            exchange.answering(response)
-            if reply.status == 101:
-                with callers.still_sending():
-                    await websocket.tunnel(request, response, reply)
-            else:
-                await _stream(request, response, reply)
+
+async def carry(exchange: Exchange, way: Way) -> None:
+    request = exchange.request
+    if upgrading := websocket.is_asked_for(request):
+        exchange.headers.update(websocket.UPGRADE)
+    exchange.sent = True
+    async with way.session.request(
+        request.method,
+        way.url,
+        headers=exchange.headers,
+        data=_body(exchange, way) if request.body_exists else None,
+        allow_redirects=False,
+        timeout=way.timeout,
+        **way.options,
+    ) as reply:
+        if reply.status == 101 and not (upgrading and reply.connection):
+            raise ValueError("it switched to a protocol that was not asked for")
+        response = _head(reply)
+        if way.is_peer and REFUSED_HEADER in reply.headers:
+            response.headers[REFUSED_HEADER] = reply.headers[REFUSED_HEADER]
+            response.force_close()  # it may not have read the body
+        if request.version < aiohttp.HttpVersion11:
+            response.force_close()  # which may be all that marks the body's end
+        exchange.answering(response)
+        if reply.status == 101:
+            with way.sending():
+                await websocket.tunnel(request, response, reply)
+        else:
+            await _stream(request, response, reply)
 
 
 def _head(reply: aiohttp.ClientResponse) -> web.StreamResponse:
@@ -139,11 +162,11 @@ def _head(reply: aiohttp.ClientResponse) -> web.StreamResponse:
     return web.StreamResponse(status=reply.status, headers=headers)
 
 
-async def _body(exchange: Exchange, callers: Callers) -> AsyncIterator[bytes]:
+async def _body(exchange: Exchange, way: Way) -> AsyncIterator[bytes]:
     while True:
         try:
             async with asyncio.timeout(STALL_SECONDS):
-                with callers.still_sending():
+                with way.sending():
                     piece = await exchange.request.content.readany()
         except TimeoutError:
             exchange.stalled = True

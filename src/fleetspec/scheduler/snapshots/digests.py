@@ -67,7 +67,6 @@ class Remembered:
     """Digests of templates and artifacts. A file is hashed again whenever its stamp changes."""
 
     def __init__(self, root: Path) -> None:
-        self._root = root
         self._path = root / "digests.v1.json"
         self._hashing = threading.Lock()
         self._known: dict[str, tuple[str, str]] = {}
@@ -82,9 +81,9 @@ class Remembered:
         with self._hashing:
             return self._recall(path) or self._learn(path)
 
-    def require_all(self, expected: dict[str, str], *, afresh: bool = False) -> None:
-        for name, digest in expected.items():
-            require(self._root / name, digest, of_sparse if afresh else self.of)
+    def require_all(self, expected: dict[Path, str], *, afresh: bool = False) -> None:
+        for path, digest in expected.items():
+            require(path, digest, of_sparse if afresh else self.of)
 
     def _recall(self, path: Path) -> str | None:
         stamp, digest = self._known.get(str(path), ("", None))

@@ -110,5 +110,20 @@ def unseal(path: Path, key: bytes) -> Iterator[bytes]:
         yield from reader
 
 
+def seal_small(content: bytes, key: bytes) -> bytes:
+    """One frame, in memory."""
+    salt = os.urandom(_SALT_LENGTH)
+    cipher = AESGCM(derive(key, "small", salt))
+    return _MAGIC + salt + cipher.encrypt(_nonce(0), zstandard.compress(content), None)
+
+
+def unseal_small(sealed: bytes, key: bytes) -> bytes:
+    cipher = AESGCM(derive(key, "small", sealed[len(_MAGIC) : _HEADER_LENGTH]))
+    try:
+        return zstandard.decompress(cipher.decrypt(_nonce(0), sealed[_HEADER_LENGTH:], None))
+    except InvalidTag:
+        raise ValueError("it is damaged, or under another key") from None
+
+
 def _nonce(offset: int) -> bytes:
     return offset.to_bytes(12, "little")

@@ -51,7 +51,7 @@ class Keyring:
         self.newest = keys[0]
         self.by_id = {key.id: key for key in keys}
 
-    def find(self, key_id: str, path: Path) -> TenantKey:
+    def find(self, key_id: str, path: Path | str) -> TenantKey:
         if key_id not in self.by_id:
             raise Refused(
                 "damaged",
@@ -60,16 +60,21 @@ class Keyring:
             )
         return self.by_id[key_id]
 
-    def read_instance_key(self, path: Path, instance_id: str) -> bytes:
+    def wraps(self, wrapped: bytes) -> bool:
+        return any(wrapped.startswith(_MAGIC + key_id.encode()) for key_id in self.by_id)
+
+    def unwrap(self, wrapped: bytes, instance_id: str, place: Path | str) -> bytes:
         try:
-            content = path.read_bytes()
-            if not content.startswith(_MAGIC):
+            if not wrapped.startswith(_MAGIC):
                 raise ValueError
-            content = content.removeprefix(_MAGIC)
-            key = self.find(content[:_ID_LENGTH].decode(), path)
+            content = wrapped.removeprefix(_MAGIC)
+            key = self.find(content[:_ID_LENGTH].decode(), place)
             return key.unwrap(content[_ID_LENGTH:], instance_id)
-        except (InvalidTag, ValueError, FileNotFoundError):
-            raise Refused("damaged", f"{path} is missing, damaged or another instance's") from None
+        except (InvalidTag, ValueError):
+            raise Refused("damaged", f"{place} is missing, damaged or another instance's") from None
+
+    def read_instance_key(self, path: Path, instance_id: str) -> bytes:
+        return self.unwrap(path.read_bytes() if path.exists() else b"", instance_id, path)
 
     def write_instance_key(self, path: Path, instance_id: str, instance_key: bytes) -> None:
         files.replace(path, self.newest.wrap(instance_key, instance_id))

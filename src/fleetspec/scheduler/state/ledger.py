@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,12 @@ import msgspec
 
 from fleetspec.contract.actions import OPEN, Action, Query, State
 from fleetspec.policy import timeline
-from fleetspec.scheduler.state.sqlite import Sqlite
+from fleetspec.scheduler.state.sqlite import Sqlite, Statement
 
 KEPT_DAYS = 400
 
 _DAY = 86400
+_RESTORED = "INSERT INTO restores VALUES (?, ?, ?)"
 _MIGRATIONS = (
     """
     CREATE TABLE actions (
@@ -44,13 +45,18 @@ class Ledger(Sqlite):
 
     def _take_stock(self) -> None:
         self.open = {action.id: action for action in self._actions("is_open")}
-        self._origin: float = self._reader.execute("SELECT at FROM origin").fetchone()[0]
+        self.origin: float = self._reader.execute("SELECT at FROM origin").fetchone()[0]
         rows = self._reader.execute("SELECT tenant, day, used FROM tokens")
         self._tokens = Counter({(tenant, day): used for tenant, day, used in rows})
 
-    def remembers(self, moment: float) -> bool:
-        """Whether a call of that time that has no row was surely never sent."""
-        return moment >= max(self._origin, time.time() - (KEPT_DAYS - 1) * _DAY)
+    def remembers(self, moment: float, since: float | None) -> bool:
+        """Whether a call of that time that has no row was surely never sent.
+
+        `since` is given for an instance whose rows came from another host.
+        """
+        return moment >= max(
+            self.origin if since is None else since, time.time() - (KEPT_DAYS - 1) * _DAY
+        )
 
     def get(self, action_id: str) -> Action | None:
         return self.open.get(action_id) or next(iter(self._actions("id = ?", action_id)), None)
@@ -69,6 +75,14 @@ class Ledger(Sqlite):
 
     def latest(self, instance_id: str, limit: int) -> list[Action]:
         return self._actions("instance_id = ? ORDER BY created DESC LIMIT ?", instance_id, limit)
+
+    def all_of(self, instance_id: str) -> tuple[Action, ...]:
+        return tuple(self._actions("instance_id = ? ORDER BY created, id", instance_id))
+
+    def stamp(self, instance_id: str) -> object:
+        """Changes with the instance's rows."""
+        query = "SELECT count(*), max(created) FROM actions WHERE instance_id = ?"
+        return self._reader.execute(query, (instance_id,)).fetchone(), self.open_of(instance_id)
 
     def search(self, query: Query) -> list[Action]:
         """The newest that match, oldest first."""
@@ -106,9 +120,7 @@ class Ledger(Sqlite):
         await self._changed.wait()
 
     async def restored(self, instance_id: str, to: float) -> None:
-        await self._commit(
-            [("INSERT INTO restores VALUES (?, ?, ?)", (instance_id, time.time(), to))]
-        )
+        await self._commit([(_RESTORED, (instance_id, time.time(), to))])
 
     async def spend(self, tenant: str, tokens: int) -> None:
         day = int(time.time() // _DAY)
@@ -116,34 +128,46 @@ class Ledger(Sqlite):
         values = (tenant, day, self._tokens[tenant, day])
         await self._commit([("INSERT OR REPLACE INTO tokens VALUES (?, ?, ?)", values)], "NORMAL")
 
+    def frozen(self) -> asyncio.Lock:
+        """No action changes while this is held."""
+        return self._changing
+
+    async def adopt(
+        self, instance_id: str, actions: Sequence[Action], restores: Sequence[timeline.Restore]
+    ) -> None:
+        """An instance's rows from another host, in place of any that are here."""
+        async with self._changing:
+            await self.drop(instance_id)
+            marks = [(_RESTORED, (instance_id, *restore)) for restore in restores]
+            await self._commit([*map(_saving, actions), *marks])
+            self.open |= {action.id: action for action in actions if action.state in OPEN}
+            self._announce()
+
     async def forget_instance(self, instance_id: str) -> None:
+        async with self._changing:
+            await self.drop(instance_id)
+
+    async def drop(self, instance_id: str) -> None:
+        """As `forget_instance`, while it is frozen."""
         if not (self.latest(instance_id, 1) or self.restores(instance_id)):
             return
-        async with self._changing:
-            tables = ("actions", "restores")
-            await self._commit(
-                [(f"DELETE FROM {table} WHERE instance_id = ?", (instance_id,)) for table in tables]
-            )
-            for action in self.open_of(instance_id):
-                del self.open[action.id]
-            self._announce()
+        tables = ("actions", "restores")
+        await self._commit(
+            [(f"DELETE FROM {table} WHERE instance_id = ?", (instance_id,)) for table in tables]
+        )
+        for action in self.open_of(instance_id):
+            del self.open[action.id]
+        self._announce()
 
     async def forget_old(self) -> None:
         before = time.time() - KEPT_DAYS * _DAY
         await self._commit([("DELETE FROM actions WHERE created < ? AND NOT is_open", (before,))])
 
     async def _save(self, a: Action) -> Action:
-        is_open = a.state in OPEN
-        values = (a.id, a.instance_id, a.call, a.family, a.fingerprint, a.instance, a.created)
-        statement = (
-            "INSERT INTO actions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) "
-            "ON CONFLICT (id) DO UPDATE SET is_open = excluded.is_open, row = excluded.row"
-        )
-
         async def save() -> None:
-            await self._commit([(statement, (*values, is_open, msgspec.json.encode(a)))])
+            await self._commit([_saving(a)])
             self.open.pop(a.id, None)
-            if is_open:
+            if a.state in OPEN:
                 self.open[a.id] = a
             self._announce()
 
@@ -158,3 +182,12 @@ class Ledger(Sqlite):
     def _actions(self, where: str, *values: object) -> list[Action]:
         rows = self._reader.execute(f"SELECT row FROM actions WHERE {where}", values)
         return [_decode(row) for (row,) in rows]
+
+
+def _saving(a: Action) -> Statement:
+    values = (a.id, a.instance_id, a.call, a.family, a.fingerprint, a.instance, a.created)
+    return (
+        "INSERT INTO actions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) "
+        "ON CONFLICT (id) DO UPDATE SET is_open = excluded.is_open, row = excluded.row",
+        (*values, a.state in OPEN, msgspec.json.encode(a)),
+    )

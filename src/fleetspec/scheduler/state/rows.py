@@ -68,7 +68,10 @@ class InstanceRow(Record, frozen=True, kw_only=True):
     group: GroupState | None = None
     awaited_cut: str | None = None  # the checkpoint that it went back to, until its cut has too
     awaited_calls: tuple[str, ...] = ()  # to the gateway, as it fell asleep
-    interrupted: bool = False  # put to sleep by a shutdown, so it wakes when the host is back
+    interrupted: bool = False  # put to sleep by a shutdown or a move, so it wakes afterwards
+    tenure: int = 0  # rises at each change of host
+    ledger_since: float | None = None  # after one: since when its ledger is known to be whole
+    owes_restore: str | None = None  # the checkpoint that it was recovered at, until its stores are
     sandboxed: bool = False  # a fork that holds a breach, and reaches nothing
     drill: DrillResult | None = None
     notice: Notice | None = None
@@ -81,7 +84,12 @@ class InstanceRow(Record, frozen=True, kw_only=True):
     @property
     def checkpoints_in_use(self) -> set[str | None]:
         switch = self.group.switch if self.group else None
-        return {self.trial, self.awaited_cut, switch.checkpoint if switch else None}
+        return {
+            self.trial,
+            self.awaited_cut,
+            self.owes_restore,
+            switch.checkpoint if switch else None,
+        }
 
     @property
     def name(self) -> str:

@@ -51,6 +51,9 @@ class Stores:
         """`libraries` names directories for the worker's path. A change restarts the worker."""
         self._link = Link(libraries, idle)
 
+    def bar(self, why: str | None) -> None:
+        self._link.barred = why
+
     async def close(self) -> None:
         await self._link.close()
 

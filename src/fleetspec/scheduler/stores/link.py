@@ -90,6 +90,7 @@ class Link:
         self._holders: dict[int, _Worker] = {}
         self._starting = asyncio.Lock()
         self._ids = itertools.count(1)
+        self.barred: str | None = None  # why no store may be touched
 
     async def call(
         self,
@@ -143,6 +144,8 @@ class Link:
         about: int,
         arguments: dict[str, object],
     ) -> Request:
+        if self.barred:
+            raise StoreError("unavailable", stores[0].name, self.barred)
         return Request(
             id=next(self._ids),
             operation=operation,

@@ -1,10 +1,11 @@
 """Durable writes, sparse files and copy-on-write clones."""
 
+import asyncio
 import errno
 import fcntl
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -36,6 +37,21 @@ def replace(path: Path, content: bytes, *, durable: bool = True) -> None:
     os.replace(partial, path)
     if durable:
         sync(path.parent)
+
+
+async def receive(path: Path, pieces: AsyncIterable[bytes]) -> None:
+    """As `replace`, for a stream."""
+    path.parent.mkdir(exist_ok=True)
+    partial = Path(f"{path}.partial")
+    try:
+        with partial.open("wb") as file:
+            async for piece in pieces:
+                await asyncio.to_thread(file.write, piece)
+        await asyncio.to_thread(sync, partial)
+        partial.replace(path)
+        await asyncio.to_thread(sync, path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def open_regular(path: Path, mode: str = "rb") -> BinaryIO:

@@ -25,6 +25,7 @@ class Door:
     address: str | None  # None: every address
     port: int
     welcome: Callable[[socket.socket], None]
+    port_key: str = "port"
 
 
 class Ports:
@@ -79,7 +80,7 @@ class Ports:
         except OSError as error:
             cause = {
                 errno.EADDRINUSE: "another program has the port; stop it, or change "
-                f"`{door.setting}.port`",
+                f"`{door.setting}.{door.port_key}`",
                 errno.EADDRNOTAVAIL: "this host does not have that address; change "
                 f"`{door.setting}.address`",
             }.get(error.errno or 0, describe(error))

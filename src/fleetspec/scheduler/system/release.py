@@ -54,6 +54,9 @@ class Release:
     probe: Agent
     tenants: dict[str, Tenant]
     alert_webhook: str | None = field(repr=False)
+    callers: dict[str, Tenant]  # `tenants`, and without keys those that it only forwards for
+    peer_keys: dict[str, list[bytes]] = field(repr=False)  # by tenant, newest first
+    backup_keys: tuple[str, ...] = field(repr=False)
 
 
 def load(directory: Path) -> Release:
@@ -89,16 +92,29 @@ def _load(directory: Path) -> Release:
         suspend=SuspendPolicy(idle_after=None, wake_timeout=60),
     )
     webhook = directory / layout.ALERT_WEBHOOK_FILE
+    tenants = {
+        name: _tenant(directory, name, config.tenants.get(name, TenantConfig()))
+        for name in {tenant for tenant, _ in agents}
+    }
+    routed = {name.partition("/")[0] for name in config.routes}
+    forwarded = {
+        name: Tenant(config.tenants[name], [], _tokens(directory, name, config.tenants[name]))
+        for name in routed - tenants.keys()
+    }
     return Release(
         directory=directory,
         digest=_decode(directory / layout.RELEASE_FILE, host.Release).digest,
         host=config,
         agents=agents,
         probe=_agent(directory / layout.PROBE_DIR, probe, {}, {}),
-        tenants={
-            name: _tenant(directory, name, config.tenants.get(name, TenantConfig()))
-            for name in {tenant for tenant, _ in agents}
-        },
+        tenants=tenants,
+        callers=tenants | forwarded,
+        peer_keys={name: _numbered(directory / layout.peer_keys_dir(name)) for name in routed},
+        backup_keys=tuple(
+            _one_line(directory / path, f"`backup.{Path(path).name}`")
+            for path in layout.BACKUP_KEY_FILES
+            if config.backup
+        ),
         alert_webhook=webhook.read_text().strip() if webhook.exists() else None,
     )
 
@@ -116,8 +132,11 @@ def _agent(
     )
 
 
+def _tokens(directory: Path, tenant: str, config: TenantConfig) -> dict[str, list[bytes]]:
+    return {c: _numbered(directory / layout.client_tokens_dir(tenant, c)) for c in config.clients}
+
+
 def _tenant(directory: Path, name: str, config: TenantConfig) -> Tenant:
-    tokens = {c: _numbered(directory / layout.client_tokens_dir(name, c)) for c in config.clients}
     approver_tokens = {
         (group, member): (directory / risk.token_path(name, group, member)).read_bytes().strip()
         for group, approvers in config.approvers.items()
@@ -130,24 +149,25 @@ def _tenant(directory: Path, name: str, config: TenantConfig) -> Tenant:
         if approvers.webhook
     }
     keys = _numbered(directory / layout.tenant_keys_dir(name))
-    return Tenant(config, keys, tokens, approver_tokens, webhooks)
+    return Tenant(config, keys, _tokens(directory, name, config), approver_tokens, webhooks)
 
 
 def _credentials(directory: Path, agent: AgentConfig, name: str) -> dict[str, str]:
     def read(key: str) -> str:
-        value = (directory / risk.credential_path(agent.tenant, name, key)).read_bytes()
-        value = value.removeprefix(b"\xef\xbb\xbf").strip()
-        if not re.fullmatch(rb"[ -~]{1,8000}", value):
-            raise Refused(
-                "invalid",
-                f"a credential of the service {name} of {agent.tenant} is not one line of ASCII, "
-                "so it cannot be a header; mend its secret",
-            )
-        return value.decode()
+        path = directory / risk.credential_path(agent.tenant, name, key)
+        return _one_line(path, f"a credential of the service {name} of {agent.tenant}")
 
     service = agent.services[name]
     headers = {header: read(f"header-{n}") for n, header in enumerate(service.headers)}
     return headers | ({"Authorization": f"Bearer {read('bearer')}"} if service.bearer else {})
+
+
+def _one_line(path: Path, what: str) -> str:
+    value = path.read_bytes().removeprefix(b"\xef\xbb\xbf").strip()
+    if not re.fullmatch(rb"[ -~]{1,8000}", value):
+        message = f"{what} is not one line of ASCII, so it cannot be a header; mend its secret"
+        raise Refused("invalid", message)
+    return value.decode()
 
 
 def _numbered(directory: Path) -> list[bytes]:

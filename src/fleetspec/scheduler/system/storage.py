@@ -27,6 +27,9 @@ class Storage:
         self.templates = self.root / "templates"
         self.instances = self.root / "instances"
         self.footprints = self.root / "stores"
+        self.arriving = self.root / "arriving"
+        self.departed = self.root / "departed"
+        self.superseded = self.root / "superseded"
         self.jail_base = self.root / "jails"
         self.jails = self.jail_base / layout.FIRECRACKER
         self._scratch = self.root / "scratch"
@@ -38,6 +41,11 @@ class Storage:
             self.discard(leftover)
         self._has_trash.set()
         self.reflinks, self.exact_holes = files.try_out(self._scratch)
+
+    def artifact_for(self, template: str, name: str) -> Path:
+        """A template from another host may have brought its own."""
+        own = self.templates / template / "artifacts" / name
+        return own if template and own.is_dir() else self.artifacts / name
 
     def scratch(self) -> Path:
         """A new directory, which the next start of the scheduler removes if nobody else has."""

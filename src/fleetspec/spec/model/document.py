@@ -71,5 +71,5 @@ class Document(Section):
     risk_policies: Table[Name, RiskPolicy] = setting({}, "By name. `standard` is built in.")
     ingress: Ingress | None = setting(None, "The door for applications.")
     metrics: Metrics | None = setting(None, "Where Prometheus reads each host.")
-    backup: Backup | None = setting(None, "Copies off the hosts.", pending=True)
+    backup: Backup | None = setting(None, "Copies off the hosts.")
     prices: Prices | None = setting(None, "For cost reports.", pending=True)

@@ -135,6 +135,9 @@ class Host(Section):
 
     address: Address = setting(REQUIRED, "Its host name or IP address, for SSH.")
     capacity: Capacity = setting(REQUIRED, "Its size.")
+    peer_address: Address | None = setting(
+        None, "Where other hosts forward requests to it. By default, `address`."
+    )
     group: Name = setting(DEFAULT_GROUP, "Its one group.")
     labels: Table[Label, Text] = setting({}, "For tenants to select it by.")
     ssh: Ssh = setting({}, "Overrides the group's.")
@@ -142,7 +145,9 @@ class Host(Section):
     host_key: PublicKey | None = setting(None, "Its public SSH key, in place of `known_hosts`.")
     kvm: Flag = setting(True, "`false` provisions a host that boots no guests.")
     state: Literal["active", "draining", "lost"] = setting(
-        "active", "Only active hosts get new instances. `apply` refuses the other two."
+        "active",
+        "`apply` moves all instances off a `draining` host. A `lost` one is never contacted, "
+        "and `host recover` brings its instances up elsewhere.",
     )
 
 
@@ -170,6 +175,9 @@ class Ingress(Section):
     )
     port: Port = setting(8443, "The port on each host.")
     tls: Tls | None = setting(None, "The certificate to serve.")
+    peer_port: Port | None = setting(
+        None, "Where a tenant's hosts forward requests to each other. By default, the next port."
+    )
 
 
 class Metrics(Section):
@@ -185,7 +193,8 @@ class Backup(Section):
     url: Annotated[str, scalar(lambda text: parse_url(text, ("s3",)), "URL")] = setting(
         REQUIRED, "`s3://BUCKET/PREFIX`."
     )
-    endpoint: Url | None = setting(None, "The server.")
+    endpoint: Url | None = setting(None, "The server. By default, Amazon S3.")
+    region: Name = setting("us-east-1", "The bucket's region.")
     access_key: Secret = setting(REQUIRED, "The access key's id.")
     secret_key: Secret = setting(REQUIRED, "Its secret.")
     every: Interval = setting("15m", "How often to upload.")

@@ -42,6 +42,21 @@ async def record(host: Host, row: InstanceRow, stores: list[Store]) -> None:
         await asyncio.to_thread(_write, path, footprint)
 
 
+def export(host: Host, instance_id: str) -> bytes:
+    path = _path(host, instance_id, _LIVE)
+    return path.read_bytes() if path.exists() else b""
+
+
+def adopt(host: Host, instance_id: str, exported: bytes) -> None:
+    if exported:
+        _write(_path(host, instance_id, _LIVE), msgspec.json.decode(exported, type=_Footprint))
+
+
+def forget(host: Host, instance_id: str) -> None:
+    """Its data is another host's to erase."""
+    _path(host, instance_id, _LIVE).unlink(missing_ok=True)
+
+
 async def doom(host: Host, instance_id: str) -> None:
     """Once the instance's row is gone too, its data is erased, however long that takes."""
     with contextlib.suppress(FileNotFoundError):

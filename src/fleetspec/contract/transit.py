@@ -1,0 +1,71 @@
+"""What is said when instances change hosts: in a move, and in a recovery from backup.
+
+Each has a *unit*: a declared instance, or a shard of users, with its forks. A unit has one owner.
+"""
+
+from typing import Literal
+
+import msgspec
+
+from fleetspec.contract.record import Record
+
+# GET from the source and PUT to the target, with the query `unit`, `instance` and `item`.
+CARGO_PATH = "/v1/cargo"
+# How often a host asks the bucket whether it has been declared lost.
+POLL_SECONDS = 10
+
+# "unsure": it has booted, and has not heard from the bucket since.
+Standing = Literal["member", "unsure", "lost"]
+
+
+class Unit(Record, frozen=True, kw_only=True):
+    unit: str  # TENANT/AGENT, TENANT/AGENT/KEY or TENANT/AGENT/SHARD
+
+
+class Departure(Unit, frozen=True, kw_only=True):
+    final: bool  # hold its requests and put it to sleep. Otherwise it runs on.
+
+
+class Shipment(Unit, frozen=True, kw_only=True):
+    instance: str  # the fixed id
+    key: bytes  # wrapped
+    parcel: bytes  # sealed
+
+
+class Landing(Unit, frozen=True, kw_only=True):
+    instances: tuple[str, ...]
+    final: bool
+
+
+class Cession(Unit, frozen=True, kw_only=True):
+    to: str
+
+
+class Vouch(Record, frozen=True, kw_only=True):
+    taken: dict[str, str] = msgspec.field(default_factory=dict)  # units that other hosts now own
+
+
+class Loss(Record, frozen=True, kw_only=True):
+    host: str
+
+
+class Recovery(Loss, frozen=True, kw_only=True):
+    units: tuple[str, ...]
+    partial: bool = False  # take a unit even if some of its instances cannot be recovered
+
+
+class Recovered(Record, frozen=True, kw_only=True):
+    instance: str
+    host: str
+    saved: float | None = None  # when its state was; None if the bucket had none
+    with_memory: bool = False
+    voided: int = 0  # pending approvals
+    unknown: int = 0  # actions of unknown outcome
+    failure: str | None = None
+
+
+class BackupStatus(Record, frozen=True, kw_only=True):
+    every: float
+    behind: float | None  # seconds since the last whole round began; None before the first
+    failure: str | None = None
+    uploaded_bytes: int = 0  # since the scheduler started

@@ -1,0 +1,98 @@
+"""Who holds each unit today, against whom the lock gives it to. In doubt, nothing starts blank."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from fleetspec.contract.host import AgentConfig, Route
+from fleetspec.contract.transit import Standing
+from fleetspec.plan.lock import Placement
+from fleetspec.spec import Fleet
+
+
+@dataclass(frozen=True)
+class Witness:
+    """What one host says."""
+
+    agents: Mapping[str, AgentConfig]
+    routes: Mapping[str, Route] = field(default_factory=dict)
+    handovers: Mapping[str, str] = field(default_factory=dict)  # these override its release
+    standing: Standing = "member"
+
+
+@dataclass(frozen=True, order=True)
+class Move:
+    unit: str
+    source: str
+    target: str
+    ceded: bool = False  # the source has let go, and the target has yet to take it
+
+
+@dataclass(frozen=True)
+class Custody:
+    held: Placement  # as it is until the moves are made
+    moves: tuple[Move, ...]
+    stale: Mapping[str, Mapping[str, str]]  # a returned host's units that others own, by host
+    contested: Mapping[str, tuple[str, ...]]  # units that several hosts claim
+
+
+def find(
+    fleet: Fleet, wanted: Placement, witnesses: Mapping[str, Witness], *, recovering: bool = False
+) -> Custody:
+    claims, hearsay, ceded = _testimony(fleet, witnesses)
+    living, moves, contested = {host.name for host in fleet.living_hosts}, [], {}
+    unheard = fleet.hosts.keys() - witnesses.keys()
+    stale: dict[str, dict[str, str]] = defaultdict(dict)
+    for unit, target in wanted.units.items():
+        given_up = wanted.abandoned.get(unit, ())
+        holders = [host for host in claims.get(unit, ()) if host not in given_up]
+        sure = [host for host in holders if witnesses[host].standing == "member"] or holders
+        if len(sure) > 1:
+            contested[unit] = tuple(sure)
+        elif sure:
+            for host in set(holders) - set(sure):
+                stale[host][unit] = sure[0]
+            if sure[0] != target:
+                moves.append(Move(unit, sure[0], target))
+        elif unit in ceded and ceded[unit].target in living:
+            moves.append(ceded[unit])
+        elif target in witnesses:
+            suspects = [*wanted.origins.get(unit, ()), *hearsay.get(unit, ())]
+            suspects += fleet.tenants[unit.partition("/")[0]].hosts * recovering
+            silent = [h for h in suspects if h in unheard and h not in given_up]
+            # One that is only out of reach may still have it, so it outranks one that is lost.
+            if silent := sorted(silent, key=lambda host: host not in living):
+                moves.append(Move(unit, silent[0], target))
+    held = wanted.with_owners({move.unit: move.source for move in moves})
+    return Custody(held, tuple(sorted(moves)), dict(stale), contested)
+
+
+def _testimony(
+    fleet: Fleet, witnesses: Mapping[str, Witness]
+) -> tuple[dict[str, list[str]], dict[str, set[str]], dict[str, Move]]:
+    """By unit: the hosts that claim it, those that others say have it, and its last cession."""
+    renames = fleet.renames
+    claims, hearsay, ceded = defaultdict(list), defaultdict(set), {}
+    for host, witness in witnesses.items():
+        handovers = {_renamed(unit, renames): to for unit, to in witness.handovers.items()}
+        believed = {_renamed(unit, renames): owner for unit, owner in _beliefs(host, witness)}
+        for unit, owner in (believed | handovers).items():
+            if owner == host:
+                claims[unit].append(host)
+            else:
+                hearsay[unit].add(owner)
+                if unit in handovers:
+                    ceded[unit] = Move(unit, host, owner, ceded=True)
+    return claims, hearsay, ceded
+
+
+def _beliefs(host: str, witness: Witness) -> Iterator[tuple[str, str]]:
+    for name, route in witness.routes.items():
+        yield from route.units(name).items()
+    for name, agent in witness.agents.items():
+        yield from agent.route(host).units(name).items()
+
+
+def _renamed(unit: str, renames: Mapping[str, str]) -> str:
+    agent = "/".join(unit.split("/")[:2])
+    return renames.get(agent, agent) + unit[len(agent) :]

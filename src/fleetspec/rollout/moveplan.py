@@ -1,0 +1,73 @@
+"""What changes of owner add to a host's plan."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+
+import msgspec
+
+from fleetspec.plan.custody import Custody, Move
+from fleetspec.rollout.hostplan import HostPlan
+from fleetspec.rollout.observed import Observed
+from fleetspec.spec import Fleet
+
+
+def add(
+    plan: HostPlan,
+    observed: Observed,
+    custody: Custody,
+    fleet: Fleet,
+    *,
+    heard: Collection[str],
+    rescued: Collection[str],
+) -> HostPlan:
+    """`heard` are the hosts that were examined, and `rescued` the lost ones being recovered."""
+    if plan.errors:
+        return plan
+    host, health = plan.host, observed.health
+    lines, warnings, refusals = [], [], []
+    own = (move for move in custody.moves if host in (move.source, move.target))
+    for (what, source, target), count in Counter(_alike(custody, m) for m in own).items():
+        what = f"{count} shards of {what}" if what not in custody.held.instances else what
+        if source in rescued:
+            lines.append(f"recover {what} from the backup of {source}")
+        elif source in heard and target in heard:
+            lines.append(
+                f"move {what} to {target}" if host == source else f"take {what} from {source}"
+            )
+        elif fleet.hosts[source].state == "lost":
+            warnings.append(f"{what} is down until `fleetspec host recover {source}`")
+        else:
+            warnings.append(f"{what} stays on {source} until one apply reaches it and {target}")
+    for unit, hosts in custody.contested.items():
+        if host in hosts:
+            refusals.append(
+                f"{' and '.join(hosts)} both have {unit}; declare the wrong one lost, or give up "
+                f"its copy with a line `blank {unit} HOST` in fleet.lock"
+            )
+    if health and health.standing != "member":
+        lines += _return(health.standing, len(custody.stale.get(host, ())))
+        unheard = [each.name for each in fleet.living_hosts if each.name not in heard]
+        if unheard and health.standing == "lost":
+            refusals.append(f"it was declared lost, so this apply must also reach {unheard[0]}")
+    elif health and health.unsettled and not custody.moves:
+        lines.append("finish an earlier move")
+    state = "refused" if refusals or plan.refusals else "changes" if lines else plan.state
+    return msgspec.structs.replace(
+        plan,
+        state=state,
+        moves=tuple(lines),
+        warnings=(*plan.warnings, *warnings),
+        refusals=(*plan.refusals, *refusals),
+    )
+
+
+def _alike(custody: Custody, move: Move) -> tuple[str, str, str]:
+    """An agent's shards are counted together."""
+    what = move.unit.rpartition("/")[0] if move.unit in custody.held.shards else move.unit
+    return what, move.source, move.target
+
+
+def _return(standing: str, stale: int) -> Iterator[str]:
+    yield "put it back in service" if standing == "lost" else "vouch that it was not declared lost"
+    if stale:
+        yield f"set aside its old copies of {stale} instances or shards, which other hosts now have"

@@ -1,0 +1,89 @@
+"""An apply in which instances change hosts: prepare both sides, move, then name the new owners."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from fleetspec.contract import control, transit
+from fleetspec.plan.custody import Move
+from fleetspec.rollout import moving
+from fleetspec.rollout.recovering import Rescue
+from fleetspec.rollout.survey import Survey
+from fleetspec.rollout.target import Target
+from fleetspec.rollout.waves import Rollout
+from fleetspec.ssh.errors import HostError
+
+
+def run(
+    survey: Survey,
+    rescue: Rescue | None,
+    prepare: Callable[[], None],
+    say: Callable[[str], None],
+    interrupted: Callable[[], bool],
+) -> Rollout:
+    """`prepare` checks and builds a later pass's plan. Gives the outcome of all passes."""
+    _vouch(survey)
+    rollout = Rollout(survey.targets, survey.waves(), say, interrupted)
+    rollout.run()
+    tried: dict[Move, str | None] = {}
+    while not rollout.stopped_because:
+        healthy = {n: each for n, each in survey.targets.items() if n not in rollout.reasons}
+        moves = [m for m in survey.custody.moves if m.target in healthy and m not in tried]
+        made = moving.carry_out((m for m in moves if m.source in healthy), healthy, interrupted)
+        if rescue and not tried and not interrupted():
+            lost = (move for move in moves if move.source in rescue.hosts)
+            made |= rescue.carry_out(lost, list(healthy.values()), say)
+        tried |= made
+        if interrupted():
+            rollout.stopped_because = "interrupted"
+        elif None in made.values():
+            rollout = _again(survey, rollout, prepare)
+        else:
+            if not survey.custody.moves:
+                _settle(healthy.values(), rollout)
+            break
+    for move, failure in tried.items():
+        if failure and failure not in rollout.reasons.get(move.target, ""):
+            rollout.fail(move.target, failure)
+    return rollout
+
+
+def _again(survey: Survey, earlier: Rollout, prepare: Callable[[], None]) -> Rollout:
+    """Only owners change in it, so it does not soak."""
+    earlier.announce("Telling the hosts of the new owners")
+    survey.look()
+    for name, reason in earlier.reasons.items():
+        if not survey.targets[name].plan.errors:
+            survey.targets[name].exclude(reason)
+    prepare()
+    waves = [replace(wave, soak=0) for wave in survey.waves()]
+    rollout = Rollout(survey.targets, waves, earlier.announce, earlier.interrupted)
+    rollout.run()
+    for name, outcome in rollout.outcomes.items():
+        if outcome == "unchanged":
+            rollout.outcomes[name] = earlier.outcomes[name]
+    return rollout
+
+
+def _vouch(survey: Survey) -> None:
+    for name, target in survey.targets.items():
+        health = target.observed.health if target.plan.has_changes else None
+        if health and health.standing != "member":
+            request = transit.Vouch(taken=dict(survey.custody.stale.get(name, {})))
+            try:
+                with target.scheduler() as scheduler:
+                    scheduler.call(control.VOUCH, request, timeout=moving.STEP_SECONDS)
+                target.vouched = True
+                target.say("vouch", "it may run agents again")
+            except HostError as error:
+                target.exclude(error.problem)
+
+
+def _settle(targets: Iterable[Target], rollout: Rollout) -> None:
+    for target in targets:
+        health = target.observed.health
+        if target.vouched or (health and health.unsettled):
+            try:
+                with target.scheduler() as scheduler:
+                    scheduler.call(control.SETTLE)
+            except HostError as error:
+                rollout.fail(target.name, error.problem)

@@ -1,0 +1,158 @@
+"""The S3 client, with every failure as a refusal that holds no secret."""
+
+import asyncio
+import contextlib
+import os
+import re
+import sys
+from collections.abc import AsyncIterator, Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from fleetspec.contract import layout
+from fleetspec.contract.host import fingerprint
+from fleetspec.scheduler.system import files
+from fleetspec.scheduler.system.refusal import Refused, harmless
+from fleetspec.scheduler.system.release import Release
+
+_SMALL_SECONDS = 20
+_PART_BYTES = 8 * 2**20
+_MOST_PARTS = 10_000
+
+
+class Stored(NamedTuple):
+    content: bytes
+    version: str
+
+
+class Bucket:
+    def __init__(self, release: Release, artifacts: Path) -> None:
+        config = release.host.backup
+        assert config is not None
+        python = "{}.{}".format(*sys.version_info)
+        library = str(artifacts / layout.libraries_artifact(release.host.artifacts.bucket, python))
+        if library not in sys.path:
+            sys.path.append(library)
+        from obstore.store import S3Store  # only hosts that back up have it
+
+        url, (access_key, secret_key) = urlsplit(config.url), release.backup_keys
+        self.identity = fingerprint((config.url, config.endpoint))
+        self.uploaded = 0
+        self._url = config.url
+        with self._explained():
+            self._store = S3Store(
+                url.netloc,
+                prefix=f"{url.path}/{fingerprint(release.host.fleet)}".strip("/"),
+                config={"endpoint": config.endpoint.rstrip("/")} if config.endpoint else None,
+                access_key_id=access_key,
+                secret_access_key=secret_key,
+                region=config.region,
+                client_options={"allow_http": True, "timeout": timedelta(hours=6)},
+                retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=_SMALL_SECONDS)},
+            )
+
+    async def get(self, name: str, seconds: float = _SMALL_SECONDS) -> Stored | None:
+        with self._explained(), contextlib.suppress(FileNotFoundError):
+            async with asyncio.timeout(seconds):
+                found = await self._store.get_async(name)
+                version = found.meta["e_tag"] or ""
+                return Stored(bytes(await found.bytes_async()), version)
+        return None
+
+    async def put(self, name: str, content: bytes) -> None:
+        with self._explained():
+            async with asyncio.timeout(_patience(len(content))):
+                await self._store.put_async(name, content)
+        self.uploaded += len(content)
+
+    async def swap(self, name: str, content: bytes, version: str | None) -> bool:
+        """Only over that version, or with None over nothing. False if the object is another."""
+        from obstore.exceptions import AlreadyExistsError, PreconditionError
+
+        with self._explained(), contextlib.suppress(AlreadyExistsError, PreconditionError):
+            async with asyncio.timeout(_SMALL_SECONDS):
+                await self._store.put_async(
+                    name, content, mode="create" if version is None else {"e_tag": version}
+                )
+            self.uploaded += len(content)
+            return True
+        return False
+
+    async def upload(self, name: str, path: Path) -> None:
+        with path.open("rb") as file, self._explained():
+            size = os.fstat(file.fileno()).st_size
+            part = max(_PART_BYTES, size // _MOST_PARTS + 1)
+            async with asyncio.timeout(_patience(size)):
+                await self._store.put_async(name, path, chunk_size=part, max_concurrency=2)
+        self.uploaded += size
+
+    async def download(self, name: str, path: Path) -> None:
+        async def pieces() -> AsyncIterator[bytes]:
+            with self._explained():
+                async with asyncio.timeout(_SMALL_SECONDS):
+                    found = await self._store.get_async(name)
+                stream = found.stream(files.CHUNK)
+                while piece := await asyncio.wait_for(anext(stream, None), _patience(files.CHUNK)):
+                    yield bytes(piece)
+
+        await files.receive(path, pieces())
+
+    async def list(self, directory: str) -> set[str]:
+        """The names below it."""
+        names: set[str] = set()
+        with self._explained():
+            pages = self._store.list_async(directory, chunk_size=1000)
+            while page := await asyncio.wait_for(anext(pages, None), _SMALL_SECONDS):
+                names.update(each["path"].removeprefix(f"{directory}/") for each in page)
+        return names
+
+    async def delete(self, name: str) -> None:
+        with self._explained(), contextlib.suppress(FileNotFoundError):
+            async with asyncio.timeout(_SMALL_SECONDS):
+                await self._store.delete_async(name)
+
+    async def require_conditional_writes(self) -> None:
+        name = f"probes/{os.urandom(8).hex()}"
+        created = await self.swap(name, b"1", None)
+        first = await self.get(name)
+        version = first.version if first else ""
+        outcomes = (
+            created,
+            await self.swap(name, b"2", None),
+            await self.swap(name, b"3", version),
+            await self.swap(name, b"4", version),
+        )
+        await self.delete(name)
+        if outcomes != (True, False, True, False):
+            raise Refused(
+                "conflict",
+                f"{self._url} does not honour conditional writes (If-Match and If-None-Match), so "
+                "two hosts could own one instance; upgrade that store, or use another",
+            )
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        from obstore.exceptions import BaseError
+
+        try:
+            yield
+        except TimeoutError:
+            raise Refused("unavailable", f"{self._url} did not answer in time") from None
+        except (BaseError, OSError, ValueError) as error:
+            # The server's own words may quote the key's id, and what was signed.
+            code = re.search(r"<Code>(\w+)</Code>|status code: (\d+)|(certificate)", str(error))
+            cause = "it cannot be reached"
+            if code:
+                cause = (
+                    "its certificate is not trusted" if code[3] else f"it says {code[1] or code[2]}"
+                )
+            elif isinstance(error, FileNotFoundError):
+                cause = "an object is missing"
+            remedy = "check the store, and `backup`"
+            raise Refused("unavailable", harmless(f"{self._url}: {cause}; {remedy}")) from None
+
+
+def _patience(size: int) -> float:
+    return 3 * _SMALL_SECONDS + size / 2**17

@@ -1,0 +1,97 @@
+"""An instance's one changing object. Every write is conditional, and so has one winner."""
+
+from collections.abc import Callable
+
+import msgspec
+
+from fleetspec.contract.actions import Action
+from fleetspec.contract.host import Record, fingerprint
+from fleetspec.scheduler.backup.bucket import Bucket
+from fleetspec.scheduler.snapshots import frames
+from fleetspec.scheduler.state.rows import InstanceRow
+from fleetspec.scheduler.system.refusal import Refused
+
+FORMAT = 1
+RECORDS = "records"
+BLOBS = "blobs"
+USES = "uses"
+
+_TRIES = 8
+
+
+class Entry(Record, frozen=True, kw_only=True):
+    """What anyone with the bucket can read."""
+
+    format: int = FORMAT
+    tenure: int  # rises at each change of owner
+    host: str  # a digest of the owner's name
+    key: bytes  # wrapped
+    contents: bytes  # sealed
+
+
+class Contents(Record, frozen=True, kw_only=True):
+    row: InstanceRow
+    parcel: str | None = None  # its name among the instance's objects
+    actions: tuple[Action, ...] = ()  # critical ones, since the parcel was packed
+
+
+class Superseded(Refused):
+    def __init__(self, name: str) -> None:
+        super().__init__("conflict", f"the bucket says that another host owns {name}")
+
+
+def objects_of(instance_id: str) -> str:
+    return f"instances/{instance_id}"
+
+
+def of_host(kind: str, host: str) -> str:
+    return f"{kind}/{fingerprint(host)}"
+
+
+async def read(bucket: Bucket, instance_id: str) -> tuple[Entry, str] | None:
+    """With its version."""
+    if (stored := await bucket.get(f"{RECORDS}/{instance_id}")) is None:
+        return None
+    try:
+        entry = msgspec.msgpack.decode(stored.content, type=Entry)
+    except ValueError:
+        raise Refused("damaged", f"{RECORDS}/{instance_id} in the bucket is damaged") from None
+    if entry.format > FORMAT:
+        raise Refused("conflict", "a later fleetspec wrote to the bucket; apply with that one")
+    return entry, stored.version
+
+
+def contents_of(entry: Entry, key: bytes) -> Contents:
+    try:
+        return msgspec.msgpack.decode(frames.unseal_small(entry.contents, key), type=Contents)
+    except ValueError:
+        raise Refused("damaged", "a record in the bucket does not open") from None
+
+
+async def change(
+    bucket: Bucket,
+    host: str,
+    row: InstanceRow,
+    keys: tuple[bytes, bytes],
+    edit: Callable[[Contents], Contents],
+) -> Contents:
+    """`keys` is the instance's, plain and wrapped. A higher tenure takes the record over."""
+    for _ in range(_TRIES):
+        entry, version = await read(bucket, row.id) or (None, None)
+        if entry and entry.tenure >= row.tenure + (entry.host == fingerprint(host)):
+            raise Superseded(row.name)
+        contents = edit(contents_of(entry, keys[0]) if entry else Contents(row=row))
+        sealed = frames.seal_small(msgspec.msgpack.encode(contents), keys[0])
+        new = Entry(tenure=row.tenure, host=fingerprint(host), key=keys[1], contents=sealed)
+        if await bucket.swap(f"{RECORDS}/{row.id}", msgspec.msgpack.encode(new), version):
+            return contents
+    raise Refused("unavailable", f"the record of {row.name} keeps changing; try again")
+
+
+async def erase(bucket: Bucket, instance_id: str, tenure: int) -> None:
+    """The record goes first: it holds the only key there."""
+    found = await read(bucket, instance_id)
+    if found is None or found[0].tenure <= tenure:
+        await bucket.delete(f"{RECORDS}/{instance_id}")
+        for name in await bucket.list(objects_of(instance_id)):
+            await bucket.delete(f"{objects_of(instance_id)}/{name}")

@@ -1,0 +1,180 @@
+"""Taking a lost host's units from the bucket."""
+
+import asyncio
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import msgspec
+
+from fleetspec.contract.actions import OPEN, UNSENT, Action
+from fleetspec.contract.manifest import Manifest
+from fleetspec.contract.transit import Recovered, Recovery, Shipment
+from fleetspec.policy.timeline import Restore
+from fleetspec.scheduler.backup import records, uploads
+from fleetspec.scheduler.backup.bucket import Bucket
+from fleetspec.scheduler.lifecycle import checking, garbage, journal, reconciling
+from fleetspec.scheduler.lifecycle.groups import places
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.transit import arrivals, bundles, parcels
+from fleetspec.scheduler.lifecycle.transit.parcels import Parcel
+from fleetspec.scheduler.state.rows import InstanceRow
+from fleetspec.scheduler.system.refusal import Refused, describe, harmless
+
+# The lost host went on counting after its last backup.
+GENERATION_LEAP = 1_000_000
+
+_READERS = 16
+_PARCEL_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class _Found:
+    row: InstanceRow
+    keys: tuple[bytes, bytes]
+    tenure: int
+
+
+async def recover(host: Host, bucket: Bucket, recovery: Recovery) -> list[Recovered]:
+    """A unit is taken whole or not at all, unless the recovery is `partial`."""
+    wanted = [unit for unit in recovery.units if not host.owns(unit)]
+    found, unreadable = await _search(host, bucket, recovery.host)
+    reports = [_failed(host, f"the instance {each}", why) for each, why in unreadable.items()]
+    if unreadable and not recovery.partial:
+        return reports  # any unit could be theirs
+    for unit in wanted:
+        ready, outcomes = [], []
+        for each in found.get(unit, ()):
+            try:
+                outcomes.append(await _fetch(host, bucket, unit, each, recovery.host))
+                ready.append(each.row.id)
+            except (Refused, OSError) as error:
+                outcomes.append(_failed(host, each.row.name, describe(error)))
+        if len(ready) == len(outcomes) or recovery.partial:
+            await arrivals.mark_landed(host, unit, ready)
+            await arrivals.take(host, unit)
+            reports += outcomes
+        else:
+            reports += (outcome for outcome in outcomes if outcome.failure)
+    return reports
+
+
+async def _search(
+    host: Host, bucket: Bucket, lost: str
+) -> tuple[dict[str, list[_Found]], dict[str, str]]:
+    """Whatever host a record names: the last move may not have reached the bucket."""
+    ids = iter(await bucket.list(records.RECORDS) - host.database.ids())
+    found: dict[str, _Found] = {}
+    unreadable = {}
+
+    async def work() -> None:
+        for instance_id in ids:
+            try:
+                if each := await _open(host, bucket, instance_id):
+                    found[instance_id] = each
+            except Refused as error:
+                unreadable[instance_id] = str(error)
+
+    await asyncio.gather(*(work() for _ in range(_READERS)))
+    # One that was made again after its state was given up outranks the earlier one.
+    by_name = {x.row.name: x for x in sorted(found.values(), key=lambda x: x.row.created)}
+    by_unit = defaultdict(list)
+    for each in by_name.values():
+        root = each.row
+        while root.forked_from in found:
+            root = found[root.forked_from].row
+        if agent := reconciling.agent_now(host.release, root):
+            by_unit[agent.unit(root.key)].append(each)
+    return by_unit, unreadable
+
+
+async def _open(host: Host, bucket: Bucket, instance_id: str) -> _Found | None:
+    """None if it is of a tenant that this host does not have."""
+    entry, _ = await records.read(bucket, instance_id) or (None, None)
+    for keyring in host.keyrings.values() if entry else ():
+        if entry and keyring.wraps(entry.key):
+            key = keyring.unwrap(entry.key, instance_id, "its key in the bucket")
+            return _Found(records.contents_of(entry, key).row, (key, entry.key), entry.tenure)
+    return None
+
+
+async def _fetch(host: Host, bucket: Bucket, unit: str, found: _Found, lost: str) -> Recovered:
+    here, place = host.release.host.host, records.objects_of(found.row.id)
+    row = msgspec.structs.replace(found.row, tenure=arrivals.next_tenure(found.tenure))
+    # From here on the lost host can record nothing, and so sends no critical action.
+    contents = await records.change(bucket, here, row, found.keys, lambda same: same)
+    if contents.parcel is None:
+        blank = Parcel(fleet=host.release.host.fleet, platform=host.platform, row=row, head=None)
+        sealed = parcels.seal(blank, found.keys[0])
+    elif stored := await bucket.get(f"{place}/{contents.parcel}", _PARCEL_SECONDS):
+        sealed = stored.content
+    else:
+        raise Refused("damaged", f"{place}/{contents.parcel} is missing from the bucket")
+    shipment = Shipment(unit=unit, instance=row.id, key=found.keys[1], parcel=sealed)
+    items, present = await arrivals.expect(host, shipment), await bucket.list(place)
+    parcel = arrivals.expected(host, unit, row.id)
+    await uploads.claim_blobs(bucket, here, set(bundles.sources(host, parcel.bundles)))
+    for item in {*items, *(name for name in present if name.startswith(garbage.ACTIONS))}:
+        if item in present or item.isalnum():
+            name = f"{records.BLOBS if item.isalnum() else place}/{item}"
+            await bucket.download(name, arrivals.place_of(host, unit, row.id, item))
+    head = await arrivals.check(host, unit, parcel)
+    saved, now = head.created if head else 0.0, time.time()
+    known = _merged(parcel.actions, contents.actions)
+    actions = tuple(map(_after_the_loss, known))
+    restores = (*parcel.restores, Restore(now, saved))
+    parcel = msgspec.structs.replace(parcel, actions=actions, restores=restores)
+    changes = _changes(host, parcel.row, head, lost) | {"tenure": row.tenure, "ledger_since": now}
+    await arrivals.make_ready(host, unit, parcel, head, restored=True, **changes)
+    return Recovered(
+        instance=parcel.row.name,
+        host=here,
+        saved=saved or None,
+        with_memory=bool(head and head.template and not checking.incompatibility(host, head)),
+        voided=sum(bool(action.state in UNSENT and action.approvers) for action in known),
+        unknown=sum(action.state == "unknown" for action in actions),
+    )
+
+
+def _changes(host: Host, row: InstanceRow, head: Manifest | None, lost: str) -> dict[str, object]:
+    generation = row.generation + GENERATION_LEAP
+    past = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(head.created)) if head else None
+    text = f"its host {lost} was lost, and so is all it did" + (f" after {past}" if past else "")
+    owes_restore = None
+    with contextlib.suppress(Refused):
+        if head and places.own(host.release.agents[row.tenant, row.agent], row):
+            owes_restore = head.id
+    return {
+        "generation": generation,
+        "notice": journal.notice(text, generation + 1),
+        "owes_restore": owes_restore,
+        "awaited_calls": (),
+        "interrupted": row.state == "awake" or row.interrupted or bool(row.awaited_calls),
+        "checkpointed": head.created if head else 0.0,
+        "problems": {},
+    }
+
+
+def _merged(packed: Iterable[Action], later: Iterable[Action]) -> list[Action]:
+    actions = {action.id: action for action in packed}
+    for action in later:
+        if action.id not in actions or actions[action.id].state in OPEN:
+            actions[action.id] = action
+    return list(actions.values())
+
+
+def _after_the_loss(action: Action) -> Action:
+    """The bucket hears of a witnessed action before it is sent. Any other may have been."""
+    if action.state in UNSENT and action.is_witnessed:
+        return msgspec.structs.replace(action, state="withdrawn", detail="its host was lost")
+    if action.state in (*UNSENT, "dispatching"):
+        state = "unknown" if action.needs_an_outcome else "interrupted"
+        sent = action.sent or action.created
+        return msgspec.structs.replace(action, state=state, sent=sent, detail="its host was lost")
+    return action
+
+
+def _failed(host: Host, name: str, why: str) -> Recovered:
+    return Recovered(instance=name, host=host.release.host.host, failure=harmless(why))

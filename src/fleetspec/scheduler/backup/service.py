@@ -1,0 +1,170 @@
+"""Backup as the rest of the scheduler sees it. Only a witnessed action ever waits for the store."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+
+import msgspec
+
+from fleetspec.contract.actions import Action
+from fleetspec.contract.host import Record
+from fleetspec.contract.transit import POLL_SECONDS, BackupStatus
+from fleetspec.scheduler.backup import records, uploads
+from fleetspec.scheduler.backup.bucket import Bucket
+from fleetspec.scheduler.backup.records import Contents
+from fleetspec.scheduler.backup.standing import Standing
+from fleetspec.scheduler.lifecycle import garbage
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.lifecycle.transit import parcels
+from fleetspec.scheduler.state.rows import InstanceRow
+from fleetspec.scheduler.system import files
+from fleetspec.scheduler.system.refusal import Refused, describe, harmless
+from fleetspec.scheduler.system.release import Release
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 60
+
+
+class _Progress(Record, frozen=True, kw_only=True):
+    format: int = 1
+    bucket: str = ""  # the one that is known to honour conditional writes
+    began: float | None = None  # the last round that was whole
+
+
+class Backup:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._path = host.storage.root / "backup.json"
+        self._unerased = host.storage.root / "unerased"
+        self._progress = _Progress()
+        with contextlib.suppress(OSError, ValueError):
+            self._progress = msgspec.json.decode(self._path.read_bytes(), type=_Progress)
+        self._failure: str | None = None
+        self._bucket: Bucket | None = None
+        self._tried = 0.0
+        self.busy = asyncio.Lock()
+        self.standing = Standing(host)
+        host.backup = self
+        host.followers.append(self.following)
+        with self.following(host.release):
+            pass
+
+    @contextlib.contextmanager
+    def following(self, release: Release) -> Iterator[None]:
+        bucket = Bucket(release, self._host.storage.artifacts) if release.host.backup else None
+        yield
+        if bucket and self._bucket:
+            bucket.uploaded = self._bucket.uploaded
+        self._bucket, self._failure = bucket, self._failure if bucket else None
+
+    def status(self) -> BackupStatus | None:
+        config, bucket = self._host.release.host.backup, self._bucket
+        if not (config and bucket):
+            return None
+        began = self._progress.began if self._progress.bucket == bucket.identity else None
+        return BackupStatus(
+            every=config.every,
+            behind=began and time.time() - began,
+            failure=self._failure,
+            uploaded_bytes=bucket.uploaded,
+        )
+
+    async def bucket(self) -> Bucket:
+        """A store is tried out once, so that a later outage fails no apply."""
+        if (bucket := self._bucket) is None:
+            raise Refused(
+                "conflict", "this host has no `backup`; add it, and run `fleetspec apply`"
+            )
+        if self._progress.bucket != bucket.identity:
+            await bucket.require_conditional_writes()
+            self._note(_Progress(bucket=bucket.identity))
+        return bucket
+
+    async def ask_standing(self) -> None:
+        with contextlib.suppress(Refused):  # the next round reports it
+            if self._bucket:
+                await self.standing.ask(self._bucket)
+
+    async def watch_forever(self) -> None:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            await self.ask_standing()
+
+    async def upload_forever(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            status = self.status()
+            if status is None or self._host.standing != "member":
+                continue
+            is_due = status.failure or status.behind is None or status.behind >= status.every
+            if is_due and time.time() - self._tried >= min(status.every, _RETRY_SECONDS):
+                await self.back_up()
+
+    async def back_up(self) -> None:
+        host = self._host
+        async with self.busy:
+            began = self._tried = time.time()
+            try:
+                bucket = await self.bucket()
+                await self.standing.ask(bucket)
+                host.require_standing()
+                await self._finish_erasures(bucket)
+                await uploads.Round(host, bucket).run()
+                self._note(_Progress(bucket=bucket.identity, began=began))
+                self._failure = None
+            except (Refused, OSError) as error:
+                is_news, self._failure = not self._failure, harmless(describe(error))
+                log.error("the backup failed: %s", self._failure)
+                if is_news:
+                    host.spawn(host.alerts.send(host.release, "backup failed", "-", self._failure))
+
+    async def witness(self, instance: Instance, action: Action) -> None:
+        """Raises unless the bucket has the action, and this host is still the owner."""
+        if self._bucket is None:
+            return
+        host, bucket, row = self._host, await self.bucket(), instance.row
+        for path in (instance.directory / garbage.ACTIONS).glob(f"{action.id}.*"):
+            name = f"{records.objects_of(row.id)}/{garbage.ACTIONS}/{path.name}"
+            await bucket.upload(name, path)
+
+        def edit(contents: Contents) -> Contents:
+            if instance.erased:
+                raise Refused("unknown", f"{row.name} is gone")
+            others = (each for each in contents.actions if each.id != action.id)
+            return msgspec.structs.replace(contents, actions=(*others, action))
+
+        keys = host.vault(instance).key, parcels.wrapped_key(instance)
+        await records.change(bucket, host.release.host.host, row, keys, edit)
+        # A recovery declares the loss and then reads the records, so one of us sees the other.
+        await self.standing.ask(bucket)
+        host.require_standing()
+
+    async def doom(self, row: InstanceRow) -> None:
+        """Once its row is gone too, its copy is erased, however long that takes."""
+        if self._bucket:
+            self._unerased.mkdir(exist_ok=True)
+            await asyncio.to_thread(files.replace, self._unerased / row.id, b"%d" % row.tenure)
+
+    async def erase(self, row: InstanceRow) -> list[str]:
+        """Gives what is left. The next round erases it again, in case one was sending it."""
+        try:
+            if self._bucket:
+                await records.erase(self._bucket, row.id, row.tenure)
+        except Refused as error:
+            return [f"its backup ({error}); the host tries again at each round"]
+        return []
+
+    async def _finish_erasures(self, bucket: Bucket) -> None:
+        for path in self._unerased.glob("*"):
+            if parcels.ID.fullmatch(path.name) and not self._host.database.instance(path.name):
+                await records.erase(bucket, path.name, int(path.read_bytes()))
+                path.unlink()
+
+    def _note(self, progress: _Progress) -> None:
+        self._progress = progress
+        with contextlib.suppress(OSError):
+            files.replace(self._path, msgspec.json.encode(progress), durable=False)

@@ -1,0 +1,154 @@
+"""One round: every instance that has changed goes to the bucket, and what none needs leaves it."""
+
+import asyncio
+import contextlib
+from pathlib import Path
+
+import msgspec
+
+from fleetspec.contract.actions import UNSENT
+from fleetspec.contract.control import FOR_BACKUP
+from fleetspec.contract.host import Record, fingerprint
+from fleetspec.scheduler.backup import records
+from fleetspec.scheduler.backup.bucket import Bucket
+from fleetspec.scheduler.backup.records import BLOBS, RECORDS, USES, Contents
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.lifecycle.transit import bundles, parcels
+from fleetspec.scheduler.lifecycle.transit.parcels import Parcel
+from fleetspec.scheduler.snapshots import blobs
+from fleetspec.scheduler.state.rows import InstanceRow
+from fleetspec.scheduler.system import files
+from fleetspec.scheduler.system.refusal import Refused, describe
+from fleetspec.scheduler.system.storage import new_id
+
+_RECEIPT = "backup.json"
+_FAILURES_IN_A_ROW = 5
+
+
+class _Receipt(Record, frozen=True, kw_only=True):
+    """In an instance's directory: what the bucket has of it."""
+
+    format: int = 1
+    signature: str = ""
+    blobs: frozenset[str] = frozenset()
+
+
+async def claim_blobs(bucket: Bucket, host: str, names: set[str]) -> None:
+    """Before a record needs them, so that no other host takes them for garbage."""
+    listed = await _uses(bucket, records.of_host(USES, host))
+    if not names <= listed:
+        await bucket.put(records.of_host(USES, host), " ".join(sorted(listed | names)).encode())
+
+
+class Round:
+    def __init__(self, host: Host, bucket: Bucket) -> None:
+        self._host, self._bucket = host, bucket
+        self._name = host.release.host.host
+        self._recorded: set[str] = set()
+        self._blobs: set[str] = set()
+        self._needed: set[str] = set()
+
+    async def run(self) -> None:
+        """One instance that fails keeps no other from its backup."""
+        host, failures, in_a_row = self._host, [], 0
+        self._recorded, self._blobs = [await self._bucket.list(part) for part in (RECORDS, BLOBS)]
+        for row in host.database.instances():
+            await host.slots.lull()
+            await asyncio.sleep(0)
+            instance = host.take(row)
+            try:
+                if not row.scratch:
+                    await self._back_up(instance)
+                in_a_row = 0
+            except (Refused, OSError, ValueError) as error:
+                if not instance.erased:
+                    failures.append(f"{row.name}: {describe(error)}")
+                    if (in_a_row := in_a_row + 1) >= _FAILURES_IN_A_ROW:
+                        await self._bucket.list(USES)  # raises, if it is the store that fails
+        if failures:
+            more = f" (and {len(failures) - 1} more)" if failures[1:] else ""
+            raise Refused("failed", failures[0] + more)
+        await self._collect()
+
+    async def _back_up(self, instance: Instance) -> None:
+        host, receipt = self._host, _read_receipt(instance.directory)
+        is_intact = instance.row.id in self._recorded and receipt.blobs <= self._blobs
+        is_current = is_intact and receipt.signature == self._signature(instance.row)
+        if host.declared(instance.row) and (instance.row.state == "awake" or not is_current):
+            async with host.saving(instance):
+                await parcels.bring_up_to_date(host, instance, FOR_BACKUP)
+                signature = self._signature(instance.row)
+                parcel = await parcels.pack(host, instance, FOR_BACKUP)
+            receipt = _Receipt(signature=signature, blobs=await self._send_blobs(parcel))
+            await self._send(instance, parcel)
+            files.replace(
+                instance.directory / _RECEIPT, msgspec.json.encode(receipt), durable=False
+            )
+        self._needed |= receipt.blobs
+
+    def _signature(self, row: InstanceRow) -> str:
+        """Of all that a recovery would show."""
+        saved = [(c.info.id, c.info.pinned) for c in self._host.database.checkpoints(row.id)]
+        settled = msgspec.structs.replace(row, used=0.0, stored_bytes=0, drill=None, problems={})
+        ledger = self._host.ledger.stamp(row.id)
+        return fingerprint((self._bucket.identity, self._name, settled, saved, ledger))
+
+    async def _send_blobs(self, parcel: Parcel) -> frozenset[str]:
+        sources = bundles.sources(self._host, parcel.bundles)
+        if not sources.keys() <= self._needed:
+            await claim_blobs(self._bucket, self._name, set(sources))
+        for name in sources.keys() - self._blobs:
+            with self._host.storage.borrowed() as scratch:
+                await asyncio.to_thread(blobs.seal, *sources[name], scratch / name)
+                await self._bucket.upload(f"{BLOBS}/{name}", scratch / name)
+            self._blobs.add(name)
+        return frozenset(sources)
+
+    async def _send(self, instance: Instance, parcel: Parcel) -> None:
+        """Files, then the parcel, then the record that names it; only then is anything deleted."""
+        bucket, place, name = (
+            self._bucket,
+            records.objects_of(instance.row.id),
+            f"parcel-{new_id()}",
+        )
+        keys = self._host.vault(instance).key, parcels.wrapped_key(instance)
+        present = await bucket.list(place)
+        for file in set(parcel.files) - present:
+            await bucket.upload(f"{place}/{file}", instance.directory / file)
+        await bucket.put(f"{place}/{name}", parcels.seal(parcel, keys[0]))
+        packed = {action.id for action in parcel.actions if action.state not in UNSENT}
+
+        def edit(contents: Contents) -> Contents:
+            if instance.erased:
+                raise Refused("unknown", "it is gone")
+            later = tuple(action for action in contents.actions if action.id not in packed)
+            return Contents(row=parcel.row, parcel=name, actions=later)
+
+        kept = await records.change(bucket, self._name, parcel.row, keys, edit)
+        later = tuple(action.id for action in kept.actions)
+        for file in present - set(parcel.files):
+            if not Path(file).name.startswith(later):
+                await bucket.delete(f"{place}/{file}")
+
+    async def _collect(self) -> None:
+        bucket, own = self._bucket, records.of_host(USES, self._name)
+        if await _uses(bucket, own) != self._needed:
+            await bucket.put(own, " ".join(sorted(self._needed)).encode())
+        # If another host claims one just now, its next round sends it again.
+        unused = self._blobs - self._needed
+        for name in await bucket.list(USES) if unused else ():
+            unused -= await _uses(bucket, f"{USES}/{name}")
+        for name in unused:
+            await bucket.delete(f"{BLOBS}/{name}")
+
+
+async def _uses(bucket: Bucket, name: str) -> set[str]:
+    stored = await bucket.get(name)
+    return set(stored.content.decode(errors="replace").split()) if stored else set()
+
+
+def _read_receipt(directory: Path) -> _Receipt:
+    with contextlib.suppress(OSError, ValueError):
+        return msgspec.json.decode((directory / _RECEIPT).read_bytes(), type=_Receipt)
+    return _Receipt()

@@ -1,0 +1,103 @@
+"""The templates and artifacts that an instance's snapshots need. All of this blocks.
+
+Two builds of an artifact have one name but may differ in their bytes, so a template that comes
+from elsewhere keeps its own copy of any that differs here. No program is ever taken from elsewhere.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from fleetspec.contract.host import Record
+from fleetspec.scheduler.lifecycle import templates
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.snapshots import blobs
+from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow
+from fleetspec.scheduler.system import files
+
+_ARTIFACT = r"artifacts/(guest|image|prompts)-[\w-]+"
+_PLACE = re.compile(rf"templates/[0-9a-f-]+(/{_ARTIFACT})?|{_ARTIFACT}", re.ASCII)
+_MEMBER = re.compile(r"\w[\w.-]*", re.ASCII)
+
+
+class Bundle(Record, frozen=True, kw_only=True):
+    """One directory, which is named by its path under the storage directory."""
+
+    digests: dict[str, str]
+
+
+def describe(host: Host, row: InstanceRow, saved: Iterable[CheckpointRow]) -> dict[str, Bundle]:
+    loose = {*(row.group.pins.artifacts if row.group else ()), row.boot and row.boot.image}
+    used = {row.template}
+    for checkpoint in saved:
+        loose.update(checkpoint.prompts)
+        used.add(checkpoint.template)
+    places = [f"artifacts/{name}" for name in filter(None, loose)]
+    for name in filter(None, used):
+        if (host.storage.templates / name / templates.RECORD).exists():
+            template = templates.read(host.storage.templates / name)
+            places.append(f"templates/{name}")
+            places += (f"templates/{name}/artifacts/{a}" for a in (template.guest, template.image))
+    found = {place: _as_here(host, place) for place in sorted(places)}
+    return {place: bundle for place, bundle in found.items() if bundle.digests}
+
+
+def are_confined(bundles: Mapping[str, Bundle]) -> bool:
+    names = (name for bundle in bundles.values() for name in bundle.digests)
+    return all(map(_PLACE.fullmatch, bundles)) and all(map(_MEMBER.fullmatch, names))
+
+
+def sources(host: Host, bundles: Mapping[str, Bundle]) -> dict[str, tuple[Path, str]]:
+    """Each file and its digest, by the name of its blob."""
+    return {
+        blobs.name(digest): (_directory(host, place) / name, digest)
+        for place, bundle in bundles.items()
+        for name, digest in bundle.digests.items()
+    }
+
+
+def missing(host: Host, bundles: Mapping[str, Bundle]) -> list[str]:
+    """The names of the blobs that `install` needs."""
+    return sorted(sources(host, _lacking(host, bundles)))
+
+
+def install(host: Host, bundles: Mapping[str, Bundle], sealed: Path, scratch: Path) -> None:
+    """`sealed` is a directory of blobs."""
+    for place, bundle in _lacking(host, bundles).items():
+        staged, target = scratch / "bundle", host.storage.root / place
+        staged.mkdir()
+        for name, digest in bundle.digests.items():
+            plain = scratch / blobs.name(digest)
+            if not plain.exists():
+                blobs.unseal(sealed / plain.name, digest, plain)
+            files.clone(plain, staged / name)
+            (staged / name).chmod(0o444)
+            files.sync(staged / name)
+        if target.parent == host.storage.templates:
+            (staged / templates.FOREIGN).touch()
+            (staged / "artifacts").mkdir()
+        files.sync(staged)
+        target.parent.mkdir(exist_ok=True)
+        staged.rename(target)
+        files.sync(target.parent)
+
+
+def _lacking(host: Host, bundles: Mapping[str, Bundle]) -> dict[str, Bundle]:
+    def is_here(place: str) -> bool:
+        if place.count("/") == 1:
+            return (host.storage.root / place).exists()
+        return (host.storage.root / place).exists() or _as_here(host, place) == bundles[place]
+
+    return {place: bundles[place] for place in sorted(bundles) if not is_here(place)}
+
+
+def _as_here(host: Host, place: str) -> Bundle:
+    paths = (path for path in _directory(host, place).glob("[!.]*") if path.is_file())
+    return Bundle(digests={path.name: host.digests.of(path) for path in paths})
+
+
+def _directory(host: Host, place: str) -> Path:
+    match place.split("/"):
+        case [_, template, _, artifact]:
+            return host.storage.artifact_for(template, artifact)
+    return host.storage.root / place

@@ -1,0 +1,47 @@
+"""A file of a template or an artifact, sealed to leave the host.
+
+Its key and its name follow from its digest, which only sealed parcels tell. So equal files are
+stored once, and none can be opened by anyone who does not have it already.
+"""
+
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+from fleetspec.scheduler.snapshots import digests, frames
+from fleetspec.scheduler.snapshots.keys import derive
+from fleetspec.scheduler.system import files
+
+_NUMBER = struct.Struct("<Q")
+# Each extent makes every clone slower, so small holes are filled.
+_SMALLEST_HOLE = 4 * 2**20
+
+
+def name(digest: str) -> str:
+    return derive(digest.encode(), "blob-name").hex()
+
+
+def seal(source: Path, digest: str, target: Path) -> None:
+    def content() -> Iterator[bytes]:
+        yield _NUMBER.pack(source.stat().st_size)
+        for number, block in digests.blocks(source):
+            yield _NUMBER.pack(number) + block
+
+    frames.seal(target, _key(digest), content())
+
+
+def unseal(source: Path, digest: str, target: Path) -> None:
+    content, end = frames.unseal(source, _key(digest)), 0
+    with open(target, "wb", buffering=0) as file:
+        file.truncate(_NUMBER.unpack(next(content, bytes(_NUMBER.size)))[0])
+        for frame in content:
+            start = _NUMBER.unpack_from(frame)[0] * digests.BLOCK
+            if 0 < start - end < _SMALLEST_HOLE:
+                files.write_at(file, bytes(start - end), end)
+            files.write_at(file, memoryview(frame)[_NUMBER.size :], start)
+            end = start + digests.BLOCK
+    digests.require(target, digest, digests.of_sparse)
+
+
+def _key(digest: str) -> bytes:
+    return derive(digest.encode(), "blob")

@@ -1,0 +1,251 @@
+"""Two schedulers behind their real control API, moved between by the real operator's code.
+
+Their instances have a disk, checkpoints and a ledger, but no VM: tests/fleet has those.
+Run as a program, it is one of them, and is killed at a step.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from types import SimpleNamespace
+
+from aiohttp import web
+
+from fleetspec.contract import control, layout
+from fleetspec.contract.actions import Action, Intent
+from fleetspec.plan import custody
+from fleetspec.plan.desired import desired_hosts
+from fleetspec.plan.lock import Lock
+from fleetspec.plan.placement import place
+from fleetspec.rollout import moving
+from fleetspec.scheduler.actions import payloads
+from fleetspec.scheduler.control import server
+from fleetspec.scheduler.lifecycle import disks
+from fleetspec.scheduler.relay.forwarding import Relay
+from fleetspec.scheduler.system.storage import new_id
+from fleetspec.ssh.control import Control
+from fleetspec.ssh.errors import HostError
+from tests.native.bare_scheduler import AtStep, Scheduler, install
+from tests.support import specs
+from tests.support.command import CHECKOUT
+from tests.support.stores import OPERATOR_PASSWORD, Minio
+
+CLERK = "sales/clerk"
+
+
+class _Line:
+    """Stands where a command on an SSH connection would."""
+
+    ended = False
+
+    def __init__(self, path):
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.connect_ex(str(path))
+        self.close, self.allow = self._socket.close, self._socket.settimeout
+
+    def write(self, data):
+        with contextlib.suppress(OSError):
+            self._socket.sendall(data)
+
+    def read(self, size):
+        with contextlib.suppress(OSError):
+            return self._socket.recv(size)
+        return b""
+
+    def finish(self):
+        return SimpleNamespace(status=0)
+
+
+class Served(Scheduler):
+    async def _begin(self):
+        await super()._begin()
+        self._relay = Relay()
+        self._runner = web.AppRunner(
+            server.application(self.host, self._relay, self.backup), shutdown_timeout=0.1
+        )
+        await self._runner.setup()
+        await web.UnixSite(self._runner, f"{self.directory}.sock").start()
+
+    def close(self):
+        self.do(self._runner.cleanup())
+        self.do(self._relay.close())
+        super().close()
+
+
+class Site:
+    def __init__(self, root, agent=None, **sections):
+        self.root, self.schedulers = root, {}
+        self.secrets = {"SALES_KEY": "k" * 32, "ID": Minio.ACCESS_KEY, "KEY": OPERATOR_PASSWORD}
+        hosts = {name: specs.host(name, storage={"reserve": "0%"}) for name in ("alpha", "beta")}
+        self.spec = specs.document({"clerk": agent or {}}, hosts, **sections)
+        self.spec["hosts"]["beta"]["state"] = "draining"
+        self.placement = place(specs.load(self.spec))
+        self.spec["hosts"]["beta"]["state"] = "active"
+        self.operator = None
+        self.lock_hosts()
+
+    def begin(self):
+        self._install(self.placement)
+        self.schedulers = {name: Served(self.root / name) for name in self.spec["hosts"]}
+        return self
+
+    def close(self):
+        self.operator.close()
+        for scheduler in self.schedulers.values():
+            scheduler.close()
+
+    def lock_hosts(self):
+        if self.operator:
+            self.operator.close()
+        self.operator = open(layout.APPLY_LOCK, "w", buffering=1)  # noqa: SIM115
+        fcntl.flock(self.operator, fcntl.LOCK_EX)
+        print(new_id(), file=self.operator)
+
+    def connect(self, name):
+        way = SimpleNamespace(host=SimpleNamespace(name=name))
+        way.start = lambda *_: _Line(self.root / f"{name}.sock")
+        return contextlib.closing(Control(way))
+
+    def call(self, name, call, **fields):
+        with self.connect(name) as scheduler:
+            return scheduler.call(call, call.request(**fields))
+
+    def prepare(self, **states):
+        """The first pass of an apply. Gives the custody."""
+        for name, state in states.items():
+            self.spec["hosts"][name]["state"] = state
+        fleet = specs.load(self.spec)
+        self.placement = place(fleet, Lock(fleet.name, {}, self.placement))
+        heard = {host.name: self._witness(host.name) for host in fleet.living_hosts}
+        found = custody.find(fleet, self.placement, heard)
+        self._install(found.held, self.placement, heard)
+        for name in heard:
+            self.schedulers[name].reload()
+        return found
+
+    def move(self, moves):
+        """Gives the failures."""
+        targets = {
+            name: SimpleNamespace(scheduler=lambda name=name: self.connect(name), say=lambda *_: 0)
+            for name in self.spec["hosts"]
+        }
+        return list(filter(None, moving.carry_out(moves, targets, lambda: False).values()))
+
+    def apply(self, **states):
+        assert self.move(self.prepare(**states).moves) == []
+        assert self.prepare().moves == ()
+        for host in specs.load(self.spec).living_hosts:
+            self.call(host.name, control.SETTLE)
+
+    def recover(self, *, partial=False):
+        """Of alpha."""
+        units = tuple(move.unit for move in self.prepare(alpha="lost").moves)
+        self.call("beta", control.FENCE, host="alpha")
+        return self.call("beta", control.RECOVER, host="alpha", units=units, partial=partial)
+
+    def back_up(self, name="alpha"):
+        """Gives the bytes that it took."""
+        before = self.call(name, control.STATUS).backup.uploaded_bytes
+        status = self.call(name, control.BACK_UP)
+        assert status.failure is None
+        return status.uploaded_bytes - before
+
+    def restart(self, name):
+        self.schedulers[name].close()
+        self.schedulers[name] = Served(self.root / name)
+
+    @contextlib.contextmanager
+    def dying(self, name, step):
+        self.schedulers[name].close()
+        command = [sys.executable, "-m", __name__, self.root / name, step, layout.APPLY_LOCK]
+        with subprocess.Popen(command, cwd=CHECKOUT, stdout=subprocess.PIPE) as process:
+            try:
+                assert process.stdout.readline() == b"ready\n"
+                yield
+                assert process.wait(30) == -signal.SIGKILL
+            finally:
+                process.kill()
+        self.schedulers[name] = Served(self.root / name)
+
+    def owners(self, instance=CLERK):
+        """The hosts that would serve it."""
+
+        def serves(name):
+            with contextlib.suppress(HostError):
+                return self.call(name, control.INSTANCE, instance=instance).declared
+            return False
+
+        return list(filter(serves, self.schedulers))
+
+    def start(self, instance=CLERK, host="alpha", **fields):
+        async def give_state():
+            here = self.schedulers[host].host
+            new = await here.find(instance, new_user=True)
+            await here.store(new)
+            with here.storage.borrowed() as scratch:
+                (scratch / "disk").write_bytes(b"")
+                await disks.give_disk(here, new, scratch / "disk")
+            await here.commit(new, state="stopped", boot=here.boot(new.row), **fields)
+            return new.row.id
+
+        return self.schedulers[host].do(give_state())
+
+    def write(self, fact, instance=CLERK, host="alpha"):
+        async def append(here, found):
+            with found.disk.open("a") as disk:
+                disk.write(f" {fact}")
+            await here.commit(found, state="stopped", generation=found.row.generation + 1)
+
+        self.schedulers[host].on(instance, append)
+
+    def facts(self, instance=CLERK, host="beta"):
+        return self.schedulers[host].disk(instance).read_text().split()
+
+    def act(self, state, tier="critical", *, witnessed=False):
+        """Puts an action in alpha's ledger."""
+
+        async def enter(here, found):
+            row, intent = found.row, Intent(kind="http", body=b"planted arguments")
+            ids = {"id": new_id(), "call": new_id(), "instance_id": row.id, "family": row.id}
+            about = {"instance": row.name, "tenant": row.tenant, "what": "refund", "tier": tier}
+            about |= {"digest": intent.digest, "fingerprint": "", "created": time.time()}
+            action = Action(
+                **ids, **about, state=state, approvers="f" * (tier == "critical") or None
+            )
+            await payloads.save(here, found, action.id, intent)
+            if witnessed:
+                await here.backup.witness(found, action)
+            return await here.ledger.add(action)
+
+        return self.schedulers["alpha"].on(CLERK, enter)
+
+    def _witness(self, name):
+        host = self.schedulers[name].host
+        agents = {"/".join(n): agent.config for n, agent in host.as_applied.agents.items()}
+        return custody.Witness(agents, {}, host.handovers.owners, host.standing)
+
+    def _install(self, placement, coming=None, only=None):
+        fleet = specs.load(self.spec)
+        hosts = desired_hosts(fleet, placement, specs.ARTIFACTS, {"web": "image-1"}, coming)
+        for name in only or hosts:
+            shutil.rmtree(self.root / name, ignore_errors=True)
+            install(self.root / name, hosts[name], self.secrets)
+            path = self.root / name / layout.HOST_FILE
+            storage = {"storage": f"{self.root}/{name}-storage"}
+            path.write_text(json.dumps(json.loads(path.read_text()) | storage))
+
+
+if __name__ == "__main__":
+    directory, step, layout.APPLY_LOCK = sys.argv[1:]
+    with AtStep(step, lambda: os.kill(os.getpid(), signal.SIGKILL)):
+        Served(directory)
+        print("ready", flush=True)
+        threading.Event().wait()
