@@ -48,6 +48,7 @@ test:
 	$(LAB_TESTS) tests/native tests/stores -n 2 --dist loadfile
 	$(LAB_TESTS) tests/container $(IN_HALVES)
 	$(LAB_TESTS) tests/vm $(IN_HALVES)
+	$(LAB_TESTS) tests/fleet
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -69,7 +70,7 @@ endif
 endif
 
 bench: bytecode lab-tools $(if $(filter apply,$(NAME)),.venv/bench-installed) \
-		$(if $(filter groups,$(NAME)),store-servers)
+		$(if $(filter groups recovery,$(NAME)),store-servers)
 	@$(AS_ROOT) $(BIN)/python -m benchmarks.$(NAME)
 
 # With your PATH, where micromamba is. Without it, this says what to install.

@@ -84,6 +84,13 @@ groups:
         annotations:
           summary: "{{ $labels.tenant }} has used over 90% of a budget. Run `fleetspec status`."
 
+      - alert: FleetspecBackupBehind
+        expr: fleetspec_backup_behind_seconds > 3 * fleetspec_backup_every_seconds
+        for: 30m
+        labels: {severity: ticket}
+        annotations:
+          summary: "The backup of {{ $labels.instance }} is three rounds behind. Run `fleetspec status`."
+
       - alert: FleetspecCertificateExpiring
         expr: (fleetspec_ingress_certificate_expiry_timestamp_seconds > 0) - time() < 14 * 86400
         labels: {severity: ticket}

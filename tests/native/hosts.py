@@ -126,6 +126,8 @@ class Site:
         self.placement = place(fleet, Lock(fleet.name, {}, self.placement))
         heard = {host.name: self._witness(host.name) for host in fleet.living_hosts}
         found = custody.find(fleet, self.placement, heard)
+        for name, taken in found.stale.items():
+            self.call(name, control.VOUCH, taken=taken)
         self._install(found.held, self.placement, heard)
         for name in heard:
             self.schedulers[name].reload()
@@ -140,7 +142,8 @@ class Site:
         return list(filter(None, moving.carry_out(moves, targets, lambda: False).values()))
 
     def apply(self, **states):
-        assert self.move(self.prepare(**states).moves) == []
+        failures = self.move(self.prepare(**states).moves)
+        assert not failures, failures
         assert self.prepare().moves == ()
         for host in specs.load(self.spec).living_hosts:
             self.call(host.name, control.SETTLE)

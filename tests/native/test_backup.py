@@ -143,9 +143,7 @@ def test_a_lost_host_that_returns_does_nothing_until_it_is_put_back(site, minio)
     minio.start()
 
     site.spec["hosts"]["alpha"]["state"] = "active"
-    stale = site.prepare().stale
-    assert stale == {"alpha": {CLERK: "beta"}}
-    site.call("alpha", control.VOUCH, taken=stale["alpha"])
+    assert site.prepare().stale == {"alpha": {CLERK: "beta"}}
     site.apply(beta="draining")
     assert (site.owners(), site.facts(host="alpha")) == (["alpha"], ["planted-fact", "elsewhere"])
     assert site.back_up() > 0
@@ -204,6 +202,7 @@ def test_a_recovery_needs_only_the_newest_tenant_key_once_a_round_has_run(site):
 def test_stores_go_back_with_a_recovered_instance_and_their_later_rows_are_kept(sites, minio):
     with Postgres() as postgres:
         group = {"consistency": "crash", "memory": {"type": "postgres", "url": {"env": "PG"}}}
+        group |= dict.fromkeys(("models", "prompts", "tools", "vector_index"), "none")
         sections = {"backup": section(minio), "consistency_groups": {"g": group}}
         site = sites({"consistency_group": "g"}, secrets={"PG": postgres.url}, **sections)
         site.start()

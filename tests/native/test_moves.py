@@ -128,7 +128,8 @@ def test_a_template_brings_its_own_copy_of_an_artifact_that_was_built_otherwise(
     (alpha.storage.templates / "a-1/memory").write_bytes(bytes(2**23) + b"end")
     places = ["templates/a-1", *(f"templates/a-1/artifacts/{n}-1" for n in ("image", "guest"))]
     wanted = {place: bundles._as_here(alpha, place) for place in places}
-    assert len(missing := bundles.missing(beta, wanted)) == 2
+    missing = bundles.missing(beta, wanted)
+    assert len(missing) == 2
     for name in missing:
         blobs.seal(*bundles.sources(alpha, wanted)[name], tmp_path / name)
     bundles.install(beta, wanted, tmp_path, beta.storage.scratch())

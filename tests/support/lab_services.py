@@ -71,10 +71,11 @@ def declare(lab, fleet):
 
 
 @contextlib.contextmanager
-def forwarded(lab, port, url):
+def forwarded(lab, port, url, host=None):
     """Puts a server of this machine's at `port` on the host's loopback."""
     options = ["-F", lab.ssh_config, "-oControlPath=none", "-oExitOnForwardFailure=yes"]
-    options += [f"-R127.0.0.1:{port}:{urlsplit(url).netloc}", lab.hosts[0], "echo ready; cat"]
+    options += [f"-R127.0.0.1:{port}:{urlsplit(url).netloc}", host or lab.hosts[0]]
+    options += ["echo ready; cat"]
     with subprocess.Popen(["ssh", *options], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as ssh:
         assert ssh.stdout.readline() == b"ready\n"
         yield

@@ -3,6 +3,10 @@ rule_files: [../../monitoring/alerts.yml]
 tests:
   - interval: 1m
     input_series:
+      - {series: 'fleetspec_backup_behind_seconds{instance="bad"}', values: 3000x40}
+      - {series: 'fleetspec_backup_behind_seconds{instance="good"}', values: 900x40}
+      - {series: 'fleetspec_backup_every_seconds{instance="bad"}', values: 900x40}
+      - {series: 'fleetspec_backup_every_seconds{instance="good"}', values: 900x40}
       - {series: 'up{job="fleetspec", instance="bad"}', values: 0x40}
       - {series: 'up{job="fleetspec", instance="good"}', values: 1x38 0 0}
       - {series: 'process_start_time_seconds{job="fleetspec", instance="bad"}', values: 0+60x40}
@@ -47,4 +51,5 @@ tests:
           - {labels: '{alertname="FleetspecWakesSlow", instance="bad"}', value: 1}
           - {labels: '{alertname="FleetspecTenantLimited", instance="bad"}', value: 1}
           - {labels: '{alertname="FleetspecBudgetNearlySpent", instance="bad"}', value: 1}
+          - {labels: '{alertname="FleetspecBackupBehind", instance="bad"}', value: 1}
           - {labels: '{alertname="FleetspecCertificateExpiring", instance="bad"}', value: 1}

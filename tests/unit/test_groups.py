@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from fleetspec.contract.groups import Embedding, Pins, Prompts
 from fleetspec.guest import survey, trees
 from fleetspec.plan.changes import compare
+from fleetspec.plan.placement import place
 from fleetspec.policy import pins
 from fleetspec.scheduler.lifecycle.groups.gates import Gates
 from tests.support.specs import desired, document, load, problems, write
@@ -99,7 +100,7 @@ def test_a_group_that_cannot_work_is_refused(content, words):
 def test_a_plan_says_what_a_change_to_a_group_does(after, said):
     before = {"memory": PG, "models": {"chat": "one", "embedding": EMBEDDING}}
     new = grouped(**before | after)
-    fleet = specs.load(new)
+    fleet = load(new)
     changes = compare(desired(grouped(**before)), desired(new), place(fleet), fleet)
     assert list(map(str, changes)) == said
 

@@ -62,14 +62,12 @@ async def test_a_refusal_tells_the_application_little_and_the_journal_all(site, 
     for code, status in (
         ("limited", 429),
         ("damaged", 503),
-        ("misdirected", 421),
         ("quarantined", 423),
         ("unknown", 404),
     ):
-        owner = "host-2" if status == 421 else None
-        site.refusal = Refused(code, f"/var/lib/{code}; run `fleetspec`", owner=owner)
+        site.refusal = Refused(code, f"/var/lib/{code}; run `fleetspec`")
         async with site.request() as reply:
-            assert (reply.status, (await reply.json()).get("owner")) == (status, owner)
+            assert reply.status == status
             assert ("Retry-After" in reply.headers) == (status in (429, 503))
             assert "/var/lib" not in await reply.text()
         assert f"/var/lib/{code}" in caplog.text

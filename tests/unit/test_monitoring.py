@@ -6,6 +6,7 @@ import struct
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
+from fleetspec.contract import transit
 from fleetspec.contract.control import Health, HostStatus, TenantStatus, Usage
 from fleetspec.contract.host import Budget
 from fleetspec.scheduler.control import exporter
@@ -25,6 +26,7 @@ class Status:
             warnings=(),
             problems=("demo/notes/ann: damaged",),
             tenants=(tenant,),
+            backup=transit.BackupStatus(every=900, behind=None),
         )
         return exporter.gauges(status, 9, 1)
 

@@ -93,10 +93,9 @@ def test_a_per_user_agent_is_placed_by_shard():
     assert Counter(placement.shards.values()) == {"p": 32, "q": 32}
 
 
-def test_a_renamed_agent_and_a_draining_host_keep_their_places():
+def test_a_renamed_agent_keeps_its_place():
     lock = locked(document(hosts=["q"]))
-    hosts = {"p": host("p"), "q": host("q", state="draining")}
-    renamed = locked(document({"teller": {"renamed_from": "clerk"}}, hosts), lock)
+    renamed = locked(document({"teller": {"renamed_from": "clerk"}}, ["p", "q"]), lock)
     assert renamed.placement.instances == {"sales/teller": "q"}
 
 
@@ -119,7 +118,7 @@ def test_an_instance_that_cannot_stay_is_never_moved_quietly(hosts, tenant, word
     ("text", "words"),
     [
         ("", ":1: the lock lacks"),
-        ("fleet shop\nformat 2\nnovel entry\n", ":2: .*upgrade"),
+        ("fleet shop\nformat 3\nnovel entry\n", ":2: .*upgrade"),
         ("fleet shop\nformat 1\nplace ../x p\n", ":3: this is not a lock entry"),
         ("fleet shop\nformat 1\nplace a/b p\nplace a/b q\n", ":4: .*contradicts line 3"),
     ],

@@ -15,6 +15,7 @@ from fleetspec.contract import layout
 from fleetspec.contract.control import Health, InstanceInfo
 from fleetspec.contract.host import PerUser
 from fleetspec.errors import UsageError
+from fleetspec.plan import custody
 from fleetspec.rollout import history, hostplan, losses, observed, preflight, saved, scripts
 from fleetspec.rollout.intent import Intent
 from fleetspec.rollout.release import WantedRelease
@@ -107,7 +108,13 @@ def plan_for(intent, **differences):
         instances=[],
     )
     host, has = intent.fleet.hosts["one"], replace(has, **differences)
-    return hostplan.make(host, desired, release, has, unresolved={}, commit=None, rolls_back=False)
+    alone = {
+        "fleet": intent.fleet,
+        "custody": custody.find(intent.fleet, intent.lock.placement, {}),
+    }
+    return hostplan.make(
+        host, desired, release, has, unresolved={}, commit=None, rolls_back=False, **alone
+    )
 
 
 @pytest.mark.parametrize(

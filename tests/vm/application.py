@@ -37,10 +37,10 @@ class Application:
 
 
 @contextlib.contextmanager
-def connected(lab):
+def connected(lab, host=None):
     app = Application(lab)
     forwards = [f"-L{app.port}:127.0.0.1:{PORT}", f"-L{app.metrics_port}:127.0.0.1:{METRICS_PORT}"]
-    command = ["ssh", "-F", lab.ssh_config, "-S", "none", "-N", *forwards, lab.hosts[0]]
+    command = ["ssh", "-F", lab.ssh_config, "-S", "none", "-N", *forwards, host or lab.hosts[0]]
 
     def forwarding():
         with socket.socket() as probe:

@@ -94,6 +94,7 @@ class HostConfig(Record, frozen=True, kw_only=True):
     reserve_bytes: int = 0
     reserve_fraction: float = 0.0
     kvm: bool = True  # false on a host that is provisioned but boots no guests
+    state: str = "active"  # for readers: what moves instances is their placement
     firecracker_version: str
     artifacts: Artifacts
     runtime: str  # digest of the launcher and the units: another one needs a restart

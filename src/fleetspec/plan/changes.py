@@ -117,6 +117,8 @@ def _host_changes(host: str, old: HostConfig, new: HostConfig) -> Iterator[Chang
         reasons.append("the scheduler restarts (no VM stops)")
     if (old.reserve_bytes, old.reserve_fraction) != (new.reserve_bytes, new.reserve_fraction):
         reasons.append(f"storage.reserve {_reserve(old)} -> {_reserve(new)}")
+    if old.state != new.state:
+        reasons.append(f"state {old.state} -> {new.state}")
     if old.kvm != new.kvm:
         reasons.append(f"kvm {str(old.kvm).lower()} -> {str(new.kvm).lower()}")
     sections = ("ingress", "metrics", "backup", "routes", "peers")

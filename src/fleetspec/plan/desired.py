@@ -122,6 +122,7 @@ def _bare_host(fleet: Fleet, host: Host, artifacts: Artifacts, templates: Templa
             reserve_bytes=host.storage.reserve.amount,
             reserve_fraction=host.storage.reserve.fraction,
             kvm=host.kvm,
+            state=host.state,
             firecracker_version=fleet.firecracker.version,
             artifacts=artifacts,
             runtime=runtime,

@@ -146,8 +146,6 @@ def _unrendered_changes(
                 instances = tuple(instance_name(agent_id, key) for key in config.keys)
                 yield Change("updated", name, agent_id, instances, reasons[agent_id])
         keys = _differing(pending.of_fleet(old), pending.of_fleet(new))
-        if (was_in := old.hosts[name].state) != (state := new.hosts[name].state):
-            keys.append(f"state {was_in} -> {state}")
         if old.backup and new.backup and old.backup_keys != new.backup_keys:
             keys.append("source of the backup's keys")
         if old.alert_webhook != new.alert_webhook:

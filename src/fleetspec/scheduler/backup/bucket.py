@@ -49,7 +49,12 @@ class Bucket:
                 access_key_id=access_key,
                 secret_access_key=secret_key,
                 region=config.region,
-                client_options={"allow_http": True, "timeout": timedelta(hours=6)},
+                client_options={
+                    "allow_http": True,
+                    "timeout": timedelta(hours=6),
+                    # MinIO hangs up after refusing a write, which would fail the next request.
+                    "pool_max_idle_per_host": "0",
+                },
                 retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=_SMALL_SECONDS)},
             )
 

@@ -12,6 +12,7 @@ from fleetspec.contract.host import Record, fingerprint
 from fleetspec.scheduler.backup import records
 from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.backup.records import BLOBS, RECORDS, USES, Contents
+from fleetspec.scheduler.lifecycle.garbage import ACTIONS
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.transit import bundles, parcels
@@ -91,7 +92,8 @@ class Round:
         """Of all that a recovery would show."""
         saved = [(c.info.id, c.info.pinned) for c in self._host.database.checkpoints(row.id)]
         settled = msgspec.structs.replace(row, used=0.0, stored_bytes=0, drill=None, problems={})
-        ledger = self._host.ledger.stamp(row.id)
+        payloads = self._host.storage.instances / row.id / ACTIONS
+        ledger = self._host.ledger.stamp(row.id), payloads.exists() and files.stamp(payloads)
         return fingerprint((self._bucket.identity, self._name, settled, saved, ledger))
 
     async def _send_blobs(self, parcel: Parcel) -> frozenset[str]:

@@ -17,6 +17,7 @@ from fleetspec.scheduler.lifecycle.groups import footprints
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.transit import bundles
+from fleetspec.scheduler.lifecycle.transit.bundles import Bundle
 from fleetspec.scheduler.snapshots import frames
 from fleetspec.scheduler.snapshots.vault import KEY, MANIFEST, PACKS, SNAPSHOTS
 from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow
@@ -38,7 +39,7 @@ class Parcel(Record, frozen=True, kw_only=True):
     checkpoints: tuple[CheckpointRow, ...] = ()
     manifests: dict[str, bytes] = msgspec.field(default_factory=dict)
     files: tuple[str, ...] = ()  # sealed already, and never changed: by path in its directory
-    bundles: dict[str, bundles.Bundle] = msgspec.field(default_factory=dict)
+    bundles: dict[str, Bundle] = msgspec.field(default_factory=dict)
     actions: tuple[Action, ...] = ()
     restores: tuple[Restore, ...] = ()
     footprint: bytes = b""

@@ -1,0 +1,129 @@
+"""Two vm hosts as one fleet, with an ingress on each and this machine's MinIO in their reach."""
+
+import contextlib
+import http.client
+import json
+import shutil
+import threading
+from collections import defaultdict
+
+from fleetspec.contract import control
+from tests.support import lab_services
+from tests.support.stores import OPERATOR_PASSWORD, Minio
+from tests.vm import application, harness
+from tests.vm.parts import ingress
+
+BUCKET_PORT = 9000
+
+
+class Member(harness.Host):
+    """One host, with its tunnels, which do not outlive its power."""
+
+    def __init__(self, lab, name, servers):
+        super().__init__(lab)
+        self.name, self._servers, self._tunnels = name, servers, contextlib.ExitStack()
+
+    def plug_in(self):
+        for port, url in self._servers.items():
+            self._tunnels.enter_context(lab_services.forwarded(self.lab, port, url, self.name))
+        self.app = self._tunnels.enter_context(application.connected(self.lab, self.name))
+
+    def unplug(self):
+        self.disconnect()
+        self._tunnels.close()
+
+    def names(self):
+        return {each.name for each in self.call(control.INSTANCES) if each.state != "new"}
+
+
+def declare(lab, fleet):
+    """Gives the agent that keeps facts."""
+    shutil.copytree(harness.HERE / "subject", lab.directory / "subject", dirs_exist_ok=True)
+    fleet["images"] = {
+        "subject": {
+            "debian": {"packages": ["python3"], "copy": {"./subject": "/app"}},
+            "command": ["python3", "/app/agent.py"],
+            "start": "warm",
+        }
+    }
+    fleet["tenants"]["other"] = {}
+    ingress.open_doors(lab, fleet)
+    del fleet["tenants"]["other"]
+    for name, value in (("id", Minio.ACCESS_KEY), ("secret", OPERATOR_PASSWORD), ("token", "t")):
+        (lab.directory / "secrets" / name).write_text(value)
+    fleet["backup"] = {
+        "url": "s3://vault/lab",
+        "endpoint": f"http://127.0.0.1:{BUCKET_PORT}",
+        "access_key": {"file": "secrets/id"},
+        "secret_key": {"file": "secrets/secret"},
+        "every": "1h",
+    }
+    fleet["suspend_policies"] = {"manual": {"idle_after": "1h", "wake_timeout": "90s"}}
+    secrets = {"API_TOKEN": {"file": "secrets/token"}}
+    return {"image": "subject", "suspend": "manual", "secrets": secrets}
+
+
+@contextlib.contextmanager
+def applied(lab, servers=()):
+    """Gives its two members. `servers` are more of this machine's, by their port on a host."""
+    with contextlib.ExitStack() as stack:
+        servers = {BUCKET_PORT: stack.enter_context(Minio()).url, **dict(servers)}
+        members = [Member(lab, name, servers) for name in lab.hosts]
+        for member in members:
+            stack.callback(member.unplug)
+            member.plug_in()
+        lab.run("apply", "--yes")
+        yield members
+
+
+def set_state(member, state):
+    with member.lab.edit() as fleet:
+        fleet["hosts"][member.name]["state"] = state
+
+
+def facts(member, name):
+    state = member.app.ask(name)
+    assert state["memory"] == state["disk"]
+    return state["memory"]
+
+
+class Load:
+    """Writes numbered facts to each instance in turn, through each door in turn."""
+
+    def __init__(self, members, names, writers=2, pause=0.5):
+        self.acknowledged, self.refused = defaultdict(list), []
+        self._members, self._pause, self._done = members, pause, threading.Event()
+        self._threads = [
+            threading.Thread(target=self._write, args=(names[n::writers],)) for n in range(writers)
+        ]
+
+    def __enter__(self):
+        for thread in self._threads:
+            thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._done.set()
+        for thread in self._threads:
+            thread.join()
+
+    def missing(self, member):
+        kept = {name: facts(member, name) for name in self.acknowledged}
+        return [(n, f) for n, own in self.acknowledged.items() for f in own if f not in kept[n]]
+
+    def _write(self, names):
+        number = 0
+        while not self._done.wait(self._pause):
+            number += 1
+            name, fact = names[number % len(names)], f"{id(self):x}-{number}"
+            door = self._members[number // len(names) % len(self._members)]
+            try:
+                with door.app.send(name, "/write", fact) as reply:
+                    answer = json.load(reply)
+            except (OSError, ValueError, http.client.HTTPException) as error:
+                self.refused.append((name, repr(error)))
+            else:
+                if reply.status == 200:
+                    self.acknowledged[name].append(fact)
+                else:
+                    self.refused.append((name, answer))
