@@ -86,7 +86,7 @@ class _Placer:
         if self.problems:
             raise SpecError(self.problems.values())
         needs.sort(key=lambda need: -need.memory)
-        while self.rebalance and sum(self.even_out(need) for need in needs):
+        while self.rebalance and [need for need in needs if self.even_out(need)]:
             pass
         instances, shards = (dict(sorted(t.items())) for t in (self.instances, self.shards))
         return Placement(instances, shards, *self.pasts(needs))

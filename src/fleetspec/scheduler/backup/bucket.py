@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import re
 import sys
 from collections.abc import AsyncIterator, Iterator
 from datetime import timedelta
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlsplit
 
 from fleetspec.contract import layout
@@ -16,6 +17,9 @@ from fleetspec.contract.host import fingerprint
 from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.refusal import Refused, harmless
 from fleetspec.scheduler.system.release import Release
+
+if TYPE_CHECKING:
+    from obstore.store import S3Store
 
 _SMALL_SECONDS = 20
 _PART_BYTES = 8 * 2**20
@@ -35,28 +39,35 @@ class Bucket:
         library = str(artifacts / layout.libraries_artifact(release.host.artifacts.bucket, python))
         if library not in sys.path:
             sys.path.append(library)
-        from obstore.store import S3Store  # only hosts that back up have it
-
-        url, (access_key, secret_key) = urlsplit(config.url), release.backup_keys
         self.identity = fingerprint((config.url, config.endpoint))
         self.uploaded = 0
-        self._url = config.url
-        with self._explained():
-            self._store = S3Store(
-                url.netloc,
-                prefix=f"{url.path}/{fingerprint(release.host.fleet)}".strip("/"),
-                config={"endpoint": config.endpoint.rstrip("/")} if config.endpoint else None,
-                access_key_id=access_key,
-                secret_access_key=secret_key,
-                region=config.region,
-                client_options={
-                    "allow_http": True,
-                    "timeout": timedelta(hours=6),
-                    # MinIO hangs up after refusing a write, which would fail the next request.
-                    "pool_max_idle_per_host": "0",
-                },
-                retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=_SMALL_SECONDS)},
-            )
+        self._config, self._url = config, config.url
+        self._fleet, self._keys = release.host.fleet, release.backup_keys
+
+    @functools.cached_property
+    def _store(self) -> "S3Store":
+        """Made at its first use, so that no fault of it keeps the scheduler from starting."""
+        from obstore.store import S3Store  # only hosts that back up have it
+
+        url, endpoint = urlsplit(self._url), (self._config.endpoint or "").rstrip("/")
+        is_plain = endpoint.startswith("http:")
+        return S3Store(
+            url.netloc,
+            prefix=f"{url.path}/{fingerprint(self._fleet)}".strip("/"),
+            config={"endpoint": endpoint} if endpoint else None,
+            access_key_id=self._keys[0],
+            secret_access_key=self._keys[1],
+            region=self._config.region,
+            client_options={
+                "allow_http": is_plain,
+                # Without TLS there is none to check, and the host may have no authorities to load.
+                "allow_invalid_certificates": is_plain,
+                "timeout": timedelta(hours=6),
+                # MinIO hangs up after refusing a write, which would fail the next request.
+                "pool_max_idle_per_host": "0",
+            },
+            retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=_SMALL_SECONDS)},
+        )
 
     async def get(self, name: str, seconds: float = _SMALL_SECONDS) -> Stored | None:
         with self._explained(), contextlib.suppress(FileNotFoundError):
@@ -147,16 +158,19 @@ class Bucket:
             raise Refused("unavailable", f"{self._url} did not answer in time") from None
         except (BaseError, OSError, ValueError) as error:
             # The server's own words may quote the key's id, and what was signed.
-            code = re.search(r"<Code>(\w+)</Code>|status code: (\d+)|(certificate)", str(error))
-            cause = "it cannot be reached"
-            if code:
-                cause = (
-                    "its certificate is not trusted" if code[3] else f"it says {code[1] or code[2]}"
-                )
-            elif isinstance(error, FileNotFoundError):
-                cause = "an object is missing"
-            remedy = "check the store, and `backup`"
-            raise Refused("unavailable", harmless(f"{self._url}: {cause}; {remedy}")) from None
+            raise Refused("unavailable", harmless(f"{self._url}: {_cause(error)}")) from None
+
+
+def _cause(error: Exception) -> str:
+    if code := re.search(r"<Code>(\w+)</Code>", str(error)) or re.search(
+        r"status code: (\d+)", str(error)
+    ):
+        return f"it says {code[1]}; check the store, and `backup`"
+    if "certificate" in str(error).lower():
+        return (
+            "this host does not trust its certificate; install ca-certificates, and its authority"
+        )
+    return "it cannot be reached; check the store, and `backup`"
 
 
 def _patience(size: int) -> float:
