@@ -13,7 +13,7 @@ from fleetspec.client import RefusedError
 from fleetspec.contract import control
 from tests.support import lab_fleet
 from tests.support.lab import Lab
-from tests.support.lab_fleet import Load, facts, set_state
+from tests.support.lab_fleet import Load, facts, set_state, write
 from tests.support.waiting import eventually
 
 
@@ -67,7 +67,7 @@ def increments(host):
         agent.sleep()
     uploaded(host)
     unchanged = uploaded(host)
-    agents[0].write("one more")
+    write(host, agents[0].name, "another")
     agents[0].sleep()
     return {"uploaded_bytes_unchanged": unchanged, "uploaded_bytes_changed": uploaded(host)}
 
@@ -108,7 +108,7 @@ def main():
             fleet["tenants"]["demo"]["agents"] = {"crowd": crowd}
         with lab_fleet.applied(lab) as members:
             for name in names:
-                members[0].app.ask(name, "/write", "first")
+                write(members[0], name, "first")
             moves = drain_and_refill(members, names) | increments(members[0])
             print(moves, flush=True)
             loss = lose_and_recover(members, names)

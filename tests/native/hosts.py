@@ -127,7 +127,7 @@ class Site:
         heard = {host.name: self._witness(host.name) for host in fleet.living_hosts}
         found = custody.find(fleet, self.placement, heard)
         for name, taken in found.stale.items():
-            self.call(name, control.VOUCH, taken=taken)
+            self.call(name, control.VOUCH, as_lost=True, taken=taken)
         self._install(found.held, self.placement, heard)
         for name in heard:
             self.schedulers[name].reload()

@@ -123,7 +123,7 @@ def test_a_template_brings_its_own_copy_of_an_artifact_that_was_built_otherwise(
     for host, built in ((alpha, b"then"), (beta, b"now")):
         for name, content in (("image-1", built), ("guest-1", b"the same")):
             (host.storage.artifacts / name).mkdir(parents=True)
-            (host.storage.artifacts / name / "drive").write_bytes(content)
+            (host.storage.artifacts / name / "drive.squashfs").write_bytes(content)
     (alpha.storage.templates / "a-1").mkdir()
     (alpha.storage.templates / "a-1/memory").write_bytes(bytes(2**23) + b"end")
     places = ["templates/a-1", *(f"templates/a-1/artifacts/{n}-1" for n in ("image", "guest"))]
@@ -133,8 +133,8 @@ def test_a_template_brings_its_own_copy_of_an_artifact_that_was_built_otherwise(
     for name in missing:
         blobs.seal(*bundles.sources(alpha, wanted)[name], tmp_path / name)
     bundles.install(beta, wanted, tmp_path, beta.storage.scratch())
-    assert (beta.storage.artifact_for("a-1", "image-1") / "drive").read_bytes() == b"then"
-    assert (beta.storage.artifacts / "image-1/drive").read_bytes() == b"now"
+    assert (beta.storage.artifact_for("a-1", "image-1") / "drive.squashfs").read_bytes() == b"then"
+    assert (beta.storage.artifacts / "image-1/drive.squashfs").read_bytes() == b"now"
     assert (beta.storage.templates / "a-1/memory").read_bytes() == bytes(2**23) + b"end"
     for place in ("artifacts/firecracker-1", "artifacts/scheduler-1", "templates/../x", "/etc"):
         assert not bundles.are_confined({place: wanted["templates/a-1"]})

@@ -3,7 +3,6 @@
 import contextlib
 import http.client
 import json
-import shutil
 import threading
 from collections import defaultdict
 
@@ -37,19 +36,11 @@ class Member(harness.Host):
 
 
 def declare(lab, fleet):
-    """Gives the agent that keeps facts."""
-    shutil.copytree(harness.HERE / "subject", lab.directory / "subject", dirs_exist_ok=True)
-    fleet["images"] = {
-        "subject": {
-            "debian": {"packages": ["python3"], "copy": {"./subject": "/app"}},
-            "command": ["python3", "/app/agent.py"],
-            "start": "warm",
-        }
-    }
+    """Gives an agent that keeps facts, and calls services."""
     fleet["tenants"]["other"] = {}
     ingress.open_doors(lab, fleet)
     del fleet["tenants"]["other"]
-    for name, value in (("id", Minio.ACCESS_KEY), ("secret", OPERATOR_PASSWORD), ("token", "t")):
+    for name, value in (("id", Minio.ACCESS_KEY), ("secret", OPERATOR_PASSWORD)):
         (lab.directory / "secrets" / name).write_text(value)
     fleet["backup"] = {
         "url": "s3://vault/lab",
@@ -58,9 +49,7 @@ def declare(lab, fleet):
         "secret_key": {"file": "secrets/secret"},
         "every": "1h",
     }
-    fleet["suspend_policies"] = {"manual": {"idle_after": "1h", "wake_timeout": "90s"}}
-    secrets = {"API_TOKEN": {"file": "secrets/token"}}
-    return {"image": "subject", "suspend": "manual", "secrets": secrets}
+    return lab_services.declare(lab, fleet)
 
 
 @contextlib.contextmanager
@@ -81,8 +70,12 @@ def set_state(member, state):
         fleet["hosts"][member.name]["state"] = state
 
 
+def write(member, name, fact):
+    member.app.ask(name, "/write", json.dumps({"fact": fact}))
+
+
 def facts(member, name):
-    state = member.app.ask(name)
+    state = member.app.ask(name, "/facts")
     assert state["memory"] == state["disk"]
     return state["memory"]
 
@@ -118,7 +111,7 @@ class Load:
             name, fact = names[number % len(names)], f"{id(self):x}-{number}"
             door = self._members[number // len(names) % len(self._members)]
             try:
-                with door.app.send(name, "/write", fact) as reply:
+                with door.app.send(name, "/write", json.dumps({"fact": fact})) as reply:
                     answer = json.load(reply)
             except (OSError, ValueError, http.client.HTTPException) as error:
                 self.refused.append((name, repr(error)))

@@ -42,6 +42,7 @@ class Cession(Unit, frozen=True, kw_only=True):
 
 
 class Vouch(Record, frozen=True, kw_only=True):
+    as_lost: bool = False  # the plan knew that it was declared lost
     taken: dict[str, str] = msgspec.field(default_factory=dict)  # units that other hosts now own
 
 

@@ -68,7 +68,8 @@ def _vouch(survey: Survey) -> None:
     for name, target in survey.targets.items():
         health = target.observed.health if target.plan.has_changes else None
         if health and health.standing != "member":
-            request = transit.Vouch(taken=dict(survey.custody.stale.get(name, {})))
+            taken = dict(survey.custody.stale.get(name, {}))
+            request = transit.Vouch(as_lost=health.standing == "lost", taken=taken)
             try:
                 with target.scheduler() as scheduler:
                     scheduler.call(control.VOUCH, request, timeout=moving.STEP_SECONDS)

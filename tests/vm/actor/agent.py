@@ -14,7 +14,8 @@ import graph
 
 from fleetspec.guest import gate
 
-answers = {}
+FACTS = Path("/data/facts")
+answers, remembered = {}, []
 mcp_headers = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
 
 
@@ -60,7 +61,19 @@ def search(name):
     return mcp("tools/call", {"name": "search", "arguments": {"name": name}}, id=1).read().decode()
 
 
+def write(fact):
+    remembered.append(fact)
+    with FACTS.open("a") as file:
+        print(fact, file=file, flush=True)
+        os.fsync(file.fileno())
+
+
+def facts():
+    return {"memory": remembered, "disk": FACTS.read_text().split()}
+
+
 ROUTES = {f"/{r.__name__}": r for r in (call, begin, tool, begin_tool, search, gate.undone)}
+ROUTES |= {"/write": write, "/facts": facts}
 ROUTES["/"] = lambda: answers
 # When asked, since LangGraph takes minutes to load under emulation.
 ROUTES["/load"] = lambda: ROUTES.update({"/chat": graph.build(call)})

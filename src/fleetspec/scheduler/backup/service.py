@@ -46,6 +46,7 @@ class Backup:
         self._failure: str | None = None
         self._bucket: Bucket | None = None
         self._tried = 0.0
+        self.is_wanted = False  # before `every` is up
         self.busy = asyncio.Lock()
         self.standing = Standing(host)
         host.backup = self
@@ -101,13 +102,15 @@ class Backup:
             if status is None or self._host.standing != "member":
                 continue
             is_due = status.failure or status.behind is None or status.behind >= status.every
-            if is_due and time.time() - self._tried >= min(status.every, _RETRY_SECONDS):
+            has_rested = time.time() - self._tried >= min(status.every, _RETRY_SECONDS)
+            if self.is_wanted or (is_due and has_rested):
                 await self.back_up()
 
     async def back_up(self) -> None:
         host = self._host
         async with self.busy:
             began = self._tried = time.time()
+            self.is_wanted = False
             try:
                 bucket = await self.bucket()
                 await self.standing.ask(bucket)

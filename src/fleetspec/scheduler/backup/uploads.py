@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import time
 from pathlib import Path
 
 import msgspec
 
 from fleetspec.contract.actions import UNSENT
-from fleetspec.contract.control import FOR_BACKUP
+from fleetspec.contract.control import FOR_BACKUP, AuditQuery
 from fleetspec.contract.host import Record, fingerprint
 from fleetspec.scheduler.backup import records
 from fleetspec.scheduler.backup.bucket import Bucket
@@ -25,6 +26,7 @@ from fleetspec.scheduler.system.storage import new_id
 
 _RECEIPT = "backup.json"
 _FAILURES_IN_A_ROW = 5
+_DEPARTED_SECONDS = 7 * 86400
 
 
 class _Receipt(Record, frozen=True, kw_only=True):
@@ -135,6 +137,10 @@ class Round:
 
     async def _collect(self) -> None:
         bucket, own = self._bucket, records.of_host(USES, self._name)
+        # The record of one that has left names our blobs until its new host has sent its own.
+        left = AuditQuery(action="depart", since=time.time() - _DEPARTED_SECONDS, limit=1)
+        if self._host.database.events(left):
+            return
         if await _uses(bucket, own) != self._needed:
             await bucket.put(own, " ".join(sorted(self._needed)).encode())
         # If another host claims one just now, its next round sends it again.

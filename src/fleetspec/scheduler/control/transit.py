@@ -74,6 +74,7 @@ class TransitCalls:
             await reconciling.take_stock(host, host.release)
         for directory in (host.storage.arriving, host.storage.departed):
             host.storage.discard(directory)
+        self._backup.is_wanted = True
         return Nothing()
 
     async def check_backup(self, _: Nothing) -> Nothing:
@@ -106,6 +107,10 @@ class TransitCalls:
         async with self._backup.busy, journal.audited(host, None, "vouch") as entry:
             entry.detail = f"it was {host.standing}"
             await self._backup.ask_standing()
+            if host.standing == "lost" and not vouch.as_lost:
+                raise Refused(
+                    "conflict", "it has just learnt that it was declared lost; apply again"
+                )
             if vouch.taken:
                 await self._set_aside(vouch.taken)
             for row in host.database.instances() if host.standing == "lost" else ():

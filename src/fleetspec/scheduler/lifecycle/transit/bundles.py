@@ -92,7 +92,9 @@ def _lacking(host: Host, bundles: Mapping[str, Bundle]) -> dict[str, Bundle]:
 
 
 def _as_here(host: Host, place: str) -> Bundle:
-    paths = (path for path in _directory(host, place).glob("[!.]*") if path.is_file())
+    # Of its artifacts, a template needs only the drives: the kernel is in its memory.
+    pattern = "*.squashfs" if place.count("/") > 1 else "[!.]*"
+    paths = (path for path in _directory(host, place).glob(pattern) if path.is_file())
     return Bundle(digests={path.name: host.digests.of(path) for path in paths})
 
 
