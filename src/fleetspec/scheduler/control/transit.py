@@ -108,9 +108,7 @@ class TransitCalls:
             entry.detail = f"it was {host.standing}"
             await self._backup.ask_standing()
             if host.standing == "lost" and not vouch.as_lost:
-                raise Refused(
-                    "conflict", "it has just learnt that it was declared lost; apply again"
-                )
+                raise Refused("conflict", "it has just learnt that it is lost; apply again")
             if vouch.taken:
                 await self._set_aside(vouch.taken)
             for row in host.database.instances() if host.standing == "lost" else ():
