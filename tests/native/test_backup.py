@@ -199,6 +199,16 @@ def test_a_recovery_needs_only_the_newest_tenant_key_once_a_round_has_run(site):
     assert site.facts() == ["planted-fact"]
 
 
+def test_a_backup_under_a_dropped_key_or_none_at_all_is_reported(site, minio):
+    site.back_up()
+    site.secrets["SALES_KEY"] = "another key, of enough bytes"
+    (report,) = site.recover()
+    assert "list the earlier one after it" in report.failure
+    for name in minio.objects():
+        minio.client.delete(name)
+    assert site.recover() == [transit.Recovered(instance=CLERK, host="beta")]
+
+
 def test_stores_go_back_with_a_recovered_instance_and_their_later_rows_are_kept(sites, minio):
     with Postgres() as postgres:
         group = {"consistency": "crash", "memory": {"type": "postgres", "url": {"env": "PG"}}}

@@ -25,6 +25,7 @@ class Entry(Record, frozen=True, kw_only=True):
     format: int = FORMAT
     tenure: int  # rises at each change of owner
     host: str  # a digest of the owner's name
+    tenant: str  # and of the tenant's
     key: bytes  # wrapped
     contents: bytes  # sealed
 
@@ -82,7 +83,8 @@ async def change(
             raise Superseded(row.name)
         contents = edit(contents_of(entry, keys[0]) if entry else Contents(row=row))
         sealed = frames.seal_small(msgspec.msgpack.encode(contents), keys[0])
-        new = Entry(tenure=row.tenure, host=fingerprint(host), key=keys[1], contents=sealed)
+        owner, tenant = fingerprint(host), fingerprint(row.tenant)
+        new = Entry(tenure=row.tenure, host=owner, tenant=tenant, key=keys[1], contents=sealed)
         if await bucket.swap(f"{RECORDS}/{row.id}", msgspec.msgpack.encode(new), version):
             return contents
     raise Refused("unavailable", f"the record of {row.name} keeps changing; try again")

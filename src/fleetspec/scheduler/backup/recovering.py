@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import msgspec
 
 from fleetspec.contract.actions import OPEN, UNSENT, Action
+from fleetspec.contract.host import fingerprint
 from fleetspec.contract.manifest import Manifest
 from fleetspec.contract.transit import Recovered, Recovery, Shipment
 from fleetspec.policy.timeline import Restore
@@ -55,7 +56,7 @@ async def recover(host: Host, bucket: Bucket, recovery: Recovery) -> list[Recove
         if len(ready) == len(outcomes) or recovery.partial:
             await arrivals.mark_landed(host, unit, ready)
             await arrivals.take(host, unit)
-            reports += outcomes
+            reports += outcomes or _without_backup(host, unit)
         else:
             reports += (outcome for outcome in outcomes if outcome.failure)
     return reports
@@ -72,7 +73,7 @@ async def _search(
     async def work() -> None:
         for instance_id in ids:
             try:
-                if each := await _open(host, bucket, instance_id):
+                if each := await _open(host, bucket, instance_id, lost):
                     found[instance_id] = each
             except Refused as error:
                 unreadable[instance_id] = str(error)
@@ -90,12 +91,13 @@ async def _search(
     return by_unit, unreadable
 
 
-async def _open(host: Host, bucket: Bucket, instance_id: str) -> _Found | None:
+async def _open(host: Host, bucket: Bucket, instance_id: str, lost: str) -> _Found | None:
     """None if it is of a tenant that this host does not have."""
     entry, _ = await records.read(bucket, instance_id) or (None, None)
-    for keyring in host.keyrings.values() if entry else ():
-        if entry and keyring.wraps(entry.key):
-            key = keyring.unwrap(entry.key, instance_id, "its key in the bucket")
+    for tenant, keyring in host.keyrings.items():
+        is_theirs = entry and (entry.tenant, entry.host) == (fingerprint(tenant), fingerprint(lost))
+        if entry and (is_theirs or keyring.wraps(entry.key)):
+            key = keyring.unwrap(entry.key, instance_id, f"its record of the tenant {tenant}")
             return _Found(records.contents_of(entry, key).row, (key, entry.key), entry.tenure)
     return None
 
@@ -174,6 +176,13 @@ def _after_the_loss(action: Action) -> Action:
         sent = action.sent or action.created
         return msgspec.structs.replace(action, state=state, sent=sent, detail="its host was lost")
     return action
+
+
+def _without_backup(host: Host, unit: str) -> list[Recovered]:
+    """Nobody knows which users a shard had."""
+    tenant, agent, *_ = unit.split("/")
+    is_shard = host.release.agents[tenant, agent].config.per_user
+    return [] if is_shard else [Recovered(instance=unit, host=host.release.host.host)]
 
 
 def _failed(host: Host, name: str, why: str) -> Recovered:

@@ -21,6 +21,7 @@ from fleetspec.scheduler.system.refusal import Refused
 
 _SENDING_SECONDS = 60
 _LOOK_SECONDS = 1
+_SAVES_AT_ONCE = 4
 
 
 @dataclass
@@ -39,6 +40,8 @@ class Departures:
         self._holds: dict[str, _Hold] = {}
         self._blobs: dict[str, tuple[Path, str]] = {}
         self._ceding = asyncio.Lock()
+        # Not the host's slots: those who have one may be waiting for a held instance.
+        self._saving = asyncio.Semaphore(_SAVES_AT_ONCE)
 
     async def prepare(self, unit: str) -> list[str]:
         """Checkpoint its instances as they run, so that little is left to copy under the hold."""
@@ -143,10 +146,10 @@ class Departures:
 
     async def _stop(self, instance: Instance) -> None:
         host, deadline = self._host, time.monotonic() + _SENDING_SECONDS
-        # No slot: those who have one may be waiting for this instance.
         if run := instance.run:
             await capture.drain(instance, run)
-            await sleeping.sleep(host, instance, run, sleeping.FOR_SHUTDOWN)
+            async with self._saving:
+                await sleeping.sleep(host, instance, run, sleeping.FOR_SHUTDOWN)
         while any(
             action.state == "dispatching" and not action.in_guest
             for action in host.ledger.open_of(instance.row.id)
@@ -155,7 +158,8 @@ class Departures:
                 message = f"{instance.row.name} waits for a service to answer; apply again later"
                 raise Refused("conflict", message)
             await asyncio.sleep(0.1)
-        await parcels.bring_up_to_date(host, instance, FOR_MOVE)
+        async with self._saving:
+            await parcels.bring_up_to_date(host, instance, FOR_MOVE)
 
     async def _keep(self, unit: str, hold: _Hold, operator: bytes) -> None:
         while not hold.ending.is_set() and applying.holder() == operator:
