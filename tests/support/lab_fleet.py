@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import threading
+import time
 from collections import defaultdict
 
 from fleetspec.contract import control
@@ -83,7 +84,7 @@ def facts(member, name):
 class Load:
     """Writes numbered facts to each instance in turn, through each door in turn."""
 
-    def __init__(self, members, names, writers=2, pause=0.5):
+    def __init__(self, members, names, writers=2, pause=1):
         self.acknowledged, self.refused = defaultdict(list), []
         self._members, self._pause, self._done = members, pause, threading.Event()
         self._threads = [
@@ -115,8 +116,10 @@ class Load:
                     answer = json.load(reply)
             except (OSError, ValueError, http.client.HTTPException) as error:
                 self.refused.append((name, repr(error)))
+                print(time.strftime("%X"), door.name, name, repr(error), flush=True)
             else:
                 if reply.status == 200:
                     self.acknowledged[name].append(fact)
                 else:
                     self.refused.append((name, answer))
+                    print(time.strftime("%X"), door.name, name, answer, flush=True)

@@ -15,7 +15,7 @@ import graph
 from fleetspec.guest import gate
 
 FACTS = Path("/data/facts")
-answers, remembered = {}, []
+answers, remembered, writing = {}, [], threading.Lock()
 mcp_headers = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
 
 
@@ -62,14 +62,15 @@ def search(name):
 
 
 def write(fact):
-    remembered.append(fact)
-    with FACTS.open("a") as file:
+    with writing, FACTS.open("a") as file:
+        remembered.append(fact)
         print(fact, file=file, flush=True)
         os.fsync(file.fileno())
 
 
 def facts():
-    return {"memory": remembered, "disk": FACTS.read_text().split()}
+    with writing:
+        return {"memory": remembered.copy(), "disk": FACTS.read_text().split()}
 
 
 ROUTES = {f"/{r.__name__}": r for r in (call, begin, tool, begin_tool, search, gate.undone)}

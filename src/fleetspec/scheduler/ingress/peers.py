@@ -28,7 +28,7 @@ HOPS_HEADER = "Fleetspec-Hops"
 # During a move: by way of the old owner, which may have had it from the new.
 MOST_HOPS = 3
 
-_CONNECT_SECONDS = 5
+_CONNECT_SECONDS = 20  # with the handshake, which a busy owner is slow to answer
 _SILENT_SECONDS = 130
 
 
