@@ -52,6 +52,7 @@ def drain_and_refill(members, names):
         set_state(host, "active")
         host.lab.run("lock", "--rebalance")
         result["refill_seconds"] = timed(host.lab, "apply", "--yes")
+    print(*load.refused, sep="\n", flush=True)
     return result | {
         "acknowledged_writes": sum(map(len, load.acknowledged.values())),
         "refused_on_drain": len(load.refused),

@@ -4,7 +4,6 @@ import contextlib
 import http.client
 import json
 import threading
-import time
 from collections import defaultdict
 
 from fleetspec.contract import control
@@ -116,10 +115,8 @@ class Load:
                     answer = json.load(reply)
             except (OSError, ValueError, http.client.HTTPException) as error:
                 self.refused.append((name, repr(error)))
-                print(time.strftime("%X"), door.name, name, repr(error), flush=True)
             else:
                 if reply.status == 200:
                     self.acknowledged[name].append(fact)
                 else:
                     self.refused.append((name, answer))
-                    print(time.strftime("%X"), door.name, name, answer, flush=True)

@@ -122,6 +122,7 @@ def test_a_host_that_only_forwards_gets_no_tenant_key_and_a_lost_one_no_traffic(
     placement = locked(fleet).placement
     door = desired(fleet, placement)["q"]
     assert door.config.peers.addresses == {"p": "p.example"}
+    assert desired(fleet, placement)["p"].config.peers.addresses == {"q": "q.example"}
     assert {(ref.source, ref.derived) for ref in door.secrets.values()} == {
         (("WEB",), ""),
         (("SALES_KEY",), "peer"),

@@ -25,7 +25,9 @@ def secrets(tenant: Tenant) -> dict[str, SecretRef]:
 def peers(fleet: Fleet, routes: Mapping[str, Route], own: str) -> PeerConfig | None:
     if not (routes and fleet.ingress):
         return None
-    owners = set().union(*(route.owners.values() for route in routes.values())) - {own}
-    hosts = (fleet.hosts[name] for name in sorted(owners))
+    # Also those that own nothing yet, since a move makes them owners before any release does.
+    tenants = {fleet.tenants[name.partition("/")[0]].hosts for name in routes}
+    others = set[str]().union(*tenants, *(route.owners.values() for route in routes.values()))
+    hosts = (fleet.hosts[name] for name in sorted(others - {own}))
     addresses = {host.name: host.peer_address for host in hosts if host.state != "lost"}
     return PeerConfig(port=fleet.ingress.peer_port, addresses=addresses)
