@@ -25,12 +25,14 @@ def unless_gone(path):
         return b""
 
 
+def command_line(pid):
+    return unless_gone(Path(f"/proc/{pid}/cmdline"))
+
+
 def workers():
     tasks = Path("/proc/self/task").iterdir()
     children = [int(pid) for task in tasks for pid in unless_gone(task / "children").split()]
-    return {
-        pid for pid in children if b"stores.worker" in unless_gone(Path(f"/proc/{pid}/cmdline"))
-    }
+    return {pid for pid in children if b"stores.worker" in command_line(pid)}
 
 
 def interrupted(run, work, condition, fault):
