@@ -111,6 +111,7 @@ class Site:
         jail = SimpleNamespace(gateway_socket=self.root / "vsock")
         vm = SimpleNamespace(jail=jail, process=SimpleNamespace(ended=asyncio.Future()))
         flags = {"coherent": True, "held": False, "outdated": False}
+        flags["callers"] = SimpleNamespace(open=0, sending=0)
         instance.run = SimpleNamespace(vm=vm, began_waiting=asyncio.Future(), **flags)
         for greet in host.greeters:
             greet(instance, instance.run)

@@ -9,7 +9,7 @@ from typing import Generic, Literal, TypeVar
 
 import msgspec
 
-from fleetspec.contract import actions, transit
+from fleetspec.contract import actions, metering, transit
 from fleetspec.contract.host import Budget, Record
 from fleetspec.contract.risk import TierName
 
@@ -333,6 +333,8 @@ PROBE = Call("probe", Nothing, Probed)
 CLOSE = Call("close", Close, dict[str, str])  # the agents that could not be saved, and why
 STATUS = Call("status", Nothing, HostStatus)
 AUDIT = Call("audit", AuditQuery, list[AuditEvent])
+USE = Call("use", metering.Period, metering.HostUse)
+ACTIVITY = Call("activity", metering.ActivityQuery, metering.ActivityPage)
 INSTANCES = Call("instances", Nothing, list[InstanceInfo])
 INSTANCE = Call("instance", Target, InstanceInfo)
 SLEEP = Call("sleep", Target, InstanceInfo)

@@ -27,6 +27,11 @@ def is_busy(observed: Observed | None) -> bool:
     return working or observed.holds > 0 or observed.cpu_share > BUSY_CPU_SHARE
 
 
+def excused(policy: SuspendPolicy, waits: int) -> int:
+    """How many calls to the gateway may each stand for an open request."""
+    return 0 if policy.waiting_after is None else waits
+
+
 def while_waiting(policy: SuspendPolicy) -> SuspendPolicy:
     """For an agent with a call to the gateway. Without `waiting_after`, a wait is as idleness."""
     if policy.waiting_after is None:

@@ -20,7 +20,7 @@ from fleetspec.scheduler.control import server
 from fleetspec.scheduler.control.exporter import Exporter
 from fleetspec.scheduler.gateway.server import Gateway
 from fleetspec.scheduler.ingress.server import Ingress
-from fleetspec.scheduler.lifecycle import closing, confining, recovery, upkeep
+from fleetspec.scheduler.lifecycle import closing, confining, metering, recovery, upkeep
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.relay.forwarding import Relay
 from fleetspec.scheduler.system import logs, release
@@ -72,6 +72,7 @@ async def _serve(runtime: str) -> None:
     host.spawn(host.storage.empty_trash_forever())
     host.spawn(upkeep.follow_policies_forever(host))
     host.spawn(upkeep.collect_forever(host))
+    host.spawn(metering.write_forever(host))
     host.spawn(backup.watch_forever())
     host.spawn(backup.upload_forever())
 
@@ -101,6 +102,7 @@ async def _serve(runtime: str) -> None:
         host.spawn(systemd.ask_for_time_forever())
         for name, cause in (await closing.close(host)).items():
             log.error("%s was not saved before the shutdown: %s", name, cause)
+    await metering.write(host)
     await host.ledger.settled()
     await host.database.settled()
     confining.hand_over(host)

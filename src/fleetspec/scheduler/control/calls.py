@@ -6,6 +6,7 @@ import contextlib
 import msgspec
 
 from fleetspec.contract import actions, control, guest
+from fleetspec.contract.metering import ActivityPage, ActivityQuery, HostUse, Period
 from fleetspec.scheduler.actions import approvers, deciding
 from fleetspec.scheduler.backup.service import Backup
 from fleetspec.scheduler.control import reports
@@ -17,6 +18,7 @@ from fleetspec.scheduler.lifecycle import (
     copies,
     erasing,
     journal,
+    metering,
     probing,
     quarantine,
     reconciling,
@@ -65,6 +67,13 @@ class Calls(TransitCalls):
         await self._host.database.settled()
         return self._host.database.events(query)
 
+    async def use(self, period: Period) -> HostUse:
+        await metering.write(self._host)
+        return await self._host.meter.use(period)
+
+    async def activity(self, query: ActivityQuery) -> ActivityPage:
+        return await self._host.meter.activity(query)
+
     async def instances(self, _: control.Nothing) -> list[control.InstanceInfo]:
         return await reports.instances(self._host)
 
@@ -101,7 +110,7 @@ class Calls(TransitCalls):
         instance = await self._host.find(target.instance)
         if (run := instance.run) and run.booted and not run.held:
             with contextlib.suppress(Refused):
-                await watching.observe(instance, run, 1.0)
+                await watching.observe(self._host, instance, run, 1.0)
         return control.Logs(text=instance.read_log())
 
     async def fork(self, fork: control.Fork) -> list[control.InstanceInfo]:

@@ -11,6 +11,7 @@ from fleetspec.contract import wire
 from fleetspec.contract.wire import Attempt, Head
 from fleetspec.scheduler.actions import minding
 from fleetspec.scheduler.actions.errand import Denied, Reply
+from fleetspec.scheduler.lifecycle import metering
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 
@@ -139,6 +140,7 @@ class Call:
             awaited.add(self.attempt.id)
             if run and not run.began_waiting.done():
                 run.began_waiting.set_result(None)
+        metering.mark(self._host, self.instance)
 
     def _rouse(self) -> None:
         if self._is_known and (self._rousing is None or self._rousing.done()):

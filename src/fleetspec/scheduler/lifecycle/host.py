@@ -29,6 +29,7 @@ from fleetspec.scheduler.snapshots.vault import Vault
 from fleetspec.scheduler.state.database import Database
 from fleetspec.scheduler.state.handovers import Handovers
 from fleetspec.scheduler.state.ledger import Ledger
+from fleetspec.scheduler.state.meter import Meter
 from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow, ProblemKind, instance_name
 from fleetspec.scheduler.stores.client import Stores
 from fleetspec.scheduler.system import files
@@ -64,6 +65,7 @@ class Host:
         self.storage = Storage(release.host.storage)
         self.database = Database(self.storage.database)
         self.ledger = Ledger(self.storage.ledger)
+        self.meter = Meter.open(self.storage.meter)
         self.digests = Remembered(self.storage.root)
         self.spares = Spares(self.storage)
         self.platform = platform.current()

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from fleetspec.contract.control import AuditEvent, Outcome
 from fleetspec.contract.risk import TierName
+from fleetspec.scheduler.lifecycle import metering
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.state.rows import InstanceRow, Notice
@@ -81,7 +82,10 @@ async def audited(host: Host, instance: Instance | None, action: str) -> AsyncIt
             raise Refused("failed", f"cannot {action}: {entry.detail}") from error
         raise
     finally:
-        record(host, instance.row if instance else None, action, entry, time.monotonic() - started)
+        seconds = time.monotonic() - started
+        record(host, instance.row if instance else None, action, entry, seconds)
+        if instance and entry.outcome == "ok":
+            metering.operated(host, instance, action, seconds)
 
 
 def notice(text: str, generation: int) -> Notice:

@@ -63,6 +63,7 @@ async def load(
     settle: bool = True,
 ) -> None:
     """`provide` is given the jail's working directory, which lasts as long as the VM."""
+    began = time.time()
     async with host.slots.wake(instance.row.tenant):
         jail = Jail(host.storage, instance.row.id)
         await jail.make_fresh()
@@ -74,7 +75,7 @@ async def load(
             await jail.remove()
             raise
         journal.step("wake.spent")
-        watching.begin(host, instance, run)
+        watching.begin(host, instance, run, began)
         await run.vm.api.resume()
         journal.step("wake.resumed")
         with jail.favoured():

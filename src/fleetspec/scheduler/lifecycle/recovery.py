@@ -74,7 +74,7 @@ async def _adopt(host: Host, row: InstanceRow) -> None:
             await _remove(jail)
             await sleeping.lose_memory(host, instance, cause)
         else:
-            watching.begin(host, instance, run)
+            watching.begin(host, instance, run, max(row.since, host.meter.counted_until))
             reconciling.refresh(host, instance)
 
 

@@ -108,9 +108,9 @@ async def _evict(host: Host, instance: Instance) -> bool:
             async with instance.changing():
                 # The last look may be old: it could have taken a hold, or begun to work.
                 last_busy, run.cpu_sample = run.last_busy, None
-                await watching.observe(instance, run, _LOOK_SECONDS)
+                await watching.observe(host, instance, run, _LOOK_SECONDS)
                 await asyncio.sleep(_LOOK_SECONDS)
-                await watching.observe(instance, run, _LOOK_SECONDS)
+                await watching.observe(host, instance, run, _LOOK_SECONDS)
                 if run.last_busy == last_busy and not run.open_requests:
                     await sleeping.sleep(host, instance, run, "pressure")
                     return True

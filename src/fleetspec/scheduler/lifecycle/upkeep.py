@@ -60,6 +60,7 @@ async def collect_forever(host: Host) -> None:
             await asyncio.sleep(min(1, (time.monotonic() - started) * _REST))
         await _logged(host.database.forget_events(time.time() - AUDIT_DAYS * 86400))
         await _logged(host.ledger.forget_old())
+        await _logged(host.meter.forget_old())
         try:
             garbage.collect_shared(host)
         except (OSError, ValueError) as error:

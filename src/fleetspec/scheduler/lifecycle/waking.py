@@ -16,6 +16,7 @@ from fleetspec.scheduler.lifecycle import (
     disks,
     journal,
     loading,
+    metering,
     room,
     sleeping,
     templates,
@@ -59,10 +60,12 @@ async def admitted(
         break
     run.callers.open += 1
     run.callers.patience = risk.longest_wait if risk else 0.0
+    metering.mark(host, instance)
     try:
         yield run
     finally:
         run.callers.open -= 1
+        metering.mark(host, instance)
         (instance.run or run).last_busy = time.monotonic()  # it may have slept meanwhile
         if not instance.is_changing:
             instance.release_callers()

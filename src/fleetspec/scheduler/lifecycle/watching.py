@@ -8,7 +8,7 @@ from fleetspec.contract import guest
 from fleetspec.contract.control import Nothing
 from fleetspec.contract.host import SuspendPolicy
 from fleetspec.policy import idle, restoring
-from fleetspec.scheduler.lifecycle import activation, journal, sleeping, usage
+from fleetspec.scheduler.lifecycle import activation, journal, metering, sleeping, usage
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.run import Run
@@ -21,15 +21,18 @@ _MEASURE_SECONDS = 60
 _UNANSWERED_BEFORE_LOST = 3
 
 
-def begin(host: Host, instance: Instance, run: Run) -> None:
+def begin(host: Host, instance: Instance, run: Run, awake_since: float) -> None:
     instance.run = run
+    metering.came_up(host, instance, awake_since)
     for greet in host.greeters:
         greet(instance, run)
     host.spawn(_await_end(host, instance, run))
     host.spawn(_watch(host, instance, run))
 
 
-async def observe(instance: Instance, run: Run, interval: float, waits: int = 0) -> guest.Activity:
+async def observe(
+    host: Host, instance: Instance, run: Run, interval: float, waits: int = 0
+) -> guest.Activity:
     """Ask the guest what it has been doing, and collect its log."""
     activity = await run.vm.link.call(guest.ACTIVITY, Nothing(), _ANSWER_SECONDS)
     instance.append_log(activity.log)
@@ -42,11 +45,14 @@ async def observe(instance: Instance, run: Run, interval: float, waits: int = 0)
     holds = activity.holds + max(0, activity.calls - len(instance.awaited))
     if idle.is_busy(idle.Observed(run.open_requests, holds, share, activity.work, waits)):
         run.last_busy = now
+    unasked = idle.Observed(0, holds, share, activity.work, len(instance.awaited))
+    metering.looked(host, instance, min(now - then, interval), busy=idle.is_busy(unasked))
     return activity
 
 
 async def _await_end(host: Host, instance: Instance, run: Run) -> None:
     await asyncio.wait([run.vm.process.ended])
+    metering.mark(host, instance)
     if instance.run is run:
         async with instance.changing():
             await notice_end(host, instance)
@@ -101,20 +107,20 @@ async def _look(host: Host, instance: Instance, run: Run) -> None:
     interval = idle.sampling_interval(policy)
     has_baseline = run.cpu_sample is not None
     asked = time.time()
-    activity = await observe(instance, run, interval, _waits(policy, instance))
+    activity = await observe(host, instance, run, interval, _waits(policy, instance))
     await _mind_clock(host, instance, run, activity.now, asked)
     if not (has_baseline and _idle_enough(host, instance, run)):
         return
     async with host.saving(instance):
         if instance.run is run and _idle_enough(host, instance, run):
             # The wait for a slot may have been long.
-            await observe(instance, run, interval, _waits(policy, instance))
+            await observe(host, instance, run, interval, _waits(policy, instance))
             if _idle_enough(host, instance, run):
                 await sleeping.sleep(host, instance, run, "waiting" if instance.awaited else "idle")
 
 
 def _waits(policy: SuspendPolicy, instance: Instance) -> int:
-    return 0 if policy.waiting_after is None else len(instance.awaited)
+    return idle.excused(policy, len(instance.awaited))
 
 
 def _idle_enough(host: Host, instance: Instance, run: Run) -> bool:

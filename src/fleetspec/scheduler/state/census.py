@@ -24,6 +24,8 @@ class Census:
         self.originals: Counter[tuple[str, str]] = Counter()  # by tenant and agent, without forks
         self.instances: Counter[str] = Counter()  # by tenant
         self.stored_bytes: Counter[str] = Counter()  # by tenant
+        self.of_agent: Counter[tuple[str, str]] = Counter()  # with forks
+        self.stored_by_agent: Counter[tuple[str, str]] = Counter()
         self.noteworthy: set[str] = set()  # those with something to tell an operator
         self.may_run: set[str] = set()  # the awake, and scratch ones
         self.waiting: set[str] = set()  # those asleep on a call to the gateway
@@ -71,5 +73,7 @@ class Census:
     def _count(self, entry: _Entry, sign: int) -> None:
         self.states[entry.state] += sign
         self.originals[entry.tenant, entry.agent] += 0 if entry.is_fork else sign
+        self.of_agent[entry.tenant, entry.agent] += sign
+        self.stored_by_agent[entry.tenant, entry.agent] += sign * entry.stored_bytes
         self.instances[entry.tenant] += sign
         self.stored_bytes[entry.tenant] += sign * entry.stored_bytes

@@ -23,6 +23,7 @@ class Storage:
         self.root = Path(path)
         self.database = self.root / "state.db"
         self.ledger = self.root / "ledger.db"
+        self.meter = self.root / "meter.db"
         self.artifacts = Path(layout.artifacts_dir(path))
         self.templates = self.root / "templates"
         self.instances = self.root / "instances"
