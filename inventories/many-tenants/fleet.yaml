@@ -6,6 +6,7 @@ ssh: {user: ops}
 storage: {reserve: 10%}
 alerts: {webhook: {env: FLEET_ALERT_URL}}
 metrics: {address: 0.0.0.0}
+prices: {vcpu_hour: 0.04, memory_gib_hour: 0.005, storage_gib_month: 0.08, host_month: 350}
 ingress:
   tls: {cert: {env: FLEET_TLS_CERT}, key: {env: FLEET_TLS_KEY}}
 

@@ -56,8 +56,8 @@ def test_an_invalid_spec_is_refused(bare):
 
 def test_a_key_that_is_not_carried_out_is_refused_by_name(bare):
     with bare.edit() as fleet:
-        fleet["prices"] = {"vcpu_hour": 0.03}
-    assert "`prices` is not carried out" in fails(bare, "apply", "--yes", status=2)
+        notes(fleet)["env"] = {"WHO": "{instance}"}
+    assert "env.WHO` with {instance} is not carried out" in fails(bare, "apply", "--yes", status=2)
 
 
 def test_a_selector_that_matches_nothing_names_the_nearest(bare):

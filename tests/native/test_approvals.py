@@ -1,7 +1,6 @@
 """Approvers with no shell account: by their SSH key, and in a real browser by their token."""
 
 import json
-import shutil
 import ssl
 import time
 import urllib.error
@@ -9,14 +8,14 @@ import urllib.request
 
 import msgspec
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from fleetspec import spec
 from fleetspec.client import approving
 from fleetspec.contract import control
 from fleetspec.contract.actions import Statement
 from fleetspec.ssh.errors import HostError
-from tests.support import approvers, gateway
+from tests.support import approvers, browser, gateway
 from tests.support.services import CREDENTIAL
 from tests.support.waiting import eventually
 
@@ -113,10 +112,7 @@ def test_the_page_shows_arguments_as_text_and_decides(gate):
     gate.awaiting()
     unwanted = gate.begin("POST", "/billing/refunds", hostile.encode())
     eventually(lambda: len(gate.actions("pending")) == 2)
-    with sync_playwright() as playwright:
-        assert shutil.which("chromium"), "install chromium, as `make test` does"
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(ignore_https_errors=True)
+    with browser.page(ignore_https_errors=True) as page:
         expect.set_options(timeout=30_000)
         page.goto(f"https://127.0.0.1:{gate.port}/approvals")
         for token, said in (("wrong", "not the token"), (approvers.TOKEN, "on this host: 2")):

@@ -36,13 +36,15 @@ def _text(content):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    """A path with `slow` in it waits for `go_on`; one with `drop` is never answered."""
+    """A path with `slow` waits for `go_on`, /think/N for N seconds; `drop` is never answered."""
 
     def handle_any(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         got = SimpleNamespace(method=self.command, path=self.path, headers=self.headers, body=body)
         self.server.got.append(got)
         number = len(self.server.effects(""))
+        if "/think/" in self.path:
+            self.server.go_on.wait(float(self.path.rpartition("/")[2]))
         if "slow" in self.path:
             self.server.go_on.wait(600)
         with contextlib.suppress(OSError):

@@ -245,7 +245,7 @@ def test_keys_that_hosts_do_not_carry_out_are_listed_by_name_and_line():
     refused = spec.load(EVERYTHING).refused
     lines = EVERYTHING.read_text().splitlines()
     names = {problem.message.split("`")[1].split(".")[-1]: problem for problem in refused}
-    assert set(names) == {"prices", "WHO"}
+    assert set(names) == {"WHO"}
     for name, problem in names.items():
         assert f"{name}:" in lines[problem.position.line - 1]
 

@@ -13,6 +13,7 @@ from fleetspec.errors import FleetspecError, UsageError
 
 if TYPE_CHECKING:
     from fleetspec.client import Answers, HostClient
+    from fleetspec.spec import Fleet
 
 # The first start on a host bakes a template, and saving a large disk takes long.
 PATIENCE = 3600
@@ -37,9 +38,13 @@ def ask_owner(fleet: Path, name: str, call: Call[Request, Reply], request: Reque
 
 def ask_all(fleet: Path, ask: Callable[["HostClient"], _Answer]) -> "Answers[_Answer]":
     from fleetspec import spec
+
+    return ask_living(spec.load(fleet), ask)
+
+
+def ask_living(loaded: "Fleet", ask: Callable[["HostClient"], _Answer]) -> "Answers[_Answer]":
     from fleetspec.client import ask_hosts
 
-    loaded = spec.load(fleet)
     if lost := [host.name for host in loaded.hosts.values() if host.state == "lost"]:
         printing.warn(f"not asked, as declared lost: {', '.join(lost)}")
     return ask_hosts(loaded.living_hosts, ask)

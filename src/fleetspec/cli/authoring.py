@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fleetspec.cli.options import HERE, AsJson, FleetPath
-from fleetspec.cli.printing import print_json
+from fleetspec.cli.printing import counted, print_json
 from fleetspec.errors import UsageError
 
 if TYPE_CHECKING:
@@ -45,7 +45,6 @@ def init(directory: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 def validate(path: FleetPath = HERE, as_json: AsJson = False) -> None:
     """Check the spec and that it fits its hosts, reporting every error."""
     from fleetspec import spec
-    from fleetspec.cli.review_report import counted
     from fleetspec.plan.placement import place
 
     try:
@@ -97,7 +96,6 @@ def render(
     """Write the files that each host would get, without its secrets."""
     from fleetspec import spec
     from fleetspec.cli.render_tree import write_tree
-    from fleetspec.cli.review_report import counted
     from fleetspec.plan.desired import desired_hosts
     from fleetspec.plan.placement import place
 

@@ -1,5 +1,6 @@
 """The `fleetspec` command."""
 
+import io
 import os
 import sys
 from typing import Annotated
@@ -7,7 +8,18 @@ from typing import Annotated
 import typer
 
 from fleetspec import __version__
-from fleetspec.cli import action, agent, authoring, host, lab, observe, provision, snapshot
+from fleetspec.cli import (
+    action,
+    agent,
+    authoring,
+    cost,
+    host,
+    lab,
+    observe,
+    provision,
+    simulate,
+    snapshot,
+)
 from fleetspec.errors import FleetspecError
 
 app = typer.Typer(
@@ -19,7 +31,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for commands in (authoring, provision, observe, agent, snapshot, action, host, lab):
+for commands in (authoring, simulate, provision, observe, cost, agent, snapshot, action, host, lab):
     commands.register(app)
 
 
@@ -39,6 +51,9 @@ def _options(
 
 
 def main() -> None:
+    # Names may hold any character, whatever the locale.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     try:
         app(prog_name="fleetspec")
     except FleetspecError as error:

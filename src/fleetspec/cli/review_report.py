@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from fleetspec.cli.printing import counted
 from fleetspec.plan.changes import Change, Kind
 from fleetspec.plan.review import Review
 from fleetspec.spec.model.quantities import format_duration
@@ -46,10 +47,6 @@ def as_markdown(review: Review) -> str:
                 break
             lines.append(line)
     return "\n".join(lines)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _summary(review: Review) -> str:

@@ -1,4 +1,4 @@
-"""What a snapshot says about itself. docs/snapshots.md describes the files."""
+"""What a snapshot says about itself. docs/architecture.md describes the files."""
 
 from typing import Literal
 

@@ -26,7 +26,7 @@ from fleetspec.contract.host import (
 )
 from fleetspec.contract.probe import PROBE_BOOT
 from fleetspec.contract.users import SHARD_KEYS, SHARDS
-from fleetspec.plan import doors, groups, pending, services, shares
+from fleetspec.plan import doors, groups, services, shares
 from fleetspec.plan.lock import Placement
 from fleetspec.plan.templates import Templates
 from fleetspec.spec import Agent, Fleet, Host, SecretRef, Tenant
@@ -137,8 +137,6 @@ def _bare_host(fleet: Fleet, host: Host, artifacts: Artifacts, templates: Templa
         desired.files[path] = File(content, 0o755 if path == layout.LAUNCHER else 0o644)
     for name, content in templates.vm_files(PROBE_BOOT, (), Limits()).items():
         desired.files[f"{layout.PROBE_DIR}/{name}"] = File(content)
-    if keys := pending.of_fleet(fleet):
-        desired.files[pending.FILE_NAME] = _json(keys)
     if fleet.alert_webhook:
         desired.secrets[layout.ALERT_WEBHOOK_FILE] = fleet.alert_webhook
     if door and door.tls:

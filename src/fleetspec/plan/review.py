@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from fleetspec.contract.host import Artifacts
-from fleetspec.plan import pending
 from fleetspec.plan.changes import Change, compare, earlier_name
 from fleetspec.plan.desired import DesiredHost, desired_hosts
 from fleetspec.plan.flags import Flag, find_flags, paired_agents
@@ -132,7 +131,7 @@ def _affected(flags: list[Flag]) -> int:
 def _unrendered_changes(
     old: Fleet, new: Fleet, before: Mapping[str, DesiredHost], after: Mapping[str, DesiredHost]
 ) -> Iterator[Change]:
-    """What no HostConfig or AgentConfig shows: references to secrets, and pending keys."""
+    """What no HostConfig or AgentConfig shows: references to secrets."""
     reasons: dict[str, tuple[str, ...]] = {}
     for was, agent in paired_agents(old, new):
         if was:
@@ -145,7 +144,7 @@ def _unrendered_changes(
             if reasons.get(agent_id) and earlier_name(config, before[name].agents):
                 instances = tuple(instance_name(agent_id, key) for key in config.keys)
                 yield Change("updated", name, agent_id, instances, reasons[agent_id])
-        keys = _differing(pending.of_fleet(old), pending.of_fleet(new))
+        keys = []
         if old.backup and new.backup and old.backup_keys != new.backup_keys:
             keys.append("source of the backup's keys")
         if old.alert_webhook != new.alert_webhook:
@@ -179,6 +178,11 @@ def _settings(old: Fleet, new: Fleet) -> Iterator[str]:
     for name, tenant in new.tenants.items():
         if name in old.tenants and tenant.hosts != old.tenants[name].hosts:
             yield f"tenant {name}: the hosts that new instances may go to"
+    if old.prices != new.prices or any(
+        host.price_month != old.hosts.get(name, host).price_month
+        for name, host in new.hosts.items()
+    ):
+        yield "prices"
     if old.rollout != new.rollout:
         yield "rollout"
     if rules := _differing(old.review, new.review):

@@ -1,11 +1,14 @@
 """What a host is told of services, risk policies and approvers."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import msgspec
 
 from fleetspec.contract import risk
-from fleetspec.plan.pending import plain
 from fleetspec.spec import Agent, Tenant
 from fleetspec.spec.context import TENANT
+from fleetspec.spec.model.base import Section
 
 
 def environment(agent: Agent) -> dict[str, str]:
@@ -30,7 +33,9 @@ def services(agent: Agent) -> dict[str, risk.ServiceConfig]:
 
 
 def policy(agent: Agent) -> risk.RiskPolicy | None:
-    return msgspec.convert(plain(agent.risk, agent.tenant), risk.RiskPolicy) if agent.risk else None
+    if agent.risk is None:
+        return None
+    return msgspec.convert(_plain(agent.risk, agent.tenant), risk.RiskPolicy)
 
 
 def approvers(tenant: Tenant) -> dict[str, risk.Approvers]:
@@ -47,3 +52,17 @@ def approvers(tenant: Tenant) -> dict[str, risk.Approvers]:
         )
         for name, group in tenant.approvers.items()
     }
+
+
+def _plain(value: object, tenant: str) -> Any:
+    """JSON's types alone, with the tenant's name filled in."""
+    if isinstance(value, Section):
+        value = {
+            field.alias or name: getattr(value, name)
+            for name, field in type(value).model_fields.items()
+        }
+    if isinstance(value, Mapping):
+        return {key: _plain(item, tenant) for key, item in value.items() if item is not None}
+    if isinstance(value, tuple):
+        return [_plain(item, tenant) for item in value]
+    return value.replace(TENANT, tenant) if isinstance(value, str) else value

@@ -49,6 +49,7 @@ class Host:
     host_key: str | None
     kvm: bool
     state: Literal["active", "draining", "lost"]
+    price_month: float | None = None
 
     @property
     def usable_disk(self) -> int:
@@ -175,6 +176,7 @@ class Fleet:
     backup: Backup | None
     backup_keys: tuple[SecretRef, ...]  # the access key's id, and its secret
     prices: Prices | None
+    suspend_policies: Mapping[str, SuspendPolicy]  # with the built-in ones
     refused: tuple[Problem, ...]  # one for each key that `plan` and `apply` must refuse
     source: Source = field(compare=False, repr=False)
 

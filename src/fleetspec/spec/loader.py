@@ -62,6 +62,7 @@ def load(path: Path | str, locate_input: Callable[[Path], Path] = Path) -> Fleet
             if document.backup
         ),
         prices=document.prices,
+        suspend_policies=policies.suspend,
         refused=refused_keys(document, source, tenants),
         source=source,
     )

@@ -39,7 +39,7 @@ def markdown() -> str:
     schema = Document.model_json_schema(schema_generator=_Generator)
     sections = {"Document": schema}
     order = ["Document"]
-    lines = ["## Keys", "", "`plan` and `apply` refuse the keys marked †."]
+    lines = ["## Keys"]
     for name in order:  # grows as sections refer to others
         section = sections[name]
         lines += ["", f"### {name}", "", section["description"], ""]
@@ -67,8 +67,7 @@ def _row(key: str, field: Schema, required: bool) -> str:
         shown = ""
     else:
         shown = f"`{json.dumps(default)}`".replace('"', "")
-    mark = " †" if field.get("x-pending") else ""
-    return f"| `{key}`{mark} | {_type(field)} | {shown} | {field['description']} |"
+    return f"| `{key}` | {_type(field)} | {shown} | {field['description']} |"
 
 
 def _type(field: Schema) -> str:

@@ -1,6 +1,5 @@
 """The keys that are valid, but that hosts do not carry out. Ignoring one would be worse."""
 
-import functools
 from collections.abc import Iterator, Mapping
 from urllib.parse import urlsplit
 
@@ -8,12 +7,10 @@ from fleetspec.contract import risk
 from fleetspec.policy.intents import HOP_BY_HOP
 from fleetspec.spec.context import INSTANCE
 from fleetspec.spec.fleet import Agent, Tenant
-from fleetspec.spec.model.base import Section, pending_keys
+from fleetspec.spec.model.base import Section
 from fleetspec.spec.model.document import Document
 from fleetspec.spec.problems import Problem
 from fleetspec.spec.tree import KeyPath, Source
-
-_pending_keys = functools.cache(pending_keys)
 
 
 def refused_keys(
@@ -21,11 +18,13 @@ def refused_keys(
 ) -> tuple[Problem, ...]:
     problems = [
         Problem(
-            source.position(*path),
-            f"`{'.'.join(map(str, path))}`{detail} is not carried out by this version of "
-            "fleetspec; remove it to plan or apply",
+            source.position(*at, "env", name),
+            f"`{'.'.join(map(str, at))}.env.{name}` with {INSTANCE} is not carried out, as "
+            "instances share a template; read /run/fleetspec/instance in the agent instead",
         )
-        for path, detail in _refused(document)
+        for at, section in _sections(document)
+        for name, value in vars(section)["env"].items()
+        if INSTANCE in value
     ]
     problems += [
         Problem(
@@ -77,23 +76,11 @@ def _unguarded(agent: Agent) -> Iterator[str]:
             yield f"its {name} tier has nobody to ask; add an `approval`, or a critical tier"
 
 
-def _refused(document: Document) -> Iterator[tuple[KeyPath, str]]:
-    for at, section in _sections(document):
-        for key in _pending_keys(type(section)):
-            if getattr(section, key) not in (None, (), {}):
-                yield (*at, key), ""
-        for name, value in vars(section).get("env", {}).items():
-            if INSTANCE in value:
-                yield (*at, "env", name), f" with {INSTANCE}"
-
-
 def _sections(document: Document) -> Iterator[tuple[KeyPath, Section]]:
-    yield (), document
     for name, image in document.images.items():
         yield ("images", name), image
     for name, blueprint in document.blueprints.items():
         yield ("blueprints", name), blueprint
     for name, tenant in document.tenants.items():
-        yield ("tenants", name), tenant
         for agent_name, agent in tenant.agents.items():
             yield ("tenants", name, "agents", agent_name), agent

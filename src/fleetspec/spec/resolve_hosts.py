@@ -41,6 +41,7 @@ def resolve_hosts(context: Context) -> Mapping[str, Host]:
     if not document.hosts and not report.is_damaged("hosts"):
         report.add(("hosts",), "the fleet has no hosts; add one under `hosts`")
     groups = {model.DEFAULT_GROUP: model.Group(), **document.groups}
+    usual_price = document.prices.host_month if document.prices else None
     hosts = []
     endpoints: dict[object, str] = {}
     for name, given in document.hosts.items():
@@ -65,6 +66,7 @@ def resolve_hosts(context: Context) -> Mapping[str, Host]:
             host_key=given.host_key,
             kvm=given.kvm,
             state=given.state,
+            price_month=usual_price if given.price_month is None else given.price_month,
         )
         endpoint = (host.address.lower(), host.ssh.port or 22, host.ssh.jump)
         if endpoints.setdefault(endpoint, name) != name and not report.is_damaged("hosts"):

@@ -30,14 +30,20 @@ def resolve_policies(context: Context) -> Policies:
     document = context.document
     for name, risk in document.risk_policies.items():
         _check_risk(context, name, risk)
-    suspend = built_in().suspend_policies | document.suspend_policies
     snapshots = built_in().snapshot_policies | document.snapshot_policies
     return Policies(
-        frozen((name, contract.SuspendPolicy(**dict(given))) for name, given in suspend.items()),
+        suspend_policies(document.suspend_policies),
         frozen((name, _snapshot_policy(given)) for name, given in snapshots.items()),
         frozen((built_in().risk_policies | document.risk_policies).items()),
         _review_rules(context),
     )
+
+
+def suspend_policies(
+    own: Mapping[str, model.SuspendPolicy],
+) -> Mapping[str, contract.SuspendPolicy]:
+    every = {**built_in().suspend_policies, **own}
+    return frozen((name, contract.SuspendPolicy(**dict(given))) for name, given in every.items())
 
 
 def _snapshot_policy(given: model.SnapshotPolicy) -> contract.SnapshotPolicy:

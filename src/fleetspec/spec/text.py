@@ -43,7 +43,7 @@ def read_text(path: Path) -> str:
 
 
 def decode(data: bytes, file: str) -> str:
-    text = data.decode(_encoding(data), errors="replace")
+    text = data.decode(encoding_of(data), errors="replace")
     # Files joined with `cat` have a byte order mark at each seam.
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
     text = text.lstrip("\ufeff").removesuffix("\x1a")
@@ -61,7 +61,7 @@ def character_name(character: str) -> str:
     return f"{name} (U+{ord(character):04X})"
 
 
-def _encoding(data: bytes) -> str:
+def encoding_of(data: bytes) -> str:
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return encoding

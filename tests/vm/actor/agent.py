@@ -68,13 +68,22 @@ def write(fact):
         os.fsync(file.fileno())
 
 
+def play(steps):
+    """One turn of a trace. Its open request is what keeps it busy while it works."""
+    for state, seconds in steps:
+        if state == "working":
+            time.sleep(seconds)
+        else:
+            assert call("GET", f"/think/{seconds:.3f}", service="MODEL")["status"] == 200
+
+
 def facts():
     with writing:
         return {"memory": remembered.copy(), "disk": FACTS.read_text().split()}
 
 
 ROUTES = {f"/{r.__name__}": r for r in (call, begin, tool, begin_tool, search, gate.undone)}
-ROUTES |= {"/write": write, "/facts": facts}
+ROUTES |= {"/write": write, "/facts": facts, "/play": play}
 ROUTES["/"] = lambda: answers
 # When asked, since LangGraph takes minutes to load under emulation.
 ROUTES["/load"] = lambda: ROUTES.update({"/chat": graph.build(call)})

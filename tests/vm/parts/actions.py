@@ -5,7 +5,7 @@ import subprocess
 
 from tests.support import frameworks, lab_services
 
-NEEDED_BY = {"test_actions.py"}
+NEEDED_BY = {"test_actions.py", "test_cost.py"}
 
 
 def declare(lab, fleet, stack):
@@ -19,6 +19,7 @@ def declare(lab, fleet, stack):
             source.unlink()
     fleet["tenants"]["demo"]["agents"].update(
         actor=actor,
+        metered=actor,
         waiter={**actor, "suspend": "patient"},
         boxed={**actor, "risk": "sandbox"},
         asker={**actor, "risk": "ask"},

@@ -1,1 +1,1 @@
-"""The only way from a guest to its services. docs/gateway.md has the whole path."""
+"""The only way from a guest to its services. docs/risk.md is its manual."""

@@ -27,24 +27,11 @@ class Section(BaseModel):
         return {} if value is None else value
 
 
-def setting(
-    default: Any, description: str, *, pending: bool = False, alias: str | None = None
-) -> Any:
-    """Declare a key, with its default as a user would write it.
-
-    A `pending` key is validated, rendered and compared, but `plan` and `apply` refuse it.
-    """
+def setting(default: Any, description: str, *, alias: str | None = None) -> Any:
+    """Declare a key, with its default as a user would write it."""
     return Field(
-        default,
-        alias=alias,
-        description=description,
-        validate_default=default is not None,
-        json_schema_extra={"x-pending": True} if pending else None,
+        default, alias=alias, description=description, validate_default=default is not None
     )
-
-
-def pending_keys(section: type[Section]) -> tuple[str, ...]:
-    return tuple(name for name, field in section.model_fields.items() if field.json_schema_extra)
 
 
 def scalar(parse: Callable[[str], object], title: str, **schema: Any) -> GetPydanticSchema:

@@ -72,4 +72,4 @@ class Document(Section):
     ingress: Ingress | None = setting(None, "The door for applications.")
     metrics: Metrics | None = setting(None, "Where Prometheus reads each host.")
     backup: Backup | None = setting(None, "Copies off the hosts.")
-    prices: Prices | None = setting(None, "For cost reports.", pending=True)
+    prices: Prices | None = setting(None, "For `simulate` and `cost`. Hosts are not sent them.")

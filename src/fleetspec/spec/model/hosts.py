@@ -144,6 +144,7 @@ class Host(Section):
     storage: Storage = setting({}, "Overrides the group's.")
     host_key: PublicKey | None = setting(None, "Its public SSH key, in place of `known_hosts`.")
     kvm: Flag = setting(True, "`false` provisions a host that boots no guests.")
+    price_month: Price | None = setting(None, "Overrides `prices.host_month`.")
     state: Literal["active", "draining", "lost"] = setting(
         "active",
         "`apply` moves all instances off a `draining` host. A `lost` one is never contacted, "
@@ -201,8 +202,9 @@ class Backup(Section):
 
 
 class Prices(Section):
-    """Unit prices, in any one currency."""
+    """What renting would cost, and what owning does, in any one currency. A month is 730 hours."""
 
     memory_gib_hour: Price = setting(0, "For a GiB of memory, awake for an hour.")
     vcpu_hour: Price = setting(0, "For a vCPU, awake for an hour.")
     storage_gib_month: Price = setting(0, "For a GiB stored for a month.")
+    host_month: Price | None = setting(None, "For owning one host for a month, all included.")

@@ -123,7 +123,7 @@ def _interval(text: str) -> float:
     return seconds
 
 
-def _percentage(text: str) -> float:
+def parse_percentage(text: str) -> float:
     match = re.fullmatch(rf"({_NUMBER})\s*%", text)
     if not match or float(match[1]) > 100:
         raise ValueError(f"{shown(text)} is not a percentage; write one from 0% to 100%")
@@ -131,13 +131,13 @@ def _percentage(text: str) -> float:
 
 
 def _sample(text: str) -> float:
-    if not (fraction := _percentage(text)):
+    if not (fraction := parse_percentage(text)):
         raise ValueError("0% selects nothing; write a larger percentage")
     return fraction
 
 
 def _reserve(text: str) -> Portion:
-    return Portion(fraction=_percentage(text)) if "%" in text else Portion(parse_size(text))
+    return Portion(fraction=parse_percentage(text)) if "%" in text else Portion(parse_size(text))
 
 
 def _batch(text: str) -> Portion:

@@ -1,0 +1,190 @@
+"""cost."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fleetspec.cli import asking, printing, saving
+from fleetspec.cli.options import HERE, AsJson, FleetPath
+from fleetspec.cli.simulate import NO_PRICES, print_strategies
+from fleetspec.contract import control
+from fleetspec.contract.metering import ACTIVITY_DAYS, ActivitySpan, HostUse, Period
+from fleetspec.errors import UsageError
+
+if TYPE_CHECKING:
+    from fleetspec.client import Answers
+    from fleetspec.simulate.owning import Owning
+    from fleetspec.simulate.report import Report
+    from fleetspec.spec import Fleet
+
+MOST_SPANS = 1_500_000
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(cost)
+
+
+def cost(
+    since: Annotated[str, typer.Option(metavar="TIME", help="A time, or 7d for 7d ago.")] = "30d",
+    until: Annotated[str | None, typer.Option(metavar="TIME", help="By default, now.")] = None,
+    tenant: Annotated[str | None, typer.Option(metavar="NAME", help="Only this one.")] = None,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print a row for each agent.")] = False,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write the activity, for `simulate`.")
+    ] = None,
+    html: saving.HtmlFile = None,
+    path: FleetPath = HERE,
+    as_json: AsJson = False,
+) -> None:
+    """Show what each tenant and agent cost, from what the hosts recorded."""
+    from fleetspec import spec
+    from fleetspec.simulate import owning, page, recorded, tuning
+    from fleetspec.simulate import report as reports
+    from fleetspec.simulate import trace as traces
+
+    if as_csv and as_json:
+        raise UsageError("--csv and --json both print the report; choose one")
+    saving.require_apart(fleet=path, trace=trace, html=html)
+    period, fleet = _period(since, until), spec.load(path)
+    answers = asking.ask_living(fleet, lambda client: client.call(control.USE, period))
+    if not answers.results:
+        return asking.end_with(answers.failures)
+    uses = [use for host in answers.results.values() for use in host.agents]
+    _require_tenant(tenant, {*fleet.tenants, *(use.tenant for use in uses)})
+    obstacle = _why_no_activity(answers.results)
+    if obstacle and trace:
+        raise UsageError(f"--trace: {obstacle}")
+    compare = not obstacle and bool(trace or html or not as_csv)
+    records = recorded.Records(
+        fleet,
+        (use for use in uses if tenant in (None, use.tenant)),
+        (span for span in _activity(fleet, answers) if tenant in (None, span.tenant))
+        if compare
+        else (),
+    )
+    report = records.report(f"What {tenant or fleet.name} cost")
+    report.notes.append(_covered(answers))
+    if compare:
+        simulator, subjects = records.simulator(), records.subjects()
+        for name, outcome in reports.alternatives(simulator, subjects).items():
+            report.strategies.setdefault(name, outcome)
+        report.frontier = tuning.frontier(simulator, subjects) if html else ()
+        report.notes.append(
+            f"Other strategies replay that activity with --cycle-cost {simulator.cycle.cost:.2f}s "
+            f"--wake-delay {simulator.cycle.wake:.2f}s."
+        )
+    elif obstacle:
+        report.notes.append(f"No other strategy is replayed: {obstacle}.")
+    owned = None if tenant else owning.compare(fleet, answers.results, report.outcome)
+    report.notes += _verdict(owned, report.money) if report.priced else [NO_PRICES]
+
+    if trace:
+        saving.write(trace, saving.as_csv(traces.lines(records.trace())))
+    if html:
+        saving.write(html, page.render(report))
+    if as_json:
+        printing.print_json(_json(report, answers, owned))
+    elif as_csv:
+        heads = ("tenant", "agent", *report.figures(report.outcome))
+        print(saving.as_csv([heads, *(tuple(row.values()) for row in _agents(report))]), end="")
+    else:
+        printing.print_table(("TENANT", "AGENT", *report.headings), _table(report))
+        print()
+        print_strategies(report)
+    return asking.end_with(answers.failures)
+
+
+def _period(since: str, until: str | None) -> Period:
+    period = Period(
+        since=printing.parse_moment(since, "--since"),
+        until=printing.parse_moment(until, "--until") if until else None,
+    )
+    if period.since >= min(time.time(), period.until or time.time()):
+        raise UsageError("--since: it is not before the period's end; choose an earlier time")
+    return period
+
+
+def _require_tenant(tenant: str | None, known: set[str]) -> None:
+    from fleetspec.spec.problems import shown, suggest
+
+    if tenant is not None and tenant not in known:
+        raise UsageError(f"--tenant: there is no tenant {shown(tenant)}; {suggest(tenant, known)}")
+
+
+def _why_no_activity(hosts: Mapping[str, HostUse]) -> str | None:
+    if not all(host.activity_is_whole for host in hosts.values()):
+        return f"hosts keep activity for {ACTIVITY_DAYS} days; choose a later --since"
+    if (spans := sum(host.activity_spans for host in hosts.values())) > MOST_SPANS:
+        return f"{spans:,} spans of activity are more than {MOST_SPANS:,}; choose a shorter period"
+    return None
+
+
+def _activity(fleet: "Fleet", answers: "Answers[HostUse]") -> list[ActivitySpan]:
+    """A host that fails now joins the failures."""
+    from fleetspec.client import ask_hosts, metering
+
+    uses = answers.results
+    hosts = [fleet.hosts[name] for name, use in uses.items() if use.activity_spans]
+    fetched = ask_hosts(hosts, lambda client: metering.activity(client, uses[client.host.name]))
+    answers.failures.update(fetched.failures)
+    return [span for spans in fetched.results.values() for span in spans]
+
+
+def _bounds(hosts: Mapping[str, HostUse]) -> tuple[str, str]:
+    since, until = min(h.since for h in hosts.values()), max(h.until for h in hosts.values())
+    return printing.moment(since), printing.moment(until)
+
+
+def _covered(answers: "Answers[HostUse]") -> str:
+    since, until = _bounds(answers.results)
+    missing = f" Not whole: {', '.join(answers.failures)} did not answer." * bool(answers.failures)
+    return f"From {since} to {until}, on {printing.counted(len(answers.results), 'host')}.{missing}"
+
+
+def _verdict(owned: "Owning | None", money: Callable[[float], str]) -> list[str]:
+    if owned is None:
+        return []
+    used = f"The hosts' utilisation was {owned.utilisation:.1%}."
+    if owned.owning_cost is None:
+        return [
+            f"{used} At that, owning beats renting if a host costs under "
+            f"{owned.break_even_host_month:,.2f} a month. Set `prices.host_month` to compare."
+        ]
+    return [
+        f"{used} Owning them beats renting above {owned.break_even_utilisation:.1%}: it cost "
+        f"{money(owned.owning_cost)}, and renting would have cost {money(owned.renting_cost)}."
+    ]
+
+
+def _agents(report: "Report") -> Iterator[dict[str, object]]:
+    for name, line in report.agents.items():
+        tenant, _, agent = name.partition("/")
+        yield {"tenant": tenant, "agent": agent, **report.figures(*line)}
+
+
+def _table(report: "Report") -> Iterator[tuple[str, ...]]:
+    from fleetspec.simulate.recorded import by_tenant
+
+    for tenant, whole in by_tenant(report.agents).items():
+        yield (tenant, "(all)", *report.cells(*whole))
+        for name, line in report.agents.items():
+            if name.startswith(f"{tenant}/"):
+                yield (tenant, name.partition("/")[2], *report.cells(*line))
+
+
+def _json(report: "Report", answers: "Answers[HostUse]", owned: "Owning | None") -> object:
+    from fleetspec.simulate.recorded import by_tenant
+
+    tenants = by_tenant(report.agents).items()
+    return {
+        **dict(zip(("since", "until"), _bounds(answers.results), strict=True)),
+        **report.as_json(),
+        "owning": dataclasses.asdict(owned) if owned else None,
+        "tenants": [{"tenant": name, **report.figures(*line)} for name, line in tenants],
+        "agents": list(_agents(report)),
+        "failed": {host: str(error) for host, error in answers.failures.items()},
+    }

@@ -1,0 +1,56 @@
+"""Files that reports are written to."""
+
+import csv
+import io
+import os
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fleetspec.errors import UsageError
+
+HtmlFile = Annotated[
+    Path | None, typer.Option("--html", metavar="FILE", help="Also write a page with plots.")
+]
+
+_FORMULA = ("=", "+", "-", "@", "\t", "\r")
+
+
+def as_csv(rows: Iterable[Sequence[object]]) -> str:
+    """A spreadsheet would run text that begins like a formula."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(
+        [
+            f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA) else cell
+            for cell in row
+        ]
+        for row in rows
+    )
+    return text.getvalue()
+
+
+def require_apart(**paths: Path | None) -> None:
+    """The keywords are the options' names."""
+    seen: dict[Path, str] = {}
+    for option, path in paths.items():
+        if path and seen.setdefault(path.resolve(), option) != option:
+            other = seen[path.resolve()]
+            raise UsageError(f"--{option}: {path} is also the {other}; choose another file")
+
+
+def write(path: Path, text: str) -> None:
+    """All of it, or the file stays as it was."""
+    content = text.encode(errors="replace")
+    try:
+        if path.exists() and not path.is_file():
+            path.write_bytes(content)  # such as /dev/stdout
+            return
+        target = path.resolve()
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".fleetspec-") as beside:
+            Path(beside, "new").write_bytes(content)
+            os.replace(Path(beside, "new"), target)
+    except OSError as error:
+        raise UsageError(f"{path}: cannot write it ({error.strerror}); choose another") from None

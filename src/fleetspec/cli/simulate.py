@@ -1,0 +1,227 @@
+"""simulate."""
+
+import enum
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NamedTuple, TypeVar
+
+import typer
+
+from fleetspec.cli import printing, saving
+from fleetspec.cli.options import HERE, AsJson
+from fleetspec.errors import UsageError
+
+if TYPE_CHECKING:
+    from fleetspec.contract.host import SuspendPolicy
+    from fleetspec.simulate.replay import Cycle, Subject
+    from fleetspec.simulate.report import Report
+    from fleetspec.spec import Fleet
+
+NO_PRICES = "With `prices` in a fleet, this would also show cost."
+
+_USUAL_BUDGET = "1%"
+_Value = TypeVar("_Value")
+
+
+class Decimal(enum.StrEnum):
+    point = "point"
+    comma = "comma"
+
+
+class _Budget(NamedTuple):
+    """The delay that wakes may add. One of the two is zero."""
+
+    text: str
+    for_each_call: float = 0.0
+    of_busy_time: float = 0.0
+
+    def seconds(self, subjects: "Collection[Subject]") -> float:
+        return sum(
+            self.for_each_call * one.activity.calls + self.of_busy_time * one.activity.busy
+            for one in subjects
+        )
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(simulate)
+
+
+def _text(metavar: str, help: str) -> object:
+    return typer.Option(metavar=metavar, help=help)
+
+
+def simulate(
+    trace: Annotated[
+        Path, typer.Argument(metavar="TRACE", help="CSV of agent,start_s,end_s,state; or -.")
+    ],
+    fleet: Annotated[
+        Path | None,
+        typer.Option(
+            "-f",
+            "--fleet",
+            envvar="FLEETSPEC_FLEET",
+            metavar="PATH",
+            help="For its policies, sizes and prices. By default, the one here, if any.",
+        ),
+    ] = None,
+    policy: Annotated[str | None, _text("NAME", "A suspend policy, built in or not.")] = None,
+    agent: Annotated[str | None, _text("TENANT/AGENT", "Take its policy and size.")] = None,
+    idle_after: Annotated[str | None, _text("TIME", "Such as 30s, or never.")] = None,
+    waiting_after: Annotated[str | None, _text("TIME", "Such as 5s, or off.")] = None,
+    cycle_cost: Annotated[str, _text("TIME", "One sleep and one wake together.")] = "2s",
+    wake_delay: Annotated[str | None, _text("TIME", "The wake's part. By default, half.")] = None,
+    snapshot_size: Annotated[
+        str | None, _text("SIZE", "What a sleeper stores. By default, all its memory.")
+    ] = None,
+    tune: Annotated[bool, typer.Option("--tune", help="Recommend thresholds.")] = False,
+    delay_budget: Annotated[
+        str | None,
+        _text("LIMIT", "For --tune: a mean for each call, as 200ms, or of busy time, as 1%."),
+    ] = None,
+    decimal: Annotated[
+        Decimal | None, typer.Option(help="The trace's decimal mark, if that is in doubt.")
+    ] = None,
+    html: saving.HtmlFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Replay a trace of activity through the idle policy, and show what suspending saves."""
+    from fleetspec.simulate import forecast, page, replay, tuning
+    from fleetspec.simulate import trace as traces
+    from fleetspec.spec.model.quantities import parse_size
+
+    saving.require_apart(trace=trace, html=html)
+    cycle = _cycle(cycle_cost, wake_delay)
+    budget = _parsed("--delay-budget", _budget, delay_budget or _USUAL_BUDGET)
+    given = {"idle_after": idle_after, "waiting_after": waiting_after}
+    assumed = forecast.Assumptions(
+        fleet=_fleet(fleet),
+        agent=agent,
+        policy=policy,
+        thresholds={
+            key: _parsed(f"--{key.replace('_', '-')}", _threshold, text)
+            for key, text in given.items()
+            if text is not None
+        },
+        snapshot_size=_parsed("--snapshot-size", parse_size, snapshot_size)
+        if snapshot_size
+        else None,
+    )
+    subjects = assumed.subjects(traces.read(trace, decimal.value if decimal else None))
+    simulator = replay.Simulator(cycle, assumed.fleet.prices if assumed.fleet else None)
+    report = forecast.forecast(f"What suspending saves on {trace.name}", simulator, subjects)
+    policies = list(dict.fromkeys(subject.policy for subject in subjects.values()))
+    report.notes += _described(report, policies, cycle, subjects.values())
+    more: dict[str, object] = {
+        "policies": [_plain(each) for each in policies],
+        "cycle_cost": cycle.cost,
+        "wake_delay": cycle.wake,
+        "calls": sum(subject.activity.calls for subject in subjects.values()),
+    }
+    if tune or delay_budget or html:
+        report.frontier = tuning.frontier(simulator, subjects.values())
+    if tune or delay_budget:
+        more["recommended"] = _recommend(report, budget, subjects.values())
+    if html:
+        saving.write(html, page.render(report))
+    if as_json:
+        agents = [{"agent": name, **report.figures(*line)} for name, line in report.agents.items()]
+        printing.print_json({**report.as_json(), **more, "agents": agents})
+    else:
+        print_strategies(report)
+
+
+def print_strategies(report: "Report") -> None:
+    from fleetspec.simulate.report import LABELS
+
+    printing.print_table(
+        ("STRATEGY", *report.headings),
+        ((LABELS[name], *report.cells(outcome)) for name, outcome in report.strategies.items()),
+    )
+    print("\n" + printing.inert("\n".join(report.notes)))
+
+
+def _fleet(path: Path | None) -> "Fleet | None":
+    """Unless one is named, the YAML files here may be anything."""
+    from fleetspec import spec
+
+    try:
+        return spec.load(path or HERE)
+    except UsageError:
+        if path or any(HERE.glob("fleet.*ml")) or (HERE / "fleet.lock").exists():
+            raise
+        return None
+
+
+def _described(
+    report: "Report",
+    policies: list["SuspendPolicy"],
+    cycle: "Cycle",
+    subjects: "Collection[Subject]",
+) -> list[str]:
+    from fleetspec.simulate.report import duration, thresholds
+
+    calls, outcome = sum(one.activity.calls for one in subjects), report.outcome
+    spelled = " or ".join(map(thresholds, policies))
+    mean = outcome.delay / (calls or 1)
+    return [
+        f"{printing.counted(len(subjects), 'agent')} over {duration(outcome.present)} in all, "
+        f"under {'the policy' if len(policies) == 1 else 'their own policies:'} {spelled}.",
+        f"A sleep and a wake take {cycle.cost:g}s, of which callers wait {cycle.wake:g}s: on "
+        f"average {mean:.3f}s for each of {printing.counted(calls, 'call')}.",
+        *([] if report.priced else [NO_PRICES]),
+    ]
+
+
+def _recommend(
+    report: "Report", budget: _Budget, subjects: "Collection[Subject]"
+) -> dict[str, object]:
+    from fleetspec.simulate import tuning
+    from fleetspec.simulate.report import duration, thresholds
+
+    allowed = budget.seconds(subjects)
+    policy, outcome = tuning.within(report.frontier, allowed)
+    report.strategies = {"policy": report.outcome, "recommended": outcome, **report.strategies}
+    report.notes.append(
+        f"For a delay of at most {budget.text} ({duration(allowed)} in all), "
+        f"the cheapest policy is {thresholds(policy)}."
+    )
+    return {**_plain(policy), "delay_budget_seconds": round(allowed, 6), **report.figures(outcome)}
+
+
+def _plain(policy: "SuspendPolicy") -> dict[str, float | None]:
+    return {"idle_after": policy.idle_after, "waiting_after": policy.waiting_after}
+
+
+def _parsed(option: str, parse: Callable[[str], _Value], text: str) -> _Value:
+    try:
+        return parse(text.strip())
+    except ValueError as error:
+        raise UsageError(f"{option}: {error}") from None
+
+
+def _seconds(text: str) -> float:
+    from fleetspec.spec.model.quantities import parse_duration
+
+    return 0.0 if text == "0" else parse_duration(text)
+
+
+def _threshold(text: str) -> float | None:
+    return None if text.lower() in ("never", "off") else _seconds(text)
+
+
+def _cycle(cost_text: str, wake_text: str | None) -> "Cycle":
+    from fleetspec.simulate.replay import Cycle
+
+    cost = _parsed("--cycle-cost", _seconds, cost_text)
+    wake = cost / 2 if wake_text is None else _parsed("--wake-delay", _seconds, wake_text)
+    if wake > cost:
+        raise UsageError(f"--wake-delay: it is a part of --cycle-cost ({cost:g}s); raise that")
+    return Cycle(cost, wake)
+
+
+def _budget(text: str) -> _Budget:
+    from fleetspec.spec.model.quantities import parse_percentage
+
+    if "%" in text:
+        return _Budget(f"{text} of the time spent busy", of_busy_time=parse_percentage(text))
+    return _Budget(f"{text} for each call", for_each_call=_seconds(text))

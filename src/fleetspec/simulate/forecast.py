@@ -1,0 +1,79 @@
+"""What a trace would cost."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fleetspec.contract.host import SuspendPolicy
+from fleetspec.errors import UsageError
+from fleetspec.simulate import activity, report
+from fleetspec.simulate.outcome import Size
+from fleetspec.simulate.replay import ALWAYS_ON, Simulator, Subject
+from fleetspec.simulate.report import Line, Report
+from fleetspec.simulate.trace import Span
+from fleetspec.spec import Agent, Fleet
+from fleetspec.spec.model.tenants import DEFAULT_SUSPEND, Blueprint
+from fleetspec.spec.problems import shown, suggest
+from fleetspec.spec.resolve_policies import suspend_policies
+
+_USUAL = Blueprint()
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    """What the operator said, over what the fleet says."""
+
+    fleet: Fleet | None = None
+    agent: str | None = None
+    policy: str | None = None
+    thresholds: Mapping[str, float | None] = dataclasses.field(default_factory=dict)
+    snapshot_size: int | None = None
+
+    def subjects(self, trace: Mapping[str, list[Span]]) -> dict[str, Subject]:
+        """A name such as TENANT/AGENT/ID is taken for that agent of the fleet."""
+        agents = {agent.id: agent for agent in self.fleet.agents()} if self.fleet else {}
+        if self.agent and self.agent not in agents:
+            remedy = suggest(self.agent, agents, "name its fleet with -f")
+            raise UsageError(f"--agent: there is no agent {shown(self.agent)}; {remedy}")
+        named = self._named(self.policy) if self.policy else None
+        in_use = {agent.suspend for agent in agents.values()}
+        usual = in_use.pop() if len(in_use) == 1 else self._named(DEFAULT_SUSPEND)
+        if "idle_after" in self.thresholds and not self.agent:
+            named = named or ALWAYS_ON  # as in a spec, `waiting_after` is then off unless given
+        subjects = {}
+        for name, spans in sorted(trace.items()):
+            agent = agents.get(self.agent or "/".join(name.split("/")[:2]))
+            subjects[name] = self._subject(
+                spans, named or (agent.suspend if agent else usual), agent
+            )
+        return subjects
+
+    def _named(self, name: str) -> SuspendPolicy:
+        policies = self.fleet.suspend_policies if self.fleet else suspend_policies({})
+        if name not in policies:
+            remedy = suggest(name, policies)
+            raise UsageError(f"--policy: there is no suspend policy {shown(name)}; {remedy}")
+        return policies[name]
+
+    def _subject(self, spans: list[Span], policy: SuspendPolicy, agent: Agent | None) -> Subject:
+        like = agent or _USUAL
+        return Subject(
+            activity=activity.of(spans),
+            policy=SuspendPolicy(
+                idle_after=self.thresholds.get("idle_after", policy.idle_after),
+                waiting_after=self.thresholds.get("waiting_after", policy.waiting_after),
+            ),
+            size=Size(like.vcpus, like.memory),
+            stored=like.disk,
+            snapshot=like.memory if self.snapshot_size is None else self.snapshot_size,
+        )
+
+
+def forecast(title: str, simulator: Simulator, subjects: Mapping[str, Subject]) -> Report:
+    agents = {
+        name: Line(simulator.under(one.policy, one), simulator.under(ALWAYS_ON, one))
+        for name, one in subjects.items()
+    }
+    strategies = {"policy": report.total(line.outcome for line in agents.values())}
+    strategies |= report.alternatives(simulator, list(subjects.values()))
+    return Report(title, simulator.prices is not None, agents, strategies)

@@ -1,0 +1,63 @@
+"""Time awake, and what it costs."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fleetspec.spec.model.hosts import Prices
+
+GIB = 2**30
+HOUR = 3600
+MONTH = 730 * HOUR
+
+
+class Size(NamedTuple):
+    vcpus: int
+    memory: int
+
+    def rate(self, prices: Prices) -> float:
+        """For one second awake."""
+        return (self.vcpus * prices.vcpu_hour + self.memory / GIB * prices.memory_gib_hour) / HOUR
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """In seconds and in the currency of `prices`. Outcomes add up."""
+
+    present: float = 0.0  # awake or not
+    awake: float = 0.0
+    snapshot_work: float = 0.0  # a part of `awake`
+    wakes: int = 0
+    delay: float = 0.0
+    running_cost: float = 0.0
+    snapshot_cost: float = 0.0
+    storage_cost: float = 0.0
+
+    def __add__(self, other: "Outcome") -> "Outcome":
+        return Outcome(**{name: own + vars(other)[name] for name, own in vars(self).items()})
+
+    @property
+    def asleep(self) -> float:
+        return max(0.0, self.present - self.awake)
+
+    @property
+    def awake_ratio(self) -> float | None:
+        return self.present / self.awake if self.awake else None
+
+    @property
+    def compute_cost(self) -> float:
+        return self.running_cost + self.snapshot_cost
+
+    @property
+    def cost(self) -> float:
+        return self.compute_cost + self.storage_cost
+
+    def priced(self, size: Size, byte_seconds: float, prices: Prices | None) -> "Outcome":
+        if prices is None:
+            return self
+        return dataclasses.replace(
+            self,
+            running_cost=(self.awake - self.snapshot_work) * size.rate(prices),
+            snapshot_cost=self.snapshot_work * size.rate(prices),
+            storage_cost=byte_seconds / GIB / MONTH * prices.storage_gib_month,
+        )

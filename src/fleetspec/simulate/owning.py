@@ -1,0 +1,42 @@
+"""Owning the hosts, against renting what their agents used."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fleetspec.contract.metering import HostUse
+from fleetspec.simulate.outcome import MONTH, Outcome, Size
+from fleetspec.spec import Fleet
+
+
+@dataclass(frozen=True)
+class Owning:
+    """A utilisation is a share of the rent that the hosts' vCPUs and memory would fetch."""
+
+    utilisation: float
+    break_even_utilisation: float | None  # None unless every host has a price
+    renting_cost: float
+    owning_cost: float | None
+    break_even_host_month: float  # the mean price at which both cost the same
+
+
+def compare(fleet: Fleet, records: Mapping[str, HostUse], used: Outcome) -> Owning | None:
+    """None without a price for vCPUs or memory."""
+    if fleet.prices is None:
+        return None
+    hosts = [(fleet.hosts[name], use.until - use.since) for name, use in records.items()]
+    full = sum(
+        Size(host.capacity.vcpus, host.capacity.memory).rate(fleet.prices) * seconds
+        for host, seconds in hosts
+    )
+    if not full:
+        return None
+    shares = [h.price_month * seconds / MONTH for h, seconds in hosts if h.price_month is not None]
+    owning = sum(shares) if len(shares) == len(hosts) else None
+    even = None if owning is None else max(0.0, owning - used.storage_cost) / full
+    return Owning(
+        utilisation=used.compute_cost / full,
+        break_even_utilisation=even,
+        renting_cost=used.cost,
+        owning_cost=owning,
+        break_even_host_month=used.cost * MONTH / sum(seconds for _, seconds in hosts),
+    )

@@ -1,0 +1,132 @@
+"""What `simulate` and `cost` both tell: an outcome, with others beside it."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fleetspec.contract.host import SuspendPolicy
+from fleetspec.simulate.outcome import HOUR, Outcome
+from fleetspec.simulate.replay import ALWAYS_ON, EVERY_CALL, Simulator, Subject
+from fleetspec.simulate.tuning import Choice
+from fleetspec.spec.model.quantities import format_duration
+
+LABELS = {
+    "policy": "the policy",
+    "recorded": "as recorded",
+    "recommended": "recommended",
+    "always_on": "always on",
+    "every_call": "sleep after every call",
+    "foresight": "perfect foresight",
+}
+HEADINGS = ("AWAKE", "AWAKE RATIO", "WAKES", "DELAY")
+COST_HEADINGS = ("RUNNING", "SNAPSHOTS", "STORAGE", "COST")
+
+
+class Line(NamedTuple):
+    """An agent's outcome, or a tenant's."""
+
+    outcome: Outcome
+    always_on: Outcome
+
+    def plus(self, other: "Line") -> "Line":
+        return Line(self.outcome + other.outcome, self.always_on + other.always_on)
+
+
+NOTHING = Line(Outcome(), Outcome())
+
+
+@dataclass
+class Report:
+    title: str
+    priced: bool
+    agents: Mapping[str, Line]
+    strategies: dict[str, Outcome]  # by the keys of LABELS; the first is the subject
+    notes: list[str] = field(default_factory=list)
+    frontier: Sequence[Choice] = ()
+
+    @property
+    def outcome(self) -> Outcome:
+        return next(iter(self.strategies.values()))
+
+    @property
+    def headings(self) -> tuple[str, ...]:
+        return (*HEADINGS, *(COST_HEADINGS if self.priced else ()), "OF ALWAYS ON")
+
+    def share(self, outcome: Outcome, always_on: Outcome | None = None) -> float | None:
+        """Of the cost of never sleeping; without prices, of its time awake."""
+        whole = always_on or self.strategies["always_on"]
+        if self.priced:
+            return outcome.cost / whole.cost if whole.cost else None
+        return outcome.awake / whole.awake if whole.awake else None
+
+    def money(self, amount: float) -> str:
+        """With the same decimals throughout, and enough for a small fleet or a short time."""
+        whole = self.strategies["always_on"].cost or 1.0
+        return f"{amount:,.{min(8, max(2, 4 - math.floor(math.log10(whole))))}f}"
+
+    def cells(self, outcome: Outcome, always_on: Outcome | None = None) -> tuple[str, ...]:
+        ratio, share = outcome.awake_ratio, self.share(outcome, always_on)
+        costs = (outcome.running_cost, outcome.snapshot_cost, outcome.storage_cost, outcome.cost)
+        return (
+            duration(outcome.awake),
+            "-" if ratio is None else f"{ratio:.3f}",
+            f"{outcome.wakes:,}",
+            duration(outcome.delay),
+            *(map(self.money, costs) if self.priced else ()),
+            "-" if share is None else f"{share:.1%}",
+        )
+
+    def figures(
+        self, outcome: Outcome, always_on: Outcome | None = None
+    ) -> dict[str, float | None]:
+        """For JSON and CSV. Costs are None without prices."""
+        costs = {
+            "running_cost": outcome.running_cost,
+            "snapshot_cost": outcome.snapshot_cost,
+            "storage_cost": outcome.storage_cost,
+            "cost": outcome.cost,
+            "always_on_cost": (always_on or self.strategies["always_on"]).cost,
+        }
+        figures = {
+            "awake_ratio": outcome.awake_ratio,
+            "always_on_seconds": outcome.present,
+            "awake_seconds": outcome.awake,
+            "asleep_seconds": outcome.asleep,
+            "snapshot_seconds": outcome.snapshot_work,
+            "wakes": outcome.wakes,
+            "delay_seconds": outcome.delay,
+            **(costs if self.priced else dict.fromkeys(costs)),
+        }
+        # Ten digits hide the order in which floats were added.
+        return {k: float(f"{v:.10g}") if isinstance(v, float) else v for k, v in figures.items()}
+
+    def as_json(self) -> dict[str, object]:
+        strategies = {name: self.figures(outcome) for name, outcome in self.strategies.items()}
+        return {**self.figures(self.outcome), "strategies": strategies}
+
+
+def alternatives(simulator: Simulator, subjects: Sequence[Subject]) -> dict[str, Outcome]:
+    return {
+        "always_on": total(simulator.under(ALWAYS_ON, one) for one in subjects),
+        "every_call": total(simulator.under(EVERY_CALL, one) for one in subjects),
+        "foresight": total(map(simulator.with_foresight, subjects)),
+    }
+
+
+def total(outcomes: Iterable[Outcome]) -> Outcome:
+    return sum(outcomes, Outcome())
+
+
+def thresholds(policy: SuspendPolicy) -> str:
+    """As a spec would have it."""
+    idle = "never" if policy.idle_after is None else format_duration(policy.idle_after)
+    if policy.waiting_after is None:
+        return f"{{idle_after: {idle}}}"
+    return f"{{idle_after: {idle}, waiting_after: {format_duration(policy.waiting_after)}}}"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= HOUR:
+        return f"{seconds / HOUR:,.1f}h"
+    return f"{seconds / 60:.1f}m" if seconds >= 120 else f"{seconds:.1f}s"

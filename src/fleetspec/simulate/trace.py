@@ -1,0 +1,197 @@
+"""Traces: one row for each span in which an agent was busy, as CSV."""
+
+import csv
+import functools
+import io
+import itertools
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from fleetspec.contract.metering import ActivityState
+from fleetspec.errors import UsageError
+from fleetspec.simulate import numbers
+from fleetspec.spec.problems import shown
+from fleetspec.spec.text import encoding_of
+
+COLUMNS = ("agent", "start_s", "end_s", "state")
+MAX_BYTES = 128 * 2**20
+MAX_SECONDS = 10**11
+
+_LINES_BEFORE_HEADER = 50
+_SEPARATORS = ",;\t|"
+_HEADINGS = {name.replace("_", ""): name for name in COLUMNS} | {"start": "start_s", "end": "end_s"}
+_STATES: dict[str, ActivityState] = {"working": "working", "waiting": "waiting"}
+_PACKED = {b"PK\x03\x04": "a workbook or an archive", b"\xd0\xcf\x11\xe0": "a workbook"}
+_PACKED |= {b"\x1f\x8b": "compressed"}
+
+
+class Span(NamedTuple):
+    start: float
+    end: float
+    state: ActivityState
+
+
+class _Table(NamedTuple):
+    name: str
+    text: str
+    separator: str
+    header_line: int
+    headings: list[str | None]
+
+    def rows(self) -> Iterator[tuple[int, str, str, str, str]]:
+        """The line's number, and its cells in the order of COLUMNS."""
+        lines = itertools.islice(io.StringIO(self.text, newline=""), self.header_line, None)
+        reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
+        places, width = [self.headings.index(name) for name in COLUMNS], len(self.headings)
+        line = self.header_line
+        try:
+            for cells in reader:
+                line, start = self.header_line + reader.line_num, line + 1
+                if len(cells) > width and "".join(cells[width:]).strip():
+                    raise self.error(
+                        start,
+                        f"this row has {len(cells)} cells and the header {width}; quote any cell "
+                        f"that holds a {self.separator!r}, such as a number with a decimal comma",
+                    )
+                cells += [""] * (width - len(cells))
+                agent, begin, end, state = [cells[place].strip() for place in places]
+                is_remark = agent.startswith("#") and not (begin and end and state)
+                if (
+                    (agent or begin or end or state)
+                    and not is_remark
+                    and _heading(state) != "state"
+                ):
+                    yield start, agent, begin, end, state
+        except csv.Error as error:
+            message = f"this row is not CSV ({error}); close its quotes, or save the file again"
+            raise self.error(line + 1, message) from None
+
+    def error(self, line: int, message: str) -> UsageError:
+        return UsageError(f"{self.name}:{line}: {message}")
+
+
+def read(path: Path, decimal: numbers.Mark | None = None) -> dict[str, list[Span]]:
+    """Each agent's spans, in the file's order. The path `-` is standard input."""
+    name = "(standard input)" if str(path) == "-" else str(path)
+    try:
+        with open(sys.stdin.fileno() if str(path) == "-" else path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"{name}: cannot read it ({error.strerror}); check the path") from None
+    return parse(data, name, decimal)
+
+
+def parse(data: bytes, name: str, decimal: numbers.Mark | None = None) -> dict[str, list[Span]]:
+    table = _find_header(name, _decoded(data, name))
+    mark = decimal or _decimal_mark(table)
+    trace: dict[str, list[Span]] = defaultdict(list)
+    for line, agent, begin, end, state in table.rows():
+        try:
+            if not agent:
+                raise ValueError("`agent` is empty; name the agent on every row")
+            span = Span(_time("start_s", begin, mark), _time("end_s", end, mark), _state(state))
+            if span.end < span.start:
+                raise ValueError(
+                    f"it ends at {end}, before it starts at {begin}; "
+                    "`end_s` is a time on the agent's clock, not a length"
+                )
+        except ValueError as error:
+            raise table.error(line, str(error)) from None
+        trace[agent].append(span)
+    if not trace:
+        raise table.error(table.header_line, "no row follows the header; add one for each span")
+    return dict(trace)
+
+
+def lines(trace: Mapping[str, Iterable[Span]]) -> Iterator[tuple[str, ...]]:
+    yield COLUMNS
+    for agent, spans in sorted(trace.items()):
+        yield from ((agent, f"{s.start:.3f}", f"{s.end:.3f}", s.state) for s in spans)
+
+
+def _decoded(data: bytes, name: str) -> str:
+    if len(data) > MAX_BYTES:
+        raise UsageError(f"{name}: it is larger than {MAX_BYTES >> 20}MiB; take fewer agents")
+    for magic, kind in _PACKED.items():
+        if data.startswith(magic):
+            raise UsageError(f"{name}: it is {kind}; save the trace as plain CSV")
+    try:
+        text = data.decode(encoding_of(data))
+    except UnicodeDecodeError:
+        text = data.decode("latin-1")  # only names can be affected, and they stay distinct
+    return text.replace("\ufeff", "").replace("\0", "").removesuffix("\x1a")
+
+
+@functools.lru_cache(maxsize=64)
+def _heading(cell: str) -> str | None:
+    return _HEADINGS.get(re.sub(r"[\W_]", "", cell.lower()))
+
+
+def _find_header(name: str, text: str) -> _Table:
+    top = itertools.islice(io.StringIO(text[: 2**16], newline=""), _LINES_BEFORE_HEADER + 1)
+    tables = [
+        _Table(name, text, separator, number, [_heading(cell) for cell in cells])
+        for number, line in enumerate(top, start=1)
+        for separator in _SEPARATORS
+        for cells in csv.reader([line], delimiter=separator, skipinitialspace=True)
+    ]
+    best = max(tables, key=lambda table: len(set(table.headings) - {None}), default=None)
+    missing = [column for column in COLUMNS if best is None or column not in best.headings]
+    if best is None or len(missing) > 2:
+        raise UsageError(f"{name}:1: there is no header; begin with the line {','.join(COLUMNS)}")
+    if missing:
+        message = f"the header has no `{missing[0]}`; it needs {', '.join(COLUMNS)}"
+        raise best.error(best.header_line, message)
+    for column in COLUMNS:
+        if best.headings.count(column) > 1:
+            raise best.error(best.header_line, f"`{column}` heads two columns; remove one")
+    return best
+
+
+def _decimal_mark(table: _Table) -> numbers.Mark:
+    """That of the first number which can be read only one way."""
+    doubt = None
+    for line, _, begin, end, _ in table.rows():
+        for cell in (begin, end):
+            point, comma = (numbers.parse(cell, mark) for mark in ("point", "comma"))
+            if (point is None) != (comma is None):
+                return "point" if comma is None else "comma"
+            # Between commas, a point is the format's own.
+            if point != comma and (table.separator != "," or "," in cell):
+                doubt = doubt or (line, f"`{cell}` may be {point:g} or {comma:g}")
+    if doubt:
+        raise table.error(doubt[0], f"{doubt[1]}; add --decimal point or --decimal comma")
+    return "point"
+
+
+def _time(column: str, cell: str, mark: numbers.Mark) -> float:
+    seconds = numbers.parse(cell, mark)
+    if seconds is None:
+        if not cell:
+            raise ValueError(f"`{column}` is empty; fill it in, or remove the row")
+        if numbers.parse(cell, "point" if mark == "comma" else "comma") is not None:
+            raise ValueError(
+                f"{shown(cell)} in `{column}` does not fit the decimal {mark} that this trace is "
+                "read with; write all its numbers one way"
+            )
+        raise ValueError(
+            f"{shown(cell)} in `{column}` is not a number of seconds from 0; write one such as 12.5"
+        )
+    if seconds > MAX_SECONDS:
+        raise ValueError(f"{shown(cell)} in `{column}` is too large; write times in seconds")
+    return seconds
+
+
+def _state(cell: str) -> ActivityState:
+    if state := _STATES.get(cell.lower()):
+        return state
+    if not cell:
+        raise ValueError("`state` is empty; fill it in, or remove the row if it is a total")
+    raise ValueError(
+        f"{shown(cell)} in `state` is neither working nor waiting; "
+        "write one of them, and no row for idle time"
+    )
