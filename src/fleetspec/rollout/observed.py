@@ -50,7 +50,6 @@ class Observed:
     active_units: frozenset[str]
     drop_ins: tuple[str, ...]
     release: str  # where `current` points; empty on a bare host
-    has_previous: bool
     confirmed: bool
     applied: Applied | None
     manifest: Manifest | None
@@ -134,7 +133,6 @@ def parse(output: list[str]) -> Observed | None:
             if "/fleetspec-" in path
         ),
         release=lines.text("release"),
-        has_previous=bool(lines.text("previous")),
         confirmed=lines.flag("confirmed"),
         applied=_decode(lines.packed("applied"), Applied),
         manifest=manifest,

@@ -63,7 +63,6 @@ for directory, _, names in os.walk(b"./secrets"):
 }
 
 release() (
-    [ -d "$PREVIOUS/" ] && say previous "$(readlink "$PREVIOUS")"
     { cat "$CURRENT/$APPLIED" || cat "$PREVIOUS/$APPLIED"; } | packed applied
     { cat "$CURRENT/$MANIFEST" || cat "$PREVIOUS/$MANIFEST"; } | packed manifest
     cd "$CURRENT/" || exit
