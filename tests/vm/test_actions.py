@@ -161,17 +161,22 @@ def test_a_breach_of_a_review_is_rolled_back_kept_in_a_sandbox_or_asked_about(
 
 def test_killed_at_each_step_of_an_action_it_is_sent_at_most_once(host, actor, service, faulty):
     outcomes = {}
-    for step in ("saved", "approved", "recorded", "sent", "finished"):
+    for step in ("saved", "approved", "witnessed", "recorded", "sent", "finished"):
+        critical = step == "witnessed"  # no other action has that step
+        path = f"/refunds/{step}" if critical else f"/quotes/{step}"
         host.sh(f"echo die action.{step} > /run/fault")
         with contextlib.suppress(SchedulerDownError):
-            tell(actor, "/begin", name=step, method="POST", path=f"/quotes/{step}")
+            tell(actor, "/begin", name=step, method="POST", path=path)
+            if critical:
+                decide(host, awaiting(actor))
         eventually(lambda: host.sh("cat /run/fault 2>&- || true") == "", 120)
         host.client.close()
         status = answer(actor, step)["status"]
-        outcomes[step] = (status, actions(actor)[-1].state, len(service.effects(f"/quotes/{step}")))
+        outcomes[step] = (status, actions(actor)[-1].state, len(service.effects(path)))
     assert outcomes == {
         "saved": (200, "done", 1),
         "approved": (200, "done", 1),
+        "witnessed": (200, "done", 1),
         "recorded": (424, "unknown", 0),
         "sent": (424, "unknown", 1),
         "finished": (200, "done", 1),

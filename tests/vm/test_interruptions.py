@@ -20,7 +20,10 @@ RESTORE = [f"restore.{step}" for step in ("saved", "unpacked", "committed")]
 # tests/native/test_groups.py kills it at these.
 STORES = [f"stores.{step}" for step in ("fixed", "staged", "switched", "revoking")]
 # tests/vm/test_actions.py kills it at these.
-ACTION = [f"action.{step}" for step in ("saved", "approved", "recorded", "sent", "finished")]
+ACTION = [f"action.{step}" for step in ("saved", "approved", "witnessed")]
+ACTION += [f"action.{step}" for step in ("recorded", "sent", "finished")]
+# tests/native/test_moves.py kills it at these.
+MOVE = [f"move.{step}" for step in ("held", "ceded", "taken", "placed")]
 
 
 @pytest.fixture
@@ -38,7 +41,7 @@ def test_no_step_is_left_out():
     sources = Path(fleetspec.__file__).parent.glob("scheduler/**/*.py")
     steps = {s for path in sources for s in re.findall(r'step\("(.+?)"\)', path.read_text())}
     killed_here = {*SLEEP, *BEFORE_RESUME, *AFTER_COMMIT, *CHECKPOINT, *RESTORE}
-    assert steps == {*killed_here, *STORES, *ACTION}
+    assert steps == {*killed_here, *STORES, *ACTION, *MOVE}
 
 
 def test_killed_at_each_step_of_a_sleep(killed, subject):
