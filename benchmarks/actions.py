@@ -1,6 +1,6 @@
 """Critical calls to a counting server, under random scheduler kills, sleeps and rollbacks.
 
-Run it with `make bench NAME=actions`. Its last line is JSON; docs/risk.md has the method.
+Run it with `make bench NAME=actions`. Its last line is JSON; docs/performance.md has the method.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """`apply` against Ansible with Mitogen and rsync, on container hosts.
 
-Run it with `make bench NAME=apply`. Its last line is JSON; docs/rollout.md has the method.
+Run it with `make bench NAME=apply`. Its last line is JSON; docs/performance.md has the method.
 """
 
 import argparse

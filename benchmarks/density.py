@@ -1,6 +1,6 @@
 """10,000 sleepers, mixed load through restarts, and the ingress's cost, on a vm lab host.
 
-Run it with `make bench NAME=density`. Its last line is JSON; docs/density.md has the method.
+Run it with `make bench NAME=density`. Its last line is JSON; docs/performance.md has the method.
 A short trial: `python -m benchmarks.density --sleepers 200 --wakes 1 --seconds 60 --users 4`.
 """
 

@@ -1,6 +1,6 @@
 """Checkpoints and restores of an agent that writes to RAM, PostgreSQL and pgvector without pause.
 
-Run it with `make bench NAME=groups`. Its last line is JSON; docs/groups.md has the method.
+Run it with `make bench NAME=groups`. Its last line is JSON; docs/performance.md has the method.
 """
 
 import argparse

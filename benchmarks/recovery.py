@@ -1,6 +1,6 @@
 """Drain a host and refill it under load; cut its power and recover; then bring it back.
 
-Run it with `make bench NAME=recovery`. Its last line is JSON; docs/hosts.md has the method.
+Run it with `make bench NAME=recovery`. Its last line is JSON; docs/performance.md has the method.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Sleep and wake against bare Firecracker on a vm lab host, and sealing at native speed.
 
-Run it with `make bench NAME=wake`. Its last line is JSON; docs/snapshots.md has the method.
+Run it with `make bench NAME=wake`. Its last line is JSON; docs/performance.md has the method.
 """
 
 import argparse
