@@ -22,7 +22,7 @@ from tests.support.lab import Lab
 from tests.vm import harness
 
 AGENT = "demo/player"
-CALIBRATIONS = 5
+CALIBRATION = [("waiting", 12), ("working", 3)] * 4
 
 
 def stretches(agents, seconds):
@@ -47,21 +47,25 @@ def turns(spans):
     return found
 
 
+def turn(agent, client, steps):
+    body, patience = json.dumps({"steps": steps}).encode(), 300 + 2 * sum(s for _, s in steps)
+    reply = client.request(agent.name, "POST", "/play", body=body, timeout=patience)
+    assert (reply.status, reply.read()) == (200, b"null")
+
+
 def play(agent, spans):
     """Gives when it began and ended, by this machine's clock."""
     with agent.host.connect() as client:
         began = time.time()
         for idle, steps in turns(spans):
             time.sleep(idle)
-            reply = client.request(
-                agent.name,
-                "POST",
-                "/play",
-                body=json.dumps({"steps": steps}).encode(),
-                timeout=3600,
-            )
-            assert (reply.status, reply.read()) == (200, b"null")
+            turn(agent, client, steps)
         return began, time.time()
+
+
+def calibrate(agent, offset):
+    with agent.host.connect() as client:
+        turn(agent, client, [("working", offset), *CALIBRATION])
 
 
 def host_clock(host):
@@ -70,11 +74,10 @@ def host_clock(host):
 
 
 def cycle_cost(host, players):
-    """Of sleeps and wakes that are no part of the replay."""
+    """As `cost` would give it to an operator, from other activity than the replay's."""
     since = time.time() + host_clock(host)
-    for agent in players * CALIBRATIONS:
-        agent.sleep()
-        agent.ask()
+    with ThreadPoolExecutor(len(players)) as pool:
+        list(pool.map(calibrate, players, range(0, 5 * len(players), 5)))
     (use,) = host.client.call(control.USE, Period(since=since)).agents
     return use.delay / use.wakes + use.sleeping / use.sleeps
 
