@@ -77,7 +77,6 @@ def test_a_budget_is_divided_fairly_and_exactly(limit, weights):
         ("guide:4", "guide:5"),
         ("port: 443", "port: 444"),
         ("every: 1h}", "every: 2h}"),
-        ("0.03", "0.04"),
         ("state: draining", "state: lost"),
         ("awake: 7", "awake: 9"),
         ("KIOSK", "BOOTH"),
@@ -147,3 +146,13 @@ def test_neither_a_link_nor_an_edited_record_leads_out_of_the_directory(tmp_path
     (tmp_path / "out/alpha/probe").symlink_to(tmp_path / "precious")
     assert render("out", document()).returncode == 2
     assert tree(tmp_path / "precious") == {"jailer.json": b"mine"}
+
+
+def test_prices_show_in_a_diff_and_change_no_host(tmp_path):
+    text = EVERYTHING.read_text()
+    dearer = text.replace("0.03", "0.04")
+    assert desired(text) == desired(dearer)
+    for name, content in (("old", text), ("new", dearer)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "fleet.yaml").write_text(content)
+    assert "prices" in fleetspec("diff", "-f", "new", "--against", "old", cwd=tmp_path).stdout
