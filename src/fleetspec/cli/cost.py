@@ -70,8 +70,7 @@ def cost(
     report.notes.append(_covered(answers))
     if compare:
         simulator, subjects = records.simulator(), records.subjects()
-        for name, outcome in reports.alternatives(simulator, subjects).items():
-            report.strategies.setdefault(name, outcome)
+        report.strategies |= reports.alternatives(simulator, subjects)
         report.frontier = tuning.frontier(simulator, subjects) if html else ()
         report.notes.append(
             f"Other strategies replay that activity with --cycle-cost {simulator.cycle.cost:.2f}s "
@@ -168,18 +167,18 @@ def _agents(report: "Report") -> Iterator[dict[str, object]]:
 
 def _table(report: "Report") -> Iterator[tuple[str, ...]]:
     from fleetspec.simulate.recorded import by_tenant
+    from fleetspec.simulate.report import summed
 
-    for tenant, whole in by_tenant(report.agents).items():
-        yield (tenant, "(all)", *report.cells(*whole))
-        for name, line in report.agents.items():
-            if name.startswith(f"{tenant}/"):
-                yield (tenant, name.partition("/")[2], *report.cells(*line))
+    for tenant, own in by_tenant(report.agents).items():
+        for agent, line in (("(all)", summed(own.values())), *own.items()):
+            yield (tenant, agent, *report.cells(*line))
 
 
 def _json(report: "Report", answers: "Answers[HostUse]", owned: "Owning | None") -> object:
     from fleetspec.simulate.recorded import by_tenant
+    from fleetspec.simulate.report import summed
 
-    tenants = by_tenant(report.agents).items()
+    tenants = [(name, summed(own.values())) for name, own in by_tenant(report.agents).items()]
     return {
         **dict(zip(("since", "until"), _bounds(answers.results), strict=True)),
         **report.as_json(),

@@ -74,6 +74,7 @@ def forecast(title: str, simulator: Simulator, subjects: Mapping[str, Subject]) 
         name: Line(simulator.under(one.policy, one), simulator.under(ALWAYS_ON, one))
         for name, one in subjects.items()
     }
-    strategies = {"policy": report.total(line.outcome for line in agents.values())}
+    whole = report.summed(agents.values())
+    strategies = {"policy": whole.outcome, "always_on": whole.always_on}
     strategies |= report.alternatives(simulator, list(subjects.values()))
     return Report(title, simulator.prices is not None, agents, strategies)

@@ -8,7 +8,7 @@ from fleetspec.simulate import activity
 from fleetspec.simulate.activity import Activity, Pauses
 from fleetspec.simulate.outcome import Outcome, Size
 from fleetspec.simulate.replay import ALWAYS_ON, Cycle, Simulator, Subject
-from fleetspec.simulate.report import NOTHING, Line, Report
+from fleetspec.simulate.report import Line, Report, summed
 from fleetspec.simulate.trace import Span
 from fleetspec.spec import Fleet
 
@@ -31,7 +31,7 @@ class Records:
             own.append(Span(span.start, span.end, span.state))
 
     def report(self, title: str) -> Report:
-        agents = {name: summed(map(self._line, own)) for name, own in sorted(self._uses.items())}
+        agents = {name: summed([*map(self._line, own)]) for name, own in sorted(self._uses.items())}
         whole = summed(agents.values())
         strategies = {"recorded": whole.outcome, "always_on": whole.always_on}
         return Report(title, self._prices is not None, agents, strategies)
@@ -94,16 +94,9 @@ class Records:
         )
 
 
-def summed(lines: Iterable[Line]) -> Line:
-    whole = NOTHING
-    for line in lines:
-        whole = whole.plus(line)
-    return whole
-
-
-def by_tenant(agents: Mapping[str, Line]) -> dict[str, Line]:
-    tenants: dict[str, Line] = {}
+def by_tenant(agents: Mapping[str, Line]) -> dict[str, dict[str, Line]]:
+    tenants: dict[str, dict[str, Line]] = defaultdict(dict)
     for name, line in agents.items():
-        tenant = name.partition("/")[0]
-        tenants[tenant] = tenants.get(tenant, NOTHING).plus(line)
+        tenant, _, agent = name.partition("/")
+        tenants[tenant][agent] = line
     return tenants

@@ -1,13 +1,13 @@
 """What `simulate` and `cost` both tell: an outcome, with others beside it."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fleetspec.contract.host import SuspendPolicy
 from fleetspec.simulate.outcome import HOUR, Outcome
-from fleetspec.simulate.replay import ALWAYS_ON, EVERY_CALL, Simulator, Subject
+from fleetspec.simulate.replay import EVERY_CALL, Simulator, Subject
 from fleetspec.simulate.tuning import Choice
 from fleetspec.spec.model.quantities import format_duration
 
@@ -29,11 +29,9 @@ class Line(NamedTuple):
     outcome: Outcome
     always_on: Outcome
 
-    def plus(self, other: "Line") -> "Line":
-        return Line(self.outcome + other.outcome, self.always_on + other.always_on)
 
-
-NOTHING = Line(Outcome(), Outcome())
+def summed(lines: Collection[Line]) -> Line:
+    return Line(total(line.outcome for line in lines), total(line.always_on for line in lines))
 
 
 @dataclass
@@ -108,7 +106,6 @@ class Report:
 
 def alternatives(simulator: Simulator, subjects: Sequence[Subject]) -> dict[str, Outcome]:
     return {
-        "always_on": total(simulator.under(ALWAYS_ON, one) for one in subjects),
         "every_call": total(simulator.under(EVERY_CALL, one) for one in subjects),
         "foresight": total(map(simulator.with_foresight, subjects)),
     }
