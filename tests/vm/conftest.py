@@ -14,6 +14,8 @@ from tests.vm import application, harness
 # Two halves of about equal length. The last of each changes its host for good: a reboot empties
 # its caches, and after a new Firecracker release every template would be baked again.
 LAST = ["test_power_cut.py", "test_reboot.py", "test_changes.py"]
+# It reads the first apply's audit trail, which other tests delete.
+FIRST = "test_main_job.py"
 SECOND_HALF = [
     f"test_{name}.py"
     for name in (
@@ -33,7 +35,8 @@ HALF = pytest.StashKey()
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: LAST.index(item.path.name) if item.path.name in LAST else -1)
+    ranks = {FIRST: -1} | {name: rank for rank, name in enumerate(LAST, 1)}
+    items.sort(key=lambda item: ranks.get(item.path.name, 0))
     for item in items:
         if item.path.parent == harness.HERE:
             item.add_marker(pytest.mark.xdist_group(half_of(item)))
