@@ -1,12 +1,12 @@
 """Checks a tree against the models, and words what pydantic finds."""
 
 import re
-from typing import Any, get_args, get_origin
+from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from fleetspec.spec.model.base import Section
+from fleetspec.spec.keys import homes_of, keys_at
 from fleetspec.spec.model.document import Document
 from fleetspec.spec.model.policies import LAYERS
 from fleetspec.spec.problems import (
@@ -77,7 +77,7 @@ def _report(report: Report, errors: list[ErrorDetails], paths: list[KeyPath]) ->
     if report.problems:  # the reader has said what is really wrong with these
         found = [(e, path) for e, path in found if not any(map(is_garbled, (e["input"], *path)))]
     misspelt = {
-        (*path[:-1], nearest(str(path[-1]), _keys_at(path[:-1])))
+        (*path[:-1], nearest(str(path[-1]), keys_at(path[:-1])))
         for error, path in found
         if error["type"] == "extra_forbidden"
     }
@@ -104,11 +104,20 @@ def _message(error: ErrorDetails, path: KeyPath) -> str:
             return "Firecracker has no GPU passthrough; put the model behind a service"
         if not PLAIN_KEY.fullmatch(name):
             return f"{parent} has an entry that is not `key: value`; put a space after the colon"
-        return f"unknown key `{name}` in {parent}; {suggest(name, _keys_at(path[:-1]))}"
+        return f"unknown key `{name}` in {parent}; {_remedy(name, path[:-1])}"
     if "secrets" in path[2:-1] and error["input"] is None:
         # In `{NAME: a,b}`, the secret's second half is parsed as a key.
         return f"secrets: {_complaint(error)}"
     return f"{_subject(path)}: {_complaint(error)}"
+
+
+def _remedy(name: str, parent: KeyPath) -> str:
+    """A real key in the wrong place is likelier than a misspelling, unless that is very close."""
+    keys = keys_at(parent)
+    if not nearest(name, keys, cutoff=0.8) and (homes := homes_of(name, parent)):
+        places = (f"under `{home}`" if home else "to the top level" for home in homes)
+        return f"move it {' or '.join(places)}, or remove it"
+    return suggest(name, keys)
 
 
 _EXAMPLES = {
@@ -135,24 +144,6 @@ def _complaint(error: ErrorDetails) -> str:
 def _subject(path: KeyPath) -> str:
     names = [part for part in path if isinstance(part, str) and PLAIN_KEY.fullmatch(part)]
     return names[-1] if names else "the fleet"
-
-
-def _keys_at(path: KeyPath) -> list[str]:
-    kind: Any = Document
-    for part in path:
-        kind = _bare(kind)
-        if isinstance(kind, type) and issubclass(kind, Section):
-            kind = kind.model_fields[str(part)].annotation
-        else:
-            kind = get_args(kind)[1 if get_origin(kind) is dict else 0]
-    return [field.alias or name for name, field in _bare(kind).model_fields.items()]
-
-
-def _bare(kind: Any) -> Any:
-    """Without `Annotated` and `| None`."""
-    while get_origin(kind) not in (None, dict, tuple):
-        kind = get_args(kind)[0]
-    return kind
 
 
 def _set_aside(root: Map, path: KeyPath) -> bool:
