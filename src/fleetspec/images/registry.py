@@ -26,7 +26,7 @@ _REMEDIES = {
     "x509|certificate": "give the certificate of the registry's authority as `registry.ca`",
     "HTTP response to HTTPS": "serve it with TLS, or allow plain HTTP with `registry.insecure`",
     "unauthorized|authenticat|denied|username/password": (
-        "check the name, and give `registry.username` and `registry.password`, or log in with "
+        "check the name and the login: `registry.username` and `registry.password`, or log in with "
         "docker or podman"
     ),
     "manifest unknown|name unknown": (
