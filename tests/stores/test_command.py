@@ -31,7 +31,8 @@ def test_it_is_captured_in_the_pause_restored_forked_and_erased(client, data):
     file.write_bytes(content)
     before = client.capture([memory], after_fix=lambda: file.write_text("later"))
     assert client.lines(memory, before, before) == []
-    assert "1 changed" in client.lines(memory, before, client.capture([memory]))[0]
+    tally, change = client.lines(memory, before, client.capture([memory]))
+    assert "1 changed" in tally and before[memory.name].fingerprint[:16] in change
     (fork,) = moved([memory])
     for target in (memory, fork):
         client.restore([target], before)

@@ -40,6 +40,11 @@ def test_a_bad_address_is_refused(rest):
     assert caught.value.status == 400
 
 
+def test_an_address_without_its_users_key_says_so():
+    with pytest.raises(Rejection, match="needs a KEY"):
+        addresses.parse("/v1/agents/t/a/-/chat", {("t", "a")})
+
+
 @with_site
 async def test_a_token_reaches_its_own_agents_and_learns_of_no_others(site, caplog):
     for token in (WEB, NEXT):

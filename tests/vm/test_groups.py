@@ -161,6 +161,8 @@ def test_sleep_rolls_back_nothing_and_changed_tools_hold_the_wake(lab, stores, a
     stores.crm.change_schema()
     with pytest.raises(RefusedError, match=r"is held, .* tools: changed 'search'"):
         agent.ask()
+    problems = agent.host.call(control.STATUS).problems
+    assert any(problem.startswith(f"{agent.name} is held") for problem in problems)
     assert (agent.info.state, agent.info.generation) == ("asleep", asleep.generation)
     assert "changed 'search'" in lab.run("agent", "accept", agent.name, "--yes").stdout
     assert agent.ask()["memory"][-2:] == ["before", "meanwhile"]

@@ -25,7 +25,7 @@ Key = Annotated[
 Ca = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Trust this CA for the ingress's certificate.")
 ]
-Ssh = Annotated[bool, typer.Option(" /--no-ssh", help="Go straight to the ingress.")]
+NoSsh = Annotated[bool, typer.Option("--no-ssh", help="Go straight to the ingress.")]
 Reason = Annotated[str, typer.Option(metavar="TEXT", help="For the audit trail and the agent.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 
@@ -46,14 +46,14 @@ def list_actions(
     limit: Annotated[int, typer.Option(min=1, max=99_999, metavar="N", help="The newest N.")] = 200,
     key: Key = None,
     ca: Ca = None,
-    ssh: Ssh = True,
+    no_ssh: NoSsh = False,
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
     """List the open actions. An approver without SSH sees those that wait for them."""
     asking.require_text(name)
     query = actions.Query(instance=name, closed=closed, limit=limit + 1)
-    answers = _desk(fleet, key, ca, ssh).search(query)
+    answers = _desk(fleet, key, ca, no_ssh).search(query)
     found = [shown for each in answers.results.values() for shown in each]
     found = [s for s in found if not name or f"{s.action.instance}/".startswith(f"{name}/")]
     if len(found) > limit:
@@ -84,13 +84,13 @@ def show(
     action: ActionId,
     key: Key = None,
     ca: Ca = None,
-    ssh: Ssh = True,
+    no_ssh: NoSsh = False,
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
     """Show an action, with its exact arguments."""
     asking.require_text(action)
-    shown = _desk(fleet, key, ca, ssh).find(action)
+    shown = _desk(fleet, key, ca, no_ssh).find(action)
     printing.print_json(_plain(shown)) if as_json else print(_described(shown))
 
 
@@ -100,11 +100,11 @@ def approve(
     yes: Yes = False,
     key: Key = None,
     ca: Ca = None,
-    ssh: Ssh = True,
+    no_ssh: NoSsh = False,
     fleet: FleetPath = HERE,
 ) -> None:
     """Let it run once, with the arguments shown; or keep what a review objected to."""
-    _decide(_desk(fleet, key, ca, ssh), action, "approve", reason, yes)
+    _decide(_desk(fleet, key, ca, no_ssh), action, "approve", reason, yes)
 
 
 def reject(
@@ -113,11 +113,11 @@ def reject(
     yes: Yes = False,
     key: Key = None,
     ca: Ca = None,
-    ssh: Ssh = True,
+    no_ssh: NoSsh = False,
     fleet: FleetPath = HERE,
 ) -> None:
     """Refuse it; or roll back what a review objected to."""
-    _decide(_desk(fleet, key, ca, ssh), action, "reject", reason, yes)
+    _decide(_desk(fleet, key, ca, no_ssh), action, "reject", reason, yes)
 
 
 def resolve(
@@ -141,11 +141,11 @@ def resolve(
         print(printing.inert(f"{action}: {client.call(control.RESOLVE, resolution).action.detail}"))
 
 
-def _desk(fleet: Path, key: Path | None, ca: Path | None, ssh: bool) -> "Desk":
+def _desk(fleet: Path, key: Path | None, ca: Path | None, no_ssh: bool) -> "Desk":
     from fleetspec import spec
     from fleetspec.client.actions import Desk
 
-    return Desk(spec.load(fleet), key, ca, ssh=ssh)
+    return Desk(spec.load(fleet), key, ca, ssh=not no_ssh)
 
 
 def _decide(desk: "Desk", action: str, decision: actions.Decision, reason: str, yes: bool) -> None:

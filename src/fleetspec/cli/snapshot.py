@@ -1,5 +1,6 @@
 """`fleetspec snapshot`: an instance's history."""
 
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -84,7 +85,8 @@ def _print_tree(tree: dict[str, object], indent: str) -> None:
             print(printing.inert(f"{indent}{key}:"))
             _print_tree(value, indent + "  ")
         elif value not in (None, {}):
-            print(printing.inert(f"{indent}{key}: {value}"))
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            print(printing.inert(f"{indent}{key}: {text}"))
 
 
 @commands.command()

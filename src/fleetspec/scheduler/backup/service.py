@@ -16,6 +16,7 @@ from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.backup.records import Contents
 from fleetspec.scheduler.backup.standing import Standing
 from fleetspec.scheduler.lifecycle import garbage
+from fleetspec.scheduler.lifecycle.alerts import WHOLE_HOST
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.transit import parcels
@@ -123,7 +124,8 @@ class Backup:
                 is_news, self._failure = not self._failure, harmless(describe(error))
                 log.error("the backup failed: %s", self._failure)
                 if is_news:
-                    host.spawn(host.alerts.send(host.release, "backup failed", "-", self._failure))
+                    alert = ("backup failed", WHOLE_HOST, self._failure)
+                    host.spawn(host.alerts.send(host.release, *alert))
 
     async def witness(self, instance: Instance, action: Action) -> None:
         """Raises unless the bucket has the action, and this host is still the owner."""

@@ -199,7 +199,9 @@ def _grouped(notes: Iterable[tuple[InstanceInfo, str | None]]) -> list[str]:
     by_agent: dict[str, list[str]] = collections.defaultdict(list)
     for info, text in sorted(notes, key=lambda note: note[0].name):
         if text:
-            by_agent[f"{info.tenant}/{info.agent}"].append(f"{harmless(info.name)}: {text}")
+            name = harmless(info.name)
+            line = text if text.startswith(f"{name} ") else f"{name}: {text}"
+            by_agent[f"{info.tenant}/{info.agent}"].append(line)
     lines = []
     for agent, own in by_agent.items():
         lines += own[:_LINES_PER_AGENT]

@@ -41,6 +41,8 @@ def parse(raw_path: str, per_user: Container[tuple[str, str]]) -> tuple[Address,
         key = ""
     elif match := _KEYED.match(rest):
         key = _key(match[1])
+    elif _KEYLESS.match(rest):
+        raise Rejection("invalid", f"this agent is per user, so it needs a KEY; {_FORM}")
     else:
         raise Rejection("invalid", _FORM)
     return Address(tenant, agent, key), "/" + rest[match.end() :].removeprefix("/")

@@ -10,6 +10,7 @@ from fleetspec.scheduler.system.release import Release
 
 log = logging.getLogger(__name__)
 
+WHOLE_HOST = "-"  # in place of an instance
 _PAUSES = (0, 2, 10, 60)
 
 
@@ -32,7 +33,8 @@ class Alerts:
 def message(release: Release, event: str, instance: str, detail: str) -> dict[str, object]:
     config = release.host
     # Chat services show `text`, and take these characters for markup and mentions.
-    text = f"{config.fleet}/{config.host}: {instance}: {event}: {detail}"
+    about = "" if instance == WHOLE_HOST else f"{instance}: "
+    text = f"{config.fleet}/{config.host}: {about}{event}: {detail}"
     return {
         "text": text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;"),
         "fleet": config.fleet,

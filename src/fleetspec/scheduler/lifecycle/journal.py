@@ -51,7 +51,8 @@ def record(
         tier=entry.tier,
     )
     level = logging.INFO if entry.outcome == "ok" else logging.WARNING
-    words = (action, event.instance, entry.outcome, seconds, event.actor, entry.detail)
+    what = f"{action} {event.instance}" if row else action
+    words = (what, entry.outcome, seconds, event.actor, entry.detail)
     agent = row.agent if row else ""
     about = logs.fields(
         action=action,
@@ -63,7 +64,7 @@ def record(
         actor=event.actor,
         seconds=event.seconds,
     )
-    log.log(level, "%s %s: %s in %.2f s, by %s. %s", *words, extra=about)
+    log.log(level, "%s: %s in %.2f s, by %s. %s", *words, extra=about)
     metrics.OPERATIONS.labels(event.tenant, agent, action, event.outcome).inc()
     if seconds and event.outcome == "ok":
         metrics.OPERATION_SECONDS.labels(event.tenant, action).observe(seconds)

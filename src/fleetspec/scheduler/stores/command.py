@@ -79,9 +79,10 @@ class Driver:
 
 
 def diff(before: Path, after: Path, limit: int) -> Difference:
-    if archive.summary(before, FAMILY).fingerprint == archive.summary(after, FAMILY).fingerprint:
+    old, new = (archive.summary(capture, FAMILY).fingerprint for capture in (before, after))
+    if old == new:
         return Difference()
-    detail = f"{before.stat().st_size:,} -> {after.stat().st_size:,} bytes"
+    detail = f"fingerprint {old[:16]} -> {new[:16]}"
     return Difference(
         tallies=(Tally(subject="contents", changed=1),),
         changes=(Change(change="changed", kind="contents", name="of the store", detail=detail),),

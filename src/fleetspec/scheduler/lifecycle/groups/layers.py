@@ -18,6 +18,7 @@ from fleetspec.scheduler.snapshots import digests, frames
 from fleetspec.scheduler.snapshots.vault import NO_PAYLOADS, Payloads, Vault, artifact
 from fleetspec.scheduler.state.rows import GroupState
 from fleetspec.scheduler.stores import naming
+from fleetspec.scheduler.stores.archive import counted
 from fleetspec.scheduler.stores.client import Capture
 from fleetspec.scheduler.stores.records import Captured, StoreError
 from fleetspec.scheduler.system import files
@@ -132,7 +133,7 @@ class Moment:
             elif prompts := pins.prompts.get(store.name):
                 text = f"commit {prompts.commit}"
             elif (tools := pins.tools.get(store.name)) is not None:
-                text = f"{len(tools)} tools, {fingerprint(tools)}"
+                text = f"{counted(len(tools), 'tool')}, {fingerprint(tools)}"
             return StoreVersion(type=store.type, version=text)
 
         return {store.name: version(store) for store in group.stores}
