@@ -117,6 +117,16 @@ def test_an_interrupted_move_is_taken_up_where_it_stopped():
     }
 
 
+@pytest.mark.parametrize(
+    ("agent", "what"),
+    [({"count": 1}, f"{CLERK}/1"), ({"per_user": {"max": 9}}, f"shard 00 of {CLERK}")],
+)
+def test_a_moving_shard_is_not_named_like_an_instance(agent, what):
+    fleet, before = fleet_of(agent, p="draining", q="active"), locked(fleet_of(agent, p="active"))
+    found = custody.find(fleet, locked(fleet, before).placement, witnesses(fleet, before))
+    assert found.moves[0].what == what
+
+
 def test_a_host_that_only_forwards_gets_no_tenant_key_and_a_lost_one_no_traffic():
     fleet = fleet_of(p="active", q="active", **DOOR)
     placement = locked(fleet).placement

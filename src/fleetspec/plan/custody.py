@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fleetspec.contract.host import AgentConfig, Route
 from fleetspec.contract.transit import Standing
@@ -26,6 +26,13 @@ class Move:
     source: str
     target: str
     ceded: bool = False  # the source has let go, and the target has yet to take it
+    is_shard: bool = False
+
+    @property
+    def what(self) -> str:
+        """For people, who would take a shard's number for a user's key."""
+        agent, _, number = self.unit.rpartition("/")
+        return f"shard {number} of {agent}" if self.is_shard else self.unit
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,8 @@ def find(
             if silent := sorted(silent, key=lambda host: host not in living):
                 moves.append(Move(unit, silent[0], target))
     held = wanted.with_owners({move.unit: move.source for move in moves})
-    return Custody(held, tuple(sorted(moves)), dict(stale), contested)
+    moves = [replace(move, is_shard=move.unit in wanted.shards) for move in sorted(moves)]
+    return Custody(held, tuple(moves), dict(stale), contested)
 
 
 def _testimony(

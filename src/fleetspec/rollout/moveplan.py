@@ -26,8 +26,9 @@ def add(
     host, health = plan.host, observed.health
     lines, warnings, refusals = [], [], []
     own = (move for move in custody.moves if host in (move.source, move.target))
-    for (what, source, target), count in Counter(_alike(custody, m) for m in own).items():
-        what = f"{count} shards of {what}" if what not in custody.held.instances else what
+    for (what, source, target), count in Counter(map(_alike, own)).items():
+        if what not in custody.held.instances:
+            what = f"{count} shard{'s' * (count > 1)} of {what}"
         if source in rescued:
             lines.append(f"recover {what} from the backup of {source}")
         elif source in heard and target in heard:
@@ -61,9 +62,9 @@ def add(
     )
 
 
-def _alike(custody: Custody, move: Move) -> tuple[str, str, str]:
+def _alike(move: Move) -> tuple[str, str, str]:
     """An agent's shards are counted together."""
-    what = move.unit.rpartition("/")[0] if move.unit in custody.held.shards else move.unit
+    what = move.unit.rpartition("/")[0] if move.is_shard else move.unit
     return what, move.source, move.target
 
 

@@ -35,12 +35,12 @@ def carry_out(
             try:
                 count = _move(move, source, target)
             except HostError as error:
-                outcomes[move] = f"{move.unit} was not moved to {move.target}: {error}"
-                source.say("move", f"failed: {move.unit}: {error}")
+                outcomes[move] = f"{move.what} was not moved to {move.target}: {error}"
+                source.say("move", f"failed: {move.what}: {error}")
             else:
                 outcomes[move] = None
                 if count or move.ceded:
-                    source.say("move", f"{move.unit} is now on {move.target}")
+                    source.say("move", f"{move.what} is now on {move.target}")
 
     engine.in_parallel(work, queues.values())
     return outcomes
