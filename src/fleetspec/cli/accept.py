@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fleetspec.cli import asking, printing
-from fleetspec.cli.options import HERE, AsJson, FleetPath
+from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes
 from fleetspec.contract import control
 from fleetspec.errors import FleetspecError, UsageError
 
@@ -18,7 +18,7 @@ def accept(
         str, typer.Argument(metavar="ID", help="An instance, or TENANT/AGENT with --all.")
     ],
     every: Annotated[bool, typer.Option("--all", help="Every instance of the agent.")] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    yes: Yes = False,
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:

@@ -9,7 +9,7 @@ import msgspec
 import typer
 
 from fleetspec.cli import asking, printing
-from fleetspec.cli.options import HERE, AsJson, FleetPath
+from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes
 from fleetspec.contract import actions, control
 from fleetspec.contract.actions import Intent, Shown
 from fleetspec.errors import FleetspecError, UsageError
@@ -27,7 +27,6 @@ Ca = Annotated[
 ]
 NoSsh = Annotated[bool, typer.Option("--no-ssh", help="Go straight to the ingress.")]
 Reason = Annotated[str, typer.Option(metavar="TEXT", help="For the audit trail and the agent.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 
 
 def register(app: typer.Typer) -> None:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fleetspec.cli.options import HERE, AsJson, FleetPath
-from fleetspec.cli.printing import counted, print_json
+from fleetspec.cli.printing import print_json
+from fleetspec.contract.wording import counted
 from fleetspec.errors import UsageError
 
 if TYPE_CHECKING:

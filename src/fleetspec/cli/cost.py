@@ -13,6 +13,7 @@ from fleetspec.cli.options import HERE, AsJson, FleetPath
 from fleetspec.cli.simulate import NO_PRICES, print_strategies
 from fleetspec.contract import control
 from fleetspec.contract.metering import ACTIVITY_DAYS, ActivitySpan, HostUse, Period
+from fleetspec.contract.wording import counted
 from fleetspec.errors import UsageError
 
 if TYPE_CHECKING:
@@ -90,6 +91,7 @@ def cost(
     elif as_csv:
         heads = ("tenant", "agent", *report.figures(report.outcome))
         print(saving.as_csv([heads, *(tuple(row.values()) for row in _agents(report))]), end="")
+        printing.warn("\n".join(report.notes))
     else:
         printing.print_table(("TENANT", "AGENT", *report.headings), _table(report))
         print()
@@ -141,7 +143,7 @@ def _bounds(hosts: Mapping[str, HostUse]) -> tuple[str, str]:
 def _covered(answers: "Answers[HostUse]") -> str:
     since, until = _bounds(answers.results)
     missing = f" Not whole: {', '.join(answers.failures)} did not answer." * bool(answers.failures)
-    return f"From {since} to {until}, on {printing.counted(len(answers.results), 'host')}.{missing}"
+    return f"From {since} to {until}, on {counted(len(answers.results), 'host')}.{missing}"
 
 
 def _verdict(owned: "Owning | None", money: Callable[[float], str]) -> list[str]:

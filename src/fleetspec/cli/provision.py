@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from fleetspec.cli.options import HERE, AsJson, FleetPath
+from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes
 
 Groups = Annotated[
     list[str] | None,
@@ -50,7 +50,7 @@ def apply(
         Path | None, typer.Argument(metavar="[FILE]", help="A plan saved by `plan --out`.")
     ] = None,
     fleet: FleetPath = HERE,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    yes: Yes = False,
     group: Groups = None,
     locked: Annotated[
         bool, typer.Option("--locked", help="Refuse to run if fleet.lock would change.")

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from fleetspec.cli.printing import counted
+from fleetspec.contract.wording import counted, one_line
 from fleetspec.plan.changes import Change, Kind
 from fleetspec.plan.review import Review
 from fleetspec.spec.model.quantities import format_duration
@@ -31,7 +31,7 @@ _TITLES: dict[Kind, str] = {
 def as_text(review: Review) -> str:
     lines = [_summary(review)]
     for title, entries in _sections(review):
-        lines += ["", f"{title}:", *(f"  {_printable(entry)}" for entry in entries)]
+        lines += ["", f"{title}:", *(f"  {one_line(entry)}" for entry in entries)]
     return "\n".join(lines)
 
 
@@ -100,11 +100,7 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:_MAX_NAMES]) + more
 
 
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
 def _escape(text: str) -> str:
-    escaped = _MARKUP.sub(lambda found: found[1] or f"\\{found[0]}", _printable(text))
+    escaped = _MARKUP.sub(lambda found: found[1] or f"\\{found[0]}", one_line(text))
     # A backslash does not stop a mention; a character of no width does.
     return escaped.replace("@", "@&#8203;")

@@ -9,6 +9,7 @@ import typer
 
 from fleetspec.cli import printing, saving
 from fleetspec.cli.options import HERE, AsJson
+from fleetspec.contract.wording import counted
 from fleetspec.errors import UsageError
 
 if TYPE_CHECKING:
@@ -164,10 +165,10 @@ def _described(
     spelled = " or ".join(map(thresholds, policies))
     mean = outcome.delay / (calls or 1)
     return [
-        f"{printing.counted(len(subjects), 'agent')} over {duration(outcome.present)} in all, "
+        f"{counted(len(subjects), 'agent')} over {duration(outcome.present)} in all, "
         f"under {'the policy' if len(policies) == 1 else 'their own policies:'} {spelled}.",
         f"A sleep and a wake take {cycle.cost:g}s, of which callers wait {cycle.wake:g}s: on "
-        f"average {mean:.3f}s for each of {printing.counted(calls, 'call')}.",
+        f"average {mean:.3f}s for each of {counted(calls, 'call')}.",
         *([] if report.priced else [NO_PRICES]),
     ]
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from fleetspec.contract.wording import counted
 from fleetspec.errors import FleetspecError, UsageError
 from fleetspec.images import cache, tools
 from fleetspec.lab import access, container, firecracker, fleet, processes, rootfs, state, vm
@@ -93,7 +94,7 @@ def _start(lab: Lab, count: int, progress: cache.Progress) -> Lab:
     lab = replace(lab, hosts=hosts)
     access.write_client_settings(lab)
     lab = fleet.write(lab, release)
-    progress(f"Starting {count} {lab.kind} host{'s' if count > 1 else ''}")
+    progress(f"Starting {counted(count, f'{lab.kind} host')}")
     for name in names:
         if lab.kind == "vm":
             vm.create(lab, name, system)

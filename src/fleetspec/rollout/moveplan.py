@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 
 import msgspec
 
+from fleetspec.contract.wording import counted
 from fleetspec.plan.custody import Custody, Move
 from fleetspec.rollout.hostplan import HostPlan
 from fleetspec.rollout.observed import Observed
@@ -28,7 +29,7 @@ def add(
     own = (move for move in custody.moves if host in (move.source, move.target))
     for (what, source, target), count in Counter(map(_alike, own)).items():
         if what not in custody.held.instances:
-            what = f"{count} shard{'s' * (count > 1)} of {what}"
+            what = f"{counted(count, 'shard')} of {what}"
         if source in rescued:
             lines.append(f"recover {what} from the backup of {source}")
         elif source in heard and target in heard:

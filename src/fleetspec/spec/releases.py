@@ -1,5 +1,7 @@
 """The Firecracker releases that fleetspec knows."""
 
+from fleetspec.policy.restoring import release_number
+
 DEFAULT_VERSION = "1.16.2"
 OLDEST_USABLE = (1, 12, 0)
 
@@ -28,10 +30,6 @@ CHECKSUMS = {
 }
 
 
-def numbers(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in version.split("."))
-
-
 def official_url(version: str, architecture: str = "x86_64") -> str:
     return (
         "https://github.com/firecracker-microvm/firecracker/releases/download/"
@@ -41,7 +39,7 @@ def official_url(version: str, architecture: str = "x86_64") -> str:
 
 def flaw(version: str) -> str | None:
     """Why a release needs `allow_unsupported`, if it does."""
-    release = numbers(version)
+    release = release_number(version)
     if release < (1, 13, 2) or release == (1, 14, 0):
         return "is out of support, and its jailer can be made to overwrite files (CVE-2026-1386)"
     if release < (1, 16, 0):

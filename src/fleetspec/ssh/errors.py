@@ -1,6 +1,7 @@
 """Each way that reaching a host can fail. Every message starts with the host's name."""
 
 from fleetspec.contract.control import RefusalCode
+from fleetspec.contract.wording import one_line
 from fleetspec.errors import FleetspecError
 
 
@@ -57,5 +58,4 @@ def printable(text: str | bytes) -> str:
     """What a host said, made safe for a terminal."""
     if isinstance(text, bytes):
         text = text.decode(errors="replace")
-    lines = text.strip().splitlines()
-    return "\n".join("".join(c if c.isprintable() else " " for c in line) for line in lines)
+    return "\n".join(map(one_line, text.strip().splitlines()))

@@ -113,9 +113,5 @@ def frames(path: Path) -> Iterator[tuple[bytes, bytes]]:
     raise _damaged("is cut short")
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def _damaged(how: str) -> Fault:
     return Fault("damaged", f"the capture {how}; choose another checkpoint")

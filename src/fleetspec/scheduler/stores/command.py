@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from fleetspec.contract.wording import counted
 from fleetspec.scheduler.stores import archive, naming
 from fleetspec.scheduler.stores.driver import Fault
 from fleetspec.scheduler.stores.records import Captured, Change, Difference, Store, Tally
@@ -32,7 +33,7 @@ class _Point:
         if self._writer.path:
             size = await _run(self._store, "capture", lambda data: self._writer.add(_DATA, data))
         fingerprint = await _fingerprint(self._store)
-        version = archive.counted(size, "byte")
+        version = counted(size, "byte")
         self._copied[self._store.name] = self._writer.finish(fingerprint, 1, version)
 
     async def copy(self) -> dict[str, Captured]:

@@ -1,6 +1,7 @@
 """The scheduler's one error for callers."""
 
 from fleetspec.contract.control import RefusalCode
+from fleetspec.contract.wording import one_line
 
 
 class Refused(Exception):
@@ -20,4 +21,4 @@ def describe(error: BaseException) -> str:
 
 def harmless(text: str, limit: int = 800) -> str:
     """Make a guest's words safe to show on one line of a terminal or a log."""
-    return "".join(c if c.isprintable() else " " for c in text[:limit])
+    return one_line(text[:limit])

@@ -5,6 +5,7 @@ import re
 from typing import Annotated, Literal
 
 from fleetspec.contract import layout
+from fleetspec.policy.restoring import release_number
 from fleetspec.spec import releases
 from fleetspec.spec.model.base import REQUIRED, Section, Table, scalar, setting
 from fleetspec.spec.model.quantities import (
@@ -44,7 +45,7 @@ def _release(text: str) -> str:
     version = text.removeprefix("v")
     if not re.fullmatch(r"(?:0|[1-9][0-9]{0,3})(?:\.(?:0|[1-9][0-9]{0,3})){2}", version):
         raise ValueError(f'{shown(text)} is not a release; write all three numbers, as in "1.16.2"')
-    if releases.numbers(version) < releases.OLDEST_USABLE:
+    if release_number(version) < releases.OLDEST_USABLE:
         raise ValueError(f"{version} is too old to run; use {releases.DEFAULT_VERSION}")
     return version
 

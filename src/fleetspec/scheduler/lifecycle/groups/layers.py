@@ -10,6 +10,7 @@ from typing import Any
 from fleetspec.contract.groups import GroupConfig, Layers, Pins, StoreConfig, StoreVersion
 from fleetspec.contract.host import fingerprint
 from fleetspec.contract.manifest import Manifest
+from fleetspec.contract.wording import counted
 from fleetspec.scheduler.lifecycle import journal
 from fleetspec.scheduler.lifecycle.groups import footprints, places
 from fleetspec.scheduler.lifecycle.host import Host
@@ -18,7 +19,6 @@ from fleetspec.scheduler.snapshots import digests, frames
 from fleetspec.scheduler.snapshots.vault import NO_PAYLOADS, Payloads, Vault, artifact
 from fleetspec.scheduler.state.rows import GroupState
 from fleetspec.scheduler.stores import naming
-from fleetspec.scheduler.stores.archive import counted
 from fleetspec.scheduler.stores.client import Capture
 from fleetspec.scheduler.stores.records import Captured, StoreError
 from fleetspec.scheduler.system import files

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from fleetspec.contract.wording import counted
 from fleetspec.scheduler.stores import archive, comparing
 from fleetspec.scheduler.stores.driver import Fault
 from fleetspec.scheduler.stores.postgres import catalog, sessions
@@ -52,8 +53,8 @@ async def write(
             await session.copy_from_table(
                 table.name, schema_name=schema, output=functools.partial(copier.take, table.name)
             )
-        tables = archive.counted(len(contents.tables), "table")
-        size = f"{tables}, {archive.counted(copier.rows, 'row')}"
+        tables = counted(len(contents.tables), "table")
+        size = f"{tables}, {counted(copier.rows, 'row')}"
         return writer.finish(str(copier.fingerprint), copier.rows, f"{version}: {size}")
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import msgspec
 
-from fleetspec.scheduler.stores import archive, naming
+from fleetspec.contract.wording import counted
+from fleetspec.scheduler.stores import naming
 from fleetspec.scheduler.stores.driver import Fault
 from fleetspec.scheduler.stores.postgres import catalog, dump, sessions
 from fleetspec.scheduler.stores.postgres.sessions import Session
@@ -64,7 +65,7 @@ class Point:
             raise Fault("unavailable", message) from None
         if not unfinished:
             return None
-        return f"the agent has {archive.counted(unfinished, 'transaction')} with uncommitted writes"
+        return f"the agent has {counted(unfinished, 'transaction')} with uncommitted writes"
 
     async def copy(self) -> dict[str, Captured]:
         written: dict[str, Captured] = {}

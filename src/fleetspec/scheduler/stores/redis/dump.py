@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from fleetspec.contract.wording import counted
 from fleetspec.scheduler.stores import archive, comparing, naming
 from fleetspec.scheduler.stores.driver import Fault
 from fleetspec.scheduler.stores.records import Captured, Difference, Store
@@ -118,7 +119,7 @@ class Point:
                     b"keys", (b"%s %s %s" % (k.kind, k.lasting, k.name) for k in lasting)
                 )
                 count += len(batch)
-            version = f"{self._session.version}: {archive.counted(count, 'key')}"
+            version = f"{self._session.version}: {counted(count, 'key')}"
             return writer.finish(str(fingerprint), count, version)
 
 
