@@ -130,3 +130,9 @@ def test_a_lost_host_is_recovered_elsewhere_and_stays_out_when_it_returns(member
     set_state(lost, "active")
     assert "set aside its old copies" in lab.run("apply", "--yes").stdout
     assert (lost.names(), facts(lost, USER)) == (set(), saved[USER])
+
+    key = f"{STORAGE}/superseded/*/{survivor.agent(USER).info.id}/key"
+    assert lost.sh(f"ls {key}").strip()
+    assert lab.run("agent", "erase", USER, "--yes").stdout == f"erased {USER}\n"
+    lost.sh(f"test ! -e {key}")
+    assert "no backup is of" in lab.run("host", "prune-backups", "--yes").stdout

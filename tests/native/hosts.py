@@ -16,11 +16,16 @@ import sys
 import threading
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 from aiohttp import web
+from typer.testing import CliRunner
 
+from fleetspec.cli.main import app
+from fleetspec.client import fleet as clients
 from fleetspec.contract import control, layout
 from fleetspec.contract.actions import Action, Intent
+from fleetspec.errors import FleetspecError
 from fleetspec.plan import custody
 from fleetspec.plan.desired import desired_hosts
 from fleetspec.plan.lock import Lock
@@ -118,6 +123,21 @@ class Site:
         with self.connect(name) as scheduler:
             return scheduler.call(call, call.request(**fields))
 
+    def command(self, *words, fails=False):
+        """Of the command line, in this process."""
+
+        @contextlib.contextmanager
+        def connect(host):
+            with self.connect(host.name) as client:
+                client.host = host
+                yield client
+
+        (path := self.root / "fleet.yaml").write_text(json.dumps(self.spec))
+        with mock.patch.object(clients, "HostClient", connect):
+            done = CliRunner().invoke(app, [*map(str, words), "-f", str(path)])
+        assert isinstance(done.exception, FleetspecError) if fails else done.exception is None
+        return done
+
     def prepare(self, **states):
         """The first pass of an apply. Gives the custody."""
         for name, state in states.items():
@@ -191,7 +211,10 @@ class Site:
     def start(self, instance=CLERK, host="alpha", **fields):
         async def give_state():
             here = self.schedulers[host].host
-            new = await here.find(instance, new_user=True)
+            if "forked_from" in fields:
+                new = here.conceive(*instance.split("/"), **fields)
+            else:
+                new = await here.find(instance, new_user=True)
             await here.store(new)
             with here.storage.borrowed() as scratch:
                 (scratch / "disk").write_bytes(b"")

@@ -188,6 +188,73 @@ def test_a_damaged_backup_is_named_and_nothing_starts_blank_unasked(site, minio)
     assert site.call("beta", control.INSTANCE, instance=CLERK).state == "new"
 
 
+def keys_on(site, host):
+    return list((site.root / f"{host}-storage").glob("[!t]*/**/key"))
+
+
+def test_erasure_reaches_what_a_returned_host_set_aside_unless_the_owner_refuses(site, minio):
+    parent = site.call("alpha", control.INSTANCE, instance=CLERK).id
+    site.start(fork := f"{CLERK}/fork-1", forked_from=parent)
+    site.back_up()
+    site.prepare(alpha="lost")
+    said = str(site.command("agent", "erase", CLERK, "--yes", fails=True).exception)
+    assert "If it was on a lost host, run `fleetspec host recover`" in said
+    site.recover()
+    site.call("alpha", control.BACK_UP)
+    site.spec["tenants"]["sales"]["agents"]["clerk"]["protect"] = True
+    site.apply(alpha="active")
+    assert (site.owners(), len(keys_on(site, "alpha"))) == (["beta"], 2)
+
+    assert "protect" in str(site.command("agent", "erase", CLERK, "--yes", fails=True).exception)
+    assert len(keys_on(site, "alpha")) == 2
+    site.spec["tenants"]["sales"]["agents"]["clerk"]["protect"] = False
+    site.apply()
+    said = site.command("agent", "erase", CLERK, "--yes").stdout
+    assert said.splitlines() == [f"erased {CLERK}", f"erased {fork}"]
+    assert list(site.root.glob("*-storage/superseded/*/*")) == []
+    assert keys_on(site, "alpha") + keys_on(site, "beta") == []
+    assert not any("/records/" in name for name in minio.objects())
+    events = site.call("alpha", control.AUDIT, action="erase")
+    assert {event.instance for event in events} == {CLERK, fork}
+
+
+def test_only_backups_that_were_given_up_are_pruned_and_only_when_asked(sites, minio):
+    def recorded():
+        return {name.split("/")[-1] for name in minio.objects() if "/records/" in name}
+
+    site = sites({"per_user": {"max": 9}}, backup=section(minio))
+    ids = {key: site.start(f"{CLERK}/{key}") for key in ("ann", "bob")}
+    ids["fork-1"] = site.start(f"{CLERK}/fork-1", forked_from=ids["ann"])
+    for key in ids:
+        site.write(key, f"{CLERK}/{key}")
+    site.back_up()
+    for name in minio.objects():
+        if "/packs/" in name and ids["ann"] not in name:
+            minio.client.put(name, b"other")
+    nothing = "no backup is of an instance that was given up\n"
+    assert site.command("host", "prune-backups", "--yes").stdout == nothing
+    site.recover()  # it fails for both shards, which are still the lost host's
+    assert site.command("host", "prune-backups", "--yes").stdout == nothing
+
+    site.recover(partial=True)
+    ids["again"] = site.start(f"{CLERK}/bob", "beta")
+    site.back_up("beta")
+    asked = site.command("host", "prune-backups", fails=True)
+    assert [key for key in ids if ids[key] in asked.stdout] == ["bob", "fork-1"]
+    assert site.call("beta", control.PRUNE_BACKUPS, ids=(ids["ann"], ids["again"])) == []
+    with pytest.raises(RefusedError, match="declared lost"):
+        site.call("alpha", control.PRUNE_BACKUPS, ids=(ids["again"],))
+    site.spec["hosts"]["gamma"] = {**site.spec["hosts"]["beta"], "address": "gamma.example"}
+    silent = site.command("host", "prune-backups", "--yes", fails=True)
+    assert "Nothing is deleted until all hosts answer" in str(silent.exception)
+    assert recorded() == set(ids.values())
+
+    del site.spec["hosts"]["gamma"]
+    assert "deleted 2 backups" in site.command("host", "prune-backups", "--yes").stdout
+    assert recorded() == {ids["ann"], ids["again"]}
+    assert not any(ids[key] in name for key in ("bob", "fork-1") for name in minio.objects())
+
+
 def test_a_recovery_needs_only_the_newest_tenant_key_once_a_round_has_run(site):
     site.back_up()
     site.secrets["NEW"] = "n" * 32

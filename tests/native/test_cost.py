@@ -1,18 +1,13 @@
 """`cost` over two schedulers whose records are planted. tests/vm has records of real VMs."""
 
-import contextlib
 import csv
 import json
 import time
 
 import pytest
-from typer.testing import CliRunner
 
 from fleetspec.cli import cost as command
 from fleetspec.cli import printing
-from fleetspec.cli.main import app
-from fleetspec.client import fleet as clients
-from fleetspec.errors import FleetspecError
 from fleetspec.scheduler.state.meter import Subject
 from tests.support import browser
 from tests.support.command import fleetspec
@@ -23,7 +18,7 @@ PRICES = {"vcpu_hour": 3600, "storage_gib_month": 26280}
 
 
 @pytest.fixture
-def site(sites, monkeypatch):
+def site(sites):
     """For 1,000 s each host has an instance, awake for 100 s with a wake and a sleep of 2 s."""
     site = sites({"renamed_from": "scribe"}, prices=PRICES)
     began = site.began = round(time.time()) - 2000
@@ -41,24 +36,12 @@ def site(sites, monkeypatch):
     for name, fields in planted.items():
         scheduler = site.schedulers[name]
         scheduler.do(plant(scheduler.host.meter, Subject(*fields, GIB)))
-
-    @contextlib.contextmanager
-    def connect(host):
-        with site.connect(host.name) as client:
-            client.host = host
-            yield client
-
-    monkeypatch.setattr(clients, "HostClient", connect)
     return site
 
 
 def cost(site, *options, fails=False):
-    (site.root / "fleet.yaml").write_text(json.dumps(site.spec))
     until = printing.moment(site.began + 1000)
-    words = ["cost", "-f", site.root / "fleet.yaml", "--until", until, *options]
-    done = CliRunner().invoke(app, list(map(str, words)))
-    assert isinstance(done.exception, FleetspecError) if fails else done.exception is None
-    return done
+    return site.command("cost", "--until", until, *options, fails=fails)
 
 
 def test_each_tenant_and_agent_is_priced_under_todays_name(site):
@@ -110,6 +93,8 @@ def test_a_report_without_one_host_says_so_and_fails(site):
     done = cost(site, fails=True)
     assert "Not whole: gamma did not answer" in done.stdout
     assert "clerk" in done.stdout
+    done = cost(site, "--csv", fails=True)
+    assert ("Not whole" in done.stdout, "Not whole" in done.stderr) == (False, True)
 
 
 def test_both_pages_plot_in_a_browser_and_load_nothing(site):

@@ -77,6 +77,21 @@ def test_a_scheduler_killed_in_a_move_leaves_one_owner(site, victim, step, owner
     assert [shown.action for shown in site.call("beta", control.ACTIONS)] == [action]
 
 
+@pytest.mark.parametrize(("step", "erased"), [("move.held", True), ("move.ceded", False)])
+def test_erasure_names_the_copies_of_an_unfinished_move(site, step, erased):
+    moves = site.prepare(alpha="draining").moves
+    with site.dying("alpha", step):
+        site.move(moves)
+    done = site.command("agent", "erase", CLERK, "--yes", fails=True)
+    assert (f"erased {CLERK}" in done.stdout) == erased
+    assert "beta: its copy from an unfinished move" in str(done.exception)
+    site.apply()
+    if not erased:
+        assert site.facts() == ["one"]
+    assert site.command("agent", "erase", CLERK, "--yes").stdout == f"erased {CLERK}\n"
+    assert list(site.root.glob("*-storage/[!t]*/**/key")) == []
+
+
 def test_requests_wait_under_a_hold_which_ends_with_its_operator(site):
     site.prepare(alpha="draining")
     site.call("alpha", control.DEPART, unit=CLERK, final=True)

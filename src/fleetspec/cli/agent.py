@@ -8,7 +8,7 @@ import typer
 
 from fleetspec.cli import accept, asking, printing
 from fleetspec.cli.asking import InstanceName
-from fleetspec.cli.options import HERE, AsJson, FleetPath
+from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes
 from fleetspec.contract import control
 from fleetspec.errors import FleetspecError, UsageError
 
@@ -191,29 +191,20 @@ def fork(
 @commands.command()
 def erase(
     name: InstanceName,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    yes: Yes = False,
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
     """Delete an instance's memory, disk, checkpoints, forks and key, for good."""
-    from fleetspec.client import owners
+    from fleetspec import spec
+    from fleetspec.client import erasing, owners
 
     owners.split_name(name)
     asking.confirm(f"Erase {name!r} with its checkpoints and forks, for good?", yes)
-    # Every host is asked: one that had it under an earlier placement may still hold a copy.
-    target = control.Target(instance=name)
-    answers = asking.ask_all(
-        fleet, lambda c: c.call(control.ERASURE, target, timeout=asking.PATIENCE)
-    )
-    erased = [each for result in answers.results.values() for each in result.names]
-    unreached = [
-        *(
-            f"{host}: {what}"
-            for host, result in answers.results.items()
-            for what in result.unreached
-        ),
-        *(str(failure) for failure in answers.failures.values() if not owners.lacks_it(failure)),
-    ]
+    loaded = spec.load(fleet)
+    asking.warn_of_lost(loaded)
+    outcome = erasing.erase(loaded, name, asking.PATIENCE)
+    erased, unreached = outcome.names, outcome.unreached
     if as_json:
         printing.print_json({"erased": erased, "unreached": unreached})
     else:
@@ -223,7 +214,10 @@ def erase(
         lines = (f"not reached: {printing.inert(what)}" for what in unreached)
         raise FleetspecError("\n".join([*lines, "Run it again once that is mended."]))
     if not erased:
-        raise UsageError(f"there is no instance {name!r}; see `fleetspec agent list`")
+        advice = "see `fleetspec agent list`"
+        if loaded.backup and len(loaded.living_hosts) < len(loaded.hosts):
+            advice += ". If it was on a lost host, run `fleetspec host recover` and erase it again"
+        raise UsageError(f"there is no instance {name!r}; {advice}")
 
 
 @commands.command()

@@ -45,9 +45,13 @@ def ask_all(fleet: Path, ask: Callable[["HostClient"], _Answer]) -> "Answers[_An
 def ask_living(loaded: "Fleet", ask: Callable[["HostClient"], _Answer]) -> "Answers[_Answer]":
     from fleetspec.client import ask_hosts
 
+    warn_of_lost(loaded)
+    return ask_hosts(loaded.living_hosts, ask)
+
+
+def warn_of_lost(loaded: "Fleet") -> None:
     if lost := [host.name for host in loaded.hosts.values() if host.state == "lost"]:
         printing.warn(f"not asked, as declared lost: {', '.join(lost)}")
-    return ask_hosts(loaded.living_hosts, ask)
 
 
 def end_with(failures: Mapping[str, FleetspecError]) -> None:

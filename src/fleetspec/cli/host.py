@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fleetspec.cli import asking, printing, provision
-from fleetspec.cli.options import HERE, AsJson, FleetPath
+from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes
 from fleetspec.contract import control, transit
+from fleetspec.contract.wording import counted
 from fleetspec.errors import FleetspecError, UsageError
 
 if TYPE_CHECKING:
@@ -17,14 +18,14 @@ if TYPE_CHECKING:
 
 def register(app: typer.Typer) -> None:
     commands = typer.Typer(help="Maintain a host.", no_args_is_help=True)
-    for command in (reboot, backup, recover):
+    for command in (reboot, backup, recover, prune_backups):
         commands.command()(command)
     app.add_typer(commands, name="host")
 
 
 def reboot(
     name: Annotated[str, typer.Argument(metavar="HOST", help="A host of the fleet.")],
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    yes: Yes = False,
     force: Annotated[
         bool, typer.Option("--force", help="Also if an agent cannot be saved. It loses its memory.")
     ] = False,
@@ -78,7 +79,7 @@ def recover(
     name: Annotated[
         str | None, typer.Argument(metavar="[HOST]", help="By default, every lost host.")
     ] = None,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    yes: Yes = False,
     partial: Annotated[
         bool, typer.Option("--partial", help="Let instances whose backup is damaged start blank.")
     ] = False,
@@ -101,6 +102,27 @@ def recover(
         if rescue.reports:
             rows = map(_recovered, sorted(rescue.reports, key=lambda each: each.instance))
             printing.print_table(("INSTANCE", "HOST", "SAVED", "AGE", "NOTES"), rows)
+
+
+def prune_backups(
+    yes: Yes = False,
+    fleet: FleetPath = HERE,
+) -> None:
+    """Delete the backups of instances that were given up, with --partial or --forget."""
+    from fleetspec import spec
+    from fleetspec.client import pruning
+
+    loaded = spec.load(fleet)
+    found = pruning.find(loaded, asking.PATIENCE)
+    backups = sorted((b for own in found.values() for b in own), key=lambda b: b.instance)
+    if not backups:
+        return print("no backup is of an instance that was given up")
+    rows = ((each.instance, each.id, printing.moment(each.last_used)) for each in backups)
+    printing.print_table(("INSTANCE", "ID", "LAST USED"), rows)
+    asking.confirm(f"Delete {counted(len(backups), 'backup')} from the bucket, for good?", yes)
+    answers = pruning.prune(loaded, found, asking.PATIENCE)
+    print(f"deleted {counted(sum(map(len, answers.results.values())), 'backup')}")
+    return asking.end_with(answers.failures)
 
 
 def _recovered(report: transit.Recovered) -> tuple[str, ...]:

@@ -65,6 +65,18 @@ class Recovered(Record, frozen=True, kw_only=True):
     failure: str | None = None
 
 
+class GivenUp(Record, frozen=True, kw_only=True):
+    """The backup of an instance that its unit's owner does not have."""
+
+    instance: str
+    id: str
+    last_used: float
+
+
+class Pruning(Record, frozen=True, kw_only=True):
+    ids: tuple[str, ...]
+
+
 class BackupStatus(Record, frozen=True, kw_only=True):
     every: float
     behind: float | None  # seconds since the last whole round began; None before the first

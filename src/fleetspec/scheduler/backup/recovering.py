@@ -1,22 +1,20 @@
 """Taking a lost host's units from the bucket."""
 
-import asyncio
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 
 import msgspec
 
 from fleetspec.contract.actions import OPEN, UNSENT, Action
-from fleetspec.contract.host import fingerprint
 from fleetspec.contract.manifest import Manifest
 from fleetspec.contract.transit import Recovered, Recovery, Shipment
 from fleetspec.policy.timeline import Restore
-from fleetspec.scheduler.backup import records, uploads
+from fleetspec.scheduler.backup import records, searching, uploads
 from fleetspec.scheduler.backup.bucket import Bucket
-from fleetspec.scheduler.lifecycle import checking, garbage, journal, reconciling
+from fleetspec.scheduler.backup.searching import Found
+from fleetspec.scheduler.lifecycle import checking, garbage, journal
 from fleetspec.scheduler.lifecycle.groups import places
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.transit import arrivals, bundles, parcels
@@ -27,27 +25,20 @@ from fleetspec.scheduler.system.refusal import Refused, describe, harmless
 # The lost host went on counting after its last backup.
 GENERATION_LEAP = 1_000_000
 
-_READERS = 16
 _PARCEL_SECONDS = 600
-
-
-@dataclass(frozen=True)
-class _Found:
-    row: InstanceRow
-    keys: tuple[bytes, bytes]
-    tenure: int
 
 
 async def recover(host: Host, bucket: Bucket, recovery: Recovery) -> list[Recovered]:
     """A unit is taken whole or not at all, unless the recovery is `partial`."""
     wanted = [unit for unit in recovery.units if not host.owns(unit)]
-    found, unreadable = await _search(host, bucket, recovery.host)
+    found, unreadable = await searching.search(host, bucket, recovery.host)
     reports = [_failed(host, f"the instance {each}", why) for each, why in unreadable.items()]
     if unreadable and not recovery.partial:
         return reports  # any unit could be theirs
+    by_unit = _by_unit(host, found)
     for unit in wanted:
         ready, outcomes = [], []
-        for each in found.get(unit, ()):
+        for each in by_unit.get(unit, ()):
             try:
                 outcomes.append(await _fetch(host, bucket, unit, each, recovery.host))
                 ready.append(each.row.id)
@@ -62,47 +53,17 @@ async def recover(host: Host, bucket: Bucket, recovery: Recovery) -> list[Recove
     return reports
 
 
-async def _search(
-    host: Host, bucket: Bucket, lost: str
-) -> tuple[dict[str, list[_Found]], dict[str, str]]:
+def _by_unit(host: Host, found: Mapping[str, Found]) -> dict[str | None, list[Found]]:
     """Whatever host a record names: the last move may not have reached the bucket."""
-    ids = iter(await bucket.list(records.RECORDS) - host.database.ids())
-    found: dict[str, _Found] = {}
-    unreadable = {}
-
-    async def work() -> None:
-        for instance_id in ids:
-            try:
-                if each := await _open(host, bucket, instance_id, lost):
-                    found[instance_id] = each
-            except Refused as error:
-                unreadable[instance_id] = str(error)
-
-    await asyncio.gather(*(work() for _ in range(_READERS)))
     # One that was made again after its state was given up outranks the earlier one.
     by_name = {x.row.name: x for x in sorted(found.values(), key=lambda x: x.row.created)}
     by_unit = defaultdict(list)
     for each in by_name.values():
-        root = each.row
-        while root.forked_from in found:
-            root = found[root.forked_from].row
-        if agent := reconciling.agent_now(host.release, root):
-            by_unit[agent.unit(root.key)].append(each)
-    return by_unit, unreadable
+        by_unit[searching.unit_of(host, each.row, found)].append(each)
+    return by_unit
 
 
-async def _open(host: Host, bucket: Bucket, instance_id: str, lost: str) -> _Found | None:
-    """None if it is of a tenant that this host does not have."""
-    entry, _ = await records.read(bucket, instance_id) or (None, None)
-    for tenant, keyring in host.keyrings.items():
-        is_theirs = entry and (entry.tenant, entry.host) == (fingerprint(tenant), fingerprint(lost))
-        if entry and (is_theirs or keyring.wraps(entry.key)):
-            key = keyring.unwrap(entry.key, instance_id, f"its record of the tenant {tenant}")
-            return _Found(records.contents_of(entry, key).row, (key, entry.key), entry.tenure)
-    return None
-
-
-async def _fetch(host: Host, bucket: Bucket, unit: str, found: _Found, lost: str) -> Recovered:
+async def _fetch(host: Host, bucket: Bucket, unit: str, found: Found, lost: str) -> Recovered:
     here, place = host.release.host.host, records.objects_of(found.row.id)
     row = msgspec.structs.replace(found.row, tenure=arrivals.next_tenure(found.tenure))
     # From here on the lost host can record nothing, and so sends no critical action.

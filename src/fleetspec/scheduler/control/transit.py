@@ -8,12 +8,13 @@ import time
 from aiohttp import web
 
 from fleetspec.contract import transit
-from fleetspec.contract.control import Nothing
-from fleetspec.scheduler.backup import recovering, standing
+from fleetspec.contract.control import Erased, Nothing, Target
+from fleetspec.scheduler.backup import forsaken, recovering, standing
+from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.backup.service import Backup
 from fleetspec.scheduler.lifecycle import closing, journal, reconciling
 from fleetspec.scheduler.lifecycle.host import Host
-from fleetspec.scheduler.lifecycle.transit import arrivals, departures
+from fleetspec.scheduler.lifecycle.transit import arrivals, departures, leftovers
 from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.refusal import Refused
 
@@ -77,6 +78,9 @@ class TransitCalls:
         self._backup.is_wanted = True
         return Nothing()
 
+    async def erase_copies(self, target: Target) -> Erased:
+        return await leftovers.erase(self._host, target.instance)
+
     async def check_backup(self, _: Nothing) -> Nothing:
         await self._backup.bucket()
         return Nothing()
@@ -87,6 +91,14 @@ class TransitCalls:
         status = self._backup.status()
         assert status is not None
         return status
+
+    async def given_up(self, _: Nothing) -> list[transit.GivenUp]:
+        async with self._backup.busy:
+            return await forsaken.find(self._host, await self._bucket_as_member())
+
+    async def prune_backups(self, pruning: transit.Pruning) -> list[transit.GivenUp]:
+        async with self._backup.busy:
+            return await forsaken.erase(self._host, await self._bucket_as_member(), pruning.ids)
 
     async def fence(self, loss: transit.Loss) -> Nothing:
         async with journal.audited(self._host, None, "fence") as entry:
@@ -117,6 +129,13 @@ class TransitCalls:
                     await host.commit(instance, tenure=arrivals.next_tenure(row.tenure))
             self._backup.standing.vouch()
         return Nothing()
+
+    async def _bucket_as_member(self) -> Bucket:
+        """A host that was declared lost is wrong about what it owns."""
+        bucket = await self._backup.bucket()
+        await self._backup.standing.ask(bucket)
+        self._host.require_standing()
+        return bucket
 
     async def _set_aside(self, taken: dict[str, str]) -> None:
         host = self._host

@@ -56,9 +56,9 @@ async def erase(
         await host.database.forget_instance(instance.row.id)
         instance.erased = True
         # Not by way of the trash: its disk is plaintext, and the caller is told that it is gone.
-        unreached = await asyncio.to_thread(_delete, instance.directory)
+        unreached = await asyncio.to_thread(delete, instance.directory)
         for earlier in host.storage.superseded.glob(f"*/{instance.row.id}"):
-            unreached += await asyncio.to_thread(_delete, earlier)
+            unreached += await asyncio.to_thread(delete, earlier)
         if not stores_later:
             unreached += await footprints.erase(host, instance.row.id)
         if offsite:
@@ -68,7 +68,8 @@ async def erase(
     return unreached
 
 
-def _delete(directory: Path) -> list[str]:
+def delete(directory: Path) -> list[str]:
+    """Gives what is left."""
     shutil.rmtree(directory, ignore_errors=True)
     left = sorted(path for path in directory.rglob("*") if not path.is_dir())
     return [f"the file {path}, which could not be deleted" for path in left]

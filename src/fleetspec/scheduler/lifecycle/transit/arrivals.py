@@ -20,6 +20,7 @@ from fleetspec.scheduler.lifecycle.instance import LOG_FILE, Instance
 from fleetspec.scheduler.lifecycle.transit import bundles, parcels
 from fleetspec.scheduler.lifecycle.transit.parcels import Parcel
 from fleetspec.scheduler.snapshots.vault import KEY, MANIFEST, PACKS, SNAPSHOTS
+from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.refusal import Refused
 
@@ -70,8 +71,16 @@ async def expect(host: Host, shipment: Shipment) -> list[str]:
 def expected(host: Host, unit: str, instance_id: str) -> Parcel:
     if not parcels.ID.fullmatch(instance_id):
         raise Refused("invalid", "that is no instance's id")
-    content = (dock(host, unit) / instance_id / _EXPECTED).read_bytes()
-    return msgspec.msgpack.decode(content, type=Parcel)
+    return _read(dock(host, unit) / instance_id / _EXPECTED)
+
+
+def docked_rows(host: Host) -> dict[Path, InstanceRow]:
+    """By directory, all that is on its way in."""
+    rows = {}
+    for path in host.storage.arriving.glob(f"*/*/{_EXPECTED}"):
+        with contextlib.suppress(OSError, ValueError):
+            rows[path.parent] = _read(path).row
+    return rows
 
 
 async def land(host: Host, landing: Landing) -> None:
@@ -200,7 +209,7 @@ async def _admit_one(host: Host, docked: Path) -> None:
         await asyncio.to_thread(files.sync, home.parent)
         journal.step("move.placed")
     if (home / _READY).exists() and host.database.instance(home.name) is None:
-        parcel = msgspec.msgpack.decode((home / _READY).read_bytes(), type=Parcel)
+        parcel = _read(home / _READY)
         row = msgspec.structs.replace(parcel.row, uid=host.database.new_uid())
         await asyncio.to_thread(footprints.adopt, host, row.id, parcel.footprint)
         await host.ledger.adopt(row.id, parcel.actions, parcel.restores)
@@ -209,6 +218,10 @@ async def _admit_one(host: Host, docked: Path) -> None:
         journal.record(host, row, "arrive", journal.Entry(f"generation {row.generation}"))
     for name in (_READY, _EXPECTED):
         (home / name).unlink(missing_ok=True)
+
+
+def _read(path: Path) -> Parcel:
+    return msgspec.msgpack.decode(path.read_bytes(), type=Parcel)
 
 
 def _open(host: Host, shipment: Shipment) -> Parcel:

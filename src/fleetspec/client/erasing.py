@@ -1,0 +1,30 @@
+"""Erasing an instance on every host that may have some of it."""
+
+from fleetspec.client import owners
+from fleetspec.client.fleet import ask_hosts
+from fleetspec.contract import control
+from fleetspec.errors import FleetspecError
+from fleetspec.spec import Fleet
+from fleetspec.ssh.errors import RefusedError
+
+
+def erase(fleet: Fleet, name: str, timeout: float) -> control.Erased:
+    """Old copies go last, so that they stay if the owner refuses, or cannot be asked."""
+    target = control.Target(instance=name)
+    own = ask_hosts(fleet.living_hosts, lambda c: c.call(control.ERASURE, target, timeout=timeout))
+    failed = {host: error for host, error in own.failures.items() if not owners.lacks_it(error)}
+    obstacles = [str(error) for error in failed.values()]
+    if obstacles and not own.results:
+        return control.Erased(names=(), unreached=tuple(obstacles))
+    others = (host for host in fleet.living_hosts if host.name not in failed)
+    copies = ask_hosts(others, lambda c: c.call(control.ERASE_COPIES, target, timeout=timeout))
+    obstacles += (str(error) for error in copies.failures.values() if not _is_too_old(error))
+    results = [*own.results.items(), *copies.results.items()]
+    left = (f"{host}: {what}" for host, result in results for what in result.unreached)
+    names = dict.fromkeys(each for _, result in results for each in result.names)
+    return control.Erased(names=tuple(names), unreached=(*left, *obstacles))
+
+
+def _is_too_old(error: FleetspecError) -> bool:
+    """A scheduler from before this call. Erasure worked on it, and goes on working."""
+    return isinstance(error, RefusedError) and error.code == "invalid"

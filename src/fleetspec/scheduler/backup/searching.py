@@ -1,0 +1,62 @@
+"""The records in the bucket of instances that this host does not have."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fleetspec.contract.host import fingerprint
+from fleetspec.scheduler.backup import records
+from fleetspec.scheduler.backup.bucket import Bucket
+from fleetspec.scheduler.lifecycle import reconciling
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.state.rows import InstanceRow
+from fleetspec.scheduler.system.refusal import Refused
+
+_READERS = 16
+
+
+@dataclass(frozen=True)
+class Found:
+    row: InstanceRow
+    keys: tuple[bytes, bytes]
+    tenure: int
+
+
+async def search(
+    host: Host, bucket: Bucket, lost: str = ""
+) -> tuple[dict[str, Found], dict[str, str]]:
+    """By id, those that open, and why others do not. All of the host `lost` are expected to."""
+    ids = iter(await bucket.list(records.RECORDS) - host.database.ids())
+    found, unreadable = {}, {}
+
+    async def work() -> None:
+        for instance_id in ids:
+            try:
+                if each := await _open(host, bucket, instance_id, lost):
+                    found[instance_id] = each
+            except Refused as error:
+                unreadable[instance_id] = str(error)
+
+    await asyncio.gather(*(work() for _ in range(_READERS)))
+    return found, unreadable
+
+
+def unit_of(host: Host, row: InstanceRow, found: Mapping[str, Found]) -> str | None:
+    """A fork's is its parent's, which may be in the bucket or here."""
+    while row.forked_from and row.forked_from in found:
+        row = found[row.forked_from].row
+    if row.forked_from and (parent := host.database.instance(row.forked_from)):
+        return host.unit_of(parent)
+    agent = reconciling.agent_now(host.release, row)
+    return agent.unit(row.key) if agent else None
+
+
+async def _open(host: Host, bucket: Bucket, instance_id: str, lost: str) -> Found | None:
+    """None if it is of a tenant that this host does not have."""
+    entry, _ = await records.read(bucket, instance_id) or (None, None)
+    for tenant, keyring in host.keyrings.items():
+        is_theirs = entry and (entry.tenant, entry.host) == (fingerprint(tenant), fingerprint(lost))
+        if entry and (is_theirs or keyring.wraps(entry.key)):
+            key = keyring.unwrap(entry.key, instance_id, f"its record of the tenant {tenant}")
+            return Found(records.contents_of(entry, key).row, (key, entry.key), entry.tenure)
+    return None
