@@ -14,6 +14,7 @@ from fleetspec.ssh.errors import RefusedError
 from tests.native.hosts import CLERK
 from tests.support import gateway
 from tests.support.stores import OPERATOR_PASSWORD, Minio, Postgres
+from tests.support.tls import Authority
 from tests.support.waiting import eventually
 
 
@@ -107,6 +108,20 @@ def test_a_store_that_ignores_conditions_is_refused(site, monkeypatch):
     with pytest.raises(RefusedError, match=r"s3://vault/some/where: it says \w+; check") as refusal:
         site.call("alpha", control.CHECK_BACKUP)
     assert "planted" not in str(refusal.value)
+
+
+def test_a_store_behind_tls_is_used_once_its_certificate_is_trusted(site, minio, monkeypatch):
+    authority = Authority(site.root)
+    with authority.fronting(minio.url) as site.spec["backup"]["endpoint"]:
+        site.prepare()
+        with pytest.raises(RefusedError, match="does not trust its certificate"):
+            site.call("alpha", control.CHECK_BACKUP)
+        authority.install(monkeypatch)
+        for name in site.spec["hosts"]:
+            site.restart(name)
+        site.back_up()
+        site.recover()
+    assert site.facts() == ["planted-fact"]
 
 
 def test_a_recovery_keeps_what_was_sent_and_voids_what_waited(site):

@@ -9,6 +9,7 @@ from mcp import Client
 from fleetspec.contract import control
 from tests.support import gateway
 from tests.support.services import CREDENTIAL, TOKENS_EACH_CALL, script
+from tests.support.tls import Authority
 from tests.support.tools import Crm
 from tests.support.waiting import eventually
 
@@ -143,3 +144,15 @@ def test_an_mcp_client_goes_on_after_its_server_has_restarted(tmp_path, mode):
 
         assert asyncio.run(converse(site, restart)) == ["before", "after"]
         assert site.actions("pending") == []
+
+
+def test_a_service_gets_nothing_until_the_host_trusts_its_certificate(gate, tmp_path, monkeypatch):
+    authority, billing = Authority(tmp_path), gate.spec["services"]["billing"]
+    with authority.fronting(billing["url"]) as billing["url"]:
+        gate.apply()
+        _, answer = gate.ask("POST", "/billing/quotes/1", SMALL)
+        assert "does not trust its certificate" in answer["error"]["message"]
+        assert (gate.service.got, gate.actions("unknown")) == ([], [])
+        authority.install(monkeypatch)
+        assert gate.ask("POST", "/billing/quotes/1", SMALL)[0] == 200
+        assert len(gate.service.got) == 1

@@ -14,7 +14,7 @@ SOCKET_UNIT = "fleetspec-scheduler.socket"
 VMS_UNIT = "fleetspec-vms.service"
 UNITS = (VMS_UNIT, SOCKET_UNIT, SCHEDULER_UNIT)
 VMS_CGROUP = f"system.slice/{VMS_UNIT}"
-PACKAGES = ("e2fsprogs", "nftables", "python3", "socat")
+PACKAGES = ("ca-certificates", "e2fsprogs", "nftables", "python3", "socat")
 
 # Inside a release.
 HOST_FILE = "host.json"

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from fleetspec.contract import layout
 from fleetspec.contract.host import fingerprint
 from fleetspec.scheduler.system import files
-from fleetspec.scheduler.system.refusal import Refused, harmless
+from fleetspec.scheduler.system.refusal import UNTRUSTED, Refused, harmless
 from fleetspec.scheduler.system.release import Release
 
 if TYPE_CHECKING:
@@ -167,9 +167,7 @@ def _cause(error: Exception) -> str:
     ):
         return f"it says {code[1]}; check the store, and `backup`"
     if "certificate" in str(error).lower():
-        return (
-            "this host does not trust its certificate; install ca-certificates, and its authority"
-        )
+        return UNTRUSTED
     return "it cannot be reached; check the store, and `backup`"
 
 

@@ -21,7 +21,7 @@ from fleetspec.scheduler.gateway import mcp
 from fleetspec.scheduler.gateway.call import Call
 from fleetspec.scheduler.gateway.masking import Mask
 from fleetspec.scheduler.lifecycle.host import Host
-from fleetspec.scheduler.system.refusal import Refused, describe
+from fleetspec.scheduler.system.refusal import UNTRUSTED, Refused, describe
 
 log = logging.getLogger(__name__)
 
@@ -163,7 +163,7 @@ async def _pass_on(
 def _cause(error: Exception) -> str:
     """aiohttp's own messages may hold the request's headers."""
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        return "the host does not trust its certificate"
+        return UNTRUSTED
     if isinstance(error, aiohttp.ClientConnectorError):
         return describe(error.os_error)
     return type(error).__name__ if isinstance(error, aiohttp.ClientError) else describe(error)

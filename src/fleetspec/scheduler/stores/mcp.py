@@ -14,7 +14,7 @@ from fleetspec import __version__
 from fleetspec.contract.host import Record
 from fleetspec.scheduler.stores import comparing
 from fleetspec.scheduler.stores.records import Difference, StoreError
-from fleetspec.scheduler.system.refusal import describe, harmless
+from fleetspec.scheduler.system.refusal import UNTRUSTED, describe, harmless
 
 MOST_BYTES = 8 << 20
 MOST_PAGES = 100
@@ -85,6 +85,8 @@ async def list_tools(
             return await _Exchange(http, url).tools()
     except TimeoutError:
         problem, passing = f"did not answer in {seconds:g} s", True
+    except aiohttp.ClientConnectorCertificateError:
+        raise StoreError("unavailable", name, f"the MCP server: {UNTRUSTED}") from None
     except aiohttp.ClientConnectorError as error:
         problem, passing = f"is out of reach: {describe(error.os_error)}", True
     except aiohttp.ClientError as error:  # whose message may hold the URL

@@ -3,6 +3,8 @@
 from fleetspec.contract.control import RefusalCode
 from fleetspec.contract.wording import one_line
 
+UNTRUSTED = "the host does not trust its certificate; see Certificates in docs/security.md"
+
 
 class Refused(Exception):
     """Something was not done. The message says why, and what to do."""

@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import hmac
 import os
+import ssl
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -51,6 +52,18 @@ async def connected(url: str, **login: str) -> AsyncIterator[Session]:
         session = await asyncpg.connect(
             url.strip(), timeout=None, server_settings=_SETTINGS, **login
         )
+    except ssl.SSLCertVerificationError as error:
+        message = f"PostgreSQL's certificate is refused: {error.verify_message}"
+        raise Fault("unavailable", f"{message}; check `sslrootcert` in the `url`") from None
+    except FileNotFoundError:
+        raise Fault(
+            "invalid",
+            "its `url` names a certificate or key file that this host lacks; for the host's own "
+            "authorities, write sslrootcert=/etc/ssl/certs/ca-certificates.crt",
+        ) from None
+    except asyncpg.UndefinedObjectError as error:
+        # The driver takes any parameter that it does not know for a setting of the server's.
+        raise Fault("invalid", f"PostgreSQL: {error.message}; take it out of the `url`") from None
     except OSError as error:
         message = f"PostgreSQL is out of reach: {describe(error)}; check that it runs"
         raise Fault("unavailable", message) from None

@@ -13,6 +13,7 @@ from redis.backoff import NoBackoff
 from fleetspec.scheduler.stores import naming
 from fleetspec.scheduler.stores.driver import Fault
 from fleetspec.scheduler.stores.records import Store
+from fleetspec.scheduler.system.refusal import UNTRUSTED
 
 _OLDEST = 7
 
@@ -89,6 +90,8 @@ def explain(error: Exception) -> Fault | None:
     said = str(error).rstrip(".")
     if isinstance(error, exceptions.AuthenticationError | exceptions.NoPermissionError):
         return Fault("failed", f"Redis: {said}; check the `url` and its rights in docs/stores.md")
+    if "CERTIFICATE_VERIFY_FAILED" in said:
+        return Fault("unavailable", f"Redis: {UNTRUSTED}")
     passing = exceptions.ConnectionError | exceptions.TimeoutError | exceptions.ReadOnlyError
     if isinstance(error, passing) or said.startswith("BUSY "):
         return Fault("unavailable", f"Redis: {said}; check that it runs, and try again")
