@@ -31,7 +31,8 @@ class Scheduler:
     def __init__(self, directory):
         self.directory = Path(directory)
         self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
         self.do(self._begin())
 
     async def _begin(self):
@@ -42,7 +43,16 @@ class Scheduler:
 
     def close(self):
         self.do(self.host.stores.close())
+        self.do(self._close_databases())
         self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    async def _close_databases(self):
+        """A real scheduler leaves that to its exit, but one test process has many of these."""
+        for database in (self.host.database, self.host.ledger, self.host.meter):
+            database._reader.close()
+            database._thread.submit(database._writer.close).result()
 
     def do(self, work):
         try:

@@ -267,7 +267,9 @@ def test_a_dead_scheduler_resets_connections_and_new_ones_wait_for_the_next(worl
         waiting.connect_ex(("10.77.0.2", 80))
         world.start_scheduler()
         world.allow("10.77.0.2/32:80")
-        assert select.select([], [waiting], [], 20)[1]
+        connected = select.poll()
+        connected.register(waiting, select.POLLOUT)
+        assert connected.poll(20_000)
         assert waiting.getpeername() == ("10.77.0.2", 80)
 
 
