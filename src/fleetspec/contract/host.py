@@ -104,6 +104,9 @@ class HostConfig(Record, frozen=True, kw_only=True):
     routes: dict[str, Route] = msgspec.field(default_factory=dict)  # by TENANT/AGENT
     peers: PeerConfig | None = None
     backup: BackupConfig | None = None
+    # The `address` and `peer_address` of every host, as names or IP addresses. It is empty
+    # unless an agent on this host has an egress rule with a wildcard or a network.
+    fleet_addresses: tuple[str, ...] = ()
 
 
 class Release(Record, frozen=True, kw_only=True):
@@ -155,6 +158,7 @@ class SnapshotPolicy(Record, frozen=True, kw_only=True):
     every: float | None = None
     keep: Retention | None = None  # None: nothing is pruned
     drill: DrillPolicy | None = None
+    implicit: bool = False  # true for the default policy of an agent that names none
 
 
 class PerUser(Record, frozen=True, kw_only=True):
@@ -178,7 +182,7 @@ class AgentConfig(Record, frozen=True, kw_only=True):
     keys: tuple[str, ...]  # the instances placed here: ("",) for the only one, or ("1", "4")
     boot: Boot
     health: str | None = None
-    persist: tuple[str, ...] = ()
+    persist: tuple[str, ...] | None = None  # None: a new image keeps all that the agent made
     hooks: Hooks = Hooks()
     secrets: tuple[str, ...] = ()  # names only
     suspend: SuspendPolicy

@@ -65,7 +65,8 @@ async def settle(host: Host, instance: Instance, run: Run) -> None:
         own = identity.of(
             host.vault(instance).key, f"{row.agent[:40].replace('_', '-')}-{row.id[:8]}"
         )
-        prepare = guest.Prepare(boot=row.boot, persist=config.persist, identity=own)
+        persist = ("/data", "/home", "/root") if config.persist is None else config.persist
+        prepare = guest.Prepare(boot=row.boot, persist=persist, identity=own)
         await link.call(guest.PREPARE, prepare, _SETTLE_SECONDS)
     await granting.deliver_prompts(host, instance, run)
     await confining.open_up(host, instance, run)

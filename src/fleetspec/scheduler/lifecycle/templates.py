@@ -171,7 +171,8 @@ async def _boot(
         raise Refused("failed", f"the guest did not boot: {error}: {jail.last_words()}") from None
     with _egress(vm, config, warm=warm):
         if warm:
-            prepare = guest.Prepare(boot=config.boot, persist=config.persist, identity=None)
+            persist = ("/data", "/home", "/root") if config.persist is None else config.persist
+            prepare = guest.Prepare(boot=config.boot, persist=persist, identity=None)
             await vm.link.call(guest.PREPARE, prepare, _WARM_UP_SECONDS)
             start = guest.Release(hooks=Hooks(), health=config.health)
             if failure := (await vm.link.call(guest.RELEASE, start, _WARM_UP_SECONDS)).failure:
