@@ -206,8 +206,15 @@ class SnapshotInfo(Record, frozen=True, kw_only=True):
     consistency: Consistency
     stored_bytes: int
     pinned: bool = False
+    unpinned: bool = False  # an operator removed its pin
+    under_default: bool = False  # taken under the implicit policy, which prunes no others
     drill: DrillResult | None = None
     cut: Cut | None = None
+
+    def __post_init__(self) -> None:
+        # A name pins a checkpoint, also in records that were stored without the pin.
+        if self.name is not None and not self.unpinned:
+            msgspec.structs.force_setattr(self, "pinned", True)
 
     @property
     def leaves_out_stores(self) -> bool:

@@ -66,6 +66,7 @@ class Manifest(Record, frozen=True, kw_only=True):
     stored_bytes: int  # what this snapshot added
     group: Layers | None = None
     cut: Cut | None = None
+    under_default: bool = False  # taken under the implicit snapshot policy
 
 
 class Signed(Record, frozen=True, kw_only=True):

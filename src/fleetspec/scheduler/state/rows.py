@@ -10,6 +10,7 @@ from fleetspec.contract.guest import Reason
 from fleetspec.contract.host import Boot, Record
 from fleetspec.contract.manifest import Manifest
 
+# An earlier scheduler must be able to read these rows after a rollback, so add no kind.
 ProblemKind = Literal["wake", "sleep", "checkpoint", "drill", "key", "update"]
 
 
@@ -130,5 +131,6 @@ def snapshot_info(manifest: Manifest, *, pinned: bool = False) -> SnapshotInfo:
         consistency=manifest.consistency,
         stored_bytes=manifest.stored_bytes,
         pinned=pinned,
+        under_default=manifest.under_default,
         cut=manifest.cut,
     )
