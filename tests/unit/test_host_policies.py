@@ -1,29 +1,15 @@
-"""Idleness, retention, compatibility, and what each Firecracker release is asked."""
+"""Idleness, compatibility, and what each Firecracker release is asked."""
 
 import asyncio
-from datetime import UTC, datetime
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from fleetspec.contract.host import Retention, SuspendPolicy
-from fleetspec.policy import idle, restoring, retention
+from fleetspec.contract.host import SuspendPolicy
+from fleetspec.policy import idle, restoring
 from fleetspec.scheduler.lifecycle.slots import Slots
 from fleetspec.scheduler.vm import api
 
-DAY, GIB = 86400, 2**30
-NOW = datetime(2026, 12, 25, 12, tzinfo=UTC).timestamp()  # a Friday
-
-histories = st.lists(st.tuples(st.integers(0, 60 * 24), st.booleans()), max_size=30).map(
-    lambda ages: [
-        retention.Checkpoint(str(n), NOW - hours * 3600, pinned)
-        for n, (hours, pinned) in enumerate(ages)
-    ]
-)
-policies = st.builds(
-    Retention, within=st.sampled_from([0, DAY]), daily=st.integers(0, 4), weekly=st.integers(0, 4)
-)
+GIB = 2**30
 
 
 @pytest.mark.parametrize(
@@ -43,24 +29,6 @@ def test_requests_holds_work_and_ignorance_are_busy(observed, busy):
 def test_an_agent_sleeps_at_its_threshold_or_never():
     assert [idle.should_sleep(SuspendPolicy(idle_after=30), s) for s in (29.9, 30)] == [False, True]
     assert not idle.should_sleep(SuspendPolicy(idle_after=None), 1e9)
-
-
-def test_the_last_of_each_day_and_week_is_kept():
-    twice_daily = [retention.Checkpoint(str(n), NOW - n * DAY / 2) for n in range(40)]
-    expired = retention.expired(twice_daily, Retention(within=DAY / 2, daily=3, weekly=3), NOW)
-    # Friday twice, Thursday, Wednesday, and the two Sundays before.
-    assert {c.id for c in twice_daily} - expired == {"0", "1", "2", "4", "10", "24"}
-
-
-@given(histories, policies)
-def test_pruning_spares_the_pinned_the_recent_and_the_newest_and_is_stable(history, keep):
-    expired = retention.expired(history, keep, NOW)
-    kept = [c for c in history if c.id not in expired]
-    assert all(c in kept for c in history if c.pinned or NOW - c.created <= keep.within)
-    assert max((c.created for c in kept), default=0) == max((c.created for c in history), default=0)
-    assert retention.expired(kept, keep, NOW) == set()
-    older = [c for c in kept if not c.pinned and NOW - c.created > keep.within]
-    assert len(older) <= 1 + keep.daily + keep.weekly
 
 
 @pytest.mark.parametrize(

@@ -1,38 +1,72 @@
-"""Which checkpoints to keep."""
+"""Which checkpoints a snapshot policy prunes."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 
-from fleetspec.contract.host import Retention
+from fleetspec.contract.control import FOR_BACKUP, FOR_MOVE, VM_ALONE, SnapshotInfo
+from fleetspec.contract.host import Retention, SnapshotPolicy
 
 _DAY = 86400
 _EPOCH_TO_MONDAY = 3  # 1970 began on a Thursday
 
-
-@dataclass(frozen=True)
-class Checkpoint:
-    id: str
-    created: float
-    pinned: bool = False
+# A checkpoint with one of these reasons is the only copy of the state that was then replaced.
+UNDO_REASONS = ("restart", "before-restore")
+UNDO_SECONDS = 14 * _DAY
 
 
-def expired(checkpoints: Iterable[Checkpoint], keep: Retention, now: float) -> set[str]:
-    """Days and weeks are UTC, and count only when they have a checkpoint.
+def to_prune(infos: Iterable[SnapshotInfo], policy: SnapshotPolicy, now: float) -> set[str]:
+    """Return the ids that `policy` prunes from the snapshots of one instance.
 
-    So an agent that slept for a year still has its history. The newest one always stays.
+    The list may come from any scheduler, in any order, and may include the sleep snapshot.
     """
-    newest_first = sorted(checkpoints, key=lambda c: (c.created, c.id), reverse=True)
+    if policy.keep is None:
+        return set()
+    governed = [
+        info
+        for info in sorted(infos, key=lambda info: (info.created, info.id), reverse=True)
+        if info.kind == "checkpoint"
+        and counts_as_history(info.reason, policy)
+        and (info.under_default or not policy.implicit)
+    ]
+    # An undo checkpoint often holds the very state that the operator wanted to leave, so the
+    # other checkpoints also get their days and weeks as if there were no undo checkpoints.
+    ordinary = [info for info in governed if info.reason not in UNDO_REASONS]
+    quiesced = [info for info in ordinary if info.consistency == "application"]
+    kept = _by_calendar(governed, policy.keep) | _by_calendar(ordinary, policy.keep)
+    kept.update(info.id for info in (*governed[:1], *ordinary[:1], *quiesced[:1]))
+    return {
+        info.id
+        for info in governed
+        if not (info.pinned or info.id in kept)
+        and now - info.created > max(policy.keep.within, _least_seconds(info, policy))
+    }
+
+
+def counts_as_history(reason: str, policy: SnapshotPolicy) -> bool:
+    """Say whether such a checkpoint falls under `keep`, and puts off the next scheduled one.
+
+    The code that takes the other checkpoints also prunes them.
+    """
+    if reason == "action":
+        return not policy.implicit
+    return reason not in (VM_ALONE, FOR_MOVE, FOR_BACKUP)
+
+
+def _least_seconds(info: SnapshotInfo, policy: SnapshotPolicy) -> float:
+    # An operator who wrote no `keep` does not expect a manual checkpoint to go the same day.
+    manual = policy.implicit and info.reason == "asked"
+    return UNDO_SECONDS if manual or info.reason in UNDO_REASONS else 0
+
+
+def _by_calendar(newest_first: Sequence[SnapshotInfo], keep: Retention) -> set[str]:
+    """Return the newest checkpoint of each kept day and week.
+
+    Days and weeks are UTC, and count only when they have a checkpoint, so an agent that slept
+    for a year still has its history.
+    """
     days: dict[int, str] = {}
     weeks: dict[int, str] = {}
-    for checkpoint in newest_first:
-        day = int(checkpoint.created // _DAY)
-        days.setdefault(day, checkpoint.id)
-        weeks.setdefault((day + _EPOCH_TO_MONDAY) // 7, checkpoint.id)
-    kept = {*list(days.values())[: keep.daily], *list(weeks.values())[: keep.weekly]}
-    return {
-        checkpoint.id
-        for checkpoint in newest_first[1:]
-        if not (
-            checkpoint.pinned or checkpoint.id in kept or now - checkpoint.created <= keep.within
-        )
-    }
+    for info in newest_first:
+        day = int(info.created // _DAY)
+        days.setdefault(day, info.id)
+        weeks.setdefault((day + _EPOCH_TO_MONDAY) // 7, info.id)
+    return {*list(days.values())[: keep.daily], *list(weeks.values())[: keep.weekly]}

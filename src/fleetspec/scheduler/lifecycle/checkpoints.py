@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
-from fleetspec.contract.control import FOR_BACKUP, FOR_MOVE, VM_ALONE, SnapshotInfo
-from fleetspec.contract.host import Retention
+from fleetspec.contract.control import FOR_MOVE, VM_ALONE, SnapshotInfo
+from fleetspec.contract.host import SnapshotPolicy
 from fleetspec.contract.manifest import Manifest
 from fleetspec.policy import retention
-from fleetspec.scheduler.lifecycle import capture, checking, garbage, journal, usage
+from fleetspec.scheduler.lifecycle import capture, checking, garbage, journal, pin_markers, usage
 from fleetspec.scheduler.lifecycle.groups import layers, switching
 from fleetspec.scheduler.lifecycle.groups.gates import ALONE, Party
 from fleetspec.scheduler.lifecycle.host import Host
@@ -29,8 +29,6 @@ PIN_FILE = "pinned"
 _NAME = re.compile(r"(?![0-9a-f]{16}\Z)[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 # A spent storage budget stops these, and never one that guards a restart or a restore.
 _OPTIONAL = ("asked", "scheduled", "action", VM_ALONE)
-# These put off no scheduled checkpoint, and stand in for no day.
-_ASIDE = (VM_ALONE, FOR_MOVE, FOR_BACKUP)
 _DISK_ALONE = {"consistency": "crash", "template": None}
 
 _Memory = tuple[Payloads, dict[str, Any]]
@@ -63,7 +61,7 @@ async def create(
         usage.require_growth(host, instance.row.tenant, 0)
     if instance.run:
         instance.refuse_if_quarantined()
-    snapshot, vault = new_id(), host.vault(instance)
+    snapshot, vault, policy = new_id(), host.vault(instance), _policy(host, instance)
     async with journal.audited(host, instance, "checkpoint") as entry:
         # Half the reserve is left for agents that need to sleep.
         host.require_space("a checkpoint", host.reserve() // 2)
@@ -98,16 +96,19 @@ async def create(
             journal.step("checkpoint.sealed")
             await party.wait_for_all()
             fields = {"id": snapshot, "kind": "checkpoint", "name": name, "reason": reason}
+            described = {**described, "cut": party.cut, "under_default": policy.implicit}
             payloads = memory + blocks + outside
             manifest = capture.new_manifest(
-                host, instance, payloads, disk=state, cut=party.cut, **fields, **described
+                host, instance, payloads, disk=state, **fields, **described
             )
+            saved = CheckpointRow.of(manifest)
+            if saved.info.pinned:
+                await asyncio.to_thread(pin_markers.write, vault.path(snapshot), saved.info)
             await asyncio.to_thread(vault.write_manifest, manifest)
             journal.step("checkpoint.signed")
-            moment = instance.row.checkpointed if reason in _ASIDE else moment
-            await host.commit(
-                instance, CheckpointRow.of(manifest), parent=snapshot, checkpointed=moment
-            )
+            if not retention.counts_as_history(reason, policy):
+                moment = instance.row.checkpointed
+            await host.commit(instance, saved, parent=snapshot, checkpointed=moment)
             journal.step("checkpoint.committed")
         finally:
             host.storage.discard(scratch)
@@ -138,12 +139,9 @@ async def pin(host: Host, instance: Instance, wanted: str, *, pinned: bool) -> S
     checkpoint = find(host, instance, wanted)
     async with journal.audited(host, instance, "pin" if pinned else "unpin") as entry:
         entry.detail = wanted
-        marker = host.vault(instance).path(checkpoint.info.id, PIN_FILE)
-        if pinned:
-            await asyncio.to_thread(files.replace, marker, b"")
-        else:
-            marker.unlink(missing_ok=True)
-        changed = with_info(checkpoint, pinned=pinned)
+        changed = with_info(checkpoint, pinned=pinned, unpinned=not pinned)
+        directory = host.vault(instance).path(checkpoint.info.id)
+        await asyncio.to_thread(pin_markers.write, directory, changed.info)
         await host.database.save(changed)
     return changed.info
 
@@ -154,14 +152,9 @@ def with_info(checkpoint: CheckpointRow, **changes: object) -> CheckpointRow:
     )
 
 
-def expired(host: Host, instance_id: str, keep: Retention) -> set[str]:
+def expired(host: Host, instance_id: str, policy: SnapshotPolicy) -> set[str]:
     infos = (checkpoint.info for checkpoint in host.database.checkpoints(instance_id))
-    held = [
-        retention.Checkpoint(info.id, info.created, info.pinned)
-        for info in infos
-        if info.reason not in _ASIDE
-    ]
-    return retention.expired(held, keep, time.time())
+    return retention.to_prune(infos, policy, time.time())
 
 
 async def prune(host: Host, instance: Instance, ids: set[str]) -> None:
@@ -171,6 +164,11 @@ async def prune(host: Host, instance: Instance, ids: set[str]) -> None:
             await host.database.forget_checkpoints(ids)
         garbage.sweep(host, instance)
         host.spawn(usage.account(host, instance))
+
+
+def _policy(host: Host, instance: Instance) -> SnapshotPolicy:
+    agent = host.declared(instance.row)
+    return agent.config.snapshots if agent else SnapshotPolicy()
 
 
 def _check_name(host: Host, instance: Instance, name: str | None) -> None:

@@ -88,11 +88,11 @@ async def _follow(host: Host, name: tuple[str, str], policy: SnapshotPolicy) -> 
             drilled[row.id] = row.drill.at if row.drill else 0.0
         if policy.every and _checkpoint_is_due(row, policy.every):
             await _logged(_checkpoint(host, row, policy.every))
-        if policy.keep and checkpoints.expired(host, row.id, policy.keep):
+        if policy.keep and checkpoints.expired(host, row.id, policy):
             instance = host.take(row)
             with contextlib.suppress(Refused):
                 async with instance.changing():
-                    ids = checkpoints.expired(host, row.id, policy.keep)
+                    ids = checkpoints.expired(host, row.id, policy)
                     await checkpoints.prune(host, instance, ids)
     if policy.drill:
         for row in filter(None, map(host.database.instance, _due_for_drill(drilled, policy.drill))):
