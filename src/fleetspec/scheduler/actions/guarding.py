@@ -17,7 +17,8 @@ async def checkpoint(host: Host, instance: Instance, depth: Literal["vm", "group
         config = host.agent(instance.row).config
         reason = VM_ALONE if config.group and depth == "vm" else "action"
         saved = await checkpoints.create(host, instance, reason)
-        reasons = (VM_ALONE,) if config.snapshots.keep else (VM_ALONE, "action")
+        has_own_keep = config.snapshots.keep and not config.snapshots.implicit
+        reasons = (VM_ALONE,) if has_own_keep else (VM_ALONE, "action")
         infos = (row.info for row in host.database.checkpoints(instance.row.id))
         ours = [info.id for info in infos if info.reason in reasons and not info.pinned]
         await checkpoints.prune(host, instance, set(ours[:-KEPT]))

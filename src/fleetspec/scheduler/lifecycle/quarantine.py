@@ -49,7 +49,6 @@ async def _keep_evidence(host: Host, instance: Instance) -> str:
         if instance.run:
             await sleeping.sleep(host, instance, instance.run, "quarantine")
         await checkpoints.create(host, instance, "quarantine", name, salvage=True)
-        await checkpoints.pin(host, instance, name, pinned=True)
     except Refused as error:
         message = f"{instance.row.name} is stopped, but has no checkpoint: {error}; then try again"
         raise Refused(error.code, message) from None

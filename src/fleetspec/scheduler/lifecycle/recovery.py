@@ -12,20 +12,20 @@ from fleetspec.scheduler.lifecycle import (
     confining,
     erasing,
     journal,
+    pin_markers,
     reconciling,
     room,
     schedules,
     sleeping,
     watching,
 )
-from fleetspec.scheduler.lifecycle.checkpoints import PIN_FILE
 from fleetspec.scheduler.lifecycle.garbage import DISK_PREFIX
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import ROW_FILE
 from fleetspec.scheduler.lifecycle.run import Run
 from fleetspec.scheduler.lifecycle.transit import arrivals, departures
 from fleetspec.scheduler.snapshots import vault
-from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow
+from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.system.refusal import Refused
 from fleetspec.scheduler.vm.jail import Jail
 
@@ -104,7 +104,7 @@ async def _index_or_discard(host: Host, directory: Path) -> None:
         except (OSError, ValueError):
             continue
         if manifest.kind == "checkpoint":
-            checkpoints.append(CheckpointRow.of(manifest, pinned=(snapshot / PIN_FILE).exists()))
+            checkpoints.append(pin_markers.indexed(snapshot, manifest))
     # The copy is written just after each commit, so it can be one behind.
     disks = sorted(directory.glob(f"{DISK_PREFIX}*"), key=lambda disk: disk.stat().st_mtime)
     if disks and row.disk not in [disk.name for disk in disks]:

@@ -12,8 +12,14 @@ from fleetspec.contract.actions import UNDECIDED
 from fleetspec.contract.host import fingerprint
 from fleetspec.contract.manifest import Manifest
 from fleetspec.contract.transit import Landing, Shipment
-from fleetspec.scheduler.lifecycle import checking, closing, journal, reconciling, rewinding
-from fleetspec.scheduler.lifecycle.checkpoints import PIN_FILE
+from fleetspec.scheduler.lifecycle import (
+    checking,
+    closing,
+    journal,
+    pin_markers,
+    reconciling,
+    rewinding,
+)
 from fleetspec.scheduler.lifecycle.groups import footprints
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import LOG_FILE, Instance
@@ -128,8 +134,7 @@ async def check(host: Host, unit: str, parcel: Parcel) -> Manifest | None:
         for checkpoint in parcel.checkpoints:
             snapshot = checkpoint.info.id
             vault.path(snapshot).mkdir(exist_ok=True)
-            if checkpoint.info.pinned:
-                vault.path(snapshot, PIN_FILE).touch()
+            pin_markers.write(vault.path(snapshot), checkpoint.info)
             if snapshot in parcel.manifests:
                 files.replace(vault.path(snapshot, MANIFEST), parcel.manifests[snapshot])
         files.sync(instance.directory / SNAPSHOTS)
