@@ -18,6 +18,9 @@ review:
     flag: egress_open
     level: fail
     message: Name the destinations that the agent needs.
+  store_shared:
+    flag: store_shared
+    message: Every user of the agent can read and change this data.
   risk_lowered:
     flag: risk_lowered
     message: Some actions get fewer precautions.

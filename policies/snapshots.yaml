@@ -1,5 +1,7 @@
-# A fleet that defines one of these names replaces it.
+# A fleet that defines one of these names replaces it. An agent that names no policy gets
+# the `daily` of this file, without its drills.
 snapshot_policies:
+  none: {}
   hourly:
     every: 1h
     keep: {within: 24h, daily: 7}

@@ -135,6 +135,7 @@ def test_a_new_address_is_shown_though_no_file_changes():
         ("within: 2h", "within: 3h", set()),
         ("daily: 3", "weekly: 3", {"retention_shortened"}),
         ("    snapshots: often\n", "", {"retention_shortened"}),
+        ("snapshots: often", "snapshots: none", {"retention_shortened"}),
         ("expire_after: 30d", "expire_after: 7d", {"retention_shortened"}),
         ("suspend: nap", "suspend: nap\n        persist: [/data]", {"retention_shortened"}),
         ("protect: true", "protect: false", {"protection_removed"}),

@@ -37,7 +37,7 @@ EVERYTHING = CHECKOUT / "tests" / "unit" / "everything.yaml"
 def test_defaults():
     fleet, agent = load(TEXT), clerk(TEXT)
     assert (agent.vcpus, agent.memory, agent.disk, agent.port) == (1, 256 * MIB, 2 * GIB, 8080)
-    assert agent.persist == ("/data", "/home", "/root")
+    assert agent.persist is None
     assert (agent.on_incompatible, agent.egress, agent.keys) == ("refuse", (), ("",))
     assert (agent.suspend.idle_after, agent.suspend.waiting_after) == (30, 5)
     assert fleet.hosts["alpha"].storage.path == "/var/lib/fleetspec"
@@ -75,7 +75,7 @@ def test_an_agent_overrides_its_blueprints():
     assert (agent.memory, agent.keys) == (GIB, ("1", "2", "3"))
     assert agent.env == {"A": "2", "B": "sales"}
     assert (agent.hooks.verify, agent.hooks.quiesce) == (("a",), ("b",))
-    assert (agent.secrets["S"].source, agent.snapshots.every) == (("sales",), None)
+    assert (agent.secrets["S"].source, agent.snapshots.every) == (("sales",), 86400)
 
 
 @settings(derandomize=True, max_examples=100)

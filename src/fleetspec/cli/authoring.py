@@ -227,7 +227,7 @@ def _review(against: str, now: "Revision") -> "Review":
     if not against:
         raise UsageError("--against: is empty; name a git revision or a directory")
     if find_files(Path(against)):
-        return review(_revision(spec.load(against)), now)
+        return review(_revision(spec.load(against, as_baseline=True)), now)
     with fleet_at(now.fleet, against, FILE_NAME) as earlier:
         before = _revision(earlier) if earlier else None
     return review(before, now)

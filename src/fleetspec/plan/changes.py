@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fleetspec.contract.host import AgentConfig, Boot, HostConfig, TenantConfig
-from fleetspec.plan import groups
+from fleetspec.plan import groups, retention
 from fleetspec.plan.desired import HostState
 from fleetspec.plan.lock import Placement
 from fleetspec.spec.fleet import Agent, Fleet, instance_name
@@ -20,10 +20,11 @@ Kind = Literal[
     "renamed",
     "moved",  # to another host, with its state
     "updated",  # takes effect with no restart
-    "restarted",  # after a checkpoint, keeping its `persist` paths
+    "restarted",  # after a checkpoint
     "destroyed",
     "refused",
 ]
+_PROTECTED = "it is protected; apply `protect: false` first, in a change of its own"
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,8 @@ def _host_changes(host: str, old: HostConfig, new: HostConfig) -> Iterator[Chang
         reasons.append(f"kvm {str(old.kvm).lower()} -> {str(new.kvm).lower()}")
     sections = ("ingress", "metrics", "backup", "routes", "peers")
     reasons += (key for key in sections if getattr(old, key) != getattr(new, key))
+    if old.fleet_addresses != new.fleet_addresses:
+        reasons.append("the fleet's addresses, which wide egress rules leave out")
     for tenant in sorted(old.tenants.keys() | new.tenants.keys()):
         then, now = (config.tenants.get(tenant, TenantConfig()) for config in (old, new))
         changed = (k for k in TenantConfig.__struct_fields__ if getattr(then, k) != getattr(now, k))
@@ -175,8 +178,7 @@ def _agents_changes(
         reasons = (f"starts blank on {', '.join(elsewhere)}",) if elsewhere else ()
         yield Change("destroyed", host, name, lost, reasons)
         if old.protect or (name in heirs and heirs[name].protect):
-            reason = "it is protected; apply `protect: false` first, in a change of its own"
-            yield Change("refused", host, name, lost, (reason,))
+            yield Change("refused", host, name, lost, (_PROTECTED,))
 
 
 def _agent_changes(
@@ -197,8 +199,13 @@ def _agent_changes(
     if new.boot.disk < old.boot.disk:
         reason = f"a disk cannot shrink; keep it at {format_size(old.boot.disk)} or more"
         yield Change("refused", host, name, kept, (reason,))
+    if (old.protect or new.protect) and old.per_user and new.per_user:
+        expiry = new.per_user.expire_after
+        if retention.expires_sooner(old.per_user.expire_after, expiry):
+            reason = f"`expire_after: {_idle(expiry)}` would erase idle users, and {_PROTECTED}"
+            yield Change("refused", host, name, kept, (reason,))
     if old.boot != new.boot:
-        yield Change("restarted", host, name, kept, tuple(_restart_reasons(old.boot, new.boot)))
+        yield Change("restarted", host, name, kept, tuple(_restart_reasons(old, new)))
     if reasons := tuple(_update_reasons(old, new)):
         yield Change("updated", host, name, kept, reasons)
 
@@ -207,9 +214,9 @@ def _names(agent: str, keys: Iterable[str]) -> tuple[str, ...]:
     return tuple(instance_name(agent, key) for key in keys)
 
 
-def _restart_reasons(old: Boot, new: Boot) -> Iterator[str]:
+def _restart_reasons(old: AgentConfig, new: AgentConfig) -> Iterator[str]:
     for key in Boot.__struct_fields__:
-        was, wanted = getattr(old, key), getattr(new, key)
+        was, wanted = getattr(old.boot, key), getattr(new.boot, key)
         if was == wanted:
             continue
         if key in ("memory", "disk"):
@@ -219,6 +226,8 @@ def _restart_reasons(old: Boot, new: Boot) -> Iterator[str]:
         elif key == "env":
             names = sorted(n for n in was.keys() | wanted.keys() if was.get(n) != wanted.get(n))
             yield f"env {' '.join(names)}"
+        elif key == "image" and new.persist is not None:
+            yield f"new image (deletes {retention.deleted_files(new.persist)})"
         else:
             yield f"new {key}"
 
@@ -235,6 +244,10 @@ def _update_reasons(old: AgentConfig, new: AgentConfig) -> Iterator[str]:
         elif key == "per_user" and was and wanted and was.expire_after != wanted.expire_after:
             expiry = " -> ".join(_idle(each.expire_after) for each in (was, wanted))
             yield f"per_user: unused instances are erased after {expiry}"
+        elif key == "persist":
+            yield "persist: " + " -> ".join(map(retention.describe_persist, (was, wanted)))
+        elif key == "snapshots":
+            yield "snapshots: " + " -> ".join(map(retention.describe_snapshots, (was, wanted)))
         elif key == "egress":
             yield "egress " + " ".join(
                 f"{'+' if rule in wanted else '-'}{rule}" for rule in sorted({*was} ^ {*wanted})

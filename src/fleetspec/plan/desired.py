@@ -29,6 +29,7 @@ from fleetspec.contract.users import SHARD_KEYS, SHARDS
 from fleetspec.plan import doors, groups, services, shares
 from fleetspec.plan.lock import Placement
 from fleetspec.plan.templates import Templates
+from fleetspec.policy import egress
 from fleetspec.spec import Agent, Fleet, Host, SecretRef, Tenant
 from fleetspec.spec.fleet import instance_name
 
@@ -106,9 +107,21 @@ def _finished(fleet: Fleet, host: DesiredHost) -> DesiredHost:
         bucket=config.artifacts.bucket if fleet.backup else "",
     )
     peers = doors.peers(fleet, config.routes, config.host)
-    host = replace(host, config=msgspec.structs.replace(config, artifacts=artifacts, peers=peers))
+    config = msgspec.structs.replace(
+        config, artifacts=artifacts, peers=peers, fleet_addresses=_fleet_addresses(fleet, host)
+    )
+    host = replace(host, config=config)
     host.files[layout.HOST_FILE] = _json(host.config)
     return host
+
+
+def _fleet_addresses(fleet: Fleet, host: DesiredHost) -> tuple[str, ...]:
+    """Only wildcards and networks need them, so a new server leaves other hosts unchanged."""
+    rules = {rule for agent in host.agents.values() for rule in agent.egress}
+    targets = (egress.parse(rule).target for rule in rules)
+    if all(isinstance(target, str) and not target.startswith("*.") for target in targets):
+        return ()
+    return tuple(sorted({a for h in fleet.hosts.values() for a in (h.address, h.peer_address)}))
 
 
 def _bare_host(fleet: Fleet, host: Host, artifacts: Artifacts, templates: Templates) -> DesiredHost:

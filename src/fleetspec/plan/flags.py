@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from fleetspec.contract.groups import DATABASES
-from fleetspec.plan import risk
+from fleetspec.plan import retention, risk
 from fleetspec.plan.changes import Change, earlier_name
 from fleetspec.spec import Agent, Fleet
-from fleetspec.spec.model.policies import LAYERS, FlagName, ReviewRule
+from fleetspec.spec.model.policies import LAYERS, FlagName, ReviewRule, Store
 from fleetspec.spec.model.quantities import format_duration
 from fleetspec.spec.model.words import split_egress
 
@@ -71,6 +71,11 @@ def _of_agent(old: Agent | None, new: Agent) -> Iterator[tuple[FlagName, str]]:
     for store in new.stores:
         if store.given.type in DATABASES and had.get(store.name) != store.given.url:
             yield "egress_widened", f"may now reach the database of {store.name}"
+    before = {store.name: store.given for store in (old.stores if old else ())}
+    for store in new.stores:
+        if store.given.has_one_place and _place(before.get(store.name)) != _place(store.given):
+            detail = f"all instances share {store.name}, and it is never restored or erased"
+            yield "store_shared", detail
     if old is None:
         return
     yield from (("risk_lowered", detail) for detail in risk.lowered(old.risk, new.risk))
@@ -78,6 +83,10 @@ def _of_agent(old: Agent | None, new: Agent) -> Iterator[tuple[FlagName, str]]:
     yield from (("retention_shortened", detail) for detail in _shortened(old, new))
     if old.protect and not new.protect:
         yield "protection_removed", "protect true -> false"
+
+
+def _place(store: Store | None) -> object:
+    return store and (store.url, store.schema_name, store.prefix, store.capture)
 
 
 def _covers(wide: str, narrow: str) -> bool:
@@ -112,24 +121,14 @@ def _weakened(old: Agent, new: Agent) -> Iterator[str]:
 
 
 def _shortened(old: Agent, new: Agent) -> Iterator[str]:
-    was, now = old.snapshots, new.snapshots
-    if was.every and not now.every:
-        yield "no more scheduled checkpoints"
-    elif was.every and now.every and now.every > was.every:
-        yield f"every {format_duration(was.every)} -> {format_duration(now.every)}"
-    if now.keep and was.every and not was.keep:
-        yield "checkpoints are now pruned"
-    elif now.keep and was.keep:
-        for key, spell in (("within", format_duration), ("daily", str), ("weekly", str)):
-            before, after = getattr(was.keep, key), getattr(now.keep, key)
-            if after < before:
-                yield f"keep.{key} {spell(before)} -> {spell(after)}"
-    for path in old.persist:
-        if not any(f"{path}/".startswith(f"{kept}/") for kept in new.persist):
-            yield f"{path} no longer survives a change of image"
+    yield from retention.shortened_snapshots(old.snapshots, new.snapshots)
+    yield from retention.narrowed_persist(old.persist, new.persist)
     expiry = new.per_user.expire_after if new.per_user else None
-    if old.per_user and expiry and expiry < (old.per_user.expire_after or float("inf")):
-        yield f"users' instances now expire after {format_duration(expiry)}"
+    if old.per_user and expiry and retention.expires_sooner(old.per_user.expire_after, expiry):
+        yield (
+            f"users who have been idle for {format_duration(expiry)} are erased, "
+            "with their checkpoints, stores and backups"
+        )
 
 
 def _of_fleet(old: Fleet, new: Fleet) -> Iterator[Flag]:

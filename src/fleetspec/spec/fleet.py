@@ -96,7 +96,7 @@ class Agent:
     health: str | None
     env: Mapping[str, str]  # over the image's
     secrets: Mapping[str, SecretRef]
-    persist: tuple[str, ...]
+    persist: tuple[str, ...] | None  # None: all that the agent made
     hooks: Hooks
     suspend: SuspendPolicy
     snapshots: SnapshotPolicy

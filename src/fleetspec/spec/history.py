@@ -28,7 +28,7 @@ def fleet_at(present: Fleet, revision: str, *beside: str) -> Iterator[Fleet | No
             checkout.extract(directory / name)
         path = directory if present.path.is_dir() else directory / present.path.name
         try:
-            yield load(path, checkout.locate) if find_files(path) else None
+            yield load(path, checkout.locate, as_baseline=True) if find_files(path) else None
         except SpecError as error:
             raise SpecError(map(checkout.relabel, error.problems)) from None
 

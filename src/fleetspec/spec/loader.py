@@ -20,13 +20,17 @@ from fleetspec.spec.resolve_hosts import (
 )
 from fleetspec.spec.resolve_policies import resolve_policies
 from fleetspec.spec.resolve_tenants import TenantResolver
+from fleetspec.spec.safety import check_safety
 from fleetspec.spec.shape import Report, check_shape
 
 
-def load(path: Path | str, locate_input: Callable[[Path], Path] = Path) -> Fleet:
+def load(
+    path: Path | str, locate_input: Callable[[Path], Path] = Path, *, as_baseline: bool = False
+) -> Fleet:
     """Read a fleet, touching no secret and no network. Raises SpecError or UsageError.
 
-    `locate_input` may put another path in place of one that an image copies.
+    `locate_input` may put another path in place of one that an image copies. A baseline is only
+    compared with, and may be unsafe: otherwise the change that mends it could not be reviewed.
     """
     path = Path(path)
     source, problems = read_source(path, Document.model_fields)
@@ -66,6 +70,8 @@ def load(path: Path | str, locate_input: Callable[[Path], Path] = Path) -> Fleet
         refused=refused_keys(document, source, tenants),
         source=source,
     )
+    if not as_baseline:
+        check_safety(context)
     report.raise_if_any()
     return fleet
 

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import msgspec
+
 from fleetspec import resources
 from fleetspec.contract import host as contract
 from fleetspec.spec.context import Context, frozen, written
@@ -44,6 +46,13 @@ def suspend_policies(
 ) -> Mapping[str, contract.SuspendPolicy]:
     every = {**built_in().suspend_policies, **own}
     return frozen((name, contract.SuspendPolicy(**dict(given))) for name, given in every.items())
+
+
+@functools.cache
+def default_snapshots() -> contract.SnapshotPolicy:
+    """For an agent that names no policy. A fleet's own `daily` does not replace it."""
+    daily = _snapshot_policy(built_in().snapshot_policies["daily"])
+    return msgspec.structs.replace(daily, drill=None, implicit=True)
 
 
 def _snapshot_policy(given: model.SnapshotPolicy) -> contract.SnapshotPolicy:

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fleetspec.contract.host import Hooks, Limits, SnapshotPolicy
+from fleetspec.contract.host import Hooks, Limits
 from fleetspec.spec.context import TENANT, Context, frozen, written
 from fleetspec.spec.fleet import Agent, Client, Host, Image, Tenant
 from fleetspec.spec.groups import check_prefixes, resolve_stores
 from fleetspec.spec.model import tenants as model
 from fleetspec.spec.model.quantities import format_size
 from fleetspec.spec.resolve_hosts import select_hosts
-from fleetspec.spec.resolve_policies import Policies
+from fleetspec.spec.resolve_policies import Policies, default_snapshots
 from fleetspec.spec.services import approver_secrets, service_secrets
 from fleetspec.spec.tree import KeyPath
 
@@ -160,7 +160,7 @@ class TenantResolver:
             ),
             hooks=Hooks(**{hook: command for hook, command in values["hooks"] if command}),
             suspend=self.policies.suspend.get(values["suspend"]),
-            snapshots=self.policies.snapshots.get(values["snapshots"], SnapshotPolicy()),
+            snapshots=self.policies.snapshots.get(values["snapshots"], default_snapshots()),
             limits=Limits(**dict(values["limits"])),
             egress=tuple(sorted(set(values["egress"]))),
             services=frozen((key, services[key]) for key in values["services"] if key in services),

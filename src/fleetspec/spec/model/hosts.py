@@ -203,9 +203,9 @@ class Backup(Section):
 
 
 class Prices(Section):
-    """What renting would cost, and what owning does, in any one currency. A month is 730 hours."""
+    """Costs in any one currency. A month is 730 hours. A price left out is unknown, not 0."""
 
-    memory_gib_hour: Price = setting(0, "For a GiB of memory, awake for an hour.")
-    vcpu_hour: Price = setting(0, "For a vCPU, awake for an hour.")
-    storage_gib_month: Price = setting(0, "For a GiB stored for a month.")
+    memory_gib_hour: Price | None = setting(None, "For a GiB of memory, awake for an hour.")
+    vcpu_hour: Price | None = setting(None, "For a vCPU, awake for an hour.")
+    storage_gib_month: Price | None = setting(None, "For a GiB stored for a month.")
     host_month: Price | None = setting(None, "For owning one host for a month, all included.")

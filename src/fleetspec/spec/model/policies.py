@@ -10,6 +10,7 @@ from fleetspec.spec.model.base import REQUIRED, Many, OneOrMany, Section, Table,
 from fleetspec.spec.model.quantities import (
     Count,
     Duration,
+    Flag,
     Interval,
     IntervalOrNever,
     Number,
@@ -27,6 +28,7 @@ FlagName = Literal[
     "host_removed",
     "egress_widened",
     "egress_open",
+    "store_shared",
     "risk_lowered",
     "consistency_weakened",
     "retention_shortened",
@@ -35,12 +37,12 @@ FlagName = Literal[
 ]
 # For each type of store: the keys it needs, and those it may have.
 _STORE_KEYS: dict[str, tuple[set[str], set[str]]] = {
-    "postgres": ({"url"}, {"schema"}),
-    "pgvector": ({"url"}, {"schema"}),
-    "redis": ({"url"}, {"prefix"}),
+    "postgres": ({"url"}, {"schema", "shared"}),
+    "pgvector": ({"url"}, {"schema", "shared"}),
+    "redis": ({"url"}, {"prefix", "shared"}),
     "git": ({"url"}, {"ref"}),
     "mcp": ({"service"}, set()),
-    "command": ({"capture", "restore", "fingerprint"}, {"erase"}),
+    "command": ({"capture", "restore", "fingerprint"}, {"erase", "shared"}),
     "vm": (set(), set()),
 }
 
@@ -104,15 +106,28 @@ class Store(Section):
     )
     url: StoreUrl | None = setting(None, "A secret for a database; plain text for `git`.")
     schema_name: Text | None = setting(
-        None, "For `postgres` and `pgvector`. Without `{instance}`, it is shared.", alias="schema"
+        None, "For `postgres` and `pgvector`. It needs `{instance}` or `shared`.", alias="schema"
     )
-    prefix: Text | None = setting(None, "For `redis`. Without `{instance}`, it is shared.")
+    prefix: Text | None = setting(None, "For `redis`. It needs `{instance}` or `shared`.")
     ref: Text | None = setting(None, "For `git`.")
     service: Name | None = setting(None, "For `mcp`: a service of that kind.")
     capture: Command | None = setting(None, "For `command`.")
     restore: Command | None = setting(None, "For `command`.")
     fingerprint: Command | None = setting(None, "For `command`.")
-    erase: Command | None = setting(None, "For `command`: at an erasure, and after a drill.")
+    erase: Command | None = setting(
+        None, "For `command`: at an erasure, and after a drill. Required unless it is `shared`."
+    )
+    shared: Flag = setting(
+        False,
+        "All instances use one schema, prefix or set of commands, which has no `{instance}`. "
+        "Its data is never captured, restored or erased.",
+    )
+
+    @property
+    def has_one_place(self) -> bool:
+        """Whether every instance would read and write the same data."""
+        words = self.capture or tuple(filter(None, (self.schema_name, self.prefix)))
+        return bool(words) and not any("{instance}" in word for word in words)
 
     @model_validator(mode="after")
     def _has_its_keys(self) -> Self:

@@ -89,16 +89,21 @@ class Blueprint(Section):
         {}, "Environment variables. `FLEETSPEC_` names are reserved."
     )
     secrets: Table[Variable, Secret] = setting({}, "Secrets to hand to the guest, by name.")
-    persist: Many[PersistPath] = setting(
-        ["/data", "/home", "/root"], "Paths that survive a change of image."
+    persist: Many[PersistPath] | None = setting(
+        None,
+        "The only paths that survive a change of image. By default, all that the agent made does.",
     )
     hooks: Hooks = setting({}, "Commands around sleeps and restores.")
     suspend: Name = setting(DEFAULT_SUSPEND, "One of `suspend_policies`.")
-    snapshots: Name | None = setting(None, "One of `snapshot_policies`.")
+    snapshots: Name | None = setting(
+        None, "One of `snapshot_policies`, or `none`. By default, daily and without drills."
+    )
     on_incompatible: Literal["refuse", "cold_boot"] = setting(
         "refuse", "What to do when the saved memory cannot be restored on the host."
     )
-    protect: Flag = setting(False, "No apply may destroy its instances.")
+    protect: Flag = setting(
+        False, "No apply may destroy its instances, or make them expire sooner."
+    )
     per_user: PerUser | None = setting(None, "In place of `count`.")
     egress: Many[Egress] = setting([], "Names or networks that it may connect to.")
     limits: Limits = setting({}, "Its disk and network rates.")
