@@ -206,7 +206,8 @@ def test_diff_shows_each_layer_and_a_restore_brings_back_prompts_and_pins(site, 
 
 def test_a_shared_store_is_never_rolled_back_or_erased(site):
     site.postgres.sql("CREATE SCHEMA common", site.postgres.url)
-    site.group["memory"].append({"type": "postgres", "url": {"env": "PG"}, "schema": "common"})
+    common = {"type": "postgres", "url": {"env": "PG"}, "schema": "common", "shared": True}
+    site.group["memory"].append(common)
     site.apply()
     clerk = Clerk(site, ONE).with_a_past()
     clerk.sql("MEMORY_4", "CREATE TABLE board AS SELECT 'kept'")

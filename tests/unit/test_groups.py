@@ -59,7 +59,10 @@ def test_only_a_host_with_a_database_gets_its_clients():
             "give it `kind: mcp`",
         ),
         (grouped(memory=[redis("{instance}")] * 2), "its prefix overlaps that of `g.memory`"),
-        (grouped(memory=[redis("app:"), redis("app:{instance}:")]), "its prefix overlaps"),
+        (
+            grouped(memory=[redis("app:") | {"shared": True}, redis("app:{instance}:")]),
+            "its prefix overlaps",
+        ),
         (grouped(memory=redis("a b")), "has a space"),
         (grouped(memory=PG | {"schema": "x" * 48 + "{instance}"}), "over 63 bytes"),
         (

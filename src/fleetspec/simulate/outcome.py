@@ -17,7 +17,8 @@ class Size(NamedTuple):
 
     def rate(self, prices: Prices) -> float:
         """For one second awake."""
-        return (self.vcpus * prices.vcpu_hour + self.memory / GIB * prices.memory_gib_hour) / HOUR
+        vcpu, memory = prices.vcpu_hour or 0, prices.memory_gib_hour or 0
+        return (self.vcpus * vcpu + self.memory / GIB * memory) / HOUR
 
 
 @dataclass(frozen=True)
@@ -59,5 +60,5 @@ class Outcome:
             self,
             running_cost=(self.awake - self.snapshot_work) * size.rate(prices),
             snapshot_cost=self.snapshot_work * size.rate(prices),
-            storage_cost=byte_seconds / GIB / MONTH * prices.storage_gib_month,
+            storage_cost=byte_seconds / GIB / MONTH * (prices.storage_gib_month or 0),
         )
