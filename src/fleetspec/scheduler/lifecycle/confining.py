@@ -73,6 +73,7 @@ def hand_over(host: Host) -> None:
 
 def _allow(host: Host, instance: Instance, run: Run) -> None:
     destinations = host.destinations(instance.row)
+    run.egress.relayed.update(instance.relays.values())
     run.egress.allow(instance.row.name, destinations)
     if destinations and not run.pages.template.routed:
         host.spawn(_route(instance, run))

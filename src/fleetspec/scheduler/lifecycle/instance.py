@@ -31,6 +31,9 @@ class Instance:
         self.halted = False  # a quarantine has begun, and is not committed yet
         self.awaited: set[str] = set()  # its calls to the gateway that have no news for it
         self.held_callers: Callers | None = None  # while it sleeps on those calls
+        self.inspectors = 0  # operators' open `exec` calls
+        self.returned = False  # it last woke from a sleep that a memory shortage forced
+        self.relays: dict[str, int] = {}  # a drill's loopback port for each store, by name
         self._lock = asyncio.Lock()
         self._changed = asyncio.Event()
 

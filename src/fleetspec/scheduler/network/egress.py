@@ -17,6 +17,8 @@ class Egress:
         self._ticket = ticket
         self._namespace = namespace
         self._gate: Gate | None = None
+        # Ports of the host's loopback that the guest reaches at its gateway's address.
+        self.relayed: set[int] = set()
         self._marked_open: bool | None = None if ticket else False
         self._closed = False
 
@@ -25,14 +27,16 @@ class Egress:
         if self._closed:
             return
         try:
-            if not destinations:
+            if not (destinations or self.relayed):
                 self._shut()
             elif self._gate:
                 self._gate.allow(name, Allowed(destinations))
             else:
                 self._gate = Gate(self._namespace, name, Allowed(destinations))
+            if self._gate:
+                self._gate.relayed = self.relayed
             self._collect()
-            self._mark(bool(destinations))
+            self._mark(self._gate is not None)
         except OSError as error:
             raise Refused("failed", f"cannot set the egress of {name}: {describe(error)}") from None
 

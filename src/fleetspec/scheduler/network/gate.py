@@ -56,6 +56,7 @@ class Gate:
         self._connections: dict[Ends, _Connection] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._queries = 0
+        self.relayed: set[int] = set()  # See `Egress.relayed`.
         self._complaints: set[str] = set()
         self._names = names.Names(self._spawn)
         with contextlib.ExitStack() as stack, namespace.entered():
@@ -178,7 +179,13 @@ class Gate:
                 connection.names = self._names.of(ends.address)
                 self._dial(connection)
 
+    def _is_relayed(self, connection: _Connection) -> bool:
+        _, address, port = connection.syn.ends
+        return port in self.relayed and str(address) == layout.HOST_ADDRESS
+
     def _permits(self, connection: _Connection) -> bool:
+        if self._is_relayed(connection):
+            return True
         _, address, port = connection.syn.ends
         by_name = any(self._allowed.name(name, port) for name in connection.names)
         return by_name or self._allowed.address(address, port)
@@ -188,13 +195,14 @@ class Gate:
         try:
             if not self._permits(connection):
                 why = "it is not in its `egress`"
-            elif not names.reachable(address):
+            elif not (self._is_relayed(connection) or names.reachable(address)):
                 why = "it is always denied, or the host has no route to it"
             else:
                 connection.server = server = socket.socket(netlink.family(address))
                 relay.tune(server, _SERVER_WINDOW)
                 with contextlib.suppress(BlockingIOError):
-                    server.connect((str(address), port))
+                    target = "127.0.0.1" if self._is_relayed(connection) else str(address)
+                    server.connect((target, port))
                 once = select.EPOLLOUT | select.EPOLLONESHOT
                 self._poller.watch(server, once, lambda events: self._dialled(connection, events))
                 return
