@@ -1,6 +1,7 @@
 """An agent's image: Debian packages, with the operator's files laid over them."""
 
 import posixpath
+from collections.abc import Mapping
 from pathlib import Path
 
 from fleetspec.contract import layout
@@ -14,18 +15,19 @@ from fleetspec.spec.fleet import DebianRecipe, Image
 _RECIPE = 1
 
 
-def name(image: Image) -> str:
+def name(image: Image, versions: Mapping[str, str]) -> str:
     assert image.debian
-    return f"image-{fingerprint((_layer(image.debian), sources.digest(_copied(image.debian))))}"
+    layer = layer_name(image.debian, versions)
+    return f"image-{fingerprint((layer, sources.digest(_copied(image.debian))))}"
 
 
-def build(target: Path, image: Image) -> None:
+def build(target: Path, image: Image, versions: Mapping[str, str]) -> None:
     recipe = image.debian
     assert recipe
     tools.require("mmdebstrap", "tar2sqfs")
     layer = cache.entry(
         "layers",
-        f"packages-{_layer(recipe)}.tar",
+        f"packages-{layer_name(recipe, versions)}.tar",
         lambda tar: debian.install(
             tar,
             suite=recipe.suite,
@@ -39,9 +41,10 @@ def build(target: Path, image: Image) -> None:
     archive.write_artifact(target, {layout.IMAGE_DRIVE: archive.File(drive)})
 
 
-def _layer(recipe: DebianRecipe) -> str:
+def layer_name(recipe: DebianRecipe, versions: Mapping[str, str]) -> str:
     # Mirrors serve the same signed packages, so moving to another restarts no agent.
-    return fingerprint((_RECIPE, recipe.suite, sorted(set(recipe.packages)), recipe.revision))
+    inputs = (_RECIPE, recipe.suite, sorted(set(recipe.packages)), recipe.revision)
+    return fingerprint((*inputs, *sorted(versions.items())))
 
 
 def _copied(recipe: DebianRecipe) -> dict[str, Entry]:

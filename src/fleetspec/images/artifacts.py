@@ -8,7 +8,16 @@ from pathlib import Path
 from fleetspec.contract import layout
 from fleetspec.contract.host import Artifacts
 from fleetspec.errors import FleetspecError
-from fleetspec.images import agent, cache, container, firecracker, guest, prompts, scheduler
+from fleetspec.images import (
+    agent,
+    cache,
+    container,
+    firecracker,
+    guest,
+    packages,
+    prompts,
+    scheduler,
+)
 from fleetspec.images.pins import Pins, digest_of, image_key
 from fleetspec.spec import Fleet, Image, git, releases
 
@@ -21,7 +30,7 @@ def artifact_names(fleet: Fleet, pins: Pins | None = None) -> tuple[Artifacts, d
     pins = pins or {}
     names = {name: _image(each, pins)[0] for name, each in fleet.images.items()}
     names |= {key: git.artifact_name(key, digest_of(pins, key)) for key in fleet.repositories}
-    return _common(fleet), names
+    return _common(fleet, pins), names
 
 
 def build(
@@ -40,10 +49,14 @@ def build(
     return cache.entry("artifacts", f"{name}.tar", make)
 
 
-def _common(fleet: Fleet) -> Artifacts:
+def _guest_versions(fleet: Fleet, pins: Pins) -> dict[str, str]:
+    return packages.versions(pins, packages.guest_key(fleet))
+
+
+def _common(fleet: Fleet, pins: Pins) -> Artifacts:
     return Artifacts(
         firecracker=firecracker.name(fleet.firecracker.version, fleet.firecracker.sha256),
-        guest=guest.name(fleet.guest.revision),
+        guest=guest.name(fleet.guest.revision, _guest_versions(fleet, pins)),
         scheduler=scheduler.name(),
         libraries=scheduler.libraries_name(),
         stores=scheduler.clients_name("stores"),
@@ -53,13 +66,14 @@ def _common(fleet: Fleet) -> Artifacts:
 
 def _image(image: Image, pins: Pins) -> tuple[str, Callable[[Path], None]]:
     if image.debian:
-        return agent.name(image), partial(agent.build, image=image)
+        versions = packages.versions(pins, packages.image_key(image.debian))
+        return agent.name(image, versions), partial(agent.build, image=image, versions=versions)
     pin = digest_of(pins, image_key(image))
     return container.name(image, pin), partial(container.build, image=image, pin=pin)
 
 
 def _builder(fleet: Fleet, name: str, pins: Pins) -> tuple[str, Callable[[Path], None]]:
-    common, release = _common(fleet), fleet.firecracker
+    common, release = _common(fleet, pins), fleet.firecracker
     if name == common.firecracker:
         source = release.archive or releases.official_url(release.version)
         return f"Firecracker {release.version}", partial(
@@ -67,7 +81,10 @@ def _builder(fleet: Fleet, name: str, pins: Pins) -> tuple[str, Callable[[Path],
         )
     if name == common.guest:
         return "the guest's kernel and system drive", partial(
-            guest.build, mirror=fleet.guest.mirror, revision=fleet.guest.revision
+            guest.build,
+            mirror=fleet.guest.mirror,
+            revision=fleet.guest.revision,
+            versions=_guest_versions(fleet, pins),
         )
     if name == common.scheduler:
         return "the scheduler", scheduler.build

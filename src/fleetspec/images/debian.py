@@ -1,14 +1,11 @@
 """Debian root file systems, made by mmdebstrap."""
 
 import os
-import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from fleetspec.images import tools
-
-MIRROR_VARIABLE = "FLEETSPEC_DEBIAN_MIRROR"
+from fleetspec.images import apt, tools
 
 _WITHOUT_DOCUMENTATION = (
     "path-exclude=/usr/share/doc/*",
@@ -21,9 +18,6 @@ _WITHOUT_DOCUMENTATION = (
 _APT_SETTINGS = "etc/apt/apt.conf.d/99builder"
 _FORGET_THE_BUILDER = (
     f'cd "$1" && rm -f etc/hostname etc/resolv.conf etc/apt/sources.list {_APT_SETTINGS}'
-)
-_INHERITED_APT_SETTING = re.compile(
-    r"^Acquire::(https?::Proxy\S*|Check-Valid-Until|Check-Date) .*;$", re.IGNORECASE | re.MULTILINE
 )
 
 
@@ -76,21 +70,19 @@ def _mmdebstrap(
     tools.require("mmdebstrap", "apt-config")
     # In a file, because a proxy's address may hold a password.
     settings = target.parent / "apt.conf"
-    known = tools.run("apt-config", "dump", doing="read apt's settings")
-    inherited = [match[0] for match in _INHERITED_APT_SETTING.finditer(known)]
-    settings.write_text("\n".join([*inherited, 'Acquire::Retries "3";', ""]))
-    mirror = mirror or os.environ.get(MIRROR_VARIABLE)
+    settings.write_text(apt.inherited_settings())
     tools.run(
         "mmdebstrap",
         "--architectures=amd64",
         # Unlike --aptopt, this reads the file outside the user namespace, where it is readable.
         f"--setup-hook=upload {shlex.quote(str(settings))} /{_APT_SETTINGS}",
+        *([f"--keyring={apt.DEBIAN_KEYRING}"] if apt.DEBIAN_KEYRING.exists() else []),
         *(f"--include={package}" for package in packages),
         *options,
         "--",
         suite,
         target,
-        *([mirror] if mirror else []),
+        *apt.sources(suite, mirror),
         doing=doing,
         remedy="check the package names, the suite and the mirror",
         # With this set, mmdebstrap would change the times that .pyc files are checked against.

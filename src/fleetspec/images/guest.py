@@ -1,6 +1,7 @@
 """What every VM boots: the kernel, its initramfs, and the system drive with the supervisor."""
 
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 from fleetspec import resources
@@ -12,9 +13,9 @@ from fleetspec.images.archive import Directory, Entry, File, Link
 
 # Raise this with any change below that should reach hosts which have the artifact already.
 _RECIPE = 1
-_SUITE = "trixie"
-_PACKAGES = ("python3", "busybox-static")
-_KERNEL_PACKAGE = "linux-image-cloud-amd64"
+SUITE = "trixie"
+PACKAGES = ("python3", "busybox-static")
+KERNEL_PACKAGE = "linux-image-cloud-amd64"
 _MODULES = (
     "virtio_mmio",
     "virtio_blk",
@@ -35,22 +36,27 @@ _FETCH_KERNEL = f"""
 set -e
 export APT_CONFIG="$MMDEBSTRAP_APT_CONFIG"
 cd "$1/.."
-apt-get download $(apt-cache depends {_KERNEL_PACKAGE} | sed -n 's/.*Depends: linux-/linux-/p')
+apt-get download $(apt-cache depends {KERNEL_PACKAGE} | sed -n 's/.*Depends: linux-/linux-/p')
 for package in linux-*.deb; do dpkg-deb --extract "$package" kernel; done
 """
 
 
-def name(revision: str) -> str:
+def name(revision: str, versions: Mapping[str, str]) -> str:
     code = sources.digest(sources.package_files("guest"))
-    return f"guest-{fingerprint((_debian_recipe(revision), _LINKS, _MOUNT_POINTS, code))}"
+    return f"guest-{layer_name(revision, versions)}-{fingerprint((_LINKS, _MOUNT_POINTS, code))}"
 
 
-def build(target: Path, mirror: str | None, revision: str) -> None:
+def have_same_packages(one: str, other: str) -> bool:
+    """Whether two guests, given by name, differ at most in fleetspec's own code."""
+    return one.split("-")[1] == other.split("-")[1]
+
+
+def build(target: Path, mirror: str | None, revision: str, versions: Mapping[str, str]) -> None:
     tools.require("mmdebstrap", "tar2sqfs", "zstd")
     scratch = target.parent
     parts = cache.entry(
         "layers",
-        f"guest-{fingerprint(_debian_recipe(revision))}",
+        f"guest-{layer_name(revision, versions)}",
         lambda directory: _build_debian_parts(directory, mirror),
     )
     code = scratch / "root" / _CODE
@@ -79,17 +85,18 @@ def build(target: Path, mirror: str | None, revision: str) -> None:
     )
 
 
-def _debian_recipe(revision: str) -> object:
-    return (_RECIPE, _SUITE, _PACKAGES, _KERNEL_PACKAGE, _MODULES, _UNUSED, revision)
+def layer_name(revision: str, versions: Mapping[str, str]) -> str:
+    inputs = (_RECIPE, SUITE, PACKAGES, KERNEL_PACKAGE, _MODULES, _UNUSED, revision)
+    return fingerprint((*inputs, *sorted(versions.items())))
 
 
 def _build_debian_parts(directory: Path, mirror: str | None) -> None:
     root, unpacked = directory.parent / "root", directory.parent / "kernel"
     debian.extract(
         root,
-        suite=_SUITE,
+        suite=SUITE,
         mirror=mirror,
-        packages=_PACKAGES,
+        packages=PACKAGES,
         hook=_FETCH_KERNEL,
         doing="fetch the guest's kernel and system",
     )

@@ -1,7 +1,7 @@
 """Inputs whose names can move, each held to one digest by a line of the lock.
 
 A pin is `SOURCE@DIGEST`, under its name in the lock. One that is not resolved yet has no digest,
-so it equals no line of any lock.
+so it equals no line of any lock. Debian packages have lines of their own: see `packages`.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from functools import partial
 from urllib.parse import quote
 
 from fleetspec.errors import FleetspecError, UsageError
-from fleetspec.images import container, prompts
+from fleetspec.images import container, packages, prompts
 from fleetspec.spec import Fleet, Image
 from fleetspec.spec.git import COMMIT
 from fleetspec.spec.oci import Archived, Published
@@ -50,24 +50,25 @@ def digest_of(pins: Pins, key: str) -> str:
 
 
 def held(fleet: Fleet, recorded: Pins) -> dict[str, str]:
-    """The fleet's pins, as far as the lock's inputs settle them. This reads nothing else."""
-    return {each.key: each.pin(each.held(recorded)) for each in _inputs(fleet)}
+    """The fleet's pins, as far as the lock's inputs settle them. This looks nothing up."""
+    pins = {each.key: each.pin(each.held(recorded)) for each in _inputs(fleet)}
+    return pins | packages.held(fleet, recorded)
 
 
 def resolve(fleet: Fleet, recorded: Pins, update: Collection[str] | None = None) -> dict[str, str]:
     """Look up what has no pin, and what `update` names. An empty `update` names all."""
     inputs = list(_inputs(fleet))
     handles = {handle for each in inputs for handle in each.handles}
+    handles |= {handle for each in packages.package_sets(fleet) for handle in each.handles}
     for handle in update or ():
         if handle not in handles:
             advice = suggest(handle, handles, "leave out the name")
             raise UsageError(f"--update: {shown(handle)} is nothing that has a pin; {advice}")
+    asked = () if update is None else update or handles
     pins = {}
     for each in inputs:
         digest = each.held(recorded)
-        is_asked = update is not None and (
-            not update or any(name in update for name in each.handles)
-        )
+        is_asked = any(name in asked for name in each.handles)
         if not digest or (is_asked and not each.given):
             before, digest = digest, each.look_up()
             if digest != before:
@@ -78,7 +79,7 @@ def resolve(fleet: Fleet, recorded: Pins, update: Collection[str] | None = None)
                 f"to use it, run `fleetspec lock --update {each.handles[0]}`"
             )
         pins[each.key] = each.pin(digest)
-    return pins
+    return pins | packages.resolve(fleet, recorded, asked, _say)
 
 
 def _say(text: str) -> None:
