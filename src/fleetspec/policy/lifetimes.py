@@ -20,7 +20,7 @@ def expire_after(lifetimes: Iterable[Lifetime]) -> float:
 def to_prune(infos: Sequence[SnapshotInfo], lifetimes: Iterable[Lifetime], now: float) -> set[str]:
     """Return the ids of the checkpoints to prune, among those of one instance."""
     by_each = (
-        retention.to_prune(infos, each.snapshots, now) | _surplus_of_actions(infos, each.snapshots)
+        retention.to_prune(infos, each.snapshots, now) | surplus_of_actions(infos, each.snapshots)
         for each in lifetimes
     )
     return set.intersection(*by_each)
@@ -46,7 +46,7 @@ def _has_written_keep(policy: SnapshotPolicy) -> bool:
     return policy.keep is not None and not policy.implicit
 
 
-def _surplus_of_actions(infos: Iterable[SnapshotInfo], policy: SnapshotPolicy) -> set[str]:
+def surplus_of_actions(infos: Iterable[SnapshotInfo], policy: SnapshotPolicy) -> set[str]:
     reasons = (VM_ALONE,) if _has_written_keep(policy) else (VM_ALONE, "action")
     own = (info for info in infos if info.reason in reasons and not info.pinned)
     oldest_first = sorted(own, key=lambda info: info.created)

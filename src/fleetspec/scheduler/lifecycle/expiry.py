@@ -64,6 +64,13 @@ def expired_checkpoints(host: Host, row: InstanceRow) -> set[str]:
     return own and lifetimes.to_prune(infos, _in_force(host, agent.config), now)
 
 
+def surplus_action_checkpoints(host: Host, row: InstanceRow) -> set[str]:
+    """Return those of `expired_checkpoints` that exceed the limit on action checkpoints."""
+    infos = (checkpoint.info for checkpoint in host.database.checkpoints(row.id))
+    surplus = lifetimes.surplus_of_actions(infos, host.agent(row).config.snapshots)
+    return surplus and surplus & expired_checkpoints(host, row)
+
+
 def _in_force(host: Host, agent: AgentConfig) -> tuple[Lifetime, ...]:
     try:
         content = (host.storage.root / EARLIER_LIFETIMES_FILE).read_bytes()
