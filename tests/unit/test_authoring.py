@@ -93,7 +93,7 @@ def test_lock_writes_sorted_lines_and_locked_writes_nothing(tmp_path):
     file.write_bytes(written.replace("\n", "\r\n").encode())
     assert run("lock", "-f", fleet, "--locked").returncode == 0
     stale = run("lock", "-f", write(fleet, TEXT.replace("[busybox]", "[nginx]")), "--locked")
-    assert (stale.returncode, "out of date (image/web)" in stale.stderr) == (2, True)
+    assert (stale.returncode, "out of date (image/web, " in stale.stderr) == (2, True)
     assert file.read_text() == written
 
 

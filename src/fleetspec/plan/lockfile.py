@@ -61,7 +61,8 @@ def require_current(fleet: Fleet, current: Lock | None, wanted: Lock) -> None:
     state = "does not exist"
     if current:
         entries = sorted(
-            {line.split()[1] for line in {*lock_lines(current)} ^ {*lock_lines(wanted)}}
+            {line.split()[1] for line in {*lock_lines(current)} ^ {*lock_lines(wanted)}},
+            key=lambda entry: (entry.startswith("debian-"), entry),  # packages are many
         )
         more = f" and {len(entries) - 3} more" if len(entries) > 3 else ""
         state = f"is out of date ({', '.join(entries[:3])}{more})"
