@@ -6,7 +6,6 @@ import pytest
 from obstore.store import S3Store
 
 from fleetspec.contract import control, transit
-from fleetspec.contract.host import Retention
 from fleetspec.scheduler.backup import standing
 from fleetspec.scheduler.backup.recovering import GENERATION_LEAP
 from fleetspec.scheduler.lifecycle import checkpoints, updating
@@ -75,8 +74,7 @@ def test_pruning_and_erasure_reach_the_bucket_even_after_an_outage(site, minio):
     assert f"snapshots/{old.id}" in repr(list(minio.objects()))
 
     def prune(host, instance):
-        expired = checkpoints.expired(host, instance.row.id, Retention())
-        return checkpoints.prune(host, instance, expired)
+        return checkpoints.prune(host, instance, {old.id})
 
     site.schedulers["alpha"].on(CLERK, prune)
     site.back_up()

@@ -9,6 +9,7 @@ from redis import from_url
 from fleetspec.client import RefusedError, cuts
 from fleetspec.contract import control
 from fleetspec.contract.groups import PROMPTS_ARCHIVE
+from fleetspec.policy import lifetimes
 from fleetspec.scheduler.actions import guarding
 from fleetspec.scheduler.lifecycle.groups import footprints
 from tests.native.bare_scheduler import AtStep
@@ -236,7 +237,7 @@ def test_a_restore_of_only_some_layers_must_be_asked_for(site, clerk):
 
 
 def test_a_tier_checkpoints_the_vm_alone_or_the_whole_group(clerk, monkeypatch):
-    monkeypatch.setattr(guarding, "KEPT", 2)
+    monkeypatch.setattr(lifetimes, "ACTION_CHECKPOINTS_KEPT", 2)
     host = clerk.scheduler.host
     instance = clerk.scheduler.do(host.find(ONE))
     clerk.scheduler.do(host.commit(instance, quarantined=False))  # or nothing would be pruned

@@ -84,6 +84,7 @@ class InstanceInfo(Record, frozen=True, kw_only=True):
     firecracker: str | None = None  # the artifact that its memory needs
     coherent: bool = True
     restart_pending: bool = False
+    fell_back: bool = False  # it failed to start as the release asks, and runs as it did before
     since: float | None = None
     memory_bytes: int = 0  # the sealed payload, when asleep
     notice: str | None = None  # something that happened, such as lost memory

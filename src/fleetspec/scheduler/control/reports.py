@@ -73,6 +73,7 @@ def instance(host: Host, row: InstanceRow) -> InstanceInfo:
         firecracker=row.firecracker if row.state in ("awake", "asleep") else None,
         coherent=run.coherent if run else "wake" not in row.problems,
         restart_pending=bool(agent and row.boot and row.boot != host.boot(row)),
+        fell_back=bool(agent and row.rejected == agent.config.boot),
         since=row.since if row.state != "new" else None,
         memory_bytes=row.sleep_bytes,
         notice=recent.text if recent else None,

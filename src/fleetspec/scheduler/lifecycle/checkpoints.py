@@ -152,11 +152,6 @@ def with_info(checkpoint: CheckpointRow, **changes: object) -> CheckpointRow:
     )
 
 
-def expired(host: Host, instance_id: str, policy: SnapshotPolicy) -> set[str]:
-    infos = (checkpoint.info for checkpoint in host.database.checkpoints(instance_id))
-    return retention.to_prune(infos, policy, time.time())
-
-
 async def prune(host: Host, instance: Instance, ids: set[str]) -> None:
     if not instance.quarantined and (ids := ids - host.checkpoints_in_use(instance.row)):
         async with journal.audited(host, instance, "prune") as entry:

@@ -11,6 +11,7 @@ from fleetspec.scheduler.lifecycle import (
     closing,
     confining,
     erasing,
+    expiry,
     journal,
     pin_markers,
     reconciling,
@@ -55,6 +56,7 @@ async def recover(host: Host) -> None:
     host.spawn(closing.resume(host))
     host.spawn(room.relieve_forever(host))
     host.spawn(schedules.keep_forever(host))
+    host.spawn(expiry.expire_forever(host))
 
 
 async def finish_moves(host: Host) -> None:

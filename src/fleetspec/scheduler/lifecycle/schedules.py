@@ -1,4 +1,4 @@
-"""What an agent's own clock asks for: scheduled wakes, and the expiry of unused instances."""
+"""What an agent's own clock asks for: scheduled wakes."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ from typing import Any
 
 from fleetspec.contract.host import AgentConfig
 from fleetspec.policy import cron
-from fleetspec.scheduler.lifecycle import erasing, journal, waking
+from fleetspec.scheduler.lifecycle import journal, waking
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.system.refusal import Refused
@@ -17,7 +17,6 @@ from fleetspec.scheduler.system.refusal import Refused
 LATEST_WAKE_SECONDS = 300
 
 _TICK_SECONDS = 5
-_LONGEST_EXPIRY_PAUSE = 600
 _WAKES_AT_ONCE = 2
 
 _Job = tuple[str, tuple[str, str]]  # its kind, and its tenant and agent
@@ -48,9 +47,6 @@ async def keep_forever(host: Host) -> None:
             due = cron.last_due(config.wake, now) if config.wake else None
             if due and now - due < LATEST_WAKE_SECONDS and is_free(("wake", name), due):
                 begin(("wake", name), _wake_all(host, config, due))
-            after = config.per_user.expire_after if config.per_user else None
-            if after and is_free(("expire", name), now - min(_LONGEST_EXPIRY_PAUSE, after / 10)):
-                begin(("expire", name), _expire(host, *name, after))
         await asyncio.sleep(_TICK_SECONDS - time.time() % _TICK_SECONDS)
 
 
@@ -78,22 +74,3 @@ async def _wake(host: Host, instance: Instance, due: float) -> None:
             pass
     except Refused as error:
         journal.record(host, row, "scheduled-wake", journal.Entry(str(error), "failed"))
-
-
-async def _expire(host: Host, tenant: str, agent: str, after: float) -> None:
-    for instance_id in host.database.census.unused_since(tenant, agent, time.time() - after):
-        await asyncio.sleep(0)
-        if row := host.database.instance(instance_id):
-            instance = host.take(row)
-            with contextlib.suppress(Refused):  # quarantined, or erased meanwhile
-                async with instance.changing():
-                    if _has_expired(host, instance):
-                        await erasing.erase_with_forks(host, instance, "unused for `expire_after`")
-
-
-def _has_expired(host: Host, instance: Instance) -> bool:
-    """By the spec of this moment, since a long round may outlast the one that began it."""
-    per_user = host.agent(instance.row).config.per_user
-    if not (per_user and per_user.expire_after) or (instance.run and instance.run.open_requests):
-        return False
-    return time.time() - max(instance.used, instance.row.last_used) > per_user.expire_after

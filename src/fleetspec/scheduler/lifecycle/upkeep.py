@@ -9,7 +9,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from fleetspec.contract.host import DrillPolicy, SnapshotPolicy
-from fleetspec.scheduler.lifecycle import checkpoints, copies, garbage, sleeping, usage
+from fleetspec.scheduler.lifecycle import checkpoints, copies, expiry, garbage, sleeping, usage
 from fleetspec.scheduler.lifecycle.groups import footprints, switching
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.state.rows import InstanceRow
@@ -88,11 +88,11 @@ async def _follow(host: Host, name: tuple[str, str], policy: SnapshotPolicy) -> 
             drilled[row.id] = row.drill.at if row.drill else 0.0
         if policy.every and _checkpoint_is_due(row, policy.every):
             await _logged(_checkpoint(host, row, policy.every))
-        if policy.keep and checkpoints.expired(host, row.id, policy):
+        if policy.keep and expiry.expired_checkpoints(host, row):
             instance = host.take(row)
             with contextlib.suppress(Refused):
                 async with instance.changing():
-                    ids = checkpoints.expired(host, row.id, policy)
+                    ids = expiry.expired_checkpoints(host, instance.row)
                     await checkpoints.prune(host, instance, ids)
     if policy.drill:
         for row in filter(None, map(host.database.instance, _due_for_drill(drilled, policy.drill))):
