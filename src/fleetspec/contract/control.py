@@ -174,6 +174,7 @@ class SnapshotTarget(Target, frozen=True, kw_only=True):
 class Restore(SnapshotTarget, frozen=True, kw_only=True):
     alone: bool = False  # even if the checkpoint is part of a cut
     partial: bool = False  # even if a store cannot be saved first, or would not go back
+    allow_disk_only: bool = False  # even if the checkpoint's memory cannot run on this host
 
 
 class Cut(Record, frozen=True, kw_only=True):
@@ -225,6 +226,7 @@ class SnapshotInfo(Record, frozen=True, kw_only=True):
 class SnapshotDetail(Record, frozen=True, kw_only=True):
     info: SnapshotInfo
     manifest: dict[str, object]
+    memory_refused: str | None = None  # why a restore needs `allow_disk_only`
 
 
 class Verified(Record, frozen=True, kw_only=True):
@@ -246,6 +248,7 @@ class CutStep(Record, frozen=True, kw_only=True):
     name: str | None = None
     restore: str | None = None  # the id of the cut to go back to
     partial: bool = False
+    allow_disk_only: bool = False
     passed: int = 0  # how many gates every host has reached
     lease: float = 30.0
 
