@@ -11,8 +11,10 @@ from msgspec.structs import replace
 from fleetspec import lab as labs
 from fleetspec import spec
 from fleetspec.errors import FleetspecError, UsageError
-from fleetspec.images import cache
+from fleetspec.images import archive, cache, fallback
 from fleetspec.lab import access, firecracker, fleet, processes, state
+from fleetspec.spec import releases
+from fleetspec.spec.fleet import Firecracker
 from tests.support.web import serving
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -144,3 +146,38 @@ def test_a_wrong_release_is_an_error_and_no_reason_to_fall_back():
         with pytest.raises(FleetspecError, match="wrong checksum"):
             firecracker.obtainable(f"{site.url}/r", "ab" * 32)
         assert firecracker.obtainable(f"{site.url}/r", hashlib.sha256(b"release").hexdigest())
+
+
+@pytest.fixture
+def offline(monkeypatch, empty_cache):
+    """The release page has nothing, and the fallback is in the cache."""
+    monkeypatch.delenv(firecracker.VARIABLE, raising=False)
+    cache.entry("lab", "firecracker-v1.12.1-x86_64.tgz", lambda path: path.touch())
+    with serving({}) as site:
+        monkeypatch.setattr(releases, "official_url", lambda version: f"{site.url}/release")
+        yield site
+
+
+def test_only_a_vm_lab_falls_back_by_itself(offline):
+    assert firecracker.choose("vm", cache.silent).version == fallback.VERSION
+    with pytest.raises(FleetspecError, match="set FLEETSPEC_LAB_FIRECRACKER=fallback"):
+        firecracker.choose("container", cache.silent)
+    assert offline.requests == ["/release"] * 2
+
+
+def test_the_variable_gives_a_container_lab_the_fallback_with_no_download(offline, monkeypatch):
+    monkeypatch.setenv(firecracker.VARIABLE, "fallback")
+    assert firecracker.choose("container", cache.silent).version == fallback.VERSION
+    assert offline.requests == []
+
+
+@pytest.mark.parametrize(("more", "is_fallback"), [([], True), (["LICENSE"], False)])
+def test_the_fallback_is_told_from_a_release_by_its_content(
+    tmp_path, monkeypatch, more, is_fallback
+):
+    digests = dict.fromkeys(fallback.PROGRAMS, hashlib.sha256(b"program").hexdigest())
+    monkeypatch.setattr(fallback, "PROGRAMS", digests)
+    names = [f"release-v1.12.1-x86_64/{program}-v1.12.1-x86_64" for program in digests]
+    path = tmp_path / "renamed.tar"
+    archive.write(path, dict.fromkeys(names + more, archive.File(b"program")))
+    assert fallback.is_named_by(Firecracker("1.12.1", path, cache.sha256(path))) == is_fallback

@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 import typer
 
-from fleetspec.cli import accept, asking, printing
+from fleetspec.cli import accept, asking, printing, upgrade
 from fleetspec.cli.asking import InstanceName
 from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes
 from fleetspec.contract import control
@@ -20,6 +20,7 @@ commands = typer.Typer(help="Talk to instances, and put them to sleep.", no_args
 
 def register(app: typer.Typer) -> None:
     commands.command()(accept.accept)
+    commands.command()(upgrade.upgrade)
     app.add_typer(commands, name="agent")
 
 

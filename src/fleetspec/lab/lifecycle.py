@@ -82,8 +82,8 @@ def set_clock(directory: Path, name: str) -> None:
 
 
 def _start(lab: Lab, count: int, progress: cache.Progress) -> Lab:
+    release = firecracker.choose(lab.kind, progress)
     system = rootfs.tree(lab.distro, progress)
-    release = firecracker.choose(progress)
     access.make_key(lab.home / access.CLIENT_KEY)
     endpoints = vm.endpoints(count) if lab.kind == "vm" else container.endpoints(lab, count)
     names = [f"lab-{number}" for number in range(1, count + 1)]
