@@ -1,4 +1,4 @@
-"""Which Firecracker a lab's fleet names: the official release, or a stand-in for an offline `vm` lab."""
+"""Which Firecracker a lab names: the official release, or a stand-in for an offline `vm` lab."""
 
 import gzip
 import os
