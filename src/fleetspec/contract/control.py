@@ -92,6 +92,8 @@ class InstanceInfo(Record, frozen=True, kw_only=True):
     quarantined: bool = False
     pins_differ: tuple[str, ...] = ()  # from the spec's
     waiting: bool = False  # it fell asleep on a call to the gateway
+    guest: str | None = None  # the artifact that its memory runs on
+    outdated: bool = False  # its guest or its Firecracker is not the host's current one
 
     def is_under(self, name: str) -> bool:
         """Whether this is its name, its agent's or its tenant's."""

@@ -10,6 +10,7 @@ from fleetspec.contract import layout
 from fleetspec.contract.control import InstanceInfo
 from fleetspec.contract.host import Record
 from fleetspec.errors import FleetspecError
+from fleetspec.images import fallback
 from fleetspec.plan.changes import Change, compare
 from fleetspec.plan.custody import Custody
 from fleetspec.plan.desired import DesiredHost, HostState
@@ -117,6 +118,8 @@ def make(
     pushes = tuple(name for name in needed if not observed.artifacts.get(name))
     errors = preflight.problems(observed.machine, desired.config, pushes_artifacts=bool(pushes))
     plan = HostPlan(host=host.name, group=host.group, state="failed", errors=tuple(errors))
+    if not observed.machine.lab and fallback.is_named_by(fleet.firecracker):
+        plan = msgspec.structs.replace(plan, errors=(*plan.errors, fallback.REFUSAL))
     if plan.errors:
         return plan
 

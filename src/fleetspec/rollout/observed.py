@@ -36,6 +36,7 @@ class Machine:
     unmounted: bool  # /etc/fstab has a volume for the storage path, and it is not there
     in_the_way: str  # a file where the storage directory should be
     foreign: str  # something in the storage directory, when that is not ours
+    lab: bool = False  # `fleetspec lab up` made it
 
 
 @dataclass(frozen=True)
@@ -172,6 +173,7 @@ def _machine(lines: _Lines) -> Machine:
         unmounted=lines.flag("unmounted"),
         in_the_way=lines.text("in_the_way"),
         foreign=lines.text("foreign"),
+        lab=lines.flag("lab"),
     )
 
 

@@ -15,6 +15,7 @@ machine() {
     [ -f /sys/fs/cgroup/cgroup.controllers ] && say controllers "$(</sys/fs/cgroup/cgroup.controllers)"
     [ -c /dev/kvm ] && (: <>/dev/kvm) && say kvm yes
     [ -c /dev/net/tun ] && say tun yes
+    [ -f /etc/ssh/lab_authorized_keys ] && say lab yes
     grep -qwE 'vmx|svm' /proc/cpuinfo && say virtualisation yes
     grep -q '^/' /proc/swaps && say swap yes
     first_line ksm /sys/kernel/mm/ksm/run

@@ -90,7 +90,7 @@ class Calls(TransitCalls):
         if wake.cold:
             async with instance.changing():
                 await waking.bring_up(self._host, instance, cold=True)
-        async with waking.admitted(self._host, instance):
+        async with waking.admitted(self._host, instance, as_use=not wake.cold):
             return reports.instance(self._host, instance.row)
 
     async def exec(self, request: control.Exec) -> control.ExecResult:

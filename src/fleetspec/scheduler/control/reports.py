@@ -16,7 +16,7 @@ from fleetspec.contract.control import (
     TenantStatus,
 )
 from fleetspec.policy import budgets
-from fleetspec.scheduler.lifecycle import usage
+from fleetspec.scheduler.lifecycle import usage, versions
 from fleetspec.scheduler.lifecycle.groups import footprints, places
 from fleetspec.scheduler.lifecycle.host import BARS, Host
 from fleetspec.scheduler.lifecycle.instance import Instance
@@ -81,6 +81,8 @@ def instance(host: Host, row: InstanceRow) -> InstanceInfo:
         quarantined=row.quarantined,
         pins_differ=tuple(map(str, places.differences(agent, row))),
         waiting=state == "asleep" and bool(row.awaited_calls),
+        guest=versions.guest_of(host, row),
+        outdated=versions.is_outdated(host, row),
     )
 
 
