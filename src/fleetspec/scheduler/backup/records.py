@@ -28,6 +28,7 @@ class Entry(Record, frozen=True, kw_only=True):
     tenant: str  # and of the tenant's
     key: bytes  # wrapped
     contents: bytes  # sealed
+    blobs: frozenset[str] | None = None  # those that its parcel needs; None if that is unknown
 
 
 class Contents(Record, frozen=True, kw_only=True):
@@ -75,8 +76,12 @@ async def change(
     row: InstanceRow,
     keys: tuple[bytes, bytes],
     edit: Callable[[Contents], Contents],
+    blobs: frozenset[str] | None = None,
 ) -> Contents:
-    """`keys` is the instance's, plain and wrapped. A higher tenure takes the record over."""
+    """`keys` is the instance's, plain and wrapped. A higher tenure takes the record over.
+
+    An edit that names a new parcel gives that parcel's `blobs`.
+    """
     for _ in range(_TRIES):
         entry, version = await read(bucket, row.id) or (None, None)
         if entry and entry.tenure >= row.tenure + (entry.host == fingerprint(host)):
@@ -84,7 +89,15 @@ async def change(
         contents = edit(contents_of(entry, keys[0]) if entry else Contents(row=row))
         sealed = frames.seal_small(msgspec.msgpack.encode(contents), keys[0])
         owner, tenant = fingerprint(host), fingerprint(row.tenant)
-        new = Entry(tenure=row.tenure, host=owner, tenant=tenant, key=keys[1], contents=sealed)
+        listed = entry.blobs if entry else frozenset()
+        new = Entry(
+            tenure=row.tenure,
+            host=owner,
+            tenant=tenant,
+            key=keys[1],
+            contents=sealed,
+            blobs=listed if blobs is None else blobs,
+        )
         if await bucket.swap(f"{RECORDS}/{row.id}", msgspec.msgpack.encode(new), version):
             return contents
     raise Refused("unavailable", f"the record of {row.name} keeps changing; try again")

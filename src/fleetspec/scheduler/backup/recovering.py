@@ -11,7 +11,7 @@ from fleetspec.contract.actions import OPEN, UNSENT, Action
 from fleetspec.contract.manifest import Manifest
 from fleetspec.contract.transit import Recovered, Recovery, Shipment
 from fleetspec.policy.timeline import Restore
-from fleetspec.scheduler.backup import records, searching, uploads
+from fleetspec.scheduler.backup import collector, records, salvage, searching
 from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.backup.searching import Found
 from fleetspec.scheduler.lifecycle import checking, garbage, journal
@@ -24,8 +24,6 @@ from fleetspec.scheduler.system.refusal import Refused, describe, harmless
 
 # The lost host went on counting after its last backup.
 GENERATION_LEAP = 1_000_000
-
-_PARCEL_SECONDS = 600
 
 
 async def recover(host: Host, bucket: Bucket, recovery: Recovery) -> list[Recovered]:
@@ -71,14 +69,14 @@ async def _fetch(host: Host, bucket: Bucket, unit: str, found: Found, lost: str)
     if contents.parcel is None:
         blank = Parcel(fleet=host.release.host.fleet, platform=host.platform, row=row, head=None)
         sealed = parcels.seal(blank, found.keys[0])
-    elif stored := await bucket.get(f"{place}/{contents.parcel}", _PARCEL_SECONDS):
+    elif stored := await bucket.get(f"{place}/{contents.parcel}", salvage.PARCEL_SECONDS):
         sealed = stored.content
     else:
         raise Refused("damaged", f"{place}/{contents.parcel} is missing from the bucket")
     shipment = Shipment(unit=unit, instance=row.id, key=found.keys[1], parcel=sealed)
     items, present = await arrivals.expect(host, shipment), await bucket.list(place)
     parcel = arrivals.expected(host, unit, row.id)
-    await uploads.claim_blobs(bucket, here, set(bundles.sources(host, parcel.bundles)))
+    await collector.claim(bucket, here, set(bundles.sources(host, parcel.bundles)))
     for item in {*items, *(name for name in present if name.startswith(garbage.ACTIONS))}:
         if item in present or item.isalnum():
             name = f"{records.BLOBS if item.isalnum() else place}/{item}"

@@ -13,6 +13,7 @@ from fleetspec.contract.host import Record
 from fleetspec.contract.transit import POLL_SECONDS, BackupStatus
 from fleetspec.scheduler.backup import records, uploads
 from fleetspec.scheduler.backup.bucket import Bucket
+from fleetspec.scheduler.backup.collector import Collector
 from fleetspec.scheduler.backup.records import Contents
 from fleetspec.scheduler.backup.standing import Standing
 from fleetspec.scheduler.lifecycle import garbage
@@ -46,6 +47,7 @@ class Backup:
             self._progress = msgspec.json.decode(self._path.read_bytes(), type=_Progress)
         self._failure: str | None = None
         self._bucket: Bucket | None = None
+        self._collector = Collector()
         self._tried = 0.0
         self.is_wanted = False  # before `every` is up
         self.busy = asyncio.Lock()
@@ -117,7 +119,7 @@ class Backup:
                 await self.standing.ask(bucket)
                 host.require_standing()
                 await self._finish_erasures(bucket)
-                await uploads.Round(host, bucket).run()
+                await uploads.Round(host, bucket, self._collector).run()
                 self._note(_Progress(bucket=bucket.identity, began=began))
                 self._failure = None
             except (Refused, OSError) as error:

@@ -2,15 +2,14 @@
 
 import asyncio
 import contextlib
-import time
 from pathlib import Path
 
 import msgspec
 
 from fleetspec.contract.actions import UNSENT
-from fleetspec.contract.control import FOR_BACKUP, AuditQuery
+from fleetspec.contract.control import FOR_BACKUP
 from fleetspec.contract.host import Record, fingerprint
-from fleetspec.scheduler.backup import records
+from fleetspec.scheduler.backup import collector, records, salvage
 from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.backup.records import BLOBS, RECORDS, USES, Contents
 from fleetspec.scheduler.lifecycle.garbage import ACTIONS
@@ -26,7 +25,8 @@ from fleetspec.scheduler.system.storage import new_id
 
 _RECEIPT = "backup.json"
 _FAILURES_IN_A_ROW = 5
-_DEPARTED_SECONDS = 7 * 86400
+# Raising this has every record written once more. From edition 2 on, a record lists its blobs.
+_RECORD_EDITION = 2
 
 
 class _Receipt(Record, frozen=True, kw_only=True):
@@ -37,20 +37,14 @@ class _Receipt(Record, frozen=True, kw_only=True):
     blobs: frozenset[str] = frozenset()
 
 
-async def claim_blobs(bucket: Bucket, host: str, names: set[str]) -> None:
-    """Before a record needs them, so that no other host takes them for garbage."""
-    listed = await _uses(bucket, records.of_host(USES, host))
-    if not names <= listed:
-        await bucket.put(records.of_host(USES, host), " ".join(sorted(listed | names)).encode())
-
-
 class Round:
-    def __init__(self, host: Host, bucket: Bucket) -> None:
-        self._host, self._bucket = host, bucket
+    def __init__(self, host: Host, bucket: Bucket, blob_collector: collector.Collector) -> None:
+        self._host, self._bucket, self._collector = host, bucket, blob_collector
         self._name = host.release.host.host
         self._recorded: set[str] = set()
         self._blobs: set[str] = set()
         self._needed: set[str] = set()
+        self._current: set[str] = set()  # the ids whose records need nothing beyond `_needed`
 
     async def run(self) -> None:
         """One instance that fails keeps no other from its backup."""
@@ -72,7 +66,7 @@ class Round:
         if failures:
             more = f" (and {len(failures) - 1} more)" if failures[1:] else ""
             raise Refused("failed", failures[0] + more)
-        await self._collect()
+        await self._collector.collect(self._bucket, self._name, self._needed, self._current)
 
     async def _back_up(self, instance: Instance) -> None:
         host, receipt = self._host, _read_receipt(instance.directory)
@@ -83,12 +77,19 @@ class Round:
                 await parcels.bring_up_to_date(host, instance, FOR_BACKUP)
                 signature = self._signature(instance.row)
                 parcel = await parcels.pack(host, instance, FOR_BACKUP)
+            has_all_blobs = receipt.blobs <= bundles.sources(host, parcel.bundles).keys()
+            if salvage.has_gaps(parcel) or not has_all_blobs:
+                key = host.vault(instance).key
+                parcel = await salvage.completed(host, self._bucket, parcel, key, self._blobs)
             receipt = _Receipt(signature=signature, blobs=await self._send_blobs(parcel))
-            await self._send(instance, parcel)
+            await self._send(instance, parcel, receipt.blobs)
             files.replace(
                 instance.directory / _RECEIPT, msgspec.json.encode(receipt), durable=False
             )
+        elif not is_current:
+            return  # The spec has dropped it, and its record says which blobs must stay.
         self._needed |= receipt.blobs
+        self._current.add(instance.row.id)
 
     def _signature(self, row: InstanceRow) -> str:
         """Of all that a recovery would show."""
@@ -96,12 +97,13 @@ class Round:
         settled = msgspec.structs.replace(row, used=0.0, stored_bytes=0, drill=None, problems={})
         payloads = self._host.storage.instances / row.id / ACTIONS
         ledger = self._host.ledger.stamp(row.id), payloads.exists() and files.stamp(payloads)
-        return fingerprint((self._bucket.identity, self._name, settled, saved, ledger))
+        where = self._bucket.identity, self._name
+        return fingerprint((_RECORD_EDITION, where, settled, saved, ledger))
 
     async def _send_blobs(self, parcel: Parcel) -> frozenset[str]:
         sources = bundles.sources(self._host, parcel.bundles)
         if not sources.keys() <= self._needed:
-            await claim_blobs(self._bucket, self._name, set(sources))
+            await collector.claim(self._bucket, self._name, set(sources))
         for name in sources.keys() - self._blobs:
             with self._host.storage.borrowed() as scratch:
                 await asyncio.to_thread(blobs.seal, *sources[name], scratch / name)
@@ -109,7 +111,7 @@ class Round:
             self._blobs.add(name)
         return frozenset(sources)
 
-    async def _send(self, instance: Instance, parcel: Parcel) -> None:
+    async def _send(self, instance: Instance, parcel: Parcel, needs: frozenset[str]) -> None:
         """Files, then the parcel, then the record that names it; only then is anything deleted."""
         bucket, place, name = (
             self._bucket,
@@ -129,31 +131,11 @@ class Round:
             later = tuple(action for action in contents.actions if action.id not in packed)
             return Contents(row=parcel.row, parcel=name, actions=later)
 
-        kept = await records.change(bucket, self._name, parcel.row, keys, edit)
+        kept = await records.change(bucket, self._name, parcel.row, keys, edit, needs)
         later = tuple(action.id for action in kept.actions)
         for file in present - set(parcel.files):
             if not Path(file).name.startswith(later):
                 await bucket.delete(f"{place}/{file}")
-
-    async def _collect(self) -> None:
-        bucket, own = self._bucket, records.of_host(USES, self._name)
-        # The record of one that has left names our blobs until its new host has sent its own.
-        left = AuditQuery(action="depart", since=time.time() - _DEPARTED_SECONDS, limit=1)
-        if self._host.database.events(left):
-            return
-        if await _uses(bucket, own) != self._needed:
-            await bucket.put(own, " ".join(sorted(self._needed)).encode())
-        # If another host claims one just now, its next round sends it again.
-        unused = self._blobs - self._needed
-        for name in await bucket.list(USES) if unused else ():
-            unused -= await _uses(bucket, f"{USES}/{name}")
-        for name in unused:
-            await bucket.delete(f"{BLOBS}/{name}")
-
-
-async def _uses(bucket: Bucket, name: str) -> set[str]:
-    stored = await bucket.get(name)
-    return set(stored.content.decode(errors="replace").split()) if stored else set()
 
 
 def _read_receipt(directory: Path) -> _Receipt:

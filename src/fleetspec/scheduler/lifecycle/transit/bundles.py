@@ -26,18 +26,25 @@ class Bundle(Record, frozen=True, kw_only=True):
     digests: dict[str, str]
 
 
-def describe(host: Host, row: InstanceRow, saved: Iterable[CheckpointRow]) -> dict[str, Bundle]:
+def directories(row: InstanceRow, saved: Iterable[CheckpointRow]) -> set[str]:
+    """The artifacts and templates that an instance needs, by path under the storage directory."""
     loose = {*(row.group.pins.artifacts if row.group else ()), row.boot and row.boot.image}
     used = {row.template}
     for checkpoint in saved:
         loose.update(checkpoint.prompts)
         used.add(checkpoint.template)
-    places = [f"artifacts/{name}" for name in filter(None, loose)]
-    for name in filter(None, used):
-        if (host.storage.templates / name / templates.RECORD).exists():
-            template = templates.read(host.storage.templates / name)
-            places.append(f"templates/{name}")
-            places += (f"templates/{name}/artifacts/{a}" for a in (template.guest, template.image))
+    artifacts = {f"artifacts/{name}" for name in filter(None, loose)}
+    return artifacts | {f"templates/{name}" for name in filter(None, used)}
+
+
+def describe(host: Host, row: InstanceRow, saved: Iterable[CheckpointRow]) -> dict[str, Bundle]:
+    places = []
+    for place in directories(row, saved):
+        if place.startswith("artifacts/"):
+            places.append(place)
+        elif (host.storage.root / place / templates.RECORD).exists():
+            template = templates.read(host.storage.root / place)
+            places += (place, *(f"{place}/artifacts/{a}" for a in (template.guest, template.image)))
     found = {place: _as_here(host, place) for place in sorted(places)}
     return {place: bundle for place, bundle in found.items() if bundle.digests}
 

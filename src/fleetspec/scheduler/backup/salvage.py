@@ -1,0 +1,52 @@
+"""Keeps in the bucket what a host has lost of the checkpoints that it still lists."""
+
+from collections.abc import Set
+
+import msgspec
+
+from fleetspec.scheduler.backup import records
+from fleetspec.scheduler.backup.bucket import Bucket
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.transit import bundles, parcels
+from fleetspec.scheduler.lifecycle.transit.parcels import Parcel
+from fleetspec.scheduler.system.refusal import Refused
+
+PARCEL_SECONDS = 600
+
+
+def has_gaps(parcel: Parcel) -> bool:
+    """Whether the host lacks a manifest or a file of one of its checkpoints."""
+    files = set(parcel.files)
+    return any(
+        saved.info.id not in parcel.manifests or not files.issuperset(saved.artifacts)
+        for saved in parcel.checkpoints
+    )
+
+
+async def completed(
+    host: Host, bucket: Bucket, parcel: Parcel, key: bytes, blobs: Set[str]
+) -> Parcel:
+    """Fills a parcel's gaps from the one that it replaces. `blobs` are those in the bucket."""
+    found, place = await records.read(bucket, parcel.row.id), records.objects_of(parcel.row.id)
+    name = records.contents_of(found[0], key).parcel if found else None
+    stored = await bucket.get(f"{place}/{name}", PARCEL_SECONDS) if name else None
+    try:
+        earlier = parcels.unseal(stored.content if stored else b"", key, parcel.row.id, host)
+    except Refused:
+        return parcel  # The bucket has no sound parcel to take anything from.
+    ids = {saved.info.id for saved in parcel.checkpoints}
+    files = {file for saved in parcel.checkpoints for file in saved.artifacts}
+    wanted = bundles.directories(parcel.row, parcel.checkpoints)
+    # Templates and artifacts never change, so a copy that differs from the bucket's is damaged.
+    sound = {
+        path: bundle
+        for path, bundle in earlier.bundles.items()
+        if "/".join(path.split("/")[:2]) in wanted
+        and bundles.sources(host, {path: bundle}).keys() <= blobs
+    }
+    return msgspec.structs.replace(
+        parcel,
+        manifests={k: v for k, v in earlier.manifests.items() if k in ids} | parcel.manifests,
+        files=tuple(sorted({*parcel.files, *(files & await bucket.list(place))})),
+        bundles=parcel.bundles | sound,
+    )
