@@ -1,0 +1,165 @@
+"""Everything that a released fleetspec stored opens whole. tests/vm has the real upgrade."""
+
+import asyncio
+import contextlib
+import json
+import time
+
+import msgspec
+import pytest
+from redis import Redis as RedisClient
+
+from fleetspec.contract import control
+from fleetspec.contract.actions import Intent
+from fleetspec.contract.manifest import Template
+from fleetspec.guest import image
+from fleetspec.plan.lock import parse_lock
+from fleetspec.rollout import release, saved
+from fleetspec.rollout.history import Applied
+from fleetspec.scheduler.actions import payloads
+from fleetspec.scheduler.actions.errand import Reply
+from fleetspec.scheduler.lifecycle import recovery
+from fleetspec.scheduler.lifecycle.groups import footprints
+from fleetspec.scheduler.lifecycle.run import Pages
+from fleetspec.scheduler.network import parking
+from fleetspec.scheduler.stores import naming
+from fleetspec.scheduler.stores.client import Stores
+from tests.native.bare_scheduler import Scheduler
+from tests.native.test_backup import section
+from tests.stores.harness import Blocking, fresh, store
+from tests.support import released
+from tests.support.released import ANN, ANNS_FACTS, BOB
+from tests.support.stores import Minio, Postgres, Redis
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """The clock is set to just after the files were written, since old records expire."""
+    directory = released.unpack(tmp_path / "released")
+    written = json.loads((directory / "storage/backup.json").read_text())["began"]
+    clock, age = time.time, time.time() - written - 60
+    monkeypatch.setattr(time, "time", lambda: clock() - age)
+    return directory
+
+
+@pytest.fixture
+def scheduler(stored):
+    with contextlib.closing(Scheduler(stored / "release")) as running:
+        yield running
+
+
+def test_instances_and_their_checkpoints_open(scheduler):
+    assert {each.name for each in scheduler.call(control.INSTANCES)} == {ANN, BOB}
+    assert scheduler.disk(ANN).read_text().split() == ANNS_FACTS
+    listed = scheduler.call(control.SNAPSHOTS, instance=ANN)
+    reasons = ["asked", "asked", "restart", "before-restore", "scheduled", "backup"]
+    assert [each.reason for each in listed] == reasons
+    assert (listed[0].name, listed[1].pinned) == ("named", True)
+    assert [each.problem for each in scheduler.call(control.VERIFY, instance=ANN)] == [None] * 6
+    assert scheduler.call(control.HEALTH).handovers == {"sales/clerk/00": "beta"}
+    assert scheduler.call(control.STATUS).backup.behind < 3600
+
+
+def test_a_lost_database_is_rebuilt_from_the_stored_rows_and_manifests(stored):
+    (stored / "storage/state.db").unlink()
+    with contextlib.closing(Scheduler(stored / "release")) as scheduler:
+        for directory in (stored / "storage/instances").iterdir():
+            scheduler.do(recovery._index_or_discard(scheduler.host, directory))
+        assert len(scheduler.call(control.SNAPSHOTS, instance=ANN)) == 6
+        assert scheduler.disk(BOB).read_text().split() == ["his"]
+
+
+def test_the_ledger_and_its_payloads_open(scheduler):
+    done, *others = (each.action for each in scheduler.call(control.ACTIONS, closed=True))
+    assert [each.state for each in (done, *others)] == ["done", "pending", "dispatching"]
+
+    async def load(host, instance):
+        bodies = [payloads.load(host, instance, done.id, kind).body for kind in (Intent, Reply)]
+        return bodies, host.ledger.tokens_today("sales"), len(host.ledger.restores(instance.row.id))
+
+    assert scheduler.on(ANN, load) == ([b"planted arguments", b"the reply"], 1234, 1)
+
+
+def test_the_audit_trail_and_the_meter_open(scheduler):
+    events = scheduler.call(control.AUDIT, instance=ANN, action="checkpoint")
+    assert [event.outcome for event in events] == ["ok"] * 6
+    (use,) = (each for each in scheduler.call(control.USE, since=0).agents if each.wakes)
+    assert (use.agent, use.wakes, use.delay) == ("clerk", 1, pytest.approx(0.5))
+    assert use.awake == pytest.approx(2)
+
+
+def test_a_backup_is_recovered(stored, sites):
+    with Minio() as minio:
+        for path in (stored / "bucket").rglob("*"):
+            if path.is_file():
+                minio.client.put(str(path.relative_to(stored / "bucket")), path.read_bytes())
+        backup = section(minio) | {"url": "s3://vault/backups"}
+        secrets = {"SALES_KEY": released.TENANT_KEY}
+        site = sites({"per_user": {"max": 9}}, secrets=secrets, backup=backup)
+        assert {(each.instance, each.failure) for each in site.recover()} == {
+            (ANN, None),
+            (BOB, None),
+        }
+        assert (site.facts(ANN), site.facts(BOB)) == (ANNS_FACTS, ["his"])
+        verified = site.call("beta", control.VERIFY, instance=ANN)
+        assert [each.problem for each in verified] == [None] * 6
+        actions = site.call("beta", control.ACTIONS, closed=True)
+        assert [each.action.state for each in actions] == ["done", "withdrawn", "unknown"]
+        drive = site.root / "beta-storage/artifacts/image-1/image.squashfs"
+        assert drive.read_bytes() == b"the image"
+
+
+def test_the_captures_of_stores_restore(tmp_path):
+    captures = released.unpack(tmp_path) / "captures"
+    with Postgres() as postgres, Redis("valkey") as redis, asyncio.Runner() as runner:
+        client = Blocking(runner.run, Stores(), tmp_path)
+        memory = store("postgres", postgres.url)
+        cache = store("redis", redis.url, "cache", instance=memory.instance)
+        files, token = {name: captures / name for name in ("memory", "cache")}, fresh()
+        try:
+            client.stage([memory, cache], files, token)
+            client.switch([memory, cache], files, token)
+            expected = json.loads((captures / "fingerprints.json").read_text())
+            assert client.fingerprints([memory, cache]) == expected
+            assert postgres.sql("TABLE facts", client.url(memory)) == "1|kept"
+            with RedisClient.from_url(client.url(cache), protocol=2) as guest:
+                assert guest.lrange(f"{naming.place(cache)}facts", 0, -1) == [b"kept", b"too"]
+        finally:
+            client.close()
+
+
+def contains(whole, part):
+    if isinstance(part, dict):
+        return all(key in whole and contains(whole[key], value) for key, value in part.items())
+    return whole == part
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("applied.json", Applied),
+        ("connections.json", parking._Ticket),
+        ("files.json", release.Manifest),
+        ("footprint.json", footprints._Footprint),
+        ("pages.json", Pages),
+        ("plan.json", saved.Plan),
+        ("template.json", Template),
+    ],
+)
+def test_no_field_of_a_record_is_lost(stored, name, kind):
+    text = (stored / "records" / name).read_bytes()
+    again = msgspec.json.encode(msgspec.json.decode(text, type=kind))
+    assert contains(json.loads(again), json.loads(text))
+
+
+def test_a_lock_of_format_2_opens(stored):
+    placement = parse_lock((stored / "records/fleet.lock").read_text(), "fleet.lock").placement
+    assert placement.instances == {"sales/clerk": "beta", "sales/temp": "beta"}
+    assert placement.origins == {"sales/clerk": ("alpha",)}
+    assert placement.abandoned == {"sales/temp": ("alpha",)}
+
+
+def test_the_settings_of_a_container_image_open(stored):
+    program = image.program({"command": [], "env": {}, "workdir": ""}, stored / "records")
+    assert (program.command, program.env) == (["serve", "--port=8080"], {"MODE": "a"})
+    assert (program.workdir, program.user.uid) == ("/app", 1234)
