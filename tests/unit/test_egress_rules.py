@@ -124,3 +124,20 @@ def test_a_socket_that_is_always_ready_gets_only_its_share_of_the_time():
     asyncio.run(serve())
     free = 12  # the burst, and the turns at either end
     assert turns[39] - turns[0] >= (40 - free) * 0.005 / poller.SHARE
+
+
+@pytest.mark.parametrize(
+    ("rule", "closed"),
+    [
+        ("0.0.0.0/0:443", ", ".join([*egress.PRIVATE[:4], "the host 198.51.100.7"])),
+        ("[::/0]:443", "fc00::/7, fec0::/10, 64:ff9b:1::/48"),
+        ("[64:ff9b::a00:0/103]:443", "10.0.0.0/8"),
+        ("10.0.0.0/7:22", "10.0.0.0/8"),
+        ("198.51.100.0/24:22", "the host 198.51.100.7"),
+        ("*.cdn.example:443", "names that resolve to a private address or to a fleet's host"),
+        *((rule, None) for rule in ("10.0.0.0/8:22", "[fd77::/64]:22", "198.51.100.7/32:22")),
+        *((rule, None) for rule in ("203.0.113.0/24:22", "db.example:5432")),
+    ],
+)
+def test_a_wide_rule_is_told_what_it_does_not_open(rule, closed):
+    assert egress.narrowing(rule, ["198.51.100.7", "10.0.0.7", "beta.example"]) == closed

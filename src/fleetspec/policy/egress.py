@@ -1,5 +1,6 @@
 """Where a guest may connect to. Whether an address is the host's own is for the host to say."""
 
+import contextlib
 import ipaddress
 import re
 from collections.abc import Iterable
@@ -38,6 +39,13 @@ _FORBIDDEN = {
 _MAPPED = ipaddress.IPv6Network("::ffff:0:0/96")
 _NAT64 = ipaddress.IPv6Network("64:ff9b::/96")
 
+# Private, carrier-grade NAT, unique local and site-local addresses, and NAT64's for local use.
+PRIVATE = (
+    *("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10"),
+    *("fc00::/7", "fec0::/10", "64:ff9b:1::/48"),
+)
+_PRIVATE = [ipaddress.ip_network(network) for network in PRIVATE]
+
 
 class Rule(NamedTuple):
     target: str | Network  # a name is in lower case, and may start with `*.`
@@ -70,6 +78,47 @@ def forbidden(first: Address, last: Address | None = None) -> str | None:
         if why := forbidden(*inner):
             return why
     return next((why for net, why in _FORBIDDEN.items() if first in net and last in net), None)
+
+
+def narrowing(text: str, fleet_addresses: Iterable[str] = ()) -> str | None:
+    """What a rule covers but does not open, as a phrase, or None if it opens all that it covers.
+
+    A host that `fleet_addresses` gives by name is left out, since only a host can resolve it.
+    """
+    target = parse(text).target
+    if isinstance(target, str):
+        wide = target.startswith("*.")
+        return "names that resolve to a private address or to a fleet's host" if wide else None
+    if _is_specific(target):
+        return None
+    covered = _unwrapped(target)
+    closed = [str(network) for network in _PRIVATE if network.overlaps(covered)]
+    for host in fleet_addresses:
+        with contextlib.suppress(ValueError):
+            if (address := ipaddress.ip_address(host)) in covered and not is_private(address):
+                closed.append(f"the host {host}")
+    return ", ".join(closed) or None
+
+
+def is_private(address: Address) -> bool:
+    return any(unwrapped(address) in network for network in _PRIVATE)
+
+
+def unwrapped(address: Address) -> Address:
+    """The IPv4 address that a NAT64 address leads to. Any other address is returned as it is."""
+    return ipaddress.IPv4Address(address.packed[-4:]) if address in _NAT64 else address
+
+
+def _unwrapped(network: Network) -> Network:
+    if network.prefixlen < _NAT64.prefixlen or network[0] not in _NAT64:
+        return network
+    return ipaddress.IPv4Network((unwrapped(network[0]), network.prefixlen - _NAT64.prefixlen))
+
+
+def _is_specific(network: Network) -> bool:
+    """Whether it is one address, or lies inside a private range. Its author then meant those."""
+    inner = _unwrapped(network)
+    return inner.num_addresses == 1 or any(inner[0] in n and inner[-1] in n for n in _PRIVATE)
 
 
 class Allowed:
