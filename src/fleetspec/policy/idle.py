@@ -8,6 +8,13 @@ from fleetspec.contract.host import SuspendPolicy
 
 # Of one CPU. An event loop's timers stay well under it; real work does not.
 BUSY_CPU_SHARE = 0.05
+# How long signs that an idle connection pool also gives can keep an agent awake.
+CONNECTION_GRACE_SECONDS = 15 * 60
+NEVER = float("-inf")
+
+# Traffic this soon after a request is taken for that request's own.
+_TRAILING_SECONDS = 1.0
+_JOB_STEP_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -19,12 +26,43 @@ class Observed:
     waits: int = 0  # calls to the gateway that each account for a request, and for such a hold
 
 
+@dataclass(frozen=True)
+class Io:
+    """What the host sees of an agent's disk and egress. All times are on one clock."""
+
+    written_at: float = NEVER
+    transferred_at: float = NEVER  # traffic that is more than a keep-alive probe
+    touched_at: float = NEVER  # any traffic, lookup or attempt to connect
+    awaits_reply: bool = False
+    # It waits on the gateway, and a connection that its latest request used is still open.
+    waits_with_connection: bool = False
+
+
 def is_busy(observed: Observed | None) -> bool:
     """Not knowing counts as busy."""
     if observed is None:
         return True
     working = max(observed.open_requests, observed.work) > observed.waits
     return working or observed.holds > 0 or observed.cpu_share > BUSY_CPU_SHARE
+
+
+def last_io(io: Io, worked_at: float, now: float) -> float:
+    """When disk or network work last counted as busy. `worked_at` is the last other busy moment.
+
+    Writes and transfers always count. The weaker signs count only for a while after real work.
+    """
+    certain = max(io.written_at, io.transferred_at)
+    possible = now if io.awaits_reply or io.waits_with_connection else io.touched_at
+    return max(certain, min(possible, max(certain, worked_at) + CONNECTION_GRACE_SECONDS))
+
+
+def last_busy(io: Io, worked_at: float, now: float) -> float:
+    return max(worked_at, last_io(io, worked_at, now))
+
+
+def is_mid_job(io: Io, request_ended_at: float, now: float) -> bool:
+    """Whether it has lately transferred data on its own, after its last request had ended."""
+    return io.transferred_at > max(request_ended_at + _TRAILING_SECONDS, now - _JOB_STEP_SECONDS)
 
 
 def excused(policy: SuspendPolicy, waits: int) -> int:

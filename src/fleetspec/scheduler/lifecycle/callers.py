@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Iterator
 
+from fleetspec.policy import idle
 from fleetspec.scheduler import network
 
 
@@ -11,10 +13,21 @@ class Callers:
     def __init__(self, namespace: network.Namespace) -> None:
         self.namespace = namespace  # which holds the host's ends of their connections
         self.open = 0
+        # When `open` last rose from zero, and when a request last ended, by the monotonic clock.
+        self.began_at = self.ended_at = idle.NEVER
         self.sending = 0  # those whose caller may yet send more, which a sleeper would not hear
         self.patience = 0.0  # how much longer than usual an agent may be silent
         self.kept_for: str | None = None  # the sleep snapshot that has their other ends
         self.cut: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def begin_request(self) -> None:
+        if not self.open:
+            self.began_at = time.monotonic()
+        self.open += 1
+
+    def end_request(self) -> None:
+        self.open -= 1
+        self.ended_at = time.monotonic()
 
     @contextlib.contextmanager
     def still_sending(self) -> Iterator[None]:

@@ -8,7 +8,7 @@ from fleetspec.contract import guest
 from fleetspec.contract.control import Nothing
 from fleetspec.contract.host import SuspendPolicy
 from fleetspec.policy import idle, restoring
-from fleetspec.scheduler.lifecycle import activation, journal, metering, sleeping, usage
+from fleetspec.scheduler.lifecycle import activation, idleness, journal, metering, sleeping, usage
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.run import Run
@@ -46,7 +46,9 @@ async def observe(
     if idle.is_busy(idle.Observed(run.open_requests, holds, share, activity.work, waits)):
         run.last_busy = now
     unasked = idle.Observed(0, holds, share, activity.work, len(instance.awaited))
-    metering.looked(host, instance, min(now - then, interval), busy=idle.is_busy(unasked))
+    span = min(now - then, interval)
+    busy = idle.is_busy(unasked) or idleness.did_io(instance, run, within=interval)
+    metering.looked(host, instance, span, busy=busy)
     return activity
 
 
@@ -70,7 +72,7 @@ async def _watch(host: Host, instance: Instance, run: Run) -> None:
     unanswered, measured = 0, time.monotonic()
     pause = idle.sampling_interval(_policy(host, instance))
     while await _pause(run, pause):
-        idle_for = time.monotonic() - run.last_busy if run.booted else 0
+        idle_for = idleness.seconds(instance, run) if run.booted else 0
         pause = idle.next_look(_policy(host, instance), idle_for)
         if instance.is_changing or instance.quarantined or not host.declared(instance.row):
             continue
@@ -126,7 +128,7 @@ def _waits(policy: SuspendPolicy, instance: Instance) -> int:
 def _idle_enough(host: Host, instance: Instance, run: Run) -> bool:
     policy = _policy(host, instance)
     requests = instance.working_requests if _waits(policy, instance) else run.open_requests
-    return not requests and idle.should_sleep(policy, time.monotonic() - run.last_busy)
+    return not requests and idle.should_sleep(policy, idleness.seconds(instance, run))
 
 
 async def _mind_clock(host: Host, instance: Instance, run: Run, read: float, asked: float) -> None:

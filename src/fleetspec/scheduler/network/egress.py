@@ -8,12 +8,14 @@ from fleetspec.policy.egress import Allowed
 from fleetspec.scheduler.network import netlink, parking
 from fleetspec.scheduler.network.gate import Gate
 from fleetspec.scheduler.network.namespace import Namespace
+from fleetspec.scheduler.network.traffic import Flow, Traffic
 from fleetspec.scheduler.system.refusal import Refused, describe
 
 
 class Egress:
     def __init__(self, namespace: Namespace, ticket: Path | None = None) -> None:
         """An adopted VM has a `ticket`: where the last scheduler may have noted what it parked."""
+        self.traffic = Traffic()
         self._ticket = ticket
         self._namespace = namespace
         self._gate: Gate | None = None
@@ -32,13 +34,17 @@ class Egress:
             elif self._gate:
                 self._gate.allow(name, Allowed(destinations))
             else:
-                self._gate = Gate(self._namespace, name, Allowed(destinations))
+                self._gate = Gate(self._namespace, name, Allowed(destinations), self.traffic)
             if self._gate:
                 self._gate.relayed = self.relayed
             self._collect()
             self._mark(self._gate is not None)
         except OSError as error:
             raise Refused("failed", f"cannot set the egress of {name}: {describe(error)}") from None
+
+    def flows(self) -> list[Flow]:
+        """One for each open connection."""
+        return self._gate.flows() if self._gate else []
 
     def hang_up(self) -> None:
         """Reset every open connection."""

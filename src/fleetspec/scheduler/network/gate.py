@@ -11,6 +11,7 @@ import ipaddress
 import logging
 import select
 import socket
+import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
@@ -19,9 +20,10 @@ from fleetspec.contract import layout
 from fleetspec.policy.egress import Allowed
 from fleetspec.scheduler.network import names, netlink, relay
 from fleetspec.scheduler.network.namespace import HAS_IPV6, Namespace
-from fleetspec.scheduler.network.parking import Joined
+from fleetspec.scheduler.network.parking import Joined, Progress
 from fleetspec.scheduler.network.poller import Poller
 from fleetspec.scheduler.network.syn import Ends, Syn
+from fleetspec.scheduler.network.traffic import Flow, Traffic
 
 log = logging.getLogger(__name__)
 
@@ -41,17 +43,23 @@ _Result = TypeVar("_Result")
 class _Connection:
     syn: Syn
     deadline: asyncio.TimerHandle
+    flow: Flow
     names: list[str] = field(default_factory=list)  # that had its address when it began
     server: socket.socket | None = None
     dialled: bool = False
     guest: socket.socket | None = None
 
+    @property
+    def progress(self) -> Progress:
+        return Progress(used_at=self.flow.used_at, awaits_reply=self.flow.awaits_reply)
+
 
 class Gate:
     _on_host: ClassVar[set[_Connection]] = set()
 
-    def __init__(self, namespace: Namespace, name: str, allowed: Allowed) -> None:
+    def __init__(self, namespace: Namespace, name: str, allowed: Allowed, traffic: Traffic) -> None:
         self._name = name
+        self._traffic = traffic
         self._allowed = allowed
         self._connections: dict[Ends, _Connection] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -79,9 +87,17 @@ class Gate:
             if connection.server and not self._permits(connection):
                 self._end(connection)
 
+    def flows(self) -> list[Flow]:
+        return [each.flow for each in self._connections.values() if each.server]
+
     def joined(self) -> list[Joined]:
         return [
-            Joined((guest_port, str(address), port), each.names, (each.guest, each.server))
+            Joined(
+                (guest_port, str(address), port),
+                each.names,
+                each.progress,
+                (each.guest, each.server),
+            )
             for (guest_port, address, port), each in self._connections.items()
             if each.guest and each.server
         ]
@@ -92,6 +108,7 @@ class Gate:
         connection = self._begin(Syn(ends, packet=b"", sequence=b""))
         connection.names, connection.server = joined.names, server
         self._join(connection, guest, server)
+        connection.flow.resume(joined.progress.used_at, awaits_reply=joined.progress.awaits_reply)
         if not self._permits(connection):
             self._end(connection)
 
@@ -127,6 +144,7 @@ class Gate:
             self._resolver.sendto(query.answer([]), asker)
         elif self._queries < _MAX_QUERIES:
             self._queries += 1
+            self._traffic.touched_at = time.monotonic()
             self._spawn(self._answer(query, asker))
 
     async def _answer(self, query: names.Query, asker: tuple[str, int]) -> None:
@@ -166,7 +184,8 @@ class Gate:
         deadline = asyncio.get_running_loop().call_later(
             _CONNECT_SECONDS, lambda: self._refuse(self._connections[syn.ends])
         )
-        connection = self._connections[syn.ends] = _Connection(syn, deadline)
+        flow = Flow(self._traffic, syn.ends.port, time.monotonic())
+        connection = self._connections[syn.ends] = _Connection(syn, deadline, flow)
         self._on_host.add(connection)
         return connection
 
@@ -198,6 +217,7 @@ class Gate:
             elif not (self._is_relayed(connection) or names.reachable(address)):
                 why = "it is always denied, or the host has no route to it"
             else:
+                self._traffic.touched_at = time.monotonic()
                 connection.server = server = socket.socket(netlink.family(address))
                 relay.tune(server, _SERVER_WINDOW)
                 with contextlib.suppress(BlockingIOError):
@@ -233,7 +253,8 @@ class Gate:
         guest.setblocking(False)
         connection.guest = guest
         connection.deadline.cancel()
-        relay.Relay(self._poller, guest, server, lambda: self._end(connection))
+        connection.flow.awaits_reply = False
+        relay.Relay(self._poller, guest, server, connection.flow, lambda: self._end(connection))
 
     def _put_back(self, syn: Syn, mark: int) -> None:
         sock = self._returns[netlink.family(syn.ends.address)]

@@ -24,15 +24,24 @@ _PIDFD_GETFD = 438
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
+class Progress(Record, frozen=True, kw_only=True):
+    """How far a connection has got. The defaults serve for a ticket that does not say."""
+
+    used_at: float = 0.0  # by the monotonic clock, which all processes share
+    awaits_reply: bool = True
+
+
 class Joined(NamedTuple):
     ends: tuple[int, str, int]  # the guest's port, and the address and port that it dialled
     names: list[str]
+    progress: Progress
     sockets: tuple[socket.socket, ...]  # the guest's and the server's
 
 
 class _Parked(Record, frozen=True, kw_only=True):
     ends: tuple[int, str, int]
     names: list[str]
+    progress: Progress = Progress()
     sockets: list[tuple[int, int]]  # each one's descriptor and inode
 
 
@@ -45,8 +54,13 @@ class _Ticket(Record, frozen=True, kw_only=True):
 def park(connections: list[Joined], ticket: Path, shelter: Callable[[int], None]) -> None:
     """`shelter` moves a process to where it outlives the scheduler."""
     parked = [
-        _Parked(ends=ends, names=names, sockets=[(s.fileno(), _inode(s)) for s in sockets])
-        for ends, names, sockets in connections
+        _Parked(
+            ends=each.ends,
+            names=each.names,
+            progress=each.progress,
+            sockets=[(sock.fileno(), _inode(sock)) for sock in each.sockets],
+        )
+        for each in connections
     ]
     keeper = subprocess.Popen(
         ["sleep", str(_KEEP_SECONDS)],
@@ -68,7 +82,7 @@ def collect(ticket: Path) -> list[Joined]:
             connections = []
             for each in found.connections:
                 taken = (on_failure.enter_context(_take(keeper.fileno(), *s)) for s in each.sockets)
-                connections.append(Joined(each.ends, each.names, tuple(taken)))
+                connections.append(Joined(each.ends, each.names, each.progress, tuple(taken)))
             signal.pidfd_send_signal(keeper.fileno(), signal.SIGKILL)
         on_failure.pop_all()
         return connections

@@ -4,9 +4,11 @@ import contextlib
 import select
 import socket
 import struct
+import time
 from collections.abc import Callable
 
 from fleetspec.scheduler.network.poller import Poller
+from fleetspec.scheduler.network.traffic import Flow
 
 _EVENTS = select.EPOLLIN | select.EPOLLOUT | select.EPOLLET
 _SO_RCVBUFFORCE = 33
@@ -34,10 +36,16 @@ class Relay:
     """`ended` is called when there is nothing more to pass on, and must close both sockets."""
 
     def __init__(
-        self, poller: Poller, guest: socket.socket, server: socket.socket, ended: Callable[[], None]
+        self,
+        poller: Poller,
+        guest: socket.socket,
+        server: socket.socket,
+        flow: Flow,
+        ended: Callable[[], None],
     ) -> None:
         self._poller = poller
         self._sockets = (guest, server)
+        self._flow = flow
         self._ended = ended
         # The server's last words are passed on before we find that it no longer listens.
         self._open = [(server, guest), (guest, server)]
@@ -63,8 +71,12 @@ class Relay:
 
     def _move(self, source: socket.socket, sink: socket.socket) -> bool:
         with contextlib.suppress(BlockingIOError):
-            if count := source.recv_into(_buffer, 0, socket.MSG_PEEK):
-                source.recv_into(_buffer, sink.send(_buffer[:count]), socket.MSG_TRUNC)
+            count = source.recv_into(_buffer, 0, socket.MSG_PEEK)
+            sent = sink.send(_buffer[:count]) if count else 0
+            from_guest = source is self._sockets[0]
+            self._flow.passed(_buffer[:sent], time.monotonic(), from_guest=from_guest)
+            if sent:
+                source.recv_into(_buffer, sent, socket.MSG_TRUNC)
                 return True
             # An earlier scheduler may have done so. A reset shows when the sink is next read.
             with contextlib.suppress(OSError):
