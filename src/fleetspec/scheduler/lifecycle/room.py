@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Iterable
 
 from fleetspec.policy import budgets
-from fleetspec.scheduler.lifecycle import sleeping, usage, watching
+from fleetspec.scheduler.lifecycle import idleness, sleeping, usage, watching
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.snapshots import spares
@@ -95,7 +95,7 @@ def _standing(host: Host, instance: Instance) -> budgets.Awake | None:
         return None
     if row.scratch or "sleep" in row.problems:
         return None
-    idle_for = time.monotonic() - run.last_busy
+    idle_for = idleness.seconds_under_pressure(instance, run)
     return budgets.Awake(row.id, agent.config.suspend, run.open_requests, idle_for)
 
 
@@ -111,7 +111,8 @@ async def _evict(host: Host, instance: Instance) -> bool:
                 await watching.observe(host, instance, run, _LOOK_SECONDS)
                 await asyncio.sleep(_LOOK_SECONDS)
                 await watching.observe(host, instance, run, _LOOK_SECONDS)
-                if run.last_busy == last_busy and not run.open_requests:
+                quiet = idleness.seconds_under_pressure(instance, run) >= budgets.LEAST_IDLE_SECONDS
+                if quiet and run.last_busy == last_busy and not run.open_requests:
                     await sleeping.sleep(host, instance, run, "pressure")
                     return True
     return False

@@ -58,13 +58,13 @@ async def admitted(
                 require_coherent(instance, run)
         instance.refuse_if_quarantined()
         break
-    run.callers.open += 1
+    run.callers.begin_request()
     run.callers.patience = risk.longest_wait if risk else 0.0
     metering.mark(host, instance)
     try:
         yield run
     finally:
-        run.callers.open -= 1
+        run.callers.end_request()
         metering.mark(host, instance)
         (instance.run or run).last_busy = time.monotonic()  # it may have slept meanwhile
         if not instance.is_changing:
