@@ -26,7 +26,3 @@ risk_policies:
       - {kind: guest, tool: "create_file*", tier: medium}
       - {kind: guest, tool: apply_patch, tier: medium}
       - {kind: guest, tool: file_editor, tier: medium}
-      # Deployments.
-      - {tool: "deploy*", tier: high}
-      - {kind: http, method: POST, path: "*/deploy", tier: high}
-      - {kind: http, method: POST, path: "*/deployments", tier: high}

@@ -96,9 +96,13 @@ def test_the_standard_policy():
     content = specs.document({"clerk": {"risk": "standard"}}, tenant={"approvers": APPROVERS})
     standard = services.policy(specs.clerk(content))
     tools = [intents.of_tool(name, b"{}") for name in ("read_file", "write_file", "deploy", "pay")]
-    assert tuple(risk.classify(standard, tool) for tool in tools) == TIERS
+    assert tuple(risk.classify(standard, tool) for tool in tools) == (
+        *("low", "medium", "critical", "critical"),
+    )
+    assert risk.classify(standard, intents.of_tool("deployment_delete", b"{}")) == "critical"
+    assert risk.classify(standard, intent("POST", "/prod/deploy")) == "critical"
     calls = [intent("GET", "/x"), intent("POST", "/deployments"), intent("DELETE", "/x")]
-    assert [risk.classify(standard, call) for call in calls] == ["low", "high", "critical"]
+    assert [risk.classify(standard, call) for call in calls] == ["low", "critical", "critical"]
 
 
 def test_a_review_sees_denied_paths_their_removed_parents_and_too_many_files():

@@ -90,11 +90,13 @@ class Action(Record, frozen=True, kw_only=True):
     expires: float | None = None
     announced: bool = False
     decided_by: str | None = None
+    # Nobody asked for its rollback, so a quarantine replaces one that would undo callers' work.
+    spares_callers: bool = False
 
     @property
     def is_witnessed(self) -> bool:
         """With `backup`, the bucket has it before it is sent."""
-        return self.tier == "critical" or self.approvers is not None
+        return self.tier in ("high", "critical") or self.approvers is not None
 
     @property
     def needs_an_outcome(self) -> bool:

@@ -49,7 +49,8 @@ class ServiceConfig(Record, frozen=True, kw_only=True):
 class Review(Record, frozen=True, kw_only=True):
     deny_paths: tuple[str, ...] = ()
     max_changed_files: int | None = None
-    otherwise: Literal["rollback", "sandbox", "ask"] = "rollback"
+    # None: roll back if that undoes no other caller's work, and else ask or quarantine.
+    otherwise: Literal["rollback", "sandbox", "ask"] | None = None
 
 
 class Approval(Record, frozen=True, kw_only=True):

@@ -9,6 +9,7 @@ from fleetspec.contract.risk import TIERS
 from fleetspec.spec.model.policies import Condition, RiskPolicy, RiskRule, Tier
 
 _CHECKPOINTS = ("none", "vm", "group")
+_ROLLS_BACK = (None, "rollback")
 
 
 def lowered(old: RiskPolicy | None, new: RiskPolicy | None) -> Iterator[str]:
@@ -53,7 +54,7 @@ def _lost_precautions(old: Tier, new: Tier) -> Iterator[str]:
         was, now = old.review.max_changed_files, new.review.max_changed_files
         if was is not None and (now is None or now > was):
             yield f"may change more than {was} files"
-        if old.review.otherwise == "rollback" != new.review.otherwise:
+        if old.review.otherwise in _ROLLS_BACK and new.review.otherwise not in _ROLLS_BACK:
             yield "no longer rolls back a breach"
 
 

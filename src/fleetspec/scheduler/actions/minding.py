@@ -94,7 +94,10 @@ async def _look_at(host: Host, action: Action) -> None:
             follow_up(host, moved)
     elif overdue and action.state == "breached":
         detail = f"{action.detail}; nobody decided in time"
-        if moved := await book.move(host, action, ["breached"], "rolling_back", detail):
+        moved = await book.move(
+            host, action, ["breached"], "rolling_back", detail, spares_callers=True
+        )
+        if moved:
             follow_up(host, moved)
     elif action.in_guest and action.sent and now - action.sent > _LONGEST_TOOL_SECONDS:
         await book.lose_track(host, action, "its agent never said how it ended")

@@ -98,6 +98,8 @@ async def release(host: Host, errand: Errand, action: Action, intent: Intent) ->
     if now is None or now.state != "approved":
         return None
     await errand.until_asked(coherent=now.tier != "low")
+    if (now := await _checkpoint_again(host, errand, now)) is None:
+        return None
     while now.is_witnessed and not await _witnessed(host, errand.instance, now):
         await asyncio.sleep(_WITNESS_PAUSE)
         if (now := host.ledger.get(action.id)) is None or now.state != "approved":
@@ -139,6 +141,21 @@ def outcome(host: Host, instance: Instance, action: Action) -> Reply:
 async def examine(size: int, work: Callable[[], _Result]) -> _Result:
     """Parsing a large body must not hold up other tenants' requests."""
     return work() if size < _SMALL_BYTES else await asyncio.to_thread(work)
+
+
+async def _checkpoint_again(host: Host, errand: Errand, action: Action) -> Action | None:
+    """A review must not see, or undo, what the agent did while it waited for an approval."""
+    tier = _policy(host, errand.instance).tiers.get(action.tier, Tier())
+    if action.approvers is None or tier.review is None or tier.checkpoint == "none":
+        return action
+    try:
+        saved = await guarding.checkpoint(host, errand.instance, tier.checkpoint)
+    except (Refused, OSError) as error:
+        detail = f"it could not be saved first: {describe(error)}"
+        await book.move(host, action, ["approved"], "failed", detail)
+        return None
+    await errand.until_asked(coherent=action.tier != "low")
+    return await host.ledger.change(action.id, ["approved"], checkpoint=saved)
 
 
 async def _witnessed(host: Host, instance: Instance, action: Action) -> bool:

@@ -1,6 +1,8 @@
 """After an action: what it changed on the disk, and what a breach leads to."""
 
+import contextlib
 import time
+from collections.abc import Iterator, Mapping
 
 from fleetspec.contract.actions import Action
 from fleetspec.contract.risk import Review, Tier
@@ -12,6 +14,8 @@ from fleetspec.scheduler.lifecycle.groups import comparing
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.system.refusal import Refused, describe
+
+_SERVED = "a rollback would undo the work of requests that it has served since"
 
 
 def rules(host: Host, instance: Instance, action: Action) -> Review | None:
@@ -39,14 +43,15 @@ async def roll_back(host: Host, instance: Instance, action: Action) -> None:
     try:
         async with host.saving(instance):
             if not host.ledger.is_undone(action, action.sent):
+                if action.spares_callers and _has_served_others(host, instance, action):
+                    raise Refused("conflict", _SERVED)
                 info = checkpoints.find(host, instance, action.checkpoint).info
-                await restoring.restore(host, instance, info.id, partial=info.leaves_out_stores)
+                with _holding_requests(instance):
+                    await restoring.restore(host, instance, info.id, partial=info.leaves_out_stores)
     except Refused as error:
         if not host.ledger.is_undone(action, action.sent):
-            text = f"{action.detail}; it could not be rolled back, so it is quarantined: {error}"
-            await book.move(host, action, ["rolling_back"], "done", text)
-            host.spawn(host.alerts.send(host.release, "rollback failed", action.instance, text))
-            await quarantine.begin(host, instance)
+            why = f"{action.detail}; it could not be rolled back: {error}"
+            await _quarantine(host, instance, action, why)
             return
     await book.move(host, action, ["rolling_back"], "rolled_back", action.detail)
 
@@ -56,28 +61,70 @@ async def _review(host: Host, errand: Errand, action: Action) -> None:
     if limits is None or host.ledger.is_undone(action, action.sent):
         await book.move(host, action, ["executed"], "done", "there was nothing left to review")
         return
-    breach = await _breach(host, instance, action, limits)
+    by_default = limits.otherwise is None
+    try:
+        breach = review.breach(limits, await _changed_paths(host, instance, action))
+        in_doubt = by_default and _has_served_others(host, instance, action)
+        if breach and in_doubt:
+            breach += f"; {_SERVED}"
+    except (Refused, OSError) as error:
+        breach, in_doubt = f"its changes could not be reviewed: {describe(error)}", by_default
     policy = host.agent(instance.row).config.risk
     asked = policy and policy.asked_about(action.tier)
     if breach is None:
         await book.move(host, action, ["executed"], "done", "its review passed")
-    elif limits.otherwise == "ask" and asked:
+    elif asked and (in_doubt or limits.otherwise == "ask"):
         question = {"approvers": asked.by, "expires": time.time() + asked.within}
         await book.move(host, action, ["executed"], "breached", breach, announced=False, **question)
+    elif in_doubt:
+        await _quarantine(host, instance, action, breach)
     else:
         if limits.otherwise == "sandbox":
             breach += await _keep_in_sandbox(host, instance)
-        await book.move(host, action, ["executed"], "rolling_back", breach)
+        await book.move(
+            host, action, ["executed"], "rolling_back", breach, spares_callers=by_default
+        )
 
 
-async def _breach(host: Host, instance: Instance, action: Action, limits: Review) -> str | None:
+async def _changed_paths(host: Host, instance: Instance, action: Action) -> Mapping[str, str]:
     assert action.checkpoint is not None
+    after = await guarding.checkpoint(host, instance, "vm")
+    return await comparing.changed_paths(host, instance, action.checkpoint, after)
+
+
+def _has_served_others(host: Host, instance: Instance, action: Action) -> bool:
+    """Whether a caller may have been told of work that the action's checkpoint lacks.
+
+    One request that has been open since before the checkpoint is taken to be the action's own.
+    """
+    callers = instance.run.callers if instance.run else instance.held_callers
+    if callers and (callers.open > 1 or callers.sending):
+        return True
+    return instance.used > checkpoints.find(host, instance, action.checkpoint).info.created
+
+
+@contextlib.contextmanager
+def _holding_requests(instance: Instance) -> Iterator[None]:
+    """A restore stages its stores first, and would undo any request answered meanwhile."""
+    if run := instance.run:
+        run.held = True
     try:
-        after = await guarding.checkpoint(host, instance, "vm")
-        changed = await comparing.changed_paths(host, instance, action.checkpoint, after)
-    except (Refused, OSError) as error:
-        return f"its changes could not be reviewed: {describe(error)}"
-    return review.breach(limits, changed)
+        yield
+    finally:
+        if run and instance.run is run:
+            run.held = False
+
+
+async def _quarantine(host: Host, instance: Instance, action: Action, why: str) -> None:
+    """The action is closed last, so that a crash cannot leave a suspect agent running."""
+    text = f"its agent is quarantined, and can be restored to {action.checkpoint}: {why}"
+    try:
+        if not instance.quarantined:
+            await quarantine.begin(host, instance)
+    except Refused as error:
+        text += f"; {error}"
+    if await book.move(host, action, [action.state], "done", text):
+        host.spawn(host.alerts.send(host.release, "rollback failed", action.instance, text))
 
 
 async def _keep_in_sandbox(host: Host, instance: Instance) -> str:

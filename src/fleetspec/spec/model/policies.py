@@ -204,8 +204,10 @@ class ActionReview(Section):
 
     deny_paths: Many[Text] = setting([], "Globs of paths that must not change.")
     max_changed_files: Count | None = setting(None, "The most files that may change.")
-    otherwise: Literal["rollback", "sandbox", "ask"] = setting(
-        "rollback", "What a breach leads to."
+    otherwise: Literal["rollback", "sandbox", "ask"] | None = setting(
+        None,
+        "What a breach leads to. By default a rollback, unless that would undo other callers' "
+        "work or the review could not be made: then a person is asked, or else it is quarantined.",
     )
 
 
