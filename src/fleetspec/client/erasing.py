@@ -1,5 +1,7 @@
 """Erasing an instance on every host that may have some of it."""
 
+from collections import defaultdict
+
 from fleetspec.client import owners
 from fleetspec.client.fleet import ask_hosts
 from fleetspec.contract import control
@@ -16,13 +18,27 @@ def erase(fleet: Fleet, name: str, timeout: float) -> control.Erased:
     obstacles = [str(error) for error in failed.values()]
     if obstacles and not own.results:
         return control.Erased(names=(), unreached=tuple(obstacles))
+    if not own.results and _is_protected(fleet, name):
+        return control.Erased(names=())
     others = (host for host in fleet.living_hosts if host.name not in failed)
     copies = ask_hosts(others, lambda c: c.call(control.ERASE_COPIES, target, timeout=timeout))
     obstacles += (str(error) for error in copies.failures.values() if not _is_too_old(error))
     results = [*own.results.items(), *copies.results.items()]
-    left = (f"{host}: {what}" for host, result in results for what in result.unreached)
+    # Every host reports an earlier bucket, so each thing is listed once, with its hosts.
+    reporters: dict[str, set[str]] = defaultdict(set)
+    for host, result in results:
+        for what in result.unreached:
+            reporters[what].add(host)
+    left = (f"{', '.join(sorted(hosts))}: {what}" for what, hosts in reporters.items())
     names = dict.fromkeys(each for _, result in results for each in result.names)
     return control.Erased(names=tuple(names), unreached=(*left, *obstacles))
+
+
+def _is_protected(fleet: Fleet, name: str) -> bool:
+    """An owner refuses to erase such an instance, but a lost owner cannot be asked."""
+    tenant, agent_name, key = owners.split_name(name)
+    agent = fleet.tenants[tenant].agents.get(agent_name) if tenant in fleet.tenants else None
+    return bool(agent and agent.protect and not agent.per_user and not key.startswith("fork-"))
 
 
 def _is_too_old(error: FleetspecError) -> bool:

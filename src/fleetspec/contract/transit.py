@@ -77,6 +77,10 @@ class Pruning(Record, frozen=True, kw_only=True):
     ids: tuple[str, ...]
 
 
+class EarlierBucket(Record, frozen=True, kw_only=True):
+    identity: str  # a digest of its URL and endpoint
+
+
 class BackupStatus(Record, frozen=True, kw_only=True):
     every: float
     behind: float | None  # seconds since the last whole round began; None before the first

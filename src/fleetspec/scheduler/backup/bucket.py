@@ -40,6 +40,8 @@ class Bucket:
         if library not in sys.path:
             sys.path.append(library)
         self.identity = fingerprint((config.url, config.endpoint))
+        server = urlsplit(config.endpoint or "").netloc.rpartition("@")[2]
+        self.address = f"{config.url} at {server}" if server else config.url
         self.uploaded = 0
         self._config, self._url = config, config.url
         self._fleet, self._keys = release.host.fleet, release.backup_keys

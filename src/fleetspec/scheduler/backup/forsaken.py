@@ -1,13 +1,17 @@
 """Backups of instances that were given up: their unit is this host's, and it lacks them."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable, Mapping
 
+from fleetspec.contract.control import Erased
 from fleetspec.contract.transit import GivenUp
-from fleetspec.scheduler.backup import records, searching
+from fleetspec.scheduler.backup import records, salvage, searching
 from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.backup.searching import Found
 from fleetspec.scheduler.lifecycle import journal
+from fleetspec.scheduler.lifecycle.groups import footprints
 from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.transit import leftovers
+from fleetspec.scheduler.state.rows import InstanceRow
 
 
 async def find(host: Host, bucket: Bucket) -> list[GivenUp]:
@@ -18,11 +22,83 @@ async def erase(host: Host, bucket: Bucket, ids: Collection[str]) -> list[GivenU
     """Those of them that are still given up."""
     wanted = set(ids)
     doomed = [each for each in await _search(host, bucket) if each.row.id in wanted]
-    # Forks first, since only their parent tells their unit.
-    for each in sorted(doomed, key=lambda each: -each.row.created):
-        await records.erase(bucket, each.row.id, each.tenure)
-        journal.record(host, each.row, "erase", journal.Entry("its backup, as it was given up"))
+    for each in _forks_first(doomed):
+        await _erase_record(host, bucket, each, [])
     return [_described(each) for each in doomed]
+
+
+async def erase_named(host: Host, bucket: Bucket, name: str) -> Erased:
+    """Erases the given-up backups of that name, with their forks and their data in stores.
+
+    The backup of a unit that awaits its recovery is not given up, and stays.
+    """
+    tenant, agent_name, key = [*name.split("/", 2), "", ""][:3]
+    agent = host.release.agents.get((tenant, agent_name))
+    is_removed = agent is None and f"{tenant}/{agent_name}" not in host.release.host.routes
+    may_own = agent and (key.startswith("fork-") or host.owns(agent.config.unit(key)))
+    if tenant not in host.keyrings or not (is_removed or may_own):
+        return Erased(names=())
+    found, unreadable = await searching.search(host, bucket, expected_tenant=tenant)
+
+    def is_meant(row: InstanceRow) -> bool:
+        return name in leftovers.names_of(host, row) and (is_removed or _owns(host, row, found))
+
+    erased = await _erase_families(host, bucket, found, is_meant)
+    doubts = (
+        f"the backup {instance_id}, which may be its own ({why}); make that readable, or delete "
+        f"{records.RECORDS}/{instance_id} from the bucket"
+        for instance_id, why in sorted(unreadable.items())
+    )
+    return Erased(names=erased.names, unreached=(*erased.unreached, *doubts))
+
+
+async def erase_earlier(host: Host, bucket: Bucket, limit: Callable[[str], float]) -> None:
+    """Erases the backups of instances that were created before the `limit` of their name."""
+
+    def is_meant(row: InstanceRow) -> bool:
+        return any(row.created < limit(name) for name in leftovers.names_of(host, row))
+
+    found, _ = await searching.search(host, bucket)
+    await _erase_families(host, bucket, found, is_meant)
+
+
+async def _erase_families(
+    host: Host, bucket: Bucket, found: Mapping[str, Found], is_meant: Callable[[InstanceRow], bool]
+) -> Erased:
+    def belongs(row: InstanceRow) -> bool:
+        parent = found.get(row.forked_from or "")
+        return is_meant(row) or (parent is not None and belongs(parent.row))
+
+    async with host.renaming:
+        absent = (each for each in found.values() if host.database.instance(each.row.id) is None)
+        doomed = [each for each in absent if belongs(each.row)]
+        owned = {each.row.id for each in doomed if _owns(host, each.row, found)}
+    names, unreached = [], []
+    for each in _forks_first(doomed):
+        left = await _erase_stores(host, bucket, each, is_owner=each.row.id in owned)
+        await _erase_record(host, bucket, each, left)
+        names.append(each.row.name)
+        unreached += left
+    return Erased(names=tuple(reversed(names)), unreached=tuple(unreached))
+
+
+async def _erase_stores(host: Host, bucket: Bucket, found: Found, *, is_owner: bool) -> list[str]:
+    """Only its parcel says which stores it used. Returns what is left."""
+    row = found.row
+    parcel = await salvage.stored_parcel(host, bucket, row.id, found.keys[0])
+    if parcel and not parcel.footprint:
+        return []
+    if not (parcel and is_owner):
+        return [f"what the given-up instance {row.id} wrote to its stores"] if row.group else []
+    footprints.adopt(host, row.id, parcel.footprint)
+    await footprints.doom(host, row.id)
+    return await footprints.erase(host, row.id)
+
+
+async def _erase_record(host: Host, bucket: Bucket, found: Found, left: list[str]) -> None:
+    await records.erase(bucket, found.row.id, found.tenure)
+    detail = "; ".join(["its backup, as it was given up", *left])
+    journal.record(host, found.row, "erase", journal.Entry(detail, "failed" if left else "ok"))
 
 
 async def _search(host: Host, bucket: Bucket) -> list[Found]:
@@ -32,9 +108,17 @@ async def _search(host: Host, bucket: Bucket) -> list[Found]:
         return [
             each
             for each in found.values()
-            if host.database.instance(each.row.id) is None
-            and host.owns(searching.unit_of(host, each.row, found) or "")
+            if host.database.instance(each.row.id) is None and _owns(host, each.row, found)
         ]
+
+
+def _owns(host: Host, row: InstanceRow, found: Mapping[str, Found]) -> bool:
+    return host.owns(searching.unit_of(host, row, found) or "")
+
+
+def _forks_first(found: Iterable[Found]) -> list[Found]:
+    """Only its parent tells a fork's unit, so the parent's record goes last."""
+    return sorted(found, key=lambda each: -each.row.created)
 
 
 def _described(found: Found) -> GivenUp:

@@ -1,5 +1,6 @@
 """Keeps in the bucket what a host has lost of the checkpoints that it still lists."""
 
+import contextlib
 from collections.abc import Set
 
 import msgspec
@@ -23,17 +24,24 @@ def has_gaps(parcel: Parcel) -> bool:
     )
 
 
+async def stored_parcel(host: Host, bucket: Bucket, instance_id: str, key: bytes) -> Parcel | None:
+    """The parcel that an instance's record names, or None if the bucket has no sound one."""
+    found = await records.read(bucket, instance_id)
+    name = records.contents_of(found[0], key).parcel if found else None
+    place = records.objects_of(instance_id)
+    if name and (stored := await bucket.get(f"{place}/{name}", PARCEL_SECONDS)):
+        with contextlib.suppress(Refused):
+            return parcels.unseal(stored.content, key, instance_id, host)
+    return None
+
+
 async def completed(
     host: Host, bucket: Bucket, parcel: Parcel, key: bytes, blobs: Set[str]
 ) -> Parcel:
     """Fills a parcel's gaps from the one that it replaces. `blobs` are those in the bucket."""
-    found, place = await records.read(bucket, parcel.row.id), records.objects_of(parcel.row.id)
-    name = records.contents_of(found[0], key).parcel if found else None
-    stored = await bucket.get(f"{place}/{name}", PARCEL_SECONDS) if name else None
-    try:
-        earlier = parcels.unseal(stored.content if stored else b"", key, parcel.row.id, host)
-    except Refused:
-        return parcel  # The bucket has no sound parcel to take anything from.
+    if (earlier := await stored_parcel(host, bucket, parcel.row.id, key)) is None:
+        return parcel
+    present = await bucket.list(records.objects_of(parcel.row.id))
     ids = {saved.info.id for saved in parcel.checkpoints}
     files = {file for saved in parcel.checkpoints for file in saved.artifacts}
     wanted = bundles.directories(parcel.row, parcel.checkpoints)
@@ -47,6 +55,6 @@ async def completed(
     return msgspec.structs.replace(
         parcel,
         manifests={k: v for k, v in earlier.manifests.items() if k in ids} | parcel.manifests,
-        files=tuple(sorted({*parcel.files, *(files & await bucket.list(place))})),
+        files=tuple(sorted({*parcel.files, *(files & present)})),
         bundles=parcel.bundles | sound,
     )

@@ -23,16 +23,19 @@ class Found:
 
 
 async def search(
-    host: Host, bucket: Bucket, lost: str = ""
+    host: Host, bucket: Bucket, lost: str = "", *, expected_tenant: str = ""
 ) -> tuple[dict[str, Found], dict[str, str]]:
-    """By id, those that open, and why others do not. All of the host `lost` are expected to."""
+    """By id, those that open, and why others do not.
+
+    The records of the host `lost` and of `expected_tenant` are expected to open.
+    """
     ids = iter(await bucket.list(records.RECORDS) - host.database.ids())
     found, unreadable = {}, {}
 
     async def work() -> None:
         for instance_id in ids:
             try:
-                if each := await _open(host, bucket, instance_id, lost):
+                if each := await _open(host, bucket, instance_id, lost, expected_tenant):
                     found[instance_id] = each
             except Refused as error:
                 unreadable[instance_id] = str(error)
@@ -51,11 +54,14 @@ def unit_of(host: Host, row: InstanceRow, found: Mapping[str, Found]) -> str | N
     return agent.unit(row.key) if agent else None
 
 
-async def _open(host: Host, bucket: Bucket, instance_id: str, lost: str) -> Found | None:
+async def _open(
+    host: Host, bucket: Bucket, instance_id: str, lost: str, expected_tenant: str
+) -> Found | None:
     """None if it is of a tenant that this host does not have."""
     entry, _ = await records.read(bucket, instance_id) or (None, None)
     for tenant, keyring in host.keyrings.items():
-        is_theirs = entry and (entry.tenant, entry.host) == (fingerprint(tenant), fingerprint(lost))
+        is_expected = entry and (tenant == expected_tenant or entry.host == fingerprint(lost))
+        is_theirs = entry and is_expected and entry.tenant == fingerprint(tenant)
         if entry and (is_theirs or keyring.wraps(entry.key)):
             key = keyring.unwrap(entry.key, instance_id, f"its record of the tenant {tenant}")
             return Found(records.contents_of(entry, key).row, (key, entry.key), entry.tenure)

@@ -9,11 +9,13 @@ from collections.abc import Iterator
 import msgspec
 
 from fleetspec.contract.actions import Action
+from fleetspec.contract.control import Erased
 from fleetspec.contract.host import Record
 from fleetspec.contract.transit import POLL_SECONDS, BackupStatus
-from fleetspec.scheduler.backup import records, uploads
+from fleetspec.scheduler.backup import forsaken, records, uploads
 from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.backup.collector import Collector
+from fleetspec.scheduler.backup.erasures import Erasures
 from fleetspec.scheduler.backup.records import Contents
 from fleetspec.scheduler.backup.standing import Standing
 from fleetspec.scheduler.lifecycle import garbage
@@ -41,7 +43,7 @@ class Backup:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._path = host.storage.root / "backup.json"
-        self._unerased = host.storage.root / "unerased"
+        self._erasures = Erasures(host)
         self._progress = _Progress()
         with contextlib.suppress(OSError, ValueError):
             self._progress = msgspec.json.decode(self._path.read_bytes(), type=_Progress)
@@ -56,6 +58,11 @@ class Backup:
         host.followers.append(self.following)
         with self.following(host.release):
             pass
+        with contextlib.suppress(OSError):  # A full disk must not keep the scheduler from starting.
+            if self._progress.bucket:
+                self._erasures.migrate(self._progress.bucket)
+            if self._bucket and self._bucket.identity == self._progress.bucket:
+                self._erasures.remember(self._bucket)
 
     @contextlib.contextmanager
     def following(self, release: Release) -> Iterator[None]:
@@ -85,6 +92,7 @@ class Backup:
             )
         if self._progress.bucket != bucket.identity:
             await bucket.require_conditional_writes()
+            self._erasures.remember(bucket)
             self._note(_Progress(bucket=bucket.identity))
         return bucket
 
@@ -118,7 +126,7 @@ class Backup:
                 bucket = await self.bucket()
                 await self.standing.ask(bucket)
                 host.require_standing()
-                await self._finish_erasures(bucket)
+                await self._erasures.finish(bucket)
                 await uploads.Round(host, bucket, self._collector).run()
                 self._note(_Progress(bucket=bucket.identity, began=began))
                 self._failure = None
@@ -152,24 +160,38 @@ class Backup:
 
     async def doom(self, row: InstanceRow) -> None:
         """Once its row is gone too, its copy is erased, however long that takes."""
-        if self._bucket:
-            self._unerased.mkdir(exist_ok=True)
-            await asyncio.to_thread(files.replace, self._unerased / row.id, b"%d" % row.tenure)
+        await asyncio.to_thread(self._erasures.add, row, self._bucket)
 
     async def erase(self, row: InstanceRow) -> list[str]:
         """Gives what is left. The next round erases it again, in case one was sending it."""
+        left = self._erasures.unreached(self._bucket)
         try:
             if self._bucket:
                 await records.erase(self._bucket, row.id, row.tenure)
         except Refused as error:
-            return [f"its backup ({error}); the host tries again at each round"]
-        return []
+            left.append(f"its backup ({error}); the host tries again at each round")
+        return left
 
-    async def _finish_erasures(self, bucket: Bucket) -> None:
-        for path in self._unerased.glob("*"):
-            if parcels.ID.fullmatch(path.name) and not self._host.database.instance(path.name):
-                await records.erase(bucket, path.name, int(path.read_bytes()))
-                path.unlink()
+    async def erase_given_up(self, name: str) -> Erased:
+        """Erases the backups of earlier instances of that name, which no host has."""
+        erased = Erased(names=())
+        try:
+            if self._bucket:
+                self._host.require_standing()
+                erased = await forsaken.erase_named(self._host, self._bucket, name)
+        except Refused as error:
+            erased = Erased(names=(), unreached=(f"any given-up backup of it ({error})",))
+        earlier = self._erasures.unreached(self._bucket)
+        return Erased(names=erased.names, unreached=(*erased.unreached, *earlier))
+
+    async def finish_erasures(self) -> None:
+        await self._erasures.finish(await self.bucket())
+
+    def forget_bucket(self, identity: str) -> bool:
+        is_known = self._erasures.forget(identity, self._bucket)
+        if self._progress.bucket == identity:
+            self._note(_Progress())
+        return is_known
 
     def _note(self, progress: _Progress) -> None:
         self._progress = progress

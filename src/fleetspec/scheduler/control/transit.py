@@ -79,7 +79,18 @@ class TransitCalls:
         return Nothing()
 
     async def erase_copies(self, target: Target) -> Erased:
-        return await leftovers.erase(self._host, target.instance)
+        local = await leftovers.erase(self._host, target.instance)
+        remote = await self._backup.erase_given_up(target.instance)
+        return Erased(
+            names=local.names + remote.names, unreached=local.unreached + remote.unreached
+        )
+
+    async def forget_bucket(self, bucket: transit.EarlierBucket) -> bool:
+        async with self._backup.busy:
+            is_known = self._backup.forget_bucket(bucket.identity)
+        if is_known:
+            journal.record(self._host, None, "forget-bucket", journal.Entry(bucket.identity))
+        return is_known
 
     async def check_backup(self, _: Nothing) -> Nothing:
         await self._backup.bucket()
@@ -109,6 +120,7 @@ class TransitCalls:
     async def recover(self, recovery: transit.Recovery) -> list[transit.Recovered]:
         # A round meanwhile would give up the blobs that this has claimed.
         async with self._backup.busy, journal.audited(self._host, None, "recover") as entry:
+            await self._backup.finish_erasures()  # so that nothing erased comes back
             found = await recovering.recover(self._host, await self._backup.bucket(), recovery)
             entry.detail = f"{sum(not each.failure for each in found)} from {recovery.host}"
         return found

@@ -47,7 +47,7 @@ def _rows(directories: Iterable[Path]) -> dict[Path, InstanceRow]:
 
 def _family(host: Host, name: str, rows: dict[Path, InstanceRow]) -> list[tuple[Path, InstanceRow]]:
     """Those of that name, and then their forks."""
-    family = {path: row for path, row in rows.items() if name in _names(host, row)}
+    family = {path: row for path, row in rows.items() if name in names_of(host, row)}
     while True:
         parents = {row.id for row in family.values()}
         grown = family | {path: row for path, row in rows.items() if row.forked_from in parents}
@@ -56,7 +56,7 @@ def _family(host: Host, name: str, rows: dict[Path, InstanceRow]) -> list[tuple[
         family = grown
 
 
-def _names(host: Host, row: InstanceRow) -> set[str]:
+def names_of(host: Host, row: InstanceRow) -> set[str]:
     """Its agent may have been renamed since."""
     agent = reconciling.agent_now(host.release, row)
     return {row.name, instance_name(row.tenant, agent.name if agent else row.agent, row.key)}
