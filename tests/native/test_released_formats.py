@@ -85,7 +85,7 @@ def test_the_audit_trail_and_the_meter_open(scheduler):
     assert [event.outcome for event in events] == ["ok"] * 6
     (use,) = (each for each in scheduler.call(control.USE, since=0).agents if each.wakes)
     assert (use.agent, use.wakes, use.delay) == ("clerk", 1, pytest.approx(0.5))
-    assert use.awake == pytest.approx(2)
+    assert use.awake == pytest.approx(2 + use.checkpointing)
 
 
 def test_a_backup_is_recovered(stored, sites):
