@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fleetspec.cli import asking, printing, provision
+from fleetspec.cli import asking, buckets, printing, provision
 from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes
 from fleetspec.contract import control, transit
 from fleetspec.contract.wording import counted
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def register(app: typer.Typer) -> None:
     commands = typer.Typer(help="Maintain a host.", no_args_is_help=True)
-    for command in (reboot, backup, recover, prune_backups):
+    for command in (reboot, backup, recover, prune_backups, buckets.forget_bucket):
         commands.command()(command)
     app.add_typer(commands, name="host")
 

@@ -386,6 +386,7 @@ CHECK_BACKUP = Call("check_backup", Nothing, Nothing)
 BACK_UP = Call("back_up", Nothing, transit.BackupStatus)
 GIVEN_UP = Call("given_up", Nothing, list[transit.GivenUp])
 PRUNE_BACKUPS = Call("prune_backups", transit.Pruning, list[transit.GivenUp])
+FORGET_BUCKET = Call("forget_bucket", transit.EarlierBucket, bool)  # whether the host knew it
 FENCE = Call("fence", transit.Loss, Nothing)
 RECOVER = Call("recover", transit.Recovery, list[transit.Recovered])
 VOUCH = Call("vouch", transit.Vouch, Nothing)
