@@ -34,7 +34,7 @@ class Entry(Record, frozen=True, kw_only=True):
 class Contents(Record, frozen=True, kw_only=True):
     row: InstanceRow
     parcel: str | None = None  # its name among the instance's objects
-    actions: tuple[Action, ...] = ()  # critical ones, since the parcel was packed
+    actions: tuple[Action, ...] = ()  # witnessed ones, since the parcel was packed
 
 
 class Superseded(Refused):

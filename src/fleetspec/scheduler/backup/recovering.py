@@ -128,7 +128,8 @@ def _merged(packed: Iterable[Action], later: Iterable[Action]) -> list[Action]:
 
 def _after_the_loss(action: Action) -> Action:
     """The bucket hears of a witnessed action before it is sent. Any other may have been."""
-    if action.state in UNSENT and action.is_witnessed:
+    # Not every release that wrote a backup witnessed a high action that needed no approval.
+    if action.state in UNSENT and (action.tier == "critical" or action.approvers is not None):
         return msgspec.structs.replace(action, state="withdrawn", detail="its host was lost")
     if action.state in (*UNSENT, "dispatching"):
         state = "unknown" if action.needs_an_outcome else "interrupted"
