@@ -11,6 +11,7 @@ from pathlib import Path
 
 from fleetspec import resources
 from fleetspec.contract import layout
+from fleetspec.contract.risk import ServiceConfig
 from fleetspec.scheduler import network
 from fleetspec.scheduler.system import namespaces
 
@@ -54,10 +55,17 @@ def vm(rules_file):
 
 
 async def scheduler(pid, ticket):
-    """Each line of its input lists the destinations from then on. At the end it hands over."""
+    """Each line of its input lists the destinations from then on. At the end it hands over.
+
+    A URL in a line is a service, and a word that starts with @ is a host of the fleet.
+    """
     egress = network.Egress(network.Namespace(int(pid)), Path(ticket))
     while line := await asyncio.to_thread(sys.stdin.readline):
-        egress.allow("demo/agent", tuple(line.split()))
+        words = line.split()
+        destinations = tuple(word for word in words if "://" not in word and word[0] != "@")
+        services = [ServiceConfig(kind="http", url=word) for word in words if "://" in word]
+        hosts = [word[1:] for word in words if word[0] == "@"]
+        egress.allow("demo/agent", destinations, services, hosts)
         print("done", flush=True)
     egress.park(Path(ticket), lambda keeper: None)
     os._exit(0)

@@ -6,6 +6,7 @@ import os
 import random
 import select
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -22,16 +23,22 @@ from fleetspec.plan.templates import Templates
 from fleetspec.scheduler.network import gate
 from fleetspec.scheduler.network.syn import Syn
 from fleetspec.scheduler.system import namespaces
+from tests.support import certificates
+from tests.support.hellos import client_hello
 from tests.support.waiting import eventually
 
 HOSTS = """
-10.77.0.2 api.lab.test a.cdn.lab.test cdn.lab.test
+10.77.0.2 api.lab.test inner.cdn.lab.test
+198.51.100.2 a.cdn.lab.test b.cdn.lab.test cdn.lab.test
+198.51.100.3 beta.cdn.lab.test
 fd77::2 api.lab.test
 10.77.0.3 other.lab.test
 10.77.0.1 self.lab.test
 127.0.0.1 loop.lab.test
 ::ffff:10.77.0.1 mapped.lab.test
-""" + "".join(f"fd77::1:{n} many.cdn.lab.test\n" for n in range(40))
+""" + "".join(f"2001:db8::1:{n} many.cdn.lab.test\n" for n in range(40))
+# These are not private, but they too exist only in the namespaces that are made here.
+PUBLIC, PUBLIC_TOO, PUBLIC6 = "198.51.100.2", "198.51.100.3", "2001:db8::2"
 STAND_INS = [sys.executable, str(Path(__file__).with_name("stand_ins.py"))]
 
 
@@ -71,11 +78,14 @@ class World:
         self.host.sh(
             f"ip link add name out type veth peer name in netns {self.outside.pid}; "
             "ip link set lo up; ip link set out up; "
-            "ip address add 10.77.0.1/24 dev out; ip address add fd77::1/64 dev out nodad"
+            "ip address add 10.77.0.1/24 dev out; ip address add fd77::1/64 dev out nodad; "
+            "ip address add 198.51.100.1/24 dev out; ip address add 2001:db8::1/64 dev out nodad"
         )
         self.outside.sh(
             "ip link set lo up; ip link set in up; for n in 2 3; do "
-            "ip address add 10.77.0.$n/24 dev in; ip address add fd77::$n/64 dev in nodad; done"
+            "ip address add 10.77.0.$n/24 dev in; ip address add fd77::$n/64 dev in nodad; "
+            "ip address add 198.51.100.$n/24 dev in; "
+            "ip address add 2001:db8::$n/64 dev in nodad; done"
         )
         rules = directory / "rules"
         rules.write_bytes(Templates().vm_files(PROBE_BOOT, (), Limits())[layout.NETWORK_FILE])
@@ -193,7 +203,8 @@ def test_only_declared_addresses_and_ports_are_reached(world, server):
 
 def test_the_host_is_never_reached_not_even_at_an_address_it_gains(world, server):
     names = [f"{name}.lab.test" for name in ("self", "loop", "mapped")]
-    world.allow("0.0.0.0/0:80", "[::/0]:80", *(f"{name}:80" for name in names))
+    networks = ("0.0.0.0/0:80", "[::/0]:80", "10.0.0.0/8:80", "[fc00::/7]:80")
+    world.allow(*networks, *(f"{name}:80" for name in names))
     assert world.reaches("10.77.0.3", 80) and world.reaches("fd77::3", 80)
     assert [world.resolve(name) for name in names] == [set()] * 3
     gained = "ip address {0} 10.77.0.3/32 dev lo; ip address {0} fd77::3/128 dev lo; "
@@ -221,10 +232,125 @@ def test_a_name_opens_its_addresses_on_its_port(world, server):
 def test_a_wildcard_covers_the_names_under_it(world, server):
     world.allow("*.cdn.lab.test:80")
     assert world.resolve("cdn.lab.test") == world.resolve("none.cdn.lab.test") == set()
-    assert not world.reaches("10.77.0.2", 80)
-    assert world.resolve("a.cdn.lab.test") == {"10.77.0.2"}
-    assert world.reaches("10.77.0.2", 80)
+    assert not world.reaches(PUBLIC, 80)
+    assert world.resolve("a.cdn.lab.test") == {PUBLIC}
+    assert world.reaches(PUBLIC, 80)
     assert len(world.resolve("many.cdn.lab.test")) == 8
+
+
+def test_wide_rules_open_no_private_address_and_no_host_of_the_fleet(world, server):
+    addresses = ("10.77.0.2", "fd77::2", PUBLIC, PUBLIC6, PUBLIC_TOO)
+    hosts = ("@beta.cdn.lab.test", f"@{PUBLIC6}")
+    world.allow("0.0.0.0/0:80", "[::/0]:80", "*.cdn.lab.test:80", *hosts)
+    assert world.resolve("inner.cdn.lab.test") == set()
+    assert world.resolve("beta.cdn.lab.test") == {PUBLIC_TOO}
+    assert [a for a in addresses if world.reaches(a, 80)] == [PUBLIC]
+    world.allow(
+        "0.0.0.0/0:80", "api.lab.test:80", "beta.cdn.lab.test:80", f"[{PUBLIC6}]:80", *hosts
+    )
+    assert all(world.reaches(address, 80) for address in addresses)
+
+
+def test_a_service_is_closed_under_wider_rules_also_to_an_open_connection(world, server):
+    rules = ("10.77.0.0/24:80", "10.77.0.0/24:81", "api.lab.test:80")
+    world.allow(*rules)
+    kept, cut = world.joined(server), world.joined(server, "10.77.0.3")
+    world.allow(*rules, "http://other.lab.test/mcp")
+    assert all(map(is_reset, cut)) and not world.reaches("10.77.0.3", 80)
+    assert world.reaches("10.77.0.3", 81)
+    kept[1].sendall(b"!")
+    assert kept[0].recv(1) == b"!"
+
+
+@pytest.fixture
+def https(world):
+    world.allow()
+    with world.outside.listen(443) as listener:
+        yield listener
+
+
+def dial_https(world, listener, first_bytes):
+    near = world.connect(PUBLIC, 443)
+    far = world.stack.enter_context(listener.accept()[0])
+    far.settimeout(20)
+    near.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    near.sendall(first_bytes)
+    return near, far
+
+
+def arrives(far, content):
+    with far.makefile("rb") as received:
+        return received.read(len(content)) == content
+
+
+@pytest.mark.parametrize("version", ["-tls1_2", "-tls1_3"])
+def test_openssl_reaches_the_allowed_name_and_no_other_at_its_address(world, https, version):
+    pem = world.directory / "pem"
+    pem.write_bytes(b"".join(certificates.issue()))
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(pem)
+    world.allow("a.cdn.lab.test:443")
+
+    def greeted(*options):
+        command = ["openssl", "s_client", "-quiet", "-connect", f"{PUBLIC}:443", version, *options]
+        client = world.start(*world.guest.enter, *command)
+        with https.accept()[0] as far, contextlib.suppress(ConnectionResetError):
+            far.settimeout(20)
+            with context.wrap_socket(far, server_side=True) as secured:
+                secured.sendall(b"welcome\n")
+                return client.stdout.readline() == "welcome\n"
+        return False
+
+    assert greeted("-servername", "A.cdn.lab.test")
+    assert not greeted("-servername", "b.cdn.lab.test") and not greeted("-noservername")
+
+
+@pytest.mark.parametrize("name", ["b.cdn.lab.test", "api.lab.test", None, b"GET / HTTP/1.1\r\n"])
+def test_no_byte_reaches_port_443_without_a_name_that_is_allowed_there(world, https, name):
+    content = name if isinstance(name, bytes) else client_hello(name)
+    world.allow("a.cdn.lab.test:443", "api.lab.test:443")
+    assert all(map(is_reset, dial_https(world, https, content)))
+    world.allow("a.cdn.lab.test:443", "198.51.100.0/24:443")
+    near, far = dial_https(world, https, content)
+    assert arrives(far, content)
+    world.allow("a.cdn.lab.test:443")
+    assert is_reset(near)
+
+
+def test_only_an_exact_name_shares_the_address_of_a_service(world, https):
+    service, hello = "https://b.cdn.lab.test/v1", client_hello("a.cdn.lab.test")
+    world.allow("0.0.0.0/0:443", "*.cdn.lab.test:443", service)
+    assert world.resolve("a.cdn.lab.test") and not world.reaches(PUBLIC, 443)
+    world.allow("0.0.0.0/0:443", "*.cdn.lab.test:443", "a.cdn.lab.test:443", service)
+    assert arrives(dial_https(world, https, hello)[1], hello)
+    assert all(map(is_reset, dial_https(world, https, client_hello("b.cdn.lab.test"))))
+
+
+def test_a_hello_that_a_restart_cuts_in_two_is_still_checked(world, https):
+    world.allow("a.cdn.lab.test:443")
+    good, bad = (client_hello(f"{label}.cdn.lab.test", record_bytes=50) for label in "ab")
+    allowed, denied = (dial_https(world, https, hello[:99]) for hello in (good, bad))
+    checked = dial_https(world, https, good)
+    assert arrives(checked[1], good)
+    world.scheduler.stdin.close()
+    assert world.scheduler.wait() == 0
+    world.start_scheduler()
+    world.allow("a.cdn.lab.test:443")
+    for byte in good[99:]:
+        allowed[0].sendall(bytes([byte]))
+    denied[0].sendall(bad[99:])
+    checked[0].sendall(b"more")
+    assert arrives(allowed[1], good) and arrives(checked[1], b"more") and all(map(is_reset, denied))
+
+
+def test_a_connection_that_either_end_gives_up_before_the_hello_is_ended(world, https):
+    world.allow("a.cdn.lab.test:443")
+    near, far = dial_https(world, https, client_hello("a.cdn.lab.test")[:20])
+    near.close()
+    assert is_reset(far)
+    near, far = dial_https(world, https, b"")
+    far.sendall(b"SSH-2.0-server\r\n")
+    assert is_reset(near)
 
 
 def test_bytes_pass_whole_both_ways_and_each_end_can_finish_first(world, server):
@@ -276,7 +402,7 @@ def test_a_dead_scheduler_resets_connections_and_new_ones_wait_for_the_next(worl
 def test_connections_outlast_an_orderly_restart_if_they_are_still_allowed(world, server):
     world.allow("*.cdn.lab.test:80", "10.77.0.3/32:80")
     world.resolve("a.cdn.lab.test")
-    (near, far), cut = world.joined(server), world.joined(server, "10.77.0.3")
+    (near, far), cut = world.joined(server, PUBLIC), world.joined(server, "10.77.0.3")
     near.shutdown(socket.SHUT_WR)
     content = random.Random(1).randbytes(16 * 2**20)
     threading.Thread(target=far.sendall, args=(content,)).start()
@@ -332,7 +458,7 @@ def test_malformed_and_endless_queries_leave_the_resolver_working(world, server)
         with contextlib.suppress(TimeoutError):
             while udp.recv(512):
                 pass
-    assert world.resolve("a.cdn.lab.test") == {"10.77.0.2"}
+    assert world.resolve("a.cdn.lab.test") == {PUBLIC}
 
 
 def test_a_guest_cannot_grow_the_hosts_table_of_neighbours(world):

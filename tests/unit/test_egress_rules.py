@@ -18,9 +18,10 @@ from fleetspec.contract.host import Limits
 from fleetspec.contract.probe import PROBE_BOOT
 from fleetspec.plan.templates import Templates
 from fleetspec.policy import egress
-from fleetspec.scheduler.network import poller
+from fleetspec.scheduler.network import poller, tls
 from fleetspec.scheduler.network.names import Query, reachable
 from fleetspec.scheduler.network.syn import Syn
+from tests.support.hellos import client_hello
 
 address = ipaddress.ip_address
 LABELS = st.lists(st.from_regex(r"[a-z0-9]{1,8}", fullmatch=True), min_size=1, max_size=4)
@@ -51,8 +52,9 @@ def test_a_network_allows_its_own_addresses_on_its_own_port(base, prefix, asked,
     allowed = egress.Allowed([f"[{network}]:2" if base.version == 6 else f"{network}:2"])
     spare = base.max_prefixlen - prefix
     inside = asked.version == base.version and int(asked) >> spare == int(base) >> spare
-    assert allowed.address(asked, port) == (inside and port == 2)
-    assert allowed.address(base, 2)
+    undeclared = allowed.judge(asked, port, [], {}.get).denial == "it is not in its `egress`"
+    assert undeclared != (inside and port == 2)
+    assert egress.is_private(base) or not allowed.judge(base, 2, [], {}.get).denial
 
 
 @given(LABELS)
@@ -141,3 +143,87 @@ def test_a_socket_that_is_always_ready_gets_only_its_share_of_the_time():
 )
 def test_a_wide_rule_is_told_what_it_does_not_open(rule, closed):
     assert egress.narrowing(rule, ["198.51.100.7", "10.0.0.7", "beta.example"]) == closed
+
+
+WIDE = ["0.0.0.0/0:443", "[::/0]:443", "*.example:443"]
+RESOLVED = {"beta.example": [address("198.51.100.8")], "mcp.example": [address("203.0.113.9")]}
+
+
+def denial(rules, text, names=(), services=(), port=443):
+    allowed = egress.Allowed(rules, services, ["198.51.100.7", "Beta.example"])
+    return allowed.judge(address(text), port, list(names), RESOLVED.get).denial
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("10.0.0.1", "172.31.0.1", "192.168.0.1", "100.64.0.1", "fd77::1", "64:ff9b::a00:1"),
+        *("198.51.100.7", "198.51.100.8", "64:ff9b::198.51.100.7"),
+    ],
+)
+def test_private_addresses_and_the_fleets_hosts_need_a_rule_that_means_them(text):
+    assert "a wide rule opens no" in denial(WIDE, text, ["a.example"])
+    assert not denial(["a.example:443"], text, ["a.example"])
+    assert not denial([f"[{text}]:443" if ":" in text else f"{text}:443"], text)
+    assert not denial(WIDE, "198.51.100.9") and not denial(["10.0.0.0/8:443"], "10.0.0.1")
+
+
+@pytest.mark.parametrize(
+    "url", ["https://MCP.example./v1", "https://203.0.113.9", "http://mcp.example:443"]
+)
+def test_no_wider_rule_opens_a_service(url):
+    rules = [*WIDE, "203.0.113.9:443", "203.0.113.9:22"]
+    for text in ("203.0.113.9", "64:ff9b::203.0.113.9"):
+        assert "through the gateway" in denial(rules, text, ["mcp.example", "a.example"], [url])
+    assert not denial(rules, "203.0.113.9", [], [url], port=22)
+
+
+def test_a_service_that_cannot_be_resolved_closes_the_wide_rules_on_its_port():
+    services = ["https://lost.example"]
+    assert "cannot resolve lost.example" in denial(WIDE, "203.0.113.1", ["a.example"], services)
+    assert not denial(["a.example:443"], "203.0.113.1", ["a.example"], services)
+
+
+@pytest.mark.parametrize("record_bytes", [1, 3, 100, 2**14])
+def test_a_hello_gives_its_name_only_once_it_is_whole(record_bytes):
+    hello = client_hello("API.example", record_bytes)
+    assert tls.server_name(hello) == tls.server_name(hello + b"early data") == "api.example"
+    assert {tls.server_name(hello[:cut]) for cut in range(0, len(hello), 13)} == {None}
+
+
+def hello_with(*names):
+    def vector(content, length_bytes=2):
+        return len(content).to_bytes(length_bytes) + content
+
+    lists = (b"".join(b"\0" + vector(name) for name in listed) for listed in names)
+    extensions = vector(b"".join(bytes(2) + vector(vector(listed)) for listed in lists))
+    return b"\x16\3\1" + vector(b"\1" + vector(bytes(38) + extensions, 3))
+
+
+@pytest.mark.parametrize(
+    ("stream", "why"),
+    [
+        (client_hello(None), "names no server"),
+        (b"G", "did not begin"),
+        (b"\x16\3\1\0\4\2\0\0\0", "did not begin"),
+        (b"\x16\3\1\0\1\1\x17", "did not begin"),
+        (b"\x16\3\1\0\4\1\0\0\0", "malformed"),
+        (b"\x16\3\1\0\0" * 7000, "longer than"),
+        (hello_with([b"a.example"], [b"b.example"]), "exactly one"),
+        (hello_with([b"a.example", b"b.example"]), "exactly one"),
+        (hello_with([b"b.example\0.a.example"]), "exactly one"),
+    ],
+    ids=range(9),
+)
+def test_a_stream_without_one_plain_name_is_refused(stream, why):
+    assert tls.server_name(hello_with([b"a.example."])) == "a.example"
+    with pytest.raises(ValueError, match=why):
+        tls.server_name(stream)
+
+
+@given(st.integers(0, 60), st.binary(min_size=1, max_size=3))
+def test_a_damaged_hello_is_read_or_refused(at, damage):
+    hello = bytearray(hello_with([b"a.example"]))
+    hello[at : at + len(damage)] = damage
+    with contextlib.suppress(ValueError):
+        assert (tls.server_name(bytes(hello)) or "").isascii()

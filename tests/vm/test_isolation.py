@@ -14,7 +14,8 @@ PORTS = (7701, 7702, 7703)
 NAMES = """
 10.77.5.3 api.lab.test
 fd77:5::3 api.lab.test
-10.77.5.4 a.cdn.lab.test
+10.77.5.4 inner.cdn.lab.test
+198.51.100.4 a.cdn.lab.test
 10.77.5.5 other.lab.test
 10.77.5.1 self.lab.test
 """
@@ -35,7 +36,7 @@ def listen():
 def ip(*lines):
     subprocess.run(["ip", "-b", "-"], input="\\n".join(lines).encode(), check=True)
 def addresses(link, *numbers):
-    forms = ("10.77.5.%d/24", "fd77:5::%d/64 nodad")
+    forms = ("10.77.5.%d/24", "fd77:5::%d/64 nodad", "198.51.100.%d/24")
     return [f"address add {{form % n}} dev {{link}}" for n in numbers for form in forms]
 listen()
 home = os.open("/proc/self/ns/net", os.O_RDONLY)
@@ -76,6 +77,7 @@ DENIED = [
     ["fd77:5::5", 7701],
     ["api.lab.test", 7701],
     ["other.lab.test", 7703],
+    ["inner.cdn.lab.test", 7702],
     ["self.lab.test", 7701],
     ["10.77.5.1", 7703],
     ["fd77:5::1", 7703],
@@ -158,7 +160,7 @@ def pair(host):
             agent.ask()
         yield agents
     finally:
-        host.sh("systemctl stop outside; sed -i '/10.77.5\\|fd77:5:/d' /etc/hosts")
+        host.sh("systemctl stop outside; sed -i '/10.77.5\\|fd77:5:\\|198.51.100.4/d' /etc/hosts")
         for agent in agents:
             agent.erase()
 

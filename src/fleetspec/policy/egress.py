@@ -3,13 +3,18 @@
 import contextlib
 import ipaddress
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from fleetspec.contract import layout
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+# The addresses of a service's or a host's name, or None if they cannot be known.
+Resolved = Callable[[str], list[Address] | None]
+
+TLS_PORT = 443
 
 _LABEL = r"[A-Za-z0-9_](?:[A-Za-z0-9_-]{0,61}[A-Za-z0-9_])?"
 DNS_NAME = rf"{_LABEL}(?:\.{_LABEL}){{0,15}}\.?"
@@ -121,13 +126,60 @@ def _is_specific(network: Network) -> bool:
     return inner.num_addresses == 1 or any(inner[0] in n and inner[-1] in n for n in _PRIVATE)
 
 
-class Allowed:
-    def __init__(self, destinations: Iterable[str]) -> None:
-        self._rules = [parse(text) for text in destinations]
+class Verdict(NamedTuple):
+    denial: str | None = None  # The reason, if the connection is denied.
+    by_name: bool = False  # Only a name allows it, and no network does.
 
-    def address(self, address: Address, port: int) -> bool:
-        networks = (t for t, p in self._rules if p == port and not isinstance(t, str))
-        return any(address in network for network in networks)
+
+class Allowed:
+    """An agent's rules, with the services' URLs and the hosts that those rules must not open."""
+
+    def __init__(
+        self,
+        destinations: Iterable[str],
+        service_urls: Iterable[str] = (),
+        fleet_addresses: Iterable[str] = (),
+    ) -> None:
+        self._rules = [parse(text) for text in destinations]
+        self._services = [_endpoint(url) for url in service_urls]
+        self._hosts = [_name_or_address(host) for host in fleet_addresses]
+
+    def judge(self, address: Address, port: int, names: list[str], resolved: Resolved) -> Verdict:
+        """`names` are those that resolved to the address, as far as the guest may rely on them."""
+        networks = [network for network in self._networks(port) if address in network]
+        names = [name for name in names if self.name(name, port)]
+        if not (networks or names):
+            return Verdict("it is not in its `egress`")
+        exact = [name for name in names if name in self.exact_names(port)]
+        services = [host for host, service_port in self._services if service_port == port]
+        if found := [host for host in services if _has(host, address, resolved)]:
+            # Sites that share a service's address can be told apart by the TLS hello alone.
+            shared = port == TLS_PORT and all(isinstance(host, str) for host in found)
+            if shared and any(name not in services for name in exact):
+                return Verdict(by_name=True)
+            return Verdict("one of its `services` is there, which it must call through the gateway")
+        denial = None
+        if unknown := [name for name in self.service_names(port) if resolved(name) is None]:
+            denial = f"the host cannot resolve {unknown[0]}, so that service may be there"
+            networks = [network for network in networks if network.num_addresses == 1]
+        elif is_private(address) or any(_has(host, address, resolved) for host in self._hosts):
+            denial = (
+                "a wide rule opens no private address and none of the fleet's hosts; "
+                "add the exact name, or a network inside that range, to its `egress`"
+            )
+            networks = [network for network in networks if _is_specific(network)]
+        if networks:
+            return Verdict()
+        return Verdict(denial) if denial and not exact else Verdict(by_name=True)
+
+    def reveals(self, name: str, address: Address) -> bool:
+        """Whether a DNS answer may hold the address. A wildcard must not map a private network."""
+        return not is_private(address) or any(
+            name == target
+            if isinstance(target, str)
+            else address in target and _is_specific(target)
+            for target, _ in self._rules
+        )
 
     def name(self, name: str, port: int | None = None) -> bool:
         """On this port, or on any. `*.a` covers every name under `a`, and not `a` itself."""
@@ -139,3 +191,36 @@ class Allowed:
 
     def exact_names(self, port: int) -> list[str]:
         return [t for t, p in self._rules if p == port and isinstance(t, str) and t[0] != "*"]
+
+    def service_names(self, port: int) -> list[str]:
+        return [host for host, p in self._services if p == port and isinstance(host, str)]
+
+    def host_names(self, port: int) -> list[str]:
+        """The fleet's hosts that have a name, if a wide rule on this port could cover one."""
+        is_wide = any(
+            target.startswith("*.") if isinstance(target, str) else not _is_specific(target)
+            for target, declared in self._rules
+            if declared == port
+        )
+        return [host for host in self._hosts if is_wide and isinstance(host, str)]
+
+    def _networks(self, port: int) -> list[Network]:
+        return [t for t, p in self._rules if p == port and not isinstance(t, str)]
+
+
+def _endpoint(url: str) -> tuple[str | Address, int]:
+    parts = urlsplit(url)
+    usual_port = TLS_PORT if parts.scheme == "https" else 80
+    return _name_or_address(parts.hostname or ""), parts.port or usual_port
+
+
+def _name_or_address(host: str) -> str | Address:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return host.lower().rstrip(".")
+
+
+def _has(host: str | Address, address: Address, resolved: Resolved) -> bool:
+    addresses = (resolved(host) or []) if isinstance(host, str) else [host]
+    return unwrapped(address) in map(unwrapped, addresses)

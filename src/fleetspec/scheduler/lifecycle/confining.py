@@ -74,7 +74,9 @@ def hand_over(host: Host) -> None:
 def _allow(host: Host, instance: Instance, run: Run) -> None:
     destinations = host.destinations(instance.row)
     run.egress.relayed.update(instance.relays.values())
-    run.egress.allow(instance.row.name, destinations)
+    agent = host.declared(instance.row)
+    services = agent.config.services.values() if agent else ()
+    run.egress.allow(instance.row.name, destinations, services, host.release.host.fleet_addresses)
     if destinations and not run.pages.template.routed:
         host.spawn(_route(instance, run))
 

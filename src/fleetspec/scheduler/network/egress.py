@@ -1,9 +1,10 @@
 """One VM's way out. While it has no destination, its namespace's rules refuse all by themselves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from fleetspec.contract import layout
+from fleetspec.contract.risk import ServiceConfig
 from fleetspec.policy.egress import Allowed
 from fleetspec.scheduler.network import netlink, parking
 from fleetspec.scheduler.network.gate import Gate
@@ -24,17 +25,24 @@ class Egress:
         self._marked_open: bool | None = None if ticket else False
         self._closed = False
 
-    def allow(self, name: str, destinations: tuple[str, ...]) -> None:
+    def allow(
+        self,
+        name: str,
+        destinations: tuple[str, ...],
+        services: Iterable[ServiceConfig] = (),
+        fleet_addresses: Iterable[str] = (),
+    ) -> None:
         """From now on, these and no others. `name` is the instance's, for the log."""
         if self._closed:
             return
+        allowed = Allowed(destinations, (service.url for service in services), fleet_addresses)
         try:
             if not (destinations or self.relayed):
                 self._shut()
             elif self._gate:
-                self._gate.allow(name, Allowed(destinations))
+                self._gate.allow(name, allowed)
             else:
-                self._gate = Gate(self._namespace, name, Allowed(destinations), self.traffic)
+                self._gate = Gate(self._namespace, name, allowed, self.traffic)
             if self._gate:
                 self._gate.relayed = self.relayed
             self._collect()

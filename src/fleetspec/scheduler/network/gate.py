@@ -17,8 +17,8 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
 from fleetspec.contract import layout
-from fleetspec.policy.egress import Allowed
-from fleetspec.scheduler.network import names, netlink, relay
+from fleetspec.policy.egress import TLS_PORT, Allowed, Verdict
+from fleetspec.scheduler.network import guarded, hello, names, netlink, relay
 from fleetspec.scheduler.network.namespace import HAS_IPV6, Namespace
 from fleetspec.scheduler.network.parking import Joined, Progress
 from fleetspec.scheduler.network.poller import Poller
@@ -35,6 +35,7 @@ _MAX_QUERIES = 64
 _MAX_COMPLAINTS = 32
 _CONNECT_SECONDS = 30
 _GUEST_WINDOW, _SERVER_WINDOW = 2**17, 2**20
+_ONLY_PRIVATE = "a wildcard opens no private address; add the exact name to its `egress`"
 
 _Result = TypeVar("_Result")
 
@@ -48,10 +49,15 @@ class _Connection:
     server: socket.socket | None = None
     dialled: bool = False
     guest: socket.socket | None = None
+    owes_hello: bool = False
 
     @property
     def progress(self) -> Progress:
-        return Progress(used_at=self.flow.used_at, awaits_reply=self.flow.awaits_reply)
+        return Progress(
+            used_at=self.flow.used_at,
+            awaits_reply=self.flow.awaits_reply,
+            owes_hello=self.owes_hello,
+        )
 
 
 class Gate:
@@ -84,8 +90,8 @@ class Gate:
     def allow(self, name: str, allowed: Allowed) -> None:
         self._name, self._allowed = name, allowed
         for connection in list(self._connections.values()):
-            if connection.server and not self._permits(connection):
-                self._end(connection)
+            if connection.server:
+                self._reconsider(connection)
 
     def flows(self) -> list[Flow]:
         return [each.flow for each in self._connections.values() if each.server]
@@ -107,10 +113,10 @@ class Gate:
         ends = Ends(guest_port, ipaddress.ip_address(address), port)
         connection = self._begin(Syn(ends, packet=b"", sequence=b""))
         connection.names, connection.server = joined.names, server
+        connection.owes_hello = joined.progress.owes_hello
         self._join(connection, guest, server)
         connection.flow.resume(joined.progress.used_at, awaits_reply=joined.progress.awaits_reply)
-        if not self._permits(connection):
-            self._end(connection)
+        self._reconsider(connection)
 
     def hang_up(self) -> None:
         for connection in list(self._connections.values()):
@@ -153,9 +159,11 @@ class Gate:
         finally:
             self._queries -= 1
         with self._poller.charged(), contextlib.suppress(OSError):
-            if not addresses:
-                self._complain(f"the name {query.name}", "the host finds no address it may reach")
-            self._resolver.sendto(query.answer(addresses), asker)
+            shown = addresses and [a for a in addresses if self._allowed.reveals(query.name, a)]
+            if not shown:
+                why = _ONLY_PRIVATE if addresses else "the host finds no address it may reach"
+                self._complain(f"the name {query.name}", why)
+            self._resolver.sendto(query.answer(shown), asker)
 
     def _take_syn(self) -> None:
         syn = Syn.parse(netlink.logged_packet(self._syns.recv(4096)))
@@ -175,10 +183,10 @@ class Gate:
             return
         connection = self._begin(syn)
         connection.names = self._names.of(syn.ends.address)
-        if self._permits(connection) or not self._allowed.exact_names(syn.ends.port):
-            self._dial(connection)
+        if guarded.stale(self._allowed, syn.ends.port) or self._names_to_recall(connection):
+            self._spawn(self._look_up_and_dial(connection))
         else:
-            self._spawn(self._recall(connection))
+            self._dial(connection)
 
     def _begin(self, syn: Syn) -> _Connection:
         deadline = asyncio.get_running_loop().call_later(
@@ -189,10 +197,15 @@ class Gate:
         self._on_host.add(connection)
         return connection
 
-    async def _recall(self, connection: _Connection) -> None:
+    def _names_to_recall(self, connection: _Connection) -> list[str]:
         """The guest may have learnt the address before it slept, or from an earlier scheduler."""
+        denied = self._judge(connection).denial
+        return self._allowed.exact_names(connection.syn.ends.port) if denied else []
+
+    async def _look_up_and_dial(self, connection: _Connection) -> None:
         ends = connection.syn.ends
-        await asyncio.gather(*map(self._names.look_up, self._allowed.exact_names(ends.port)))
+        await guarded.refresh(self._allowed, ends.port)
+        await asyncio.gather(*map(self._names.look_up, self._names_to_recall(connection)))
         if connection in self._on_host:
             with self._poller.charged():
                 connection.names = self._names.of(ends.address)
@@ -202,18 +215,35 @@ class Gate:
         _, address, port = connection.syn.ends
         return port in self.relayed and str(address) == layout.HOST_ADDRESS
 
-    def _permits(self, connection: _Connection) -> bool:
+    def _judge(self, connection: _Connection) -> Verdict:
         if self._is_relayed(connection):
-            return True
+            return Verdict()
         _, address, port = connection.syn.ends
-        by_name = any(self._allowed.name(name, port) for name in connection.names)
-        return by_name or self._allowed.address(address, port)
+        return self._allowed.judge(address, port, connection.names, guarded.addresses)
+
+    def _reconsider(self, connection: _Connection) -> None:
+        """Ends a connection that the rules deny, at once or when the guarded names are known."""
+
+        async def after_lookups() -> None:
+            await guarded.refresh(self._allowed, connection.syn.ends.port)
+            if connection in self._on_host and self._judge(connection).denial:
+                self._end(connection)
+
+        if self._judge(connection).denial:
+            self._end(connection)
+        elif guarded.stale(self._allowed, connection.syn.ends.port):
+            self._spawn(after_lookups())
 
     def _dial(self, connection: _Connection) -> None:
         _, address, port = connection.syn.ends
+        verdict = self._judge(connection)
+        if port == TLS_PORT:
+            connection.owes_hello = verdict.by_name
+            if not verdict.by_name:
+                connection.names = []  # Its hello is not read, so no name can vouch for it later.
         try:
-            if not self._permits(connection):
-                why = "it is not in its `egress`"
+            if verdict.denial:
+                why = verdict.denial
             elif not (self._is_relayed(connection) or names.reachable(address)):
                 why = "it is always denied, or the host has no route to it"
             else:
@@ -254,7 +284,42 @@ class Gate:
         connection.guest = guest
         connection.deadline.cancel()
         connection.flow.awaits_reply = False
+        if connection.owes_hello:
+            hello.await_name(
+                self._poller,
+                guest,
+                server,
+                named=lambda name: self._spawn(self._check_name(connection, name)),
+                failed=lambda cause: self._deny_hello(connection, cause),
+            )
+        else:
+            self._relay(connection)
+
+    def _relay(self, connection: _Connection) -> None:
+        guest, server = connection.guest, connection.server
+        assert guest and server
+        connection.owes_hello = False
         relay.Relay(self._poller, guest, server, connection.flow, lambda: self._end(connection))
+
+    async def _check_name(self, connection: _Connection, name: str) -> None:
+        address = connection.syn.ends.address
+        is_there = name in connection.names or (
+            self._allowed.name(name, TLS_PORT)
+            and address in (await self._names.look_up(name) or ())
+        )
+        if connection in self._on_host:
+            with self._poller.charged():
+                connection.names = [name] if is_there else []
+                if self._judge(connection).denial:
+                    self._deny_hello(connection, f"its TLS hello names {name}")
+                else:
+                    self._relay(connection)
+
+    def _deny_hello(self, connection: _Connection, cause: str | None) -> None:
+        if cause:
+            why = f"{cause}; present the name that its `egress` allows there, or add a network rule"
+            self._complain(f"port {TLS_PORT} of {connection.syn.ends.address}", why)
+        self._end(connection)
 
     def _put_back(self, syn: Syn, mark: int) -> None:
         sock = self._returns[netlink.family(syn.ends.address)]

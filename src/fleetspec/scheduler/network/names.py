@@ -86,7 +86,7 @@ class Names:
 
     async def _resolve(self, name: str) -> list[Address] | None:
         async with self._turn:
-            found = await asyncio.get_running_loop().run_in_executor(_threads(), _ask_host, name)
+            found = await asyncio.get_running_loop().run_in_executor(threads(), ask_host, name)
         for address in found or ():
             _remember(self._told, (address, name), time.monotonic())
         if found is None:
@@ -98,7 +98,7 @@ def reachable(address: Address) -> bool:
     return not egress.forbidden(address) and netlink.leads_away(address)
 
 
-def _ask_host(name: str) -> list[Address] | None:
+def ask_host(name: str) -> list[Address] | None:
     try:
         found = socket.getaddrinfo(name.encode(), None, type=socket.SOCK_STREAM)
         addresses = dict.fromkeys(ipaddress.ip_address(entry[4][0]) for entry in found)
@@ -115,6 +115,6 @@ def _remember(table: dict[_Key, _Value], key: _Key, value: _Value) -> None:
 
 
 @functools.cache
-def _threads() -> ThreadPoolExecutor:
+def threads() -> ThreadPoolExecutor:
     """Their own, so that a slow name server holds up no wake."""
     return ThreadPoolExecutor(64, "lookup")

@@ -29,6 +29,7 @@ class Progress(Record, frozen=True, kw_only=True):
 
     used_at: float = 0.0  # by the monotonic clock, which all processes share
     awaits_reply: bool = True
+    owes_hello: bool = False  # Nothing is relayed until its TLS hello has been checked.
 
 
 class Joined(NamedTuple):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from fleetspec.policy import idle
+from fleetspec.policy.egress import TLS_PORT
 from fleetspec.scheduler.network import tls
 
 # Bytes on one connection with no longer pause between them form one burst.
@@ -30,7 +31,7 @@ class Flow:
         self.used_at = now
         self._traffic = traffic
         self._burst_bytes = 0
-        self._tls: _TlsTurns | None = _TlsTurns(_CONTROL_RECORD_BYTES if port == 443 else 0)
+        self._tls: _TlsTurns | None = _TlsTurns(_CONTROL_RECORD_BYTES if port == TLS_PORT else 0)
 
     def resume(self, used_at: float, *, awaits_reply: bool) -> None:
         """Continues from an earlier scheduler, at an unknown place in the stream."""
