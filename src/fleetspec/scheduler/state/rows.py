@@ -74,6 +74,9 @@ class InstanceRow(Record, frozen=True, kw_only=True):
     ledger_since: float | None = None  # after one: since when its ledger is known to be whole
     owes_restore: str | None = None  # the checkpoint that it was recovered at, until its stores are
     sandboxed: bool = False  # a fork that holds a breach, and reaches nothing
+    scheduled: float = 0.0  # the last due time of its `wake` schedule that reached it
+    # Keyed digests of the secrets in a guest whose supervisor is too old to compare them itself.
+    secret_digests: dict[str, str] | None = None
     drill: DrillResult | None = None
     notice: Notice | None = None
     problems: dict[ProblemKind, str] = msgspec.field(default_factory=dict)
