@@ -95,7 +95,7 @@ def create(
         list[str], typer.Argument(metavar="ID...", help="An instance, or several for one cut.")
     ],
     label: Annotated[
-        str | None, typer.Option("--name", metavar="NAME", help="To restore it by.")
+        str | None, typer.Option("--name", metavar="NAME", help="Name it, which also pins it.")
     ] = None,
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
@@ -116,7 +116,7 @@ def create(
     for info in infos:
         called = f"{info.name} ({info.id})" if info.name else info.id
         stored = printing.size(info.stored_bytes)
-        how = f"{info.consistency}-consistent, stored in {stored}"
+        how = f"{info.consistency}-consistent, stored in {stored}{', pinned' * info.pinned}"
         print(printing.inert(f"{info.instance}: checkpoint {called}, {how}"))
 
 
@@ -167,6 +167,10 @@ def restore(
         bool,
         typer.Option("--partial", help="Even if a store would not go back, or cannot be saved."),
     ] = False,
+    yes: Annotated[
+        bool,
+        typer.Option("--yes", help="Restore the disk alone if the memory cannot run on the host."),
+    ] = False,
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
@@ -176,15 +180,16 @@ def restore(
     from fleetspec import spec
     from fleetspec.client import rollback
 
-    how = rollback.How(dry_run, alone, partial)
-    failures: dict[str, FleetspecError] = {}
-    if before is None:
-        target = _target(name, snapshot)
-        outcomes = rollback.to_named(spec.load(fleet), target, how)
-    else:
-        outcomes, failures = _restore_all(
-            fleet, name, printing.parse_moment(before, "--before"), how
-        )
+    def run(how: "How") -> tuple[list["Outcome"], dict[str, FleetspecError]]:
+        if before is None:
+            return rollback.to_named(spec.load(fleet), _target(name, snapshot), how), {}
+        return _restore_all(fleet, name, moment, how)
+
+    moment = 0.0 if before is None else printing.parse_moment(before, "--before")
+    allowed = yes or (
+        not dry_run and _ask_for_disk_only(run(rollback.How(True, alone, partial))[0])
+    )
+    outcomes, failures = run(rollback.How(dry_run, alone, partial, allowed))
     if as_json:
         printing.print_json(outcomes)
     for outcome in outcomes:
@@ -196,10 +201,24 @@ def restore(
                 else ""
             )
             taken = printing.moment(outcome.taken)
-            print(f"{outcome.instance} {verb} to {outcome.snapshot}, taken {taken}{undo}")
+            what = f"{outcome.snapshot}, taken {taken}"
+            if outcome.memory_refused:
+                what += f", with its disk alone ({outcome.memory_refused})"
+            print(printing.inert(f"{outcome.instance} {verb} to {what}{undo}"))
         if outcome.problem:
             failures[outcome.instance] = FleetspecError(f"{outcome.instance}: {outcome.problem}")
     asking.end_with(failures)
+
+
+def _ask_for_disk_only(planned: list["Outcome"]) -> bool:
+    """Return whether the operator was asked. A refusal ends the command before any restore."""
+    affected = [outcome for outcome in planned if outcome.memory_refused]
+    if affected:
+        first, others = affected[0], len(affected) - 1
+        who = f"{first.instance} and {others} more" if others else first.instance
+        problem = f"The saved memory of {who} cannot be restored: {first.memory_refused}."
+        asking.confirm(printing.inert(f"{problem} Restore the disk alone?"), yes=False)
+    return bool(affected)
 
 
 def _restore_all(
@@ -268,5 +287,7 @@ def drill(
             "yes" if passed else "no" for passed in (result.booted, result.coherent)
         )
         print(f"{name}: drill of {result.snapshot}: booted {booted}, coherent {coherent}")
+        if result.coherent and result.detail:
+            print(printing.inert(f"{name}: {result.detail}"))
     if not result.coherent:
         raise FleetspecError(printing.inert(f"{name}: {result.detail}"))

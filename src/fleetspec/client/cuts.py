@@ -34,13 +34,20 @@ def create(owners: Owners, name: str | None) -> list[control.SnapshotInfo]:
     return [info for done in _lead(owners, name=name) for info in done.checkpoints]
 
 
-def restore(owners: Owners, cut: control.Cut, *, partial: bool = False) -> list[control.Restored]:
-    progress = _lead(owners, restore=cut.id, partial=partial)
+def restore(
+    owners: Owners, cut: control.Cut, *, partial: bool = False, allow_disk_only: bool = False
+) -> list[control.Restored]:
+    progress = _lead(owners, restore=cut.id, partial=partial, allow_disk_only=allow_disk_only)
     return [restored for done in progress for restored in done.restored]
 
 
 def _lead(
-    owners: Owners, *, name: str | None = None, restore: str | None = None, partial: bool = False
+    owners: Owners,
+    *,
+    name: str | None = None,
+    restore: str | None = None,
+    partial: bool = False,
+    allow_disk_only: bool = False,
 ) -> list[control.CutProgress]:
     """No host passes a gate until all have reached it. Each question also renews the lease."""
     members = tuple(sorted(member for here in owners.values() for member in here))
@@ -51,7 +58,13 @@ def _lead(
         if not progress[client].done:
             here = tuple(owners[client])
             step = control.CutStep(
-                cut=cut, here=here, name=name, restore=restore, partial=partial, passed=passed
+                cut=cut,
+                here=here,
+                name=name,
+                restore=restore,
+                partial=partial,
+                allow_disk_only=allow_disk_only,
+                passed=passed,
             )
             progress[client] = client.call(control.CUT, step, timeout=step.lease)
 

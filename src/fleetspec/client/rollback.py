@@ -1,6 +1,6 @@
 """Taking one instance, or all of an agent's on a host, back to a checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fleetspec.client import cuts
 from fleetspec.client.host import HostClient
@@ -20,6 +20,7 @@ class Outcome:
     taken: float | None = None
     undo: str | None = None
     problem: str | None = None
+    memory_refused: str | None = None  # why only the checkpoint's disk can be restored
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class How:
     dry_run: bool
     alone: bool
     partial: bool
+    allow_disk_only: bool = False
 
 
 def to_named(fleet: Fleet, target: control.SnapshotTarget, how: How) -> list[Outcome]:
@@ -35,12 +37,19 @@ def to_named(fleet: Fleet, target: control.SnapshotTarget, how: How) -> list[Out
         info = client.call(control.SHOW, target).info
         if info.cut is None or how.alone:
             return [_restore(client, target.instance, info, how)]
-    if how.dry_run:
-        return [Outcome(name, info.name or info.id, info.created) for name in info.cut.members]
     try:
         with cuts.connected(fleet, info.cut.members) as owners:
-            done = cuts.restore(owners, info.cut, partial=how.partial)
-            return [_outcome(restored, info) for restored in done]
+            planned = {
+                name: _plan(client, name, _part_of(client, name, info.cut))
+                for client, names in owners.items()
+                for name in names
+            }
+            if how.dry_run:
+                return list(planned.values())
+            done = cuts.restore(
+                owners, info.cut, partial=how.partial, allow_disk_only=how.allow_disk_only
+            )
+            return [_outcome(planned[restored.instance.name], restored) for restored in done]
     except FleetspecError as error:
         raise FleetspecError(
             f"{error}\n{info.name or info.id} is a cut of {', '.join(info.cut.members)}; mend "
@@ -70,17 +79,35 @@ def to_before(client: HostClient, name: str, before: float, how: How) -> list[Ou
     return outcomes
 
 
+def _part_of(client: HostClient, name: str, cut: control.Cut) -> control.SnapshotInfo:
+    for info in client.call(control.SNAPSHOTS, control.Target(instance=name)):
+        if info.cut and info.cut.id == cut.id:
+            return info
+    raise FleetspecError(f"{name} no longer has its checkpoint of that cut")
+
+
+def _plan(client: HostClient, name: str, info: control.SnapshotInfo) -> Outcome:
+    detail = client.call(control.SHOW, control.SnapshotTarget(instance=name, snapshot=info.id))
+    return Outcome(name, info.name or info.id, info.created, memory_refused=detail.memory_refused)
+
+
 def _restore(client: HostClient, name: str, info: control.SnapshotInfo, how: How) -> Outcome:
+    planned = _plan(client, name, info)
     if how.dry_run:
-        return Outcome(name, info.name or info.id, info.created)
-    target = control.Restore(instance=name, snapshot=info.id, alone=how.alone, partial=how.partial)
-    return _outcome(client.call(control.RESTORE, target, timeout=_RESTORE_SECONDS), info)
+        return planned
+    target = control.Restore(
+        instance=name,
+        snapshot=info.id,
+        alone=how.alone,
+        partial=how.partial,
+        allow_disk_only=how.allow_disk_only,
+    )
+    return _outcome(planned, client.call(control.RESTORE, target, timeout=_RESTORE_SECONDS))
 
 
-def _outcome(restored: control.Restored, info: control.SnapshotInfo) -> Outcome:
+def _outcome(planned: Outcome, restored: control.Restored) -> Outcome:
     problem = None if restored.instance.coherent else restored.instance.problem
-    called = info.name or restored.snapshot
-    return Outcome(restored.instance.name, called, info.created, restored.undo, problem)
+    return replace(planned, instance=restored.instance.name, undo=restored.undo, problem=problem)
 
 
 def _back_to_sleep(client: HostClient, name: str) -> None:

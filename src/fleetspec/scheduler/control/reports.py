@@ -16,7 +16,7 @@ from fleetspec.contract.control import (
     TenantStatus,
 )
 from fleetspec.policy import budgets
-from fleetspec.scheduler.lifecycle import usage, versions
+from fleetspec.scheduler.lifecycle import default_policy, scrubbing, usage, versions
 from fleetspec.scheduler.lifecycle.groups import footprints, places
 from fleetspec.scheduler.lifecycle.host import BARS, Host
 from fleetspec.scheduler.lifecycle.instance import Instance
@@ -134,6 +134,7 @@ def status(host: Host) -> HostStatus:
     problems = _grouped((info, info.problem) for info in listed)
     if free < host.reserve():
         problems.append(f"{storage.root} is into its reserve, so new instances are refused")
+    problems += map(scrubbing.shared_problem, host.digests.damaged())
     if unerased := footprints.unerased(host):
         problems.append(
             f"{len(unerased)} erased instances still have data in a store; see the journal"
@@ -153,6 +154,7 @@ def status(host: Host) -> HostStatus:
     warnings = [
         *_grouped((info, "quarantined") for info in listed if info.quarantined),
         *_near_limits(host, tenants),
+        *default_policy.shortages(host),
         *_grouped((info, _unlike_spec(info)) for info in listed),
         *_grouped((info, info.notice) for info in listed),
     ]

@@ -48,6 +48,13 @@ def examine(host: Host, instance: Instance, snapshots: list[str]) -> list[Verifi
     return [Verified(snapshot=snapshot, problem=problem(snapshot)) for snapshot in snapshots]
 
 
+def refused_memory(host: Host, instance: Instance, manifest: Manifest) -> str | None:
+    """Say why the memory cannot run here, unless the spec allows the agent to do without it."""
+    agent = host.declared(instance.row)
+    is_refused = agent is not None and agent.config.on_incompatible == "refuse"
+    return incompatibility(host, manifest) if is_refused else None
+
+
 def incompatibility(host: Host, manifest: Manifest) -> str | None:
     template = manifest.template
     if template is None:

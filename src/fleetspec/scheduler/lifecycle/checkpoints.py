@@ -12,7 +12,15 @@ from fleetspec.contract.control import FOR_MOVE, VM_ALONE, SnapshotInfo
 from fleetspec.contract.host import SnapshotPolicy
 from fleetspec.contract.manifest import Manifest
 from fleetspec.policy import retention
-from fleetspec.scheduler.lifecycle import capture, checking, garbage, journal, pin_markers, usage
+from fleetspec.scheduler.lifecycle import (
+    capture,
+    checking,
+    garbage,
+    journal,
+    pin_markers,
+    scrubbing,
+    usage,
+)
 from fleetspec.scheduler.lifecycle.groups import layers, switching
 from fleetspec.scheduler.lifecycle.groups.gates import ALONE, Party
 from fleetspec.scheduler.lifecycle.host import Host
@@ -24,11 +32,11 @@ from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.refusal import Refused
 from fleetspec.scheduler.system.storage import new_id
 
-PIN_FILE = "pinned"
-
 _NAME = re.compile(r"(?![0-9a-f]{16}\Z)[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 # A spent storage budget stops these, and never one that guards a restart or a restore.
 _OPTIONAL = ("asked", "scheduled", "action", VM_ALONE)
+# These save the present before it is replaced or examined, so they take even a damaged disk.
+_AS_IS = ("before-restore", "quarantine")
 _DISK_ALONE = {"consistency": "crash", "template": None}
 
 _Memory = tuple[Payloads, dict[str, Any]]
@@ -42,12 +50,14 @@ async def create(
     *,
     salvage: bool = False,
     whole: bool = False,
+    as_is: bool = False,
     keep_disk: Path | None = None,
     party: Party = ALONE,
 ) -> Manifest:
     """A sleeping instance is not woken. With `salvage`, damaged memory leaves the disk to save.
 
     A store that fails is then left out too, unless `whole`.
+    A sleeper's damaged disk is refused, unless `as_is`.
     `keep_disk` receives the clone of the disk that was sealed.
     """
     _check_name(host, instance, name)
@@ -66,8 +76,8 @@ async def create(
         # Half the reserve is left for agents that need to sleep.
         host.require_space("a checkpoint", host.reserve() // 2)
         await switching.finish(host, instance)
-        # What has lost its memory has nothing to quiesce, and may not be woken for long.
-        lenient = salvage or (reason == "scheduled" and instance.row.state == "stopped")
+        # Nobody is there to try a scheduled one again, and a `crash` one is better than none.
+        lenient = salvage or reason == "scheduled"
         stores = layers.Moment(host, instance, lenient=lenient, partial=salvage and not whole)
         if reason in (VM_ALONE, FOR_MOVE):
             stores.leave_out()
@@ -93,6 +103,10 @@ async def create(
             state, blocks = await asyncio.to_thread(
                 vault.seal_disk, snapshot, disk, instance.row.parent
             )
+            if scrubbing.recorded_digest(host, instance) not in (None, state.digest):
+                if not (as_is or reason in _AS_IS):
+                    raise Refused("damaged", await scrubbing.hold(host, instance))
+                described = {**described, **_DISK_ALONE, "note": "the disk alone: it is damaged"}
             journal.step("checkpoint.sealed")
             await party.wait_for_all()
             fields = {"id": snapshot, "kind": "checkpoint", "name": name, "reason": reason}
@@ -114,6 +128,8 @@ async def create(
             host.storage.discard(scratch)
             garbage.sweep(host, instance)
         entry.detail = f"{name or snapshot}: {reason}, {manifest.consistency}"
+        if manifest.note:
+            entry.detail += f" ({manifest.note})"
         if manifest.group and stores.paused:
             entry.detail += f"; paused {stores.paused:.3f} s"
     await host.set_problem(instance, "checkpoint", None)

@@ -20,14 +20,26 @@ from fleetspec.scheduler.system.refusal import Refused
 
 
 async def restore(
-    host: Host, instance: Instance, wanted: str, *, partial: bool = False, party: Party = ALONE
+    host: Host,
+    instance: Instance,
+    wanted: str,
+    *,
+    partial: bool = False,
+    allow_disk_only: bool = False,
+    party: Party = ALONE,
 ) -> tuple[str, str | None]:
     """Gives the checkpoint's id, and that of the one that undoes the restore."""
     target, vault = checkpoints.find(host, instance, wanted).info.id, host.vault(instance)
     async with journal.audited(host, instance, "restore") as entry:
         # Checked before the present is touched.
         manifest = await asyncio.to_thread(checking.verified, host, instance, vault, target)
-        without_memory = waking.must_cold_start(host, instance, manifest)
+        if not allow_disk_only and (why := checking.refused_memory(host, instance, manifest)):
+            raise Refused(
+                "conflict",
+                f"the memory in {target} cannot be restored: {why}. To restore its disk alone, "
+                f"run `fleetspec snapshot restore {instance.row.name} {target} --yes`",
+            )
+        without_memory = checking.incompatibility(host, manifest)
         if manifest.template is None:
             without_memory = "the checkpoint holds no memory"
         host.require_space("a restore", host.reserve() // 2)
@@ -46,8 +58,9 @@ async def restore(
                 journal.step("restore.committed")
             finally:
                 garbage.sweep(host, instance)
+        disk_only = without_memory and f"the disk alone: {without_memory}"
         entry.detail = "; ".join(
-            filter(None, [f"to {manifest.name or target}", gaps, f"undo with {undo}"])
+            filter(None, [f"to {manifest.name or target}", disk_only, gaps, f"undo with {undo}"])
         )
     try:
         await switching.finish(host, instance)

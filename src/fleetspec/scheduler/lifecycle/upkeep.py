@@ -1,7 +1,6 @@
-"""Work that comes due with time: checkpoints, pruning, drills and collection."""
+"""Work that comes due with time: checkpoints, pruning, drills, scrubbing and collection."""
 
 import asyncio
-import contextlib
 import logging
 import math
 import time
@@ -9,9 +8,20 @@ from collections.abc import Coroutine
 from typing import Any
 
 from fleetspec.contract.host import DrillPolicy, SnapshotPolicy
-from fleetspec.scheduler.lifecycle import checkpoints, copies, expiry, garbage, sleeping, usage
+from fleetspec.scheduler.lifecycle import (
+    checkpoints,
+    copies,
+    default_policy,
+    expiry,
+    garbage,
+    scheduled_checkpoints,
+    scrubbing,
+    sleeping,
+    usage,
+)
 from fleetspec.scheduler.lifecycle.groups import footprints, switching
 from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.system.refusal import Refused
 
@@ -21,6 +31,7 @@ AUDIT_DAYS = 400
 
 _COLLECT_EVERY = 3600
 _LONGEST_PAUSE = 60
+_DEFAULT_POLICY_PAUSE = 900  # a round reads every sleeper's row, and nearly every agent has it
 _REST = 20  # times as long as it worked, so that tidying thousands is not felt
 
 
@@ -28,17 +39,19 @@ async def follow_policies_forever(host: Host) -> None:
     """Each agent has its own round, so that a slow drill delays no other agent's checkpoint."""
     due: dict[tuple[str, str], float] = {}
 
-    async def round_of(name: tuple[str, str], policy: SnapshotPolicy) -> None:
+    async def round_of(name: tuple[str, str], policy: SnapshotPolicy, since: float | None) -> None:
         try:
-            await _follow(host, name, policy)
+            await follow(host, name, policy, since)
         finally:
             periods = (policy.every, policy.drill.every if policy.drill else None)
-            due[name] = time.monotonic() + min([_LONGEST_PAUSE, *(p / 4 for p in periods if p)])
+            longest = _DEFAULT_POLICY_PAUSE if policy.implicit else _LONGEST_PAUSE
+            due[name] = time.monotonic() + min([longest, *(p / 4 for p in periods if p)])
 
     release = None
     while True:
         if release is not host.release:
             release = host.release
+            adopted = default_policy.record_adoptions(host)
             policies = {name: agent.config.snapshots for name, agent in release.agents.items()}
             policies = {name: p for name, p in policies.items() if p != SnapshotPolicy()}
             for name in [name for name, at in due.items() if at != math.inf]:
@@ -46,11 +59,12 @@ async def follow_policies_forever(host: Host) -> None:
         for name, policy in policies.items():
             if due.get(name, 0) <= time.monotonic():
                 due[name] = math.inf
-                host.spawn(round_of(name, policy))
+                host.spawn(round_of(name, policy, adopted.get(name)))
         await asyncio.sleep(1)
 
 
 async def collect_forever(host: Host) -> None:
+    host.spawn(scrubbing.scrub_forever(host))
     while True:
         await _logged(footprints.erase_leftovers(host))
         for row in host.database.instances():
@@ -78,7 +92,10 @@ async def _tidy(host: Host, row: InstanceRow) -> None:
     await usage.account(host, instance)
 
 
-async def _follow(host: Host, name: tuple[str, str], policy: SnapshotPolicy) -> None:
+async def follow(
+    host: Host, name: tuple[str, str], policy: SnapshotPolicy, adopted: float | None = None
+) -> None:
+    """One round for one agent. `adopted` is when it got the default policy, if it has that."""
     drilled: dict[str, float] = {}  # when each instance that has a checkpoint last had a drill
     for row in host.database.instances_of(*name):
         await asyncio.sleep(0)
@@ -86,38 +103,22 @@ async def _follow(host: Host, name: tuple[str, str], policy: SnapshotPolicy) -> 
             continue
         if row.checkpointed:
             drilled[row.id] = row.drill.at if row.drill else 0.0
-        if policy.every and _checkpoint_is_due(row, policy.every):
-            await _logged(_checkpoint(host, row, policy.every))
+        if (
+            policy.every
+            and scheduled_checkpoints.is_due(row, policy.every, adopted)
+            and not (policy.implicit and default_policy.shortage(host, row.tenant))
+        ):
+            await _logged(scheduled_checkpoints.take(host, host.take(row), policy.every, adopted))
         if policy.keep and expiry.expired_checkpoints(host, row):
-            instance = host.take(row)
-            with contextlib.suppress(Refused):
-                async with instance.changing():
-                    ids = expiry.expired_checkpoints(host, instance.row)
-                    await checkpoints.prune(host, instance, ids)
+            await _logged(_prune(host, host.take(row)))
     if policy.drill:
         for row in filter(None, map(host.database.instance, _due_for_drill(drilled, policy.drill))):
             await _logged(copies.drill(host, host.take(row), None))
 
 
-def _checkpoint_is_due(row: InstanceRow, every: float) -> bool:
-    has_run = row.state == "awake" or (row.state != "new" and row.since > row.checkpointed)
-    return has_run and time.time() - max(row.checkpointed, row.created) >= every
-
-
-async def _checkpoint(host: Host, row: InstanceRow, every: float) -> None:
-    instance = host.take(row)
-    async with host.saving(instance):
-        try:
-            if _checkpoint_is_due(instance.row, every):
-                await checkpoints.create(host, instance, "scheduled")
-        except Refused as error:
-            if "checkpoint" not in instance.row.problems:
-                host.spawn(
-                    host.alerts.send(host.release, "checkpoint failed", row.name, str(error))
-                )
-            await host.set_problem(
-                instance, "checkpoint", f"a scheduled checkpoint failed: {error}"
-            )
+async def _prune(host: Host, instance: Instance) -> None:
+    async with instance.changing():
+        await checkpoints.prune(host, instance, expiry.expired_checkpoints(host, instance.row))
 
 
 def _due_for_drill(drilled: dict[str, float], policy: DrillPolicy) -> list[str]:

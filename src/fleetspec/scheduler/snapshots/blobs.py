@@ -4,6 +4,7 @@ Its key and its name follow from its digest, which only sealed parcels tell. So 
 stored once, and none can be opened by anyone who does not have it already.
 """
 
+import hashlib
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 from fleetspec.scheduler.snapshots import digests, frames
 from fleetspec.scheduler.snapshots.keys import derive
 from fleetspec.scheduler.system import files
+from fleetspec.scheduler.system.refusal import Refused
 
 _NUMBER = struct.Struct("<Q")
 # Each extent makes every clone slower, so small holes are filled.
@@ -22,12 +24,19 @@ def name(digest: str) -> str:
 
 
 def seal(source: Path, digest: str, target: Path) -> None:
+    """Refuses a file that has rotted, because its blob would take the name of the sound one."""
+    size, read = source.stat().st_size, []
+
     def content() -> Iterator[bytes]:
-        yield _NUMBER.pack(source.stat().st_size)
+        yield _NUMBER.pack(size)
         for number, block in digests.blocks(source):
+            read.append((number, hashlib.sha256(block).digest()))
             yield _NUMBER.pack(number) + block
 
     frames.seal(target, _key(digest), content())
+    if digests.of_blocks(size, read) != digest:
+        target.unlink()
+        raise Refused("damaged", f"{source} does not match its recorded SHA-256")
 
 
 def unseal(source: Path, digest: str, target: Path) -> None:

@@ -192,4 +192,14 @@ def check_disk_in_place(path: Path, recorded: Disk, *, always: bool) -> None:
     if untouched and not (always and recorded.digest):
         return
     if recorded.digest is None or digests.of_sparse(path) != recorded.digest:
+        if untouched:
+            distrust(path)
         raise Refused("damaged", f"{path} is not the disk that this memory was saved with")
+
+
+def distrust(path: Path) -> None:
+    """Change a disk's stamp, so that every later check hashes it instead of trusting it."""
+    status = path.stat()
+    # A whole second, because a file system's clock can be too coarse to show less.
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns + 10**9))
+    files.sync(path)

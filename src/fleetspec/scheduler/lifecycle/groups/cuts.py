@@ -103,7 +103,12 @@ class Cuts:
             else:
                 wanted = _checkpoint_of(host, member, step.restore)
                 done = await restoring.restore(
-                    host, member, wanted, partial=step.partial, party=party
+                    host,
+                    member,
+                    wanted,
+                    partial=step.partial,
+                    allow_disk_only=step.allow_disk_only,
+                    party=party,
                 )
                 session.restored.append((member, *done))
         except Exception as error:
