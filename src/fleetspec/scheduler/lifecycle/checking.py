@@ -1,5 +1,7 @@
 """The checks that stand between a snapshot and its use. They block, so run them in a thread."""
 
+import contextlib
+
 from fleetspec.contract.control import Verified
 from fleetspec.contract.manifest import Manifest
 from fleetspec.policy import restoring
@@ -53,6 +55,14 @@ def refused_memory(host: Host, instance: Instance, manifest: Manifest) -> str | 
     agent = host.declared(instance.row)
     is_refused = agent is not None and agent.config.on_incompatible == "refuse"
     return incompatibility(host, manifest) if is_refused else None
+
+
+def untested_memory(host: Host, instance: Instance, snapshot: str) -> str:
+    """Return the remark for a drill that passed without the checkpoint's memory, if it did."""
+    with contextlib.suppress(Refused):  # it was pruned during the drill
+        if why := incompatibility(host, host.vault(instance).read_manifest(snapshot)):
+            return f"only the disk was tested, because the memory cannot run here: {why}"
+    return ""
 
 
 def incompatibility(host: Host, manifest: Manifest) -> str | None:
