@@ -4,11 +4,13 @@ import shlex
 
 from pyinfra.operations import server
 
+from fleetspec.rollout import storage_files
 from fleetspec.rollout.deploying import current_target
 
 target = current_target()
+plan = target.plan
 
-if directories := target.plan.directories:
+if directories := plan.directories:
     server.shell(
         name=target.step("storage", f"making {', '.join(directories)}"),
         commands=" && ".join(
@@ -16,3 +18,6 @@ if directories := target.plan.directories:
             for path, mode in directories.items()
         ),
     )
+
+if plan.marks_storage or plan.recovers or plan.earlier_lifetimes:
+    storage_files.prepared_storage(target=target, name=target.step("storage", "preparing it"))

@@ -118,7 +118,7 @@ def test_an_instance_that_cannot_stay_is_never_moved_quietly(hosts, tenant, word
     ("text", "words"),
     [
         ("", ":1: the lock lacks"),
-        ("fleet shop\nformat 3\nnovel entry\n", ":2: .*upgrade"),
+        ("fleet shop\nformat 4\nnovel entry\n", ":2: .*upgrade"),
         ("fleet shop\nformat 1\nplace ../x p\n", ":3: this is not a lock entry"),
         ("fleet shop\nformat 1\nplace a/b p\nplace a/b q\n", ":4: .*contradicts line 3"),
     ],

@@ -281,7 +281,7 @@ def test_commit_time_decides_where_the_other_commit_is_unknown(tmp_path):
     assert not history.is_older(tmp_path, theirs, ours)
 
 
-@pytest.mark.parametrize("name", ["artifact", "fenced", "lock", "observe", "release"])
+@pytest.mark.parametrize("name", ["artifact", "fenced", "lock", "observe", "release", "storage"])
 def test_each_script_is_valid_shell(name):
     subprocess.run(["bash", "-n", "-c", scripts.script(name)[2]], check=True)
 

@@ -77,7 +77,11 @@ def backup(fleet: FleetPath = HERE, as_json: AsJson = False) -> None:
 
 def recover(
     name: Annotated[
-        str | None, typer.Argument(metavar="[HOST]", help="By default, every lost host.")
+        str | None,
+        typer.Argument(
+            metavar="[HOST]",
+            help="By default, every host that is lost or whose storage was replaced.",
+        ),
     ] = None,
     yes: Yes = False,
     partial: Annotated[
@@ -88,7 +92,7 @@ def recover(
     ] = False,
     fleet: FleetPath = HERE,
 ) -> None:
-    """Apply the spec, and bring a lost host's instances up elsewhere from their last backup."""
+    """Apply the spec, and restore from the bucket what a lost host or replaced storage had."""
     provision.prepare()
     from fleetspec import spec
     from fleetspec.rollout import commands

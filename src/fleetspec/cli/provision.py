@@ -63,7 +63,8 @@ def apply(
         typer.Option(
             "--allow-destroy",
             metavar="NAME",
-            help="Allow erasing this instance, or those of TENANT/AGENT. May be repeated.",
+            help="Allow erasing, expiring or pruning this instance, or those of TENANT/AGENT. "
+            "May be repeated.",
         ),
     ] = None,
 ) -> None:

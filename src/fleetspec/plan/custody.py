@@ -18,6 +18,7 @@ class Witness:
     routes: Mapping[str, Route] = field(default_factory=dict)
     handovers: Mapping[str, str] = field(default_factory=dict)  # these override its release
     standing: Standing = "member"
+    lacks: frozenset[str] = frozenset()  # units that it may have had on storage that is gone
 
 
 @dataclass(frozen=True, order=True)
@@ -41,6 +42,7 @@ class Custody:
     moves: tuple[Move, ...]
     stale: Mapping[str, Mapping[str, str]]  # a returned host's units that others own, by host
     contested: Mapping[str, tuple[str, ...]]  # units that several hosts claim
+    missing: Mapping[str, tuple[str, ...]]  # units whose state went with a host's storage, by host
 
 
 def find(
@@ -50,9 +52,16 @@ def find(
     living, moves, contested = {host.name for host in fleet.living_hosts}, [], {}
     unheard = fleet.hosts.keys() - witnesses.keys()
     stale: dict[str, dict[str, str]] = defaultdict(dict)
+    renames = fleet.renames
+    lacks = {
+        host: {_renamed(unit, renames) for unit in witness.lacks}
+        for host, witness in witnesses.items()
+    }
+    missing = defaultdict(list)
     for unit, target in wanted.units.items():
         given_up = wanted.abandoned.get(unit, ())
-        holders = [host for host in claims.get(unit, ()) if host not in given_up]
+        emptied = [host for host in lacks if unit in lacks[host] and host not in given_up]
+        holders = [host for host in claims.get(unit, ()) if host not in (*given_up, *emptied)]
         sure = [host for host in holders if witnesses[host].standing == "member"] or holders
         if len(sure) > 1:
             contested[unit] = tuple(sure)
@@ -61,8 +70,13 @@ def find(
                 stale[host][unit] = sure[0]
             if sure[0] != target:
                 moves.append(Move(unit, sure[0], target))
-        elif unit in ceded and ceded[unit].target in living:
+        elif unit in ceded and ceded[unit].target in living.difference(emptied):
             moves.append(ceded[unit])
+        elif emptied:
+            host = target if target in emptied else emptied[0]
+            missing[host].append(unit)
+            if host != target:
+                moves.append(Move(unit, host, target))
         elif target in witnesses:
             suspects = [*wanted.origins.get(unit, ()), *hearsay.get(unit, ())]
             suspects += fleet.tenants[unit.partition("/")[0]].hosts * recovering
@@ -72,7 +86,9 @@ def find(
                 moves.append(Move(unit, silent[0], target))
     held = wanted.with_owners({move.unit: move.source for move in moves})
     moves = [replace(move, is_shard=move.unit in wanted.shards) for move in sorted(moves)]
-    return Custody(held, tuple(moves), dict(stale), contested)
+    return Custody(
+        held, tuple(moves), dict(stale), contested, {h: tuple(u) for h, u in missing.items()}
+    )
 
 
 def _testimony(

@@ -8,8 +8,11 @@ from fleetspec.contract.host import Artifacts
 from fleetspec.spec.problems import Position, Problem, SpecError
 
 FILE_NAME = "fleet.lock"
-# 2 adds the lines `from` and `blank`. A lock that has none is still written as 1.
-FORMATS = ("1", "2")
+# 2 adds the lines `from` and `blank`, and 3 `storage`. A lock is written in the lowest that fits.
+FORMATS = ("1", "2", "3")
+STORAGE_ID = r"[0-9a-f]{16}"
+# In place of a storage id: the next apply accepts whatever storage the host has.
+FORGOTTEN = "forgotten"
 
 _HEADER = "# Written by fleetspec. Commit it: it says which host holds each instance's state.\n"
 _NAME = r"[a-z0-9][a-z0-9_.-]*"
@@ -17,6 +20,7 @@ _LINE = re.compile(
     rf"format [0-9]+|fleet {_NAME}|input {_NAME}(?:/{_NAME})? \S+"
     rf"|place {_NAME}/{_NAME}(?:/[1-9][0-9]*)? {_NAME}|shard {_NAME}/{_NAME}/[0-9]{{2}} {_NAME}"
     rf"|(?:from|blank) {_NAME}/{_NAME}(?:/[0-9]+)? {_NAME}(?:,{_NAME})*"
+    rf"|storage {_NAME} (?:{STORAGE_ID}|{FORGOTTEN})"
 )
 
 
@@ -46,6 +50,7 @@ class Lock:
     fleet: str
     inputs: Mapping[str, str]
     placement: Placement
+    storage: Mapping[str, str] = field(default_factory=dict)  # the id of each host's storage
     # Where each entry was read, by its first two words.
     positions: Mapping[str, Position] = field(default_factory=dict, compare=False)
 
@@ -68,11 +73,12 @@ def lock_lines(lock: Lock) -> list[str]:
     return sorted(
         [
             f"fleet {lock.fleet}",
-            f"format {FORMATS[any(pasts.values())]}",
+            f"format {FORMATS[2 if lock.storage else any(pasts.values())]}",
             *(f"{k} {unit} {','.join(hosts)}" for k in pasts for unit, hosts in pasts[k].items()),
             *(f"input {name} {artifact}" for name, artifact in lock.inputs.items()),
             *(f"place {name} {host}" for name, host in lock.placement.instances.items()),
             *(f"shard {name} {host}" for name, host in lock.placement.shards.items()),
+            *(f"storage {host} {found}" for host, found in lock.storage.items()),
         ]
     )
 
@@ -83,7 +89,8 @@ def format_lock(lock: Lock) -> str:
 
 def parse_lock(text: str, file: str) -> Lock:
     tables: dict[str, dict[str, str]] = {
-        kind: {} for kind in ("format", "fleet", "input", "place", "shard", "from", "blank")
+        kind: {}
+        for kind in ("format", "fleet", "input", "place", "shard", "from", "blank", "storage")
     }
     positions: dict[str, Position] = {}
     problems = []
@@ -115,4 +122,4 @@ def parse_lock(text: str, file: str) -> Lock:
         for kind in ("from", "blank")
     )
     placement = Placement(tables["place"], tables["shard"], *pasts)
-    return Lock(tables["fleet"][""], tables["input"], placement, positions)
+    return Lock(tables["fleet"][""], tables["input"], placement, tables["storage"], positions)

@@ -9,6 +9,7 @@ from fleetspec.contract.host import Artifacts
 from fleetspec.errors import UsageError
 from fleetspec.plan.lock import (
     FILE_NAME,
+    FORGOTTEN,
     Lock,
     Placement,
     format_lock,
@@ -51,7 +52,9 @@ def next_lock(
 ) -> Lock:
     """The lock that the spec calls for, keeping the current one's placements where it can."""
     placement = place(fleet, current, rebalance=rebalance)
-    return Lock(fleet.name, pinned_inputs(artifacts, images, pins), placement)
+    known = current.storage if current else {}
+    storage = {host: known[host] for host in known if host in fleet.hosts}
+    return Lock(fleet.name, pinned_inputs(artifacts, images, pins), placement, storage)
 
 
 def require_current(fleet: Fleet, current: Lock | None, wanted: Lock) -> None:
@@ -85,15 +88,24 @@ def write_lock(fleet: Fleet, lock: Lock) -> None:
         draft.unlink(missing_ok=True)
 
 
+def record_storage(fleet: Fleet, host: str, storage_id: str) -> None:
+    if lock := read_lock(fleet):
+        write_lock(fleet, replace(lock, storage={**lock.storage, host: storage_id}))
+
+
 def forget(lock: Lock, names: Collection[str]) -> Lock:
-    """Without the placement of these instances or agents, or of all that is on these hosts."""
+    """Without the placement of these instances or agents, or of all that is on these hosts.
+
+    A host's storage id is forgotten too, so that the next apply accepts empty storage there.
+    """
     before = lock.placement
 
     def handles(unit: str) -> set[str]:
         return {unit, "/".join(unit.split("/")[:2])}
 
     hosts = {unit: (host, *before.origins.get(unit, ())) for unit, host in before.units.items()}
-    known = {name for unit in hosts for name in (*handles(unit), *hosts[unit])}
+    host_names = {*lock.storage, *(host for own in hosts.values() for host in own)}
+    known = host_names.union(*map(handles, hosts))
     for name in names:
         if name not in known:
             advice = suggest(name, known, "leave out --forget")
@@ -107,4 +119,6 @@ def forget(lock: Lock, names: Collection[str]) -> Lock:
         {unit: host for unit, host in table.items() if unit not in afresh}
         for table in (before.instances, before.shards)
     )
-    return replace(lock, placement=Placement(instances, shards, before.origins, abandoned))
+    placement = Placement(instances, shards, before.origins, abandoned)
+    storage = {**lock.storage, **dict.fromkeys(host_names.intersection(names), FORGOTTEN)}
+    return replace(lock, placement=placement, storage=storage)

@@ -7,12 +7,15 @@ import signal
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from fleetspec import images, spec
+from fleetspec.contract.wording import counted
 from fleetspec.errors import CHANGES_PENDING, FleetspecError, UsageError
 from fleetspec.rollout import losses, passes, preflight, report, saved
+from fleetspec.rollout.hostplan import HostPlan
 from fleetspec.rollout.intent import Intent
 from fleetspec.rollout.recovering import Rescue
 from fleetspec.rollout.survey import Survey, surveyed
@@ -57,7 +60,7 @@ def apply(
 
 
 def recover(fleet: spec.Fleet, rescue: Rescue, *, yes: bool, locked: bool) -> int:
-    """An apply that also takes the lost hosts' instances from the bucket."""
+    """An apply that also takes from the bucket what lost hosts or replaced storage had."""
     return _apply(Intent.of(fleet, (), locked=locked), None, yes=yes, rescue=rescue)
 
 
@@ -71,15 +74,20 @@ def _apply(
     rescue: Rescue | None = None,
 ) -> int:
     started = time.monotonic()
-    with surveyed(intent, to_apply=True, rescued=rescue.hosts if rescue else ()) as survey:
+    lost, living = (rescue.hosts, rescue.living) if rescue else ((), ())
+    with surveyed(intent, to_apply=True, rescued=lost, refilled=living) as survey:
         targets = survey.targets
+        if rescue:
+            rescue.require_loss(survey.custody)
         _say(report.plan_text(_document(survey)))
         _check_named(targets, allow_destroy)
         _check_permitted(targets, earlier, rollback, allow_destroy)
+        survey.storage_ids.require_recorded(targets.values())
         if not yes and (rescue or any(target.plan.has_changes for target in targets.values())):
             _ask()
         _build(survey)
         intent.save_placement(survey.custody.moves)
+        survey.storage_ids.before_rollout(targets.values())
 
         def prepare() -> None:
             _check_permitted(targets, None, rollback, allow_destroy, "Apply again to finish.")
@@ -88,6 +96,8 @@ def _apply(
         with _patient_interrupt() as interrupted:
             _show_progress(targets, interrupted.is_set)
             rollout = passes.run(survey, rescue, prepare, _say, interrupted.is_set)
+    for line in survey.storage_ids.after_rollout():
+        _say(line)
     summary = report.summary(rollout, time.monotonic() - started)
     if rollout.stopped_because == "interrupted":
         print(f"{summary}\nInterrupted; apply again to finish.", file=sys.stderr)
@@ -125,13 +135,13 @@ def _check_same_spec(earlier: saved.Plan, intent: Intent, plan_file: Path | None
 
 
 def _check_named(targets: Mapping[str, Target], allow_destroy: Sequence[str]) -> None:
-    doomed = [name for target in targets.values() for name in target.plan.destroys]
+    doomed = [name for target in targets.values() for name in target.plan.losses]
     for allowed in allow_destroy:
         if not doomed:
             # As in the rerun of an apply that had already got that far.
             _say(f"warning: --allow-destroy {allowed}: this plan destroys nothing")
         elif not any(losses.covers(allowed, name) for name in doomed):
-            known = {*doomed, *("/".join(name.split("/")[:2]) for name in doomed)}
+            known = {*doomed, *map(losses.agent_of, doomed)}
             raise UsageError(
                 f"--allow-destroy {allowed} names nothing that this plan destroys; "
                 + suggest(allowed, known)
@@ -160,15 +170,32 @@ def _check_permitted(
                 f"it has commit {now.rolls_back_from}, which is newer than {target.commit}; "
                 "pull first, or give --rollback to go back"
             )
-        reasons += [
-            f"this would destroy {instance} and all its state; give `--allow-destroy {instance}`, "
-            "or keep it with `renamed_from`"
-            for instance in now.destroys
-            if not now.refusals and not any(losses.covers(a, instance) for a in allow_destroy)
-        ]
+        if not now.refusals:
+            reasons += _not_allowed(now, allow_destroy)
         refusals += [f"{name}: {reason}" for reason in reasons]
     if refusals:
         raise FleetspecError("\n".join([*refusals, ending]))
+
+
+def _not_allowed(plan: HostPlan, allow_destroy: Sequence[str]) -> Iterator[str]:
+    def lacks_flag(instance: str) -> bool:
+        return not any(losses.covers(allowed, instance) for allowed in allow_destroy)
+
+    for instance in filter(lacks_flag, plan.destroys):
+        yield (
+            f"this would destroy {instance} and all its state; give `--allow-destroy {instance}`, "
+            "or keep it with `renamed_from`"
+        )
+    for agent, count in Counter(map(losses.agent_of, filter(lacks_flag, plan.expires))).items():
+        yield (
+            f"`expire_after` would erase {counted(count, 'instance')} of {agent}; "
+            f"give `--allow-destroy {agent}`, or make it longer (`m` is minutes, and `d` days)"
+        )
+    for agent in dict.fromkeys(map(losses.agent_of, filter(lacks_flag, plan.prunes))):
+        yield (
+            f"its snapshot policy would prune checkpoints of {agent}; give "
+            f"`--allow-destroy {agent}`, keep more, or pin them with `fleetspec snapshot pin`"
+        )
 
 
 def _ask() -> None:

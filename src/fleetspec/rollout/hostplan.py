@@ -1,6 +1,6 @@
 """One host's plan: a pure function of what is wanted and what was observed."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Literal
 
@@ -9,6 +9,7 @@ import msgspec
 from fleetspec.contract import layout
 from fleetspec.contract.control import InstanceInfo
 from fleetspec.contract.host import Record
+from fleetspec.contract.lifetimes import Lifetime
 from fleetspec.errors import FleetspecError
 from fleetspec.images import fallback
 from fleetspec.plan.changes import Change, compare
@@ -44,7 +45,12 @@ class HostPlan(Record, frozen=True, kw_only=True):
     changes: tuple[str, ...] = ()
     restarts: dict[str, str] = msgspec.field(default_factory=dict)  # TENANT/AGENT to why
     destroys: tuple[str, ...] = ()
+    expires: tuple[str, ...] = ()  # the instances that a shorter `expire_after` erases
+    prunes: dict[str, int] = msgspec.field(default_factory=dict)  # checkpoints, by instance
     moves: tuple[str, ...] = ()  # changes of owner
+    recovers: tuple[str, ...] = ()  # the units that come from the bucket onto its new storage
+    fell_back: dict[str, int] = msgspec.field(default_factory=dict)  # instances, by TENANT/AGENT
+    narrowed_egress: tuple[str, ...] = ()
     secrets: dict[str, str] = msgspec.field(
         default_factory=dict
     )  # a path in the release to "added", "changed" or "removed"
@@ -54,6 +60,9 @@ class HostPlan(Record, frozen=True, kw_only=True):
     # What the deploys do, in order.
     packages: tuple[str, ...] = ()
     directories: dict[str, str] = msgspec.field(default_factory=dict)  # to the mode
+    marks_storage: bool = False  # with a new id
+    # By TENANT/AGENT, what the host goes on respecting until the soak has passed.
+    earlier_lifetimes: dict[str, tuple[Lifetime, ...]] = msgspec.field(default_factory=dict)
     artifacts: tuple[str, ...] = ()  # all that the release needs
     pushes: tuple[str, ...] = ()
     links: dict[str, str] = msgspec.field(default_factory=dict)
@@ -66,6 +75,26 @@ class HostPlan(Record, frozen=True, kw_only=True):
     @property
     def has_changes(self) -> bool:
         return self.state == "changes"
+
+    @property
+    def losses(self) -> tuple[str, ...]:
+        """The instances that lose something for good, which needs `--allow-destroy`."""
+        return (*self.destroys, *self.expires, *self.prunes)
+
+    def amended(
+        self,
+        *,
+        pending: bool = False,
+        refusals: Iterable[str] = (),
+        warnings: Iterable[str] = (),
+        **fields: object,
+    ) -> "HostPlan":
+        """Add the findings of one check. `pending` means that it found work to do."""
+        refused, warned = (*self.refusals, *refusals), (*self.warnings, *warnings)
+        state = "refused" if refused else "changes" if pending else self.state
+        return msgspec.structs.replace(
+            self, state=state, refusals=refused, warnings=warned, **fields
+        )
 
     @property
     def effects(self) -> set[str]:

@@ -1,10 +1,13 @@
 """Which instances a release would leave without a home."""
 
 from collections.abc import Container, Iterable, Sequence
+from typing import TypeVar
 
 from fleetspec.contract.control import InstanceInfo
 from fleetspec.contract.host import AgentConfig
 from fleetspec.spec.fleet import instance_name
+
+Info = TypeVar("Info", bound=InstanceInfo)
 
 
 def presumed(host: str, agents: Iterable[AgentConfig]) -> list[InstanceInfo]:
@@ -25,8 +28,8 @@ def presumed(host: str, agents: Iterable[AgentConfig]) -> list[InstanceInfo]:
 
 
 def without(
-    instances: list[InstanceInfo], agents: Iterable[AgentConfig], units: Container[str]
-) -> list[InstanceInfo]:
+    instances: list[Info], agents: Iterable[AgentConfig], units: Container[str]
+) -> list[Info]:
     """Less those of these units."""
     homes = {(agent.tenant, agent.name): agent for agent in agents}
     by_name = {each.name: each for each in instances}
@@ -72,6 +75,11 @@ def planned(
         for each in present
         if each.id in ids or (each.name in named and not each.declared)
     ]
+
+
+def agent_of(name: str) -> str:
+    """The TENANT/AGENT of an instance or a unit."""
+    return "/".join(name.split("/")[:2])
 
 
 def covers(allowed: str, instance: str) -> bool:

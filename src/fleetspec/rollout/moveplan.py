@@ -3,8 +3,6 @@
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-import msgspec
-
 from fleetspec.contract.wording import counted
 from fleetspec.plan.custody import Custody, Move
 from fleetspec.rollout.hostplan import HostPlan
@@ -53,13 +51,8 @@ def add(
             refusals.append(f"it was declared lost, so this apply must also reach {unheard[0]}")
     elif health and health.unsettled and not custody.moves:
         lines.append("finish an earlier move")
-    state = "refused" if refusals or plan.refusals else "changes" if lines else plan.state
-    return msgspec.structs.replace(
-        plan,
-        state=state,
-        moves=tuple(lines),
-        warnings=(*plan.warnings, *warnings),
-        refusals=(*plan.refusals, *refusals),
+    return plan.amended(
+        pending=bool(lines), moves=tuple(lines), warnings=warnings, refusals=refusals
     )
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import gzip
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -10,11 +11,35 @@ import msgspec
 
 from fleetspec.contract import control
 from fleetspec.contract.host import FORMAT, AgentConfig, HostConfig, Record, fingerprint
+from fleetspec.contract.lifetimes import EarlierLifetimes
+from fleetspec.plan.lock import STORAGE_ID
 from fleetspec.rollout.history import Applied
 from fleetspec.rollout.release import Listing, Manifest, is_secret
 from fleetspec.rollout.scripts import APPLIED
 
 Value = TypeVar("Value")
+
+# In the storage directory.
+STORAGE_ID_FILE = "storage-id"
+HANDOVERS_FILE = "handovers.json"
+# The owner, in that file, of a unit that the host has yet to recover. No host can have this name.
+IN_BACKUP = "(backup)"
+
+
+class Handovers(Record, frozen=True, kw_only=True):
+    """The file that scheduler/state/handovers.py reads."""
+
+    format: int = 1
+    owners: dict[str, str]
+
+
+@dataclass(frozen=True)
+class StorageContents:
+    id: str  # empty if it has none
+    has_served: bool  # a scheduler has run on it
+    has_instances: bool
+    unrecovered: frozenset[str]  # the units that a recovery onto this host has not finished
+    earlier_lifetimes: EarlierLifetimes
 
 
 @dataclass(frozen=True)
@@ -42,6 +67,7 @@ class Machine:
 @dataclass(frozen=True)
 class Observed:
     machine: Machine
+    storage: StorageContents
     now: float
     locked_by: str
     packages: frozenset[str]
@@ -118,6 +144,7 @@ def parse(output: list[str]) -> Observed | None:
     directories = (line.split(" ", 2) for line in lines.every["directory"])
     return Observed(
         machine=_machine(lines),
+        storage=_storage(lines),
         now=float(lines.text("now") or 0),
         locked_by=lines.text("locked_by"),
         packages=frozenset(
@@ -174,6 +201,18 @@ def _machine(lines: _Lines) -> Machine:
         in_the_way=lines.text("in_the_way"),
         foreign=lines.text("foreign"),
         lab=lines.flag("lab"),
+    )
+
+
+def _storage(lines: _Lines) -> StorageContents:
+    found, handovers = lines.text("storage_id"), _decode(lines.packed("handovers"), Handovers)
+    owners = handovers.owners if handovers else {}
+    return StorageContents(
+        id=found if re.fullmatch(STORAGE_ID, found) else "",
+        has_served=lines.flag("has_served"),
+        has_instances=bool(lines.text("an_instance")),
+        unrecovered=frozenset(unit for unit, owner in owners.items() if owner == IN_BACKUP),
+        earlier_lifetimes=EarlierLifetimes.decode(lines.packed("earlier_lifetimes")),
     )
 
 

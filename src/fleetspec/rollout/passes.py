@@ -24,12 +24,16 @@ def run(
     _vouch(survey)
     rollout = Rollout(survey.targets, survey.waves(), say, interrupted)
     rollout.run()
+    if rescue and not rollout.stopped_because:
+        ready = [each for name, each in survey.targets.items() if name not in rollout.reasons]
+        for name, reason in rescue.refill(ready, say).items():
+            rollout.fail(name, reason)
     tried: dict[Move, str | None] = {}
     while not rollout.stopped_because:
         healthy = {n: each for n, each in survey.targets.items() if n not in rollout.reasons}
         moves = [m for m in survey.custody.moves if m.target in healthy and m not in tried]
         made = moving.carry_out((m for m in moves if m.source in healthy), healthy, interrupted)
-        if rescue and not tried and not interrupted():
+        if rescue and rescue.hosts and not tried and not interrupted():
             lost = (move for move in moves if move.source in rescue.hosts)
             made |= rescue.carry_out(lost, list(healthy.values()), say)
         tried |= made

@@ -1,45 +1,85 @@
-"""Having living hosts take a lost host's units from the bucket."""
+"""Having living hosts take units from the bucket: a lost host's, or those of replaced storage."""
 
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from pyinfra.api.operation import operation
+
 from fleetspec.contract import control, transit
 from fleetspec.errors import FleetspecError, UsageError
-from fleetspec.plan.custody import Move
+from fleetspec.plan.custody import Custody, Move
 from fleetspec.rollout import engine
 from fleetspec.rollout.moving import STEP_SECONDS
+from fleetspec.rollout.operations import Commands, Step
 from fleetspec.rollout.target import Target
 from fleetspec.spec import Fleet
 from fleetspec.spec.problems import suggest
 from fleetspec.ssh.errors import HostError
 
 _NOTICE = transit.POLL_SECONDS + 2
+_INCOMPLETE = "some instances were not recovered; mend that, or give them up with --partial"
+
+
+@operation()
+def earlier_machine_fenced(target: Target) -> Commands:
+    """Stop the machine that had this host's name, in case it still runs somewhere."""
+    yield Step(lambda: fence_earlier_machine(target))
+
+
+def fence_earlier_machine(target: Target) -> None:
+    """Declare the host lost, and lift that declaration for its present storage alone."""
+    with target.scheduler() as scheduler:
+        scheduler.call(control.FENCE, transit.Loss(host=target.name))
+        scheduler.call(control.VOUCH, transit.Vouch(as_lost=True), timeout=STEP_SECONDS)
+    target.vouched = True
 
 
 @dataclass
 class Rescue:
     hosts: tuple[str, ...]  # the lost ones
+    living: tuple[str, ...]  # those to recover onto, if their storage was replaced
     partial: bool
     reports: list[transit.Recovered] = field(default_factory=list)
 
     @classmethod
     def of(cls, fleet: Fleet, name: str | None, *, partial: bool) -> "Rescue":
-        lost = tuple(host.name for host in fleet.hosts.values() if host.state == "lost")
         if name is not None and name not in fleet.hosts:
             raise UsageError(f"there is no host {name[:100]!r}; {suggest(name, fleet.hosts)}")
-        if not lost or name not in (None, *lost):
-            raise UsageError(
-                f"{name or 'no host'} is {'not ' * bool(name)}declared lost; "
-                "once you are sure that it is, set its `state: lost`"
-            )
+        named = [name] if name else list(fleet.hosts)
+        lost = tuple(each for each in named if fleet.hosts[each].state == "lost")
         if fleet.backup is None:
             raise UsageError(
-                "the fleet has no `backup` to recover from; to start blank elsewhere, run "
-                f"`fleetspec lock --forget {name or lost[0]}` and apply"
+                "the fleet has no `backup` to recover from; to start blank, run "
+                f"`fleetspec lock --forget {name or next(iter(lost), 'HOST')}` and apply"
             )
-        return cls((name,) if name else lost, partial)
+        return cls(lost, tuple(each for each in named if each not in lost), partial)
+
+    def require_loss(self, custody: Custody) -> None:
+        if not self.hosts and custody.missing.keys().isdisjoint(self.living):
+            subject = f"{self.living[0]} is not" if len(self.living) == 1 else "no host is"
+            raise UsageError(
+                f"{subject} declared lost, or answers with replaced storage; once you are sure "
+                "that a host is lost, set its `state: lost`"
+            )
+
+    def refill(self, healthy: Sequence[Target], say: Callable[[str], None]) -> dict[str, str]:
+        """Recover onto the hosts whose storage was replaced. Return the failures, by host."""
+        failures = {}
+
+        def work(target: Target) -> None:
+            target.say("recover", "taking what its earlier storage had from the bucket")
+            moves = [Move(unit, target.name, target.name) for unit in target.plan.recovers]
+            if failure := next(
+                filter(None, self._recover(target, target.name, moves).values()), ""
+            ):
+                failures[target.name] = failure
+
+        if replaced := [target for target in healthy if target.plan.recovers]:
+            self._fence(healthy, say)
+            engine.in_parallel(work, replaced)
+        return failures
 
     def carry_out(
         self, moves: Iterable[Move], healthy: Sequence[Target], say: Callable[[str], None]
@@ -78,5 +118,4 @@ class Rescue:
                 owners = scheduler.call(control.HEALTH).handovers
         except HostError as error:
             return dict.fromkeys(moves, f"the recovery failed: {error}")
-        failure = "some instances were not recovered; mend that, or give them up with --partial"
-        return {move: None if owners.get(move.unit) == target.name else failure for move in moves}
+        return {m: None if owners.get(m.unit) == target.name else _INCOMPLETE for m in moves}

@@ -1,9 +1,11 @@
 """Plans and outcomes as text."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import get_args
 
+from fleetspec.contract.wording import counted
+from fleetspec.rollout import losses
 from fleetspec.rollout.hostplan import HostPlan
 from fleetspec.rollout.saved import Plan
 from fleetspec.rollout.waves import Outcome, Rollout
@@ -43,12 +45,30 @@ def _details(host: HostPlan) -> Iterator[str]:
     yield from _capped([f"drift: {what}" for what in host.drift])
     if host.packages:
         yield f"install {', '.join(host.packages)}"
+    if host.marks_storage and not host.first:
+        yield "give its storage an id, for fleet.lock"
     yield from _capped([f"push {name}" for name in host.pushes])
     yield from _capped(host.changes)
     yield from _capped([f"secret {path}: {how}" for path, how in host.secrets.items()])
+    yield from host.narrowed_egress
     yield from _capped(host.moves)
+    for agent in dict.fromkeys(map(losses.agent_of, host.recovers)):
+        yield f"recover what it had of {agent} from the bucket"
     yield from (f"restart {agent}: {why}" for agent, why in host.restarts.items())
     yield from (f"! destroy {name}: needs --allow-destroy" for name in host.destroys)
+    yield from (f"! expire {name}: needs --allow-destroy" for name in host.expires)
+    pruned: Counter[str] = Counter()
+    for name, count in host.prunes.items():
+        pruned[losses.agent_of(name)] += count
+    for agent, count in pruned.items():
+        yield f"! prune {counted(count, 'checkpoint')} of {agent}: needs --allow-destroy"
+    if host.earlier_lifetimes and not host.switch:
+        yield "finish an earlier apply: its `expire_after` or `keep` takes effect after the soak"
+    for agent, count in host.fell_back.items():
+        yield (
+            f"! {counted(count, 'instance')} of {agent} failed to start as the spec asks, and "
+            f"fell back; see `fleetspec agent list {agent}`"
+        )
     if host.sleepers_on_older_firecracker:
         count = host.sleepers_on_older_firecracker
         yield f"sleeping instances that stay on an older Firecracker release: {count}"
@@ -76,8 +96,10 @@ def _few(names: list[str]) -> str:
 def _totals(hosts: Iterable[HostPlan]) -> str:
     plans = list(hosts)
     states = [plan.state for plan in plans]
+    fallen = sum(sum(plan.fell_back.values()) for plan in plans)
+    fell_back = f" Instances that fell back: {fallen}." if fallen else ""
     if set(states) <= {"unchanged"}:
-        return "No changes."
+        return f"No changes.{fell_back}"
     counts = {
         "to change": states.count("changes"),
         "unchanged": states.count("unchanged"),
@@ -86,8 +108,13 @@ def _totals(hosts: Iterable[HostPlan]) -> str:
         "unreachable": states.count("unreachable"),
     }
     restarts = len({agent for plan in plans for agent in plan.restarts})
-    destroys = sum(len(plan.destroys) for plan in plans)
-    return f"Hosts: {_counted(counts)}. Agents to restart: {restarts}. To destroy: {destroys}."
+    destroys = sum(len(plan.destroys) + len(plan.expires) for plan in plans)
+    prunes = sum(sum(plan.prunes.values()) for plan in plans)
+    return (
+        f"Hosts: {_counted(counts)}. Agents to restart: {restarts}. To destroy: {destroys}."
+        + (f" Checkpoints to prune: {prunes}." if prunes else "")
+        + fell_back
+    )
 
 
 def _counted(counts: Mapping[str, int]) -> str:

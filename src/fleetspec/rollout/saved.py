@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 from fleetspec.contract.host import Record
+from fleetspec.contract.wording import counted
 from fleetspec.errors import UsageError
 from fleetspec.rollout.hostplan import HostPlan
 
@@ -80,6 +81,12 @@ def staleness(saved: HostPlan, now: HostPlan) -> str | None:
     unplanned = now.effects - saved.effects if now.switch else set()
     unplanned -= {f"secret {path}" for path in saved.secrets_not_compared}
     unplanned |= {f"destroy {name}" for name in now.destroys if name not in saved.destroys}
+    unplanned |= {f"expire {name}" for name in set(now.expires).difference(saved.expires)}
+    unplanned |= {
+        f"prune {counted(count, 'checkpoint')} of {name}"
+        for name, count in now.prunes.items()
+        if count > saved.prunes.get(name, 0) and name not in saved.expires
+    }
     unplanned |= {line for line in now.moves if line.startswith("move") and not saved.moves}
     if unplanned:
         return f"the plan does not have `{min(unplanned)}`, which is now needed; {AGAIN}"

@@ -1,6 +1,7 @@
 """Connect to hosts, lock them if they are to change, and plan each against what it has."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -12,13 +13,25 @@ from fleetspec.errors import FleetspecError, HostLockedError
 from fleetspec.plan import custody
 from fleetspec.plan.custody import Custody, Witness
 from fleetspec.plan.waves import Wave
-from fleetspec.rollout import engine, history, hostplan, moveplan, release
+from fleetspec.rollout import (
+    engine,
+    history,
+    hostplan,
+    inventory,
+    lifetimeplan,
+    losses,
+    moveplan,
+    notices,
+    release,
+    tenant_keys,
+)
 from fleetspec.rollout.facts import HostState
 from fleetspec.rollout.hostplan import HostPlan
 from fleetspec.rollout.intent import Intent, Secrets
 from fleetspec.rollout.lock import HostLock
 from fleetspec.rollout.observed import Observed
 from fleetspec.rollout.preflight import PYTHONS
+from fleetspec.rollout.storage_ids import StorageIds
 from fleetspec.rollout.target import Target
 from fleetspec.ssh.errors import HostError
 
@@ -32,7 +45,14 @@ class Survey:
     secrets: Secrets
     to_apply: bool
     rescued: Collection[str] = ()  # the lost hosts that are being recovered
+    refilled: Collection[str] = ()  # the hosts to recover onto, if their storage was replaced
     custody: Custody = field(init=False)
+    storage_ids: StorageIds = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.storage_ids = StorageIds(self.intent)
+        for name, target in self.targets.items():
+            target.record_storage_id = functools.partial(self.storage_ids.record, name)
 
     def look(self) -> None:
         """Examine the hosts, and plan each. Who holds what takes all of their answers."""
@@ -44,7 +64,11 @@ class Survey:
             for name in hostplan.artifacts(desired, python)
         }
         _each(self.targets, lambda target: _examine(target, sorted(artifacts)))
-        heard = {name: _witness(t.observed) for name, t in self.targets.items() if not t.error}
+        heard = {
+            name: _witness(target.observed, self.storage_ids.lacking(name, target.observed))
+            for name, target in self.targets.items()
+            if not target.error
+        }
         placement = intent.lock.placement
         self.custody = custody.find(fleet, placement, heard, recovering=bool(self.rescued))
         desired = intent.desired_under(self.custody)
@@ -56,6 +80,11 @@ class Survey:
             target.plan = moveplan.add(
                 alone, target.observed, self.custody, fleet, heard=heard, rescued=self.rescued
             )
+            if alone.before:  # Otherwise the machine is unfit, or is not this host.
+                recover = target.name in self.refilled
+                self.storage_ids.add_to_plan(target, self.custody, heard, recover=recover)
+                target.plan = notices.add(target.plan, target.desired, target.observed)
+                target.plan = _with_stored_state(target, self.secrets, self.custody)
 
         _each(self.targets, plan)
 
@@ -65,7 +94,9 @@ class Survey:
 
 
 @contextlib.contextmanager
-def surveyed(intent: Intent, *, to_apply: bool, rescued: Collection[str] = ()) -> Iterator[Survey]:
+def surveyed(
+    intent: Intent, *, to_apply: bool, rescued: Collection[str] = (), refilled: Collection[str] = ()
+) -> Iterator[Survey]:
     secrets = intent.secrets(required=to_apply)
     hosts = engine.start(intent.host_names)
     targets = {name: target_for(intent, host) for name, host in hosts.items()}
@@ -73,7 +104,7 @@ def surveyed(intent: Intent, *, to_apply: bool, rescued: Collection[str] = ()) -
         _each(targets, lambda target: target.pyinfra_host.connect())
         if to_apply:
             _lock_all(targets)
-        survey = Survey(intent, targets, secrets, to_apply, rescued)
+        survey = Survey(intent, targets, secrets, to_apply, rescued, refilled)
         survey.look()
         yield survey
     finally:
@@ -108,14 +139,15 @@ def _examine(target: Target, artifacts: list[str]) -> None:
         raise HostError(target.name, f"cannot be examined ({cause}); is it Debian or Ubuntu?")
     target.connector.lock = target.lock
     target.observed, target.observed_at = observed, time.monotonic()
+    target.storage_id = observed.storage.id
 
 
-def _witness(observed: Observed) -> Witness:
+def _witness(observed: Observed, lacks: frozenset[str]) -> Witness:
     agents = {f"{agent.tenant}/{agent.name}": agent for agent in observed.agents}
     routes, health = observed.config.routes if observed.config else {}, observed.health
     if health is None:
-        return Witness(agents, routes)
-    return Witness(agents, routes, health.handovers, health.standing)
+        return Witness(agents, routes, lacks=lacks)
+    return Witness(agents, routes, health.handovers, health.standing, lacks)
 
 
 def _plan(target: Target, secrets: Secrets, held: Custody) -> HostPlan:
@@ -143,6 +175,20 @@ def _plan(target: Target, secrets: Secrets, held: Custody) -> HostPlan:
         fleet=target.fleet,
         custody=held,
     )
+
+
+def _with_stored_state(target: Target, secrets: Secrets, held: Custody) -> HostPlan:
+    """Add what the release would do to the instances and checkpoints that stay on the host."""
+    plan, observed, agents = target.plan, target.observed, list(target.desired.agents.values())
+    shortened = lifetimeplan.shortenings(agents, observed)
+    stored = []
+    if observed.storage.has_instances and (plan.switch or plan.unconfirmed or shortened):
+        stored = inventory.read(target, (name for each in shortened for name in each.names))
+        stored = losses.without(stored, observed.agents, held.stale.get(target.name, {}))
+        doomed = {instance.name for instance in losses.doomed(stored, agents)}
+        stored = [instance for instance in stored if instance.name not in doomed]
+    plan = lifetimeplan.add(plan, shortened, stored, target.host_time())
+    return plan.amended(refusals=tenant_keys.refusals(stored, target.desired, secrets))
 
 
 def _attempt(target: Target, work: Callable[[Target], object]) -> None:

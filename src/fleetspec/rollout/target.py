@@ -50,6 +50,8 @@ class Target:
     observed_at: float = 0.0
     release: WantedRelease = field(init=False)
     plan: HostPlan = field(init=False)
+    storage_id: str = ""  # the deploys make one if the storage has none
+    record_storage_id: Callable[[str], None] = field(init=False)
 
     # Filled as the deploys run.
     tars: dict[str, Path] = field(default_factory=dict)

@@ -11,7 +11,7 @@ from typing import Literal
 from fleetspec.contract import control
 from fleetspec.errors import FleetspecError
 from fleetspec.plan.waves import Wave
-from fleetspec.rollout import engine, gate, losses
+from fleetspec.rollout import engine, gate, losses, storage_files
 from fleetspec.rollout.scripts import PATIENCE, script
 from fleetspec.rollout.target import Interrupted, Target
 from fleetspec.ssh.errors import HostError, UnreachableError, printable
@@ -116,7 +116,11 @@ class Rollout:
             target.say("soak", "still healthy")
 
     def _erase(self, target: Target) -> None:
-        if self.outcomes[target.name] != "changed" or not target.plan.destroys:
+        if self.outcomes[target.name] != "changed":
+            return
+        with self._watching(target):
+            storage_files.drop_earlier_lifetimes(target)
+        if not target.plan.destroys:
             return
         with self._watching(target), target.scheduler() as scheduler:
             target.run(["true"])  # Fails if the lock is lost.

@@ -39,6 +39,14 @@ volume() {
     stat -L -c 'directory %a %u:%g %n' "$CONFIG_ROOT" "$RELEASES" "$storage" "$storage/artifacts"
 }
 
+contents() {
+    first_line storage_id "$storage/storage-id"
+    [ -d "$storage/instances" ] && say has_served yes
+    say an_instance "$(find "$storage/instances/" -mindepth 1 -maxdepth 1 -print -quit)"
+    packed handovers <"$storage/handovers.json"
+    packed earlier_lifetimes <"$storage/earlier-lifetimes.json"
+}
+
 # Files are hashed only when their times alone have changed.
 artifact() (
     cd "$storage/artifacts/$1" || exit
@@ -92,6 +100,7 @@ exec 2>/dev/null
 apply_lock_is_held && say locked_by "$(sed -n 2p "$APPLY_LOCK")"
 machine
 volume
+contents
 for name in "$@"; do artifact "$name"; done
 release
 scheduler

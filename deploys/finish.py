@@ -1,0 +1,13 @@
+"""What follows the health gate: fleet.lock learns the id of the host's storage."""
+
+import pyinfra
+
+from fleetspec.rollout import storage_files
+from fleetspec.rollout.deploying import current_target
+
+target = current_target()
+
+storage_files.recorded_id(target=target, name="lock")
+if pyinfra.is_cli:
+    # The stock command has no soak to wait for.
+    storage_files.no_earlier_lifetimes(target=target, name="lifetimes")

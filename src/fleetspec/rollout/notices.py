@@ -1,0 +1,47 @@
+"""What a plan says about agents beyond the differences between their settings."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from fleetspec.contract import layout
+from fleetspec.contract.host import AgentConfig, HostConfig
+from fleetspec.plan.changes import earlier_name
+from fleetspec.plan.desired import DesiredHost
+from fleetspec.policy import egress
+from fleetspec.rollout.hostplan import HostPlan
+from fleetspec.rollout.observed import Observed
+
+
+def add(plan: HostPlan, desired: DesiredHost, observed: Observed) -> HostPlan:
+    loaded = {f"{agent.tenant}/{agent.name}": agent for agent in observed.agents}
+    fallen = Counter(f"{i.tenant}/{i.agent}" for i in observed.instances or () if i.fell_back)
+    same_code = observed.config is not None and observed.config.runtime == desired.config.runtime
+    restarts, fell_back = dict(plan.restarts), {}
+    narrowed: list[str] = []
+    for name, agent in desired.agents.items():
+        earlier = earlier_name(agent, loaded)
+        known_rules = loaded[earlier].egress if earlier and same_code else ()
+        narrowed += _narrowed(agent, known_rules, desired.config)
+        if earlier is None:
+            continue
+        old = loaded[earlier]
+        # Another boot gives those instances a new try, which the plan lists as a restart.
+        if fallen[earlier] and old.boot == agent.boot:
+            fell_back[name] = fallen[earlier]
+        directory = layout.agent_secrets_dir(agent.tenant, agent.name)
+        outdated = [
+            secret
+            for secret in old.secrets
+            if secret not in agent.secrets or plan.secrets.get(f"{directory}/{secret}") == "changed"
+        ]
+        if outdated and not agent.hooks.after_restore:
+            why = f"secret {' '.join(outdated)} (it has no `after_restore` hook)"
+            restarts[name] = ", ".join(filter(None, (restarts.get(name), why)))
+    return plan.amended(restarts=restarts, fell_back=fell_back, narrowed_egress=tuple(narrowed))
+
+
+def _narrowed(agent: AgentConfig, known_rules: tuple[str, ...], host: HostConfig) -> Iterator[str]:
+    """The rules that open less than they cover. Another scheduler may have opened all of it."""
+    for rule in agent.egress:
+        if rule not in known_rules and (closed := egress.narrowing(rule, host.fleet_addresses)):
+            yield f"egress {rule} of {agent.tenant}/{agent.name} does not open {closed}"
