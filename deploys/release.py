@@ -2,7 +2,7 @@
 
 from pyinfra.operations import systemd
 
-from fleetspec.rollout import operations
+from fleetspec.rollout import operations, recovering
 from fleetspec.rollout.deploying import current_target
 
 target = current_target()
@@ -22,6 +22,11 @@ if plan.scheduler:
         target=target,
         restart=plan.scheduler == "restart",
         name=target.step("scheduler", f"{plan.scheduler}ing"),
+    )
+
+if plan.recovers:
+    recovering.earlier_machine_fenced(
+        target=target, name=target.step("fence", "stopping any earlier machine of this name")
     )
 
 if plan.has_changes:

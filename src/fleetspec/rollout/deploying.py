@@ -27,7 +27,7 @@ def current_target() -> Target:
             raise DeployError(str(error)) from None
         plan = target.plan
         obstacles = [*plan.errors, *plan.refusals]
-        if plan.destroys or plan.rolls_back_from:
+        if plan.losses or plan.rolls_back_from:
             obstacles.append("this destroys state or rolls back; use `fleetspec apply`")
         moves = alone.custody.moves
         if plan.moves or any(host.name in (move.source, move.target) for move in moves):

@@ -24,7 +24,7 @@ from fleetspec.rollout.connector import FleetConnector
 from fleetspec.rollout.target import Target
 from fleetspec.ssh.errors import HostError
 
-DEPLOYS = ("packages", "storage", "artifacts", "units", "release")
+DEPLOYS = ("packages", "storage", "artifacts", "units", "release", "finish")
 PARALLEL = 64
 
 Item = TypeVar("Item")
