@@ -149,7 +149,11 @@ class Calls(TransitCalls):
         else:
             info = checkpoints.find(host, instance, target.snapshot).info
             manifest = host.vault(instance).read_manifest(info.id)
-        return control.SnapshotDetail(info=info, manifest=msgspec.to_builtins(manifest))
+        return control.SnapshotDetail(
+            info=info,
+            manifest=msgspec.to_builtins(manifest),
+            memory_refused=checking.refused_memory(host, instance, manifest),
+        )
 
     async def checkpoint(self, target: control.SnapshotTarget) -> control.SnapshotInfo:
         instance = await self._host.find(target.instance)
@@ -169,7 +173,13 @@ class Calls(TransitCalls):
                     f"with `fleetspec snapshot restore {instance.row.name} {info.id}`, "
                     "or add --alone",
                 )
-            done = await restoring.restore(host, instance, info.id, partial=request.partial)
+            done = await restoring.restore(
+                host,
+                instance,
+                info.id,
+                partial=request.partial,
+                allow_disk_only=request.allow_disk_only,
+            )
         return self._restored(instance, *done)
 
     async def cut(self, step: control.CutStep) -> control.CutProgress:

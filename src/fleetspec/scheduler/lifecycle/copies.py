@@ -60,6 +60,7 @@ async def fork(
                     waking.require_coherent(parent, await waking.bring_up(host, parent))
                 saved = await checkpoints.create(host, parent, "fork", keep_disk=scratch / _DISK)
                 origin = await _lend(host, parent, saved.id, scratch)
+            waking.must_cold_start(host, parent, origin.manifest)  # unlike a drill, it may refuse
             forks = [
                 _conceive(host, parent, origin.manifest, "fork", sandbox=sandbox)
                 for _ in range(count)
@@ -83,10 +84,11 @@ async def drill(host: Host, instance: Instance, wanted: str | None) -> DrillResu
     async with journal.audited(host, instance, "drill") as entry:
         host.require_space("a drill", host.reserve())
         booted, failure = await _try_out(host, instance, snapshot)
+        detail = failure or checking.untested_memory(host, instance, snapshot)
         result = DrillResult(
-            snapshot=snapshot, at=time.time(), booted=booted, coherent=not failure, detail=failure
+            snapshot=snapshot, at=time.time(), booted=booted, coherent=not failure, detail=detail
         )
-        entry.detail = f"{snapshot}: {failure or 'booted and coherent'}"
+        entry.detail = f"{snapshot}: {detail or 'booted and coherent'}"
         entry.outcome = "failed" if failure else "ok"
     problem = f"the drill of {snapshot} failed: {failure}" if failure else None
     if problem:
@@ -140,7 +142,7 @@ async def _lend(host: Host, parent: Instance, snapshot: str, scratch: Path) -> _
 def _unpack(host: Host, instance: Instance, snapshot: str, scratch: Path) -> _Origin:
     vault = host.vault(instance)
     manifest = checking.verified(host, instance, vault, snapshot)
-    cold = waking.must_cold_start(host, instance, manifest) or manifest.template is None
+    cold = checking.incompatibility(host, manifest) or manifest.template is None
     if not (scratch / _DISK).exists():
         vault.unseal_disk(manifest, scratch / _DISK)
     origin = _Origin(manifest, scratch / _DISK, layers.unseal(vault, manifest, scratch))

@@ -34,12 +34,14 @@ async def take_new_boot(host: Host, instance: Instance) -> None:
     return await give_up_memory(host, instance, f"its {_differences(then, now)} changed")
 
 
-async def give_up_memory(host: Host, instance: Instance, cause: str) -> None:
+async def give_up_memory(
+    host: Host, instance: Instance, cause: str, *, as_is: bool = False
+) -> None:
     """On purpose, with a checkpoint to go back to. It then has the spec's boot, whatever it had."""
     row, boot = instance.row, host.agent(instance.row).config.boot
     async with journal.audited(host, instance, "restart") as entry:
         await _bake(host, instance)  # first: if the image cannot boot, nothing has been given up
-        saved = await checkpoints.create(host, instance, "restart", salvage=True)
+        saved = await checkpoints.create(host, instance, "restart", salvage=True, as_is=as_is)
         entry.detail = (
             f"restarted from its disk because {cause}; checkpoint {saved.id} is from before"
         )

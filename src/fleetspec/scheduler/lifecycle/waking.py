@@ -136,7 +136,8 @@ async def _start(host: Host, instance: Instance, *, cold: bool) -> None:
     just_restored = row.sleep is not None and row.sleep == row.restored
     pins = await coherence.check(host, instance)
     if cold:
-        await updating.give_up_memory(host, instance, "an operator asked for a cold start")
+        cause = "an operator asked for a cold start"
+        await updating.give_up_memory(host, instance, cause, as_is=True)
     elif row.boot != host.boot(row) and not just_restored:
         await updating.take_new_boot(host, instance)
     await coherence.adopt(host, instance, pins)  # only now: a restart's checkpoint has the old
