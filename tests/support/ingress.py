@@ -48,7 +48,7 @@ class Site:
         self.awake = asyncio.Event()
         self.awake.set()
         self.refusal, self.routed, self.woken, self.open = None, [], 0, 0
-        self.vm_ended = asyncio.Future()
+        self.vm_ended, self.notice = asyncio.Future(), None
         self.session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         self.standing, self.peers, self.peer_keys = "member", None, {}
         self.install(*certificates.issue())
@@ -61,7 +61,8 @@ class Site:
         if self.refusal:
             raise self.refusal
         boot = SimpleNamespace(port=self.agent_port)
-        return SimpleNamespace(row=SimpleNamespace(name="/".join(address), boot=boot))
+        row = SimpleNamespace(name="/".join(address), boot=boot, generation=2, notice=self.notice)
+        return SimpleNamespace(row=row)
 
     @contextlib.asynccontextmanager
     async def admitted(self, *_):

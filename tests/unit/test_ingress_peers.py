@@ -3,13 +3,15 @@
 import contextlib
 import hashlib
 import ssl
+from urllib.parse import unquote
 
 import aiohttp
 from aiohttp import web
 
-from fleetspec.contract.control import REFUSED_HEADER
+from fleetspec.contract.control import NOTICE_HEADER, REFUSED_HEADER
 from fleetspec.contract.host import PeerConfig
 from fleetspec.scheduler.ingress import peers
+from fleetspec.scheduler.lifecycle import journal
 from fleetspec.scheduler.system.refusal import Refused
 from tests.support.ingress import AGENT, WEB, Site, free_port, with_site
 
@@ -75,6 +77,22 @@ async def test_the_owners_refusal_stays_one_and_an_absent_owner_is_503(site):
         async with door.request(method="POST", data=b"once") as reply:
             assert (reply.status, reply.headers[REFUSED_HEADER]) == (503, "unavailable")
             assert reply.headers["Retry-After"]
+
+
+@with_site
+async def test_callers_get_the_hosts_notice_at_either_door_and_never_the_agents(site):
+    async def agent(request):
+        return web.Response(headers={NOTICE_HEADER: "forged"})
+
+    async def notices(at):
+        async with at.request(headers={NOTICE_HEADER: "echoed"}) as reply:
+            return [unquote(text) for text in reply.headers.getall(NOTICE_HEADER, [])]
+
+    site.agent, text = agent, "memory was lost (caf\u00e9\r\nSet-Cookie: x)"
+    async with door_to(site) as door:
+        for generation, told in ((1, []), (2, [text])):
+            site.notice = journal.notice(text, generation)
+            assert [await notices(at) for at in (site, door)] == [told, told]
 
 
 @with_site

@@ -8,22 +8,9 @@ from fleetspec.contract import control
 from fleetspec.scheduler.lifecycle import waking
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.relay.forwarding import Exchange, Relay
-from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.system.refusal import Refused
 
 _URL_CHARACTERS = "/?%:@!$&'()*+,;=[]"
-
-
-class _Call(Exchange):
-    def __init__(self, request: web.Request, row: InstanceRow) -> None:
-        super().__init__(request)
-        self._row = row
-
-    def answering(self, response: web.StreamResponse) -> None:
-        super().answering(response)
-        notice = self._row.notice
-        if notice and notice.generation == self._row.generation:
-            response.headers[control.NOTICE_HEADER] = quote(notice.text)
 
 
 class Proxy:
@@ -38,6 +25,5 @@ class Proxy:
         name = unquote(request.headers.get(control.INSTANCE_HEADER, ""))
         instance = await self._host.find(name, new_user=True)
         async with waking.admitted(self._host, instance) as run:
-            row = instance.row
             target = quote(target, safe=_URL_CHARACTERS)
-            return await self._relay.forward(_Call(request, row), row, run, target)
+            return await self._relay.forward(Exchange(request), instance.row, run, target)

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import quote
 
 import aiohttp
 from aiohttp import hdrs, web
@@ -15,7 +16,7 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
 from fleetspec.contract import layout
-from fleetspec.contract.control import REFUSED_HEADER
+from fleetspec.contract.control import NOTICE_HEADER, REFUSED_HEADER
 from fleetspec.scheduler.lifecycle.callers import Callers
 from fleetspec.scheduler.lifecycle.run import Run
 from fleetspec.scheduler.relay import websocket
@@ -60,7 +61,8 @@ class Way:
     timeout: aiohttp.ClientTimeout
     options: dict[str, Any] = field(default_factory=dict)
     sending: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
-    is_peer: bool = False  # it may refuse as the scheduler
+    is_peer: bool = False  # it may refuse, and give a notice, as the scheduler
+    notice: str | None = None  # for the caller, percent-encoded
 
 
 # Every guest has the same address, so the socket's namespace decides which one is reached.
@@ -99,7 +101,9 @@ class Relay:
         )
         silence = _SILENT_SECONDS + run.callers.patience
         timeout = aiohttp.ClientTimeout(sock_connect=30, sock_read=silence)
-        way = Way(self._session, url, timeout, sending=run.callers.still_sending)
+        way = Way(
+            self._session, url, timeout, sending=run.callers.still_sending, notice=_notice(row)
+        )
         try:
             async with _until_cut(run.callers):
                 with _line_to(run.callers):
@@ -134,6 +138,8 @@ async def carry(exchange: Exchange, way: Way) -> None:
         if reply.status == 101 and not (upgrading and reply.connection):
             raise ValueError("it switched to a protocol that was not asked for")
         response = _head(reply)
+        if notice := reply.headers.get(NOTICE_HEADER) if way.is_peer else way.notice:
+            response.headers[NOTICE_HEADER] = notice
         if way.is_peer and REFUSED_HEADER in reply.headers:
             response.headers[REFUSED_HEADER] = reply.headers[REFUSED_HEADER]
             response.force_close()  # it may not have read the body
@@ -145,6 +151,12 @@ async def carry(exchange: Exchange, way: Way) -> None:
                 await websocket.tunnel(request, response, reply)
         else:
             await _stream(request, response, reply)
+
+
+def _notice(row: InstanceRow) -> str | None:
+    """Every caller of the generation that lost memory or went back in time is told."""
+    notice = row.notice
+    return quote(notice.text) if notice and notice.generation == row.generation else None
 
 
 def _head(reply: aiohttp.ClientResponse) -> web.StreamResponse:
