@@ -12,6 +12,7 @@ from aiohttp import hdrs, web
 from fleetspec.contract import actions
 from fleetspec.scheduler.actions import approvers, deciding
 from fleetspec.scheduler.ingress.errors import Rejection
+from fleetspec.scheduler.ingress.throttle import Throttle
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.system.refusal import Refused
 
@@ -28,8 +29,9 @@ _HEADERS = {
 
 
 class Approvals:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, throttle: Throttle) -> None:
         self._host = host
+        self._throttle = throttle
         self._signatures = approvers.Signatures(host)
 
     async def handle(self, request: web.BaseRequest) -> web.Response:
@@ -56,7 +58,8 @@ class Approvals:
         self, request: web.BaseRequest, body: bytes
     ) -> tuple[list[approvers.Seat], actions.Statement]:
         if token := request.headers.get(hdrs.AUTHORIZATION, "").removeprefix("Bearer ").strip():
-            seats = approvers.by_token(self._host.release, token.encode(errors="replace"))
+            with self._throttle.attempt(request.remote, token):
+                seats = approvers.by_token(self._host.release, token.encode(errors="replace"))
             return seats, approvers.read(body)
         try:
             signed = msgspec.json.decode(body, type=actions.Signed)

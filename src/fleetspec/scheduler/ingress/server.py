@@ -16,6 +16,7 @@ from fleetspec.scheduler.ingress.clients import Client, Clients
 from fleetspec.scheduler.ingress.connections import Connections
 from fleetspec.scheduler.ingress.errors import Rejection
 from fleetspec.scheduler.ingress.peers import Peers
+from fleetspec.scheduler.ingress.throttle import Throttle
 from fleetspec.scheduler.lifecycle import journal
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.relay.forwarding import Exchange, Interrupted, Relay
@@ -68,7 +69,8 @@ class Ingress:
         self._host = host
         self._relay = relay
         self._admission = Admission(host)
-        self._approvals = approvals.Approvals(host)
+        self._throttle = Throttle()
+        self._approvals = approvals.Approvals(host, self._throttle)
         self._connections = Connections(self._handle)
         self.peers = Peers()
         self._clients = Clients({})
@@ -141,7 +143,9 @@ class Ingress:
                 answer = await self._approvals.handle(request)
                 answer.force_close()  # it stays a stranger, who is soon cut off
                 return answer
-            client = self._clients.identify(request.headers.get(hdrs.AUTHORIZATION, ""))
+            credential = request.headers.get(hdrs.AUTHORIZATION, "")
+            with self._throttle.attempt(request.remote, credential):
+                client = self._clients.identify(credential)
             with self._connections.in_use(request):
                 _authorize(client, request.raw_path)
                 if request.method == hdrs.METH_CONNECT:
@@ -156,8 +160,9 @@ class Ingress:
             rejection = Rejection("interrupted")
         self._report(rejection, request, client, address)
         response = rejection.response()
+        is_stranger = client is None or rejection.status == 401
         # An unread body would be taken for the next request.
-        if rejection.status == 401 or request.body_exists or self._stop_by is not None:
+        if is_stranger or request.body_exists or self._stop_by is not None:
             response.force_close()
         return response
 
