@@ -17,6 +17,7 @@ from fleetspec.scheduler.system.refusal import Refused
 from fleetspec.ssh.errors import RefusedError
 from tests.native.hosts import CLERK
 from tests.native.sleepers import change_row, checkpoints, listen_for_alerts, put_to_sleep
+from tests.support.stores import Minio
 
 
 @pytest.fixture
@@ -140,6 +141,26 @@ def test_a_rotten_disk_enters_no_checkpoint_or_backup(site, flip, reason, scrubb
     assert checkpoints(site) == [] and f"{site.disk} is damaged" in problems(site)
     with pytest.raises(RefusedError, match=str(site.disk)):
         check_for_wake(site)
+
+
+def test_a_recovery_gets_the_last_sound_backup_and_the_pins_as_they_were(sites, flip):
+    with Minio() as minio:
+        keys = {"access_key": {"env": "ID"}, "secret_key": {"env": "KEY"}}
+        site = sites(backup={"url": "s3://vault/rot", "endpoint": minio.url, **keys})
+        site.start()
+        for name in ("kept", "freed"):
+            site.call("alpha", control.CHECKPOINT, instance=CLERK, snapshot=name)
+        site.call("alpha", control.PIN, instance=CLERK, snapshot="freed", pinned=False)
+        site.write("sound")
+        site.back_up()
+        site.write("later")
+        put_to_sleep(site)
+        flip(site.schedulers["alpha"].disk(CLERK))
+        assert "is damaged" in site.call("alpha", control.BACK_UP).failure
+        site.recover()
+        assert site.facts() == ["sound"]
+        recovered = checkpoints(site, host="beta")
+        assert {c.name: c.pinned for c in recovered if c.name} == {"kept": True, "freed": False}
 
 
 def test_a_restore_replaces_a_rotten_disk_and_labels_the_copy_that_it_keeps(site, flip):

@@ -85,6 +85,42 @@ def test_memory_from_another_cpu_is_refused_or_given_up_as_the_spec_says(host, a
     assert (state["served"], state["notes"]) == (1, ["one"])
 
 
+@pytest.mark.full
+def test_a_checkpoint_from_another_cpu_is_drilled_and_restored_as_its_disk(lab, host, agents):
+    careful = agents("other/keeper")
+    careful.ask("/", "one")
+    careful.checkpoint("before")
+    careful.ask("/", "two")
+    careful.sleep()
+    host.sh("sed 's/^model name.*/model name : Another CPU/' /proc/cpuinfo > /run/cpuinfo")
+    with host.scheduler_with("BindReadOnlyPaths=/run/cpuinfo:/proc/cpuinfo"):
+        drilled = careful.call(control.DRILL, snapshot="before")
+        assert drilled.coherent and "only the disk was tested" in drilled.detail
+        with pytest.raises(RefusedError, match="To restore its disk alone"):
+            careful.call(control.RESTORE, snapshot="before")
+        said = lab.run("snapshot", "restore", careful.name, "before", "--yes").stdout
+        assert "with its disk alone" in said
+        state = careful.ask()
+        assert (state["served"], state["notes"]) == (1, ["one"])
+
+
+@pytest.mark.full
+def test_a_sleeper_with_a_damaged_disk_starts_only_when_an_operator_asks(host, agents):
+    keeper = agents("other/keeper")
+    keeper.ask("/", "one")
+    keeper.sleep()
+    eventually(lambda: keeper.manifest()["disk"]["digest"])
+    # The file system does not use the first bytes of its disk.
+    host.sh(f"printf x | dd of=$(ls {keeper.directory}/disk-*) conv=notrunc,fsync status=none")
+    for attempt in (keeper.ask, keeper.checkpoint):
+        with pytest.raises(RefusedError, match="not the disk that this memory was saved with"):
+            attempt()
+    keeper.call(control.WAKE, cold=True)
+    assert (keeper.ask()["notes"], keeper.info.problem) == (["one"], None)
+    (saved,) = keeper.checkpoints()
+    assert keeper.manifest(saved.id)["note"] == "the disk alone: it is damaged"
+
+
 @contextlib.contextmanager
 def on_small_ext4(host):
     """New, empty storage without reflinks. The artifacts and templates stay where they are."""

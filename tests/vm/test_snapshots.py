@@ -182,7 +182,6 @@ def test_checkpoints_and_drills_follow_the_policy_and_a_pin_outlasts_it(lab, age
     scheduled = agents("demo/scheduled")
     scheduled.write("one")
     scheduled.checkpoint("mine")
-    scheduled.call(control.PIN, snapshot="mine")
     eventually(lambda: scheduled.events("prune") and scheduled.events("drill"), 120)
     scheduled.sleep()
 
