@@ -169,7 +169,7 @@ async def _boot(
         await vm.link.call(guest.CLOCK, guest.Clock(now=time.time()), _BOOT_SECONDS)
     except Refused as error:
         raise Refused("failed", f"the guest did not boot: {error}: {jail.last_words()}") from None
-    with _egress(vm, config, warm=warm):
+    with _egress(vm, release, config, warm=warm):
         if warm:
             persist = ("/data", "/home", "/root") if config.persist is None else config.persist
             prepare = guest.Prepare(boot=config.boot, persist=persist, identity=None)
@@ -189,14 +189,15 @@ async def _boot(
 
 
 @contextlib.contextmanager
-def _egress(vm: run.Vm, config: AgentConfig, *, warm: bool) -> Iterator[None]:
+def _egress(vm: run.Vm, release: Release, config: AgentConfig, *, warm: bool) -> Iterator[None]:
     """Many agents connect as they start. Tenants share a fresh template, so it gets none."""
     with (
         contextlib.closing(network.Namespace(vm.process.pid)) as namespace,
         contextlib.closing(network.Egress(namespace)) as egress,
     ):
         name = f"the template of {config.tenant}/{config.name}"
-        egress.allow(name, config.egress if warm else ())
+        destinations = config.egress if warm else ()
+        egress.allow(name, destinations, config.services.values(), release.host.fleet_addresses)
         yield
 
 
