@@ -78,6 +78,7 @@ class Observed:
     drop_ins: tuple[str, ...]
     release: str  # where `current` points; empty on a bare host
     confirmed: bool
+    previous_secrets: bool  # the previous release still has its secrets
     applied: Applied | None
     manifest: Manifest | None
     from_newer_version: bool
@@ -162,6 +163,7 @@ def parse(output: list[str]) -> Observed | None:
         ),
         release=lines.text("release"),
         confirmed=lines.flag("confirmed"),
+        previous_secrets=lines.flag("previous_secrets"),
         applied=_decode(lines.packed("applied"), Applied),
         manifest=manifest,
         from_newer_version=versioned is not None and versioned.format > FORMAT,

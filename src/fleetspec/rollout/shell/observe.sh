@@ -74,12 +74,16 @@ for directory, _, names in os.walk(b"./secrets"):
 release() (
     { cat "$CURRENT/$APPLIED" || cat "$PREVIOUS/$APPLIED"; } | packed applied
     { cat "$CURRENT/$MANIFEST" || cat "$PREVIOUS/$MANIFEST"; } | packed manifest
+    [ -e "$PREVIOUS/secrets" ] && say previous_secrets yes
     cd "$CURRENT/" || exit
     say release "$(readlink "$CURRENT" || echo "$CURRENT")"
     [ -f "$APPLIED" ] && say confirmed yes
     packed digest_key <"$DIGEST_KEY"
     packed config <"$HOST_FILE"
-    find . -printf '%y %m %U:%G %P\0' | packed entries
+    {
+        find . -printf '%y %m %U:%G %P\0'
+        [ -L secrets ] && find secrets/ -printf '%y %m %U:%G %p\0'
+    } | packed entries
     { find . -type f ! -path './secrets/*' -exec sha256sum -z {} +; keyed_digests; } | packed digests
     find agents -type f -name "$AGENT_FILE" -exec grep -ahz '' {} + | packed agents
 )
