@@ -133,7 +133,7 @@ def test_a_first_apply_as_root_is_killed_at_each_stage_and_finished(debian_12):
     apply(lab)
 
     assert_settled(lab)
-    assert lab.run("verify").stdout.endswith("8 passed, 0 failed, 1 skipped\n")
+    assert lab.run("verify").stdout.endswith("8 passed, 0 failed, 2 skipped\n")
     assert lab.ssh(HOST, untouched).stdout == sshd
     assert set(lab.ssh(HOST, packages).stdout.split()) > installed
     assert lab.ssh(HOST, "nft list ruleset").stdout == ""

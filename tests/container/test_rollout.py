@@ -54,7 +54,7 @@ def test_waves_go_by_group_and_batch_and_hosts_in_a_wave_go_together(lab):
     assert [step for _, step in events[6:]] == ["upload"] * 3 + ["done"] * 3
     assert said.count("skipped: this host boots no guests") == 6
     assert "Summary: 6 changed" in said
-    assert lab.run("verify").stdout.endswith("48 passed, 0 failed, 6 skipped\n")
+    assert lab.run("verify").stdout.endswith("48 passed, 0 failed, 12 skipped\n")
 
 
 def test_a_broken_canary_goes_back_and_leaves_the_other_groups_untouched(settled, tmp_path):

@@ -38,7 +38,8 @@ def declare(lab, stack, test_files):
     hooks = {name: ["sh", "-c", hook, name] for name in ("quiesce", "after_restore", "verify")}
     with lab.edit() as fleet:
         fleet["storage"] = {"overcommit": 1000}
-        fleet["prices"] = {"vcpu_hour": 0.04, "storage_gib_month": 0.08, "host_month": 100}
+        rents = {"vcpu_hour": 0.04, "memory_gib_hour": 0, "storage_gib_month": 0.08}
+        fleet["prices"] = {**rents, "host_month": 100}
         fleet["alerts"] = {"webhook": {"file": "secrets/webhook"}}
         fleet["images"]["subject"] = {
             "debian": {"packages": ["python3"], "copy": {"./subject": "/app"}},

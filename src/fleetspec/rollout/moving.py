@@ -81,14 +81,14 @@ def _copy(move: Move, giver: Control, taker: Control, *, final: bool) -> int:
     for shipment in shipments:
         for item in taker.call(control.EXPECT, shipment, timeout=STEP_SECONDS):
             query = urlencode({"unit": move.unit, "instance": shipment.instance, "item": item})
-            _pass_on(f"{transit.CARGO_PATH}?{query}", giver, taker)
+            pass_on(f"{transit.CARGO_PATH}?{query}", giver, taker)
     sent = tuple(shipment.instance for shipment in shipments)
     landing = transit.Landing(unit=move.unit, instances=sent, final=final)
     taker.call(control.LAND, landing, timeout=STEP_SECONDS)
     return len(sent)
 
 
-def _pass_on(path: str, giver: Control, taker: Control) -> None:
+def pass_on(path: str, giver: Control, taker: Control) -> None:
     cargo = giver.send("GET", path, {}, None, STEP_SECONDS)
     if cargo.status >= 400:
         raise cargo.refusal()

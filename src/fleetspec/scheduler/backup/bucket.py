@@ -126,6 +126,15 @@ class Bucket:
                 names.update(each["path"].removeprefix(f"{directory}/") for each in page)
         return names
 
+    async def size(self) -> int:
+        """The bytes of all the fleet's objects."""
+        total = 0
+        with self._explained():
+            pages = self._store.list_async(chunk_size=1000)
+            while page := await asyncio.wait_for(anext(pages, None), _SMALL_SECONDS):
+                total += sum(each["size"] for each in page)
+        return total
+
     async def delete(self, name: str) -> None:
         with self._explained(), contextlib.suppress(FileNotFoundError):
             async with asyncio.timeout(_SMALL_SECONDS):

@@ -14,6 +14,7 @@ class _Entry(NamedTuple):
     state: State
     is_fork: bool
     stored_bytes: int
+    sleep_bytes: int
     last_used: float
 
 
@@ -26,6 +27,7 @@ class Census:
         self.stored_bytes: Counter[str] = Counter()  # by tenant
         self.of_agent: Counter[tuple[str, str]] = Counter()  # with forks
         self.stored_by_agent: Counter[tuple[str, str]] = Counter()
+        self.sleep_bytes_by_agent: Counter[tuple[str, str]] = Counter()
         self.noteworthy: set[str] = set()  # those with something to tell an operator
         self.may_run: set[str] = set()  # the awake, and scratch ones
         self.waiting: set[str] = set()  # those asleep on a call to the gateway
@@ -43,6 +45,7 @@ class Census:
             row.state,
             row.forked_from is not None,
             row.stored_bytes,
+            row.sleep_bytes,
             row.last_used,
         )
         self._count(entry, 1)
@@ -75,5 +78,6 @@ class Census:
         self.originals[entry.tenant, entry.agent] += 0 if entry.is_fork else sign
         self.of_agent[entry.tenant, entry.agent] += sign
         self.stored_by_agent[entry.tenant, entry.agent] += sign * entry.stored_bytes
+        self.sleep_bytes_by_agent[entry.tenant, entry.agent] += sign * entry.sleep_bytes
         self.instances[entry.tenant] += sign
         self.stored_bytes[entry.tenant] += sign * entry.stored_bytes
