@@ -10,6 +10,8 @@ from fleetspec.rollout.observed import Machine
 PYTHONS = {"debian 12": "3.11", "debian 13": "3.13", "ubuntu 24.04": "3.12"}
 CONTROLLERS = ("cpu", "memory", "pids")
 MIN_FREE_BYTES = 2**30
+MEMORY_FILESYSTEMS = ("tmpfs", "ramfs", "devtmpfs")
+CLEANED_DIRECTORIES = ("/tmp/", "/var/tmp/")
 
 
 def problems(machine: Machine, config: HostConfig, *, pushes_artifacts: bool) -> Iterator[str]:
@@ -27,6 +29,9 @@ def problems(machine: Machine, config: HostConfig, *, pushes_artifacts: bool) ->
     if config.kvm:
         yield from _guest_problems(machine)
     yield from _storage_problems(machine, config.storage)
+    # A draining host must still take the apply that moves its agents away.
+    if config.kvm and config.state != "draining":
+        yield from _volatile_storage(machine, config.storage)
     # A full host must still take the apply that frees it.
     if pushes_artifacts and machine.free_bytes < MIN_FREE_BYTES:
         yield lack_of_space(machine, config.storage, MIN_FREE_BYTES)
@@ -86,17 +91,23 @@ def _storage_problems(machine: Machine, storage: str) -> Iterator[str]:
         )
 
 
+def _volatile_storage(machine: Machine, storage: str) -> Iterator[str]:
+    remedy = (
+        "set `storage.path` to a directory on a disk. If the host has agents, first move them "
+        "away with `state: draining`"
+    )
+    if machine.filesystem in MEMORY_FILESYSTEMS:
+        yield f"{storage} is in memory, so a reboot would lose every agent; {remedy}"
+    elif storage.startswith(CLEANED_DIRECTORIES):
+        yield f"{storage} is in a directory whose old files the system deletes; {remedy}"
+
+
 def warnings(machine: Machine, config: HostConfig) -> Iterator[str]:
+    """Limits of the file system and the CPU, which no setting of fleetspec's can lift."""
     if machine.reflinks is False:
         yield (
             f"{config.storage} ({machine.filesystem}) has no reflinks, so wakes, checkpoints and "
             "forks copy whole files and are slower; put it on XFS made with `-m reflink=1`"
         )
-    if machine.filesystem in ("tmpfs", "ramfs"):
-        yield f"{config.storage} is in memory, so a reboot loses every agent; put it on a disk"
-    if machine.swap:
-        yield "swap is on, so guest memory can reach the disk in the clear; run `swapoff -a`"
-    if machine.ksm:
-        yield "KSM is on, so guests can probe each other's pages; write 0 to /sys/kernel/mm/ksm/run"
     if machine.smt:
         yield "SMT is on, so tenants share cores and their side channels; boot with `nosmt`"
