@@ -1,5 +1,6 @@
 """The rendered tree and its secrets: staged, switched, loaded, and confirmed by the health gate."""
 
+import pyinfra
 from pyinfra.operations import systemd
 
 from fleetspec.rollout import operations, recovering
@@ -33,3 +34,7 @@ if plan.has_changes:
     operations.confirmed_release(
         target=target, name=target.step("gate", "checking over a new connection")
     )
+
+if pyinfra.is_cli:
+    # The stock command has no soak to wait for.
+    operations.no_previous_secrets(target=target, name="previous secrets")

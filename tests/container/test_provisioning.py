@@ -146,6 +146,7 @@ def test_a_reload_follows_from_what_the_scheduler_loaded_not_from_the_files(sett
     lab.ssh(
         CANARY,
         f"""set -e; cd /etc/fleetspec
+        cp -P current/secrets previous/
         ln -sfn $(readlink previous) current; systemctl restart {SCHEDULER}
         ln -sfn {new} current""",
     )
@@ -183,6 +184,9 @@ def test_a_planted_secret_appears_nowhere_but_in_its_file(lab, tmp_path):
     assert listed[path].split()[-1] not in seen
     assert lab.ssh(CANARY, f"cat {CURRENT}/secrets/digest.key").stdout not in seen
     assert lab.ssh(CANARY, f"stat -c %a {CURRENT}/{path}").stdout == "600\n"
+    copies = lab.ssh(CANARY, "grep -rl planted- /etc/fleetspec /var/lib/fleetspec/release-secrets")
+    assert copies.stdout == lab.ssh(CANARY, f"realpath {CURRENT}/{path}").stdout
+    assert copies.stdout.startswith("/var/lib/fleetspec/")
 
     without = lab.run("plan", "--check", *ONLY_CANARY).stdout
     assert "not compared" in without

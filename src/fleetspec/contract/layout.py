@@ -8,6 +8,8 @@ CURRENT = f"{CONFIG_ROOT}/current"
 CONTROL_SOCKET = "/run/fleetspec/control.sock"
 APPLY_LOCK = "/run/fleetspec-apply.lock"
 DEFAULT_STORAGE = "/var/lib/fleetspec"
+# In the storage directory. It has a directory for each release, which that release links to.
+RELEASE_SECRETS = "release-secrets"
 
 SCHEDULER_UNIT = "fleetspec-scheduler.service"
 SOCKET_UNIT = "fleetspec-scheduler.socket"

@@ -33,6 +33,12 @@ def check_after_soak(target: Target) -> None:
         _check(target, connection)
 
 
+def retire_previous(target: Target) -> None:
+    """Delete the previous release's secrets, also if an earlier apply stopped short of that."""
+    if target.switched or target.observed.previous_secrets:
+        target.run(script("release", "retire"))
+
+
 def record_commit(target: Target) -> None:
     """A host that needs no change still learns of a newer commit, so it can refuse older ones."""
     applied = target.observed.applied

@@ -56,7 +56,8 @@ def staged_release(target: Target) -> Commands:
     def stage() -> None:
         # A mended release has the digest of the one that it replaces.
         target.staged = f"{target.release.digest[:12]}-{secrets.token_hex(3)}"
-        target.run(script("release", "stage", target.staged), target.release.archive())
+        command = script("release", "stage", target.staged, target.host.storage.path)
+        target.run(command, target.release.archive())
 
     yield Step(stage)
 
@@ -84,3 +85,9 @@ def loaded_release(target: Target, restart: bool) -> Commands:
 def confirmed_release(target: Target) -> Commands:
     """Pass the health gate over a new connection, and record that on the host."""
     yield Step(lambda: gate.confirm(target))
+
+
+@operation()
+def no_previous_secrets(target: Target) -> Commands:
+    """Delete the previous release's secrets. The host cannot go back to that release afterwards."""
+    yield Step(lambda: gate.retire_previous(target))

@@ -90,6 +90,8 @@ class WantedRelease:
             else:
                 listing[path] = f"f 600 0:0 {keyed_digest(key, path, value)}"
                 files[path] = (value, 0o600)
+        # shell/release.sh unpacks the secrets in the storage directory, and makes this link.
+        listing |= {"secrets": "l 777 0:0", "secrets/": "d 700 0:0"}
         for path in list(listing):
             while path and (path := posixpath.dirname(path)) not in listing:
                 listing[path] = "d 700 0:0" if is_secret(f"{path}/") else "d 755 0:0"
@@ -121,7 +123,7 @@ class WantedRelease:
                 if kind == "d":
                     member.type = tarfile.DIRTYPE
                     tar.addfile(member)
-                else:
+                elif kind == "f":
                     member.size = len(files[path][0])
                     tar.addfile(member, io.BytesIO(files[path][0]))
         return gzip.compress(buffer.getvalue(), compresslevel=1, mtime=0)

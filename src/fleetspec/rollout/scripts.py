@@ -46,6 +46,7 @@ def _source(name: str) -> str:
         "PATIENCE": str(PATIENCE),
         "PREVIOUS": PREVIOUS,
         "RELEASES": layout.RELEASES,
+        "RELEASE_SECRETS": layout.RELEASE_SECRETS,
         "SCHEDULER_UNIT": layout.SCHEDULER_UNIT,
         "SEAL": ".seal",
         "SOCKET_UNIT": layout.SOCKET_UNIT,

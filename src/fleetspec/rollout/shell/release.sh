@@ -1,28 +1,66 @@
 # A release from upload to confirmation. The first argument names the function to run.
-# `previous` always names a release that passed its health gate; those hold $APPLIED.
+# `previous` always names a release that passed its health gate; those hold $APPLIED. The host
+# can go back to it for as long as it has its secrets.
 set -o pipefail
 
 point() {
     ln -sfnT "$2" "$1.new" && mv -T "$1.new" "$1" && sync "$CONFIG_ROOT"
 }
 
+# A release's `secrets` is a link to STORAGE/$RELEASE_SECRETS/NAME. Earlier versions made it a
+# directory on the root file system, which may not be encrypted, so those files are overwritten.
+drop_secrets() {
+    if [ -d "$1/secrets" ] && [ ! -L "$1/secrets" ]; then
+        find "$1/secrets" -type f -links 1 -exec shred -n 1 {} + || true
+    fi
+    rm -rf "$1/secrets"
+}
+
+# Deletes every release but the current and the previous one, and the secrets that neither links to.
 prune() {
-    local path
+    local path target
     for path in "$RELEASES"/* "$RELEASES/.incoming"; do
-        [ "$path" -ef "$CURRENT" ] || [ "$path" -ef "$PREVIOUS" ] || rm -rf "$path"
+        target=$(readlink "$path/secrets") && sweep_secrets "${target%/*}"
+        if [ ! "$path" -ef "$CURRENT" ] && [ ! "$path" -ef "$PREVIOUS" ]; then
+            [ -L "$path" ] || drop_secrets "$path"
+            rm -rf "$path"
+        fi
     done
 }
 
-# stage NAME: unpack standard input beside the current release.
+sweep_secrets() {
+    local path
+    [ "${1##*/}" = "$RELEASE_SECRETS" ] || return 0
+    for path in "$1"/*; do
+        [ "$path" -ef "$CURRENT/secrets" ] || [ "$path" -ef "$PREVIOUS/secrets" ] || rm -rf "$path"
+    done
+}
+
+# stage NAME STORAGE: unpack standard input beside the current release, and its secrets in STORAGE.
 stage() {
     set -e
+    local archive store=$2/$RELEASE_SECRETS
     prune
-    trap 'rm -rf "$RELEASES/.incoming"' EXIT
+    # It is read twice, and must not be written whole to either file system.
+    archive=$(upload | base64)
+    trap prune EXIT
     mkdir "$RELEASES/.incoming"
-    upload | tar -x -z -p --no-same-owner -C "$RELEASES/.incoming"
+    ln -s "$store/$1" "$RELEASES/.incoming/secrets"
+    # The spare file holds room for the next secrets, so that a full volume still takes an apply.
+    rm -f "$store/.spare"
+    mkdir -p "$store/$1"
+    printf '%s' "$archive" | base64 -d | unpack "$store/$1" --strip-components 1 secrets
+    printf '%s' "$archive" | base64 -d | unpack "$RELEASES/.incoming" --anchored --exclude secrets
+    fallocate -l 16M "$store/.spare" 2>/dev/null || true
+    find "$store/" -exec sync "$2/" {} +
     sync -f "$RELEASES/.incoming"
     mv -T "$RELEASES/.incoming" "$RELEASES/$1"
+    trap - EXIT
     sync "$RELEASES"
+}
+
+unpack() {
+    tar -x -z -p --no-same-owner -C "$@"
 }
 
 # switch NAME ARTIFACT...
@@ -46,7 +84,7 @@ switch() {
 # The guard runs under systemd, so that it needs neither the operator nor the network.
 arm() {
     disarm
-    [ -d "$PREVIOUS/" ] || return 0
+    [ -d "$PREVIOUS/secrets/" ] || return 0
     printf '%s\n' "$BASH_EXECUTION_STRING" >"$GUARD_SCRIPT"
     systemd-run --quiet --collect --unit "$GUARD_UNIT" -p SyslogIdentifier=fleetspec-revert \
         --description "fleetspec: revert a release that nobody confirms" \
@@ -96,7 +134,8 @@ load() {
 go_back() {
     local failed good also
     failed=$(readlink "$CURRENT")
-    good=$(readlink "$PREVIOUS") && [ -d "$PREVIOUS/" ] || die "it has no earlier release to go back to"
+    good=$(readlink "$PREVIOUS") && [ -d "$PREVIOUS/secrets/" ] ||
+        die "it has no earlier release to go back to"
     [ "$failed" = "$good" ] || rm -f "$CURRENT/$APPLIED"
     point "$CURRENT" "$good" || exit
     if ! load; then
@@ -120,6 +159,21 @@ revert() {
     else
         go_back
     fi
+}
+
+# Deletes the previous release's secrets, once the current release has passed its soak.
+retire() {
+    set -e
+    local target
+    [ -f "$CURRENT/$APPLIED" ] || return 0
+    if [ "$PREVIOUS" -ef "$CURRENT" ]; then
+        rm "$PREVIOUS"
+    else
+        target=$(readlink "$PREVIOUS/secrets") || true
+        drop_secrets "$PREVIOUS"
+        sweep_secrets "${target%/*}"
+    fi
+    prune
 }
 
 # confirm RECORD
