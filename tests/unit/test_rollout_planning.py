@@ -43,8 +43,6 @@ FIT = observed.Machine(
     kvm=True,
     virtualisation=True,
     tun=True,
-    swap=False,
-    ksm=False,
     smt=False,
     filesystem="xfs",
     mount_options=frozenset({"rw"}),
@@ -145,9 +143,9 @@ def test_a_storage_path_too_long_for_sockets_is_refused(desired):
     assert "shorten `storage.path` by" in problem
 
 
-def test_swap_ksm_smt_and_no_reflinks_only_warn(intent):
-    plan = plan_for(intent, machine=replace(FIT, swap=True, ksm=True, smt=True, reflinks=False))
-    assert (plan.state, len(plan.warnings)) == ("unchanged", 4)
+def test_smt_and_no_reflinks_only_warn(intent):
+    plan = plan_for(intent, machine=replace(FIT, smt=True, reflinks=False))
+    assert (plan.state, len(plan.warnings)) == ("unchanged", 2)
 
 
 def test_ubuntu_gets_the_libraries_for_its_python(intent):

@@ -51,8 +51,6 @@ class Machine:
     kvm: bool
     virtualisation: bool
     tun: bool
-    swap: bool
-    ksm: bool
     smt: bool
     filesystem: str
     mount_options: frozenset[str]
@@ -192,8 +190,6 @@ def _machine(lines: _Lines) -> Machine:
         kvm=lines.flag("kvm"),
         virtualisation=lines.flag("virtualisation"),
         tun=lines.flag("tun"),
-        swap=lines.flag("swap"),
-        ksm=lines.flag("ksm"),
         smt=lines.flag("smt"),
         filesystem=filesystem,
         mount_options=frozenset(lines.text("mount_options").split(",")),

@@ -51,6 +51,7 @@ class Rollout:
             more_to_do = any(map(self._is_waiting, self.waves[index + 1 :]))
             if not wave.soak or (within_limit and self._soak(wave, more_to_do)):
                 engine.in_parallel(self._erase, self._healthy(wave))
+                engine.in_parallel(self._retire, self._healthy(wave))
             failures[wave.group] += self._failed(wave)
             if self.interrupted():
                 self.stopped_because = "interrupted"
@@ -114,6 +115,10 @@ class Rollout:
         with self._watching(target, undo):
             gate.check_after_soak(target)
             target.say("soak", "still healthy")
+
+    def _retire(self, target: Target) -> None:
+        with self._watching(target):
+            gate.retire_previous(target)
 
     def _erase(self, target: Target) -> None:
         if self.outcomes[target.name] != "changed":

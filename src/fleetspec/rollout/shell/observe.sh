@@ -17,8 +17,6 @@ machine() {
     [ -c /dev/net/tun ] && say tun yes
     [ -f /etc/ssh/lab_authorized_keys ] && say lab yes
     grep -qwE 'vmx|svm' /proc/cpuinfo && say virtualisation yes
-    grep -q '^/' /proc/swaps && say swap yes
-    first_line ksm /sys/kernel/mm/ksm/run
     first_line smt /sys/devices/system/cpu/smt/active
     dpkg-query -W -f 'package ${db:Status-Status} ${Package}\n' $PACKAGES
 }
