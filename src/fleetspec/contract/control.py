@@ -288,6 +288,7 @@ class Accepted(Record, frozen=True, kw_only=True):
 
 
 class AuditQuery(Record, frozen=True, kw_only=True):
+    instance_id: str | None = None  # Its events match `instance` too, under any name.
     tenant: str | None = None
     instance: str | None = None
     actor: str | None = None
@@ -300,6 +301,7 @@ class AuditQuery(Record, frozen=True, kw_only=True):
 
 
 class AuditEvent(Record, frozen=True, kw_only=True):
+    instance_id: str = ""
     at: float
     host: str
     actor: str
