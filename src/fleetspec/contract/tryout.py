@@ -1,0 +1,17 @@
+"""The health gate's start of a changed agent, in a scratch instance that reaches nothing."""
+
+from typing import Literal
+
+from fleetspec.contract.record import Record
+
+
+class Tryout(Record, frozen=True, kw_only=True):
+    tenant: str
+    agent: str
+
+
+class TriedOut(Record, frozen=True, kw_only=True):
+    # "unproven" means that the instance was not coherent, and that the agent may not be at fault.
+    verdict: Literal["coherent", "failed", "unproven"]
+    cause: str = ""
+    output: str = ""  # the end of the agent's log, which only the operator's terminal may get
