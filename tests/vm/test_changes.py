@@ -49,7 +49,9 @@ def changed(lab, host):
         fleet["tenants"]["demo"]["agents"]["subject"].update(bigger)
         agents = fleet["tenants"]["demo"]["agents"]
         # Only the second image has that directory. The two agents share its template.
-        agents["boxed"].update(bigger, hooks={"verify": ["test", "!", "-e", "/extra"]})
+        # A blank instance passes, as the health gate requires, and one that has the file fails.
+        verify = ["sh", "-c", "test ! -e /extra || test ! -e /data/file"]
+        agents["boxed"].update(bigger, hooks={"verify": verify})
         agents["riser"] = {**agents["sleeper"], "wake": ["* * * * *", "0 0 31 2 *"]}
         other = fleet["tenants"]["other"]
         other["key"] = [{"file": "secrets/other-new"}, {"file": "secrets/other"}]

@@ -9,7 +9,7 @@ from typing import Generic, Literal, TypeVar
 
 import msgspec
 
-from fleetspec.contract import actions, metering, transit
+from fleetspec.contract import actions, metering, transit, tryout
 from fleetspec.contract.host import Budget, Record
 from fleetspec.contract.risk import TierName
 
@@ -345,6 +345,7 @@ class Call(Generic[Request, Reply]):
 HEALTH = Call("health", Nothing, Health)
 RELOAD = Call("reload", Nothing, Health)  # refused whole when the release cannot be served
 PROBE = Call("probe", Nothing, Probed)
+TRY_OUT = Call("try_out", tryout.Tryout, tryout.TriedOut)
 CLOSE = Call("close", Close, dict[str, str])  # the agents that could not be saved, and why
 STATUS = Call("status", Nothing, HostStatus)
 AUDIT = Call("audit", AuditQuery, list[AuditEvent])

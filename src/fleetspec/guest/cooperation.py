@@ -58,17 +58,39 @@ def call_back(directory: Path, hook: str, timeout: float) -> str | None:
     return None
 
 
+def _status_line(address: str, port: int, request: str) -> str:
+    """The first line of the answer. It is empty if the server hangs up without one."""
+    with socket.socket() as connection:
+        connection.settimeout(10)
+        connection.connect((address, port))
+        line = b""
+        with contextlib.suppress(ConnectionError), connection.makefile("rb") as lines:
+            connection.sendall(
+                f"{request}\r\nHost: localhost\r\nConnection: close\r\n\r\n".encode()
+            )
+            line = lines.readline(200)
+            connection.settimeout(1)
+            with contextlib.suppress(TimeoutError):
+                lines.read(65536)
+    return line.decode(errors="replace").strip()
+
+
+def _why_no_http(address: str, port: int) -> str | None:
+    """OPTIONS comes first because it runs none of the agent's GET handlers."""
+    status = _status_line(address, port, "OPTIONS /fleetspec-ready HTTP/1.1")
+    status = status or _status_line(address, port, "GET /fleetspec-ready HTTP/1.1")
+    if not status.startswith("HTTP/"):
+        return f"port {port} is open, but does not answer HTTP"
+    if status.split()[1:2] == ["502"]:
+        return f"port {port} is open, but the proxy there has no server behind it (502)"
+    return None
+
+
 def why_not_ready(address: str, port: int, health: str | None) -> str | None:
     try:
-        with socket.socket() as connection:
-            connection.settimeout(10)
-            connection.connect((address, port))
-            if health is None:
-                return None
-            connection.sendall(f"GET {health} HTTP/1.0\r\nHost: localhost\r\n\r\n".encode())
-            with connection.makefile("rb") as lines:
-                status = lines.readline(200).decode(errors="replace").strip()
-                lines.read(65536)
+        if health is None:
+            return _why_no_http(address, port)
+        status = _status_line(address, port, f"GET {health} HTTP/1.0")
     except ConnectionRefusedError:
         return f"nothing listens on port {port} (listen on all addresses, not only on loopback)"
     except OSError as error:

@@ -5,7 +5,7 @@ import contextlib
 
 import msgspec
 
-from fleetspec.contract import actions, control, guest
+from fleetspec.contract import actions, control, guest, tryout
 from fleetspec.contract.metering import ActivityPage, ActivityQuery, HostUse, Period
 from fleetspec.scheduler.actions import approvers, deciding
 from fleetspec.scheduler.backup.service import Backup
@@ -24,6 +24,7 @@ from fleetspec.scheduler.lifecycle import (
     reconciling,
     restoring,
     sleeping,
+    tryouts,
     waking,
     watching,
 )
@@ -54,6 +55,9 @@ class Calls(TransitCalls):
 
     async def probe(self, _: control.Nothing) -> control.Probed:
         return await probing.probe(self._host)
+
+    async def try_out(self, request: tryout.Tryout) -> tryout.TriedOut:
+        return await tryouts.try_out(self._host, request)
 
     async def close(self, request: control.Close) -> dict[str, str]:
         return await closing.for_reboot(self._host, force=request.force)

@@ -116,6 +116,7 @@ class Gateway:
                 task.add_done_callback(serving.discard)
 
     async def _serve(self, instance: Instance, run: Run, connection: socket.socket) -> None:
+        run.called_gateway = True
         reader, writer = await asyncio.open_unix_connection(
             sock=connection, limit=wire.MAX_LINE_BYTES
         )

@@ -110,6 +110,7 @@ class Run:
         self.confined = False  # it has been given its egress, and follows the spec's from now on
         self.booted = False  # the guest has answered under this generation
         self.coherent = False  # its hooks have passed
+        self.called_gateway = False
         self.held = False  # requests wait, because it is being saved
         self.outdated = False  # requests wait, because it is about to restart
         self.given: tuple[str, dict[str, bytes]] | None = None  # the name and secrets it has
