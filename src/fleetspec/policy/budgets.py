@@ -8,6 +8,8 @@ from fleetspec.contract.host import Budget, SuspendPolicy
 
 # Of the host's memory. With less available than this, idle agents sleep early.
 LOW_MEMORY_SHARE = 0.1
+# With less available than this, busy agents sleep too, before the kernel kills one.
+CRITICAL_MEMORY_SHARE = 0.05
 # An agent that answered a moment ago is likely in the middle of a conversation.
 LEAST_IDLE_SECONDS = 1.0
 
@@ -50,6 +52,10 @@ def is_over(budget: Budget, usage: Usage) -> bool:
 
 def is_short_of_memory(available: int, total: int, wanted: int = 0) -> bool:
     return available - wanted < total * LOW_MEMORY_SHARE
+
+
+def is_out_of_memory(available: int, total: int) -> bool:
+    return available < total * CRITICAL_MEMORY_SHARE
 
 
 def sleep_order(awake: Iterable[Awake]) -> list[str]:

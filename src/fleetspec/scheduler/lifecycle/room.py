@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Iterable
 
 from fleetspec.policy import budgets
-from fleetspec.scheduler.lifecycle import idleness, sleeping, usage, watching
+from fleetspec.scheduler.lifecycle import displacement, idleness, sleeping, usage, watching
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.snapshots import spares
@@ -25,7 +25,9 @@ async def claim(host: Host, instance: Instance) -> AsyncIterator[None]:
     """Counts the instance as awake from now. If the block starts its VM, that goes on counting."""
     wanted, started = host.boot(instance.row).memory, time.monotonic()
     timeout = host.agent(instance.row).config.suspend.wake_timeout
-    while shortage := _shortage(host, instance, wanted):
+    displacement.require_room(host, instance, wanted)
+    returns = displacement.cause(instance) == displacement.MEMORY
+    while shortage := _shortage(host, instance, wanted, returns=returns):
         refusal, others = shortage
         waited = time.monotonic() - started
         if waited > timeout:
@@ -37,11 +39,17 @@ async def claim(host: Host, instance: Instance) -> AsyncIterator[None]:
     host.require_standing()
     if time.monotonic() < host.closed_until:
         raise Refused("unavailable", "this host is going down; try again when it is back")
-    instance.claim = wanted
+    instance.claim, instance.returned = wanted, returns
     try:
         yield
     finally:
         instance.claim = None
+
+
+def is_free(host: Host, instance: Instance) -> bool:
+    """Whether a displaced instance can wake without putting another to sleep."""
+    returns = displacement.cause(instance) == displacement.MEMORY
+    return _shortage(host, instance, host.boot(instance.row).memory, returns=returns) is None
 
 
 async def relieve_forever(host: Host) -> None:
@@ -59,7 +67,9 @@ async def relieve_forever(host: Host) -> None:
                     break
 
 
-def _shortage(host: Host, instance: Instance, wanted: int) -> tuple[Refused, list[Instance]] | None:
+def _shortage(
+    host: Host, instance: Instance, wanted: int, *, returns: bool
+) -> tuple[Refused, list[Instance]] | None:
     """Why it cannot start now, and those whose sleep would help."""
     row = instance.row
     if row.reason != "drill":
@@ -70,7 +80,9 @@ def _shortage(host: Host, instance: Instance, wanted: int) -> tuple[Refused, lis
             refusal = usage.spent(row.tenant, limit, "try again when one of its agents is idle")
             return refusal, list(usage.up(host, row.tenant))
     running = _running(host)
-    if running and budgets.is_short_of_memory(*memory.available_and_total(), wanted):
+    # A guest that has the host to itself may declare more memory than the host has.
+    needed = (wanted if running else 0) + (displacement.promised_memory(host) if returns else 0)
+    if (running or returns) and budgets.is_short_of_memory(*memory.available_and_total(), needed):
         message = f"this host is short of memory for {row.name}, and no agent is idle; try again"
         return Refused("unavailable", message), running
     return None
