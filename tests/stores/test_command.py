@@ -48,7 +48,6 @@ def test_a_restore_that_would_fail_fails_in_rehearsal(client, data):
     captures = client.capture([memory])
     with refused("failed", "does not print what it did at the capture"):
         client.stage([memory], paths(captures), fresh())
-    client.stage([msgspec.structs.replace(memory, erase=())], paths(captures), fresh())
     assert (list(data.iterdir()), file.read_text()) == ([file], "live")
     with refused("invalid", "no capture of it"):
         client.stage([memory], {}, fresh())

@@ -117,7 +117,7 @@ def test_a_snapshot_that_died_with_its_server_gives_no_capture(client, postgres)
 
 def test_redis_dies_during_a_stage_and_before_a_switch(client, redis, run):
     memory = store("redis", redis.url)
-    operator, p = Redis.from_url(redis.url), naming.place(memory)
+    operator, p = Redis.from_url(redis.client_url), naming.place(memory)
     operator.mset({f"{p}{n}": 1 for n in range(700)})
     captures, token = client.capture([memory]), fresh()
     operator.mset({f"{p}{n}": 2 for n in range(5, 705)})

@@ -41,8 +41,37 @@ def test_the_guest_gets_the_address_and_the_tls_mode_alone():
     assert (access.host, access.port, access.place) == ("::1", 6543, "memory_abc")
     assert access.url == (
         f"postgresql://{naming.user(memory)}:p%2Fw@[::1]:6543/a%20b"
-        "?options=-csearch_path%3D%22memory_abc%22%2Cpublic&sslmode=require"
+        "?options=-csearch_path%3D%22memory_abc%22%2Cpublic&sslmode=verify-full"
+        "&sslrootcert=%2Frun%2Ffleetspec%2Fauthorities%2Fmemory.pem"
     )
+
+
+@pytest.mark.parametrize(
+    ("url", "tls"),
+    [
+        ("postgresql://db/a", ("verify-full", "")),
+        *((f"postgres://db/a?sslmode={m}", ("verify-full", "")) for m in ("", "allow", "require")),
+        ("postgresql://db/a?sslmode=verify-ca&sslrootcert=/ca", ("verify-full", "/ca")),
+        ("postgresql://db/a?sslrootcert=system", ("verify-full", "")),
+        ("postgresql://db/a?sslmode=prefer", ("prefer", "")),
+        ("postgresql://db/a?sslmode=disable", ("disable", "")),
+        ("rediss://db?ssl_ca_certs=/ca", ("verify-full", "/ca")),
+        ("rediss://db?ssl_cert_reqs=none&sslmode=prefer", ("prefer", "")),
+        ("redis://db?sslmode=prefer", ("disable", "")),
+        ("postgresql://db/a?sslmode=off", "is unknown"),
+        ("redis://db", "in the clear"),
+        ("redis://db?sslmode=require", "in the clear"),
+        ("rediss://db?ssl_cert_reqs=none", "write sslmode=prefer"),
+        ("rediss://db?sslmode=disable", "remove one"),
+    ],
+)
+def test_only_a_written_mode_allows_less_than_a_checked_certificate(url, tls):
+    memory = store("redis" if url.startswith("redis") else "postgres", url)
+    if isinstance(tls, str):
+        with refused("invalid", tls):
+            naming.tls(memory)
+    else:
+        assert naming.tls(memory) == tls
 
 
 def test_a_wrong_password_is_explained_and_not_shown(client, postgres, redis):

@@ -75,10 +75,10 @@ def test_expiries_keep_their_dates_and_never_upset_the_fingerprint(client, redis
 
 
 def test_a_user_reaches_only_its_prefix(client, redis):
-    memory = store("redis", redis.url.removesuffix("0") + "3", place="*{instance}:")
+    memory = store("redis", redis.url.replace("/0?", "/3?"), place="*{instance}:")
     guest, p = agent(client, memory)
     assert guest.eval("return redis.call('INCR', KEYS[1])", 1, f"{p}n") == 1
-    assert connect(memory.url).get(f"{p}n") == b"1"
+    assert connect(memory.url.partition("?")[0]).get(f"{p}n") == b"1"
     for command in (
         f"GET other{p}n",
         *("FLUSHALL", "FLUSHDB", "KEYS *", "SCAN 0", "RANDOMKEY", "SELECT 0", "SWAPDB 0 3"),
@@ -99,7 +99,7 @@ def test_earlier_passwords_and_sessions_stop_working(client, redis):
     assert first.client_id() == session
     client.url(memory, password="second", keep_sessions=False)
     assert second.ping()
-    client_ids = [int(each["id"]) for each in connect(redis.url).client_list()]
+    client_ids = [int(each["id"]) for each in connect(redis.client_url).client_list()]
     assert session not in client_ids
     client.restore([memory], client.capture([memory]))
     for guest in (first, second):
@@ -108,11 +108,11 @@ def test_earlier_passwords_and_sessions_stop_working(client, redis):
 
 
 def test_a_server_that_lets_anyone_in_is_refused(client, redis):
-    operator = connect(redis.url)
+    operator = connect(redis.client_url)
     operator.execute_command("ACL SETUSER default nopass")
     try:
         with refused("invalid", "needs no password"):
-            client.url(store("redis", f"redis://127.0.0.1:{redis.port}"))
+            client.url(store("redis", f"redis://127.0.0.1:{redis.port}?sslmode=disable"))
     finally:
         operator.execute_command(f"ACL SETUSER default >{OPERATOR_PASSWORD}")
 
@@ -132,7 +132,7 @@ def test_a_stage_that_lost_a_key_is_not_switched(client, redis):
     memory = store("redis", redis.url)
     guest, p = agent(client, memory)
     guest.mset({f"{p}a": 1, f"{p}evicted": 1})
-    captures, token, operator = client.capture([memory]), fresh(), connect(redis.url)
+    captures, token, operator = client.capture([memory]), fresh(), connect(redis.client_url)
     guest.set(f"{p}a", 2)
     client.stage([memory], paths(captures), token)
     operator.delete(*operator.keys(f"{naming.STAGING}*evicted"))
@@ -144,7 +144,7 @@ def test_a_stage_that_lost_a_key_is_not_switched(client, redis):
 
 
 def test_erasure_takes_private_keys_and_leaves_shared_ones(client, redis):
-    operator = connect(redis.url)
+    operator = connect(redis.client_url)
     before = set(operator.keys()), set(operator.acl_users())
     own = store("redis", redis.url)
     shared = store("redis", redis.url, "common", instance=own.instance, place="{tenant}:")

@@ -29,6 +29,9 @@ wait
 
 def declare(lab, fleet, *, dimensions):
     """Adds the image `recaller`. Gives a group with PostgreSQL and pgvector."""
+    # `plan` tries each store. Until `relayed` adds its route, that must not leave the host.
+    for host in lab.hosts:
+        lab.ssh(host, "ip route replace unreachable 10.77.6.0/24 metric 4096")
     shutil.copytree(CHECKOUT / "tests/vm/recaller", lab.directory / "recaller", dirs_exist_ok=True)
     fleet["images"]["recaller"] = {
         "debian": {"packages": ["python3", "python3-psycopg2"], "copy": {"./recaller": "/app"}},

@@ -93,7 +93,7 @@ class Postgres(_Server):
     def __init__(self, programs=None):
         super().__init__()
         self.programs = Path(programs or installed() / "main/bin")
-        address = f"{OPERATOR_PASSWORD}@127.0.0.1:{self.port}/agents"
+        address = f"{OPERATOR_PASSWORD}@127.0.0.1:{self.port}/agents?sslmode=disable"
         self.url = f"postgresql://operator:{address}"
         self.superuser_url = f"postgresql://postgres:{address}"
 
@@ -122,6 +122,19 @@ class Postgres(_Server):
         if self.sql("SELECT name FROM pg_available_extensions WHERE name = 'vector'"):
             self.sql("CREATE EXTENSION vector")
         return None
+
+    def reconfigure(self, *rules, authority=None):
+        """Restart with these lines as pg_hba.conf, and with TLS if an `Authority` is given."""
+        data = self.directory / "data"
+        if authority:
+            for source, name in ((authority.certificate, "crt"), (authority.key, "key")):
+                path = shutil.copy(source, data / f"server.{name}")
+                os.chown(path, self.directory.stat().st_uid, -1)
+                os.chmod(path, 0o600)
+        (data / "postgresql.auto.conf").write_text(f"ssl = {bool(authority)}\n")
+        (data / "pg_hba.conf").write_text("\n".join([*rules, ""]))
+        self.kill()
+        self.start()
 
     def sql(self, statements, url=None):
         """What psql prints. As the superuser, unless a URL is given."""
@@ -157,7 +170,8 @@ class Redis(_Server):
         super().__init__()
         name = {"redis": "redis/bin/redis-server", "valkey": "main/bin/valkey-server"}[flavor]
         self.program = program or installed() / name
-        self.url = f"redis://:{OPERATOR_PASSWORD}@127.0.0.1:{self.port}/0"
+        self.client_url = f"redis://:{OPERATOR_PASSWORD}@127.0.0.1:{self.port}/0"  # for redis-py
+        self.url = f"{self.client_url}?sslmode=disable"
 
     def _command(self):
         return [

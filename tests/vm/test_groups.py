@@ -96,6 +96,16 @@ def test_the_page_on_a_poisoned_memory(lab, stores, agent):
     assert sorted(schemas.split()) == [f"memory_{agent.info.id}", f"vectors_{agent.info.id}"]
 
 
+@pytest.mark.full
+def test_a_drill_writes_to_its_own_copies_and_keeps_the_live_password(stores, agent):
+    agent.write("before the drill")
+    agent.checkpoint("drilled")
+    before, url = facts(agent), agent.sh("echo $FLEETSPEC_MEMORY_URL")
+    result = agent.call(control.DRILL, snapshot="drilled")
+    assert result.coherent, result.detail
+    assert can_log_in(stores, url) and facts(agent) == before
+
+
 def test_a_fork_has_its_own_data_and_no_key_to_its_parents(stores, agent, forked):
     fork, before, url = forked
     assert not can_log_in(stores, url)

@@ -14,7 +14,8 @@ def declare(lab, fleet, stack):
     prompts, secrets = lab.directory / "prompts", lab.directory / "secrets"
     if not prompts.exists():
         Origin(prompts).commit({"system.md": PROMPT})
-    (secrets / "redis").write_text(f"redis://:{OPERATOR_PASSWORD}@{address}:{lab_stores.REDIS}/0")
+    redis = f"redis://:{OPERATOR_PASSWORD}@{address}:{lab_stores.REDIS}/0?sslmode=disable"
+    (secrets / "redis").write_text(redis)
     (secrets / "crm").write_text(MCP_TOKEN)
     group |= {
         "memory": [group["memory"], {"type": "redis", "url": {"file": "secrets/redis"}}],

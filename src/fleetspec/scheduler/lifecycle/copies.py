@@ -59,8 +59,10 @@ async def fork(
                 if parent.row.state in ("new", "stopped"):
                     waking.require_coherent(parent, await waking.bring_up(host, parent))
                 saved = await checkpoints.create(host, parent, "fork", keep_disk=scratch / _DISK)
-                origin = await _lend(host, parent, saved.id, scratch)
-            waking.must_cold_start(host, parent, origin.manifest)  # unlike a drill, it may refuse
+                origin = await asyncio.to_thread(_unpack, host, parent, saved.id, scratch)
+                # Unlike a drill, a fork may be refused for memory that cannot run here.
+                waking.must_cold_start(host, parent, origin.manifest)
+                await lending.revoke_credentials(host, parent, origin.manifest)
             forks = [
                 _conceive(host, parent, origin.manifest, "fork", sandbox=sandbox)
                 for _ in range(count)
@@ -109,9 +111,10 @@ async def _try_out(host: Host, instance: Instance, snapshot: str) -> tuple[bool,
     with host.storage.borrowed() as scratch:
         try:
             async with host.saving(instance):
-                origin = await _lend(host, instance, snapshot, scratch)
+                origin = await asyncio.to_thread(_unpack, host, instance, snapshot, scratch)
             sandboxes.append(_conceive(host, instance, origin.manifest, "drill"))
-            await _start(host, sandboxes[0], "drill", origin)
+            async with lending.proxies(host, sandboxes[0]):
+                await _start(host, sandboxes[0], "drill", origin)
             problem = sandboxes[0].row.problems.get("wake")
             return True, problem or await _misfit(host, sandboxes[0], origin.manifest)
         except (Refused, OSError) as error:
@@ -131,12 +134,6 @@ async def _misfit(host: Host, sandbox: Instance, manifest: Manifest) -> str:
     if agent.config.group:
         found += coherence.objections(sandbox, await coherence.look(host, sandbox))
     return f"booted but not coherent: {harmless('; '.join(found))}" if found else ""
-
-
-async def _lend(host: Host, parent: Instance, snapshot: str, scratch: Path) -> _Origin:
-    origin = await asyncio.to_thread(_unpack, host, parent, snapshot, scratch)
-    await lending.revoke_credentials(host, parent, origin.manifest)
-    return origin
 
 
 def _unpack(host: Host, instance: Instance, snapshot: str, scratch: Path) -> _Origin:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from fleetspec.scheduler.stores import archive, naming
+from fleetspec.scheduler.stores import archive, naming, probe
 from fleetspec.scheduler.stores.driver import Driver, Fault
 from fleetspec.scheduler.stores.records import Store, StoreError
 from fleetspec.scheduler.system.refusal import describe, harmless
@@ -88,6 +88,8 @@ def explained(stores: Sequence[Store], driver: Driver | None = None) -> Iterator
 
 
 def _unforeseen(error: Exception) -> Fault:
+    if isinstance(error, probe.Unsafe):
+        return Fault("invalid", str(error))
     if isinstance(error, ImportError):
         return Fault("failed", f"this host lacks the library {error.name}; run `fleetspec apply`")
     if isinstance(error, OSError):

@@ -61,8 +61,6 @@ class Driver:
 
     async def stage(self, captures: Mapping[str, Path], token: str) -> None:
         """The commands cannot switch, so rehearse: a bad capture then fails before any change."""
-        if not self._store.erase:
-            return  # the rehearsal's copy would stay for ever
         try:
             await _restore(self._scratch, captures[self._store.name])
         except Fault:
@@ -75,8 +73,7 @@ class Driver:
         await _restore(self._store, captures[self._store.name])
 
     async def discard(self) -> None:
-        if self._store.erase:
-            await _run(self._scratch, "erase")
+        await _run(self._scratch, "erase")
 
 
 def diff(before: Path, after: Path, limit: int) -> Difference:

@@ -1,24 +1,21 @@
 """Where an instance's data is in a store, and who may reach it. No I/O."""
 
 import hashlib
-from typing import NamedTuple
-from urllib.parse import parse_qs, quote, unquote, urlencode, urlsplit
+from urllib.parse import quote, urlencode
 
+import msgspec
+
+from fleetspec.contract import layout, store_urls
 from fleetspec.contract.groups import DEFAULT_PLACES, LONGEST_SCHEMA
+from fleetspec.scheduler.stores.probe import Endpoint
 from fleetspec.scheduler.stores.records import Access, Store, StoreError, VectorColumn
 
 INSTANCE = "{instance}"
 STAGING = "fleetspec_stage_"  # begins every schema and key that a restore works in
+AUTHORITIES = "authorities"  # the guest's directory of them, in /run/fleetspec
 
 # `public` is on every instance's search path, so no agent may create anything in it.
 _RESERVED_SCHEMAS = ("public", "information_schema", "$user")
-
-
-class Server(NamedTuple):
-    scheme: str
-    host: str
-    port: int
-    database: str
 
 
 def is_shared(store: Store) -> bool:
@@ -58,27 +55,30 @@ def place(store: Store) -> str:
     raise StoreError("invalid", store.name, f"the {word} {name!r} {problem}; change `{word}`")
 
 
-def server(store: Store) -> Server:
-    redis = store.type == "redis"
-    schemes = ("redis", "rediss") if redis else ("postgresql", "postgres")
+def server(store: Store) -> store_urls.Server:
     try:
-        parts = urlsplit(store.url.strip())
-        port = parts.port or (6379 if redis else 5432)
-        database = unquote(parts.path.removeprefix("/"))
-        database = str(int(database or 0)) if redis else database
-        # These would send the operator somewhere else than the guest.
-        moved = {"host", "port", "db", "dbname", "database"} & parse_qs(parts.query).keys()
-        host = parts.hostname or ""
-        if parts.scheme in schemes and host and database and not (moved or set(host) & set(",%")):
-            return Server(parts.scheme, host, port, database)
-    except ValueError:
-        pass  # its message may quote the password
-    raise StoreError(
-        "invalid",
-        store.name,
-        f"its `url` is not {schemes[0]}://USER:PASSWORD@HOST:PORT/DATABASE, with one host and a "
-        "percent-encoded password; correct the secret",
-    )
+        return store_urls.server(store.type, store.url)
+    except store_urls.BadUrl as error:
+        raise StoreError("invalid", store.name, str(error)) from None
+
+
+def tls(store: Store) -> store_urls.Tls:
+    try:
+        return store_urls.tls(store.type, store.url)
+    except store_urls.BadUrl as error:
+        raise StoreError("invalid", store.name, str(error)) from None
+
+
+def endpoint(store: Store) -> Endpoint:
+    return Endpoint(*server(store)[1:], *tls(store))
+
+
+def proxied(store: Store, port: int) -> Store:
+    """The store as a drill's guest sees it, behind a proxy at its gateway's address."""
+    scheme = "redis" if store.type == "redis" else server(store).scheme
+    path = quote(server(store).database, safe="")
+    url = f"{scheme}://{layout.HOST_ADDRESS}:{port}/{path}?sslmode=disable"
+    return msgspec.structs.replace(store, url=url)
 
 
 def tag(*parts: str) -> str:
@@ -107,8 +107,9 @@ def access(store: Store, password: str) -> Access | None:
     if store.type != "redis":
         path = f"{quoted(place(store))},public".replace("\\", "\\\\").replace(" ", "\\ ")
         query["options"] = f"-csearch_path={path}"
-        if modes := parse_qs(urlsplit(store.url.strip()).query).get("sslmode"):
-            query["sslmode"] = modes[-1]
+        query["sslmode"] = tls(store).mode
+        if query["sslmode"] == "verify-full":
+            query["sslrootcert"] = f"/run/fleetspec/{AUTHORITIES}/{store.name}.pem"
     address = f"[{host}]" if ":" in host else host
     login = f"{quote(user(store), safe='')}:{quote(password, safe='')}"
     url = f"{scheme}://{login}@{address}:{port}/{quote(database, safe='')}"

@@ -21,7 +21,7 @@ class Store(Record, frozen=True, kw_only=True):
     capture: tuple[str, ...] = ()
     restore: tuple[str, ...] = ()
     fingerprint: tuple[str, ...] = ()
-    erase: tuple[str, ...] = ()  # without it, a `command` store's data stays
+    erase: tuple[str, ...] = ()  # only a shared store, or an older record, lacks it
 
     def __repr__(self) -> str:
         return f"Store({self.name}, {self.type}, {self.instance})"

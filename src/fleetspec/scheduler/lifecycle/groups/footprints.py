@@ -72,15 +72,16 @@ async def erase(host: Host, instance_id: str) -> list[str]:
         return []
     left, failed = [], {}
     for where, store in footprint.stores.items():
+        today = _as_declared_today(host, footprint, store)
         try:
-            await host.stores.erase([_with_todays_url(host, footprint, store)])
+            await host.stores.erase([today])
         except Refused as error:
             failed[where] = store
             left.append(f"its data in {where} ({error}); the host tries again every hour")
         else:
             if naming.is_shared(store):
                 left.append(f"what it wrote to {where}, which instances share")
-            elif store.type == "command" and not store.erase:
+            elif store.type == "command" and not today.erase:
                 left.append(f"its data in {store.name}, which has no `erase` command")
     if failed:
         await asyncio.to_thread(_write, path, msgspec.structs.replace(footprint, stores=failed))
@@ -102,14 +103,21 @@ async def erase_leftovers(host: Host) -> None:
                 log.warning("left of the erased instance %s: %s", instance_id, text)
 
 
-def _with_todays_url(host: Host, footprint: _Footprint, store: Store) -> Store:
-    """The operator's password may have changed since the instance last ran."""
-    agent = host.release.agents.get(footprint.agent)
-    url = agent.group_secrets.get(f"{store.name}.url", b"") if agent else b""
-    today = msgspec.structs.replace(store, url=url.decode(errors="replace"))
-    with contextlib.suppress(Refused):
-        if places.describe(today) == places.describe(store):
-            return today
+def _as_declared_today(host: Host, footprint: _Footprint, store: Store) -> Store:
+    """Its URL's password or `sslmode` may have changed, or an `erase` command been added."""
+    agents = host.release.agents
+    own_first = sorted(agents, key=lambda name: name != footprint.agent)
+    for agent in (agents[name] for name in own_first if name[0] == store.tenant):
+        for given in agent.config.group.stores if agent.config.group else ():
+            if store.type == "command":
+                if given.capture == store.capture:
+                    return msgspec.structs.replace(store, erase=given.erase or store.erase)
+                continue
+            url = agent.group_secrets.get(f"{given.name}.url", b"").decode(errors="replace")
+            today = msgspec.structs.replace(store, url=url)
+            with contextlib.suppress(Refused):
+                if places.describe(today) == places.describe(store):
+                    return today
     return store
 
 

@@ -1,16 +1,19 @@
 """What a guest is given of its group: its own credentials, its pins and its prompts."""
 
 import asyncio
+import functools
 import hashlib
+from collections.abc import Callable
 
 from fleetspec.contract import groups, guest, layout
-from fleetspec.scheduler.lifecycle.groups import footprints, places
+from fleetspec.scheduler.lifecycle.groups import authorities, footprints, places
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.run import Run
 from fleetspec.scheduler.snapshots.keys import derive
 from fleetspec.scheduler.state.rows import GroupState
 from fleetspec.scheduler.stores import naming
+from fleetspec.scheduler.stores.records import Store
 from fleetspec.scheduler.system.refusal import Refused
 
 _PIECE_BYTES = 2**17
@@ -32,7 +35,7 @@ def secrets(host: Host, instance: Instance) -> dict[str, bytes]:
         return agent.secrets
     pins, password = row.group.pins, _password(host, instance)
     values = {}
-    for store in places.stores(agent, row):
+    for store in _as_seen(host, instance):
         if access := naming.access(store, password):
             values[f"{store.name}_url"] = access.url
             values[f"{store.name}_{'prefix' if store.type == 'redis' else 'schema'}"] = access.place
@@ -49,23 +52,44 @@ def secrets(host: Host, instance: Instance) -> dict[str, bytes]:
 
 
 async def deliver_prompts(host: Host, instance: Instance, run: Run) -> None:
-    row, link = instance.row, run.vm.link
+    """Also delivers the authorities of its stores, which are too large to be a variable."""
+    row = instance.row
     # A guest that started without the layer may have a supervisor that cannot take it.
     expected = row.boot.env.get(groups.LAYERS_VARIABLE, "").split() if row.boot else []
     for name, prompts in row.group.pins.prompts.items() if row.group else ():
-        asking = guest.TreePiece(name=name, commit=prompts.commit)
-        if name not in expected or (await link.call(guest.TREE, asking, _PIECE_SECONDS)).has:
-            continue
-        archive = await asyncio.to_thread(read_prompts, host, prompts)
-        for offset in range(0, len(archive), _PIECE_BYTES):
-            piece = guest.TreePiece(
-                name=name,
-                commit=prompts.commit,
-                offset=offset,
-                piece=archive[offset : offset + _PIECE_BYTES],
-                last=offset + _PIECE_BYTES >= len(archive),
-            )
-            await link.call(guest.TREE, piece, _PIECE_SECONDS)
+        if name in expected:
+            read = functools.partial(read_prompts, host, prompts)
+            await _deliver(run, name, prompts.commit, read)
+    stores = (store for store in _as_seen(host, instance) if store.name in expected)
+    if row.group and (tree := authorities.tree(stores)):
+        await _deliver(run, naming.AUTHORITIES, tree[0], lambda: tree[1])
+
+
+async def _deliver(run: Run, name: str, version: str, read: Callable[[], bytes]) -> None:
+    link = run.vm.link
+    if (
+        await link.call(guest.TREE, guest.TreePiece(name=name, commit=version), _PIECE_SECONDS)
+    ).has:
+        return
+    archive = await asyncio.to_thread(read)
+    for offset in range(0, len(archive), _PIECE_BYTES):
+        piece = guest.TreePiece(
+            name=name,
+            commit=version,
+            offset=offset,
+            piece=archive[offset : offset + _PIECE_BYTES],
+            last=offset + _PIECE_BYTES >= len(archive),
+        )
+        await link.call(guest.TREE, piece, _PIECE_SECONDS)
+
+
+def _as_seen(host: Host, instance: Instance) -> list[Store]:
+    """Its stores, at the addresses where its guest reaches them."""
+    relays = instance.relays
+    return [
+        naming.proxied(store, relays[store.name]) if store.name in relays else store
+        for store in places.stores(host.agent(instance.row), instance.row)
+    ]
 
 
 def read_prompts(host: Host, prompts: groups.Prompts) -> bytes:

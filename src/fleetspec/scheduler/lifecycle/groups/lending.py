@@ -1,5 +1,8 @@
 """Making a checkpoint's memory safe to run as another instance."""
 
+import contextlib
+from collections.abc import AsyncIterator
+
 import msgspec
 
 from fleetspec.contract.groups import DATABASES
@@ -8,11 +11,22 @@ from fleetspec.scheduler.lifecycle import capture, journal
 from fleetspec.scheduler.lifecycle.groups import granting, places, switching
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.stores import proxy
 from fleetspec.scheduler.system.refusal import Refused
 
 
+@contextlib.asynccontextmanager
+async def proxies(host: Host, drill: Instance) -> AsyncIterator[None]:
+    """A drill reaches its stores through proxies, so its parent can keep its password."""
+    async with contextlib.AsyncExitStack() as stack:
+        for store in places.stores(host.agent(drill.row), drill.row):
+            if store.type in DATABASES:
+                drill.relays[store.name] = await stack.enter_async_context(proxy.serving(store))
+        yield
+
+
 async def revoke_credentials(host: Host, parent: Instance, manifest: Manifest) -> None:
-    """That memory holds the parent's password, with which a copy could reach the live data.
+    """That memory holds the parent's password, with which a fork could reach the live data.
 
     So the parent gets another. Its open sessions stay, and it is frozen while the two differ.
     """

@@ -77,9 +77,9 @@ def differences(agent: Agent | None, row: InstanceRow) -> list[pins.Difference]:
 
 
 def destinations(agent: Agent, row: InstanceRow) -> Iterator[str]:
-    """In the form of `egress`."""
+    """In the form of `egress`. A drill has none, as it goes through `lending.proxies`."""
     with contextlib.suppress(Refused):
-        for store in stores(agent, row) if row.group else ():
+        for store in stores(agent, row) if row.group and row.reason != "drill" else ():
             if store.type in DATABASES:
                 server = naming.server(store)
                 yield f"{_target(server.host)}:{server.port}"

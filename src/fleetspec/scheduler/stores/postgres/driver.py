@@ -11,7 +11,7 @@ from pathlib import Path
 from fleetspec.scheduler.stores import archive, naming
 from fleetspec.scheduler.stores.driver import Fault
 from fleetspec.scheduler.stores.naming import quoted
-from fleetspec.scheduler.stores.postgres import catalog, dump, sessions, vectors
+from fleetspec.scheduler.stores.postgres import catalog, dump, safety, sessions, vectors
 from fleetspec.scheduler.stores.postgres.point import Point
 from fleetspec.scheduler.stores.postgres.roles import Roles
 from fleetspec.scheduler.stores.records import Store, VectorColumn
@@ -43,6 +43,7 @@ class Driver:
 
     async def grant(self, password: str, keep_sessions: bool) -> None:
         async with _roles(self._stores) as roles:
+            await safety.require(roles.session, self._stores[0])
             await roles.provision()
             if not keep_sessions:
                 await roles.fence()
@@ -135,8 +136,7 @@ async def vector_columns(store: Store) -> list[VectorColumn]:
 
 @contextlib.asynccontextmanager
 async def _roles(stores: Sequence[Store]) -> AsyncIterator[Roles]:
-    naming.server(stores[0])  # an empty URL would mean the library's defaults
-    async with sessions.connected(stores[0].url) as session:
+    async with sessions.connected(stores[0]) as session:
         yield Roles(session, stores)
 
 

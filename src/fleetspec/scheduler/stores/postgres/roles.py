@@ -85,7 +85,7 @@ class Roles:
                     f"ALTER ROLE {keeper} LOGIN PASSWORD {verifier(password, iterations=1)}"
                 )
                 session = await stack.enter_async_context(
-                    sessions.connected(self._stores[0].url, user=self.keeper, password=password)
+                    sessions.connected(self._stores[0], user=self.keeper, password=password)
                 )
                 await self.session.execute(f"{quickly}; ALTER ROLE {keeper} NOLOGIN PASSWORD NULL")
             await session.execute(f"SET ROLE {quoted(self.agent)}")

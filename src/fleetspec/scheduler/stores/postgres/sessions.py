@@ -8,10 +8,14 @@ import os
 import ssl
 from collections.abc import AsyncIterator
 from typing import Any
+from urllib.parse import urlencode, urlsplit
 
 import asyncpg  # type: ignore[import-untyped]
 
+from fleetspec.contract import store_urls
+from fleetspec.scheduler.stores import naming, probe
 from fleetspec.scheduler.stores.driver import Fault
+from fleetspec.scheduler.stores.records import Store
 from fleetspec.scheduler.system.refusal import describe
 
 Session = Any  # asyncpg.Connection, which has no types
@@ -47,24 +51,22 @@ _PASSING = ("08", "40", "53", "55P03", "57")
 
 
 @contextlib.asynccontextmanager
-async def connected(url: str, **login: str) -> AsyncIterator[Session]:
+async def connected(store: Store, **login: str) -> AsyncIterator[Session]:
     try:
         session = await asyncpg.connect(
-            url.strip(), timeout=None, server_settings=_SETTINGS, **login
+            **_secured(store), timeout=None, server_settings=_SETTINGS, **login
         )
     except ssl.SSLCertVerificationError as error:
-        message = f"PostgreSQL's certificate is refused: {error.verify_message}"
-        raise Fault("unavailable", f"{message}; check `sslrootcert` in the `url`") from None
+        raise Fault("unavailable", probe.untrusted(error)) from None
     except FileNotFoundError:
-        raise Fault(
-            "invalid",
-            "its `url` names a certificate or key file that this host lacks; for the host's own "
-            "authorities, write sslrootcert=/etc/ssl/certs/ca-certificates.crt",
-        ) from None
+        message = "its `url` names a certificate or key file that this host lacks; install it"
+        raise Fault("invalid", message) from None
     except asyncpg.UndefinedObjectError as error:
         # The driver takes any parameter that it does not know for a setting of the server's.
         raise Fault("invalid", f"PostgreSQL: {error.message}; take it out of the `url`") from None
     except OSError as error:
+        if "rejected SSL upgrade" in str(error):
+            raise Fault("invalid", probe.NO_TLS) from None
         message = f"PostgreSQL is out of reach: {describe(error)}; check that it runs"
         raise Fault("unavailable", message) from None
     try:
@@ -73,6 +75,19 @@ async def connected(url: str, **login: str) -> AsyncIterator[Session]:
         yield session
     finally:
         session.terminate()  # this rolls back, and never waits for a server that hangs
+
+
+def _secured(store: Store) -> dict[str, object]:
+    """The driver's arguments. Left to itself, it would accept any certificate or none."""
+    url, (mode, authorities) = store.url.strip(), naming.tls(store)
+    if mode != "verify-full":
+        return {"dsn": url, "ssl": mode}
+    given = store_urls.parameters(url)
+    if {key for key in given if key.startswith("ssl")} <= {"sslmode", "sslrootcert"}:
+        return {"dsn": url, "ssl": probe.tls_context(mode, authorities)}
+    # The driver reads the URL's client certificate and revocation list only into its own context.
+    given |= {"sslmode": mode, "sslrootcert": probe.authorities_file(authorities)}
+    return {"dsn": urlsplit(url)._replace(query=urlencode(given)).geturl()}
 
 
 def explain(error: Exception) -> Fault | None:

@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 
-from fleetspec.scheduler.stores import naming
+from fleetspec.scheduler.stores import naming, probe
 from fleetspec.scheduler.stores.driver import Fault
 from fleetspec.scheduler.stores.records import Store
 from fleetspec.scheduler.stores.redis import dump, scripts
@@ -42,11 +42,7 @@ class Driver:
         async with connected(self._store) as session:
             _, flags, *_ = await session.call("ACL", "GETUSER", "default") or (None, [])
             if b"on" in flags and b"nopass" in flags:
-                raise Fault(
-                    "invalid",
-                    "the server's default user needs no password, so any agent could reach every "
-                    "key; set `requirepass`, or turn that user off",
-                )
+                raise probe.Unsafe(probe.OPEN_REDIS)
             known = {name.decode() for name in await session.call("ACL", "CAT")}
             await session.call(
                 *("ACL", "SETUSER", user, "reset", "resetchannels", "on"),

@@ -4,12 +4,14 @@ import contextlib
 import re
 from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any
+from urllib.parse import urlencode, urlsplit
 
 import redis.asyncio
 from redis import exceptions
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
+from fleetspec.contract import store_urls
 from fleetspec.scheduler.stores import naming
 from fleetspec.scheduler.stores.driver import Fault
 from fleetspec.scheduler.stores.records import Store
@@ -59,9 +61,8 @@ def glob(prefix: str) -> str:
 
 @contextlib.asynccontextmanager
 async def connected(store: Store) -> AsyncIterator[Session]:
-    naming.server(store)
     pool = redis.asyncio.ConnectionPool.from_url(
-        store.url.strip(),
+        _for_library(store),
         protocol=2,
         retry=Retry(NoBackoff(), 0),
         socket_timeout=None,
@@ -84,6 +85,15 @@ async def connected(store: Store) -> AsyncIterator[Session]:
         yield session
     finally:
         await connection.disconnect(nowait=True)
+
+
+def _for_library(store: Store) -> str:
+    """The URL without `sslmode`, which the library does not know."""
+    mode, given = naming.tls(store).mode, store_urls.parameters(store.url)
+    given.pop("sslmode", None)
+    if mode == "prefer":
+        given.setdefault("ssl_cert_reqs", "none")
+    return urlsplit(store.url.strip())._replace(query=urlencode(given)).geturl()
 
 
 def explain(error: Exception) -> Fault | None:

@@ -1,0 +1,85 @@
+"""What the URL of a PostgreSQL or Redis store says. `plan` and the hosts read it alike."""
+
+from typing import Literal, NamedTuple
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+TlsMode = Literal["disable", "prefer", "verify-full"]
+
+# The first three would accept an impostor, so they are raised to the last.
+_VERIFIED = ("allow", "require", "verify-ca", "verify-full")
+
+
+class BadUrl(Exception):
+    """Its message holds no part of the URL."""
+
+
+class Server(NamedTuple):
+    scheme: str
+    host: str
+    port: int
+    database: str
+
+
+class Tls(NamedTuple):
+    mode: TlsMode
+    authorities: str = ""  # a file on the host, or empty for the system's
+
+
+def server(store_type: str, url: str) -> Server:
+    redis = store_type == "redis"
+    schemes = ("redis", "rediss") if redis else ("postgresql", "postgres")
+    try:
+        parts = urlsplit(url.strip())
+        port = parts.port or (6379 if redis else 5432)
+        database = unquote(parts.path.removeprefix("/"))
+        database = str(int(database or 0)) if redis else database
+        # These would send the operator somewhere else than the guest.
+        moved = {"host", "port", "db", "dbname", "database"} & parameters(url).keys()
+        host = parts.hostname or ""
+        if parts.scheme in schemes and host and database and not (moved or set(host) & set(",%")):
+            return Server(parts.scheme, host, port, database)
+    except ValueError:
+        pass  # Its message may quote the password.
+    raise BadUrl(
+        f"its `url` is not {schemes[0]}://USER:PASSWORD@HOST:PORT/DATABASE, with one host and a "
+        "percent-encoded password; correct the secret"
+    )
+
+
+def tls(store_type: str, url: str) -> Tls:
+    """The certificate and the host name are checked unless the URL asks for less."""
+    scheme, given = server(store_type, url).scheme, parameters(url)
+    written = given.get("sslmode")
+    if written not in (None, "disable", "prefer", *_VERIFIED):
+        raise BadUrl("the `sslmode` in its `url` is unknown; write verify-full, prefer or disable")
+    allows_plain = written in ("disable", "prefer")
+    if scheme == "redis":
+        if not allows_plain:
+            raise BadUrl(
+                "redis:// sends passwords and data in the clear; use rediss://, or add "
+                "?sslmode=disable to its `url` if you trust the network"
+            )
+        return Tls("disable")
+    if scheme == "rediss":
+        if given.keys() & {"ssl_cert_reqs", "ssl_check_hostname"} and written != "prefer":
+            raise BadUrl(
+                "its `url` has `ssl_cert_reqs` or `ssl_check_hostname`; remove them, or write "
+                "sslmode=prefer to leave the certificate unchecked"
+            )
+        if written == "disable":
+            raise BadUrl("its `url` has both rediss:// and sslmode=disable; remove one")
+    if allows_plain:
+        return Tls("disable" if written == "disable" else "prefer")
+    authorities = given.get("ssl_ca_certs" if scheme == "rediss" else "sslrootcert", "")
+    return Tls("verify-full", "" if authorities == "system" else authorities)
+
+
+def login(url: str) -> tuple[str, str]:
+    """The operator's user and password."""
+    parts, given = urlsplit(url.strip()), parameters(url)
+    user = unquote(parts.username or "") or given.get("user", "")
+    return user, unquote(parts.password or "") or given.get("password", "")
+
+
+def parameters(url: str) -> dict[str, str]:
+    return dict(parse_qsl(urlsplit(url.strip()).query))

@@ -1,0 +1,243 @@
+"""Checks that a store's server is safe to give to agents. It changes nothing on the server.
+
+`plan` runs this file on a host that has an older scheduler or none, and so no client library.
+It must therefore import only the standard library.
+"""
+
+import base64
+import contextlib
+import functools
+import hashlib
+import hmac
+import json
+import os
+import socket
+import ssl
+import struct
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+SSL_REQUEST = struct.pack("!II", 8, 80877103)
+PUBLIC_MAY_CREATE = (
+    "SELECT 1 FROM pg_catalog.pg_namespace WHERE nspname = 'public' "
+    "AND pg_catalog.has_schema_privilege('public', oid, 'CREATE')"
+)
+OPEN_SCHEMA = (
+    "PUBLIC may create objects in the schema public, which is on every agent's search path; "
+    "run REVOKE CREATE ON SCHEMA public FROM PUBLIC in that database"
+)
+OPEN_REDIS = (
+    "the server's default user needs no password, so any agent could reach every key; set "
+    "`requirepass`, or turn that user off"
+)
+NO_TLS = (
+    "the server offers no TLS; turn it on, or add sslmode=disable to the `url` if you trust the "
+    "network"
+)
+NO_AUTHORITIES = "this host cannot read the file of certificate authorities that the `url` names"
+
+_SECONDS = 5
+_LONGEST_MESSAGE = 2**16
+_ACCEPTED, _CLEARTEXT, _MD5, _SASL = 0, 3, 5, 10  # PostgreSQL's authentication requests
+
+
+class Unsafe(Exception):
+    """The server must not be used. The message holds no secret."""
+
+
+class _Denied(Exception):
+    """PostgreSQL answered with an error, or in a way that this client does not speak."""
+
+
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+    database: str
+    mode: str  # disable, prefer or verify-full
+    authorities: str
+
+
+def authorities_file(named: str) -> str:
+    return named or os.environ.get("SSL_CERT_FILE") or "/etc/ssl/certs/ca-certificates.crt"
+
+
+def tls_context(mode: str, authorities: str) -> ssl.SSLContext:
+    if mode != "verify-full":
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return context
+    path = authorities_file(authorities)
+    try:
+        return _verifying_context(path, os.stat(path).st_mtime_ns)
+    except OSError:
+        raise Unsafe(NO_AUTHORITIES) from None
+
+
+@functools.lru_cache(maxsize=16)
+def _verifying_context(path: str, modified: int) -> ssl.SSLContext:
+    """It is cached because parsing the system's authorities takes longer than a wake."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_verify_locations(path)
+    return context
+
+
+def untrusted(error: ssl.SSLCertVerificationError) -> str:
+    return (
+        f"the server's certificate is refused ({error.verify_message}); it must name the host in "
+        "the `url`, and its authority must be installed on this host or named in `sslrootcert`"
+    )
+
+
+def require_passwords(endpoint: Endpoint, agent: str, operator: str) -> None:
+    """Guests connect from the host's address, and may choose any role and either transport."""
+    attempts = [
+        ("an agent's role", agent, endpoint.database, os.urandom(16).hex()),
+        # These are real accounts, which a wrong password could lock. So none is sent.
+        ("the operator's role", operator, endpoint.database, None),
+        ("the role postgres", "postgres", endpoint.database, None),
+        ("the role postgres", "postgres", "postgres", None),
+    ]
+    for mode in ("prefer", "disable"):
+        for who, user, database, password in attempts:
+            way = endpoint._replace(mode=mode, database=database)
+            # A server may hang up on a transport or a role that it does not serve.
+            with contextlib.suppress(_Denied, ConnectionResetError, ssl.SSLError):
+                with _postgres(way) as line:
+                    _log_in(line, user, database, password)
+                raise Unsafe(
+                    f"the server lets this host log in as {who} without its password, so any "
+                    "agent could too; use scram-sha-256 for the hosts in pg_hba.conf"
+                )
+
+
+@contextlib.contextmanager
+def _postgres(endpoint: Endpoint) -> Iterator[socket.socket]:
+    with socket.create_connection((endpoint.host, endpoint.port), _SECONDS) as line:
+        if endpoint.mode != "disable":
+            line.sendall(SSL_REQUEST)
+            if _read(line, 1) == b"S":
+                with _secured(line, endpoint) as secured:
+                    yield secured
+                return
+            if endpoint.mode == "verify-full":
+                raise Unsafe(NO_TLS)
+        yield line
+
+
+def _secured(line: socket.socket, endpoint: Endpoint) -> socket.socket:
+    context = tls_context(endpoint.mode, endpoint.authorities)
+    try:
+        return context.wrap_socket(line, server_hostname=endpoint.host)
+    except ssl.SSLCertVerificationError as error:
+        raise Unsafe(untrusted(error)) from None
+
+
+def _read(line: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        if not (more := line.recv(size - len(data))):
+            raise ConnectionResetError("the server hung up")
+        data += more
+    return data
+
+
+def _send(line: socket.socket, kind: bytes, body: bytes) -> None:
+    line.sendall(kind + struct.pack("!I", len(body) + 4) + body)
+
+
+def _receive(line: socket.socket, *wanted: bytes) -> tuple[bytes, bytes]:
+    while True:
+        kind, size = struct.unpack("!cI", _read(line, 5))
+        if kind == b"E" or size > _LONGEST_MESSAGE:
+            raise _Denied
+        body = _read(line, size - 4)
+        if kind in wanted:
+            return kind, body
+
+
+def _challenge(line: socket.socket) -> tuple[int, bytes]:
+    body = _receive(line, b"R")[1]
+    return int.from_bytes(body[:4]), body[4:]
+
+
+def _log_in(line: socket.socket, user: str, database: str, password: str | None) -> None:
+    """Returns once the server has accepted the login, which it does before it looks the role up."""
+    _send(line, b"", b"\0\3\0\0" + f"user\0{user}\0database\0{database}\0\0".encode())
+    method, salt = _challenge(line)
+    if method == _ACCEPTED:
+        return
+    if password is None or method not in (_CLEARTEXT, _MD5, _SASL):
+        raise _Denied
+    if method == _CLEARTEXT:
+        _send(line, b"p", password.encode() + b"\0")
+    elif method == _MD5:
+        stored = hashlib.md5(f"{password}{user}".encode()).hexdigest().encode()
+        _send(line, b"p", f"md5{hashlib.md5(stored + salt).hexdigest()}\0".encode())
+    else:
+        _scram(line, password)
+    if _challenge(line)[0] != _ACCEPTED:
+        raise _Denied
+
+
+def _scram(line: socket.socket, password: str) -> None:
+    """SCRAM-SHA-256, as in RFC 5802. Nothing secret follows, so the server's proof is not read."""
+    first = b"n=,r=" + os.urandom(18).hex().encode()
+    _send(line, b"p", b"SCRAM-SHA-256\0" + struct.pack("!I", len(first) + 3) + b"n,," + first)
+    offer = _challenge(line)[1]
+    try:
+        nonce, salt, rounds = (field[2:] for field in offer.split(b",")[:3])
+        salted = hashlib.pbkdf2_hmac(
+            "sha256", password.encode(), base64.b64decode(salt), int(rounds)
+        )
+    except ValueError:
+        raise _Denied from None
+    final, key = b"c=biws,r=" + nonce, hmac.digest(salted, b"Client Key", "sha256")
+    signed = hmac.digest(hashlib.sha256(key).digest(), b",".join((first, offer, final)), "sha256")
+    proof = bytes(a ^ b for a, b in zip(key, signed, strict=True))
+    _send(line, b"p", final + b",p=" + base64.b64encode(proof))
+    _challenge(line)
+
+
+def _check_postgres(endpoint: Endpoint, user: str, password: str) -> None:
+    with _postgres(endpoint) as line:
+        require_passwords(endpoint, "fleetspec_probe", user)
+        _log_in(line, user, endpoint.database, password)
+        _receive(line, b"Z")
+        _send(line, b"Q", PUBLIC_MAY_CREATE.encode() + b"\0")
+        has_row = _receive(line, b"D", b"Z")[0] == b"D"
+        _send(line, b"X", b"")
+    if has_row:
+        raise Unsafe(OPEN_SCHEMA)
+
+
+def _check_redis(endpoint: Endpoint) -> None:
+    with socket.create_connection((endpoint.host, endpoint.port), _SECONDS) as plain:
+        line = plain if endpoint.mode == "disable" else _secured(plain, endpoint)
+        with line:
+            line.sendall(b"PING\r\n")
+            if _read(line, 1) == b"+":
+                raise Unsafe(OPEN_REDIS)
+
+
+def _check(store: dict[str, Any]) -> tuple[str, str]:
+    endpoint = Endpoint(*store["endpoint"])
+    try:
+        if store["type"] == "redis":
+            _check_redis(endpoint)
+        else:
+            _check_postgres(endpoint, *store["login"])
+    except Unsafe as error:
+        return "unsafe", str(error)
+    except _Denied:
+        return "unknown", "the server refused the operator's login"
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or type(error).__name__
+        return "unknown", f"the server is out of reach ({cause})"
+    return "safe", ""
+
+
+if __name__ == "__main__":
+    with ThreadPoolExecutor(8) as pool:
+        json.dump(list(pool.map(_check, json.load(sys.stdin))), sys.stdout)
