@@ -10,6 +10,8 @@ import pytest
 
 from fleetspec import images, spec
 from fleetspec.contract import layout
+from fleetspec.images import container
+from fleetspec.images.unpacking import ImageError
 from fleetspec.errors import FleetspecError, UsageError
 from fleetspec.images import registry as registries
 from fleetspec.images import unpacking
@@ -236,6 +238,8 @@ def test_an_index_gives_amd64_and_another_architecture_is_refused(registry, flee
 
 def test_the_drive_says_how_to_run_the_image(registry, fleet):
     process = {"Entrypoint": ["run"], "Cmd": ["a b"], "Env": ["A=b=c", "EMPTY=", "UNSET"]}
+    volumes = {"/state/": {}, "srv/../srv/db": {}, "/run/lock": {}, "/": {}}
+    process |= {"Volumes": volumes, "StopSignal": "SIGQUIT"}
     content = versioned("1", compression="zstd", User="app:9", WorkingDir="srv", **process)
     fleet.uses(registry.push("process:1", content), registry=LOGIN)
     assert json.loads(fleet.built(layout.IMAGE_SETTINGS)) == {
@@ -244,9 +248,24 @@ def test_the_drive_says_how_to_run_the_image(registry, fleet):
         "env": {"A": "b=c", "EMPTY": ""},
         "workdir": "/srv",
         "user": "app:9",
+        "volumes": ["/srv/db", "/state"],
+        "stop_signal": 3,
     }
     boot = fleet.intent().desired["alpha"].agents["sales/clerk"].boot
     assert (boot.command, boot.workdir, boot.env) == ((), "", {})
+
+
+@pytest.mark.parametrize(
+    ("written", "number"), [("int", 2), ("SIGWINCH", 28), ("9", 9), ("SIGRTMIN+3", 37)]
+)
+def test_a_stop_signal_is_read_as_a_name_or_a_number(written, number):
+    assert container._signal_number(written) == number
+
+
+@pytest.mark.parametrize("written", ["SIGSTOPP", "0", "65", "RTMAX+1"])
+def test_an_unknown_stop_signal_is_refused(written):
+    with pytest.raises(ImageError, match="is not a signal; build it with"):
+        container._signal_number(written)
 
 
 def test_an_image_needs_a_command_from_one_side(fleet):

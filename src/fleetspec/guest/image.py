@@ -1,6 +1,7 @@
-"""How a container image wants to be run: its command, environment, directory and user."""
+"""How a container image wants to be run: its command, environment, user, volumes and so on."""
 
 import json
+import signal
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ class Program:
     env: dict[str, str]
     workdir: str
     user: User
+    volumes: tuple[str, ...] = ()
+    stop_signal: int = signal.SIGTERM
 
 
 def program(boot: dict[str, Any], image: Path = IMAGE) -> Program:
@@ -34,6 +37,8 @@ def program(boot: dict[str, Any], image: Path = IMAGE) -> Program:
         env={**own.get("env", {}), **boot["env"]},
         workdir=boot["workdir"] or own.get("workdir") or "/",
         user=_user(own["user"], image) if own.get("user") else User(),
+        volumes=tuple(own.get("volumes", ())),
+        stop_signal=own.get("stop_signal", signal.SIGTERM),
     )
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import posixpath
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,6 +20,14 @@ MAX_LAYERS = 256
 # Raising this renames every container image, which restarts their agents.
 _RECIPE = 1
 _SETTINGS_FORMAT = 1
+_GUEST_MOUNTS = ("dev", "proc", "run", "sys")
+# Linux's numbers, from 1. The machine that builds an image may number its own differently.
+_SIGNALS = (
+    *("HUP", "INT", "QUIT", "ILL", "TRAP", "ABRT", "BUS", "FPE", "KILL", "USR1", "SEGV", "USR2"),
+    *("PIPE", "ALRM", "TERM", "STKFLT", "CHLD", "CONT", "STOP", "TSTP", "TTIN", "TTOU", "URG"),
+    *("XCPU", "XFSZ", "VTALRM", "PROF", "WINCH", "IO", "PWR", "SYS"),
+)
+_REAL_TIME_SIGNALS = {"RTMIN": 34, "RTMAX": 64}
 
 
 def name(image: Image, pin: str) -> str:
@@ -71,8 +80,32 @@ def _settings(process: Process, image: Image) -> bytes:
         "env": {key: value for key, equals, value in variables if key and equals},
         "workdir": posixpath.join("/", process.working_dir or ""),
         "user": process.user or "",
+        "volumes": _volumes(process),
+        "stop_signal": _signal_number(process.stop_signal or "SIGTERM"),
     }
     return json.dumps(settings).encode() + b"\n"
+
+
+def _volumes(process: Process) -> list[str]:
+    """Those on the guest's disk. The others are in its memory, as with any path there."""
+    paths = {posixpath.normpath("/" + path.lstrip("/")) for path in process.volumes or ()}
+    return sorted(path for path in paths if path.split("/")[1] not in ("", *_GUEST_MOUNTS))
+
+
+def _signal_number(written: str) -> int:
+    name, number = written.upper().removeprefix("SIG"), 0
+    if name in _SIGNALS:
+        number = _SIGNALS.index(name) + 1
+    elif match := re.fullmatch(r"(RTMIN|RTMAX)([+-][0-9]{1,2})?", name):
+        number = _REAL_TIME_SIGNALS[match[1]] + int(match[2] or 0)
+    elif re.fullmatch(r"[0-9]{1,2}", name):
+        number = int(name)
+    if not 1 <= number <= _REAL_TIME_SIGNALS["RTMAX"]:
+        raise ImageError(
+            f"its STOPSIGNAL {unpacking.quoted(written)} is not a signal; "
+            "build it with one such as SIGTERM"
+        )
+    return number
 
 
 def _expand(contents: Contents, directory: Path) -> list[Path]:

@@ -40,6 +40,8 @@ class Process(msgspec.Struct, frozen=True, rename="pascal"):
     env: list[str] | None = None
     working_dir: str | None = None
     user: str | None = None
+    volumes: dict[str, object] | None = None
+    stop_signal: str | None = None
 
 
 class RootFs(msgspec.Struct, frozen=True):
