@@ -14,6 +14,8 @@ from fleetspec.contract.host import Boot, Hooks, Record
 MAX_ANSWER_BYTES = 4 * 2**20
 
 Reason = Literal["start", "wake", "restore", "fork", "drill"]
+# The id of the one message that answers no call: the guest has news for the next `release`.
+ATTENTION = "attention"
 
 
 class Answer(Record, frozen=True, kw_only=True):
@@ -32,7 +34,7 @@ class Handover(Clock, frozen=True, kw_only=True):
 
     entropy: bytes
     token: str
-    reason: Reason
+    reason: Reason | Literal["schedule"]
     instance: str
     instance_id: str
     secrets: dict[str, bytes]
@@ -60,7 +62,7 @@ class Rehearse(Record, frozen=True, kw_only=True):
 
 class Prepare(Record, frozen=True, kw_only=True):
     boot: Boot
-    persist: tuple[str, ...]
+    persist: tuple[str, ...] | None  # None: a new image keeps all that the agent made
     identity: Identity | None
 
 
@@ -69,8 +71,38 @@ class Release(Record, frozen=True, kw_only=True):
     health: str | None
 
 
+class Exit(Record, frozen=True, kw_only=True):
+    status: int  # negative for a signal
+    out_of_memory: bool = False
+
+
 class Released(Record, frozen=True, kw_only=True):
+    failure: str | None = None  # it may quote the agent's output
+    # The supervisor's. At 0 it leaves out the fields below, and lacks the calls marked with 1.
+    revision: int = 0
+    exits: tuple[Exit, ...] = ()  # of the agent's main process, since the last `release`
+    stale: tuple[str, ...] = ()  # the secrets that only a restart would bring to the agent
+
+
+class Stop(Record, frozen=True, kw_only=True):
+    seconds: float
+
+
+class Stopped(Record, frozen=True, kw_only=True):
+    in_time: bool
+
+
+class Schedule(Record, frozen=True, kw_only=True):
+    due: float
+    command: tuple[str, ...]  # the `after_restore` hook
+
+
+class Scheduled(Record, frozen=True, kw_only=True):
     failure: str | None = None
+
+
+class Callbacks(Record, frozen=True, kw_only=True):
+    after_restore: bool
 
 
 class Activity(Record, frozen=True, kw_only=True):
@@ -120,5 +152,8 @@ RELEASE = Call("release", Release, Released)  # thaw or start the agent, and run
 ACTIVITY = Call("activity", Nothing, Activity)
 EXEC = Call("exec", Exec, ExecResult)
 FREEZE = Call("freeze", Freeze, Frozen)  # quiesce, freeze and sync
+STOP = Call("stop", Stop, Stopped)  # 1: signal the agent, and wait for it to end
+SCHEDULE = Call("schedule", Schedule, Scheduled)  # 1: tell the agent of a due time
+CALLBACKS = Call("callbacks", Nothing, Callbacks)  # 1: what the agent registered with the SDK
 TREE = Call("tree", TreePiece, TreeState)  # deliver a directory under /run/fleetspec
 SURVEY = Call("survey", Nothing, Files)  # the next page of what is on a disk that is not in use

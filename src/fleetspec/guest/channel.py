@@ -14,16 +14,22 @@ from typing import Any
 
 PORT = 1024
 REMEMBERED_ANSWERS = 16
+# The only message that answers no call. It asks the host to call `release`.
+_ATTENTION = b'{"id": "attention", "generation": 0}\n'
 
 Message = dict[str, Any]
 
 
 class Channel:
     def __init__(
-        self, carry_out: Callable[[Message], Any], is_slow: Callable[[Message], bool]
+        self,
+        carry_out: Callable[[Message], Any],
+        is_slow: Callable[[Message], bool],
+        has_news: Callable[[], bool] = bool,
     ) -> None:
         self._carry_out = carry_out
         self._is_slow = is_slow
+        self._has_news = has_news
         self._answers: dict[str, bytes] = {}
         self._under_way: set[str] = set()
         self._lock = threading.Lock()
@@ -41,8 +47,14 @@ class Channel:
                 time.sleep(delay)
                 delay = min(0.5, delay * 2 + 0.002)
 
+    def announce(self) -> None:
+        if self._has_news():
+            with self._lock:
+                self._send(_ATTENTION)
+
     def _serve(self, connection: socket.socket) -> None:
         self._connection = connection
+        self.announce()
         unfinished = b""
         while received := connection.recv(16384):
             *lines, unfinished = (unfinished + received).split(b"\n")

@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 MAX_HOLD_SECONDS = 3600
@@ -39,6 +40,35 @@ def renew_work(directory: Path) -> None:
 
 def call_back(directory: Path, hook: str, timeout: float) -> str | None:
     """Run a hook in every process that registered callbacks. Gives the first failure."""
+    for answer in _ask_each(directory, hook, timeout):
+        if answer != "ok":
+            return f"the {hook} callback failed: {answer or 'its process ended'}"
+    return None
+
+
+def has_after_restore(directory: Path, timeout: float) -> bool:
+    """Whether the agent's own code has such a callback. An adapter's does not count."""
+    return "ok" in _ask_each(directory, "has_after_restore", timeout)
+
+
+def reseed(directory: Path, timeout: float) -> str | None:
+    """Reseed the generators of every process that imported the SDK. Gives the first failure."""
+    for answer in _ask_each(directory, "reseed", timeout):
+        if answer not in ("ok", ""):
+            return f"the reseed callback failed: {answer}"
+    return None
+
+
+def forget_ended(directory: Path) -> None:
+    """Remove the sockets, named by process id, of the processes that have ended."""
+    for name in os.listdir(directory):
+        if not os.path.exists(f"/proc/{name}"):
+            with contextlib.suppress(OSError):
+                os.unlink(directory / name)
+
+
+def _ask_each(directory: Path, question: str, timeout: float) -> Iterator[str]:
+    """The answer of each process that listens there. It is empty if the process ends first."""
     for name in sorted(os.listdir(directory)):
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(timeout)
@@ -48,14 +78,14 @@ def call_back(directory: Path, hook: str, timeout: float) -> str | None:
                 (directory / name).unlink(missing_ok=True)  # its process has ended
                 continue
             try:
-                connection.sendall(hook.encode() + b"\n")
+                connection.sendall(question.encode() + b"\n")
                 with connection.makefile("rb") as lines:
                     answer = lines.readline(2000).decode(errors="replace").strip()
+            except ConnectionError:
+                answer = ""
             except OSError as error:
                 answer = str(error)
-        if answer != "ok":
-            return f"the {hook} callback failed: {answer or 'its process ended'}"
-    return None
+        yield answer
 
 
 def _status_line(address: str, port: int, request: str) -> str:

@@ -3,18 +3,21 @@
 import contextlib
 import ctypes
 import fcntl
+import json
 import os
 import shutil
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 
-from fleetspec.guest.image import IMAGE, User
+from fleetspec.guest.image import IMAGE, Program, User
 
 ROOT = Path("/mnt/agent")
 # The agent sees this as /run/fleetspec.
 SHARED = Path("/run/agent/fleetspec")
 
+# Without `persist`, these always exist, and no image replaces a file that the agent wrote in them.
+_DATA = ("/data", "/home", "/root")
 _DEVICE = "/dev/vdc"
 _DISK = Path("/mnt/disk")
 _BLOCK = 4096
@@ -27,20 +30,64 @@ _EXT4_IOC_RESIZE_FS = 0x40086610
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def mount_root(image: str, persist: list[str], user: User) -> None:
+def mount_root(
+    image: str, persist: list[str] | None, program: Program, note: Callable[[str], None]
+) -> None:
     """Mount the disk. It may have been swapped for another since this kernel booted."""
     _mount_disk()
-    upper, work = _DISK / "upper", _DISK / "work"
+    upper, work, user = _DISK / "upper", _DISK / "work", program.user
     upper.mkdir(exist_ok=True)
-    kept = [upper / PurePosixPath(path).relative_to("/") for path in persist]
     if recorded("image") != image:
-        # A file changed under the old image would hide the new image's.
-        keep_only(upper, kept)
-        _change_hands(kept, int(recorded("user") or 0), user)
+        fit_to_image(upper, persist, program, note)
         record("user", str(user.uid))
         record("identity", "")
         record("image", image)
-    _mount_overlay(upper, work, persist, user)
+    _mount_overlay(upper, work, list(_DATA) if persist is None else persist, user)
+    if persist is None:
+        copy_volumes(program.volumes)
+
+
+def fit_to_image(
+    upper: Path, persist: list[str] | None, program: Program, note: Callable[[str], None]
+) -> None:
+    """A file that was changed under the old image would hide the new image's."""
+    earlier_uid, volumes = int(recorded("user") or 0), _recorded_volumes()
+    if persist is not None:
+        kept = [_inside(upper, path) for path in persist]
+        keep_only(upper, kept)
+        _change_hands(kept, earlier_uid, program.user)
+        if volumes:
+            record("volumes", "{}")
+    elif any(upper.iterdir()):
+        from fleetspec.guest import migration  # here, so that a first start does not carry it
+
+        for volume in filter(volumes.get, volumes):
+            migration.detach(_inside(upper, volume))
+        whole = [*_DATA, *volumes, *program.volumes]
+        migration.Migration(upper, IMAGE, whole, note).run(earlier_uid, program.user)
+
+
+def copy_volumes(declared: tuple[str, ...]) -> None:
+    """Give each new volume its own copy of the image's files, so that it stays whole."""
+    volumes = _recorded_volumes()
+    if new := [volume for volume in declared if volume not in volumes]:
+        from fleetspec.guest import migration
+
+        for volume in new:
+            inside = _inside(ROOT, volume)
+            is_plain = inside.resolve() == inside and inside.is_dir()
+            volumes[volume] = is_plain and migration.copy_up(inside)
+        record("volumes", json.dumps(volumes))
+
+
+def _recorded_volumes() -> dict[str, bool]:
+    """Each volume that an image has declared on this disk, and whether its files were copied."""
+    volumes: dict[str, bool] = json.loads(recorded("volumes") or "{}")
+    return volumes
+
+
+def _inside(top: Path, path: str) -> Path:
+    return top / PurePosixPath(path).relative_to("/")
 
 
 def mount_changes() -> Path:
@@ -82,7 +129,7 @@ def _mount_overlay(
         (ROOT / name).mkdir(exist_ok=True)
         _mount(source, ROOT / name, "", _BIND_TREE)
     for path in ("/etc", "/tmp", *persist):
-        inside = ROOT / PurePosixPath(path).relative_to("/")
+        inside = _inside(ROOT, path)
         if not os.path.lexists(inside):
             inside.mkdir(parents=True)
             if path == "/tmp":

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import select
 import signal
 import subprocess
@@ -162,30 +163,67 @@ class Log:
 class Agent:
     """The agent's main process, started again whenever it ends."""
 
-    def __init__(self, program: Callable[[], Program], log: Log) -> None:
+    def __init__(
+        self, program: Callable[[], Program], log: Log, on_exit: Callable[[int, bool], None]
+    ) -> None:
+        """`on_exit` is given the status, and whether the kernel killed it for lack of memory."""
         self._program = program
         self.exits = 0
         self._log = log
-        threading.Thread(target=self._keep_running, daemon=True).start()
+        self._on_exit = on_exit
+        self._process: subprocess.Popen[bytes] | None = None
+        self._starting = threading.Lock()
+        self._stopped = threading.Event()
+        self._keeper = threading.Thread(target=self._keep_running, daemon=True)
+        self._keeper.start()
+
+    def stop(self, number: int, seconds: float) -> bool:
+        """Signal the main process, and then those that it leaves. False if any had to be killed."""
+        deadline = time.monotonic() + seconds
+        with self._starting:
+            self._stopped.set()
+        if self._process is not None:
+            self._process.send_signal(number)
+        self._keeper.join(seconds)
+        if not self._keeper.is_alive():
+            # A shell that wraps the real program ends without passing the signal on.
+            for pid in members():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, number)
+        while (remaining := list(members())) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        kill_all()
+        return not remaining
 
     def _keep_running(self) -> None:
         delay = 1.0
         while True:
             started = time.monotonic()
             ending = self._run_once()
+            if self._stopped.is_set():
+                self._log.note(f"{ending}, for a restart")
+                return
             delay = 1.0 if time.monotonic() - started > 60 else min(30.0, delay * 2)
             self._log.note(f"{ending}; starting the agent again in {delay:.0f} s")
             self.exits += 1
-            time.sleep(delay)
+            if self._stopped.wait(delay):
+                return
 
     def _run_once(self) -> str:
-        try:
-            process = spawn(self._program(), subprocess.STDOUT)
-        except OSError as error:
-            return str(error)
+        kills = _out_of_memory_kills()
+        with self._starting:
+            if self._stopped.is_set():
+                return "the agent was not started"
+            try:
+                process = self._process = spawn(self._program(), subprocess.STDOUT)
+            except OSError as error:
+                return str(error)
         copier = threading.Thread(target=self._copy_output, args=(process,), daemon=True)
         copier.start()
         status = process.wait()
+        if not self._stopped.is_set():
+            was_killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL)
+            self._on_exit(status, was_killed and _out_of_memory_kills() > kills)
         copier.join(1)
         return f"the agent ended with status {status}"
 
@@ -199,6 +237,12 @@ class Agent:
 def protect_supervisor() -> None:
     """When memory runs out, the kernel must pick one of the agent's processes."""
     _write("/proc/self/oom_score_adj", b"-1000")
+
+
+def _out_of_memory_kills() -> int:
+    with open("/proc/vmstat", "rb") as counters:
+        found = re.search(rb"^oom_kill (\d+)", counters.read(), re.MULTILINE)
+    return int(found[1]) if found else 0
 
 
 def _read(path: str) -> bytes:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 
@@ -19,6 +20,8 @@ Callback = Callable[[], object]
 
 _callbacks: dict[str, list[Callback]] = {"quiesce": [], "after_restore": [], "verify": []}
 _listening_in: int | None = None
+_has_after_restore = False
+_reseeder: socket.socket | None = None
 
 
 def generation() -> int | None:
@@ -33,7 +36,7 @@ def restore_token() -> str | None:
 
 
 def reason() -> str | None:
-    """Why `after_restore` runs: start, wake, restore, fork, drill or resume."""
+    """Why `after_restore` runs: start, wake, restore, fork, drill, resume or schedule."""
     return _read("reason")
 
 
@@ -87,7 +90,17 @@ def quiesce(callback: Callback) -> Callback:
 
 
 def after_restore(callback: Callback) -> Callback:
-    """Decorator: runs when the agent goes on after a capture, before any request."""
+    """Decorator: runs when the agent goes on after a capture, and at each `wake` time.
+
+    An agent that has one is not restarted for a changed secret, so read secrets again in it.
+    """
+    global _has_after_restore
+    _has_after_restore = True
+    return _register("after_restore", callback)
+
+
+def after_quiesce(callback: Callback) -> Callback:
+    """Decorator for libraries: runs with `after_restore`, but does not count as the agent's own."""
     return _register("after_restore", callback)
 
 
@@ -101,11 +114,38 @@ def _register(hook: str, callback: Callback) -> Callback:
     _callbacks[hook].append(callback)
     if _listening_in != os.getpid() and os.path.isdir(f"{DIRECTORY}/callbacks"):
         _listening_in = os.getpid()
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(f"{DIRECTORY}/callbacks/{os.urandom(8).hex()}")
-        listener.listen()
-        threading.Thread(target=_serve, args=(listener,), daemon=True).start()
+        _listen(f"{DIRECTORY}/callbacks/{os.urandom(8).hex()}")
     return callback
+
+
+def _await_reseeding() -> None:
+    """Every process that has the SDK listens, including the workers that a server forks."""
+    global _reseeder
+    if _reseeder is not None:
+        _reseeder.close()  # the parent's
+    if os.path.isdir(f"{DIRECTORY}/generators"):
+        path = f"{DIRECTORY}/generators/{os.getpid()}"
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+        _reseeder = _listen(path)
+
+
+def _reseed() -> None:
+    """A module that is not loaded yet will seed itself from the kernel."""
+    for name in ("random", "numpy.random"):
+        if seed := getattr(sys.modules.get(name), "seed", None):
+            seed()
+    if add := getattr(sys.modules.get("_ssl"), "RAND_add", None):
+        add(os.urandom(48), 48.0)
+
+
+def _listen(path: str) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    listener.settimeout(None)  # whatever default the agent has set
+    listener.bind(path)
+    listener.listen()
+    threading.Thread(target=_serve, args=(listener,), daemon=True).start()
+    return listener
 
 
 def _serve(listener: socket.socket) -> None:
@@ -117,7 +157,9 @@ def _serve(listener: socket.socket) -> None:
 
 
 def _run(hook: str) -> str:
-    for callback in _callbacks.get(hook, []):
+    if hook == "has_after_restore":
+        return "ok" if _has_after_restore else "no"
+    for callback in [_reseed] if hook == "reseed" else _callbacks.get(hook, []):
         try:
             if callback() is False:
                 return "it returned False"
@@ -132,3 +174,8 @@ def _read(name: str) -> str | None:
             return file.read().removesuffix("\n")
     except FileNotFoundError:
         return None
+
+
+_await_reseeding()
+if _reseeder is not None:
+    os.register_at_fork(after_in_child=_await_reseeding)

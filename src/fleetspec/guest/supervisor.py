@@ -29,11 +29,13 @@ HOOK_SECONDS = 60
 START_SECONDS = 180
 START_ATTEMPTS = 2
 REHEARSAL_SECONDS = 20
+REVISION = 1
 
 _ADDRESS = os.environ.get("fs_address", "")  # noqa: SIM112 (from the kernel's command line)
 _SDK = "/run/fleetspec/python"
 _HOLDS = SHARED / "holds"
 _CALLBACKS = SHARED / "callbacks"
+_GENERATORS = SHARED / "generators"
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
@@ -47,6 +49,10 @@ class Supervisor:
         self._values: dict[str, str] = {}
         self._secrets: dict[str, bytes] = {}
         self._owed: list[str] = []  # what must pass before the agent is coherent
+        self._seen: dict[str, bytes] = {}  # the credentials that the agent's process began with
+        self._was_ready = False
+        self._exits: list[Message] = []  # that the host has not been told of
+        self._scheduled = 0.0
         self._open_calls = 0
         self._changing = threading.Lock()
         self._operations: dict[str, Callable[..., Any]] = {
@@ -57,9 +63,13 @@ class Supervisor:
             "activity": self.activity,
             "exec": self.exec,
             "freeze": self.freeze,
+            "stop": self.stop,
+            "schedule": self.schedule,
+            "callbacks": self.callbacks,
             "tree": trees.receive,
             "survey": survey.Survey().next_page,
         }
+        self.channel = Channel(self.carry_out, self.is_slow, lambda: bool(self._exits))
 
     def carry_out(self, call: Message) -> Any:
         generation, operation = call["generation"], call["op"]
@@ -74,9 +84,10 @@ class Supervisor:
     def is_slow(self, call: Message) -> bool:
         """A thread costs a plain wake more than all else here, so it gets none."""
         if call["op"] != "release":
-            return call["op"] in ("prepare", "exec", "freeze")
+            return call["op"] in ("prepare", "exec", "freeze", "stop", "schedule", "callbacks")
         has_hooks = any(call["args"]["hooks"].values()) or bool(os.listdir(_CALLBACKS))
-        return has_hooks or self._agent is None or "ready" in self._owed or self._changing.locked()
+        may_wait = self._agent is None or "ready" in self._owed or bool(self._exits)
+        return has_hooks or may_wait or self._changing.locked()
 
     def handover(self, generation: int, args: Message) -> Message:
         clocks = self.clock(args)
@@ -90,6 +101,8 @@ class Supervisor:
             identity.publish_secrets(secrets)
             self._secrets = secrets
             self._share_secrets()
+        if not self._generation:
+            self._seen = _credentials(secrets)  # a warm agent can read them only from here on
         if generation > self._generation:
             self._generation = generation
             reason = args["reason"]
@@ -101,7 +114,7 @@ class Supervisor:
             if reason in ("restore", "fork", "drill"):
                 connections.reset_outside(processes.members())
             if reason != "wake":
-                self._owed.insert(1, "ready")
+                self._owed = ["reseed", "after_restore", "ready", "verify"]
         return clocks
 
     def clock(self, args: Message) -> Message:
@@ -129,7 +142,9 @@ class Supervisor:
         with self._changing:
             if self._boot is None:
                 program = image.program(args["boot"])
-                filesystem.mount_root(args["boot"]["image"], args["persist"], program.user)
+                filesystem.mount_root(
+                    args["boot"]["image"], args["persist"], program, self._log.note
+                )
                 identity.point_at_resolver()
                 self._boot, self._declared = args["boot"], program
                 self._share_secrets()
@@ -143,19 +158,36 @@ class Supervisor:
         with self._changing:
             processes.thaw()
             if self._agent is None and self._boot is not None:
-                self._agent = processes.Agent(self._program, self._log)
+                self._agent = processes.Agent(self._program_to_start, self._log, self._note_exit)
                 self._owed = ["ready", "verify"] if self._generation else ["ready"]
-            while self._owed:
-                step = self._owed[0]
-                failure = (
-                    self._await_ready(args["health"])
-                    if step == "ready"
-                    else self._run_hook(step, args["hooks"].get(step))
-                )
-                if failure:
-                    return {"failure": failure}
-                self._owed = self._owed[1:]
-        return {}
+            exits = [self._exits.pop(0) for _ in range(len(self._exits))]
+            if exits:
+                earlier = [step for step in self._owed if step not in ("ready", "verify")]
+                self._owed = [*earlier, "ready", "verify"]
+            stale = self._stale_credentials(args["hooks"])
+            # With credentials that were revoked, its health check may never pass.
+            failure = self._settle(args["hooks"], None if stale else args["health"])
+        return {"failure": failure, "revision": REVISION, "exits": exits, "stale": stale}
+
+    def stop(self, args: Message) -> Message:
+        """End the agent as a container runtime would. A later `release` starts it again."""
+        with self._changing:
+            agent, self._agent, self._was_ready = self._agent, None, False
+            processes.thaw()
+            in_time = agent is None or agent.stop(self._program().stop_signal, args["seconds"])
+        return {"in_time": in_time}
+
+    def schedule(self, args: Message) -> Message:
+        """Run `after_restore` for a due time, unless it has already run for that one."""
+        with self._changing:
+            if args["due"] <= self._scheduled:
+                return {}
+            self._scheduled = args["due"]
+            identity.publish({"reason": "schedule"})
+            return {"failure": self._run_hook("after_restore", args["command"])}
+
+    def callbacks(self, args: Message) -> Message:
+        return {"after_restore": cooperation.has_after_restore(_CALLBACKS, HOOK_SECONDS)}
 
     def activity(self, args: Message) -> Message:
         return {
@@ -189,6 +221,7 @@ class Supervisor:
                 self._owed = ["after_restore", *(s for s in self._owed if s != "after_restore")]
                 failure = self._run_hook("quiesce", command)
             processes.freeze()
+            cooperation.forget_ended(_GENERATORS)
             os.sync()
         return {
             "quiesced": quiesces and failure is None,
@@ -196,6 +229,43 @@ class Supervisor:
             "monotonic": time.monotonic(),
             "log": self._log.take(),
         }
+
+    def _settle(self, hooks: Message, health: str | None) -> str | None:
+        """Take the steps that are owed, up to the first that fails."""
+        while self._owed:
+            step = self._owed[0]
+            if step == "ready":
+                failure = self._await_ready(health)
+            elif step == "reseed":
+                failure = cooperation.reseed(_GENERATORS, HOOK_SECONDS)
+            else:
+                failure = self._run_hook(step, hooks.get(step))
+            if failure:
+                return failure
+            self._owed = self._owed[1:]
+        return None
+
+    def _stale_credentials(self, hooks: Message) -> list[str]:
+        """The names of those that changed under a process that has no way to read them again."""
+        seen, current = self._seen, _credentials(self._secrets)
+        if seen == current:
+            return []
+        if hooks.get("after_restore") or cooperation.has_after_restore(_CALLBACKS, HOOK_SECONDS):
+            self._seen = current
+            return []
+        return sorted(name for name in seen | current if seen.get(name) != current.get(name))
+
+    def _note_exit(self, status: int, out_of_memory: bool) -> None:
+        self._seen = _credentials(self._secrets)
+        if self._was_ready:  # otherwise it is a failed start, which had no memory to lose
+            self._was_ready = False
+            identity.publish({"reason": "start"})
+            self._exits.append({"status": status, "out_of_memory": out_of_memory})
+            self.channel.announce()
+
+    def _program_to_start(self) -> image.Program:
+        self._seen = _credentials(self._secrets)
+        return self._program()
 
     def _program(self) -> image.Program:
         if self._declared is None:
@@ -240,8 +310,17 @@ class Supervisor:
             if self._agent.exits >= START_ATTEMPTS or time.monotonic() > deadline:
                 return f"{failure}; its last output: {self._log.tail() or 'none'}"
             time.sleep(0.05)
-        self._agent.exits = 0
+        self._agent.exits, self._was_ready = 0, True
         return None
+
+
+def _credentials(secrets: dict[str, bytes]) -> dict[str, bytes]:
+    """The agent's secrets and its stores' URLs, without the pins that are handed over with them."""
+    return {
+        name: value
+        for name, value in secrets.items()
+        if not name.startswith("FLEETSPEC_") or name.endswith("_URL")
+    }
 
 
 def _with_environment(program: image.Program, ours: dict[str, str]) -> image.Program:
@@ -252,13 +331,12 @@ def _with_environment(program: image.Program, ours: dict[str, str]) -> image.Pro
 
 def main() -> None:
     processes.protect_supervisor()
-    for directory in (_HOLDS, _CALLBACKS):
+    for directory in (_HOLDS, _CALLBACKS, _GENERATORS):
         directory.mkdir(parents=True)
         directory.chmod(0o1777)
     # A collection writes to every object it visits, and each changed page must be saved.
     gc.freeze()
-    supervisor = Supervisor()
-    Channel(supervisor.carry_out, supervisor.is_slow).serve_forever()
+    Supervisor().channel.serve_forever()
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ class Turns:
         self._may_start.set()
         self._told: set[tuple[str, str]] = set()
         sdk.quiesce(self._reach_safe_point)
-        sdk.after_restore(self._may_start.set)
+        sdk.after_quiesce(self._may_start.set)
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
