@@ -10,11 +10,10 @@ import pytest
 
 from fleetspec import images, spec
 from fleetspec.contract import layout
-from fleetspec.images import container
-from fleetspec.images.unpacking import ImageError
 from fleetspec.errors import FleetspecError, UsageError
+from fleetspec.images import container, unpacking
 from fleetspec.images import registry as registries
-from fleetspec.images import unpacking
+from fleetspec.images.unpacking import ImageError
 from fleetspec.rollout.intent import Intent
 from fleetspec.spec.oci import Published
 from tests.support import oci

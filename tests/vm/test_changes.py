@@ -36,7 +36,14 @@ def changed(lab, host):
     boxed.sh("echo disk > /data/file; echo outside > /tmp/file; echo memory > /run/file")
     boxed.sleep()
     subject.write("kept")
-    subject.sh("echo kept > /root/file; echo stale > /app/agent.py; echo stale > /opt/file")
+    subject.sh(
+        "echo kept | tee /root/file /app/chat.db /opt/file; "
+        "echo stale | tee /app/agent.py /usr/bin/installed"
+    )
+    plain, plain_sleeper = host.agent("demo/plain/1"), host.agent("demo/plain/2")
+    for agent in (plain, plain_sleeper):
+        agent.ask("/", "kept")
+    plain_sleeper.sleep()
 
     (lab.directory / "secrets/token").write_text(NEW_TOKEN)
     (lab.directory / "secrets/other-new").write_text(os.urandom(32).hex())
@@ -75,12 +82,10 @@ def test_a_new_image_size_and_env_restart_the_agent_after_a_checkpoint(changed):
     assert any("restart" in line and "demo/subject" in line for line in changed.output.splitlines())
     state = changed.subject.ask()
     assert (state["memory"], state["disk"], state["env"]["MODE"]) == ([], ["kept"], "b")
-    assert changed.subject.sh("cat /root/file; ls /extra /opt").split() == [
-        "kept",
-        "/extra:",
-        "agent.py",
-        "/opt:",
-    ]
+    files = "cat /root/file /app/chat.db /opt/file /data/terminated"
+    assert changed.subject.sh(files).split() == ["kept"] * 4
+    assert changed.subject.sh("test ! -e /usr/bin/installed && ls /extra") == "agent.py"
+    assert "ended on its stop signal" in changed.subject.events("restart")[-1].detail
     assert int(changed.subject.sh("df --output=size -BM / | tail -1 | tr -d M")) > 2800
     assert int(changed.subject.sh("grep MemTotal /proc/meminfo").split()[1]) > 256 * 1024
     (before,) = changed.subject.checkpoints()
@@ -107,7 +112,8 @@ def test_an_instance_that_fails_on_a_new_image_goes_back_with_its_memory(host, c
 
 def test_a_schedule_wakes_an_agent_that_nobody_called(host, changed):
     riser = host.agent("demo/riser")
-    eventually(lambda: riser.events("start"), 90)
+    eventually(lambda: riser.events("scheduled-wake"), 150)
+    assert "after_restore:schedule" in riser.ask()["hooks"]
     assert (riser.events("start")[0].actor, riser.info.state) == ("schedule", "awake")
 
 
@@ -120,6 +126,18 @@ def test_todays_secrets_apply_awake_or_at_wake_and_show_nowhere(host, changed):
         + str(host.call(control.AUDIT))
     )
     assert TOKEN not in said and NEW_TOKEN not in said
+
+
+def test_a_rotated_secret_restarts_an_agent_without_after_restore(changed):
+    eventually(lambda: changed.plain.events("restart"), 120)
+    assert changed.plain_sleeper.info.state == "asleep"
+    for agent in (changed.plain, changed.plain_sleeper):
+        state = agent.ask()
+        assert (state["served"], state["notes"]) == (1, ["kept"])
+        assert NEW_TOKEN in agent.sh(f"cat /proc/{state['pid']}/environ")
+        assert [checkpoint.reason for checkpoint in agent.checkpoints()] == ["restart"]
+        assert "API_TOKEN changed" in agent.events("restart")[-1].detail
+        agent.erase()
 
 
 def test_a_renamed_agent_keeps_its_memory(host, changed):

@@ -31,16 +31,40 @@ def test_command_hooks_run_in_order_and_a_failed_one_holds_requests(agents):
     assert hooked.info.problem is None
 
     hooked.sh(f"kill -9 {pid}")
-    eventually(lambda: "the agent ended with status -9" in hooked.call(control.LOGS).text)
-    eventually(lambda: hooked.sh("grep -c ':1F90 00000000:0000 0A' /proc/net/tcp; true") == "1", 60)
     assert hooked.ask()["pid"] != pid
+    assert "the agent ended with status -9" in hooked.call(control.LOGS).text
+    assert "memory was lost (the agent's process ended by signal 9" in hooked.info.notice
+    assert hooked.sh("tail -n 1 /data/hooks") == "verify start"
+    eventually(lambda: hooked.events("lose-memory"))
 
 
 def test_a_capture_that_could_not_quiesce_says_so(subject):
     subject.sh("touch /data/cannot-quiesce")
     manifest = subject.manifest(subject.checkpoint().id)
     assert manifest["consistency"] == "crash"
-    assert "a writer is stuck" in manifest["note"]
+    assert manifest["note"] == "the quiesce callback failed (see `fleetspec agent logs`)"
+    assert "a writer is stuck" in subject.call(control.LOGS).text
+
+
+def test_instances_of_a_warm_template_draw_different_numbers(agents):
+    one, other = (agents(f"demo/crowd/{key}").ask()["drawn"] for key in (1, 2))
+    assert set(one).isdisjoint(other)
+
+
+@pytest.mark.full
+def test_an_agent_that_runs_out_of_memory_is_reported(subject):
+    subject.write("kept")
+    with pytest.raises(RefusedError):
+        subject.ask("/fill", 400)
+    eventually(lambda: "ran out of memory" in (subject.info.notice or ""), 90)
+    state = subject.ask()
+    assert (state["memory"], state["disk"], state["hooks"]) == ([], ["kept"], ["verify"])
+
+
+@pytest.mark.full
+def test_a_warm_template_for_several_instances_needs_after_restore(agents):
+    with pytest.raises(RefusedError, match="`warm` image and no `after_restore`"):
+        agents("demo/unready/1").ask()
 
 
 def test_a_clock_that_runs_backwards_is_reported_and_set_right(subject):

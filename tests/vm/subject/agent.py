@@ -4,6 +4,9 @@ import base64
 import hashlib
 import json
 import os
+import random
+import signal
+import ssl
 import struct
 import threading
 import time
@@ -34,6 +37,16 @@ def after_restore():
 def verify():
     hooks.append("verify")
     return not (sdk.reason() == "drill" and "poison" in facts)
+
+
+def terminate(number, frame):
+    Path("/data/terminated").write_text(" ".join(facts))
+    os._exit(0)
+
+
+signal.signal(signal.SIGTERM, terminate)
+# The first draws of each instance would be equal if the SDK did not reseed these.
+random.random(), ssl.RAND_bytes(1)
 
 
 def write(text):
@@ -137,6 +150,7 @@ class Handler(BaseHTTPRequestHandler):
                 "secret": sdk.secret("API_TOKEN"),
                 "env": {k: os.environ.get(k) for k in ("API_TOKEN", "MODE", "FLEETSPEC_INSTANCE")},
                 "random": os.urandom(16).hex(),
+                "drawn": [random.random(), ssl.RAND_bytes(8).hex()],
                 "path": self.path,
                 "headers": dict(self.headers),
             }

@@ -6,13 +6,13 @@ import time
 
 from fleetspec.contract import guest
 from fleetspec.policy import restoring
-from fleetspec.scheduler.lifecycle import confining, journal
+from fleetspec.scheduler.lifecycle import agent_output, confining, crashes, journal, rotation
 from fleetspec.scheduler.lifecycle.groups import granting
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.run import Run
 from fleetspec.scheduler.snapshots import identity
-from fleetspec.scheduler.system.refusal import Refused, harmless
+from fleetspec.scheduler.system.refusal import Refused
 
 _SETTLE_SECONDS = 600
 # The guest's clock is behind by however long the call took to arrive.
@@ -24,6 +24,7 @@ async def greet(host: Host, instance: Instance, run: Run) -> float:
     row, link = instance.row, run.vm.link
     timeout = host.agent(row).config.suspend.wake_timeout
     secrets = granting.secrets(host, instance)
+    is_scheduled = instance.wakes_for_schedule and row.reason == "wake"
     try:
         async with asyncio.timeout(timeout):
             await link.connected()
@@ -32,7 +33,7 @@ async def greet(host: Host, instance: Instance, run: Run) -> float:
                 now=sent,
                 entropy=os.urandom(64),
                 token=os.urandom(16).hex(),
-                reason=row.reason,
+                reason="schedule" if is_scheduled else row.reason,
                 instance=row.name,
                 instance_id=row.id,
                 secrets=secrets,
@@ -65,20 +66,27 @@ async def settle(host: Host, instance: Instance, run: Run) -> None:
         own = identity.of(
             host.vault(instance).key, f"{row.agent[:40].replace('_', '-')}-{row.id[:8]}"
         )
-        persist = ("/data", "/home", "/root") if config.persist is None else config.persist
-        prepare = guest.Prepare(boot=row.boot, persist=persist, identity=own)
+        prepare = guest.Prepare(boot=row.boot, persist=config.persist, identity=own)
         await link.call(guest.PREPARE, prepare, _SETTLE_SECONDS)
     await granting.deliver_prompts(host, instance, run)
     await confining.open_up(host, instance, run)
     release = guest.Release(hooks=config.hooks, health=config.health)
-    failure = (await link.call(guest.RELEASE, release, _SETTLE_SECONDS)).failure
+    released = await link.call(guest.RELEASE, release, _SETTLE_SECONDS)
     journal.step("wake.released")
+    run.revision, failure = released.revision, released.failure
+    await crashes.report(host, instance, run, released.exits)
+    was_stale, run.stale = run.stale, await rotation.stale(host, instance, run, released)
+    if run.stale and not was_stale:
+        run.outdated = True
+        run.on_stale()
     if failure is None and instance.row.trial:
         await host.commit(instance, trial=None)  # before any request, whose work it would undo
     run.last_busy = time.monotonic() if instance.awaited else run.last_busy  # it is only now idle
     run.cpu_sample, run.held, run.coherent = None, False, failure is None
     instance.announce()
-    problem = None if failure is None else f"booted but not coherent: {harmless(failure)}"
+    problem = None
+    if failure is not None:
+        problem = f"booted but not coherent: {agent_output.report(host, instance, failure)}"
     await host.set_problem(instance, "wake", problem)
 
 

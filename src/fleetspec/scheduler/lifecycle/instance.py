@@ -34,6 +34,7 @@ class Instance:
         self.inspectors = 0  # operators' open `exec` calls
         self.returned = False  # it last woke from a sleep that a memory shortage forced
         self.relays: dict[str, int] = {}  # a drill's loopback port for each store, by name
+        self.wakes_for_schedule = False  # its guest is then given the reason `schedule`
         self._lock = asyncio.Lock()
         self._changed = asyncio.Event()
 

@@ -74,7 +74,7 @@ def refresh(host: Host, instance: Instance) -> None:
         return
     # Set at once, so that no request after the reload reaches the old agent.
     held = any(difference.holds for difference in places.differences(agent, instance.row))
-    run.outdated = held or instance.row.boot != host.boot(instance.row)
+    run.outdated = held or bool(run.stale) or instance.row.boot != host.boot(instance.row)
 
     async def catch_up() -> None:
         async with host.saving(instance):

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from fleetspec.scheduler.lifecycle import (
+    attention,
     closing,
     confining,
     erasing,
@@ -16,6 +17,7 @@ from fleetspec.scheduler.lifecycle import (
     pin_markers,
     reconciling,
     room,
+    rotation,
     schedules,
     sleeping,
     watching,
@@ -35,10 +37,12 @@ log = logging.getLogger(__name__)
 
 async def recover(host: Host) -> None:
     confining.begin(host)
+    attention.begin(host)
     await finish_moves(host)
     for name in set(os.listdir(host.storage.instances)) - host.database.ids():
         await _index_or_discard(host, host.storage.instances / name)
     await reconciling.take_stock(host, host.release)
+    await rotation.record_at_upgrade(host)
 
     rows = list(filter(None, map(host.database.instance, host.database.census.may_run)))
     awake = [row for row in rows if row.state == "awake" and not row.scratch]

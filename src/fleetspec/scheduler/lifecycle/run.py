@@ -71,7 +71,7 @@ class Vm:
         self.process = process
         self.api = api.Api(jail.api_socket, version)
         self.link = link
-        link.last_words = jail.last_words
+        link.why_ended = jail.why_ended
         process.ended.add_done_callback(lambda _: link.close())
 
     @classmethod
@@ -114,6 +114,10 @@ class Run:
         self.held = False  # requests wait, because it is being saved
         self.outdated = False  # requests wait, because it is about to restart
         self.given: tuple[str, dict[str, bytes]] | None = None  # the name and secrets it has
+        self.revision: int | None = None  # of its supervisor, once that has released the agent
+        self.stale: str | None = None  # the secrets that its process must restart for
+        self.on_stale: Callable[[], None] = lambda: None
+        self.next_crash_alert = 0.0
         self.last_busy = time.monotonic()
         self.cpu_sample: tuple[float, float] | None = None  # when, and seconds used by then
         self.began_waiting: asyncio.Future[None] = asyncio.Future()  # for whoever watches it

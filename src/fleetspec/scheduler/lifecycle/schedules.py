@@ -1,76 +1,182 @@
-"""What an agent's own clock asks for: scheduled wakes."""
+"""`wake` schedules: each due time reaches each instance once. The last missed one is made up."""
 
 import asyncio
 import contextlib
+import logging
 import time
-from collections.abc import Coroutine, Iterator
-from typing import Any
+from collections.abc import Iterator
 
-from fleetspec.contract.host import AgentConfig
+import msgspec
+
+from fleetspec.contract import guest
+from fleetspec.contract.host import AgentConfig, Record
 from fleetspec.policy import cron
-from fleetspec.scheduler.lifecycle import journal, waking
+from fleetspec.scheduler.lifecycle import agent_output, journal, old_supervisors, sleeping, waking
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system import files
+from fleetspec.scheduler.system.refusal import Refused, describe
+from fleetspec.scheduler.system.release import Release
 
-# A wake that came due while the scheduler was down is made up for, if it is no older than this.
-LATEST_WAKE_SECONDS = 300
+log = logging.getLogger(__name__)
+
+FILE = "schedules.json"
 
 _TICK_SECONDS = 5
+_RETRY_SECONDS = 60
+_HOOK_SECONDS = 300
 _WAKES_AT_ONCE = 2
+_ACTION = "scheduled-wake"
 
-_Job = tuple[str, tuple[str, str]]  # its kind, and its tenant and agent
+
+class Progress(Record, frozen=True, kw_only=True):
+    """How far one agent's schedule has come on this host."""
+
+    lines: tuple[str, ...]
+    since: float  # when the host first saw these lines
+    through: float  # the last time that reached every instance
+
+
+class _Stored(Record, frozen=True, kw_only=True):
+    format: int = 1
+    agents: dict[str, Progress]
+
+
+class Schedules:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._path = host.storage.root / FILE
+        self._progress = self._read()
+        self._under_way: set[str] = set()
+        # For each agent's last round: its due time, its release, and when to repeat it if at all.
+        self._rounds: dict[str, tuple[float, Release, float | None]] = {}
+
+    def tick(self, now: float) -> list[asyncio.Task[None]]:
+        """Start a round for each agent that may have an instance with a time to be told of."""
+        host, started = self._host, []
+        configs = {
+            f"{tenant}/{name}": agent.config
+            for (tenant, name), agent in host.release.agents.items()
+            if agent.config.wake
+        }
+        self._write({name: self._following(config, now) for name, config in configs.items()})
+        for name, config in configs.items():
+            due = cron.last_due(config.wake, now)
+            if due is None or due <= self._progress[name].since or name in self._under_way:
+                continue
+            last_due, release, retry_at = self._rounds.get(name, (None, None, None))
+            # An instance that arrives from another host changes the release that is served.
+            if due != last_due or release is not host.release or (retry_at and now >= retry_at):
+                self._under_way.add(name)
+                started.append(host.spawn(self._round(name, config, due, now, due != last_due)))
+        return started
+
+    async def _round(
+        self, name: str, config: AgentConfig, due: float, now: float, is_first: bool
+    ) -> None:
+        """A few at a time, so that the tenant's callers are not queued behind them all."""
+        host, progress, release = self._host, self._progress[name], self._host.release
+        journal.actor.set("schedule")
+        users = host.database.instances_of(config.tenant, config.name) if config.per_user else ()
+        keys = iter(config.keys) if config.keys else (r.key for r in users if not r.forked_from)
+
+        async def work(keys: Iterator[str]) -> bool:
+            reached = True
+            for key in keys:
+                await asyncio.sleep(0)
+                with contextlib.suppress(Refused):  # erased, moved or renamed meanwhile
+                    instance = await host.find(f"{name}/{key}")
+                    reached &= await _catch_up(host, instance, progress, due, is_first)
+            return reached
+
+        is_done = False
+        try:
+            is_done = all(await asyncio.gather(*(work(keys) for _ in range(_WAKES_AT_ONCE))))
+        finally:
+            self._under_way.discard(name)
+            self._rounds[name] = (due, release, None if is_done else now + _RETRY_SECONDS)
+        if is_done and self._progress.get(name) == progress:
+            self._write(self._progress | {name: msgspec.structs.replace(progress, through=due)})
+
+    def _following(self, config: AgentConfig, now: float) -> Progress:
+        """A new schedule owes no time from before it was applied."""
+        for name in (config.name, *config.renamed_from):
+            known = self._progress.get(f"{config.tenant}/{name}")
+            if known and known.lines == config.wake:
+                return known
+        return Progress(lines=config.wake, since=now, through=now)
+
+    def _read(self) -> dict[str, Progress]:
+        try:
+            return msgspec.json.decode(self._path.read_bytes(), type=_Stored).agents
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError) as error:
+            log.error("%s is unreadable, so missed times are not made up: %s", self._path, error)
+            return {}
+
+    def _write(self, progress: dict[str, Progress]) -> None:
+        if progress != self._progress:
+            self._progress = progress
+            try:
+                files.replace(self._path, msgspec.json.encode(_Stored(agents=progress)))
+            except OSError as error:
+                log.error("the progress of schedules was not saved: %s", describe(error))
 
 
 async def keep_forever(host: Host) -> None:
-    began: dict[_Job, float] = {}
-    under_way: set[_Job] = set()
-
-    def begin(job: _Job, work: Coroutine[Any, Any, None]) -> None:
-        async def run() -> None:
-            try:
-                await work
-            finally:
-                under_way.discard(job)
-
-        began[job] = time.time()
-        under_way.add(job)
-        host.spawn(run())
-
-    def is_free(job: _Job, since: float) -> bool:
-        return job not in under_way and began.get(job, 0) < since
-
+    schedules = Schedules(host)
     while True:
-        now = time.time()
-        for name, agent in host.release.agents.items():
-            config = agent.config
-            due = cron.last_due(config.wake, now) if config.wake else None
-            if due and now - due < LATEST_WAKE_SECONDS and is_free(("wake", name), due):
-                begin(("wake", name), _wake_all(host, config, due))
+        schedules.tick(time.time())
         await asyncio.sleep(_TICK_SECONDS - time.time() % _TICK_SECONDS)
 
 
-async def _wake_all(host: Host, config: AgentConfig, due: float) -> None:
-    """A few at a time, so that the tenant's callers are not queued behind them all."""
-    journal.actor.set("schedule")
-    users = host.database.instances_of(config.tenant, config.name) if config.per_user else ()
-    keys = iter(config.keys) if config.keys else (row.key for row in users if not row.forked_from)
-
-    async def work(keys: Iterator[str]) -> None:
-        for key in keys:
-            with contextlib.suppress(Refused):  # erased or renamed meanwhile
-                await _wake(host, await host.find(f"{config.tenant}/{config.name}/{key}"), due)
-
-    await asyncio.gather(*(work(keys) for _ in range(_WAKES_AT_ONCE)))
-
-
-async def _wake(host: Host, instance: Instance, due: float) -> None:
+async def _catch_up(
+    host: Host, instance: Instance, progress: Progress, due: float, is_first: bool
+) -> bool:
+    """False if the time has yet to reach the instance. Only the first attempt audits that."""
     row = instance.row
-    has_run_since = row.state in ("asleep", "stopped") and row.since > due
-    if has_run_since or instance.quarantined:
-        return
+    born = row.created if host.agent(row).config.per_user else 0.0
+    last = row.scheduled if row.scheduled > progress.since else max(progress.through, born)
+    if due <= last:
+        return True
+    try:
+        failure = await deliver(host, instance, due)
+    except Refused as error:
+        if is_first:
+            text = f"the time {_shown(due)} has not reached it, and is tried again: {error}"
+            journal.record(host, row, _ACTION, journal.Entry(text, "failed"))
+        return False
+    async with instance.changing():
+        await host.note(instance, scheduled=due)
+    if (before := cron.last_due(progress.lines, due - 1)) and before > last:
+        text = f"it missed every time after {_shown(last)}, up to and including {_shown(before)}"
+        journal.record(host, row, _ACTION, journal.Entry(text, "failed"))
+    text = f"for {_shown(due)}"
+    if failure:
+        text += f": {agent_output.report(host, instance, failure)}"
+    journal.record(host, row, _ACTION, journal.Entry(text, "failed" if failure else "ok"))
+    return True
+
+
+async def deliver(host: Host, instance: Instance, due: float) -> str | None:
+    """Run the agent's `after_restore` with the reason `schedule`. Gives its failure, if any."""
+    async with waking.admitted(host, instance, as_use=False) as run:
+        command = host.agent(instance.row).config.hooks.after_restore
+        if run.revision:
+            request = guest.Schedule(due=due, command=command)
+            return (await run.vm.link.call(guest.SCHEDULE, request, _HOOK_SECONDS)).failure
+        if not (command or await old_supervisors.has_callbacks(instance, run)):
+            return None
+    # A supervisor of revision 0 takes a reason only with a new generation.
+    await sleeping.on_request(host, instance)
+    instance.wakes_for_schedule = True
     try:
         async with waking.admitted(host, instance, as_use=False):
-            pass
-    except Refused as error:
-        journal.record(host, row, "scheduled-wake", journal.Entry(str(error), "failed"))
+            return None
+    finally:
+        instance.wakes_for_schedule = False
+
+
+def _shown(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(moment))

@@ -12,10 +12,11 @@ from pathlib import Path
 import msgspec
 
 from fleetspec.contract import guest, layout
+from fleetspec.contract.control import Nothing
 from fleetspec.contract.host import AgentConfig, Boot, Hooks, Limits, fingerprint
 from fleetspec.contract.manifest import Template
 from fleetspec.scheduler import network
-from fleetspec.scheduler.lifecycle import run
+from fleetspec.scheduler.lifecycle import agent_output, run
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.journal import audited
@@ -56,19 +57,25 @@ async def obtain(
         # Its instances share the memory of a running process, so they must trust each other.
         inputs += [agent.config.tenant, boot, agent.config.persist, agent.config.hooks.quiesce]
         inputs += agent.config.egress  # it may hold what it fetched as it started
+        inputs.append(bool(agent.config.hooks.after_restore))
     else:
         inputs.append(_rehearsal(boot))
     key = fingerprint(inputs)
+    # A warm template whose agent has no `after_restore` serves that agent's one instance alone.
+    own_key, objection = fingerprint([key, agent.config.name]), _needs_after_restore(agent.config)
     async with host.baking.setdefault(key, asyncio.Lock()):
-        if found := await asyncio.to_thread(_find, host, key):
-            return found
+        for wanted in (key, own_key) if warm and not objection else (key,):
+            if found := await asyncio.to_thread(_find, host, wanted):
+                return found
         async with audited(host, instance, "bake") as entry:
             directory = host.storage.scratch()
             jail = Jail(host.storage, instance.row.id)
             try:
                 await asyncio.to_thread(_prepare, host, release, agent, directory, disk_size)
-                await _boot(host, release, jail, instance.row.uid, agent, directory, warm=warm)
-                name = entry.detail = f"{key}-{new_id()}"
+                shareable = await _boot(host, release, jail, instance, agent, directory, warm=warm)
+                if objection and not shareable:
+                    raise Refused("conflict", objection)
+                name = entry.detail = f"{key if shareable else own_key}-{new_id()}"
                 return await asyncio.to_thread(
                     _publish, host, release, jail, agent, directory, name
                 )
@@ -90,6 +97,20 @@ def verify(host: Host, template: Template, *, afresh: bool = False) -> None:
 
 def read(directory: Path) -> Template:
     return msgspec.json.decode((directory / RECORD).read_bytes(), type=Template)
+
+
+def _needs_after_restore(config: AgentConfig) -> str | None:
+    """Why a warm template would be unsafe for this agent, if it had no hook and no callback."""
+    if config.per_user or set(config.keys) - {"", "1"}:
+        harm = "its instances would share their random generators and any key made at the start"
+    elif config.secrets:
+        harm = "its `secrets` would never reach it, since a warm template's environment has none"
+    else:
+        return None
+    return (
+        f"{config.tenant}/{config.name} has a `warm` image and no `after_restore`, so {harm}; "
+        "add `hooks.after_restore` or an `sdk.after_restore` callback, or set `start: fresh`"
+    )
 
 
 def _rehearsal(boot: Boot) -> guest.Rehearse:
@@ -141,11 +162,18 @@ def _prepare(host: Host, release: Release, agent: Agent, directory: Path, disk_s
 
 
 async def _boot(
-    host: Host, release: Release, jail: Jail, uid: int, agent: Agent, directory: Path, *, warm: bool
-) -> None:
-    """Leaves a snapshot in the jail."""
+    host: Host,
+    release: Release,
+    jail: Jail,
+    instance: Instance,
+    agent: Agent,
+    directory: Path,
+    *,
+    warm: bool,
+) -> bool:
+    """Leaves a snapshot in the jail. Says whether several instances may start from it."""
     config, storage, version = agent.config, host.storage, release.host.firecracker_version
-    artifacts = release.host.artifacts
+    artifacts, uid = release.host.artifacts, instance.row.uid
     await jail.make_fresh()
     machine = api.with_limits(agent.vm, Limits())
     machine["machine-config"]["track_dirty_pages"] = True
@@ -169,23 +197,37 @@ async def _boot(
         await vm.link.call(guest.CLOCK, guest.Clock(now=time.time()), _BOOT_SECONDS)
     except Refused as error:
         raise Refused("failed", f"the guest did not boot: {error}: {jail.last_words()}") from None
-    with _egress(vm, release, config, warm=warm):
-        if warm:
-            persist = ("/data", "/home", "/root") if config.persist is None else config.persist
-            prepare = guest.Prepare(boot=config.boot, persist=persist, identity=None)
-            await vm.link.call(guest.PREPARE, prepare, _WARM_UP_SECONDS)
-            start = guest.Release(hooks=Hooks(), health=config.health)
-            if failure := (await vm.link.call(guest.RELEASE, start, _WARM_UP_SECONDS)).failure:
-                message = f"the agent did not start for its warm template: {failure!r}"
-                raise Refused("failed", message)
-        else:
-            await vm.link.call(guest.REHEARSE, _rehearsal(config.boot), _WARM_UP_SECONDS)
-        freeze = guest.Freeze(quiesce=config.hooks.quiesce)
-        await vm.link.call(guest.FREEZE, freeze, _WARM_UP_SECONDS)
+    try:
+        with _egress(vm, release, config, warm=warm):
+            if warm:
+                shareable = await _warm_up(host, instance, vm, config)
+            else:
+                shareable = True
+                await vm.link.call(guest.REHEARSE, _rehearsal(config.boot), _WARM_UP_SECONDS)
+            freeze = guest.Freeze(quiesce=config.hooks.quiesce)
+            await vm.link.call(guest.FREEZE, freeze, _WARM_UP_SECONDS)
+    except Refused:
+        if vm.process.ended.done():
+            agent_output.report_end(host, instance, jail)
+        raise
     await vm.api.pause()
     await vm.api.snapshot(diff=run.may_diff(storage, version, config.boot.memory))
     vm.process.kill()
     await asyncio.wait([vm.process.ended])
+    return shareable
+
+
+async def _warm_up(host: Host, instance: Instance, vm: run.Vm, config: AgentConfig) -> bool:
+    """Start the agent. Says whether it has `after_restore`, as a hook or as a callback."""
+    prepare = guest.Prepare(boot=config.boot, persist=config.persist, identity=None)
+    await vm.link.call(guest.PREPARE, prepare, _WARM_UP_SECONDS)
+    start = guest.Release(hooks=Hooks(), health=config.health)
+    if failure := (await vm.link.call(guest.RELEASE, start, _WARM_UP_SECONDS)).failure:
+        cause = agent_output.report(host, instance, failure)
+        raise Refused("failed", f"the agent did not start for its warm template: {cause}")
+    if config.hooks.after_restore:
+        return True
+    return (await vm.link.call(guest.CALLBACKS, Nothing(), _WARM_UP_SECONDS)).after_restore
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from fleetspec.scheduler.lifecycle import (
     garbage,
     journal,
     rewinding,
+    stopping,
     templates,
 )
 from fleetspec.scheduler.lifecycle.host import Host
@@ -31,31 +32,62 @@ async def take_new_boot(host: Host, instance: Instance) -> None:
         if error.code == "failed":
             return await _reject(host, instance, now, str(error))
         raise
-    return await give_up_memory(host, instance, f"its {_differences(then, now)} changed")
+    cause = f"its {_differences(then, now)} changed"
+    return await give_up_memory(host, instance, cause, with_signal=True)
+
+
+async def take_new_secrets(host: Host, instance: Instance, stale: str) -> None:
+    """Leaves it stopped on the boot that it had, which may be one that it went back to."""
+    async with journal.audited(host, instance, "restart") as entry:
+        agent = agent_to_start(host, instance)
+        size = disks.size_for(instance, agent.config.boot.disk)
+        await templates.obtain(host, instance, agent, size, warm=False)
+        saved = await checkpoints.create(host, instance, "restart", salvage=True)
+        cause = f"{stale} changed and it has no `after_restore`"
+        await _commit_stopped(host, instance, entry, cause, saved.id, with_signal=True)
 
 
 async def give_up_memory(
-    host: Host, instance: Instance, cause: str, *, as_is: bool = False
+    host: Host, instance: Instance, cause: str, *, as_is: bool = False, with_signal: bool = False
 ) -> None:
-    """On purpose, with a checkpoint to go back to. It then has the spec's boot, whatever it had."""
+    """On purpose, with a checkpoint to go back to. It then has the spec's boot, whatever it had.
+
+    `with_signal` lets the agent end in order first, so its memory must be fit to run.
+    """
     row, boot = instance.row, host.agent(instance.row).config.boot
     async with journal.audited(host, instance, "restart") as entry:
         await _bake(host, instance)  # first: if the image cannot boot, nothing has been given up
         saved = await checkpoints.create(host, instance, "restart", salvage=True, as_is=as_is)
-        entry.detail = (
-            f"restarted from its disk because {cause}; checkpoint {saved.id} is from before"
-        )
-        await host.commit(
+        await _commit_stopped(
+            host,
             instance,
-            state="stopped",
-            sleep=None,
-            sleep_bytes=0,
+            entry,
+            cause,
+            saved.id,
+            with_signal=with_signal,
             boot=boot,
             trial=row.trial or (saved.id if row.boot != boot else None),
             rejected=None,
             problems={kind: text for kind, text in row.problems.items() if kind != "update"},
-            notice=journal.notice(entry.detail, row.generation + 1),
         )
+
+
+async def _commit_stopped(
+    host: Host,
+    instance: Instance,
+    entry: journal.Entry,
+    cause: str,
+    checkpoint: str,
+    *,
+    with_signal: bool,
+    **changes: object,
+) -> None:
+    text = f"restarted from its disk because {cause}; checkpoint {checkpoint} is from before"
+    entry.detail = f"{text}; {await stopping.stop_agent(host, instance)}" if with_signal else text
+    notice = journal.notice(text, instance.row.generation + 1)
+    await host.commit(
+        instance, state="stopped", sleep=None, sleep_bytes=0, notice=notice, **changes
+    )
 
 
 async def go_back(host: Host, instance: Instance, failure: str) -> None:

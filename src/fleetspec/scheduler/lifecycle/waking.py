@@ -19,6 +19,7 @@ from fleetspec.scheduler.lifecycle import (
     metering,
     room,
     sleeping,
+    stopping,
     templates,
     updating,
     watching,
@@ -106,9 +107,26 @@ async def bring_up(host: Host, instance: Instance, *, cold: bool = False) -> Run
     return instance.run
 
 
+async def renew_copy(host: Host, copy: Instance) -> None:
+    """Restart a new fork or drill whose process holds credentials that are not its own."""
+    if copy.run and copy.run.stale:
+        await stopping.stop_agent(host, copy)
+        await host.commit(copy, state="stopped")
+        await cold_start(host, copy, copy.row.reason)
+
+
 async def _come_up(host: Host, instance: Instance, *, cold: bool) -> None:
+    await _advance(host, instance, cold=cold)
+    # Only a guest that runs can tell whether its process holds an old secret.
+    if (run := instance.run) and run.stale and run.outdated:
+        await _advance(host, instance, cold=False)
+
+
+async def _advance(host: Host, instance: Instance, *, cold: bool) -> None:
     await watching.notice_end(host, instance)
+    stale = None
     if (run := instance.run) and (cold or run.outdated):
+        stale = run.stale
         try:
             await sleeping.stop(host, instance, run, "restart")
         except Refused:
@@ -121,13 +139,13 @@ async def _come_up(host: Host, instance: Instance, *, cold: bool) -> None:
         return
     async with room.claim(host, instance):
         try:
-            await _start(host, instance, cold=cold)
+            await _start(host, instance, cold=cold, stale=stale)
         except Refused as error:
             await host.set_problem(instance, "wake", str(error))
             raise
 
 
-async def _start(host: Host, instance: Instance, *, cold: bool) -> None:
+async def _start(host: Host, instance: Instance, *, cold: bool, stale: str | None) -> None:
     await updating.take_stores_back(host, instance)
     row = instance.row
     if row.state == "new":
@@ -140,6 +158,8 @@ async def _start(host: Host, instance: Instance, *, cold: bool) -> None:
         await updating.give_up_memory(host, instance, cause, as_is=True)
     elif row.boot != host.boot(row) and not just_restored:
         await updating.take_new_boot(host, instance)
+    elif stale and row.sleep:
+        await updating.take_new_secrets(host, instance, stale)
     await coherence.adopt(host, instance, pins)  # only now: a restart's checkpoint has the old
     if instance.row.sleep:
         try:

@@ -24,6 +24,11 @@ _CGROUPS = Path("/sys/fs/cgroup", layout.VMS_CGROUP)
 _JAILER_SECONDS = 120
 _DYING_SECONDS = 120
 _USUAL_WEIGHT, _FAVOURED_WEIGHT = b"100", b"5000"
+_ENDINGS = {
+    b"deadlocked on memory": "its guest ran out of memory",
+    b"the supervisor ended": "its guest's supervisor ended",
+    b"Kernel panic": "its guest's kernel panicked",
+}
 
 
 @dataclass(frozen=True)
@@ -122,11 +127,20 @@ class Jail:
         (self._cgroup / "cgroup.procs").write_text(str(pid))
 
     def last_words(self) -> str:
-        """The end of what Firecracker and the guest's console printed."""
+        """The end of what Firecracker and the guest's console printed.
+
+        Once an agent has run in the VM, this may hold its output, and belongs in its log alone.
+        """
         with contextlib.suppress(OSError):  # a read empties the pipe, so the end is kept
             self._said = (self._said + os.read(self._console, 65536))[-2048:]
         text = " ".join(self._said.decode(errors="replace").split())
         return harmless(text[-600:]) or "it printed nothing"
+
+    def why_ended(self) -> str:
+        """A cause that repeats nothing from the console."""
+        self.last_words()
+        found = (cause for sign, cause in _ENDINGS.items() if sign in self._said)
+        return next(found, "Firecracker exited or was killed")
 
     async def remove(self) -> None:
         await self._empty_cgroup()

@@ -39,7 +39,8 @@ class SupervisorLink:
         self._reading: asyncio.Task[None] | None = None
         self._connected = asyncio.Event()
         self._closed = False
-        self.last_words: Callable[[], str] = lambda: "it printed nothing"
+        self.why_ended: Callable[[], str] = lambda: "no cause is known"
+        self.on_attention: Callable[[], None] = lambda: None
         self._accepting = asyncio.create_task(self._accept(listen(path, uid, 8)))
 
     async def connected(self) -> None:
@@ -64,7 +65,7 @@ class SupervisorLink:
         finally:
             del self._pending[call_id]
         if answer is None:
-            raise Refused("unavailable", f"the VM ended during `{call.name}`: {self.last_words()}")
+            raise Refused("unavailable", f"the VM ended during `{call.name}`: {self.why_ended()}")
         if answer.error is not None:
             raise Refused("failed", f"`{call.name}` failed in the guest: {harmless(answer.error)}")
         try:
@@ -111,6 +112,8 @@ class SupervisorLink:
         with contextlib.suppress(OSError, ValueError, RecursionError):
             while line := await _read_line(reader):
                 answer = msgspec.json.decode(line, type=guest.Answer)
+                if answer.id == guest.ATTENTION:
+                    self.on_attention()
                 _, answered = self._pending.get(answer.id, (None, None))
                 if answered is None or answered.done() or answer.generation != self._generation:
                     await asyncio.sleep(_THROTTLE)

@@ -1,0 +1,58 @@
+"""Keeps an agent's own output in its log.
+
+Alerts, the journal and the audit trail outlive an erasure and reach other readers, so they get
+only a cause in words that are listed here. The list also covers what older supervisors send.
+"""
+
+import re
+
+from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.system.refusal import harmless
+from fleetspec.scheduler.vm.jail import Jail
+
+_STEP = "(?:quiesce|after_restore|verify|reseed)"
+_CAUSE = re.compile(
+    rf"the {_STEP} hook (?:ran for more than \d{{1,4}} s|ended with status \d{{1,3}})"
+    rf"|the {_STEP} callback failed(?:: (?:it returned False|its process ended|timed out)\Z)?"
+    r"|nothing listens on port \d{1,5} \(listen on all addresses, not only on loopback\)"
+    r"|port \d{1,5} does not answer"
+    r"|stopped by a quarantine"
+)
+_HEALTH = re.compile(r"GET \S+ gave (?:.HTTP/1\.[01] (\d{3}))?")
+_LONGEST_FAILURE = 4000
+
+
+def cause_of(failure: str) -> str:
+    if known := _CAUSE.match(failure):
+        return known[0]
+    if health := _HEALTH.match(failure):
+        return f"its `health` path gave {f'status {health[1]}' if health[1] else 'no HTTP reply'}"
+    return "the guest reported a failure"
+
+
+def report(host: Host, instance: Instance, failure: str) -> str:
+    """Log what the guest said about a failed start or hook. Gives the cause and where to look."""
+    return f"{cause_of(failure)} ({keep(host, instance, failure)})"
+
+
+def report_end(host: Host, instance: Instance, jail: Jail) -> str:
+    """The same for a VM that ended. The agent can write to its console."""
+    where = keep(host, instance, f"the VM ended, and its console said: {jail.last_words()}")
+    return f"{jail.why_ended()} ({where})"
+
+
+def keep(host: Host, instance: Instance, text: str) -> str:
+    """Gives where to read it. A drill or a failed fork is erased, so its parent's log gets it."""
+    row = instance.row
+    if row.scratch and row.forked_from and (parent := host.database.instance(row.forked_from)):
+        instance, text = host.take(parent), f"in {row.key}: {text}"
+    instance.append_log(f"fleetspec: {harmless(text, _LONGEST_FAILURE)}\n")
+    return "see `fleetspec agent logs`"
+
+
+def stored_note(note: str | None) -> str | None:
+    """A snapshot that an earlier release took may quote its `quiesce` hook."""
+    if note and note.startswith("the quiesce ") and "`fleetspec agent logs`" not in note:
+        return cause_of(note)
+    return note

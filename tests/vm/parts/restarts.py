@@ -1,0 +1,10 @@
+"""Agents that have no `after_restore`."""
+
+
+def declare(lab, fleet, stack):
+    notes = {"image": "notes", "suspend": "manual", "count": 2, "snapshots": "none"}
+    fleet["images"]["warm-notes"] = {**fleet["images"]["notes"], "start": "warm"}
+    fleet["tenants"]["demo"]["agents"].update(
+        plain={**notes, "secrets": {"API_TOKEN": {"file": "secrets/token"}}},
+        unready={**notes, "image": "warm-notes"},
+    )
