@@ -23,6 +23,7 @@ from fleetspec.rollout import (
     moveplan,
     notices,
     release,
+    store_checks,
     tenant_keys,
 )
 from fleetspec.rollout.facts import HostState
@@ -85,6 +86,8 @@ class Survey:
                 self.storage_ids.add_to_plan(target, self.custody, heard, recover=recover)
                 target.plan = notices.add(target.plan, target.desired, target.observed)
                 target.plan = _with_stored_state(target, self.secrets, self.custody)
+                run = target.connector.connection.run
+                target.plan = store_checks.add(target.plan, desired, self.secrets, run)
 
         _each(self.targets, plan)
 

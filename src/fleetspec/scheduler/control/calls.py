@@ -16,6 +16,7 @@ from fleetspec.scheduler.lifecycle import (
     checkpoints,
     closing,
     copies,
+    displacement,
     erasing,
     journal,
     metering,
@@ -102,6 +103,7 @@ class Calls(TransitCalls):
             raise Refused("invalid", f"give a command, and a timeout of up to {_LONGEST_EXEC} s")
         host, instance = self._host, await self._host.find(request.instance)
         async with (
+            displacement.inspecting(instance),
             waking.admitted(host, instance, to_inspect=True) as run,
             journal.audited(host, instance, "exec") as entry,
         ):

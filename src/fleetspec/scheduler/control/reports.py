@@ -16,7 +16,7 @@ from fleetspec.contract.control import (
     TenantStatus,
 )
 from fleetspec.policy import budgets
-from fleetspec.scheduler.lifecycle import default_policy, scrubbing, usage, versions
+from fleetspec.scheduler.lifecycle import default_policy, displacement, scrubbing, usage, versions
 from fleetspec.scheduler.lifecycle.groups import footprints, places
 from fleetspec.scheduler.lifecycle.host import BARS, Host
 from fleetspec.scheduler.lifecycle.instance import Instance
@@ -135,6 +135,7 @@ def status(host: Host) -> HostStatus:
     if free < host.reserve():
         problems.append(f"{storage.root} is into its reserve, so new instances are refused")
     problems += map(scrubbing.shared_problem, host.digests.damaged())
+    problems += displacement.problems(host)
     if unerased := footprints.unerased(host):
         problems.append(
             f"{len(unerased)} erased instances still have data in a store; see the journal"

@@ -19,6 +19,7 @@ from fleetspec.scheduler.lifecycle import (
     room,
     rotation,
     schedules,
+    shedding,
     sleeping,
     watching,
 )
@@ -59,6 +60,7 @@ async def recover(host: Host) -> None:
     host.spawn(reconciling.rotate_keys(host))
     host.spawn(closing.resume(host))
     host.spawn(room.relieve_forever(host))
+    shedding.begin(host)
     host.spawn(schedules.keep_forever(host))
     host.spawn(expiry.expire_forever(host))
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from fleetspec.contract.manifest import Disk
-from fleetspec.scheduler.lifecycle import capture, journal, usage
+from fleetspec.scheduler.lifecycle import capture, displacement, journal, usage
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.run import Run
@@ -165,6 +165,6 @@ async def _save(host: Host, instance: Instance, run: Run, snapshot: str, reason:
         sleep_bytes=stored,
         problems=problems,
         awaited_calls=tuple(sorted(awaited)),
-        interrupted=reason == FOR_SHUTDOWN,
+        interrupted=reason in (FOR_SHUTDOWN, *displacement.CAUSES),
     )
     return taken.paused_at
