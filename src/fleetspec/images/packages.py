@@ -83,7 +83,7 @@ def package_sets(fleet: Fleet) -> list[PackageSet]:
 
 def held(fleet: Fleet, recorded: Pins) -> dict[str, str]:
     """The lines that the lock settles. A set that it does not know gets a line without a date."""
-    pins = {}
+    pins: dict[str, str] = {}
     for each in package_sets(fleet):
         date = each.date(recorded)
         if not date and any(agent.name(image, {}) in recorded.values() for image in each.images):
@@ -94,7 +94,8 @@ def held(fleet: Fleet, recorded: Pins) -> dict[str, str]:
 
 def resolve(fleet: Fleet, recorded: Pins, update: Collection[str], say: Progress) -> dict[str, str]:
     """Ask the mirror about each set that has no date, or that `update` names."""
-    known, pins = held(fleet, recorded), {}
+    known = held(fleet, recorded)
+    pins: dict[str, str] = {}
     with contextlib.ExitStack() as stack:
         indexes: dict[tuple[str, str | None], apt.Index] = {}
         for each in package_sets(fleet):

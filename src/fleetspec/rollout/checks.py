@@ -1,12 +1,18 @@
 """What `verify` checks on a live host, with testinfra. Each check yields what it finds wrong."""
 
+import functools
 import re
+import threading
 from collections.abc import Callable, Iterator
 
 from testinfra.host import Host
 
 from fleetspec.contract import control, layout
+from fleetspec.contract.wording import counted
+from fleetspec.errors import FleetspecError
+from fleetspec.images import guest, packages
 from fleetspec.rollout.target import Target
+from fleetspec.spec import Fleet
 from fleetspec.ssh.control import Control
 
 Findings = Iterator[str]
@@ -100,7 +106,35 @@ def running_vms_are_jailed(host: Host, target: Target) -> Findings:
             yield f"{instance.name} {fault}; put it to sleep, and look at {process}"
 
 
-CHECKS: tuple[Check, ...] = (
+def for_fleet(fleet: Fleet, pins: packages.Pins) -> tuple[Check, ...]:
+    """Every check. The mirror is asked once, however many hosts there are."""
+    asking = threading.Lock()
+
+    @functools.cache
+    def pending() -> list[str]:
+        try:
+            return list(packages.pending_updates(fleet, pins))
+        except FleetspecError as error:
+            return f"could not be checked: {error}".splitlines()
+
+    def guests_have_their_security_updates(host: Host, target: Target) -> Findings:
+        if not target.host.kvm:
+            raise Skipped("kvm is false")
+        with asking:
+            findings = pending()
+        yield from findings
+        current = target.desired.config.artifacts.guest
+        guests = (instance.guest for instance in target.observed.instances or ())
+        if count := sum(not guest.have_same_packages(name, current) for name in guests if name):
+            yield (
+                f"an earlier guest kernel or system is in the memory of "
+                f"{counted(count, 'instance')}; apply, and run `fleetspec agent upgrade`"
+            )
+
+    return (*_HOST_CHECKS, guests_have_their_security_updates)
+
+
+_HOST_CHECKS: tuple[Check, ...] = (
     packages_are_installed,
     units_are_enabled_and_running,
     state_is_private_to_root,

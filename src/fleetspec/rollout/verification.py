@@ -11,7 +11,7 @@ from testinfra.host import Host
 from fleetspec import spec
 from fleetspec.contract.host import Record
 from fleetspec.rollout import engine
-from fleetspec.rollout.checks import CHECKS, MEND, Skipped
+from fleetspec.rollout.checks import MEND, Check, Skipped, for_fleet
 from fleetspec.rollout.intent import Intent
 from fleetspec.rollout.survey import surveyed
 from fleetspec.rollout.target import Target
@@ -46,9 +46,12 @@ class _Backend(BaseBackend):  # type: ignore[misc]
 def verify(path: Path, groups: Sequence[str], *, as_json: bool) -> int:
     intent = Intent.of(spec.load(path), groups)
     by_host: dict[str, list[Result]] = {name: [] for name in intent.host_names}
+    checks = for_fleet(intent.fleet, intent.lock.inputs)
     with surveyed(intent, to_apply=False) as survey:
         targets = survey.targets
-        engine.in_parallel(lambda each: by_host[each.name].extend(_check(each)), targets.values())
+        engine.in_parallel(
+            lambda each: by_host[each.name].extend(_check(each, checks)), targets.values()
+        )
     results = [result for its in by_host.values() for result in its]
     statuses = [result.status for result in results]
     if as_json:
@@ -63,7 +66,7 @@ def verify(path: Path, groups: Sequence[str], *, as_json: bool) -> int:
     return int("failed" in statuses)
 
 
-def _check(target: Target) -> Iterator[Result]:
+def _check(target: Target, checks: Sequence[Check]) -> Iterator[Result]:
     def outcome(check: str, findings: Sequence[str]) -> Result:
         status: Literal["passed", "failed"] = "failed" if findings else "passed"
         return Result(host=target.name, check=check, status=status, details=tuple(findings))
@@ -77,7 +80,7 @@ def _check(target: Target) -> Iterator[Result]:
     backend = _Backend(target.connector.connection)
     host = Host(backend)
     backend.set_host(host)
-    for check in CHECKS:
+    for check in checks:
         try:
             yield outcome(check.__name__, list(check(host, target)))
         except Skipped as why:
