@@ -28,7 +28,7 @@ CALIBRATION = [("waiting", 12), ("working", 3)] * 4
 def stretches(agents, seconds):
     """The start of the first agents that fill half of it, with a minute or more of idleness."""
     chosen = {}
-    for name, spans in trace.read(TRACE).items():
+    for name, spans in trace.read(TRACE).spans.items():
         stretch = [span for span in spans if span.end <= seconds]
         seen = activity.of(stretch)
         if len(chosen) < agents and seen.present >= seconds / 2 and seen.idle.total() >= 60:
@@ -112,7 +112,7 @@ def measure(lab, host, chosen):
     )
 
     played = lab.directory / "played.csv"
-    played.write_text(as_csv(trace.lines(chosen)))
+    played.write_text(as_csv(trace.lines(trace.Trace(chosen, {}))))
     predicted, by_default = (
         simulate(played, "-f", lab.directory, "--agent", AGENT, "--cycle-cost", f"{cost:.3f}s")
         for cost in (cycle, 2)

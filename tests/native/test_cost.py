@@ -1,20 +1,28 @@
 """`cost` over two schedulers whose records are planted. tests/vm has records of real VMs."""
 
+import contextlib
 import csv
 import json
+import sqlite3
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from fleetspec.cli import cost as command
 from fleetspec.cli import printing
+from fleetspec.contract import control
+from fleetspec.rollout import records
+from fleetspec.scheduler.lifecycle import metering
 from fleetspec.scheduler.state.meter import Subject
-from tests.support import browser
+from tests.support import browser, specs
 from tests.support.command import fleetspec
+from tests.support.stores import Minio
 
 GIB = 2**30
 # A second awake costs 1 for each vCPU, and a GiB stored for one costs 0.01.
-PRICES = {"vcpu_hour": 3600, "storage_gib_month": 26280}
+WHOLE_HOST = Subject("", "", "", 0, 0)
+PRICES = {"vcpu_hour": 3600, "memory_gib_hour": 0, "storage_gib_month": 26280}
 
 
 @pytest.fixture
@@ -24,9 +32,11 @@ def site(sites):
     began = site.began = round(time.time()) - 2000
 
     async def plant(meter, one):
-        meter._began = began
+        meter.began = began
+        await meter._commit([("UPDATE meter SET began = ?", [began])])
         meter.keep(one._replace(instance="", instances=1, stored=GIB), began)
         meter.keep(one._replace(instance=""), began + 1000)
+        meter.keep(WHOLE_HOST._replace(instances=1), began, "shared")
         spans = {"awake": (0, 100), "wake": (0, 2), "sleep": (98, 100)}
         spans |= {"working": (2, 30), "busy": (20, 40), "waiting": (40, 68)}
         for kind, (start, end) in spans.items():
@@ -56,7 +66,10 @@ def test_each_tenant_and_agent_is_priced_under_todays_name(site):
     # 38 s of work, and two pauses at the measured 4 s a cycle.
     assert found["strategies"]["foresight"]["awake_seconds"] == 2 * 46
     rows = list(csv.DictReader(cost(site, "--csv").stdout.splitlines()))
-    assert [(row["agent"], row["cost"]) for row in rows] == [("'=old", "110.0"), ("clerk", "210.0")]
+    assert [(row["agent"], row["cost"]) for row in rows[:2]] == [
+        ("'=old", "110.0"),
+        ("clerk", "210.0"),
+    ]
     assert json.loads(cost(site, "--json", "--tenant", "sales").stdout)["cost"] == 210
     assert "did you mean `sales`" in str(cost(site, "--tenant", "sale", fails=True).exception)
 
@@ -76,12 +89,12 @@ def test_the_exported_trace_is_one_that_simulate_reads(site, monkeypatch):
     exported = site.root / "t.csv"
     cost(site, "--tenant", "sales", "--trace", exported)
     assert exported.read_text().split() == [
-        "agent,start_s,end_s,state",
-        "sales/clerk/a,0.000,38.000,working",
-        "sales/clerk/a,38.000,66.000,waiting",
+        "agent,start_s,end_s,state,cycle_cost_s,wake_delay_s",
+        "sales/clerk/a,0.000,38.000,working,4.000,2.000",
+        "sales/clerk/a,38.000,66.000,waiting,4.000,2.000",
     ]
     found = json.loads(fleetspec("simulate", exported, "--json", cwd=site.root).stdout)
-    assert (found["awake_seconds"], found["running_cost"]) == (45, 43)
+    assert (found["awake_seconds"], found["running_cost"]) == (47, 43)
 
     monkeypatch.setattr(command, "MOST_SPANS", 5)
     assert "No other strategy is replayed: 6 spans" in cost(site).stdout
@@ -95,6 +108,135 @@ def test_a_report_without_one_host_says_so_and_fails(site):
     assert "clerk" in done.stdout
     done = cost(site, "--csv", fails=True)
     assert ("Not whole" in done.stdout, "Not whole" in done.stderr) == (False, True)
+
+
+def plant(site, host, write):
+    async def run():
+        write(site.schedulers[host].host.meter, site.began)
+
+    site.schedulers[host].do(run())
+
+
+def report(site, *options):
+    return json.loads(cost(site, "--json", *options).stdout)
+
+
+def test_without_one_rent_no_form_of_the_report_has_a_cost_or_a_verdict(site):
+    site.spec["prices"] = {"vcpu_hour": 3600, "host_month": 100}
+    found = report(site)
+    assert found["missing_prices"] == ["memory_gib_hour", "storage_gib_month"]
+    assert (found["cost"], found["owning"], found["overheads"]["bucket"]["cost"]) == (None,) * 3
+    assert {row["cost"] for row in csv.DictReader(cost(site, "--csv").stdout.splitlines())} == {""}
+    text = cost(site, "--html", site.root / "cost.html").stdout
+    for shown in (text, (site.root / "cost.html").read_text()):
+        assert "lacks `memory_gib_hour` and `storage_gib_month`" in shown
+        assert not any(word in shown for word in ("COST", ">Cost", "renting"))
+
+
+def test_always_on_pays_for_no_sleep_snapshot(site):
+    level = Subject("sales", "scribe", "", 2, GIB, 0, GIB // 2)
+    plant(site, "alpha", lambda meter, began: meter.keep(level, began + 100, "snapshots"))
+    found = report(site, "--tenant", "sales")
+    stored = {name: each["storage_cost"] for name, each in found["strategies"].items()}
+    # The snapshot takes 4.5 of the 10. With foresight it is kept for 954 s instead of 900.
+    assert (stored["recorded"], stored["always_on"]) == (10, 5.5)
+    assert stored["foresight"] == pytest.approx(5.5 + 954 * 0.005)
+
+
+def test_overheads_have_lines_of_their_own_and_are_in_the_totals(site):
+    def write(meter, began):
+        meter.keep(WHOLE_HOST._replace(instances=1, stored=2 * GIB), began + 500, "shared")
+        meter.keep(WHOLE_HOST._replace(stored=3 * GIB), began, "bucket")
+        meter.keep(WHOLE_HOST, began + 1000, "bucket")
+        meter.add("drill", Subject("sales", "clerk", "d", 2, GIB), began, began + 7)
+        meter.add("review", Subject("gone", "=old", "r", 1, GIB), began - 5, began + 4)
+
+    for host in site.schedulers:
+        plant(site, host, write)
+    found = report(site)
+    # Both hosts measured the one bucket.
+    expected = {"shared_storage": 20, "bucket": 30, "drills": 28, "reviews": 8}
+    assert {name: each["cost"] for name, each in found["overheads"].items()} == expected
+    assert (found["cost"], found["always_on_cost"], found["awake_ratio"]) == (406, 3106, 10)
+    assert (found["owning"]["renting_cost"], found["gaps"]) == (376, [])
+    rows = csv.DictReader(cost(site, "--csv").stdout.splitlines())
+    assert sum(float(row["cost"]) for row in rows) == 406
+    assert "backup bucket" in cost(site).stdout
+    assert report(site, "--tenant", "sales")["cost"] == 210 + 28
+
+
+def test_a_host_measures_its_templates_and_its_instances_sleep_snapshots(sites):
+    site = sites()
+    scheduler, host = site.schedulers["alpha"], site.schedulers["alpha"].host
+    (host.storage.templates / "memory").write_bytes(b"x" * 2**20)
+    site.start(stored_bytes=400, sleep_bytes=100)
+    scheduler.do(metering.measure_shared(host))
+    site.call("alpha", control.USE, since=0)
+    use = site.call("alpha", control.USE, since=0)
+    (agent,) = use.agents
+    assert agent.snapshot_byte_seconds / agent.byte_seconds == pytest.approx(0.25)
+    assert use.shared_byte_seconds / (use.until - use.measured_since) >= 0.99 * 2**20
+
+
+def test_a_round_of_backup_measures_the_bucket(sites):
+    with Minio() as minio:
+        keys = {"access_key": {"env": "ID"}, "secret_key": {"env": "KEY"}}
+        site = sites(backup={"url": "s3://vault/fleet", "endpoint": minio.url, **keys})
+        site.start()
+        site.back_up()
+        (level,) = site.call("alpha", control.USE, since=0).bucket
+        assert level.stored == sum(map(len, minio.objects().values())) > 0
+
+
+def carry_records(site):
+    hosts = specs.load(site.spec).hosts
+    targets = [
+        SimpleNamespace(name=name, host=host, scheduler=lambda name=name: site.connect(name))
+        for name, host in hosts.items()
+    ]
+    return records.carry(targets)
+
+
+def test_a_drained_hosts_records_count_once_before_and_after_it_is_retired(site):
+    site.start()
+    site.apply(alpha="draining")
+    before = report(site)
+    for _ in range(2):
+        assert carry_records(site) == {}
+        assert report(site) == before
+    del site.spec["hosts"]["alpha"]
+    after = report(site)
+    assert (after["retired"], after["gaps"], after["owning"]) == (["alpha"], [], None)
+    assert (after["agents"], after["strategies"]) == (before["agents"], before["strategies"])
+    assert "The drained host alpha is counted until" in cost(site).stdout
+
+
+def test_copies_are_passed_on_when_their_keeper_is_drained(site):
+    site.spec["hosts"]["alpha"]["state"] = "draining"
+    carry_records(site)
+    site.spec["hosts"]["alpha"]["state"], site.spec["hosts"]["beta"]["state"] = "active", "draining"
+    assert carry_records(site) == {}
+    copies = site.call("alpha", control.USE, since=0).copies
+    assert [copy.host for copy in copies] == ["alpha", "beta"]
+    assert report(site)["cost"] == 320
+
+
+def test_a_copy_that_fails_names_the_host(site):
+    site.spec["hosts"]["gamma"] = {**specs.host("gamma"), "state": "draining"}
+    assert "apply again before you remove it" in carry_records(site)["gamma"]
+
+
+def test_a_host_that_left_without_its_records_is_reported(site):
+    site.start()
+    site.apply(alpha="draining")
+    del site.spec["hosts"]["alpha"]
+    assert "Not whole: 1 instance came from a host whose records are missing" in cost(site).stdout
+
+
+def test_the_schema_stays_one_that_the_previous_scheduler_opens(site):
+    report(site)
+    with contextlib.closing(sqlite3.connect(site.schedulers["alpha"].host.storage.meter)) as meter:
+        assert meter.execute("PRAGMA user_version").fetchone() == (1,)
 
 
 def test_both_pages_plot_in_a_browser_and_load_nothing(site):

@@ -1,6 +1,7 @@
 """What `simulate` makes of a trace."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -8,8 +9,9 @@ from hypothesis import strategies as st
 
 from fleetspec.contract.host import SuspendPolicy
 from fleetspec.simulate import activity, trace, tuning
+from fleetspec.simulate.cycles import Cycle
 from fleetspec.simulate.outcome import GIB, Size
-from fleetspec.simulate.replay import ALWAYS_ON, EVERY_CALL, Cycle, Simulator, Subject
+from fleetspec.simulate.replay import ALWAYS_ON, EVERY_CALL, Simulator, Subject
 from fleetspec.simulate.trace import Span
 from tests.support.command import CHECKOUT, fleetspec
 from tests.support.specs import shared
@@ -35,7 +37,8 @@ tenants:
       clerk: {image: web, suspend: slow, vcpus: 2, memory: 4GiB, disk: 1GiB}
       other: {image: web}
 """
-PLAIN = Simulator(Cycle(), None)
+PLAIN = Simulator(None)
+CYCLE = Cycle(2, 1)
 
 
 @pytest.fixture
@@ -50,7 +53,7 @@ def simulate(tmp_path):
 
 
 def subject(spans):
-    return Subject(activity.of(spans), ALWAYS_ON, Size(1, GIB), 0, 0)
+    return Subject(activity.of(spans), ALWAYS_ON, Size(1, GIB), 0, 0, CYCLE)
 
 
 def test_with_no_fleet_it_takes_the_built_in_policy(simulate, tmp_path):
@@ -70,7 +73,7 @@ def test_idle_after_alone_leaves_waits_awake(simulate):
 
 def test_a_fleet_gives_the_agents_policy_size_and_prices(simulate, tmp_path):
     (tmp_path / "fleet.yaml").write_text(FLEET)
-    found = simulate()
+    found = simulate("--cycle-cost", "2s")
     # A second awake costs 2, and a GiB stored for one costs 0.01.
     storage = (1024 * 1 + (1024 - 166) * 4) * 0.01
     costs = [found[f"{part}_cost"] for part in ("running", "snapshot", "storage", "always_on")]
@@ -79,6 +82,37 @@ def test_a_fleet_gives_the_agents_policy_size_and_prices(simulate, tmp_path):
     assert simulate("--agent", "shop/other")["awake_seconds"] == 83
     small = simulate("--policy", "batch", "--snapshot-size", "0")
     assert (small["awake_seconds"], small["storage_cost"]) == (366, pytest.approx(10.24))
+
+
+def test_the_cycle_grows_with_the_snapshot_and_tuning_follows_it(simulate, tmp_path):
+    (tmp_path / "fleet.yaml").write_text(FLEET.replace("4GiB", "8GiB"))
+    large = simulate("--delay-budget", "100%")
+    small = simulate("--delay-budget", "100%", "--snapshot-size", "64MiB")
+    assert (large["cycle_cost"], large["wake_delay"], small["cycle_cost"]) == (32.6, 9.2, 2)
+    # Only the pause of 960 s is worth such a cycle.
+    assert (large["recommended"]["wakes"], small["recommended"]["wakes"]) == (1, 4)
+
+
+def test_a_traces_own_cycle_outranks_the_estimate_but_not_the_option(simulate, tmp_path):
+    measured = TRACE.replace("state", "state,cycle_cost_s,wake_delay_s").replace("ing", "ing,9,3")
+    (tmp_path / "t.csv").write_text(measured + "other,0,1,working\n")
+    found = simulate()
+    cycles = {each["agent"]: (each["cycle_cost"], each["wake_delay"]) for each in found["agents"]}
+    assert (cycles, found["delay_seconds"]) == ({"other": (2, 1), "shop/clerk/7": (9, 3)}, 6)
+    assert simulate("--cycle-cost", "1s")["delay_seconds"] == 1
+
+
+@pytest.mark.parametrize("rent", ["vcpu_hour", "memory_gib_hour", "storage_gib_month"])
+def test_a_missing_rent_is_unknown_and_zero_is_free(simulate, tmp_path, rent):
+    (tmp_path / "fleet.yaml").write_text(re.sub(rf"{rent}: \d+", "host_month: 9", FLEET))
+    found = simulate("--tune")
+    assert (found["cost"], found["recommended"]["cost"]) == (None, None)
+    assert found["missing_prices"] == [rent]
+    text = fleetspec("simulate", "t.csv", "--tune", cwd=tmp_path).stdout
+    assert f"`prices` lacks `{rent}`" in text
+    assert "COST" not in text and "cheapest" not in text
+    (tmp_path / "fleet.yaml").write_text(re.sub(rf"{rent}: \d+", f"{rent}: 0", FLEET))
+    assert simulate()["cost"] > 0
 
 
 @pytest.mark.parametrize(("budget", "wakes"), [("0", 0), ("250ms", 1), ("4%", 2), ("10s", 4)])
@@ -143,9 +177,9 @@ def test_work_outranks_a_wait_that_it_overlaps():
 
 
 def test_the_published_table_of_real_coding_agents():
-    spans = trace.read(shared("traces") / "coding-agents.csv")
+    spans = trace.read(shared("traces") / "coding-agents.csv").spans
     everyone = Subject(
-        activity.pooled(map(activity.of, spans.values())), ALWAYS_ON, Size(1, 1), 0, 0
+        activity.pooled(map(activity.of, spans.values())), ALWAYS_ON, Size(1, 1), 0, 0, CYCLE
     )
     table = {(300, None): 2.547, (30, None): 2.876, (30, 5): 3.056, (5, 5): 3.111}
     for (idle, waiting), ratio in table.items():
@@ -183,7 +217,7 @@ def test_removing_overlap_keeps_the_activity(rows):
 
 
 def test_along_the_frontier_more_delay_buys_less_time_awake():
-    spans = trace.read(CHECKOUT / "examples/activity.csv").values()
+    spans = trace.read(CHECKOUT / "examples/activity.csv").spans.values()
     choices = tuning.frontier(PLAIN, map(subject, spans))
     delays, awake = zip(*((c.outcome.delay, -c.outcome.awake) for c in choices), strict=True)
     assert (delays[0], len(choices) > 10) == (0, True)

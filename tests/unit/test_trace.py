@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from fleetspec.errors import UsageError
 from fleetspec.simulate import trace
+from fleetspec.simulate.cycles import Cycle
 from fleetspec.simulate.trace import Span
 
 HEADER = "agent,start_s,end_s,state\n"
@@ -24,7 +25,7 @@ GERMAN = PLAIN.replace(",", ";").replace(".", ",")
 
 def parsed(text, decimal=None):
     found = trace.parse(text if isinstance(text, bytes) else text.encode(), "t.csv", decimal)
-    return {agent: sorted(spans) for agent, spans in found.items()}
+    return {agent: sorted(spans) for agent, spans in found.spans.items()}
 
 
 SAVED = {
@@ -122,3 +123,31 @@ def test_damage_is_read_or_refused(place, noise):
     with contextlib.suppress(UsageError):
         spans = parsed(data[:place] + noise + data[place:]).values()
         assert all(0 <= span.start <= span.end for own in spans for span in own)
+
+
+MEASURED = "agent,start_s,end_s,state,cycle_cost_s,wake_delay_s\n"
+
+
+def test_a_measured_cycle_is_written_and_read_for_each_agent():
+    written = trace.Trace(MEANT, {"zoé": Cycle(31.5, 9.25)})
+    text = "".join(f"{','.join(cells)}\n" for cells in trace.lines(written))
+    for saved in (text, text.replace(",", ";").replace(".", ",")):
+        assert trace.parse(saved.encode(), "t.csv", "comma" if ";" in saved else None) == written
+
+
+def test_joined_traces_give_the_mean_cycle_and_half_of_it_is_the_wake():
+    text = MEASURED + "a,0,1,working,4,1\n" + MEASURED + "a,5,6,working,6,\n"
+    assert trace.parse(text.encode(), "t.csv").cycles == {"a": Cycle(5, 2)}
+
+
+@pytest.mark.parametrize(
+    ("cells", "said"),
+    [
+        ("slow,1", "`slow` in `cycle_cost_s` is not a number"),
+        (",1", "`cycle_cost_s` is empty"),
+        ("2,3", "`wake_delay_s` is 3, more than the 2"),
+    ],
+)
+def test_a_bad_cycle_is_refused_with_its_line(cells, said):
+    with pytest.raises(UsageError, match=f"t.csv:2: {said}"):
+        parsed(f"{MEASURED}a,0,1,working,{cells}\n")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,14 +10,15 @@ import typer
 
 from fleetspec.cli import asking, printing, saving
 from fleetspec.cli.options import HERE, AsJson, FleetPath
-from fleetspec.cli.simulate import NO_PRICES, print_strategies
+from fleetspec.cli.simulate import print_strategies
 from fleetspec.contract import control
 from fleetspec.contract.metering import ACTIVITY_DAYS, ActivitySpan, HostUse, Period
 from fleetspec.contract.wording import counted
 from fleetspec.errors import UsageError
 
 if TYPE_CHECKING:
-    from fleetspec.client import Answers
+    from fleetspec.client import Answers, HostClient
+    from fleetspec.simulate.coverage import Coverage
     from fleetspec.simulate.owning import Owning
     from fleetspec.simulate.report import Report
     from fleetspec.spec import Fleet
@@ -43,7 +44,7 @@ def cost(
 ) -> None:
     """Show what each tenant and agent cost, from what the hosts recorded."""
     from fleetspec import spec
-    from fleetspec.simulate import owning, page, recorded, tuning
+    from fleetspec.simulate import coverage, overheads, owning, page, recorded, rents, tuning
     from fleetspec.simulate import report as reports
     from fleetspec.simulate import trace as traces
 
@@ -54,46 +55,68 @@ def cost(
     answers = asking.ask_living(fleet, lambda client: client.call(control.USE, period))
     if not answers.results:
         return asking.end_with(answers.failures)
-    uses = [use for host in answers.results.values() for use in host.agents]
+    covered = coverage.of(fleet, answers.results, answers.failures)
+    uses = [use for host in covered.uses for use in host.agents]
     _require_tenant(tenant, {*fleet.tenants, *(use.tenant for use in uses)})
-    obstacle = _why_no_activity(answers.results)
+    obstacle = _why_no_activity(covered.uses)
     if obstacle and trace:
         raise UsageError(f"--trace: {obstacle}")
     compare = not obstacle and bool(trace or html or not as_csv)
     records = recorded.Records(
         fleet,
         (use for use in uses if tenant in (None, use.tenant)),
-        (span for span in _activity(fleet, answers) if tenant in (None, span.tenant))
+        (span for span in _activity(fleet, covered, answers) if tenant in (None, span.tenant))
         if compare
         else (),
     )
     report = records.report(f"What {tenant or fleet.name} cost")
-    report.notes.append(_covered(answers))
+    covered = coverage.of(fleet, answers.results, answers.failures)  # More may have failed.
+    report.notes += _covered(covered)
     if compare:
         simulator, subjects = records.simulator(), records.subjects()
         report.strategies |= reports.alternatives(simulator, subjects)
         report.frontier = tuning.frontier(simulator, subjects) if html else ()
-        report.notes.append(
-            f"Other strategies replay that activity with --cycle-cost {simulator.cycle.cost:.2f}s "
-            f"--wake-delay {simulator.cycle.wake:.2f}s."
-        )
+        if subjects:
+            cycles = reports.cycle_times(subjects)
+            report.notes.append(f"Other strategies replay that activity. {cycles}.")
     elif obstacle:
         report.notes.append(f"No other strategy is replayed: {obstacle}.")
-    owned = None if tenant else owning.compare(fleet, answers.results, report.outcome)
-    report.notes += _verdict(owned, report.money) if report.priced else [NO_PRICES]
+    extra = overheads.of(covered.uses, tenant, rents.of(fleet.prices))
+    # The bucket costs the same whether the hosts are owned or rented.
+    on_hosts = (each.costs for name, each in extra.items() if name != "bucket")
+    used = sum(on_hosts, report.outcome)
+    report.add_overheads(extra)
+    owned = None if tenant or covered.retired else owning.compare(fleet, answers.results, used)
+    if tenant:
+        report.notes.append("Templates, images and the bucket are shared, so they are left out.")
+    if not report.priced:
+        report.notes.append(rents.why_unpriced(fleet.prices))
+    elif covered.retired and not tenant:
+        report.notes.append("Owning is not compared, because a retired host's price is unknown.")
+    report.notes += _verdict(owned, report.money)
 
     if trace:
         saving.write(trace, saving.as_csv(traces.lines(records.trace())))
     if html:
         saving.write(html, page.render(report))
     if as_json:
-        printing.print_json(_json(report, answers, owned))
+        printing.print_json(
+            _json(report, covered, answers, owned) | {"missing_prices": rents.missing(fleet.prices)}
+        )
     elif as_csv:
         heads = ("tenant", "agent", *report.figures(report.outcome))
-        print(saving.as_csv([heads, *(tuple(row.values()) for row in _agents(report))]), end="")
+        rows = [tuple(row.values()) for row in _agents(report)]
+        rows += [
+            ("", f"({overheads.LABELS[name]})", *report.figures(each.costs, each.costs).values())
+            for name, each in extra.items()
+        ]
+        print(saving.as_csv([heads, *rows]), end="")
         printing.warn("\n".join(report.notes))
     else:
         printing.print_table(("TENANT", "AGENT", *report.headings), _table(report))
+        print()
+        headings, *lines = report.overhead_table()
+        printing.print_table(headings, lines)
         print()
         print_strategies(report)
     return asking.end_with(answers.failures)
@@ -116,34 +139,43 @@ def _require_tenant(tenant: str | None, known: set[str]) -> None:
         raise UsageError(f"--tenant: there is no tenant {shown(tenant)}; {suggest(tenant, known)}")
 
 
-def _why_no_activity(hosts: Mapping[str, HostUse]) -> str | None:
-    if not all(host.activity_is_whole for host in hosts.values()):
+def _why_no_activity(hosts: Collection[HostUse]) -> str | None:
+    if not all(host.activity_is_whole for host in hosts):
         return f"hosts keep activity for {ACTIVITY_DAYS} days; choose a later --since"
-    if (spans := sum(host.activity_spans for host in hosts.values())) > MOST_SPANS:
+    if (spans := sum(host.activity_spans for host in hosts)) > MOST_SPANS:
         return f"{spans:,} spans of activity are more than {MOST_SPANS:,}; choose a shorter period"
     return None
 
 
-def _activity(fleet: "Fleet", answers: "Answers[HostUse]") -> list[ActivitySpan]:
+def _activity(
+    fleet: "Fleet", covered: "Coverage", answers: "Answers[HostUse]"
+) -> list[ActivitySpan]:
     """A host that fails now joins the failures."""
     from fleetspec.client import ask_hosts, metering
 
-    uses = answers.results
-    hosts = [fleet.hosts[name] for name, use in uses.items() if use.activity_spans]
-    fetched = ask_hosts(hosts, lambda client: metering.activity(client, uses[client.host.name]))
+    active = [source for source in covered.sources if source.use.activity_spans]
+
+    def fetch(client: "HostClient") -> list[ActivitySpan]:
+        uses = (use for holder, use in active if holder == client.host.name)
+        return [span for use in uses for span in metering.activity(client, use)]
+
+    holders = dict.fromkeys(source.holder for source in active)
+    fetched = ask_hosts([fleet.hosts[name] for name in holders], fetch)
     answers.failures.update(fetched.failures)
     return [span for spans in fetched.results.values() for span in spans]
 
 
-def _bounds(hosts: Mapping[str, HostUse]) -> tuple[str, str]:
-    since, until = min(h.since for h in hosts.values()), max(h.until for h in hosts.values())
+def _bounds(hosts: Collection[HostUse]) -> tuple[str, str]:
+    since, until = min(host.since for host in hosts), max(host.until for host in hosts)
     return printing.moment(since), printing.moment(until)
 
 
-def _covered(answers: "Answers[HostUse]") -> str:
-    since, until = _bounds(answers.results)
-    missing = f" Not whole: {', '.join(answers.failures)} did not answer." * bool(answers.failures)
-    return f"From {since} to {until}, on {counted(len(answers.results), 'host')}.{missing}"
+def _covered(covered: "Coverage") -> Iterator[str]:
+    since, until = _bounds(covered.uses)
+    yield f"From {since} to {until}, on {counted(len(covered.uses), 'host')}."
+    for use in covered.retired:
+        yield f"The drained host {use.host} is counted until {printing.moment(use.until)}."
+    yield from (f"Not whole: {gap}." for gap in covered.gaps)
 
 
 def _verdict(owned: "Owning | None", money: Callable[[float], str]) -> list[str]:
@@ -176,16 +208,28 @@ def _table(report: "Report") -> Iterator[tuple[str, ...]]:
             yield (tenant, agent, *report.cells(*line))
 
 
-def _json(report: "Report", answers: "Answers[HostUse]", owned: "Owning | None") -> object:
+def _json(
+    report: "Report", covered: "Coverage", answers: "Answers[HostUse]", owned: "Owning | None"
+) -> dict[str, object]:
     from fleetspec.simulate.recorded import by_tenant
     from fleetspec.simulate.report import summed
 
     tenants = [(name, summed(own.values())) for name, own in by_tenant(report.agents).items()]
     return {
-        **dict(zip(("since", "until"), _bounds(answers.results), strict=True)),
+        **dict(zip(("since", "until"), _bounds(covered.uses), strict=True)),
         **report.as_json(),
         "owning": dataclasses.asdict(owned) if owned else None,
         "tenants": [{"tenant": name, **report.figures(*line)} for name, line in tenants],
         "agents": list(_agents(report)),
+        "overheads": {
+            name: {
+                "awake_seconds": each.outcome.awake,
+                "mean_bytes": round(each.mean_bytes),
+                "cost": each.outcome.cost if report.priced else None,
+            }
+            for name, each in report.overheads.items()
+        },
+        "retired": [use.host for use in covered.retired],
+        "gaps": covered.gaps,
         "failed": {host: str(error) for host, error in answers.failures.items()},
     }

@@ -1,6 +1,7 @@
 """simulate."""
 
 import enum
+import statistics
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple, TypeVar
@@ -14,11 +15,9 @@ from fleetspec.errors import UsageError
 
 if TYPE_CHECKING:
     from fleetspec.contract.host import SuspendPolicy
-    from fleetspec.simulate.replay import Cycle, Subject
+    from fleetspec.simulate.replay import Subject
     from fleetspec.simulate.report import Report
     from fleetspec.spec import Fleet
-
-NO_PRICES = "With `prices` in a fleet, this would also show cost."
 
 _USUAL_BUDGET = "1%"
 _Value = TypeVar("_Value")
@@ -69,8 +68,11 @@ def simulate(
     agent: Annotated[str | None, _text("TENANT/AGENT", "Take its policy and size.")] = None,
     idle_after: Annotated[str | None, _text("TIME", "Such as 30s, or never.")] = None,
     waiting_after: Annotated[str | None, _text("TIME", "Such as 5s, or off.")] = None,
-    cycle_cost: Annotated[str, _text("TIME", "One sleep and one wake together.")] = "2s",
-    wake_delay: Annotated[str | None, _text("TIME", "The wake's part. By default, half.")] = None,
+    cycle_cost: Annotated[
+        str | None,
+        _text("TIME", "One sleep and one wake. By default, the trace's, or an estimate."),
+    ] = None,
+    wake_delay: Annotated[str | None, _text("TIME", "The wake's part of a cycle.")] = None,
     snapshot_size: Annotated[
         str | None, _text("SIZE", "What a sleeper stores. By default, all its memory.")
     ] = None,
@@ -86,12 +88,11 @@ def simulate(
     as_json: AsJson = False,
 ) -> None:
     """Replay a trace of activity through the idle policy, and show what suspending saves."""
-    from fleetspec.simulate import forecast, page, replay, tuning
+    from fleetspec.simulate import forecast, page, rents, replay, tuning
     from fleetspec.simulate import trace as traces
     from fleetspec.spec.model.quantities import parse_size
 
     saving.require_apart(trace=trace, html=html)
-    cycle = _cycle(cycle_cost, wake_delay)
     budget = _parsed("--delay-budget", _budget, delay_budget or _USUAL_BUDGET)
     given = {"idle_after": idle_after, "waiting_after": waiting_after}
     assumed = forecast.Assumptions(
@@ -106,16 +107,25 @@ def simulate(
         snapshot_size=_parsed("--snapshot-size", parse_size, snapshot_size)
         if snapshot_size
         else None,
+        cycle_cost=None if cycle_cost is None else _parsed("--cycle-cost", _seconds, cycle_cost),
+        wake_delay=None if wake_delay is None else _parsed("--wake-delay", _seconds, wake_delay),
     )
-    subjects = assumed.subjects(traces.read(trace, decimal.value if decimal else None))
-    simulator = replay.Simulator(cycle, assumed.fleet.prices if assumed.fleet else None)
+    played = traces.read(trace, decimal.value if decimal else None)
+    subjects, prices = assumed.subjects(played), assumed.fleet.prices if assumed.fleet else None
+    simulator = replay.Simulator(rents.of(prices))
     report = forecast.forecast(f"What suspending saves on {trace.name}", simulator, subjects)
     policies = list(dict.fromkeys(subject.policy for subject in subjects.values()))
-    report.notes += _described(report, policies, cycle, subjects.values())
+    report.notes += _described(report, policies, subjects.values())
+    if cycle_cost is None and (unmeasured := len(subjects.keys() - played.cycles.keys())):
+        report.notes.append(
+            f"For {counted(unmeasured, 'agent')}, that cycle is estimated from the snapshot's size."
+        )
+    if not report.priced:
+        report.notes.append(rents.why_unpriced(prices))
     more: dict[str, object] = {
         "policies": [_plain(each) for each in policies],
-        "cycle_cost": cycle.cost,
-        "wake_delay": cycle.wake,
+        **_mean_cycle(subjects.values()),
+        "missing_prices": rents.missing(prices),
         "calls": sum(subject.activity.calls for subject in subjects.values()),
     }
     if tune or delay_budget or html:
@@ -125,7 +135,10 @@ def simulate(
     if html:
         saving.write(html, page.render(report))
     if as_json:
-        agents = [{"agent": name, **report.figures(*line)} for name, line in report.agents.items()]
+        agents = [
+            {"agent": name, **report.figures(*line), **_mean_cycle([subjects[name]])}
+            for name, line in report.agents.items()
+        ]
         printing.print_json({**report.as_json(), **more, "agents": agents})
     else:
         print_strategies(report)
@@ -156,10 +169,9 @@ def _fleet(path: Path | None) -> "Fleet | None":
 def _described(
     report: "Report",
     policies: list["SuspendPolicy"],
-    cycle: "Cycle",
     subjects: "Collection[Subject]",
 ) -> list[str]:
-    from fleetspec.simulate.report import duration, thresholds
+    from fleetspec.simulate.report import cycle_times, duration, thresholds
 
     calls, outcome = sum(one.activity.calls for one in subjects), report.outcome
     spelled = " or ".join(map(thresholds, policies))
@@ -167,10 +179,15 @@ def _described(
     return [
         f"{counted(len(subjects), 'agent')} over {duration(outcome.present)} in all, "
         f"under {'the policy' if len(policies) == 1 else 'their own policies:'} {spelled}.",
-        f"A sleep and a wake take {cycle.cost:g}s, of which callers wait {cycle.wake:g}s: on "
-        f"average {mean:.3f}s for each of {counted(calls, 'call')}.",
-        *([] if report.priced else [NO_PRICES]),
+        f"{cycle_times(subjects)}: on average {mean:.3f}s for each of {counted(calls, 'call')}.",
     ]
+
+
+def _mean_cycle(subjects: "Collection[Subject]") -> dict[str, float]:
+    return {
+        "cycle_cost": round(statistics.fmean(one.cycle.cost for one in subjects), 6),
+        "wake_delay": round(statistics.fmean(one.cycle.wake for one in subjects), 6),
+    }
 
 
 def _recommend(
@@ -182,9 +199,10 @@ def _recommend(
     allowed = budget.seconds(subjects)
     policy, outcome = tuning.within(report.frontier, allowed)
     report.strategies = {"policy": report.outcome, "recommended": outcome, **report.strategies}
+    best = "cheapest policy" if report.priced else "policy with the least time awake"
     report.notes.append(
         f"For a delay of at most {budget.text} ({duration(allowed)} in all), "
-        f"the cheapest policy is {thresholds(policy)}."
+        f"the {best} is {thresholds(policy)}."
     )
     return {**_plain(policy), "delay_budget_seconds": round(allowed, 6), **report.figures(outcome)}
 
@@ -208,16 +226,6 @@ def _seconds(text: str) -> float:
 
 def _threshold(text: str) -> float | None:
     return None if text.lower() in ("never", "off") else _seconds(text)
-
-
-def _cycle(cost_text: str, wake_text: str | None) -> "Cycle":
-    from fleetspec.simulate.replay import Cycle
-
-    cost = _parsed("--cycle-cost", _seconds, cost_text)
-    wake = cost / 2 if wake_text is None else _parsed("--wake-delay", _seconds, wake_text)
-    if wake > cost:
-        raise UsageError(f"--wake-delay: it is a part of --cycle-cost ({cost:g}s); raise that")
-    return Cycle(cost, wake)
 
 
 def _budget(text: str) -> _Budget:

@@ -1,6 +1,6 @@
 """What a host has recorded of its agents' time and storage. Times are seconds."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -9,6 +9,9 @@ from fleetspec.contract.record import Record
 KEPT_DAYS = 400
 ACTIVITY_DAYS = 35  # there are far more of these records
 
+METER_PATH = "/meter"  # GET and PUT, with ?name=: a copy of a host's records
+
+ScratchKind = Literal["drill", "review"]
 ActivityState = Literal["working", "waiting"]
 
 
@@ -33,6 +36,23 @@ class AgentUse(Record, frozen=True, kw_only=True):
     sleeping: float
     checkpointing: float
     byte_seconds: float
+    snapshot_byte_seconds: float = 0.0  # the sleep snapshots' part of those
+
+
+class ScratchUse(Record, frozen=True, kw_only=True):
+    """The time of VMs that served no user."""
+
+    kind: ScratchKind
+    tenant: str
+    vcpus: int
+    memory: int
+    awake: float
+
+
+class Level(NamedTuple):
+    start: float
+    end: float
+    stored: int
 
 
 class HostUse(Record, frozen=True, kw_only=True):
@@ -41,10 +61,25 @@ class HostUse(Record, frozen=True, kw_only=True):
     agents: tuple[AgentUse, ...]
     activity_spans: int
     activity_is_whole: bool  # none of the period's has been dropped for its age
+    meter: str = ""  # HOST@TIME: the name of these records
+    scratch: tuple[ScratchUse, ...] = ()
+    shared_byte_seconds: float = 0.0  # of templates and artifacts
+    bucket: tuple[Level, ...] = ()  # the whole fleet's backups, as this host measured them
+    measured_since: float | None = None  # when it began to record those three, and snapshots
+    # Instances that came and left, from the period's start until now.
+    arrivals: int = 0
+    departures: int = 0
+    copies: "tuple[HostUse, ...]" = ()  # of drained hosts' records
+    copied: float | None = None  # in such a copy, when it was made
+
+    @property
+    def host(self) -> str:
+        return self.meter.partition("@")[0]
 
 
 class ActivityQuery(Period, frozen=True, kw_only=True):
     after: int = 0
+    copy: str = ""  # the name of a copy to read, instead of the host's own records
 
 
 class ActivitySpan(msgspec.Struct, frozen=True, array_like=True):

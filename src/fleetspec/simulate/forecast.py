@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from fleetspec.contract.host import SuspendPolicy
 from fleetspec.errors import UsageError
-from fleetspec.simulate import activity, report
+from fleetspec.simulate import activity, cycles, report
+from fleetspec.simulate.cycles import Cycle
 from fleetspec.simulate.outcome import Size
 from fleetspec.simulate.replay import ALWAYS_ON, Simulator, Subject
 from fleetspec.simulate.report import Line, Report
-from fleetspec.simulate.trace import Span
+from fleetspec.simulate.trace import Span, Trace
 from fleetspec.spec import Agent, Fleet
 from fleetspec.spec.model.tenants import DEFAULT_SUSPEND, Blueprint
 from fleetspec.spec.problems import shown, suggest
@@ -28,8 +29,10 @@ class Assumptions:
     policy: str | None = None
     thresholds: Mapping[str, float | None] = dataclasses.field(default_factory=dict)
     snapshot_size: int | None = None
+    cycle_cost: float | None = None
+    wake_delay: float | None = None
 
-    def subjects(self, trace: Mapping[str, list[Span]]) -> dict[str, Subject]:
+    def subjects(self, trace: Trace) -> dict[str, Subject]:
         """A name such as TENANT/AGENT/ID is taken for that agent of the fleet."""
         agents = {agent.id: agent for agent in self.fleet.agents()} if self.fleet else {}
         if self.agent and self.agent not in agents:
@@ -41,11 +44,10 @@ class Assumptions:
         if "idle_after" in self.thresholds and not self.agent:
             named = named or ALWAYS_ON  # as in a spec, `waiting_after` is then off unless given
         subjects = {}
-        for name, spans in sorted(trace.items()):
+        for name, spans in sorted(trace.spans.items()):
             agent = agents.get(self.agent or "/".join(name.split("/")[:2]))
-            subjects[name] = self._subject(
-                spans, named or (agent.suspend if agent else usual), agent
-            )
+            policy = named or (agent.suspend if agent else usual)
+            subjects[name] = self._subject(spans, policy, agent, trace.cycles.get(name))
         return subjects
 
     def _named(self, name: str) -> SuspendPolicy:
@@ -55,8 +57,11 @@ class Assumptions:
             raise UsageError(f"--policy: there is no suspend policy {shown(name)}; {remedy}")
         return policies[name]
 
-    def _subject(self, spans: list[Span], policy: SuspendPolicy, agent: Agent | None) -> Subject:
+    def _subject(
+        self, spans: list[Span], policy: SuspendPolicy, agent: Agent | None, measured: Cycle | None
+    ) -> Subject:
         like = agent or _USUAL
+        snapshot = like.memory if self.snapshot_size is None else self.snapshot_size
         return Subject(
             activity=activity.of(spans),
             policy=SuspendPolicy(
@@ -65,8 +70,21 @@ class Assumptions:
             ),
             size=Size(like.vcpus, like.memory),
             stored=like.disk,
-            snapshot=like.memory if self.snapshot_size is None else self.snapshot_size,
+            snapshot=snapshot,
+            cycle=self._cycle(measured or cycles.estimated(snapshot)),
         )
+
+    def _cycle(self, otherwise: Cycle) -> Cycle:
+        cycle = (
+            otherwise if self.cycle_cost is None else Cycle(self.cycle_cost, self.cycle_cost / 2)
+        )
+        if self.wake_delay is None:
+            return cycle
+        if self.wake_delay > cycle.cost:
+            raise UsageError(
+                f"--wake-delay: it is a part of --cycle-cost ({cycle.cost:g}s); raise that"
+            )
+        return cycle._replace(wake=self.wake_delay)
 
 
 def forecast(title: str, simulator: Simulator, subjects: Mapping[str, Subject]) -> Report:

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fleetspec.spec.model.hosts import Prices
+from fleetspec.simulate.rents import Rents
 
 GIB = 2**30
 HOUR = 3600
@@ -15,10 +15,9 @@ class Size(NamedTuple):
     vcpus: int
     memory: int
 
-    def rate(self, prices: Prices) -> float:
+    def rate(self, prices: Rents) -> float:
         """For one second awake."""
-        vcpu, memory = prices.vcpu_hour or 0, prices.memory_gib_hour or 0
-        return (self.vcpus * vcpu + self.memory / GIB * memory) / HOUR
+        return (self.vcpus * prices.vcpu_hour + self.memory / GIB * prices.memory_gib_hour) / HOUR
 
 
 @dataclass(frozen=True)
@@ -53,12 +52,12 @@ class Outcome:
     def cost(self) -> float:
         return self.compute_cost + self.storage_cost
 
-    def priced(self, size: Size, byte_seconds: float, prices: Prices | None) -> "Outcome":
+    def priced(self, size: Size, byte_seconds: float, prices: Rents | None) -> "Outcome":
         if prices is None:
             return self
         return dataclasses.replace(
             self,
             running_cost=(self.awake - self.snapshot_work) * size.rate(prices),
             snapshot_cost=self.snapshot_work * size.rate(prices),
-            storage_cost=byte_seconds / GIB / MONTH * (prices.storage_gib_month or 0),
+            storage_cost=byte_seconds / GIB / MONTH * prices.storage_gib_month,
         )

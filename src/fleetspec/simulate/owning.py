@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fleetspec.contract.metering import HostUse
+from fleetspec.simulate import rents
 from fleetspec.simulate.outcome import MONTH, Outcome, Size
 from fleetspec.spec import Fleet
 
@@ -20,12 +21,12 @@ class Owning:
 
 
 def compare(fleet: Fleet, records: Mapping[str, HostUse], used: Outcome) -> Owning | None:
-    """None without a price for vCPUs or memory."""
-    if fleet.prices is None:
+    """None if a rent is unknown, or if vCPUs and memory are free."""
+    if (prices := rents.of(fleet.prices)) is None:
         return None
     hosts = [(fleet.hosts[name], use.until - use.since) for name, use in records.items()]
     full = sum(
-        Size(host.capacity.vcpus, host.capacity.memory).rate(fleet.prices) * seconds
+        Size(host.capacity.vcpus, host.capacity.memory).rate(prices) * seconds
         for host, seconds in hosts
     )
     if not full:

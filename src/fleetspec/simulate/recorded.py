@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from fleetspec.contract.metering import ActivitySpan, AgentUse
-from fleetspec.simulate import activity
+from fleetspec.simulate import activity, cycles, rents
 from fleetspec.simulate.activity import Activity, Pauses
+from fleetspec.simulate.cycles import Cycle
 from fleetspec.simulate.outcome import Outcome, Size
-from fleetspec.simulate.replay import ALWAYS_ON, Cycle, Simulator, Subject
+from fleetspec.simulate.replay import ALWAYS_ON, Simulator, Subject
 from fleetspec.simulate.report import Line, Report, summed
-from fleetspec.simulate.trace import Span
+from fleetspec.simulate.trace import Span, Trace
 from fleetspec.spec import Fleet
 
 
@@ -19,7 +20,7 @@ class Records:
     def __init__(
         self, fleet: Fleet, uses: Iterable[AgentUse], spans: Iterable[ActivitySpan]
     ) -> None:
-        self._prices, renames = fleet.prices, fleet.renames
+        self._prices, renames = rents.of(fleet.prices), fleet.renames
         self._uses: dict[str, list[AgentUse]] = defaultdict(list)
         self._spans: dict[str, dict[str, list[Span]]] = defaultdict(lambda: defaultdict(list))
         for use in uses:
@@ -37,19 +38,12 @@ class Records:
         return Report(title, self._prices is not None, agents, strategies)
 
     def simulator(self) -> Simulator:
-        """With the sleeps and wakes that were measured."""
-        uses = [use for own in self._uses.values() for use in own]
-        wakes, sleeps = sum(use.wakes for use in uses), sum(use.sleeps for use in uses)
-        if not (wakes and sleeps):
-            return Simulator(Cycle(), self._prices)
-        wake = sum(use.delay for use in uses) / wakes
-        sleep = sum(use.sleeping for use in uses) / sleeps
-        return Simulator(Cycle(sleep + wake, wake), self._prices)
+        return Simulator(self._prices)
 
     def subjects(self) -> list[Subject]:
         return [self._subject(name, own) for name, own in self._uses.items()]
 
-    def trace(self) -> dict[str, list[Span]]:
+    def trace(self) -> Trace:
         """On one clock, which starts at the first span."""
         instances = {
             f"{name}/{instance}": spans
@@ -57,13 +51,20 @@ class Records:
             for instance, spans in own.items()
         }
         first = min((span.start for spans in instances.values() for span in spans), default=0.0)
-        return {
+        measured = {
+            f"{name}/{instance}": cycle
+            for name, own in self._spans.items()
+            if (cycle := _measured(self._uses.get(name, ())))
+            for instance in own
+        }
+        flat = {
             name: activity.without_overlap(
                 Span(round(start - first, 3), round(end - first, 3), state)
                 for start, end, state in spans
             )
             for name, spans in instances.items()
         }
+        return Trace(flat, measured)
 
     def _line(self, use: AgentUse) -> Line:
         outcome = Outcome(
@@ -75,7 +76,10 @@ class Records:
         )
         always_on = Outcome(present=use.present, awake=use.present)
         size = Size(use.vcpus, use.memory)
-        return Line(*(o.priced(size, use.byte_seconds, self._prices) for o in (outcome, always_on)))
+        return Line(
+            outcome.priced(size, use.byte_seconds, self._prices),
+            always_on.priced(size, _without_snapshots(use), self._prices),
+        )
 
     def _subject(self, name: str, uses: Sequence[AgentUse]) -> Subject:
         present = sum(use.present for use in uses)
@@ -85,13 +89,31 @@ class Records:
         pauses = Pauses(rest / len(used) for _ in used)
         outside = Activity(0.0, pauses, Pauses(()), dormant=0.0 if used else rest)
         usual = max(uses, key=lambda use: use.present)
+        stored = sum(map(_without_snapshots, uses))
+        asleep = present - sum(use.awake for use in uses)
+        snapshot: float = usual.memory  # An agent that has never slept might store all of it.
+        if asleep > 0 and any(use.sleeps or use.snapshot_byte_seconds for use in uses):
+            snapshot = min(snapshot, (sum(use.byte_seconds for use in uses) - stored) / asleep)
         return Subject(
             activity=activity.pooled([*used, outside]),
             policy=ALWAYS_ON,
             size=Size(usual.vcpus, usual.memory),
-            stored=sum(use.byte_seconds for use in uses) / present if present else 0.0,
-            snapshot=0.0,
+            stored=stored / present if present else 0.0,
+            snapshot=snapshot,
+            cycle=_measured(uses) or cycles.estimated(snapshot),
         )
+
+
+def _without_snapshots(use: AgentUse) -> float:
+    return max(0.0, use.byte_seconds - use.snapshot_byte_seconds)
+
+
+def _measured(uses: Sequence[AgentUse]) -> Cycle | None:
+    wakes, sleeps = sum(use.wakes for use in uses), sum(use.sleeps for use in uses)
+    if not (wakes and sleeps):
+        return None
+    wake = sum(use.delay for use in uses) / wakes
+    return Cycle(sum(use.sleeping for use in uses) / sleeps + wake, wake)
 
 
 def by_tenant(agents: Mapping[str, Line]) -> dict[str, dict[str, Line]]:

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fleetspec.contract.host import SuspendPolicy
-from fleetspec.simulate.outcome import HOUR, Outcome
+from fleetspec.simulate import overheads
+from fleetspec.simulate.outcome import GIB, HOUR, Outcome
+from fleetspec.simulate.overheads import Overhead
 from fleetspec.simulate.replay import EVERY_CALL, Simulator, Subject
 from fleetspec.simulate.tuning import Choice
 from fleetspec.spec.model.quantities import format_duration
@@ -42,6 +44,26 @@ class Report:
     strategies: dict[str, Outcome]  # by the keys of LABELS; the first is the subject
     notes: list[str] = field(default_factory=list)
     frontier: Sequence[Choice] = ()
+    overheads: Mapping[str, Overhead] = field(default_factory=dict)
+
+    def add_overheads(self, found: Mapping[str, Overhead]) -> None:
+        """Every strategy pays them alike, so call this once all strategies are in."""
+        self.overheads, costs = found, total(each.costs for each in found.values())
+        self.strategies = {name: outcome + costs for name, outcome in self.strategies.items()}
+        self.frontier = [Choice(policy, outcome + costs) for policy, outcome in self.frontier]
+
+    def overhead_table(self) -> list[tuple[str, ...]]:
+        """The headings, and then the rows."""
+        rows = [("OVERHEAD", "AWAKE", "MEAN SIZE", "COST")] + [
+            (
+                overheads.LABELS[name],
+                duration(each.outcome.awake) if each.outcome.awake else "-",
+                f"{each.mean_bytes / GIB:,.2f}GiB" if each.mean_bytes else "-",
+                self.money(each.outcome.cost),
+            )
+            for name, each in self.overheads.items()
+        ]
+        return [row if self.priced else row[:-1] for row in rows]
 
     @property
     def outcome(self) -> Outcome:
@@ -113,6 +135,16 @@ def alternatives(simulator: Simulator, subjects: Sequence[Subject]) -> dict[str,
 
 def total(outcomes: Iterable[Outcome]) -> Outcome:
     return sum(outcomes, Outcome())
+
+
+def cycle_times(subjects: Collection[Subject]) -> str:
+    """The start of a sentence. Agents whose cycles differ give a range."""
+
+    def spread(values: list[float]) -> str:
+        return " to ".join(dict.fromkeys(f"{round(v, 2):g}s" for v in (min(values), max(values))))
+
+    cost, wake = spread([s.cycle.cost for s in subjects]), spread([s.cycle.wake for s in subjects])
+    return f"A sleep and a wake take {cost}, of which callers wait {wake}"
 
 
 def thresholds(policy: SuspendPolicy) -> str:

@@ -5,25 +5,32 @@ import functools
 import io
 import itertools
 import re
+import statistics
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from fleetspec.contract.metering import ActivityState
 from fleetspec.errors import UsageError
 from fleetspec.simulate import numbers
+from fleetspec.simulate.cycles import Cycle
 from fleetspec.spec.problems import shown
 from fleetspec.spec.text import encoding_of
 
 COLUMNS = ("agent", "start_s", "end_s", "state")
+CYCLE_COLUMNS = ("cycle_cost_s", "wake_delay_s")  # optional: what the agent's host measured
 MAX_BYTES = 128 * 2**20
 MAX_SECONDS = 10**11
 
 _LINES_BEFORE_HEADER = 50
 _SEPARATORS = ",;\t|"
-_HEADINGS = {name.replace("_", ""): name for name in COLUMNS} | {"start": "start_s", "end": "end_s"}
+_HEADINGS = {
+    spelling.replace("_", ""): name
+    for name in (*COLUMNS, *CYCLE_COLUMNS)
+    for spelling in (name, name.removesuffix("_s"))
+}
 _STATES: dict[str, ActivityState] = {"working": "working", "waiting": "waiting"}
 _PACKED = {b"PK\x03\x04": "a workbook or an archive", b"\xd0\xcf\x11\xe0": "a workbook"}
 _PACKED |= {b"\x1f\x8b": "compressed"}
@@ -35,6 +42,13 @@ class Span(NamedTuple):
     state: ActivityState
 
 
+class Trace(NamedTuple):
+    """Both by agent. Not every agent has a measured cycle."""
+
+    spans: Mapping[str, list[Span]]
+    cycles: Mapping[str, Cycle]
+
+
 class _Table(NamedTuple):
     name: str
     text: str
@@ -42,11 +56,12 @@ class _Table(NamedTuple):
     header_line: int
     headings: list[str | None]
 
-    def rows(self) -> Iterator[tuple[int, str, str, str, str]]:
-        """The line's number, and its cells in the order of COLUMNS."""
+    def rows(self) -> Iterator[tuple[int, str, str, str, str, str, str]]:
+        """The line's number, and its cells in the order of COLUMNS and CYCLE_COLUMNS."""
         lines = itertools.islice(io.StringIO(self.text, newline=""), self.header_line, None)
         reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
         places, width = [self.headings.index(name) for name in COLUMNS], len(self.headings)
+        optional = [self.headings.index(n) if n in self.headings else None for n in CYCLE_COLUMNS]
         line = self.header_line
         try:
             for cells in reader:
@@ -65,7 +80,8 @@ class _Table(NamedTuple):
                     and not is_remark
                     and _heading(state) != "state"
                 ):
-                    yield start, agent, begin, end, state
+                    cost, wake = ["" if at is None else cells[at].strip() for at in optional]
+                    yield start, agent, begin, end, state, cost, wake
         except csv.Error as error:
             message = f"this row is not CSV ({error}); close its quotes, or save the file again"
             raise self.error(line + 1, message) from None
@@ -74,8 +90,8 @@ class _Table(NamedTuple):
         return UsageError(f"{self.name}:{line}: {message}")
 
 
-def read(path: Path, decimal: numbers.Mark | None = None) -> dict[str, list[Span]]:
-    """Each agent's spans, in the file's order. The path `-` is standard input."""
+def read(path: Path, decimal: numbers.Mark | None = None) -> Trace:
+    """Spans stay in the file's order. The path `-` is standard input."""
     name = "(standard input)" if str(path) == "-" else str(path)
     try:
         with open(sys.stdin.fileno() if str(path) == "-" else path, "rb") as file:
@@ -85,11 +101,12 @@ def read(path: Path, decimal: numbers.Mark | None = None) -> dict[str, list[Span
     return parse(data, name, decimal)
 
 
-def parse(data: bytes, name: str, decimal: numbers.Mark | None = None) -> dict[str, list[Span]]:
+def parse(data: bytes, name: str, decimal: numbers.Mark | None = None) -> Trace:
     table = _find_header(name, _decoded(data, name))
     mark = decimal or _decimal_mark(table)
     trace: dict[str, list[Span]] = defaultdict(list)
-    for line, agent, begin, end, state in table.rows():
+    cycles: dict[str, list[Cycle]] = defaultdict(list)
+    for line, agent, begin, end, state, cost, wake in table.rows():
         try:
             if not agent:
                 raise ValueError("`agent` is empty; name the agent on every row")
@@ -99,18 +116,27 @@ def parse(data: bytes, name: str, decimal: numbers.Mark | None = None) -> dict[s
                     f"it ends at {end}, before it starts at {begin}; "
                     "`end_s` is a time on the agent's clock, not a length"
                 )
+            if cost or wake:
+                cycles[agent].append(_cycle(cost, wake, mark))
         except ValueError as error:
             raise table.error(line, str(error)) from None
         trace[agent].append(span)
     if not trace:
         raise table.error(table.header_line, "no row follows the header; add one for each span")
-    return dict(trace)
+    # Traces of several periods may have been joined, each with its own measurement.
+    means = {
+        agent: Cycle(*(round(statistics.fmean(part), 6) for part in zip(*own, strict=True)))
+        for agent, own in cycles.items()
+    }
+    return Trace(dict(trace), means)
 
 
-def lines(trace: Mapping[str, Iterable[Span]]) -> Iterator[tuple[str, ...]]:
-    yield COLUMNS
-    for agent, spans in sorted(trace.items()):
-        yield from ((agent, f"{s.start:.3f}", f"{s.end:.3f}", s.state) for s in spans)
+def lines(trace: Trace) -> Iterator[tuple[str, ...]]:
+    more = CYCLE_COLUMNS if trace.cycles else ()
+    yield (*COLUMNS, *more)
+    for agent, spans in sorted(trace.spans.items()):
+        cycle = [f"{seconds:.3f}" for seconds in trace.cycles.get(agent, ())] or [""] * len(more)
+        yield from ((agent, f"{s.start:.3f}", f"{s.end:.3f}", s.state, *cycle) for s in spans)
 
 
 def _decoded(data: bytes, name: str) -> str:
@@ -146,7 +172,7 @@ def _find_header(name: str, text: str) -> _Table:
     if missing:
         message = f"the header has no `{missing[0]}`; it needs {', '.join(COLUMNS)}"
         raise best.error(best.header_line, message)
-    for column in COLUMNS:
+    for column in (*COLUMNS, *CYCLE_COLUMNS):
         if best.headings.count(column) > 1:
             raise best.error(best.header_line, f"`{column}` heads two columns; remove one")
     return best
@@ -155,8 +181,8 @@ def _find_header(name: str, text: str) -> _Table:
 def _decimal_mark(table: _Table) -> numbers.Mark:
     """That of the first number which can be read only one way."""
     doubt = None
-    for line, _, begin, end, _ in table.rows():
-        for cell in (begin, end):
+    for line, _, begin, end, _, cost, wake in table.rows():
+        for cell in filter(None, (begin, end, cost, wake)):
             point, comma = (numbers.parse(cell, mark) for mark in ("point", "comma"))
             if (point is None) != (comma is None):
                 return "point" if comma is None else "comma"
@@ -184,6 +210,18 @@ def _time(column: str, cell: str, mark: numbers.Mark) -> float:
     if seconds > MAX_SECONDS:
         raise ValueError(f"{shown(cell)} in `{column}` is too large; write times in seconds")
     return seconds
+
+
+@functools.lru_cache(maxsize=64)
+def _cycle(cost_cell: str, wake_cell: str, mark: numbers.Mark) -> Cycle:
+    cost = _time("cycle_cost_s", cost_cell, mark)
+    wake = _time("wake_delay_s", wake_cell, mark) if wake_cell else cost / 2
+    if wake > cost:
+        raise ValueError(
+            f"`wake_delay_s` is {wake_cell}, more than the {cost_cell} of `cycle_cost_s`; "
+            "the cycle is a sleep and a wake together"
+        )
+    return Cycle(cost, wake)
 
 
 def _state(cell: str) -> ActivityState:

@@ -53,7 +53,7 @@ def _expense(outcome: Outcome) -> tuple[float, float]:
 def _pooled(subjects: Iterable[Subject]) -> list[Subject]:
     groups = defaultdict(list)
     for subject in subjects:
-        groups[subject.size, subject.stored, subject.snapshot].append(subject)
+        groups[subject.size, subject.stored, subject.snapshot, subject.cycle].append(subject)
     return [
         dataclasses.replace(own[0], activity=activity.pooled(one.activity for one in own))
         for own in groups.values()

@@ -2,21 +2,33 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import sqlite3
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import msgspec
 
 from fleetspec.contract import metering
+from fleetspec.scheduler.state import meter_copies
 from fleetspec.scheduler.state.sqlite import Sqlite, Statement
+from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.refusal import Refused
 
 log = logging.getLogger(__name__)
 
-# `kept` is of a whole agent, and the others of one instance. `busy` is CPU work or a hold.
-Kind = Literal["kept", "awake", "wake", "sleep", "checkpoint", "working", "busy", "waiting"]
+# Bytes that stay until they are measured again: an agent's files (`kept`), its sleep snapshots'
+# part of those, the host's templates and artifacts (`shared`), and the fleet's bucket.
+LevelKind = Literal["kept", "snapshots", "shared", "bucket"]
+# The others are of one instance. `busy` is CPU work or a hold.
+Kind = (
+    Literal["awake", "wake", "sleep", "checkpoint", "working", "busy", "waiting"]
+    | metering.ScratchKind
+    | LevelKind
+)
 
 _MIGRATIONS = (
     """
@@ -34,7 +46,9 @@ _SAVE = (
     "INSERT INTO spans VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) "
     "ON CONFLICT (began, kind, tenant, agent, instance) DO UPDATE SET ended = excluded.ended"
 )
-_COSTS = "kind IN ('kept', 'awake', 'wake', 'sleep', 'checkpoint')"
+_COSTS = "kind IN ('kept', 'snapshots', 'awake', 'wake', 'sleep', 'checkpoint')"
+_OVERHEADS = "kind IN ('shared', 'bucket', 'drill', 'review')"
+_LEVELS = "kind IN ('kept', 'snapshots', 'shared', 'bucket')"
 _ACTIVITY = "kind IN ('working', 'busy', 'waiting')"
 _WITHIN = "ended > :since AND began < :until"
 _TOTALS = f"""
@@ -42,10 +56,19 @@ _TOTALS = f"""
         total(seconds * instances), total(seconds * (kind = 'awake')),
         sum(kind = 'wake' AND began >= :since), sum(kind = 'sleep' AND began >= :since),
         total(seconds * (kind = 'wake')), total(seconds * (kind = 'sleep')),
-        total(seconds * (kind = 'checkpoint')), total(seconds * stored)
+        total(seconds * (kind = 'checkpoint')), total(seconds * stored * (kind = 'kept')),
+        total(seconds * stored * (kind = 'snapshots'))
     FROM (SELECT *, min(ended, :until) - max(began, :since) AS seconds
           FROM spans WHERE {_COSTS} AND {_WITHIN})
     GROUP BY 1, 2, 3, 4
+"""
+_SCRATCH = f"""
+    SELECT kind, tenant, vcpus, memory, total(min(ended, :until) - max(began, :since))
+    FROM spans WHERE kind IN ('drill', 'review') AND {_WITHIN} GROUP BY 1, 2, 3, 4
+"""
+_STORED = f"""
+    SELECT max(began, :since), min(ended, :until), stored
+    FROM spans WHERE kind = :kind AND {_WITHIN}
 """
 _PAGE_ROWS = 20_000
 # The plus keeps SQLite on the order of rows, so that no page sorts all the rest.
@@ -60,6 +83,8 @@ _NO_END = 1e18  # storage is kept while the scheduler is down, and costs no writ
 # A shorter gap between requests is not recorded, nor such a wait, as between streamed tokens.
 _BLINK_SECONDS = 0.5
 _MOST_UNWRITTEN = 100_000
+
+_Record = TypeVar("_Record", bound=msgspec.Struct)
 
 
 class Subject(NamedTuple):
@@ -83,6 +108,7 @@ class _Span:
 class Meter(Sqlite):
     def __init__(self, path: Path) -> None:
         super().__init__(path, _MIGRATIONS, "and the records of cost begin again")
+        self._copies = path.with_name("meters")
 
     @classmethod
     def open(cls, path: Path) -> "Meter":
@@ -99,36 +125,35 @@ class Meter(Sqlite):
         return cls(path)
 
     def _take_stock(self) -> None:
-        rows = self._reader.execute(
-            "SELECT * FROM spans WHERE kind = 'kept' AND ended = ?", [_NO_END]
-        )
-        self._kept = {row[1:3]: _Span("kept", Subject(*row[1:8]), row[8]) for row in rows}
+        rows = self._reader.execute(f"SELECT * FROM spans WHERE {_LEVELS} AND ended = ?", [_NO_END])
+        self._kept = {row[:3]: _Span(row[0], Subject(*row[1:8]), row[8]) for row in rows}
         self._open: dict[tuple[str, Kind], _Span] = {}
         self._last_request: dict[str, _Span] = {}
         self._unwritten: set[_Span] = set()
-        (self._began,) = self._reader.execute("SELECT began FROM meter").fetchone()
+        (self.began,) = self._reader.execute("SELECT began FROM meter").fetchone()
         query = "SELECT max(ended) FROM spans WHERE kind = 'awake'"
         # Until when an earlier scheduler had counted the VMs that it left running.
-        self.counted_until: float = self._reader.execute(query).fetchone()[0] or self._began
+        self.counted_until: float = self._reader.execute(query).fetchone()[0] or self.began
 
     @property
     def kept_agents(self) -> set[tuple[str, str]]:
-        return set(self._kept)
+        return {key[1:] for key in self._kept if key[0] in ("kept", "snapshots")}
 
     @property
     def open_instances(self) -> set[str]:
         return {instance for instance, _ in self._open}
 
-    def keep(self, level: Subject, since: float) -> None:
-        """How many instances an agent has from now on, and what they store."""
-        earlier = self._kept.get(level[:2])
+    def keep(self, level: Subject, since: float, kind: LevelKind = "kept") -> None:
+        """What is stored from now on, and for `kept` how many instances the agent has."""
+        key = (kind, level.tenant, level.agent)
+        earlier = self._kept.get(key)
         if earlier and earlier.subject == level:
             return
         if earlier:
             since = max(since, earlier.began + 0.001)
-            self._close(self._kept.pop(level[:2]), since)
-        if level.instances:
-            span = self._kept[level[:2]] = _Span("kept", level, since)
+            self._close(self._kept.pop(key), since)
+        if level.instances or level.stored:
+            span = self._kept[key] = _Span(kind, level, since)
             self._unwritten.add(span)
 
     def begin(self, kind: Kind, subject: Subject, since: float) -> None:
@@ -167,52 +192,107 @@ class Meter(Sqlite):
         except Refused as error:
             log.warning("the records of cost were not written: %s", error)
             drop = len(spans) > _MOST_UNWRITTEN
-            self._unwritten |= {span for span in spans if not drop or span.kind == "kept"}
+            self._unwritten |= {span for span in spans if not drop or not span.subject.instance}
 
     async def forget_old(self) -> None:
-        ages = ((_COSTS, metering.KEPT_DAYS), (_ACTIVITY, metering.ACTIVITY_DAYS))
+        ages = dict.fromkeys((_COSTS, _OVERHEADS), metering.KEPT_DAYS)
+        ages[_ACTIVITY] = metering.ACTIVITY_DAYS
         await self._commit(
-            [(f"DELETE FROM spans WHERE {k} AND ended < ?", (_ago(days),)) for k, days in ages]
+            [(f"DELETE FROM spans WHERE {k} AND ended < ?", (_ago(ages[k]),)) for k in ages]
         )
+        for path in map(self.path_of_copy, self.copies()):
+            if await _copied(path) < _ago(metering.KEPT_DAYS):
+                path.unlink()
 
     async def use(self, period: metering.Period) -> metering.HostUse:
-        until = min(time.time(), _NO_END if period.until is None else period.until)
-        since = min(until, max(period.since, self._began, _ago(metering.KEPT_DAYS)))
-        count = f"SELECT count(*) FROM spans WHERE {_ACTIVITY} AND {_WITHIN}"
-        fields = metering.AgentUse.__struct_fields__
-        rows = await self._read(_TOTALS, since=since, until=until)
-        return metering.HostUse(
-            since=since,
-            until=until,
-            agents=tuple(metering.AgentUse(**dict(zip(fields, row, strict=True))) for row in rows),
-            activity_spans=(await self._read(count, since=since, until=until))[0][0],
-            activity_is_whole=since >= _ago(metering.ACTIVITY_DAYS),
-        )
+        return await _use(self._path, period, self.began, time.time())
 
     async def activity(self, query: metering.ActivityQuery) -> metering.ActivityPage:
+        path = self.path_of_copy(query.copy) if query.copy else self._path
         until = time.time() if query.until is None else query.until
-        rows = await self._read(_PAGE, since=query.since, until=until, after=query.after)
+        rows = await _read(path, _PAGE, since=query.since, until=until, after=query.after)
         return metering.ActivityPage(
             spans=[metering.ActivitySpan(*row[1:]) for row in rows],
             next=rows[-1][0] if len(rows) == _PAGE_ROWS else None,
+        )
+
+    def copies(self) -> list[str]:
+        return sorted(path.stem for path in self._copies.glob("*.db"))
+
+    def path_of_copy(self, name: str) -> Path:
+        return meter_copies.path_of(self._copies, name)
+
+    async def keep_copy(self, name: str, received: Path) -> None:
+        """Take over this file, unless a later copy of the same records is here."""
+        path, made = self.path_of_copy(name), await _copied(received)
+        with contextlib.suppress(Refused):  # There is none yet, or a damaged one.
+            if await _copied(path) >= made:
+                return
+        self._copies.mkdir(exist_ok=True)
+        received.rename(path)
+        for written in (path, self._copies, self._copies.parent):
+            await asyncio.to_thread(files.sync, written)
+
+    async def use_in_copy(self, name: str, period: metering.Period) -> metering.HostUse:
+        path = self.path_of_copy(name)
+        ((began,),), copied = await _read(path, "SELECT began FROM meter"), await _copied(path)
+        query = "SELECT action, count(*) FROM moves WHERE at >= :since GROUP BY 1"
+        moves = dict(await _read(path, query, since=period.since))
+        return msgspec.structs.replace(
+            await _use(path, period, began, copied),
+            meter=name,
+            copied=copied,
+            arrivals=moves.get("arrive", 0),
+            departures=moves.get("depart", 0),
         )
 
     def _close(self, span: _Span, at: float) -> None:
         span.ended = max(span.began, at)  # the clock may have been set back
         self._unwritten.add(span)
 
-    async def _read(self, query: str, **values: float) -> list[Any]:
-        """A month of records takes too long for the scheduler's own thread."""
 
-        def read() -> list[Any]:
-            with contextlib.closing(sqlite3.connect(self._path)) as reader:
-                return reader.execute(query, values).fetchall()
+async def _use(path: Path, period: metering.Period, began: float, ended: float) -> metering.HostUse:
+    """The totals of a file whose records run from `began` to `ended`."""
+    until = min(ended, _NO_END if period.until is None else period.until)
+    since = min(until, max(period.since, began, _ago(metering.KEPT_DAYS)))
+    read = functools.partial(_read, path, since=since, until=until)
+    ((spans,),) = await read(f"SELECT count(*) FROM spans WHERE {_ACTIVITY} AND {_WITHIN}")
+    ((measured,),) = await read("SELECT min(began) FROM spans WHERE kind = 'shared'")
+    shared = await read(_STORED, kind="shared")
+    return metering.HostUse(
+        since=since,
+        until=until,
+        agents=_records(metering.AgentUse, await read(_TOTALS)),
+        activity_spans=spans,
+        activity_is_whole=since >= _ago(metering.ACTIVITY_DAYS),
+        scratch=_records(metering.ScratchUse, await read(_SCRATCH)),
+        shared_byte_seconds=sum((end - start) * stored for start, end, stored in shared),
+        bucket=tuple(metering.Level(*row) for row in await read(_STORED, kind="bucket")),
+        measured_since=measured,
+    )
 
-        try:
-            return await asyncio.to_thread(read)
-        except sqlite3.Error as error:
-            message = f"{self._path}: {error}; if it is damaged, move {self._path.name}* away"
-            raise Refused("failed", f"{message} and restart the scheduler") from None
+
+def _records(kind: type[_Record], rows: list[Any]) -> tuple[_Record, ...]:
+    return tuple(kind(**dict(zip(kind.__struct_fields__, row, strict=True))) for row in rows)
+
+
+async def _copied(path: Path) -> float:
+    return float((await _read(path, "SELECT at FROM copied"))[0][0])
+
+
+async def _read(path: Path, query: str, **values: object) -> list[Any]:
+    """A month of records takes too long for the scheduler's own thread."""
+
+    def read() -> list[Any]:
+        # This mode creates no file where there is none.
+        with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=rw", uri=True)) as reader:
+            return reader.execute(query, values).fetchall()
+
+    try:
+        return await asyncio.to_thread(read)
+    except sqlite3.Error as error:
+        message = f"{path}: {error}; if it is damaged, move {path.name}* away"
+        raise Refused("failed", f"{message} and restart the scheduler") from None
 
 
 def _ago(days: int) -> float:

@@ -1,0 +1,68 @@
+"""What a fleet costs besides its agents' own time and storage."""
+
+import itertools
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from fleetspec.contract.metering import HostUse, Level
+from fleetspec.simulate.outcome import Outcome, Size
+from fleetspec.simulate.rents import Rents
+
+LABELS = {
+    "shared_storage": "templates and images",
+    "bucket": "backup bucket",
+    "drills": "drills and health checks",
+    "reviews": "reviews and diffs",
+}
+
+
+class Overhead(NamedTuple):
+    outcome: Outcome
+    mean_bytes: float = 0.0
+
+    @property
+    def costs(self) -> Outcome:
+        """Without its time, which is no part of the agents' time awake."""
+        return Outcome(
+            running_cost=self.outcome.running_cost, storage_cost=self.outcome.storage_cost
+        )
+
+
+def of(hosts: Collection[HostUse], tenant: str | None, rents: Rents | None) -> dict[str, Overhead]:
+    """By the keys of LABELS. Tenants share the storage, so one tenant's report leaves it out."""
+    period = max(host.until for host in hosts) - min(host.since for host in hosts)
+
+    def stored(byte_seconds: float) -> Overhead:
+        outcome = Outcome().priced(Size(0, 0), byte_seconds, rents)
+        return Overhead(outcome, byte_seconds / period if period else 0.0)
+
+    def ran(kind: str) -> Overhead:
+        outcomes = (
+            Outcome(awake=use.awake).priced(Size(use.vcpus, use.memory), 0, rents)
+            for host in hosts
+            for use in host.scratch
+            if use.kind == kind and tenant in (None, use.tenant)
+        )
+        return Overhead(sum(outcomes, Outcome()))
+
+    found = {}
+    if tenant is None:
+        found["shared_storage"] = stored(sum(host.shared_byte_seconds for host in hosts))
+        found["bucket"] = stored(_byte_seconds(level for host in hosts for level in host.bucket))
+    return found | {"drills": ran("drill"), "reviews": ran("review")}
+
+
+def _byte_seconds(levels: Iterable[Level]) -> float:
+    """Every host measures the same bucket, so only the latest measurement counts at any time."""
+    edges = sorted(
+        (at, is_start, level)
+        for level in set(levels)
+        if level.start < level.end
+        for at, is_start in ((level.start, True), (level.end, False))
+    )
+    current: set[Level] = set()
+    total = 0.0
+    for (at, is_start, level), (following, _, _) in itertools.pairwise(edges):
+        (current.add if is_start else current.remove)(level)
+        total += (following - at) * (max(current).stored if current else 0)
+    return total
