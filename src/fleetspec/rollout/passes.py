@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fleetspec.contract import control, transit
 from fleetspec.plan.custody import Move
-from fleetspec.rollout import moving
+from fleetspec.rollout import moving, records
 from fleetspec.rollout.recovering import Rescue
 from fleetspec.rollout.survey import Survey
 from fleetspec.rollout.target import Target
@@ -44,6 +44,8 @@ def run(
         else:
             if not survey.custody.moves:
                 _settle(healthy.values(), rollout)
+            for name, reason in records.carry(healthy.values()).items():
+                rollout.fail(name, reason)
             break
     for move, failure in tried.items():
         if failure and failure not in rollout.reasons.get(move.target, ""):

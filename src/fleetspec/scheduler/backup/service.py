@@ -16,6 +16,7 @@ from fleetspec.scheduler.backup import forsaken, records, uploads
 from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.backup.collector import Collector
 from fleetspec.scheduler.backup.erasures import Erasures
+from fleetspec.scheduler.backup.gauge import Gauge
 from fleetspec.scheduler.backup.records import Contents
 from fleetspec.scheduler.backup.standing import Standing
 from fleetspec.scheduler.lifecycle import garbage
@@ -44,6 +45,7 @@ class Backup:
         self._host = host
         self._path = host.storage.root / "backup.json"
         self._erasures = Erasures(host)
+        self._gauge = Gauge(host)
         self._progress = _Progress()
         with contextlib.suppress(OSError, ValueError):
             self._progress = msgspec.json.decode(self._path.read_bytes(), type=_Progress)
@@ -129,6 +131,7 @@ class Backup:
                 await self._erasures.finish(bucket)
                 await uploads.Round(host, bucket, self._collector).run()
                 self._note(_Progress(bucket=bucket.identity, began=began))
+                await self._gauge.measure_if_due(bucket)
                 self._failure = None
             except (Refused, OSError) as error:
                 is_news, self._failure = not self._failure, harmless(describe(error))

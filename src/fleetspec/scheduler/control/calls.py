@@ -12,6 +12,7 @@ from fleetspec.scheduler.backup.service import Backup
 from fleetspec.scheduler.control import reports
 from fleetspec.scheduler.control.transit import TransitCalls
 from fleetspec.scheduler.lifecycle import (
+    accounts,
     checking,
     checkpoints,
     closing,
@@ -19,7 +20,6 @@ from fleetspec.scheduler.lifecycle import (
     displacement,
     erasing,
     journal,
-    metering,
     probing,
     quarantine,
     reconciling,
@@ -73,8 +73,7 @@ class Calls(TransitCalls):
         return self._host.database.events(query)
 
     async def use(self, period: Period) -> HostUse:
-        await metering.write(self._host)
-        return await self._host.meter.use(period)
+        return await accounts.use(self._host, period)
 
     async def activity(self, query: ActivityQuery) -> ActivityPage:
         return await self._host.meter.activity(query)

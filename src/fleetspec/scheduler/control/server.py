@@ -11,6 +11,7 @@ from aiohttp.typedefs import Handler
 
 from fleetspec.contract import control, transit
 from fleetspec.scheduler.backup.service import Backup
+from fleetspec.scheduler.control import meters
 from fleetspec.scheduler.control.calls import Calls
 from fleetspec.scheduler.control.proxy import Proxy
 from fleetspec.scheduler.lifecycle import journal
@@ -43,6 +44,7 @@ def application(host: Host, relay: Relay, backup: Backup) -> web.Application:
     app.router.add_route("*", control.CALL_PATH, proxy.handle)
     app.router.add_get(transit.CARGO_PATH, calls.send_cargo)
     app.router.add_put(transit.CARGO_PATH, calls.receive_cargo)
+    app.router.add_routes(meters.routes(host))
     return app
 
 
