@@ -26,7 +26,8 @@ def declare(lab, herd):
         warm = {"image": "warm", "suspend": "batch"}
         agents = fleet["tenants"]["demo"]["agents"]
         agents["notes"]["suspend"] = "batch"
-        agents.update(warm=warm, large=warm, herd={**warm, "count": herd})
+        many = {**warm, "count": herd, "hooks": {"after_restore": ["true"]}}
+        agents.update(warm=warm, large=warm, herd=many)
 
 
 def on_host(lab, options):

@@ -64,6 +64,7 @@ def declare(lab, fleet):
     )
     return {
         "image": "actor",
+        "hooks": {"after_restore": ["true"]},  # so that its agents share one warm template
         "services": ["billing", "model", "search"],
         "risk": "rollback",
         "suspend": "alert",

@@ -148,7 +148,8 @@ def test_a_cut_is_taken_only_if_all_quiesce_and_goes_back_together(lab, agent, f
     pair[1].sh("touch /data/cannot-quiesce")
     failed = lab.run("snapshot", "create", *names, "--name", "cut", check=False)
     assert failed.returncode == 1
-    assert f"{names[1]} was not quiesced" in failed.stderr and "a writer is stuck" in failed.stderr
+    assert f"{names[1]} was not quiesced" in failed.stderr
+    assert "the quiesce callback failed" in failed.stderr
     pair[1].sh("rm /data/cannot-quiesce")
     with messages_passing(*pair):
         taken = lab.json("snapshot", "create", *names, "--name", "cut")

@@ -9,12 +9,12 @@ from typing import Any
 from fleetspec.contract import guest
 from fleetspec.contract.control import Consistency
 from fleetspec.contract.manifest import Manifest
-from fleetspec.scheduler.lifecycle import activation, journal
+from fleetspec.scheduler.lifecycle import activation, agent_output, journal
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.run import Run, Snapshot
 from fleetspec.scheduler.snapshots.vault import Payloads
-from fleetspec.scheduler.system.refusal import Refused, harmless
+from fleetspec.scheduler.system.refusal import Refused
 
 DRAIN_SECONDS = 10
 
@@ -60,7 +60,9 @@ async def freeze(
         frozen = await run.vm.link.call(guest.FREEZE, request, _FREEZE_SECONDS)
     instance.append_log(frozen.log)
     journal.step("capture.frozen")
-    note = harmless(frozen.failure) if frozen.failure else None
+    note = frozen.failure
+    if note and frozen is not _UNASKED:
+        note = agent_output.report(host, instance, note)
     if interrupted:
         note = note or f"{interrupted} requests were still open"
     consistency: Consistency = "application" if frozen.quiesced and not note else "crash"
@@ -106,5 +108,6 @@ def new_manifest(host: Host, instance: Instance, payloads: Payloads, **fields: A
 
 def described_by(manifest: Manifest) -> dict[str, Any]:
     """What a copy of a snapshot's memory takes over from its manifest."""
-    names = ("consistency", "note", "template", "guest_uptime")
-    return {name: getattr(manifest, name) for name in names}
+    names = ("consistency", "template", "guest_uptime")
+    note = agent_output.stored_note(manifest.note)
+    return {"note": note, **{name: getattr(manifest, name) for name in names}}

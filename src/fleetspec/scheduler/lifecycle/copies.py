@@ -187,6 +187,7 @@ async def _start(host: Host, copy: Instance, reason: Reason, origin: _Origin) ->
             await waking.cold_start(host, copy, reason)
         else:
             await loading.load(host, copy, reason, share)
+            await waking.renew_copy(host, copy)
 
 
 async def _publish(host: Host, parent: Instance, forks: list[Instance]) -> None:

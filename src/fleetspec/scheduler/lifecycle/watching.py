@@ -8,7 +8,16 @@ from fleetspec.contract import guest
 from fleetspec.contract.control import Nothing
 from fleetspec.contract.host import SuspendPolicy
 from fleetspec.policy import idle, restoring
-from fleetspec.scheduler.lifecycle import activation, idleness, journal, metering, sleeping, usage
+from fleetspec.scheduler.lifecycle import (
+    activation,
+    agent_output,
+    crashes,
+    idleness,
+    journal,
+    metering,
+    sleeping,
+    usage,
+)
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.run import Run
@@ -36,6 +45,7 @@ async def observe(
     """Ask the guest what it has been doing, and collect its log."""
     activity = await run.vm.link.call(guest.ACTIVITY, Nothing(), _ANSWER_SECONDS)
     instance.append_log(activity.log)
+    crashes.find_in_log(host, instance, run, activity.log)
     now = time.monotonic()
     then, used = run.cpu_sample or (now, activity.cpu_seconds)
     # Over a very short time, one timer tick would look like work.
@@ -63,9 +73,8 @@ async def _await_end(host: Host, instance: Instance, run: Run) -> None:
 async def notice_end(host: Host, instance: Instance) -> None:
     """Any exit is a failure, whatever its status."""
     if instance.run and instance.run.vm.process.ended.done():
-        await sleeping.lose_memory(
-            host, instance, f"its VM ended: {instance.run.vm.jail.last_words()}"
-        )
+        cause = agent_output.report_end(host, instance, instance.run.vm.jail)
+        await sleeping.lose_memory(host, instance, f"its VM ended: {cause}")
 
 
 async def _watch(host: Host, instance: Instance, run: Run) -> None:
