@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import msgspec
 
 from fleetspec.contract import control, layout
+from fleetspec.rollout import tryouts
 from fleetspec.rollout.history import Applied
 from fleetspec.rollout.scripts import script
 from fleetspec.rollout.target import Target
@@ -21,6 +22,7 @@ PROBE_SECONDS = 900
 def confirm(target: Target) -> None:
     with _new_connection(target) as connection:
         _check(target, connection)
+        _try_changed_agents(target, connection)
         target.invocation = _invocation(connection)
         target.passed_at = target.host_time()
         target.run(_confirmation(target, target.passed_at), connection=connection)
@@ -85,6 +87,14 @@ def _check(target: Target, connection: Connection) -> None:
     target.say(
         "probe", f"slept in {probed.sleep_seconds:.2f} s, woke in {probed.wake_seconds:.2f} s"
     )
+
+
+def _try_changed_agents(target: Target, connection: Connection) -> None:
+    if target.host.kvm:
+        # The agents of a release that never passed its gate have proven nothing.
+        proven = target.observed.agents if target.observed.confirmed else ()
+        agents = tryouts.changed(target.desired.agents.values(), proven)
+        tryouts.run(target.name, Control(connection), agents, target.say)
 
 
 def _invocation(connection: Connection) -> bytes:

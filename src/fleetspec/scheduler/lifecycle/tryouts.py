@@ -34,6 +34,8 @@ from fleetspec.scheduler.system.storage import new_id
 PROCESSES = Path("/proc")
 
 _OUTPUT_CHARACTERS = 2000
+# The instance's log is erased with it, and the reply carries the end of that log instead.
+_LOG_POINTER = " (see `fleetspec agent logs`)"
 
 
 async def try_out(host: Host, request: Tryout) -> TriedOut:
@@ -69,6 +71,7 @@ async def _judge(host: Host, instance: Instance, agent: Agent) -> TriedOut:
             return TriedOut(verdict="unproven", cause=_masked(agent, failure))
     if failure is None:
         return TriedOut(verdict="coherent")
+    failure = failure.replace(_LOG_POINTER, "")
     if run := instance.run:
         if lacked := _lacked(agent, instance, run):
             cause = f"it did not start without {lacked}, which a scratch instance lacks"

@@ -1,0 +1,188 @@
+"""The health gate's scratch instances, on a scheduler whose guest is a stand-in."""
+
+import logging
+import os
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+
+from fleetspec.contract import control, layout
+from fleetspec.contract.host import Hooks
+from fleetspec.rollout import tryouts as gate
+from fleetspec.scheduler.lifecycle import loading, templates, tryouts, watching
+from fleetspec.scheduler.lifecycle.groups import granting
+from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.ssh.errors import HostError
+from tests.native.hosts import CLERK
+
+EGRESS = {"egress": ["api.example:443"]}
+SERVICES = {"services": ["billing"], "risk": "open"}
+GROUP = {"consistency_group": "own"}
+SECRET = "planted-secret-value"
+
+
+class Guest:
+    """Stands in for the template and the VM, and notes what the instance was given."""
+
+    def __init__(self, root):
+        self.root = root
+        self.failure = self.bake_error = None
+        self.packets, self.calls_gateway = 0, False
+
+    async def obtain(self, host, instance, agent, size, *, warm):
+        if self.bake_error:
+            raise self.bake_error
+        self.warm = warm
+        (host.storage.templates / "one").mkdir(exist_ok=True)
+        for name in (layout.DISK, "vmstate"):
+            (host.storage.templates / "one" / name).write_bytes(b"")
+        return SimpleNamespace(id="one")
+
+    async def load(self, host, instance, reason, provide):
+        await host.commit(instance, reason=reason)
+        self.destinations = host.destinations(instance.row)
+        self.variables = granting.secrets(host, instance)
+        (self.root / "1/net").mkdir(parents=True, exist_ok=True)
+        counters = f"Ip: Forwarding InReceives\nIp: 2 {self.packets}\nIcmp: InMsgs\nIcmp: 0\n"
+        (self.root / "1/net/snmp").write_text(counters)
+        vm = SimpleNamespace(process=SimpleNamespace(pid=1))
+        instance.run = SimpleNamespace(vm=vm, booted=True, called_gateway=self.calls_gateway)
+        await host.set_problem(instance, "wake", self.failure)
+
+    async def observe(self, host, instance, run, interval):
+        instance.append_log(f"Traceback: planted-words {SECRET}\n")
+
+
+@pytest.fixture
+def guest(tmp_path, monkeypatch):
+    async def end(*_):
+        pass
+
+    guest = Guest(tmp_path / "proc")
+    monkeypatch.setattr(tryouts, "PROCESSES", guest.root)
+    monkeypatch.setattr(templates, "obtain", guest.obtain)
+    monkeypatch.setattr(loading, "from_template", lambda *_: None)
+    monkeypatch.setattr(loading, "load", guest.load)
+    monkeypatch.setattr(watching, "observe", guest.observe)
+    monkeypatch.setattr("fleetspec.scheduler.lifecycle.sleeping.end_keeping_spare", end)
+    return guest
+
+
+@pytest.fixture
+def site_with(sites):
+    def site(agent):
+        own = {"consistency": "crash", "memory": {"type": "postgres", "url": {"env": "PG"}}}
+        own |= dict.fromkeys(("models", "prompts", "tools", "vector_index"), "none")
+        shared = own | {"memory": own["memory"] | {"schema": "common", "shared": True}}
+        return sites(
+            {"secrets": {"TOKEN": {"env": "TOKEN"}}, **agent},
+            secrets={"TOKEN": SECRET, "PG": "postgresql://operator:word@127.0.0.1:1/db"},
+            services={"billing": {"kind": "http", "url": "https://billing.example"}},
+            risk_policies={"open": {"default": "low", "tiers": {"low": {"checkpoint": "none"}}}},
+            consistency_groups={"own": own, "shared": shared},
+        )
+
+    return site
+
+
+def pass_gate(site):
+    """Gives what the gate said."""
+    said, agent = [], site.schedulers["alpha"].host.release.agents["sales", "clerk"].config
+    with site.connect("alpha") as scheduler:
+        gate.run("alpha", scheduler, [agent], lambda _, text: said.append(text))
+    return "\n".join(said)
+
+
+def test_a_scratch_instance_reaches_nothing_and_leaves_nothing(site_with, guest):
+    site = site_with(EGRESS | GROUP)
+    assert "warning" not in pass_gate(site)
+    assert (guest.destinations, "FLEETSPEC_MEMORY_URL" in guest.variables) == ((), True)
+    storage = site.root / "alpha-storage"
+    assert [*storage.glob("instances/*"), *storage.glob("stores/*")] == []
+    assert site.call("alpha", control.INSTANCE, instance=CLERK).state == "new"
+
+
+@pytest.mark.parametrize("agent", [{}, EGRESS, SERVICES, GROUP])
+def test_a_failure_that_owes_nothing_to_isolation_fails_the_host(site_with, guest, agent, caplog):
+    caplog.set_level(logging.DEBUG, "fleetspec")
+    site, guest.failure = site_with(agent), "booted but not coherent: planted-cause"
+    with pytest.raises(
+        HostError, match=f"instance of {CLERK} did not start.*planted-cause"
+    ) as said:
+        pass_gate(site)
+    assert str(said.value).endswith("Traceback: planted-words [secret]")
+    (event,) = site.call("alpha", control.AUDIT)
+    assert (event.action, event.outcome) == ("try-out", "failed")
+    assert "planted" not in repr(event) + caplog.text
+
+
+@pytest.mark.parametrize(
+    ("agent", "attempt", "lacked"),
+    [
+        (EGRESS, {"packets": 2}, "egress or stores"),
+        (GROUP, {"packets": 1}, "egress or stores"),
+        ({"egress": ["[2001:db8::1]:443"]}, {}, "egress or stores"),
+        (SERVICES, {"calls_gateway": True}, "services"),
+        ({"consistency_group": "shared"}, {}, "shared stores"),
+    ],
+)
+def test_an_agent_that_needs_what_the_instance_lacks_can_be_applied(
+    site_with, guest, agent, attempt, lacked
+):
+    vars(guest).update(attempt, failure="booted but not coherent")
+    assert f"is unproven: it did not start without its {lacked}" in pass_gate(site_with(agent))
+
+
+def test_dialling_excuses_no_agent_that_has_no_egress(site_with, guest):
+    guest.failure, guest.packets = "booted but not coherent", 3
+    with pytest.raises(HostError, match="did not start"):
+        pass_gate(site_with({}))
+
+
+@pytest.mark.parametrize("is_on_this_release", [True, False])
+def test_an_agent_that_needs_its_own_files_is_excused_by_an_instance_that_runs(
+    site_with, guest, is_on_this_release
+):
+    site, guest.failure = site_with({}), "booted but not coherent"
+    site.start()
+
+    async def run(host, instance):
+        instance.run = SimpleNamespace(coherent=True, held=False, outdated=False)
+        since = os.stat(host.release.directory).st_ctime + (1 if is_on_this_release else -1)
+        instance.row = msgspec.structs.replace(instance.row, since=since)
+        return instance
+
+    running = site.schedulers["alpha"].on(CLERK, run)
+    result = site.call("alpha", control.TRY_OUT, tenant="sales", agent="clerk")
+    running.run = None
+    assert result.verdict == ("unproven" if is_on_this_release else "failed")
+
+
+def test_an_image_that_boots_no_guest_fails_but_a_full_host_does_not(site_with, guest):
+    site = site_with(EGRESS)
+    guest.bake_error = Refused("unavailable", "there is no room")
+    assert "is unproven: there is no room" in pass_gate(site)
+    guest.bake_error = Refused("failed", "the guest did not boot")
+    with pytest.raises(HostError, match="the guest did not boot"):
+        pass_gate(site)
+
+
+def test_each_changed_way_of_starting_is_tried_once(site_with):
+    old = site_with({}).schedulers["alpha"].host.release.agents["sales", "clerk"].config
+
+    def agent(name, **changes):
+        return msgspec.structs.replace(old, name=name, **changes)
+
+    new_boot = msgspec.structs.replace(old.boot, image="image-2")
+    wanted = [
+        agent("renamed", protect=True),
+        agent("online", boot=new_boot, egress=("api.example:443",)),
+        agent("offline", boot=new_boot),
+        agent("twin", boot=new_boot),
+        agent("checked", health="/health"),
+        agent("verified", hooks=Hooks(verify=("true",))),
+        agent("bare", secrets=()),
+    ]
+    names = [each.name for each in gate.changed(wanted, [old])]
+    assert names == ["offline", "checked", "verified", "bare"]
