@@ -3,7 +3,6 @@ images:
   counter:
     debian: {packages: [python3], copy: {./app: /app}}
     command: [python3, /app/counter.py]
-    start: warm
 
 suspend_policies:
   patient: {idle_after: 10m, verify_disk: always}
@@ -19,5 +18,4 @@ blueprints:
     image: counter
     health: /healthz
     env: {TEAM: "{tenant}"}
-    persist: [/data]
     snapshots: hourly

@@ -5,7 +5,7 @@ name: many-tenants
 ssh: {user: ops}
 storage: {reserve: 10%}
 alerts: {webhook: {env: FLEET_ALERT_URL}}
-metrics: {address: 0.0.0.0}
+metrics: {port: 9464}    # on loopback, for a collector on each host
 prices: {vcpu_hour: 0.04, memory_gib_hour: 0.005, storage_gib_month: 0.08, host_month: 350}
 ingress:
   tls: {cert: {env: FLEET_TLS_CERT}, key: {env: FLEET_TLS_KEY}}

@@ -1,5 +1,6 @@
-# One rented server with one agent. To try it, put in your server's address and make the key:
-#   export HOME_KEY=$(openssl rand -hex 32)    (and keep it)
+# One rented server with one agent. To try it, put in your server's address and make the key.
+# This command never replaces a key. Keep a copy: snapshots cannot be read without it.
+#   (umask 077; set -C; mkdir -p secrets; openssl rand -hex 32 > secrets/home-key)
 version: 1
 name: one-host
 
@@ -16,6 +17,6 @@ images:
 
 tenants:
   home:
-    key: {env: HOME_KEY}
+    key: {file: secrets/home-key}
     agents:
       site: {image: site, snapshots: daily}

@@ -11,6 +11,14 @@ import pathlib
 NOTEBOOK = pathlib.Path("/data/notes.txt")
 
 
+def fsync(path: pathlib.Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 class Notebook(http.server.BaseHTTPRequestHandler):
     served = 0
 
@@ -31,6 +39,9 @@ class Notebook(http.server.BaseHTTPRequestHandler):
         length = int(self.headers["Content-Length"] or 0)
         with open(NOTEBOOK, "ab") as notebook:
             notebook.write(self.rfile.read(length) + b"\n")
+        # The reply says that the note is saved, so it must first be safe from a power cut.
+        fsync(NOTEBOOK)
+        fsync(NOTEBOOK.parent)
         self.do_GET()
 
 
