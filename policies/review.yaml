@@ -21,6 +21,9 @@ review:
   store_shared:
     flag: store_shared
     message: Every user of the agent can read and change this data.
+  client_widened:
+    flag: client_widened
+    message: A token can call more agents than before.
   risk_lowered:
     flag: risk_lowered
     message: Some actions get fewer precautions.

@@ -32,6 +32,7 @@ from fleetspec.plan.templates import Templates
 from fleetspec.policy import egress
 from fleetspec.spec import Agent, Fleet, Host, SecretRef, Tenant
 from fleetspec.spec.fleet import instance_name
+from fleetspec.spec.model.hosts import PEER_ADDRESS
 
 
 class File(NamedTuple):
@@ -142,7 +143,7 @@ def _bare_host(fleet: Fleet, host: Host, artifacts: Artifacts, templates: Templa
             ingress=IngressConfig(address=door.address, port=door.port, tls=bool(door.tls))
             if door
             else None,
-            metrics=MetricsConfig(**dict(fleet.metrics)) if fleet.metrics else None,
+            metrics=_metrics(fleet, host),
             backup=_backup(fleet),
         )
     )
@@ -156,6 +157,13 @@ def _bare_host(fleet: Fleet, host: Host, artifacts: Artifacts, templates: Templa
         desired.secrets[layout.TLS_CERT_FILE], desired.secrets[layout.TLS_KEY_FILE] = door.tls
     desired.secrets.update(zip(layout.BACKUP_KEY_FILES, fleet.backup_keys, strict=False))
     return desired
+
+
+def _metrics(fleet: Fleet, host: Host) -> MetricsConfig | None:
+    if (given := fleet.metrics) is None:
+        return None
+    address = host.peer_address if given.address == PEER_ADDRESS else given.address
+    return MetricsConfig(address=address, port=given.port)
 
 
 def _backup(fleet: Fleet) -> BackupConfig | None:

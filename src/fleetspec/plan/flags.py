@@ -42,7 +42,7 @@ def find_flags(old: Fleet | None, new: Fleet, changes: Iterable[Change]) -> list
         size = agent.per_user.max if agent.per_user else agent.count or 1
         flags.update(Flag(name, agent.id, detail, size) for name, detail in _of_agent(was, agent))
     if old:
-        flags.update(_of_fleet(old, new))
+        flags.update(_of_fleet(old, new), _of_clients(old, new))
     return sorted(flags)
 
 
@@ -147,6 +147,21 @@ def _of_fleet(old: Fleet, new: Fleet) -> Iterator[Flag]:
     for name, rule in old.review.items():
         if rule.level != "off" and _is_laxer(rule, new.review.get(name)):
             yield Flag("review_weakened", "review", f"the rule {name} is removed or relaxed")
+
+
+def _of_clients(old: Fleet, new: Fleet) -> Iterator[Flag]:
+    renames = new.renames
+    for tenant in old.tenants.keys() & new.tenants.keys():
+        for name, client in new.tenants[tenant].clients.items():
+            was = old.tenants[tenant].clients.get(name)
+            if was and not was.agents:
+                continue
+            earlier = (f"{tenant}/{agent}" for agent in (was.agents if was else ()))
+            had = {renames.get(agent, agent) for agent in earlier}
+            gained = [agent for agent in client.agents if f"{tenant}/{agent}" not in had]
+            if gained or not client.agents:
+                detail = f"may now call {', '.join(gained) or f'every agent of {tenant}'}"
+                yield Flag("client_widened", f"{tenant}/clients.{name}", detail)
 
 
 def _is_laxer(old: ReviewRule, new: ReviewRule | None) -> bool:

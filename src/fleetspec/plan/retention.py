@@ -40,7 +40,8 @@ def shortened_snapshots(old: SnapshotPolicy, new: SnapshotPolicy) -> Iterator[st
         yield "no more scheduled checkpoints"
     elif old.every and new.every and new.every > old.every:
         yield f"every {format_duration(old.every)} -> {format_duration(new.every)}"
-    if new.keep and not old.keep:
+    # Unlike a written policy, the default spares the checkpoints that were not taken under it.
+    if new.keep and (not old.keep or (old.implicit and not new.implicit)):
         yield f"a new `keep` prunes unpinned checkpoints down to {_kept(new.keep)}"
     elif new.keep and old.keep:
         for key, spell in (("within", format_duration), ("daily", str), ("weekly", str)):

@@ -44,7 +44,13 @@ class Context:
             self.report.add(at, f"`{name}` is not among the {section.replace('_', ' ')}; {advice}")
 
     def secret(
-        self, secret: Secret, at: KeyPath, tenant: str = TENANT, *, is_tenant_key: bool = False
+        self,
+        secret: Secret,
+        at: KeyPath,
+        tenant: str = TENANT,
+        *,
+        is_tenant_key: bool = False,
+        needs_tls: bool = False,
     ) -> SecretRef:
         words = secret.command or (secret.env or secret.file or "",)
         return SecretRef(
@@ -53,6 +59,7 @@ class Context:
             self.directory,
             self.report.source.position(*at),
             is_tenant_key,
+            needs_tls=needs_tls,
         )
 
 

@@ -16,6 +16,7 @@ from fleetspec.spec.resolve_hosts import (
     resolve_firecracker,
     resolve_hosts,
     resolve_ingress,
+    resolve_metrics,
     resolve_rollout,
 )
 from fleetspec.spec.resolve_policies import resolve_policies
@@ -52,13 +53,14 @@ def load(
         guest=document.guest,
         hosts=hosts,
         rollout=resolve_rollout(context, hosts),
-        alert_webhook=context.secret(alerts.webhook, ("alerts", "webhook")) if alerts else None,
+        alert_webhook=alerts
+        and context.secret(alerts.webhook, ("alerts", "webhook"), needs_tls=not alerts.insecure),
         review=policies.review,
         images=images,
         repositories=resolve_repositories(context, users),
         tenants=tenants,
         ingress=resolve_ingress(context),
-        metrics=document.metrics,
+        metrics=resolve_metrics(context, hosts),
         backup=document.backup,
         backup_keys=tuple(
             context.secret(getattr(document.backup, key), ("backup", key))
@@ -71,7 +73,7 @@ def load(
         source=source,
     )
     if not as_baseline:
-        check_safety(context)
+        check_safety(context, fleet)
     report.raise_if_any()
     return fleet
 

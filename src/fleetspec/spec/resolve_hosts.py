@@ -1,5 +1,6 @@
 """Settles each host's settings, the rollout and the Firecracker release."""
 
+import ipaddress
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -137,6 +138,22 @@ def _why_nothing_matches(hosts: Mapping[str, Host], selector: Selector) -> str:
         if value not in values:
             return f"no host's `{label}` is {shown(value)}; {suggest(value, values)}"
     return "no host matches this selector; widen it, or add such a host"
+
+
+def resolve_metrics(context: Context, hosts: Mapping[str, Host]) -> model.Metrics | None:
+    given = context.document.metrics
+    if given and given.address == model.PEER_ADDRESS:
+        for host in hosts.values():
+            try:
+                ipaddress.ip_address(host.peer_address)
+            except ValueError:
+                if host.state != "lost" and not context.report.is_damaged("hosts", host.name):
+                    context.report.add(
+                        ("hosts", host.name, "peer_address"),
+                        f"the metrics listen on the `peer_address` of {host.name}, which is a "
+                        "name; set it to one of that host's own IP addresses",
+                    )
+    return given
 
 
 def resolve_ingress(context: Context) -> Ingress | None:

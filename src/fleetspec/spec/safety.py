@@ -1,11 +1,31 @@
 """Refuses a well-formed spec that would leak data or credentials."""
 
-from fleetspec.spec.context import INSTANCE, Context
+import ipaddress
+from urllib.parse import urlsplit
+
+from fleetspec.policy import egress
+from fleetspec.spec.context import INSTANCE, TENANT, Context
+from fleetspec.spec.credentials import operator_credentials
+from fleetspec.spec.fleet import Agent, Fleet
 from fleetspec.spec.groups import named_stores
+from fleetspec.spec.model.base import Section
+from fleetspec.spec.model.tenants import Blueprint, Service
+from fleetspec.spec.problems import Problem
+from fleetspec.spec.secrets import SecretRef
+from fleetspec.spec.transport import is_cleartext, is_loopback
+from fleetspec.spec.tree import KeyPath
+
+_OR_INSECURE = "or add `insecure: true` if the network is private"
 
 
-def check_safety(context: Context) -> None:
+def check_safety(context: Context, fleet: Fleet) -> None:
     _check_stores(context)
+    _check_empty_lists(context)
+    _check_listeners(context)
+    _check_urls(context)
+    _check_secrets(context, fleet)
+    for agent in fleet.agents():
+        _check_egress(context, agent)
 
 
 def _check_stores(context: Context) -> None:
@@ -35,3 +55,109 @@ def _check_stores(context: Context) -> None:
                     f"the store `{name}` has no `erase`, so it would keep the data of erased "
                     f'users and of drills; add erase: [PROGRAM, "{INSTANCE}"]',
                 )
+
+
+def _check_empty_lists(context: Context) -> None:
+    """These lists narrow something, so removing the last entry would widen it to everything."""
+
+    def check(section: Section, at: KeyPath, key: str, meaning: str, remedy: str) -> None:
+        if key in section.model_fields_set and not getattr(section, key):
+            message = f"`{key}` is empty, which would mean {meaning}; {remedy}"
+            context.report.add((*at, key), f"{message}, or leave the key out if that is meant")
+
+    for name, tenant in context.document.tenants.items():
+        check(tenant.hosts, ("tenants", name, "hosts"), "group", "every group", "name one")
+        for client_name, client in tenant.clients.items():
+            at = ("tenants", name, "clients", client_name)
+            check(client, at, "agents", f"every agent of {name}", "name one, remove the client")
+    for name, rule in context.document.review.items():
+        check(rule, ("review", name), "tenants", "every tenant", "name one")
+
+
+def _check_listeners(context: Context) -> None:
+    ingress, metrics, report = context.document.ingress, context.document.metrics, context.report
+    plain = ingress and not (ingress.tls or ingress.insecure or report.is_damaged("ingress"))
+    if plain and ingress and ingress.address and not is_loopback(ingress.address):
+        report.add(
+            ("ingress", "address"),
+            "the ingress has no `tls`, so tokens and users' messages would cross the network "
+            f"unencrypted; add `tls`, {_OR_INSECURE}",
+        )
+    if metrics and not (
+        metrics.insecure or is_loopback(metrics.address) or report.is_damaged("metrics")
+    ):
+        report.add(
+            ("metrics", "address"),
+            "the metrics have no token and no TLS, so anyone who reaches this address could read "
+            f"them; remove `address` to stay on loopback, {_OR_INSECURE}",
+        )
+
+
+def _check_urls(context: Context) -> None:
+    document, report = context.document, context.report
+    services: dict[KeyPath, Service] = {("services", n): s for n, s in document.services.items()}
+    for name, tenant in document.tenants.items():
+        services |= {("tenants", name, "services", n): s for n, s in tenant.services.items()}
+    for at, service in services.items():
+        exposed = (service.bearer or service.headers) and is_cleartext(service.url)
+        if exposed and not (service.insecure or report.is_damaged(*at)):
+            report.add(
+                (*at, "url"),
+                f"the credential of the service `{at[-1]}` would cross the network unencrypted; "
+                f"use https://, {_OR_INSECURE}",
+            )
+    backup = document.backup
+    exposed = backup and not backup.insecure and is_cleartext(backup.endpoint or "")
+    if exposed and not report.is_damaged("backup"):
+        report.add(
+            ("backup", "endpoint"),
+            "anyone on the way could read the bucket's requests and forge its answers; "
+            f"use https://, {_OR_INSECURE}",
+        )
+
+
+def _check_secrets(context: Context, fleet: Fleet) -> None:
+    def source(reference: SecretRef) -> object:
+        if reference.kind == "file":
+            return context.local_path(reference.source[0])
+        return reference.kind, reference.source
+
+    reserved = {source(each.reference): each for each in operator_credentials(fleet)}
+    for agent in fleet.agents():
+        for name, reference in agent.secrets.items():
+            if found := reserved.get(source(reference)):
+                message = (
+                    f"the secret `{name}` is {found.what} ({found.reference.position}), which no "
+                    "guest may hold; remove it, or give the agent a secret of its own"
+                )
+                context.report.problems.append(Problem(reference.position, message))
+
+
+def _check_egress(context: Context, agent: Agent) -> None:
+    """Only a rule for the service alone is refused. Under a wider one, the host denies it."""
+    for name, service in agent.services.items():
+        for rule in agent.egress:
+            if egress.parse(rule) == _rule_for(service.url.replace(TENANT, agent.tenant)):
+                context.report.add(
+                    _place_of_rule(context, agent, rule),
+                    f"`{rule}` would let {agent.id} call its service `{name}` with no tier, "
+                    "approval or ledger; remove the rule, as the gateway needs none",
+                )
+
+
+def _rule_for(url: str) -> egress.Rule:
+    parts = urlsplit(url)
+    host, port = parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)
+    try:
+        return egress.Rule(ipaddress.ip_network(host), port)
+    except ValueError:
+        return egress.Rule(host.rstrip("."), port)
+
+
+def _place_of_rule(context: Context, agent: Agent, rule: str) -> KeyPath:
+    """In the agent, or in the blueprint that it has its `egress` from."""
+    at: KeyPath = ("tenants", agent.tenant, "agents", agent.name)
+    given: Blueprint = context.document.tenants[agent.tenant].agents[agent.name]
+    while rule not in given.egress and given.extends:
+        at, given = ("blueprints", given.extends), context.document.blueprints[given.extends]
+    return (*at, "egress", given.egress.index(rule))

@@ -10,6 +10,7 @@ from typing import Literal
 from fleetspec.contract import layout
 from fleetspec.errors import FleetspecError
 from fleetspec.spec.problems import Position
+from fleetspec.spec.transport import is_cleartext
 
 MAX_SECRET_BYTES = 64 * 2**10
 COMMAND_TIMEOUT = 120
@@ -29,6 +30,7 @@ class SecretRef:
     position: Position = field(compare=False)
     is_tenant_key: bool = False
     derived: str = ""  # a purpose: the value then follows from the secret, and does not reveal it
+    needs_tls: bool = False  # it is a URL, and its section does not say `insecure`
 
     def __str__(self) -> str:
         # A command's arguments may themselves be sensitive.
@@ -50,6 +52,12 @@ def resolve(reference: SecretRef) -> bytes:
             reference,
             f"is too short for a tenant key, which needs {layout.MIN_TENANT_KEY_BYTES} bytes; "
             "make one with `openssl rand -hex 32`",
+        )
+    if reference.needs_tls and is_cleartext(value.decode(errors="replace")):
+        raise _error(
+            reference,
+            "is an http:// URL, so it would cross the network unencrypted; "
+            "use https://, or add `insecure: true` beside it if the network is private",
         )
     if reference.derived:
         purpose = f"fleetspec/1/{reference.derived}".encode()

@@ -39,13 +39,17 @@ def service_secrets(context: Context, tenant: str, names: Iterable[str]) -> Mapp
 
 def approver_secrets(context: Context, tenant: str) -> Mapping[str, SecretRef]:
     """Likewise."""
-    written: dict[str, tuple[Secret, KeyPath]] = {}
+    found = {}
     for name, group in context.document.tenants[tenant].approvers.items():
         at = ("tenants", tenant, "approvers", name)
-        if group.notify:
-            written[risk.webhook_path(tenant, name)] = (group.notify.webhook, (*at, "notify"))
+        if notify := group.notify:
+            found[risk.webhook_path(tenant, name)] = context.secret(
+                notify.webhook, (*at, "notify"), tenant, needs_tls=not notify.insecure
+            )
         for member, person in group.members.items():
             if person.token:
                 place = (*at, "members", member, "token")
-                written[risk.token_path(tenant, name, member)] = (person.token, place)
-    return frozen((path, context.secret(*given, tenant)) for path, given in written.items())
+                found[risk.token_path(tenant, name, member)] = context.secret(
+                    person.token, place, tenant
+                )
+    return frozen(found.items())

@@ -39,6 +39,7 @@ from fleetspec.spec.model.words import (
 from fleetspec.spec.problems import shown
 
 DEFAULT_GROUP = "default"
+PEER_ADDRESS = "peer_address"
 
 
 def _release(text: str) -> str:
@@ -61,6 +62,13 @@ def _ip_address(text: str) -> str:
         return str(ipaddress.ip_address(text))
     except ValueError:
         raise ValueError(f"{shown(text)} is not an IP address; write one such as 0.0.0.0") from None
+
+
+def _metrics_address(text: str) -> str:
+    try:
+        return text if text == PEER_ADDRESS else _ip_address(text)
+    except ValueError as error:
+        raise ValueError(f"{error}, or {PEER_ADDRESS}") from None
 
 
 IpAddress = Annotated[str, scalar(_ip_address, "IP address")]
@@ -177,6 +185,7 @@ class Ingress(Section):
     )
     port: Port = setting(8443, "The port on each host.")
     tls: Tls | None = setting(None, "The certificate to serve.")
+    insecure: Flag = setting(False, "Allow an `address` away from loopback without `tls`.")
     peer_port: Port | None = setting(
         None, "Where a tenant's hosts forward requests to each other. By default, the next port."
     )
@@ -185,8 +194,11 @@ class Ingress(Section):
 class Metrics(Section):
     """A page for Prometheus. It asks for no token, and names tenants and agents but no users."""
 
-    address: IpAddress = setting("127.0.0.1", "Where to listen.")
+    address: Annotated[str, scalar(_metrics_address, "IP address or peer_address")] = setting(
+        "127.0.0.1", "Where to listen. The word `peer_address` means each host's own."
+    )
     port: Port = setting(9464, "The port on each host.")
+    insecure: Flag = setting(False, "Allow an `address` away from loopback.")
 
 
 class Backup(Section):
@@ -196,6 +208,7 @@ class Backup(Section):
         REQUIRED, "`s3://BUCKET/PREFIX`."
     )
     endpoint: Url | None = setting(None, "The server. By default, Amazon S3.")
+    insecure: Flag = setting(False, "Allow an http:// `endpoint` away from loopback.")
     region: Name = setting("us-east-1", "The bucket's region.")
     access_key: Secret = setting(REQUIRED, "The access key's id.")
     secret_key: Secret = setting(REQUIRED, "Its secret.")

@@ -29,6 +29,7 @@ FlagName = Literal[
     "egress_widened",
     "egress_open",
     "store_shared",
+    "client_widened",
     "risk_lowered",
     "consistency_weakened",
     "retention_shortened",
@@ -40,7 +41,7 @@ _STORE_KEYS: dict[str, tuple[set[str], set[str]]] = {
     "postgres": ({"url"}, {"schema", "shared"}),
     "pgvector": ({"url"}, {"schema", "shared"}),
     "redis": ({"url"}, {"prefix", "shared"}),
-    "git": ({"url"}, {"ref"}),
+    "git": ({"url"}, {"ref", "insecure"}),
     "mcp": ({"service"}, set()),
     "command": ({"capture", "restore", "fingerprint"}, {"erase", "shared"}),
     "vm": (set(), set()),
@@ -110,6 +111,9 @@ class Store(Section):
     )
     prefix: Text | None = setting(None, "For `redis`. It needs `{instance}` or `shared`.")
     ref: Text | None = setting(None, "For `git`.")
+    insecure: Flag = setting(
+        False, "For `git`: allow a secret `url` to be http:// away from loopback."
+    )
     service: Name | None = setting(None, "For `mcp`: a service of that kind.")
     capture: Command | None = setting(None, "For `command`.")
     restore: Command | None = setting(None, "For `command`.")

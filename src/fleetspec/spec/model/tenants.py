@@ -36,6 +36,7 @@ class Service(Section):
     bearer: Secret | None = setting(None, "A bearer token.")
     headers: Table[Header, Secret] = setting({}, "Other credentials, by header.")
     idempotency_header: Header = setting("Idempotency-Key", "Carries each action's id.")
+    insecure: Flag = setting(False, "Allow credentials over http:// away from loopback.")
 
 
 class Hooks(Section):
@@ -141,8 +142,10 @@ class Budget(Section):
 class Client(Section):
     """An application that calls a tenant's agents."""
 
-    tokens: OneOrMany[Secret] = setting(REQUIRED, "Its token, or two while rotating.")
-    agents: Many[Name] = setting([], "Limits it to these agents.")
+    tokens: OneOrMany[Secret] = setting(
+        REQUIRED, "Its token of 32 or more random characters, or two while rotating."
+    )
+    agents: Many[Name] = setting([], "Limits it to these agents. Leave it out to allow all.")
 
 
 class Approver(Section):
@@ -162,6 +165,7 @@ class Notify(Section):
     """Where to send word."""
 
     webhook: Secret = setting(REQUIRED, "The URL to post to.")
+    insecure: Flag = setting(False, "Allow an http:// URL away from loopback.")
 
 
 class Approvers(Section):
@@ -175,7 +179,8 @@ class Tenant(Section):
     """An owner of agents. Snapshots and forks never cross between tenants."""
 
     key: OneOrMany[Secret] = setting(
-        REQUIRED, "Seals its snapshots; at least 16 bytes. While rotating, a list, newest first."
+        REQUIRED,
+        "Seals its snapshots; 32+ random characters. While rotating, a list, newest first.",
     )
     hosts: Selector = setting({}, "Where its agents may be placed. By default, anywhere.")
     agents: Table[Name, Agent] = setting({}, "By name.")
