@@ -44,7 +44,10 @@ def load(
     policies = resolve_policies(context)
     tenants = TenantResolver(context, hosts, images, policies).resolve()
     users = ((a.tenant, a.consistency_group) for t in tenants.values() for a in t.agents.values())
-    alerts = document.alerts
+    webhook = None
+    if alerts := document.alerts:
+        at = ("alerts", "webhook")
+        webhook = context.secret(alerts.webhook, at, needs_tls=not alerts.insecure)
     fleet = Fleet(
         name=document.name,
         path=path,
@@ -53,8 +56,7 @@ def load(
         guest=document.guest,
         hosts=hosts,
         rollout=resolve_rollout(context, hosts),
-        alert_webhook=alerts
-        and context.secret(alerts.webhook, ("alerts", "webhook"), needs_tls=not alerts.insecure),
+        alert_webhook=webhook,
         review=policies.review,
         images=images,
         repositories=resolve_repositories(context, users),

@@ -76,8 +76,8 @@ def _check_empty_lists(context: Context) -> None:
 
 def _check_listeners(context: Context) -> None:
     ingress, metrics, report = context.document.ingress, context.document.metrics, context.report
-    plain = ingress and not (ingress.tls or ingress.insecure or report.is_damaged("ingress"))
-    if plain and ingress and ingress.address and not is_loopback(ingress.address):
+    address = ingress.address if ingress and not (ingress.tls or ingress.insecure) else None
+    if address and not (is_loopback(address) or report.is_damaged("ingress")):
         report.add(
             ("ingress", "address"),
             "the ingress has no `tls`, so tokens and users' messages would cross the network "
@@ -107,8 +107,8 @@ def _check_urls(context: Context) -> None:
                 f"use https://, {_OR_INSECURE}",
             )
     backup = document.backup
-    exposed = backup and not backup.insecure and is_cleartext(backup.endpoint or "")
-    if exposed and not report.is_damaged("backup"):
+    plain = backup and not backup.insecure and is_cleartext(backup.endpoint or "")
+    if plain and not report.is_damaged("backup"):
         report.add(
             ("backup", "endpoint"),
             "anyone on the way could read the bucket's requests and forge its answers; "
