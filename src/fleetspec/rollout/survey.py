@@ -26,6 +26,7 @@ from fleetspec.rollout import (
     store_checks,
     tenant_keys,
 )
+from fleetspec.rollout.credential_checks import CredentialChecks
 from fleetspec.rollout.facts import HostState
 from fleetspec.rollout.hostplan import HostPlan
 from fleetspec.rollout.intent import Intent, Secrets
@@ -74,6 +75,9 @@ class Survey:
         self.custody = custody.find(fleet, placement, heard, recovering=bool(self.rescued))
         desired = intent.desired_under(self.custody)
         self.secrets = intent.secrets(required=self.to_apply, desired=desired, known=self.secrets)
+        # The host that had a weak key may be the very one that a recovery replaces.
+        judged = {} if self.rescued or self.refilled else self.secrets
+        credentials = CredentialChecks(fleet, judged, [self.targets[n].observed for n in heard])
 
         def plan(target: Target) -> None:
             target.desired = desired[target.name]
@@ -85,6 +89,8 @@ class Survey:
                 recover = target.name in self.refilled
                 self.storage_ids.add_to_plan(target, self.custody, heard, recover=recover)
                 target.plan = notices.add(target.plan, target.desired, target.observed)
+                weak = credentials.refusals(target.desired.secrets)
+                target.plan = target.plan.amended(refusals=weak)
                 target.plan = _with_stored_state(target, self.secrets, self.custody)
                 run = target.connector.connection.run
                 target.plan = store_checks.add(target.plan, desired, self.secrets, run)

@@ -23,7 +23,7 @@ def declare(lab, fleet, stack):
         "tools": {"type": "mcp", "service": "crm"},
     }
     url = f"http://{address}:{lab_stores.MCP}/mcp"
-    crm = {"kind": "mcp", "url": url, "bearer": {"file": "secrets/crm"}}
+    crm = {"kind": "mcp", "url": url, "bearer": {"file": "secrets/crm"}, "insecure": True}
     fleet.setdefault("services", {})["crm"] = crm
     fleet["consistency_groups"] = {"recall": group}
     fleet["tenants"]["demo"]["agents"]["helpdesk"] = {

@@ -3,7 +3,9 @@
 from tests.support import certificates
 
 PORT, METRICS_PORT = 8443, 9464
-TOKENS = {name: f"planted-client-token-{name}" for name in ("web", "web-next", "kiosk", "other")}
+TOKENS = {
+    name: f"planted-client-token-5f2c9a71-{name}" for name in ("web", "web-next", "kiosk", "other")
+}
 
 
 def declare(lab, fleet, stack):
