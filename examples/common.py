@@ -12,15 +12,28 @@ MODEL = os.environ.get("MODEL", "gpt-4o")
 ENDPOINT = {"base_url": os.environ["FLEETSPEC_SERVICE_MODEL_URL"], "api_key": "unused"}
 
 
+def fsync(path: Path) -> None:
+    """A tool reports a change only once a power cut cannot undo it."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def write_file(name: str, text: str) -> str:
     """Write a note."""
-    (DATA / Path(name).name).write_text(text)
+    note = DATA / Path(name).name
+    note.write_text(text)
+    fsync(note)
+    fsync(DATA)
     return f"wrote {name}"
 
 
 def delete_file(name: str) -> str:
     """Delete a note."""
     (DATA / Path(name).name).unlink()
+    fsync(DATA)
     return f"deleted {name}"
 
 
