@@ -1,7 +1,7 @@
 """Instances, the index of checkpoints, and the audit trail."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import msgspec
@@ -33,10 +33,22 @@ _MIGRATIONS = (
     """,
 )
 
+_EVENT_ID = "json_extract(CAST(row AS TEXT), '$.instance_id')"
+# These raise no version, because a scheduler that a rollback brings back works with them in place.
+# `forgotten` lists the instances that are gone, until their audit rows have been rewritten.
+_ADDITIONS = f"""
+    CREATE INDEX IF NOT EXISTS audit_by_instance_id ON audit ({_EVENT_ID});
+    CREATE TABLE IF NOT EXISTS forgotten (id TEXT PRIMARY KEY);
+    CREATE TRIGGER IF NOT EXISTS note_forgotten AFTER DELETE ON instances
+        BEGIN INSERT OR IGNORE INTO forgotten VALUES (old.id); END;
+"""
+_IS_STORED = "EXISTS (SELECT 1 FROM instances WHERE id = ?)"
+
 _PAGE = 200
 
 _encode = msgspec.json.encode
 _instance = msgspec.json.Decoder(InstanceRow).decode
+_event = msgspec.json.Decoder(AuditEvent).decode
 _checkpoint = msgspec.json.Decoder(CheckpointRow).decode
 
 
@@ -47,6 +59,7 @@ class Database(Sqlite):
         )
 
     def _take_stock(self) -> None:
+        self._writer.executescript(_ADDITIONS)
         highest = self._reader.execute("SELECT max(uid) FROM instances").fetchone()[0]
         self._last_uid: int = highest or FIRST_UID
         self.census = Census()
@@ -85,9 +98,14 @@ class Database(Sqlite):
         return [_checkpoint(row) for (row,) in self._reader.execute(query, (instance_id,))]
 
     def events(self, query: AuditQuery) -> list[AuditEvent]:
-        """The newest that match, oldest first. An agent's name matches all its instances."""
-        is_agent = (query.instance or "").count("/") < 2  # a key may itself hold a slash
-        within = " OR instr(instance, :instance || '/') = 1" if is_agent else ""
+        """The newest that match, oldest first. An agent's name matches all its instances.
+
+        An instance's id may stand in place of its key.
+        """
+        parts = (query.instance or "").split("/", 2)  # a key may itself hold a slash
+        within = f" OR {_EVENT_ID} IN (:instance_id, :key)"
+        if len(parts) < 3:
+            within = " OR instr(instance, :instance || '/') = 1"
         conditions = {
             "tenant = :tenant": query.tenant,
             f"(instance = :instance{within})": query.instance,
@@ -103,9 +121,9 @@ class Database(Sqlite):
         )
         rows = self._reader.execute(
             f"SELECT row FROM audit WHERE {where} ORDER BY at DESC LIMIT :limit",
-            msgspec.structs.asdict(query),
+            msgspec.structs.asdict(query) | {"key": parts[-1] or None},
         ).fetchall()
-        return [msgspec.json.decode(row, type=AuditEvent) for (row,) in reversed(rows)]
+        return [_event(row) for (row,) in reversed(rows)]
 
     async def save(self, *rows: InstanceRow | CheckpointRow) -> None:
         """All or none, and on the disk when it returns."""
@@ -132,14 +150,60 @@ class Database(Sqlite):
     async def forget_events(self, before: float) -> None:
         await self._commit([("DELETE FROM audit WHERE at < ?", (before,))])
 
-    async def record(self, event: AuditEvent) -> None:
-        """Survives the scheduler's death at once, and a power cut after the next commit."""
-        values = (event.at, event.tenant, event.instance, event.actor, event.action, event.outcome)
-        statement = ("INSERT INTO audit VALUES (?, ?, ?, ?, ?, ?, ?)", (*values, _encode(event)))
+    def events_without_id(self) -> dict[int, AuditEvent]:
+        """Some of the events that an earlier release wrote, by their row numbers."""
+        return self._numbered_events(f"{_EVENT_ID} IS NULL LIMIT {_PAGE}")
+
+    async def identify_events(self, events: Mapping[int, AuditEvent]) -> None:
+        """Replaces those events, and notes which of their instances are gone."""
+        noting = f"INSERT OR IGNORE INTO forgotten SELECT ? WHERE NOT {_IS_STORED}"
+        ids = {event.instance_id for event in events.values() if event.instance_id}
+        notes: list[Statement] = [(noting, (one, one)) for one in ids]
+        await self._commit([*_replacing(events), *notes], "NORMAL")
+
+    def next_forgotten(self) -> str | None:
+        found = self._reader.execute("SELECT id FROM forgotten LIMIT 1").fetchall()
+        return found[0][0] if found else None
+
+    async def rewrite_events_of(
+        self, instance_id: str, rewrite: Callable[[AuditEvent], AuditEvent]
+    ) -> None:
+        """Rewrites the events of a forgotten instance, and then takes it off the list."""
+        where, last = f"{_EVENT_ID} = ? AND rowid > ? ORDER BY rowid LIMIT {_PAGE}", 0
+        while events := self._numbered_events(where, instance_id, last):
+            await self._commit(_replacing({n: rewrite(e) for n, e in events.items()}), "NORMAL")
+            last = max(events)
+        await self._commit([("DELETE FROM forgotten WHERE id = ?", (instance_id,))], "NORMAL")
+
+    async def record(self, event: AuditEvent, if_gone: AuditEvent | None = None) -> None:
+        """Survives the scheduler's death at once, and a power cut after the next commit.
+
+        `if_gone` is written instead if the instance has no row by then.
+        """
+        statements: list[Statement] = [
+            (
+                f"INSERT INTO audit SELECT ?, ?, ?, ?, ?, ?, ? WHERE {condition}",
+                (
+                    e.at,
+                    e.tenant,
+                    e.instance,
+                    e.actor,
+                    e.action,
+                    e.outcome,
+                    _encode(e),
+                    e.instance_id,
+                ),
+            )
+            for e, condition in ((event, _IS_STORED), (if_gone or event, f"NOT {_IS_STORED}"))
+        ]
         try:
-            await self._commit([statement], "NORMAL")
+            await self._commit(statements, "NORMAL")
         except Refused as error:
             log.error("an audit event is only in this journal: %s", error)
+
+    def _numbered_events(self, where: str, *values: object) -> dict[int, AuditEvent]:
+        rows = self._reader.execute(f"SELECT rowid, row FROM audit WHERE {where}", values)
+        return {number: _event(row) for number, row in rows.fetchall()}
 
     def _paged(self, where: str, *values: str) -> Iterator[InstanceRow]:
         """Few rows are in memory at once, and the caller may wait between them."""
@@ -153,6 +217,11 @@ class Database(Sqlite):
     def _instances(self, where: str, *values: str) -> Iterator[InstanceRow]:
         rows = self._reader.execute(f"SELECT row FROM instances {where}", values).fetchall()
         return (_instance(row) for (row,) in rows)
+
+
+def _replacing(events: Mapping[int, AuditEvent]) -> list[Statement]:
+    sql = "UPDATE audit SET instance = ?, row = ? WHERE rowid = ?"
+    return [(sql, (event.instance, _encode(event), number)) for number, event in events.items()]
 
 
 def _saving(row: InstanceRow | CheckpointRow) -> Statement:

@@ -2,13 +2,15 @@
 
 import asyncio
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 from fleetspec.scheduler.system.refusal import Refused
 
 Statement = tuple[str, Sequence[object]]
+_Result = TypeVar("_Result")
 
 
 class Sqlite:
@@ -19,6 +21,7 @@ class Sqlite:
         try:
             self._writer = sqlite3.connect(path, check_same_thread=False)
             self._writer.execute("PRAGMA journal_mode = WAL")
+            self._writer.execute("PRAGMA secure_delete = ON")
             self._migrate(migrations)
             self._reader = sqlite3.connect(path)
             self._take_stock()
@@ -30,6 +33,14 @@ class Sqlite:
         """Wait for the writes already begun."""
         await asyncio.wrap_future(self._thread.submit(lambda: None))
 
+    async def empty_log(self) -> bool:
+        """The write-ahead log keeps deleted rows until it is emptied. False if it is in use."""
+
+        def checkpoint() -> bool:
+            return not self._writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+
+        return await self._write(checkpoint)
+
     def _take_stock(self) -> None:
         """Read what is kept in memory."""
 
@@ -40,8 +51,11 @@ class Sqlite:
                 for sql, values in statements:
                     self._writer.execute(sql, values)
 
+        await self._write(commit)
+
+    async def _write(self, work: Callable[[], _Result]) -> _Result:
         try:
-            await asyncio.wrap_future(self._thread.submit(commit))
+            return await asyncio.wrap_future(self._thread.submit(work))
         except sqlite3.Error as error:
             raise Refused("failed", f"{self._path}: {error}") from None
 
