@@ -60,9 +60,9 @@ def reseed(directory: Path, timeout: float) -> str | None:
 
 
 def forget_ended(directory: Path) -> None:
-    """Remove the sockets, named by process id, of the processes that have ended."""
+    """Remove the sockets, whose names begin with a process id, of the processes that have ended."""
     for name in os.listdir(directory):
-        if not os.path.exists(f"/proc/{name}"):
+        if not os.path.exists(f"/proc/{name.partition('-')[0]}"):
             with contextlib.suppress(OSError):
                 os.unlink(directory / name)
 

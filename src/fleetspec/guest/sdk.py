@@ -124,10 +124,7 @@ def _await_reseeding() -> None:
     if _reseeder is not None:
         _reseeder.close()  # the parent's
     if os.path.isdir(f"{DIRECTORY}/generators"):
-        path = f"{DIRECTORY}/generators/{os.getpid()}"
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)
-        _reseeder = _listen(path)
+        _reseeder = _listen(f"{DIRECTORY}/generators/{os.getpid()}-{os.urandom(4).hex()}")
 
 
 def _reseed() -> None:

@@ -17,7 +17,8 @@ _CAUSE = re.compile(
     rf"|the {_STEP} callback failed(?:: (?:it returned False|its process ended|timed out)\Z)?"
     r"|nothing listens on port \d{1,5} \(listen on all addresses, not only on loopback\)"
     r"|port \d{1,5} does not answer"
-    r"|stopped by a quarantine"
+    r"|port \d{1,5} is open, but does not answer HTTP"
+    r"|port \d{1,5} is open, but the proxy there has no server behind it \(502\)"
 )
 _HEALTH = re.compile(r"GET \S+ gave (?:.HTTP/1\.[01] (\d{3}))?")
 _LONGEST_FAILURE = 4000
