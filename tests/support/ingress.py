@@ -19,7 +19,9 @@ from fleetspec.contract.host import Client, IngressConfig, TenantConfig
 from fleetspec.scheduler.ingress.server import Ingress
 from fleetspec.scheduler.lifecycle import journal, waking
 from fleetspec.scheduler.lifecycle.callers import Callers
+from fleetspec.scheduler.lifecycle.pseudonyms import Pseudonyms
 from fleetspec.scheduler.relay.forwarding import Relay
+from fleetspec.scheduler.state.census import Census
 from fleetspec.scheduler.system.ports import Ports
 from fleetspec.scheduler.system.release import Tenant
 from fleetspec.scheduler.system.systemd import Systemd
@@ -51,6 +53,8 @@ class Site:
         self.vm_ended, self.notice = asyncio.Future(), None
         self.session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         self.standing, self.peers, self.peer_keys = "member", None, {}
+        nothing = SimpleNamespace(named=lambda *_: None, census=Census())
+        self.pseudonyms = Pseudonyms(nothing, lambda: self.release, list)
         self.install(*certificates.issue())
 
     async def agent(self, request):
@@ -84,10 +88,11 @@ class Site:
         tokens = {"web": [f"{token}\n".encode() for token in web], "kiosk": [KIOSK.encode()]}
         other = TenantConfig(clients={"app": Client(tokens=1)})
         config = IngressConfig(address=address, port=port or self.port, tls=True)
-        release = SimpleNamespace(
+        release = self.release = SimpleNamespace(
             directory=self.directory,
             host=SimpleNamespace(ingress=config, peers=self.peers, routes={}),
             agents={},
+            tenants={},
             peer_keys=self.peer_keys,
             callers={
                 "demo": Tenant(TenantConfig(clients=clients), [], tokens),

@@ -163,3 +163,13 @@ async def test_bad_or_large_headers_are_refused_and_never_logged(site, caplog):
         answer = await reader.read()
         assert b" 400 " in answer and b'"invalid"' in answer and b"planted" not in answer
     assert not site.routed and "planted" not in caplog.text
+
+
+@with_site
+async def test_a_refusal_is_logged_without_the_users_key(site, caplog):
+    name = "demo/chat/Ann\nSmith"
+    site.refusal = Refused("unknown", f"there is no instance {name!r} here")
+    assert (await site.ask("/v1/agents/demo/chat/Ann%0ASmith/-/"))[0] == 404
+    (record,) = caplog.records
+    assert "no instance 'demo/chat/(user)' here" in record.message
+    assert "Smith" not in str(vars(record))

@@ -1,7 +1,5 @@
 """Wrong tokens are slowed for each caller's address."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from fleetspec.contract import actions
@@ -80,7 +78,6 @@ def test_its_memory_is_bounded(monkeypatch):
 @with_site
 async def test_the_ingress_and_the_approval_route_share_the_limit(site, path):
     site.ingress._throttle._clock = lambda: 1000.0
-    site.release = SimpleNamespace(tenants={})
     assert (await site.ask(token=WEB))[0] == 200
     for number in range(throttle.FREE_GUESSES):
         assert (await site.ask(path, "POST", f"guess-{number}", data=b"{}"))[0] == 401

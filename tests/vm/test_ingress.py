@@ -37,10 +37,11 @@ def test_each_user_has_an_agent_that_only_its_tenant_reaches(app, host, agents):
     assert app.ask(upper, client="kiosk", status=403)["error"] == "forbidden"
     assert first.events("start")[-1].actor == "client:web"
 
-    match = shlex.quote(f"FLEETSPEC_INSTANCE={first.name}")
+    match = shlex.quote(f"FLEETSPEC_INSTANCE=demo/visited/{first.info.id}")
     entry = json.loads(host.sh(f"journalctl -o json -n 1 FLEETSPEC_ACTION=start {match}"))
     assert (entry["FLEETSPEC_TENANT"], entry["_SYSTEMD_UNIT"]) == ("demo", SCHEDULER)
-    assert "planted-client" not in host.sh(f"journalctl -o export -n 30 -u {SCHEDULER}")
+    journal = host.sh(f"journalctl -o export -n 30 -u {SCHEDULER}")
+    assert not any(text in journal for text in ("planted-client", "nn/../-/", "visited/third"))
     page = app.metrics()
     prometheus.promtool("check", "metrics", input=page)
     absent = prometheus.names_in(prometheus.RULES.read_text()) - prometheus.exported(page)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Annotated
 
+import msgspec
 import typer
 
 from fleetspec.cli import asking, printing
@@ -117,6 +118,14 @@ def audit(
         until=printing.parse_moment(until, "--until") if until else None,
         limit=limit + 1,  # the extra one tells whether there are more
     )
+    if instance and instance.count("/") > 1:
+        # A host that the instance has left knows it only by its id.
+        newest = control.AuditQuery(instance=instance, limit=1)
+        known = asking.ask_all(fleet, lambda client: client.call(control.AUDIT, newest)).results
+        latest = max(
+            (e for found in known.values() for e in found), key=lambda e: e.at, default=None
+        )
+        query = msgspec.structs.replace(query, instance_id=(latest and latest.instance_id) or None)
     answers = asking.ask_all(fleet, lambda client: client.call(control.AUDIT, query))
     found = (event for events in answers.results.values() for event in events)
     # A host that predates tiers ignores that part of the query.

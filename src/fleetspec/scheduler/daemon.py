@@ -20,7 +20,14 @@ from fleetspec.scheduler.control import server
 from fleetspec.scheduler.control.exporter import Exporter
 from fleetspec.scheduler.gateway.server import Gateway
 from fleetspec.scheduler.ingress.server import Ingress
-from fleetspec.scheduler.lifecycle import closing, confining, metering, recovery, upkeep
+from fleetspec.scheduler.lifecycle import (
+    anonymizing,
+    closing,
+    confining,
+    metering,
+    recovery,
+    upkeep,
+)
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.relay.forwarding import Relay
 from fleetspec.scheduler.system import logs, release
@@ -35,16 +42,16 @@ _FINISH_SECONDS = 20
 
 def main(runtime: str) -> None:
     os.umask(0o077)
-    logs.begin()
+    journal = logs.begin()
     gc.freeze()  # what was imported never becomes garbage, and walking it delays wakes
     try:
-        asyncio.run(_serve(runtime))
+        asyncio.run(_serve(runtime, journal))
     except Refused as error:
         # Not as a datagram: the journal may not find the unit of a sender that has exited.
         sys.exit(f"<3>{harmless(str(error))}")
 
 
-async def _serve(runtime: str) -> None:
+async def _serve(runtime: str, journal: logs.JournalHandler) -> None:
     loop = asyncio.get_running_loop()
     # The slots bound the work; the pool must not be a second, unfair queue.
     loop.set_default_executor(ThreadPoolExecutor(2 * (os.cpu_count() or 1) + 16))
@@ -53,6 +60,7 @@ async def _serve(runtime: str) -> None:
     systemd, relay = Systemd(), Relay()
 
     host = Host(release.load(Path(layout.CURRENT)), runtime)
+    journal.conceal = host.pseudonyms.conceal
     ports, ingress, exporter = Ports(systemd), Ingress(host, relay), Exporter(host)
     gateway, backup = Gateway(host), Backup(host)
     if host.standing == "unsure":
@@ -68,6 +76,7 @@ async def _serve(runtime: str) -> None:
     with listening(host.release):
         await minding.recover(host)
         await recovery.recover(host)
+    host.spawn(anonymizing.purge(host))
     host.spawn(minding.mind_forever(host))
     host.spawn(host.storage.empty_trash_forever())
     host.spawn(upkeep.follow_policies_forever(host))

@@ -123,9 +123,10 @@ async def _announce(host: Host, action: Action) -> None:
     doubt = f", a possible repeat of {action.repeats}" if action.repeats else ""
     event = "approval needed" if action.state == "pending" else "review breached"
     text = f"{action.what}{doubt}; see `fleetspec action show {action.id}`"
-    fields = ("id", "tier", "what", "approvers", "expires", "repeats")
-    body = alerts.message(host.release, event, action.instance, text)
+    fields = ("id", "tier", "approvers", "expires", "repeats")
+    body = host.alerts.message(host.release, event, action.instance, text)
     body |= {name: getattr(action, name) for name in fields}
+    body["what"] = host.pseudonyms.conceal(action.what, action.instance, action.instance_id)
     if door := host.release.host.ingress:
         body["page"] = {"port": door.port, "path": PAGE_PATH}
     failure = [said async for said in alerts.attempts(url, body)][-1]

@@ -216,7 +216,9 @@ class Ingress:
         if now < self._logged.get(kind, 0) + 1:
             return
         self._logged[kind] = now
-        name = address.name if address else ""
+        requested = address.name if address else ""
+        name = self._host.pseudonyms.alias(requested)
+        detail = self._host.pseudonyms.conceal(str(rejection), requested)
         peer = (request.remote or "").removeprefix("::ffff:")
         about = logs.fields(
             action="request",
@@ -228,7 +230,7 @@ class Ingress:
             actor=client and f"client:{client.name}",
             peer=peer,
         )
-        words = (name or "-", peer, rejection.status, rejection.error, rejection)
+        words = (name or "-", peer, rejection.status, rejection.error, detail)
         log.warning("request %s from %s: %d %s. %s", *words, extra=about)
 
 

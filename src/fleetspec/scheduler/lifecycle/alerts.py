@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 
 import aiohttp
 
+from fleetspec.scheduler.lifecycle.pseudonyms import Pseudonyms
 from fleetspec.scheduler.system.release import Release
 
 log = logging.getLogger(__name__)
@@ -15,13 +16,14 @@ _PAUSES = (0, 2, 10, 60)
 
 
 class Alerts:
-    def __init__(self) -> None:
+    def __init__(self, pseudonyms: Pseudonyms) -> None:
+        self._pseudonyms = pseudonyms
         self.undelivered: str | None = None
 
     async def send(self, release: Release, event: str, instance: str, detail: str) -> None:
         if release.alert_webhook is None:
             return
-        body = message(release, event, instance, detail)
+        body = self.message(release, event, instance, detail)
         async for failure in attempts(release.alert_webhook, body):
             self.undelivered = (
                 failure and f"an alert was not delivered ({failure}); check `alerts.webhook`"
@@ -29,20 +31,24 @@ class Alerts:
         if self.undelivered:
             log.error("%s", self.undelivered)
 
-
-def message(release: Release, event: str, instance: str, detail: str) -> dict[str, object]:
-    config = release.host
-    # Chat services show `text`, and take these characters for markup and mentions.
-    about = "" if instance == WHOLE_HOST else f"{instance}: "
-    text = f"{config.fleet}/{config.host}: {about}{event}: {detail}"
-    return {
-        "text": text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;"),
-        "fleet": config.fleet,
-        "host": config.host,
-        "instance": instance,
-        "event": event,
-        "detail": detail,
-    }
+    def message(
+        self, release: Release, event: str, instance: str, detail: str
+    ) -> dict[str, object]:
+        """The body for a webhook. It names a per-user instance by its id."""
+        config = release.host
+        detail = self._pseudonyms.conceal(detail, instance)
+        instance = self._pseudonyms.alias(instance)
+        # Chat services show `text`, and take these characters for markup and mentions.
+        about = "" if instance == WHOLE_HOST else f"{instance}: "
+        text = f"{config.fleet}/{config.host}: {about}{event}: {detail}"
+        return {
+            "text": text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;"),
+            "fleet": config.fleet,
+            "host": config.host,
+            "instance": instance,
+            "event": event,
+            "detail": detail,
+        }
 
 
 async def attempts(url: str, body: dict[str, object]) -> AsyncIterator[str | None]:

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from fleetspec.contract.control import Erased
-from fleetspec.scheduler.lifecycle import journal, sleeping
+from fleetspec.scheduler.lifecycle import anonymizing, journal, sleeping
 from fleetspec.scheduler.lifecycle.groups import footprints
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import ROW_FILE, Instance
@@ -63,6 +63,8 @@ async def erase(
             unreached += await footprints.erase(host, instance.row.id)
         if offsite:
             unreached += await offsite.erase(instance.row)
+        if not instance.row.scratch:
+            unreached += await anonymizing.purge(host)
         entry.detail = "; ".join(filter(None, [cause, *unreached]))
         entry.outcome = "failed" if unreached else "ok"
     return unreached

@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import logging
 import os
+import re
 import sys
 import time
 import weakref
@@ -20,6 +21,7 @@ from fleetspec.scheduler.lifecycle.alerts import Alerts
 from fleetspec.scheduler.lifecycle.groups import places
 from fleetspec.scheduler.lifecycle.instance import ROW_FILE, Instance
 from fleetspec.scheduler.lifecycle.offsite import Offsite
+from fleetspec.scheduler.lifecycle.pseudonyms import Pseudonyms
 from fleetspec.scheduler.lifecycle.run import Run
 from fleetspec.scheduler.lifecycle.slots import Slots
 from fleetspec.scheduler.snapshots.digests import Remembered
@@ -70,7 +72,10 @@ class Host:
         self.spares = Spares(self.storage)
         self.platform = platform.current()
         self.slots = Slots(os.cpu_count() or 1)
-        self.alerts = Alerts()
+        self.pseudonyms = Pseudonyms(
+            self.database, lambda: self.release, lambda: (i.row for i in self.in_hand.values())
+        )
+        self.alerts = Alerts(self.pseudonyms)
         self.stores = Stores(self._store_clients)
         # Each is entered before a new release is served, and may refuse it; it is left after.
         self.followers: list[Callable[[Release], contextlib.AbstractContextManager[None]]] = []
@@ -216,9 +221,10 @@ class Host:
         owner = owner or (route.owner(key) if route and route.per_user <= bool(key) else None)
         if owner and owner != self.release.host.host:
             return Refused("misdirected", f"{shown!r} belongs on the host {owner}", owner=owner)
-        return Refused(
-            "unknown", f"there is no instance {shown!r} here; see `fleetspec agent list`"
-        )
+        advice = "see `fleetspec agent list`"
+        if re.fullmatch(f"[0-9a-f]{{{layout.INSTANCE_ID_LENGTH}}}", key):
+            advice = "if that is an id, `fleetspec audit --instance` with it shows the name"
+        return Refused("unknown", f"there is no instance {shown!r} here; {advice}")
 
     def take(self, row: InstanceRow) -> Instance:
         instance = self.in_hand.get(row.id)

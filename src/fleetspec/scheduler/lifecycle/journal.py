@@ -38,29 +38,32 @@ def record(
 ) -> None:
     if row is not None and row.scratch:
         return
+    name, instance_id = (row.name, row.id) if row else ("", "")
     event = AuditEvent(
         at=time.time() - seconds,
         host=host.release.host.host,
         actor=actor.get(),
         action=action,
         tenant=row.tenant if row else "",
-        instance=row.name if row else "",
+        instance=name,
+        instance_id=instance_id,
         outcome=entry.outcome,
-        detail=entry.detail,
+        detail=host.pseudonyms.conceal(entry.detail, name, instance_id),
         seconds=round(seconds, 4),
         tier=entry.tier,
     )
     level = logging.INFO if entry.outcome == "ok" else logging.WARNING
-    what = f"{action} {event.instance}" if row else action
-    words = (what, entry.outcome, seconds, event.actor, entry.detail)
+    anonymous = host.pseudonyms.anonymous(event)
+    what = f"{action} {anonymous.instance}" if row else action
+    words = (what, entry.outcome, seconds, event.actor, anonymous.detail)
     agent = row.agent if row else ""
     about = logs.fields(
         action=action,
         outcome=event.outcome,
         tenant=event.tenant,
         agent=agent,
-        instance=event.instance,
-        instance_id=row and row.id,
+        instance=anonymous.instance,
+        instance_id=instance_id,
         actor=event.actor,
         seconds=event.seconds,
     )
@@ -68,7 +71,7 @@ def record(
     metrics.OPERATIONS.labels(event.tenant, agent, action, event.outcome).inc()
     if seconds and event.outcome == "ok":
         metrics.OPERATION_SECONDS.labels(event.tenant, action).observe(seconds)
-    host.spawn(host.database.record(event))
+    host.spawn(host.database.record(event, if_gone=anonymous))
 
 
 @contextlib.asynccontextmanager

@@ -4,6 +4,7 @@ import logging
 import os
 import socket
 import struct
+from collections.abc import Callable
 
 from fleetspec.scheduler.system.refusal import harmless
 
@@ -18,11 +19,12 @@ def fields(**values: object) -> dict[str, object]:
     return {_FIELDS: values}
 
 
-def begin() -> None:
+def begin() -> "JournalHandler":
     handler = JournalHandler(_JOURNAL if "JOURNAL_STREAM" in os.environ else None)
     logging.basicConfig(level=logging.INFO, handlers=[handler])
     if os.environ.get("FLEETSPEC_DEBUG"):
         logging.getLogger("fleetspec").setLevel(logging.DEBUG)
+    return handler
 
 
 class JournalHandler(logging.Handler):
@@ -30,6 +32,7 @@ class JournalHandler(logging.Handler):
 
     def __init__(self, address: str | None) -> None:
         super().__init__()
+        self.conceal: Callable[[str], str] = str  # It takes users' keys out of a message.
         self._address = address
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.settimeout(1)
@@ -38,10 +41,11 @@ class JournalHandler(logging.Handler):
         try:
             priority = {"DEBUG": 7, "INFO": 6, "WARNING": 4}.get(record.levelname, 3)
             # A user's key may hold a newline, and must not pass for a line of ours.
-            message = harmless(record.getMessage(), _LONGEST_MESSAGE)
+            message = harmless(self.conceal(record.getMessage()), _LONGEST_MESSAGE)
             if record.exc_info:
                 trace = logging.Formatter().formatException(record.exc_info)[-_LONGEST_TRACE:]
-                message += "".join(f"\n  {harmless(line)}" for line in trace.split("\n"))
+                lines = self.conceal(trace).split("\n")
+                message += "".join(f"\n  {harmless(line)}" for line in lines)
             entry = {"MESSAGE": message, "PRIORITY": priority, "SYSLOG_IDENTIFIER": "fleetspec"}
             for name, value in getattr(record, _FIELDS, {}).items():
                 if value not in ("", None):

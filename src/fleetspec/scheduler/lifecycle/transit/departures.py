@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fleetspec.contract.control import FOR_MOVE
 from fleetspec.contract.transit import Landing, Shipment
-from fleetspec.scheduler.lifecycle import capture, closing, journal, sleeping
+from fleetspec.scheduler.lifecycle import anonymizing, capture, closing, journal, sleeping
 from fleetspec.scheduler.lifecycle.groups import footprints
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
@@ -201,6 +201,8 @@ async def finish(host: Host) -> None:
         await host.ledger.drop(row.id)
         await host.database.forget_instance(row.id)
         journal.record(host, row, "depart", journal.Entry(f"to {owner}"))
+    # An erasure or an expiry on the next owner does not reach this host's audit trail.
+    await anonymizing.purge(host)
 
 
 def _rows(host: Host, unit: str) -> Iterator[InstanceRow]:
