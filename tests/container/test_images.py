@@ -1,5 +1,6 @@
 """The real artifacts, unpacked and run in a chroot. Booting them is left to tests/vm."""
 
+import re
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 from fleetspec import images, spec
 from fleetspec.contract import layout
 from fleetspec.errors import FleetspecError
+from fleetspec.images import packages
 from tests.support.command import fleetspec
 
 # Prints each module that Python had to compile because its .pyc was missing or stale.
@@ -32,9 +34,9 @@ def output(*command, **options):
     return subprocess.check_output(command, text=True, timeout=120, **options)
 
 
-def unpack(fleet, name, directory):
+def unpack(fleet, name, directory, pins=None):
     directory.mkdir()
-    output("tar", "-xf", images.build(fleet, name), cwd=directory)
+    output("tar", "-xf", images.build(fleet, name, pins=pins), cwd=directory)
     output("sha256sum", "--check", "--strict", layout.CHECKSUMS, cwd=directory)
     return directory
 
@@ -52,7 +54,8 @@ def compiled_on_import(root, modules):
 
 
 def test_the_guest_has_a_kernel_and_a_precompiled_python(fleet, tmp_path):
-    guest = unpack(fleet, images.artifact_names(fleet)[0].guest, tmp_path / "guest")
+    pins = images.pins.resolve(fleet, {})
+    guest = unpack(fleet, images.artifact_names(fleet, pins)[0].guest, tmp_path / "guest", pins)
     assert (guest / layout.KERNEL).read_bytes()[:4] == b"\x7fELF"
     system = unsquash(guest / layout.SYSTEM_DRIVE)
     assert compiled_on_import(system, "ctypes, json, socket, fleetspec.guest.supervisor") == []
@@ -69,8 +72,13 @@ def test_an_image_has_its_packages_its_files_and_nothing_of_the_builder(fleet, t
     ((source, destination),) = image.debian.copy
     (source / "__pycache__").mkdir()
     (source / "private.txt").touch(0o600)
-    artifact = unpack(fleet, images.artifact_names(fleet)[1][name], tmp_path / "image")
+    pins = images.pins.resolve(fleet, {})
+    artifact = unpack(fleet, images.artifact_names(fleet, pins)[1][name], tmp_path / "image", pins)
     root = unsquash(artifact / layout.IMAGE_DRIVE)
+
+    status = (root / "var/lib/dpkg/status").read_text()
+    installed = dict(re.findall(r"(?m)^Package: (\S+)\n(?:.+\n)*?Version: (\S+)$", status))
+    assert installed == packages.versions(pins, packages.image_key(image.debian))
 
     copied = {p.name: p.stat().st_mode & 0o777 for p in (root / destination[1:]).iterdir()}
     assert copied == {"agent.py": 0o644, "private.txt": 0o644}

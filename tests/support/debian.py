@@ -11,7 +11,7 @@ PACKAGES = {
     "python3": "Depends: libssl3, libstdc++6\n",
     KERNEL: "Depends: udev\n",
     **dict.fromkeys(("libssl3", "libstdc++6", "udev", "busybox", "busybox-static"), ""),
-    **dict.fromkeys(("ca-certificates", "curl", "git", "nginx"), ""),
+    **dict.fromkeys(("apt", "ca-certificates", "curl", "git", "nginx"), ""),
 }
 
 

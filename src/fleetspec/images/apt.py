@@ -68,6 +68,7 @@ class Index:
             "APT::Architecture": "amd64",
             "APT::Architectures": "amd64",
             "APT::Install-Recommends": "false",
+            "pkgCacheGen::ForceEssential": ",",  # or apt would count itself as essential
             "Acquire::Languages": "none",
         }
         own = "".join(f'{key} "{value}";\n' for key, value in settings.items())

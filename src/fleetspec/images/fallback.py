@@ -18,12 +18,12 @@ REFUSAL = (
     "lab's; remove `archive`, `sha256` and `allow_unsupported`, and name a supported `version`"
 )
 # The archive as zlib compresses it. Another implementation gives other bytes.
-_USUAL_SHA256 = "6a90e263c0c95750e75cc0d447466617bb09848a29daf1a2a754c8f499021522"
+USUAL_SHA256 = "6a90e263c0c95750e75cc0d447466617bb09848a29daf1a2a754c8f499021522"
 
 
 def is_named_by(release: Firecracker) -> bool:
     """The lab's archive holds the two programs and nothing else, unlike an official one."""
-    if release.sha256 == _USUAL_SHA256:
+    if release.sha256 == USUAL_SHA256:
         return True
     if release.version != VERSION or not isinstance(release.archive, Path):
         return False
