@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from fleetspec.contract import layout
-from fleetspec.lab import state
+from fleetspec.images import fallback
+from fleetspec.lab import rootfs, state
 from tests.container.harness import alone_with_the_labs
 from tests.support import command
 from tests.support.command import fleetspec
@@ -98,6 +99,27 @@ class TestARunningLab:
         ssh = ["ssh", "-F", pair.ssh_config, "-J", "ops@lab-1", "ops@lab-2", "echo $SSH_CLIENT"]
         client = subprocess.check_output(ssh, text=True, timeout=60).split()[0]
         assert client == pair.record.host("lab-1").address
+
+    def test_only_a_lab_host_may_get_the_fallback_firecracker(self, pair):
+        """lab-2 passes for a server while its login key is in the usual place instead."""
+        keys, usual = f"/{rootfs.AUTHORIZED_KEYS}", f"/home/{rootfs.USER}/.ssh/authorized_keys"
+        pair.ssh("lab-2", f"install -D -m 644 {keys} {usual} && rm {keys}")
+        (pair.directory / "lab.tgz").touch()
+        try:
+            with pair.restoring_fleet():
+                with pair.edit() as fleet:
+                    fleet["firecracker"] = {
+                        "version": fallback.VERSION,
+                        "archive": "./lab.tgz",
+                        "sha256": fallback.USUAL_SHA256,
+                        "allow_unsupported": True,
+                    }
+                done = pair.run("plan", check=False)
+        finally:
+            pair.ssh("lab-2", f"mv {usual} {keys}")
+            (pair.directory / "lab.tgz").unlink()
+        assert (done.returncode, done.stderr.count(fallback.REFUSAL)) == (1, 1)
+        assert f"lab-2: {fallback.REFUSAL}" in done.stderr
 
     def test_a_second_up_is_refused_and_harms_nothing(self, pair):
         done = pair.run("lab", "up", ".", *CONTAINER, check=False)

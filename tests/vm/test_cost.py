@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from fleetspec.contract import control
 from tests.support import lab_services
 from tests.support.waiting import eventually
 
@@ -43,3 +44,17 @@ def test_cost_follows_an_agent_through_a_wait_a_restart_and_its_erasure(lab, hos
         seconds[row["state"]] += float(row["end_s"]) - float(row["start_s"])
     assert seconds["working"] > 2.9 and seconds["waiting"] > 1, rows
     assert sum(seconds.values()) > 6.5, rows
+
+
+@pytest.mark.full
+def test_a_drill_and_the_templates_are_counted_as_overheads(lab, subject):
+    def overheads():
+        return json.loads(lab.run("cost", "--json").stdout)["overheads"]
+
+    subject.ask()
+    subject.checkpoint()
+    before = overheads()
+    assert subject.call(control.DRILL).coherent
+    after = overheads()
+    assert after["drills"]["awake_seconds"] > before["drills"]["awake_seconds"]
+    assert after["shared_storage"]["mean_bytes"] > 0
