@@ -6,5 +6,6 @@ def declare(lab, fleet, stack):
     fleet["images"]["warm-notes"] = {**fleet["images"]["notes"], "start": "warm"}
     fleet["tenants"]["demo"]["agents"].update(
         plain={**notes, "secrets": {"API_TOKEN": {"file": "secrets/token"}}},
-        unready={**notes, "image": "warm-notes"},
+        # With egress, the health gate bakes no warm template, so only a request is refused.
+        unready={**notes, "image": "warm-notes", "egress": ["unused.invalid:443"]},
     )
