@@ -6,6 +6,7 @@ Guests may not connect to their host, so the servers appear in a namespace behin
 import contextlib
 import shutil
 import subprocess
+from types import SimpleNamespace
 
 from tests.support.command import CHECKOUT
 from tests.support.stores import OPERATOR_PASSWORD
@@ -46,6 +47,25 @@ def declare(lab, fleet, *, dimensions):
         "tools": "none",
         "models": {"embedding": {"name": "letters", "dimensions": dimensions}},
     }
+
+
+def authority(lab):
+    """A self-signed certificate for ADDRESS, made on first use."""
+    certificate, key = (lab.directory / f"secrets/stores.{end}" for end in ("crt", "key"))
+    if not certificate.exists():
+        request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 365"
+        names = ["-subj", f"/CN={ADDRESS}", "-addext", f"subjectAltName=IP:{ADDRESS}"]
+        files = ["-out", certificate, "-keyout", key]
+        subprocess.run([*request.split(), *names, *files], check=True, capture_output=True)
+    return SimpleNamespace(certificate=certificate, key=key)
+
+
+def verify_postgres(lab):
+    """Make the URL that `declare` wrote check the server's certificate against `authority`."""
+    path, secret = f"/etc/{_UNIT}.crt", lab.directory / "secrets/postgres"
+    for host in lab.hosts:
+        lab.ssh(host, f"cat > {path}", input=authority(lab).certificate.read_text())
+    secret.write_text(secret.read_text().replace("sslmode=disable", f"sslrootcert={path}"))
 
 
 @contextlib.contextmanager

@@ -27,6 +27,7 @@ VARYING = re.compile(r"\b[0-9a-f]{16}\b|\d{4}-?\d\d-?\d\d[T-][\d:Z]+|[\d.]+[KM]i
 @pytest.fixture(scope="module")
 def stores(lab):
     with Postgres() as postgres, Redis() as redis, Crm().running() as crm:
+        postgres.reconfigure("host all all all scram-sha-256", authority=lab_stores.authority(lab))
         ports = {
             lab_stores.POSTGRES: postgres.port,
             lab_stores.REDIS: redis.port,
@@ -61,6 +62,7 @@ def facts(agent):
 
 def can_log_in(stores, url):
     here = f"127.0.0.1:{stores.postgres.port}"
+    url = url.partition("&sslmode=verify-full&")[0]  # The rest names a file in the guest.
     try:
         stores.postgres.sql("", url.replace(f"{lab_stores.ADDRESS}:{lab_stores.POSTGRES}", here))
     except AssertionError as error:

@@ -11,6 +11,7 @@ MCP_TOKEN = "planted-mcp-token"
 
 def declare(lab, fleet, stack):
     group, address = lab_stores.declare(lab, fleet, dimensions=4), lab_stores.ADDRESS
+    lab_stores.verify_postgres(lab)
     prompts, secrets = lab.directory / "prompts", lab.directory / "secrets"
     if not prompts.exists():
         Origin(prompts).commit({"system.md": PROMPT})
