@@ -58,10 +58,14 @@ async def scheduler(pid, ticket):
     """Each line of its input lists the destinations from then on. At the end it hands over.
 
     A URL in a line is a service, and a word that starts with @ is a host of the fleet.
+    The line `?` asks how many connections await a reply.
     """
     egress = network.Egress(network.Namespace(int(pid)), Path(ticket))
     while line := await asyncio.to_thread(sys.stdin.readline):
         words = line.split()
+        if words == ["?"]:
+            print(sum(flow.awaits_reply for flow in egress.flows()), flush=True)
+            continue
         destinations = tuple(word for word in words if "://" not in word and word[0] != "@")
         services = [ServiceConfig(kind="http", url=word) for word in words if "://" in word]
         hosts = [word[1:] for word in words if word[0] == "@"]

@@ -125,6 +125,15 @@ class World:
         print(*destinations, file=self.scheduler.stdin, flush=True)
         assert self.scheduler.stdout.readline() == "done\n"
 
+    def awaiting(self):
+        print("?", file=self.scheduler.stdin, flush=True)
+        return int(self.scheduler.stdout.readline())
+
+    def restart_scheduler(self):
+        self.scheduler.stdin.close()
+        assert self.scheduler.wait() == 0
+        self.start_scheduler()
+
     def connect(self, address, port):
         sock = self.guest.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
         self.stack.enter_context(sock).connect((address, port))
@@ -332,9 +341,7 @@ def test_a_hello_that_a_restart_cuts_in_two_is_still_checked(world, https):
     allowed, denied = (dial_https(world, https, hello[:99]) for hello in (good, bad))
     checked = dial_https(world, https, good)
     assert arrives(checked[1], good)
-    world.scheduler.stdin.close()
-    assert world.scheduler.wait() == 0
-    world.start_scheduler()
+    world.restart_scheduler()
     world.allow("a.cdn.lab.test:443")
     for byte in good[99:]:
         allowed[0].sendall(bytes([byte]))
@@ -408,14 +415,25 @@ def test_connections_outlast_an_orderly_restart_if_they_are_still_allowed(world,
     threading.Thread(target=far.sendall, args=(content,)).start()
     with near.makefile("rb") as received:
         start = received.read(2**20)
-        world.scheduler.stdin.close()
-        assert world.scheduler.wait() == 0
-        world.start_scheduler()
+        world.restart_scheduler()
         world.allow("*.cdn.lab.test:80")
         assert start + received.read(len(content) - len(start)) == content
         far.close()
         assert received.read() == b""
     assert all(map(is_reset, cut))
+
+
+def test_the_host_knows_which_connections_await_a_reply_also_after_a_restart(world, server):
+    world.allow("10.77.0.2/32:80")
+    answered, open_request = world.joined(server), world.joined(server)
+    assert world.awaiting() == 2
+    answered[1].sendall(b"!")
+    assert (answered[0].recv(1), world.awaiting()) == (b"!", 1)
+    world.restart_scheduler()
+    world.allow("10.77.0.2/32:80")
+    assert world.awaiting() == 1
+    open_request[1].close()
+    assert (open_request[0].recv(1), world.awaiting()) == (b"", 0)
 
 
 def test_a_late_copy_of_a_syn_does_not_disturb_its_connection(world, server):

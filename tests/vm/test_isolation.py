@@ -21,10 +21,11 @@ fd77:5::3 api.lab.test
 """
 # The same echo server listens on the host and, behind a veth, in a namespace of its own.
 SERVERS = f"""
-import os, socket, subprocess, threading
+import os, socket, subprocess, threading, time
 def echo(connection):
     with connection:
         while data := connection.recv(65536):
+            time.sleep(10 if data == b"slow" else 0)
             connection.sendall(data)
 def serve(listener):
     while True:
@@ -121,6 +122,23 @@ with open("/run/heard", "wb", buffering=0) as heard:
             pass
     except ConnectionResetError:
         heard.write(b"reset")
+"""
+# A job in the background, whose connection then stays open and idle, as in a pool.
+JOB = """
+import os, socket, time
+if os.fork():
+    raise SystemExit
+for stream in range(3):
+    os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+connection = socket.create_connection(("10.77.5.2", 7701))
+connection.sendall(b"slow")
+assert connection.recv(4) == b"slow"
+with open("/data/job", "wb", buffering=0) as progress:
+    for _ in range(10):
+        progress.write(b".")
+        os.fsync(progress)
+        time.sleep(1)
+time.sleep(3600)
 """
 FLOOD = f"""
 import contextlib, socket, time
@@ -235,6 +253,15 @@ def test_rules_rates_and_a_connection_follow_a_restart_a_reload_and_a_sleep(host
     assert reached(caller, ALLOWED[:3]) == ALLOWED[:3]
     assert devices(host, caller) == declared
     eventually(lambda: caller.sh("cat /run/heard") == "echo reset")
+
+
+@pytest.mark.full
+def test_a_job_that_awaits_a_reply_and_then_writes_ends_before_its_agent_sleeps(host, pair):
+    caller, _ = pair
+    with reloaded(host, suspend={"idle_after": 4}):
+        python(caller, JOB)
+        eventually(lambda: caller.info.state == "asleep", 120)
+    assert caller.sh("cat /data/job") == "." * 10
 
 
 def test_a_guest_that_floods_its_console_and_control_channel_hurts_only_itself(host, pair):
