@@ -73,7 +73,7 @@ class Site:
         await self.awake.wait()
         self.woken += 1
         self.open += 1
-        callers = Callers(socket)
+        callers = self.callers = Callers(socket)
         callers.cut = self.vm_ended
         yield SimpleNamespace(callers=callers)
         self.open -= 1

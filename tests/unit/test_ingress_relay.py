@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import os
+from types import SimpleNamespace
 
 import aiohttp
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetspec.scheduler.ingress import server
+from fleetspec.scheduler.lifecycle import journal
 from fleetspec.scheduler.relay import forwarding
 from fleetspec.scheduler.relay.websocket import Frames
 from fleetspec.scheduler.system.refusal import Refused
@@ -248,3 +250,14 @@ async def test_a_stop_answers_all_that_was_accepted(site):
     await finishing
     answer = await idle[0].read()
     assert b" 503 " in answer and b"Retry-After" in answer and b'"unavailable"' in answer
+
+
+@with_site
+async def test_a_notice_outlasts_sleeps_until_a_caller_has_been_told(site):
+    await site.ask()
+    row = SimpleNamespace(generation=2, notice=journal.notice("memory was lost", 2))
+    assert site.callers.notice_after_sleep(row).generation == 3
+    site.notice = row.notice
+    await site.ask()
+    await until(lambda: not site.open)
+    assert site.callers.notice_after_sleep(row).generation == 2

@@ -5,8 +5,11 @@ import contextlib
 import time
 from collections.abc import Iterator
 
+import msgspec
+
 from fleetspec.policy import idle
 from fleetspec.scheduler import network
+from fleetspec.scheduler.state.rows import InstanceRow, Notice
 
 
 class Callers:
@@ -18,6 +21,7 @@ class Callers:
         self.sending = 0  # those whose caller may yet send more, which a sleeper would not hear
         self.patience = 0.0  # how much longer than usual an agent may be silent
         self.kept_for: str | None = None  # the sleep snapshot that has their other ends
+        self.told: Notice | None = None  # the notice that a reply has carried
         self.cut: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def begin_request(self) -> None:
@@ -28,6 +32,13 @@ class Callers:
     def end_request(self) -> None:
         self.open -= 1
         self.ended_at = time.monotonic()
+
+    def notice_after_sleep(self, row: InstanceRow) -> Notice | None:
+        """A notice that no caller got, as after a scheduled wake, holds for the next wake too."""
+        notice = row.notice
+        if notice and notice.generation == row.generation and notice != self.told:
+            return msgspec.structs.replace(notice, generation=row.generation + 1)
+        return notice
 
     @contextlib.contextmanager
     def still_sending(self) -> Iterator[None]:

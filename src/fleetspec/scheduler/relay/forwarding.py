@@ -118,6 +118,8 @@ class Relay:
                     f"see `fleetspec agent logs {row.name}`",
                 ) from None
         assert exchange.response is not None
+        if way.notice:
+            run.callers.told = row.notice
         return exchange.response
 
 
