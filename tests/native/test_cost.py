@@ -159,7 +159,8 @@ def test_overheads_have_lines_of_their_own_and_are_in_the_totals(site):
     assert {name: each["cost"] for name, each in found["overheads"].items()} == expected
     assert (found["cost"], found["always_on_cost"], found["awake_ratio"]) == (406, 3106, 10)
     assert (found["owning"]["renting_cost"], found["gaps"]) == (376, [])
-    rows = csv.DictReader(cost(site, "--csv").stdout.splitlines())
+    rows = list(csv.DictReader(cost(site, "--csv").stdout.splitlines()))
+    assert [row["awake_seconds"] for row in rows[-2:]] == ["14.0", "8.0"]
     assert sum(float(row["cost"]) for row in rows) == 406
     assert "backup bucket" in cost(site).stdout
     assert report(site, "--tenant", "sales")["cost"] == 210 + 28

@@ -107,7 +107,7 @@ def cost(
         heads = ("tenant", "agent", *report.figures(report.outcome))
         rows = [tuple(row.values()) for row in _agents(report)]
         rows += [
-            ("", f"({overheads.LABELS[name]})", *report.figures(each.costs, each.costs).values())
+            ("", f"({overheads.LABELS[name]})", *report.figures(each.outcome, each.outcome).values())
             for name, each in extra.items()
         ]
         print(saving.as_csv([heads, *rows]), end="")

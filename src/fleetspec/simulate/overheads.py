@@ -38,7 +38,7 @@ def of(hosts: Collection[HostUse], tenant: str | None, rents: Rents | None) -> d
 
     def ran(kind: str) -> Overhead:
         outcomes = (
-            Outcome(awake=use.awake).priced(Size(use.vcpus, use.memory), 0, rents)
+            Outcome(use.awake, use.awake).priced(Size(use.vcpus, use.memory), 0, rents)
             for host in hosts
             for use in host.scratch
             if use.kind == kind and tenant in (None, use.tenant)
