@@ -164,6 +164,7 @@ async def _save(host: Host, instance: Instance, run: Run, snapshot: str, reason:
         sleep=snapshot,
         sleep_bytes=stored,
         problems=problems,
+        notice=run.callers.notice_after_sleep(instance.row),
         awaited_calls=tuple(sorted(awaited)),
         interrupted=reason in (FOR_SHUTDOWN, *displacement.CAUSES),
     )
