@@ -11,7 +11,8 @@ import msgspec
 import pytest
 
 from fleetspec.contract import control
-from fleetspec.scheduler.actions import book
+from fleetspec.contract.actions import Action
+from fleetspec.scheduler.actions import book, minding
 from fleetspec.scheduler.lifecycle import anonymizing, journal
 from fleetspec.scheduler.system import logs
 from tests.native.bare_scheduler import Scheduler
@@ -133,15 +134,22 @@ def test_every_log_message_and_trace_names_a_user_by_id(site, capfd, key):
     ]
 
 
-def test_an_alert_names_a_user_by_id(sites):
+def test_alerts_and_approval_notices_name_a_user_by_id(sites):
     with Service() as service:
         hook = {"alerts": {"webhook": {"env": "HOOK"}}, "secrets": {"HOOK": f"{service.url}/hook"}}
         site = sites({"per_user": {"max": 9}}, **hook)
         ann, alpha = site.start(ANN), site.schedulers["alpha"]
         detail = f"crm POST /users/{quote(KEY)}; see `fleetspec agent logs {ANN}`"
         alpha.do(alpha.host.alerts.send(alpha.host.release, "unknown outcome", ANN, detail))
-        (body,) = service.bodies("/hook")
-    assert body["instance"] == f"{CLERK}/{ann}" and "example.com" not in json.dumps(body)
+        alpha.host.release.tenants["sales"].webhooks["finance"] = f"{service.url}/hook"
+        ids = dict.fromkeys(("id", "call", "family", "digest", "fingerprint"), "1")
+        about = {"instance": ANN, "instance_id": ann, "tenant": "sales", "approvers": "finance"}
+        call = {"what": f"crm POST /users/{KEY}", "tier": "critical", "state": "pending"}
+        alpha.do(minding._announce(alpha.host, Action(**ids, **about, **call, created=0)))
+        body, notice = service.bodies("/hook")
+    assert body["instance"] == notice["instance"] == f"{CLERK}/{ann}"
+    assert notice["what"] == f"crm POST /users/{ann}"
+    assert "example.com" not in json.dumps([body, notice])
     assert body["detail"] == f"crm POST /users/{ann}; see `fleetspec agent logs {CLERK}/{ann}`"
 
 
