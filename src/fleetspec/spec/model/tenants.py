@@ -43,7 +43,9 @@ class Hooks(Section):
     """Commands that run in the guest."""
 
     quiesce: Command | None = setting(None, "Before a capture.")
-    after_restore: Command | None = setting(None, "After a wake, restore or fork.")
+    after_restore: Command | None = setting(
+        None, "After a wake, restore or fork, and at each `wake` time."
+    )
     verify: Command | None = setting(
         None, "Then, and in drills. It must pass for requests to flow."
     )
