@@ -3,6 +3,8 @@
 Container hosts boot no guests, so these tests write instances into the scheduler's database.
 """
 
+import secrets
+
 import pytest
 
 from tests.container.harness import (
@@ -20,17 +22,20 @@ from tests.support.waiting import fails
 
 INSTANCES = "/var/lib/fleetspec/instances"
 PLANT = """
-import asyncio, os, pathlib
+import asyncio, msgspec, os, pathlib
 from fleetspec.scheduler.snapshots.keys import Keyring
 from fleetspec.scheduler.state.database import Database
 from fleetspec.scheduler.state.rows import InstanceRow
 
 database = Database(pathlib.Path("/var/lib/fleetspec/state.db"))
-key = Keyring([open("/etc/fleetspec/current/secrets/tenants/kept/keys/0", "rb").read()]).newest.id
+keys = Keyring([open("/etc/fleetspec/current/secrets/tenants/kept/keys/0", "rb").read()])
 for id, name, parent in ("1" * 16, "1", None), ("2" * 16, "2", None), ("f" * 16, "twin", "2" * 16):
-    os.mkdir(f"/var/lib/fleetspec/instances/{id}")
+    (directory := pathlib.Path("/var/lib/fleetspec/instances", id)).mkdir()
+    keys.write_instance_key(directory / "key", id, os.urandom(32))
     row = InstanceRow(id=id, tenant="kept", agent="diary", key=name, uid=database.new_uid(),
-                      tenant_key=key, created=1, since=1, state="stopped", forked_from=parent)
+                      tenant_key=keys.newest.id, created=1, since=1, state="stopped",
+                      forked_from=parent)
+    (directory / "instance.json").write_bytes(msgspec.json.encode(row))
     asyncio.run(database.save(row))
 """
 EVERYTHING = {"kept/diary/1", "kept/diary/2", "kept/diary/twin"}
@@ -142,7 +147,8 @@ def test_storage_and_keys_that_state_depends_on_cannot_be_changed(stateful):
     with lab.restoring_fleet():
         with lab.edit() as fleet:
             fleet["tenants"]["kept"]["key"] = {"env": "NEW_KEY"}
-        said = fails(lab, "apply", "--yes", *ONLY_CANARY, env={"NEW_KEY": "k" * 32})
-    assert "need the old one" in said
-    assert "back on its previous release" in said
+        before = footprint(lab)
+        said = fails(lab, "apply", "--yes", *ONLY_CANARY, env={"NEW_KEY": secrets.token_hex(32)})
+    assert "lacks the key of 3 instances" in said
+    assert footprint(lab) == before
     assert_settled(lab, *ONLY_CANARY)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from fleetspec.contract import layout
+from fleetspec.contract import groups, layout
 from fleetspec.contract.host import AgentConfig, HostConfig
 from fleetspec.plan.changes import earlier_name
 from fleetspec.plan.desired import DesiredHost
@@ -28,16 +28,20 @@ def add(plan: HostPlan, desired: DesiredHost, observed: Observed) -> HostPlan:
         # Another boot gives those instances a new try, which the plan lists as a restart.
         if fallen[earlier] and old.boot == agent.boot:
             fell_back[name] = fallen[earlier]
-        directory = layout.agent_secrets_dir(agent.tenant, agent.name)
-        outdated = [
-            secret
-            for secret in old.secrets
-            if secret not in agent.secrets or plan.secrets.get(f"{directory}/{secret}") == "changed"
-        ]
-        if outdated and not agent.hooks.after_restore:
-            why = f"secret {' '.join(outdated)} (it has no `after_restore` hook)"
+        if not agent.hooks.after_restore and (changed := _changed_secrets(plan, old, agent)):
+            why = f"secret {' '.join(changed)} (unless it has an `after_restore` callback)"
             restarts[name] = ", ".join(filter(None, (restarts.get(name), why)))
     return plan.amended(restarts=restarts, fell_back=fell_back, narrowed_egress=tuple(narrowed))
+
+
+def _changed_secrets(plan: HostPlan, old: AgentConfig, new: AgentConfig) -> list[str]:
+    """The names of the agent's and its stores' secrets that a running process would not have."""
+    directory = layout.agent_secrets_dir(new.tenant, new.name)
+    paths = {name: f"{directory}/{name}" for name in new.secrets}
+    for store in new.group.stores if new.group else ():
+        paths |= {name: groups.secret_path(new.tenant, new.name, name) for name in store.secrets}
+    rotated = {name for name, path in paths.items() if plan.secrets.get(path) == "changed"}
+    return sorted(rotated | ({*old.secrets} ^ {*new.secrets}))
 
 
 def _narrowed(agent: AgentConfig, known_rules: tuple[str, ...], host: HostConfig) -> Iterator[str]:
