@@ -142,12 +142,12 @@ def lock(
     names: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[NAME]...", help="With --update: only these images or consistency groups."
+            metavar="[NAME]...", help="With --update: only these images or groups, or `guest`."
         ),
     ] = None,
     path: FleetPath = HERE,
     update: Annotated[
-        bool, typer.Option("--update", help="Pin what each tag, archive or git ref holds now.")
+        bool, typer.Option("--update", help="Renew Debian packages, tags, archives and git refs.")
     ] = False,
     locked: Annotated[
         bool, typer.Option("--locked", help="Write nothing; exit 2 if the lock is out of date.")
