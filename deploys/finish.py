@@ -7,7 +7,8 @@ from fleetspec.rollout.deploying import current_target
 
 target = current_target()
 
-storage_files.recorded_id(target=target, name="lock")
-if pyinfra.is_cli:
+if not target.storage_id_is_recorded:
+    storage_files.recorded_id(target=target, name="lock")
+if pyinfra.is_cli and target.plan.has_changes:
     # The stock command has no soak to wait for.
     storage_files.no_earlier_lifetimes(target=target, name="lifetimes")

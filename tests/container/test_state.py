@@ -44,9 +44,11 @@ EVERYTHING = {"kept/diary/1", "kept/diary/2", "kept/diary/twin"}
 @pytest.fixture
 def stateful(lab):
     """kept/diary/1 and /2 have state on the canary, and /2 has a fork. /3 has never started."""
+    if not (key := lab.directory / "secrets/kept").exists():
+        key.write_text(secrets.token_hex(32))
     with lab.edit() as fleet:
         fleet["tenants"]["kept"] = {
-            "key": {"file": "secrets/demo/key"},
+            "key": {"file": "secrets/kept"},
             "hosts": {"group": "canary"},
             "agents": {"diary": {"image": "notes", "count": 3}},
         }

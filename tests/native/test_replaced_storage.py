@@ -201,7 +201,7 @@ def test_the_old_storage_runs_nothing_if_it_comes_back(backed_up):
     old.rename(planning.storage_of(site, "alpha"))
     site.schedulers["alpha"] = Served(site.root / "alpha")
     assert "declared lost" in site.call("alpha", control.BACK_UP).failure
-    with pytest.raises(FleetspecError, match="is not the storage that fleet.lock records"):
+    with pytest.raises(FleetspecError, match="has instances, but is not the storage"):
         apply(site)
 
 

@@ -53,6 +53,7 @@ class StorageIds:
             refusals.append(f"{unheard[0]} may have some of that state; reach it in the same run")
         if not missing and (line := self._unrecorded_line(target)):
             warnings.append(f"{FILE_NAME} lacks `{line}`; `apply` adds it, and you commit it")
+        target.storage_id_is_recorded = storage.id == self._recorded.get(target.name)
         recovers = () if refusals else missing
         # A scheduler reads which units it must not serve only when it starts.
         restarts = recovers and not storage.unrecovered

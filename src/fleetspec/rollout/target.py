@@ -51,6 +51,7 @@ class Target:
     release: WantedRelease = field(init=False)
     plan: HostPlan = field(init=False)
     storage_id: str = ""  # the deploys make one if the storage has none
+    storage_id_is_recorded: bool = False
     record_storage_id: Callable[[str], None] = field(init=False)
 
     # Filled as the deploys run.
