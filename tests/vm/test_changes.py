@@ -58,7 +58,9 @@ def changed(lab, host):
         # Only the second image has that directory. The two agents share its template.
         # A blank instance passes, as the health gate requires, and one that has the file fails.
         verify = ["sh", "-c", "test ! -e /extra || test ! -e /data/file"]
-        agents["boxed"].update(bigger, hooks={"verify": verify})
+        # Without `after_restore`, the rotated token would restart it once it has gone back.
+        hooks = {"verify": verify, "after_restore": ["sh", "-c", ":"]}
+        agents["boxed"].update(bigger, hooks=hooks)
         agents["riser"] = {**agents["sleeper"], "wake": ["* * * * *", "0 0 31 2 *"]}
         other = fleet["tenants"]["other"]
         other["key"] = [{"file": "secrets/other-new"}, {"file": "secrets/other"}]

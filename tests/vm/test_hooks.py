@@ -31,6 +31,7 @@ def test_command_hooks_run_in_order_and_a_failed_one_holds_requests(agents):
     assert hooked.info.problem is None
 
     hooked.sh(f"kill -9 {pid}")
+    eventually(lambda: hooked.info.notice, 90)
     assert hooked.ask()["pid"] != pid
     assert "the agent ended with status -9" in hooked.call(control.LOGS).text
     assert "memory was lost (the agent's process ended by signal 9" in hooked.info.notice

@@ -52,7 +52,7 @@ class Migration:
     ) -> None:
         """`whole` lists the directories in which all of the agent's changes stay."""
         self._upper, self._image, self._note = upper, image, note
-        self._zones = _ZONES | dict.fromkeys(whole, "data")
+        self._zones: dict[str, Zone] = {**_ZONES, **dict.fromkeys(whole, "data")}
 
     def run(self, earlier_uid: int, user: User) -> None:
         # Each entry is a directory, its zone, and whether the image has a directory there too.
@@ -66,7 +66,7 @@ class Migration:
                 status, hidden = own.lstat(), _status(theirs) if merged else None
                 is_directory = stat.S_ISDIR(status.st_mode)
                 merges = is_directory and hidden is not None and stat.S_ISDIR(hidden.st_mode)
-                zone: Zone = self._zones.get(path) or outer
+                zone = self._zones.get(path, outer)
                 if merges and zone == "other" and name in _PACKAGE_DIRECTORIES:
                     zone = "system"
                 if is_directory and name == "__pycache__" and merged:
