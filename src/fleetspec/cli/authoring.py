@@ -158,7 +158,7 @@ def lock(
             "--forget",
             metavar="NAME",
             help="Place this instance or agent, or all on this host, afresh. "
-            "What lands on another host starts blank.",
+            "What lands on another host, or on replaced storage, starts blank.",
         ),
     ] = None,
     rebalance: Annotated[
