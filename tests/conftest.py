@@ -1,5 +1,7 @@
 import os
+import re
 import signal
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -19,6 +21,15 @@ settings.load_profile("seeded")
 os.environ.pop("FLEETSPEC_FLEET", None)
 # A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _refuse_example_hosts(event, arguments):
+    """The specs of the tests name such hosts, so a missing stand-in would try to reach one."""
+    if event == "socket.getaddrinfo" and re.search(r"\bexample(\.\w+)?\.?$", str(arguments[0])):
+        pytest.fail(f"a test tried to look up {arguments[0]}; give it a stand-in")
+
+
+sys.addaudithook(_refuse_example_hosts)
 
 
 @pytest.fixture

@@ -23,6 +23,7 @@ from typer.testing import CliRunner
 
 from fleetspec.cli.main import app
 from fleetspec.client import fleet as clients
+from fleetspec.client import owners
 from fleetspec.contract import control, layout
 from fleetspec.contract.actions import Action, Intent
 from fleetspec.errors import FleetspecError
@@ -133,7 +134,10 @@ class Site:
                 yield client
 
         (path := self.root / "fleet.yaml").write_text(json.dumps(self.spec))
-        with mock.patch.object(clients, "HostClient", connect):
+        with (
+            mock.patch.object(clients, "HostClient", connect),
+            mock.patch.object(owners, "HostClient", connect),
+        ):
             done = CliRunner().invoke(app, [*map(str, words), "-f", str(path)])
         assert isinstance(done.exception, FleetspecError) if fails else done.exception is None
         return done

@@ -1,6 +1,5 @@
 """Pins, schedules and disk-only restores, on real schedulers without VMs."""
 
-import contextlib
 import json
 import shutil
 from types import SimpleNamespace
@@ -10,7 +9,6 @@ import msgspec
 import pytest
 
 from fleetspec.cli import asking
-from fleetspec.client import owners
 from fleetspec.contract import control
 from fleetspec.plan import lockfile
 from fleetspec.scheduler.lifecycle import default_policy, recovery, upkeep
@@ -30,20 +28,9 @@ def clock(monkeypatch):
 
 
 def command(site, *words, **expected):
-    """`Site.command`, for commands that look up an instance's owner. It opens no SSH connection."""
-
-    @contextlib.contextmanager
-    def connect(host):
-        with site.connect(host.name) as client:
-            client.host = host
-            yield client
-
-    with (
-        mock.patch.object(owners, "HostClient", connect),
-        mock.patch.object(
-            lockfile, "read_lock", lambda _: SimpleNamespace(placement=site.placement)
-        ),
-    ):
+    """`Site.command`, for commands that look up an instance's owner in the lock."""
+    lock = SimpleNamespace(placement=site.placement)
+    with mock.patch.object(lockfile, "read_lock", lambda _: lock):
         return site.command(*words, **expected)
 
 
