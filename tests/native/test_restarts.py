@@ -3,7 +3,8 @@
 import pytest
 
 from fleetspec.contract import control, guest
-from fleetspec.scheduler.lifecycle import agent_output, crashes, rotation, templates
+from fleetspec.policy.warm import why_a_callback_is_needed
+from fleetspec.scheduler.lifecycle import agent_output, crashes, rotation
 from fleetspec.ssh.errors import RefusedError
 from tests.native.scripted_guests import CLERK, Site
 from tests.support import specs
@@ -180,9 +181,12 @@ def test_an_old_snapshots_note_loses_the_hooks_output():
         ({"count": 2}, "random generators"),
         ({"per_user": {"max": 5}}, "random generators"),
         ({"secrets": {"TOKEN": {"env": "TOKEN"}}}, "`secrets` would never reach it"),
+        ({"count": 2, "hooks": {"after_restore": ["true"]}}, None),
     ],
 )
 def test_which_warm_agents_need_after_restore(agent, harm):
-    config = specs.desired(specs.document({"clerk": agent}))["alpha"].agents[CLERK]
-    objection = templates._needs_after_restore(config)
+    document = specs.document({"clerk": agent})
+    assert why_a_callback_is_needed(specs.desired(document)["alpha"].agents[CLERK]) is None
+    document["images"]["web"]["start"] = "warm"
+    objection = why_a_callback_is_needed(specs.desired(document)["alpha"].agents[CLERK])
     assert objection is None if harm is None else harm in objection

@@ -186,3 +186,13 @@ def test_each_changed_way_of_starting_is_tried_once(site_with):
     ]
     names = [each.name for each in gate.changed(wanted, [old])]
     assert names == ["offline", "checked", "verified", "bare"]
+
+
+def test_a_warm_agent_that_relies_on_a_callback_is_tried_again_on_a_new_guest(site_with):
+    fresh = site_with({}).schedulers["alpha"].host.release.agents["sales", "clerk"].config
+    warm = msgspec.structs.replace(fresh, boot=msgspec.structs.replace(fresh.boot, start="warm"))
+    hooked = msgspec.structs.replace(warm, hooks=Hooks(after_restore=("true",)))
+    agents = [fresh, warm, hooked]
+    assert gate.changed(agents, agents) == []
+    assert gate.changed(agents, agents, new_guest=True) == [warm]
+    assert gate.changed([warm], [hooked]) == [warm]

@@ -4,7 +4,7 @@ import pytest
 
 from fleetspec.client import RefusedError
 from fleetspec.contract import control
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, fails
 from tests.vm.harness import TOKEN
 
 
@@ -63,9 +63,14 @@ def test_an_agent_that_runs_out_of_memory_is_reported(subject):
 
 
 @pytest.mark.full
-def test_a_warm_template_for_several_instances_needs_after_restore(agents):
-    with pytest.raises(RefusedError, match="`warm` image and no `after_restore`"):
-        agents("demo/unready/1").ask()
+@pytest.mark.parametrize("egress", [[], ["api.lab.test:7702"]])
+def test_an_apply_refuses_a_warm_image_for_several_instances_without_after_restore(lab, egress):
+    with lab.restoring_fleet():
+        with lab.edit() as fleet:
+            fleet["images"]["warm-notes"] = {**fleet["images"]["notes"], "start": "warm"}
+            unready = {"image": "warm-notes", "count": 2, "egress": egress}
+            fleet["tenants"]["demo"]["agents"]["unready"] = unready
+        assert "`warm` image and no `after_restore`" in fails(lab, "apply", "--yes")
 
 
 def test_a_clock_that_runs_backwards_is_reported_and_set_right(subject):

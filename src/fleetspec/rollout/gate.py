@@ -93,7 +93,9 @@ def _try_changed_agents(target: Target, connection: Connection) -> None:
     if target.host.kvm:
         # The agents of a release that never passed its gate have proven nothing.
         proven = target.observed.agents if target.observed.confirmed else ()
-        agents = tryouts.changed(target.desired.agents.values(), proven)
+        before, wanted = target.observed.config, target.desired.config
+        new_guest = before is None or before.artifacts.guest != wanted.artifacts.guest
+        agents = tryouts.changed(target.desired.agents.values(), proven, new_guest=new_guest)
         tryouts.run(target.name, Control(connection), agents, target.say)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from fleetspec.contract import control
 from fleetspec.contract.host import AgentConfig, fingerprint
 from fleetspec.contract.tryout import Tryout
+from fleetspec.policy.warm import why_a_callback_is_needed
 from fleetspec.ssh.control import Control
 from fleetspec.ssh.errors import HostError, printable
 
@@ -12,9 +13,14 @@ from fleetspec.ssh.errors import HostError, printable
 TRYOUT_SECONDS = 1800
 
 
-def changed(wanted: Iterable[AgentConfig], proven: Iterable[AgentConfig]) -> list[AgentConfig]:
-    """One agent for each way of starting that no agent in `proven` has."""
-    known = set(map(_start_of, proven))
+def changed(
+    wanted: Iterable[AgentConfig], proven: Iterable[AgentConfig], *, new_guest: bool = False
+) -> list[AgentConfig]:
+    """One agent for each way of starting that no agent in `proven` has.
+
+    A new guest needs new templates, and a warm one is refused if the agent lacks its callback.
+    """
+    known = {_start_of(a) for a in proven if not (new_guest and why_a_callback_is_needed(a))}
     found: dict[str, AgentConfig] = {}
     for agent in wanted:
         if (start := _start_of(agent)) not in known:
@@ -36,13 +42,16 @@ def run(
             say("try-out", f"warning: {name} is unproven: {cause}; watch `fleetspec status`")
         elif result.verdict == "failed":
             output = printable(result.output).replace("\n", "\n    ")
+            ending = f". Its last output:\n    {output}" if output else ""
             raise HostError(
                 host,
                 f"a scratch instance of {name} did not start: {cause}. Mend its image or its "
-                "settings, and apply again" + (f". Its last output:\n    {output}" if output else ""),
+                f"settings, and apply again{ending}",
             )
 
 
 def _start_of(agent: AgentConfig) -> str:
     """A digest of the settings that decide whether a new instance becomes coherent."""
-    return fingerprint((agent.boot, agent.health, agent.hooks.verify, sorted(agent.secrets)))
+    needs_callback = why_a_callback_is_needed(agent) is not None
+    secrets = sorted(agent.secrets)
+    return fingerprint((agent.boot, agent.health, agent.hooks.verify, secrets, needs_callback))

@@ -1,11 +1,9 @@
-"""Agents that have no `after_restore`."""
+"""An agent that has no `after_restore`."""
+
+NEEDED_BY = {"test_changes.py"}
 
 
 def declare(lab, fleet, stack):
     notes = {"image": "notes", "suspend": "manual", "count": 2, "snapshots": "none"}
-    fleet["images"]["warm-notes"] = {**fleet["images"]["notes"], "start": "warm"}
-    fleet["tenants"]["demo"]["agents"].update(
-        plain={**notes, "secrets": {"API_TOKEN": {"file": "secrets/token"}}},
-        # With egress, the health gate bakes no warm template, so only a request is refused.
-        unready={**notes, "image": "warm-notes", "egress": ["unused.invalid:443"]},
-    )
+    secrets = {"API_TOKEN": {"file": "secrets/token"}}
+    fleet["tenants"]["demo"]["agents"]["plain"] = {**notes, "secrets": secrets}

@@ -15,6 +15,7 @@ from fleetspec.contract import guest, layout
 from fleetspec.contract.control import Nothing
 from fleetspec.contract.host import AgentConfig, Boot, Hooks, Limits, fingerprint
 from fleetspec.contract.manifest import Template
+from fleetspec.policy.warm import why_a_callback_is_needed
 from fleetspec.scheduler import network
 from fleetspec.scheduler.lifecycle import agent_output, run
 from fleetspec.scheduler.lifecycle.host import Host
@@ -62,7 +63,8 @@ async def obtain(
         inputs.append(_rehearsal(boot))
     key = fingerprint(inputs)
     # A warm template whose agent has no `after_restore` serves that agent's one instance alone.
-    own_key, objection = fingerprint([key, agent.config.name]), _needs_after_restore(agent.config)
+    own_key = fingerprint([key, agent.config.name])
+    objection = why_a_callback_is_needed(agent.config)
     async with host.baking.setdefault(key, asyncio.Lock()):
         for wanted in (key, own_key) if warm and not objection else (key,):
             if found := await asyncio.to_thread(_find, host, wanted):
@@ -97,20 +99,6 @@ def verify(host: Host, template: Template, *, afresh: bool = False) -> None:
 
 def read(directory: Path) -> Template:
     return msgspec.json.decode((directory / RECORD).read_bytes(), type=Template)
-
-
-def _needs_after_restore(config: AgentConfig) -> str | None:
-    """Why a warm template would be unsafe for this agent, if it had no hook and no callback."""
-    if config.per_user or set(config.keys) - {"", "1"}:
-        harm = "its instances would share their random generators and any key made at the start"
-    elif config.secrets:
-        harm = "its `secrets` would never reach it, since a warm template's environment has none"
-    else:
-        return None
-    return (
-        f"{config.tenant}/{config.name} has a `warm` image and no `after_restore`, so {harm}; "
-        "add `hooks.after_restore` or an `sdk.after_restore` callback, or set `start: fresh`"
-    )
 
 
 def _rehearsal(boot: Boot) -> guest.Rehearse:

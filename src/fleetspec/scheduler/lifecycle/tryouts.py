@@ -11,8 +11,10 @@ from pathlib import Path
 
 import msgspec
 
-from fleetspec.contract import layout
+from fleetspec.contract import guest, layout
+from fleetspec.contract.control import Nothing
 from fleetspec.contract.tryout import TriedOut, Tryout
+from fleetspec.policy.warm import why_a_callback_is_needed
 from fleetspec.scheduler.lifecycle import (
     disks,
     erasing,
@@ -33,6 +35,7 @@ from fleetspec.scheduler.system.storage import new_id
 
 PROCESSES = Path("/proc")
 
+_ANSWER_SECONDS = 60
 _OUTPUT_CHARACTERS = 2000
 # The instance's log is erased with it, and the reply carries the end of that log instead.
 _LOG_POINTER = " (see `fleetspec agent logs`)"
@@ -47,10 +50,13 @@ async def try_out(host: Host, request: Tryout) -> TriedOut:
             async with instance.changing():
                 result = await _judge(host, instance, agent)
                 has_run = instance.run is not None
+                refusal = await _missing_callback(agent, instance)
         finally:
             async with instance.changing():
                 await erasing.erase(host, instance)
-        if result.verdict == "failed" and has_run and await _runs_for_real(host, agent):
+        if refusal:
+            result = TriedOut(verdict="failed", cause=refusal)
+        elif result.verdict == "failed" and has_run and await _runs_for_real(host, agent):
             cause = "it starts on an existing instance's disk, but not on a blank one"
             result = TriedOut(verdict="unproven", cause=cause)
         # The cause can quote the agent, so it stays out of the journal too.
@@ -97,6 +103,15 @@ async def _start(host: Host, instance: Instance, agent: Agent) -> None:
         await disks.give_disk(host, instance, host.storage.templates / template.id / layout.DISK)
         source = loading.from_template(host, template, config.boot)
         await loading.load(host, instance, "drill", lambda _: asyncio.sleep(0, source))
+
+
+async def _missing_callback(agent: Agent, instance: Instance) -> str | None:
+    """What the bake of a warm template would say. An agent with egress was started without one."""
+    refusal = why_a_callback_is_needed(agent.config)
+    if refusal is None or (run := instance.admitting()) is None:
+        return None
+    registered = await run.vm.link.call(guest.CALLBACKS, Nothing(), _ANSWER_SECONDS)
+    return None if registered.after_restore else refusal
 
 
 def _lacked(agent: Agent, instance: Instance, run: Run) -> str | None:
