@@ -26,13 +26,14 @@ BENCHMARKS := $(filter-out _%,$(basename $(notdir $(wildcard benchmarks/*.py))))
 
 export PATH := $(PATH):/usr/sbin:/sbin
 MAKEFLAGS += --no-print-directory
-.PHONY: help demo check test bench lint unit bytecode check-tools lab-tools test-tools \
+.PHONY: help demo check test test-full bench lint unit bytecode check-tools lab-tools test-tools \
 	store-servers framework-envs
 
 help:
 	@echo "make demo           start a lab, apply it, and watch an agent sleep and wake"
 	@echo "make check          lint, types, and the tests that need no host"
-	@echo "make test           all of that, then the tests that need root, and those on labs"
+	@echo "make test           all of that, the tests that need root, and each operation on a lab"
+	@echo "make test-full      the same, with every lab test"
 	@echo "make bench NAME=x   run benchmarks/x.py; its last line is JSON"
 
 demo: bytecode lab-tools
@@ -42,7 +43,8 @@ check:
 	@$(TOGETHER) bytecode check-tools
 	@$(TOGETHER) lint unit
 
-test:
+test: LAB_TESTS += -m "not full"
+test test-full:
 	@$(TOGETHER) bytecode test-tools store-servers framework-envs
 	@$(TOGETHER) lint unit
 	$(LAB_TESTS) tests/native tests/stores -n 2 --dist loadfile

@@ -27,6 +27,7 @@ SECOND_HALF = [
         "ingress",
         "tenants",
         "container_image",
+        "obvious_spec",
     )
 ]
 SHARED_LAB = pytest.StashKey()
