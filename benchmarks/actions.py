@@ -41,6 +41,7 @@ def declare(lab):
         fleet["tenants"]["demo"]["agents"]["actor"] = lab_services.declare(lab, fleet)
         del fleet["risk_policies"]["rollback"]["tiers"]["high"]["review"]
         agents = fleet["tenants"]["demo"]["agents"]
+        agents["actor"]["snapshots"] = "none"  # Only the actions' own checkpoints are timed.
         agents["reviewed"] = {**agents["actor"], "risk": "ask"}
 
 

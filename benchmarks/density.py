@@ -28,6 +28,7 @@ def declare(lab, options):
         (secrets / "other").write_text(os.urandom(32).hex())
     shutil.copytree(harness.HERE / "subject", lab.directory / "subject", dirs_exist_ok=True)
     agent = {"image": "subject", "secrets": {"API_TOKEN": {"file": "secrets/token"}}}
+    agent["snapshots"] = "none"  # First checkpoints of all the copies would run beside the timings.
     agents = {
         "sleeper": {**agent, "suspend": "manual", "per_user": {"max": options.sleepers}},
         "busy": {**agent, "suspend": "nap", "per_user": {"max": options.users}},

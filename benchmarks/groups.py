@@ -30,6 +30,7 @@ def declare(lab):
         fleet["consistency_groups"] = {"recall": group}
         fleet["suspend_policies"] = {"manual": {"idle_after": "1h", "wake_timeout": "60s"}}
         writer = {"image": "recaller", "suspend": "manual", "consistency_group": "recall"}
+        writer["snapshots"] = "none"  # Only the checkpoints that it asks for are timed.
         fleet["tenants"]["demo"]["agents"]["writer"] = writer
 
 

@@ -146,6 +146,7 @@ def main():
         lab = stack.enter_context(Lab.running(Path(work, "lab")))
         with lab.edit() as fleet:
             player = lab_services.declare(lab, fleet) | {"suspend": "interactive"}
+            player["snapshots"] = "none"  # The simulator does not model checkpoints.
             fleet["tenants"]["demo"]["agents"]["player"] = player | {"count": len(chosen)}
         lab.run("apply", "--yes")
         stack.enter_context(lab_services.serving(lab))

@@ -23,9 +23,10 @@ def declare(lab, herd):
     with lab.edit() as fleet:
         fleet["storage"] = {"overcommit": 1000}
         fleet["images"]["warm"] = {**fleet["images"]["notes"], "start": "warm"}
-        warm = {"image": "warm", "suspend": "batch"}
+        undisturbed = {"suspend": "batch", "snapshots": "none"}
+        warm = {"image": "warm", **undisturbed}
         agents = fleet["tenants"]["demo"]["agents"]
-        agents["notes"]["suspend"] = "batch"
+        agents["notes"].update(undisturbed)
         many = {**warm, "count": herd, "hooks": {"after_restore": ["true"]}}
         agents.update(warm=warm, large=warm, herd=many)
 
