@@ -102,8 +102,10 @@ class TestARunningLab:
 
     def test_only_a_lab_host_may_get_the_fallback_firecracker(self, pair):
         """lab-2 passes for a server while its login key is in the usual place instead."""
-        keys, usual = f"/{rootfs.AUTHORIZED_KEYS}", f"/home/{rootfs.USER}/.ssh/authorized_keys"
-        pair.ssh("lab-2", f"install -D -m 644 {keys} {usual} && rm {keys}")
+        keys, usual = f"/{rootfs.AUTHORIZED_KEYS}", ".ssh/authorized_keys"
+        for home in ("/root", f"/home/{rootfs.USER}"):
+            pair.ssh("lab-2", f"install -D -m 644 {keys} {home}/{usual}")
+        pair.ssh("lab-2", f"rm {keys}")
         (pair.directory / "lab.tgz").touch()
         try:
             with pair.restoring_fleet():
@@ -116,7 +118,7 @@ class TestARunningLab:
                     }
                 done = pair.run("plan", check=False)
         finally:
-            pair.ssh("lab-2", f"mv {usual} {keys}")
+            pair.ssh("lab-2", f"cp /root/{usual} {keys}")
             (pair.directory / "lab.tgz").unlink()
         assert (done.returncode, done.stderr.count(fallback.REFUSAL)) == (1, 1)
         assert f"lab-2: {fallback.REFUSAL}" in done.stderr
