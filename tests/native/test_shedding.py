@@ -14,11 +14,13 @@ from fleetspec.scheduler.lifecycle import (
     capture,
     displacement,
     idleness,
+    journal,
     room,
     shedding,
     sleeping,
     waking,
 )
+from fleetspec.scheduler.lifecycle.callers import Callers
 from fleetspec.scheduler.snapshots.vault import Payloads, Vault
 from fleetspec.scheduler.system import memory
 from fleetspec.scheduler.system.refusal import Refused
@@ -85,7 +87,7 @@ class Machine:
     async def _start(self, host, instance, **_):
         name = instance.row.name
         run = mock.MagicMock(booted=True, coherent=True, held=False, outdated=False, last_busy=0)
-        run.open_requests = run.callers.open = run.callers.sending = 0
+        run.open_requests, run.callers = 0, Callers(mock.Mock())
         run.pages.template.memory = MEMORY
         run.vm.process.pid = os.getpid()
         run.vm.process.private_bytes = lambda: self.resident[name]
@@ -251,3 +253,15 @@ def test_a_guest_that_cannot_be_saved_stays_and_the_next_one_sleeps(machine, mon
     machine.other_memory = 8 * GIB
     assert machine.look() == [A, C]
     assert "cannot sleep" in machine.scheduler.call(control.INSTANCE, instance=A).problem
+
+
+def test_a_displacement_keeps_a_notice_that_no_caller_has_had(machine):
+    def lose_memory(host, instance):
+        return host.note(
+            instance, notice=journal.notice("memory was lost", instance.row.generation)
+        )
+
+    machine.scheduler.on(A, lose_memory)
+    machine.fill_disk(A)
+    notice = machine.scheduler.call(control.INSTANCE, instance=A).notice
+    assert notice.startswith("memory was lost; the host ran out of storage")

@@ -128,7 +128,11 @@ async def _displace(host: Host, instance: Instance, run: Run, cause: str) -> Non
         cut = counted(instance.working_requests, "open request")
         await sleeping.sleep(host, instance, run, cause)
         text = f"the host ran {cause} and put the agent to sleep, cutting its connections and {cut}"
-        await host.note(instance, notice=journal.notice(text, instance.row.generation + 1))
+        earlier, generation = instance.row.notice, instance.row.generation + 1
+        # A notice that no caller has had yet, such as one of lost memory, must still reach them.
+        untold = earlier.text if earlier and earlier.generation == generation else ""
+        told = "; ".join(dict.fromkeys(filter(None, (*untold.split("; "), text))))
+        await host.note(instance, notice=journal.notice(told, generation))
     journal.record(host, instance.row, "displace", journal.Entry(text, "failed"))
     host.spawn(host.alerts.send(host.release, "agent displaced", instance.row.name, text))
 
