@@ -159,6 +159,17 @@ def test_a_breach_of_a_review_is_rolled_back_kept_in_a_sandbox_or_asked_about(
     assert asker.sh("cat /app/extra") == "patch"
 
 
+@pytest.mark.full
+def test_a_rollback_keeps_what_the_agent_did_while_it_waited_for_approval(host, agents):
+    agent = agents("demo/careful")
+    tell(agent, "/begin_tool", name="patch", path="/app/extra")
+    pending = awaiting(agent)
+    agent.sh("echo kept > /data/meanwhile")
+    decide(host, pending)
+    assert awaiting(agent, "rolled_back").checkpoint != pending.checkpoint
+    assert agent.sh("cat /data/meanwhile; test ! -e /app/extra") == "kept"
+
+
 def test_killed_at_each_step_of_an_action_it_is_sent_at_most_once(host, actor, service, faulty):
     outcomes = {}
     for step in ("saved", "approved", "witnessed", "recorded", "sent", "finished"):

@@ -1,5 +1,6 @@
 """Agents that act through the gateway, with LangGraph in their image."""
 
+import copy
 import shutil
 import subprocess
 
@@ -17,7 +18,13 @@ def declare(lab, fleet, stack):
         subprocess.run([frameworks.python(), "-m", "compileall", "-qb", packages], check=True)
         for source in packages.rglob("*.py"):
             source.unlink()
+    fleet["risk_policies"]["careful"] = careful = copy.deepcopy(fleet["risk_policies"]["ask"])
+    careful["tiers"]["high"] |= {
+        "review": {"deny_paths": ["/app/**"]},
+        "approval": {"by": "finance"},
+    }
     fleet["tenants"]["demo"]["agents"].update(
+        careful={**actor, "risk": "careful"},
         actor=actor,
         metered=actor,
         waiter={**actor, "suspend": "patient"},
