@@ -12,6 +12,7 @@ from msgspec.structs import replace as changed
 
 from fleetspec import spec
 from fleetspec.contract import control, layout
+from fleetspec.images import pins
 from fleetspec.rollout import commands, observed, preflight, report, scripts, survey
 from fleetspec.rollout.intent import Intent
 from fleetspec.rollout.target import Target
@@ -45,7 +46,10 @@ def look(site, *, stopped=False, locked=False, **options):
     for name, host in document["hosts"].items():
         host["storage"]["path"] = str(storage_of(site, name))
     (path := site.root / "fleet.yaml").write_text(json.dumps(document))
-    with mock.patch.object(layout, "MAX_SOCKET_PATH", 4096):  # no VM starts here
+    with (
+        mock.patch.object(layout, "MAX_SOCKET_PATH", 4096),  # no VM starts here
+        mock.patch.object(pins, "resolve", pins.held),  # and no mirror is asked
+    ):
         intent, targets = Intent.of(spec.load(path), (), locked=locked), {}
     for name in intent.host_names:
         host, desired = intent.fleet.hosts[name], intent.desired[name]

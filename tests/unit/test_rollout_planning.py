@@ -4,6 +4,7 @@ import io
 import subprocess
 import tarfile
 from dataclasses import replace
+from unittest import mock
 
 import msgspec
 import pytest
@@ -15,6 +16,7 @@ from fleetspec.contract import layout
 from fleetspec.contract.control import Health, InstanceInfo
 from fleetspec.contract.host import PerUser
 from fleetspec.errors import UsageError
+from fleetspec.images import pins
 from fleetspec.plan import custody
 from fleetspec.rollout import history, hostplan, losses, observed, preflight, saved, scripts
 from fleetspec.rollout.intent import Intent
@@ -58,7 +60,8 @@ FIT = observed.Machine(
 def intent(tmp_path_factory):
     path = tmp_path_factory.mktemp("tiny") / "fleet.yaml"
     path.write_text(FLEET)
-    return Intent.of(spec.load(path), ())
+    with mock.patch.object(pins, "resolve", pins.held):  # No mirror is asked.
+        return Intent.of(spec.load(path), ())
 
 
 @pytest.fixture(scope="module")
