@@ -52,6 +52,8 @@ def _source(name: str) -> str:
         "SOCKET_UNIT": layout.SOCKET_UNIT,
         "STEP_LOCK": STEP_LOCK,
         "UNITS": " ".join(layout.UNITS),
+        "VMS_CGROUP": layout.VMS_CGROUP,
+        "VMS_UNIT": layout.VMS_UNIT,
     }
     directory = Path(__file__).with_name("shell")
     body = (directory / "common.sh").read_text() + (directory / f"{name}.sh").read_text()

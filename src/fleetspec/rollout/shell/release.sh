@@ -112,6 +112,14 @@ runtime_in() {
     sed -n 's/.*"runtime": *"\([^"]*\)".*/\1/p'
 }
 
+# The VMs' unit is never restarted, so its limit on swap is written to its live cgroup.
+forbid_swap() {
+    local limit=/sys/fs/cgroup/$VMS_CGROUP/memory.swap.max
+    if [ -w "$limit" ] && [ "$(systemctl show --value -p MemorySwapMax "$VMS_UNIT")" = 0 ]; then
+        echo 0 >"$limit"
+    fi
+}
+
 # load [restart]: have the scheduler serve the current release.
 load() {
     local answer since=$EPOCHSECONDS
@@ -123,6 +131,7 @@ load() {
         return 1
     fi
     systemctl daemon-reload
+    forbid_swap
     [ -S "$CONTROL_SOCKET" ] || systemctl restart "$SOCKET_UNIT"
     systemctl restart "$SCHEDULER_UNIT" 2>/dev/null && return
     journalctl --sync
