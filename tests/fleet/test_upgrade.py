@@ -76,4 +76,5 @@ def test_sleepers_running_agents_and_checkpoints_go_on_after_an_upgrade(host):
     state = sleeper.ask()
     assert (state["memory"], state["disk"]) == ([], ["one", "two"])
     assert sleeper.sh("cat /app/chat.db; tail -n 1 /app/agent.py") == "made\n# New code."
+    assert "ended on its stop signal" in sleeper.events("restart")[-1].detail
     assert not any(each.problem for each in sleeper.call(control.VERIFY))

@@ -29,9 +29,12 @@ def test_an_upgrade_moves_and_restarts_no_agent(stored):
     intent = Intent.of(spec.load(stored / "fleet.yaml"), ())
     assert intent.lock.placement == intent.found_lock.placement
     agent = (stored / "release/agents/demo/notes/agent.json").read_bytes()
-    assert (
-        msgspec.json.decode(agent, type=AgentConfig) == intent.desired["one"].agents["demo/notes"]
+    old, new = (
+        msgspec.json.decode(agent, type=AgentConfig),
+        intent.desired["one"].agents["demo/notes"],
     )
+    # These two have safer defaults, and neither restarts an agent.
+    assert msgspec.structs.replace(old, persist=None, snapshots=new.snapshots) == new
     host = msgspec.json.decode((stored / "release/host.json").read_bytes(), type=HostConfig)
     assert (host.fleet, host.ingress, host.tenants) == ("tiny", None, {})
 

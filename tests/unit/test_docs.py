@@ -28,7 +28,7 @@ def unknown_words(line):
     return sorted(set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", " ".join(words))) - known)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, CHECKOUT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_and_commands(page):
     text = page.read_text()
     for link in re.findall(r"\]\((?!https?:)([^)]+)\)", text):
