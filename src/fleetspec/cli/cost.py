@@ -106,10 +106,9 @@ def cost(
     elif as_csv:
         heads = ("tenant", "agent", *report.figures(report.outcome))
         rows = [tuple(row.values()) for row in _agents(report)]
-        rows += [
-            ("", f"({overheads.LABELS[name]})", *report.figures(each.outcome, each.outcome).values())
-            for name, each in extra.items()
-        ]
+        for name, each in extra.items():
+            figures = report.figures(each.outcome, each.outcome)
+            rows.append(("", f"({overheads.LABELS[name]})", *figures.values()))
         print(saving.as_csv([heads, *rows]), end="")
         printing.warn("\n".join(report.notes))
     else:
