@@ -123,14 +123,15 @@ def test_a_sleeper_with_a_damaged_disk_starts_only_when_an_operator_asks(host, a
 
 @contextlib.contextmanager
 def on_small_ext4(host):
-    """New, empty storage without reflinks. The artifacts and templates stay where they are."""
+    """New, empty storage without reflinks. The artifacts, templates and secrets stay in place."""
     assert not any(instance.pid for instance in host.call(control.INSTANCES))
     host.sh(
         f"set -e; systemctl stop {SCHEDULER}; truncate -s 1G {STORAGE}/small.img; "
         f"mke2fs -q -t ext4 -m 0 {STORAGE}/small.img; mkdir -p /mnt/real; "
         f"mount --bind --make-private {STORAGE} /mnt/real; "
         f"mount -o loop /mnt/real/small.img {STORAGE}; "
-        f"cp /mnt/real/digests.* {STORAGE}; for d in artifacts templates; do "
+        f"cp -a /mnt/real/digests.* /mnt/real/release-secrets {STORAGE}; "
+        f"rm -f {STORAGE}/release-secrets/.spare; for d in artifacts templates; do "
         f"mkdir {STORAGE}/$d; mount --bind /mnt/real/$d {STORAGE}/$d; done"
     )
     try:
