@@ -17,6 +17,7 @@ from fleetspec.guest.services import Door
 from fleetspec.scheduler.actions import minding
 from fleetspec.scheduler.gateway.server import Gateway
 from fleetspec.scheduler.ingress.server import Ingress
+from fleetspec.scheduler.lifecycle.callers import Callers
 from fleetspec.scheduler.relay.forwarding import Relay
 from fleetspec.scheduler.system.ports import Ports
 from fleetspec.scheduler.system.systemd import Systemd
@@ -111,7 +112,7 @@ class Site:
         jail = SimpleNamespace(gateway_socket=self.root / "vsock")
         vm = SimpleNamespace(jail=jail, process=SimpleNamespace(ended=asyncio.Future()))
         flags = {"coherent": True, "held": False, "outdated": False}
-        flags["callers"] = SimpleNamespace(open=0, sending=0)
+        flags["callers"] = Callers(namespace=None)
         instance.run = SimpleNamespace(vm=vm, began_waiting=asyncio.Future(), **flags)
         for greet in host.greeters:
             greet(instance, instance.run)
