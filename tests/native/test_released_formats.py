@@ -131,6 +131,8 @@ def test_the_captures_of_stores_restore(tmp_path):
 def contains(whole, part):
     if isinstance(part, dict):
         return all(key in whole and contains(whole[key], value) for key, value in part.items())
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(contains, whole, part))
     return whole == part
 
 
