@@ -20,6 +20,7 @@ class Reviewed:
     def __init__(self, gate, monkeypatch):
         self.gate, self.taken, self.restored = gate, {}, []
         self.meanwhile = None  # runs once the action has been sent
+        self.while_sealing = None  # runs between the first checkpoint's freeze and its manifest
         self.policy = gate.spec["risk_policies"]["support"]
         self.high = self.policy["tiers"]["high"]
         self.high["review"] = {"deny_paths": ["/app/**"]}
@@ -29,7 +30,10 @@ class Reviewed:
         monkeypatch.setattr(restoring, "restore", self._restore)
         monkeypatch.setattr(quarantine, "begin", self._quarantine)
 
-    async def _checkpoint(self, _host, _instance, _depth):
+    async def _checkpoint(self, _host, instance, _depth):
+        instance.frozen_at = time.time()
+        if self.while_sealing and not self.taken:
+            await self.while_sealing()
         name = f"checkpoint-{len(self.taken)}"
         info = SimpleNamespace(id=name, created=time.time(), leaves_out_stores=False)
         self.taken[name] = SimpleNamespace(info=info)
@@ -88,6 +92,13 @@ def test_a_person_decides_when_a_rollback_is_in_doubt(agent, gate, meanwhile):
     gate.command("reject", gate.awaiting("breached").id, "--yes")
     assert reply.result(30)[0] == 424
     assert agent.restored == ["checkpoint-0"]
+
+
+def test_a_request_answered_while_the_checkpoint_is_sealed_is_not_undone(agent, gate):
+    agent.while_sealing = agent.serve_another_caller
+    agent.deploy()
+    assert "would undo the work" in gate.awaiting("breached").detail
+    assert agent.restored == []
 
 
 def test_with_nobody_to_ask_the_agent_is_quarantined_with_its_work(agent, gate):

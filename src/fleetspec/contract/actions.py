@@ -85,6 +85,7 @@ class Action(Record, frozen=True, kw_only=True):
     created: float
     sent: float | None = None
     checkpoint: str | None = None
+    frozen_at: float = 0.0  # when the agent was frozen for that checkpoint, if that is known
     repeats: str | None = None  # an earlier action that it is equal to
     approvers: str | None = None
     expires: float | None = None

@@ -154,8 +154,9 @@ async def _checkpoint_again(host: Host, errand: Errand, action: Action) -> Actio
         detail = f"it could not be saved first: {describe(error)}"
         await book.move(host, action, ["approved"], "failed", detail)
         return None
+    frozen_at = errand.instance.frozen_at
     await errand.until_asked(coherent=action.tier != "low")
-    return await host.ledger.change(action.id, ["approved"], checkpoint=saved)
+    return await host.ledger.change(action.id, ["approved"], checkpoint=saved, frozen_at=frozen_at)
 
 
 async def _witnessed(host: Host, instance: Instance, action: Action) -> bool:
@@ -195,7 +196,8 @@ async def _open(host: Host, errand: Errand, action: Action, intent: Intent, tier
         host.require_space("an action", host.reserve() // 2)
         if tier.checkpoint != "none":
             saved = await guarding.checkpoint(host, errand.instance, tier.checkpoint)
-            action = changed(checkpoint=saved, detail=f"after checkpoint {saved}")
+            detail = f"after checkpoint {saved}"
+            action = changed(checkpoint=saved, frozen_at=errand.instance.frozen_at, detail=detail)
         await payloads.save(host, errand.instance, action.id, intent)
     except (Refused, OSError) as error:
         detail = harmless(f"it could not be saved first: {describe(error)}")

@@ -43,7 +43,7 @@ async def roll_back(host: Host, instance: Instance, action: Action) -> None:
     try:
         async with host.saving(instance):
             if not host.ledger.is_undone(action, action.sent):
-                if action.spares_callers and _has_served_others(host, instance, action):
+                if action.spares_callers and _has_served_others(instance, action):
                     raise Refused("conflict", _SERVED)
                 info = checkpoints.find(host, instance, action.checkpoint).info
                 with _holding_requests(instance):
@@ -64,7 +64,7 @@ async def _review(host: Host, errand: Errand, action: Action) -> None:
     by_default = limits.otherwise is None
     try:
         breach = review.breach(limits, await _changed_paths(host, instance, action))
-        in_doubt = by_default and _has_served_others(host, instance, action)
+        in_doubt = by_default and _has_served_others(instance, action)
         if breach and in_doubt:
             breach += f"; {_SERVED}"
     except (Refused, OSError) as error:
@@ -92,7 +92,7 @@ async def _changed_paths(host: Host, instance: Instance, action: Action) -> Mapp
     return await comparing.changed_paths(host, instance, action.checkpoint, after)
 
 
-def _has_served_others(host: Host, instance: Instance, action: Action) -> bool:
+def _has_served_others(instance: Instance, action: Action) -> bool:
     """Whether a caller may have been told of work that the action's checkpoint lacks.
 
     One request that has been open since before the checkpoint is taken to be the action's own.
@@ -100,7 +100,8 @@ def _has_served_others(host: Host, instance: Instance, action: Action) -> bool:
     callers = instance.run.callers if instance.run else instance.held_callers
     if callers and (callers.open > 1 or callers.sending):
         return True
-    return instance.used > checkpoints.find(host, instance, action.checkpoint).info.created
+    # The checkpoint's own time is too late, since the agent runs on while it is sealed.
+    return instance.used > (action.frozen_at or action.created)
 
 
 @contextlib.contextmanager

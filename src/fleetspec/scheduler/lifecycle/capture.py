@@ -58,6 +58,7 @@ async def freeze(
     else:
         request = guest.Freeze(quiesce=hooks.quiesce, abruptly=abruptly)
         frozen = await run.vm.link.call(guest.FREEZE, request, _FREEZE_SECONDS)
+    instance.frozen_at = time.time()
     instance.append_log(frozen.log)
     journal.step("capture.frozen")
     note = frozen.failure

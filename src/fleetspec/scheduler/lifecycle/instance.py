@@ -28,6 +28,7 @@ class Instance:
         self.run: Run | None = None
         self.claim: int | None = None  # the memory set aside for it, while it starts
         self.used = row.used  # ahead of its row, which gets it at the next commit
+        self.frozen_at = 0.0  # when this scheduler last froze it for a snapshot
         self.halted = False  # a quarantine has begun, and is not committed yet
         self.awaited: set[str] = set()  # its calls to the gateway that have no news for it
         self.held_callers: Callers | None = None  # while it sleeps on those calls
