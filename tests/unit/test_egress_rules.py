@@ -178,6 +178,13 @@ def test_no_wider_rule_opens_a_service(url):
     assert not denial(rules, "203.0.113.9", [], [url], port=22)
 
 
+def test_a_wildcard_opens_no_service_or_host_at_an_address_that_only_the_guest_was_given():
+    services = ["https://mcp.example"]
+    assert "through the gateway" in denial(WIDE, "203.0.113.77", ["mcp.example"], services)
+    assert "fleet's hosts" in denial(WIDE, "203.0.113.77", ["beta.example"], services)
+    assert not denial(WIDE, "203.0.113.77", ["a.example"], services)
+
+
 def test_a_service_that_cannot_be_resolved_closes_the_wide_rules_on_its_port():
     services = ["https://lost.example"]
     assert "cannot resolve lost.example" in denial(WIDE, "203.0.113.1", ["a.example"], services)

@@ -146,13 +146,17 @@ class Allowed:
 
     def judge(self, address: Address, port: int, names: list[str], resolved: Resolved) -> Verdict:
         """`names` are those that resolved to the address, as far as the guest may rely on them."""
+
+        def is_there(host: str | Address) -> bool:
+            # A name server may have given the guest an address that `resolved` has not seen.
+            return host in names or _has(host, address, resolved)
+
         networks = [network for network in self._networks(port) if address in network]
-        names = [name for name in names if self.name(name, port)]
-        if not (networks or names):
+        if not (networks or any(self.name(name, port) for name in names)):
             return Verdict("it is not in its `egress`")
         exact = [name for name in names if name in self.exact_names(port)]
         services = [host for host, service_port in self._services if service_port == port]
-        if found := [host for host in services if _has(host, address, resolved)]:
+        if found := [host for host in services if is_there(host)]:
             # Sites that share a service's address can be told apart by the TLS hello alone.
             shared = port == TLS_PORT and all(isinstance(host, str) for host in found)
             if shared and any(name not in services for name in exact):
@@ -162,7 +166,7 @@ class Allowed:
         if unknown := [name for name in self.service_names(port) if resolved(name) is None]:
             denial = f"the host cannot resolve {unknown[0]}, so that service may be there"
             networks = [network for network in networks if network.num_addresses == 1]
-        elif is_private(address) or any(_has(host, address, resolved) for host in self._hosts):
+        elif is_private(address) or any(map(is_there, self._hosts)):
             denial = (
                 "a wide rule opens no private address and none of the fleet's hosts; "
                 "add the exact name, or a network inside that range, to its `egress`"
