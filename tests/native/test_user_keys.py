@@ -153,6 +153,23 @@ def test_alerts_and_approval_notices_name_a_user_by_id(sites):
     assert body["detail"] == f"crm POST /users/{ann}; see `fleetspec agent logs {CLERK}/{ann}`"
 
 
+def test_agent_logs_takes_the_name_in_an_alert_and_prefers_a_key_to_an_id(site):
+    def log_as(name, text):
+        async def append(_, instance):
+            instance.append_log(text)
+
+        instance_id = site.start(name)
+        site.schedulers["alpha"].on(name, append)
+        return instance_id
+
+    ann = log_as(ANN, "from ann")
+    assert site.command("agent", "logs", f"{CLERK}/{ann}").stdout.strip() == "from ann"
+    site.command("agent", "logs", f"sales/other/{ann}", fails=True)
+    site.command("agent", "logs", f"{CLERK}/{'0' * 16}", fails=True)
+    log_as(f"{CLERK}/{ann}", "from a user whose key is that id")
+    assert "whose key" in site.command("agent", "logs", f"{CLERK}/{ann}").stdout
+
+
 def test_numbered_instances_keep_their_names(sites):
     site = sites({"count": 2})
     site.start(name := f"{CLERK}/1")

@@ -143,8 +143,11 @@ def logs(
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
-    """Print the agent's recent output, without waking it."""
-    text = asking.ask_owner(fleet, name, control.LOGS, control.Target(instance=name)).text
+    """Print the agent's recent output, without waking it. An id may stand in place of the key."""
+    from fleetspec import spec
+    from fleetspec.client import owners
+
+    text = owners.read_logs(spec.load(fleet), name, asking.PATIENCE)
     if lines:
         text = "".join(text.splitlines(keepends=True)[-lines:])
     if as_json:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from fleetspec.client.fleet import Answer, ask_hosts
 from fleetspec.client.host import HostClient
-from fleetspec.contract import control, users
+from fleetspec.contract import control, layout, users
 from fleetspec.errors import FleetspecError, UsageError
 from fleetspec.plan import lockfile, placement
 from fleetspec.spec import Fleet
@@ -67,6 +67,21 @@ def ask_owner(fleet: Fleet, name: str, ask: Callable[[HostClient], Answer]) -> A
             raise
         with _connect(fleet, name, error.owner) as client:
             return ask(client)
+
+
+def read_logs(fleet: Fleet, name: str, timeout: float) -> str:
+    """`name` may be TENANT/AGENT/ID, as in an alert. An id does not tell which host has it."""
+
+    def ask(client: HostClient) -> str:
+        return client.call(control.LOGS, control.Target(instance=name), timeout=timeout).text
+
+    try:
+        return ask_owner(fleet, name, ask)
+    except FleetspecError:
+        if layout.could_be_instance_id(split_name(name)[2]):
+            for text in ask_hosts(fleet.living_hosts, ask).results.values():
+                return text
+        raise
 
 
 def _follow(fleet: Fleet, name: str, hosts: list[str]) -> HostClient:

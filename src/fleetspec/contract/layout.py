@@ -81,6 +81,10 @@ def client_tokens_dir(tenant: str, client: str) -> str:
     return f"secrets/tenants/{tenant}/clients/{client}"
 
 
+def could_be_instance_id(text: str) -> bool:
+    return len(text) == INSTANCE_ID_LENGTH and not text.strip("0123456789abcdef")
+
+
 def tenant_keys_dir(tenant: str) -> str:
     """Holds the files `0`, `1`, ...: the tenant's keys, newest first."""
     return f"secrets/tenants/{tenant}/keys"

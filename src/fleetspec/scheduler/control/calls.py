@@ -112,7 +112,7 @@ class Calls(TransitCalls):
             return result
 
     async def logs(self, target: control.Target) -> control.Logs:
-        instance = await self._host.find(target.instance)
+        instance = await self._host.find_by_name_or_id(target.instance)
         if (run := instance.run) and run.booted and not run.held:
             with contextlib.suppress(Refused):
                 await watching.observe(self._host, instance, run, 1.0)

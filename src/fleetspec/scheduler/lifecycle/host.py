@@ -5,7 +5,6 @@ import contextlib
 import contextvars
 import logging
 import os
-import re
 import sys
 import time
 import weakref
@@ -191,6 +190,16 @@ class Host:
         agent, _, key = rest.partition("/")
         return await self._find(tenant, agent, key, new_user=new_user)
 
+    async def find_by_name_or_id(self, name: str) -> Instance:
+        """Also takes TENANT/AGENT/ID. It is not for a user's key, which could be another's id."""
+        try:
+            return await self.find(name)
+        except Refused:
+            row = self.database.instance(name.rpartition("/")[2])
+            if row is None or name != instance_name(row.tenant, row.agent, row.id):
+                raise
+            return self.take(row)
+
     async def _find(self, tenant: str, name: str, key: str, *, new_user: bool) -> Instance:
         if key and (why := users.why_not_a_key(key)):
             raise Refused("invalid", why)
@@ -222,7 +231,7 @@ class Host:
         if owner and owner != self.release.host.host:
             return Refused("misdirected", f"{shown!r} belongs on the host {owner}", owner=owner)
         advice = "see `fleetspec agent list`"
-        if re.fullmatch(f"[0-9a-f]{{{layout.INSTANCE_ID_LENGTH}}}", key):
+        if layout.could_be_instance_id(key):
             advice = "if that is an id, `fleetspec audit --instance` with it shows the name"
         return Refused("unknown", f"there is no instance {shown!r} here; {advice}")
 
