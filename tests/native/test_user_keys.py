@@ -101,6 +101,12 @@ def test_a_host_forgets_the_key_of_a_user_who_leaves_and_a_search_still_finds_th
     assert seen >= {("alpha", "call", f"{CLERK}/{ann}"), ("beta", "arrive", ANN)}
 
 
+@pytest.mark.parametrize("kind", ["fork", "drill", "survey", "tryout"])
+def test_a_message_about_a_copy_that_is_gone_stays_whole(site, kind):
+    text = f"{CLERK}/{kind}-0123abcd did not start"
+    assert run(site.schedulers["alpha"], lambda host: host.pseudonyms.conceal(text)) == text
+
+
 def test_a_user_who_never_got_an_instance_is_not_recorded_by_key(site):
     def refuse(host):
         row = host.conceive("sales", "clerk", KEY).row

@@ -141,7 +141,7 @@ class Allowed:
         fleet_addresses: Iterable[str] = (),
     ) -> None:
         self._rules = [parse(text) for text in destinations]
-        self._services = [_endpoint(url) for url in service_urls]
+        self._services = [endpoint(url) for url in service_urls]
         self._hosts = [_name_or_address(host) for host in fleet_addresses]
 
     def judge(self, address: Address, port: int, names: list[str], resolved: Resolved) -> Verdict:
@@ -212,7 +212,8 @@ class Allowed:
         return [t for t, p in self._rules if p == port and not isinstance(t, str)]
 
 
-def _endpoint(url: str) -> tuple[str | Address, int]:
+def endpoint(url: str) -> tuple[str | Address, int]:
+    """The host and port of a service's URL."""
     parts = urlsplit(url)
     usual_port = TLS_PORT if parts.scheme == "https" else 80
     return _name_or_address(parts.hostname or ""), parts.port or usual_port

@@ -48,7 +48,7 @@ def main(runtime: str) -> None:
         asyncio.run(_serve(runtime, journal))
     except Refused as error:
         # Not as a datagram: the journal may not find the unit of a sender that has exited.
-        sys.exit(f"<3>{harmless(str(error))}")
+        sys.exit(f"<3>{harmless(journal.conceal(str(error)))}")
 
 
 async def _serve(runtime: str, journal: logs.JournalHandler) -> None:

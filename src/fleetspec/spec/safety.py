@@ -1,7 +1,6 @@
 """Refuses a well-formed spec that would leak data or credentials."""
 
 import ipaddress
-from urllib.parse import urlsplit
 
 from fleetspec.policy import egress
 from fleetspec.spec.context import INSTANCE, TENANT, Context
@@ -146,12 +145,8 @@ def _check_egress(context: Context, agent: Agent) -> None:
 
 
 def _rule_for(url: str) -> egress.Rule:
-    parts = urlsplit(url)
-    host, port = parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)
-    try:
-        return egress.Rule(ipaddress.ip_network(host), port)
-    except ValueError:
-        return egress.Rule(host.rstrip("."), port)
+    host, port = egress.endpoint(url)
+    return egress.Rule(host if isinstance(host, str) else ipaddress.ip_network(host), port)
 
 
 def _place_of_rule(context: Context, agent: Agent, rule: str) -> KeyPath:

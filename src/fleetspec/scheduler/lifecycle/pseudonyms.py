@@ -18,7 +18,7 @@ UNKNOWN_USER = "(user)"  # It stands for a key that has no instance on this host
 
 _NAME_START = re.compile(r"(?<![\w./-])([\w-]+)/([\w-]+)/(?=.)", re.DOTALL)
 _NAME_END = re.compile(r"""(?=[`'")]*[:;,.]?(?:\s|\Z))""")
-_COPY_KEY = r"(?:fork|drill|survey)-[0-9a-f]{1,8}"
+_COPY_KEY = r"(?:fork|drill|survey|tryout)-[0-9a-f]{1,8}"
 # After an agent's name, these are no user's key: an id, a shard, a copy or the placeholder.
 _IMPERSONAL = re.compile(
     rf"(?:[0-9a-f]{{{layout.INSTANCE_ID_LENGTH}}}|[0-9]{{2}}|{_COPY_KEY}|{re.escape(UNKNOWN_USER)})"
