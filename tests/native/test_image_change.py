@@ -164,6 +164,23 @@ def test_deletions_bytecode_and_changes_of_owner_hide_nothing(disk):
     assert not (disk.root / "app/__pycache__").exists()
 
 
+def test_content_with_a_preserved_time_is_set_aside_and_not_deleted(disk):
+    image = {"app/state.json": "seed", "app/logo": "same"}
+    disk.boot(image)
+    disk.sh("echo mine > saved; touch -d @9 saved; cp -p saved app/state.json; chown 7 app/logo")
+    disk.boot(image)
+    assert disk.sh(f"cd .{migration.REPLACED}/app; ls; cat *") == ["state.json", "mine"]
+
+
+def test_a_volume_that_would_fill_the_disk_is_not_copied(disk):
+    def huge(path):
+        with path.open("wb") as file:
+            file.truncate(shutil.disk_usage(disk.disk).total)
+
+    disk.boot({"models/weights": huge}, volumes=("/models",))
+    assert not (disk.disk / "upper/models").exists()
+
+
 def test_links_are_not_followed_on_either_side(disk, tmp_path):
     outside = tmp_path / "outside"
     outside.mkdir()

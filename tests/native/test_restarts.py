@@ -4,7 +4,8 @@ import pytest
 
 from fleetspec.contract import control, guest
 from fleetspec.policy.warm import why_a_callback_is_needed
-from fleetspec.scheduler.lifecycle import agent_output, crashes, rotation
+from fleetspec.scheduler.lifecycle import activation, agent_output, crashes, rotation, waking
+from fleetspec.scheduler.vm.jail import Jail
 from fleetspec.ssh.errors import RefusedError
 from tests.native.scripted_guests import CLERK, Site
 from tests.support import specs
@@ -75,6 +76,37 @@ def test_an_agent_with_after_restore_is_not_restarted(site, revision):
     site.secrets["TOKEN"] = "second"
     site.apply()
     assert (site.guest.secrets, site.checkpoints()) == ({"TOKEN": b"second"}, [])
+
+
+@pytest.mark.parametrize(("asleep", "freezes"), [(False, 1), (True, 0)])
+def test_an_old_guest_that_is_awake_is_quiesced_once_to_run_after_restore(site, asleep, freezes):
+    site = site(0, hooks={"after_restore": ["reload"]})
+    if asleep:
+        site.sleep()
+    site.secrets["TOKEN"] = "second"
+    site.apply()
+    site.request()
+    site.do(activation.carry_on(site.host, site.instance, site.instance.run))
+    assert site.steps.count("sync") == freezes
+
+
+@pytest.mark.parametrize(("stale", "steps"), [(None, []), ("TOKEN", ["signal", "sync", "fork"])])
+def test_a_copy_starts_again_from_its_disk_only_if_it_holds_an_old_secret(site, stale, steps):
+    site = site()
+    site.do(site.host.commit(site.instance, reason="fork"))
+    site.instance.run.stale, site.guest._signalled = stale, site.steps.append
+    site.do(waking.renew_copy(site.host, site.instance))
+    assert site.steps == steps
+    assert site.instance.admitting()
+
+
+def test_the_console_of_a_vm_that_ended_reaches_only_the_agents_log(site):
+    site = site()
+    jail = Jail(site.host.storage, site.instance.row.id)
+    jail._said = f"{WORDS}\nKernel panic".encode()
+    cause = agent_output.report_end(site.host, site.instance, jail)
+    assert cause == "its guest's kernel panicked (see `fleetspec agent logs`)"
+    assert WORDS in site.instance.read_log()
 
 
 def test_an_old_guest_with_callbacks_is_not_restarted(site):

@@ -224,6 +224,15 @@ def test_after_restore_takes_the_place_of_a_restart(guest, word, hooks):
     assert guest.release(**hooks)["stale"] == []
 
 
+def test_after_restore_runs_when_a_secret_changes_while_the_agent_is_awake(guest):
+    guest.start("callback", secrets=BEFORE)
+    for change in ({"FLEETSPEC_CHAT_MODEL": "2"}, {"TOKEN": "2"}, {"TOKEN": "2"}):
+        guest.generation -= 1  # the host repeats the handover
+        guest.hand_over("start", **BEFORE | change)
+        assert guest.release()["stale"] == []
+    assert guest.ask()["events"] == ["verify", "secrets"]
+
+
 def test_a_warm_instance_is_reseeded_before_its_callback_and_a_wake_is_not(guest):
     guest.prepare("callback")
     guest.release()

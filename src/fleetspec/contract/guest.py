@@ -30,7 +30,10 @@ class Clock(Record, frozen=True, kw_only=True):
 
 
 class Handover(Clock, frozen=True, kw_only=True):
-    """Repeated under the same generation, it renews the secrets and changes nothing else."""
+    """Repeated under the same generation, it only renews the secrets.
+
+    If they changed, a supervisor of revision 1 runs `after_restore` at the next `release`.
+    """
 
     entropy: bytes
     token: str

@@ -5,6 +5,7 @@ Every step is safe to repeat after an interruption.
 """
 
 import contextlib
+import filecmp
 import os
 import shutil
 import stat
@@ -109,10 +110,11 @@ class Migration:
             return True
         if stat.S_ISREG(status.st_mode) and stat.S_ISREG(hidden.st_mode):
             is_database = _belongs_to_database(own)
-            if not is_database and _is_unwritten_copy(own, status):
+            is_copy = not is_database and _looks_unwritten(own, status)
+            if is_copy and filecmp.cmp(own, theirs, shallow=False):
                 own.unlink()
                 return False
-            if is_database or (zone == "other" and not is_code(theirs)):
+            if is_database or (zone == "other" and not (is_copy or is_code(theirs))):
                 self._note(f"kept the agent's {path}, which hides the new image's")
                 return True
         self._set_aside(path)
@@ -140,8 +142,11 @@ def is_code(file: Path) -> bool:
 def copy_up(volume: Path) -> bool:
     """Copy the image's files in a mounted volume to the disk, as a container runtime does.
 
-    A volume that holds code is left alone, since no later image could update that code.
+    A volume that holds code is left alone, since no later image could update that code. So is
+    one that would take over half of the free space, which the agent needs for its own files.
     """
+    if sum(path.lstat().st_size for path in _below(volume)) > shutil.disk_usage(volume).free / 2:
+        return False
     if any(is_code(path) for path in _below(volume)):
         return False
     for path in (volume, *_below(volume)):
@@ -184,8 +189,11 @@ def _belongs_to_database(file: Path) -> bool:
     return any(_head(Path(name)) == b"SQLite format 3\0" for name in names)
 
 
-def _is_unwritten_copy(file: Path, status: os.stat_result) -> bool:
-    """`chown -R` copies an image's file with its time, which is in whole seconds."""
+def _looks_unwritten(file: Path, status: os.stat_result) -> bool:
+    """`chown -R` copies an image's file with its time, which is in whole seconds.
+
+    This is no proof, because `cp -p` and `wget` can leave such a time on new content.
+    """
     return status.st_mtime_ns % 10**9 == 0 and _ORIGIN in os.listxattr(file)
 
 

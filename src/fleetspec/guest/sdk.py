@@ -36,7 +36,7 @@ def restore_token() -> str | None:
 
 
 def reason() -> str | None:
-    """Why `after_restore` runs: start, wake, restore, fork, drill, resume or schedule."""
+    """Why `after_restore` runs: start, wake, restore, fork, drill, resume, schedule or secrets."""
     return _read("reason")
 
 

@@ -97,6 +97,11 @@ class Supervisor:
             identity.publish(values)
             self._values = values
         secrets = {name: binascii.a2b_base64(value) for name, value in args["secrets"].items()}
+        if generation == self._generation and _credentials(secrets) != _credentials(self._secrets):
+            # An agent that is awake reads its secrets again only if `after_restore` runs.
+            if "verify" not in self._owed:  # otherwise it has yet to act on the earlier reason
+                identity.publish({"reason": "secrets"})
+            self._owe_after_restore()
         if secrets != self._secrets:
             identity.publish_secrets(secrets)
             self._secrets = secrets
@@ -218,7 +223,7 @@ class Supervisor:
             if quiesces:
                 # If this VM goes on instead of sleeping, the agent must be told to carry on.
                 identity.publish({"reason": "resume"})
-                self._owed = ["after_restore", *(s for s in self._owed if s != "after_restore")]
+                self._owe_after_restore()
                 failure = self._run_hook("quiesce", command)
             processes.freeze()
             cooperation.forget_ended(_GENERATORS)
@@ -229,6 +234,10 @@ class Supervisor:
             "monotonic": time.monotonic(),
             "log": self._log.take(),
         }
+
+    def _owe_after_restore(self) -> None:
+        if "after_restore" not in self._owed:
+            self._owed = ["after_restore", *self._owed]
 
     def _settle(self, hooks: Message, health: str | None) -> str | None:
         """Take the steps that are owed, up to the first that fails."""

@@ -6,7 +6,14 @@ import time
 
 from fleetspec.contract import guest
 from fleetspec.policy import restoring
-from fleetspec.scheduler.lifecycle import agent_output, confining, crashes, journal, rotation
+from fleetspec.scheduler.lifecycle import (
+    agent_output,
+    confining,
+    crashes,
+    journal,
+    old_supervisors,
+    rotation,
+)
 from fleetspec.scheduler.lifecycle.groups import granting
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
@@ -56,7 +63,7 @@ async def greet(host: Host, instance: Instance, run: Run) -> float:
     return uptime.monotonic
 
 
-async def settle(host: Host, instance: Instance, run: Run) -> None:
+async def settle(host: Host, instance: Instance, run: Run, *, was_awake: bool = False) -> None:
     """Give the agent its identity, let it run, and admit requests if its hooks pass."""
     row, link = instance.row, run.vm.link
     config = host.agent(row).config
@@ -72,6 +79,10 @@ async def settle(host: Host, instance: Instance, run: Run) -> None:
     await confining.open_up(host, instance, run)
     release = guest.Release(hooks=config.hooks, health=config.health)
     released = await link.call(guest.RELEASE, release, _SETTLE_SECONDS)
+    is_old = not released.revision
+    if was_awake and is_old and await rotation.needs_after_restore(host, instance, run):
+        await old_supervisors.owe_after_restore(instance, run, config.hooks.quiesce)
+        released = await link.call(guest.RELEASE, release, _SETTLE_SECONDS)
     journal.step("wake.released")
     run.revision, failure = released.revision, released.failure
     await crashes.report(host, instance, run, released.exits)
@@ -98,7 +109,7 @@ async def carry_on(host: Host, instance: Instance, run: Run) -> None:
         await run.vm.api.resume_if_paused()
         with run.vm.jail.favoured():
             await greet(host, instance, run)
-        await settle(host, instance, run)
+        await settle(host, instance, run, was_awake=True)
     except Refused as error:
         await host.set_problem(instance, "wake", str(error))
         raise

@@ -1,4 +1,4 @@
-"""Shell commands that stand in for the calls that a supervisor of revision 0 lacks."""
+"""Substitutes for the calls that a supervisor of revision 0 lacks."""
 
 from fleetspec.contract import guest
 from fleetspec.contract.control import Exec
@@ -9,6 +9,7 @@ from fleetspec.scheduler.lifecycle.run import Run
 _SHELLS = (("/proc/1/root/usr/bin/busybox", "sh"), ("/bin/sh",))
 _CANNOT_RUN = 127
 _ANSWER_SECONDS = 30
+_FREEZE_SECONDS = 180
 # The main process is another child of the supervisor, and leads a process group.
 STOP_SCRIPT = """
 for status in /proc/[0-9]*/status; do
@@ -39,6 +40,12 @@ async def stop(instance: Instance, run: Run, seconds: float) -> bool | None:
 async def has_callbacks(instance: Instance, run: Run) -> bool:
     """Such a guest cannot tell which hooks they are for."""
     return await _run(instance, run, _HAS_CALLBACKS, _ANSWER_SECONDS) == 0
+
+
+async def owe_after_restore(instance: Instance, run: Run, quiesce: tuple[str, ...]) -> None:
+    """Make the next `release` run `after_restore`, which such a guest does after any `quiesce`."""
+    freeze = guest.Freeze(quiesce=quiesce or ("true",))
+    instance.append_log((await run.vm.link.call(guest.FREEZE, freeze, _FREEZE_SECONDS)).log)
 
 
 async def _run(instance: Instance, run: Run, script: str, seconds: float) -> int | None:

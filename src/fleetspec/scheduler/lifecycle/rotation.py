@@ -33,11 +33,9 @@ async def stale(host: Host, instance: Instance, run: Run, released: guest.Releas
     agent, row = host.agent(instance.row), instance.row
     if released.revision:
         names = list(released.stale)
-    elif agent.config.hooks.after_restore:
-        names = []
     else:
         names = await _changed_since_upgrade(host, instance)
-        if names and await old_supervisors.has_callbacks(instance, run):
+        if names and await _has_after_restore(host, instance, run):
             names = []
             await host.note(instance, secret_digests=_digests(host, instance, agent.secrets))
     if not names:
@@ -46,6 +44,17 @@ async def stale(host: Host, instance: Instance, run: Run, released: guest.Releas
     urls = {f"FLEETSPEC_{store.name.upper()}_URL" for store in places.stores(agent, row)}
     known = [name for name in names if name in {*agent.secrets, *urls, _STORES}]
     return harmless(", ".join(known[:_MOST_NAMES])) or "a removed secret"
+
+
+async def needs_after_restore(host: Host, instance: Instance, run: Run) -> bool:
+    """Whether an agent under a supervisor of revision 0 has secrets to read again in that hook."""
+    changed = await _changed_since_upgrade(host, instance)
+    return bool(changed) and await _has_after_restore(host, instance, run)
+
+
+async def _has_after_restore(host: Host, instance: Instance, run: Run) -> bool:
+    hook = host.agent(instance.row).config.hooks.after_restore
+    return bool(hook) or await old_supervisors.has_callbacks(instance, run)
 
 
 async def record_at_upgrade(host: Host, previous: Path = _PREVIOUS) -> None:
