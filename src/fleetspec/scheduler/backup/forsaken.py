@@ -12,6 +12,7 @@ from fleetspec.scheduler.lifecycle.groups import footprints
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.transit import leftovers
 from fleetspec.scheduler.state.rows import InstanceRow
+from fleetspec.scheduler.system.refusal import Refused
 
 
 async def find(host: Host, bucket: Bucket) -> list[GivenUp]:
@@ -39,6 +40,7 @@ async def erase_named(host: Host, bucket: Bucket, name: str) -> Erased:
     if tenant not in host.keyrings or not (is_removed or may_own):
         return Erased(names=())
     found, unreadable = await searching.search(host, bucket, expected_tenant=tenant)
+    _require_no_outage(unreadable)
 
     def is_meant(row: InstanceRow) -> bool:
         return name in leftovers.names_of(host, row) and (is_removed or _owns(host, row, found))
@@ -58,8 +60,16 @@ async def erase_earlier(host: Host, bucket: Bucket, limit: Callable[[str], float
     def is_meant(row: InstanceRow) -> bool:
         return any(row.created < limit(name) for name in leftovers.names_of(host, row))
 
-    found, _ = await searching.search(host, bucket)
+    found, unreadable = await searching.search(host, bucket)
+    _require_no_outage(unreadable)
     await _erase_families(host, bucket, found, is_meant)
+
+
+def _require_no_outage(unreadable: Mapping[str, Refused]) -> None:
+    """A record that was not served may be a fork, which is found only through its parent."""
+    for error in unreadable.values():
+        if error.code == "unavailable":
+            raise error
 
 
 async def _erase_families(

@@ -30,7 +30,7 @@ async def recover(host: Host, bucket: Bucket, recovery: Recovery) -> list[Recove
     """A unit is taken whole or not at all, unless the recovery is `partial`."""
     wanted = [unit for unit in recovery.units if not host.owns(unit)]
     found, unreadable = await searching.search(host, bucket, recovery.host)
-    reports = [_failed(host, f"the instance {each}", why) for each, why in unreadable.items()]
+    reports = [_failed(host, f"the instance {each}", str(why)) for each, why in unreadable.items()]
     if unreadable and not recovery.partial:
         return reports  # any unit could be theirs
     by_unit = _by_unit(host, found)

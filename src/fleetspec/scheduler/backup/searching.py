@@ -24,7 +24,7 @@ class Found:
 
 async def search(
     host: Host, bucket: Bucket, lost: str = "", *, expected_tenant: str = ""
-) -> tuple[dict[str, Found], dict[str, str]]:
+) -> tuple[dict[str, Found], dict[str, Refused]]:
     """By id, those that open, and why others do not.
 
     The records of the host `lost` and of `expected_tenant` are expected to open.
@@ -38,7 +38,7 @@ async def search(
                 if each := await _open(host, bucket, instance_id, lost, expected_tenant):
                     found[instance_id] = each
             except Refused as error:
-                unreadable[instance_id] = str(error)
+                unreadable[instance_id] = error
 
     await asyncio.gather(*(work() for _ in range(_READERS)))
     return found, unreadable
