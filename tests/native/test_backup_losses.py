@@ -6,7 +6,9 @@ import msgspec
 import pytest
 
 from fleetspec.contract import control
+from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.lifecycle import checkpoints
+from fleetspec.scheduler.system.refusal import Refused
 from tests.native.hosts import CLERK, Served
 from tests.native.test_backup import minio, section, server  # noqa: F401 (fixtures)
 
@@ -109,3 +111,31 @@ def test_files_that_a_host_loses_stay_in_the_bucket(site, bucket):
     site.recover()
     restore_on_beta(site, daily)
     assert site.facts() == ["planted-fact"]
+
+
+@pytest.mark.parametrize("request_kind", ["get", "download"])
+def test_a_partial_recovery_gives_nothing_up_for_an_outage(site, request_kind, monkeypatch):
+    working = getattr(Bucket, request_kind)
+
+    async def failing(self, name, *arguments):
+        if name.startswith(("records/", "instances/")):
+            raise Refused("unavailable", "the store did not answer in time")
+        return await working(self, name, *arguments)
+
+    facts = site.facts(host="alpha")
+    site.back_up()
+    with monkeypatch.context() as patched:
+        patched.setattr(Bucket, request_kind, failing)
+        (report,) = site.recover(partial=True)
+    assert "did not answer" in report.failure
+    site.recover()
+    assert site.facts() == facts
+
+
+def test_a_partial_recovery_gives_up_a_backup_that_lacks_a_blob(site, bucket):
+    site.back_up()
+    for name in blobs(bucket):
+        bucket.client.delete(name)
+    (report,) = site.recover(partial=True)
+    assert "is missing from the bucket" in report.failure
+    assert site.call("beta", control.INSTANCE, instance=CLERK).state == "new"

@@ -109,8 +109,11 @@ class Bucket:
     async def download(self, name: str, path: Path) -> None:
         async def pieces() -> AsyncIterator[bytes]:
             with self._explained():
-                async with asyncio.timeout(_SMALL_SECONDS):
-                    found = await self._store.get_async(name)
+                try:
+                    async with asyncio.timeout(_SMALL_SECONDS):
+                        found = await self._store.get_async(name)
+                except FileNotFoundError:
+                    raise Refused("damaged", f"{name} is missing from the bucket") from None
                 stream = found.stream(files.CHUNK)
                 while piece := await asyncio.wait_for(anext(stream, None), _patience(files.CHUNK)):
                     yield bytes(piece)

@@ -27,28 +27,38 @@ GENERATION_LEAP = 1_000_000
 
 
 async def recover(host: Host, bucket: Bucket, recovery: Recovery) -> list[Recovered]:
-    """A unit is taken whole or not at all, unless the recovery is `partial`."""
+    """A unit is taken whole or not at all, unless the recovery is `partial`.
+
+    Even then, no backup is given up for a failure that may pass, such as an outage.
+    """
     wanted = [unit for unit in recovery.units if not host.owns(unit)]
     found, unreadable = await searching.search(host, bucket, recovery.host)
     reports = [_failed(host, f"the instance {each}", str(why)) for each, why in unreadable.items()]
-    if unreadable and not recovery.partial:
+    if not all(recovery.partial and _is_lasting(why) for why in unreadable.values()):
         return reports  # any unit could be theirs
     by_unit = _by_unit(host, found)
     for unit in wanted:
-        ready, outcomes = [], []
+        ready, outcomes, can_take = [], [], True
         for each in by_unit.get(unit, ()):
             try:
                 outcomes.append(await _fetch(host, bucket, unit, each, recovery.host))
                 ready.append(each.row.id)
             except (Refused, OSError) as error:
                 outcomes.append(_failed(host, each.row.name, describe(error)))
-        if len(ready) == len(outcomes) or recovery.partial:
+                can_take = can_take and recovery.partial and _is_lasting(error)
+        if can_take:
             await arrivals.mark_landed(host, unit, ready)
             await arrivals.take(host, unit)
             reports += outcomes or _without_backup(host, unit)
         else:
             reports += (outcome for outcome in outcomes if outcome.failure)
     return reports
+
+
+def _is_lasting(error: Refused | OSError) -> bool:
+    if isinstance(error, OSError):
+        return isinstance(error, FileNotFoundError)  # a file that the bucket lacks
+    return error.code != "unavailable"
 
 
 def _by_unit(host: Host, found: Mapping[str, Found]) -> dict[str | None, list[Found]]:
