@@ -20,6 +20,7 @@ from fleetspec.guest import (
     image,
     processes,
     survey,
+    thrashing,
     trees,
 )
 from fleetspec.guest.channel import Channel, Message
@@ -340,6 +341,7 @@ def _with_environment(program: image.Program, ours: dict[str, str]) -> image.Pro
 
 def main() -> None:
     processes.protect_supervisor()
+    thrashing.watch()
     for directory in (_HOLDS, _CALLBACKS, _GENERATORS):
         directory.mkdir(parents=True)
         directory.chmod(0o1777)
