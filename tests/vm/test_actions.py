@@ -41,6 +41,7 @@ def answer(agent, name):
     return tell(agent, "/")[name]
 
 
+@pytest.mark.full
 def test_a_langgraph_agent_reads_edits_sleeps_on_its_refund_and_finishes(
     lab, host, app, agents, service
 ):
@@ -110,6 +111,7 @@ print(*(text in found for text in wanted))
 """
 
 
+@pytest.mark.full
 def test_a_restore_or_a_fork_during_a_slow_call_has_its_effect_once(actor, service):
     """langchain-ai/langgraph 7417"""
     actor.call(control.WAKE)
@@ -129,6 +131,7 @@ def test_a_restore_or_a_fork_during_a_slow_call_has_its_effect_once(actor, servi
     assert len(service.effects("/quotes")) == 1
 
 
+@pytest.mark.full
 def test_an_mcp_server_restarts_during_a_sleep_and_the_next_call_works(lab, actor):
     """modelcontextprotocol/python-sdk 3556"""
     for name in ("before", "after"):
@@ -137,6 +140,7 @@ def test_an_mcp_server_restarts_during_a_sleep_and_the_next_call_works(lab, acto
             actor.sleep()
 
 
+@pytest.mark.full
 def test_a_breach_of_a_review_is_rolled_back_kept_in_a_sandbox_or_asked_about(
     host, agents, actor, service
 ):
@@ -170,6 +174,7 @@ def test_a_rollback_keeps_what_the_agent_did_while_it_waited_for_approval(host, 
     assert agent.sh("cat /data/meanwhile; test ! -e /app/extra") == "kept"
 
 
+@pytest.mark.full
 def test_killed_at_each_step_of_an_action_it_is_sent_at_most_once(host, actor, service, faulty):
     outcomes = {}
     for step in ("saved", "approved", "witnessed", "recorded", "sent", "finished"):

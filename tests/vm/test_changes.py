@@ -11,6 +11,8 @@ from fleetspec.contract import control
 from tests.support.waiting import eventually, fails
 from tests.vm.harness import STORAGE, TOKEN
 
+pytestmark = pytest.mark.full
+
 NEW_TOKEN = "rotated-token-81bd4e"
 
 

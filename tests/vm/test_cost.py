@@ -10,6 +10,8 @@ from fleetspec.contract import control
 from tests.support import lab_services
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.full
+
 
 def test_cost_follows_an_agent_through_a_wait_a_restart_and_its_erasure(lab, host, tmp_path):
     agent = host.agent("demo/metered")
@@ -46,7 +48,6 @@ def test_cost_follows_an_agent_through_a_wait_a_restart_and_its_erasure(lab, hos
     assert sum(seconds.values()) > 6.5, rows
 
 
-@pytest.mark.full
 def test_a_drill_and_the_templates_are_counted_as_overheads(lab, subject):
     def overheads():
         return json.loads(lab.run("cost", "--json").stdout)["overheads"]

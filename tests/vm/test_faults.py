@@ -28,6 +28,7 @@ def test_a_vm_that_dies_starts_from_its_disk_and_says_that_memory_was_lost(lab, 
     assert host.leftovers() == set()
 
 
+@pytest.mark.full
 def test_a_snapshot_that_cannot_be_deleted_blocks_no_later_one(host, subject):
     subject.write("one")
     subject.sleep()
@@ -44,6 +45,7 @@ def test_a_snapshot_that_cannot_be_deleted_blocks_no_later_one(host, subject):
     assert host.leftovers() == set()
 
 
+@pytest.mark.full
 def test_a_restart_removes_orphans_and_rebuilds_a_lost_database(host, agents):
     awake, asleep = agents("demo/crowd/1"), agents("demo/crowd/2")
     for agent in (awake, asleep):
@@ -65,6 +67,7 @@ def test_a_restart_removes_orphans_and_rebuilds_a_lost_database(host, agents):
     assert [agent.facts() for agent in (awake, asleep)] == [[awake.name], [asleep.name]]
 
 
+@pytest.mark.full
 def test_memory_from_another_cpu_is_refused_or_given_up_as_the_spec_says(host, agents):
     careful, hardy = agents("other/keeper"), agents("demo/hardy")
     for agent in (careful, hardy):
@@ -148,6 +151,7 @@ def on_small_ext4(host):
         host.restart_scheduler()
 
 
+@pytest.mark.full
 def test_without_reflinks_it_all_works_and_a_full_disk_loses_nothing(host):
     def leave_free(mebibytes):
         host.sh(

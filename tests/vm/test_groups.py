@@ -108,6 +108,7 @@ def test_a_drill_writes_to_its_own_copies_and_keeps_the_live_password(stores, ag
     assert can_log_in(stores, url) and facts(agent) == before
 
 
+@pytest.mark.full
 def test_a_fork_has_its_own_data_and_no_key_to_its_parents(stores, agent, forked):
     fork, before, url = forked
     assert not can_log_in(stores, url)
@@ -144,6 +145,7 @@ def messages_passing(sender, receiver):
         carrying.result()
 
 
+@pytest.mark.full
 def test_a_cut_is_taken_only_if_all_quiesce_and_goes_back_together(lab, agent, forked):
     pair = [agent, forked[0]]
     names, before = [each.name for each in pair], [facts(each) for each in pair]
@@ -167,6 +169,7 @@ def test_a_cut_is_taken_only_if_all_quiesce_and_goes_back_together(lab, agent, f
     assert received and received in (sent, sent[:-1])
 
 
+@pytest.mark.full
 def test_sleep_rolls_back_nothing_and_changed_tools_hold_the_wake(lab, stores, agent):
     agent.write("before")
     asleep = agent.sleep()

@@ -7,8 +7,9 @@ import pytest
 from fleetspec.contract import control, layout
 from tests.vm.harness import SCHEDULER, STORAGE
 
+pytestmark = pytest.mark.full
 
-@pytest.mark.full
+
 def test_a_sleeper_on_an_earlier_guest_restarts_on_the_current_one(lab, host, agents):
     agent = agents("other/keeper")
     agent.call(control.WAKE)

@@ -39,6 +39,7 @@ def test_command_hooks_run_in_order_and_a_failed_one_holds_requests(agents):
     eventually(lambda: hooked.events("lose-memory"))
 
 
+@pytest.mark.full
 def test_a_capture_that_could_not_quiesce_says_so(subject):
     subject.sh("touch /data/cannot-quiesce")
     manifest = subject.manifest(subject.checkpoint().id)
@@ -73,6 +74,7 @@ def test_an_apply_refuses_a_warm_image_for_several_instances_without_after_resto
         assert "`warm` image and no `after_restore`" in fails(lab, "apply", "--yes")
 
 
+@pytest.mark.full
 def test_a_clock_that_runs_backwards_is_reported_and_set_right(subject):
     then = subject.ask()["time"]
     subject.sh("date -s '3 days ago'")

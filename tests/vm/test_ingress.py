@@ -51,6 +51,7 @@ def test_each_user_has_an_agent_that_only_its_tenant_reaches(app, host, agents):
     assert 'fleetspec_tenant_usage_instances{tenant="demo"}' in page and "@x" not in page
 
 
+@pytest.mark.full
 def test_an_open_websocket_keeps_an_agent_awake(app, agents):
     napper = agents("demo/napper")
 
@@ -73,6 +74,7 @@ def test_an_open_websocket_keeps_an_agent_awake(app, agents):
     eventually(lambda: napper.info.state == "asleep", 60)
 
 
+@pytest.mark.full
 def test_requests_are_answered_through_a_suspend_a_restart_and_a_crash(app, host, subject):
     body = os.urandom(2**19)
     digest = app.send(subject.name, body=body, method="PUT").read().decode()
@@ -107,6 +109,7 @@ def test_requests_are_answered_through_a_suspend_a_restart_and_a_crash(app, host
     assert app.ask(subject.name)["disk"] == written
 
 
+@pytest.mark.full
 def test_a_reload_takes_a_new_certificate_and_refuses_a_bad_one(app, lab, host):
     def reload(certificate, key):
         for name, content in ((layout.TLS_CERT_FILE, certificate), (layout.TLS_KEY_FILE, key)):

@@ -17,6 +17,7 @@ BEFORE_RESUME = [f"wake.{step}" for step in ("verified", "unsealed", "jailed", "
 AFTER_COMMIT = [f"wake.{step}" for step in ("spent", "resumed", "greeted", "released")]
 CHECKPOINT = [f"checkpoint.{step}" for step in ("cloned", "sealed", "signed", "committed")]
 RESTORE = [f"restore.{step}" for step in ("saved", "unpacked", "committed")]
+RESTART = ["restart.signalled"]
 # tests/native/test_groups.py kills it at these.
 STORES = [f"stores.{step}" for step in ("fixed", "staged", "switched", "revoking")]
 # tests/vm/test_actions.py kills it at these.
@@ -40,10 +41,11 @@ def killed(host, faulty):
 def test_no_step_is_left_out():
     sources = Path(fleetspec.__file__).parent.glob("scheduler/**/*.py")
     steps = {s for path in sources for s in re.findall(r'step\("(.+?)"\)', path.read_text())}
-    killed_here = {*SLEEP, *BEFORE_RESUME, *AFTER_COMMIT, *CHECKPOINT, *RESTORE}
+    killed_here = {*SLEEP, *BEFORE_RESUME, *AFTER_COMMIT, *CHECKPOINT, *RESTORE, *RESTART}
     assert steps == {*killed_here, *STORES, *ACTION, *MOVE}
 
 
+@pytest.mark.full
 def test_killed_at_each_step_of_a_sleep(killed, subject):
     for count, step in enumerate(SLEEP):
         assert subject.write(step)["memory"] == SLEEP[: count + 1]
@@ -54,6 +56,7 @@ def test_killed_at_each_step_of_a_sleep(killed, subject):
     assert subject.info.notice is None
 
 
+@pytest.mark.full
 def test_killed_at_each_step_of_a_wake(killed, subject):
     subject.write("first")
     asleep = subject.sleep()
@@ -69,6 +72,7 @@ def test_killed_at_each_step_of_a_wake(killed, subject):
         assert state["hooks"][-3:] == ["quiesce", "after_restore:wake", "verify"]
 
 
+@pytest.mark.full
 def test_killed_at_each_step_of_a_checkpoint(killed, subject):
     steps = ["capture.paused", *CHECKPOINT]
     for step in steps:
@@ -81,6 +85,7 @@ def test_killed_at_each_step_of_a_checkpoint(killed, subject):
     assert subject.facts() == steps
 
 
+@pytest.mark.full
 def test_killed_at_each_step_of_a_restore(killed, subject):
     subject.write("then")
     subject.checkpoint("then")
@@ -95,6 +100,27 @@ def test_killed_at_each_step_of_a_restore(killed, subject):
     assert subject.facts() == ["then", "now"]
 
 
+@pytest.mark.full
+def test_killed_once_an_agent_has_stopped_for_a_restart(killed, host, subject):
+    def set_mode(mode):
+        config = f"{layout.CURRENT}/{layout.agent_dir('demo', 'subject')}/{layout.AGENT_FILE}"
+        host.sh(f"""sed -i 's/"MODE": "."/"MODE": "{mode}"/' {config}""")
+        host.call(control.RELOAD)
+
+    subject.write("kept")
+    subject.sleep()
+    set_mode("z")
+    try:
+        killed(*RESTART, subject, control.WAKE)
+        state = subject.ask()
+        assert (state["memory"], state["disk"], state["env"]["MODE"]) == ([], ["kept"], "z")
+        subject.call(control.RESTORE, snapshot=subject.checkpoints()[0].id)
+        assert subject.facts() == ["kept"]
+        subject.sleep()
+    finally:
+        set_mode("a")
+
+
 def test_a_fork_cut_short_leaves_no_fork(killed, host, subject):
     subject.write("one")
     killed("wake.spent", subject, control.FORK)
@@ -102,6 +128,7 @@ def test_a_fork_cut_short_leaves_no_fork(killed, host, subject):
     assert subject.facts() == ["one"]
 
 
+@pytest.mark.full
 def test_a_guest_that_loads_and_never_answers_is_not_called_awake(host, faulty, agents):
     impatient = agents("demo/impatient")
     impatient.sh("echo one > /run/memory")

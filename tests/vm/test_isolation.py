@@ -232,6 +232,7 @@ def test_a_guest_reaches_what_is_declared_and_nothing_else_even_after_a_flush(ho
         assert links.split() == ["lo", layout.TAP]
 
 
+@pytest.mark.full
 def test_rules_rates_and_a_connection_follow_a_restart_a_reload_and_a_sleep(host, pair):
     caller, _ = pair
     pid = caller.info.pid
@@ -264,6 +265,7 @@ def test_a_job_that_awaits_a_reply_and_then_writes_ends_before_its_agent_sleeps(
     assert caller.sh("cat /data/job") == "." * 10
 
 
+@pytest.mark.full
 def test_a_guest_that_floods_its_console_and_control_channel_hurts_only_itself(host, pair):
     caller, neighbour = pair
     info = caller.info

@@ -85,6 +85,7 @@ def test_the_commands_take_the_demo_agent_through_a_sleep(lab, host, agents):
     assert "Nothing needs attention" in lab.run("status").stdout
 
 
+@pytest.mark.full
 def test_mistakes_get_a_clear_message(lab, subject):
     assert "did you mean demo/notes?" in fails(lab, "agent", "wake", "demo/note", status=2)
     assert "answered with status 404" in fails(lab, "agent", "call", subject.name, "/missing")
@@ -113,6 +114,7 @@ def test_each_vm_has_its_own_jail_uid_cgroup_and_namespace(host, agents):
     assert len({*seen, host.sh("readlink /proc/1/ns/net")}) == 5
 
 
+@pytest.mark.full
 def test_twenty_sleeps_with_writes_between_lose_nothing(host, subject):
     tokens = set()
     for number in range(20):
@@ -164,6 +166,7 @@ def test_killing_or_restarting_the_scheduler_stops_no_vm(host, subject):
     assert subject.facts() == ["before", "after a kill", "after a restart"]
 
 
+@pytest.mark.full
 def test_a_herd_and_requests_during_sleeps_are_all_answered(host, agents):
     crowd = [agents(f"demo/crowd/{n}") for n in range(1, 4)]
 

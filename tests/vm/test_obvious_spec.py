@@ -64,6 +64,7 @@ def test_a_conversation_outlasts_a_sleep_new_code_and_a_rotated_secret(lab, app,
     assert lab.run("plan", "--check").returncode == 0
 
 
+@pytest.mark.full
 def test_a_background_job_finishes_before_its_agent_sleeps(lab, app, agents):
     bob = agents("demo/assistant/bob@example.com")
     with slow_api(lab) as replied:

@@ -1,5 +1,9 @@
+import pytest
+
 from fleetspec.contract import control
 from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.full
 
 
 def test_acknowledged_synced_writes_survive_a_power_cut(lab, host, agents):

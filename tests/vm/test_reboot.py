@@ -60,6 +60,7 @@ def test_a_reboot_says_its_cost_first_and_loses_no_memory(lab, host, agents, pai
     assert_all_is_as_before(host, awake, asleep)
 
 
+@pytest.mark.full
 def test_an_ordinary_shutdown_puts_agents_to_sleep(lab, host, pair):
     boot = rebooting.read_boot(host.client._connection)
     rebooting.begin(host.client._connection)

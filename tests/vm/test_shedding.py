@@ -7,11 +7,12 @@ from fleetspec.contract import control
 from tests.support.waiting import eventually
 from tests.vm.harness import STORAGE
 
+pytestmark = pytest.mark.full
+
 BALLAST = f"{STORAGE}/ballast"
 WRITER = "while [ -e /data/on ]; do head -c 500000 /dev/urandom >>/data/big; sync; sleep 0.5; done"
 
 
-@pytest.mark.full
 def test_a_guest_that_fills_the_volume_sleeps_and_returns_with_its_memory(host, subject):
     subject.write("kept")
     subject.sh(f"touch /data/on; setsid sh -c '{WRITER}' >/dev/null 2>&1 &")

@@ -54,6 +54,7 @@ def asleep_and_hashed(agent):
     return agent.manifest()
 
 
+@pytest.mark.full
 def test_one_flipped_byte_in_any_file_is_refused_by_name_before_load(host, subject):
     subject.write("kept")
     checkpoint = subject.manifest(subject.checkpoint().id)
@@ -74,6 +75,7 @@ def test_one_flipped_byte_in_any_file_is_refused_by_name_before_load(host, subje
     assert subject.info.problem is None
 
 
+@pytest.mark.full
 def test_memory_is_refused_over_a_disk_from_another_moment(lab, host, agents):
     strict = agents("demo/strict")
     strict.write("one")
@@ -144,6 +146,7 @@ def test_a_restore_goes_back_in_memory_and_on_disk_and_can_be_undone(lab, subjec
     assert subject.call(control.AUDIT, since=time.time() + 60) == []
 
 
+@pytest.mark.full
 def test_a_checkpoint_stores_only_the_disk_blocks_that_changed(host, subject):
     def new_blocks():
         return int(host.sh(f"stat -c %s {subject.directory}/packs/{subject.checkpoint().id}"))
@@ -154,6 +157,7 @@ def test_a_checkpoint_stores_only_the_disk_blocks_that_changed(host, subject):
     assert new_blocks() < 2**20 / 4
 
 
+@pytest.mark.full
 def test_all_of_an_agents_instances_go_back_to_before_a_time(lab, host, agents):
     first, second, late = (agents(f"demo/crowd/{n}") for n in (1, 2, 3))
     for agent in (first, second):
@@ -178,6 +182,7 @@ def test_all_of_an_agents_instances_go_back_to_before_a_time(lab, host, agents):
     assert [a.facts() for a in (first, second, late)] == [["clean"], ["clean"], ["born later"]]
 
 
+@pytest.mark.full
 def test_checkpoints_and_drills_follow_the_policy_and_a_pin_outlasts_it(lab, agents):
     scheduled = agents("demo/scheduled")
     scheduled.write("one")
@@ -201,6 +206,7 @@ def test_checkpoints_and_drills_follow_the_policy_and_a_pin_outlasts_it(lab, age
     assert scheduled.facts() == ["one"]
 
 
+@pytest.mark.full
 def test_a_snapshot_never_restores_into_another_tenant(host, agents):
     ours, theirs = agents("demo/hardy"), agents("other/keeper")
     for agent in (ours, theirs):
