@@ -149,12 +149,13 @@ def test_a_renamed_agent_keeps_its_memory(host, changed):
     assert (state["served"], state["notes"]) == (2, ["other/before/ann"])
 
 
-def test_an_unrelated_key_is_refused_and_the_host_goes_back(lab, host, changed):
+def test_an_unrelated_key_is_refused_before_the_host_changes(lab, host, changed):
     (lab.directory / "secrets/unrelated").write_text(os.urandom(32).hex())
     with lab.restoring_fleet():
         with lab.edit() as fleet:
             fleet["tenants"]["other"]["key"] = {"file": "secrets/unrelated"}
-        assert "list both" in fails(lab, "apply", "--yes")
+        said = fails(lab, "apply", "--yes")
+    assert "Put the old key back" in said and "Nothing was changed" in said
     assert lab.run("plan", "--check").returncode == 0
 
 

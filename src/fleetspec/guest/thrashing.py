@@ -4,6 +4,7 @@ A guest has no swap, so the kernel makes room by dropping program code, and then
 While that works at all it kills nothing, and neither the agent nor the supervisor gets to run.
 """
 
+import ctypes
 import os
 import select
 import threading
@@ -14,6 +15,7 @@ _WINDOW_SECONDS = 10
 _TRIGGER = f"some {_WINDOW_SECONDS * 10**6 // 2} {_WINDOW_SECONDS * 10**6}\0".encode()
 _WINDOWS_IN_A_ROW = 3
 _LEAST_AVAILABLE = 0.1
+_LOCK_PAGES_AS_USED = 1 | 2 | 4  # MCL_CURRENT, MCL_FUTURE and MCL_ONFAULT
 
 
 class Detector:
@@ -34,6 +36,9 @@ class Detector:
 
 def watch() -> None:
     """Starts a thread that sleeps until the kernel reports a stall."""
+    # Otherwise the supervisor's own code is dropped too, and that thread never gets to act.
+    if ctypes.CDLL(None, use_errno=True).mlockall(_LOCK_PAGES_AS_USED):
+        raise OSError(ctypes.get_errno(), "the supervisor's memory cannot be locked")
     pressure = os.open("/proc/pressure/memory", os.O_RDWR | os.O_NONBLOCK)
     os.write(pressure, _TRIGGER)
     threading.Thread(target=_watch, args=(pressure,), daemon=True).start()
