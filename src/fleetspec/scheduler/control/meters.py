@@ -1,11 +1,9 @@
 """The routes that copy a host's records of cost to another host."""
 
-import asyncio
-import os
-
 from aiohttp import web
 
 from fleetspec.contract.metering import METER_PATH
+from fleetspec.scheduler.control import downloads
 from fleetspec.scheduler.lifecycle import accounts
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.system import files
@@ -15,13 +13,7 @@ def routes(host: Host) -> list[web.RouteDef]:
     async def send(request: web.Request) -> web.StreamResponse:
         with host.storage.borrowed() as scratch:
             path = await accounts.export(host, request.query.get("name", ""), scratch)
-            with path.open("rb") as file:
-                response = web.StreamResponse()
-                response.content_length = os.fstat(file.fileno()).st_size
-                await response.prepare(request)
-                while piece := await asyncio.to_thread(file.read, files.CHUNK):
-                    await response.write(piece)
-        return response
+            return await downloads.send(request, path)
 
     async def receive(request: web.Request) -> web.StreamResponse:
         name = request.query.get("name", "")

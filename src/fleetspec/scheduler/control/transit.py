@@ -1,8 +1,6 @@
 """The calls that move instances between hosts, back them up and recover them."""
 
-import asyncio
 import contextlib
-import os
 import time
 
 from aiohttp import web
@@ -12,6 +10,7 @@ from fleetspec.contract.control import Erased, Nothing, Target
 from fleetspec.scheduler.backup import forsaken, recovering, standing
 from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.backup.service import Backup
+from fleetspec.scheduler.control import downloads
 from fleetspec.scheduler.lifecycle import closing, journal, reconciling
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.transit import arrivals, departures, leftovers
@@ -37,13 +36,7 @@ class TransitCalls:
 
     async def send_cargo(self, request: web.Request) -> web.StreamResponse:
         async with self._departures.cargo(request.query["instance"], request.query["item"]) as path:
-            with path.open("rb") as file:
-                response = web.StreamResponse()
-                response.content_length = os.fstat(file.fileno()).st_size
-                await response.prepare(request)
-                while piece := await asyncio.to_thread(file.read, files.CHUNK):
-                    await response.write(piece)
-        return response
+            return await downloads.send(request, path)
 
     async def receive_cargo(self, request: web.Request) -> web.StreamResponse:
         names = (request.query[name] for name in ("unit", "instance", "item"))
