@@ -139,3 +139,26 @@ def test_a_partial_recovery_gives_up_a_backup_that_lacks_a_blob(site, bucket):
     (report,) = site.recover(partial=True)
     assert "is missing from the bucket" in report.failure
     assert site.call("beta", control.INSTANCE, instance=CLERK).state == "new"
+
+
+@pytest.mark.parametrize("keeps_the_backup", [True, False])
+def test_storage_from_an_older_copy_replaces_no_later_backup(site, keeps_the_backup):
+    storage, copy = site.root / "alpha-storage", site.root / "copy"
+    site.back_up()
+    shutil.copytree(storage, copy)
+    site.write("later")
+    site.back_up()
+    site.schedulers["alpha"].close()
+    shutil.rmtree(storage)
+    copy.rename(storage)
+    site.schedulers["alpha"] = Served(site.root / "alpha")
+
+    for fact in ("diverged", "further"):
+        site.write(fact)
+        assert "is later than this host's storage" in site.call("alpha", control.BACK_UP).failure
+    if not keeps_the_backup:
+        (receipt,) = storage.glob("instances/*/backup.json")
+        receipt.unlink()
+        site.back_up()
+    site.recover()
+    assert site.facts()[1:] == (["later"] if keeps_the_backup else ["diverged", "further"])

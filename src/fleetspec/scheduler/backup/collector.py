@@ -27,15 +27,13 @@ class Collector:
         # The records that kept a blob last time. Reading these first usually spares the rest.
         self._keepers: set[str] = set()
 
-    async def collect(
-        self, bucket: Bucket, host: str, needed: Set[str], accounted_for: Set[str]
-    ) -> None:
-        """`needed` holds all the blobs of the records whose ids are in `accounted_for`."""
+    async def collect(self, bucket: Bucket, host: str, needed: Set[str]) -> None:
+        """Deletes the blobs that no record needs. Those in `needed` stay without a search."""
         own = records.of_host(USES, host)
         claimed = await _claims(bucket, own)
         unclaimed = await bucket.list(BLOBS) - needed - await _claims_of_others(bucket, own)
         doubtful = unclaimed | (claimed - needed)
-        unused = await self._unused(bucket, doubtful, accounted_for) if doubtful else set()
+        unused = await self._unused(bucket, doubtful) if doubtful else set()
         if (kept := (claimed - unused) | needed) != claimed:
             await _write_claims(bucket, host, kept)
         if unused:
@@ -43,7 +41,7 @@ class Collector:
             for name in (unused & unclaimed) - await _claims_of_others(bucket, own):
                 await bucket.delete(f"{BLOBS}/{name}")
 
-    async def _unused(self, bucket: Bucket, blobs: set[str], skipped: Set[str]) -> set[str]:
+    async def _unused(self, bucket: Bucket, blobs: set[str]) -> set[str]:
         unused, keepers = set(blobs), set()
 
         async def read(ids: Iterable[str]) -> None:
@@ -55,8 +53,8 @@ class Collector:
                     unused.difference_update(kept)
                     keepers.add(instance_id)
 
-        others = await bucket.list(RECORDS) - skipped
-        for batch in (iter(others & self._keepers), iter(others - self._keepers)):
+        recorded = await bucket.list(RECORDS)
+        for batch in (iter(recorded & self._keepers), iter(recorded - self._keepers)):
             await asyncio.gather(*(read(batch) for _ in range(_READERS)))
         self._keepers = keepers
         return unused

@@ -35,6 +35,7 @@ class Contents(Record, frozen=True, kw_only=True):
     row: InstanceRow
     parcel: str | None = None  # its name among the instance's objects
     actions: tuple[Action, ...] = ()  # witnessed ones, since the parcel was packed
+    serial: int = 0  # rises with each parcel of one owner
 
 
 class Superseded(Refused):

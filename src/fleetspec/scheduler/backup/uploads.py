@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from pathlib import Path
 
 import msgspec
@@ -35,6 +36,7 @@ class _Receipt(Record, frozen=True, kw_only=True):
     format: int = 1
     signature: str = ""
     blobs: frozenset[str] = frozenset()
+    serial: int = 0  # of the last parcel that this storage began to send; 0 if that is unknown
 
 
 class Round:
@@ -44,7 +46,6 @@ class Round:
         self._recorded: set[str] = set()
         self._blobs: set[str] = set()
         self._needed: set[str] = set()
-        self._current: set[str] = set()  # the ids whose records need nothing beyond `_needed`
 
     async def run(self) -> None:
         """One instance that fails keeps no other from its backup."""
@@ -66,13 +67,14 @@ class Round:
         if failures:
             more = f" (and {len(failures) - 1} more)" if failures[1:] else ""
             raise Refused("failed", failures[0] + more)
-        await self._collector.collect(self._bucket, self._name, self._needed, self._current)
+        await self._collector.collect(self._bucket, self._name, self._needed)
 
     async def _back_up(self, instance: Instance) -> None:
         host, receipt = self._host, _read_receipt(instance.directory)
         is_intact = instance.row.id in self._recorded and receipt.blobs <= self._blobs
         is_current = is_intact and receipt.signature == self._signature(instance.row)
         if host.declared(instance.row) and (instance.row.state == "awake" or not is_current):
+            await self._refuse_to_replace_a_later_backup(instance, receipt)
             async with host.saving(instance):
                 await parcels.bring_up_to_date(host, instance, FOR_BACKUP)
                 signature = self._signature(instance.row)
@@ -81,15 +83,27 @@ class Round:
             if salvage.has_gaps(parcel) or not has_all_blobs:
                 key = host.vault(instance).key
                 parcel = await salvage.completed(host, self._bucket, parcel, key, self._blobs)
-            receipt = _Receipt(signature=signature, blobs=await self._send_blobs(parcel))
-            await self._send(instance, parcel, receipt.blobs)
-            files.replace(
-                instance.directory / _RECEIPT, msgspec.json.encode(receipt), durable=False
-            )
-        elif not is_current:
-            return  # The spec has dropped it, and its record says which blobs must stay.
+            needs, serial = await self._send_blobs(parcel), max(receipt.serial + 1, time.time_ns())
+            # Written first, so that no crash leaves the bucket ahead of this storage.
+            await _write_receipt(instance, msgspec.structs.replace(receipt, serial=serial))
+            receipt = _Receipt(signature=signature, blobs=needs, serial=serial)
+            await self._send(instance, parcel, receipt)
+            await _write_receipt(instance, receipt)
         self._needed |= receipt.blobs
-        self._current.add(instance.row.id)
+
+    async def _refuse_to_replace_a_later_backup(
+        self, instance: Instance, receipt: _Receipt
+    ) -> None:
+        found = await records.read(self._bucket, instance.row.id) if receipt.serial else None
+        if found is None or found[0].tenure != instance.row.tenure:
+            return
+        if records.contents_of(found[0], self._host.vault(instance).key).serial > receipt.serial:
+            raise Refused(
+                "conflict",
+                "its backup is later than this host's storage, which may be an older copy. To get "
+                f"the backup, empty the volume and run `fleetspec host recover {self._name}`. To "
+                f"replace the backup, delete {instance.directory / _RECEIPT}",
+            )
 
     def _signature(self, row: InstanceRow) -> str:
         """Of all that a recovery would show."""
@@ -111,7 +125,7 @@ class Round:
             self._blobs.add(name)
         return frozenset(sources)
 
-    async def _send(self, instance: Instance, parcel: Parcel, needs: frozenset[str]) -> None:
+    async def _send(self, instance: Instance, parcel: Parcel, receipt: _Receipt) -> None:
         """Files, then the parcel, then the record that names it; only then is anything deleted."""
         bucket, place, name = (
             self._bucket,
@@ -129,13 +143,18 @@ class Round:
             if instance.erased:
                 raise Refused("unknown", "it is gone")
             later = tuple(action for action in contents.actions if action.id not in packed)
-            return Contents(row=parcel.row, parcel=name, actions=later)
+            return Contents(row=parcel.row, parcel=name, actions=later, serial=receipt.serial)
 
-        kept = await records.change(bucket, self._name, parcel.row, keys, edit, needs)
+        kept = await records.change(bucket, self._name, parcel.row, keys, edit, receipt.blobs)
         later = tuple(action.id for action in kept.actions)
         for file in present - set(parcel.files):
             if not Path(file).name.startswith(later):
                 await bucket.delete(f"{place}/{file}")
+
+
+async def _write_receipt(instance: Instance, receipt: _Receipt) -> None:
+    path = instance.directory / _RECEIPT
+    await asyncio.to_thread(files.replace, path, msgspec.json.encode(receipt))
 
 
 def _read_receipt(directory: Path) -> _Receipt:
