@@ -50,8 +50,8 @@ test test-full:
 	@$(TOGETHER) lint unit
 	$(LAB_TESTS) tests/native tests/stores -n 2 --dist loadfile
 	$(LAB_TESTS) tests/container $(IN_HALVES)
-	$(LAB_TESTS) tests/vm $(IN_HALVES)
 	$(LAB_TESTS) tests/fleet
+	$(LAB_TESTS) tests/vm $(IN_HALVES)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -43,6 +43,7 @@ def test_plan_describes_a_first_apply(bare):
     assert not (bare.directory / "fleet.lock").exists()
 
 
+@pytest.mark.full
 def test_other_commands_say_that_it_is_not_provisioned(bare):
     assert "not provisioned" in fails(bare, "verify")
     assert "not provisioned" in fails(bare, "status")
@@ -66,6 +67,7 @@ def test_a_selector_that_matches_nothing_names_the_nearest(bare):
     )
 
 
+@pytest.mark.full
 def test_a_wrong_checksum_is_refused(bare):
     with bare.edit() as fleet:
         fleet["firecracker"]["sha256"] = "ab" * 32
@@ -78,6 +80,7 @@ def test_a_host_without_kvm_is_refused(bare):
     assert "no KVM" in fails(bare, "apply", "--yes")
 
 
+@pytest.mark.full
 def test_every_unfit_mount_option_and_a_small_volume_are_named_at_once(bare):
     with bare.edit() as fleet:
         fleet["storage"] = {"path": "/mnt/fleet"}
@@ -88,18 +91,21 @@ def test_every_unfit_mount_option_and_a_small_volume_are_named_at_once(bare):
     assert "64 MiB free" in said
 
 
+@pytest.mark.full
 def test_a_storage_volume_that_is_not_mounted_is_refused(bare):
     fstab = "echo 'none /var/lib/fleetspec tmpfs defaults' > /run/fstab"
     with on_host(bare, HOST, f"{fstab}; mount --bind /run/fstab /etc/fstab", "umount /etc/fstab"):
         assert "not mounted" in fails(bare, "apply", "--yes")
 
 
+@pytest.mark.full
 def test_a_directory_with_other_files_is_not_taken_over(bare):
     with bare.edit() as fleet:
         fleet["storage"] = {"path": "/var/lib/dpkg"}
     assert "not fleetspec's" in fails(bare, "apply", "--yes")
 
 
+@pytest.mark.full
 def test_every_missing_secret_is_named_before_anything_changes(bare):
     with bare.edit() as fleet:
         fleet["tenants"]["demo"]["key"] = {"env": "SHORT_KEY"}
@@ -109,6 +115,7 @@ def test_every_missing_secret_is_named_before_anything_changes(bare):
     assert "too short" in said
 
 
+@pytest.mark.full
 def test_without_a_terminal_it_needs_yes(bare):
     assert "give --yes" in fails(bare, "apply", status=2, input="yes\n")
     assert not (bare.directory / "fleet.lock").exists()

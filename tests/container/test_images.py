@@ -89,6 +89,7 @@ def test_an_image_has_its_packages_its_files_and_nothing_of_the_builder(fleet, t
     assert not (root / "etc/hostname").exists()
 
 
+@pytest.mark.full
 def test_an_unknown_package_is_named(fleet):
     file = fleet.directory / "fleet.yaml"
     file.write_text(file.read_text().replace("[python3]", "[python3-misspelt]"))

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from fleetspec.resources import shipped
 from tests.container.harness import (
     CANARY,
@@ -52,6 +54,7 @@ def test_what_is_planned_is_applied_and_a_second_apply_does_nothing(settled):
     assert footprint(lab) == before
 
 
+@pytest.mark.full
 def test_the_host_has_what_render_writes(settled, tmp_path):
     settled.run("render", "--out", tmp_path / "out")
     tree = tmp_path / "out" / CANARY
@@ -100,6 +103,7 @@ notes'
     assert_settled(lab, *ONLY_CANARY)
 
 
+@pytest.mark.full
 def test_units_packages_and_artifacts_are_mended(settled):
     lab = settled
     vms = main_pid(lab, VMS)
@@ -127,6 +131,7 @@ def test_units_packages_and_artifacts_are_mended(settled):
     assert main_pid(lab, VMS) == vms
 
 
+@pytest.mark.full
 def test_verify_finds_damage_that_plan_does_not_look_for(settled):
     lab = settled
     flip = "cp -p initrd /root/was; printf x | dd of=initrd conv=notrunc; touch -r /root/was initrd"
@@ -138,6 +143,7 @@ def test_verify_finds_damage_that_plan_does_not_look_for(settled):
     assert "delete it and run `fleetspec apply`" in failure["details"][0]
 
 
+@pytest.mark.full
 def test_a_reload_follows_from_what_the_scheduler_loaded_not_from_the_files(settled):
     lab = settled
     revise(lab)
@@ -156,6 +162,7 @@ def test_a_reload_follows_from_what_the_scheduler_loaded_not_from_the_files(sett
     assert_settled(lab, *ONLY_CANARY)
 
 
+@pytest.mark.full
 def test_an_upgrade_restarts_the_scheduler_but_not_the_unit_that_holds_vms(settled, tmp_path):
     lab = settled
     scheduler, vms = main_pid(lab, SCHEDULER), main_pid(lab, VMS)
@@ -193,6 +200,7 @@ def test_a_planted_secret_appears_nowhere_but_in_its_file(lab, tmp_path):
     assert "PLANTED is not set" in without
 
 
+@pytest.mark.full
 def test_a_machine_of_another_fleet_or_name_is_refused(lab):
     before = footprint(lab, "lab-2")
     with lab.edit() as fleet:
@@ -205,6 +213,7 @@ def test_a_machine_of_another_fleet_or_name_is_refused(lab):
     assert footprint(lab, "lab-2") == before
 
 
+@pytest.mark.full
 def test_on_a_terminal_it_asks(lab):
     mark = revise(lab)
     for answer, status in ((b"no\n", 1), (b"yes\n", 0)):

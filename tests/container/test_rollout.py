@@ -71,6 +71,7 @@ def test_a_broken_canary_goes_back_and_leaves_the_other_groups_untouched(settled
     assert_settled(lab, *ONLY_CANARY)
 
 
+@pytest.mark.full
 def test_failures_count_over_the_group_and_each_kind_is_reported_apart(lab, closed_port):
     mark = revise(lab)
     stage(lab, "us", batch=1, max_failures=1)
@@ -89,6 +90,7 @@ def test_failures_count_over_the_group_and_each_kind_is_reported_apart(lab, clos
     assert has(lab, "lab-6", mark)
 
 
+@pytest.mark.full
 def test_a_host_that_fails_in_the_soak_goes_back_and_stops_the_rollout(settled):
     lab = settled
     good, mark = release(lab), revise(lab)
@@ -106,6 +108,7 @@ def test_a_host_that_fails_in_the_soak_goes_back_and_stops_the_rollout(settled):
     assert not has(lab, "lab-2", mark)
 
 
+@pytest.mark.full
 def test_ctrl_c_stops_the_rollout_and_a_rerun_cannot_skip_the_soak(lab):
     mark = revise(lab)
     stage(lab, "canary", soak="1h")
@@ -145,6 +148,7 @@ def test_of_two_applies_at_once_one_exits_4_naming_the_other(lab):
     apply(lab, *ONLY_CANARY)
 
 
+@pytest.mark.full
 def test_an_apply_that_has_lost_a_lock_leaves_that_host_alone(lab):
     mark = revise(lab)
     stage(lab, "canary", soak="3s")
@@ -158,6 +162,7 @@ def test_an_apply_that_has_lost_a_lock_leaves_that_host_alone(lab):
     assert not has(lab, "lab-2", mark)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("at", ["artifacts", "upload", "switch", "scheduler", "gate"])
 def test_an_apply_killed_at_any_stage_leaves_old_or_new_and_the_next_finishes(lab, at, tmp_path):
     mark = revise(lab)
@@ -171,6 +176,7 @@ def test_an_apply_killed_at_any_stage_leaves_old_or_new_and_the_next_finishes(la
     assert has(lab, CANARY, mark)
 
 
+@pytest.mark.full
 def test_a_change_that_no_new_connection_confirms_is_reverted(settled):
     lab = settled
     good = release(lab)

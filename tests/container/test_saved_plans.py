@@ -43,6 +43,7 @@ def test_a_saved_plan_is_tied_to_the_spec_survives_a_kill_and_is_not_applied_twi
     assert release(lab) == applied
 
 
+@pytest.mark.full
 def test_a_host_that_matches_neither_side_is_refused(lab, saved):
     plan, _ = saved
     lab.ssh(CANARY, f"echo >> {CURRENT}/host.json")
@@ -55,6 +56,7 @@ def test_a_host_that_matches_neither_side_is_refused(lab, saved):
     assert has(lab, CANARY, other)
 
 
+@pytest.mark.full
 def test_an_older_commit_needs_rollback(lab):
     def commit(message):
         git(lab, "commit", "-q", "--allow-empty", "-m", message, "fleet.yaml")

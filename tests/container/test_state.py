@@ -93,6 +93,7 @@ def test_destroying_must_be_named_and_allowed_and_comes_after_the_gate(stateful)
     assert_settled(lab, *ONLY_CANARY)
 
 
+@pytest.mark.full
 def test_what_a_killed_apply_did_not_erase_is_named_again(stateful):
     lab = stateful
     with lab.edit() as fleet:
@@ -107,6 +108,7 @@ def test_what_a_killed_apply_did_not_erase_is_named_again(stateful):
     assert lab.ssh(CANARY, f"ls {INSTANCES}").stdout == ""
 
 
+@pytest.mark.full
 def test_a_rename_keeps_state_and_so_does_its_revert(stateful):
     lab = stateful
 
@@ -126,6 +128,7 @@ def test_a_rename_keeps_state_and_so_does_its_revert(stateful):
     assert lab.ssh(CANARY, f"ls {INSTANCES}").stdout.split() == ["1" * 16]
 
 
+@pytest.mark.full
 def test_protect_holds_against_allow_destroy_even_with_the_scheduler_down(stateful):
     lab = stateful
     with lab.edit() as fleet:
