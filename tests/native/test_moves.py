@@ -1,3 +1,4 @@
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -153,3 +154,12 @@ def test_a_template_brings_its_own_copy_of_an_artifact_that_was_built_otherwise(
     assert (beta.storage.templates / "a-1/memory").read_bytes() == bytes(2**23) + b"end"
     for place in ("artifacts/firecracker-1", "artifacts/scheduler-1", "templates/../x", "/etc"):
         assert not bundles.are_confined({place: wanted["templates/a-1"]})
+
+
+def test_an_instance_that_returns_is_served_while_something_remembers_its_departure(site):
+    departed = site.schedulers["alpha"].on(CLERK, lambda _, instance: asyncio.sleep(0, instance))
+    site.apply(alpha="draining")
+    site.write("two", host="beta")
+    site.apply(alpha="active", beta="draining")
+    assert departed.moved_to == "beta"
+    assert site.facts(host="alpha") == ["one", "two"]

@@ -218,6 +218,8 @@ async def _admit_one(host: Host, docked: Path) -> None:
         row = msgspec.structs.replace(parcel.row, uid=host.database.new_uid())
         await asyncio.to_thread(footprints.adopt, host, row.id, parcel.footprint)
         await host.ledger.adopt(row.id, parcel.actions, parcel.restores)
+        # If it was here before, something may still refer to the object that says it has left.
+        host.in_hand.pop(row.id, None)
         await host.database.save(row, *parcel.checkpoints)
         host.copy_row(host.take(row))
         journal.record(host, row, "arrive", journal.Entry(f"generation {row.generation}"))
