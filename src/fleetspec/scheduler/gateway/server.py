@@ -66,7 +66,9 @@ class Gateway:
         desk = self._desks.setdefault(row.id, _Desk())
         for call in list(desk.calls.values()):
             call.unheard_since = time.monotonic()
-            if row.reason != "wake":
+            if call.instance is not instance:
+                self._drop(call)  # The instance has been on another host since.
+            elif row.reason != "wake":
                 # From another timeline, a call must be answered by the ledger and not from here.
                 self._drop(call) if call.finished else call.disown()
         if row.reason == "start":
