@@ -48,7 +48,10 @@ class _Handler(BaseHTTPRequestHandler):
         if "slow" in self.path:
             self.server.go_on.wait(600)
         with contextlib.suppress(OSError):
-            if "stream" in self.path:
+            if self.server.failures:
+                self.server.failures -= 1
+                self._send("application/json", b'{"error": {}}', 503)
+            elif "stream" in self.path:
                 self._send("text/event-stream", b"data: one\n\n")
                 self.server.go_on.wait(600)
                 self.wfile.write(b"data: two\n\n")
@@ -60,8 +63,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_GET = do_POST = do_PUT = do_DELETE = handle_any
 
-    def _send(self, kind, content):
-        self.send_response(200)
+    def _send(self, kind, content, status=200):
+        self.send_response(status)
         self.send_header("Content-Type", kind)
         self.send_header("Set-Cookie", "session=1")
         self.end_headers()
@@ -85,6 +88,7 @@ class Service(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.got, self.go_on = [], threading.Event()
+        self.failures = 0  # how many of the next requests get 503
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()

@@ -70,7 +70,7 @@ class Action(Record, frozen=True, kw_only=True):
     format: int = 1
     id: str
     call: str  # the supervisor's id for it
-    key: str | None = None  # the framework's
+    key: str | None = None  # the framework's, or the one that the service gets for its client's
     instance: str
     instance_id: str
     family: str  # the id of the instance that it, or its fork, came from
@@ -80,6 +80,7 @@ class Action(Record, frozen=True, kw_only=True):
     in_guest: bool = False
     digest: str  # of its Intent
     fingerprint: str  # the same however it is spelled
+    headers_digest: str | None = None  # None, in an older row, is equal to any
     state: State
     detail: str = ""
     created: float

@@ -3,13 +3,13 @@
 import hashlib
 import re
 from collections.abc import Iterable
-from urllib.parse import quote, unquote_to_bytes
+from urllib.parse import parse_qsl, quote, unquote_to_bytes
 
 import msgspec
 
 from fleetspec.contract.actions import Intent
 from fleetspec.contract.risk import ServiceConfig
-from fleetspec.policy import arguments
+from fleetspec.policy import arguments, sameness
 
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 HOP_BY_HOP = frozenset(
@@ -76,9 +76,34 @@ def is_upkeep(intent: Intent) -> bool:
 def fingerprint(intent: Intent) -> str:
     """Equal for one action, whatever its headers, its JSON's layout or its JSON-RPC id."""
     found = arguments.Arguments((), None) if intent.unreadable else arguments.of(intent)
-    body = intent.body if found.body is None else arguments.canonical(found.body)
+    if found.body is None:
+        content_type = dict(intent.headers).get("content-type", "")
+        body = sameness.without_boundaries(content_type, intent.body)
+    else:
+        body = arguments.canonical(found.body)
+    return _hashed(intent, intent.query if intent.unreadable else sorted(found.query), body)
+
+
+def verbatim_fingerprints(intent: Intent) -> set[str]:
+    """What a ledger holds for this call if the release that wrote it did not parse the body."""
+    queries = (intent.query, sorted(parse_qsl(intent.query, keep_blank_values=True)))
+    return {_hashed(intent, query, intent.body) for query in queries}
+
+
+def idempotency_key(
+    instance_id: str, name: str, service: ServiceConfig, headers: Iterable[tuple[str, str]]
+) -> str | None:
+    """The client's own key, scoped so that instances which share a credential cannot collide."""
+    wanted = service.idempotency_header.lower()
+    given = [value for header, value in headers if header.lower() == wanted and value]
+    # An MCP client sets its headers once, for all its calls.
+    if not given or service.kind == "mcp":
+        return None
+    return hashlib.sha256(msgspec.json.encode([instance_id, name, given])).hexdigest()[:32]
+
+
+def _hashed(intent: Intent, query: object, body: object) -> str:
     place = (intent.service, intent.method, (intent.path or "").rstrip("/"), intent.tool)
-    query = intent.query if intent.unreadable else sorted(found.query)
     return hashlib.sha256(msgspec.json.encode([place, query, body])).hexdigest()
 
 

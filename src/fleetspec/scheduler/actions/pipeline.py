@@ -13,7 +13,7 @@ import msgspec
 
 from fleetspec.contract.actions import UNSENT, Action, Intent, State
 from fleetspec.contract.risk import RiskPolicy, Tier, TierName
-from fleetspec.policy import intents, risk
+from fleetspec.policy import intents, risk, sameness
 from fleetspec.scheduler.actions import book, guarding, payloads, repeats, reviewing
 from fleetspec.scheduler.actions.errand import Denied, Errand, Interrupted, Reply
 from fleetspec.scheduler.lifecycle import journal
@@ -38,9 +38,11 @@ class Send(Protocol):
         """
 
 
-async def perform(host: Host, errand: Errand, intent: Intent, send: Send) -> Reply | None:
+async def perform(
+    host: Host, errand: Errand, intent: Intent, send: Send, key: str | None = None
+) -> Reply | None:
     """Gives a reply from the record, or None if `send` has passed one on."""
-    action = await clear(host, errand, intent)
+    action = await clear(host, errand, intent, key)
     if not isinstance(action, Action):
         await _send_plainly(host, errand, intent, action, send)
         return None
@@ -85,6 +87,7 @@ async def clear(
         in_guest=intent.kind == "guest",
         digest=intent.digest,
         fingerprint=await examine(len(intent.body), lambda: intents.fingerprint(intent)),
+        headers_digest=sameness.headers_digest(intent),
         state="approved",
         created=time.time(),
     )
@@ -109,7 +112,8 @@ async def release(host: Host, errand: Errand, action: Action, intent: Intent) ->
     tier = await examine(len(intent.body), lambda: risk.classify(policy, intent))
     if host.stopping:
         await asyncio.Event().wait()  # the next scheduler sends it
-    if now.digest != intent.digest or not _still_holds(host, now, policy, intent, tier):
+    is_same = _is_same(host, errand.instance, now, intent)
+    if not is_same or not _still_holds(host, now, policy, intent, tier):
         await book.move(host, now, UNSENT, "withdrawn", "the call or the spec changed meanwhile")
         return None
     journal.step("action.approved")
@@ -184,9 +188,18 @@ async def _open(host: Host, errand: Errand, action: Action, intent: Intent, tier
     def changed(**changes: object) -> Action:
         return msgspec.structs.replace(action, **changes)
 
-    earlier = repeats.alike(host, action) if action.tier != "low" or tier.approval else []
-    if not tier.approval:
-        if unknown := next((each for each in earlier if each.state == "unknown"), None):
+    guarded = action.tier != "low" or tier.approval is not None
+    verbatim = await examine(len(intent.body), lambda: intents.verbatim_fingerprints(intent))
+    alike = repeats.alike(host, action, verbatim) if guarded or action.key else []
+    earlier, reviewed = repeats.equal(action, alike), tier.review is not None
+    if not action.in_guest and (
+        first := repeats.retried(host, errand.instance, action, earlier, reviewed=reviewed)
+    ):
+        detail = f"answered from {first.id}, which has the same idempotency key"
+        return await book.enter(host, changed(state="done", repeats=first.id, detail=detail))
+    if guarded and not tier.approval:
+        # Whatever its headers, since one of them may change with each attempt.
+        if unknown := next((each for each in alike if each.state == "unknown"), None):
             detail = f"it is equal to {unknown.id}, whose outcome an operator must resolve first"
             return await book.enter(host, changed(state="failed", detail=detail))
         if not action.in_guest and (first := repeats.forgotten(host, action, earlier)):
@@ -207,10 +220,21 @@ async def _open(host: Host, errand: Errand, action: Action, intent: Intent, tier
         action = changed(state="withdrawn", detail="its agent stopped asking")
     elif approval := tier.approval:
         # Asked again, since an equal call may have come during the checkpoint.
-        first = next(iter(repeats.alike(host, action)), None)
+        first = next(iter(repeats.equal(action, repeats.alike(host, action, verbatim))), None)
         action = changed(state="pending", approvers=approval.by, repeats=first and first.id)
     within = tier.approval.within if tier.approval else book.APPROVED_SECONDS
     return await book.enter(host, changed(expires=time.time() + within))
+
+
+def _is_same(host: Host, instance: Instance, action: Action, intent: Intent) -> bool:
+    """Whether the service gets what was sealed, which another release may have read otherwise."""
+    if action.digest == intent.digest:
+        return True
+    sealed = None if action.in_guest else payloads.load(host, instance, action.id, Intent)
+    if sealed is None:
+        return False
+    as_read = msgspec.structs.replace(intent, tool=sealed.tool, unreadable=sealed.unreadable)
+    return as_read.digest == action.digest
 
 
 def _still_holds(
@@ -230,7 +254,7 @@ def _still_holds(
 async def _send(host: Host, instance: Instance, action: Action, send: Send) -> None:
     reviewed = reviewing.rules(host, instance, action) is not None
     try:
-        reply = await send(action.id, withhold=reviewed)
+        reply = await send(action.key or action.id, withhold=reviewed)
     except Denied as error:
         await book.move(host, action, ["dispatching"], "failed", str(error))
         raise

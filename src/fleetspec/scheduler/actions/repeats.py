@@ -1,10 +1,17 @@
 """Whether a new call is an earlier action over again, as when its agent has forgotten that."""
 
+from collections.abc import Iterable
+
 from fleetspec.contract.actions import Action, State
+from fleetspec.scheduler.actions import payloads
+from fleetspec.scheduler.actions.errand import Reply
 from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.state.rows import InstanceRow
 
 _CAME_TO_NOTHING: tuple[State, ...] = ("failed", "rejected", "expired", "withdrawn")
+# Services commonly let a key be used again after a day.
+_KEY_SECONDS = 86400
 
 
 def family(host: Host, row: InstanceRow) -> str:
@@ -14,10 +21,38 @@ def family(host: Host, row: InstanceRow) -> str:
     return row.forked_from or row.id
 
 
-def alike(host: Host, action: Action) -> list[Action]:
-    """Those that happened, or yet may. Newest first."""
-    found = host.ledger.alike(action.family, action.fingerprint)
-    return [earlier for earlier in found if earlier.state not in _CAME_TO_NOTHING]
+def alike(host: Host, action: Action, also: Iterable[str] = ()) -> list[Action]:
+    """Those that happened, or yet may, whatever their headers. Newest first."""
+    found = [
+        earlier
+        for fingerprint in {action.fingerprint, *also}
+        for earlier in host.ledger.alike(action.family, fingerprint)
+        if earlier.state not in _CAME_TO_NOTHING
+    ]
+    return sorted(found, key=lambda earlier: -earlier.created)
+
+
+def equal(action: Action, earlier: list[Action]) -> list[Action]:
+    """Those whose headers agree too."""
+    return [each for each in earlier if each.headers_digest in (None, action.headers_digest)]
+
+
+def retried(
+    host: Host, instance: Instance, action: Action, earlier: list[Action], *, reviewed: bool
+) -> Action | None:
+    """The attempt under the same idempotency key that succeeded, or is being sent."""
+    for each in earlier if action.key else ():
+        if each.key != action.key or action.created - each.created > _KEY_SECONDS:
+            continue
+        first = host.ledger.get(each.repeats) if each.repeats and not each.sent else each
+        if first is None or (each.sent is None and each.state != "done"):
+            continue
+        if first.state == "dispatching" and not reviewed:
+            return first
+        reply = payloads.load(host, instance, first.id, Reply) if first.state == "done" else None
+        if reply and reply.head.status < 400:
+            return first
+    return None
 
 
 def forgotten(host: Host, action: Action, earlier: list[Action]) -> Action | None:

@@ -67,6 +67,6 @@ async def _call_service(
         raise Denied("invalid", f"the call cannot be sent: {error}") from None
     if service.kind == "mcp":
         mcp.refuse_standing(intent)
-    return await pipeline.perform(
-        host, call, intent, functools.partial(upstream.send, call, intent)
-    )
+    key = intents.idempotency_key(row.id, name, service, attempt.headers)
+    send = functools.partial(upstream.send, call, intent)
+    return await pipeline.perform(host, call, intent, send, key)
