@@ -19,6 +19,7 @@ from fleetspec.scheduler.actions import payloads
 from fleetspec.scheduler.actions.errand import Denied, Interrupted, Reply
 from fleetspec.scheduler.gateway import mcp
 from fleetspec.scheduler.gateway.call import Call
+from fleetspec.scheduler.gateway.cancellation import Cancellations
 from fleetspec.scheduler.gateway.masking import Mask
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.system.refusal import UNTRUSTED, Refused, describe
@@ -39,6 +40,7 @@ class Upstream:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._sessions = mcp.Sessions()
+        self._cancellations = Cancellations(host)
         self._clients: dict[bool, aiohttp.ClientSession] = {}
 
     async def send(self, call: Call, intent: Intent, key: str, *, withhold: bool) -> Reply | None:
@@ -47,6 +49,8 @@ class Upstream:
         agent = self._host.declared(row)
         if agent is None or (service := agent.config.services.get(name)) is None:
             raise Denied("no_such_service", f"this agent no longer has the service {name}")
+        if service.kind == "mcp":
+            await self._cancellations.check(call, intent)
         meter = self._meter(row.tenant, intent) if service.kind == "model" else None
         credentials, succeeded = agent.credentials[name], True
         try:

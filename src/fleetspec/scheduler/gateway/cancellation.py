@@ -1,0 +1,82 @@
+"""An MCP client cancels a request with a notification, and may leave the request itself open."""
+
+import hashlib
+from collections import OrderedDict
+from typing import TypeVar
+
+import msgspec
+
+from fleetspec.contract.actions import UNSENT, Action, Intent
+from fleetspec.contract.record import Record
+from fleetspec.scheduler.actions import book, payloads
+from fleetspec.scheduler.actions.errand import Denied
+from fleetspec.scheduler.gateway import mcp
+from fleetspec.scheduler.gateway.call import Call
+from fleetspec.scheduler.lifecycle.host import Host
+
+_MOST_REMEMBERED = 4096
+_WHY = "its agent cancelled it"
+
+_Value = TypeVar("_Value")
+
+
+class _Parameters(Record, frozen=True):
+    request: str | int = msgspec.field(name="requestId")
+
+
+class _Notification(Record, frozen=True):
+    method: str
+    params: _Parameters
+
+
+class Cancellations:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        # When each request was cancelled, for one that was not in the ledger yet.
+        self._cancelled: OrderedDict[str, float] = OrderedDict()
+        # The request of each action, so that its payload is read only once.
+        self._requests: OrderedDict[str, str] = OrderedDict()
+
+    async def check(self, call: Call, intent: Intent) -> None:
+        """Raises Denied for a cancelled request. A cancellation withdraws what it names."""
+        if (number := mcp.request_id(intent.body)) is not None:
+            cancelled = self._cancelled.get(_name(call, intent, number))
+            # A later request may use the same id.
+            if cancelled is not None and call.attempt.began <= cancelled:
+                raise Denied("not_run", _WHY)
+        elif (number := _cancelled_id(intent.body)) is not None:
+            name = _name(call, intent, number)
+            _remember(self._cancelled, name, call.attempt.began)
+            for action in self._host.ledger.open_of(call.instance.row.id):
+                if action.state in UNSENT and self._request_of(call, action) == name:
+                    await book.move(self._host, action, UNSENT, "withdrawn", _WHY)
+
+    def _request_of(self, call: Call, action: Action) -> str:
+        if action.id not in self._requests:
+            intent, name = payloads.load(self._host, call.instance, action.id, Intent), ""
+            if intent and intent.kind == "mcp":
+                name = _name(call, intent, mcp.request_id(intent.body))
+            _remember(self._requests, action.id, name)
+        return self._requests[action.id]
+
+
+def _cancelled_id(body: bytes) -> str | int | None:
+    try:
+        message = msgspec.json.decode(body, type=_Notification)
+    except (ValueError, RecursionError):
+        return None
+    return message.params.request if message.method == "notifications/cancelled" else None
+
+
+def _name(call: Call, intent: Intent, number: str | int | None) -> str:
+    """A digest, since the guest chooses how long an id is."""
+    session = dict(intent.headers).get(mcp.SESSION)
+    parts = (call.instance.row.id, intent.service, session, str(number))
+    return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
+
+
+def _remember(table: OrderedDict[str, _Value], key: str, value: _Value) -> None:
+    table[key] = value
+    table.move_to_end(key)
+    if len(table) > _MOST_REMEMBERED:
+        table.popitem(last=False)
