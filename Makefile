@@ -11,7 +11,8 @@ CHECK_PACKAGES := debian-archive-keyring docker-registry gpg gpg-agent openssl p
 	prometheus skopeo squashfs-tools-ng xz-utils zstd
 LAB_PACKAGES := apt-utils debian-archive-keyring e2fsprogs iproute2 mmdebstrap qemu-system-x86 \
 	squashfs-tools-ng systemd-container xfsprogs zstd
-TEST_PACKAGES := $(CHECK_PACKAGES) $(LAB_PACKAGES) busybox-static chromium nftables socat
+TEST_PACKAGES := $(CHECK_PACKAGES) $(LAB_PACKAGES) busybox-static chromium nftables nginx-light \
+	socat
 BENCH_PACKAGES := rsync
 
 KEPT := FLEETSPEC_DEBIAN_MIRROR,FLEETSPEC_LAB_FIRECRACKER,FLEETSPEC_TEST_LAB,FLEETSPEC_TEST_STORES

@@ -29,6 +29,11 @@ STALL_SECONDS = 60
 _HOP_BY_HOP = frozenset(
     {"connection", "expect", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
 )
+# With these, an agent could have a proxy fetch another user's reply or a file, or cache its own.
+_COMMANDS_A_PROXY = re.compile(
+    r"x-accel-(?!buffering\Z).*|x-(sendfile|lighttpd-|litespeed-|reproxy-|envoy-).*|fly-replay.*"
+    r"|(surrogate|edge|(.*-)?cdn-cache)-control"
+)
 _FIELD = re.compile(r"[\w!#$%&'*+.^`|~-]+\n[^\0-\x08\n-\x1f\x7f]*", re.ASCII)
 _SILENT_SECONDS = 3600
 
@@ -164,7 +169,11 @@ def _notice(row: InstanceRow) -> str | None:
 def _head(reply: aiohttp.ClientResponse) -> web.StreamResponse:
     """The caller's connection may next carry another user's reply, so a guest must not be able
     to blur where its own ends. aiohttp's parser is lenient with replies."""
-    headers = _passed_on(reply.headers)
+    headers = CIMultiDict(
+        (name, value)
+        for name, value in _passed_on(reply.headers).items()
+        if not _COMMANDS_A_PROXY.fullmatch(name.lower().replace("_", "-"))
+    )
     lengths = headers.getall(hdrs.CONTENT_LENGTH, [])
     if (
         not (reply.status == 101 or 200 <= reply.status <= 599)
