@@ -1,40 +1,196 @@
 """How many tokens a call to a model used, read from its reply as that passes."""
 
 import re
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
 
 BYTES_PER_TOKEN = 4
+# An estimate counts an image or another file as this many, whatever its size.
+MEDIA_TOKENS = 1000
 
-# A quote inside a JSON string is escaped, so the model's own words never match.
-_USAGE = re.compile(
-    rb'(?<!\\)"(total_tokens|totalTokenCount|(?:prompt|completion|input|output)_tokens'
-    rb'|cache_(?:creation|read)_input_tokens)"\s{0,8}:\s{0,8}([0-9]{1,12})'
-)
-_OVERLAP = 80
-_TOTALS = (b"total_tokens", b"totalTokenCount")
+_MEDIA_BYTES = MEDIA_TOKENS * BYTES_PER_TOKEN
+_BASE64 = bytes(ord("x" if re.match(rb"[\w+/\\-]", bytes([n])) else " ") for n in range(256))
+_COUNTING = re.compile(r"[/:](count[-_]?tokens|responses/input_tokens|tokenize)/?\Z", re.IGNORECASE)
+
+# Where a reply, or an event of one, states its usage. Anywhere else the model may have written it.
+_PLACES = {
+    (b"usage",),
+    (b"usageMetadata",),
+    (b"meta", b"billed_units"),
+    *((outer, b"usage") for outer in (b"message", b"response", b"delta", b"x_groq")),
+}
+_PARTS = {
+    "input": ("input_tokens", "prompt_tokens", "inputTokens"),
+    "output": ("output_tokens", "completion_tokens", "outputTokens"),
+    "cache read": ("cache_read_input_tokens", "cacheReadInputTokens"),
+    "cache write": ("cache_creation_input_tokens", "cacheWriteInputTokens"),
+    "total": ("total_tokens", "totalTokens", "totalTokenCount"),
+}
+_MOST_TOKENS = 10**12
+_MOST_USAGE_BYTES = 2**16
+_MOST_FORM_PARTS = 256
+_LONGEST_KEY = 32
+_DEEPEST = 4
+_MARK = re.compile(rb'["{}\[\]]')
+_STRING = re.compile(rb'(?:[^"\\\n]+|\\.)*+', re.DOTALL)
+_EVENT = b"\ndata:"
+_PRELUDE = struct.Struct("!II4x")
+_CHECKSUM_BYTES = 4
+
+
+def only_counts(path: str) -> bool:
+    """Whether the route measures a prompt, and runs no model."""
+    return _COUNTING.search(path) is not None
+
+
+def prompt_bytes(body: bytes) -> int:
+    """The size of a request for an estimate, in which images and files are not text."""
+    boundary = re.match(rb"--[ -~]{1,70}(?=\r\n)", body)
+    text = _TextSize()
+    for part in body.split(boundary[0], _MOST_FORM_PARTS) if boundary else [body]:
+        text.feed(part[:_MEDIA_BYTES] if boundary and b"\0" in part else part)
+    return text.size
 
 
 class Meter:
-    """Knows the usage fields of OpenAI's, Anthropic's and Gemini's APIs."""
+    """Knows the usage fields of OpenAI's, Anthropic's, Gemini's, Bedrock's and Cohere's APIs."""
 
-    def __init__(self, request_bytes: int) -> None:
-        self._request_bytes = request_bytes
-        self._highest: dict[bytes, int] = {}
-        self._tail = b""
-        self._bytes = self._events = 0
+    def __init__(self, request_bytes: int, *, estimates: bool = True) -> None:
+        self._request_bytes, self._estimates = request_bytes, estimates
+        self._highest = dict.fromkeys(_PARTS, 0)
+        self._scanner, self._text = _Scanner(), _TextSize()
+        self._frames: _Frames | None = None
+        self._tail = b"\n"
+        self._events = 0
 
-    def feed(self, piece: bytes) -> None:
+    def feed(self, piece: bytes, *, is_media: bool = False) -> None:
+        if is_media:
+            self._text.size = min(self._text.size + len(piece), _MEDIA_BYTES)
+            return
+        if not self._text.size and piece.startswith(b"\0"):
+            self._frames = _Frames()
+        for content in self._frames.payloads(piece) if self._frames else [piece]:
+            for usage in self._scanner.usages(content):
+                self._note(usage)
+        self._text.feed(piece)
         text = self._tail + piece
-        for name, number in _USAGE.findall(text):
-            self._highest[name] = max(self._highest.get(name, 0), int(number))
-        self._events += text.count(b"data:") - self._tail.count(b"data:")
-        self._bytes += len(piece)
-        self._tail = text[-_OVERLAP:]
+        self._events += text.count(_EVENT)
+        self._tail = text[1 - len(_EVENT) :]
 
     def total(self, *, succeeded: bool) -> int:
         """A reply that states no usage is estimated, so that leaving it out saves nothing."""
-        parts = sum(number for name, number in self._highest.items() if name not in _TOTALS)
-        stated = max(parts, *(self._highest.get(name, 0) for name in _TOTALS))
-        if stated or not succeeded:
+        total = self._highest["total"]
+        stated = max(total, sum(self._highest.values()) - total)
+        if stated or not (succeeded and self._estimates):
             return stated
-        written = self._events or self._bytes // BYTES_PER_TOKEN
+        written = self._events or self._text.size // BYTES_PER_TOKEN
         return self._request_bytes // BYTES_PER_TOKEN + written
+
+    def _note(self, content: bytes) -> None:
+        try:
+            usage = msgspec.json.decode(content, type=dict[str, Any])
+        except (ValueError, RecursionError):
+            return
+        if isinstance(billed := usage.get("billed_units"), dict):
+            usage = billed
+        for part, names in _PARTS.items():
+            for number in map(usage.get, names):
+                if isinstance(number, int | float) and number < _MOST_TOKENS:
+                    self._highest[part] = max(self._highest[part], int(number))
+
+
+class _TextSize:
+    """Counts bytes, but no more than `_MEDIA_BYTES` of each run of base64."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._run = b""
+
+    def feed(self, piece: bytes) -> None:
+        shape, at = self._run + piece.translate(_BASE64), 0
+        self.size += len(piece)
+        while (start := shape.find(b"x" * _MEDIA_BYTES, at)) >= 0:
+            end = shape.find(b" ", start)
+            at = len(shape) if end < 0 else end
+            self.size -= at - start - _MEDIA_BYTES
+        self._run = shape[-_MEDIA_BYTES:].rpartition(b" ")[2]
+
+
+class _Scanner:
+    """Follows the nesting of JSON documents, and keeps only their usage objects.
+
+    A reply can be too large to hold. Text between documents, as in an event stream, is skipped.
+    """
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._open: list[tuple[bytes, bytes]] = []  # the outermost brackets, each with its key
+        self._key = self._escape = b""
+        self._in_string = False
+        self._usage, self._usage_depth = b"", 0
+
+    def usages(self, piece: bytes) -> Iterator[bytes]:
+        text, self._escape = self._escape + piece, b""
+        at = kept_from = 0
+        while at < len(text):
+            if self._in_string:
+                at = self._skip_string(text, at)
+                continue
+            if (mark := _MARK.search(text, at)) is None:
+                break
+            at = mark.end()
+            if mark[0] == b'"':
+                self._in_string, self._key = self._depth > 0, b""
+            elif mark[0] in b"{[":
+                if self._enter(mark[0]) and not self._usage_depth:
+                    self._usage, self._usage_depth, kept_from = b"", self._depth, mark.start()
+            elif self._depth:
+                if self._depth == self._usage_depth:
+                    self._usage_depth = 0
+                    yield self._usage + text[kept_from:at]
+                self._depth -= 1
+                del self._open[self._depth :]
+        if self._usage_depth and len(self._usage) < _MOST_USAGE_BYTES:
+            self._usage += text[kept_from : len(text) - len(self._escape)]
+
+    def _enter(self, bracket: bytes) -> bool:
+        """Whether a usage object begins here."""
+        self._depth += 1
+        if self._depth > _DEEPEST:
+            return False
+        self._open.append((bracket, self._key))
+        # Gemini streams an array of replies.
+        nest = self._open[self._open[0][0] == b"[" :]
+        return all(each == b"{" for each, _ in nest) and tuple(k for _, k in nest[1:]) in _PLACES
+
+    def _skip_string(self, text: bytes, start: int) -> int:
+        content = _STRING.match(text, start)
+        assert content is not None
+        self._key = (self._key + content[0][:_LONGEST_KEY])[:_LONGEST_KEY]
+        stop = text[content.end() : content.end() + 1]
+        if stop == b"\\":
+            self._escape = stop
+        elif stop:
+            self._in_string = False
+        if stop == b"\n":  # it was not JSON
+            self._depth, self._open, self._usage_depth = 0, [], 0
+        return content.end() + 1
+
+
+class _Frames:
+    """Takes the payloads out of Amazon's binary event stream."""
+
+    def __init__(self) -> None:
+        self._held = bytearray()
+
+    def payloads(self, piece: bytes) -> Iterator[bytes]:
+        self._held += piece
+        while len(self._held) >= _PRELUDE.size:
+            length, headers = _PRELUDE.unpack_from(self._held)
+            if len(self._held) < length:
+                return
+            yield bytes(self._held[_PRELUDE.size + headers : max(0, length - _CHECKSUM_BYTES)])
+            del self._held[: max(length, _PRELUDE.size)]

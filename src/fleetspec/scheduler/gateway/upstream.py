@@ -79,7 +79,8 @@ class Upstream:
         if limit is not None and self._host.ledger.tokens_today(tenant) >= limit:
             message = f"{tenant} has used this host's share of its `budget.model_tokens_per_day`"
             raise Denied("limited", message, retry_after=int(_DAY - time.time() % _DAY) + 1)
-        return tokens.Meter(len(intent.body))
+        estimates = not tokens.only_counts(intent.path or "")
+        return tokens.Meter(tokens.prompt_bytes(intent.body), estimates=estimates)
 
     def _exchange(
         self,
@@ -152,9 +153,10 @@ async def _pass_on(
 ) -> None:
     pieces: AsyncIterator[bytes] = response.content.iter_any()
     is_stream = response.content_type == "text/event-stream"
+    is_media = response.content_type.startswith(("audio/", "image/", "video/"))
     async for piece in pieces:
         if meter:
-            meter.feed(piece)
+            meter.feed(piece, is_media=is_media)
         # A stream's keep-alives are no reason to wake an agent.
         call.write(mask.feed(piece), news=not (is_stream and _ONLY_COMMENTS.fullmatch(piece)))
         if call.size > MAX_REPLY_BYTES:

@@ -1,0 +1,66 @@
+"""What a call to a model is charged."""
+
+import base64
+import json
+import struct
+
+import pytest
+
+from fleetspec.policy import tokens
+
+IMAGE = base64.b64encode(bytes(range(256)) * 6000).decode()
+USAGE = {"input_tokens": 10, "output_tokens": 20}
+ARGUMENTS = {"total_tokens": 9_000_000, "usage": {"total_tokens": 9_000_000}}
+
+
+def charged(reply, request=b"{}", path="/messages", size=2**16):
+    content = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
+    meter = tokens.Meter(tokens.prompt_bytes(request), estimates=not tokens.only_counts(path))
+    for at in range(0, len(content), size):
+        meter.feed(content[at : at + size])
+    return meter.total(succeeded=True)
+
+
+def events(*messages):
+    return b': a "comment\n\n' + b"".join(
+        b"data: %s\n\n" % json.dumps(m).encode() for m in messages
+    )
+
+
+def frame(message):
+    """Of Amazon's event stream. Its headers and checksums can hold any byte."""
+    payload = json.dumps(message).encode()
+    return struct.pack("!II", len(payload) + 18, 2) + b'{{{{["' + payload + b'{"[['
+
+
+@pytest.mark.parametrize("size", [1, 7, 2**16])
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"content": [{"text": '\\"}', "input": ARGUMENTS}], "usage": USAGE},
+        {"output": {"message": {"content": [ARGUMENTS]}}, "usage": {"totalTokens": 30}},
+        {"usage": {"prompt_tokens": 30, "prompt_tokens_details": {"cached_tokens": 20}}},
+        {"usage": {"billed_units": USAGE}},
+        [{"usageMetadata": {"totalTokenCount": count}} for count in (12, 30)],
+        events({"message": {"usage": {"input_tokens": 10}}}, {"usage": {"output_tokens": 20}}),
+        events({"usage": None, "other": ARGUMENTS}, {"response": {"usage": USAGE}}),
+        frame({"delta": {"text": "a"}}) + frame({"usage": {"inputTokens": 9, "outputTokens": 21}}),
+    ],
+)
+def test_only_the_usage_of_the_reply_itself_counts(reply, size):
+    assert charged(reply, size=size) == 30
+
+
+def test_an_image_is_not_estimated_as_text():
+    request = json.dumps({"image_url": f"data:image/png;base64,{IMAGE}"}).encode()
+    upload = b'--b\r\nContent-Disposition: form-data; name="f"\r\n\r\n%s\r\n--b--\r\n'
+    assert 1000 <= charged({}, request) < 1100
+    assert 1000 <= charged({}, upload % base64.b64decode(IMAGE)) < 1100
+    assert 1000 <= charged({"data": [{"b64_json": IMAGE}]}, size=999) < 1100
+    assert charged({}, json.dumps({"prompt": "one " * 50_000}).encode()) > 50_000
+
+
+@pytest.mark.parametrize("path", ["/messages/count_tokens", "/models/gemini:countTokens"])
+def test_counting_tokens_is_free_unless_the_reply_states_usage(path):
+    assert charged({"input_tokens": 150_000}, b"one " * 150_000, path) == 0
+    assert charged({"usage": USAGE}, path=path) == 30
