@@ -173,3 +173,10 @@ async def test_a_refusal_is_logged_without_the_users_key(site, caplog):
     (record,) = caplog.records
     assert "no instance 'demo/chat/(user)' here" in record.message
     assert "Smith" not in str(vars(record))
+
+
+@pytest.mark.parametrize("path", ["/v1/health?x", "/approvals?utm=1"])
+@with_site
+async def test_a_query_does_not_hide_a_route_that_needs_no_token(site, path):
+    async with site.session.get(site.url(path), ssl=site.trust) as reply:
+        assert reply.status == 200

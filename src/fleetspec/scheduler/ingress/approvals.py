@@ -34,8 +34,8 @@ class Approvals:
         self._throttle = throttle
         self._signatures = approvers.Signatures(host)
 
-    async def handle(self, request: web.BaseRequest) -> web.Response:
-        if (request.method, request.raw_path) == (hdrs.METH_GET, actions.PAGE_PATH):
+    async def handle(self, request: web.BaseRequest, path: str) -> web.Response:
+        if (request.method, path) == (hdrs.METH_GET, actions.PAGE_PATH):
             page, policy = _page()
             headers = {**_HEADERS, "Content-Security-Policy": policy}
             return web.Response(text=page, content_type="text/html", headers=headers)

@@ -130,7 +130,8 @@ class Ingress:
         self._connections.welcome(accepted, self.peers.listening)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        if request.raw_path == HEALTH_PATH:
+        path = request.raw_path.partition("?")[0]
+        if path == HEALTH_PATH:
             ok = self._host.standing == "member"
             healthy = web.json_response(
                 {"ok": ok}, status=200 if ok else 503, headers={hdrs.SERVER: "fleetspec"}
@@ -139,8 +140,8 @@ class Ingress:
             return healthy
         client = address = None
         try:
-            if request.raw_path in approvals.PATHS:
-                answer = await self._approvals.handle(request)
+            if path in approvals.PATHS:
+                answer = await self._approvals.handle(request, path)
                 answer.force_close()  # it stays a stranger, who is soon cut off
                 return answer
             credential = request.headers.get(hdrs.AUTHORIZATION, "")
