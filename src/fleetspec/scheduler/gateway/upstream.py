@@ -17,7 +17,7 @@ from fleetspec.policy import tokens
 from fleetspec.policy.intents import HOP_BY_HOP
 from fleetspec.scheduler.actions import payloads
 from fleetspec.scheduler.actions.errand import Denied, Interrupted, Reply
-from fleetspec.scheduler.gateway import mcp
+from fleetspec.scheduler.gateway import links, mcp
 from fleetspec.scheduler.gateway.call import Call
 from fleetspec.scheduler.gateway.cancellation import Cancellations
 from fleetspec.scheduler.gateway.masking import Mask
@@ -134,18 +134,12 @@ def _head(
     dropped = _NOT_PASSED_ON - ({"content-length"} if intent.method == "HEAD" else set())
     if any(name == mcp.SESSION for name, _ in intent.headers):
         dropped |= {mcp.SESSION}  # the agent keeps the one that it has
-    headers = []
-    for name, value in response.headers.items():
-        if name.lower() == "location":
-            value = _through_gateway(str(response.url.join(URL(value))), intent, service)
+    headers, requested, door = [], str(response.url), f"{DOOR}/{intent.service}"
+    for name, given in response.headers.items():
+        value = links.rewritten(name, given, requested=requested, service=service.url, door=door)
         if not (name.lower() in dropped or name.lower().startswith("fleetspec-")):
             headers.append((mask.text(name), mask.text(value)))
     return Head(status=response.status, headers=tuple(headers))
-
-
-def _through_gateway(url: str, intent: Intent, service: ServiceConfig) -> str:
-    base = str(URL(service.url)).rstrip("/")
-    return f"{DOOR}/{intent.service}{url[len(base) :]}" if url.startswith(f"{base}/") else url
 
 
 async def _pass_on(
