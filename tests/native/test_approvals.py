@@ -130,3 +130,34 @@ def test_the_page_shows_arguments_as_text_and_decides(gate):
         expect(second.get_by_role("button", name="Rejected")).to_be_disabled()
     assert (wanted.result(30)[0], unwanted.result(30)[0]) == (200, 403)
     assert [effect.body for effect in gate.service.effects()] == [b'{"amount": 900}']
+
+
+def test_the_page_says_so_when_a_balancer_sends_it_to_another_host(gate):
+    def elsewhere(route):
+        """To another host, the action's id is as unknown as this one."""
+        statement = route.request.post_data_json
+        route.continue_(post_data=statement | ({"id": "0" * 16} if "id" in statement else {}))
+
+    gate.begin(*REFUND)
+    gate.awaiting()
+    with browser.page(ignore_https_errors=True) as page:
+        expect.set_options(timeout=30_000)
+        page.goto(f"https://127.0.0.1:{gate.port}/approvals")
+        page.get_by_label("Your token").fill(approvers.TOKEN)
+        page.get_by_role("button", name="Sign in").click()
+        expect(page.get_by_role("status")).to_contain_text("on this host: 1")
+        page.route("**/v1/approvals", elsewhere)
+        page.get_by_role("button", name="Reject").click()
+        expect(page.get_by_role("status")).to_contain_text("nothing was decided")
+        expect(page.get_by_role("button", name="Reject", exact=True)).to_be_enabled()
+        page.locator("#refresh").click()
+        expect(page.get_by_role("status")).to_contain_text("More than one host")
+    assert len(gate.actions("pending")) == 1
+
+
+def test_a_decision_on_an_action_that_is_not_here_is_an_error(gate):
+    fleet = spec.load(gate.root)
+    statement = Statement(id="0" * 16, decision="reject", seen="pending:other")
+    signed = approving.Signer(fleet, gate.key).sign("alpha", statement)
+    with pytest.raises(HostError, match="nothing was decided"):
+        approving.through_ingress(fleet, fleet.hosts["alpha"], signed, gate.ca)

@@ -44,6 +44,12 @@ async def hear(host: Host, seats: list[Seat], statement: Statement) -> list[Show
         return [_brief(host, action) for action in sorted(waiting, key=lambda a: a.created)]
     action = host.ledger.get(statement.id)
     if action is None or (member := member_for(action)) is None:
+        if statement.decision:
+            raise Refused(
+                "unknown",
+                f"{host.release.host.host} has no such action for you, so nothing was decided; "
+                "decide at the action's own host, not through a load balancer",
+            )
         return []
     if statement.decision:
         journal.actor.set(f"approver:{member}")
