@@ -39,11 +39,13 @@ class Bucket:
         library = str(artifacts / layout.libraries_artifact(release.host.artifacts.bucket, python))
         if library not in sys.path:
             sys.path.append(library)
-        self.identity = fingerprint((config.url, config.endpoint))
+        # A bucket's root keeps its spelling, since hosts store the identity made from it.
+        url = config.url.rstrip("/") if urlsplit(config.url).path.strip("/") else config.url
+        self.identity = fingerprint((url, config.endpoint))
         server = urlsplit(config.endpoint or "").netloc.rpartition("@")[2]
         self.address = f"{config.url} at {server}" if server else config.url
         self.uploaded = 0
-        self._config, self._url = config, config.url
+        self._config, self._url = config, url
         self._fleet, self._keys = release.host.fleet, release.backup_keys
 
     @functools.cached_property
