@@ -3,9 +3,10 @@
 import fnmatch
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from fleetspec.contract.risk import TIERS
+from fleetspec.policy import globs
 from fleetspec.spec.model.policies import Condition, RiskPolicy, RiskRule, Tier
 
 _CHECKPOINTS = ("none", "vm", "group")
@@ -84,8 +85,11 @@ def _catches(rule: RiskRule, *both: RiskRule) -> bool:
         (not rule.service or any(rule.service == other.service for other in both))
         and (not rule.kind or any(rule.kind == other.kind for other in both))
         and (not rule.method or any(rule.method == other.method for other in both))
-        and (not rule.path or any(_glob_covers(rule.path, other.path) for other in both))
-        and (not rule.tool or any(_glob_covers(rule.tool, other.tool) for other in both))
+        and (not rule.path or any(_path_covers(rule.path, other.path) for other in both))
+        and (
+            not rule.tool
+            or any(_glob_covers(rule.tool, other.tool, globs.covers_tool) for other in both)
+        )
         and all(
             any(_condition_covers(test, other.when.get(name)) for other in both)
             for name, test in rule.when.items()
@@ -99,16 +103,26 @@ def _stem(glob: str) -> str:
 
 def _globs_may_overlap(a: str, b: str) -> bool:
     if _stem(a) == a or _stem(b) == b:
-        return fnmatch.fnmatchcase(a, b) or fnmatch.fnmatchcase(b, a)
+        pairs = ((a, b), (b, a))
+        return any(fnmatch.fnmatchcase(x, y) or globs.covers_path(y, x) for x, y in pairs)
     return _stem(a).startswith(_stem(b)) or _stem(b).startswith(_stem(a))
 
 
-def _glob_covers(wide: str, narrow: str | None) -> bool:
+def _path_covers(wide: str, narrow: str | None) -> bool:
+    if narrow and wide.endswith("/**") and wide == f"{_stem(wide)}**":
+        return narrow.startswith(_stem(wide))
+    if narrow and (wide == narrow or "**" in narrow):
+        return wide == narrow
+    # A final `*` after text also takes one more segment.
+    deeper = re.sub(r"(?<=[^/])\*\Z", "/*", narrow or "")
+    return all(_glob_covers(wide, each, globs.covers_path) for each in (narrow, deeper))
+
+
+def _glob_covers(wide: str, narrow: str | None, covers: Callable[[str, str], bool]) -> bool:
     if narrow is None:
         return False
-    if _stem(narrow) == narrow:
-        return fnmatch.fnmatchcase(narrow, wide)
-    return wide == narrow or (wide == f"{_stem(wide)}*" and narrow.startswith(_stem(wide)))
+    is_simple = _stem(narrow) == narrow or wide == f"{_stem(wide)}*"
+    return wide == narrow or (is_simple and covers(wide, narrow))
 
 
 def _range(test: Condition) -> tuple[float, float]:

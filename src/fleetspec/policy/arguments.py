@@ -19,36 +19,61 @@ class Pairs(list[tuple[str, object]]):
     """An object as it was written, with any key that it repeats."""
 
 
+class Reading(NamedTuple):
+    value: object
+    spelled: bool = True  # its key is in the rule's own case, with the same separators
+    exact: bool = True  # and it is not in a list, in text or under a bracketed key
+
+
+ABSENT = Reading(object(), exact=False)
+
+
 class Arguments(NamedTuple):
     query: tuple[tuple[str, str], ...]
     body: object  # None if there is none that we can read
     opaque: bool = False  # there is one, and it may hold any argument
+    answers: tuple[object, ...] = ()  # to an MCP tool's questions
 
-    def named(self, name: str) -> list[tuple[bool, object]]:
-        """Each value that might be taken for it, and whether its key is spelled just so."""
-        return [*_find(Pairs(self.query), name), *_find(self.body, name)]
+    def named(self, name: str) -> list[Reading]:
+        """Each value that might be taken for it, and ABSENT if a service might find none."""
+        query, body = _find(Pairs(self.query), name), _find(self.body, name)
+        answered = self.answered(name)
+        # A service that takes its arguments from the body would not see one in the query.
+        main, other = (query, []) if self.body is None else (body, query)
+        found = [*main, *answered, *(each._replace(exact=False) for each in other)]
+        is_given = any(each.spelled for each in (*main, *answered))
+        return found if is_given else [*found, ABSENT]
+
+    def answered(self, name: str) -> list[Reading]:
+        return [each for answer in self.answers for each in _find(answer, name)]
 
 
 class McpMessage(NamedTuple):
     method: str | None  # None: an answer to the server
     name: str | None
     arguments: object
+    answers: tuple[object, ...]
 
 
-def of(intent: Intent) -> Arguments:
-    """Raises ValueError if a body is not what it says that it is."""
-    query = _form(intent.query)
-    if intent.kind == "mcp":
-        return Arguments(query, mcp_message(intent).arguments if intent.body else None)
+def of(intent: Intent) -> list[Arguments]:
+    """One for each way to read it. Raises ValueError if a body is not what it says that it is."""
+    bodies = _bodies(intent)
+    return [body._replace(query=query) for query in _forms(intent.query) for body in bodies]
+
+
+def _bodies(intent: Intent) -> list[Arguments]:
     if not intent.body:
-        return Arguments(query, None)
+        return [Arguments((), None)]
+    if intent.kind == "mcp":
+        message = mcp_message(intent)
+        return [Arguments((), message.arguments, answers=message.answers)]
     declared = _content_type(intent)
     looks_like_json = intent.body.lstrip()[:1] in (b"{", b"[")
     if _JSON.fullmatch(declared) or (looks_like_json and not declared):
-        return Arguments(query, parse_json(intent.body))
+        return [Arguments((), parse_json(intent.body))]
     if _FORM.fullmatch(declared) and not looks_like_json:
-        return Arguments(query, Pairs(_form(intent.body.decode("latin-1"))))
-    return Arguments(query, None, opaque=True)
+        return [Arguments((), Pairs(form)) for form in _forms(intent.body.decode("latin-1"))]
+    return [Arguments((), None, opaque=True)]
 
 
 def mcp_message(intent: Intent) -> McpMessage:
@@ -60,7 +85,11 @@ def mcp_message(intent: Intent) -> McpMessage:
     if not (isinstance(method, str | None) and isinstance(name, str | None)):
         raise ValueError("its method or its name is not text")
     given = params.get("arguments", Pairs()) if method == "tools/call" else message.get("params")
-    return McpMessage(method, name, given)
+    results = [each.value for each in _find(Pairs(message.items()), "result")]
+    for responses in _find(Pairs(params.items()), "inputResponses"):
+        results += _inside(responses.value)
+    contents = [each.value for result in results for each in _find(result, "content")]
+    return McpMessage(method, name, given, tuple(c for c in contents if isinstance(c, Pairs)))
 
 
 def parse_json(content: bytes) -> object:
@@ -110,13 +139,16 @@ def _content_type(intent: Intent) -> str:
     return "".join(types)
 
 
-def _form(text: str) -> tuple[tuple[str, str], ...]:
+def _forms(text: str) -> list[tuple[tuple[str, str], ...]]:
+    """Servers take a bare `;` for text, for a separator, or for a reason to skip its field."""
+    skipped = "&".join(field for field in text.split("&") if ";" not in field)
     try:
-        if ";" not in text:
-            return tuple(parse_qsl(text, keep_blank_values=True, max_num_fields=MAX_FIELDS))
+        return [
+            tuple(parse_qsl(form, keep_blank_values=True, max_num_fields=MAX_FIELDS))
+            for form in dict.fromkeys([text, text.replace(";", "&"), skipped])
+        ]
     except ValueError:
-        pass
-    raise ValueError(f"its query or form has a bare `;`, or over {MAX_FIELDS:,} fields")
+        raise ValueError(f"its query or form has over {MAX_FIELDS:,} fields") from None
 
 
 def _unambiguous(value: object) -> dict[str, object]:
@@ -134,17 +166,41 @@ def _loosely(key: str) -> str:
     return re.sub(r"[\s_.\[\]-]", "", key).casefold()
 
 
-def _find(value: object, name: str) -> list[tuple[bool, object]]:
-    """A dot in `name` goes into an object."""
-    if not isinstance(value, Pairs):
-        # In a list, as in a bulk call, the rule cannot tell which one counts.
-        return [(False, found) for inner in _inside(value) for _, found in _find(inner, name)]
-    first, _, rest = name.partition(".")
-    wanted, outer = _loosely(name), _loosely(first)
-    found: list[tuple[bool, object]] = []
-    for key, inner in value:
-        if wanted in (_loosely(key), _loosely(key.partition("[")[0])):
-            found.append((key == name, inner))
-        elif rest and _loosely(key) == outer:
-            found += [(exact and key == first, deep) for exact, deep in _find(inner, rest)]
-    return found
+def _find(value: object, name: str) -> list[Reading]:
+    """A dot in `name` goes into an object, or into text that holds one as JSON."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
+        try:
+            value = [parse_json(value.encode())]
+        except ValueError:
+            return [Reading([], exact=False)]  # like any list, it may meet any condition
+    if isinstance(value, Pairs):
+        return [each for key, inner in value for each in _under(key, inner, name)]
+    # In a list, as in a bulk call, the rule cannot tell which one counts.
+    name = re.sub(r"\A\d+\.", "", name)
+    return [
+        each._replace(exact=False)
+        for inner in _inside(value)
+        for each in _find(inner, name) or ([ABSENT] if isinstance(inner, Pairs) else [])
+    ]
+
+
+def _under(key: str, value: object, name: str) -> list[Reading]:
+    """A key may be a path of its own, as a form's `items[0][amount]` is."""
+    if _loosely(name) in (_loosely(key), _loosely(key.partition("[")[0])):
+        return [Reading(value, _steps(key) == _steps(name), key == name)]
+    steps, wanted = _steps(key), _steps(name)
+    if not wanted or any(_loosely(a) != _loosely(b) for a, b in zip(steps, wanted, strict=False)):
+        return []
+    spelled = steps == wanted[: len(steps)]
+    if len(steps) >= len(wanted):
+        return [Reading(value, spelled, exact=False)]
+    rest = ".".join(wanted[len(steps) :])
+    return [
+        Reading(each.value, each.spelled and spelled, each.exact and name == f"{key}.{rest}")
+        for each in _find(value, rest)
+    ]
+
+
+def _steps(key: str) -> list[str]:
+    """Without the indexes of lists."""
+    return [step for step in re.split(r"[.\[\]]", key) if step and not step.isdigit()]

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterable
-from urllib.parse import parse_qsl, quote, unquote_to_bytes
+from urllib.parse import parse_qsl, quote, unquote, unquote_to_bytes
 
 import msgspec
 
@@ -22,12 +22,16 @@ _DROPPED = HOP_BY_HOP | {"authorization", "proxy-authorization", "accept-encodin
 _DROPPED_PREFIX = ("fleetspec-", "x-http-method", "x-method-", "x-original-", "x-rewrite-")
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+\n[\t -~]*", re.ASCII)
 # Servers differ on these, once decoded.
-_AMBIGUOUS = re.compile(rb"[%/\\;?#\0-\x1f\x7f]|[. ]\Z")
+_AMBIGUOUS = re.compile(r"[%\\;#]|[. ](/|\Z)")
+# With these, a proxy that decodes a path could change the query or the headers too.
+_ESCAPING = re.compile(rb"[?\0-\x1f\x7f]|%(25)*(3f|[01][0-9a-f]|7f)", re.IGNORECASE)
+_OVERRIDE = re.compile(r"[_. \[]method(\[.*)?", re.IGNORECASE)
 _IN_SEGMENT = "!$&'()*+,=:@"
-# MCP's own upkeep, which acts on nothing.
-_UPKEEP = re.compile(
+# MCP's own upkeep and reads, which act on nothing.
+UPKEEP = re.compile(
     r"initialize|ping|server/discover|subscriptions/listen|logging/setLevel|notifications/[\w/]+"
     r"|(tools|prompts|resources|resources/templates)/list"
+    r"|tasks/(get|list|result)|completion/complete"
 )
 
 
@@ -75,13 +79,24 @@ def is_upkeep(intent: Intent) -> bool:
 
 def fingerprint(intent: Intent) -> str:
     """Equal for one action, whatever its headers, its JSON's layout or its JSON-RPC id."""
-    found = arguments.Arguments((), None) if intent.unreadable else arguments.of(intent)
+    readings = [] if intent.unreadable else arguments.of(intent)
+    is_clear = len(readings) == 1
+    found = readings[0] if is_clear else arguments.Arguments((), None)
     if found.body is None:
         content_type = dict(intent.headers).get("content-type", "")
         body = sameness.without_boundaries(content_type, intent.body)
     else:
-        body = arguments.canonical(found.body)
-    return _hashed(intent, intent.query if intent.unreadable else sorted(found.query), body)
+        body = "".join(map(arguments.canonical, (found.body, *found.answers)))
+    return _hashed(intent, sorted(found.query) if is_clear else intent.query, body)
+
+
+def paths(intent: Intent) -> set[str] | None:
+    """Each path that a server may take it for, or None if they cannot be listed."""
+    path = intent.path or "/"
+    decoded = unquote(path)
+    if _AMBIGUOUS.search(decoded):
+        return None
+    return {decoded, re.sub("/+", "/", decoded), unquote(path.replace("%2F", "%252F"))}
 
 
 def verbatim_fingerprints(intent: Intent) -> set[str]:
@@ -117,7 +132,7 @@ def _path(raw: str) -> tuple[str, str | None]:
         elif segment not in (b"", b"."):
             segments.append(segment)
     path = "".join(f"/{quote(segment, safe=_IN_SEGMENT)}" for segment in segments)
-    doubtful = any(_AMBIGUOUS.search(segment) for segment in segments)
+    doubtful = any(_ESCAPING.search(segment) for segment in segments)
     return path + "/" * raw.endswith("/"), "servers read its path differently" if doubtful else None
 
 
@@ -135,10 +150,19 @@ def _headers(
     return tuple(kept)
 
 
+def _overrides_method(found: arguments.Arguments) -> bool:
+    """Some services take a plain `method` for `_method`, if it names one."""
+    fields = [*found.query, *(found.body if isinstance(found.body, arguments.Pairs) else ())]
+    return any(_OVERRIDE.fullmatch(key) for key, _ in fields) or any(
+        isinstance(each.value, str) and each.value.strip().upper() in METHODS
+        for each in found.named("_method")
+    )
+
+
 def _tool(intent: Intent) -> str | None:
     """Raises ValueError if the call cannot be parsed."""
     if intent.kind != "mcp":
-        if arguments.of(intent).named("_method"):
+        if any(map(_overrides_method, arguments.of(intent))):
             raise ValueError("its `_method` may override its method")
         return None
     if intent.method in ("GET", "DELETE") and not intent.body:
@@ -148,7 +172,7 @@ def _tool(intent: Intent) -> str | None:
     for header, value in intent.headers:
         if value != {"mcp-method": method, "mcp-name": name or value}.get(header, value):
             raise ValueError(f"its {header} header contradicts its body")
-    if method is None or _UPKEEP.fullmatch(method):
+    if method is None or UPKEEP.fullmatch(method):
         return None
     if method == "tools/call" and not name:
         raise ValueError("it names no tool")

@@ -3,15 +3,21 @@
 import enum
 import functools
 import re
+from collections.abc import Callable
 from decimal import Decimal
 from fnmatch import fnmatchcase
 from urllib.parse import unquote
 
+import msgspec
+
 from fleetspec.contract.actions import Intent
 from fleetspec.contract.risk import TIERS, Condition, RiskPolicy, Rule, Tier, TierName
-from fleetspec.policy import arguments, intents
+from fleetspec.policy import arguments, globs, intents
 
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]{1,30})?")
+_TRUE = ("true", "t", "yes", "y", "on", "1", "1e0")
+_FALSE = ("false", "f", "no", "n", "off", "0", "null")
+_READS = ("GET", "HEAD", "OPTIONS")
 
 
 class _Match(enum.IntEnum):
@@ -22,14 +28,30 @@ class _Match(enum.IntEnum):
 
 def classify(policy: RiskPolicy, intent: Intent) -> TierName:
     """The first rule that surely matches, or the highest that may match before it."""
-    if intents.is_upkeep(intent):
-        return "low"
     found = functools.cache(lambda: arguments.of(intent))
+    if not intents.is_upkeep(intent):
+        return _by_rules(policy, intent, found)
+    # An answer to a server's question names no tool, so it counts for each whose rules read it.
+    tools = {
+        rule.tool or ""
+        for rule in policy.rules
+        if rule.service in (None, intent.service) and rule.kind in (None, "mcp") and not rule.path
+        if any(found()[0].answered(name) for name in rule.when)
+    }
+    calls = [msgspec.structs.replace(intent, tool=tool) for tool in tools]
+    tiers: list[TierName] = ["low", *(_by_rules(policy, call, found) for call in calls)]
+    return max(tiers, key=TIERS.index)
+
+
+def _by_rules(
+    policy: RiskPolicy, intent: Intent, found: Callable[[], list[arguments.Arguments]]
+) -> TierName:
     possible: list[TierName] = []
     for rule in policy.rules:
         match = _matches_place(rule, intent)
-        for name, condition in rule.when.items() if not intent.unreadable else ():
-            match = match and min(match, _meets(condition, name, found()))
+        for name, condition in rule.when.items() if match and not intent.unreadable else ():
+            absent = _if_absent(rule, condition, intent)
+            match = min(match, _agreed({_meets(condition, name, each, absent) for each in found()}))
         if match:
             possible.append(rule.tier)
         if match == _Match.YES:
@@ -39,12 +61,12 @@ def classify(policy: RiskPolicy, intent: Intent) -> TierName:
 
 
 def precautions(policy: RiskPolicy, intent: Intent, tier: TierName) -> Tier:
-    return Tier() if intents.is_upkeep(intent) else policy.tiers[tier]
+    return Tier() if tier == "low" and intents.is_upkeep(intent) else policy.tiers[tier]
 
 
 def is_plain(policy: RiskPolicy, intent: Intent, tier: TierName) -> bool:
     """Whether it needs no ledger: it has no precaution, and a repeat does no harm."""
-    reads = intent.kind in ("model", "guest") or intent.method in ("GET", "HEAD", "OPTIONS")
+    reads = intent.kind in ("model", "guest") or intent.method in _READS
     harmless = reads or intents.is_upkeep(intent)
     return tier == "low" and harmless and precautions(policy, intent, tier) == Tier()
 
@@ -60,28 +82,45 @@ def _matches_place(rule: Rule, intent: Intent) -> _Match:
     if rule.method not in (None, intent.method):
         # Many servers answer HEAD by running GET.
         return _Match.MAYBE if (rule.method, intent.method) == ("GET", "HEAD") else _Match.NO
-    return min(_fits(rule.path, unquote(intent.path or "/")), _fits(rule.tool, intent.tool or ""))
+    paths = intents.paths(intent) if rule.path else {""}
+    fits = {_fits(rule.path, path, globs.covers_path) for path in paths or ()}
+    return min(_agreed(fits), _fits(rule.tool, intent.tool or "", globs.covers_tool))
 
 
-def _fits(glob: str | None, text: str) -> _Match:
-    if glob is None or fnmatchcase(text, unquote(glob)):
+def _agreed(verdicts: set[_Match]) -> _Match:
+    return min(verdicts) if len(verdicts) == 1 else _Match.MAYBE
+
+
+def _fits(glob: str | None, text: str, covers: Callable[[str, str], bool]) -> _Match:
+    if glob is None or covers(unquote(glob), text):
         return _Match.YES
     loose, pattern = text.strip().rstrip("/").casefold(), unquote(glob).casefold()
     # Also with no suffix, which some servers take for a format.
     spellings = (loose, f"{loose}/", re.sub(r"\.\w+\Z", "", loose))
-    return _Match.MAYBE if any(fnmatchcase(one, pattern) for one in spellings) else _Match.NO
+    may_fit = any(fnmatchcase(one, pattern) or covers(pattern, one) for one in spellings)
+    return _Match.MAYBE if may_fit or fnmatchcase(text, unquote(glob)) else _Match.NO
 
 
-def _meets(condition: Condition, name: str, found: arguments.Arguments) -> _Match:
+def _if_absent(rule: Rule, condition: Condition, intent: Intent) -> _Match:
+    """A service fills in what a call leaves out: the whole amount, say, or false."""
+    if condition.equals is not None and condition.equals.casefold() != "false":
+        return _Match.NO
+    # A rule that names no call is not about every read that lacks its argument.
+    is_named = rule.method or rule.path or rule.tool
+    reads = intent.method in _READS or (intent.kind == "model" and not (rule.service or rule.kind))
+    return _Match.NO if reads and not is_named else _Match.MAYBE
+
+
+def _meets(condition: Condition, name: str, found: arguments.Arguments, absent: _Match) -> _Match:
     if found.opaque:
         return _Match.MAYBE
     readings = found.named(name)
-    verdicts = {_passes(condition, value) for _, value in readings}
-    if verdicts <= {_Match.NO}:
-        return _Match.NO
-    # A service that takes its arguments from the body would not see one in the query.
-    sure = found._replace(query=()).named(name) if found.body is not None else readings
-    return _Match.YES if verdicts == {_Match.YES} and any(e for e, _ in sure) else _Match.MAYBE
+    verdicts = {
+        absent if each.value is arguments.ABSENT.value else _passes(condition, each.value)
+        for each in readings
+    }
+    match = _agreed(verdicts)
+    return match if any(each.exact for each in readings) else min(match, _Match.MAYBE)
 
 
 def _passes(condition: Condition, value: object) -> _Match:
@@ -105,4 +144,8 @@ def _equals(wanted: str, value: object, number: object) -> _Match:
     same_number = _NUMBER.fullmatch(wanted) and isinstance(number, Decimal)
     if text == wanted or (same_number and number == Decimal(wanted)):
         return _Match.YES
-    return _Match.MAYBE if text.strip().casefold() == wanted.casefold() else _Match.NO
+    given, wanted = text.strip().casefold(), wanted.casefold()
+    # Some servers take all that is not false for true, and an empty value for either.
+    is_true = given not in _FALSE if wanted == "true" else wanted in _TRUE and given in _TRUE
+    is_false = wanted in _FALSE and given in (*_FALSE, "")
+    return _Match.MAYBE if given == wanted or is_true or is_false else _Match.NO

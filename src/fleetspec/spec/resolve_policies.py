@@ -8,6 +8,7 @@ import msgspec
 
 from fleetspec import resources
 from fleetspec.contract import host as contract
+from fleetspec.spec import dead_rules
 from fleetspec.spec.context import Context, frozen, written
 from fleetspec.spec.files import read_source
 from fleetspec.spec.model import policies as model
@@ -95,6 +96,12 @@ def _check_risk(context: Context, name: str, policy: model.RiskPolicy) -> None:
     services = report.source.names("services").union(
         *(report.source.names("tenants", tenant, "services") for tenant in context.document.tenants)
     )
+    declared = list(context.document.services.items())
+    for tenant in context.document.tenants.values():
+        declared += tenant.services.items()
     for index, rule in enumerate(policy.rules):
+        reached = [(each.kind, each.url) for key, each in declared if rule.service in (None, key)]
+        if cause := dead_rules.cause(rule, policy.rules[:index], reached):
+            report.add((*at, "rules", index), f"this rule can never match: {cause}")
         if rule.service:
             context.expect(rule.service, services, "services", (*at, "rules", index, "service"))

@@ -1,0 +1,83 @@
+"""Finds the risk rules that no call can match."""
+
+import re
+from collections.abc import Sequence
+from urllib.parse import urlsplit
+
+from fleetspec.policy import globs, intents
+from fleetspec.spec.context import TENANT
+from fleetspec.spec.model.policies import RiskRule
+
+_PATH_FAULTS = (
+    (r"\A[^/*]", "its `path` is what follows the service's URL; begin it with `/`"),
+    (r"\{.*\}|/:\w|<.*>", "its `path` is a glob, not a template; write `*` for a segment"),
+    (r"\?.*=", "its `path` has a query; test the query under `when`"),
+    (r"//|/\.\.?(/|\Z)", "its `path` has an empty, `.` or `..` segment; remove it"),
+)
+
+
+def cause(
+    rule: RiskRule, earlier: Sequence[RiskRule], services: Sequence[tuple[str, str]]
+) -> str | None:
+    """`services` has the kind and the URL of each one that the rule's `service` allows."""
+    for pattern, fault in _PATH_FAULTS if rule.path else ():
+        if re.search(pattern, (rule.path or "").replace(TENANT, "tenant")):
+            return fault
+    if rule.tool and "/" in rule.tool and intents.UPKEEP.fullmatch(rule.tool):
+        return f"MCP's `{rule.tool}` is always free; remove the rule"
+    for name, test in rule.when.items():
+        if test.min is not None and test.max is not None and test.min > test.max:
+            return f"the `min` of `{name}` is above its `max`; swap them"
+    for number, other in enumerate(earlier, 1):
+        if _hides(other, rule):
+            return f"rule {number} takes all its calls; move it above that rule, or remove it"
+    return _wrong_kind(rule, services) or _repeated_base(rule, services)
+
+
+def _wrong_kind(rule: RiskRule, services: Sequence[tuple[str, str]]) -> str | None:
+    kinds = {"http", "model", "mcp"} if rule.service else {"http", "model", "mcp", "guest"}
+    if rule.service and services:
+        kinds = {kind for kind, _ in services}
+    needs = {
+        "kind": rule.kind and {rule.kind},
+        "tool": rule.tool and {"mcp", "guest"},
+        "method": rule.method and {"http", "model", "mcp"},
+        "path": rule.path and {"http", "model", "mcp"},
+    }
+    for key, allowed in needs.items():
+        if allowed and not kinds & allowed:
+            return f"its `{key}` fits no call of the kind {' or '.join(sorted(kinds))}; remove it"
+        kinds &= allowed or kinds
+    return None
+
+
+def _repeated_base(rule: RiskRule, services: Sequence[tuple[str, str]]) -> str | None:
+    repeated = [
+        _overlap(url, rule.path or "")
+        for kind, url in services
+        if kind != "mcp" and rule.kind in (None, kind)
+    ]
+    if repeated and all(repeated):
+        return f"its `path` is what follows the service's URL; leave out `{repeated[0]}`"
+    return None
+
+
+def _overlap(url: str, path: str) -> str | None:
+    """The end of the URL's path with which `path` begins."""
+    base = urlsplit(url).path.rstrip("/")
+    ends = (base[index:] for index, letter in enumerate(base) if letter == "/")
+    return next((end for end in ends if path.startswith(f"{end}/")), None)
+
+
+def _hides(first: RiskRule, later: RiskRule) -> bool:
+    for key in ("service", "kind", "method"):
+        if getattr(first, key) not in (None, getattr(later, key)):
+            return False
+    for wide, narrow, covers in (
+        (first.path, later.path, globs.covers_path),
+        (first.tool, later.tool, globs.covers_tool),
+    ):
+        is_literal = narrow and not re.search(r"[*?\[]", narrow)
+        if wide and wide != narrow and not (is_literal and covers(wide, narrow or "")):
+            return False
+    return not first.when
