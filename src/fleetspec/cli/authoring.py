@@ -2,6 +2,8 @@
 
 import dataclasses
 import enum
+import os
+import sys
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -56,6 +58,10 @@ def validate(path: FleetPath = HERE, as_json: AsJson = False) -> None:
             print_json({"valid": False, "problems": [_described(p) for p in error.problems]})
         raise
     fleet = revision.fleet
+    for name, image in fleet.images.items():
+        for file in sorted(filter(os.path.lexists, image.debian.withheld if image.debian else ())):
+            note = f"left out of the image {name}, as a secret or one of the fleet's own files"
+            print(f"{os.path.relpath(file, fleet.directory)}: {note}", file=sys.stderr)
     counts = {
         "host": len(fleet.hosts),
         "tenant": len(fleet.tenants),

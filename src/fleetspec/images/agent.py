@@ -53,7 +53,7 @@ def _copied(recipe: DebianRecipe) -> dict[str, Entry]:
     for source, destination in recipe.copy:
         if destination.endswith("/") and not source.is_dir():
             destination += source.name
-        for path, entry in sources.scan(source, destination).items():
+        for path, entry in sources.scan(source, destination, withheld=recipe.withheld).items():
             entries[posixpath.normpath(f"/{path.lstrip('/')}").lstrip("/")] = entry
     entries.pop("", None)
     for path in entries:

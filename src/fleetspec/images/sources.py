@@ -14,9 +14,19 @@ IGNORED = frozenset({"__pycache__", ".git"})
 MAX_ENTRIES = 200_000
 
 
-def scan(source: Path, name: str, ignored: frozenset[str] = IGNORED) -> dict[str, Entry]:
-    """List a file or a directory's tree as `name`. Links inside it are kept, not followed."""
+def scan(
+    source: Path,
+    name: str,
+    ignored: frozenset[str] = IGNORED,
+    withheld: frozenset[Path] = frozenset(),
+) -> dict[str, Entry]:
+    """List a file or a directory's tree as `name`. Links inside it are kept, not followed.
+
+    The tree lacks the real paths in `withheld`, and the directories that held nothing else.
+    """
     entries: dict[str, Entry] = {}
+    holders = {parent for path in withheld for parent in path.parents}
+    top, prunable = name, set()
     pending = [(Path(os.path.realpath(source)), name)]
     while pending:
         path, name = pending.pop()
@@ -27,7 +37,9 @@ def scan(source: Path, name: str, ignored: frozenset[str] = IGNORED) -> dict[str
             entries[name] = File(path, executable=bool(mode & stat.S_IXUSR))
         elif stat.S_ISDIR(mode):
             entries[name] = Directory()
-            children = (child for child in path.iterdir() if child.name not in ignored)
+            if path in holders and name != top:
+                prunable.add(name)
+            children = (c for c in path.iterdir() if c.name not in ignored and c not in withheld)
             pending += [(child, f"{name}/{child.name}") for child in children]
         else:
             raise UsageError(
@@ -37,7 +49,11 @@ def scan(source: Path, name: str, ignored: frozenset[str] = IGNORED) -> dict[str
             raise UsageError(
                 f"{source}: holds more than {MAX_ENTRIES:,} files; copy only what the agent needs"
             )
-    return entries
+    # A checkout without the secrets lacks their directories, and must give the same image.
+    for kept in entries.keys() - prunable:
+        while prunable and (kept := kept.rpartition("/")[0]):
+            prunable.discard(kept)
+    return {name: entry for name, entry in entries.items() if name not in prunable}
 
 
 def package_files(*parts: str) -> dict[str, File]:

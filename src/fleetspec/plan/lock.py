@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from fleetspec.contract.host import Artifacts
+from fleetspec.spec.files import LOCK_FILE
 from fleetspec.spec.problems import Position, Problem, SpecError
 
-FILE_NAME = "fleet.lock"
+FILE_NAME = LOCK_FILE
 # 2 adds the lines `from` and `blank`, and 3 `storage`. A lock is written in the lowest that fits.
 FORMATS = ("1", "2", "3")
 STORAGE_ID = r"[0-9a-f]{16}"

@@ -10,6 +10,8 @@ from fleetspec.spec.text import read_text
 from fleetspec.spec.tree import Map, Source
 
 TENANTS_DIR = "tenants"
+LOCK_FILE = "fleet.lock"
+IGNORE_FILE = ".fleetspecignore"
 SUFFIXES = (".yaml", ".yml")
 _COMPOSE_FILES = ("compose.", "docker-compose.")  # their keys happen to be ours too
 _ELSEWHERE = "move it out of the fleet's directory, or name the fleet's one file with -f"

@@ -70,6 +70,8 @@ class DebianRecipe:
     suite: str
     mirror: str | None
     revision: str
+    # The real paths of the secrets and the fleet's own files in copied directories.
+    withheld: frozenset[Path] = field(default=frozenset(), compare=False)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from fleetspec.spec import withheld
 from fleetspec.spec.context import Context, frozen
 from fleetspec.spec.files import read_source
 from fleetspec.spec.fleet import DebianRecipe, Fleet, Image
@@ -40,7 +41,17 @@ def load(
     directory = (path if path.is_dir() else path.parent).resolve()
     context = Context(document, report, directory, locate_input)
     hosts = resolve_hosts(context)
-    images = frozen((name, _image(context, name, given)) for name, given in document.images.items())
+    secret_files: set[Path] = set()
+    own_files: set[Path] = set()
+    if any(given.debian and given.debian.files for given in document.images.values()):
+        secret_files, own_files = (
+            withheld.secret_files(context),
+            withheld.own_files(path, directory),
+        )
+    images = frozen(
+        (name, _image(context, name, given, secret_files | own_files))
+        for name, given in document.images.items()
+    )
     policies = resolve_policies(context)
     tenants = TenantResolver(context, hosts, images, policies).resolve()
     users = ((a.tenant, a.consistency_group) for t in tenants.values() for a in t.agents.values())
@@ -76,14 +87,26 @@ def load(
     )
     if not as_baseline:
         check_safety(context, fleet)
+        _refuse_copied_secrets(context, secret_files)
     report.raise_if_any()
     return fleet
 
 
-def _image(context: Context, name: str, given: model.Image) -> Image:
+def _refuse_copied_secrets(context: Context, secret_files: set[Path]) -> None:
+    for name, image in context.document.images.items():
+        for written in image.debian.files if image.debian else ():
+            if withheld.real(context.local_path(written)) in secret_files:
+                context.report.add(
+                    ("images", name, "debian", "copy", written),
+                    f"`{written}` is a file that the spec names as a secret, and every guest can "
+                    "read its image; remove it here, and use an agent's `secrets`",
+                )
+
+
+def _image(context: Context, name: str, given: model.Image, private: set[Path]) -> Image:
     return Image(
         name=name,
-        debian=_recipe(context, name, given.debian) if given.debian else None,
+        debian=_recipe(context, name, given.debian, private) if given.debian else None,
         oci=_oci(context, name, given.oci, given.registry) if given.oci else None,
         command=given.command or (),
         env=frozen(given.env.items()),
@@ -109,8 +132,9 @@ def _oci(
     return Published(reference, login, ca, access.insecure)
 
 
-def _recipe(context: Context, name: str, given: model.Debian) -> DebianRecipe:
+def _recipe(context: Context, name: str, given: model.Debian, private: set[Path]) -> DebianRecipe:
     copy = []
+    left_out: set[Path] = set()
     for written, destination in given.files.items():
         local = context.locate_input(context.local_path(written))
         if not os.path.exists(local):
@@ -119,5 +143,8 @@ def _recipe(context: Context, name: str, given: model.Debian) -> DebianRecipe:
                 f"`{written}` does not exist; paths start at the fleet's directory",
             )
         copy.append((local, destination))
+        left_out |= withheld.within(private, context.local_path(written), local)
     packages = tuple(sorted(set(given.packages)))
-    return DebianRecipe(packages, tuple(copy), given.suite, given.mirror, given.revision)
+    return DebianRecipe(
+        packages, tuple(copy), given.suite, given.mirror, given.revision, frozenset(left_out)
+    )

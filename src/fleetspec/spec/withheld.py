@@ -1,0 +1,58 @@
+"""The files that no image may take from a folder: secrets, and the fleet's own files."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from fleetspec.spec.context import TENANT, Context
+from fleetspec.spec.files import IGNORE_FILE, LOCK_FILE, TENANTS_DIR, find_files
+from fleetspec.spec.model.hosts import Ssh
+from fleetspec.spec.model.secret import Secret
+
+
+def real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def secret_files(context: Context) -> set[Path]:
+    """Those of every tenant, and of definitions that nothing uses yet."""
+    tenants = list(context.document.tenants)
+    written = {
+        file.replace(TENANT, tenant)
+        for file in set(_named(context.document))
+        for tenant in (tenants if TENANT in file else [""])
+    }
+    return {real(context.directory / os.path.expanduser(file)) for file in written}
+
+
+def own_files(path: Path, directory: Path) -> set[Path]:
+    tenants = (f for f in find_files(directory) if f.is_relative_to(directory / TENANTS_DIR))
+    beside = (directory / LOCK_FILE, directory / IGNORE_FILE)
+    return set(map(real, (*find_files(path), *tenants, *beside)))
+
+
+def within(files: Iterable[Path], written: Path, located: Path) -> set[Path]:
+    """Those in a copied folder, which an earlier revision may read from another place."""
+    written, located = real(written), real(located)
+    return {
+        located / file.relative_to(folder)
+        for file in files
+        for folder in {written, located}
+        if file != folder and file.is_relative_to(folder)
+    }
+
+
+def _named(value: object) -> Iterator[str]:
+    if isinstance(value, Secret):
+        if value.file:
+            yield value.file
+    elif isinstance(value, Ssh):
+        if value.key:
+            yield value.key
+    elif isinstance(value, BaseModel):
+        yield from _named(vars(value))
+    elif isinstance(value, dict | list | tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _named(each)
