@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple, TypeVar
 import typer
 
 from fleetspec.cli import printing, saving
-from fleetspec.cli.options import HERE, AsJson
+from fleetspec.cli.options import HERE, AsJson, warn_of_unread_files
 from fleetspec.contract.wording import counted
 from fleetspec.errors import UsageError
 
@@ -60,6 +60,7 @@ def simulate(
             "-f",
             "--fleet",
             envvar="FLEETSPEC_FLEET",
+            callback=warn_of_unread_files,
             metavar="PATH",
             help="For its policies, sizes and prices. By default, the one here, if any.",
         ),

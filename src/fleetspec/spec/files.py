@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from pathlib import Path
 
+from pathspec import GitIgnoreSpec
+
 from fleetspec.errors import UsageError
 from fleetspec.spec.problems import Position, Problem, SpecError, nearest, shown_key
 from fleetspec.spec.reader import parse
@@ -14,11 +16,68 @@ LOCK_FILE = "fleet.lock"
 IGNORE_FILE = ".fleetspecignore"
 SUFFIXES = (".yaml", ".yml")
 _COMPOSE_FILES = ("compose.", "docker-compose.")  # their keys happen to be ours too
-_ELSEWHERE = "move it out of the fleet's directory, or name the fleet's one file with -f"
+_ELSEWHERE = f"move it out of the fleet's directory, or list it in {IGNORE_FILE} there"
 
 
 def find_files(path: Path) -> list[Path]:
-    """A file, or a directory's YAML files and those under `tenants/`. Hidden ones are left out."""
+    """A file, or a directory's YAML files and those under `tenants/`, less the ignored ones."""
+    ignored = set(ignored_files(path, path)) if path.is_dir() else set()
+    return [file for file in _candidates(path) if file not in ignored]
+
+
+def ignored_files(directory: Path, rules_from: Path) -> list[Path]:
+    """The directory's YAML files that the ignore file in `rules_from` leaves out."""
+    file = rules_from / IGNORE_FILE
+    if not file.exists():
+        return []
+    rules = GitIgnoreSpec([])
+    for number, line in enumerate(read_text(file).split("\n"), start=1):
+        try:
+            rules += GitIgnoreSpec.from_lines([line])
+        except ValueError:
+            message = "this is not a pattern; write it as in .gitignore"
+            raise SpecError([Problem(Position(str(file), number), message)]) from None
+    return [f for f in _candidates(directory) if rules.match_file(f.relative_to(directory))]
+
+
+def unread_warnings(path: Path, sections: Collection[str]) -> list[str]:
+    """One for each file that looks like a part of the fleet, and is not read."""
+    if path.is_dir():
+        return [
+            f"{file}: warning: it has tenants, but is not read, as {IGNORE_FILE} lists it; "
+            "remove it from there if it is a part of this fleet"
+            for file in ignored_files(path, path)
+            if "tenants" in fleet_sections(file, sections)
+        ]
+    try:
+        beside = find_files(path.parent) if path.is_file() else []
+    except OSError:
+        return []  # a file can be readable in a directory that cannot be listed
+    return [
+        f"{file}: warning: this fleet file is not read, as -f names only {path.name}; "
+        f"give -f {path.parent} to read it, or list it in {IGNORE_FILE}"
+        for file in beside
+        if file != path
+        # A file with a `name` of its own is another fleet.
+        and (
+            file.parent != path.parent
+            or ((found := fleet_sections(file, sections)) and "name" not in found)
+        )
+    ]
+
+
+def fleet_sections(file: Path, sections: Collection[str]) -> set[str]:
+    """Those that a file has. Another tool's file has none."""
+    try:
+        document, _ = parse(read_text(file), str(file))
+    except SpecError:
+        return set()
+    if not isinstance(document, Map) or _is_foreign(file, document, sections):
+        return set()
+    return set(document).intersection(sections)
+
+
+def _candidates(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path] if path.exists() else []
     found = sorted(path.iterdir())
@@ -40,7 +99,9 @@ def _below(directory: Path, seen: set[Path]) -> list[Path]:
     return found
 
 
-def read_source(path: Path, sections: Collection[str]) -> tuple[Source, list[Problem]]:
+def read_source(
+    path: Path, sections: Collection[str], *, as_baseline: bool = False
+) -> tuple[Source, list[Problem]]:
     """Merge the files. Raises SpecError, with every file's problems, if one cannot be parsed."""
     files = find_files(path)
     if not files:
@@ -62,6 +123,12 @@ def read_source(path: Path, sections: Collection[str]) -> tuple[Source, list[Pro
         if document is None:
             continue
         start = Position(str(file), 1)
+        if (
+            as_baseline
+            and path.is_dir()
+            and (not isinstance(document, Map) or _is_foreign(file, document, sections))
+        ):
+            continue  # otherwise the change that leaves this file out could not be reviewed
         if not isinstance(document, Map):
             message = f"this file is not a mapping of sections such as `hosts:`; {_ELSEWHERE}"
             problems.append(Problem(start, message))

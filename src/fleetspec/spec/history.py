@@ -8,9 +8,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fleetspec.errors import UsageError
-from fleetspec.spec.files import SUFFIXES, TENANTS_DIR, find_files
+from fleetspec.spec.files import (
+    IGNORE_FILE,
+    SUFFIXES,
+    TENANTS_DIR,
+    find_files,
+    fleet_sections,
+    ignored_files,
+)
 from fleetspec.spec.fleet import Fleet
 from fleetspec.spec.loader import load
+from fleetspec.spec.model.document import Document
 from fleetspec.spec.problems import Problem, SpecError
 
 
@@ -24,10 +32,17 @@ def fleet_at(present: Fleet, revision: str, *beside: str) -> Iterator[Fleet | No
         if present.path.is_dir():
             names = [name for name in checkout.listing() if name.lower().endswith(SUFFIXES)]
             names.append(TENANTS_DIR)
-        for name in (*names, *beside):
+        for name in (*names, IGNORE_FILE, *beside):
             checkout.extract(directory / name)
         path = directory if present.path.is_dir() else directory / present.path.name
         try:
+            if present.path.is_dir() and directory.is_dir():
+                # What is ignored today is skipped there too, unless it was a part of the fleet.
+                read = set(find_files(directory))
+                for file in read.intersection(ignored_files(directory, present.directory)):
+                    is_copy = file.parent.resolve().is_relative_to(checkout.mirror)
+                    if is_copy and not fleet_sections(file, Document.model_fields):
+                        file.unlink()
             yield load(path, checkout.locate, as_baseline=True) if find_files(path) else None
         except SpecError as error:
             raise SpecError(map(checkout.relabel, error.problems)) from None

@@ -35,7 +35,7 @@ def load(
     compared with, and may be unsafe: otherwise the change that mends it could not be reviewed.
     """
     path = Path(path)
-    source, problems = read_source(path, Document.model_fields)
+    source, problems = read_source(path, Document.model_fields, as_baseline=as_baseline)
     report = Report(source, problems)
     document = check_shape(report)
     directory = (path if path.is_dir() else path.parent).resolve()

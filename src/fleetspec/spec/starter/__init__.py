@@ -6,6 +6,7 @@ import secrets
 from pathlib import Path
 
 from fleetspec.errors import UsageError
+from fleetspec.spec.files import IGNORE_FILE
 
 _HERE = Path(__file__).parent
 NOTES_AGENT = _HERE / "notes" / "agent.py"
@@ -24,6 +25,11 @@ def write_starter(directory: Path) -> list[Path]:
         files["secrets/.gitignore"] = "*\n"
     else:
         files[".gitignore"] = "/secrets/\n"
+    if not os.path.lexists(directory / IGNORE_FILE):
+        files[IGNORE_FILE] = (
+            "# YAML files that are no part of the fleet, written as in .gitignore.\n"
+            "/compose.*\n/docker-compose.*\n"
+        )
     files[KEY_FILE] = secrets.token_hex(32) + "\n"
     for file in map(directory.joinpath, files):
         blocked = [parent for parent in file.parents if parent.exists() and not parent.is_dir()]
