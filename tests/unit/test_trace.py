@@ -32,7 +32,6 @@ SAVED = {
     "plain": PLAIN,
     "windows": PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
     "old mac": PLAIN.replace("\n", "\r"),
-    "cp1252": PLAIN.encode("cp1252"),
     "unicode text": PLAIN.replace(",", "\t").encode("utf-16"),
     "decimal commas": GERMAN,
     "thousands": GERMAN.replace("1234", "1.234"),
@@ -151,3 +150,16 @@ def test_joined_traces_give_the_mean_cycle_and_half_of_it_is_the_wake():
 def test_a_bad_cycle_is_refused_with_its_line(cells, said):
     with pytest.raises(UsageError, match=f"t.csv:2: {said}"):
         parsed(f"{MEASURED}a,0,1,working,{cells}\n")
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("M\u00fcller", "cp1252"), ("\u042f", "cp1251")])
+def test_a_code_page_is_refused_with_advice(name, encoding):
+    with pytest.raises(UsageError, match=r"t\.csv:3: .*CSV UTF-8"):
+        parsed(f"{HEADER}a,0,1,working\n{name},0,5,working\n".encode(encoding))
+
+
+@pytest.mark.parametrize(
+    "name", ["zo\u00e9\u00a0b", "zo\u00e9  b", "zoe\u0301 b", "zo\u00e9 b\u200b"]
+)
+def test_names_that_look_alike_are_one_agent(name):
+    assert list(parsed(f"{HEADER}{name},0,5,working\nzo\u00e9 b,7,8,working\n")) == ["zo\u00e9 b"]

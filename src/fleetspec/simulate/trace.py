@@ -4,9 +4,11 @@ import csv
 import functools
 import io
 import itertools
+import json
 import re
 import statistics
 import sys
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,7 +19,6 @@ from fleetspec.errors import UsageError
 from fleetspec.simulate import numbers
 from fleetspec.simulate.cycles import Cycle
 from fleetspec.spec.problems import shown
-from fleetspec.spec.text import encoding_of
 
 COLUMNS = ("agent", "start_s", "end_s", "state")
 CYCLE_COLUMNS = ("cycle_cost_s", "wake_delay_s")  # optional: what the agent's host measured
@@ -81,7 +82,7 @@ class _Table(NamedTuple):
                     and _heading(state) != "state"
                 ):
                     cost, wake = ["" if at is None else cells[at].strip() for at in optional]
-                    yield start, agent, begin, end, state, cost, wake
+                    yield start, _agent_name(agent), begin, end, state, cost, wake
         except csv.Error as error:
             message = f"this row is not CSV ({error}); close its quotes, or save the file again"
             raise self.error(line + 1, message) from None
@@ -146,10 +147,22 @@ def _decoded(data: bytes, name: str) -> str:
         if data.startswith(magic):
             raise UsageError(f"{name}: it is {kind}; save the trace as plain CSV")
     try:
-        text = data.decode(encoding_of(data))
-    except UnicodeDecodeError:
-        text = data.decode("latin-1")  # only names can be affected, and they stay distinct
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        before = error.object[: error.start].decode(error.encoding, errors="replace")
+        line = len(re.split(r"\r\n?|\n", before))
+        raise UsageError(
+            f"{name}:{line}: this line is not UTF-8, and a file does not say which code page it "
+            'is in; save it as "CSV UTF-8", or convert it, as in `iconv -f cp1252 -t utf-8`'
+        ) from None
     return text.replace("\ufeff", "").replace("\0", "").removesuffix("\x1a")
+
+
+@functools.lru_cache(maxsize=2**16)
+def _agent_name(cell: str) -> str:
+    """One spelling for names that differ only in spacing, invisible marks or composed accents."""
+    visible = re.sub("[\u00ad\u200b\u200e\u200f\u2060]", "", cell)
+    return " ".join(unicodedata.normalize("NFC", visible).split())
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,6 +1,6 @@
 """From a file's bytes to text, however an editor saved it."""
 
-import codecs
+import json
 import re
 import stat
 import unicodedata
@@ -11,13 +11,6 @@ from fleetspec.spec.problems import Position, Problem, SpecError
 MAX_FILE_BYTES = 16 * 2**20
 UNDECODED = "\ufffd"
 
-# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _CONFLICT = re.compile(r"^(?:<{7}|>{7})(?: |$)", re.MULTILINE)
 # Controls, and what parsers take for a line break or reviewers see in another order.
 _UNSEEN = re.compile(
@@ -43,7 +36,7 @@ def read_text(path: Path) -> str:
 
 
 def decode(data: bytes, file: str) -> str:
-    text = data.decode(encoding_of(data), errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace")
     # Files joined with `cat` have a byte order mark at each seam.
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
     text = text.lstrip("\ufeff").removesuffix("\x1a")
@@ -59,13 +52,3 @@ def decode(data: bytes, file: str) -> str:
 def character_name(character: str) -> str:
     name = unicodedata.name(character, "control character").lower()
     return f"{name} (U+{ord(character):04X})"
-
-
-def encoding_of(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    zeros = [byte == 0 for byte in data[:4]]
-    if zeros == [False, True, False, True]:
-        return "utf-16-le"
-    return "utf-16-be" if zeros == [True, False, True, False] else "utf-8"
