@@ -182,7 +182,8 @@ def lock(
         raise UsageError(f"{names[0]}: give --update to pin it anew, or name a fleet with -f")
     if update and locked:
         raise UsageError("--update writes the lock, which --locked forbids; give one of them")
-    now = _revision(spec.load(path))
+    now = _revision(spec.load(path), join_conflicts=not locked)
+    joined = lockfile.has_conflicts(now.fleet)
     file, kept = lockfile.lock_path(now.fleet), now.lock
     if forget:
         if kept is None:
@@ -197,12 +198,12 @@ def lock(
     if locked:
         lockfile.require_current(now.fleet, now.lock, wanted)
     before, after = set(lock_lines(now.lock) if now.lock else ()), set(lock_lines(wanted))
-    if before != after:
+    if joined or before != after:
         lockfile.write_lock(now.fleet, wanted)
     added, removed = sorted(after - before), sorted(before - after)
     if as_json:
         print_json({"file": str(file), "added": added, "removed": removed})
-    elif before == after:
+    elif before == after and not joined:
         print(f"{file} is up to date")
     else:
         print(f"wrote {file}: {len(added)} added, {len(removed)} removed")
@@ -213,12 +214,12 @@ def lock(
                 print(f"  instances or shards to move from {source} to {target}: {count}")
 
 
-def _revision(fleet: "Fleet") -> "Revision":
+def _revision(fleet: "Fleet", *, join_conflicts: bool = False) -> "Revision":
     from fleetspec import images
     from fleetspec.plan.lockfile import read_lock
     from fleetspec.plan.review import Revision
 
-    found = read_lock(fleet)
+    found = read_lock(fleet, join_conflicts=join_conflicts)
     pins = images.pins.held(fleet, found.inputs if found else {})
     return Revision(fleet, found, *images.artifact_names(fleet, pins), pins)
 

@@ -17,6 +17,8 @@ FORGOTTEN = "forgotten"
 
 _HEADER = "# Written by fleetspec. Commit it: it says which host holds each instance's state.\n"
 _NAME = r"[a-z0-9][a-z0-9_.-]*"
+_ANCESTOR = re.compile(r"^\|{7}.*?^={7}$", re.MULTILINE | re.DOTALL)
+_MARKER = re.compile(r"^(?:<{7}|={7}|>{7})(?: .*)?$", re.MULTILINE)
 _LINE = re.compile(
     rf"format [0-9]+|fleet {_NAME}|input {_NAME}(?:/{_NAME})? \S+"
     rf"|place {_NAME}/{_NAME}(?:/[1-9][0-9]*)? {_NAME}|shard {_NAME}/{_NAME}/[0-9]{{2}} {_NAME}"
@@ -86,6 +88,12 @@ def lock_lines(lock: Lock) -> list[str]:
 
 def format_lock(lock: Lock) -> str:
     return _HEADER + "".join(f"{line}\n" for line in lock_lines(lock))
+
+
+def without_markers(text: str) -> str:
+    """Both sides of each merge conflict, less their ancestor. Lines keep their numbers."""
+    text = _ANCESTOR.sub(lambda found: "\n" * found[0].count("\n"), text)
+    return _MARKER.sub("", text)
 
 
 def parse_lock(text: str, file: str) -> Lock:

@@ -16,9 +16,10 @@ from fleetspec.plan.lock import (
     lock_lines,
     parse_lock,
     pinned_inputs,
+    without_markers,
 )
 from fleetspec.plan.placement import place
-from fleetspec.spec import Fleet, Problem, SpecError
+from fleetspec.spec import Fleet, Position, Problem, SpecError
 from fleetspec.spec.problems import shown, suggest
 from fleetspec.spec.text import read_text
 
@@ -27,11 +28,24 @@ def lock_path(fleet: Fleet) -> Path:
     return (fleet.path if fleet.path.is_dir() else fleet.path.parent) / FILE_NAME
 
 
-def read_lock(fleet: Fleet) -> Lock | None:
+def has_conflicts(fleet: Fleet) -> bool:
+    path = lock_path(fleet)
+    text = read_text(path, allow_conflicts=True) if os.path.lexists(path) else ""
+    return without_markers(text) != text
+
+
+def read_lock(fleet: Fleet, *, join_conflicts: bool = False) -> Lock | None:
     path = lock_path(fleet)
     if not os.path.lexists(path):
         return None
-    lock = parse_lock(read_text(path), str(path))
+    text = read_text(path, allow_conflicts=True)
+    joined = without_markers(text)
+    if joined != text and not join_conflicts:
+        pairs = zip(text.split("\n"), joined.split("\n"), strict=True)
+        line = next(n for n, (was, now) in enumerate(pairs, start=1) if was != now)
+        message = "this is a merge conflict marker; run `fleetspec lock` to join the two sides"
+        raise SpecError([Problem(Position(str(path), line), message)])
+    lock = parse_lock(joined, str(path))
     if lock.fleet != fleet.name:
         message = (
             f"this lock is of the fleet `{lock.fleet}`, not `{fleet.name}`; give each fleet its "

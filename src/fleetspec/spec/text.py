@@ -18,7 +18,7 @@ _UNSEEN = re.compile(
 )
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, *, allow_conflicts: bool = False) -> str:
     """Bytes that do not decode become UNDECODED, which is harmless in a comment."""
     start = Position(str(path), 1)
     try:
@@ -32,15 +32,15 @@ def read_text(path: Path) -> str:
     if len(data) > MAX_FILE_BYTES:
         message = f"the file is larger than {MAX_FILE_BYTES >> 20}MiB; split it into several"
         raise SpecError([Problem(start, message)])
-    return decode(data, str(path))
+    return decode(data, str(path), allow_conflicts=allow_conflicts)
 
 
-def decode(data: bytes, file: str) -> str:
+def decode(data: bytes, file: str, *, allow_conflicts: bool = False) -> str:
     text = data.decode(json.detect_encoding(data), errors="replace")
     # Files joined with `cat` have a byte order mark at each seam.
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
     text = text.lstrip("\ufeff").removesuffix("\x1a")
-    if found := _CONFLICT.search(text):
+    if not allow_conflicts and (found := _CONFLICT.search(text)):
         message = "this is a merge conflict marker; finish the merge and remove the markers"
     elif found := _UNSEEN.search(text):
         message = f"the line holds the invisible {character_name(found[0])}; delete it"
