@@ -8,11 +8,10 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 BASE_PACKAGES := ca-certificates git openssh-client
 # prometheus is for its promtool.
 CHECK_PACKAGES := debian-archive-keyring docker-registry gpg gpg-agent openssl procps \
-	prometheus skopeo squashfs-tools-ng xz-utils zstd
+	nginx-light prometheus skopeo squashfs-tools-ng xz-utils zstd
 LAB_PACKAGES := apt-utils debian-archive-keyring e2fsprogs iproute2 mmdebstrap qemu-system-x86 \
 	squashfs-tools-ng systemd-container xfsprogs zstd
-TEST_PACKAGES := $(CHECK_PACKAGES) $(LAB_PACKAGES) busybox-static chromium nftables nginx-light \
-	socat
+TEST_PACKAGES := $(CHECK_PACKAGES) $(LAB_PACKAGES) busybox-static chromium nftables socat
 BENCH_PACKAGES := rsync
 
 KEPT := FLEETSPEC_DEBIAN_MIRROR,FLEETSPEC_LAB_FIRECRACKER,FLEETSPEC_TEST_LAB,FLEETSPEC_TEST_STORES

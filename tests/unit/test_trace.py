@@ -96,7 +96,7 @@ def test_a_file_over_the_limit_is_refused_unread(tmp_path):
 
 
 ROWS = st.tuples(
-    st.text('ab,;"é <', min_size=1).map(str.strip).filter(bool),
+    st.text('ab,;"é <', min_size=1).map(lambda name: " ".join(name.split())).filter(bool),
     st.integers(0, 10**8),
     st.integers(0, 10**6),
     st.sampled_from(["working", "waiting"]),

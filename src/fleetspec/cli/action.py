@@ -177,6 +177,7 @@ def _described(shown: Shown) -> str:
     facts = {
         "action": f"{action.id} on {shown.host}",
         "instance": action.instance,
+        "idempotency key": action.key,
         "what": action.what,
         "tier": action.tier,
         "state": ": ".join(filter(None, [action.state, action.detail])),

@@ -35,7 +35,9 @@ class Service(Section):
     url: Url = setting(REQUIRED, "Its base URL.")
     bearer: Secret | None = setting(None, "A bearer token.")
     headers: Table[Header, Secret] = setting({}, "Other credentials, by header.")
-    idempotency_header: Header = setting("Idempotency-Key", "Carries each action's id.")
+    idempotency_header: Header = setting(
+        "Idempotency-Key", "Carries each action's id, or a hash of the agent's own key."
+    )
     insecure: Flag = setting(False, "Allow credentials over http:// away from loopback.")
 
 
