@@ -11,6 +11,7 @@ from fleetspec.spec.model.words import (
     Command,
     Cron,
     Egress,
+    EnvName,
     Header,
     Label,
     Name,
@@ -36,7 +37,7 @@ class Service(Section):
     bearer: Secret | None = setting(None, "A bearer token.")
     headers: Table[Header, Secret] = setting({}, "Other credentials, by header.")
     idempotency_header: Header = setting(
-        "Idempotency-Key", "Carries each action's id, or a hash of the agent's own key."
+        "Idempotency-Key", "Carries the action's id, or a hash of the client's own key."
     )
     insecure: Flag = setting(False, "Allow credentials over http:// away from loopback.")
 
@@ -90,7 +91,7 @@ class Blueprint(Section):
     disk: GuestSize = setting("2GiB", "The sparse, writable disk. It can grow but not shrink.")
     port: Port = setting(8080, "Where the agent serves HTTP.")
     health: HttpPath | None = setting(None, "A path that answers once the agent is ready.")
-    env: Table[Variable, Text] = setting(
+    env: Table[EnvName, Text] = setting(
         {}, "Environment variables. `FLEETSPEC_` names are reserved."
     )
     secrets: Table[Variable, Secret] = setting({}, "Secrets to hand to the guest, by name.")
