@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from fleetspec.contract import users
+from fleetspec.contract import layout, users
 from fleetspec.contract.groups import GroupConfig
 from fleetspec.contract.record import Record as Record
 from fleetspec.contract.risk import Approvers, RiskPolicy, ServiceConfig
@@ -84,6 +84,16 @@ class BackupConfig(Record, frozen=True, kw_only=True):
     endpoint: str | None
     region: str
     every: float
+    session_token: bool = False  # whether the key is temporary
+    instance_role: bool = False  # the host's own role replaces the key
+
+    @property
+    def key_files(self) -> tuple[str, ...]:
+        """Where a release holds the key's id, its secret and any session token."""
+        if self.instance_role:
+            return ()
+        token = ("secrets/backup/session_token",) if self.session_token else ()
+        return (*layout.BACKUP_KEY_FILES, *token)
 
 
 class HostConfig(Record, frozen=True, kw_only=True):

@@ -155,7 +155,8 @@ def _bare_host(fleet: Fleet, host: Host, artifacts: Artifacts, templates: Templa
         desired.secrets[layout.ALERT_WEBHOOK_FILE] = fleet.alert_webhook
     if door and door.tls:
         desired.secrets[layout.TLS_CERT_FILE], desired.secrets[layout.TLS_KEY_FILE] = door.tls
-    desired.secrets.update(zip(layout.BACKUP_KEY_FILES, fleet.backup_keys, strict=False))
+    if backup := desired.config.backup:
+        desired.secrets.update(zip(backup.key_files, fleet.backup_keys, strict=True))
     return desired
 
 
@@ -169,7 +170,14 @@ def _metrics(fleet: Fleet, host: Host) -> MetricsConfig | None:
 def _backup(fleet: Fleet) -> BackupConfig | None:
     if (given := fleet.backup) is None:
         return None
-    return BackupConfig(**{key: getattr(given, key) for key in BackupConfig.__struct_fields__})
+    return BackupConfig(
+        url=given.url,
+        endpoint=given.endpoint,
+        region=given.region,
+        every=given.every,
+        session_token=given.session_token is not None,
+        instance_role=given.instance_role,
+    )
 
 
 def _boot(fleet: Fleet, agent: Agent, artifact: str, group: GroupConfig | None) -> Boot:

@@ -176,7 +176,7 @@ class Fleet:
     ingress: Ingress | None
     metrics: Metrics | None
     backup: Backup | None
-    backup_keys: tuple[SecretRef, ...]  # the access key's id, and its secret
+    backup_keys: tuple[SecretRef, ...]  # in the order of `backup.secrets`
     prices: Prices | None
     suspend_policies: Mapping[str, SuspendPolicy]  # with the built-in ones
     refused: tuple[Problem, ...]  # one for each key that `plan` and `apply` must refuse

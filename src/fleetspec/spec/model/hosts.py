@@ -2,7 +2,9 @@
 
 import ipaddress
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
+
+from pydantic import model_validator
 
 from fleetspec.contract import layout
 from fleetspec.policy.restoring import release_number
@@ -210,9 +212,33 @@ class Backup(Section):
     endpoint: Url | None = setting(None, "The server. By default, Amazon S3.")
     insecure: Flag = setting(False, "Allow an http:// `endpoint` away from loopback.")
     region: Name = setting("us-east-1", "The bucket's region.")
-    access_key: Secret = setting(REQUIRED, "The access key's id.")
-    secret_key: Secret = setting(REQUIRED, "Its secret.")
+    access_key: Secret | None = setting(None, "The access key's id.")
+    secret_key: Secret | None = setting(None, "Its secret.")
+    session_token: Secret | None = setting(
+        None, "The token of a temporary key. Run `apply` with a new one before it expires."
+    )
+    instance_role: Flag = setting(
+        False, "Use each host's EC2 instance role, in place of the three keys above."
+    )
     every: Interval = setting("15m", "How often to upload.")
+
+    @property
+    def secrets(self) -> dict[str, Secret]:
+        """The credentials that are given, by key."""
+        keys = ("access_key", "secret_key", "session_token")
+        return {key: secret for key in keys if (secret := getattr(self, key))}
+
+    @model_validator(mode="after")
+    def _has_one_login(self) -> Self:
+        if self.instance_role and self.secrets:
+            raise ValueError(
+                f"has both `instance_role` and `{next(iter(self.secrets))}`; keep one of them"
+            )
+        if not (self.instance_role or (self.access_key and self.secret_key)):
+            raise ValueError(
+                "lacks credentials; give `access_key` and `secret_key`, or `instance_role: true`"
+            )
+        return self
 
 
 class Prices(Section):
