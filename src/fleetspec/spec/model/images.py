@@ -10,11 +10,11 @@ from fleetspec.spec.model.secret import Secret
 from fleetspec.spec.model.words import (
     Command,
     CopyTarget,
+    EnvName,
     GuestPath,
     LocalPath,
     Mirror,
     Text,
-    Variable,
     matching,
 )
 
@@ -84,7 +84,7 @@ class Image(Section):
     command: Command | None = setting(
         None, "The program that serves HTTP, and its arguments. Replaces ENTRYPOINT and CMD."
     )
-    env: Table[Variable, Text] = setting({}, "Environment variables. An agent's override them.")
+    env: Table[EnvName, Text] = setting({}, "Environment variables. An agent's override them.")
     workdir: GuestPath | None = setting(
         None, "Where the command starts. By default a container image's WORKDIR, or `/`."
     )

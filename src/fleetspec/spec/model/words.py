@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, GetPydanticSchema
 
 from fleetspec.contract import layout
-from fleetspec.policy import egress
+from fleetspec.policy import cron, egress
 from fleetspec.policy.egress import DNS_NAME
 from fleetspec.spec.model.base import scalar
 from fleetspec.spec.problems import shown
@@ -24,13 +24,6 @@ _SHARED_DIRS = {
     *("/var", "/var/cache", "/var/lib", "/var/log", "/var/tmp"),
 }
 _SYSTEM_DIRS = {"bin", "boot", "dev", "etc", "lib", "lib64", "proc", "run", "sbin", "sys", "usr"}
-_CRON_FIELDS = (
-    ("minute", 0, 59),
-    ("hour", 0, 23),
-    ("day", 1, 31),
-    ("month", 1, 12),
-    ("weekday", 0, 7),
-)
 
 
 def matching(pattern: str, title: str, advice: str, *, echo: bool = True) -> GetPydanticSchema:
@@ -136,19 +129,6 @@ def _egress(text: str) -> str:
     return f"[{target}]:{port}" if ":" in str(target) else f"{target}:{port}"
 
 
-def _cron(text: str) -> str:
-    fields = text.split()
-    if len(fields) != len(_CRON_FIELDS):
-        raise ValueError(f'{shown(text)} is not five cron fields; write one such as "0 6 * * 1-5"')
-    for field, (name, least, most) in zip(fields, _CRON_FIELDS, strict=True):
-        for part in field.split(","):
-            match = re.fullmatch(r"(?:\*|([0-9]{1,2})(?:-([0-9]{1,2}))?)(?:/[1-9][0-9]?)?", part)
-            bounds = [least, *(int(n) for n in match.groups() if n), most] if match else []
-            if not match or bounds != sorted(bounds):
-                raise ValueError(f"{shown(part)} is not a cron {name}; use {least} to {most}, or *")
-    return " ".join(fields)
-
-
 def _command(value: Any) -> Any:
     if not isinstance(value, list) or not value or value[0] == "":
         raise ValueError("must list a program and its arguments; write it as [program, argument]")
@@ -182,6 +162,16 @@ Variable = Annotated[
     ),
     AfterValidator(_unreserved),
 ]
+EnvName = Annotated[
+    str,
+    matching(
+        r"[A-Za-z_][A-Za-z0-9_.-]{0,127}",
+        "variable name",
+        "write NAME: value, with letters, digits and _ . -",
+        echo=False,
+    ),
+    AfterValidator(_unreserved),
+]
 Header = Annotated[
     str, matching(r"[A-Za-z0-9_-]{1,64}", "header name", "use letters, digits and -", echo=False)
 ]
@@ -207,5 +197,5 @@ LocalPath = Annotated[str, scalar(_local_path, "path")]
 Url = Annotated[str, scalar(parse_url, "URL")]
 Mirror = Annotated[str, scalar(lambda text: parse_url(text, ("https", "http", "file")), "URL")]
 Egress = Annotated[str, scalar(_egress, "destination:port")]
-Cron = Annotated[str, scalar(_cron, "cron schedule")]
+Cron = Annotated[str, scalar(cron.parse, "cron schedule")]
 Command = Annotated[tuple[Text, ...], BeforeValidator(_command)]
