@@ -64,11 +64,18 @@ def parse(text: str) -> Rule:
         raise ValueError("is not DESTINATION:PORT; write it as example.com:443")
     if re.fullmatch(rf"(?:\*\.)?{DNS_NAME}", target) and not re.fullmatch(r"[0-9.]+", target):
         return Rule(target.lower().rstrip("."), int(port))
-    try:
-        if "%" not in target and (":" not in target or target.startswith("[")):
-            return Rule(ipaddress.ip_network(re.sub(r"[\[\]]", "", target)), int(port))
-    except ValueError:
-        pass
+    given = None
+    if "%" not in target and (":" not in target or target.startswith("[")):
+        with contextlib.suppress(ValueError):
+            given = ipaddress.ip_interface(re.sub(r"[\[\]]", "", target))
+    if given is not None:
+        if given.ip == given.network.network_address:
+            return Rule(given.network, int(port))
+        form = "[{}]:{}" if given.version == 6 else "{}:{}"
+        raise ValueError(
+            f"has host bits set; write {form.format(given.network, port)} for the network, "
+            f"or {form.format(given.ip, port)} for the one address"
+        )
     raise ValueError(
         "names no host or network; "
         "write it as example.com:443, 192.0.2.0/24:22 or [2001:db8::/32]:443"
