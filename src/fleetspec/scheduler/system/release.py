@@ -112,8 +112,7 @@ def _load(directory: Path) -> Release:
         peer_keys={name: _numbered(directory / layout.peer_keys_dir(name)) for name in routed},
         backup_keys=tuple(
             _one_line(directory / path, f"`backup.{Path(path).name}`")
-            for path in layout.BACKUP_KEY_FILES
-            if config.backup
+            for path in (config.backup.key_files if config.backup else ())
         ),
         alert_webhook=webhook.read_text().strip() if webhook.exists() else None,
     )
