@@ -83,11 +83,11 @@ class Site:
         (self.directory / layout.TLS_CERT_FILE).write_bytes(certificate)
         (self.directory / layout.TLS_KEY_FILE).write_bytes(key)
 
-    def reload(self, web=(WEB, NEXT), address="127.0.0.1", port=None):
+    def reload(self, web=(WEB, NEXT), address="127.0.0.1", port=None, **settings):
         clients = {"web": Client(tokens=len(web)), "kiosk": Client(tokens=1, agents=("guide",))}
         tokens = {"web": [f"{token}\n".encode() for token in web], "kiosk": [KIOSK.encode()]}
         other = TenantConfig(clients={"app": Client(tokens=1)})
-        config = IngressConfig(address=address, port=port or self.port, tls=True)
+        config = IngressConfig(address=address, port=port or self.port, tls=True, **settings)
         release = self.release = SimpleNamespace(
             directory=self.directory,
             host=SimpleNamespace(ingress=config, peers=self.peers, routes={}),

@@ -150,6 +150,27 @@ async def test_silent_strangers_give_way_and_are_cut(site, monkeypatch):
 
 
 @with_site
+async def test_an_idle_connection_is_closed_after_keep_alive(site):
+    lasting = await site.connect(head())
+    await lasting[0].readuntil(b"}}")
+    site.reload(keep_alive=0.05)
+    brief = await site.connect(head())
+    assert b" 200 " in await brief[0].read()
+    lasting[1].write(head().encode())
+    assert b" 200 " in await lasting[0].readline()
+
+
+@with_site
+async def test_idle_connections_give_way_to_new_ones(site, monkeypatch):
+    monkeypatch.setattr(connections, "MOST", 2)
+    opened = []
+    for _ in range(3):
+        opened.append(await site.connect(head()))
+        assert b" 200 " in await opened[-1][0].readuntil(b"}}")
+    assert b" 200 " not in await opened[0][0].read()
+
+
+@with_site
 async def test_bad_or_large_headers_are_refused_and_never_logged(site, caplog):
     for request in (
         head("GET", f"X: {WEB}\x01"),

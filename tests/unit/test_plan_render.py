@@ -156,3 +156,11 @@ def test_prices_show_in_a_diff_and_change_no_host(tmp_path):
         (tmp_path / name).mkdir()
         (tmp_path / name / "fleet.yaml").write_text(content)
     assert "prices" in fleetspec("diff", "-f", "new", "--against", "old", cwd=tmp_path).stdout
+
+
+def test_the_ingress_keeps_idle_connections_longer_than_a_balancer_unless_told():
+    def keep_alive(**keys):
+        return desired(document(ingress=keys))["alpha"].config.ingress.keep_alive
+
+    assert keep_alive() > 600
+    assert keep_alive(keep_alive="20m") == 1200

@@ -8,9 +8,11 @@ import msgspec
 from fleetspec.contract import layout, users
 from fleetspec.contract.groups import GroupConfig
 from fleetspec.contract.record import Record as Record
-from fleetspec.contract.risk import Approvers, RiskPolicy, ServiceConfig
+from fleetspec.contract.risk import Approvers, RiskPolicy, ServiceConfig, WebhookFormat
 
 FORMAT = 1
+# Longer than the 600 s for which common load balancers keep an idle connection.
+KEEP_ALIVE_SECONDS = 620
 
 
 def fingerprint(value: object) -> str:
@@ -33,6 +35,7 @@ class IngressConfig(Record, frozen=True, kw_only=True):
     address: str | None  # None: every address
     port: int
     tls: bool
+    keep_alive: float = KEEP_ALIVE_SECONDS
 
 
 class MetricsConfig(Record, frozen=True, kw_only=True):
@@ -114,6 +117,7 @@ class HostConfig(Record, frozen=True, kw_only=True):
     routes: dict[str, Route] = msgspec.field(default_factory=dict)  # by TENANT/AGENT
     peers: PeerConfig | None = None
     backup: BackupConfig | None = None
+    alert_format: WebhookFormat = "slack"
     # The `address` and `peer_address` of every host, as names or IP addresses. It is empty
     # unless an agent on this host has an egress rule with a wildcard or a network.
     fleet_addresses: tuple[str, ...] = ()

@@ -8,6 +8,7 @@ from fleetspec.contract.record import Record
 
 TierName = Literal["low", "medium", "high", "critical"]
 TIERS: tuple[TierName, ...] = get_args(TierName)
+WebhookFormat = Literal["slack", "teams", "discord", "pagerduty"]
 
 # Where the supervisor listens, inside the guest. Tools in the guest ask under GATE.
 DOOR_PORT = 7411
@@ -29,6 +30,11 @@ def webhook_path(tenant: str, approvers: str) -> str:
     return f"secrets/tenants/{tenant}/approvers/{approvers}/webhook"
 
 
+def routing_key_path(webhook: str) -> str:
+    """PagerDuty's key lies beside the file with the webhook's URL."""
+    return f"{webhook}-routing-key"
+
+
 def token_path(tenant: str, approvers: str, member: str) -> str:
     return f"secrets/tenants/{tenant}/approvers/{approvers}/tokens/{member}"
 
@@ -38,12 +44,28 @@ def bare_key(line: str) -> str:
     return " ".join(line.split()[:2])
 
 
+class OAuthConfig(Record, frozen=True, kw_only=True):
+    token_url: str
+    client_id: str
+    client_auth: Literal["basic", "body"] = "basic"
+    parameters: dict[str, str] = msgspec.field(default_factory=dict)  # with any `scope`
+    client_secret: bool = False
+    refresh_token: bool = False
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        """The names of its files among the service's credentials."""
+        return ("client_secret",) * self.client_secret + ("refresh_token",) * self.refresh_token
+
+
 class ServiceConfig(Record, frozen=True, kw_only=True):
     kind: Literal["http", "model", "mcp"]
     url: str
     bearer: bool = False
     headers: tuple[str, ...] = ()  # names only
     idempotency_header: str = "Idempotency-Key"
+    plain_headers: dict[str, str] = msgspec.field(default_factory=dict)
+    oauth: OAuthConfig | None = None
 
 
 class Review(Record, frozen=True, kw_only=True):
@@ -105,3 +127,4 @@ class Approver(Record, frozen=True, kw_only=True):
 class Approvers(Record, frozen=True, kw_only=True):
     members: dict[str, Approver]
     webhook: bool = False
+    webhook_format: WebhookFormat = "slack"

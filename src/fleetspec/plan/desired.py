@@ -140,7 +140,9 @@ def _bare_host(fleet: Fleet, host: Host, artifacts: Artifacts, templates: Templa
             firecracker_version=fleet.firecracker.version,
             artifacts=artifacts,
             runtime=runtime,
-            ingress=IngressConfig(address=door.address, port=door.port, tls=bool(door.tls))
+            ingress=IngressConfig(
+                address=door.address, port=door.port, tls=bool(door.tls), keep_alive=door.keep_alive
+            )
             if door
             else None,
             metrics=_metrics(fleet, host),

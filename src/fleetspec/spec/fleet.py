@@ -143,6 +143,7 @@ class Ingress:
     port: int
     tls: tuple[SecretRef, SecretRef] | None  # the certificate and its key
     peer_port: int
+    keep_alive: float
 
 
 @dataclass(frozen=True)

@@ -168,6 +168,6 @@ def resolve_ingress(context: Context) -> Ingress | None:
     near = (given.port + step for step in (1, 2, -1, -2))
     peer_port = given.peer_port or next(p for p in near if p not in taken and p < 2**16)
     if given.tls is None:
-        return Ingress(given.address or "127.0.0.1", given.port, None, peer_port)
+        return Ingress(given.address or "127.0.0.1", given.port, None, peer_port, given.keep_alive)
     cert, key = (context.secret(secret, ("ingress", "tls", name)) for name, secret in given.tls)
-    return Ingress(given.address, given.port, (cert, key), peer_port)
+    return Ingress(given.address, given.port, (cert, key), peer_port, given.keep_alive)

@@ -11,6 +11,7 @@ from typing import cast
 
 from aiohttp import web
 
+from fleetspec.contract.host import KEEP_ALIVE_SECONDS
 from fleetspec.scheduler.ingress.errors import Rejection
 from fleetspec.scheduler.relay.forwarding import BUFFER_BYTES, STALL_SECONDS
 from fleetspec.scheduler.system import metrics
@@ -18,7 +19,6 @@ from fleetspec.scheduler.system import metrics
 # Twice the requests that may be open, so there is always one to close in favour of a newcomer.
 MOST = 4096
 FIRST_REQUEST_SECONDS = 15.0
-IDLE_SECONDS = 75.0
 
 _ARRIVING_SECONDS = 5.0
 _BUSY_SECONDS = 1.0
@@ -32,13 +32,13 @@ asyncio.sslproto.SSLProtocol.max_size = 2**15
 
 
 class Connection(web.RequestHandler):
-    def __init__(self, server: web.Server, accepted: socket.socket) -> None:
+    def __init__(self, server: web.Server, accepted: socket.socket, keep_alive: float) -> None:
         super().__init__(
             server,
             loop=asyncio.get_running_loop(),
             access_log=None,  # type: ignore[arg-type]
             auto_decompress=False,
-            keepalive_timeout=IDLE_SECONDS,
+            keepalive_timeout=keep_alive,
             lingering_time=5,
             max_line_size=_LINE_BYTES,
             max_field_size=_LINE_BYTES,
@@ -99,6 +99,7 @@ class Connection(web.RequestHandler):
 
 class Connections:
     def __init__(self, handler: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]) -> None:
+        self.keep_alive: float = KEEP_ALIVE_SECONDS
         self._server = web.Server(handler, handler_cancellation=True)
         self._serving: dict[Connection, asyncio.Task[None]] = {}
         # Each with the time since when, oldest first. A stranger has shown no valid token.
@@ -110,7 +111,7 @@ class Connections:
         if len(self._serving) >= MOST and not self._make_room():
             accepted.close()
             return
-        connection = Connection(self._server, accepted)
+        connection = Connection(self._server, accepted, self.keep_alive)
         self._strangers[connection] = time.monotonic()
         self._serving[connection] = asyncio.create_task(self._serve(connection, accepted, tls))
 

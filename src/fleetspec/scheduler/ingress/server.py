@@ -100,6 +100,8 @@ class Ingress:
             raise Refused("invalid", f"`ingress.tls.cert` expired on {day}; give a current one")
         yield
         self._clients, self._certificate, self._started = clients, certificate, True
+        if config:
+            self._connections.keep_alive = config.keep_alive
         self._per_user = {name for name, agent in release.agents.items() if agent.config.per_user}
         routed = (name for name, route in release.host.routes.items() if route.per_user)
         self._per_user |= {(name.partition("/")[0], name.partition("/")[2]) for name in routed}

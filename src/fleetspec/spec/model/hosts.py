@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import model_validator
 
 from fleetspec.contract import layout
+from fleetspec.contract.host import KEEP_ALIVE_SECONDS
 from fleetspec.policy.restoring import release_number
 from fleetspec.spec import releases
 from fleetspec.spec.model.base import REQUIRED, Section, Table, scalar, setting
@@ -190,6 +191,10 @@ class Ingress(Section):
     insecure: Flag = setting(False, "Allow an `address` away from loopback without `tls`.")
     peer_port: Port | None = setting(
         None, "Where a tenant's hosts forward requests to each other. By default, the next port."
+    )
+    keep_alive: Interval = setting(
+        f"{KEEP_ALIVE_SECONDS}s",
+        "How long an idle connection stays open. Keep it above a load balancer's own time.",
     )
 
 
