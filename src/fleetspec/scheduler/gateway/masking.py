@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import copy
 import functools
 import html
 import json
@@ -19,15 +20,25 @@ _LONGEST_NUMBER = 4096
 
 
 class Mask:
-    def __init__(self, credentials: Iterable[str]) -> None:
+    def __init__(self, credentials: Iterable[str], *, cached: bool = True) -> None:
+        """Short-lived credentials are not `cached`, as their large patterns would pile up."""
         self._secrets = frozenset(
             part for value in credentials for part in _parts(value) if len(part) >= SHORTEST
         )
-        self._text = _Text(self._secrets)
-        self._numbers = _Numbers(self._secrets)
+        build = _patterns if cached else _patterns.__wrapped__
+        self._patterns = build(self._secrets) if self._secrets else None
+        if not cached:
+            re.purge()
+        self._text, self._numbers = _Text(self._patterns), _Numbers(self._secrets)
+
+    def fresh(self) -> "Mask":
+        """A mask of the same credentials, for another reply."""
+        other = copy.copy(self)
+        other._text, other._numbers = _Text(self._patterns), _Numbers(self._secrets)
+        return other
 
     def text(self, value: str) -> str:
-        content = _Text(self._secrets).feed(value.encode(errors="replace"), last=True)
+        content = _Text(self._patterns).feed(value.encode(errors="replace"), last=True)
         return self._numbers.starred(content).decode()
 
     def feed(self, piece: bytes) -> bytes:
@@ -41,8 +52,8 @@ class Mask:
 class _Text:
     """Replaces each spelling of a secret with stars, unless it is a bare number."""
 
-    def __init__(self, secrets: frozenset[str]) -> None:
-        self._patterns = _patterns(secrets) if secrets else None
+    def __init__(self, patterns: "_Patterns | None") -> None:
+        self._patterns = patterns
         self._held = b""
 
     def feed(self, piece: bytes, *, last: bool) -> bytes:
