@@ -26,8 +26,10 @@ SAVED_AS = {
     "no final newline": TEXT.rstrip(),
     "document markers": f"%YAML 1.2\n---\n{TEXT}...\n",
     "an empty last document": f"{TEXT}---\n",
-    "tabs on idle lines": TEXT.replace("images:", "\t\n\t# a note\nimages:"),
     "a tab after a colon": TEXT.replace("name: ", "name:\t"),
+    "tabs beside a colon in brackets": TEXT.replace("httpd]}", "httpd]}\t# a note").replace(
+        "name: shop", "x-to: [a.example:443]\nname:\tshop\t"
+    ),
     "quoted numbers": TEXT.replace("vcpus: 4", 'vcpus: "4"'),
     "a no-break space in a size": TEXT.replace("8GiB", "8\u00a0GiB"),
     "anchors": "x-base: &base {image: web}\n" + TEXT.replace("image: web", "<<: *base"),
@@ -44,6 +46,12 @@ BOMB = "x-0: &a0 [x, x]\n" + "".join(f"x-{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" fo
 REFUSED = {
     "latin-1": (with_agent("env: {WHO: Zo\u00eb}").encode("latin-1"), 15, "UTF-8"),
     "tab": (TEXT + "\tport: 80\n", 15, "tab"),
+    "a tab on an idle line": (TEXT.replace("images:", "\t\nimages:"), 7, "tab"),
+    "a tab before a comment": (TEXT.replace("images:", "\t# a note\nimages:"), 7, "tab"),
+    "a tab after a dash": (with_agent("persist:", "-\t/data"), 16, "tab"),
+    "a key without a value in braces": (with_agent("env: {A:, B: c}"), 15, "space after"),
+    "an address that starts with a colon": (with_agent("egress: [::1]"), 15, "quote"),
+    "joined files": (TEXT + "\ufeffx-more: 1\n", 15, "U+FEFF"),
     "curly quotes": (with_agent("env: {MODE: \u201cfast\u201d}"), 15, "quotation mark"),
     "dash for a hyphen": (with_agent("persist:", "  \u2013 /data"), 16, "en dash"),
     "dash in a command": (with_agent("hooks: {verify: [ls, \u2014all]}"), 15, "em dash"),
@@ -91,11 +99,6 @@ def test_text_stays_as_written(value):
 
 def test_a_colon_may_stand_in_a_flow_scalar():
     assert clerk(with_agent("egress: [a.example:443]")).egress == ("a.example:443",)
-
-
-@pytest.mark.parametrize("written", ["\ue03a", "\\uE03A"])
-def test_a_private_use_character_is_not_taken_for_a_colon(written):
-    assert clerk(with_agent(f'env: {{A: "{written}", B: a:1}}')).env == {"A": "\ue03a", "B": "a:1"}
 
 
 def test_an_oversized_file_is_refused_unread(tmp_path):

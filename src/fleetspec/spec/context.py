@@ -51,6 +51,7 @@ class Context:
         *,
         is_tenant_key: bool = False,
         needs_tls: bool = False,
+        is_text: bool = False,
     ) -> SecretRef:
         words = secret.command or (secret.env or secret.file or "",)
         return SecretRef(
@@ -60,6 +61,7 @@ class Context:
             self.report.source.position(*at),
             is_tenant_key,
             needs_tls=needs_tls,
+            is_text=is_text,
         )
 
 

@@ -7,7 +7,7 @@ from pathspec import GitIgnoreSpec
 
 from fleetspec.errors import UsageError
 from fleetspec.spec.problems import Position, Problem, SpecError, nearest, shown_key
-from fleetspec.spec.reader import parse
+from fleetspec.spec.reader import REPEATED_MERGE, parse
 from fleetspec.spec.text import read_text
 from fleetspec.spec.tree import Map, Source
 
@@ -119,7 +119,7 @@ def read_source(
             problems += error.problems
             complete = False
             continue
-        problems += found
+        problems += (p for p in found if not (as_baseline and p.message == REPEATED_MERGE))
         if document is None:
             continue
         start = Position(str(file), 1)

@@ -56,7 +56,9 @@ def resolve_repositories(
             found[key] = Repository(
                 store.url.replace(TENANT, tenant)
                 if isinstance(store.url, str)
-                else context.secret(store.url, (*at, "url"), tenant, needs_tls=not store.insecure),
+                else context.secret(
+                    store.url, (*at, "url"), tenant, needs_tls=not store.insecure, is_text=True
+                ),
                 (store.ref or "HEAD").replace(TENANT, tenant),
                 tuple(sorted({name, *(found[key].groups if key in found else ())})),
             )

@@ -58,7 +58,7 @@ def load(
     webhook = None
     if alerts := document.alerts:
         at = ("alerts", "webhook")
-        webhook = context.secret(alerts.webhook, at, needs_tls=not alerts.insecure)
+        webhook = context.secret(alerts.webhook, at, needs_tls=not alerts.insecure, is_text=True)
     fleet = Fleet(
         name=document.name,
         path=path,
@@ -76,7 +76,7 @@ def load(
         metrics=resolve_metrics(context, hosts),
         backup=document.backup,
         backup_keys=tuple(
-            context.secret(getattr(document.backup, key), ("backup", key))
+            context.secret(getattr(document.backup, key), ("backup", key), is_text=True)
             for key in ("access_key", "secret_key")
             if document.backup
         ),
@@ -127,7 +127,7 @@ def _oci(
         return Published(reference)
     login = None
     if access.username and access.password:
-        login = (access.username, context.secret(access.password, (*at, "password")))
+        login = (access.username, context.secret(access.password, (*at, "password"), is_text=True))
     ca = context.local_path(access.ca) if access.ca else None
     return Published(reference, login, ca, access.insecure)
 

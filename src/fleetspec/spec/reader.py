@@ -4,13 +4,12 @@ Every scalar stays the text that was written, and the key that holds it decides 
 So `no`, `1.10`, `0755` and `22:22` never turn into something else on the way.
 """
 
-import contextlib
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from ruamel.yaml import YAML, events
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
+import yaml
+from yaml import MarkedYAMLError, YAMLError, events
 
 from fleetspec.spec.problems import Position, Problem, SpecError, shown_key
 from fleetspec.spec.text import UNDECODED, character_name
@@ -32,23 +31,17 @@ _PASTED = re.compile(
     f"^[{_QUOTES}{_DASHES}]|(?<![0-9])[{_SPACES}]|[{_SPACES}]$|[{_INVISIBLE}]|\uff1a(?= |$)"
 )
 _ANY_PASTED = re.compile(f"[{_QUOTES}{_DASHES}{_SPACES}{_INVISIBLE}\uff1a]")
-_UNENCODABLE = re.compile("[\x00\ud800-\udfff]")
-# The C parser refuses `[host:443]`, so such colons pass through it as a private-use character.
-_INNER_COLON = re.compile(r"(?<=\w):(?=[\w/])")
-_MASK = "\ue03a"
-_IDLE_TABS = re.compile(r"^[ \t]*\t[ \t]*(?=#|$)", re.MULTILINE)
+REPEATED_MERGE = (
+    "`<<` is given twice; write one, as in `<<: [*first, *second]`, where the first wins"
+)
 
 
 def parse(text: str, file: str) -> tuple[Node, list[Problem]]:
     """The document and its lesser problems. Raises SpecError where there is no tree to give."""
-    with contextlib.suppress(YAMLError, UnicodeError):
-        return _Builder(text, file, pure=False).document()
-    # The C parser is much quicker, but the Python one knows YAML 1.2 and has the last word.
-    text = _IDLE_TABS.sub("", text)
-    builder = _Builder(text, file, pure=True)
+    builder = _Builder(text, file)
     try:
         return builder.document()
-    except (YAMLError, ValueError, OverflowError, AssertionError) as error:
+    except (YAMLError, UnicodeError) as error:
         problem = _explain(error, text.split("\n"), Position(file, builder.line))
         raise SpecError([*builder.problems, problem]) from None
 
@@ -59,11 +52,10 @@ def is_garbled(value: object) -> bool:
 
 
 class _Builder:
-    def __init__(self, text: str, file: str, *, pure: bool) -> None:
-        self.masked = not pure and _MASK not in text and "e03a" not in text.lower()
-        if self.masked:
-            text = _INNER_COLON.sub(_MASK, text)
-        self.events: Iterator[Any] = YAML(typ="safe", pure=pure).parse(text)
+    def __init__(self, text: str, file: str) -> None:
+        # Unlike the parsers in Python, libyaml reads a tab after a colon or a value. Unlike the
+        # older copy in ruamel.yaml, PyYAML's also reads `[host:443]`.
+        self.events: Iterator[Any] = yaml.parse(text, yaml.CBaseLoader)
         self.file = file
         self.line = 1
         self.problems: list[Problem] = []
@@ -137,14 +129,14 @@ class _Builder:
         return node
 
     def scalar(self, event: Any) -> str | None:
-        text: str = event.value.replace(_MASK, ":") if self.masked else event.value
+        text: str = event.value
         plain = not event.style
         if len(text) > MAX_SCALAR_LENGTH:
             raise self.fatal(
                 event, f"this value is longer than {MAX_SCALAR_LENGTH:,} characters; use a file"
             )
         if not text.isascii() or "\0" in text:
-            if _UNENCODABLE.search(text):
+            if "\0" in text:
                 raise self.fatal(event, "this escape names no usable character; remove it")
             if UNDECODED in text:
                 message = "this text is not UTF-8; save the file as UTF-8"
@@ -165,6 +157,7 @@ class _Builder:
     def mapping(self, depth: int) -> Map:
         mapping = Map()
         merged: list[Map] = []
+        has_merge = False
         for event in self.events:
             if isinstance(event, events.MappingEndEvent):
                 break
@@ -176,6 +169,9 @@ class _Builder:
                 raise self.fatal(event, "a key must be text; quote values that start with `{`")
             value = self.node(next(self.events), depth)
             if key == "<<":
+                if has_merge:
+                    self.problems.append(Problem(position, REPEATED_MERGE))
+                has_merge = True
                 for other in value if isinstance(value, Items) else [value]:
                     if not isinstance(other, Map):
                         raise self.fatal(
@@ -212,18 +208,27 @@ def _explain(error: Exception, lines: list[str], reached: Position) -> Problem:
         said = f"{error.context} {error.problem}"
     for number in (line, line - 1, opened):
         code = lines[max(number, 1) - 1].partition(" #")[0]
-        if code.lstrip().startswith("#"):
+        if code.lstrip(" ").startswith("#"):
             continue
-        if re.match(r" *\t", code) or ("\t" in code and "'\\t'" in said):
-            return Problem(reached._replace(line=number), "the line holds a tab; use spaces")
+        if re.match(r"[ -]*\t", code):
+            message = "the line is indented with a tab; replace it with spaces, or delete it"
+            return Problem(reached._replace(line=number), message)
         if pasted := _ANY_PASTED.search(code):
             return Problem(reached._replace(line=number), _retype(pasted[0]))
     if lines[line - 1].startswith("```"):
         advice = "this is a Markdown fence; remove it"
-    elif "escape" in said:
+    elif "nesting depth" in said:
+        advice = f"this is nested more than {MAX_DEPTH} deep; flatten it"
+    elif "invalid Unicode" in said:
+        advice = "this escape names no usable character; write the character itself"
+    elif "escape" in said or "hexdecimal" in said:
         advice = "a backslash in double quotes starts an escape; use single quotes"
     elif "quoted scalar" in said:
         line, advice = opened, "a quote opened here is never closed; close it"
+    elif "unexpected ':'" in said:
+        advice = "a colon touches a comma or a bracket; put a space after it, or quote the text"
+    elif "node content" in said and re.search(r"[\[,] *:", lines[line - 1]):
+        advice = "text in brackets starts with a colon; quote it"
     elif "flow" in said:
         line, advice = opened, "a `{` or `[` is not closed, or lacks a comma; check its entries"
     elif "simple key" in said:

@@ -1,6 +1,8 @@
 """Reads the secrets that a spec refers to. No error holds a value, or a command's output."""
 
+import contextlib
 import hmac
+import json
 import os
 import subprocess
 from dataclasses import dataclass, field
@@ -32,6 +34,8 @@ class SecretRef:
     derived: str = ""  # a purpose: the value then follows from the secret, and does not reveal it
     needs_tls: bool = False  # it is a URL, and its section does not say `insecure`
 
+    is_text: bool = False  # a password or a URL for another party, however it was saved
+
     def __str__(self) -> str:
         # A command's arguments may themselves be sensitive.
         return f"{self.kind} {self.source[0]}"
@@ -43,7 +47,11 @@ def resolve(reference: SecretRef) -> bytes:
     value = read(reference)
     if len(value) > MAX_SECRET_BYTES:
         raise _error(reference, f"is over {MAX_SECRET_BYTES >> 10}KiB; check the reference")
-    if value.endswith(b"\n"):
+    if reference.is_text:
+        with contextlib.suppress(UnicodeError):
+            value = value.decode(json.detect_encoding(value)).encode()
+        value = value.rstrip(b"\r\n")
+    elif value.endswith(b"\n"):
         value = value[:-1].removesuffix(b"\r")
     if not value:
         raise _error(reference, "is empty; give it a value")

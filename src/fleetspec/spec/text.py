@@ -1,5 +1,6 @@
 """From a file's bytes to text, however an editor saved it."""
 
+import io
 import json
 import re
 import stat
@@ -36,10 +37,7 @@ def read_text(path: Path, *, allow_conflicts: bool = False) -> str:
 
 
 def decode(data: bytes, file: str, *, allow_conflicts: bool = False) -> str:
-    text = data.decode(json.detect_encoding(data), errors="replace")
-    # Files joined with `cat` have a byte order mark at each seam.
-    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
-    text = text.lstrip("\ufeff").removesuffix("\x1a")
+    text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace").read()
     if not allow_conflicts and (found := _CONFLICT.search(text)):
         message = "this is a merge conflict marker; finish the merge and remove the markers"
     elif found := _UNSEEN.search(text):
