@@ -177,17 +177,64 @@ def test_the_password_is_in_no_command_line_file_or_error(registry, fleet, tmp_p
     assert "`registry.password`" in error and "planted" not in error
 
 
-@pytest.mark.parametrize("place", ["config.json", "containers/auth.json", "credsStore"])
-def test_a_login_of_docker_or_podman_serves(registry, fleet, tmp_path, monkeypatch, place):
+@pytest.mark.parametrize("place", ["config.json", "containers/auth.json"])
+def test_a_login_of_docker_or_podman_serves(registry, fleet, tmp_path, place):
     assert "log in with docker or podman" in fleet.uses(registry.app).refusal()
-    if place == "credsStore":
-        write(tmp_path, {"auths": {registry.address: {}}, "credsStore": "ours"}, "config.json")
-        answer = json.dumps({"Username": oci.USER, "Secret": oci.PASSWORD})
-        write(tmp_path, f"#!/bin/sh\ncat <<'END'\n{answer}\nEND\n", "docker-credential-ours")
-        (tmp_path / "docker-credential-ours").chmod(0o755)
-        monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    else:
-        write(tmp_path, registry.logins.read_bytes(), place)
+    write(tmp_path, registry.logins.read_bytes(), place)
+    assert fleet.built() == "1"
+
+
+@pytest.fixture
+def helper(tmp_path, monkeypatch):
+    """Installs a credential helper that runs the given shell commands."""
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+
+    def install(name, commands):
+        write(tmp_path, f"#!/bin/sh\n{commands}\n", f"docker-credential-{name}")
+        (tmp_path / f"docker-credential-{name}").chmod(0o755)
+
+    return install
+
+
+def answering(registry, password=oci.PASSWORD):
+    answer = json.dumps({"Username": oci.USER, "Secret": password})
+    return f'[ "$1 $(cat)" = "get {registry.address}" ] && cat <<\'END\'\n{answer}\nEND'
+
+
+@pytest.mark.parametrize("listed", ["no auths", "nothing", "another", "this", "its own helper"])
+def test_dockers_store_is_asked_whatever_auths_lists(registry, fleet, tmp_path, helper, listed):
+    settings = {
+        "no auths": {},
+        "nothing": {"auths": {}, "credHelpers": None},
+        "another": {"auths": {"localhost": {}}},
+        "this": {"auths": {registry.address: {}}},
+        "its own helper": {"credsStore": "wrong", "credHelpers": {registry.address: "ours"}},
+    }[listed]
+    write(tmp_path, {"credsStore": "ours", **settings}, "config.json")
+    helper("ours", answering(registry))
+    helper("wrong", answering(registry, "wrong"))
+    assert fleet.uses(registry.app).built() == "1"
+
+
+@pytest.mark.parametrize(
+    ("commands", "cause"),
+    [
+        (None, "cannot be run (No such file or directory)"),
+        ("echo credentials not found in native keychain; exit 1", "says: credentials not found"),
+        ("echo the session has expired >&2; exit 1", "says: the session has expired"),
+        ("echo planted-secret", "gave no user name and password"),
+        ("""echo '{"Username": "", "Secret": ""}'""", "gave no user name and password"),
+    ],
+)
+def test_a_store_that_gives_no_login_is_named_only_if_one_is_needed(
+    registry, fleet, tmp_path, helper, commands, cause
+):
+    write(tmp_path, {"credsStore": "ours"}, "config.json")
+    if commands:
+        helper("ours", commands)
+    error = fleet.uses(registry.app).refusal()
+    assert f"docker-credential-ours {cause}" in error and "planted" not in error
+    write(tmp_path, registry.logins.read_bytes(), "containers/auth.json")
     assert fleet.built() == "1"
 
 

@@ -22,10 +22,11 @@ from fleetspec.spec.oci import Published
 
 ANSWER_SECONDS = 120
 _MAX_INDEXES = 4  # one inside another
+_NEEDS_LOGIN = "unauthorized|authenticat|denied|username/password"
 _REMEDIES = {
     "x509|certificate": "give the certificate of the registry's authority as `registry.ca`",
     "HTTP response to HTTPS": "serve it with TLS, or allow plain HTTP with `registry.insecure`",
-    "unauthorized|authenticat|denied|username/password": (
+    _NEEDS_LOGIN: (
         "check the name and the login: `registry.username` and `registry.password`, or log in with "
         "docker or podman"
     ),
@@ -88,7 +89,7 @@ class _Registry:
     def __init__(self, source: Published) -> None:
         tools.require("skopeo")
         self.source = source
-        self.login = _login(source)
+        self.login, self.why_no_login = _login(source)
 
     def image_in(self, raw: bytes, digest: str) -> tuple[str, Manifest]:
         """From a manifest or an index, to the manifest of the image that hosts can run."""
@@ -132,7 +133,7 @@ class _Registry:
                 tools.run("skopeo", *arguments, *options, stdin=authfile, stdout=output, doing="")
             except tools.ToolError as error:
                 password = self.login.partition(b":")[2].decode(errors="replace")
-                raise _explained(error.output, (encoded, password)) from None
+                raise _explained(error.output, (encoded, password), self.why_no_login) from None
             output.seek(0)
             return output.read(unpacking.MAX_READ)
 
@@ -144,7 +145,7 @@ def _copy_authority(ca: Path, target: Path) -> None:
         raise ImageError(f"cannot read {ca} ({error.strerror}); correct `registry.ca`") from None
 
 
-def _explained(output: str, hidden: tuple[str, ...]) -> ImageError:
+def _explained(output: str, hidden: tuple[str, ...], why_no_login: str) -> ImageError:
     said = output.strip().rpartition("\n")[2] or "skopeo did not finish"
     if logged := re.search(r'msg=(".*")', said):
         with contextlib.suppress(ValueError):
@@ -154,27 +155,42 @@ def _explained(output: str, hidden: tuple[str, ...]) -> ImageError:
         for form in (secret, json.dumps(secret)[1:-1]):
             said = said.replace(form, "***")
     remedy = next(text for sign, text in _REMEDIES.items() if re.search(sign, said))
+    if why_no_login and re.search(_NEEDS_LOGIN, said):
+        said = f"{why_no_login}; {said}"
     said = "".join(each if each.isprintable() else " " for each in said[:1000])
     return ImageError(f"cannot be fetched; {remedy}\n  {said}")
 
 
-def _login(source: Published) -> bytes:
-    """USER:PASSWORD, or nothing to let skopeo use the logins that docker and podman keep."""
+def _login(source: Published) -> tuple[bytes, str]:
+    """Returns USER:PASSWORD or nothing, and why Docker's credential store gave nothing.
+
+    With nothing, skopeo uses the logins that docker and podman keep, or none for a public image.
+    """
     if source.login:
-        return source.login[0].encode() + b":" + secrets.resolve(source.login[1])
+        return source.login[0].encode() + b":" + secrets.resolve(source.login[1]), ""
     # skopeo knows Docker's `auths` and `credHelpers`, but not its `credsStore`.
     directory = os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker"
     server = "https://index.docker.io/v1/" if source.registry == "docker.io" else source.registry
-    with contextlib.suppress(
-        OSError, ValueError, LookupError, TypeError, subprocess.SubprocessError
-    ):
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         settings = json.loads(Path(directory, "config.json").read_bytes())
-        if server in settings["auths"] and server not in settings.get("credHelpers", ()):
-            answer = subprocess.run(
-                [f"docker-credential-{settings['credsStore']}", "get"],
-                input=server.encode(),
-                capture_output=True,
-                timeout=ANSWER_SECONDS,
-            )
-            return "{Username}:{Secret}".format_map(json.loads(answer.stdout)).encode()
-    return b""
+        if settings["credsStore"] and server not in (settings.get("credHelpers") or ()):
+            return _ask_helper(f"docker-credential-{settings['credsStore']}", server)
+    return b"", ""
+
+
+def _ask_helper(helper: str, server: str) -> tuple[bytes, str]:
+    try:
+        answer = subprocess.run(
+            [helper, "get"], input=server.encode(), capture_output=True, timeout=ANSWER_SECONDS
+        )
+    except OSError as error:
+        return b"", f"{helper} cannot be run ({error.strerror})"
+    except subprocess.TimeoutExpired:
+        return b"", f"{helper} did not answer in time"
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        if (login := json.loads(answer.stdout))["Secret"]:
+            return "{Username}:{Secret}".format_map(login).encode(), ""
+    if answer.returncode:
+        said = (answer.stderr or answer.stdout).decode(errors="replace").strip()
+        return b"", f"{helper} says: {said[:300]}"
+    return b"", f"{helper} gave no user name and password"
