@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import functools
 import os
 import re
@@ -21,9 +22,11 @@ from fleetspec.scheduler.system.release import Release
 if TYPE_CHECKING:
     from obstore.store import S3Store
 
+PART_BYTES = 8 * 2**20
+
 _SMALL_SECONDS = 20
-_PART_BYTES = 8 * 2**20
 _MOST_PARTS = 10_000
+_REFUSES_MATCH = "it refuses If-Match with the right ETag, quoted or not"
 
 
 class Stored(NamedTuple):
@@ -45,6 +48,7 @@ class Bucket:
         server = urlsplit(config.endpoint or "").netloc.rpartition("@")[2]
         self.address = f"{config.url} at {server}" if server else config.url
         self.uploaded = 0
+        self.unquotes_etags = False  # Spaces and some releases of Ceph refuse a quoted If-Match.
         self._config, self._url = config, url
         self._fleet, self._keys = release.host.fleet, release.backup_keys
 
@@ -62,6 +66,7 @@ class Bucket:
             access_key_id=self._keys[0],
             secret_access_key=self._keys[1],
             region=self._config.region,
+            disable_bulk_delete=True,  # Not every store has it, and objects go one at a time.
             client_options={
                 "allow_http": is_plain,
                 # Without TLS there is none to check, and the host may have no authorities to load.
@@ -91,6 +96,8 @@ class Bucket:
         """Only over that version, or with None over nothing. False if the object is another."""
         from obstore.exceptions import AlreadyExistsError, PreconditionError
 
+        if version and self.unquotes_etags:
+            version = version.strip('"')
         with self._explained(), contextlib.suppress(AlreadyExistsError, PreconditionError):
             async with asyncio.timeout(_SMALL_SECONDS):
                 await self._store.put_async(
@@ -103,7 +110,7 @@ class Bucket:
     async def upload(self, name: str, path: Path) -> None:
         with path.open("rb") as file, self._explained():
             size = os.fstat(file.fileno()).st_size
-            part = max(_PART_BYTES, size // _MOST_PARTS + 1)
+            part = max(PART_BYTES, size // _MOST_PARTS + 1)
             async with asyncio.timeout(_patience(size)):
                 await self._store.put_async(name, path, chunk_size=part, max_concurrency=2)
         self.uploaded += size
@@ -146,23 +153,43 @@ class Bucket:
                 await self._store.delete_async(name)
 
     async def require_conditional_writes(self) -> None:
-        name = f"probes/{os.urandom(8).hex()}"
-        created = await self.swap(name, b"1", None)
-        first = await self.get(name)
-        version = first.version if first else ""
-        outcomes = (
-            created,
-            await self.swap(name, b"2", None),
-            await self.swap(name, b"3", version),
-            await self.swap(name, b"4", version),
-        )
-        await self.delete(name)
-        if outcomes != (True, False, True, False):
+        """Tests the store, and sets `unquotes_etags` to the form that passed the test."""
+        trial = copy.copy(self)  # No other write may use a form that is still being tested.
+        for trial.unquotes_etags in (False, True):
+            try:
+                fault = await trial._probe()
+            except Refused as error:
+                if "NotImplemented" not in str(error):
+                    raise
+                fault = "it says NotImplemented"
+            if fault != _REFUSES_MATCH:
+                break
+        if fault:
             raise Refused(
                 "conflict",
-                f"{self._url} does not honour conditional writes (If-Match and If-None-Match), so "
-                "two hosts could own one instance; upgrade that store, or use another",
+                f"{self._url} does not honour conditional writes ({fault}), so two hosts could own "
+                "one instance. Use a store that does, such as Amazon S3, Cloudflare R2, "
+                "DigitalOcean Spaces, or a recent MinIO or Ceph. Google Cloud Storage does not "
+                "through its S3 API; see Backup in docs/hosts.md",
             )
+        self.unquotes_etags = trial.unquotes_etags
+
+    async def _probe(self) -> str | None:
+        """Returns what is wrong with the store's conditional writes, if anything."""
+        name = f"probes/{os.urandom(8).hex()}"
+        if not await self.swap(name, b"1", None):
+            return "it refuses If-None-Match for a new object"
+        try:
+            first = await self.get(name)
+            if not (first and first.version):
+                return "it gives no ETag for a new object"
+            if await self.swap(name, b"2", None):
+                return "it ignores If-None-Match"
+            if not await self.swap(name, b"3", first.version):
+                return _REFUSES_MATCH
+            return "it ignores If-Match" if await self.swap(name, b"4", first.version) else None
+        finally:
+            await self.delete(name)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

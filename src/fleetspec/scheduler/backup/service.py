@@ -37,6 +37,7 @@ _RETRY_SECONDS = 60
 class _Progress(Record, frozen=True, kw_only=True):
     format: int = 1
     bucket: str = ""  # the one that is known to honour conditional writes
+    unquotes_etags: bool = False  # what the test of that bucket found
     began: float | None = None  # the last round that was whole
 
 
@@ -95,7 +96,8 @@ class Backup:
         if self._progress.bucket != bucket.identity:
             await bucket.require_conditional_writes()
             self._erasures.remember(bucket)
-            self._note(_Progress(bucket=bucket.identity))
+            self._note(_Progress(bucket=bucket.identity, unquotes_etags=bucket.unquotes_etags))
+        bucket.unquotes_etags = self._progress.unquotes_etags
         return bucket
 
     async def ask_standing(self) -> None:
@@ -126,11 +128,12 @@ class Backup:
             self.is_wanted = False
             try:
                 bucket = await self.bucket()
+                progress = msgspec.structs.replace(self._progress, began=began)
                 await self.standing.ask(bucket)
                 host.require_standing()
                 await self._erasures.finish(bucket)
                 await uploads.Round(host, bucket, self._collector).run()
-                self._note(_Progress(bucket=bucket.identity, began=began))
+                self._note(progress)
                 await self._gauge.measure_if_due(bucket)
                 self._failure = None
             except (Refused, OSError) as error:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections import deque
 from pathlib import Path
 
 import msgspec
@@ -11,7 +12,7 @@ from fleetspec.contract.actions import UNSENT
 from fleetspec.contract.control import FOR_BACKUP
 from fleetspec.contract.host import Record, fingerprint
 from fleetspec.scheduler.backup import collector, records, salvage
-from fleetspec.scheduler.backup.bucket import Bucket
+from fleetspec.scheduler.backup.bucket import PART_BYTES, Bucket
 from fleetspec.scheduler.backup.records import BLOBS, RECORDS, USES, Contents
 from fleetspec.scheduler.lifecycle.garbage import ACTIONS
 from fleetspec.scheduler.lifecycle.host import Host
@@ -25,6 +26,8 @@ from fleetspec.scheduler.system.refusal import Refused, describe
 from fleetspec.scheduler.system.storage import new_id
 
 _RECEIPT = "backup.json"
+AT_ONCE = 8  # instances, each of which makes its requests in order
+
 _FAILURES_IN_A_ROW = 5
 # Raising this has every record written once more. From edition 2 on, a record lists its blobs.
 _RECORD_EDITION = 2
@@ -46,28 +49,46 @@ class Round:
         self._recorded: set[str] = set()
         self._blobs: set[str] = set()
         self._needed: set[str] = set()
+        self._failures: list[str] = []
+        self._in_a_row = 0
+        # Only waiting for the bucket overlaps. Checkpoints take slots that sleeps need, the claims
+        # are one object, and a large file takes much memory and bandwidth.
+        self._saving, self._sending_blobs = asyncio.Lock(), asyncio.Lock()
+        self._sending_large_file = asyncio.Lock()
 
     async def run(self) -> None:
         """One instance that fails keeps no other from its backup."""
-        host, failures, in_a_row = self._host, [], 0
         self._recorded, self._blobs = [await self._bucket.list(part) for part in (RECORDS, BLOBS)]
-        for row in host.database.instances():
-            await host.slots.lull()
-            await asyncio.sleep(0)
-            instance = host.take(row)
-            try:
-                if not row.scratch:
-                    await self._back_up(instance)
-                in_a_row = 0
-            except (Refused, OSError, ValueError) as error:
-                if not instance.erased:
-                    failures.append(f"{row.name}: {describe(error)}")
-                    if (in_a_row := in_a_row + 1) >= _FAILURES_IN_A_ROW:
-                        await self._bucket.list(USES)  # raises, if it is the store that fails
-        if failures:
+        rows = deque(row for row in self._host.database.instances() if not row.scratch)
+        workers = (self._work(rows) for _ in range(AT_ONCE))
+        for error in await asyncio.gather(*workers, return_exceptions=True):
+            if error:
+                raise error
+        if failures := self._failures:
             more = f" (and {len(failures) - 1} more)" if failures[1:] else ""
-            raise Refused("failed", failures[0] + more)
+            raise Refused("failed", min(failures) + more)
         await self._collector.collect(self._bucket, self._name, self._needed)
+
+    async def _work(self, rows: deque[InstanceRow]) -> None:
+        try:
+            while rows:
+                await self._attempt(rows.popleft())
+        finally:
+            rows.clear()  # After an error, the other workers finish only what they have begun.
+
+    async def _attempt(self, row: InstanceRow) -> None:
+        await self._host.slots.lull()
+        await asyncio.sleep(0)
+        instance = self._host.take(row)
+        try:
+            await self._back_up(instance)
+            self._in_a_row = 0
+        except (Refused, OSError, ValueError) as error:
+            if not instance.erased:
+                self._failures.append(f"{row.name}: {describe(error)}")
+                self._in_a_row += 1
+                if self._in_a_row >= _FAILURES_IN_A_ROW:
+                    await self._bucket.list(USES)  # raises, if it is the store that fails
 
     async def _back_up(self, instance: Instance) -> None:
         host, receipt = self._host, _read_receipt(instance.directory)
@@ -75,7 +96,7 @@ class Round:
         is_current = is_intact and receipt.signature == self._signature(instance.row)
         if host.declared(instance.row) and (instance.row.state == "awake" or not is_current):
             await self._refuse_to_replace_a_later_backup(instance, receipt)
-            async with host.saving(instance):
+            async with self._saving, host.saving(instance):
                 await parcels.bring_up_to_date(host, instance, FOR_BACKUP)
                 signature = self._signature(instance.row)
                 parcel = await parcels.pack(host, instance, FOR_BACKUP)
@@ -83,7 +104,9 @@ class Round:
             if salvage.has_gaps(parcel) or not has_all_blobs:
                 key = host.vault(instance).key
                 parcel = await salvage.completed(host, self._bucket, parcel, key, self._blobs)
-            needs, serial = await self._send_blobs(parcel), max(receipt.serial + 1, time.time_ns())
+            async with self._sending_blobs:
+                needs = await self._send_blobs(parcel)
+            serial = max(receipt.serial + 1, time.time_ns())
             # Written first, so that no crash leaves the bucket ahead of this storage.
             await _write_receipt(instance, msgspec.structs.replace(receipt, serial=serial))
             receipt = _Receipt(signature=signature, blobs=needs, serial=serial)
@@ -135,7 +158,10 @@ class Round:
         keys = self._host.vault(instance).key, parcels.wrapped_key(instance)
         present = await bucket.list(place)
         for file in set(parcel.files) - present:
-            await bucket.upload(f"{place}/{file}", instance.directory / file)
+            path = instance.directory / file
+            is_large = path.stat().st_size > PART_BYTES
+            async with self._sending_large_file if is_large else contextlib.nullcontext():
+                await bucket.upload(f"{place}/{file}", path)
         await bucket.put(f"{place}/{name}", parcels.seal(parcel, keys[0]))
         packed = {action.id for action in parcel.actions if action.state not in UNSENT}
 
