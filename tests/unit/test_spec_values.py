@@ -6,6 +6,7 @@ import pytest
 
 from fleetspec import spec
 from fleetspec.policy import cron
+from fleetspec.spec.model.policies import LAYERS
 from tests.support.specs import TEXT, clerk, document, problems, with_agent, write
 
 
@@ -70,3 +71,10 @@ def test_a_password_is_text_and_a_key_keeps_its_bytes(tmp_path, saved):
     fleet = spec.load(write(write(tmp_path, saved, "pw"), key, "key"))
     assert spec.secrets.resolve(fleet.images["web"].oci.login[1]) == b"word"
     assert spec.secrets.resolve(fleet.tenants["sales"].keys[0]) == key
+
+
+def test_a_stores_url_is_text(monkeypatch):
+    monkeypatch.setenv("URL", "\ufeffredis://cache.example\r")
+    group = dict.fromkeys(LAYERS, "none") | {"memory": {"type": "redis", "url": {"env": "URL"}}}
+    agent = clerk(document({"clerk": {"consistency_group": "g"}}, consistency_groups={"g": group}))
+    assert spec.secrets.resolve(agent.group_secrets["memory.url"]) == b"redis://cache.example"

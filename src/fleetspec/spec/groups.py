@@ -46,7 +46,10 @@ def resolve_stores(context: Context, tenant: str, group_name: str | None) -> tup
         elif store.service and (found := _service(context, tenant, store.service, at)):
             service, defined = found
             written = services.credentials(service, defined)
-        secrets = ((f"{name}.{k}", context.secret(*given, tenant)) for k, given in written.items())
+        secrets = (
+            (f"{name}.{key}", context.secret(*given, tenant, is_text=True))
+            for key, given in written.items()
+        )
         resolved.append(GroupStore(name, store, service, frozen(secrets)))
     return tuple(resolved)
 

@@ -76,9 +76,8 @@ def load(
         metrics=resolve_metrics(context, hosts),
         backup=document.backup,
         backup_keys=tuple(
-            context.secret(getattr(document.backup, key), ("backup", key), is_text=True)
-            for key in ("access_key", "secret_key")
-            if document.backup
+            context.secret(secret, ("backup", key), is_text=True)
+            for key, secret in (document.backup.secrets if document.backup else {}).items()
         ),
         prices=document.prices,
         suspend_policies=policies.suspend,
@@ -95,9 +94,17 @@ def load(
 def _refuse_copied_secrets(context: Context, secret_files: set[Path]) -> None:
     for name, image in context.document.images.items():
         for written in image.debian.files if image.debian else ():
-            if withheld.real(context.local_path(written)) in secret_files:
+            at = ("images", name, "debian", "copy", written)
+            path = withheld.real(context.local_path(written))
+            if (
+                ".git"
+                in path.parts[len(Path(os.path.commonpath((path, context.directory))).parts) :]
+            ):
+                message = f"`{written}` is git's own data, which can hold secrets; remove it here"
+                context.report.add(at, message)
+            elif path in secret_files:
                 context.report.add(
-                    ("images", name, "debian", "copy", written),
+                    at,
                     f"`{written}` is a file that the spec names as a secret, and every guest can "
                     "read its image; remove it here, and use an agent's `secrets`",
                 )
