@@ -1,0 +1,21 @@
+"""An agent's only instance becomes its instance 1 when `count` is added, and the reverse."""
+
+from collections.abc import Container
+
+_OTHER_KEY = {"": "1", "1": ""}
+
+
+def aliases(key: str) -> tuple[str, ...]:
+    """The keys that a declared instance may have had, the given one first."""
+    return (key, _OTHER_KEY[key]) if key in _OTHER_KEY else (key,)
+
+
+def current(key: str, declared: Container[str]) -> str:
+    """The key under which `declared` has that instance, or the given one if it has none."""
+    return next((alias for alias in aliases(key) if alias in declared), key)
+
+
+def unit_aliases(unit: str) -> list[str]:
+    """Like `aliases`, for TENANT/AGENT[/KEY]. A shard's key has two digits, so it has no other."""
+    tenant, agent, key = [*unit.split("/", 2), ""][:3]
+    return [f"{tenant}/{agent}/{alias}".rstrip("/") for alias in aliases(key)]
