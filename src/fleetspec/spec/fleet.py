@@ -70,6 +70,9 @@ class DebianRecipe:
     suite: str
     mirror: str | None
     revision: str
+    # For ignore files: the fleet's directory, and the path from it to each source in `copy`.
+    fleet_directory: Path = field(default=Path(), compare=False)
+    from_fleet: tuple[str, ...] = field(default=(), compare=False)
     # The real paths of the secrets and the fleet's own files in copied directories.
     withheld: frozenset[Path] = field(default=frozenset(), compare=False)
 

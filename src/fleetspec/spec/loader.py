@@ -153,5 +153,12 @@ def _recipe(context: Context, name: str, given: model.Debian, private: set[Path]
         left_out |= withheld.within(private, context.local_path(written), local)
     packages = tuple(sorted(set(given.packages)))
     return DebianRecipe(
-        packages, tuple(copy), given.suite, given.mirror, given.revision, frozenset(left_out)
+        packages,
+        tuple(copy),
+        given.suite,
+        given.mirror,
+        given.revision,
+        context.directory,
+        tuple(os.path.relpath(context.local_path(w), context.directory) for w in given.files),
+        frozenset(left_out),
     )
