@@ -58,7 +58,9 @@ async def _begin(host: Host, errand: Errand, asked: _Begin) -> dict[str, object]
     if not isinstance(action, Action):
         book.note_call(host, instance, action, intent.what)
         return {"run": True}
-    await pipeline.release(host, errand, action, intent)
+    if await pipeline.release(host, errand, action, intent) and errand.abandoned:
+        # The caller hung up during the commit, so it never learns that the tool may run.
+        await book.move(host, action, ["dispatching"], "failed", "its agent stopped asking")
     action = host.ledger.get(action.id) or action
     if host.ledger.is_undone(action, action.sent):
         why = action.detail if action.state in ("rolling_back", "rolled_back") else "by a restore"
