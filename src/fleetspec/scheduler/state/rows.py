@@ -67,6 +67,8 @@ class InstanceRow(Record, frozen=True, kw_only=True):
     trial: str | None = None  # the checkpoint to go back to, until a new boot has come up once
     rejected: Boot | None = None  # the boot that it failed on
     group: GroupState | None = None
+    # By store, the schemas that follow `public` on the search path in the guest's PostgreSQL URL.
+    extension_schemas: dict[str, tuple[str, ...]] = msgspec.field(default_factory=dict)
     awaited_cut: str | None = None  # the checkpoint that it went back to, until its cut has too
     awaited_calls: tuple[str, ...] = ()  # to the gateway, as it fell asleep
     interrupted: bool = False  # put to sleep by a shutdown or a move, so it wakes afterwards
