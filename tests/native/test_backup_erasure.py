@@ -1,10 +1,13 @@
 """Erasure reaches given-up backups, and names the buckets that it cannot reach."""
 
 import re
+from unittest import mock
 
 import pytest
 
 from fleetspec.contract import control
+from fleetspec.scheduler.backup.bucket import Bucket
+from fleetspec.scheduler.backup.collector import Collector
 from tests.native.hosts import CLERK
 from tests.native.test_backup import minio, section, server  # noqa: F401 (fixtures)
 from tests.support.stores import Postgres
@@ -62,6 +65,28 @@ def test_a_hosts_own_erasure_deletes_them_too_but_spares_a_later_instance(site, 
     site.restart("beta")
     site.back_up("beta")
     assert ids_in(bucket) == {site.ids[BOB], later}
+
+
+def test_a_later_erasure_reads_only_the_records_that_may_be_of_its_name(site, bucket, monkeypatch):
+    def erase_and_back_up(name):
+        site.start(name, "beta")
+        site.call("beta", control.ERASURE, instance=name)
+        read.clear()
+        site.back_up("beta")
+
+    async def noting(self, name, *arguments):
+        read.append(name)
+        return await get(self, name, *arguments)
+
+    give_up_all(site, bucket)
+    read, get = [], Bucket.get
+    monkeypatch.setattr(Bucket, "get", noting)
+    monkeypatch.setattr(Collector, "collect", mock.AsyncMock())  # It reads records too.
+    erase_and_back_up(f"{CLERK}/cy")
+    assert f"records/{site.ids[BOB]}" in read
+    erase_and_back_up(ANN)
+    assert f"records/{site.ids[BOB]}" not in read
+    assert ids_in(bucket) == {site.ids[BOB]}
 
 
 def test_a_given_up_backup_that_cannot_be_reached_or_read_is_reported(site, bucket):

@@ -28,6 +28,7 @@ _UNNAMED = "a bucket"
 class Erasures:
     def __init__(self, host: Host) -> None:
         self._host, self._root = host, host.storage.root / "buckets"
+        self.origins: dict[str, forsaken.Origin] = {}  # of the records that have been read
 
     def remember(self, bucket: Bucket) -> None:
         """Is called before any backup is written to it."""
@@ -58,7 +59,9 @@ class Erasures:
                 await records.erase(bucket, path.name, int(path.read_bytes()))
                 path.unlink()
         if markers := _read(directory.glob(f"{_NAMED}{'?' * 16}")):
-            await forsaken.erase_earlier(host, bucket, lambda name: markers.get(_marker(name), 0))
+            await forsaken.erase_earlier(
+                host, bucket, lambda name: markers.get(_marker(name), 0), self.origins
+            )
             # A later erasure of the same name may have replaced a file meanwhile.
             for name, _ in markers.items() & _read(directory / name for name in markers).items():
                 (directory / name).unlink()

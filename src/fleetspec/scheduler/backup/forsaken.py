@@ -1,6 +1,7 @@
 """Backups of instances that were given up: their unit is this host's, and it lacks them."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import NamedTuple
 
 from fleetspec.contract.control import Erased
 from fleetspec.contract.transit import GivenUp
@@ -13,6 +14,13 @@ from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.transit import leftovers
 from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.system.refusal import Refused
+
+
+class Origin(NamedTuple):
+    """When an instance was created, and its names under the current release."""
+
+    created: float
+    names: tuple[str, ...]
 
 
 async def find(host: Host, bucket: Bucket) -> list[GivenUp]:
@@ -54,15 +62,29 @@ async def erase_named(host: Host, bucket: Bucket, name: str) -> Erased:
     return Erased(names=erased.names, unreached=(*erased.unreached, *doubts))
 
 
-async def erase_earlier(host: Host, bucket: Bucket, limit: Callable[[str], float]) -> None:
-    """Erases the backups of instances that were created before the `limit` of their name."""
+async def erase_earlier(
+    host: Host, bucket: Bucket, limit: Callable[[str], float], known: dict[str, Origin]
+) -> None:
+    """Erases the backups of instances that were created before the `limit` of their name.
 
-    def is_meant(row: InstanceRow) -> bool:
-        return any(row.created < limit(name) for name in leftovers.names_of(host, row))
+    `known` keeps, by id, what earlier calls read, so that most records are not read again.
+    """
 
-    found, unreadable = await searching.search(host, bucket)
+    def origin(row: InstanceRow) -> Origin:
+        return Origin(row.created, tuple(leftovers.names_of(host, row)))
+
+    def is_earlier(each: Origin) -> bool:
+        return any(each.created < limit(name) for name in each.names)
+
+    listed = await bucket.list(records.RECORDS)
+    for gone in known.keys() - listed:
+        del known[gone]
+    spared = {instance_id for instance_id, each in known.items() if not is_earlier(each)}
+    found, unreadable = await searching.search(host, bucket, among=listed - spared)
+    # A fork goes with its parent, whatever its own name is, so it is read each time.
+    known.update((x.row.id, origin(x.row)) for x in found.values() if not x.row.forked_from)
     _require_no_outage(unreadable)
-    await _erase_families(host, bucket, found, is_meant)
+    await _erase_families(host, bucket, found, lambda row: is_earlier(origin(row)))
 
 
 def _require_no_outage(unreadable: Mapping[str, Refused]) -> None:

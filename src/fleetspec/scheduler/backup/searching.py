@@ -1,7 +1,7 @@
 """The records in the bucket of instances that this host does not have."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 
 from fleetspec.contract.host import fingerprint
@@ -23,13 +23,20 @@ class Found:
 
 
 async def search(
-    host: Host, bucket: Bucket, lost: str = "", *, expected_tenant: str = ""
+    host: Host,
+    bucket: Bucket,
+    lost: str = "",
+    *,
+    expected_tenant: str = "",
+    among: Set[str] | None = None,
 ) -> tuple[dict[str, Found], dict[str, Refused]]:
     """By id, those that open, and why others do not.
 
-    The records of the host `lost` and of `expected_tenant` are expected to open.
+    The records of the host `lost` and of `expected_tenant` are expected to open. With `among`, only
+    those ids are read.
     """
-    ids = iter(await bucket.list(records.RECORDS) - host.database.ids())
+    listed = await bucket.list(records.RECORDS) if among is None else among
+    ids = iter(listed - host.database.ids())
     found, unreadable = {}, {}
 
     async def work() -> None:

@@ -71,6 +71,7 @@ class Backup:
     def following(self, release: Release) -> Iterator[None]:
         bucket = Bucket(release, self._host.storage.artifacts) if release.host.backup else None
         yield
+        self._erasures.origins = {}  # The release may rename agents, or name another bucket.
         if bucket and self._bucket:
             bucket.uploaded = self._bucket.uploaded
         self._bucket, self._failure = bucket, self._failure if bucket else None
