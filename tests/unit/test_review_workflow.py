@@ -2,7 +2,7 @@
 
 import re
 
-import yaml
+from ruamel.yaml import YAML
 
 from tests.support.command import CHECKOUT
 
@@ -11,4 +11,4 @@ def test_the_workflow_needs_nothing_that_a_fork_lacks():
     text = (CHECKOUT / "inventories/github-review.yml.example").read_text()
     assert not re.findall(r"\$\{\{[^}]*\b(?:vars|secrets)\b", text)
     (variable,) = re.findall(r'pipx install "\$\{(\w+):\?', text)
-    assert variable in yaml.safe_load(text)["env"]
+    assert variable in YAML(typ="safe").load(text)["env"]

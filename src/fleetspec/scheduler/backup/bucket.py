@@ -20,7 +20,7 @@ from fleetspec.scheduler.system.refusal import UNTRUSTED, Refused, harmless
 from fleetspec.scheduler.system.release import Release
 
 if TYPE_CHECKING:
-    from obstore.store import S3Store
+    from obstore.store import S3Config, S3Store
 
 PART_BYTES = 8 * 2**20
 
@@ -59,12 +59,13 @@ class Bucket:
 
         url, endpoint = urlsplit(self._url), (self._config.endpoint or "").rstrip("/")
         is_plain = endpoint.startswith("http:")
+        config = self._login()
+        if endpoint:
+            config["endpoint"] = endpoint
         return S3Store(
             url.netloc,
             prefix=f"{url.path}/{fingerprint(self._fleet)}".strip("/"),
-            config={"endpoint": endpoint} if endpoint else None,
-            access_key_id=self._keys[0],
-            secret_access_key=self._keys[1],
+            config=config,
             region=self._config.region,
             disable_bulk_delete=True,  # Not every store has it, and objects go one at a time.
             client_options={
@@ -77,6 +78,17 @@ class Bucket:
             },
             retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=_SMALL_SECONDS)},
         )
+
+    def _login(self) -> "S3Config":
+        """The client asks the metadata service whenever it is given no key, and never otherwise."""
+        if self._config.instance_role:
+            address = os.environ.get("AWS_METADATA_ENDPOINT")
+            return {"metadata_endpoint": address} if address else {}
+        key_id, secret, *token = self._keys
+        login: S3Config = {"access_key_id": key_id, "secret_access_key": secret}
+        if token:
+            login["session_token"] = token[0]
+        return login
 
     async def get(self, name: str, seconds: float = _SMALL_SECONDS) -> Stored | None:
         with self._explained(), contextlib.suppress(FileNotFoundError):
@@ -205,6 +217,13 @@ class Bucket:
 
 
 def _cause(error: Exception) -> str:
+    if re.search(r"//[^/\s]+/latest/(api/token|meta-data/)", str(error)):
+        return (
+            "the host got no credentials from its instance role; attach a role and enable the "
+            "metadata service, or give `backup` keys in place of `instance_role`"
+        )
+    if "<Code>ExpiredToken<" in str(error):
+        return "it says ExpiredToken; renew the keys and `backup.session_token`, and apply"
     if code := re.search(r"<Code>(\w+)</Code>", str(error)) or re.search(
         r"status code: (\d+)", str(error)
     ):
