@@ -1,1 +1,1 @@
-"""The one way to reach a spec's host: strict host keys, no prompts, commands run as root."""
+"""Runs commands on hosts as root over SSH, with strict host key checks and no prompts."""

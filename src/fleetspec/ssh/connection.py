@@ -1,4 +1,4 @@
-"""A connection to a host, and commands on it that run as root under a deadline."""
+"""Connects to a host and runs commands on it as root, each under a deadline."""
 
 import contextlib
 import io
@@ -10,15 +10,14 @@ import subprocess
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import IO, Any, Self
+from collections.abc import Sequence
+from typing import IO, NamedTuple, Self
 
 import paramiko
 
 from fleetspec.spec import Host
 from fleetspec.ssh import errors
-from fleetspec.ssh.login import HANDSHAKE_SECONDS, log_in
+from fleetspec.ssh.login import BROKEN, HANDSHAKE_SECONDS, log_in
 from fleetspec.ssh.route import Hop, route_to
 
 CONNECT_SECONDS = 15
@@ -26,22 +25,18 @@ SILENCE_SECONDS = 60
 START_SECONDS = 60
 CHUNK = 256 * 1024
 MAX_STDERR = 64 * 1024
-# Printed once a command is root. Whatever a login script says before it is dropped.
+# A command prints this once it runs as root. Earlier output, from login scripts, is discarded.
 STARTED = b"fleetspec-started\n"
-BROKEN = (paramiko.SSHException, EOFError, OSError)
 
 # Paramiko logs a traceback for each failure that we report in words.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
 logging.getLogger("paramiko").propagate = False
 
 # sshd drops logins beyond ten unfinished ones, and many hosts may share one jump host.
-_handshakes: dict[tuple[str, int], threading.Semaphore] = defaultdict(
-    lambda: threading.Semaphore(8)
-)
+_handshakes: dict[object, threading.Semaphore] = defaultdict(lambda: threading.Semaphore(8))
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(NamedTuple):
     status: int
     stdout: bytes
     stderr: bytes
@@ -53,13 +48,11 @@ class Command:
     def __init__(self, connection: "Connection", channel: paramiko.Channel) -> None:
         self._connection = connection
         self._channel = channel
-        self._unread = b""
-        self._stderr = b""
-        self._limit = 0.0
-        self._deadline = 0.0
+        self._unread = self._stderr = b""
+        self.allow(START_SECONDS)
 
     def allow(self, seconds: float) -> None:
-        """Set the deadline for all that follows."""
+        """Set the deadline for all later reads and writes."""
         self._limit, self._deadline = seconds, time.monotonic() + seconds
 
     def await_start(self) -> bool:
@@ -72,30 +65,30 @@ class Command:
         return True
 
     def read(self, size: int = CHUNK) -> bytes:
-        """At least one byte, or none at the end."""
+        """Return at least one byte, or none at the end of the output."""
         data = self._unread or self._receive()
         self._unread = data[size:]
         return data[:size]
 
     def write(self, data: bytes) -> bool:
-        """False when the command no longer listens; its status and stderr say why."""
+        """Return False if the command has stopped reading. Its status and stderr say why."""
         for start in range(0, len(data), CHUNK):
             try:
                 self._channel.settimeout(self._remaining())
                 self._channel.sendall(data[start : start + CHUNK])
             except TimeoutError:
-                raise self._late() from None
+                raise self._timed_out() from None
             except BROKEN:
                 return False
         return True
 
     def finish(self) -> Result:
-        """Close its input, and wait for its end."""
+        """Close the command's input and wait for it to exit."""
         with contextlib.suppress(*BROKEN):
             self._channel.shutdown_write()
         stdout = b"".join(iter(self.read, b""))
         if not self._channel.status_event.wait(self._remaining()):
-            raise self._late()
+            raise self._timed_out()
         self._drain_stderr()
         status = self._channel.recv_exit_status()
         self.close()
@@ -131,10 +124,10 @@ class Command:
     def _remaining(self) -> float:
         remaining = self._deadline - time.monotonic()
         if remaining <= 0:
-            raise self._late()
+            raise self._timed_out()
         return remaining
 
-    def _late(self) -> errors.DeadlineError:
+    def _timed_out(self) -> errors.DeadlineError:
         self.close()
         return errors.DeadlineError(
             self._connection.host.name,
@@ -148,14 +141,11 @@ class Connection:
     def __init__(self, host: Host) -> None:
         self.host = host
         self._opened = contextlib.ExitStack()
-        hops = route_to(host)
-        self.user = hops[-1].user
+        self._hops = route_to(host)
+        self.user = self._hops[-1].user
+        self._session_lock = threading.Lock()
         try:
-            with _handshakes[hops[0].address, hops[0].port]:
-                self._enter(hops[0], self._dial(hops[0]))
-            for hop in hops[1:]:
-                with _handshakes[hop.address, hop.port]:
-                    self._enter(hop, self._forward(hop))
+            self._transports = [self._connect()]
         except BaseException:
             self.close()
             raise
@@ -171,7 +161,7 @@ class Connection:
 
     @property
     def alive(self) -> bool:
-        return self._transport.is_active()
+        return all(transport.is_active() for transport in self._transports)
 
     def lost(self) -> errors.UnreachableError:
         return errors.UnreachableError(
@@ -184,15 +174,20 @@ class Connection:
         if self.user != "root":
             words = ["sudo", "-n", *words]
         try:
-            channel = self._transport.open_session(timeout=START_SECONDS)
-            with _closing_after(START_SECONDS, channel):
+            channel = self._open_session()
+            # Paramiko has no timeout for the answer to an exec request.
+            timer = threading.Timer(START_SECONDS, channel.close)
+            timer.daemon = True
+            timer.start()
+            try:
                 channel.exec_command(shlex.join(words))
+            finally:
+                timer.cancel()
         except BROKEN:
             raise self.lost() from None
         command = Command(self, channel)
-        command.allow(START_SECONDS)
         if not command.await_start():
-            raise self._not_started(command.finish())
+            raise self._start_error(command.finish())
         command.allow(timeout)
         return command
 
@@ -208,23 +203,56 @@ class Connection:
         finally:
             command.close()
 
-    def _not_started(self, result: Result) -> errors.HostError:
+    def _start_error(self, result: Result) -> errors.HostError:
         said = errors.printable(result.stderr) or f"exit status {result.status}"
         if self.user == "root":
             return errors.HostError(
                 self.host.name, f"root cannot run commands ({said}); set `ssh.user` to one who can"
             )
-        needs_password = "password" in said or "authentication" in said
-        problem = "sudo needs a password" if needs_password else f"sudo failed ({said})"
+        rule = f"{self.user} ALL=(ALL) NOPASSWD: ALL"
+        if "must have a tty" in said:
+            problem, rule = "sudo has `requiretty` set", f"Defaults:{self.user} !requiretty"
+        elif "password" in said or "authentication" in said:
+            problem = "sudo needs a password"
+        else:
+            problem = f"sudo failed ({said})"
+        remedy = "install sudo" if result.status == 127 else f"add `{rule}` to sudoers"
         return errors.SudoError(
-            self.host.name,
-            f"{problem} for {self.user}; put `{self.user} ALL=(ALL) NOPASSWD: ALL` in a file "
-            "under /etc/sudoers.d, or set `ssh.user` to root",
+            self.host.name, f"{problem} for {self.user}; {remedy}, or set `ssh.user` to root"
         )
 
-    def _enter(self, hop: Hop, link: Any) -> None:
-        self._transport = log_in(self.host.name, hop, link)
-        self._opened.callback(_hang_up, self._transport)
+    def _open_session(self) -> paramiko.Channel:
+        """Open a session, and log in once more if sshd's MaxSessions leaves no room for it."""
+        with self._session_lock:
+            for transport in self._transports:
+                with contextlib.suppress(paramiko.ChannelException):
+                    return transport.open_session(timeout=START_SECONDS)
+            self._transports.append(self._connect())
+            with contextlib.suppress(paramiko.ChannelException):
+                return self._transports[-1].open_session(timeout=START_SECONDS)
+        raise errors.HostError(
+            self.host.name, "sshd refuses every session; raise `MaxSessions` in its sshd_config"
+        )
+
+    def _connect(self) -> paramiko.Transport:
+        transport = None
+        for hop in self._hops:
+            with _handshakes[hop.address, hop.port]:
+                try:
+                    link = _forward(transport, hop) if transport else self._dial(hop)
+                except (*BROKEN, UnicodeError) as error:
+                    said = getattr(error, "strerror", None) or getattr(error, "text", error)
+                    cause = ("from the jump host: " if transport else "") + str(said)
+                    raise errors.UnreachableError(
+                        self.host.name,
+                        f"cannot reach {hop} ({errors.printable(cause)}); "
+                        "check the address, and that the server is up",
+                    ) from None
+                transport = log_in(self.host.name, hop, link)
+            self._opened.enter_context(contextlib.suppress(*BROKEN))
+            self._opened.callback(transport.close)
+        assert transport
+        return transport
 
     def _dial(self, hop: Hop) -> socket.socket:
         if hop.proxy_command:
@@ -240,44 +268,14 @@ class Connection:
             self._opened.callback(proxy.wait)
             self._opened.callback(proxy.kill)
             return self._opened.enter_context(ours)
-        try:
-            link = socket.create_connection((hop.address, hop.port), CONNECT_SECONDS)
-        except (OSError, UnicodeError) as error:
-            raise self._unreachable(hop, getattr(error, "strerror", None) or error) from None
+        link = socket.create_connection((hop.address, hop.port), CONNECT_SECONDS)
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if hasattr(socket, "TCP_USER_TIMEOUT"):
             # Turns a keep-alive that nobody acknowledges into a broken connection.
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, SILENCE_SECONDS * 1000)
         return self._opened.enter_context(link)
 
-    def _forward(self, hop: Hop) -> paramiko.Channel:
-        try:
-            return self._transport.open_channel(
-                "direct-tcpip", (hop.address, hop.port), ("127.0.0.1", 0), timeout=HANDSHAKE_SECONDS
-            )
-        except BROKEN as error:
-            cause = errors.printable(str(getattr(error, "text", error)))
-            raise self._unreachable(hop, f"from the jump host: {cause}") from None
 
-    def _unreachable(self, hop: Hop, cause: object) -> errors.UnreachableError:
-        return errors.UnreachableError(
-            self.host.name,
-            f"cannot reach {hop} ({cause}); check the address, and that the server is up",
-        )
-
-
-def _hang_up(transport: paramiko.Transport) -> None:
-    with contextlib.suppress(*BROKEN):
-        transport.close()
-
-
-@contextlib.contextmanager
-def _closing_after(seconds: float, channel: paramiko.Channel) -> Iterator[None]:
-    """Paramiko waits for the answer to a request with no timeout of its own."""
-    timer = threading.Timer(seconds, channel.close)
-    timer.daemon = True
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
+def _forward(jump: paramiko.Transport, hop: Hop) -> paramiko.Channel:
+    target = (hop.address, hop.port)
+    return jump.open_channel("direct-tcpip", target, ("127.0.0.1", 0), timeout=HANDSHAKE_SECONDS)

@@ -26,12 +26,12 @@ JOURNAL = f"`journalctl -u {layout.SCHEDULER_UNIT}`"
 
 @functools.cache
 def actor() -> str:
-    """Who is asking, for locks and the audit log."""
+    """Return the operator's name, for locks and the audit log."""
     return f"{local_user()}@{socket.gethostname()}"
 
 
 class _Socket(io.RawIOBase):
-    """As much of a socket as http.client uses."""
+    """Adapts a command's streams to the socket methods that http.client uses."""
 
     def __init__(self, command: Command) -> None:
         self._command = command
@@ -58,23 +58,22 @@ class Response:
     def __init__(
         self, host: str, command: Command, raw: http.client.HTTPResponse, timeout: float
     ) -> None:
-        self.status = raw.status
-        self.reason = raw.reason
+        self.status, self.reason = raw.status, raw.reason
         self.headers = raw.headers  # case-insensitive
         self._host = host
         self._command = command
         self._raw = raw
         self._timeout = timeout
-        self.leaves_channel_usable = False
+        self.keep_alive = False
 
     def chunks(self) -> Iterator[bytes]:
-        """The body as it arrives. The timeout applies to each wait, not to the whole."""
+        """Yield the body as it arrives. The timeout applies to each chunk."""
         with contextlib.suppress(http.client.HTTPException):
             while data := self._raw.read1(CHUNK):
                 yield data
                 self._command.allow(self._timeout)
             if not self._raw.length:
-                self.leaves_channel_usable = not self._raw.will_close
+                self.keep_alive = not self._raw.will_close
                 return
         raise errors.HostError(self._host, "the answer broke off before its end; ask again")
 
@@ -92,7 +91,7 @@ class Response:
 
 
 class Control:
-    """One request at a time. Calls share a channel, which spares a sudo for each."""
+    """Calls the scheduler, one request at a time. Calls share a channel, so sudo runs once."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -142,17 +141,12 @@ class Control:
         try:
             raw = http_link.getresponse()
         except (http.client.HTTPException, OSError):
-            raise self._silence(relay) from None
+            raise self._no_answer_error(relay) from None
         self._last = Response(self._host, relay, raw, timeout)
         return self._last
 
     def _open(self, timeout: float) -> Command:
-        if (
-            self._relay
-            and not self._relay.ended
-            and self._last
-            and self._last.leaves_channel_usable
-        ):
+        if self._relay and not self._relay.ended and self._last and self._last.keep_alive:
             self._relay.allow(timeout)
         else:
             self.close()
@@ -160,18 +154,13 @@ class Control:
         self._last = None
         return self._relay
 
-    def _silence(self, relay: Command) -> errors.HostError:
+    def _no_answer_error(self, relay: Command) -> errors.HostError:
         result = relay.finish()
         if result.status == NOT_PROVISIONED:
             return errors.NotProvisionedError(
                 self._host, "this host is not provisioned; run `fleetspec apply` first"
             )
+        problem = f"hung up before it answered, so the outcome is unknown; see {JOURNAL}"
         if result.status:
-            return errors.SchedulerDownError(
-                self._host,
-                f"the scheduler is not running; see {JOURNAL}, or run `fleetspec apply` to mend it",
-            )
-        return errors.SchedulerDownError(
-            self._host,
-            f"the scheduler hung up before it answered, so the outcome is unknown; see {JOURNAL}",
-        )
+            problem = f"is not running; see {JOURNAL}, or run `fleetspec apply` to mend it"
+        return errors.SchedulerDownError(self._host, f"the scheduler {problem}")

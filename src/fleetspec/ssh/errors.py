@@ -1,4 +1,4 @@
-"""Each way that reaching a host can fail. Every message starts with the host's name."""
+"""Errors from reaching a host. Every message starts with the host's name."""
 
 from fleetspec.contract.control import RefusalCode
 from fleetspec.contract.wording import one_line
@@ -55,7 +55,7 @@ class RefusedError(HostError):
 
 
 def printable(text: str | bytes) -> str:
-    """What a host said, made safe for a terminal."""
+    """Make a host's output safe to print on a terminal."""
     if isinstance(text, bytes):
         text = text.decode(errors="replace")
     return "\n".join(map(one_line, text.strip().splitlines()))
