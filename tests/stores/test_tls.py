@@ -67,9 +67,8 @@ def test_postgres(run, client, authority, tmp_path, monkeypatch):
             client.url(store("postgres", f"{bare}?sslrootcert={tmp_path}/missing"))
         both = tmp_path / "with-key.pem"
         both.write_bytes(authority.key.read_bytes() + authority.certificate.read_bytes())
-        for parameter in ("channel_binding", "connect_timeout"):
-            with refused("invalid", parameter, "take it out"):
-                client.url(store("postgres", f"{bare}?sslrootcert={both}&{parameter}=1"))
+        with refused("invalid", "pgbouncer", "take it out"):
+            client.url(store("postgres", f"{bare}?sslrootcert={both}&pgbouncer=true"))
 
         memory = store("postgres", f"{bare}?sslrootcert={both}")
         guest = as_in_a_guest(client.url(memory), memory, tmp_path)
@@ -85,6 +84,8 @@ def test_postgres(run, client, authority, tmp_path, monkeypatch):
         authority.install(monkeypatch)
         restarted, memory = Blocking(run, Stores(), tmp_path), store("postgres", bare)
         try:
+            for suffix in ("", "&ssl_min_protocol_version=TLSv1.2"):
+                restarted.url(store("postgres", f"{bare}?sslrootcert=system{suffix}"))
             guest = as_in_a_guest(restarted.url(memory), memory, tmp_path)
         finally:
             restarted.close()

@@ -1,5 +1,6 @@
 """What the URL of a PostgreSQL or Redis store says. `plan` and the hosts read it alike."""
 
+import re
 from typing import Literal, NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -68,16 +69,31 @@ def tls(store_type: str, url: str) -> Tls:
             )
         if written == "disable":
             raise BadUrl("its `url` has both rediss:// and sslmode=disable; remove one")
+    else:
+        _check_libpq_parameters(given, verified=not allows_plain)
     if allows_plain:
         return Tls("disable" if written == "disable" else "prefer")
     authorities = given.get("ssl_ca_certs" if scheme == "rediss" else "sslrootcert", "")
     return Tls("verify-full", "" if authorities == "system" else authorities)
 
 
+def _check_libpq_parameters(given: dict[str, str], *, verified: bool) -> None:
+    # The host's client has no channel binding. A verified certificate also rules out an impostor.
+    if given.get("channel_binding") == "require" and not verified:
+        raise BadUrl(
+            "its `url` has channel_binding=require, but its `sslmode` does not verify the server; "
+            "write sslmode=verify-full"
+        )
+    if given.get("gssencmode") == "require":
+        raise BadUrl("its `url` has gssencmode=require, but hosts encrypt only with TLS; remove it")
+    if not re.fullmatch(r"-?[0-9]{1,9}", given.get("connect_timeout", "0")):
+        raise BadUrl("the `connect_timeout` in its `url` is not valid; write whole seconds")
+
+
 def login(url: str) -> tuple[str, str]:
     """The operator's user and password."""
     parts, given = urlsplit(url.strip()), parameters(url)
-    user = unquote(parts.username or "") or given.get("user", "")
+    user = unquote(parts.username or "") or given.get("user") or given.get("username", "")
     return user, unquote(parts.password or "") or given.get("password", "")
 
 

@@ -92,9 +92,8 @@ def _places(stores: Iterable[_Store]) -> list[store_overlaps.Place]:
 
 def _question(store_type: str, url: str) -> str:
     endpoint = (*store_urls.server(store_type, url)[1:], *store_urls.tls(store_type, url))
-    if store_type == "redis":
-        return json.dumps({"type": "redis", "endpoint": endpoint})
-    return json.dumps({"type": "postgres", "endpoint": endpoint, "login": store_urls.login(url)})
+    kind = "redis" if store_type == "redis" else "postgres"
+    return json.dumps({"type": kind, "endpoint": endpoint, "login": store_urls.login(url)})
 
 
 def _ask(plan: HostPlan, questions: list[str], run: Callable[..., Result]) -> list[tuple[str, str]]:

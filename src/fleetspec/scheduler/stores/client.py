@@ -70,11 +70,13 @@ class Stores:
         `password` is random ASCII. Redis forgets users when it restarts, so repeat this at each
         wake. For PostgreSQL, `naming.access` gives the same result with no worker.
         """
-        found = {s.name: access for s in stores if (access := naming.access(s, password))}
-        await self._link.call(
-            "grant", _with_users(stores), seconds, password=password, keep_sessions=keep_sessions
+        stores = _with_users(stores)
+        found = await self._link.call(
+            "grant", stores, seconds, password=password, keep_sessions=keep_sessions
         )
-        return found
+        return {
+            s.name: access for s in stores if (access := naming.access(s, password, found[s.name]))
+        }
 
     async def fence(self, stores: Sequence[Store], *, seconds: float = QUICK) -> None:
         """End the instance's sessions, and refuse new ones until the next `grant`."""

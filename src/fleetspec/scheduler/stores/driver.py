@@ -33,7 +33,8 @@ class Driver(Protocol):
     def point(self, files: Mapping[str, Path]) -> AbstractAsyncContextManager[Point]:
         """A store with no file is only fingerprinted."""
 
-    async def grant(self, password: str, keep_sessions: bool) -> None: ...
+    async def grant(self, password: str, keep_sessions: bool) -> list[str] | None:
+        """Returns the extension schemas for the guest's search path, if the store has one."""
 
     async def fence(self) -> None: ...
 

@@ -1,6 +1,7 @@
 """Where an instance's data is in a store, and who may reach it. No I/O."""
 
 import hashlib
+from collections.abc import Sequence
 from urllib.parse import quote, urlencode
 
 import msgspec
@@ -98,24 +99,36 @@ def quoted(identifier: str) -> str:
     return '"' + identifier.replace('"', '""') + '"'
 
 
-def access(store: Store, password: str) -> Access | None:
-    """What `Stores.grant` makes work. A `command` store has none."""
+def access(store: Store, password: str, extension_schemas: Sequence[str] = ()) -> Access | None:
+    """Returns what a guest needs to connect after `Stores.grant`, or None for a `command` store.
+
+    The same arguments must give the same `url` in every release, because a change restarts agents.
+    """
     if store.type == "command":
         return None
     scheme, host, port, database = server(store)
-    query = {}
-    if store.type != "redis":
-        path = f"{quoted(place(store))},public".replace("\\", "\\\\").replace(" ", "\\ ")
-        query["options"] = f"-csearch_path={path}"
-        query["sslmode"] = tls(store).mode
-        if query["sslmode"] == "verify-full":
-            query["sslrootcert"] = f"/run/fleetspec/{AUTHORITIES}/{store.name}.pem"
     address = f"[{host}]" if ":" in host else host
     login = f"{quote(user(store), safe='')}:{quote(password, safe='')}"
-    url = f"{scheme}://{login}@{address}:{port}/{quote(database, safe='')}"
-    if query:
-        url += "?" + urlencode(query, quote_via=quote)
-    return Access(url=url, host=host, port=port, place=place(store))
+    target = f"{login}@{address}:{port}/{quote(database, safe='')}"
+    if store.type == "redis":
+        return Access(url=f"{scheme}://{target}", host=host, port=port, place=place(store))
+    path = ",".join([quoted(place(store)), "public", *map(quoted, extension_schemas)])
+    path = path.replace("\\", "\\\\").replace(" ", "\\ ")
+    parameters = {"options": f"-csearch_path={path}", "sslmode": tls(store).mode}
+    if parameters["sslmode"] == "verify-full":
+        parameters["sslrootcert"] = f"/run/fleetspec/{AUTHORITIES}/{store.name}.pem"
+    query = urlencode(parameters, quote_via=quote)
+    # SQLAlchemy passes each parameter to asyncpg as a keyword, and asyncpg has no keyword for
+    # these. It does read them from the keyword `dsn`.
+    dsn = quote(f"postgresql://?{query}", safe="")
+    return Access(
+        url=f"{scheme}://{target}?{query}",
+        host=host,
+        port=port,
+        place=place(store),
+        asyncpg_url=f"postgresql+asyncpg://{target}?dsn={dsn}",
+        extension_schemas=tuple(extension_schemas),
+    )
 
 
 def misfits(columns: list[VectorColumn], dimensions: int, metric: str) -> list[str]:

@@ -32,6 +32,11 @@ OPEN_REDIS = (
     "the server's default user needs no password, so any agent could reach every key; set "
     "`requirepass`, or turn that user off"
 )
+NO_ACL = (
+    "the server does not let the operator manage users with ACL SETUSER and ACL DELUSER, and each "
+    "instance needs its own user; give the operator +@all, or use another server if this one "
+    "forbids those commands, as ElastiCache does"
+)
 NO_TLS = (
     "the server offers no TLS; turn it on, or add sslmode=disable to the `url` if you trust the "
     "network"
@@ -212,20 +217,31 @@ def _check_postgres(endpoint: Endpoint, user: str, password: str) -> None:
         raise Unsafe(OPEN_SCHEMA)
 
 
-def _check_redis(endpoint: Endpoint) -> None:
+def _check_redis(endpoint: Endpoint, user: str, password: str) -> None:
     with socket.create_connection((endpoint.host, endpoint.port), _SECONDS) as plain:
         line = plain if endpoint.mode == "disable" else _secured(plain, endpoint)
-        with line:
-            line.sendall(b"PING\r\n")
-            if _read(line, 1) == b"+":
+        with line, line.makefile("rb") as replies:
+
+            def call(*words: str) -> bytes:
+                parts = (b"$%d\r\n%b\r\n" % (len(w), w) for w in map(str.encode, words))
+                line.sendall(b"*%d\r\n%b" % (len(words), b"".join(parts)))
+                return replies.readline(_LONGEST_MESSAGE)
+
+            if call("PING").startswith(b"+"):
                 raise Unsafe(OPEN_REDIS)
+            if not call("AUTH", user or "default", password).startswith(b"+"):
+                raise _Denied
+            # A server that allows the command rejects this rule by name, and creates no user.
+            reply = call("ACL", "SETUSER", "fleetspec_probe", "no-such-rule")
+            if reply.startswith((b"-NOPERM", b"-ERR")) and b"SETUSER modifier" not in reply:
+                raise Unsafe(NO_ACL)
 
 
 def _check(store: dict[str, Any]) -> tuple[str, str]:
     endpoint = Endpoint(*store["endpoint"])
     try:
         if store["type"] == "redis":
-            _check_redis(endpoint)
+            _check_redis(endpoint, *store["login"])
         else:
             _check_postgres(endpoint, *store["login"])
     except Unsafe as error:

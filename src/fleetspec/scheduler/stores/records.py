@@ -34,6 +34,8 @@ class Access(Record, frozen=True, kw_only=True):
     host: str
     port: int
     place: str  # the schema or the key prefix
+    asyncpg_url: str = ""  # the form of a PostgreSQL `url` that SQLAlchemy with asyncpg needs
+    extension_schemas: tuple[str, ...] = ()  # the end of the search path in `url`
 
     def __repr__(self) -> str:
         return f"Access({self.host}, {self.port}, {self.place})"

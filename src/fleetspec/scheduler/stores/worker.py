@@ -110,7 +110,8 @@ async def _operate(batch: Batch, request: Request, so_far: Any) -> object:
     driver, arguments = batch.driver, request.arguments
     match request.operation:
         case "grant":
-            await driver.grant(arguments["password"], arguments["keep_sessions"])
+            schemas = await driver.grant(arguments["password"], arguments["keep_sessions"])
+            return so_far | {store.name: schemas or [] for store in batch.stores}
         case "fence" | "erase" | "discard":
             await getattr(driver, request.operation)()
         case "stage" | "switch":

@@ -24,7 +24,13 @@ async def grant(host: Host, instance: Instance, *, keep_sessions: bool = True) -
     """Make its place in each store if that is missing, with today's password as the only one."""
     stores = places.stores(host.agent(instance.row), instance.row)
     await footprints.record(host, instance.row, stores)
-    await host.stores.grant(stores, _password(host, instance), keep_sessions=keep_sessions)
+    found = await host.stores.grant(stores, _password(host, instance), keep_sessions=keep_sessions)
+    schemas = {name: a.extension_schemas for name, a in found.items() if a.extension_schemas}
+    # A changed URL restarts the agent, so its search path changes only at a cold start or together
+    # with its password.
+    may_change = instance.row.state in ("new", "stopped") or not keep_sessions
+    if may_change and schemas != instance.row.extension_schemas:
+        await host.commit(instance, extension_schemas=schemas)
 
 
 def secrets(host: Host, instance: Instance) -> dict[str, bytes]:
@@ -36,8 +42,11 @@ def secrets(host: Host, instance: Instance) -> dict[str, bytes]:
     pins, password = row.group.pins, _password(host, instance)
     values = {}
     for store in _as_seen(host, instance):
-        if access := naming.access(store, password):
+        if access := naming.access(store, password, row.extension_schemas.get(store.name, ())):
             values[f"{store.name}_url"] = access.url
+            if access.asyncpg_url:
+                # Supervisors restart an agent when a new name that ends in _URL appears.
+                values[f"{store.name}_url_asyncpg"] = access.asyncpg_url
             values[f"{store.name}_{'prefix' if store.type == 'redis' else 'schema'}"] = access.place
     for name, prompts in pins.prompts.items():
         values |= {f"{name}_dir": f"/run/fleetspec/{name}", f"{name}_commit": prompts.commit}

@@ -106,8 +106,9 @@ class _Object(NamedTuple):
     sql: str | None
 
 
-def search_path(schema: str, schemas: Sequence[str]) -> str:
-    path = dict.fromkeys([schema, *schemas, "public"])
+def search_path(schema: str, schemas: Sequence[str], extension_schemas: Sequence[str] = ()) -> str:
+    """Returns a SET statement. `read` omits the extension schemas, to keep fingerprints stable."""
+    path = dict.fromkeys([schema, *schemas, "public", *extension_schemas])
     return f"SET search_path = {', '.join(map(quoted, path))}"
 
 

@@ -41,13 +41,15 @@ class Driver:
     def explain(self, error: Exception) -> Fault | None:
         return sessions.explain(error)
 
-    async def grant(self, password: str, keep_sessions: bool) -> None:
+    async def grant(self, password: str, keep_sessions: bool) -> list[str]:
         async with _roles(self._stores) as roles:
             await safety.require(roles.session, self._stores[0])
             await roles.provision()
             if not keep_sessions:
                 await roles.fence()
-            await roles.admit(password)
+            extension_schemas = await roles.extension_schemas()
+            await roles.admit(password, extension_schemas)
+            return extension_schemas
 
     async def fence(self) -> None:
         async with _roles(self._stores) as roles:
@@ -110,7 +112,7 @@ class Driver:
             )
         async with roles.as_agent() as session:
             await session.execute("BEGIN")
-            await dump.load(session, sources)
+            await dump.load(session, sources, await roles.extension_schemas())
             for schema in sources:
                 mark = sessions.literal(_mark(token))
                 await session.execute(f"COMMENT ON SCHEMA {quoted(schema)} IS {mark}")

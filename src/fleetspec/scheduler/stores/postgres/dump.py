@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -58,20 +58,24 @@ async def write(
         return writer.finish(str(copier.fingerprint), copier.rows, f"{version}: {size}")
 
 
-async def load(session: Session, captures: Mapping[str, Path]) -> None:
-    """Fill empty schemas, and read them back. The caller commits."""
+async def load(
+    session: Session, captures: Mapping[str, Path], extension_schemas: Sequence[str]
+) -> None:
+    """Loads the captures into empty schemas and verifies them. The caller commits."""
     schemas = list(captures)
+    # Loading runs the agent's functions, whose bodies may use extensions by unqualified names.
+    set_path = {s: catalog.search_path(s, schemas, extension_schemas) for s in schemas}
     contents = {schema: _contents(path) for schema, path in captures.items()}
     definitions = sorted(
         ((schema, d) for schema in schemas for d in contents[schema].definitions if d.sql),
         key=lambda pair: pair[1].rank,
     )
-    await _define(session, schemas, (pair for pair in definitions if not pair[1].after_rows))
+    await _define(session, set_path, (pair for pair in definitions if not pair[1].after_rows))
     for schema, path in captures.items():
-        await session.execute(catalog.search_path(schema, schemas))
+        await session.execute(set_path[schema])
         for table, chunks in _tables(path):
             await session.copy_to_table(table.name, schema_name=schema, source=_streamed(chunks))
-    await _define(session, schemas, (pair for pair in definitions if pair[1].after_rows))
+    await _define(session, set_path, (pair for pair in definitions if pair[1].after_rows))
     loaded = await catalog.read(session, schemas)
     for schema, path in captures.items():
         await session.execute(catalog.search_path(schema, schemas))
@@ -86,11 +90,11 @@ async def load(session: Session, captures: Mapping[str, Path]) -> None:
 
 
 async def _define(
-    session: Session, schemas: list[str], definitions: Iterable[tuple[str, Definition]]
+    session: Session, set_path: Mapping[str, str], definitions: Iterable[tuple[str, Definition]]
 ) -> None:
     for schema, definition in definitions:
         try:
-            await session.execute(f"{catalog.search_path(schema, schemas)}; {definition.sql}")
+            await session.execute(f"{set_path[schema]}; {definition.sql}")
         except sessions.ServerError as error:
             fault = sessions.explain(error)
             assert fault

@@ -1,6 +1,7 @@
 """One snapshot of an instance's schemas, fixed during a pause and copied after it."""
 
 import asyncio
+import contextlib
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -26,10 +27,6 @@ SELECT string_agg(format('%I.%I', nspname, relname), ', ')
 FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
 WHERE nspname = ANY($1) AND relkind IN ('r', 'p')
 """
-_VERSION = """
-SELECT format('PostgreSQL %s at %s',
-  split_part(current_setting('server_version'), ' ', 1), pg_current_wal_lsn())
-"""
 
 
 class Point:
@@ -46,6 +43,10 @@ class Point:
     async def fix(self, settle: float) -> str | None:
         session = self._session
         unfinished = await self._settle(settle)
+        self._version = f"PostgreSQL {session.get_settings().server_version.split()[0]}"
+        # The WAL position is only a label, and Aurora refuses it without logical replication.
+        with contextlib.suppress(sessions.ServerError):
+            self._version += await session.fetchval("SELECT ' at ' || pg_current_wal_lsn()")
         # TRUNCATE and ALTER TABLE ignore snapshots, so lock before taking one.
         tables = await session.fetchval(_TABLES, self._schemas)
         await session.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
@@ -54,7 +55,6 @@ class Point:
             await self._lock(tables)
             if (now := await session.fetchval(_TABLES, self._schemas)) != tables:
                 await self._lock(now)
-            self._version = await session.fetchval(_VERSION)
             # Definitions and sequences ignore snapshots too.
             self._contents = await catalog.read(session, self._schemas)
             await catalog.refuse_large_objects(session)

@@ -10,11 +10,12 @@ import os
 import weakref
 from collections.abc import AsyncIterator, Sequence
 
+from fleetspec.contract import store_urls
 from fleetspec.scheduler.stores import naming
 from fleetspec.scheduler.stores.driver import Fault
 from fleetspec.scheduler.stores.naming import quoted
-from fleetspec.scheduler.stores.postgres import sessions
-from fleetspec.scheduler.stores.postgres.sessions import Session, verifier
+from fleetspec.scheduler.stores.postgres import extensions, sessions
+from fleetspec.scheduler.stores.postgres.sessions import Session, literal, verifier
 from fleetspec.scheduler.stores.records import Store
 
 MOST_CONNECTIONS = 20
@@ -22,6 +23,8 @@ MOST_CONNECTIONS = 20
 # Another instance made the same shared object, or changed the same catalog row, at the same time.
 _RACES = ("23505", "42710", "42P06", "XX000", "40P01")
 _logins: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+# The servers that have refused a hashed password, as Neon does.
+_needs_plaintext: set[store_urls.Server] = set()
 
 
 class Roles:
@@ -53,15 +56,17 @@ class Roles:
                     raise
                 await self.session.execute("ROLLBACK")
 
-    async def admit(self, password: str) -> None:
+    async def extension_schemas(self) -> list[str]:
+        return await extensions.schemas(self.session, self._sharers or self.agent)
+
+    async def admit(self, password: str, extension_schemas: Sequence[str]) -> None:
         agent = quoted(self.agent)
-        path = ", ".join(map(quoted, [*self.schemas, "public"]))
-        await self.session.execute(
-            f"ALTER ROLE {agent} LOGIN PASSWORD {verifier(password)};"
-            f"ALTER ROLE {agent} SET search_path = {path};"
-            # What one sharer makes then belongs to all, and outlives it.
-            + (f"ALTER ROLE {agent} SET role = {quoted(self._sharers)}" if self._sharers else "")
-        )
+        path = ", ".join(map(quoted, [*self.schemas, "public", *extension_schemas]))
+        setup = f"ALTER ROLE {agent} SET search_path = {path}"
+        if self._sharers:
+            # What one instance creates then belongs to all of them, and outlives that instance.
+            setup += f"; ALTER ROLE {agent} SET role = {quoted(self._sharers)}"
+        await self._allow_login(self.agent, password, setup)
 
     async def fence(self) -> None:
         await self.end_sessions(self.agent)  # one of them may have locked the role
@@ -80,10 +85,8 @@ class Roles:
         quickly = "SET LOCAL synchronous_commit = off"
         async with contextlib.AsyncExitStack() as stack:
             async with _logins.setdefault(self.keeper, asyncio.Lock()):
-                await self.session.execute(
-                    f"{quickly}; ALTER ROLE {keeper} RESET ALL;"
-                    f"ALTER ROLE {keeper} LOGIN PASSWORD {verifier(password, iterations=1)}"
-                )
+                setup = f"{quickly}; ALTER ROLE {keeper} RESET ALL"
+                await self._allow_login(self.keeper, password, setup, iterations=1)
                 session = await stack.enter_async_context(
                     sessions.connected(self._stores[0], user=self.keeper, password=password)
                 )
@@ -105,19 +108,41 @@ class Roles:
         await self.end_sessions(self.keeper)
         await self.session.execute(f"DROP OWNED BY {both}; DROP ROLE {both}")
 
+    async def _allow_login(
+        self, role: str, password: str, setup: str, iterations: int = 4096
+    ) -> None:
+        """Runs `setup` and sets the password in one transaction, as a hash if the server allows."""
+        statements = f"{setup}; ALTER ROLE {quoted(role)} LOGIN PASSWORD "
+        server = naming.server(self._stores[0])
+        if server not in _needs_plaintext:
+            try:
+                await self.session.execute(statements + verifier(password, iterations))
+                return
+            except sessions.ServerError as error:
+                if "plaintext password" not in error.message:
+                    raise
+                _needs_plaintext.add(server)
+        if naming.tls(self._stores[0]).mode != "verify-full":
+            raise Fault(
+                "invalid",
+                "the server accepts only plaintext passwords for new roles, which are sent only "
+                "over verified TLS; write sslmode=verify-full in the `url`",
+            )
+        await self.session.execute(statements + literal(password))
+
     async def _has_role(self, name: str) -> bool:
         return bool(await self.session.fetch("SELECT FROM pg_roles WHERE rolname = $1", name))
 
     async def _create_role(self, name: str, options: str = "") -> None:
         await self.session.execute(f"CREATE ROLE {quoted(name)} NOLOGIN {options}")
         if self.session.get_settings().is_superuser != "on":
-            # To give it a schema, and to end its sessions.
-            await self.session.execute(f"GRANT {quoted(name)} TO CURRENT_USER")
+            # The operator needs membership to give the role a schema and to end its sessions.
+            # The keyword CURRENT_USER would crash some versions of Supabase's server.
+            operator = await self.session.fetchval("SELECT current_user")
+            await self.session.execute(f"GRANT {quoted(name)} TO {quoted(operator)}")
 
     async def _provision(self) -> None:
         session, agent = self.session, quoted(self.agent)
-        if any(store.type == "pgvector" for store in self._stores):
-            await self._provide_vectors()
         if self._sharers and not await self._has_role(self._sharers):
             await self._share(self._sharers)
         if not await self.exist():
@@ -127,6 +152,9 @@ class Roles:
         may_connect = "SELECT has_database_privilege($1::name, current_database(), 'CONNECT')"
         if not await session.fetchval(may_connect, self.agent):
             await session.execute(f"GRANT CONNECT ON DATABASE {quoted(self._database)} TO {agent}")
+        await extensions.grant_usage(session, self._sharers or self.agent)
+        if any(store.type == "pgvector" for store in self._stores):
+            await extensions.require_pgvector(session, self._sharers or self.agent)
         for schema in [] if self._sharers else self.schemas:
             owner = await self._owner(schema)
             if owner is None:
@@ -153,17 +181,3 @@ class Roles:
             f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {schema} {to};"
             f"GRANT USAGE ON ALL SEQUENCES IN SCHEMA {schema} {to}"
         )
-
-    async def _provide_vectors(self) -> None:
-        if await self.session.fetch("SELECT FROM pg_extension WHERE extname = 'vector'"):
-            return
-        try:
-            await self.session.execute("CREATE EXTENSION vector SCHEMA public")
-        except sessions.ServerError as error:
-            if error.sqlstate not in ("42501", "0A000", "58P01"):
-                raise
-            raise Fault(
-                "failed",
-                f"the database lacks pgvector ({error.message}); install it on the server, and "
-                "run CREATE EXTENSION vector as a superuser",
-            ) from None

@@ -46,6 +46,12 @@ _SETTINGS = {
     "lock_timeout": "10s",
     "client_connection_check_interval": "1s",
 }
+# asyncpg does not know these client parameters, and would send them to the server as settings.
+_LIBPQ_ONLY = (
+    *("channel_binding", "connect_timeout", "gssencmode", "sslcompression", "sslsni"),
+    *("keepalives", "keepalives_idle", "keepalives_interval", "keepalives_count"),
+    *("fallback_application_name", "load_balance_hosts"),
+)
 # Classes of SQLSTATE: connection, rollback, resources, a lock, shutdown.
 _PASSING = ("08", "40", "53", "55P03", "57")
 
@@ -53,9 +59,10 @@ _PASSING = ("08", "40", "53", "55P03", "57")
 @contextlib.asynccontextmanager
 async def connected(store: Store, **login: str) -> AsyncIterator[Session]:
     try:
-        session = await asyncpg.connect(
-            **_secured(store), timeout=None, server_settings=_SETTINGS, **login
-        )
+        session = await asyncpg.connect(**_arguments(store), server_settings=_SETTINGS, **login)
+    except TimeoutError:
+        message = "PostgreSQL did not answer in time; check the server and any `connect_timeout`"
+        raise Fault("unavailable", message) from None
     except ssl.SSLCertVerificationError as error:
         raise Fault("unavailable", probe.untrusted(error)) from None
     except FileNotFoundError:
@@ -77,17 +84,22 @@ async def connected(store: Store, **login: str) -> AsyncIterator[Session]:
         session.terminate()  # this rolls back, and never waits for a server that hangs
 
 
-def _secured(store: Store) -> dict[str, object]:
-    """The driver's arguments. Left to itself, it would accept any certificate or none."""
-    url, (mode, authorities) = store.url.strip(), naming.tls(store)
-    if mode != "verify-full":
-        return {"dsn": url, "ssl": mode}
-    given = store_urls.parameters(url)
-    if {key for key in given if key.startswith("ssl")} <= {"sslmode", "sslrootcert"}:
-        return {"dsn": url, "ssl": probe.tls_context(mode, authorities)}
-    # The driver reads the URL's client certificate and revocation list only into its own context.
-    given |= {"sslmode": mode, "sslrootcert": probe.authorities_file(authorities)}
-    return {"dsn": urlsplit(url)._replace(query=urlencode(given)).geturl()}
+def _arguments(store: Store) -> dict[str, object]:
+    """Translates the URL for asyncpg, which by default would accept any certificate or none."""
+    mode, authorities = naming.tls(store)
+    given = store_urls.parameters(store.url)
+    timeout = int(given.get("connect_timeout", 0))
+    given = {key: value for key, value in given.items() if key not in _LIBPQ_ONLY}
+    tls: str | ssl.SSLContext | None = mode
+    if mode == "verify-full":
+        if {key for key in given if key.startswith("ssl")} <= {"sslmode", "sslrootcert"}:
+            tls = probe.tls_context(mode, authorities)
+        else:
+            # asyncpg loads a client certificate or a revocation list only into its own context.
+            tls = None
+            given |= {"sslmode": mode, "sslrootcert": probe.authorities_file(authorities)}
+    dsn = urlsplit(store.url.strip())._replace(query=urlencode(given)).geturl()
+    return {"dsn": dsn, "ssl": tls, "timeout": timeout if timeout > 0 else None}
 
 
 def explain(error: Exception) -> Fault | None:

@@ -40,12 +40,12 @@ class Driver:
     async def grant(self, password: str, keep_sessions: bool) -> None:
         user, pattern = naming.user(self._store), glob(naming.place(self._store))
         async with connected(self._store) as session:
-            _, flags, *_ = await session.call("ACL", "GETUSER", "default") or (None, [])
+            _, flags, *_ = await session.acl("GETUSER", "default") or (None, [])
             if b"on" in flags and b"nopass" in flags:
                 raise probe.Unsafe(probe.OPEN_REDIS)
-            known = {name.decode() for name in await session.call("ACL", "CAT")}
-            await session.call(
-                *("ACL", "SETUSER", user, "reset", "resetchannels", "on"),
+            known = {name.decode() for name in await session.acl("CAT")}
+            await session.acl(
+                *("SETUSER", user, "reset", "resetchannels", "on"),
                 f"#{hashlib.sha256(password.encode()).hexdigest()}",
                 *(f"~{pattern}", f"&{pattern}"),
                 *(f"+@{name}" for name in _CATEGORIES.split() if name in known),
@@ -103,7 +103,13 @@ class Driver:
             await session.delete(f"{self._work}stage:")
 
     async def _fence(self, session: Session) -> None:
-        await session.call("ACL", "DELUSER", naming.user(self._store))
+        user = naming.user(self._store)
+        try:
+            await session.acl("DELUSER", user)
+        except probe.Unsafe:
+            # An instance that such a server never admitted must still be erasable.
+            if user.encode() in await session.acl("USERS"):
+                raise
         await session.try_to("ACL", "SAVE")
 
     async def _switched(self, session: Session, token: str) -> bool:

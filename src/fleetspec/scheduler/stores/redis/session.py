@@ -12,12 +12,13 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from fleetspec.contract import store_urls
-from fleetspec.scheduler.stores import naming
+from fleetspec.scheduler.stores import naming, probe
 from fleetspec.scheduler.stores.driver import Fault
 from fleetspec.scheduler.stores.records import Store
 from fleetspec.scheduler.system.refusal import UNTRUSTED
 
 _OLDEST = 7
+_FORBIDDEN = re.compile(r"^unknown (sub)?command|not (allowed|supported)", re.IGNORECASE)
 
 Word = str | bytes | int
 
@@ -34,6 +35,15 @@ class Session:
         """In one round trip. After an error, the session is only usable if it had one command."""
         await self._connection.send_packed_command(self._connection.pack_commands(commands))
         return [await self._connection.read_response() for _ in commands]
+
+    async def acl(self, *words: Word) -> Any:
+        """Runs an ACL subcommand, and raises `Unsafe` if the server forbids it."""
+        try:
+            return await self.call("ACL", *words)
+        except exceptions.ResponseError as error:
+            if isinstance(error, exceptions.NoPermissionError) or _FORBIDDEN.search(str(error)):
+                raise probe.Unsafe(probe.NO_ACL) from None
+            raise
 
     async def try_to(self, *words: Word) -> None:
         """For what only some servers are set up to do."""
