@@ -43,6 +43,8 @@ def proxied(server, authority, rewrite):
                     client.sendall(b"S")
                     client = stack.enter_context(context.wrap_socket(client, server_side=True))
                 backend = stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+                for each in (client, backend):
+                    each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 _relay(client, backend, rewrite)
 
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as proxy:

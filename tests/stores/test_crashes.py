@@ -145,7 +145,7 @@ def test_redis_dies_during_a_stage_and_before_a_switch(client, redis, run):
 
 def test_a_store_that_hangs_meets_the_deadline_and_holds_up_no_other(client, redis, postgres, run):
     async def both():
-        hung = asyncio.create_task(client.client.fence([store("redis", redis.url)], seconds=600))
+        hung = asyncio.create_task(client.client.erase([store("redis", redis.url)], seconds=600))
         await client.client.grant([store("postgres", postgres.url)], "first")
         assert not hung.done()
         hung.cancel()
@@ -156,7 +156,7 @@ def test_a_store_that_hangs_meets_the_deadline_and_holds_up_no_other(client, red
         postgres.process.send_signal(signal.SIGSTOP)
         for hanging in (store("redis", redis.url), store("postgres", postgres.url)):
             with refused("unavailable", "did not finish in 0.1 s"):
-                client.fence([hanging], seconds=0.1)
+                client.erase([hanging], seconds=0.1)
     finally:
         for server in (redis, postgres):
             server.process.send_signal(signal.SIGCONT)

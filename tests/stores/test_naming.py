@@ -38,7 +38,7 @@ def test_the_guest_gets_the_address_and_the_tls_mode_alone():
     url = "postgresql://op:pw@[::1]:6543/a%20b?sslmode=require&sslrootcert=/etc/ca&password=pw\n"
     memory = store("postgres", url, instance="abc")
     access = naming.access(memory, "p/w")
-    assert (access.host, access.port, access.place) == ("::1", 6543, "memory_abc")
+    assert access.place == "memory_abc"
     assert access.url == (
         f"postgresql://{naming.user(memory)}:p%2Fw@[::1]:6543/a%20b"
         "?options=-csearch_path%3D%22memory_abc%22%2Cpublic&sslmode=verify-full"

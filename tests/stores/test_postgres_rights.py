@@ -142,7 +142,6 @@ def test_erasure_leaves_no_schema_stage_or_role(client, postgres, connect):
     for _ in range(2):
         client.erase([memory])
         client.discard([memory])
-        client.fence([memory])
     assert session.is_closed()
     assert postgres.sql(everything) == before
 

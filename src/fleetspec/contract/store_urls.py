@@ -1,4 +1,4 @@
-"""What the URL of a PostgreSQL or Redis store says. `plan` and the hosts read it alike."""
+"""Parses the URL of a PostgreSQL or Redis store, in the same way for `plan` and for hosts."""
 
 import re
 from typing import Literal, NamedTuple
@@ -6,12 +6,12 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 TlsMode = Literal["disable", "prefer", "verify-full"]
 
-# The first three would accept an impostor, so they are raised to the last.
+# These modes all count as verify-full, because the weaker ones would accept an impostor.
 _VERIFIED = ("allow", "require", "verify-ca", "verify-full")
 
 
 class BadUrl(Exception):
-    """Its message holds no part of the URL."""
+    """A store's URL is unusable. The message never quotes the URL, which holds a password."""
 
 
 class Server(NamedTuple):
@@ -23,7 +23,7 @@ class Server(NamedTuple):
 
 class Tls(NamedTuple):
     mode: TlsMode
-    authorities: str = ""  # a file on the host, or empty for the system's
+    authorities: str = ""  # the path of a CA bundle on the host; empty for the system's bundle
 
 
 def server(store_type: str, url: str) -> Server:
@@ -34,13 +34,18 @@ def server(store_type: str, url: str) -> Server:
         port = parts.port or (6379 if redis else 5432)
         database = unquote(parts.path.removeprefix("/"))
         database = str(int(database or 0)) if redis else database
-        # These would send the operator somewhere else than the guest.
-        moved = {"host", "port", "db", "dbname", "database"} & parameters(url).keys()
+        # These parameters would connect the host to a different database than the guest.
+        overrides = {"host", "port", "db", "dbname", "database"} & parameters(url).keys()
         host = parts.hostname or ""
-        if parts.scheme in schemes and host and database and not (moved or set(host) & set(",%")):
+        if (
+            parts.scheme in schemes
+            and host
+            and database
+            and not (overrides or set(host) & set(",%"))
+        ):
             return Server(parts.scheme, host, port, database)
     except ValueError:
-        pass  # Its message may quote the password.
+        pass  # The ValueError's message may quote the password.
     raise BadUrl(
         f"its `url` is not {schemes[0]}://USER:PASSWORD@HOST:PORT/DATABASE, with one host and a "
         "percent-encoded password; correct the secret"
@@ -48,7 +53,7 @@ def server(store_type: str, url: str) -> Server:
 
 
 def tls(store_type: str, url: str) -> Tls:
-    """The certificate and the host name are checked unless the URL asks for less."""
+    """Returns the TLS settings, and validates the URL's parameters. The default is verify-full."""
     scheme, given = server(store_type, url).scheme, parameters(url)
     written = given.get("sslmode")
     if written not in (None, "disable", "prefer", *_VERIFIED):
@@ -91,7 +96,7 @@ def _check_libpq_parameters(given: dict[str, str], *, verified: bool) -> None:
 
 
 def login(url: str) -> tuple[str, str]:
-    """The operator's user and password."""
+    """Returns the operator's user name and password."""
     parts, given = urlsplit(url.strip()), parameters(url)
     user = unquote(parts.username or "") or given.get("user") or given.get("username", "")
     return user, unquote(parts.password or "") or given.get("password", "")

@@ -1,4 +1,5 @@
-"""The stores outside an agent's VM. docs/stores.md says what each one promises.
+"""Drivers for the stores that hold an agent's state outside its VM. See docs/stores.md.
 
-The daemon uses `client`, `records`, `naming` and `mcp`. All else runs in the worker process.
+The daemon calls `client.Stores`, which runs the PostgreSQL, Redis and command drivers in a worker
+process. MCP listings (`mcp`) and the proxies for drills (`proxy`) run in the daemon itself.
 """

@@ -1,7 +1,7 @@
-"""A capture's file: a header, frames that only its driver understands, and a summary.
+"""The file format of a capture: a header, the driver's own frames, and a summary.
 
 A frame is a one-byte tag, a four-byte length and the payload. The summary is last, and is
-followed by its own offset, so a file that was cut short is refused before anything is loaded.
+followed by its own offset, so a truncated file is refused before anything is loaded.
 """
 
 import hashlib
@@ -14,10 +14,10 @@ from typing import Self
 import msgspec
 
 from fleetspec.contract.host import Record
-from fleetspec.scheduler.stores.driver import Fault
+from fleetspec.scheduler.stores.driver import DriverError
 from fleetspec.scheduler.stores.records import Captured
 
-LARGEST_VALUE = 64 << 20  # of one row or key, since each is held in memory
+MAX_VALUE_BYTES = 64 << 20  # bytes in one row or key; each is held in memory whole
 
 _MAGIC = b"FSC1"
 _FRAME = struct.Struct("<cI")
@@ -32,7 +32,7 @@ class Summary(Record, frozen=True, kw_only=True):
 
 
 class Fingerprint:
-    """A sum of digests, so the order of the items does not matter, and repeats do."""
+    """Hashes a multiset by summing digests, so order is ignored and duplicates count."""
 
     def __init__(self) -> None:
         self._sum = 0
@@ -46,7 +46,7 @@ class Fingerprint:
 
 
 class Writer:
-    """With no path, it writes nothing. An unfinished file is removed."""
+    """Writes a capture, or discards it if `path` is None. An unfinished file is removed."""
 
     def __init__(self, path: Path | None, family: str) -> None:
         self.path = path
@@ -91,7 +91,7 @@ def summary(path: Path, family: str) -> Summary:
         except (OSError, ValueError, OverflowError, msgspec.DecodeError):
             raise _damaged("is cut short") from None
     if found.family != family:
-        raise Fault(
+        raise DriverError(
             "invalid",
             f"the capture is of a {found.family} store, and this is a {family} store; "
             "change the spec back, or choose a later checkpoint",
@@ -113,5 +113,5 @@ def frames(path: Path) -> Iterator[tuple[bytes, bytes]]:
     raise _damaged("is cut short")
 
 
-def _damaged(how: str) -> Fault:
-    return Fault("damaged", f"the capture {how}; choose another checkpoint")
+def _damaged(how: str) -> DriverError:
+    return DriverError("damaged", f"the capture {how}; choose another checkpoint")

@@ -1,4 +1,4 @@
-"""Gives stores their drivers, and turns all that goes wrong into an error with no secret in it."""
+"""Groups stores by driver, and converts driver failures to `StoreError`s without secrets."""
 
 import asyncio
 import contextlib
@@ -12,13 +12,13 @@ from typing import TypeVar
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from fleetspec.scheduler.stores import archive, naming, probe
-from fleetspec.scheduler.stores.driver import Driver, Fault
+from fleetspec.scheduler.stores.driver import Driver, DriverError
 from fleetspec.scheduler.stores.records import Store, StoreError
 from fleetspec.scheduler.system.refusal import describe, harmless
 
 T = TypeVar("T")
 
-# Each has FAMILY, Driver and diff, and is imported only when needed: a host may lack its library.
+# Each module has FAMILY, Driver and diff. Imports are lazy, as a host may lack a client library.
 _MODULES = {
     "postgres": "postgres.driver",
     "pgvector": "postgres.driver",
@@ -34,17 +34,17 @@ class Deadline:
 
 
 class Batch:
-    """Stores that one driver handles together."""
+    """The stores that one driver handles together, such as two schemas in one database."""
 
     def __init__(self, stores: list[Store]) -> None:
         self.stores = stores
         self.name = ", ".join(store.name for store in stores)
-        with explained(stores):
+        with translating_errors(stores):
             self.module = importlib.import_module(f"{__package__}.{_MODULES[stores[0].type]}")
             self.driver: Driver = self.module.Driver(stores)
 
     async def run(self, work: Awaitable[T], deadline: Deadline) -> T:
-        with explained(self.stores, self.driver):
+        with translating_errors(self.stores, self.driver):
             try:
                 async with asyncio.timeout_at(deadline.at):
                     return await work
@@ -52,7 +52,7 @@ class Batch:
                 message = (
                     f"did not finish in {deadline.seconds:g} s; check the store, and try again"
                 )
-                raise Fault("unavailable", message) from None
+                raise DriverError("unavailable", message) from None
 
     def captures(self, paths: Mapping[str, str]) -> dict[str, Path]:
         for store in self.stores:
@@ -64,7 +64,7 @@ class Batch:
         return {store.name: Path(paths[store.name]) for store in self.stores}
 
 
-def of(stores: Sequence[Store]) -> list[Batch]:
+def by_driver(stores: Sequence[Store]) -> list[Batch]:
     together: dict[object, list[Store]] = {}
     for store in stores:
         key: object = store.name
@@ -75,28 +75,32 @@ def of(stores: Sequence[Store]) -> list[Batch]:
 
 
 @contextlib.contextmanager
-def explained(stores: Sequence[Store], driver: Driver | None = None) -> Iterator[None]:
+def translating_errors(stores: Sequence[Store], driver: Driver | None = None) -> Iterator[None]:
     try:
         yield
     except StoreError:
         raise
     except Exception as error:
-        fault = error if isinstance(error, Fault) else driver and driver.explain(error)
-        fault = fault or _unforeseen(error)
-        message = harmless(_without_secrets(str(fault), stores), 1200)
-        raise StoreError(fault.code, ", ".join(s.name for s in stores), message) from None
+        failure = (
+            error if isinstance(error, DriverError) else driver and driver.translate_error(error)
+        )
+        failure = failure or _unexpected(error)
+        message = harmless(_without_secrets(str(failure), stores), 1200)
+        raise StoreError(failure.code, ", ".join(s.name for s in stores), message) from None
 
 
-def _unforeseen(error: Exception) -> Fault:
+def _unexpected(error: Exception) -> DriverError:
     if isinstance(error, probe.Unsafe):
-        return Fault("invalid", str(error))
+        return DriverError("invalid", str(error))
     if isinstance(error, ImportError):
-        return Fault("failed", f"this host lacks the library {error.name}; run `fleetspec apply`")
+        return DriverError(
+            "failed", f"this host lacks the library {error.name}; run `fleetspec apply`"
+        )
     if isinstance(error, OSError):
-        return Fault("failed", describe(error))
+        return DriverError("failed", describe(error))
     where = traceback.extract_tb(error.__traceback__)[-1]
     place = f"{Path(where.filename).name}:{where.lineno}"
-    return Fault("failed", f"{type(error).__name__} at {place}: {error}")
+    return DriverError("failed", f"{type(error).__name__} at {place}: {error}")
 
 
 def _without_secrets(text: str, stores: Sequence[Store]) -> str:

@@ -1,9 +1,9 @@
-"""What the lifecycle calls. It imports no store's library: a worker process does the work.
+"""The daemon's interface to stores. A worker process does the work and loads the client libraries.
 
-Calls take all the stores of one instance, raise `StoreError`, and end within their `seconds`
-(plus the worker's start). Each is safe to repeat after any failure, even from a new process.
-The caller runs one call at a time for an instance. Shared stores are left out of every result,
-and only `grant`, `fence` and `erase` touch them, and then only the instance's user.
+Each method takes the stores of one instance, raises `StoreError` on failure, and returns within
+`seconds` plus the worker's start-up time. Each is safe to retry, even from a new process. The
+caller must not run two calls for one instance at once. Shared stores are never captured or
+restored: `grant` and `erase` change only the instance's user in them.
 """
 
 import contextlib
@@ -21,26 +21,26 @@ BULK = 900.0
 
 
 class Capture:
-    """One moment of an instance's stores. Call `fix`, then `copy`."""
+    """A point-in-time capture of an instance's stores. Call `fix`, then `copy`."""
 
     def __init__(self, link: Link, stores: Sequence[Store], connection: int) -> None:
         self._link, self._stores, self._connection = link, stores, connection
 
     async def fix(self, *, settle: float = 1, seconds: float = 60) -> list[str]:
-        """Call it once the VM is paused: a frozen agent's kernel still takes in answers.
+        """Fixes the point in time. The VM must be paused, as a frozen guest still receives replies.
 
-        PostgreSQL holds a snapshot; Redis and `command` stores are copied now. Statements in
-        flight get `settle` seconds to end. Gives a sentence for each store in which the agent
-        is still in the middle of a write. With any, the moment is only crash-consistent.
+        PostgreSQL takes a snapshot, and Redis and `command` stores are copied immediately. Running
+        statements get `settle` seconds to finish. Returns a message for each store that has an
+        unfinished write. If there is one, the capture is only crash-consistent.
         """
         found = await self._link.call(
-            "fix", self._stores, seconds, about=self._connection, settle=settle
+            "fix", self._stores, seconds, parent_id=self._connection, settle=settle
         )
         return msgspec.convert(found or [], list[str])
 
     async def copy(self, *, seconds: float = BULK) -> dict[str, Captured]:
-        """Call it once the VM runs again. By store name."""
-        found = await self._link.call("copy", self._stores, seconds, about=self._connection)
+        """Finishes the copies after the VM has resumed, and returns them by store name."""
+        found = await self._link.call("copy", self._stores, seconds, parent_id=self._connection)
         return msgspec.convert(found or {}, dict[str, Captured])
 
 
@@ -48,11 +48,12 @@ class Stores:
     def __init__(
         self, libraries: Callable[[], Iterable[Path]] = tuple, *, idle: float = 600
     ) -> None:
-        """`libraries` names directories for the worker's path. A change restarts the worker."""
+        """`libraries` returns extra import paths for the worker. A change restarts the worker."""
         self._link = Link(libraries, idle)
 
     def bar(self, why: str | None) -> None:
-        self._link.barred = why
+        """Makes every call fail with the message `why`. None allows calls again."""
+        self._link.blocked_reason = why
 
     async def close(self) -> None:
         await self._link.close()
@@ -65,12 +66,12 @@ class Stores:
         keep_sessions: bool = True,
         seconds: float = QUICK,
     ) -> dict[str, Access]:
-        """Make each schema, role and user that is missing, and make this the only password.
+        """Creates missing schemas, roles and users, and replaces the instance's password.
 
-        `password` is random ASCII. Redis forgets users when it restarts, so repeat this at each
-        wake. For PostgreSQL, `naming.access` gives the same result with no worker.
+        `password` must be random ASCII. Call this at every wake, because Redis loses its users
+        when it restarts. Returns the connection details by store name.
         """
-        stores = _with_users(stores)
+        stores = [store for store in stores if store.type != "command"]
         found = await self._link.call(
             "grant", stores, seconds, password=password, keep_sessions=keep_sessions
         )
@@ -78,28 +79,26 @@ class Stores:
             s.name: access for s in stores if (access := naming.access(s, password, found[s.name]))
         }
 
-    async def fence(self, stores: Sequence[Store], *, seconds: float = QUICK) -> None:
-        """End the instance's sessions, and refuse new ones until the next `grant`."""
-        await self._link.call("fence", _with_users(stores), seconds)
-
     async def erase(self, stores: Sequence[Store], *, seconds: float = BULK) -> None:
-        """Remove the instance's data, stages, roles and users."""
+        """Removes the instance's live data, staged data, roles and users."""
         await self._link.call("erase", stores, seconds)
 
     @contextlib.asynccontextmanager
     async def capture(
         self, stores: Sequence[Store], directory: Path, *, seconds: float = QUICK
     ) -> AsyncIterator[Capture]:
-        """Enter it before the freeze: it connects. The files go into `directory`, which exists."""
-        stores = _own(stores)
-        async with self._link.held("connect", stores, seconds, directory=str(directory)) as id:
+        """Connects to the stores, so enter it before the freeze. `directory` must already exist."""
+        stores = _unshared(stores)
+        async with self._link.holding_open(
+            "connect", stores, seconds, directory=str(directory)
+        ) as id:
             yield Capture(self._link, stores, id)
 
     async def fingerprints(
         self, stores: Sequence[Store], *, seconds: float = BULK
     ) -> dict[str, str]:
-        """Of the live contents, to compare with `Captured.fingerprint`."""
-        found = await self._link.call("fingerprints", _own(stores), seconds)
+        """Returns fingerprints of the live data, to compare with `Captured.fingerprint`."""
+        found = await self._link.call("fingerprints", _unshared(stores), seconds)
         return msgspec.convert(found or {}, dict[str, str])
 
     async def stage(
@@ -110,13 +109,13 @@ class Stores:
         *,
         seconds: float = BULK,
     ) -> None:
-        """Load captures beside the live data, and check them. Nothing live changes.
+        """Loads and verifies captures in a staging area, without changing the live data.
 
-        `captures` has a file for each store that is not shared, from any instance. `token` is
-        random, and new for each restore. A new stage replaces an earlier one.
+        `captures` has a file for each unshared store, and may come from another instance. `token`
+        is a random id for this restore. Data that an earlier restore staged is replaced.
         """
         paths = {name: str(path) for name, path in captures.items()}
-        await self._link.call("stage", _own(stores), seconds, captures=paths, token=token)
+        await self._link.call("stage", _unshared(stores), seconds, captures=paths, token=token)
 
     async def switch(
         self,
@@ -126,37 +125,33 @@ class Stores:
         *,
         seconds: float = BULK,
     ) -> None:
-        """Fence, and make the stage live. Afterwards `grant` a new password.
+        """Revokes the instance's login and makes the staged data live. Call `grant` afterwards.
 
-        Record the decision and the token first, and repeat this until it succeeds. It stages
-        again where a stage is missing, so a fork or a drill needs only this call. A database
-        that has already switched to this token is left alone.
+        The caller must first commit its decision and the token, and then retry until this succeeds.
+        Missing staged data is loaded again, so a fork or a drill needs only this call. A database
+        that has already switched to this token is left unchanged.
         """
         paths = {name: str(path) for name, path in captures.items()}
-        await self._link.call("switch", _own(stores), seconds, captures=paths, token=token)
+        await self._link.call("switch", _unshared(stores), seconds, captures=paths, token=token)
 
     async def discard(self, stores: Sequence[Store], *, seconds: float = BULK) -> None:
-        """Remove any stage."""
-        await self._link.call("discard", _own(stores), seconds)
+        """Removes staged data."""
+        await self._link.call("discard", _unshared(stores), seconds)
 
     async def vectors(self, store: Store, *, seconds: float = QUICK) -> list[VectorColumn]:
-        """The live vector columns, shared or not, for `naming.misfits`. Only pgvector has any."""
+        """Returns the vector columns of a pgvector store, even a shared one. Others have none."""
         found = await self._link.call("vectors", [store] * (store.type == "pgvector"), seconds)
         return msgspec.convert(found or [], list[VectorColumn])
 
     async def diff(
         self, store: Store, before: Path, after: Path, *, limit: int = 50, seconds: float = BULK
     ) -> Difference:
-        """Between two captures, with at most `limit` changes and tallies. It connects nowhere."""
+        """Compares two capture files offline, and reports at most `limit` changes and tallies."""
         found = await self._link.call(
             "diff", [store], seconds, before=str(before), after=str(after), limit=limit
         )
         return msgspec.convert(found, Difference)
 
 
-def _own(stores: Sequence[Store]) -> list[Store]:
+def _unshared(stores: Sequence[Store]) -> list[Store]:
     return [store for store in stores if not naming.is_shared(store)]
-
-
-def _with_users(stores: Sequence[Store]) -> list[Store]:
-    return [store for store in stores if store.type != "command"]

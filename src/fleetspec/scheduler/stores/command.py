@@ -1,4 +1,4 @@
-"""Any other store, through the operator's commands. docs/stores.md gives the protocol."""
+"""The driver for `command` stores, which runs the operator's programs. See docs/stores.md."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ import msgspec
 
 from fleetspec.contract.wording import counted
 from fleetspec.scheduler.stores import archive, naming
-from fleetspec.scheduler.stores.driver import Fault
+from fleetspec.scheduler.stores.driver import DriverError
 from fleetspec.scheduler.stores.records import Captured, Change, Difference, Store, Tally
 from fleetspec.scheduler.system.refusal import describe
 
@@ -46,7 +46,7 @@ class Driver:
         scratch = naming.tag(self._store.instance, naming.STAGING)
         self._scratch = msgspec.structs.replace(self._store, instance=scratch)
 
-    def explain(self, error: Exception) -> Fault | None:
+    def translate_error(self, error: Exception) -> DriverError | None:
         return None
 
     @contextlib.asynccontextmanager
@@ -60,11 +60,11 @@ class Driver:
             await _run(self._store, "erase")
 
     async def stage(self, captures: Mapping[str, Path], token: str) -> None:
-        """The commands cannot switch, so rehearse: a bad capture then fails before any change."""
+        """Restores into a scratch instance, so a bad capture fails before any live change."""
         try:
             await _restore(self._scratch, captures[self._store.name])
-        except Fault:
-            with contextlib.suppress(Fault):
+        except DriverError:
+            with contextlib.suppress(DriverError):
                 await self.discard()
             raise
         await self.discard()
@@ -90,7 +90,7 @@ def diff(before: Path, after: Path, limit: int) -> Difference:
 async def _restore(store: Store, capture: Path) -> None:
     await _run(store, "restore", given=(data for _, data in archive.frames(capture)))
     if await _fingerprint(store) != archive.summary(capture, FAMILY).fingerprint:
-        raise Fault(
+        raise DriverError(
             "failed",
             "after `restore`, `fingerprint` does not print what it did at the capture; make it "
             "depend on the contents alone, and make `restore` replace all of them",
@@ -109,11 +109,11 @@ async def _run(
     take: Callable[[bytes], None] = lambda data: None,
     given: Iterable[bytes] = (),
 ) -> int:
-    """Gives the size of the command's output."""
+    """Runs the store's command named `key`, and returns the size of its output."""
     pipe = asyncio.subprocess.PIPE
     try:
         process = await asyncio.create_subprocess_exec(
-            *(naming.filled(store, word) for word in getattr(store, key)),
+            *(naming.expand_placeholders(store, word) for word in getattr(store, key)),
             stdin=pipe,
             stdout=pipe,
             stderr=pipe,
@@ -123,7 +123,7 @@ async def _run(
         )
     except OSError as error:
         message = f"`{key}` does not start: {describe(error)}; install it on this host"
-        raise Fault("failed", message) from None
+        raise DriverError("failed", message) from None
     assert process.stdin and process.stdout and process.stderr
     errors = bytearray()
 
@@ -145,9 +145,9 @@ async def _run(
             stream.cancel()
         raise
     if status:
-        said = errors.decode(errors="replace").strip() or "it printed no error"
-        message = f"`{key}` ended with status {status}: {said}"
-        raise Fault("unavailable" if status == os.EX_TEMPFAIL else "failed", message)
+        detail = errors.decode(errors="replace").strip() or "it printed no error"
+        message = f"`{key}` ended with status {status}: {detail}"
+        raise DriverError("unavailable" if status == os.EX_TEMPFAIL else "failed", message)
     return size
 
 
@@ -160,7 +160,8 @@ async def _drain(stream: asyncio.StreamReader, take: Callable[[bytes], None]) ->
 
 
 async def _feed(stream: asyncio.StreamWriter, given: Iterable[bytes]) -> int:
-    with contextlib.suppress(ConnectionError):  # its status and the fingerprint judge it
+    # A command may stop reading early. Its exit status and the fingerprint reveal a failure.
+    with contextlib.suppress(ConnectionError):
         for data in given:
             stream.write(data)
             await stream.drain()

@@ -1,4 +1,4 @@
-"""The difference between two collections, in bounded memory and with a bounded report."""
+"""Compares two collections of entries in bounded memory, and writes a report of bounded size."""
 
 import hashlib
 import itertools
@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from fleetspec.scheduler.stores.records import Change, Difference, Tally
 from fleetspec.scheduler.system.refusal import harmless
 
-_ENTRIES_A_PASS = 200_000
+_ENTRIES_PER_PASS = 200_000
 _FIELD_WIDTH = 120
 _DETAIL_WIDTH = 400
 
@@ -17,27 +17,27 @@ Verb = Literal["added", "removed", "changed"]
 
 
 class Entry(NamedTuple):
-    subject: str  # what it is counted under
+    subject: str  # the tally that counts this entry, such as `keys`
     kind: str
-    key: bytes  # within its subject; entries that share a key must be equal
+    key: bytes  # identifies the entry in its subject; entries that share a key must be equal
     value: bytes
-    show: Callable[[], tuple[str, dict[str, str]]]  # its name, and its fields
+    show: Callable[[], tuple[str, dict[str, str]]]  # returns the display name and fields
 
 
 Entries = Callable[[], Iterable[Entry]]
 
 
 def compare(before: Entries, after: Entries, count: int, limit: int) -> Difference:
-    """`count` is about how many entries `before` has. Each side is read several times."""
+    """Reads each side several times. `count` estimates the size of `before`, to plan the passes."""
     counts: dict[str, Counter[Verb]] = defaultdict(Counter)
     samples: dict[tuple[str, Verb], list[bytes]] = defaultdict(list)
-    passes = count // _ENTRIES_A_PASS + 1
-    for share in range(passes):
-        for subject, verb, id in _changes(before, after, share, passes):
+    passes = count // _ENTRIES_PER_PASS + 1
+    for partition in range(passes):
+        for subject, verb, id in _changes(before, after, partition, passes):
             counts[subject][verb] += 1
             if counts[subject][verb] <= limit:
                 samples[subject, verb].append(id)
-    # In turns, so that one busy table does not hide the others.
+    # Samples are chosen round-robin, so that one busy table does not hide the others.
     turns = [(n, *key, id) for key, ids in samples.items() for n, id in enumerate(ids)]
     chosen = sorted(sorted(turns)[:limit], key=lambda turn: (turn[1:3], turn[0]))
     wanted = {id for *_, id in chosen}
@@ -64,15 +64,15 @@ def _identified(entries: Entries) -> Iterator[tuple[bytes, Entry]]:
 
 
 def _changes(
-    before: Entries, after: Entries, share: int, shares: int
+    before: Entries, after: Entries, partition: int, partitions: int
 ) -> Iterator[tuple[str, Verb, bytes]]:
     unmatched: dict[bytes, tuple[str, bytes, int]] = {}
     for id, entry in _identified(before):
-        if int.from_bytes(id) % shares == share:
+        if int.from_bytes(id) % partitions == partition:
             repeats = unmatched[id][2] if id in unmatched else 0
             unmatched[id] = (entry.subject, _digest(entry.value), repeats + 1)
     for id, entry in _identified(after):
-        if int.from_bytes(id) % shares != share:
+        if int.from_bytes(id) % partitions != partition:
             continue
         if id not in unmatched:
             yield entry.subject, "added", id
@@ -98,7 +98,7 @@ def _shown(entries: Entries, wanted: set[bytes]) -> dict[bytes, _Shown]:
     for id, entry in _identified(entries) if wanted else ():
         if id in wanted:
             name, fields = entry.show()
-            # Enough to find where a long value changed, without holding fifty huge rows.
+            # Values are truncated to bound memory, but stay long enough to locate most changes.
             found[id] = _Shown(entry.kind, name, {k: v[:65536] for k, v in fields.items()})
     return found
 
@@ -113,9 +113,9 @@ def _describe(verb: Verb, old: _Shown | None, new: _Shown | None) -> Change:
             if old.fields.get(name) != new.fields.get(name)
         ]
     else:
-        parts = [_labelled(name, _cut(value)) for name, value in shown.fields.items()]
-    detail = _cut(", ".join(parts), _DETAIL_WIDTH)
-    return Change(change=verb, kind=shown.kind, name=_cut(shown.name), detail=detail)
+        parts = [_labelled(name, _truncate(value)) for name, value in shown.fields.items()]
+    detail = _truncate(", ".join(parts), _DETAIL_WIDTH)
+    return Change(change=verb, kind=shown.kind, name=_truncate(shown.name), detail=detail)
 
 
 def _labelled(name: str, text: str) -> str:
@@ -126,8 +126,8 @@ def _contrast(old: str, new: str) -> str:
     same = sum(1 for _ in itertools.takewhile(lambda p: p[0] == p[1], zip(old, new, strict=False)))
     if same > _FIELD_WIDTH // 2:
         old, new = (f"...{text[same - 20 :]}" for text in (old, new))
-    return f"{_cut(old)} -> {_cut(new)}"
+    return f"{_truncate(old)} -> {_truncate(new)}"
 
 
-def _cut(text: str, width: int = _FIELD_WIDTH) -> str:
+def _truncate(text: str, width: int = _FIELD_WIDTH) -> str:
     return harmless(text, width) + "..." * (len(text) > width)

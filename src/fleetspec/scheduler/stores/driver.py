@@ -1,4 +1,4 @@
-"""What the worker asks of each kind of store. `client.Stores` documents the operations."""
+"""The interface that each store driver implements. `client.Stores` documents the operations."""
 
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
@@ -9,8 +9,8 @@ from fleetspec.contract.control import RefusalCode
 from fleetspec.scheduler.stores.records import Captured
 
 
-class Fault(Exception):
-    """The worker adds the store's name, and removes secrets."""
+class DriverError(Exception):
+    """A driver's failure. The worker adds the store's name to the message and removes secrets."""
 
     def __init__(self, code: RefusalCode, message: str) -> None:
         super().__init__(message)
@@ -18,25 +18,25 @@ class Fault(Exception):
 
 
 class Point(Protocol):
+    """A point-in-time view of a driver's stores."""
+
     async def fix(self, settle: float) -> str | None:
-        """Says which of the agent's writes is unfinished, if any is."""
+        """Fixes the point in time. Returns a message if the agent has an unfinished write."""
 
     async def copy(self) -> dict[str, Captured]: ...
 
 
 class Driver(Protocol):
-    """For one store, or for all of an instance's schemas in one database."""
+    """Handles one store, or all of an instance's schemas in one database."""
 
-    def explain(self, error: Exception) -> Fault | None:
-        """For the errors of its library."""
+    def translate_error(self, error: Exception) -> DriverError | None:
+        """Translates an error of the client library, or returns None if it is not one."""
 
     def point(self, files: Mapping[str, Path]) -> AbstractAsyncContextManager[Point]:
-        """A store with no file is only fingerprinted."""
+        """Connects for a capture. A store that has no entry in `files` is only fingerprinted."""
 
     async def grant(self, password: str, keep_sessions: bool) -> list[str] | None:
         """Returns the extension schemas for the guest's search path, if the store has one."""
-
-    async def fence(self) -> None: ...
 
     async def erase(self) -> None: ...
 

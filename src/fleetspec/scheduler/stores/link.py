@@ -1,4 +1,4 @@
-"""The daemon's end of the worker process. The worker ends when its standard input does."""
+"""Starts the worker process and sends it requests. The worker exits when its input closes."""
 
 import asyncio
 import contextlib
@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 
 from fleetspec.scheduler.stores.records import Store, StoreError
-from fleetspec.scheduler.stores.wire import LONGEST_LINE, Operation, Reply, Request
+from fleetspec.scheduler.stores.wire import MAX_LINE_BYTES, Operation, Reply, Request
 
-# The worker keeps each deadline. This much more covers its start, and catches one that hangs.
+# The worker enforces deadlines itself. These extra seconds cover its start-up; then it is killed.
 _GRACE = 60
 _START = (
     "import sys; sys.pycache_prefix = sys.argv[1] or None; sys.path[:] = sys.argv[2:]; "
@@ -57,7 +57,7 @@ class _Worker:
             except TimeoutError:
                 self.kill()
             except asyncio.CancelledError:
-                self.send(Request(id=0, operation="cancel", about=request.id))
+                self.send(Request(id=0, operation="cancel", parent_id=request.id))
                 raise
             finally:
                 del self.waiting[request.id]
@@ -87,10 +87,10 @@ class Link:
         self._libraries = libraries
         self._idle = idle
         self._workers: list[_Worker] = []  # only the last takes new work
-        self._holders: dict[int, _Worker] = {}
+        self._capture_workers: dict[int, _Worker] = {}
         self._starting = asyncio.Lock()
         self._ids = itertools.count(1)
-        self.barred: str | None = None  # why no store may be touched
+        self.blocked_reason: str | None = None  # if set, every call fails with this message
 
     async def call(
         self,
@@ -98,35 +98,35 @@ class Link:
         stores: Sequence[Store],
         seconds: float,
         *,
-        about: int = 0,
+        parent_id: int = 0,
         **arguments: object,
     ) -> Any:
-        """With no stores, it starts no worker and gives None."""
+        """Returns the operation's result. With no stores, it returns None and starts no worker."""
         if not stores:
             return None
-        request = self._request(operation, stores, seconds, about, arguments)
-        if about:
-            return await self._holders[about].ask(request)
+        request = self._request(operation, stores, seconds, parent_id, arguments)
+        if parent_id:
+            return await self._capture_workers[parent_id].ask(request)
         async with self._worker() as worker:
             return await worker.ask(request)
 
     @contextlib.asynccontextmanager
-    async def held(
+    async def holding_open(
         self, operation: Operation, stores: Sequence[Store], seconds: float, **arguments: object
     ) -> AsyncIterator[int]:
-        """A call whose connections stay open for the calls `about` it."""
+        """Makes a call whose connections stay open. Yields the `parent_id` for follow-up calls."""
         if not stores:
             yield 0
             return
         request = self._request(operation, stores, seconds, 0, arguments)
         async with self._worker() as worker:
-            self._holders[request.id] = worker
+            self._capture_workers[request.id] = worker
             try:
                 await worker.ask(request)
                 yield request.id
             finally:
-                del self._holders[request.id]
-                worker.send(Request(id=0, operation="cancel", about=request.id))
+                del self._capture_workers[request.id]
+                worker.send(Request(id=0, operation="cancel", parent_id=request.id))
 
     async def close(self) -> None:
         for worker in self._workers:
@@ -141,18 +141,18 @@ class Link:
         operation: Operation,
         stores: Sequence[Store],
         seconds: float,
-        about: int,
+        parent_id: int,
         arguments: dict[str, object],
     ) -> Request:
-        if self.barred:
-            raise StoreError("unavailable", stores[0].name, self.barred)
+        if self.blocked_reason:
+            raise StoreError("unavailable", stores[0].name, self.blocked_reason)
         return Request(
             id=next(self._ids),
             operation=operation,
             seconds=seconds,
             stores=tuple(stores),
             arguments=arguments,
-            about=about,
+            parent_id=parent_id,
         )
 
     @contextlib.asynccontextmanager
@@ -177,7 +177,7 @@ class Link:
                 *(sys.executable, "-IS", "-c", _START, sys.pycache_prefix or "", *path),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
-                limit=LONGEST_LINE,
+                limit=MAX_LINE_BYTES,
             )
             self._workers.append(_Worker(process, path))
         return self._workers[-1]

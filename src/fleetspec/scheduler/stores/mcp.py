@@ -1,4 +1,4 @@
-"""An MCP server's tools, over streamable HTTP. It runs in the daemon, since every wake asks."""
+"""Lists an MCP server's tools over streamable HTTP. The daemon does this itself at every wake."""
 
 import asyncio
 import contextlib
@@ -16,8 +16,8 @@ from fleetspec.scheduler.stores import comparing
 from fleetspec.scheduler.stores.records import Difference, StoreError
 from fleetspec.scheduler.system.refusal import UNTRUSTED, describe, harmless
 
-MOST_BYTES = 8 << 20
-MOST_PAGES = 100
+MAX_BYTES = 8 << 20
+MAX_PAGES = 100
 
 _STATELESS = "2026-07-28"
 _WITH_SESSIONS = "2025-11-25"
@@ -37,13 +37,13 @@ class Tool(Record, frozen=True, kw_only=True, rename="camel"):
 
 
 class Tools(Record, frozen=True, kw_only=True):
-    """A server's registry. Store it as JSON."""
+    """The tools that a server lists. This record is stored as JSON."""
 
     tools: tuple[Tool, ...]
 
     @property
     def digests(self) -> dict[str, str]:
-        """Of each tool's schemas, by name. Its own description is not pinned."""
+        """Maps each tool's name to a digest of its schemas, which omits the tool's description."""
         return {tool.name: _digest([tool.input_schema, tool.output_schema]) for tool in self.tools}
 
     @property
@@ -56,16 +56,16 @@ class _Page(Record, frozen=True, kw_only=True, rename="camel"):
     next_cursor: str | None = None
 
 
-class _Unfit(Exception):
-    """The server's answer is of no use."""
+class _BadResponse(Exception):
+    """The server's response is unusable."""
 
 
-class _Rejected(_Unfit):
-    """Perhaps because it speaks the other generation of the protocol."""
+class _Rejected(_BadResponse):
+    """The server rejected a request, possibly because it speaks another protocol version."""
 
 
-class _Failing(_Unfit):
-    """For now."""
+class _TransientFailure(_BadResponse):
+    """The server failed in a way that a retry may fix."""
 
 
 async def list_tools(
@@ -76,7 +76,7 @@ async def list_tools(
     *,
     seconds: float = 10,
 ) -> Tools:
-    """`name` is the store's, for errors. Redirects are not followed: they would get the headers."""
+    """Lists the tools of the store `name`. It follows no redirect, which could leak the headers."""
     headers = {**headers, "Accept": "application/json, text/event-stream"}
     if bearer:
         headers["Authorization"] = f"Bearer {bearer}"
@@ -84,23 +84,23 @@ async def list_tools(
         async with asyncio.timeout(seconds), aiohttp.ClientSession(headers=headers) as http:
             return await _Exchange(http, url).tools()
     except TimeoutError:
-        problem, passing = f"did not answer in {seconds:g} s", True
+        problem, transient = f"did not answer in {seconds:g} s", True
     except aiohttp.ClientConnectorCertificateError:
         raise StoreError("unavailable", name, f"the MCP server: {UNTRUSTED}") from None
     except aiohttp.ClientConnectorError as error:
-        problem, passing = f"is out of reach: {describe(error.os_error)}", True
-    except aiohttp.ClientError as error:  # whose message may hold the URL
-        problem, passing = f"broke off ({type(error).__name__})", True
+        problem, transient = f"is out of reach: {describe(error.os_error)}", True
+    except aiohttp.ClientError as error:  # Its message may contain the URL.
+        problem, transient = f"dropped the connection ({type(error).__name__})", True
     except (msgspec.MsgspecError, RecursionError) as error:
-        problem, passing = f"does not answer in MCP: {error}", False
+        problem, transient = f"does not answer in MCP: {error}", False
     except ValueError:
-        problem, passing = "cannot be asked: its URL or a header is malformed", False
-    except _Unfit as error:
-        problem, passing = str(error), isinstance(error, _Failing)
+        problem, transient = "has a malformed URL or header", False
+    except _BadResponse as error:
+        problem, transient = str(error), isinstance(error, _TransientFailure)
     for secret in filter(None, (bearer, url, *headers.values())):
         problem = problem.replace(secret, "***") if len(secret) > 3 else problem
     message = f"the MCP server {harmless(problem, 300)}; check the service"
-    raise StoreError("unavailable" if passing else "failed", name, message)
+    raise StoreError("unavailable" if transient else "failed", name, message)
 
 
 def diff(before: Tools, after: Tools, limit: int = 50) -> Difference:
@@ -111,7 +111,7 @@ class _Exchange:
     def __init__(self, http: aiohttp.ClientSession, url: str) -> None:
         self._http, self._url = http, url
         self._headers = {"MCP-Protocol-Version": _STATELESS, "Mcp-Method": "tools/list"}
-        self._allowance = MOST_BYTES
+        self._bytes_left = MAX_BYTES
         self._id = 0
 
     async def tools(self) -> Tools:
@@ -132,15 +132,15 @@ class _Exchange:
 
     async def _pages(self, params: dict[str, Any]) -> Tools:
         tools: dict[str, Tool] = {}
-        for _ in range(MOST_PAGES):
+        for _ in range(MAX_PAGES):
             page = msgspec.convert(await self._ask("tools/list", params), _Page)
             for tool in page.tools:
                 if tools.setdefault(tool.name, tool) != tool:
-                    raise _Unfit(f"lists two tools named {tool.name}")
+                    raise _BadResponse(f"lists two tools named {tool.name}")
             if not page.next_cursor:
                 return Tools(tools=tuple(tools[name] for name in sorted(tools)))
             params = params | {"cursor": page.next_cursor}
-        raise _Unfit(f"lists more than {MOST_PAGES} pages of tools")
+        raise _BadResponse(f"lists more than {MAX_PAGES} pages of tools")
 
     def _send(
         self, method: str, body: object
@@ -155,7 +155,7 @@ class _Exchange:
         async with self._send("POST", request) as response:
             if response.status != 200:
                 busy = response.status == 429 or response.status >= 500
-                raise (_Failing if busy else _Rejected)(f"answered HTTP {response.status}")
+                raise (_TransientFailure if busy else _Rejected)(f"answered HTTP {response.status}")
             if method == "initialize" and (session := response.headers.get("Mcp-Session-Id")):
                 self._headers["Mcp-Session-Id"] = session
             if response.content_type == "text/event-stream":
@@ -171,13 +171,13 @@ class _Exchange:
 
     async def _chunk(self, response: aiohttp.ClientResponse) -> bytes:
         chunk = await response.content.readany()
-        self._allowance -= len(chunk)
-        if self._allowance < 0:
-            raise _Unfit(f"sent more than {MOST_BYTES >> 20} MiB")
+        self._bytes_left -= len(chunk)
+        if self._bytes_left < 0:
+            raise _BadResponse(f"sent more than {MAX_BYTES >> 20} MiB")
         return chunk
 
     async def _event(self, response: aiohttp.ClientResponse) -> dict[str, Any]:
-        """The answer, from a stream that may carry other messages and may stay open."""
+        """Reads the response from an event stream, which may carry other messages and stay open."""
         pending, data = bytearray(), []
         while chunk := await self._chunk(response):
             pending += chunk
@@ -192,7 +192,7 @@ class _Exchange:
                     message = msgspec.json.decode(text or b"{}", type=dict[str, Any])
                     if message.get("id") == self._id and "method" not in message:
                         return message
-        raise _Failing("ended its stream without an answer")
+        raise _TransientFailure("ended its stream without an answer")
 
 
 def _canonical(value: object) -> bytes:

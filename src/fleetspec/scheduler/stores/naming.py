@@ -1,4 +1,4 @@
-"""Where an instance's data is in a store, and who may reach it. No I/O."""
+"""Derives an instance's schema, key prefix, user name and URL in a store. It does no I/O."""
 
 import hashlib
 from collections.abc import Sequence
@@ -12,8 +12,8 @@ from fleetspec.scheduler.stores.probe import Endpoint
 from fleetspec.scheduler.stores.records import Access, Store, StoreError, VectorColumn
 
 INSTANCE = "{instance}"
-STAGING = "fleetspec_stage_"  # begins every schema and key that a restore works in
-AUTHORITIES = "authorities"  # the guest's directory of them, in /run/fleetspec
+STAGING = "fleetspec_stage_"  # the prefix of every schema and key that a restore stages
+AUTHORITIES = "authorities"  # the guest's directory of CA bundles, under /run/fleetspec
 
 # `public` is on every instance's search path, so no agent may create anything in it.
 _RESERVED_SCHEMAS = ("public", "information_schema", "$user")
@@ -33,20 +33,20 @@ def is_shared(store: Store) -> bool:
     return not any(named)
 
 
-def filled(store: Store, text: str) -> str:
+def expand_placeholders(store: Store, text: str) -> str:
     return text.replace("{tenant}", store.tenant).replace(INSTANCE, store.instance)
 
 
 def place(store: Store) -> str:
-    """The schema or the key prefix."""
-    name = filled(store, store.place or DEFAULT_PLACES[store.type])
+    """Returns the store's validated schema name or key prefix."""
+    name = expand_placeholders(store, store.place or DEFAULT_PLACES[store.type])
     if store.type == "redis":
-        word, unfit = "prefix", " " in name
+        word, malformed = "prefix", " " in name
         reserved = name.startswith(STAGING) or STAGING.startswith(name)
     else:
-        word, unfit = "schema", len(name.encode()) > LONGEST_SCHEMA
+        word, malformed = "schema", len(name.encode()) > LONGEST_SCHEMA
         reserved = name.startswith((STAGING, "pg_")) or name in _RESERVED_SCHEMAS
-    if unfit or not name.isprintable():
+    if malformed or not name.isprintable():
         rule = "no spaces" if word == "prefix" else f"at most {LONGEST_SCHEMA} bytes"
         problem = f"must be printable, with {rule}"
     elif reserved:
@@ -75,7 +75,7 @@ def endpoint(store: Store) -> Endpoint:
 
 
 def proxied(store: Store, port: int) -> Store:
-    """The store as a drill's guest sees it, behind a proxy at its gateway's address."""
+    """Returns the store as a drill's guest sees it, behind a proxy at the host's address."""
     scheme = "redis" if store.type == "redis" else server(store).scheme
     path = quote(server(store).database, safe="")
     url = f"{scheme}://{layout.HOST_ADDRESS}:{port}/{path}?sslmode=disable"
@@ -83,12 +83,12 @@ def proxied(store: Store, port: int) -> Store:
 
 
 def tag(*parts: str) -> str:
-    """Stands for any text in a name of limited length and alphabet."""
+    """Returns a short hash of the parts, for names whose length and alphabet are limited."""
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:12]
 
 
 def user(store: Store) -> str:
-    """An instance's own schemas in one database have one role, so a transaction can span them."""
+    """Returns the role or ACL user. Unshared schemas in one database have the same role."""
     scope = [server(store).database]
     if store.type == "redis" or is_shared(store):
         scope.append(place(store))
@@ -111,7 +111,7 @@ def access(store: Store, password: str, extension_schemas: Sequence[str] = ()) -
     login = f"{quote(user(store), safe='')}:{quote(password, safe='')}"
     target = f"{login}@{address}:{port}/{quote(database, safe='')}"
     if store.type == "redis":
-        return Access(url=f"{scheme}://{target}", host=host, port=port, place=place(store))
+        return Access(url=f"{scheme}://{target}", place=place(store))
     path = ",".join([quoted(place(store)), "public", *map(quoted, extension_schemas)])
     path = path.replace("\\", "\\\\").replace(" ", "\\ ")
     parameters = {"options": f"-csearch_path={path}", "sslmode": tls(store).mode}
@@ -123,8 +123,6 @@ def access(store: Store, password: str, extension_schemas: Sequence[str] = ()) -
     dsn = quote(f"postgresql://?{query}", safe="")
     return Access(
         url=f"{scheme}://{target}?{query}",
-        host=host,
-        port=port,
         place=place(store),
         asyncpg_url=f"postgresql+asyncpg://{target}?dsn={dsn}",
         extension_schemas=tuple(extension_schemas),
@@ -132,7 +130,7 @@ def access(store: Store, password: str, extension_schemas: Sequence[str] = ()) -
 
 
 def misfits(columns: list[VectorColumn], dimensions: int, metric: str) -> list[str]:
-    """How an index's real columns contradict an embedding pin."""
+    """Returns a message for each way in which a vector column contradicts the embedding pin."""
     found = []
     for column in columns:
         if others := [str(d) for d in column.dimensions if d != dimensions]:

@@ -43,8 +43,8 @@ NO_TLS = (
 )
 NO_AUTHORITIES = "this host cannot read the file of certificate authorities that the `url` names"
 
-_SECONDS = 5
-_LONGEST_MESSAGE = 2**16
+_TIMEOUT_SECONDS = 5
+_MAX_MESSAGE_BYTES = 2**16
 _ACCEPTED, _CLEARTEXT, _MD5, _SASL = 0, 3, 5, 10  # PostgreSQL's authentication requests
 
 
@@ -53,7 +53,7 @@ class Unsafe(Exception):
 
 
 class _Denied(Exception):
-    """PostgreSQL answered with an error, or in a way that this client does not speak."""
+    """The server answered with an error, or asked for a login method that this client lacks."""
 
 
 class Endpoint(NamedTuple):
@@ -82,7 +82,7 @@ def tls_context(mode: str, authorities: str) -> ssl.SSLContext:
 
 @functools.lru_cache(maxsize=16)
 def _verifying_context(path: str, modified: int) -> ssl.SSLContext:
-    """It is cached because parsing the system's authorities takes longer than a wake."""
+    """Contexts are cached because parsing the system's CA bundle takes longer than a wake."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.load_verify_locations(path)
     return context
@@ -96,21 +96,24 @@ def untrusted(error: ssl.SSLCertVerificationError) -> str:
 
 
 def require_passwords(endpoint: Endpoint, agent: str, operator: str) -> None:
-    """Guests connect from the host's address, and may choose any role and either transport."""
+    """Raises `Unsafe` if this host can log in without a valid password, with or without TLS.
+
+    Guests connect from the host's address, so they could do the same.
+    """
     attempts = [
         ("an agent's role", agent, endpoint.database, os.urandom(16).hex()),
-        # These are real accounts, which a wrong password could lock. So none is sent.
+        # No password is sent for these real accounts, because a wrong one could lock them.
         ("the operator's role", operator, endpoint.database, None),
         ("the role postgres", "postgres", endpoint.database, None),
         ("the role postgres", "postgres", "postgres", None),
     ]
     for mode in ("prefer", "disable"):
         for who, user, database, password in attempts:
-            way = endpoint._replace(mode=mode, database=database)
+            target = endpoint._replace(mode=mode, database=database)
             # A server may hang up on a transport or a role that it does not serve.
             with contextlib.suppress(_Denied, ConnectionResetError, ssl.SSLError):
-                with _postgres(way) as line:
-                    _log_in(line, user, database, password)
+                with _postgres(target) as connection:
+                    _log_in(connection, user, database, password)
                 raise Unsafe(
                     f"the server lets this host log in as {who} without its password, so any "
                     "agent could too; use scram-sha-256 for the hosts in pg_hba.conf"
@@ -119,78 +122,78 @@ def require_passwords(endpoint: Endpoint, agent: str, operator: str) -> None:
 
 @contextlib.contextmanager
 def _postgres(endpoint: Endpoint) -> Iterator[socket.socket]:
-    with socket.create_connection((endpoint.host, endpoint.port), _SECONDS) as line:
+    with socket.create_connection((endpoint.host, endpoint.port), _TIMEOUT_SECONDS) as connection:
         if endpoint.mode != "disable":
-            line.sendall(SSL_REQUEST)
-            if _read(line, 1) == b"S":
-                with _secured(line, endpoint) as secured:
+            connection.sendall(SSL_REQUEST)
+            if _read(connection, 1) == b"S":
+                with _secured(connection, endpoint) as secured:
                     yield secured
                 return
             if endpoint.mode == "verify-full":
                 raise Unsafe(NO_TLS)
-        yield line
+        yield connection
 
 
-def _secured(line: socket.socket, endpoint: Endpoint) -> socket.socket:
+def _secured(connection: socket.socket, endpoint: Endpoint) -> socket.socket:
     context = tls_context(endpoint.mode, endpoint.authorities)
     try:
-        return context.wrap_socket(line, server_hostname=endpoint.host)
+        return context.wrap_socket(connection, server_hostname=endpoint.host)
     except ssl.SSLCertVerificationError as error:
         raise Unsafe(untrusted(error)) from None
 
 
-def _read(line: socket.socket, size: int) -> bytes:
+def _read(connection: socket.socket, size: int) -> bytes:
     data = b""
     while len(data) < size:
-        if not (more := line.recv(size - len(data))):
+        if not (more := connection.recv(size - len(data))):
             raise ConnectionResetError("the server hung up")
         data += more
     return data
 
 
-def _send(line: socket.socket, kind: bytes, body: bytes) -> None:
-    line.sendall(kind + struct.pack("!I", len(body) + 4) + body)
+def _send(connection: socket.socket, kind: bytes, body: bytes) -> None:
+    connection.sendall(kind + struct.pack("!I", len(body) + 4) + body)
 
 
-def _receive(line: socket.socket, *wanted: bytes) -> tuple[bytes, bytes]:
+def _receive(connection: socket.socket, *wanted: bytes) -> tuple[bytes, bytes]:
     while True:
-        kind, size = struct.unpack("!cI", _read(line, 5))
-        if kind == b"E" or size > _LONGEST_MESSAGE:
+        kind, size = struct.unpack("!cI", _read(connection, 5))
+        if kind == b"E" or size > _MAX_MESSAGE_BYTES:
             raise _Denied
-        body = _read(line, size - 4)
+        body = _read(connection, size - 4)
         if kind in wanted:
             return kind, body
 
 
-def _challenge(line: socket.socket) -> tuple[int, bytes]:
-    body = _receive(line, b"R")[1]
+def _challenge(connection: socket.socket) -> tuple[int, bytes]:
+    body = _receive(connection, b"R")[1]
     return int.from_bytes(body[:4]), body[4:]
 
 
-def _log_in(line: socket.socket, user: str, database: str, password: str | None) -> None:
-    """Returns once the server has accepted the login, which it does before it looks the role up."""
-    _send(line, b"", b"\0\3\0\0" + f"user\0{user}\0database\0{database}\0\0".encode())
-    method, salt = _challenge(line)
+def _log_in(connection: socket.socket, user: str, database: str, password: str | None) -> None:
+    """Returns once authentication passes. PostgreSQL checks that the role exists only later."""
+    _send(connection, b"", b"\0\3\0\0" + f"user\0{user}\0database\0{database}\0\0".encode())
+    method, salt = _challenge(connection)
     if method == _ACCEPTED:
         return
     if password is None or method not in (_CLEARTEXT, _MD5, _SASL):
         raise _Denied
     if method == _CLEARTEXT:
-        _send(line, b"p", password.encode() + b"\0")
+        _send(connection, b"p", password.encode() + b"\0")
     elif method == _MD5:
         stored = hashlib.md5(f"{password}{user}".encode()).hexdigest().encode()
-        _send(line, b"p", f"md5{hashlib.md5(stored + salt).hexdigest()}\0".encode())
+        _send(connection, b"p", f"md5{hashlib.md5(stored + salt).hexdigest()}\0".encode())
     else:
-        _scram(line, password)
-    if _challenge(line)[0] != _ACCEPTED:
+        _scram(connection, password)
+    if _challenge(connection)[0] != _ACCEPTED:
         raise _Denied
 
 
-def _scram(line: socket.socket, password: str) -> None:
+def _scram(connection: socket.socket, password: str) -> None:
     """SCRAM-SHA-256, as in RFC 5802. Nothing secret follows, so the server's proof is not read."""
     first = b"n=,r=" + os.urandom(18).hex().encode()
-    _send(line, b"p", b"SCRAM-SHA-256\0" + struct.pack("!I", len(first) + 3) + b"n,," + first)
-    offer = _challenge(line)[1]
+    _send(connection, b"p", b"SCRAM-SHA-256\0" + struct.pack("!I", len(first) + 3) + b"n,," + first)
+    offer = _challenge(connection)[1]
     try:
         nonce, salt, rounds = (field[2:] for field in offer.split(b",")[:3])
         salted = hashlib.pbkdf2_hmac(
@@ -201,31 +204,31 @@ def _scram(line: socket.socket, password: str) -> None:
     final, key = b"c=biws,r=" + nonce, hmac.digest(salted, b"Client Key", "sha256")
     signed = hmac.digest(hashlib.sha256(key).digest(), b",".join((first, offer, final)), "sha256")
     proof = bytes(a ^ b for a, b in zip(key, signed, strict=True))
-    _send(line, b"p", final + b",p=" + base64.b64encode(proof))
-    _challenge(line)
+    _send(connection, b"p", final + b",p=" + base64.b64encode(proof))
+    _challenge(connection)
 
 
 def _check_postgres(endpoint: Endpoint, user: str, password: str) -> None:
-    with _postgres(endpoint) as line:
+    with _postgres(endpoint) as connection:
         require_passwords(endpoint, "fleetspec_probe", user)
-        _log_in(line, user, endpoint.database, password)
-        _receive(line, b"Z")
-        _send(line, b"Q", PUBLIC_MAY_CREATE.encode() + b"\0")
-        has_row = _receive(line, b"D", b"Z")[0] == b"D"
-        _send(line, b"X", b"")
+        _log_in(connection, user, endpoint.database, password)
+        _receive(connection, b"Z")
+        _send(connection, b"Q", PUBLIC_MAY_CREATE.encode() + b"\0")
+        has_row = _receive(connection, b"D", b"Z")[0] == b"D"
+        _send(connection, b"X", b"")
     if has_row:
         raise Unsafe(OPEN_SCHEMA)
 
 
 def _check_redis(endpoint: Endpoint, user: str, password: str) -> None:
-    with socket.create_connection((endpoint.host, endpoint.port), _SECONDS) as plain:
-        line = plain if endpoint.mode == "disable" else _secured(plain, endpoint)
-        with line, line.makefile("rb") as replies:
+    with socket.create_connection((endpoint.host, endpoint.port), _TIMEOUT_SECONDS) as plain:
+        connection = plain if endpoint.mode == "disable" else _secured(plain, endpoint)
+        with connection, connection.makefile("rb") as replies:
 
             def call(*words: str) -> bytes:
                 parts = (b"$%d\r\n%b\r\n" % (len(w), w) for w in map(str.encode, words))
-                line.sendall(b"*%d\r\n%b" % (len(words), b"".join(parts)))
-                return replies.readline(_LONGEST_MESSAGE)
+                connection.sendall(b"*%d\r\n%b" % (len(words), b"".join(parts)))
+                return replies.readline(_MAX_MESSAGE_BYTES)
 
             if call("PING").startswith(b"+"):
                 raise Unsafe(OPEN_REDIS)

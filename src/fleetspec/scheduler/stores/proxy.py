@@ -1,8 +1,8 @@
 """A proxy on loopback that lets only one user log in to a store.
 
 A drill runs a checkpoint's memory, which holds the live instance's password. The drill can connect
-only to these proxies, so that password is of no use to it. It speaks to them without TLS, inside
-the host, and they speak to the server as the store's URL says.
+only to these proxies, which refuse the live instance's user. The drill's connection stays inside
+the host and has no TLS. The proxy's connection to the server uses the store's TLS mode.
 """
 
 import asyncio
@@ -22,14 +22,14 @@ log = logging.getLogger(__name__)
 
 _DENIED = "a drill may log in only with the credentials that it was given"
 _CHUNK = 2**16
-_LONGEST_LOGIN = 10_000  # bytes, as in PostgreSQL
-_MOST_LOGIN_WORDS = 16
+_MAX_LOGIN_BYTES = 10_000  # bytes, as in PostgreSQL
+_MAX_LOGIN_WORDS = 16
 _ENCRYPTION_REQUESTS = (probe.SSL_REQUEST[4:], struct.pack("!I", 80877104))
 
 
 @contextlib.asynccontextmanager
 async def serving(store: Store) -> AsyncIterator[int]:
-    """Gives the port. Leaving the block ends every connection."""
+    """Runs the proxy and yields its port. Leaving the block closes every connection."""
     sessions: set[asyncio.Task[None]] = set()
 
     def accept(reader: StreamReader, writer: StreamWriter) -> None:
@@ -76,31 +76,31 @@ async def _upstream(store: Store) -> AsyncIterator[tuple[StreamReader, StreamWri
 
 async def _postgres(store: Store, reader: StreamReader, writer: StreamWriter) -> None:
     """A session keeps the user of its first message, so only that message is examined."""
-    while (startup := await _sized(reader)) in _ENCRYPTION_REQUESTS:
+    while (startup := await _read_message(reader)) in _ENCRYPTION_REQUESTS:
         writer.write(b"N")
         await writer.drain()
     words = startup[4:].split(b"\0")
     users = [value for key, value in zip(words[::2], words[1::2], strict=False) if key == b"user"]
     # Any other version is a request to cancel a statement, which could be the live instance's.
     if startup[:2] != b"\0\3" or users != [naming.user(store).encode()]:
-        writer.write(b"E" + _with_size(f"SFATAL\0C28000\0M{_DENIED}\0\0".encode()))
+        writer.write(b"E" + _length_prefixed(f"SFATAL\0C28000\0M{_DENIED}\0\0".encode()))
         return
     async with _upstream(store) as (answers, server):
-        server.write(_with_size(startup))
-        kind, offer = await answers.readexactly(1), await _sized(answers)
+        server.write(_length_prefixed(startup))
+        kind, offer = await answers.readexactly(1), await _read_message(answers)
         # A client that has no TLS of its own refuses an offer of channel binding.
-        writer.write(kind + _with_size(offer.replace(b"SCRAM-SHA-256-PLUS\0", b"")))
+        writer.write(kind + _length_prefixed(offer.replace(b"SCRAM-SHA-256-PLUS\0", b"")))
         await _until_one_ends(_copy(reader, server), _copy(answers, writer))
 
 
-async def _sized(reader: StreamReader) -> bytes:
+async def _read_message(reader: StreamReader) -> bytes:
     size = int.from_bytes(await reader.readexactly(4))
-    if size > _LONGEST_LOGIN:
+    if size > _MAX_LOGIN_BYTES:
         raise ValueError("the message is too long")
     return await reader.readexactly(size - 4)
 
 
-def _with_size(body: bytes) -> bytes:
+def _length_prefixed(body: bytes) -> bytes:
     return struct.pack("!I", len(body) + 4) + body
 
 
@@ -117,14 +117,17 @@ async def _redis(store: Store, reader: StreamReader, writer: StreamWriter) -> No
 
 
 async def _pass_command(user: bytes, reader: StreamReader, server: StreamWriter) -> bool:
-    """False for another user's login. It is framed anew, so the server reads what was examined."""
+    """Forwards one command, or returns False if it logs in as another user.
+
+    The command is re-encoded, so that the server cannot parse it differently than the proxy did.
+    """
     line, unread = await reader.readuntil(), 0
     if line.startswith(b"*"):
         words, unread = [await _word(reader)], int(line[1:]) - 1
     else:
         words = [word.encode("latin-1") for word in shlex.split(line.decode("latin-1"))]
     if words and _keyword(words[0]) in (b"AUTH", b"HELLO"):
-        if unread > _MOST_LOGIN_WORDS:
+        if unread > _MAX_LOGIN_WORDS:
             return False
         words, unread = words + [await _word(reader) for _ in range(unread)], 0
         logins = (words[n + 1 : n + 3] for n, w in enumerate(words) if _keyword(w) == b"AUTH")
@@ -146,7 +149,7 @@ async def _pass_command(user: bytes, reader: StreamReader, server: StreamWriter)
 
 
 def _keyword(word: bytes) -> bytes:
-    """The server compares keywords as C strings."""
+    """Normalizes a keyword as the server does, which ignores case and stops at a NUL byte."""
     return word.partition(b"\0")[0].upper()
 
 
@@ -157,7 +160,7 @@ async def _length(reader: StreamReader) -> int:
 
 
 async def _word(reader: StreamReader) -> bytes:
-    if (length := await _length(reader)) > _LONGEST_LOGIN:
+    if (length := await _length(reader)) > _MAX_LOGIN_BYTES:
         raise ValueError("the word is too long")
     return (await reader.readexactly(length + 2))[:-2]
 

@@ -1,4 +1,4 @@
-"""What the daemon and the store worker say to each other."""
+"""The records that pass between the daemon and the store worker."""
 
 from typing import Literal
 
@@ -10,13 +10,13 @@ StoreType = Literal["postgres", "pgvector", "redis", "command"]
 
 
 class Store(Record, frozen=True, kw_only=True):
-    """One store of one instance. With another `instance`, it is a fork's or a drill's."""
+    """One store of one instance. A fork's or a drill's store differs only in `instance`."""
 
-    name: str  # unique in its group, such as `memory`; it keys results and begins errors
+    name: str  # unique in its group, such as `memory`; results and errors use this name
     type: StoreType
     tenant: str
     instance: str  # the instance's fixed id, never its key
-    url: str = ""  # the operator's
+    url: str = ""  # has the operator's credentials, and never reaches a guest
     place: str = ""  # the spec's `schema` or `prefix`, with its placeholders; empty for the default
     capture: tuple[str, ...] = ()
     restore: tuple[str, ...] = ()
@@ -28,25 +28,23 @@ class Store(Record, frozen=True, kw_only=True):
 
 
 class Access(Record, frozen=True, kw_only=True):
-    """How the guest reaches a store."""
+    """The connection details that a guest gets for a store."""
 
     url: str  # with the instance's own user and password
-    host: str
-    port: int
     place: str  # the schema or the key prefix
     asyncpg_url: str = ""  # the form of a PostgreSQL `url` that SQLAlchemy with asyncpg needs
     extension_schemas: tuple[str, ...] = ()  # the end of the search path in `url`
 
     def __repr__(self) -> str:
-        return f"Access({self.host}, {self.port}, {self.place})"
+        return f"Access({self.place})"
 
 
 class Captured(Record, frozen=True, kw_only=True):
-    """One store's contents at a point, in a plaintext file that the caller seals and deletes."""
+    """A finished capture of one store. The caller seals and deletes the plaintext file."""
 
     path: str
-    fingerprint: str  # the same whatever the instance, the order of rows or the physical layout
-    version: str  # for people, such as `PostgreSQL 18.6 at 0/1A2B3C4: 2 tables, 1,000 rows`
+    fingerprint: str  # independent of the instance, the order of rows and the physical layout
+    version: str  # a label, such as `PostgreSQL 18.6 at 0/1A2B3C4: 2 tables, 1,000 rows`
 
 
 class VectorColumn(Record, frozen=True, kw_only=True):
@@ -88,10 +86,10 @@ class Difference(Record, frozen=True, kw_only=True):
 
 
 class StoreError(Refused):
-    """It names the store, and holds no URL or password.
+    """A store operation failed. The message names the store, and has no URL or password.
 
-    `unavailable` is worth trying again. `invalid` is a fault of the spec, `damaged` one of a
-    capture, and `failed` anything else, such as a missing right or an object that is not carried.
+    The code `unavailable` means that a retry may succeed, `invalid` that the spec is wrong, and
+    `damaged` that a capture is corrupt. `failed` covers the rest, such as a missing privilege.
     """
 
     def __init__(self, code: RefusalCode, store: str, message: str) -> None:

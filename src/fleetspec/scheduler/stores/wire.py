@@ -1,4 +1,4 @@
-"""The JSON lines between the daemon and its worker, which always run the same code."""
+"""The JSON-lines protocol between the daemon and its worker. Both run the same release."""
 
 from typing import Any, Literal
 
@@ -8,11 +8,10 @@ from fleetspec.contract.control import RefusalCode
 from fleetspec.contract.host import Record
 from fleetspec.scheduler.stores.records import Store
 
-LONGEST_LINE = 16 << 20
+MAX_LINE_BYTES = 16 << 20
 
 Operation = Literal[
     "grant",
-    "fence",
     "erase",
     "fingerprints",
     "vectors",
@@ -33,7 +32,7 @@ class Request(Record, frozen=True, kw_only=True):
     seconds: float = 0
     stores: tuple[Store, ...] = ()
     arguments: dict[str, Any] = msgspec.field(default_factory=dict)
-    about: int = 0  # an earlier request: the `connect` of a capture, or the one to cancel
+    parent_id: int = 0  # an earlier request: the `connect` of a capture, or the one to cancel
 
 
 class Failure(Record, frozen=True, kw_only=True):

@@ -14,10 +14,10 @@ from fleetspec.scheduler.stores import batches, naming
 from fleetspec.scheduler.stores.batches import Batch
 from fleetspec.scheduler.stores.driver import Point
 from fleetspec.scheduler.stores.records import Captured, StoreError
-from fleetspec.scheduler.stores.wire import LONGEST_LINE, Failure, Reply, Request
+from fleetspec.scheduler.stores.wire import MAX_LINE_BYTES, Failure, Reply, Request
 
-# A capture whose caller never ends it would hold its snapshot and locks for ever.
-_LONGEST_CAPTURE = 3600
+# After this many seconds, an abandoned capture releases its snapshot and locks.
+_MAX_CAPTURE_SECONDS = 3600
 
 
 class _Server:
@@ -26,7 +26,7 @@ class _Server:
         self._points: dict[int, list[tuple[Batch, Point]]] = {}
 
     async def serve(self) -> None:
-        lines = asyncio.StreamReader(limit=LONGEST_LINE)
+        lines = asyncio.StreamReader(limit=MAX_LINE_BYTES)
         await asyncio.get_running_loop().connect_read_pipe(
             lambda: asyncio.StreamReaderProtocol(lines), sys.stdin
         )
@@ -34,7 +34,7 @@ class _Server:
             request = msgspec.json.decode(line, type=Request)
             if request.operation != "cancel":
                 self._start(request)
-            elif task := self._tasks.get(request.about):
+            elif task := self._tasks.get(request.parent_id):
                 task.cancel()
         for task in self._tasks.values():
             task.cancel()
@@ -47,26 +47,28 @@ class _Server:
 
     async def _answer(self, request: Request) -> None:
         try:
-            async with contextlib.AsyncExitStack() as held:
-                _send(await self._reply(request, held))
+            async with contextlib.AsyncExitStack() as resources:
+                _send(await self._reply(request, resources))
                 if request.id in self._points:
-                    await asyncio.sleep(_LONGEST_CAPTURE)
+                    await asyncio.sleep(_MAX_CAPTURE_SECONDS)
         finally:
             self._points.pop(request.id, None)
 
-    async def _reply(self, request: Request, held: contextlib.AsyncExitStack) -> Reply:
+    async def _reply(self, request: Request, resources: contextlib.AsyncExitStack) -> Reply:
         try:
-            with batches.explained(request.stores):
-                return Reply(id=request.id, result=await self._carry_out(request, held))
+            with batches.translating_errors(request.stores):
+                return Reply(id=request.id, result=await self._dispatch(request, resources))
         except StoreError as error:
             failure = Failure(code=error.code, store=error.store, message=error.message)
             return Reply(id=request.id, failure=failure)
 
-    async def _carry_out(self, request: Request, held: contextlib.AsyncExitStack) -> object:
+    async def _dispatch(self, request: Request, resources: contextlib.AsyncExitStack) -> object:
         operation, arguments = request.operation, request.arguments
         if operation in ("fix", "copy"):
-            return await self._advance(request)
-        found = batches.of(request.stores)  # this imports, which is not the store's time
+            return await self._continue_capture(request)
+        found = batches.by_driver(
+            request.stores
+        )  # Importing drivers does not count toward the deadline.
         deadline = batches.Deadline(request.seconds)
         results: Any = {}
         if operation == "connect":
@@ -74,16 +76,16 @@ class _Server:
             files = {s.name: directory / f"{naming.tag(s.name)}.capture" for s in request.stores}
             points = []
             for batch in found:
-                opening = held.enter_async_context(batch.driver.point(files))
+                opening = resources.enter_async_context(batch.driver.point(files))
                 points.append((batch, await batch.run(opening, deadline)))
             self._points[request.id] = points
             return None
         for batch in found:
-            results = await batch.run(_operate(batch, request, results), deadline)
+            results = await batch.run(_run_operation(batch, request, results), deadline)
         return results
 
-    async def _advance(self, request: Request) -> object:
-        if (points := self._points.get(request.about)) is None:
+    async def _continue_capture(self, request: Request) -> object:
+        if (points := self._points.get(request.parent_id)) is None:
             raise StoreError(
                 "unavailable", request.stores[0].name, "the capture expired; try again"
             )
@@ -93,7 +95,7 @@ class _Server:
             for batch, point in points:
                 copies |= await batch.run(point.copy(), deadline)
             return copies
-        # All at once, since the VM is paused meanwhile.
+        # The stores are fixed concurrently, because the VM stays paused until all are done.
         fixing = [
             asyncio.create_task(batch.run(point.fix(request.arguments["settle"]), deadline))
             for batch, point in points
@@ -106,13 +108,13 @@ class _Server:
         return [f"{b.name}: {note}" for (b, _), note in zip(points, notes, strict=True) if note]
 
 
-async def _operate(batch: Batch, request: Request, so_far: Any) -> object:
+async def _run_operation(batch: Batch, request: Request, results: Any) -> object:
     driver, arguments = batch.driver, request.arguments
     match request.operation:
         case "grant":
             schemas = await driver.grant(arguments["password"], arguments["keep_sessions"])
-            return so_far | {store.name: schemas or [] for store in batch.stores}
-        case "fence" | "erase" | "discard":
+            return results | {store.name: schemas or [] for store in batch.stores}
+        case "erase" | "discard":
             await getattr(driver, request.operation)()
         case "stage" | "switch":
             captures = batch.captures(arguments["captures"])
@@ -120,7 +122,7 @@ async def _operate(batch: Batch, request: Request, so_far: Any) -> object:
         case "fingerprints":
             async with driver.point({}) as point:
                 await point.fix(0)
-                return so_far | {name: c.fingerprint for name, c in (await point.copy()).items()}
+                return results | {name: c.fingerprint for name, c in (await point.copy()).items()}
         case "vectors":
             return await batch.module.vector_columns(batch.stores[0])
         case "diff":
@@ -137,6 +139,6 @@ def _send(reply: Reply) -> None:
 
 
 def main() -> None:
-    logging.disable()  # a library's messages could hold a URL
+    logging.disable()  # A library's log messages could contain a URL.
     asyncio.new_event_loop().run_until_complete(_Server().serve())
-    os._exit(0)  # without waiting for a diff's thread
+    os._exit(0)  # A normal exit would wait for a running diff's thread.

@@ -1,6 +1,6 @@
-"""Reads the definitions in an instance's schemas, in an order that can make them again.
+"""Reads the definitions in an instance's schemas, in an order in which they can be recreated.
 
-Everything that PostgreSQL records as depending on a schema is carried, or is refused by name.
+Every object that depends on a schema is either captured or named in an error.
 """
 
 import graphlib
@@ -10,14 +10,14 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from fleetspec.contract.host import Record
-from fleetspec.scheduler.stores.driver import Fault
+from fleetspec.scheduler.stores.driver import DriverError
 from fleetspec.scheduler.stores.naming import quoted
 from fleetspec.scheduler.stores.postgres.objects import QUERY
 from fleetspec.scheduler.stores.postgres.sessions import Session
 
-MOST_OBJECTS = 5000
+MAX_OBJECTS = 5000
 
-# Dependencies decide the order, and this breaks ties, for those that a function's body hides.
+# Recorded dependencies decide the order. Kinds break ties, since function bodies record none.
 _BEFORE_ROWS = ("type", "function", "domain constraint", "sequence", "table", "view")
 _AFTER_ROWS = (
     *("not null", "identity", "default", "constraint", "index", "part", "trigger"),
@@ -50,7 +50,7 @@ SELECT 'large object ' || objid FROM pg_shdepend
 WHERE refclassid = 'pg_authid'::regclass AND refobjid = quote_ident(current_user)::regrole
   AND classid = 'pg_largeobject'::regclass AND deptype = 'o' LIMIT 3
 """
-_OUTSIDERS = f"""
+_EXTERNAL_DEPENDENTS = f"""
 WITH RECURSIVE member(classid, objid) AS (
   SELECT 'pg_namespace'::regclass::oid, oid FROM pg_namespace WHERE nspname = ANY($1)
   UNION SELECT d.classid, d.objid
@@ -82,7 +82,7 @@ class Definition(Record, frozen=True, kw_only=True):
     name: str
     sql: str
     shape: str
-    rank: int  # its place among the definitions of all the schemas that were captured together
+    rank: int  # its position among the definitions of all the schemas that were captured together
     after_rows: bool
 
 
@@ -118,33 +118,33 @@ async def read(session: Session, schemas: Sequence[str]) -> dict[str, Contents]:
         await session.execute(search_path(schema, schemas))
         for catalog, id, *fields in await session.fetch(QUERY, schema):
             objects[catalog, id] = _Object(schema, *fields)
-    if len(objects) > MOST_OBJECTS:
-        raise Fault("failed", f"it has more than {MOST_OBJECTS:,} objects; drop some")
+    if len(objects) > MAX_OBJECTS:
+        raise DriverError("failed", f"it has more than {MAX_OBJECTS:,} objects; drop some")
     await session.execute("SET search_path = ''")
-    needs, strangers = _graph(objects, await session.fetch(_DEPENDENCIES, schemas))
+    needs, unsupported = _dependency_graph(objects, await session.fetch(_DEPENDENCIES, schemas))
     refused = [f"{o.kind} {o.name}" for o in objects.values() if o.sql is None]
-    if strangers:
-        refused += await _column(session, _DESCRIPTIONS, *zip(*strangers, strict=True))
+    if unsupported:
+        refused += await _column(session, _DESCRIPTIONS, *zip(*unsupported, strict=True))
     refused += await _column(session, _GRANTS, schemas)
     _refuse(refused)
     prefixes = dict(
         await session.fetch("SELECT s, quote_ident(s) FROM unnest($1::text[]) s", schemas)
     )
-    _refuse(_hidden(objects, needs, prefixes))
+    _refuse(_shadowed(objects, needs, prefixes))
     ordered = _ordered(objects, needs)
     return {s: await _contents(session, s, [d for at, d in ordered if at == s]) for s in schemas}
 
 
 async def refuse_large_objects(session: Session) -> None:
-    """They are in no schema."""
+    """Fails if the agent owns large objects, which belong to no schema and are not captured."""
     _refuse(await _column(session, _LARGE_OBJECTS))
 
 
-async def refuse_outsiders(session: Session, schemas: Sequence[str]) -> None:
-    """Replacing a schema would drop all that others built on it."""
+async def refuse_external_dependents(session: Session, schemas: Sequence[str]) -> None:
+    """Fails if objects elsewhere depend on the schemas, because a restore would drop them."""
     await session.execute("SET search_path = ''")
-    if found := await _column(session, _OUTSIDERS, schemas):
-        raise Fault("failed", f"a restore would drop {_listed(found)}; remove that first")
+    if found := await _column(session, _EXTERNAL_DEPENDENTS, schemas):
+        raise DriverError("failed", f"a restore would drop {_listed(found)}; remove that first")
 
 
 async def _column(session: Session, query: str, *arguments: object) -> list[str]:
@@ -158,45 +158,45 @@ def _listed(names: Iterable[str]) -> str:
 
 def _refuse(names: Sequence[str]) -> None:
     if names:
-        raise Fault(
+        raise DriverError(
             "failed",
             f"a capture cannot carry {_listed(names)}. Remove that, or use a `command` store",
         )
 
 
-def _graph(
+def _dependency_graph(
     objects: dict[_Id, _Object], rows: Sequence[tuple[int, int, int, int, str]]
 ) -> tuple[dict[_Id, set[_Id]], set[_Id]]:
-    """What each object needs, and the objects that `QUERY` does not know."""
+    """Returns each object's dependencies, and the dependent objects that `QUERY` did not list."""
     edges = [((row[0], row[1]), (row[2], row[3]), row[4]) for row in rows]
-    wholes = {a: b for a, b, how in edges if how == "i" and a not in objects and a != b}
-    # The index of a TOAST table.
-    wholes |= {
-        a: b for a, b, how in edges if how == "a" and b in wholes and a[0] == b[0] == _RELATIONS
+    owners = {a: b for a, b, how in edges if how == "i" and a not in objects and a != b}
+    # The index of a TOAST table counts as part of that table.
+    owners |= {
+        a: b for a, b, how in edges if how == "a" and b in owners and a[0] == b[0] == _RELATIONS
     }
 
-    def whole(id: _Id) -> _Id:
-        while id in wholes:  # such as from an array type, to a row type, to its table
-            id = wholes[id]
+    def owner(id: _Id) -> _Id:
+        while id in owners:  # For example, an array type leads to a row type and then its table.
+            id = owners[id]
         return id
 
     needs: dict[_Id, set[_Id]] = {id: set() for id in objects}
-    strangers = set()
+    unsupported = set()
     for part, needed, how in edges:
-        id, needed = whole(part), whole(needed)
+        id, needed = owner(part), owner(needed)
         if id not in objects:
-            strangers.add(id)
+            unsupported.add(id)
         elif needed in objects and needed != id and not (how in "PS" and part != id):
             if how == "P" and id[0] != _TRIGGERS and objects[id].kind != "part":
                 id, needed = needed, id  # a parent's index adopts those that its partitions have
             needs[id].add(needed)
-    return needs, strangers
+    return needs, unsupported
 
 
-def _hidden(
+def _shadowed(
     objects: dict[_Id, _Object], needs: dict[_Id, set[_Id]], prefixes: dict[str, str]
 ) -> list[str]:
-    """SQL that has to name a schema would reach the live one from a stage or a fork."""
+    """Finds definitions that must name their schema, and so would use the live one from a fork."""
     found = []
     for id, user in objects.items():
         sql = (user.sql or "").partition("; COMMENT ON ")[0]

@@ -1,7 +1,7 @@
-"""An instance's schemas in one database. A restore renames staged schemas over the live ones.
+"""The PostgreSQL driver. A restore loads staging schemas, and renames them over the live ones.
 
-A schema's comment holds the token of the restore that filled it. It is committed with the rows
-and moves with the rename, so after any crash the database itself says how far a restore came.
+A schema's comment holds the token of the restore that loaded it. The comment is committed with the
+rows and survives the rename, so after a crash the database itself shows the restore's progress.
 """
 
 import contextlib
@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from fleetspec.scheduler.stores import archive, naming
-from fleetspec.scheduler.stores.driver import Fault
+from fleetspec.scheduler.stores.driver import DriverError
 from fleetspec.scheduler.stores.naming import quoted
 from fleetspec.scheduler.stores.postgres import catalog, dump, safety, sessions, vectors
 from fleetspec.scheduler.stores.postgres.point import Point
@@ -19,16 +19,16 @@ from fleetspec.scheduler.stores.records import Store, VectorColumn
 FAMILY = dump.FAMILY
 diff = dump.diff
 
-_MARKED = """
+_HAS_TOKEN = """
 SELECT count(*) = cardinality($1::text[]) FROM pg_namespace
 WHERE nspname = ANY($1) AND obj_description(oid, 'pg_namespace') = $2
 """
-# No capture has one, and they are in no schema.
+# Large objects belong to no schema, and no capture has any, so a restore deletes them separately.
 _UNLINK_LARGE_OBJECTS = """
 SELECT count(lo_unlink(oid)) FROM pg_largeobject_metadata
 WHERE pg_get_userbyid(lomowner) = current_user
 """
-_SPARE = """
+_LEFTOVERS = """
 SELECT nspname FROM pg_namespace
 WHERE starts_with(nspname, $1) AND pg_get_userbyid(nspowner) = $2
 """
@@ -38,8 +38,8 @@ class Driver:
     def __init__(self, stores: Sequence[Store]) -> None:
         self._stores = stores
 
-    def explain(self, error: Exception) -> Fault | None:
-        return sessions.explain(error)
+    def translate_error(self, error: Exception) -> DriverError | None:
+        return sessions.translate_error(error)
 
     async def grant(self, password: str, keep_sessions: bool) -> list[str]:
         async with _roles(self._stores) as roles:
@@ -48,13 +48,8 @@ class Driver:
             if not keep_sessions:
                 await roles.fence()
             extension_schemas = await roles.extension_schemas()
-            await roles.admit(password, extension_schemas)
+            await roles.set_password(password, extension_schemas)
             return extension_schemas
-
-    async def fence(self) -> None:
-        async with _roles(self._stores) as roles:
-            if await roles.exist():
-                await roles.fence()
 
     async def erase(self) -> None:
         async with _roles(self._stores) as roles:
@@ -66,7 +61,7 @@ class Driver:
         async with _as_agent(self._stores) as session:
             if files:
                 # This only fills the session's caches, to shorten the pause.
-                with contextlib.suppress(Fault, sessions.ServerError):
+                with contextlib.suppress(DriverError, sessions.ServerError):
                     await session.execute("BEGIN; SET LOCAL lock_timeout = 100")
                     await catalog.read(session, sorted({naming.place(s) for s in self._stores}))
                 await session.execute("ROLLBACK")
@@ -74,12 +69,12 @@ class Driver:
 
     async def stage(self, captures: Mapping[str, Path], token: str) -> None:
         async with _roles(self._stores) as roles:
-            if not await _marked(roles, roles.schemas, token):
+            if not await _has_token(roles, roles.schemas, token):
                 await self._stage(roles, captures, token)
 
     async def switch(self, captures: Mapping[str, Path], token: str) -> None:
         async with _roles(self._stores) as roles:
-            if not await _marked(roles, roles.schemas, token):
+            if not await _has_token(roles, roles.schemas, token):
                 await self._stage(roles, captures, token)
                 await roles.fence()
                 await roles.session.execute(
@@ -92,20 +87,20 @@ class Driver:
                 )
                 async with roles.as_agent() as session:
                     await session.execute(_UNLINK_LARGE_OBJECTS)
-            await _drop_spares(roles)
+            await _drop_leftovers(roles)
 
     async def discard(self) -> None:
         async with _roles(self._stores) as roles:
             if await roles.exist():
-                await _drop_spares(roles)
+                await _drop_leftovers(roles)
 
     async def _stage(self, roles: Roles, captures: Mapping[str, Path], token: str) -> None:
         sources = self._sources(captures)
         await roles.provision()
-        await catalog.refuse_outsiders(roles.session, roles.schemas)
-        if await _marked(roles, sources, token):
+        await catalog.refuse_external_dependents(roles.session, roles.schemas)
+        if await _has_token(roles, sources, token):
             return
-        await _drop_spares(roles)
+        await _drop_leftovers(roles)
         for schema in sources:
             await roles.session.execute(
                 f"CREATE SCHEMA {quoted(schema)} AUTHORIZATION {quoted(roles.agent)}"
@@ -114,7 +109,7 @@ class Driver:
             await session.execute("BEGIN")
             await dump.load(session, sources, await roles.extension_schemas())
             for schema in sources:
-                mark = sessions.literal(_mark(token))
+                mark = sessions.literal(_token_comment(token))
                 await session.execute(f"COMMENT ON SCHEMA {quoted(schema)} IS {mark}")
             await session.execute("COMMIT")
 
@@ -124,10 +119,8 @@ class Driver:
             path = captures[store.name]
             first = sources.setdefault(_staged(naming.place(store)), path)
             if archive.summary(first, FAMILY) != archive.summary(path, FAMILY):
-                message = (
-                    "they share a schema now, and did not at the capture; change the spec back"
-                )
-                raise Fault("invalid", message)
+                message = "these stores did not share a schema at the capture; change the spec back"
+                raise DriverError("invalid", message)
         return sources
 
 
@@ -155,17 +148,19 @@ def _staged(schema: str) -> str:
     return naming.STAGING + naming.tag(schema)
 
 
-def _mark(token: str) -> str:
+def _token_comment(token: str) -> str:
     return f"fleetspec restore {token}"
 
 
-async def _marked(roles: Roles, schemas: Iterable[str], token: str) -> bool:
-    return bool(await roles.session.fetchval(_MARKED, list(schemas), _mark(token)))
+async def _has_token(roles: Roles, schemas: Iterable[str], token: str) -> bool:
+    return bool(await roles.session.fetchval(_HAS_TOKEN, list(schemas), _token_comment(token)))
 
 
-async def _drop_spares(roles: Roles) -> None:
-    """Stages, and the schemas that a switch replaced."""
-    await roles.end_sessions(roles.keeper)  # of a stage whose worker died
-    if spares := await roles.session.fetch(_SPARE, naming.STAGING, roles.agent):
+async def _drop_leftovers(roles: Roles) -> None:
+    """Drops staging schemas, and the old schemas that a switch replaced."""
+    await roles.end_sessions(roles.maintenance_role)  # A worker that died may have left a session.
+    if leftovers := await roles.session.fetch(_LEFTOVERS, naming.STAGING, roles.agent):
         async with roles.as_agent() as session:
-            await session.execute(f"DROP SCHEMA {', '.join(quoted(s[0]) for s in spares)} CASCADE")
+            await session.execute(
+                f"DROP SCHEMA {', '.join(quoted(s[0]) for s in leftovers)} CASCADE"
+            )

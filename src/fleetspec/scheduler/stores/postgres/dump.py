@@ -1,4 +1,4 @@
-"""A schema's capture: its definitions, then each table's rows in the text format of COPY."""
+"""Writes, loads and compares a schema's capture: its definitions, then rows as COPY text."""
 
 import functools
 import itertools
@@ -9,7 +9,7 @@ import msgspec
 
 from fleetspec.contract.wording import counted
 from fleetspec.scheduler.stores import archive, comparing
-from fleetspec.scheduler.stores.driver import Fault
+from fleetspec.scheduler.stores.driver import DriverError
 from fleetspec.scheduler.stores.postgres import catalog, sessions
 from fleetspec.scheduler.stores.postgres.catalog import Contents, Definition, Table
 from fleetspec.scheduler.stores.postgres.sessions import Session
@@ -18,7 +18,7 @@ from fleetspec.scheduler.stores.records import Captured, Difference
 FAMILY = "postgres"
 
 _CONTENTS, _TABLE, _ROWS = b"C", b"T", b"R"
-_UNNAMED = ("part", "not null")  # the server makes up their names, in some versions only
+_UNNAMED = ("part", "not null")  # Only some server versions generate names for these kinds.
 
 
 class _Copier:
@@ -28,11 +28,11 @@ class _Copier:
         self.rows = 0
 
     async def take(self, table: str, data: bytes) -> None:
-        """The server sends whole rows."""
+        """Records one chunk of COPY output, which always consists of whole rows."""
         rows = bytes(data).split(b"\n")[:-1]
-        if len(data) > archive.LARGEST_VALUE and max(map(len, rows)) > archive.LARGEST_VALUE:
-            limit = archive.LARGEST_VALUE >> 20
-            raise Fault("failed", f"a row of {table} is larger than {limit} MiB; split it")
+        if len(data) > archive.MAX_VALUE_BYTES and max(map(len, rows)) > archive.MAX_VALUE_BYTES:
+            limit = archive.MAX_VALUE_BYTES >> 20
+            raise DriverError("failed", f"a row of {table} is larger than {limit} MiB; split it")
         self.writer.add(_ROWS, data)
         self.fingerprint.add(f"rows {table}".encode(), rows)
         self.rows += len(rows)
@@ -84,7 +84,7 @@ async def load(
         )
         found = await write(session, schema, loaded[schema], None)
         if found.fingerprint != archive.summary(path, FAMILY).fingerprint:
-            raise Fault(
+            raise DriverError(
                 "damaged", "what was loaded differs from the capture; choose another checkpoint"
             )
 
@@ -96,10 +96,10 @@ async def _define(
         try:
             await session.execute(f"{set_path[schema]}; {definition.sql}")
         except sessions.ServerError as error:
-            fault = sessions.explain(error)
-            assert fault
-            raise Fault(
-                fault.code, f"making {definition.kind} {definition.name}: {fault}"
+            failure = sessions.translate_error(error)
+            assert failure
+            raise DriverError(
+                failure.code, f"making {definition.kind} {definition.name}: {failure}"
             ) from None
 
 

@@ -1,6 +1,6 @@
 """Makes extensions usable by agents when they are installed outside the schema `public`."""
 
-from fleetspec.scheduler.stores.driver import Fault
+from fleetspec.scheduler.stores.driver import DriverError
 from fleetspec.scheduler.stores.naming import quoted
 from fleetspec.scheduler.stores.postgres import sessions
 from fleetspec.scheduler.stores.postgres.sessions import Session
@@ -49,7 +49,7 @@ async def require_pgvector(session: Session, role: str) -> None:
     if installed := await session.fetchrow(_PGVECTOR, role):
         schema, usable = installed
         if not usable:
-            raise Fault(
+            raise DriverError(
                 "failed",
                 "pgvector is in a schema that agents may not use; run GRANT USAGE ON SCHEMA "
                 f"{quoted(schema)} TO PUBLIC, or move the extension to another schema",
@@ -60,7 +60,7 @@ async def require_pgvector(session: Session, role: str) -> None:
     except sessions.ServerError as error:
         if error.sqlstate not in ("42501", "0A000", "58P01"):
             raise
-        raise Fault(
+        raise DriverError(
             "failed",
             f"the database lacks pgvector ({error.message}); install it on the server, and "
             "run CREATE EXTENSION vector as a superuser",

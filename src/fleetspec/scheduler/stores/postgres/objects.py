@@ -1,10 +1,10 @@
-"""Each object in the schema $1 that a capture carries, with the SQL that makes it again.
+"""The query that lists each object in the schema $1, with the SQL that recreates it.
 
-The schema is first on the search path, so that the SQL does not name it.
+The schema must be first on the search path, so that the generated SQL does not name it.
 
-`sql` is NULL for what is not carried, and `kind` then says why. It is empty where another object's
-SQL does the work. `shape` is what the fingerprint covers besides the name. It holds no expression,
-because PostgreSQL does not always print one the same way after reading it back.
+`sql` is NULL for an unsupported object, and `kind` then gives the reason. It is empty if another
+object's SQL creates this one. `shape` is what the fingerprint covers besides the name. It has no
+expressions, because PostgreSQL may print an expression differently after a reload.
 """
 
 # ruff: noqa: E501

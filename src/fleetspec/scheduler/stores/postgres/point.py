@@ -1,4 +1,4 @@
-"""One snapshot of an instance's schemas, fixed during a pause and copied after it."""
+"""Takes a snapshot of an instance's schemas while its VM is paused, and copies it afterwards."""
 
 import asyncio
 import contextlib
@@ -11,12 +11,13 @@ import msgspec
 
 from fleetspec.contract.wording import counted
 from fleetspec.scheduler.stores import naming
-from fleetspec.scheduler.stores.driver import Fault
+from fleetspec.scheduler.stores.driver import DriverError
 from fleetspec.scheduler.stores.postgres import catalog, dump, sessions
 from fleetspec.scheduler.stores.postgres.sessions import Session
 from fleetspec.scheduler.stores.records import Captured, Store
 
-_COMMIT_ON_ITS_WAY = 0.05  # seconds; after that, an idle transaction waits for the paused agent
+# An idle transaction gets this many seconds for a COMMIT that the agent sent before its pause.
+_COMMIT_GRACE = 0.05
 _ACTIVITY = """
 SELECT count(*) FILTER (WHERE state = 'active'),
   count(backend_xid) + (SELECT count(*) FROM pg_prepared_xacts WHERE owner = current_user)
@@ -35,8 +36,8 @@ class Point:
     ) -> None:
         self._session = session
         self._files = files
-        self._places = {store.name: naming.place(store) for store in stores}
-        self._schemas = list(dict.fromkeys(self._places.values()))
+        self._schema_by_store = {store.name: naming.place(store) for store in stores}
+        self._schemas = list(dict.fromkeys(self._schema_by_store.values()))
         self._contents: dict[str, catalog.Contents] = {}
         self._version = ""
 
@@ -62,7 +63,7 @@ class Point:
             if error.sqlstate != "55P03":
                 raise
             message = "an open transaction has locked a table; try again once it has ended"
-            raise Fault("unavailable", message) from None
+            raise DriverError("unavailable", message) from None
         if not unfinished:
             return None
         return f"the agent has {counted(unfinished, 'transaction')} with uncommitted writes"
@@ -70,7 +71,7 @@ class Point:
     async def copy(self) -> dict[str, Captured]:
         written: dict[str, Captured] = {}
         found = {}
-        for name, schema in self._places.items():
+        for name, schema in self._schema_by_store.items():
             path = self._files.get(name)
             if schema not in written:
                 await self._session.execute(catalog.search_path(schema, self._schemas))
@@ -90,11 +91,11 @@ class Point:
             await self._session.execute(f"LOCK TABLE {tables} IN ACCESS SHARE MODE")
 
     async def _settle(self, seconds: float) -> int:
-        """Lets what the agent sent before its pause end. Gives the writes that are still open."""
+        """Waits for the agent's running statements, and counts its uncommitted transactions."""
         started = time.monotonic()
         while True:
             running, writing = await self._session.fetchrow(_ACTIVITY)
-            patience = seconds if running else min(seconds, _COMMIT_ON_ITS_WAY)
-            if not (running or writing) or time.monotonic() - started >= patience:
+            limit = seconds if running else min(seconds, _COMMIT_GRACE)
+            if not (running or writing) or time.monotonic() - started >= limit:
                 return int(writing)
             await asyncio.sleep(0.005)

@@ -1,7 +1,7 @@
-"""All that is done with the operator's rights: roles, and schemas as wholes.
+"""Manages roles and whole schemas, which is the only work done with the operator's privileges.
 
-Reading, filling or even dropping a table can run SQL that the agent defined, and such SQL can
-undo a SET ROLE. So that work has a login of its own, the keeper, with only the agent's rights.
+Reading, loading or even dropping a table can run SQL that the agent defined, and that SQL can undo
+a SET ROLE. Such work therefore logs in as a maintenance role that has only the agent's privileges.
 """
 
 import asyncio
@@ -12,23 +12,23 @@ from collections.abc import AsyncIterator, Sequence
 
 from fleetspec.contract import store_urls
 from fleetspec.scheduler.stores import naming
-from fleetspec.scheduler.stores.driver import Fault
+from fleetspec.scheduler.stores.driver import DriverError
 from fleetspec.scheduler.stores.naming import quoted
 from fleetspec.scheduler.stores.postgres import extensions, sessions
 from fleetspec.scheduler.stores.postgres.sessions import Session, literal, verifier
 from fleetspec.scheduler.stores.records import Store
 
-MOST_CONNECTIONS = 20
+MAX_CONNECTIONS = 20
 
-# Another instance made the same shared object, or changed the same catalog row, at the same time.
+# These SQLSTATEs mean that another instance changed the same object or catalog row concurrently.
 _RACES = ("23505", "42710", "42P06", "XX000", "40P01")
-_logins: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+_login_locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 # The servers that have refused a hashed password, as Neon does.
 _needs_plaintext: set[store_urls.Server] = set()
 
 
 class Roles:
-    """The role of one instance in one database, through the operator's session."""
+    """Manages one instance's roles in one database, through the operator's session."""
 
     def __init__(self, session: Session, stores: Sequence[Store]) -> None:
         self.session = session
@@ -36,10 +36,10 @@ class Roles:
         self._database = naming.server(stores[0]).database
         self.schemas = list(dict.fromkeys(naming.place(store) for store in stores))
         self.agent = naming.user(stores[0])
-        self.keeper = f"{self.agent}_k"
-        self._sharers = None
+        self.maintenance_role = f"{self.agent}_k"
+        self._shared_role = None
         if naming.is_shared(stores[0]):
-            self._sharers = f"fleetspec_shared_{naming.tag(self._database, self.schemas[0])}"
+            self._shared_role = f"fleetspec_shared_{naming.tag(self._database, self.schemas[0])}"
 
     async def exist(self) -> bool:
         return await self._has_role(self.agent)
@@ -57,19 +57,19 @@ class Roles:
                 await self.session.execute("ROLLBACK")
 
     async def extension_schemas(self) -> list[str]:
-        return await extensions.schemas(self.session, self._sharers or self.agent)
+        return await extensions.schemas(self.session, self._shared_role or self.agent)
 
-    async def admit(self, password: str, extension_schemas: Sequence[str]) -> None:
+    async def set_password(self, password: str, extension_schemas: Sequence[str]) -> None:
         agent = quoted(self.agent)
         path = ", ".join(map(quoted, [*self.schemas, "public", *extension_schemas]))
         setup = f"ALTER ROLE {agent} SET search_path = {path}"
-        if self._sharers:
+        if self._shared_role:
             # What one instance creates then belongs to all of them, and outlives that instance.
-            setup += f"; ALTER ROLE {agent} SET role = {quoted(self._sharers)}"
+            setup += f"; ALTER ROLE {agent} SET role = {quoted(self._shared_role)}"
         await self._allow_login(self.agent, password, setup)
 
     async def fence(self) -> None:
-        await self.end_sessions(self.agent)  # one of them may have locked the role
+        await self.end_sessions(self.agent)  # A session may hold a lock on the role.
         await self.session.execute(f"ALTER ROLE {quoted(self.agent)} NOLOGIN PASSWORD NULL")
         await self.end_sessions(self.agent)
 
@@ -80,32 +80,39 @@ class Roles:
 
     @contextlib.asynccontextmanager
     async def as_agent(self) -> AsyncIterator[Session]:
-        """The keeper can log in only for this instant, so the agent's SQL cannot take it over."""
-        keeper, password = quoted(self.keeper), os.urandom(24).hex()
-        quickly = "SET LOCAL synchronous_commit = off"
+        """Yields a session of the maintenance role, which has the agent's privileges.
+
+        That role can log in only while this connects, so the agent's SQL cannot take it over.
+        """
+        maintenance_role, password = quoted(self.maintenance_role), os.urandom(24).hex()
+        async_commit = "SET LOCAL synchronous_commit = off"
         async with contextlib.AsyncExitStack() as stack:
-            async with _logins.setdefault(self.keeper, asyncio.Lock()):
-                setup = f"{quickly}; ALTER ROLE {keeper} RESET ALL"
-                await self._allow_login(self.keeper, password, setup, iterations=1)
+            async with _login_locks.setdefault(self.maintenance_role, asyncio.Lock()):
+                setup = f"{async_commit}; ALTER ROLE {maintenance_role} RESET ALL"
+                await self._allow_login(self.maintenance_role, password, setup, iterations=1)
                 session = await stack.enter_async_context(
-                    sessions.connected(self._stores[0], user=self.keeper, password=password)
+                    sessions.connected(
+                        self._stores[0], user=self.maintenance_role, password=password
+                    )
                 )
-                await self.session.execute(f"{quickly}; ALTER ROLE {keeper} NOLOGIN PASSWORD NULL")
+                await self.session.execute(
+                    f"{async_commit}; ALTER ROLE {maintenance_role} NOLOGIN PASSWORD NULL"
+                )
             await session.execute(f"SET ROLE {quoted(self.agent)}")
             yield session
 
     async def erase(self) -> None:
         await self.fence()
-        await self.end_sessions(self.keeper)
-        both = f"{quoted(self.agent)}, {quoted(self.keeper)}"
+        await self.end_sessions(self.maintenance_role)
+        both = f"{quoted(self.agent)}, {quoted(self.maintenance_role)}"
         async with self.as_agent() as session:
-            if self._sharers:
+            if self._shared_role:
                 await session.execute(
-                    f"RESET ROLE; REASSIGN OWNED BY {both} TO {quoted(self._sharers)}"
+                    f"RESET ROLE; REASSIGN OWNED BY {both} TO {quoted(self._shared_role)}"
                 )
             else:
                 await session.execute(f"RESET ROLE; DROP OWNED BY {both} CASCADE")
-        await self.end_sessions(self.keeper)
+        await self.end_sessions(self.maintenance_role)
         await self.session.execute(f"DROP OWNED BY {both}; DROP ROLE {both}")
 
     async def _allow_login(
@@ -123,7 +130,7 @@ class Roles:
                     raise
                 _needs_plaintext.add(server)
         if naming.tls(self._stores[0]).mode != "verify-full":
-            raise Fault(
+            raise DriverError(
                 "invalid",
                 "the server accepts only plaintext passwords for new roles, which are sent only "
                 "over verified TLS; write sslmode=verify-full in the `url`",
@@ -143,39 +150,39 @@ class Roles:
 
     async def _provision(self) -> None:
         session, agent = self.session, quoted(self.agent)
-        if self._sharers and not await self._has_role(self._sharers):
-            await self._share(self._sharers)
+        if self._shared_role and not await self._has_role(self._shared_role):
+            await self._create_shared_role(self._shared_role)
         if not await self.exist():
-            membership = f"IN ROLE {quoted(self._sharers)}" if self._sharers else ""
-            await self._create_role(self.agent, f"CONNECTION LIMIT {MOST_CONNECTIONS} {membership}")
-            await self._create_role(self.keeper, f"IN ROLE {agent}")
+            membership = f"IN ROLE {quoted(self._shared_role)}" if self._shared_role else ""
+            await self._create_role(self.agent, f"CONNECTION LIMIT {MAX_CONNECTIONS} {membership}")
+            await self._create_role(self.maintenance_role, f"IN ROLE {agent}")
         may_connect = "SELECT has_database_privilege($1::name, current_database(), 'CONNECT')"
         if not await session.fetchval(may_connect, self.agent):
             await session.execute(f"GRANT CONNECT ON DATABASE {quoted(self._database)} TO {agent}")
-        await extensions.grant_usage(session, self._sharers or self.agent)
+        await extensions.grant_usage(session, self._shared_role or self.agent)
         if any(store.type == "pgvector" for store in self._stores):
-            await extensions.require_pgvector(session, self._sharers or self.agent)
-        for schema in [] if self._sharers else self.schemas:
+            await extensions.require_pgvector(session, self._shared_role or self.agent)
+        for schema in [] if self._shared_role else self.schemas:
             owner = await self._owner(schema)
             if owner is None:
                 await session.execute(f"CREATE SCHEMA {quoted(schema)} AUTHORIZATION {agent}")
             elif owner != self.agent:
                 message = f"the schema {schema} exists, and belongs to {owner}; change `schema`"
-                raise Fault("invalid", message)
+                raise DriverError("invalid", message)
 
     async def _owner(self, schema: str) -> str | None:
         query = "SELECT pg_get_userbyid(nspowner) FROM pg_namespace WHERE nspname = $1"
         owner: str | None = await self.session.fetchval(query, schema)
         return owner
 
-    async def _share(self, sharers: str) -> None:
-        """Once, so that what the operator later revokes stays revoked."""
+    async def _create_shared_role(self, shared_role: str) -> None:
+        """Creates the shared role. Its grants are made only once, so later revocations last."""
         if await self._has_role(f"{await self._owner(self.schemas[0])}_k"):
-            raise Fault(
+            raise DriverError(
                 "invalid", f"the schema {self.schemas[0]} is an instance's; change `schema`"
             )
-        await self._create_role(sharers)
-        schema, to = quoted(self.schemas[0]), f"TO {quoted(sharers)}"
+        await self._create_role(shared_role)
+        schema, to = quoted(self.schemas[0]), f"TO {quoted(shared_role)}"
         await self.session.execute(
             f"CREATE SCHEMA IF NOT EXISTS {schema}; GRANT USAGE, CREATE ON SCHEMA {schema} {to};"
             f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {schema} {to};"

@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from fleetspec.scheduler.stores import naming, probe
-from fleetspec.scheduler.stores.driver import Fault
+from fleetspec.scheduler.stores.driver import DriverError
 from fleetspec.scheduler.stores.postgres.sessions import Session
 from fleetspec.scheduler.stores.records import Store
 from fleetspec.scheduler.system.refusal import describe
@@ -15,7 +15,7 @@ _passed_until: dict[probe.Endpoint, float] = {}
 
 
 async def require(session: Session, store: Store) -> None:
-    """`session` is the operator's."""
+    """Raises `Unsafe` unless the server isolates agents. `session` must be the operator's."""
     if await session.fetchval(probe.PUBLIC_MAY_CREATE):
         raise probe.Unsafe(probe.OPEN_SCHEMA)
     endpoint = naming.endpoint(store)
@@ -25,5 +25,5 @@ async def require(session: Session, store: Store) -> None:
             await asyncio.to_thread(probe.require_passwords, endpoint, naming.user(store), operator)
         except OSError as error:
             message = f"PostgreSQL's logins could not be checked: {describe(error)}; try again"
-            raise Fault("unavailable", message) from None
+            raise DriverError("unavailable", message) from None
         _passed_until[endpoint] = time.monotonic() + _RECHECK_SECONDS

@@ -1,4 +1,4 @@
-"""Connections to PostgreSQL, and its errors."""
+"""Opens PostgreSQL connections, and translates their errors."""
 
 import base64
 import contextlib
@@ -14,15 +14,15 @@ import asyncpg  # type: ignore[import-untyped]
 
 from fleetspec.contract import store_urls
 from fleetspec.scheduler.stores import naming, probe
-from fleetspec.scheduler.stores.driver import Fault
+from fleetspec.scheduler.stores.driver import DriverError
 from fleetspec.scheduler.stores.records import Store
 from fleetspec.scheduler.system.refusal import describe
 
 Session = Any  # asyncpg.Connection, which has no types
 ServerError: Any = asyncpg.PostgresError
 
-_OLDEST = 15
-# Rows print the same whatever the server's defaults are, and only our own deadlines apply.
+_MIN_VERSION = 15
+# These settings make row text independent of the server's defaults, and disable its timeouts.
 _SETTINGS = {
     "application_name": "fleetspec",
     "search_path": "",
@@ -52,8 +52,8 @@ _LIBPQ_ONLY = (
     *("keepalives", "keepalives_idle", "keepalives_interval", "keepalives_count"),
     *("fallback_application_name", "load_balance_hosts"),
 )
-# Classes of SQLSTATE: connection, rollback, resources, a lock, shutdown.
-_PASSING = ("08", "40", "53", "55P03", "57")
+# These SQLSTATEs are worth a retry: connection, rollback, resources, lock timeout and shutdown.
+_TRANSIENT = ("08", "40", "53", "55P03", "57")
 
 
 @contextlib.asynccontextmanager
@@ -62,23 +62,27 @@ async def connected(store: Store, **login: str) -> AsyncIterator[Session]:
         session = await asyncpg.connect(**_arguments(store), server_settings=_SETTINGS, **login)
     except TimeoutError:
         message = "PostgreSQL did not answer in time; check the server and any `connect_timeout`"
-        raise Fault("unavailable", message) from None
+        raise DriverError("unavailable", message) from None
     except ssl.SSLCertVerificationError as error:
-        raise Fault("unavailable", probe.untrusted(error)) from None
+        raise DriverError("unavailable", probe.untrusted(error)) from None
     except FileNotFoundError:
         message = "its `url` names a certificate or key file that this host lacks; install it"
-        raise Fault("invalid", message) from None
+        raise DriverError("invalid", message) from None
     except asyncpg.UndefinedObjectError as error:
-        # The driver takes any parameter that it does not know for a setting of the server's.
-        raise Fault("invalid", f"PostgreSQL: {error.message}; take it out of the `url`") from None
+        # asyncpg sends every URL parameter that it does not know to the server as a setting.
+        raise DriverError(
+            "invalid", f"PostgreSQL: {error.message}; take it out of the `url`"
+        ) from None
     except OSError as error:
         if "rejected SSL upgrade" in str(error):
-            raise Fault("invalid", probe.NO_TLS) from None
+            raise DriverError("invalid", probe.NO_TLS) from None
         message = f"PostgreSQL is out of reach: {describe(error)}; check that it runs"
-        raise Fault("unavailable", message) from None
+        raise DriverError("unavailable", message) from None
     try:
-        if session.get_server_version().major < _OLDEST:
-            raise Fault("invalid", f"the server is older than PostgreSQL {_OLDEST}; upgrade it")
+        if session.get_server_version().major < _MIN_VERSION:
+            raise DriverError(
+                "invalid", f"the server is older than PostgreSQL {_MIN_VERSION}; upgrade it"
+            )
         yield session
     finally:
         session.terminate()  # this rolls back, and never waits for a server that hangs
@@ -102,19 +106,19 @@ def _arguments(store: Store) -> dict[str, object]:
     return {"dsn": dsn, "ssl": tls, "timeout": timeout if timeout > 0 else None}
 
 
-def explain(error: Exception) -> Fault | None:
+def translate_error(error: Exception) -> DriverError | None:
     state = getattr(error, "sqlstate", None) or ""
-    said = getattr(error, "message", None) or str(error)  # without DETAIL, which quotes rows
+    detail = getattr(error, "message", None) or str(error)  # without DETAIL, which quotes rows
     if isinstance(error, asyncpg.ClientConfigurationError):
-        return Fault("invalid", f"its `url` is not usable: {said}; correct the secret")
+        return DriverError("invalid", f"its `url` is not usable: {detail}; correct the secret")
     lost = isinstance(error, ConnectionError | asyncpg.InterfaceError)
-    if lost or state.startswith(_PASSING) or "tuple concurrently" in said:
-        return Fault("unavailable", f"PostgreSQL: {said}; try again")
+    if lost or state.startswith(_TRANSIENT) or "tuple concurrently" in detail:
+        return DriverError("unavailable", f"PostgreSQL: {detail}; try again")
     if state.startswith(("28", "3D", "42501")):
-        return Fault(
-            "failed", f"PostgreSQL: {said}; check the `url` and its rights in docs/stores.md"
+        return DriverError(
+            "failed", f"PostgreSQL: {detail}; check the `url` and its rights in docs/stores.md"
         )
-    return Fault("failed", f"PostgreSQL: {said}") if state else None
+    return DriverError("failed", f"PostgreSQL: {detail}") if state else None
 
 
 def literal(text: str) -> str:
@@ -122,7 +126,7 @@ def literal(text: str) -> str:
 
 
 def verifier(password: str, iterations: int = 4096) -> str:
-    """What the server stores. Sending this keeps the password out of its statement log."""
+    """Returns a SCRAM verifier as an SQL literal, which keeps the password out of server logs."""
     salt = os.urandom(16)
     salted = hashlib.pbkdf2_hmac("sha256", password.encode(), salt, iterations)
     stored = hashlib.sha256(hmac.digest(salted, b"Client Key", "sha256")).digest()

@@ -1,4 +1,4 @@
-"""What a schema's vector columns really hold, to compare with the embedding pin."""
+"""Reads the dimensions and metrics of a schema's vector columns, for the embedding pin."""
 
 from fleetspec.scheduler.stores.postgres.sessions import Session
 from fleetspec.scheduler.stores.records import VectorColumn

@@ -1,4 +1,4 @@
-"""An instance's key prefix and ACL user. A restore stages under another prefix, then renames."""
+"""The Redis driver. A restore loads keys under a staging prefix, and then renames them."""
 
 import contextlib
 import hashlib
@@ -6,16 +6,16 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 
 from fleetspec.scheduler.stores import naming, probe
-from fleetspec.scheduler.stores.driver import Fault
+from fleetspec.scheduler.stores.driver import DriverError
 from fleetspec.scheduler.stores.records import Store
 from fleetspec.scheduler.stores.redis import dump, scripts
-from fleetspec.scheduler.stores.redis.session import Session, Word, connected, explain, glob
+from fleetspec.scheduler.stores.redis.session import Session, Word, connected, glob, translate_error
 
 FAMILY = dump.FAMILY
 diff = dump.diff
 
-# Only what names its keys. SCAN, KEYS, RANDOMKEY, tracking and search ignore key patterns, and
-# COPY and MOVE reach other databases, which no capture or erasure covers.
+# An agent may run only commands that name their keys. SCAN, KEYS, RANDOMKEY, tracking and search
+# ignore ACL key patterns. COPY and MOVE reach other databases, which no capture or erasure covers.
 _CATEGORIES = "string hash list set sortedset stream bitmap hyperloglog geo json transaction"
 _COMMANDS = """
     del unlink exists type touch rename renamenx dump
@@ -31,11 +31,11 @@ class Driver:
         (self._store,) = stores
 
     @property
-    def _work(self) -> str:
+    def _staging_prefix(self) -> str:
         return f"{naming.STAGING}{naming.tag(naming.place(self._store))}:"
 
-    def explain(self, error: Exception) -> Fault | None:
-        return explain(error)
+    def translate_error(self, error: Exception) -> DriverError | None:
+        return translate_error(error)
 
     async def grant(self, password: str, keep_sessions: bool) -> None:
         user, pattern = naming.user(self._store), glob(naming.place(self._store))
@@ -53,21 +53,19 @@ class Driver:
                 *(f"+{name}" for name in _COMMANDS.split()),
                 f"+select|{naming.server(self._store).database}",
             )
-            await session.try_to("ACL", "SETUSER", user, "+client|setinfo")  # from 7.2
+            await session.call_optional(
+                "ACL", "SETUSER", user, "+client|setinfo"
+            )  # new in Redis 7.2
             if not keep_sessions:
                 await session.call("CLIENT", "KILL", "USER", user)
-            await session.try_to("ACL", "SAVE")
-
-    async def fence(self) -> None:
-        async with connected(self._store) as session:
-            await self._fence(session)
+            await session.call_optional("ACL", "SAVE")
 
     async def erase(self) -> None:
         async with connected(self._store) as session:
             await self._fence(session)
             if not naming.is_shared(self._store):
                 await session.delete(naming.place(self._store))
-                await session.delete(self._work)
+                await session.delete(self._staging_prefix)
 
     @contextlib.asynccontextmanager
     async def point(self, files: Mapping[str, Path]) -> AsyncIterator[dump.Point]:
@@ -80,27 +78,32 @@ class Driver:
                 await self._stage(session, captures[self._store.name], token)
 
     async def switch(self, captures: Mapping[str, Path], token: str) -> None:
-        stage, prefix = f"{self._work}stage:", naming.place(self._store)
+        stage, prefix = f"{self._staging_prefix}stage:", naming.place(self._store)
         async with connected(self._store) as session:
             if await self._switched(session, token):
                 return
             await self._stage(session, captures[self._store.name], token)
             await self._fence(session)
-            # Listed beforehand, so that the server stops only for this instance's keys.
+            # The keys are listed first, so that the script does not block the server for a scan.
             async for keys in session.scan(prefix):
                 await session.call("SADD", f"{stage}live", *keys)
-            marks = (f"{stage}names", f"{stage}live", f"{stage}token", f"{self._work}token")
+            marks = (
+                f"{stage}names",
+                f"{stage}live",
+                f"{stage}token",
+                f"{self._staging_prefix}token",
+            )
             if not await session.call(
                 "EVAL", scripts.SWITCH, 4, *marks, f"{stage}key:", prefix, token
             ):
                 await session.delete(stage)
-                message = "the server evicted part of the stage; give it more memory, and try again"
-                raise Fault("unavailable", message)
-            await session.try_to("WAITAOF", 1, 0, 1500)  # the usual fsync is once a second
+                message = "the server evicted some staged keys; give it more memory, and try again"
+                raise DriverError("unavailable", message)
+            await session.call_optional("WAITAOF", 1, 0, 1500)  # the usual fsync is once a second
 
     async def discard(self) -> None:
         async with connected(self._store) as session:
-            await session.delete(f"{self._work}stage:")
+            await session.delete(f"{self._staging_prefix}stage:")
 
     async def _fence(self, session: Session) -> None:
         user = naming.user(self._store)
@@ -110,14 +113,14 @@ class Driver:
             # An instance that such a server never admitted must still be erasable.
             if user.encode() in await session.acl("USERS"):
                 raise
-        await session.try_to("ACL", "SAVE")
+        await session.call_optional("ACL", "SAVE")
 
     async def _switched(self, session: Session, token: str) -> bool:
-        return bool(await session.call("GET", f"{self._work}token") == token.encode())
+        return bool(await session.call("GET", f"{self._staging_prefix}token") == token.encode())
 
     async def _stage(self, session: Session, capture: Path, token: str) -> None:
-        """Staged keys get their expiries at the switch, so that a missing one means a fault."""
-        stage = f"{self._work}stage:"
+        """Loads keys without expiries, which the switch sets, so that a missing key is an error."""
+        stage = f"{self._staging_prefix}stage:"
         if (await session.call("GET", f"{stage}token") or b"").startswith(f"{token} ".encode()):
             return
         await session.call("UNLINK", f"{stage}token")
@@ -126,19 +129,21 @@ class Driver:
         for batch in filter(None, dump.batches(capture)):
             commands: list[tuple[Word, ...]] = []
             for key in batch:
-                expiry = key.expiry if key.lasting else max(key.expiry, 0)
+                expiry = key.expiry if key.persistent else max(key.expiry, 0)
                 commands.append(("RESTORE", f"{stage}key:".encode() + key.name, 0, key.payload))
                 commands.append(("HSET", f"{stage}names", key.name, expiry))
             await session.call_all(commands)
-            await _read_back(session, f"{stage}key:", batch)
+            await _verify_staged(session, f"{stage}key:", batch)
             count += len(batch)
         await session.call("SET", f"{stage}token", f"{token} {count}")
 
 
-async def _read_back(session: Session, prefix: str, batch: list[dump.Key]) -> None:
-    expected = {key.name: (key.kind, key.lasting) for key in batch if key.lasting}
+async def _verify_staged(session: Session, prefix: str, batch: list[dump.Key]) -> None:
+    expected = {key.name: (key.kind, key.persistent) for key in batch if key.persistent}
     found: dict[bytes, tuple[bytes, bytes]] = {}
     async for keys in dump.read(session, prefix, list(expected), payloads=False):
-        found |= {key.name: (key.kind, key.lasting) for key in keys}
+        found |= {key.name: (key.kind, key.persistent) for key in keys}
     if found != expected:
-        raise Fault("damaged", "what was loaded differs from the capture; check for evictions")
+        raise DriverError(
+            "damaged", "what was loaded differs from the capture; check for evictions"
+        )

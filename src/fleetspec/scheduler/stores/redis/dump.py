@@ -1,4 +1,4 @@
-"""A prefix's capture: each key without the prefix, its expiry and its DUMP."""
+"""Writes and compares a prefix's capture: each key's name, expiry and DUMP payload."""
 
 import asyncio
 import functools
@@ -11,16 +11,16 @@ import msgspec
 
 from fleetspec.contract.wording import counted
 from fleetspec.scheduler.stores import archive, comparing, naming
-from fleetspec.scheduler.stores.driver import Fault
+from fleetspec.scheduler.stores.driver import DriverError
 from fleetspec.scheduler.stores.records import Captured, Difference, Store
 from fleetspec.scheduler.stores.redis import scripts
 from fleetspec.scheduler.stores.redis.session import Session
 
 FAMILY = "redis"
-MOST_KEYS = 200_000  # the agent is paused for a copy, and the whole server for a switch
+MAX_KEYS = 200_000  # the agent is paused for a copy, and the whole server for a switch
 
 _KEYS = b"K"
-_KEYS_A_CALL = 500
+_KEYS_PER_CALL = 500
 _LAST_SHOWN_EXPIRY = 253402300799  # the end of the year 9999
 
 
@@ -29,7 +29,7 @@ class Key(msgspec.Struct, frozen=True, array_like=True):
     kind: bytes
     expiry: int  # milliseconds since 1970, or -1
     digest: bytes
-    lasting: bytes  # the digest without hash fields that expire; empty if they all do
+    persistent: bytes  # the digest without hash fields that expire; empty if they all do
     preview: bytes
     payload: bytes
 
@@ -37,18 +37,18 @@ class Key(msgspec.Struct, frozen=True, array_like=True):
 async def read(
     session: Session, prefix: str, names: Sequence[bytes], *, payloads: bool
 ) -> AsyncIterator[list[Key]]:
-    """Those of the keys that exist."""
+    """Yields the named keys in batches, and omits keys that do not exist."""
     start = prefix.encode()
     while names:
-        keys = [start + name for name in names[:_KEYS_A_CALL]]
+        keys = [start + name for name in names[:_KEYS_PER_CALL]]
         rows = await session.call(
-            "EVAL", scripts.READ, len(keys), *keys, archive.LARGEST_VALUE, int(payloads)
+            "EVAL", scripts.READ, len(keys), *keys, archive.MAX_VALUE_BYTES, int(payloads)
         )
         pairs = list(zip(names, rows, strict=False))
         for name, row in pairs:
             if row == b"large":
-                limit = archive.LARGEST_VALUE >> 20
-                raise Fault(
+                limit = archive.MAX_VALUE_BYTES >> 20
+                raise DriverError(
                     "failed", f"the key {name[:100]!r} is larger than {limit} MiB; split it"
                 )
         yield [_key(name, row) for name, row in pairs if row]
@@ -56,8 +56,10 @@ async def read(
 
 
 def _key(name: bytes, row: bytes) -> Key:
-    kind, expiry, digest, lasting, length, rest = row.split(b" ", 5)
-    return Key(name, kind, int(expiry), digest, lasting, rest[: int(length)], rest[int(length) :])
+    kind, expiry, digest, persistent, length, rest = row.split(b" ", 5)
+    return Key(
+        name, kind, int(expiry), digest, persistent, rest[: int(length)], rest[int(length) :]
+    )
 
 
 def batches(path: Path) -> Iterator[list[Key]]:
@@ -90,7 +92,7 @@ class Point:
         return self._copied
 
     async def _activity(self) -> list[tuple[bytes | None, ...]]:
-        """Changes when a command that was on its way at the pause is carried out."""
+        """Returns the state of the agent's connections, which changes when a command runs."""
         if not self._path:
             return []
         user = b" user=%s " % naming.user(self._store).encode()
@@ -105,18 +107,18 @@ class Point:
         names: set[bytes] = set()
         async for keys in self._session.scan(prefix):
             names.update(key.removeprefix(prefix.encode()) for key in keys)
-            if len(names) > MOST_KEYS:
-                raise Fault("failed", f"it has more than {MOST_KEYS:,} keys; delete some")
+            if len(names) > MAX_KEYS:
+                raise DriverError("failed", f"it has more than {MAX_KEYS:,} keys; delete some")
         fingerprint, count = archive.Fingerprint(), 0
         with archive.Writer(self._path, FAMILY) as writer:
             async for batch in read(
                 self._session, prefix, sorted(names), payloads=bool(self._path)
             ):
                 writer.add(_KEYS, msgspec.msgpack.encode(batch))
-                # What expires may be gone by the time of any comparison.
-                lasting = (key for key in batch if key.expiry < 0 and key.lasting)
+                # The fingerprint omits keys that expire, as they may be gone at a comparison.
+                persistent = (key for key in batch if key.expiry < 0 and key.persistent)
                 fingerprint.add(
-                    b"keys", (b"%s %s %s" % (k.kind, k.lasting, k.name) for k in lasting)
+                    b"keys", (b"%s %s %s" % (k.kind, k.persistent, k.name) for k in persistent)
                 )
                 count += len(batch)
             version = f"{self._session.version}: {counted(count, 'key')}"

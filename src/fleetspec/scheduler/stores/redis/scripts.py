@@ -1,8 +1,8 @@
-"""The Lua that runs in the server, where each script is atomic."""
+"""Lua scripts, which the server runs atomically."""
 
-# ARGV: the largest value, and whether to give payloads. Gives a row for each of the first KEYS,
-# and stops when the answer is large. DUMP differs with a value's history and the server's
-# version, so digests come from the value itself. `lasting` leaves out hash fields that expire.
+# ARGV: the size limit of a value, and whether to return payloads. The script returns one row for
+# each key, and stops early once the reply is large. Digests come from the values, because DUMP
+# varies with a value's history and the server's version. `persistent` omits expiring hash fields.
 READ = """
 local sha, rows, size = redis.sha1hex, {}, 0
 
@@ -14,15 +14,15 @@ local function digest(items, unordered)
 end
 
 local function read_hash(key)
-  local flat, all, lasting, expiries = redis.call('HGETALL', key), {}, {}, true
+  local flat, all, persistent, expiries = redis.call('HGETALL', key), {}, {}, true
   for i = 1, #flat, 2 do
     local item = #flat[i] .. ':' .. flat[i] .. flat[i + 1]
     local expiry = expiries and redis.pcall('HPEXPIRETIME', key, 'FIELDS', 1, flat[i])
     expiries = expiries and not expiry.err
     all[#all + 1] = item
-    if not expiries or expiry[1] < 0 then lasting[#lasting + 1] = item end
+    if not expiries or expiry[1] < 0 then persistent[#persistent + 1] = item end
   end
-  return flat, digest(all, true), #lasting > 0 and digest(lasting, true) or ''
+  return flat, digest(all, true), #persistent > 0 and digest(persistent, true) or ''
 end
 
 local function read(key, kind)
@@ -50,7 +50,7 @@ for n, key in ipairs(KEYS) do
   if kind == 'none' then rows[n] = ''
   elseif used > tonumber(ARGV[1]) then rows[n] = 'large'
   else
-    local items, whole, lasting = read(key, kind)
+    local items, whole, persistent = read(key, kind)
     local shown, payload = {}, ''
     if ARGV[2] == '1' then
       payload = redis.call('DUMP', key)
@@ -62,7 +62,7 @@ for n, key in ipairs(KEYS) do
     -- Lua's numbers are exact up to there. One string is much quicker to parse than six.
     local expiry = string.format('%.0f', math.min(redis.call('PEXPIRETIME', key), 2 ^ 53))
     local preview = table.concat(shown, ' ')
-    rows[n] = table.concat({kind, expiry, whole, lasting, #preview, preview .. payload}, ' ')
+    rows[n] = table.concat({kind, expiry, whole, persistent, #preview, preview .. payload}, ' ')
     size = size + used
     if size > 4194304 then break end
   end
@@ -70,9 +70,10 @@ end
 return rows
 """
 
-# KEYS: the hash of staged names, the set of live keys, the stage's mark, the live mark.
-# ARGV: the staged prefix, the live prefix, the token. A script is not undone when it fails, so
-# it checks everything first. In the hash, -1 is no expiry, and 0 is that of all a hash's fields.
+# KEYS: the hash of staged names, the set of live keys, the staged token's key and the live token's.
+# ARGV: the staged prefix, the live prefix and the token. Redis does not roll back a failed script,
+# so this one checks everything first. The hash maps each name to its expiry: -1 means none, and 0
+# means a hash whose fields all expire, which may therefore be gone already.
 SWITCH = """
 local staged = redis.call('HGETALL', KEYS[1])
 if redis.call('GET', KEYS[3]) ~= ARGV[3] .. ' ' .. #staged / 2 then return 0 end

@@ -1,4 +1,4 @@
-"""A connection to Redis or Valkey, with answers as the server gives them."""
+"""A connection to Redis or Valkey that returns replies without converting them."""
 
 import contextlib
 import re
@@ -13,11 +13,11 @@ from redis.backoff import NoBackoff
 
 from fleetspec.contract import store_urls
 from fleetspec.scheduler.stores import naming, probe
-from fleetspec.scheduler.stores.driver import Fault
+from fleetspec.scheduler.stores.driver import DriverError
 from fleetspec.scheduler.stores.records import Store
 from fleetspec.scheduler.system.refusal import UNTRUSTED
 
-_OLDEST = 7
+_MIN_VERSION = 7
 _FORBIDDEN = re.compile(r"^unknown (sub)?command|not (allowed|supported)", re.IGNORECASE)
 
 Word = str | bytes | int
@@ -32,7 +32,7 @@ class Session:
         return (await self.call_all([words]))[0]
 
     async def call_all(self, commands: Sequence[Iterable[Word]]) -> list[Any]:
-        """In one round trip. After an error, the session is only usable if it had one command."""
+        """Pipelines the commands. If there are several, an error leaves the session unusable."""
         await self._connection.send_packed_command(self._connection.pack_commands(commands))
         return [await self._connection.read_response() for _ in commands]
 
@@ -45,13 +45,13 @@ class Session:
                 raise probe.Unsafe(probe.NO_ACL) from None
             raise
 
-    async def try_to(self, *words: Word) -> None:
-        """For what only some servers are set up to do."""
+    async def call_optional(self, *words: Word) -> None:
+        """Runs a command that only some servers support, and ignores an error reply."""
         with contextlib.suppress(exceptions.ResponseError):
             await self.call(*words)
 
     async def scan(self, prefix: str) -> AsyncIterator[list[bytes]]:
-        """A key may come twice."""
+        """Yields batches of the keys with this prefix. A key may appear twice."""
         cursor = None
         while cursor != b"0":
             cursor, keys = await self.call(
@@ -72,7 +72,7 @@ def glob(prefix: str) -> str:
 @contextlib.asynccontextmanager
 async def connected(store: Store) -> AsyncIterator[Session]:
     pool = redis.asyncio.ConnectionPool.from_url(
-        _for_library(store),
+        _client_url(store),
         protocol=2,
         retry=Retry(NoBackoff(), 0),
         socket_timeout=None,
@@ -86,10 +86,14 @@ async def connected(store: Store) -> AsyncIterator[Session]:
                 r"(\w+):(.*)\r", (await session.call("INFO", "server")).decode(errors="replace")
             )
         )
-        if int(info["redis_version"].partition(".")[0]) < _OLDEST:
-            raise Fault("invalid", f"the server is older than Redis {_OLDEST}; upgrade it")
+        if int(info["redis_version"].partition(".")[0]) < _MIN_VERSION:
+            raise DriverError(
+                "invalid", f"the server is older than Redis {_MIN_VERSION}; upgrade it"
+            )
         if info.get("redis_mode", info.get("server_mode")) != "standalone":
-            raise Fault("invalid", "the server is a cluster's node or a sentinel; name a primary")
+            raise DriverError(
+                "invalid", "the server is a cluster's node or a sentinel; name a primary"
+            )
         valkey = info.get("valkey_version")
         session.version = f"Valkey {valkey}" if valkey else f"Redis {info['redis_version']}"
         yield session
@@ -97,8 +101,8 @@ async def connected(store: Store) -> AsyncIterator[Session]:
         await connection.disconnect(nowait=True)
 
 
-def _for_library(store: Store) -> str:
-    """The URL without `sslmode`, which the library does not know."""
+def _client_url(store: Store) -> str:
+    """Returns the URL without `sslmode`, which redis-py does not know."""
     mode, given = naming.tls(store).mode, store_urls.parameters(store.url)
     given.pop("sslmode", None)
     if mode == "prefer":
@@ -106,19 +110,25 @@ def _for_library(store: Store) -> str:
     return urlsplit(store.url.strip())._replace(query=urlencode(given)).geturl()
 
 
-def explain(error: Exception) -> Fault | None:
-    said = str(error).rstrip(".")
+def translate_error(error: Exception) -> DriverError | None:
+    detail = str(error).rstrip(".")
     if isinstance(error, exceptions.AuthenticationError | exceptions.NoPermissionError):
-        return Fault("failed", f"Redis: {said}; check the `url` and its rights in docs/stores.md")
-    if "CERTIFICATE_VERIFY_FAILED" in said:
-        return Fault("unavailable", f"Redis: {UNTRUSTED}")
-    passing = exceptions.ConnectionError | exceptions.TimeoutError | exceptions.ReadOnlyError
-    if isinstance(error, passing) or said.startswith("BUSY "):
-        return Fault("unavailable", f"Redis: {said}; check that it runs, and try again")
-    if "payload version" in said:
-        return Fault(
+        return DriverError(
+            "failed", f"Redis: {detail}; check the `url` and its rights in docs/stores.md"
+        )
+    if "CERTIFICATE_VERIFY_FAILED" in detail:
+        return DriverError("unavailable", f"Redis: {UNTRUSTED}")
+    transient = exceptions.ConnectionError | exceptions.TimeoutError | exceptions.ReadOnlyError
+    if isinstance(error, transient) or detail.startswith("BUSY "):
+        return DriverError("unavailable", f"Redis: {detail}; check that it runs, and try again")
+    if "payload version" in detail:
+        return DriverError(
             "failed",
             "the server does not read the capture's format; restore on the same kind of server, "
             "of the same version or a later one",
         )
-    return Fault("failed", f"Redis: {said}") if isinstance(error, exceptions.RedisError) else None
+    return (
+        DriverError("failed", f"Redis: {detail}")
+        if isinstance(error, exceptions.RedisError)
+        else None
+    )
