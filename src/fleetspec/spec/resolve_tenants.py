@@ -134,7 +134,10 @@ class TenantResolver:
         at = ("tenants", tenant, "clients", name, "tokens")
         if not given.tokens:
             self.report.add(at, "the list of tokens is empty; give at least one")
-        tokens = (self.context.secret(t, (*at, n), tenant) for n, t in enumerate(given.tokens))
+        tokens = (
+            self.context.secret(t, (*at, n), tenant, is_text=True)
+            for n, t in enumerate(given.tokens)
+        )
         return Client(tuple(tokens), tuple(sorted(set(given.agents))))
 
     def agent(self, tenant: str, owner: model.Tenant, name: str, hosts: Sequence[str]) -> Agent:
