@@ -147,14 +147,14 @@ def _bare_host(fleet: Fleet, host: Host, artifacts: Artifacts, templates: Templa
             else None,
             metrics=_metrics(fleet, host),
             backup=_backup(fleet),
+            alert_format=fleet.alert_format,
         )
     )
     for path, content in runtime_files.items():
         desired.files[path] = File(content, 0o755 if path == layout.LAUNCHER else 0o644)
     for name, content in templates.vm_files(PROBE_BOOT, (), Limits()).items():
         desired.files[f"{layout.PROBE_DIR}/{name}"] = File(content)
-    if fleet.alert_webhook:
-        desired.secrets[layout.ALERT_WEBHOOK_FILE] = fleet.alert_webhook
+    desired.secrets.update(fleet.alert_secrets)
     if door and door.tls:
         desired.secrets[layout.TLS_CERT_FILE], desired.secrets[layout.TLS_KEY_FILE] = door.tls
     if backup := desired.config.backup:

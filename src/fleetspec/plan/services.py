@@ -9,6 +9,7 @@ from fleetspec.contract import risk
 from fleetspec.spec import Agent, Tenant
 from fleetspec.spec.context import TENANT
 from fleetspec.spec.model.base import Section
+from fleetspec.spec.model.tenants import OAuth, Service
 
 
 def environment(agent: Agent) -> dict[str, str]:
@@ -27,9 +28,28 @@ def services(agent: Agent) -> dict[str, risk.ServiceConfig]:
             bearer=service.bearer is not None,
             headers=tuple(sorted(service.headers)),
             idempotency_header=service.idempotency_header,
+            plain_headers=plain_headers(service, agent.tenant),
+            oauth=_oauth(service.oauth, agent.tenant) if service.oauth else None,
         )
         for name, service in agent.services.items()
     }
+
+
+def plain_headers(service: Service, tenant: str) -> dict[str, str]:
+    given = sorted(service.plain_headers.items())
+    return {name: value.replace(TENANT, tenant) for name, value in given}
+
+
+def _oauth(given: OAuth, tenant: str) -> risk.OAuthConfig:
+    scope = {"scope": " ".join(given.scope)} if given.scope else {}
+    return risk.OAuthConfig(
+        token_url=given.token_url.replace(TENANT, tenant),
+        client_id=given.client_id.replace(TENANT, tenant),
+        client_auth=given.client_auth,
+        parameters=_plain(given.parameters | scope, tenant),
+        client_secret=given.client_secret is not None,
+        refresh_token=given.refresh_token is not None,
+    )
 
 
 def policy(agent: Agent) -> risk.RiskPolicy | None:
@@ -49,6 +69,7 @@ def approvers(tenant: Tenant) -> dict[str, risk.Approvers]:
                 for member, person in group.members.items()
             },
             webhook=group.notify is not None,
+            webhook_format=group.notify.format if group.notify else "slack",
         )
         for name, group in tenant.approvers.items()
     }

@@ -29,8 +29,7 @@ class Credential(NamedTuple):
 def operator_credentials(fleet: Fleet) -> Iterator[Credential]:
     for tenant in fleet.tenants.values():
         yield from _of_tenant(tenant)
-    if fleet.alert_webhook:
-        yield Credential("the webhook for alerts", fleet.alert_webhook)
+    yield from (Credential("the webhook for alerts", s) for s in fleet.alert_secrets.values())
     if fleet.ingress and fleet.ingress.tls:
         yield Credential("the ingress's private key", fleet.ingress.tls[1])
     yield from (Credential("a key of the backup's bucket", key) for key in fleet.backup_keys)
@@ -92,8 +91,10 @@ def _of_tenant(tenant: Tenant) -> Iterator[Credential]:
         directory = layout.client_tokens_dir(tenant.name, name)
         yield from (Credential(what, token, "token", directory, what) for token in client.tokens)
     for name, group in tenant.approvers.items():
-        if webhook := tenant.approver_secrets.get(risk.webhook_path(tenant.name, name)):
-            yield Credential(f"the webhook of the approvers {tenant.name}/{name}", webhook)
+        webhook = risk.webhook_path(tenant.name, name)
+        for path in (webhook, risk.routing_key_path(webhook)):
+            if secret := tenant.approver_secrets.get(path):
+                yield Credential(f"the webhook of the approvers {tenant.name}/{name}", secret)
         for member in group.members:
             path = risk.token_path(tenant.name, name, member)
             if token := tenant.approver_secrets.get(path):

@@ -4,6 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, model_validator
 
+from fleetspec.contract.risk import WebhookFormat
+from fleetspec.policy.intents import HOP_BY_HOP
 from fleetspec.spec.model.base import REQUIRED, Many, OneOrMany, Section, Table, setting
 from fleetspec.spec.model.quantities import Count, Flag, GuestSize, Interval, Port, Size, whole
 from fleetspec.spec.model.secret import Secret
@@ -29,17 +31,80 @@ MAX_INSTANCES = 200_000
 HttpPath = Annotated[str, matching(r"/[!-~]{0,1023}", "URL path", "write one such as /healthz")]
 
 
+HeaderValue = Annotated[
+    str,
+    matching(r"[!-~](?:[ -~]{0,1022}[!-~])?", "header value", "use one line of ASCII", echo=False),
+]
+
+_GRANT_FIELDS = {"grant_type", "client_id", "client_secret", "refresh_token", "scope"}
+_CREDENTIAL_HEADERS = {"authorization", "proxy-authorization", "cookie", "x-api-key", "api-key"}
+
+
+class OAuth(Section):
+    """An OAuth 2 client. Hosts obtain its access tokens, and renew them before they expire."""
+
+    token_url: Url = setting(REQUIRED, "The token endpoint.")
+    client_id: Text = setting(REQUIRED, "The client's id.")
+    client_secret: Secret | None = setting(None, "The client's secret.")
+    refresh_token: Secret | None = setting(
+        None, "Use the refresh-token grant, in place of the client-credentials grant."
+    )
+    scope: OneOrMany[Text] = setting([], "The scopes to ask for.")
+    parameters: Table[Header, Text] = setting(
+        {}, "More fields of the token request, such as `audience` or `resource`."
+    )
+    client_auth: Literal["basic", "body"] = setting(
+        "basic", "Send the id and the secret by HTTP Basic, or in the request's body."
+    )
+
+    @model_validator(mode="after")
+    def _has_a_grant(self) -> Self:
+        if not (self.client_secret or self.refresh_token):
+            raise ValueError("has no way to get a token; give `client_secret` or `refresh_token`")
+        if taken := sorted(_GRANT_FIELDS & self.parameters.keys()):
+            raise ValueError(
+                f"has `{taken[0]}` in `parameters`, but its other keys set that; remove it"
+            )
+        return self
+
+
 class Service(Section):
     """A server that agents reach through the gateway, which adds its credentials."""
 
     kind: Literal["http", "model", "mcp"] = setting("http", "Its protocol.")
     url: Url = setting(REQUIRED, "Its base URL.")
     bearer: Secret | None = setting(None, "A bearer token.")
+    oauth: OAuth | None = setting(None, "In place of `bearer`, for tokens that expire.")
     headers: Table[Header, Secret] = setting({}, "Other credentials, by header.")
+    plain_headers: Table[Header, HeaderValue] = setting(
+        {}, "Headers that are not secret, such as an API version. They are not masked in replies."
+    )
     idempotency_header: Header = setting(
         "Idempotency-Key", "Carries the action's id, or a hash of the client's own key."
     )
     insecure: Flag = setting(False, "Allow credentials over http:// away from loopback.")
+
+    @property
+    def urls_with_credentials(self) -> dict[tuple[str, ...], str]:
+        """The URLs that get a secret, by their keys."""
+        if self.oauth:
+            return {("url",): self.url, ("oauth", "token_url"): self.oauth.token_url}
+        return {("url",): self.url} if self.bearer or self.headers else {}
+
+    @model_validator(mode="after")
+    def _sets_each_header_once(self) -> Self:
+        taken = {name.lower() for name in (*self.headers, self.idempotency_header)}
+        if self.oauth and (self.bearer or "authorization" in taken):
+            raise ValueError("sets `Authorization` both by `oauth` and by a secret; keep one")
+        for name in self.plain_headers:
+            if name.lower() in _CREDENTIAL_HEADERS:
+                raise ValueError(f"has the credential `{name}` in `plain_headers`; use `headers`")
+            if name.lower() in {*taken, *HOP_BY_HOP, "accept-encoding"}:
+                raise ValueError(
+                    f"has `{name}` in `plain_headers`, but it is set already; remove it"
+                )
+            taken.add(name.lower())
+        return self
 
 
 class Hooks(Section):
@@ -170,7 +235,19 @@ class Notify(Section):
     """Where to send word."""
 
     webhook: Secret = setting(REQUIRED, "The URL to post to.")
+    format: WebhookFormat = setting(
+        "slack", "The [body](monitoring.md#webhooks) to post. `slack` also suits your own receiver."
+    )
+    routing_key: Secret | None = setting(None, "The integration key, for `pagerduty`.")
     insecure: Flag = setting(False, "Allow an http:// URL away from loopback.")
+
+    @model_validator(mode="after")
+    def _has_a_key_for_pagerduty(self) -> Self:
+        if self.format == "pagerduty" and not self.routing_key:
+            raise ValueError("has the format `pagerduty`, which needs a key; give `routing_key`")
+        if self.format != "pagerduty" and self.routing_key:
+            raise ValueError("has an unused `routing_key`; remove it, or add `format: pagerduty`")
+        return self
 
 
 class Approvers(Section):
