@@ -1,6 +1,7 @@
 import os
 import re
 import signal
+import socket
 import sys
 
 import pytest
@@ -19,6 +20,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 os.environ.pop("FLEETSPEC_FLEET", None)
+# A bucket client without a key asks a metadata service. This port refuses it, unless a test has a
+# mock. The other variables would name a container's service, which is asked first.
+_NO_METADATA = socket.socket()
+_NO_METADATA.bind(("127.0.0.1", 0))
+for _name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[_name]
+os.environ["AWS_METADATA_ENDPOINT"] = f"http://127.0.0.1:{_NO_METADATA.getsockname()[1]}"
 # A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
