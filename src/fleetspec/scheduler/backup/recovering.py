@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 
+from fleetspec.contract import instance_keys
 from fleetspec.contract.actions import OPEN, UNSENT, Action
 from fleetspec.contract.manifest import Manifest
 from fleetspec.contract.transit import Recovered, Recovery, Shipment
@@ -61,13 +62,18 @@ def _is_lasting(error: Refused | OSError) -> bool:
     return error.code != "unavailable"
 
 
-def _by_unit(host: Host, found: Mapping[str, Found]) -> dict[str | None, list[Found]]:
+def _by_unit(host: Host, found: Mapping[str, Found]) -> dict[str, list[Found]]:
     """Whatever host a record names: the last move may not have reached the bucket."""
     # One that was made again after its state was given up outranks the earlier one.
-    by_name = {x.row.name: x for x in sorted(found.values(), key=lambda x: x.row.created)}
+    by_name = {
+        (each.row.tenant, each.row.agent, min(instance_keys.aliases(each.row.key))): each
+        for each in sorted(found.values(), key=lambda each: each.row.created)
+    }
     by_unit = defaultdict(list)
     for each in by_name.values():
-        by_unit[searching.unit_of(host, each.row, found)].append(each)
+        if unit := searching.unit_of(host, each.row, found):
+            for alias in instance_keys.unit_aliases(unit):
+                by_unit[alias].append(each)
     return by_unit
 
 

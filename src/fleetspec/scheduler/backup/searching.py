@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
 
+from fleetspec.contract import instance_keys
 from fleetspec.contract.host import fingerprint
 from fleetspec.scheduler.backup import records
 from fleetspec.scheduler.backup.bucket import Bucket
@@ -58,7 +59,7 @@ def unit_of(host: Host, row: InstanceRow, found: Mapping[str, Found]) -> str | N
     if row.forked_from and (parent := host.database.instance(row.forked_from)):
         return host.unit_of(parent)
     agent = reconciling.agent_now(host.release, row)
-    return agent.unit(row.key) if agent else None
+    return agent.unit(instance_keys.current(row.key, agent.keys)) if agent else None
 
 
 async def _open(

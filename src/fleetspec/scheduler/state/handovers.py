@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from fleetspec.contract import instance_keys
 from fleetspec.contract.host import Record
 from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.refusal import Refused
@@ -59,5 +60,6 @@ def _with_owners(agent: Agent, host: str, moved: Mapping[str, str]) -> Agent:
         shards = tuple(moved.get(shard, owner) for shard, owner in owners.items())
         per_user = msgspec.structs.replace(config.per_user, owners=shards)
         return replace(agent, config=msgspec.structs.replace(config, per_user=per_user))
+    moved = {instance_keys.current(key, owners): owner for key, owner in moved.items()}
     keys = tuple(key for key, owner in {**owners, **moved}.items() if owner == host)
     return replace(agent, config=msgspec.structs.replace(config, keys=keys))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from fleetspec.contract import instance_keys
 from fleetspec.contract.control import Erased
 from fleetspec.scheduler.lifecycle import erasing, journal, reconciling
 from fleetspec.scheduler.lifecycle.host import Host
@@ -57,6 +58,7 @@ def _family(host: Host, name: str, rows: dict[Path, InstanceRow]) -> list[tuple[
 
 
 def names_of(host: Host, row: InstanceRow) -> set[str]:
-    """Its agent may have been renamed since."""
+    """Its agent may have been renamed since, or have gained or lost `count`."""
     agent = reconciling.agent_now(host.release, row)
-    return {row.name, instance_name(row.tenant, agent.name if agent else row.agent, row.key)}
+    key = instance_keys.current(row.key, agent.keys if agent else ())
+    return {row.name, instance_name(row.tenant, agent.name if agent else row.agent, key)}
