@@ -73,6 +73,7 @@ def test_naming_builds_nothing(tmp_path, empty_cache):
 
 def test_two_checkouts_agree_on_names(tmp_path):
     ours, theirs = make_fleet(tmp_path / "ours"), make_fleet(tmp_path / "theirs")
+    (tmp_path / "theirs/.fleetspecignore").write_text("__pycache__/\n")
     app = tmp_path / "theirs/app"
     os.utime(app / "main.py", (1, 1))
     (app / "main.py").chmod(0o600)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import os
 import sys
 from collections import Counter
 from pathlib import Path
@@ -47,7 +46,7 @@ def init(directory: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 
 def validate(path: FleetPath = HERE, as_json: AsJson = False) -> None:
     """Check the spec and that it fits its hosts, reporting every error."""
-    from fleetspec import spec
+    from fleetspec import images, spec
     from fleetspec.plan.placement import place
 
     try:
@@ -58,10 +57,8 @@ def validate(path: FleetPath = HERE, as_json: AsJson = False) -> None:
             print_json({"valid": False, "problems": [_described(p) for p in error.problems]})
         raise
     fleet = revision.fleet
-    for name, image in fleet.images.items():
-        for file in sorted(filter(os.path.lexists, image.debian.withheld if image.debian else ())):
-            note = f"left out of the image {name}, as a secret or one of the fleet's own files"
-            print(f"{os.path.relpath(file, fleet.directory)}: {note}", file=sys.stderr)
+    for line in images.omissions(fleet, most=None):
+        print(line, file=sys.stderr)
     counts = {
         "host": len(fleet.hosts),
         "tenant": len(fleet.tenants),
@@ -183,6 +180,8 @@ def lock(
     if update and locked:
         raise UsageError("--update writes the lock, which --locked forbids; give one of them")
     now = _revision(spec.load(path), join_conflicts=not locked)
+    for line in images.omissions(now.fleet):
+        print(line, file=sys.stderr)
     joined = lockfile.has_conflicts(now.fleet)
     file, kept = lockfile.lock_path(now.fleet), now.lock
     if forget:
@@ -234,10 +233,41 @@ def _review(against: str, now: "Revision") -> "Review":
     if not against:
         raise UsageError("--against: is empty; name a git revision or a directory")
     if find_files(Path(against)):
-        return review(_revision(spec.load(against, as_baseline=True)), now)
+        return review(*_with_files(_revision(spec.load(against, as_baseline=True)), now))
     with fleet_at(now.fleet, against, FILE_NAME) as earlier:
-        before = _revision(earlier) if earlier else None
-    return review(before, now)
+        if earlier is None:
+            return review(None, now)
+        before, now = _with_files(_revision(earlier), now)
+    return review(_with_untracked_files(before, now), now)
+
+
+def _with_files(old: "Revision", new: "Revision") -> tuple["Revision", "Revision"]:
+    """Adds the contents of the images that differ."""
+    from fleetspec import images
+
+    both = old.fleet.images.keys() & new.fleet.images.keys()
+    changed = [name for name in sorted(both) if old.images[name] != new.images[name]]
+    old, new = (
+        dataclasses.replace(each, files={n: images.contents(each.fleet.images[n]) for n in changed})
+        for each in (old, new)
+    )
+    return old, new
+
+
+def _with_untracked_files(old: "Revision", new: "Revision") -> "Revision":
+    """Git holds no build output, but a revision's lock shows that its image had the same."""
+    locked = old.lock.inputs if old.lock else {}
+    same = [
+        name
+        for name, files in old.files.items()
+        if locked.get(f"image/{name}") == new.images[name]
+        and files.items() < new.files[name].items()
+    ]
+    return dataclasses.replace(
+        old,
+        images={**old.images, **{name: new.images[name] for name in same}},
+        files={**old.files, **{name: new.files[name] for name in same}},
+    )
 
 
 def _described(problem: "Problem") -> dict[str, object]:

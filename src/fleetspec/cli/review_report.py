@@ -76,6 +76,7 @@ def _sections(review: Review) -> list[tuple[str, list[str]]]:
         + (f", then soak {format_duration(wave.soak)}" if wave.soak else "")
         for wave in review.waves
     ]
+    sections.append(("Files in images", review.files))
     sections += [("Other settings", review.settings), ("Waves", waves), ("Notes", review.notes)]
     return [(title, entries) for title, entries in sections if entries]
 

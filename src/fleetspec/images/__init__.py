@@ -1,7 +1,8 @@
 """What is built on the operator's machine and pushed to hosts."""
 
 from fleetspec.images import pins
+from fleetspec.images.agent import contents, omissions
 from fleetspec.images.artifacts import artifact_names, build
 from fleetspec.images.scheduler import clients_name
 
-__all__ = ["artifact_names", "build", "clients_name", "pins"]
+__all__ = ["artifact_names", "build", "clients_name", "contents", "omissions", "pins"]

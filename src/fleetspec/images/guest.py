@@ -128,7 +128,7 @@ def _compile(system: Path, root: Path, directory: str) -> None:
 
 
 def _listing(root: Path, top: str) -> dict[str, Entry]:
-    return sources.scan(root / top, top, ignored=frozenset())
+    return sources.scan(root / top, top)
 
 
 def _only(root: Path, pattern: str) -> Path:

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from fleetspec import resources
@@ -10,22 +10,17 @@ from fleetspec.contract.host import fingerprint
 from fleetspec.errors import UsageError
 from fleetspec.images.archive import Directory, Entry, File, Link
 
-IGNORED = frozenset({"__pycache__", ".git"})
 MAX_ENTRIES = 200_000
 
 
 def scan(
-    source: Path,
-    name: str,
-    ignored: frozenset[str] = IGNORED,
-    withheld: frozenset[Path] = frozenset(),
+    source: Path, name: str, keeps: Callable[[Path], bool] = lambda _: True
 ) -> dict[str, Entry]:
     """List a file or a directory's tree as `name`. Links inside it are kept, not followed.
 
-    The tree lacks the real paths in `withheld`, and the directories that held nothing else.
+    The tree lacks the real paths that `keeps` refuses, and the directories that held nothing else.
     """
     entries: dict[str, Entry] = {}
-    holders = {parent for path in withheld for parent in path.parents}
     top, prunable = name, set()
     pending = [(Path(os.path.realpath(source)), name)]
     while pending:
@@ -37,10 +32,10 @@ def scan(
             entries[name] = File(path, executable=bool(mode & stat.S_IXUSR))
         elif stat.S_ISDIR(mode):
             entries[name] = Directory()
-            if path in holders and name != top:
+            children = list(path.iterdir())
+            if children and name != top:
                 prunable.add(name)
-            children = (c for c in path.iterdir() if c.name not in ignored and c not in withheld)
-            pending += [(child, f"{name}/{child.name}") for child in children]
+            pending += [(child, f"{name}/{child.name}") for child in filter(keeps, children)]
         else:
             raise UsageError(
                 f"{path}: an image cannot hold a socket, pipe or device; move it out of {source}"
@@ -49,7 +44,7 @@ def scan(
             raise UsageError(
                 f"{source}: holds more than {MAX_ENTRIES:,} files; copy only what the agent needs"
             )
-    # A checkout without the secrets lacks their directories, and must give the same image.
+    # A checkout without those paths lacks their directories, and must give the same image.
     for kept in entries.keys() - prunable:
         while prunable and (kept := kept.rpartition("/")[0]):
             prunable.discard(kept)
@@ -68,11 +63,11 @@ def package_files(*parts: str) -> dict[str, File]:
 
 def digest(entries: Mapping[str, Entry]) -> str:
     """Covers names, content and the executable bit: not times, owners or the umask."""
-    described = [(os.fsencode(name), _describe(entry)) for name, entry in entries.items()]
+    described = [(os.fsencode(name), describe(entry)) for name, entry in entries.items()]
     return fingerprint(sorted(described))
 
 
-def _describe(entry: Entry) -> bytes:
+def describe(entry: Entry) -> bytes:
     match entry:
         case File(_, executable):
             return f"{'program' if executable else 'file'} {entry.sha256()}".encode()

@@ -18,6 +18,7 @@ from fleetspec.spec.fleet import instance_name
 from fleetspec.spec.oci import Published
 
 _OURS = ("guest", "libraries", "scheduler")  # the inputs that come with fleetspec
+_MAX_FILES = 10
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Revision:
     artifacts: Artifacts
     images: Mapping[str, str]
     pins: Mapping[str, str] = field(default_factory=dict)  # SOURCE@DIGEST, by name in the lock
+    # What `copy` puts into the images that changed: by image, a description of each path.
+    files: Mapping[str, Mapping[str, bytes]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class Review:
     waves: list[Wave]
     findings: list[Finding]
     notes: list[str]
+    files: list[str] = field(default_factory=list)  # those that changed each image
 
     @property
     def failed(self) -> bool:
@@ -89,6 +93,7 @@ def review(old: Revision | None, new: Revision) -> Review:
         waves=waves(new.fleet, touched),
         findings=sorted(_findings(new.fleet, flags), key=lambda finding: finding.level),
         notes=notes,
+        files=list(_changed_files(old, new)) if old else [],
     )
 
 
@@ -199,6 +204,21 @@ def _sources(old: Revision, new: Revision) -> Iterator[str]:
             then, given = (_registry(each) for each in (old.fleet.images[name], image))
             if then and given and (keys := _differing(then, given)):
                 yield f"image {name}: {', '.join(keys)}"
+
+
+def _changed_files(old: Revision, new: Revision) -> Iterator[str]:
+    for image, now in new.files.items():
+        was, parts = old.files[image], []
+        paths: dict[str, list[str]] = {"added": [], "changed": [], "removed": []}
+        for path in _differing(was, now):
+            how = "added" if path not in was else "changed" if path in now else "removed"
+            paths[how].append(path)
+        for how, names in paths.items():
+            more = f" and {len(names) - _MAX_FILES} more" if len(names) > _MAX_FILES else ""
+            if names:
+                parts.append(f"{how} {', '.join(names[:_MAX_FILES])}{more}")
+        if parts:
+            yield f"{image}: {'; '.join(parts)}"
 
 
 def _registry(image: Image) -> dict[str, object]:

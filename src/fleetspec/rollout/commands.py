@@ -28,6 +28,8 @@ SPARE_BYTES = 256 * 2**20
 
 def plan(path: Path, groups: Sequence[str], *, out: Path | None, check: bool, as_json: bool) -> int:
     intent = Intent.of(spec.load(path), groups)
+    for line in images.omissions(intent.fleet):
+        print(line, file=sys.stderr)
     with surveyed(intent, to_apply=False) as survey:
         document = _document(survey)
     print(saved.encode(document).decode().rstrip() if as_json else report.plan_text(document))
@@ -79,6 +81,8 @@ def _apply(
         targets = survey.targets
         if rescue:
             rescue.require_loss(survey.custody)
+        for line in images.omissions(intent.fleet):
+            print(line, file=sys.stderr)
         _say(report.plan_text(_document(survey)))
         _check_named(targets, allow_destroy)
         _check_permitted(targets, earlier, rollback, allow_destroy)

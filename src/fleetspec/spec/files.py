@@ -1,5 +1,6 @@
 """Which files make a fleet, and how their sections merge."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from fleetspec.spec.tree import Map, Source
 TENANTS_DIR = "tenants"
 LOCK_FILE = "fleet.lock"
 IGNORE_FILE = ".fleetspecignore"
+GIT_IGNORE = ".gitignore"
+DOCKER_IGNORE = ".dockerignore"
 SUFFIXES = (".yaml", ".yml")
 _COMPOSE_FILES = ("compose.", "docker-compose.")  # their keys happen to be ours too
 _ELSEWHERE = f"move it out of the fleet's directory, or list it in {IGNORE_FILE} there"
@@ -30,14 +33,19 @@ def ignored_files(directory: Path, rules_from: Path) -> list[Path]:
     file = rules_from / IGNORE_FILE
     if not file.exists():
         return []
+    rules = read_ignore_file(file)
+    return [f for f in _candidates(directory) if rules.match_file(f.relative_to(directory))]
+
+
+def read_ignore_file(file: Path) -> GitIgnoreSpec:
     rules = GitIgnoreSpec([])
     for number, line in enumerate(read_text(file).split("\n"), start=1):
         try:
             rules += GitIgnoreSpec.from_lines([line])
-        except ValueError:
+        except (ValueError, re.error):
             message = "this is not a pattern; write it as in .gitignore"
             raise SpecError([Problem(Position(str(file), number), message)]) from None
-    return [f for f in _candidates(directory) if rules.match_file(f.relative_to(directory))]
+    return rules
 
 
 def unread_warnings(path: Path, sections: Collection[str]) -> list[str]:

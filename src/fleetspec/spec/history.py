@@ -9,6 +9,8 @@ from pathlib import Path
 
 from fleetspec.errors import UsageError
 from fleetspec.spec.files import (
+    DOCKER_IGNORE,
+    GIT_IGNORE,
     IGNORE_FILE,
     SUFFIXES,
     TENANTS_DIR,
@@ -73,6 +75,7 @@ class _Checkout:
         self.tracked = self.git("ls-files", "-z").split("\0")[:-1]
         self.top = self.copy_of(self.cwd)
         self.extracted: set[str] = set()
+        (self.top / ".git").mkdir(parents=True)  # the search for ignore files ends here
 
     def git(self, *arguments: str, given: str = "", failure: str = "") -> str:
         try:
@@ -129,6 +132,9 @@ class _Checkout:
     def locate(self, path: Path) -> Path:
         """What git does not hold, such as a build's output, is taken to be as it is now."""
         self.extract(path)
+        for directory in {*path.parents, *Path(os.path.realpath(path)).parents}:
+            self.extract(directory / GIT_IGNORE)
+            self.extract(directory / DOCKER_IGNORE)
         is_submodule = path.is_dir() and not any(path.iterdir())
         if (path.exists() and not is_submodule) or not path.is_relative_to(self.mirror):
             return path

@@ -27,8 +27,11 @@ def write_starter(directory: Path) -> list[Path]:
         files[".gitignore"] = "/secrets/\n"
     if not os.path.lexists(directory / IGNORE_FILE):
         files[IGNORE_FILE] = (
-            "# YAML files that are no part of the fleet, written as in .gitignore.\n"
+            "# Written as in .gitignore. These YAML files are no part of the fleet.\n"
             "/compose.*\n/docker-compose.*\n"
+            "\n# Images leave these out, as well as what .gitignore and .dockerignore list.\n"
+            "# To copy build output that those files ignore, add a line such as !dist/\n"
+            "__pycache__/\n.venv/\n.env\n.DS_Store\nThumbs.db\n*.swp\n"
         )
     files[KEY_FILE] = secrets.token_hex(32) + "\n"
     for file in map(directory.joinpath, files):
