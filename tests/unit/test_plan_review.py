@@ -53,7 +53,7 @@ def test_an_equal_spec_changes_nothing():
         ),
         ({"count": 1}, {"count": 3}, ["added sales/clerk (2 instances)"]),
         ({"count": 3}, {"count": 2}, ["destroyed sales/clerk/3"]),
-        ({}, {"count": 1}, ["destroyed sales/clerk", "added sales/clerk/1"]),
+        ({}, {"count": 1}, ["renamed sales/clerk/1: from sales/clerk"]),
         (
             {"secrets": {"A": {"env": "X"}}},
             {"secrets": {"A": {"env": "Y"}}, "health": "/up"},
@@ -214,3 +214,15 @@ def test_markdown_fits_a_pull_request_comment():
     markdown = as_markdown(reviewed(fleet("old"), fleet("new")))
     assert len(markdown) < 65_000
     assert "1,500 instances destroyed" in markdown
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        (None, 2, ["added sales/clerk/2", "renamed sales/clerk/1: from sales/clerk"]),
+        (2, None, ["destroyed sales/clerk/2", "renamed sales/clerk: from sales/clerk/1"]),
+    ],
+)
+def test_the_first_instance_outlives_a_change_of_count(old, new, expected):
+    result = reviewed(*(document({"clerk": {"count": count}}) for count in (old, new)))
+    assert list(map(str, result.changes)) == expected

@@ -5,10 +5,12 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from fleetspec.contract import instance_keys
 from fleetspec.contract.host import AgentConfig, Boot, HostConfig, TenantConfig
 from fleetspec.plan import groups, retention
 from fleetspec.plan.desired import HostState
 from fleetspec.plan.lock import Placement
+from fleetspec.plan.renames import Renames
 from fleetspec.spec.fleet import Agent, Fleet, instance_name
 from fleetspec.spec.model.quantities import format_duration, format_size
 
@@ -49,12 +51,12 @@ def compare(
     fleet: Fleet,
 ) -> list[Change]:
     """The changes, by host. A host that is missing from `before` is new."""
-    owners, renames = placement.units, fleet.renames
+    owners, renames = placement.units, Renames(fleet)
     departures = {
         host: {
             unit: owners[unit]
             for name, agent in state.agents.items()
-            for unit in _held(host, renames.get(name, name), agent)
+            for unit in map(renames.unit, _held(host, name, agent))
             if owners.get(unit, host) != host
         }
         for host, state in before.items()
@@ -152,7 +154,7 @@ def _agents_changes(
     after: Mapping[str, AgentConfig],
     leaving: Mapping[str, str],
     moving: Container[str],
-    renames: Mapping[str, str],
+    renames: Renames,
 ) -> Iterator[Change]:
     heirs = {}
     for name, new in sorted(after.items()):
@@ -165,10 +167,9 @@ def _agents_changes(
             if before[earlier] != new:
                 yield from _agent_changes(host, before[earlier], new, moving)
     for name, old in sorted(before.items()):
-        kept = set(_names(name, heirs[name].keys) if name in heirs else ())
-        units = dict(
-            zip(_held(host, name, old), _held(host, renames.get(name, name), old), strict=True)
-        )
+        keys = heirs[name].keys if name in heirs else ()
+        kept = set(_names(name, (alias for key in keys for alias in instance_keys.aliases(key))))
+        units = {unit: renames.unit(unit) for unit in _held(host, name, old)}
         staying = [unit for unit, now in units.items() if not (now in leaving and now in moving)]
         lost = () if old.per_user else tuple(u for u in staying if u not in kept)
         loses_users = old.per_user and staying and not (name in heirs and heirs[name].per_user)
@@ -184,7 +185,8 @@ def _agents_changes(
 def _agent_changes(
     host: str, old: AgentConfig, new: AgentConfig, moving: Container[str]
 ) -> Iterator[Change]:
-    name, had = f"{new.tenant}/{new.name}", set(old.keys)
+    name, declared = f"{new.tenant}/{new.name}", set(new.keys)
+    had = {instance_keys.current(key, declared): key for key in old.keys}
     kept = _names(name, (key for key in new.keys if key in had))
     if (old.per_user and any(new.keys)) or (new.per_user and any(old.keys)):
         reason = "`count` and `per_user` would mix numbers with users' keys; use another agent name"
@@ -194,8 +196,13 @@ def _agent_changes(
         yield Change("added", host, name, added)
     if not kept and (old.keys or new.keys):
         return
-    if old.name != new.name:
-        yield Change("renamed", host, name, kept, (f"from {old.tenant}/{old.name}",))
+    same_keys = _names(name, (key for key in new.keys if had.get(key) == key))
+    if old.name != new.name and (same_keys or not kept):
+        yield Change("renamed", host, name, same_keys, (f"from {old.tenant}/{old.name}",))
+    for key, was in had.items():
+        if key != was:
+            earlier = instance_name(f"{old.tenant}/{old.name}", was)
+            yield Change("renamed", host, name, _names(name, [key]), (f"from {earlier}",))
     if new.boot.disk < old.boot.disk:
         reason = f"a disk cannot shrink; keep it at {format_size(old.boot.disk)} or more"
         yield Change("refused", host, name, kept, (reason,))

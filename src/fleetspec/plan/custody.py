@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from fleetspec.contract.host import AgentConfig, Route
 from fleetspec.contract.transit import Standing
 from fleetspec.plan.lock import Placement
+from fleetspec.plan.renames import Renames
 from fleetspec.spec import Fleet
 
 
@@ -52,10 +53,9 @@ def find(
     living, moves, contested = {host.name for host in fleet.living_hosts}, [], {}
     unheard = fleet.hosts.keys() - witnesses.keys()
     stale: dict[str, dict[str, str]] = defaultdict(dict)
-    renames = fleet.renames
+    renames = Renames(fleet)
     lacks = {
-        host: {_renamed(unit, renames) for unit in witness.lacks}
-        for host, witness in witnesses.items()
+        host: {renames.unit(unit) for unit in witness.lacks} for host, witness in witnesses.items()
     }
     missing = defaultdict(list)
     for unit, target in wanted.units.items():
@@ -95,11 +95,11 @@ def _testimony(
     fleet: Fleet, witnesses: Mapping[str, Witness]
 ) -> tuple[dict[str, list[str]], dict[str, set[str]], dict[str, Move]]:
     """By unit: the hosts that claim it, those that others say have it, and its last cession."""
-    renames = fleet.renames
+    renames = Renames(fleet)
     claims, hearsay, ceded = defaultdict(list), defaultdict(set), {}
     for host, witness in witnesses.items():
-        handovers = {_renamed(unit, renames): to for unit, to in witness.handovers.items()}
-        believed = {_renamed(unit, renames): owner for unit, owner in _beliefs(host, witness)}
+        handovers = {renames.unit(unit): to for unit, to in witness.handovers.items()}
+        believed = {renames.unit(unit): owner for unit, owner in _beliefs(host, witness)}
         for unit, owner in (believed | handovers).items():
             if owner == host:
                 claims[unit].append(host)
@@ -115,8 +115,3 @@ def _beliefs(host: str, witness: Witness) -> Iterator[tuple[str, str]]:
         yield from route.units(name).items()
     for name, agent in witness.agents.items():
         yield from agent.route(host).units(name).items()
-
-
-def _renamed(unit: str, renames: Mapping[str, str]) -> str:
-    agent = "/".join(unit.split("/")[:2])
-    return renames.get(agent, agent) + unit[len(agent) :]

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from fleetspec.contract import instance_keys
 from fleetspec.contract.users import SHARD_KEYS, SHARDS
 from fleetspec.plan.lock import FILE_NAME, Lock, Placement
 from fleetspec.spec import Agent, Fleet, Host, Position, Problem, SpecError
@@ -239,4 +240,5 @@ def _keys(agent: Agent) -> tuple[str, ...]:
 
 def _names(agent: Agent, key: str) -> list[str]:
     """Today's first."""
-    return [instance_name(f"{agent.tenant}/{n}", key) for n in (agent.name, *agent.renamed_from)]
+    agents = (f"{agent.tenant}/{name}" for name in (agent.name, *agent.renamed_from))
+    return [instance_name(name, alias) for name in agents for alias in instance_keys.aliases(key)]

@@ -223,6 +223,11 @@ def _mismatches(
 ) -> Iterator[str]:
     if observed.from_newer_version:
         yield "a newer fleetspec provisioned it; upgrade this one"
+    for user in losses.mistaken_users(instances, observed.agents, desired.agents.values()):
+        yield (
+            f"{user.name}: this user's state would become that of the agent's only instance; "
+            "erase it first with `fleetspec agent erase`, or use another agent name"
+        )
     has, wanted = observed.manifest or observed.config, desired.config
     if has is None:
         return

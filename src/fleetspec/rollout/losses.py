@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterable, Sequence
 from typing import TypeVar
 
+from fleetspec.contract import instance_keys
 from fleetspec.contract.control import InstanceInfo
 from fleetspec.contract.host import AgentConfig
 from fleetspec.spec.fleet import instance_name
@@ -53,15 +54,26 @@ def doomed(instances: Sequence[InstanceInfo], agents: Sequence[AgentConfig]) -> 
         home = homes.get((instance.tenant, instance.agent))
         if home is None:
             return False
-        name = instance_name(f"{home.tenant}/{home.name}", instance.key)
+        key = instance_keys.current(instance.key, home.keys)
+        name = instance_name(f"{home.tenant}/{home.name}", key)
         if name != instance.name and name in with_state:
             return False  # a rename never overwrites
-        return instance.forked_from is not None or home.declares(instance.key, instance.host)
+        return instance.forked_from is not None or home.declares(key, instance.host)
 
     lost = {name for name, instance in with_state.items() if not has_home(instance)}
     while forks := {n for n, each in with_state.items() if each.forked_from in lost} - lost:
         lost |= forks
     return [with_state[name] for name in sorted(lost)]
+
+
+def mistaken_users(
+    instances: Iterable[InstanceInfo], before: Iterable[AgentConfig], after: Iterable[AgentConfig]
+) -> list[InstanceInfo]:
+    """Users with the key 1, whom a host would keep as the only instance once `per_user` goes."""
+    per_user = {(agent.tenant, agent.name) for agent in before if agent.per_user}
+    single = {(a.tenant, name) for a in after if "" in a.keys for name in (a.name, *a.renamed_from)}
+    changed = per_user & single
+    return [each for each in instances if each.key == "1" and (each.tenant, each.agent) in changed]
 
 
 def planned(

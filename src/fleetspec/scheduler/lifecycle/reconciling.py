@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from pathlib import Path
 
-from fleetspec.contract import layout
+from fleetspec.contract import instance_keys, layout
 from fleetspec.contract.host import AgentConfig
 from fleetspec.scheduler.lifecycle import activation, journal, sleeping, waking
 from fleetspec.scheduler.lifecycle.groups import coherence, places
@@ -48,9 +48,10 @@ async def take_stock(host: Host, release: Release) -> None:
     newest = {name: Keyring(tenant.keys).newest.id for name, tenant in release.tenants.items()}
     misfits = set()
     for row in host.database.instances():
-        name = _new_name(row, release, renames)
-        if name and not host.database.named(row.tenant, name, row.key):
-            row = await _rename(host, host.take(row), name)
+        name = _new_name(row, release, renames) or row.agent
+        new = (name, _new_key(row, release, name))
+        if new != (row.agent, row.key) and not host.database.named(row.tenant, *new):
+            row = await _rename(host, host.take(row), *new)
         home = home_of(row, release)
         fits = home and row.tenant_key == newest[row.tenant] and not places.differences(home, row)
         if not (row.scratch or fits):
@@ -58,12 +59,12 @@ async def take_stock(host: Host, release: Release) -> None:
     host.misfits = misfits
 
 
-async def _rename(host: Host, instance: Instance, name: str) -> InstanceRow:
+async def _rename(host: Host, instance: Instance, name: str, key: str) -> InstanceRow:
     async with instance.changing(), journal.audited(host, instance, "rename") as entry:
         row = instance.row
         entry.detail = f"from {row.name}"
         former = (row.agent, *(known for known in row.former_agents if known != row.agent))
-        await host.commit(instance, agent=name, former_agents=former)
+        await host.commit(instance, agent=name, key=key, former_agents=former)
     return instance.row
 
 
@@ -120,6 +121,11 @@ def _new_name(
     return renames.get((row.tenant, row.agent)) or next(earlier, None)
 
 
+def _new_key(row: InstanceRow, release: Release, name: str) -> str:
+    agent = release.agents.get((row.tenant, name))
+    return instance_keys.current(row.key, agent.config.keys if agent else ())
+
+
 async def _leave_dropped_keys(host: Host, new: Release) -> None:
     """While both the old and the new keys are at hand, move whatever is still under the old."""
     for tenant in new.tenants.keys() & host.release.tenants.keys():
@@ -167,7 +173,7 @@ async def _rest_undeclared(host: Host, new: Release) -> None:
     def dropped(row: InstanceRow) -> bool:
         if row.scratch or (row.tenant, row.agent) in renamed or _new_name(row, new, {}):
             return False
-        return home_of(row, new) is None
+        return home_of(row, new) is None and _new_key(row, new, row.agent) == row.key
 
     leaving = [
         i for i in host.in_hand.values() if i.run and dropped(i.row) and host.declared(i.row)
