@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 BASE_PACKAGES := ca-certificates git openssh-client
 # prometheus is for its promtool.
-CHECK_PACKAGES := debian-archive-keyring docker-registry gpg gpg-agent openssl procps \
+CHECK_PACKAGES := curl debian-archive-keyring docker-registry gpg gpg-agent openssl procps \
 	nginx-light prometheus skopeo squashfs-tools-ng xz-utils zstd
 LAB_PACKAGES := apt-utils debian-archive-keyring e2fsprogs iproute2 mmdebstrap qemu-system-x86 \
 	squashfs-tools-ng systemd-container xfsprogs zstd
