@@ -12,7 +12,7 @@ import pytest
 
 from fleetspec.contract import control
 from fleetspec.contract.actions import Action
-from fleetspec.scheduler.actions import book, minding
+from fleetspec.scheduler.actions import announcements, book
 from fleetspec.scheduler.lifecycle import anonymizing, journal
 from fleetspec.scheduler.system import logs
 from tests.native.bare_scheduler import Scheduler
@@ -147,11 +147,15 @@ def test_alerts_and_approval_notices_name_a_user_by_id(sites):
         ann, alpha = site.start(ANN), site.schedulers["alpha"]
         detail = f"crm POST /users/{quote(KEY)}; see `fleetspec agent logs {ANN}`"
         alpha.do(alpha.host.alerts.send(alpha.host.release, "unknown outcome", ANN, detail))
-        alpha.host.release.tenants["sales"].webhooks["finance"] = f"{service.url}/hook"
         ids = dict.fromkeys(("id", "call", "family", "digest", "fingerprint"), "1")
         about = {"instance": ANN, "instance_id": ann, "tenant": "sales", "approvers": "finance"}
         call = {"what": f"crm POST /users/{KEY}", "tier": "critical", "state": "pending"}
-        alpha.do(minding._announce(alpha.host, Action(**ids, **about, **call, created=0)))
+        action = Action(**ids, **about, **call, created=0)
+
+        async def announce():
+            await alpha.host.release.alert_webhook.post(announcements.message(alpha.host, action))
+
+        alpha.do(announce())
         body, notice = service.bodies("/hook")
     assert body["instance"] == notice["instance"] == f"{CLERK}/{ann}"
     assert notice["what"] == f"crm POST /users/{ann}"

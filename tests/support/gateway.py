@@ -112,6 +112,7 @@ class Site:
         jail = SimpleNamespace(gateway_socket=self.root / "vsock")
         vm = SimpleNamespace(jail=jail, process=SimpleNamespace(ended=asyncio.Future()))
         flags = {"coherent": True, "held": False, "outdated": False}
+        flags |= {"booted": True, "pages": SimpleNamespace(template=SimpleNamespace(memory=0))}
         flags["callers"] = Callers(namespace=None)
         instance.run = SimpleNamespace(vm=vm, began_waiting=asyncio.Future(), **flags)
         for greet in host.greeters:

@@ -48,6 +48,7 @@ class StoreConfig(Record, frozen=True, kw_only=True, omit_defaults=True):
     url: str = ""  # of an MCP server. A database's is a secret.
     bearer: bool = False
     headers: tuple[str, ...] = ()  # names only
+    plain_headers: tuple[tuple[str, str], ...] = ()
     capture: tuple[str, ...] = ()
     restore: tuple[str, ...] = ()
     fingerprint: tuple[str, ...] = ()

@@ -126,6 +126,8 @@ def _host_changes(host: str, old: HostConfig, new: HostConfig) -> Iterator[Chang
         reasons.append(f"kvm {str(old.kvm).lower()} -> {str(new.kvm).lower()}")
     sections = ("ingress", "metrics", "backup", "routes", "peers")
     reasons += (key for key in sections if getattr(old, key) != getattr(new, key))
+    if old.alert_format != new.alert_format:
+        reasons.append(f"alerts.format {old.alert_format} -> {new.alert_format}")
     if old.fleet_addresses != new.fleet_addresses:
         reasons.append("the fleet's addresses, which wide egress rules leave out")
     for tenant in sorted(old.tenants.keys() | new.tenants.keys()):

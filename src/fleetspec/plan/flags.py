@@ -67,6 +67,10 @@ def _of_agent(old: Agent | None, new: Agent) -> Iterator[tuple[FlagName, str]]:
     for name, service in new.services.items():
         if not old or name not in old.services or old.services[name].url != service.url:
             yield "egress_widened", f"may now call the service {name}"
+        elif service.oauth and service.oauth.token_url not in (
+            old.services[name].urls_with_credentials.values()
+        ):
+            yield "egress_widened", f"the service {name} gets its tokens from another URL"
     had = {store.name: store.given.url for store in old.stores} if old else {}
     for store in new.stores:
         if store.given.type in DATABASES and had.get(store.name) != store.given.url:

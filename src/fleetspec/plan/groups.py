@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from fleetspec.contract import groups
 from fleetspec.contract.groups import Embedding, GroupConfig, Prompts, StoreConfig
+from fleetspec.plan import services
 from fleetspec.policy import pins
 from fleetspec.spec import Agent, git
 from fleetspec.spec.context import TENANT
@@ -78,6 +79,7 @@ def _store(store: GroupStore, tenant: str, artifacts: Mapping[str, str]) -> Stor
         url=service.url.replace(TENANT, tenant) if service else "",
         bearer=bool(service and service.bearer),
         headers=tuple(sorted(service.headers)) if service else (),
+        plain_headers=tuple(services.plain_headers(service, tenant).items()) if service else (),
         capture=given.capture or (),
         restore=given.restore or (),
         fingerprint=given.fingerprint or (),

@@ -152,7 +152,7 @@ def _unrendered_changes(
         keys = []
         if old.backup and new.backup and old.backup_keys != new.backup_keys:
             keys.append("source of the backup's keys")
-        if old.alert_webhook != new.alert_webhook:
+        if old.alert_secrets != new.alert_secrets:
             keys.append("alerts")
         if old.ingress and new.ingress and old.ingress.tls != new.ingress.tls:
             keys.append("source of ingress.tls")

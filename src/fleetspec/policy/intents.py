@@ -139,7 +139,8 @@ def _path(raw: str) -> tuple[str, str | None]:
 def _headers(
     given: Iterable[tuple[str, str]], service: ServiceConfig
 ) -> tuple[tuple[str, str], ...]:
-    dropped = _DROPPED | {name.lower() for name in (*service.headers, service.idempotency_header)}
+    added = (*service.headers, *service.plain_headers, service.idempotency_header)
+    dropped = _DROPPED | {name.lower() for name in added}
     kept = []
     for name, value in given:
         if not _HEADER.fullmatch(f"{name}\n{value}"):

@@ -92,4 +92,10 @@ def _service(
     found = services.find(context, tenant, name)
     if found and found[0].kind != "mcp":
         context.report.add(found[1], f"a group reads the tools of `{name}`; give it `kind: mcp`")
+    elif found and found[0].oauth:
+        context.report.add(
+            (*at, "service"),
+            f"a group cannot use `oauth` to read the tools of `{name}`; "
+            "name a service with `bearer` or `headers`, or remove this store",
+        )
     return found

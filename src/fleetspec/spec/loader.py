@@ -23,6 +23,7 @@ from fleetspec.spec.resolve_hosts import (
 from fleetspec.spec.resolve_policies import resolve_policies
 from fleetspec.spec.resolve_tenants import TenantResolver
 from fleetspec.spec.safety import check_safety
+from fleetspec.spec.services import routing_key
 from fleetspec.spec.shape import Report, check_shape
 
 
@@ -68,6 +69,8 @@ def load(
         hosts=hosts,
         rollout=resolve_rollout(context, hosts),
         alert_webhook=webhook,
+        alert_format=alerts.format if alerts else "slack",
+        alert_routing_key=routing_key(context, alerts, ("alerts",)) if alerts else None,
         review=policies.review,
         images=images,
         repositories=resolve_repositories(context, users),

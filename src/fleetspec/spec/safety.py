@@ -98,13 +98,13 @@ def _check_urls(context: Context) -> None:
     for name, tenant in document.tenants.items():
         services |= {("tenants", name, "services", n): s for n, s in tenant.services.items()}
     for at, service in services.items():
-        exposed = (service.bearer or service.headers) and is_cleartext(service.url)
-        if exposed and not (service.insecure or report.is_damaged(*at)):
-            report.add(
-                (*at, "url"),
-                f"the credential of the service `{at[-1]}` would cross the network unencrypted; "
-                f"use https://, {_OR_INSECURE}",
-            )
+        for within, url in service.urls_with_credentials.items():
+            if is_cleartext(url) and not (service.insecure or report.is_damaged(*at)):
+                report.add(
+                    (*at, *within),
+                    f"the credential of the service `{at[-1]}` would cross the network "
+                    f"unencrypted; use https://, {_OR_INSECURE}",
+                )
     backup = document.backup
     plain = backup and not backup.insecure and is_cleartext(backup.endpoint or "")
     if plain and not report.is_damaged("backup"):

@@ -5,9 +5,9 @@ import contextlib
 import logging
 import time
 
-from fleetspec.contract.actions import PAGE_PATH, UNDECIDED, UNSENT, Action
-from fleetspec.scheduler.actions import book, reviewing
-from fleetspec.scheduler.lifecycle import alerts, journal, waking
+from fleetspec.contract.actions import UNDECIDED, UNSENT, Action
+from fleetspec.scheduler.actions import announcements, book, reviewing
+from fleetspec.scheduler.lifecycle import waking
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.system.refusal import Refused
@@ -34,12 +34,8 @@ async def mind_forever(host: Host) -> None:
             host.spawn(rouse(host, host.take(row)))
     announced: set[tuple[str, str]] = set()
     while True:
-        undecided_now = {(a.id, a.state) for a in host.ledger.open.values() if a.state in UNDECIDED}
-        announced &= undecided_now
+        announcements.begin_due(host, announced)
         for action in list(host.ledger.open.values()):
-            if (action.id, action.state) in undecided_now - announced and not action.announced:
-                announced.add((action.id, action.state))
-                host.spawn(_announce(host, action))
             try:
                 await _look_at(host, action)
             except Refused as error:
@@ -113,25 +109,3 @@ async def _give_up(host: Host, action: Action, why: str, *, undone: bool = False
         await book.move(host, action, [action.state], "rolled_back", detail)
     elif action.state == "executed":
         await book.move(host, action, ["executed"], "done", f"not reviewed: {why}")
-
-
-async def _announce(host: Host, action: Action) -> None:
-    """Without the arguments, and with nothing that would let its reader approve."""
-    tenant = host.release.tenants.get(action.tenant)
-    if not (tenant and (url := tenant.webhooks.get(action.approvers or ""))):
-        return
-    doubt = f", a possible repeat of {action.repeats}" if action.repeats else ""
-    event = "approval needed" if action.state == "pending" else "review breached"
-    text = f"{action.what}{doubt}; see `fleetspec action show {action.id}`"
-    fields = ("id", "tier", "approvers", "expires", "repeats")
-    body = host.alerts.message(host.release, event, action.instance, text)
-    body |= {name: getattr(action, name) for name in fields}
-    body["what"] = host.pseudonyms.conceal(action.what, action.instance, action.instance_id)
-    if door := host.release.host.ingress:
-        body["page"] = {"port": door.port, "path": PAGE_PATH}
-    failure = [said async for said in alerts.attempts(url, body)][-1]
-    said = f"{action.id} to {action.approvers}: {failure or 'delivered'}"
-    entry = journal.Entry(said, "failed" if failure else "ok", action.tier)
-    journal.record(host, host.database.instance(action.instance_id), "announce", entry)
-    if failure is None:
-        await host.ledger.change(action.id, [action.state], announced=True)

@@ -16,6 +16,7 @@ from fleetspec.contract.control import (
     TenantStatus,
 )
 from fleetspec.policy import budgets
+from fleetspec.scheduler.actions import announcements
 from fleetspec.scheduler.lifecycle import default_policy, displacement, scrubbing, usage, versions
 from fleetspec.scheduler.lifecycle.groups import footprints, places
 from fleetspec.scheduler.lifecycle.host import BARS, Host
@@ -150,6 +151,7 @@ def status(host: Host) -> HostStatus:
         problems.append(f"its backup is behind: {backup.failure}")
     if host.alerts.undelivered:
         problems.append(host.alerts.undelivered)
+    problems += announcements.problems(host)
     if budgets.is_short_of_memory(available, total):
         problems.append("it is short of memory, so idle agents sleep early and wakes are refused")
     warnings = [

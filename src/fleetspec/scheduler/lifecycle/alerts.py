@@ -2,10 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
 
-import aiohttp
-
+from fleetspec.policy.webhooks import Message
 from fleetspec.scheduler.lifecycle.pseudonyms import Pseudonyms
 from fleetspec.scheduler.system.release import Release
 
@@ -19,51 +17,34 @@ class Alerts:
     def __init__(self, pseudonyms: Pseudonyms) -> None:
         self._pseudonyms = pseudonyms
         self.undelivered: str | None = None
+        self.unannounced: dict[str, str] = {}  # why each action's approvers are not yet told
 
     async def send(self, release: Release, event: str, instance: str, detail: str) -> None:
         if release.alert_webhook is None:
             return
-        body = self.message(release, event, instance, detail)
-        async for failure in attempts(release.alert_webhook, body):
+        message = self.message(release, event, instance, detail)
+        for pause in _PAUSES:
+            await asyncio.sleep(pause)
+            failure = await release.alert_webhook.post(message)
             self.undelivered = (
                 failure and f"an alert was not delivered ({failure}); check `alerts.webhook`"
             )
-        if self.undelivered:
-            log.error("%s", self.undelivered)
+            if failure is None:
+                return
+        log.error("%s", self.undelivered)
 
-    def message(
-        self, release: Release, event: str, instance: str, detail: str
-    ) -> dict[str, object]:
-        """The body for a webhook. It names a per-user instance by its id."""
+    def message(self, release: Release, event: str, instance: str, detail: str) -> Message:
+        """The message names a per-user instance by its id."""
         config = release.host
         detail = self._pseudonyms.conceal(detail, instance)
         instance = self._pseudonyms.alias(instance)
-        # Chat services show `text`, and take these characters for markup and mentions.
+        source = f"{config.fleet}/{config.host}"
         about = "" if instance == WHOLE_HOST else f"{instance}: "
-        text = f"{config.fleet}/{config.host}: {about}{event}: {detail}"
-        return {
-            "text": text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;"),
+        fields = {
             "fleet": config.fleet,
             "host": config.host,
             "instance": instance,
             "event": event,
             "detail": detail,
         }
-
-
-async def attempts(url: str, body: dict[str, object]) -> AsyncIterator[str | None]:
-    """Why each failed, and None for the one that did not."""
-    for pause in _PAUSES:
-        await asyncio.sleep(pause)
-        yield (failure := await _post(url, body))
-        if failure is None:
-            return
-
-
-async def _post(url: str, body: dict[str, object]) -> str | None:
-    try:
-        timeout = aiohttp.ClientTimeout(total=15)
-        async with aiohttp.request("POST", url, json=body, timeout=timeout) as response:
-            return None if response.ok else f"status {response.status}"
-    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-        return type(error).__name__  # its text would hold the URL, which is a secret
+        return Message(f"{source}: {about}{event}: {detail}", source, fields)

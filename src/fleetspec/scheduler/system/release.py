@@ -1,5 +1,6 @@
 """The release that `apply` switched to, read whole so that a later switch cannot mix with it."""
 
+import functools
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from fleetspec.contract.host import (
 )
 from fleetspec.contract.probe import PROBE_BOOT
 from fleetspec.scheduler.system.refusal import Refused, describe
+from fleetspec.scheduler.system.webhook import Webhook
 
 # No spec can use this name.
 PROBE_TENANT = "_probe"
@@ -34,6 +36,7 @@ class Agent:
     group_secrets: dict[str, bytes] = field(repr=False)  # the operator's: never for a guest
     # Nor these: each service's headers.
     credentials: dict[str, dict[str, str]] = field(repr=False, default_factory=dict)
+    oauth: dict[str, dict[str, str]] = field(repr=False, default_factory=dict)  # by service
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Tenant:
     keys: list[bytes] = field(repr=False)  # newest first
     tokens: dict[str, list[bytes]] = field(repr=False)  # by client
     approver_tokens: dict[tuple[str, str], bytes] = field(repr=False, default_factory=dict)
-    webhooks: dict[str, str] = field(repr=False, default_factory=dict)  # by group of approvers
+    webhooks: dict[str, Webhook] = field(default_factory=dict)  # by group of approvers
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Release:
     agents: dict[tuple[str, str], Agent]
     probe: Agent
     tenants: dict[str, Tenant]
-    alert_webhook: str | None = field(repr=False)
+    alert_webhook: Webhook | None
     callers: dict[str, Tenant]  # `tenants`, and without keys those that it only forwards for
     peer_keys: dict[str, list[bytes]] = field(repr=False)  # by tenant, newest first
     backup_keys: tuple[str, ...] = field(repr=False)
@@ -83,6 +86,11 @@ def _load(directory: Path) -> Release:
         agents[agent.tenant, agent.name] = replace(
             _agent(path.parent, agent, values, for_group),
             credentials={name: _credentials(directory, agent, name) for name in agent.services},
+            oauth={
+                name: {key: _credential(directory, agent, name, key) for key in given.oauth.secrets}
+                for name, given in agent.services.items()
+                if given.oauth
+            },
         )
     probe = AgentConfig(
         tenant=PROBE_TENANT,
@@ -114,7 +122,7 @@ def _load(directory: Path) -> Release:
             _one_line(directory / path, f"`backup.{Path(path).name}`")
             for path in (config.backup.key_files if config.backup else ())
         ),
-        alert_webhook=webhook.read_text().strip() if webhook.exists() else None,
+        alert_webhook=_webhook(webhook, config.alert_format) if webhook.exists() else None,
     )
 
 
@@ -143,7 +151,7 @@ def _tenant(directory: Path, name: str, config: TenantConfig) -> Tenant:
         if person.token
     }
     webhooks = {
-        group: (directory / risk.webhook_path(name, group)).read_text(errors="replace").strip()
+        group: _webhook(directory / risk.webhook_path(name, group), approvers.webhook_format)
         for group, approvers in config.approvers.items()
         if approvers.webhook
     }
@@ -151,11 +159,19 @@ def _tenant(directory: Path, name: str, config: TenantConfig) -> Tenant:
     return Tenant(config, keys, _tokens(directory, name, config), approver_tokens, webhooks)
 
 
-def _credentials(directory: Path, agent: AgentConfig, name: str) -> dict[str, str]:
-    def read(key: str) -> str:
-        path = directory / risk.credential_path(agent.tenant, name, key)
-        return _one_line(path, f"a credential of the service {name} of {agent.tenant}")
+def _webhook(path: Path, kind: risk.WebhookFormat) -> Webhook:
+    key = Path(risk.routing_key_path(str(path)))
+    routing_key = _one_line(key, "a webhook's `routing_key`") if kind == "pagerduty" else ""
+    return Webhook(path.read_text(errors="replace").strip(), kind, routing_key)
 
+
+def _credential(directory: Path, agent: AgentConfig, service: str, key: str) -> str:
+    path = directory / risk.credential_path(agent.tenant, service, key)
+    return _one_line(path, f"a credential of the service {service} of {agent.tenant}")
+
+
+def _credentials(directory: Path, agent: AgentConfig, name: str) -> dict[str, str]:
+    read = functools.partial(_credential, directory, agent, name)
     service = agent.services[name]
     headers = {header: read(f"header-{n}") for n, header in enumerate(service.headers)}
     return headers | ({"Authorization": f"Bearer {read('bearer')}"} if service.bearer else {})

@@ -28,6 +28,7 @@ class Storage:
         self.templates = self.root / "templates"
         self.instances = self.root / "instances"
         self.footprints = self.root / "stores"
+        self.refresh_tokens = self.root / "refresh-tokens"
         self.arriving = self.root / "arriving"
         self.departed = self.root / "departed"
         self.superseded = self.root / "superseded"

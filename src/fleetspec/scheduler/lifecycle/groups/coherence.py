@@ -154,7 +154,7 @@ def _hold(instance: Instance, reasons: list[str]) -> None:
 async def _list_tools(agent: Agent, store: StoreConfig) -> mcp.Tools:
     values = [agent.group_secrets[name].decode(errors="replace") for name in store.secrets]
     bearer = values.pop(0) if store.bearer else None
-    headers = dict(zip(store.headers, values, strict=True))
+    headers = dict(store.plain_headers) | dict(zip(store.headers, values, strict=True))
     return await mcp.list_tools(store.name, store.url, headers, bearer=bearer)
 
 
