@@ -7,7 +7,8 @@ import pytest
 from fleetspec import spec
 from fleetspec.policy import cron
 from fleetspec.spec.model.policies import LAYERS
-from tests.support.specs import TEXT, clerk, document, problems, with_agent, write
+from tests.support import oci
+from tests.support.specs import TEXT, clerk, document, problems, run, with_agent, write
 
 
 @pytest.mark.parametrize(
@@ -78,3 +79,13 @@ def test_a_stores_url_is_text(monkeypatch):
     group = dict.fromkeys(LAYERS, "none") | {"memory": {"type": "redis", "url": {"env": "URL"}}}
     agent = clerk(document({"clerk": {"consistency_group": "g"}}, consistency_groups={"g": group}))
     assert spec.secrets.resolve(agent.group_secrets["memory.url"]) == b"redis://cache.example"
+
+
+def test_a_registry_accepts_a_password_that_notepad_saved(tmp_path):
+    write(tmp_path, f"{oci.PASSWORD}\r\n".encode("utf-8-sig"), "pw")
+    login = {"username": oci.USER, "password": {"file": "pw"}}
+    with oci.registry() as registry:
+        reference = registry.push("app:1", oci.archive_of(oci.tar_of(oci.entry("a"))))
+        write(tmp_path, document(images={"web": {"oci": reference, "registry": login}}))
+        locked = run("lock", "-f", tmp_path)
+    assert locked.returncode == 0, locked.stderr
