@@ -58,6 +58,13 @@ def test_a_path_that_copy_names_is_copied_though_ignored(tmp_path):
     assert files(fleet_with(tmp_path, contents, "./build/out/b.log")) == {"x"}
 
 
+@pytest.mark.parametrize(
+    "rules", [{"out/.gitignore": "*"}, {".gitignore": "out/*\n!out/.gitkeep", "out/.gitkeep": ""}]
+)
+def test_a_named_directory_whose_whole_content_git_ignores_is_copied(tmp_path, rules):
+    assert "x/lib/a" in files(fleet_with(tmp_path, rules | {"out/lib/a": ""}, "./out"))
+
+
 def test_no_pattern_and_no_name_brings_in_a_secret_or_git(tmp_path):
     fleet_with(tmp_path, {".fleetspecignore": "!*\n!secrets/sales", ".git/config": ""}, ".")
     assert files(tmp_path) == {"x/app/main.py"}

@@ -28,11 +28,15 @@ class _Rules:
         verdict: bool | None = self.patterns.check_file(path).include
         return verdict
 
-    def inside(self, directory: str) -> "_Rules":
-        """Drop the patterns that ignore a directory which `copy` names."""
-        if not directory or not self.ignores(directory):
+    def inside(self, directory: str, children: list[str]) -> "_Rules":
+        """Drop the patterns that ignore a directory which `copy` names, or all that it holds."""
+        if directory and self.ignores(directory):
+            subject = directory
+        elif self.name == GIT_IGNORE and all(self.ignores(directory + name) for name in children):
+            subject = f"{directory}\0"  # no file has this name, so only a catch-all matches it
+        else:
             return self
-        kept = [p for p in self.patterns.patterns if not (p.include and p.match_file(directory))]
+        kept = [p for p in self.patterns.patterns if not (p.include and p.match_file(subject))]
         return _Rules(self.name, type(self.patterns)(kept))
 
     def reaches_into(self, directory: str) -> bool:
@@ -60,7 +64,9 @@ class Ignores:
         scope += _read(fleet_directory, (IGNORE_FILE,), Path(from_fleet))
         if source != fleet_directory:
             scope += _read(source, (IGNORE_FILE,))
-        self._scopes = {source: [(rules.inside(prefix), prefix) for rules, prefix in scope]}
+        listing = source.iterdir() if source.is_dir() else ()
+        children = [c.name + "/" * c.is_dir() for c in listing if not c.name.startswith(".git")]
+        self._scopes = {source: [(rules.inside(at, children), at) for rules, at in scope]}
         self._ignored: dict[Path, set[str]] = {}  # directories that were entered for a `!` pattern
 
     def leaves_out(self, path: Path, is_directory: bool) -> str | None:
