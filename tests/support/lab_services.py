@@ -50,7 +50,7 @@ def declare(lab, fleet):
         {"service": "search", "tier": "low"},
         {"tool": "refund", "tier": "low"},  # the gateway sees its call to the service
         {"tool": "write_file", "tier": "medium"},
-        {"path": "/quotes*", "tier": "medium"},
+        {"path": "/quotes**", "tier": "medium"},
         {"path": "/deploy", "tier": "high"},
         {"tool": "patch", "tier": "high"},
     ]

@@ -49,8 +49,8 @@ risk_policies:
       critical: {checkpoint: group, approval: {by: curators}}
     rules:
       - {service: tickets, method: DELETE, tier: critical}
-      - {service: tickets, path: "/refunds/*", when: {euros: {max: 20}}, tier: medium}
-      - {service: tickets, path: "/prices/*", tier: low}
+      - {service: tickets, kind: mcp, tool: "refund_*", when: {euros: {max: 20}}, tier: medium}
+      - {kind: http, path: "/prices/*", tier: low}
       - {service: llm, tier: low}
 blueprints:
   guide:

@@ -69,7 +69,10 @@ def test_a_name_that_also_says_it_writes_is_not_a_read(standard):
         ("/quotes/*", "/quotes/7", "medium"),
         ("/quotes/*", "/quotes/7/accept", "critical"),
         ("/quotes/*", "/quotes/7%2Faccept", "critical"),
-        ("/quotes*", "/quotes/7", "medium"),
+        ("/quotes*", "/quotes", "medium"),
+        ("/quotes*", "/quotes/7", "critical"),
+        ("/quotes**", "/quotes", "medium"),
+        ("/quotes**", "/quotes/7", "medium"),
         ("/quotes*", "/quotes/7/accept", "critical"),
         ("/quotes/**", "/quotes/7/accept", "medium"),
     ],
@@ -168,6 +171,9 @@ def test_mcps_own_reads_are_low():
         ([{"path": "/v1/refunds"}], "leave out `/v1`"),
         ([{"service": "billing", "tool": "refund"}], "`tool`"),
         ([{"service": "billing", "kind": "mcp"}], "`kind`"),
+        ([{"service": "crm", "path": "/refunds/*"}], "`path`"),
+        ([{"kind": "mcp", "path": "/mcp"}], "`path`"),
+        ([{"tool": "refund", "path": "/refunds"}], "`path`"),
         ([{"tool": "tasks/get"}], "always free"),
         ([{"kind": "guest", "method": "POST"}], "`method`"),
         ([{"when": {"n": {"min": 2, "max": 1}}}], "`min`"),
@@ -178,7 +184,10 @@ def test_a_rule_that_can_never_match_is_refused(rules, cause):
     policy = {"tiers": {"low": {}}, "default": "low", "rules": [r | {"tier": "low"} for r in rules]}
     content = specs.document(
         {"clerk": {}},
-        services={"billing": {"kind": "http", "url": "https://billing.example/v1"}},
+        services={
+            "billing": {"kind": "http", "url": "https://billing.example/v1"},
+            "crm": {"kind": "mcp", "url": "https://crm.example/v1"},
+        },
         risk_policies={"own": policy},
     )
     ((_, message),) = specs.problems(content)

@@ -113,9 +113,7 @@ def _path_covers(wide: str, narrow: str | None) -> bool:
         return narrow.startswith(_stem(wide))
     if narrow and (wide == narrow or "**" in narrow):
         return wide == narrow
-    # A final `*` after text also takes one more segment.
-    deeper = re.sub(r"(?<=[^/])\*\Z", "/*", narrow or "")
-    return all(_glob_covers(wide, each, globs.covers_path) for each in (narrow, deeper))
+    return _glob_covers(wide, narrow, globs.covers_path)
 
 
 def _glob_covers(wide: str, narrow: str | None, covers: Callable[[str, str], bool]) -> bool:

@@ -14,11 +14,9 @@ _WRITES = re.compile(
 
 
 def covers_path(glob: str, path: str) -> bool:
-    """`*` stays in one segment, `**` is any number of them, and `/a*` includes `/a/*`."""
+    """`*` stays in one segment, and `**` is any number of them."""
     segments = path.split("/")
     if glob in ("*", "**"):
-        return True
-    if re.search(r"[^/*]\*\Z", glob) and covers_path(f"{glob[:-1]}/*", path):
         return True
     reached = {0}  # how many segments the glob's parts so far may have taken
     for part in re.sub(r"(?<=[^/])\*\*\Z", "*/**", glob).split("/"):

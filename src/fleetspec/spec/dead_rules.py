@@ -38,11 +38,13 @@ def _wrong_kind(rule: RiskRule, services: Sequence[tuple[str, str]]) -> str | No
     kinds = {"http", "model", "mcp"} if rule.service else {"http", "model", "mcp", "guest"}
     if rule.service and services:
         kinds = {kind for kind, _ in services}
+    # Every call to an MCP service has the path `/`.
+    fits_root = rule.path and globs.covers_path(rule.path, "/")
     needs = {
         "kind": rule.kind and {rule.kind},
         "tool": rule.tool and {"mcp", "guest"},
         "method": rule.method and {"http", "model", "mcp"},
-        "path": rule.path and {"http", "model", "mcp"},
+        "path": rule.path and {"http", "model", *(["mcp"] if fits_root else [])},
     }
     for key, allowed in needs.items():
         if allowed and not kinds & allowed:
