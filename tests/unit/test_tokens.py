@@ -10,6 +10,7 @@ from fleetspec.policy import tokens
 
 IMAGE = base64.b64encode(bytes(range(256)) * 6000).decode()
 USAGE = {"input_tokens": 10, "output_tokens": 20}
+METRICS = {"amazon-bedrock-invocationMetrics": {"inputTokenCount": 10, "outputTokenCount": 20}}
 ARGUMENTS = {"total_tokens": 9_000_000, "usage": {"total_tokens": 9_000_000}}
 
 
@@ -33,6 +34,11 @@ def frame(message):
     return struct.pack("!II", len(payload) + 18, 2) + b'{{{{["' + payload + b'{"[['
 
 
+def chunk(message):
+    """Of Bedrock's InvokeModelWithResponseStream."""
+    return frame({"bytes": base64.b64encode(json.dumps(message).encode()).decode(), "p": "abc"})
+
+
 @pytest.mark.parametrize("size", [1, 7, 2**16])
 @pytest.mark.parametrize(
     "reply",
@@ -45,6 +51,10 @@ def frame(message):
         events({"message": {"usage": {"input_tokens": 10}}}, {"usage": {"output_tokens": 20}}),
         events({"usage": None, "other": ARGUMENTS}, {"response": {"usage": USAGE}}),
         frame({"delta": {"text": "a"}}) + frame({"usage": {"inputTokens": 9, "outputTokens": 21}}),
+        chunk({"message": {"usage": {"input_tokens": 10}}})
+        + chunk({"usage": {"output_tokens": 20}})
+        + chunk(METRICS),
+        chunk({"generation": ARGUMENTS}) + frame({"bytes": "not base64"}) + chunk(METRICS),
     ],
 )
 def test_only_the_usage_of_the_reply_itself_counts(reply, size):
@@ -64,3 +74,11 @@ def test_an_image_is_not_estimated_as_text():
 def test_counting_tokens_is_free_unless_the_reply_states_usage(path):
     assert charged({"input_tokens": 150_000}, b"one " * 150_000, path) == 0
     assert charged({"usage": USAGE}, path=path) == 30
+
+
+def test_bedrocks_headers_state_the_usage_of_a_reply_that_has_none():
+    meter = tokens.Meter(4000)
+    counts = {"Input": "10", "Output": "20", "Cache-Read-Input": "many"}
+    meter.read_headers((f"X-Amzn-Bedrock-{part}-Token-Count", n) for part, n in counts.items())
+    meter.feed(b'{"generation": "Hello"}')
+    assert meter.total(succeeded=True) == 30

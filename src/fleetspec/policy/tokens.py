@@ -2,7 +2,7 @@
 
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -19,15 +19,26 @@ _COUNTING = re.compile(r"[/:](count[-_]?tokens|responses/input_tokens|tokenize)/
 _PLACES = {
     (b"usage",),
     (b"usageMetadata",),
+    (b"amazon-bedrock-invocationMetrics",),
     (b"meta", b"billed_units"),
     *((outer, b"usage") for outer in (b"message", b"response", b"delta", b"x_groq")),
 }
 _PARTS = {
-    "input": ("input_tokens", "prompt_tokens", "inputTokens"),
-    "output": ("output_tokens", "completion_tokens", "outputTokens"),
-    "cache read": ("cache_read_input_tokens", "cacheReadInputTokens"),
-    "cache write": ("cache_creation_input_tokens", "cacheWriteInputTokens"),
+    "input": ("input_tokens", "prompt_tokens", "inputTokens", "inputTokenCount"),
+    "output": ("output_tokens", "completion_tokens", "outputTokens", "outputTokenCount"),
+    "cache read": ("cache_read_input_tokens", "cacheReadInputTokens", "cacheReadInputTokenCount"),
+    "cache write": (
+        "cache_creation_input_tokens",
+        "cacheWriteInputTokens",
+        "cacheWriteInputTokenCount",
+    ),
     "total": ("total_tokens", "totalTokens", "totalTokenCount"),
+}
+_HEADERS = {
+    "x-amzn-bedrock-input-token-count": "input",
+    "x-amzn-bedrock-output-token-count": "output",
+    "x-amzn-bedrock-cache-read-input-token-count": "cache read",
+    "x-amzn-bedrock-cache-write-input-token-count": "cache write",
 }
 _MOST_TOKENS = 10**12
 _MOST_USAGE_BYTES = 2**16
@@ -65,6 +76,11 @@ class Meter:
         self._frames: _Frames | None = None
         self._tail = b"\n"
         self._events = 0
+
+    def read_headers(self, headers: Iterable[tuple[str, str]]) -> None:
+        for name, value in headers:
+            if (part := _HEADERS.get(name.lower())) and re.fullmatch("[0-9]{1,12}", value):
+                self._highest[part] = int(value)
 
     def feed(self, piece: bytes, *, is_media: bool = False) -> None:
         if is_media:
@@ -192,5 +208,18 @@ class _Frames:
             length, headers = _PRELUDE.unpack_from(self._held)
             if len(self._held) < length:
                 return
-            yield bytes(self._held[_PRELUDE.size + headers : max(0, length - _CHECKSUM_BYTES)])
+            payload = self._held[_PRELUDE.size + headers : max(0, length - _CHECKSUM_BYTES)]
+            yield _unwrapped(bytes(payload))
             del self._held[: max(length, _PRELUDE.size)]
+
+
+class _Chunk(msgspec.Struct):
+    content: bytes = msgspec.field(name="bytes")
+
+
+def _unwrapped(payload: bytes) -> bytes:
+    """InvokeModelWithResponseStream sends each of the model's own events in base64."""
+    try:
+        return msgspec.json.decode(payload, type=_Chunk).content
+    except (ValueError, RecursionError):
+        return payload
