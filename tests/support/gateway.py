@@ -12,6 +12,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+from ruamel.yaml import YAML
+
 from fleetspec.contract import control, layout
 from fleetspec.guest.services import Door
 from fleetspec.scheduler.actions import minding
@@ -23,6 +25,7 @@ from fleetspec.scheduler.system.ports import Ports
 from fleetspec.scheduler.system.systemd import Systemd
 from tests.native.bare_scheduler import Scheduler, install
 from tests.support import approvers, certificates, specs
+from tests.support.command import CHECKOUT
 from tests.support.ingress import free_port
 from tests.support.services import CREDENTIAL, Service
 from tests.support.waiting import eventually
@@ -101,6 +104,12 @@ class Site:
     def apply(self):
         self._install()
         self.scheduler.reload()
+
+    def use_standard_policy(self):
+        """Its rules, with this site's tiers, since there is no VM to checkpoint."""
+        policies = YAML(typ="safe").load(CHECKOUT / "policies/risk.yaml")["risk_policies"]
+        self.spec["risk_policies"]["support"]["rules"] = policies["standard"]["rules"]
+        self.apply()
 
     async def _begin(self):
         host = self.host

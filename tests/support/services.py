@@ -84,8 +84,8 @@ def _completion(request):
 
 
 class Service(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, handler=_Handler):
+        super().__init__(("127.0.0.1", 0), handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.got, self.go_on = [], threading.Event()
         self.failures = 0  # how many of the next requests get 503

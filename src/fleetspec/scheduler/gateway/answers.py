@@ -20,6 +20,7 @@ _STATUS: dict[Cause, int] = {
     "unreachable": 502,
 }
 _JSON_RPC_CODE = -32001
+_LONGEST_RETRY_SECONDS = 60
 
 
 def denial(denied: Denied, request_id: str | int | None = None) -> Reply:
@@ -31,4 +32,7 @@ def denial(denied: Denied, request_id: str | int | None = None) -> Reply:
         body, status = {"jsonrpc": "2.0", "id": request_id, "error": error}, 200
     headers = [("Content-Type", "application/json"), (REFUSED_HEADER, denied.cause)]
     headers += [("Retry-After", str(denied.retry_after))] * bool(denied.retry_after)
+    if (denied.retry_after or 0) > _LONGEST_RETRY_SECONDS:
+        # Anthropic's SDK would otherwise sleep for hours, and tell its caller nothing.
+        headers.append(("X-Should-Retry", "false"))
     return Reply(head=Head(status=status, headers=tuple(headers)), body=msgspec.json.encode(body))
