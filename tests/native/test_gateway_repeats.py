@@ -48,9 +48,11 @@ def test_stripes_sdk_retries_under_one_key(gate):
 def test_a_retry_of_an_approved_action_is_answered_from_the_record(gate):
     request = post({"Idempotency-Key": "order-7"}, "/billing/refunds")
     first = gate.begin(*request)
+    shown = gate.command("show", gate.awaiting().id).stdout
     gate.decide("approve")
     assert first.result(30) == gate.begin(*request).result(10)
-    assert len(keys(gate)) == 1
+    (key,) = keys(gate)
+    assert f"idempotency key: {key}" in shown
 
 
 def test_a_retry_waits_for_the_attempt_that_is_being_sent(gate):

@@ -9,6 +9,7 @@ from mcp import Client
 from tests.support import gateway
 from tests.support.services import Service
 from tests.support.tools import Crm
+from tests.support.waiting import eventually
 
 
 def call(number):
@@ -65,7 +66,10 @@ def test_a_cancellation_withdraws_only_the_request_that_it_names(site):
     assert again.result(30)[0] == 200 and site.calls() == [1]
 
 
-def test_a_call_that_is_cancelled_before_it_is_in_the_ledger_is_not_sent(site, monkeypatch):
+@pytest.mark.parametrize("hangs_up", [False, True])
+def test_a_call_that_is_cancelled_before_it_is_in_the_ledger_is_withdrawn(
+    site, monkeypatch, hangs_up
+):
     arrived, go_on, add = asyncio.Event(), asyncio.Event(), type(site.host.ledger).add
 
     async def slowly(ledger, action):
@@ -77,10 +81,15 @@ def test_a_call_that_is_cancelled_before_it_is_in_the_ledger_is_not_sent(site, m
         go_on.set()
 
     monkeypatch.setattr(type(site.host.ledger), "add", slowly)
-    reply = site.begin("POST", "/crm", call(1), session("a"))
+    connection = site.open("POST", "/crm", call(1), session("a"))
     site.scheduler.do(arrived.wait())
-    site.ask("POST", "/crm", cancel(1), session("a"))
+    if hangs_up:
+        (open_call,) = site._gateway._desk(site.instance).calls.values()
+        connection.close()
+        eventually(lambda: open_call.abandoned)
+    else:
+        site.ask("POST", "/crm", cancel(1), session("a"))
     site.scheduler.do(resume())
-    site.decide("approve")
-    assert "cancelled" in reply.result(30)[1]["error"]["message"]
+    site.awaiting("withdrawn")
+    assert hangs_up or b"cancelled" in connection.getresponse().read()
     assert site.calls() == []

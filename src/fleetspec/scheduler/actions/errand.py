@@ -2,6 +2,7 @@
 
 from typing import Literal, Protocol
 
+from fleetspec.contract.actions import Intent
 from fleetspec.contract.record import Record
 from fleetspec.contract.wire import Attempt, Head
 from fleetspec.scheduler.lifecycle.instance import Instance
@@ -43,6 +44,9 @@ class Errand(Protocol):
     instance: Instance
     attempt: Attempt
     abandoned: bool
+
+    def given_up(self, intent: Intent) -> str | None:
+        """Why its agent does not want it sent, if the agent has hung up or cancelled it."""
 
     async def until_asked(self, *, coherent: bool) -> None:
         """Wake the agent, and wait until it asks for this call. Raises Denied if it never does."""

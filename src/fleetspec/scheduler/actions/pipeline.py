@@ -216,14 +216,18 @@ async def _open(host: Host, errand: Errand, action: Action, intent: Intent, tier
         detail = harmless(f"it could not be saved first: {describe(error)}")
         return await book.enter(host, changed(state="failed", detail=detail))
     journal.step("action.saved")
-    if errand.abandoned:
-        action = changed(state="withdrawn", detail="its agent stopped asking")
+    if why := errand.given_up(intent):
+        action = changed(state="withdrawn", detail=why)
     elif approval := tier.approval:
         # Asked again, since an equal call may have come during the checkpoint.
         first = next(iter(repeats.equal(action, repeats.alike(host, action, verbatim))), None)
         action = changed(state="pending", approvers=approval.by, repeats=first and first.id)
     within = tier.approval.within if tier.approval else book.APPROVED_SECONDS
-    return await book.enter(host, changed(expires=time.time() + within))
+    action = await book.enter(host, changed(expires=time.time() + within))
+    # An agent that gave up while the row was being written found nothing to withdraw.
+    if why := errand.given_up(intent):
+        return await book.move(host, action, UNSENT, "withdrawn", why) or action
+    return action
 
 
 def _is_same(host: Host, instance: Instance, action: Action, intent: Intent) -> bool:

@@ -3,14 +3,15 @@
 import asyncio
 import tempfile
 import time
-from pathlib import Path
 
 import msgspec
 
 from fleetspec.contract import wire
+from fleetspec.contract.actions import Intent
 from fleetspec.contract.wire import Attempt, Head
 from fleetspec.scheduler.actions import minding
 from fleetspec.scheduler.actions.errand import Denied, Reply
+from fleetspec.scheduler.gateway.cancellation import Cancellations
 from fleetspec.scheduler.lifecycle import metering
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
@@ -19,8 +20,10 @@ _PIECE = 2**16
 
 
 class Call:
-    def __init__(self, host: Host, instance: Instance, attempt: Attempt, spools: Path) -> None:
-        self.instance, self.attempt = instance, attempt
+    def __init__(
+        self, host: Host, instance: Instance, attempt: Attempt, cancellations: Cancellations
+    ) -> None:
+        self.instance, self.attempt, self.cancellations = instance, attempt, cancellations
         self.abandoned = self.finished = False
         self.listener: asyncio.StreamWriter | None = None
         self.unheard_since = time.monotonic()
@@ -28,8 +31,9 @@ class Call:
         self._host = host
         self._head: Head | None = None
         # It has no name, so nothing of it outlives the call.
-        self._spool = tempfile.SpooledTemporaryFile(_PIECE, dir=str(spools))  # noqa: SIM115
+        self._spool = tempfile.SpooledTemporaryFile(_PIECE, dir=str(host.storage.root))  # noqa: SIM115
         self._withheld = self._broken = self._has_news = self._is_known = False
+        self._released = 0  # how many bytes of a withheld event stream may pass
         self._changed = asyncio.Event()
         self._rousing: asyncio.Task[None] | None = None
 
@@ -49,15 +53,27 @@ class Call:
             self.size += self._spool.write(piece)
             self._changed_by(news=news and not self._withheld)
 
+    def release_events(self, *, news: bool) -> None:
+        """Lets a withheld stream pass as far as it is written, from its first message on."""
+        if news or self._released:
+            self._released = self.size
+            self._changed_by(news=news)
+
     def whole(self, limit: int) -> Reply | None:
         if self._head is None or self.size > limit:
             return None
         return Reply(head=self._head, body=self._read(0, self.size))
 
     def finish(self, reply: Reply | None = None, *, broken: bool = False) -> None:
-        if reply:
+        if reply and self._released:
+            # The stream has begun, so the gateway's answer takes the place of its result.
+            self.size = self._released
+            self.write(b"data: %s\n\n" % reply.body)
+        elif reply:
             self.begin(reply.head)
             self.write(reply.body)
+        elif broken and self._withheld:
+            self.size = self._released
         self.finished, self._broken, self._withheld = True, broken, False
         self._changed_by(news=True)
 
@@ -68,6 +84,8 @@ class Call:
     def disown(self) -> None:
         """Until it asks again, the agent is not taken to know of this call."""
         self._is_known = False
+        if self.size > self._released:
+            self._released = 0  # The result has come, so a restored agent is asked nothing again.
         self.hang_up()
 
     def abandon(self) -> None:
@@ -79,6 +97,11 @@ class Call:
             self.listener.transport.abort()
         self.listener, self.unheard_since = None, time.monotonic()
         self._changed_by(news=False)
+
+    def given_up(self, intent: Intent) -> str | None:
+        return (
+            "its agent stopped asking" if self.abandoned else self.cancellations.why(self, intent)
+        )
 
     async def until_asked(self, *, coherent: bool) -> None:
         while not (self.abandoned or self.instance.erased):
@@ -102,14 +125,14 @@ class Call:
 
     async def deliver(self, writer: asyncio.StreamWriter, offset: int | None) -> None:
         """The reply from `offset`, as it comes."""
-        while not self.finished and (self._head is None or self._withheld):
+        while not self.finished and (self._head is None or (self._withheld and not self._released)):
             await self._changed.wait()
         sent = offset or 0
         if self._head:
             _frame(writer, msgspec.json.encode(self._head))
         while sent < self.size or not self.finished:
-            if sent < self.size:
-                _frame(writer, piece := self._read(sent, min(_PIECE, self.size - sent)))
+            if sent < (end := self._released if self._withheld else self.size):
+                _frame(writer, piece := self._read(sent, min(_PIECE, end - sent)))
                 sent += len(piece)
                 await writer.drain()
             else:

@@ -9,9 +9,8 @@ import msgspec
 from fleetspec.contract.actions import UNSENT, Action, Intent
 from fleetspec.contract.record import Record
 from fleetspec.scheduler.actions import book, payloads
-from fleetspec.scheduler.actions.errand import Denied
+from fleetspec.scheduler.actions.errand import Denied, Errand
 from fleetspec.scheduler.gateway import mcp
-from fleetspec.scheduler.gateway.call import Call
 from fleetspec.scheduler.lifecycle.host import Host
 
 _MOST_REMEMBERED = 4096
@@ -37,21 +36,26 @@ class Cancellations:
         # The request of each action, so that its payload is read only once.
         self._requests: OrderedDict[str, str] = OrderedDict()
 
-    async def check(self, call: Call, intent: Intent) -> None:
+    def why(self, call: Errand, intent: Intent) -> str | None:
+        """None unless this request was cancelled."""
+        if intent.kind != "mcp" or (number := mcp.request_id(intent.body)) is None:
+            return None
+        cancelled = self._cancelled.get(_name(call, intent, number))
+        # A later request may use the same id.
+        return _WHY if cancelled is not None and call.attempt.began <= cancelled else None
+
+    async def withdraw_named(self, call: Errand, intent: Intent) -> None:
         """Raises Denied for a cancelled request. A cancellation withdraws what it names."""
-        if (number := mcp.request_id(intent.body)) is not None:
-            cancelled = self._cancelled.get(_name(call, intent, number))
-            # A later request may use the same id.
-            if cancelled is not None and call.attempt.began <= cancelled:
-                raise Denied("not_run", _WHY)
-        elif (number := _cancelled_id(intent.body)) is not None:
+        if self.why(call, intent):
+            raise Denied("not_run", _WHY)
+        if (number := _cancelled_id(intent.body)) is not None:
             name = _name(call, intent, number)
             _remember(self._cancelled, name, call.attempt.began)
             for action in self._host.ledger.open_of(call.instance.row.id):
                 if action.state in UNSENT and self._request_of(call, action) == name:
                     await book.move(self._host, action, UNSENT, "withdrawn", _WHY)
 
-    def _request_of(self, call: Call, action: Action) -> str:
+    def _request_of(self, call: Errand, action: Action) -> str:
         if action.id not in self._requests:
             intent, name = payloads.load(self._host, call.instance, action.id, Intent), ""
             if intent and intent.kind == "mcp":
@@ -68,7 +72,7 @@ def _cancelled_id(body: bytes) -> str | int | None:
     return message.params.request if message.method == "notifications/cancelled" else None
 
 
-def _name(call: Call, intent: Intent, number: str | int | None) -> str:
+def _name(call: Errand, intent: Intent, number: str | int | None) -> str:
     """A digest, since the guest chooses how long an id is."""
     session = dict(intent.headers).get(mcp.SESSION)
     parts = (call.instance.row.id, intent.service, session, str(number))

@@ -15,6 +15,7 @@ from fleetspec.scheduler.actions import book, minding
 from fleetspec.scheduler.actions.errand import Denied
 from fleetspec.scheduler.gateway import answers, routing
 from fleetspec.scheduler.gateway.call import Call
+from fleetspec.scheduler.gateway.cancellation import Cancellations
 from fleetspec.scheduler.gateway.upstream import Upstream
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
@@ -46,6 +47,7 @@ class Gateway:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._upstream = Upstream(host)
+        self._cancellations = Cancellations(host)
         self._desks: dict[str, _Desk] = {}
         host.greeters.append(self._greet)
 
@@ -142,7 +144,7 @@ class Gateway:
         if known := desk.calls.get(attempt.id):
             await _skip(reader, attempt.length)
             return known
-        call = Call(self._host, instance, attempt, self._host.storage.root)
+        call = Call(self._host, instance, attempt, self._cancellations)
         if not fits:
             await _skip(reader, attempt.length)
             if attempt.repeat:  # it may have been sent, so it must not be told otherwise

@@ -1,10 +1,11 @@
 """Sending a call to its service, once, with the credentials, which must not come back."""
 
 import contextlib
+import functools
 import logging
 import re
 import time
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 
 import aiohttp
 from multidict import CIMultiDict
@@ -17,9 +18,8 @@ from fleetspec.policy import tokens
 from fleetspec.policy.intents import HOP_BY_HOP
 from fleetspec.scheduler.actions import payloads
 from fleetspec.scheduler.actions.errand import Denied, Interrupted, Reply
-from fleetspec.scheduler.gateway import links, mcp
+from fleetspec.scheduler.gateway import links, mcp, streams
 from fleetspec.scheduler.gateway.call import Call
-from fleetspec.scheduler.gateway.cancellation import Cancellations
 from fleetspec.scheduler.gateway.masking import Mask
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.system.refusal import UNTRUSTED, Refused, describe
@@ -40,7 +40,6 @@ class Upstream:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._sessions = mcp.Sessions()
-        self._cancellations = Cancellations(host)
         self._clients: dict[bool, aiohttp.ClientSession] = {}
 
     async def send(self, call: Call, intent: Intent, key: str, *, withhold: bool) -> Reply | None:
@@ -50,9 +49,15 @@ class Upstream:
         if agent is None or (service := agent.config.services.get(name)) is None:
             raise Denied("no_such_service", f"this agent no longer has the service {name}")
         if service.kind == "mcp":
-            await self._cancellations.check(call, intent)
+            await call.cancellations.withdraw_named(call, intent)
         meter = self._meter(row.tenant, intent) if service.kind == "model" else None
         credentials, succeeded = agent.credentials[name], True
+
+        def resume(last_event: str) -> mcp.Exchange:
+            return self._exchange(
+                call, mcp.resumption(intent, last_event), service, credentials, key
+            )
+
         try:
             async with self._exchange(call, intent, service, credentials, key) as response:
                 succeeded = response.ok
@@ -60,7 +65,11 @@ class Upstream:
                 # So that an agent is never left with half of an action's short reply.
                 withhold |= key != call.attempt.id and _is_short(response)
                 call.begin(_head(response, intent, service, mask), withhold=withhold)
-                await _pass_on(response, call, mask, meter)
+                is_stream = response.ok and response.content_type == streams.CONTENT_TYPE
+                if is_stream and service.kind == "mcp" and mcp.awaits_result(intent):
+                    await _pass_on_events(response, resume, call, mask, key, withhold=withhold)
+                else:
+                    await _pass_on(response, call, mask, meter)
         except _NOT_SENT as error:
             succeeded = False
             raise Denied("unreachable", f"{name} is out of reach: {_cause(error)}") from None
@@ -95,18 +104,22 @@ class Upstream:
         address = URL(f"{url}?{intent.query}" if intent.query else url, encoded=True)
         client = self._client(reuse=key == call.attempt.id)
 
-        def request(headers: Iterable[tuple[str, str]], body: bytes) -> mcp.Exchange:
+        def request(method: str, headers: Iterable[tuple[str, str]], body: bytes) -> mcp.Exchange:
             sent = CIMultiDict(headers)
             sent.update({**credentials, "Accept-Encoding": "identity"})
-            method = intent.method or "GET"
-            return client.request(
-                method, address, headers=sent, data=body or None, allow_redirects=False
+            send = functools.partial(
+                client.request, method, headers=sent, data=body or None, allow_redirects=False
+            )
+            if service.kind != "mcp":
+                return send(address)
+            return mcp.redirected(
+                intent.service or "", address, send, Mask(credentials.values()).text
             )
 
         headers = (*intent.headers, (service.idempotency_header, key))
         if service.kind == "mcp":
             return self._sessions.exchange(call.instance.row.id, intent, headers, request)
-        return request(headers, intent.body)
+        return request(intent.method or "GET", headers, intent.body)
 
     def _client(self, *, reuse: bool) -> aiohttp.ClientSession:
         """An action gets a new connection: on an old one, a close would leave its fate unknown."""
@@ -146,8 +159,10 @@ async def _pass_on(
     response: aiohttp.ClientResponse, call: Call, mask: Mask, meter: tokens.Meter | None
 ) -> None:
     pieces: AsyncIterator[bytes] = response.content.iter_any()
-    is_stream = response.content_type == "text/event-stream"
+    is_stream = response.content_type == streams.CONTENT_TYPE
     is_media = response.content_type.startswith(("audio/", "image/", "video/"))
+    if meter:
+        meter.read_headers(response.headers.items())
     async for piece in pieces:
         if meter:
             meter.feed(piece, is_media=is_media)
@@ -157,6 +172,32 @@ async def _pass_on(
             raise ValueError(f"its reply is over {MAX_REPLY_BYTES >> 20} MiB")
         if call.abandoned and is_stream and not meter and call.attempt.method == "GET":
             return  # it may never end
+    call.write(mask.rest())
+
+
+async def _pass_on_events(
+    response: aiohttp.ClientResponse,
+    resume: Callable[[str], mcp.Exchange],
+    call: Call,
+    mask: Mask,
+    key: str,
+    *,
+    withhold: bool,
+) -> None:
+    """Only the result is withheld, since a tool may wait for the answer to a question."""
+    events = streams.until_result(
+        response, resume, most_bytes=MAX_REPLY_BYTES, silent_seconds=SILENT_SECONDS
+    )
+    async with contextlib.aclosing(events):
+        async for event in events:
+            # With an event's id, the client could fetch a withheld result from the server.
+            call.write(mask.feed(event.encoded(with_id=not withhold)), news=bool(event.message))
+            if withhold and not event.is_result:
+                call.release_events(news=bool(event.message))
+            if call.size > MAX_REPLY_BYTES:
+                raise ValueError(f"its reply is over {MAX_REPLY_BYTES >> 20} MiB")
+            if call.abandoned and key == call.attempt.id:
+                return  # it is no action, so nothing records its result
     call.write(mask.rest())
 
 
