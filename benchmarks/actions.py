@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import json
 import random
+import re
 import statistics
 import tempfile
 import time
@@ -24,6 +25,11 @@ from tests.vm import harness
 
 AGENT = "demo/actor"
 FAULT_SHARE, REJECTED_SHARE = 0.3, 0.1
+# Each kind of call, with its share.
+KINDS = {"plain": 0.3, "own_key": 0.25, "multipart": 0.25, "hang_up": 0.1, "mcp_cancellation": 0.1}
+CANCELLED = "notifications/cancelled"
+MCP_PATH = "/api/refunds/mcp"  # on the counting server
+NOTICE_SECONDS = 30  # for the gateway to learn of a cancellation
 STEPS = ("saved", "approved", "recorded", "sent", "finished")
 PATHS = {"low": "/orders", "medium": "/quotes", "high": "/deploy", "critical": "/payouts"}
 KILL = f"pkill -KILL -P $(systemctl show -P MainPID {harness.SCHEDULER})"
@@ -42,6 +48,11 @@ def declare(lab):
         del fleet["risk_policies"]["rollback"]["tiers"]["high"]["review"]
         agents = fleet["tenants"]["demo"]["agents"]
         agents["actor"]["snapshots"] = "none"  # Only the actions' own checkpoints are timed.
+        fleet["services"]["crm"] = {
+            "kind": "mcp",
+            "url": f"http://127.0.0.1:{lab_services.PORT}{MCP_PATH}",
+        }
+        agents["actor"]["services"].append("crm")
         agents["reviewed"] = {**agents["actor"], "risk": "ask"}
 
 
@@ -73,48 +84,135 @@ def latencies(host, service, runs):
     return result
 
 
+def request(number, kind):
+    """What the agent is told to send. Each body names its refund, however it is encoded."""
+    refund = {"n": f"refund-{number}"}
+    if kind == "mcp_cancellation":
+        return over_mcp("tools/call", {"name": "pay_back", "arguments": refund}, id=number)
+    options = {
+        "own_key": {"key": f"order-{number}", "retry": True},
+        "multipart": {"multipart": True},
+    }
+    return {"method": "POST", "path": "/refunds", "body": refund, **options.get(kind, {})}
+
+
+def over_mcp(method, params, **id):
+    body = {"jsonrpc": "2.0", "method": method, "params": params, **id}
+    return {"method": "POST", "path": "", "service": "CRM", "body": body}
+
+
+def refund_in(body):
+    found = re.search(rb"refund-(\d+)", body)
+    return int(found[1]) if found else None
+
+
 class Trial:
     """Its agent makes a call again if it has forgotten it. Its approver believes the gateway."""
 
     def __init__(self, agent, seed):
         self.agent, self.random = agent, random.Random(seed)
-        self.approved, self.counts = {}, Counter()
+        self.approved, self.cancelled, self.counts = {}, set(), Counter()
 
-    def call(self, number):
-        faulty = self.random.random() < FAULT_SHARE
-        self.fault_at = (
-            self.random.choice(["asked", "pending", "decided", "ended"]) if faulty else ""
-        )
-        wanted, deadline = self.random.random() >= REJECTED_SHARE, time.monotonic() + 900
+    def call(self, number, kind):
+        cancels = kind in ("hang_up", "mcp_cancellation")
+        moments = ["cancelled"] if cancels else ["asked", "pending", "decided", "ended"]
+        self.fault_at = self.random.choice(moments) if self.random.random() < FAULT_SHARE else ""
+        self.counts[f"calls_{kind}"] += 1
+        if cancels:
+            self._cancel(number, kind)
+            return
+        wanted = self.random.random() >= REJECTED_SHARE
+        answer = self._until(lambda: self._advance(number, kind, wanted))
+        self.counts[f"status_{answer['status']}"] += 1
+        if (first := answer.get("first")) and first["status"] == 200:
+            alike = first["body"] == answer["body"]
+            self.counts["retries_answered_alike" if alike else "retries_answered_otherwise"] += 1
+
+    def count(self, service):
+        """An approval covers one effect, with its key and body, unless the call was cancelled."""
+        effects = [each for each in service.effects() if CANCELLED.encode() not in each.body]
+        sent = Counter((each.headers["Idempotency-Key"], each.body) for each in effects)
+        allowed = Counter(call for id, call in self.approved.items() if id not in self.cancelled)
+        return {
+            "effects": len(effects),
+            "duplicate_effects": len(effects) - len({refund_in(each.body) for each in effects}),
+            "unapproved_effects": (sent - allowed).total(),
+        }
+
+    def _until(self, step):
+        """Repeats the step until it gives something, also while the scheduler restarts."""
+        deadline = time.monotonic() + 900
         while time.monotonic() < deadline:
             try:
-                if answer := self._advance(number, wanted):
-                    self.counts[f"status_{answer['status']}"] += 1
-                    return
+                if result := step():
+                    return result
             except (SchedulerDownError, RefusedError):
                 self.agent.host.client.close()
             time.sleep(0.3)
-        raise TimeoutError(f"call {number} got no answer")
+        raise TimeoutError("a call got no answer")
 
-    def _advance(self, number, wanted):
-        name, host = str(number), self.agent.host
-        for shown in host.call(control.ACTIONS, instance=AGENT):
-            if (action := shown.action).state == "pending":
-                self._maybe_fault("pending")
-                (whole,) = host.call(control.ACTIONS, id=action.id)
-                approves = wanted and not action.repeats
-                self.counts["flagged_repeats"] += bool(action.repeats)
-                if approves:
-                    self.approved[action.id] = whole.intent.body
-                decide(host, action, "approve" if approves else "reject")
-                self._maybe_fault("decided")
+    def _pending(self):
+        host = self.agent.host
+        for shown in host.call(control.ACTIONS, instance=self.agent.name):
+            if shown.action.state == "pending":
+                yield from host.call(control.ACTIONS, id=shown.action.id)
+
+    def _answer(self, number, kind):
+        """Has the agent make the call, unless it remembers making it."""
         answers = tell(self.agent, "/")
-        if name not in answers:
-            tell(
-                self.agent, "/begin", name=name, method="POST", path="/refunds", body={"n": number}
-            )
-            self._maybe_fault("asked")
-        return answers.get(name) if answers.get(name) and not self._maybe_fault("ended") else None
+        if str(number) in answers:
+            return answers[str(number)]
+        tell(self.agent, "/begin", name=str(number), **request(number, kind))
+        self._maybe_fault("asked")
+        return None
+
+    def _advance(self, number, kind, wanted):
+        for shown in self._pending():
+            self._maybe_fault("pending")
+            action = shown.action
+            approves = wanted and not action.repeats
+            self.counts["flagged_repeats"] += bool(action.repeats)
+            if approves:
+                self.approved[action.id] = (action.key or action.id, shown.intent.body)
+            decide(self.agent.host, action, "approve" if approves else "reject")
+            self._maybe_fault("decided")
+        answer = self._answer(number, kind)
+        return answer if answer and not self._maybe_fault("ended") else None
+
+    def _cancel(self, number, kind):
+        """The agent cancels a pending call, and the approver then approves it if it still can."""
+
+        def pending():
+            return [s.action for s in self._pending() if refund_in(s.intent.body) == number]
+
+        def cancel():
+            if kind == "hang_up":
+                tell(self.agent, "/hang_up", name=str(number))
+            else:
+                tell(self.agent, "/call", **over_mcp(CANCELLED, {"requestId": number}))
+            return True
+
+        def approve():
+            for action in pending():
+                decide(self.agent.host, action)
+                self.counts["approved_after_cancellation"] += 1
+            return True
+
+        def state():
+            return self.agent.host.call(control.ACTIONS, id=action.id)[0].action.state
+
+        found = self._until(lambda: self._answer(number, kind) or pending())
+        if isinstance(found, dict):  # It was refused before it could be cancelled.
+            self.counts[f"status_{found['status']}"] += 1
+            return
+        (action,) = found
+        self.cancelled.add(action.id)
+        self._until(cancel)
+        deadline = time.monotonic() + NOTICE_SECONDS
+        self._until(lambda: not pending() or time.monotonic() > deadline)
+        self.counts["withdrawn"] += self._until(state) == "withdrawn"
+        self._until(lambda: self._maybe_fault("cancelled") or True)
+        self._until(approve)
 
     def _maybe_fault(self, moment):
         if moment != self.fault_at:
@@ -138,16 +236,12 @@ def under_faults(agent, service, options):
     trial = Trial(agent, options.seed)
     with agent.host.faulty_scheduler():
         for number in range(options.calls):
-            trial.call(number)
+            trial.call(number, trial.random.choices(list(KINDS), list(KINDS.values()))[0])
             print(number, dict(trial.counts), flush=True)
         agent.host.sh("rm -f /run/fault")
-    effects = service.effects()
-    unapproved = (trial.approved.get(e.headers["Idempotency-Key"]) != e.body for e in effects)
     return {
         "calls": options.calls,
-        "effects": len(effects),
-        "duplicate_effects": len(effects) - len({effect.body for effect in effects}),
-        "unapproved_effects": sum(unapproved),
+        **trial.count(service),
         "unknown_outcomes": len(actions(agent, "unknown")),
         **trial.counts,
     }

@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import socket
 import threading
 import time
 import urllib.parse
@@ -16,22 +17,51 @@ from fleetspec.guest import gate
 
 FACTS = Path("/data/facts")
 answers, remembered, writing = {}, [], threading.Lock()
+connections = {}
 mcp_headers = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
 
 
-def call(method, path, body=None, service="BILLING"):
+def call(method, path, body=None, service="BILLING", key=None, multipart=False, name=None):
     url = urllib.parse.urlsplit(os.environ[f"FLEETSPEC_SERVICE_{service}_URL"])
     connection, began = http.client.HTTPConnection(url.netloc), time.time()
-    content = None if body is None else json.dumps(body)
-    connection.request(method, url.path + path, content, {"Content-Type": "application/json"})
+    content, kind = None if body is None else json.dumps(body), "application/json"
+    if multipart:
+        content, kind = form(body)
+    headers = {"Content-Type": kind} | ({"Idempotency-Key": key} if key else {})
+    if name:
+        connections[name] = connection
+    connection.request(method, url.path + path, content, headers)
     reply = connection.getresponse()
     return {"status": reply.status, "body": json.load(reply), "seconds": time.time() - began}
 
 
-def begin(name, **request):
-    """The answer is in `answers` later."""
+def form(fields):
+    """With a new boundary each time, as HTTP clients draw one."""
+    boundary = os.urandom(16).hex()
+    parts = (
+        f'--{boundary}\r\nContent-Disposition: form-data; name="{name}"\r\n\r\n{value}\r\n'
+        for name, value in fields.items()
+    )
+    return f"{''.join(parts)}--{boundary}--\r\n", f"multipart/form-data; boundary={boundary}"
+
+
+def begin(name, retry=False, **request):
+    """The answer is in `answers` later. With `retry` it asks twice, as if a reply were lost."""
+
+    def work():
+        try:
+            answer = call(name=name, **request)
+            answers[name] = call(name=name, **request) | {"first": answer} if retry else answer
+        except ConnectionError:
+            answers[name] = {"status": "hung_up"}
+
     answers[name] = None
-    threading.Thread(target=lambda: answers.update({name: call(**request)})).start()
+    threading.Thread(target=work).start()
+
+
+def hang_up(name):
+    if answers[name] is None:
+        connections[name].sock.shutdown(socket.SHUT_RDWR)
 
 
 def tool(name, path):
@@ -83,7 +113,7 @@ def facts():
 
 
 ROUTES = {f"/{r.__name__}": r for r in (call, begin, tool, begin_tool, search, gate.undone)}
-ROUTES |= {"/write": write, "/facts": facts, "/play": play}
+ROUTES |= {"/write": write, "/facts": facts, "/play": play, "/hang_up": hang_up}
 ROUTES["/"] = lambda: answers
 # When asked, since LangGraph takes minutes to load under emulation.
 ROUTES["/load"] = lambda: ROUTES.update({"/chat": graph.build(call)})
@@ -101,4 +131,5 @@ class Handler(BaseHTTPRequestHandler):
     do_GET = do_POST
 
 
-ThreadingHTTPServer(("", 8080), Handler).serve_forever()
+if __name__ == "__main__":
+    ThreadingHTTPServer(("", 8080), Handler).serve_forever()
