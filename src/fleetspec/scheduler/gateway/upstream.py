@@ -20,6 +20,7 @@ from fleetspec.scheduler.actions import payloads
 from fleetspec.scheduler.actions.errand import Denied, Interrupted, Reply
 from fleetspec.scheduler.gateway import links, mcp, streams
 from fleetspec.scheduler.gateway.call import Call
+from fleetspec.scheduler.gateway.logins import Logins
 from fleetspec.scheduler.gateway.masking import Mask
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.system.refusal import UNTRUSTED, Refused, describe
@@ -40,6 +41,7 @@ class Upstream:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._sessions = mcp.Sessions()
+        self._logins = Logins(host.storage.refresh_tokens)
         self._clients: dict[bool, aiohttp.ClientSession] = {}
 
     async def send(self, call: Call, intent: Intent, key: str, *, withhold: bool) -> Reply | None:
@@ -51,17 +53,19 @@ class Upstream:
         if service.kind == "mcp":
             await call.cancellations.withdraw_named(call, intent)
         meter = self._meter(row.tenant, intent) if service.kind == "model" else None
-        credentials, succeeded = agent.credentials[name], True
+        credentials, mask = await self._logins.of(agent, name)
+        succeeded = True
 
         def resume(last_event: str) -> mcp.Exchange:
             return self._exchange(
-                call, mcp.resumption(intent, last_event), service, credentials, key
+                call, mcp.resumption(intent, last_event), service, credentials, mask, key
             )
 
         try:
-            async with self._exchange(call, intent, service, credentials, key) as response:
+            async with self._exchange(call, intent, service, credentials, mask, key) as response:
                 succeeded = response.ok
-                mask = Mask(credentials.values())
+                if response.status == 401:
+                    self._logins.refused(agent, name)
                 # So that an agent is never left with half of an action's short reply.
                 withhold |= key != call.attempt.id and _is_short(response)
                 call.begin(_head(response, intent, service, mask), withhold=withhold)
@@ -97,6 +101,7 @@ class Upstream:
         intent: Intent,
         service: ServiceConfig,
         credentials: Mapping[str, str],
+        mask: Mask,
         key: str,
     ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
         base = str(URL(service.url))
@@ -112,9 +117,7 @@ class Upstream:
             )
             if service.kind != "mcp":
                 return send(address)
-            return mcp.redirected(
-                intent.service or "", address, send, Mask(credentials.values()).text
-            )
+            return mcp.redirected(intent.service or "", address, send, mask.text)
 
         headers = (*intent.headers, (service.idempotency_header, key))
         if service.kind == "mcp":
