@@ -73,8 +73,11 @@ def test_a_token_is_the_same_however_it_was_saved(tmp_path, encoding, ending):
         "approvers": {"operators": {"members": {"ann": {"token": saved}}, "notify": notify}},
         "services": {"crm": {"url": "https://crm.example", "bearer": saved}},
     }
-    agents = {"clerk": {"services": ["crm"], "risk": "standard"}}
-    sales = spec.load(write(tmp_path, document(agents, tenant=tenant, ingress={}))).tenants["sales"]
+    agents = {"clerk": {"services": ["crm"], "risk": "standard", "consistency_group": "g"}}
+    group = LAYERS | {"tools": "none", "memory": {"type": "redis", "url": saved}}
+    content = document(agents, tenant=tenant, ingress={}, consistency_groups={"g": group})
+    sales = spec.load(write(tmp_path, content)).tenants["sales"]
     references = [*sales.clients["web"].tokens, *sales.approver_secrets.values()]
     references += sales.agents["clerk"].service_secrets.values()
-    assert [resolve(reference) for reference in references] == [b"the-token"] * 5
+    references += sales.agents["clerk"].group_secrets.values()
+    assert [resolve(reference) for reference in references] == [b"the-token"] * 6
