@@ -1,3 +1,5 @@
+import os
+
 from common import DATA, ENDPOINT, MODEL, delete_file, serve, write_file
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.sqlite import SqliteSaver
@@ -15,6 +17,13 @@ builder.add_node("tools", ToolNode(tools, wrap_tool_call=guard.wrap_tool_call))
 builder.add_edge(START, "model").add_edge("tools", "model")
 builder.add_conditional_edges("model", tools_condition)
 
-with SqliteSaver.from_conn_string(str(DATA / "state.db")) as saver:
+if "FLEETSPEC_MEMORY_URL" in os.environ:
+    from postgres_saver import postgres_saver
+
+    checkpointer = postgres_saver()
+else:
+    checkpointer = SqliteSaver.from_conn_string(str(DATA / "state.db"))
+
+with checkpointer as saver:
     graph = builder.compile(checkpointer=saver)
     serve(lambda prompt: guard.invoke(graph, prompt, thread_id="main")["messages"][-1].content)

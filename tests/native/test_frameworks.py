@@ -10,15 +10,13 @@ from unittest import mock
 import pytest
 
 from fleetspec.scheduler.actions import tools
-from tests.support import frameworks
+from tests.support import frameworks, stores
 from tests.support.command import CHECKOUT
 from tests.support.ingress import free_port
 from tests.support.services import script
 from tests.support.waiting import eventually
 
 NAMES = ["langgraph", "crewai", "autogen", "agent_framework", "openhands"]
-# These resume a turn that their process died in.
-RESUMING = ["langgraph", "openhands"]
 START = """
 import runpy, sys
 from fleetspec.guest import sdk
@@ -42,16 +40,19 @@ def write(name):
 
 
 class Example:
-    def __init__(self, site, name):
+    def __init__(self, site, name, module="with_{}", **env):
         self.site, self.name, self.data = site, name, site.root / "data"
+        self.module, self.env = module.format(name), env
         for directory in ("data", "holds", "callbacks"):
             (site.root / directory).mkdir()
 
     @contextlib.contextmanager
     def running(self):
         self.port, root = free_port(), self.site.root
-        paths = (CHECKOUT / "src", CHECKOUT / "examples", frameworks.packages(self.name))
+        ours = (CHECKOUT / path for path in ("src", "examples", "tests/native/agents"))
+        paths = (*ours, frameworks.packages(self.name))
         env = NO_TELEMETRY | {
+            **self.env,
             "PYTHONPATH": ":".join(map(str, paths)),
             "PYTHONPYCACHEPREFIX": str(frameworks.packages("bytecode")),
             "FLEETSPEC_GATEWAY_URL": f"{self.site.url}/-",
@@ -61,7 +62,7 @@ class Example:
             "PATH": "/usr/bin:/bin",
             **dict.fromkeys(["DATA", "HOME", "CREWAI_STORAGE_DIR"], str(self.data)),
         }
-        command = [frameworks.python(), "-c", START, root, f"with_{self.name}"]
+        command = [frameworks.python(), "-c", START, root, self.module]
         with subprocess.Popen(command, env=env, cwd=root, stdin=subprocess.DEVNULL) as process:
             try:
                 eventually(lambda: process.poll() is not None or self._listens(), 240)
@@ -76,8 +77,11 @@ class Example:
             return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
     def ask(self, *steps):
+        return self.say(script(*steps))
+
+    def say(self, text):
         url = f"http://127.0.0.1:{self.port}/"
-        with urllib.request.urlopen(url, script(*steps).encode(), 120) as reply:
+        with urllib.request.urlopen(url, text.encode(), 120) as reply:
             return reply.read().decode()
 
     def hook(self, name):
@@ -88,8 +92,13 @@ class Example:
             return line.recv(1000).decode().strip()
 
     @property
+    def prompts(self):
+        bodies = self.site.service.bodies("/v1/chat/completions")
+        return [json.dumps(body["messages"]) for body in bodies]
+
+    @property
     def last_prompt(self):
-        return json.dumps(self.site.service.bodies("/v1/chat/completions")[-1]["messages"])
+        return self.prompts[-1]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -117,22 +126,98 @@ def test_it_gates_stays_awake_saves_and_reconciles(gate, name):
         assert not (example.data / "ungated").exists()
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "crewai"])
-def test_a_new_process_has_the_conversation_and_repeats_no_tool(gate, name):
-    example = Example(gate, name)
+@pytest.mark.parametrize(
+    ("name", "module"), [*((name, "with_{}") for name in NAMES), ("autogen", "{}_cases")]
+)
+def test_a_new_process_finishes_the_turn_and_repeats_no_tool(gate, name, module):
+    example = Example(gate, name, module)
     with example.running():
         example.ask(write("first"))
-        # Its tool blocks on this, and the process dies in it.
+        # The tool blocks on this pipe, and the process is killed while it does.
         subprocess.run(["mkfifo", example.data / "stuck"], check=True)
-        gate.pool.submit(example.ask, write("stuck"))
+        refused = ("delete_file", {"name": "first"})
+        gate.pool.submit(example.ask, write("before"), refused, write("stuck"), write("after"))
+        gate.decide("reject", "--reason", "keep it")
         gate.awaiting("dispatching")
         # microsoft/autogen 7043: the host labels a capture that is refused so as crash-consistent.
         eventually(lambda: (gate.root / "open_calls").read_text() == "0")
         assert "no safe point" in example.hook("quiesce")
-    (example.data / "stuck").unlink()
+    for note in ("before", "stuck"):
+        (example.data / note).unlink()
+    asked = len(example.prompts)
     with example.running():
         example.ask()
-        assert "wrote first" in example.last_prompt
-        assert ("may or may not have happened" in example.last_prompt) == (name in RESUMING)
+        # The model is asked for the fourth step, the turn's answer and the new turn's answer.
+        resumed, _, _ = example.prompts[asked:]
+        for told in ("wrote before", "keep it", "may or may not have happened"):
+            assert told in resumed
+        assert name == "crewai" or "wrote first" in example.last_prompt  # a crew has no history
+        example.ask()
+        assert len(example.prompts) == asked + 4
         assert example.hook("quiesce") == "ok"
-    assert not (example.data / "stuck").exists()
+    notes = ("first", "before", "stuck", "after")
+    assert [note for note in notes if (example.data / note).exists()] == ["first", "after"]
+    assert len(gate.actions()) == 5
+
+
+@pytest.mark.parametrize("name", ["langgraph", "autogen", "agent_framework"])
+def test_a_cancelled_turn_withdraws_its_action_and_is_not_resumed(gate, name):
+    example = Example(gate, name, "{}_cases")
+    with example.running():
+        turn = gate.pool.submit(example.ask, ("delete_file", {"name": "note"}))
+        gate.awaiting()
+        (example.data / "cancel").touch()
+        assert turn.result(60) == "cancelled"
+        gate.awaiting("withdrawn")
+        example.ask()
+        assert [action.state for action in gate.actions()] == ["withdrawn"]
+        assert name != "langgraph" or "the turn was cancelled" in example.last_prompt
+
+
+def test_an_agent_framework_tool_takes_a_date_a_uuid_and_an_enum(gate):
+    example = Example(gate, "agent_framework", "{}_cases")
+    arguments = {"day": "2030-01-02", "order": f"{7:032}", "colour": "red"}
+    with example.running():
+        assert example.ask(("write_file", arguments)) == "2030 7 RED"
+
+
+def test_a_langgraph_interrupt_pauses_its_tool_and_repeats_no_other(gate):
+    example = Example(gate, "langgraph", "{}_cases")
+    question = ("write_file", {"name": "note", "text": ""})
+    with example.running():
+        assert example.ask(question) == "which text?"
+        assert example.say("one") == "wrote one | wrote x"
+        assert example.ask(question) == "which text?"
+    with example.running():
+        assert example.say("two") == "wrote two | wrote x"
+    assert [(example.data / name).read_text() for name in ("note", "sibling")] == ["onetwo", "xx"]
+    assert {action.state for action in gate.actions()} == {"done"}
+
+
+def test_the_postgres_checkpointer_outlives_its_connection(gate):
+    with stores.Postgres() as server:
+        example = Example(gate, "langgraph", FLEETSPEC_MEMORY_URL=server.superuser_url)
+        with example.running():
+            example.ask(write("first"))
+            assert int(server.sql("SELECT count(*) FROM checkpoints"))
+            server.kill()
+            server.start()
+            assert example.ask(write("second")) == "wrote second"
+            assert "wrote first" in example.last_prompt
+
+
+@pytest.mark.parametrize(
+    ("name", "more"), [("openhands", {"name": "task"}), ("agent_framework", {})]
+)
+def test_a_sub_agent_passes_the_gate(gate, name, more):
+    example = Example(gate, name, "{}_cases")
+    (example.data / "note").touch()
+    task = {"text": script(("delete_file", {"name": "note"})), **more}
+    # The escape keeps the scripted model from taking the sub-agent's script for its parent's.
+    prompt = script(("search", task)).replace('"SCRIPT', '"\\u0053CRIPT')
+    with example.running():
+        turn = gate.pool.submit(example.say, prompt)
+        gate.decide("reject", "--reason", "keep it")
+        assert "keep it" in turn.result(120)
+    assert (example.data / "note").exists()
+    assert [action.what for action in gate.actions()] == ["delete_file"]

@@ -1,1 +1,1 @@
-"""One module for each framework. Each imports its framework, and nothing else imports them."""
+"""Framework adapters. Each imports its framework, so only an agent's own code imports one."""

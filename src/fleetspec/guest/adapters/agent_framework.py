@@ -2,52 +2,90 @@
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+import contextvars
+import functools
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from agent_framework import AgentSession, FunctionMiddleware
+from agent_framework import (
+    AgentMiddlewareLayer,
+    AgentSession,
+    ChatMiddleware,
+    ChatResponse,
+    FunctionMiddleware,
+)
 
-from fleetspec.guest import gate
-from fleetspec.guest.adapters import saved
-from fleetspec.guest.adapters.turns import Turns
+from fleetspec.guest.adapters import journal
+
+_in_tool = contextvars.ContextVar("in_tool", default=False)
 
 
 class Gate(FunctionMiddleware):  # type: ignore[misc]
     async def process(self, context: Any, call_next: Callable[[], Awaitable[None]]) -> None:
-        given, known = context.arguments, context.metadata
-        arguments = dict(given) if isinstance(given, Mapping) else given.model_dump(mode="json")
-        key = known.get("function_call_occurrence_id") or known.get("call_id")
-        try:
-            ticket = await asyncio.to_thread(gate.begin, context.function.name, arguments, key)
-            if not ticket.run:
-                context.result = ticket.result
-                return
-            async with gate.ending_async(ticket):
+        given, metadata = context.arguments, context.metadata
+        arguments = given if isinstance(given, Mapping) else given.model_dump(mode="json")
+        key = metadata.get("function_call_occurrence_id") or metadata.get("call_id")
+
+        async def work() -> tuple[str, bool]:
+            token = _in_tool.set(True)
+            try:
                 await call_next()
-                ticket.result = _text(context.result)
-        except gate.NotRun as refusal:
-            context.result = str(refusal)
+            finally:
+                _in_tool.reset(token)
+            return _text(context.result), False
+
+        text, _ = await journal.run_tool(context.function.name, arguments, work, key)
+        if context.result is None or text != _text(context.result):  # it was refused or replayed
+            context.result = text
+
+
+class _ModelJournal(ChatMiddleware):  # type: ignore[misc]
+    async def process(self, context: Any, call_next: Callable[[], Awaitable[None]]) -> None:
+        step = journal.ModelStep()
+        if step.recorded:
+            context.result = ChatResponse.from_dict(step.recorded)
+        else:
+            await call_next()
+            step.record(context.result.to_dict())
 
 
 class Guard:
     def __init__(self, agent: Any, state_file: str | Path) -> None:
-        self._agent, self._path = agent, Path(state_file)
-        self._turns, self._one_turn = Turns(), asyncio.Lock()
-        self._session: Any = None
+        self._agent, self._session = agent, agent.create_session()
+        self._turns = journal.JournaledTurns(state_file, self._load, self._run)
+        _gate_sub_agents()
 
     async def run(self, prompt: str) -> Any:
-        async with self._one_turn, self._turns.turn_async():
-            if self._session is None:
-                state = saved.load(self._path)
-                self._session = (
-                    AgentSession.from_dict(state) if state else self._agent.create_session()
-                )
-            message = await asyncio.to_thread(self._turns.briefed, prompt)
-            response = await self._agent.run(message, session=self._session, middleware=[Gate()])
-            saved.save(self._path, self._session.to_dict())
-            return response
+        """Run one turn, after finishing a turn that an earlier process died in."""
+        return await self._turns.run(prompt)
+
+    async def _load(self, state: Any) -> None:
+        self._session = AgentSession.from_dict(state)
+
+    async def _run(self, prompt: str) -> tuple[Any, object]:
+        middleware = [_ModelJournal(), Gate()]
+        response = await self._agent.run(prompt, session=self._session, middleware=middleware)
+        return response, self._session.to_dict()
+
+
+@functools.cache
+def _gate_sub_agents() -> None:
+    """Add the gate to each agent that a gated tool runs, since middleware is not inherited."""
+    run = AgentMiddlewareLayer.run
+
+    @functools.wraps(run)
+    def gated(agent: Any, *args: Any, middleware: Any = None, **options: Any) -> Any:
+        present = [*_as_list(agent.middleware), *_as_list(middleware)]
+        if _in_tool.get() and not any(isinstance(each, Gate) for each in present):
+            middleware = [*_as_list(middleware), Gate()]
+        return run(agent, *args, middleware=middleware, **options)
+
+    AgentMiddlewareLayer.run = gated
+
+
+def _as_list(middleware: Any) -> list[Any]:
+    return list(middleware) if isinstance(middleware, Sequence) else [middleware] * bool(middleware)
 
 
 def _text(result: object) -> str:

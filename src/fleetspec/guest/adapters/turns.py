@@ -1,4 +1,4 @@
-"""What every adapter shares: staying awake for a turn, safe points, and news of undone time."""
+"""Keeps an agent awake during a turn, finds safe points, and reports forgotten actions."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from collections.abc import AsyncIterator, Iterator
 
 from fleetspec.guest import gate, sdk
 
-# Under the minute that a quiesce callback may take.
+# This must stay below the 60 s that a quiesce callback may take.
 SAFE_POINT_SECONDS = 20.0
-_MOST_NEWS = 20
+_MAX_REPORTED_ACTIONS = 20
 
 
 class Turns:
@@ -24,10 +24,10 @@ class Turns:
 
     def __init__(self) -> None:
         self._running = 0
-        self._counting = threading.Lock()
+        self._count_lock = threading.Lock()
         self._may_start = threading.Event()
         self._may_start.set()
-        self._told: set[tuple[str, str]] = set()
+        self._reported: set[tuple[str, str]] = set()
         sdk.quiesce(self._reach_safe_point)
         sdk.after_quiesce(self._may_start.set)
 
@@ -49,14 +49,14 @@ class Turns:
         return "\n\n".join(filter(None, [self.news(), prompt]))
 
     def news(self) -> str | None:
-        """For the model: what it did that it no longer remembers. Each action is told once."""
-        fresh = [a for a in gate.undone() if (a["id"], a["state"]) not in self._told]
-        self._told.update((action["id"], action["state"]) for action in fresh)
+        """Describe, for the model, the actions that it has forgotten. Each is reported once."""
+        fresh = [a for a in gate.undone() if (a["id"], a["state"]) not in self._reported]
+        self._reported.update((action["id"], action["state"]) for action in fresh)
         if not fresh:
             return None
         lines = [
             f"- {action['what']} with {json.dumps(action['arguments'][:500])}: {action['state']}"
-            for action in fresh[-_MOST_NEWS:]
+            for action in fresh[-_MAX_REPORTED_ACTIONS:]
         ]
         return "\n".join(
             [
@@ -68,7 +68,7 @@ class Turns:
         )
 
     def _enter(self) -> bool:
-        with self._counting:
+        with self._count_lock:
             may_start = self._may_start.is_set()
             self._running += may_start
         return may_start
@@ -79,11 +79,11 @@ class Turns:
             with sdk.working():
                 yield
         finally:
-            with self._counting:
+            with self._count_lock:
                 self._running -= 1
 
     def _reach_safe_point(self) -> None:
-        with self._counting:
+        with self._count_lock:
             self._may_start.clear()
         deadline = time.monotonic() + SAFE_POINT_SECONDS
         while self._running > sdk.open_calls():
