@@ -25,7 +25,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from fleetspec.guest import sdk
 
 sdk.DIRECTORY = os.getcwd()
-sdk._await_reseeding()
+sdk._listen_for_reseed()
 events = []
 sys.modules["numpy.random"] = types.SimpleNamespace(seed=lambda: events.append("numpy"))
 random.seed(1)

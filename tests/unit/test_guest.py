@@ -22,7 +22,7 @@ def shared(tmp_path, monkeypatch):
         (tmp_path / name).mkdir()
     monkeypatch.chdir(tmp_path)  # a socket's path must be short
     monkeypatch.setattr(sdk, "DIRECTORY", ".")
-    monkeypatch.setattr(sdk, "_listening_in", None)
+    monkeypatch.setattr(sdk, "_listener_pid", None)
     monkeypatch.setattr(sdk, "_callbacks", {"quiesce": [], "after_restore": [], "verify": []})
     return tmp_path.relative_to(tmp_path)
 

@@ -1,1 +1,1 @@
-"""What runs inside a VM: the supervisor, and the SDK for agents. Standard library only."""
+"""The supervisor and the agents' SDK, which run inside a VM on the standard library alone."""

@@ -1,4 +1,4 @@
-"""The supervisor's line to the scheduler: one JSON object a line, over vsock.
+"""The supervisor's connection to the scheduler, which carries JSON lines over vsock.
 
 A snapshot resets the connection, and Firecracker can lose the first one that the host opens
 after a load. So the guest dials, and the host repeats any call that it has no answer to.
@@ -14,7 +14,7 @@ from typing import Any
 
 PORT = 1024
 REMEMBERED_ANSWERS = 16
-# The only message that answers no call. It asks the host to call `release`.
+# This is the only message that the guest sends unasked. It asks the host to call `release`.
 _ATTENTION = b'{"id": "attention", "generation": 0}\n'
 
 Message = dict[str, Any]
@@ -25,13 +25,13 @@ class Channel:
         self,
         carry_out: Callable[[Message], Any],
         is_slow: Callable[[Message], bool],
-        has_news: Callable[[], bool] = bool,
+        needs_attention: Callable[[], bool] = bool,
     ) -> None:
         self._carry_out = carry_out
         self._is_slow = is_slow
-        self._has_news = has_news
+        self._needs_attention = needs_attention
         self._answers: dict[str, bytes] = {}
-        self._under_way: set[str] = set()
+        self._in_progress: set[str] = set()
         self._lock = threading.Lock()
         self._connection: socket.socket | None = None
 
@@ -48,7 +48,7 @@ class Channel:
                 delay = min(0.5, delay * 2 + 0.002)
 
     def announce(self) -> None:
-        if self._has_news():
+        if self._needs_attention():
             with self._lock:
                 self._send(_ATTENTION)
 
@@ -59,16 +59,16 @@ class Channel:
         while received := connection.recv(16384):
             *lines, unfinished = (unfinished + received).split(b"\n")
             for line in lines:
-                self._take(json.loads(line))
+                self._dispatch(json.loads(line))
 
-    def _take(self, call: Message) -> None:
+    def _dispatch(self, call: Message) -> None:
         with self._lock:
             if call["id"] in self._answers:
                 self._send(self._answers[call["id"]])
                 return
-            if call["id"] in self._under_way:
+            if call["id"] in self._in_progress:
                 return
-            self._under_way.add(call["id"])
+            self._in_progress.add(call["id"])
         if self._is_slow(call):
             threading.Thread(target=self._answer, args=(call,), daemon=True).start()
         else:
@@ -82,14 +82,14 @@ class Channel:
             answer["error"] = str(error) or type(error).__name__
         line = json.dumps(answer).encode() + b"\n"
         with self._lock:
-            self._under_way.discard(call["id"])
+            self._in_progress.discard(call["id"])
             self._answers[call["id"]] = line
             if len(self._answers) > REMEMBERED_ANSWERS:
                 del self._answers[next(iter(self._answers))]
             self._send(line)
 
     def _send(self, line: bytes) -> None:
-        # If it is lost, the host asks again on the next connection.
+        # If an answer is lost, the host repeats its call on the next connection.
         with contextlib.suppress(OSError):
             if self._connection is not None:
                 self._connection.sendall(line)

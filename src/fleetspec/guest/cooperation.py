@@ -1,4 +1,4 @@
-"""The supervisor's end of the SDK: holds, callbacks and the readiness check."""
+"""The supervisor's side of the SDK: holds, callbacks and the readiness check."""
 
 import contextlib
 import os
@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 MAX_HOLD_SECONDS = 3600
-# Names the holds that give way while the agent waits on the gateway.
+# A hold with this prefix lets the agent sleep while it only waits on the gateway.
 WORK = "work-"
 
 
 def count_holds(directory: Path, *, work: bool = False) -> int:
-    """A hold is a file that holds its length in seconds, counted from its last change."""
+    """Count the unexpired holds. Each is a file with a duration in seconds, from its mtime."""
     live = 0
     for entry in os.scandir(directory):
         if entry.name.startswith(WORK) != work:
@@ -31,7 +31,7 @@ def count_holds(directory: Path, *, work: bool = False) -> int:
 
 
 def renew_work(directory: Path) -> None:
-    """After a sleep, which may have been a day's wait for an approval."""
+    """Restart the work holds' timers, so that time spent asleep does not expire them."""
     for name in os.listdir(directory):
         if name.startswith(WORK):
             with contextlib.suppress(OSError):
@@ -39,7 +39,7 @@ def renew_work(directory: Path) -> None:
 
 
 def call_back(directory: Path, hook: str, timeout: float) -> str | None:
-    """Run a hook in every process that registered callbacks. Gives the first failure."""
+    """Run a hook in every process that registered callbacks. Return the first failure."""
     for answer in _ask_each(directory, hook, timeout):
         if answer != "ok":
             return f"the {hook} callback failed: {answer or 'its process ended'}"
@@ -52,7 +52,7 @@ def has_after_restore(directory: Path, timeout: float) -> bool:
 
 
 def reseed(directory: Path, timeout: float) -> str | None:
-    """Reseed the generators of every process that imported the SDK. Gives the first failure."""
+    """Reseed the generators of every process that imported the SDK. Return the first failure."""
     for answer in _ask_each(directory, "reseed", timeout):
         if answer not in ("ok", ""):
             return f"the reseed callback failed: {answer}"
@@ -68,7 +68,7 @@ def forget_ended(directory: Path) -> None:
 
 
 def _ask_each(directory: Path, question: str, timeout: float) -> Iterator[str]:
-    """The answer of each process that listens there. It is empty if the process ends first."""
+    """Yield the answer of each process with a socket in the directory, or "" if it ends first."""
     for name in sorted(os.listdir(directory)):
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(timeout)
@@ -89,7 +89,7 @@ def _ask_each(directory: Path, question: str, timeout: float) -> Iterator[str]:
 
 
 def _status_line(address: str, port: int, request: str) -> str:
-    """The first line of the answer. It is empty if the server hangs up without one."""
+    """Send a request and return the status line, or "" if the server hangs up without one."""
     with socket.socket() as connection:
         connection.settimeout(10)
         connection.connect((address, port))

@@ -1,4 +1,4 @@
-"""The agent's root: its read-only image, under an overlay kept on its own disk."""
+"""Mounts the agent's root: its read-only image, under an overlay that is kept on its disk."""
 
 import contextlib
 import ctypes
@@ -50,16 +50,16 @@ def mount_root(
 def fit_to_image(
     upper: Path, persist: list[str] | None, program: Program, note: Callable[[str], None]
 ) -> None:
-    """A file that was changed under the old image would hide the new image's."""
+    """Adapt the disk to a new image, whose files the agent's earlier changes would hide."""
     earlier_uid, volumes = int(recorded("user") or 0), _recorded_volumes()
     if persist is not None:
         kept = [_inside(upper, path) for path in persist]
         keep_only(upper, kept)
-        _change_hands(kept, earlier_uid, program.user)
+        _transfer_ownership(kept, earlier_uid, program.user)
         if volumes:
             record("volumes", "{}")
     elif any(upper.iterdir()):
-        from fleetspec.guest import migration  # here, so that a first start does not carry it
+        from fleetspec.guest import migration  # imported late to save memory at a first start
 
         for volume in filter(volumes.get, volumes):
             migration.detach(_inside(upper, volume))
@@ -68,7 +68,7 @@ def fit_to_image(
 
 
 def copy_volumes(declared: tuple[str, ...]) -> None:
-    """Give each new volume its own copy of the image's files, so that it stays whole."""
+    """Copy the image's files into each new volume, so that no later image changes part of it."""
     volumes = _recorded_volumes()
     if new := [volume for volume in declared if volume not in volumes]:
         from fleetspec.guest import migration
@@ -81,7 +81,7 @@ def copy_volumes(declared: tuple[str, ...]) -> None:
 
 
 def _recorded_volumes() -> dict[str, bool]:
-    """Each volume that an image has declared on this disk, and whether its files were copied."""
+    """Map each volume that an image has declared on this disk to whether its files were copied."""
     volumes: dict[str, bool] = json.loads(recorded("volumes") or "{}")
     return volumes
 
@@ -91,7 +91,7 @@ def _inside(top: Path, path: str) -> Path:
 
 
 def mount_changes() -> Path:
-    """Mount the disk with no image under it. Gives where the agent's changes are."""
+    """Mount the disk with no image under it. Return the directory of the agent's changes."""
     _mount_disk()
     return _DISK / "upper"
 
@@ -106,7 +106,7 @@ def _mount_disk() -> None:
 
 @contextlib.contextmanager
 def throwaway_root(user: User) -> Iterator[None]:
-    """The same root with its changes in memory, and the disk left alone."""
+    """Mount the agent's root with its changes in memory, leaving the disk untouched."""
     _mount("tmpfs", _DISK, "tmpfs", 0)
     _mount_overlay(_DISK / "upper", _DISK / "work", ["/data"], user, run="/mnt/disk/run")
     try:
@@ -139,8 +139,8 @@ def _mount_overlay(
     os.chown(run, user.uid, user.gid)
 
 
-def _change_hands(kept: list[Path], earlier: int, user: User) -> None:
-    """What the earlier image's user wrote must stay usable by this one's."""
+def _transfer_ownership(kept: list[Path], earlier: int, user: User) -> None:
+    """Give the files of the earlier image's user to the new image's user."""
     for top in kept if earlier != user.uid else ():
         if top.resolve() == top and top.exists():
             for path in (top, *top.rglob("*")):
@@ -149,7 +149,7 @@ def _change_hands(kept: list[Path], earlier: int, user: User) -> None:
 
 
 def keep_only(directory: Path, kept: list[Path]) -> None:
-    """Delete all in a directory but the paths given. Safe to repeat after an interruption."""
+    """Delete everything in a directory except `kept`. This is safe to repeat if interrupted."""
     if directory in kept:
         return
     for entry in directory.iterdir():
@@ -172,7 +172,7 @@ def recorded(name: str) -> str:
 
 
 def record(name: str, value: str) -> None:
-    # What the note vouches for must reach the disk before the note does.
+    # The changes that the note records must reach the disk before the note does.
     os.sync()
     replace(_DISK / name, value)
 

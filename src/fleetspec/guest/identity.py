@@ -1,4 +1,4 @@
-"""What makes this VM one instance at one moment, and no copy of another."""
+"""Sets what must differ between copies of a VM: clock, entropy, secrets, host name and keys."""
 
 import fcntl
 import os
@@ -18,7 +18,7 @@ def set_clock(now: float) -> None:
 
 
 def reseed(entropy: bytes) -> None:
-    """VMGenID does this too, but some time after the resume, which may be too late."""
+    """Reseed the kernel's generator now. VMGenID does so only some time after the resume."""
     descriptor = os.open("/dev/urandom", os.O_WRONLY)
     try:
         pool = struct.pack("ii", len(entropy) * 8, len(entropy)) + entropy
@@ -44,13 +44,13 @@ def publish_secrets(secrets: dict[str, bytes]) -> None:
 
 
 def point_at_resolver() -> None:
-    """The host answers for the names in `egress`."""
+    """Use the host as the DNS server. It resolves the names in `egress`."""
     gateway = os.environ["fs_gateway"]  # noqa: SIM112 (from the kernel's command line)
     filesystem.replace(ROOT / "etc/resolv.conf", f"nameserver {gateway}\n")
 
 
 def assume(identity: dict[str, str]) -> None:
-    """Take a host name, machine id and SSH key, unless the disk already has this instance's."""
+    """Set the host name, machine id and SSH key, unless the disk already has this instance's."""
     name = identity["hostname"]
     socket.sethostname(name)
     if filesystem.recorded("identity") == identity["machine_id"]:

@@ -1,4 +1,4 @@
-"""How a container image wants to be run: its command, environment, user, volumes and so on."""
+"""Reads a container image's settings: its command, environment, user, volumes and stop signal."""
 
 import json
 import signal
@@ -30,7 +30,7 @@ class Program:
 
 
 def program(boot: dict[str, Any], image: Path = IMAGE) -> Program:
-    """What the spec says overrides what the image does."""
+    """Merge the image's settings with the spec's, which take precedence."""
     own = json.loads(_read(image / _SETTINGS) or "{}")
     return Program(
         command=boot["command"] or own.get("command", []),
@@ -43,7 +43,7 @@ def program(boot: dict[str, Any], image: Path = IMAGE) -> Program:
 
 
 def _user(written: str, image: Path) -> User:
-    """USER[:GROUP], each a name or a number, as container runtimes read it."""
+    """Resolve USER[:GROUP], each a name or a number, as container runtimes do."""
     name, _, group = written.partition(":")
     accounts, groups = _table(image / "etc/passwd", 6), _table(image / "etc/group", 4)
     account = next((entry for entry in accounts if name in (entry[0], entry[2])), None)

@@ -1,4 +1,4 @@
-"""Fits the files that an agent wrote under one image to the next, for an agent without `persist`.
+"""Adapts an agent's files to a new image, for an agent without `persist`.
 
 It edits the overlay's upper directory before that is mounted, and follows no symbolic link.
 Every step is safe to repeat after an interruption.
@@ -15,7 +15,7 @@ from typing import Literal
 
 from fleetspec.guest.image import User
 
-# Where the agent finds its own version of a file that a new image replaced.
+# This directory keeps the agent's version of each file that a new image replaced.
 REPLACED = "/.fleetspec-replaced"
 
 Zone = Literal["data", "system", "settings", "other"]
@@ -74,7 +74,11 @@ class Migration:
                     # Python trusts bytecode by its source's size and time, which images reuse.
                     shutil.rmtree(own)
                     continue
-                if zone != "data" and not merges and not self._fit(path, zone, status, hidden):
+                if (
+                    zone != "data"
+                    and not merges
+                    and not self._resolve_conflict(path, zone, status, hidden)
+                ):
                     continue
                 if merges and zone != "data":
                     with contextlib.suppress(OSError):  # it is not opaque
@@ -91,10 +95,10 @@ class Migration:
             with contextlib.suppress(OSError):  # it holds a database
                 own.rmdir()
 
-    def _fit(
+    def _resolve_conflict(
         self, path: str, zone: Zone, status: os.stat_result, hidden: os.stat_result | None
     ) -> bool:
-        """Remove one entry if it must give way to the image. Says whether it stays."""
+        """Remove or set aside an entry that conflicts with the image. Return whether it stays."""
         own, theirs = Path(f"{self._upper}{path}"), Path(f"{self._image}{path}")
         if stat.S_ISCHR(status.st_mode) and status.st_rdev == 0:
             if _belongs_to_database(own):
@@ -135,7 +139,7 @@ class Migration:
 
 
 def is_code(file: Path) -> bool:
-    """The executable bit says nothing: an image that was built on Windows has it on every file."""
+    """Judge by name and content, since an image built on Windows marks every file executable."""
     return str(file).endswith(_CODE_SUFFIXES) or _head(file).startswith((b"#!", b"\x7fELF"))
 
 
@@ -145,29 +149,32 @@ def copy_up(volume: Path) -> bool:
     A volume that holds code is left alone, since no later image could update that code. So is
     one that would take over half of the free space, which the agent needs for its own files.
     """
-    if sum(path.lstat().st_size for path in _below(volume)) > shutil.disk_usage(volume).free / 2:
+    if (
+        sum(path.lstat().st_size for path in _descendants(volume))
+        > shutil.disk_usage(volume).free / 2
+    ):
         return False
-    if any(is_code(path) for path in _below(volume)):
+    if any(is_code(path) for path in _descendants(volume)):
         return False
-    for path in (volume, *_below(volume)):
+    for path in (volume, *_descendants(volume)):
         status = path.lstat()
         os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns), follow_symlinks=False)
     return True
 
 
 def detach(directory: Path) -> None:
-    """Make a directory of the upper layer hide all that any image has in its place."""
+    """Mark a directory of the upper layer as opaque, so that it hides the image's directory."""
     if directory.resolve() == directory and directory.is_dir():
         os.setxattr(directory, _OPAQUE, b"y")
 
 
-def _below(top: Path) -> Iterator[Path]:
+def _descendants(top: Path) -> Iterator[Path]:
     for directory, directories, files in os.walk(top):
         yield from (Path(directory, name) for name in (*directories, *files))
 
 
 def _hide_journals(own: Path, theirs: Path) -> None:
-    """SQLite would replay the journal of the image's database into the agent's."""
+    """Hide the image's SQLite journals, which SQLite would replay into the agent's database."""
     for suffix in _SQLITE_JOURNALS:
         shows = os.path.lexists(f"{theirs}{suffix}") and not os.path.lexists(f"{own}{suffix}")
         if shows and _belongs_to_database(own):
@@ -190,7 +197,7 @@ def _belongs_to_database(file: Path) -> bool:
 
 
 def _looks_unwritten(file: Path, status: os.stat_result) -> bool:
-    """`chown -R` copies an image's file with its time, which is in whole seconds.
+    """Guess whether a file is an unchanged copy, as `chown -R` makes, by its whole-second mtime.
 
     This is no proof, because `cp -p` and `wget` can leave such a time on new content.
     """

@@ -1,4 +1,4 @@
-"""The agent's processes: all in one cgroup, so that they freeze together and are counted."""
+"""Runs the agent's processes in one cgroup, so that they are frozen and measured together."""
 
 import contextlib
 import os
@@ -109,7 +109,7 @@ def run(program: Program, timeout: float) -> Finished:
 
 
 def _collect(pid: int, output: dict[int, bytearray], deadline: float) -> bool:
-    """Read the pipes until the process ends. False if the deadline comes first."""
+    """Read the pipes until the process ends. Return False if the deadline comes first."""
     ended = os.pidfd_open(pid)
     pipes = list(output)
     try:
@@ -130,7 +130,7 @@ def _collect(pid: int, output: dict[int, bytearray], deadline: float) -> bool:
 
 
 class Log:
-    """The agent's latest output, until the host collects it."""
+    """Buffers the agent's latest output until the host collects it."""
 
     def __init__(self) -> None:
         self._text = bytearray()
@@ -161,7 +161,7 @@ class Log:
 
 
 class Agent:
-    """The agent's main process, started again whenever it ends."""
+    """Runs the agent's main process, and restarts it whenever it ends."""
 
     def __init__(
         self, program: Callable[[], Program], log: Log, on_exit: Callable[[int, bool], None]
@@ -174,18 +174,18 @@ class Agent:
         self._process: subprocess.Popen[bytes] | None = None
         self._starting = threading.Lock()
         self._stopped = threading.Event()
-        self._keeper = threading.Thread(target=self._keep_running, daemon=True)
-        self._keeper.start()
+        self._restart_thread = threading.Thread(target=self._keep_running, daemon=True)
+        self._restart_thread.start()
 
     def stop(self, number: int, seconds: float) -> bool:
-        """Signal the main process, and then those that it leaves. False if any had to be killed."""
+        """Signal the main process, then the remaining ones. Return False if any was killed."""
         deadline = time.monotonic() + seconds
         with self._starting:
             self._stopped.set()
         if self._process is not None:
             self._process.send_signal(number)
-        self._keeper.join(seconds)
-        if not self._keeper.is_alive():
+        self._restart_thread.join(seconds)
+        if not self._restart_thread.is_alive():
             # A shell that wraps the real program ends without passing the signal on.
             for pid in members():
                 with contextlib.suppress(ProcessLookupError):
@@ -235,7 +235,7 @@ class Agent:
 
 
 def protect_supervisor() -> None:
-    """When memory runs out, the kernel must pick one of the agent's processes."""
+    """Exempt the supervisor from the out-of-memory killer, which then picks an agent's process."""
     _write("/proc/self/oom_score_adj", b"-1000")
 
 

@@ -1,7 +1,7 @@
-"""For agents written in Python. Every guest has it on its path: `from fleetspec.guest import sdk`.
+"""The SDK for Python agents. Every guest has it on its path: `from fleetspec.guest import sdk`.
 
 It only wraps the files under /run/fleetspec, which any language can use. Outside a VM the
-readers give None, and holds and callbacks do nothing, so an agent also runs on a laptop.
+readers return None, and holds and callbacks do nothing, so an agent also runs on a laptop.
 """
 
 from __future__ import annotations
@@ -19,19 +19,19 @@ MAX_HOLD_SECONDS = 3600
 Callback = Callable[[], object]
 
 _callbacks: dict[str, list[Callback]] = {"quiesce": [], "after_restore": [], "verify": []}
-_listening_in: int | None = None
+_listener_pid: int | None = None
 _has_after_restore = False
 _reseeder: socket.socket | None = None
 
 
 def generation() -> int | None:
-    """Rises at every start, wake, restore and fork."""
+    """Return a number that rises at every start, wake, restore and fork."""
     value = _read("generation")
     return None if value is None else int(value)
 
 
 def restore_token() -> str | None:
-    """Random, and new with each generation: a seed for anything that copies must not share."""
+    """Return a random token, new in each generation, to seed what copies of a VM must not share."""
     return _read("restore_token")
 
 
@@ -45,7 +45,7 @@ def instance() -> str | None:
 
 
 def secret(name: str) -> str | None:
-    """Today's value. The environment holds the one from when the process started."""
+    """Return a secret's current value. The environment keeps the value from the process's start."""
     try:
         with open(f"{DIRECTORY}/secrets/{name}", encoding="utf-8", newline="") as file:
             return file.read()
@@ -63,12 +63,12 @@ def hold(seconds: float = 300) -> Iterator[None]:
 
 
 def working() -> contextlib.AbstractContextManager[None]:
-    """A hold that gives way while the work only waits on the gateway. Time asleep is free."""
+    """Stay awake, except while only waiting on the gateway. Time asleep does not count."""
     return _holding("work-", MAX_HOLD_SECONDS)
 
 
 def open_calls() -> int:
-    """How many of the agent's calls the gateway has not finished answering."""
+    """Count the agent's calls that the gateway has not finished answering."""
     return int(_read("open_calls") or 0)
 
 
@@ -90,7 +90,7 @@ def quiesce(callback: Callback) -> Callback:
 
 
 def after_restore(callback: Callback) -> Callback:
-    """Decorator: runs when the agent goes on after a capture, and at each `wake` time.
+    """Decorator: runs when the agent resumes after a capture, and at each `wake` time.
 
     An agent that has one is not restarted for a changed secret, so read secrets again in it.
     """
@@ -110,25 +110,25 @@ def verify(callback: Callback) -> Callback:
 
 
 def _register(hook: str, callback: Callback) -> Callback:
-    global _listening_in
+    global _listener_pid
     _callbacks[hook].append(callback)
-    if _listening_in != os.getpid() and os.path.isdir(f"{DIRECTORY}/callbacks"):
-        _listening_in = os.getpid()
+    if _listener_pid != os.getpid() and os.path.isdir(f"{DIRECTORY}/callbacks"):
+        _listener_pid = os.getpid()
         _listen(f"{DIRECTORY}/callbacks/{os.urandom(8).hex()}")
     return callback
 
 
-def _await_reseeding() -> None:
-    """Every process that has the SDK listens, including the workers that a server forks."""
+def _listen_for_reseed() -> None:
+    """Listen for reseed requests. Every process that imports the SDK does, as do its forks."""
     global _reseeder
     if _reseeder is not None:
-        _reseeder.close()  # the parent's
+        _reseeder.close()  # this socket was inherited from the parent process
     if os.path.isdir(f"{DIRECTORY}/generators"):
         _reseeder = _listen(f"{DIRECTORY}/generators/{os.getpid()}-{os.urandom(4).hex()}")
 
 
 def _reseed() -> None:
-    """A module that is not loaded yet will seed itself from the kernel."""
+    """Reseed the loaded generators. A module that is loaded later seeds itself from the kernel."""
     for name in ("random", "numpy.random"):
         if seed := getattr(sys.modules.get(name), "seed", None):
             seed()
@@ -138,7 +138,7 @@ def _reseed() -> None:
 
 def _listen(path: str) -> socket.socket:
     listener = socket.socket(socket.AF_UNIX)
-    listener.settimeout(None)  # whatever default the agent has set
+    listener.settimeout(None)  # overrides any default timeout that the agent has set
     listener.bind(path)
     listener.listen()
     threading.Thread(target=_serve, args=(listener,), daemon=True).start()
@@ -173,6 +173,6 @@ def _read(name: str) -> str | None:
         return None
 
 
-_await_reseeding()
+_listen_for_reseed()
 if _reseeder is not None:
-    os.register_at_fork(after_in_child=_await_reseeding)
+    os.register_at_fork(after_in_child=_listen_for_reseed)

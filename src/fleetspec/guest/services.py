@@ -1,7 +1,7 @@
-"""The agent's door to the gateway: HTTP on loopback, passed on over vsock.
+"""Accepts the agent's HTTP calls on loopback, and forwards them to the gateway over vsock.
 
-Each call gets an id that no other timeline can make, and is asked again after any reset.
-contract/wire.py describes what is sent.
+Each call gets an id that is unique across restores and forks, and is resent after a reset.
+contract/wire.py describes the protocol.
 """
 
 import contextlib
@@ -25,12 +25,12 @@ _BROKEN = 2**32 - 1
 _RECEIVED, _ABANDONED = b"k", b"x"
 
 
-class _Unfit(Exception):
-    """Holds a status and a message for the client."""
+class _BadRequest(Exception):
+    """The request is refused. The arguments are the HTTP status and the message for the client."""
 
 
-class _Gone(Exception):
-    """The client has left, or must be left."""
+class _Disconnected(Exception):
+    """The client has disconnected, or its connection must be closed."""
 
 
 def dial_host() -> socket.socket:
@@ -51,11 +51,11 @@ class Door:
         dial: Callable[[], socket.socket] = dial_host,
         port: int = PORT,
     ) -> None:
-        """`identity` gives the instance's id and generation; `on_count` hears of open calls."""
+        """`identity` returns the instance id and generation. `on_count` gets the open calls."""
         self._identity, self._on_count, self._dial = identity, on_count, dial
         self._numbers = itertools.count(1)
         self._open = 0
-        self._counting = threading.Lock()
+        self._count_lock = threading.Lock()
         self.listener = socket.create_server(("127.0.0.1", port), backlog=128)
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -68,38 +68,40 @@ class Door:
                 time.sleep(0.1)
 
     def _serve(self, client: socket.socket) -> None:
-        with contextlib.suppress(OSError, _Gone), client, client.makefile("rb") as source:
+        with contextlib.suppress(OSError, _Disconnected), client, client.makefile("rb") as source:
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             try:
                 request = _read_request(source, client)
                 if not self._identity()[1]:
-                    raise _Unfit(503, "a template has no services; call them once it has started")
-            except _Unfit as error:
+                    raise _BadRequest(
+                        503, "a template has no services; call them once it has started"
+                    )
+            except _BadRequest as error:
                 return _refuse(client, source, *error.args)
             self._count(1)
             try:
-                return self._pass_on(request)
+                return self._forward(request)
             finally:
                 self._count(-1)
 
     def _count(self, change: int) -> None:
-        with self._counting:
+        with self._count_lock:
             self._open += change
             self._on_count(self._open)
 
-    def _pass_on(self, request: "_Request") -> None:
+    def _forward(self, request: "_Request") -> None:
         instance, generation = self._identity()
         call = {"id": f"{instance}-{generation}-{next(self._numbers)}", "began": time.time()}
         call |= request.head
         delay = 0.0
         for attempt in itertools.count():
-            call |= {"generation": self._identity()[1], "offset": request.passed}
+            call |= {"generation": self._identity()[1], "offset": request.relayed_bytes}
             call["repeat"] = attempt > 0
             with contextlib.suppress(OSError, EOFError, ValueError), self._dial() as line:
                 line.sendall(json.dumps(call).encode() + b"\n" + request.body)
                 try:
                     request.relay(line)
-                except _Gone:
+                except _Disconnected:
                     with contextlib.suppress(OSError):
                         line.sendall(_ABANDONED)
                     raise
@@ -113,33 +115,35 @@ class Door:
 class _Request:
     def __init__(self, client: socket.socket, head: dict[str, Any], body: bytes) -> None:
         self.head, self.body = head, body
-        self.passed: int | None = None  # bytes of the reply's body; None before its head
+        self.relayed_bytes: int | None = (
+            None  # reply body bytes relayed; None until the head is sent
+        )
         self._client = client
         self._chunked = head.pop("version") != "HTTP/1.0"
 
     def relay(self, line: socket.socket) -> None:
         head = json.loads(self._frame(line))
-        if self.passed is None:
-            self._begin(head["status"], head["headers"])
+        if self.relayed_bytes is None:
+            self._send_head(head["status"], head["headers"])
         while piece := self._frame(line):
             self._send(b"%x\r\n%s\r\n" % (len(piece), piece) if self._chunked else piece)
-            self.passed = (self.passed or 0) + len(piece)
+            self.relayed_bytes = (self.relayed_bytes or 0) + len(piece)
         if self._chunked:
             self._send(b"0\r\n\r\n")
 
-    def _begin(self, status: int, headers: list[list[str]]) -> None:
+    def _send_head(self, status: int, headers: list[list[str]]) -> None:
         if self.head["method"] == "HEAD" or status in (204, 304):
             self._chunked = False
         framing = [["Transfer-Encoding", "chunked"]] * self._chunked
         self._send(_head(status, [*headers, *framing]))
-        self.passed = 0
+        self.relayed_bytes = 0
 
     def _frame(self, line: socket.socket) -> bytes:
         (length,) = _LENGTH.unpack(self._read(line, _LENGTH.size))
         if length == _BROKEN:
-            # A reset, since a client of HTTP/1.0 would take a close for the body's end.
+            # Reset the connection, since an HTTP/1.0 client takes a close as the end of the body.
             self._client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            raise _Gone
+            raise _Disconnected
         return self._read(line, length)
 
     def _read(self, line: socket.socket, length: int) -> bytes:
@@ -148,7 +152,7 @@ class _Request:
         poll.register(self._client, select.POLLRDHUP)
         while len(content) < length:
             if any(ready == self._client.fileno() for ready, _ in poll.poll()):
-                raise _Gone
+                raise _Disconnected
             if not (piece := line.recv(length - len(content))):
                 raise EOFError
             content += piece
@@ -158,7 +162,7 @@ class _Request:
         try:
             self._client.sendall(content)
         except OSError:
-            raise _Gone from None
+            raise _Disconnected from None
 
 
 def _read_request(source: BinaryIO, client: socket.socket) -> _Request:
@@ -166,9 +170,9 @@ def _read_request(source: BinaryIO, client: socket.socket) -> _Request:
     while (line := source.readline(left)).strip():
         lines.append(line.decode("latin-1").rstrip("\r\n"))
         if (left := left - len(line)) <= 0:
-            raise _Unfit(431, f"the headers are over {MAX_HEAD_BYTES} bytes")
+            raise _BadRequest(431, f"the headers are over {MAX_HEAD_BYTES} bytes")
     if not line:
-        raise _Gone
+        raise _Disconnected
     try:
         method, target, version = lines[0].split(" ")
         headers = [(name, value.strip()) for name, value in (f.split(":", 1) for f in lines[1:])]
@@ -180,7 +184,7 @@ def _read_request(source: BinaryIO, client: socket.socket) -> _Request:
         else:
             body = _read_body(source, int(named.get("content-length", 0)), MAX_BODY_BYTES)
     except (ValueError, IndexError):
-        raise _Unfit(400, "the request is not valid HTTP") from None
+        raise _BadRequest(400, "the request is not valid HTTP") from None
     head = {"method": method, "target": target, "version": version, "headers": headers}
     return _Request(client, {**head, "length": len(body)}, body)
 
@@ -197,14 +201,14 @@ def _read_chunks(source: BinaryIO) -> bytes:
 
 def _read_body(source: BinaryIO, length: int, limit: int) -> bytes:
     if not 0 <= length <= limit:
-        raise _Unfit(413, f"a call's body may be up to {MAX_BODY_BYTES >> 20} MiB")
+        raise _BadRequest(413, f"a call's body may be up to {MAX_BODY_BYTES >> 20} MiB")
     if len(body := source.read(length)) < length:
-        raise _Gone
+        raise _Disconnected
     return body
 
 
 def _head(status: int, headers: list[list[str]]) -> bytes:
-    """One call a connection: an idle one would hold a thread in every snapshot."""
+    """Build a reply's head. Keep-alive is off, since idle connections hold threads in snapshots."""
     lines = [f"HTTP/1.1 {status} -", *map(": ".join, headers), "Connection: close", "", ""]
     return "\r\n".join(lines).encode(errors="replace")
 
@@ -213,7 +217,7 @@ def _refuse(client: socket.socket, source: BinaryIO, status: int, message: str) 
     body = json.dumps({"error": {"type": "invalid", "message": f"fleetspec: {message}"}}).encode()
     headers = [["Content-Type", "application/json"], ["Content-Length", str(len(body))]]
     client.sendall(_head(status, [*headers, ["Fleetspec-Refused", "invalid"]]) + body)
-    # Closing with its body unread would reset the connection before it has read ours.
+    # Drain the request. Closing with unread data would reset the client before it reads the reply.
     client.shutdown(socket.SHUT_WR)
     client.settimeout(5)
     while source.read(2**16):

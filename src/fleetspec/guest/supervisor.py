@@ -49,13 +49,13 @@ class Supervisor:
         self._log = processes.Log()
         self._values: dict[str, str] = {}
         self._secrets: dict[str, bytes] = {}
-        self._owed: list[str] = []  # what must pass before the agent is coherent
-        self._seen: dict[str, bytes] = {}  # the credentials that the agent's process began with
+        self._pending_steps: list[str] = []  # these must pass before the agent is coherent
+        self._known_credentials: dict[str, bytes] = {}  # as the agent's process last read them
         self._was_ready = False
-        self._exits: list[Message] = []  # that the host has not been told of
-        self._scheduled = 0.0
+        self._exits: list[Message] = []  # exits not yet reported to the host
+        self._last_due_time = 0.0
         self._open_calls = 0
-        self._changing = threading.Lock()
+        self._state_lock = threading.Lock()
         self._operations: dict[str, Callable[..., Any]] = {
             "clock": self.clock,
             "rehearse": self.rehearse,
@@ -83,12 +83,12 @@ class Supervisor:
         return self._operations[operation](call["args"])
 
     def is_slow(self, call: Message) -> bool:
-        """A thread costs a plain wake more than all else here, so it gets none."""
+        """Whether a call needs its own thread. Starting one would dominate a plain wake's time."""
         if call["op"] != "release":
             return call["op"] in ("prepare", "exec", "freeze", "stop", "schedule", "callbacks")
         has_hooks = any(call["args"]["hooks"].values()) or bool(os.listdir(_CALLBACKS))
-        may_wait = self._agent is None or "ready" in self._owed or bool(self._exits)
-        return has_hooks or may_wait or self._changing.locked()
+        may_wait = self._agent is None or "ready" in self._pending_steps or bool(self._exits)
+        return has_hooks or may_wait or self._state_lock.locked()
 
     def handover(self, generation: int, args: Message) -> Message:
         clocks = self.clock(args)
@@ -100,27 +100,27 @@ class Supervisor:
         secrets = {name: binascii.a2b_base64(value) for name, value in args["secrets"].items()}
         if generation == self._generation and _credentials(secrets) != _credentials(self._secrets):
             # An agent that is awake reads its secrets again only if `after_restore` runs.
-            if "verify" not in self._owed:  # otherwise it has yet to act on the earlier reason
+            if "verify" not in self._pending_steps:  # otherwise the earlier reason is pending
                 identity.publish({"reason": "secrets"})
-            self._owe_after_restore()
+            self._queue_after_restore()
         if secrets != self._secrets:
             identity.publish_secrets(secrets)
             self._secrets = secrets
-            self._share_secrets()
+            self._chown_secrets()
         if not self._generation:
-            self._seen = _credentials(secrets)  # a warm agent can read them only from here on
+            self._known_credentials = _credentials(secrets)  # a warm agent had none until now
         if generation > self._generation:
             self._generation = generation
             reason = args["reason"]
             identity.publish(
                 {"restore_token": args["token"], "reason": reason, "generation": str(generation)}
             )
-            self._owed = ["after_restore", "verify"]
+            self._pending_steps = ["after_restore", "verify"]
             cooperation.renew_work(_HOLDS)
             if reason in ("restore", "fork", "drill"):
                 connections.reset_outside(processes.members())
             if reason != "wake":
-                self._owed = ["reseed", "after_restore", "ready", "verify"]
+                self._pending_steps = ["reseed", "after_restore", "ready", "verify"]
         return clocks
 
     def clock(self, args: Message) -> Message:
@@ -128,7 +128,7 @@ class Supervisor:
         return {"monotonic": time.monotonic()}
 
     def rehearse(self, args: Message) -> Message:
-        """Run the command once and end it, so that what it reads is cached in the template."""
+        """Run the agent's command once, so that the template caches the files that it reads."""
         program = _with_environment(image.program(args), {})
         deadline = time.monotonic() + REHEARSAL_SECONDS
         with (
@@ -145,7 +145,7 @@ class Supervisor:
         return {}
 
     def prepare(self, args: Message) -> Message:
-        with self._changing:
+        with self._state_lock:
             if self._boot is None:
                 program = image.program(args["boot"])
                 filesystem.mount_root(
@@ -153,31 +153,31 @@ class Supervisor:
                 )
                 identity.point_at_resolver()
                 self._boot, self._declared = args["boot"], program
-                self._share_secrets()
+                self._chown_secrets()
                 if "FLEETSPEC_GATEWAY_URL" in args["boot"]["env"]:
-                    self._open_door()
+                    self._start_gateway_proxy()
             if args["identity"]:
                 identity.assume(args["identity"])
         return {}
 
     def release(self, args: Message) -> Message:
-        with self._changing:
+        with self._state_lock:
             processes.thaw()
             if self._agent is None and self._boot is not None:
-                self._agent = processes.Agent(self._program_to_start, self._log, self._note_exit)
-                self._owed = ["ready", "verify"] if self._generation else ["ready"]
+                self._agent = processes.Agent(self._program_to_start, self._log, self._record_exit)
+                self._pending_steps = ["ready", "verify"] if self._generation else ["ready"]
             exits = [self._exits.pop(0) for _ in range(len(self._exits))]
             if exits:
-                earlier = [step for step in self._owed if step not in ("ready", "verify")]
-                self._owed = [*earlier, "ready", "verify"]
+                earlier = [step for step in self._pending_steps if step not in ("ready", "verify")]
+                self._pending_steps = [*earlier, "ready", "verify"]
             stale = self._stale_credentials(args["hooks"])
-            # With credentials that were revoked, its health check may never pass.
-            failure = self._settle(args["hooks"], None if stale else args["health"])
+            # Skip the health check if credentials are stale, since it might never pass.
+            failure = self._run_pending_steps(args["hooks"], None if stale else args["health"])
         return {"failure": failure, "revision": REVISION, "exits": exits, "stale": stale}
 
     def stop(self, args: Message) -> Message:
         """End the agent as a container runtime would. A later `release` starts it again."""
-        with self._changing:
+        with self._state_lock:
             agent, self._agent, self._was_ready = self._agent, None, False
             processes.thaw()
             in_time = agent is None or agent.stop(self._program().stop_signal, args["seconds"])
@@ -185,10 +185,10 @@ class Supervisor:
 
     def schedule(self, args: Message) -> Message:
         """Run `after_restore` for a due time, unless it has already run for that one."""
-        with self._changing:
-            if args["due"] <= self._scheduled:
+        with self._state_lock:
+            if args["due"] <= self._last_due_time:
                 return {}
-            self._scheduled = args["due"]
+            self._last_due_time = args["due"]
             identity.publish({"reason": "schedule"})
             return {"failure": self._run_hook("after_restore", args["command"])}
 
@@ -216,15 +216,15 @@ class Supervisor:
         }
 
     def freeze(self, args: Message) -> Message:
-        with self._changing:
+        with self._state_lock:
             command = args["quiesce"]
             quiesces = self._agent is not None and bool(command or os.listdir(_CALLBACKS))
             quiesces = quiesces and not args.get("abruptly")
             failure = None
             if quiesces:
-                # If this VM goes on instead of sleeping, the agent must be told to carry on.
+                # If this VM resumes instead of sleeping, `after_restore` must end the quiesce.
                 identity.publish({"reason": "resume"})
-                self._owe_after_restore()
+                self._queue_after_restore()
                 failure = self._run_hook("quiesce", command)
             processes.freeze()
             cooperation.forget_ended(_GENERATORS)
@@ -236,14 +236,14 @@ class Supervisor:
             "log": self._log.take(),
         }
 
-    def _owe_after_restore(self) -> None:
-        if "after_restore" not in self._owed:
-            self._owed = ["after_restore", *self._owed]
+    def _queue_after_restore(self) -> None:
+        if "after_restore" not in self._pending_steps:
+            self._pending_steps = ["after_restore", *self._pending_steps]
 
-    def _settle(self, hooks: Message, health: str | None) -> str | None:
-        """Take the steps that are owed, up to the first that fails."""
-        while self._owed:
-            step = self._owed[0]
+    def _run_pending_steps(self, hooks: Message, health: str | None) -> str | None:
+        """Run the pending steps in order. Stop at the first failure, and return its message."""
+        while self._pending_steps:
+            step = self._pending_steps[0]
             if step == "ready":
                 failure = self._await_ready(health)
             elif step == "reseed":
@@ -252,29 +252,29 @@ class Supervisor:
                 failure = self._run_hook(step, hooks.get(step))
             if failure:
                 return failure
-            self._owed = self._owed[1:]
+            self._pending_steps = self._pending_steps[1:]
         return None
 
     def _stale_credentials(self, hooks: Message) -> list[str]:
-        """The names of those that changed under a process that has no way to read them again."""
-        seen, current = self._seen, _credentials(self._secrets)
+        """Name the changed credentials, unless the agent has an `after_restore` to reread them."""
+        seen, current = self._known_credentials, _credentials(self._secrets)
         if seen == current:
             return []
         if hooks.get("after_restore") or cooperation.has_after_restore(_CALLBACKS, HOOK_SECONDS):
-            self._seen = current
+            self._known_credentials = current
             return []
         return sorted(name for name in seen | current if seen.get(name) != current.get(name))
 
-    def _note_exit(self, status: int, out_of_memory: bool) -> None:
-        self._seen = _credentials(self._secrets)
-        if self._was_ready:  # otherwise it is a failed start, which had no memory to lose
+    def _record_exit(self, status: int, out_of_memory: bool) -> None:
+        self._known_credentials = _credentials(self._secrets)
+        if self._was_ready:  # a failed start loses no state, so it is not reported
             self._was_ready = False
             identity.publish({"reason": "start"})
             self._exits.append({"status": status, "out_of_memory": out_of_memory})
             self.channel.announce()
 
     def _program_to_start(self) -> image.Program:
-        self._seen = _credentials(self._secrets)
+        self._known_credentials = _credentials(self._secrets)
         return self._program()
 
     def _program(self) -> image.Program:
@@ -285,8 +285,8 @@ class Supervisor:
         # A value with a NUL cannot be in an environment; it is still in its file.
         return _with_environment(self._declared, {k: v for k, v in env.items() if "\0" not in v})
 
-    def _open_door(self) -> None:
-        from fleetspec.guest import services  # here, so that no other agent's VM carries it
+    def _start_gateway_proxy(self) -> None:
+        from fleetspec.guest import services  # imported late to save memory in other VMs
 
         def count(open_calls: int) -> None:
             self._open_calls = open_calls
@@ -294,7 +294,7 @@ class Supervisor:
 
         services.Door(lambda: (self._values.get("instance_id", ""), self._generation), count)
 
-    def _share_secrets(self) -> None:
+    def _chown_secrets(self) -> None:
         if self._declared and (user := self._declared.user).uid:
             for name in self._secrets:
                 os.chown(SHARED / "secrets" / name, user.uid, user.gid)
@@ -325,7 +325,7 @@ class Supervisor:
 
 
 def _credentials(secrets: dict[str, bytes]) -> dict[str, bytes]:
-    """The agent's secrets and its stores' URLs, without the pins that are handed over with them."""
+    """Select the agent's secrets and store URLs, leaving out the pins that arrive with them."""
     return {
         name: value
         for name, value in secrets.items()
@@ -333,10 +333,10 @@ def _credentials(secrets: dict[str, bytes]) -> dict[str, bytes]:
     }
 
 
-def _with_environment(program: image.Program, ours: dict[str, str]) -> image.Program:
+def _with_environment(program: image.Program, overrides: dict[str, str]) -> image.Program:
     env = {"PATH": _PATH, "HOME": program.user.home, **program.env}
     env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), _SDK]))
-    return dataclasses.replace(program, env=env | ours)
+    return dataclasses.replace(program, env=env | overrides)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Lists what an agent has written. It runs in a scratch VM: the host reads no guest's disk."""
+"""Lists what an agent has written. It runs in a scratch VM, so the host mounts no guest disk."""
 
 import os
 import stat
@@ -16,7 +16,7 @@ class Survey:
         self._remaining: Iterator[tuple[str, str]] | None = None
 
     def next_page(self, args: Message) -> Message:
-        """An empty page is the last."""
+        """Return the next page of files. An empty page marks the end."""
         if self._remaining is None:
             self._remaining = walk(filesystem.mount_changes())
         page, size = {}, 0
@@ -29,7 +29,7 @@ class Survey:
 
 
 def walk(top: Path) -> Iterator[tuple[str, str]]:
-    """Each path in an overlay's upper directory, with words that change whenever it does."""
+    """Yield each path in an overlay's upper directory, with a description to compare it by."""
     waiting = [str(top)]
     while waiting:
         for entry in list(os.scandir(waiting.pop())):
@@ -39,7 +39,7 @@ def walk(top: Path) -> Iterator[tuple[str, str]]:
 
 
 def _describe(entry: os.DirEntry[str]) -> str:
-    import hashlib  # here, so that no agent's VM carries it in its memory
+    import hashlib  # imported late to save memory in agents' VMs
 
     status = entry.stat(follow_symlinks=False)
     if stat.S_ISCHR(status.st_mode) and status.st_rdev == 0:

@@ -1,7 +1,7 @@
 """Ends an agent that has outgrown its memory, which the kernel can take many minutes to do.
 
 A guest has no swap, so the kernel makes room by dropping program code, and then reads it again.
-While that works at all it kills nothing, and neither the agent nor the supervisor gets to run.
+As long as that frees any memory, the kernel kills nothing, and the agent and supervisor stall.
 """
 
 import ctypes
@@ -14,12 +14,12 @@ _WINDOW_SECONDS = 10
 # The kernel reports each window in which processes waited for memory half of the time.
 _TRIGGER = f"some {_WINDOW_SECONDS * 10**6 // 2} {_WINDOW_SECONDS * 10**6}\0".encode()
 _WINDOWS_IN_A_ROW = 3
-_LEAST_AVAILABLE = 0.1
+_MIN_AVAILABLE_FRACTION = 0.1
 _LOCK_PAGES_AS_USED = 1 | 2 | 4  # MCL_CURRENT, MCL_FUTURE and MCL_ONFAULT
 
 
 class Detector:
-    """A short peak passes, and so does heavy reading while memory is plentiful."""
+    """Detects lasting stalls. It ignores short peaks, and heavy reading with memory to spare."""
 
     def __init__(self) -> None:
         self._count, self._last = 0, 0.0
@@ -27,7 +27,7 @@ class Detector:
     def is_thrashing(self, now: float, available: float) -> bool:
         """Called for each report, with the fraction of memory that is available."""
         earlier = self._count if now - self._last < 3 * _WINDOW_SECONDS else 0
-        self._count, self._last = earlier + 1 if available < _LEAST_AVAILABLE else 0, now
+        self._count, self._last = earlier + 1 if available < _MIN_AVAILABLE_FRACTION else 0, now
         if self._count < _WINDOWS_IN_A_ROW:
             return False
         self._count = 0
@@ -36,7 +36,7 @@ class Detector:
 
 def watch() -> None:
     """Starts a thread that sleeps until the kernel reports a stall."""
-    # Otherwise the supervisor's own code is dropped too, and that thread never gets to act.
+    # Lock the supervisor's pages, or the kernel would evict the code of the watching thread too.
     if ctypes.CDLL(None, use_errno=True).mlockall(_LOCK_PAGES_AS_USED):
         raise OSError(ctypes.get_errno(), "the supervisor's memory cannot be locked")
     pressure = os.open("/proc/pressure/memory", os.O_RDWR | os.O_NONBLOCK)
