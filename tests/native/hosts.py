@@ -75,7 +75,7 @@ class Served(Scheduler):
         await super()._begin()
         self._relay = Relay()
         self._runner = web.AppRunner(
-            server.application(self.host, self._relay, self.backup), shutdown_timeout=0.1
+            server.application(self.host, self._relay, self._calls), shutdown_timeout=0.1
         )
         await self._runner.setup()
         await web.UnixSite(self._runner, f"{self.directory}.sock").start()

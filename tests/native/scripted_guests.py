@@ -92,7 +92,6 @@ class Site:
         monkeypatch.setattr(loading, "load", self._load)
         monkeypatch.setattr(sleeping, "sleep", self._sleep)
         monkeypatch.setattr(confining, "open_up", mock.AsyncMock())
-        monkeypatch.setattr(run, "network", mock.MagicMock())
         monkeypatch.setattr(room, "_shortage", mock.Mock(return_value=None))
         self.install()
         self.scheduler = Scheduler(root / "current")
@@ -167,7 +166,7 @@ class Site:
             self.guest = Guest(self)
         vm = mock.MagicMock(api=mock.AsyncMock(), link=mock.AsyncMock(), end=mock.AsyncMock())
         vm.link.call, vm.process.ended = self.guest.call, asyncio.Future()
-        instance.run = run.Run(vm, mock.Mock())
+        instance.run = run.Run(mock.MagicMock(), vm, mock.Mock())
         boot = row.boot if row.sleep else host.boot(row)
         changes = {"generation": row.generation + 1, "reason": reason, "boot": boot}
         await host.commit(instance, state="awake", sleep=None, **changes)

@@ -22,8 +22,8 @@ from fleetspec.scheduler.lifecycle import (
 )
 from fleetspec.scheduler.lifecycle.callers import Callers
 from fleetspec.scheduler.snapshots.vault import Payloads, Vault
-from fleetspec.scheduler.system import memory
 from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.vm.vmm import Firecracker
 from tests.native.bare_scheduler import Scheduler, install
 from tests.support import specs
 
@@ -44,7 +44,7 @@ class Machine:
         self.free, self.other_memory = 100 * GIB, 0
         self.resident = dict.fromkeys(NAMES, 100 * MIB)
         self.instances = {}
-        monkeypatch.setattr(memory, "available_and_total", self._memory)
+        monkeypatch.setattr(Firecracker, "memory", lambda _: self._memory())
         monkeypatch.setattr(waking, "_start", self._start)
         monkeypatch.setattr(capture, "capture", self._capture)
         monkeypatch.setattr(capture, "go_on", mock.AsyncMock())

@@ -14,26 +14,21 @@ from pathlib import Path
 from aiohttp import web
 
 from fleetspec.contract import layout
-from fleetspec.scheduler.actions import approvers, minding
-from fleetspec.scheduler.backup.service import Backup
+from fleetspec.scheduler.actions import approvers
 from fleetspec.scheduler.control import server
 from fleetspec.scheduler.control.exporter import Exporter
-from fleetspec.scheduler.gateway.server import Gateway
 from fleetspec.scheduler.ingress.server import Ingress
 from fleetspec.scheduler.lifecycle import (
-    anonymizing,
     closing,
     confining,
     metering,
-    recovery,
-    upkeep,
 )
-from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.relay.forwarding import Relay
 from fleetspec.scheduler.system import logs, release
 from fleetspec.scheduler.system.ports import Ports
 from fleetspec.scheduler.system.refusal import Refused, harmless
 from fleetspec.scheduler.system.systemd import Systemd
+from fleetspec.scheduler.wiring import Scheduler
 
 log = logging.getLogger(__name__)
 
@@ -59,12 +54,10 @@ async def _serve(runtime: str, journal: logs.JournalHandler) -> None:
     loop.add_signal_handler(signal.SIGTERM, stopping.set)
     systemd, relay = Systemd(), Relay()
 
-    host = Host(release.load(Path(layout.CURRENT)), runtime)
+    scheduler = Scheduler(Path(layout.CURRENT), runtime)
+    host = scheduler.host
     journal.conceal = host.pseudonyms.conceal
     ports, ingress, exporter = Ports(systemd), Ingress(host, relay), Exporter(host)
-    gateway, backup = Gateway(host), Backup(host)
-    if host.standing == "unsure":
-        await backup.ask_standing()
 
     @contextlib.contextmanager
     def listening(new: release.Release) -> Iterator[None]:
@@ -74,19 +67,10 @@ async def _serve(runtime: str, journal: logs.JournalHandler) -> None:
 
     host.followers.append(listening)
     with listening(host.release):
-        await minding.recover(host)
-        await recovery.recover(host)
-    host.spawn(anonymizing.purge(host))
-    host.spawn(minding.mind_forever(host))
-    host.spawn(host.storage.empty_trash_forever())
-    host.spawn(upkeep.follow_policies_forever(host))
-    host.spawn(upkeep.collect_forever(host))
-    host.spawn(metering.write_forever(host))
-    host.spawn(backup.watch_forever())
-    host.spawn(backup.upload_forever())
+        await scheduler.start()
 
     runner = web.AppRunner(
-        server.application(host, relay, backup),
+        server.application(host, relay, scheduler.calls),
         access_log=None,
         auto_decompress=False,
         shutdown_timeout=_FINISH_SECONDS,
@@ -97,7 +81,7 @@ async def _serve(runtime: str, journal: logs.JournalHandler) -> None:
     log.info("serving release %s", host.release.digest)
 
     await stopping.wait()
-    sending = asyncio.create_task(gateway.finish())
+    sending = asyncio.create_task(scheduler.gateway.finish())
     for instance in list(host.in_hand.values()):
         if instance.held_callers:  # no reply can come in time
             instance.held_callers.hang_up()

@@ -16,9 +16,9 @@ from fleetspec.contract.risk import RiskPolicy, Tier, TierName
 from fleetspec.policy import intents, risk, sameness
 from fleetspec.scheduler.actions import book, guarding, payloads, repeats, reviewing
 from fleetspec.scheduler.actions.errand import Denied, Errand, Interrupted, Reply
-from fleetspec.scheduler.lifecycle import journal
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.system import failpoints
 from fleetspec.scheduler.system.refusal import Refused, describe, harmless
 from fleetspec.scheduler.system.storage import new_id
 
@@ -116,9 +116,9 @@ async def release(host: Host, errand: Errand, action: Action, intent: Intent) ->
     if not is_same or not _still_holds(host, now, policy, intent, tier):
         await book.move(host, now, UNSENT, "withdrawn", "the call or the spec changed meanwhile")
         return None
-    journal.step("action.approved")
+    failpoints.reach("action.approved")
     released = await book.move(host, now, ["approved"], "dispatching", "", sent=time.time())
-    journal.step("action.recorded")
+    failpoints.reach("action.recorded")
     return released
 
 
@@ -172,7 +172,7 @@ async def _witnessed(host: Host, instance: Instance, action: Action) -> bool:
         if (detail := harmless(f"it waits for the bucket: {describe(error)}")) != action.detail:
             await host.ledger.change(action.id, ["approved"], detail=detail)
         return False
-    journal.step("action.witnessed")
+    failpoints.reach("action.witnessed")
     return True
 
 
@@ -215,7 +215,7 @@ async def _open(host: Host, errand: Errand, action: Action, intent: Intent, tier
     except (Refused, OSError) as error:
         detail = harmless(f"it could not be saved first: {describe(error)}")
         return await book.enter(host, changed(state="failed", detail=detail))
-    journal.step("action.saved")
+    failpoints.reach("action.saved")
     if why := errand.given_up(intent):
         action = changed(state="withdrawn", detail=why)
     elif approval := tier.approval:
@@ -267,7 +267,7 @@ async def _send(host: Host, instance: Instance, action: Action, send: Send) -> N
         if not isinstance(error, Interrupted):
             raise
     else:
-        journal.step("action.sent")
+        failpoints.reach("action.sent")
         await finish(host, instance, action, reply)
 
 
@@ -281,7 +281,7 @@ async def finish(host: Host, instance: Instance, action: Action, reply: Reply | 
     reviewed = reviewing.rules(host, instance, action) is not None
     state: State = "executed" if reviewed else "done"
     ended = await book.move(host, action, ["dispatching"], state, detail)
-    journal.step("action.finished")
+    failpoints.reach("action.finished")
     if ended and ended.is_witnessed and host.backup:
         host.spawn(host.backup.witness(instance, ended))
 

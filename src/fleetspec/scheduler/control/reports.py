@@ -23,7 +23,6 @@ from fleetspec.scheduler.lifecycle.host import BARS, Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.snapshots import vault
 from fleetspec.scheduler.state.rows import InstanceRow, instance_name, snapshot_info
-from fleetspec.scheduler.system import memory
 from fleetspec.scheduler.system.refusal import harmless
 
 _NOTICE_SECONDS = 7 * 86400
@@ -127,7 +126,7 @@ def status(host: Host) -> HostStatus:
     told = {row.id: row for row in rows} | {i.row.id: i.row for i in in_hand if i.row.problems}
     listed = [instance(host, row) for row in told.values() if not row.scratch]
     free = storage.free_and_total()[0]
-    available, total = memory.available_and_total()
+    available, total = host.vmm.memory()
     tenants = tuple(
         TenantStatus(name=name, usage=usage.of(host, name), budget=host.tenant(name).budget)
         for name in sorted(host.release.tenants)

@@ -10,7 +10,6 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from fleetspec.contract import control, transit
-from fleetspec.scheduler.backup.service import Backup
 from fleetspec.scheduler.control import meters
 from fleetspec.scheduler.control.calls import Calls
 from fleetspec.scheduler.control.proxy import Proxy
@@ -35,9 +34,9 @@ _STATUS: dict[control.RefusalCode, int] = {
 }
 
 
-def application(host: Host, relay: Relay, backup: Backup) -> web.Application:
+def application(host: Host, relay: Relay, calls: Calls) -> web.Application:
     app = web.Application(middlewares=[_refusals], client_max_size=_MOST_BYTES)
-    calls, proxy = Calls(host, backup), Proxy(host, relay)
+    proxy = Proxy(host, relay)
     for call in vars(control).values():
         if isinstance(call, control.Call):
             app.router.add_post(call.path, _handler(call, getattr(calls, call.name)))

@@ -10,7 +10,6 @@ from fleetspec.scheduler.lifecycle import (
     agent_output,
     confining,
     crashes,
-    journal,
     old_supervisors,
     rotation,
 )
@@ -19,6 +18,7 @@ from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.run import Run
 from fleetspec.scheduler.snapshots import identity
+from fleetspec.scheduler.system import failpoints
 from fleetspec.scheduler.system.refusal import Refused
 
 _SETTLE_SECONDS = 600
@@ -59,7 +59,7 @@ async def greet(host: Host, instance: Instance, run: Run) -> float:
             f"or give up its memory with `fleetspec agent wake --cold {row.name}`",
         ) from None
     run.booted, run.guest_time, run.given = True, None, (row.name, secrets)
-    journal.step("wake.greeted")
+    failpoints.reach("wake.greeted")
     return uptime.monotonic
 
 
@@ -83,7 +83,7 @@ async def settle(host: Host, instance: Instance, run: Run, *, was_awake: bool = 
     if was_awake and is_old and await rotation.needs_after_restore(host, instance, run):
         await old_supervisors.owe_after_restore(instance, run, config.hooks.quiesce)
         released = await link.call(guest.RELEASE, release, _SETTLE_SECONDS)
-    journal.step("wake.released")
+    failpoints.reach("wake.released")
     run.revision, failure = released.revision, released.failure
     await crashes.report(host, instance, run, released.exits)
     was_stale, run.stale = run.stale, await rotation.stale(host, instance, run, released)

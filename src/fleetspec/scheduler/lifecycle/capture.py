@@ -9,11 +9,12 @@ from typing import Any
 from fleetspec.contract import guest
 from fleetspec.contract.control import Consistency
 from fleetspec.contract.manifest import Manifest
-from fleetspec.scheduler.lifecycle import activation, agent_output, journal
+from fleetspec.scheduler.lifecycle import activation, agent_output
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.run import Run, Snapshot
 from fleetspec.scheduler.snapshots.vault import Payloads
+from fleetspec.scheduler.system import failpoints
 from fleetspec.scheduler.system.refusal import Refused
 
 DRAIN_SECONDS = 10
@@ -60,7 +61,7 @@ async def freeze(
         frozen = await run.vm.link.call(guest.FREEZE, request, _FREEZE_SECONDS)
     instance.frozen_at = time.time()
     instance.append_log(frozen.log)
-    journal.step("capture.frozen")
+    failpoints.reach("capture.frozen")
     note = frozen.failure
     if note and frozen is not _UNASKED:
         note = agent_output.report(host, instance, note)
@@ -78,9 +79,9 @@ async def freeze(
 async def take(host: Host, run: Run, described: dict[str, Any]) -> Capture:
     paused_at = time.monotonic()
     await run.vm.api.pause()
-    journal.step("capture.paused")
+    failpoints.reach("capture.paused")
     snapshot = await run.snapshot(host.storage)
-    journal.step("capture.taken")
+    failpoints.reach("capture.taken")
     return Capture(snapshot, paused_at, described)
 
 

@@ -28,7 +28,7 @@ from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.run import Run
 from fleetspec.scheduler.snapshots.vault import NO_PAYLOADS, Payloads, Vault
 from fleetspec.scheduler.state.rows import CheckpointRow
-from fleetspec.scheduler.system import files
+from fleetspec.scheduler.system import failpoints, files
 from fleetspec.scheduler.system.refusal import Refused
 from fleetspec.scheduler.system.storage import new_id
 
@@ -107,7 +107,7 @@ async def create(
                 if not (as_is or reason in _AS_IS):
                     raise Refused("damaged", await scrubbing.hold(host, instance))
                 described = {**described, **_DISK_ALONE, "note": "the disk alone: it is damaged"}
-            journal.step("checkpoint.sealed")
+            failpoints.reach("checkpoint.sealed")
             await party.wait_for_all()
             fields = {"id": snapshot, "kind": "checkpoint", "name": name, "reason": reason}
             described = {**described, "cut": party.cut, "under_default": policy.implicit}
@@ -119,11 +119,11 @@ async def create(
             if saved.info.pinned:
                 await asyncio.to_thread(pin_markers.write, vault.path(snapshot), saved.info)
             await asyncio.to_thread(vault.write_manifest, manifest)
-            journal.step("checkpoint.signed")
+            failpoints.reach("checkpoint.signed")
             if not retention.counts_as_history(reason, policy):
                 moment = instance.row.checkpointed
             await host.commit(instance, saved, parent=snapshot, checkpointed=moment)
-            journal.step("checkpoint.committed")
+            failpoints.reach("checkpoint.committed")
         finally:
             host.storage.discard(scratch)
             garbage.sweep(host, instance)
@@ -217,7 +217,7 @@ async def _from_vm(
         await asyncio.to_thread(files.clone, instance.disk, disk)
         await stores.fix()
         moment = time.time()
-        journal.step("checkpoint.cloned")
+        failpoints.reach("checkpoint.cloned")
         await party.wait_for_all()
     finally:
         await capture.go_on(host, instance, run)

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from fleetspec.contract import guest, layout
 from fleetspec.contract.control import Exec
-from fleetspec.scheduler import network
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.run import Run
@@ -103,4 +102,4 @@ async def _limit_later(host: Host, instance: Instance, run: Run) -> None:
 
 async def _replace_spare(host: Host, run: Run) -> None:
     await asyncio.wait([run.vm.process.ended], timeout=_SPARE_AFTER_SECONDS)
-    await network.prepare_spare(host.release.probe.network)
+    await host.vmm.prepare_network(host.release.probe.network)

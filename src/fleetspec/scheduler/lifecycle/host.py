@@ -37,7 +37,7 @@ from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.refusal import Refused
 from fleetspec.scheduler.system.release import PROBE_TENANT, Agent, Release
 from fleetspec.scheduler.system.storage import Storage, new_id
-from fleetspec.scheduler.vm import platform
+from fleetspec.scheduler.vm.vmm import Firecracker, Vmm
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,14 @@ def home_of(row: InstanceRow, release: Release) -> Agent | None:
 
 
 class Host:
-    def __init__(self, release: Release, runtime: str) -> None:
+    def __init__(
+        self,
+        release: Release,
+        runtime: str,
+        vmm: Callable[[Storage], Vmm] = Firecracker,
+        current: Path = Path(layout.CURRENT),
+    ) -> None:
+        self.current = current
         self.runtime = runtime
         self.storage = Storage(release.host.storage)
         self.database = Database(self.storage.database)
@@ -69,7 +76,8 @@ class Host:
         self.meter = Meter.open(self.storage.meter)
         self.digests = Remembered(self.storage.root)
         self.spares = Spares(self.storage)
-        self.platform = platform.current()
+        self.vmm = vmm(self.storage)
+        self.platform = self.vmm.platform
         self.slots = Slots(os.cpu_count() or 1)
         self.pseudonyms = Pseudonyms(
             self.database, lambda: self.release, lambda: (i.row for i in self.in_hand.values())

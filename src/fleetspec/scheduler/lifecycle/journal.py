@@ -28,11 +28,6 @@ class Entry:
     tier: TierName | None = None
 
 
-def step(name: str) -> None:
-    """Marks a point that the scheduler may die at. Shown at debug level."""
-    log.debug("step %s", name)
-
-
 def record(
     host: Host, row: InstanceRow | None, action: str, entry: Entry, seconds: float = 0
 ) -> None:

@@ -12,12 +12,12 @@ from fleetspec.contract.guest import Reason
 from fleetspec.contract.host import Boot
 from fleetspec.contract.manifest import Manifest, Template
 from fleetspec.policy import restoring
-from fleetspec.scheduler.lifecycle import activation, garbage, journal, watching
+from fleetspec.scheduler.lifecycle import activation, garbage, watching
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
-from fleetspec.scheduler.lifecycle.run import Pages, Run, Vm, drives, network_for
+from fleetspec.scheduler.lifecycle.run import Pages, Run, drives
 from fleetspec.scheduler.snapshots.vault import Vault
-from fleetspec.scheduler.system import files
+from fleetspec.scheduler.system import failpoints, files
 from fleetspec.scheduler.system.files import Extent
 from fleetspec.scheduler.system.refusal import Refused
 from fleetspec.scheduler.vm import api
@@ -65,19 +65,19 @@ async def load(
     """`provide` is given the jail's working directory, which lasts as long as the VM."""
     began = time.time()
     async with host.slots.wake(instance.row.tenant):
-        jail = Jail(host.storage, instance.row.id)
+        jail = host.vmm.jail(instance.row.id)
         await jail.make_fresh()
         try:
             source = await provide(jail.directory)
-            journal.step("wake.verified")
+            failpoints.reach("wake.verified")
             run = await _load_paused(host, instance, jail, source, reason)
         except BaseException:
             await jail.remove()
             raise
-        journal.step("wake.spent")
+        failpoints.reach("wake.spent")
         watching.begin(host, instance, run, began)
         await run.vm.api.resume()
-        journal.step("wake.resumed")
+        failpoints.reach("wake.resumed")
         with jail.favoured():
             uptime = await activation.greet(host, instance, run)
     if settle:
@@ -109,17 +109,20 @@ async def _load_paused(
             api.MEMORY: source.memory,
             **drives(host.storage, template.guest, template.image, instance.disk, template.id),
         },
-        build_network=held.namespace.join if held else network_for(row.uid, agent),
+        rules=agent.network,
+        namespace=held.namespace if held else None,
     )
     # One waits mostly for the disk, and the other for the kernel.
     filling = asyncio.create_task(asyncio.to_thread(source.fill))
     try:
-        vm = await Vm.launch(jail, launch, template.firecracker_version, row.generation + 1)
-        journal.step("wake.jailed")
+        vm = await host.vmm.launch(jail, launch, template.firecracker_version, row.generation + 1)
+        failpoints.reach("wake.jailed")
     finally:
         inherited = await filling
-    journal.step("wake.unsealed")
-    run = Run(vm, Pages(template=template, loaded=str(source.memory), inherited=inherited), held)
+    failpoints.reach("wake.unsealed")
+    run = Run(
+        host.vmm, vm, Pages(template=template, loaded=str(source.memory), inherited=inherited), held
+    )
     if reason in ("wake", "restore"):  # no other VM maps this file
         run.memory_stamp = files.stamp(source.memory)
     try:
@@ -129,7 +132,7 @@ async def _load_paused(
         except Refused as error:
             raise Refused("failed", f"{error}: {jail.last_words()}") from None
         run.record_pages()
-        journal.step("wake.loaded")
+        failpoints.reach("wake.loaded")
         # From here on the old memory is spent: over a newer disk, it would corrupt it.
         await host.commit(
             instance,

@@ -2,9 +2,8 @@
 
 import asyncio
 import contextlib
-from pathlib import Path
 
-from fleetspec.contract import instance_keys, layout
+from fleetspec.contract import instance_keys
 from fleetspec.contract.host import AgentConfig
 from fleetspec.scheduler.lifecycle import activation, journal, sleeping, waking
 from fleetspec.scheduler.lifecycle.groups import coherence, places
@@ -19,7 +18,7 @@ from fleetspec.scheduler.system.release import Release
 
 async def reload(host: Host) -> None:
     async with host.reloading, journal.audited(host, None, "reload") as entry:
-        applied = await asyncio.to_thread(releases.load, Path(layout.CURRENT))
+        applied = await asyncio.to_thread(releases.load, host.current)
         new = host.handovers.over(applied)
         entry.detail = new.digest
         if new.host.storage != host.release.host.storage:

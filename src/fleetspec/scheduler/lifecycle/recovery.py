@@ -48,8 +48,8 @@ async def recover(host: Host) -> None:
     rows = list(filter(None, map(host.database.instance, host.database.census.may_run)))
     awake = [row for row in rows if row.state == "awake" and not row.scratch]
     # The row decides. A VM without one never resumed, or its sleep was already committed.
-    for orphan in Jail.existing(host.storage) - {row.id for row in awake}:
-        await _remove(Jail(host.storage, orphan))
+    for orphan in host.vmm.jails() - {row.id for row in awake}:
+        await _remove(host.vmm.jail(orphan))
     for row in awake:
         await _adopt(host, row)
     for row in rows:
@@ -71,11 +71,16 @@ async def finish_moves(host: Host) -> None:
 
 
 async def _adopt(host: Host, row: InstanceRow) -> None:
-    instance, jail = host.take(row), Jail(host.storage, row.id)
+    instance, jail = host.take(row), host.vmm.jail(row.id)
     instance.used = time.time()  # its last requests were not written down
     async with instance.changing():
         try:
-            run, cause = Run.adopt(jail, row.uid, row.generation), "its VM or the host went down"
+            run, cause = (
+                Run.adopt(host.vmm, jail, row.uid, row.generation),
+                "its VM or the host went down",
+            )
+        except FileNotFoundError:
+            run, cause = None, "its VM or the host went down"
         except (OSError, ValueError) as error:
             run, cause = None, f"its VM could not be adopted: {error}"
         if run is None:

@@ -16,6 +16,7 @@ from fleetspec.scheduler.lifecycle.groups.gates import ALONE, Party
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.stores.records import StoreError
+from fleetspec.scheduler.system import failpoints
 from fleetspec.scheduler.system.refusal import Refused
 
 
@@ -50,12 +51,12 @@ async def restore(
         async with switching.staged(host, instance, manifest) as token:
             await party.wait_for_all()
             undo = await _save_present(host, instance, Party(party.cut), partial=partial)
-            journal.step("restore.saved")
+            failpoints.reach("restore.saved")
             await party.wait_for_all()
             also = {"trial": None, "awaited_cut": target if party.cut else None}
             try:
                 await rewinding.rewind(host, instance, manifest, without_memory, token, **also)
-                journal.step("restore.committed")
+                failpoints.reach("restore.committed")
             finally:
                 garbage.sweep(host, instance)
         disk_only = without_memory and f"the disk alone: {without_memory}"

@@ -7,7 +7,7 @@ from fleetspec.scheduler.lifecycle import capture, disks, journal
 from fleetspec.scheduler.lifecycle.groups import switching
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
-from fleetspec.scheduler.system import files
+from fleetspec.scheduler.system import failpoints, files
 from fleetspec.scheduler.system.storage import new_id
 
 
@@ -25,7 +25,7 @@ async def rewind(
     """
     group = switching.intent(host.agent(instance.row), instance.row, manifest, token or new_id())
     changes = await unpack(host, instance, manifest, None if without_memory else "restore")
-    journal.step("restore.unpacked")
+    failpoints.reach("restore.unpacked")
     if changes["sleep"]:
         changes["restored"] = changes["sleep"]
     else:

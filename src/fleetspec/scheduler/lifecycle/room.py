@@ -10,7 +10,6 @@ from fleetspec.scheduler.lifecycle import displacement, idleness, sleeping, usag
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.snapshots import spares
-from fleetspec.scheduler.system import memory
 from fleetspec.scheduler.system.refusal import Refused
 
 # How long a wake waits for a busy agent to become idle, before it is refused.
@@ -58,7 +57,7 @@ async def relieve_forever(host: Host) -> None:
         await asyncio.sleep(_PRESSURE_SECONDS)
         is_cramped = host.storage.free_and_total()[0] < host.reserve()
         host.spares.drop(older_than=0 if is_cramped else spares.KEPT_SECONDS)
-        while budgets.is_short_of_memory(*memory.available_and_total()):
+        while budgets.is_short_of_memory(*host.vmm.memory()):
             if not await _evict_one(host, _running(host)):
                 break
         for name, tenant in host.release.host.tenants.items():
@@ -82,7 +81,7 @@ def _shortage(
     running = _running(host)
     # A guest that has the host to itself may declare more memory than the host has.
     needed = (wanted if running else 0) + (displacement.promised_memory(host) if returns else 0)
-    if (running or returns) and budgets.is_short_of_memory(*memory.available_and_total(), needed):
+    if (running or returns) and budgets.is_short_of_memory(*host.vmm.memory(), needed):
         message = f"this host is short of memory for {row.name}, and no agent is idle; try again"
         return Refused("unavailable", message), running
     return None

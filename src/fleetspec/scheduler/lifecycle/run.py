@@ -1,7 +1,6 @@
 """A running VM, and the record of which pages differ from its template."""
 
 import asyncio
-import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,21 +13,17 @@ from fleetspec.contract import layout
 from fleetspec.contract.host import Limits, Record
 from fleetspec.contract.manifest import Template
 from fleetspec.policy import restoring
-from fleetspec.scheduler import network
 from fleetspec.scheduler.lifecycle.callers import Callers
 from fleetspec.scheduler.snapshots import memory
 from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.files import Extent
-from fleetspec.scheduler.system.refusal import Refused
-from fleetspec.scheduler.system.release import Agent
 from fleetspec.scheduler.system.storage import Storage
 from fleetspec.scheduler.vm import api
-from fleetspec.scheduler.vm.jail import RAM, RAM_BYTES, Jail, Launch, Process
-from fleetspec.scheduler.vm.link import SupervisorLink
+from fleetspec.scheduler.vm.jail import RAM, RAM_BYTES, Jail
+from fleetspec.scheduler.vm.vmm import Vm, Vmm
 
 _PAGES_FILE = "pages.json"
 _TICKET_FILE = "connections.json"
-_API_SECONDS = 60
 
 
 class Pages(Record, frozen=True, kw_only=True):
@@ -59,54 +54,23 @@ def drives(
     return {layout.SYSTEM_DRIVE: system, layout.IMAGE_DRIVE: agent, layout.DISK: disk}
 
 
-def network_for(uid: int, agent: Agent) -> Callable[[], None]:
-    return functools.partial(network.build, uid, agent.network)
-
-
-class Vm:
-    """A Firecracker process with its API and its line to the guest."""
-
-    def __init__(self, jail: Jail, process: Process, version: str, link: SupervisorLink) -> None:
-        self.jail = jail
-        self.process = process
-        self.api = api.Api(jail.api_socket, version)
-        self.link = link
-        link.why_ended = jail.why_ended
-        process.ended.add_done_callback(lambda _: link.close())
-
-    @classmethod
-    async def launch(cls, jail: Jail, launch: Launch, version: str, generation: int) -> Self:
-        process = await jail.launch(launch)
-        try:
-            link = SupervisorLink(jail.supervisor_socket, launch.uid, generation)
-        except OSError:
-            process.kill()
-            raise
-        vm = cls(jail, process, version, link)
-        deadline = time.monotonic() + _API_SECONDS
-        while not vm.api.is_listening():
-            if process.ended.done() or time.monotonic() > deadline:
-                raise Refused("failed", f"Firecracker did not start: {jail.last_words()}")
-            await asyncio.sleep(0.003)
-        return vm
-
-    async def end(self) -> None:
-        self.process.kill()
-        await asyncio.wait([self.process.ended], timeout=30)
-        await self.jail.remove()
-
-
 class Run:
     def __init__(
-        self, vm: Vm, pages: Pages, callers: Callers | None = None, *, adopted: bool = False
+        self,
+        vmm: Vmm,
+        vm: Vm,
+        pages: Pages,
+        callers: Callers | None = None,
+        *,
+        adopted: bool = False,
     ) -> None:
         """`callers` were held through its sleep, and it was started in their namespace."""
         self.vm = vm
         self.pages = pages
-        self.callers = callers or Callers(network.Namespace(vm.process.pid))
+        self.callers = callers or Callers(vmm.namespace(vm))
         self.namespace = self.callers.namespace
         self.ticket = vm.jail.directory / _TICKET_FILE
-        self.egress = network.Egress(self.namespace, self.ticket if adopted else None)
+        self.egress = vmm.egress(self.namespace, self.ticket if adopted else None)
         self.confined = False  # it has been given its egress, and follows the spec's from now on
         self.booted = False  # the guest has answered under this generation
         self.coherent = False  # its hooks have passed
@@ -130,13 +94,10 @@ class Run:
         return self.callers.open
 
     @classmethod
-    def adopt(cls, jail: Jail, uid: int, generation: int) -> Self | None:
-        process = jail.adopt()
-        if process is None:
-            return None
+    def adopt(cls, vmm: Vmm, jail: Jail, uid: int, generation: int) -> Self | None:
         pages = msgspec.json.decode((jail.directory / _PAGES_FILE).read_bytes(), type=Pages)
-        link = SupervisorLink(jail.supervisor_socket, uid, generation)
-        return cls(Vm(jail, process, pages.template.firecracker_version, link), pages, adopted=True)
+        vm = vmm.adopt(jail, uid, pages.template.firecracker_version, generation)
+        return cls(vmm, vm, pages, adopted=True) if vm else None
 
     def record_pages(self, **changes: object) -> None:
         pages = msgspec.structs.replace(self.pages, **changes)
@@ -159,7 +120,7 @@ class Run:
         pages, jail, process = self.pages, self.vm.jail, self.vm.process
         template = pages.template
         diff = pages.complete and may_diff(storage, template.firecracker_version, template.memory)
-        ram = Path(f"/proc/{process.pid}/root/{RAM}")
+        ram = process.ram
         earlier = Path(pages.changed) if pages.changed else None
         # On a disk, a diff's scattered pages take longer to write and sync than all else here.
         small = process.private_bytes() < RAM_BYTES // 3 and (not earlier or earlier.parent == ram)

@@ -7,11 +7,9 @@ loses only the agent's open connections, so it is the smaller harm.
 import asyncio
 import contextlib
 import logging
-import re
 import time
 import weakref
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 
 from fleetspec.contract.wording import counted
 from fleetspec.policy import budgets
@@ -19,7 +17,6 @@ from fleetspec.scheduler.lifecycle import displacement, journal, room, sleeping,
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.run import Run
-from fleetspec.scheduler.system import memory
 from fleetspec.scheduler.system.refusal import Refused
 
 log = logging.getLogger(__name__)
@@ -85,7 +82,7 @@ class Shedder:
 
     async def relieve_memory(self) -> None:
         """Saves one guest at a time, the largest first, so that no more sleep than must."""
-        while budgets.is_out_of_memory(*memory.available_and_total()):
+        while budgets.is_out_of_memory(*self._host.vmm.memory()):
             if not (candidates := self._candidates()):
                 return
             instance, run = max(candidates, key=lambda c: displacement.resident_bytes(c[0]))
@@ -142,5 +139,4 @@ def _storage_taken(host: Host, instance: Instance, run: Run) -> int:
     if not host.storage.reflinks:
         return instance.disk.stat().st_blocks * 512
     # Overwriting a block that is shared with a template takes space without growing the file.
-    counters = Path(f"/proc/{run.vm.process.pid}/io").read_text()
-    return sum(map(int, re.findall(r"(?m)^write_bytes: (\d+)", counters)))
+    return run.vm.process.written_bytes()

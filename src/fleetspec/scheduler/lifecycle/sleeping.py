@@ -13,7 +13,7 @@ from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.run import Run
 from fleetspec.scheduler.snapshots import digests
-from fleetspec.scheduler.system import files
+from fleetspec.scheduler.system import failpoints, files
 from fleetspec.scheduler.system.refusal import Refused, describe
 from fleetspec.scheduler.system.storage import new_id
 from fleetspec.scheduler.vm import api
@@ -51,14 +51,14 @@ async def sleep(host: Host, instance: Instance, run: Run, reason: str) -> None:
             await capture.go_on(host, instance, run)
             await host.set_problem(instance, "sleep", f"cannot sleep: {describe(error)}")
             raise
-        journal.step("sleep.committed")
+        failpoints.reach("sleep.committed")
         instance.run = None
         if run.open_requests and instance.row.awaited_calls:
             _hold_callers(instance, run)
         run.vm.process.kill()
         entry.detail = f"{reason}; paused {time.monotonic() - paused_at:.3f} s"
         await end_keeping_spare(host, instance, run)
-        journal.step("sleep.ended")
+        failpoints.reach("sleep.ended")
     host.spawn(hash_disk(host, instance))
     host.spawn(usage.account(host, instance))
 
@@ -143,7 +143,7 @@ async def _save(host: Host, instance: Instance, run: Run, snapshot: str, reason:
     def seal() -> int:
         payloads = vault.seal_memory(snapshot, taken.snapshot.layers, taken.snapshot.vmstate)
         files.sync(disk)  # Firecracker does too, but only logs a failure
-        journal.step("sleep.sealed")
+        failpoints.reach("sleep.sealed")
         in_place = Disk(
             size=disk.stat().st_size,
             digest=digests.of_sparse(disk) if hash_now else None,
@@ -156,7 +156,7 @@ async def _save(host: Host, instance: Instance, run: Run, snapshot: str, reason:
         return payloads.stored_bytes
 
     stored = await asyncio.to_thread(seal)
-    journal.step("sleep.signed")
+    failpoints.reach("sleep.signed")
     problems = {kind: text for kind, text in instance.row.problems.items() if kind != "sleep"}
     await host.commit(
         instance,

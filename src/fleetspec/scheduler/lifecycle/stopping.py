@@ -5,10 +5,11 @@ from pathlib import Path
 
 from fleetspec.contract import guest
 from fleetspec.contract.host import Hooks
-from fleetspec.scheduler.lifecycle import checking, confining, journal, loading, old_supervisors
+from fleetspec.scheduler.lifecycle import checking, confining, loading, old_supervisors
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.run import Run
+from fleetspec.scheduler.system import failpoints
 from fleetspec.scheduler.system.refusal import Refused, describe
 
 GRACE_SECONDS = 10
@@ -72,7 +73,7 @@ async def _signal(host: Host, instance: Instance, run: Run) -> bool | None:
         in_time = (await link.call(guest.STOP, stop, _ANSWER_SECONDS)).in_time
     else:
         in_time = await old_supervisors.stop(instance, run, GRACE_SECONDS)
-    journal.step("restart.signalled")
+    failpoints.reach("restart.signalled")
     synced = await link.call(guest.FREEZE, guest.Freeze(abruptly=True), _ANSWER_SECONDS)
     instance.append_log(synced.log)
     return in_time

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import os
-import subprocess
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +15,6 @@ from fleetspec.contract.control import Nothing
 from fleetspec.contract.host import AgentConfig, Boot, Hooks, Limits, fingerprint
 from fleetspec.contract.manifest import Template
 from fleetspec.policy.warm import why_a_callback_is_needed
-from fleetspec.scheduler import network
 from fleetspec.scheduler.lifecycle import agent_output, run
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
@@ -28,6 +26,7 @@ from fleetspec.scheduler.system.release import Agent, Release
 from fleetspec.scheduler.system.storage import new_id
 from fleetspec.scheduler.vm import api
 from fleetspec.scheduler.vm.jail import Jail, Launch
+from fleetspec.scheduler.vm.vmm import Vm
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +70,7 @@ async def obtain(
                 return found
         async with audited(host, instance, "bake") as entry:
             directory = host.storage.scratch()
-            jail = Jail(host.storage, instance.row.id)
+            jail = host.vmm.jail(instance.row.id)
             try:
                 await asyncio.to_thread(_prepare, host, release, agent, directory, disk_size)
                 shareable = await _boot(host, release, jail, instance, agent, directory, warm=warm)
@@ -137,16 +136,7 @@ def _prepare(host: Host, release: Release, agent: Agent, directory: Path, disk_s
     disk = directory / layout.DISK
     with disk.open("wb") as file:
         file.truncate(disk_size)
-    # Features are named in full, because the guest's kernel must know them, not the host's.
-    features = (
-        "none,has_journal,ext_attr,resize_inode,dir_index,filetype,extent,64bit,flex_bg,"
-        "sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum"
-    )
-    lazily = "lazy_itable_init=1,lazy_journal_init=1,nodiscard"
-    options = ["-q", "-b", "4096", "-I", "256", "-m", "0", "-O", features, "-E", lazily]
-    done = subprocess.run(["mke2fs", *options, disk], capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise Refused("failed", f"mke2fs failed: {done.stderr.strip()}")
+    host.vmm.format_disk(disk)
 
 
 async def _boot(
@@ -176,17 +166,17 @@ async def _boot(
         config=agent.jailer,
         uid=uid,
         inputs=inputs,
-        build_network=run.network_for(uid, agent),
+        rules=agent.network,
         arguments=("--config-file", layout.VM_FILE),
     )
-    vm = await run.Vm.launch(jail, launch, version, generation=0)
+    vm = await host.vmm.launch(jail, launch, version, generation=0)
     try:
         # Also runs this code once, so that every instance finds it loaded.
         await vm.link.call(guest.CLOCK, guest.Clock(now=time.time()), _BOOT_SECONDS)
     except Refused as error:
         raise Refused("failed", f"the guest did not boot: {error}: {jail.last_words()}") from None
     try:
-        with _egress(vm, release, config, warm=warm):
+        with _egress(host, vm, release, config, warm=warm):
             if warm:
                 shareable = await _warm_up(host, instance, vm, config)
             else:
@@ -205,7 +195,7 @@ async def _boot(
     return shareable
 
 
-async def _warm_up(host: Host, instance: Instance, vm: run.Vm, config: AgentConfig) -> bool:
+async def _warm_up(host: Host, instance: Instance, vm: Vm, config: AgentConfig) -> bool:
     """Start the agent. Says whether it has `after_restore`, as a hook or as a callback."""
     prepare = guest.Prepare(boot=config.boot, persist=config.persist, identity=None)
     await vm.link.call(guest.PREPARE, prepare, _WARM_UP_SECONDS)
@@ -219,11 +209,13 @@ async def _warm_up(host: Host, instance: Instance, vm: run.Vm, config: AgentConf
 
 
 @contextlib.contextmanager
-def _egress(vm: run.Vm, release: Release, config: AgentConfig, *, warm: bool) -> Iterator[None]:
+def _egress(
+    host: Host, vm: Vm, release: Release, config: AgentConfig, *, warm: bool
+) -> Iterator[None]:
     """Many agents connect as they start. Tenants share a fresh template, so it gets none."""
     with (
-        contextlib.closing(network.Namespace(vm.process.pid)) as namespace,
-        contextlib.closing(network.Egress(namespace)) as egress,
+        contextlib.closing(host.vmm.namespace(vm)) as namespace,
+        contextlib.closing(host.vmm.egress(namespace, None)) as egress,
     ):
         name = f"the template of {config.tenant}/{config.name}"
         destinations = config.egress if warm else ()

@@ -31,7 +31,7 @@ class Sqlite:
 
     async def settled(self) -> None:
         """Wait for the writes already begun."""
-        await asyncio.wrap_future(self._thread.submit(lambda: None))
+        await self._write(lambda: None)
 
     async def empty_log(self) -> bool:
         """The write-ahead log keeps deleted rows until it is emptied. False if it is in use."""
@@ -55,7 +55,7 @@ class Sqlite:
 
     async def _write(self, work: Callable[[], _Result]) -> _Result:
         try:
-            return await asyncio.wrap_future(self._thread.submit(work))
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
         except sqlite3.Error as error:
             raise Refused("failed", f"{self._path}: {error}") from None
 

@@ -6,12 +6,13 @@ import os
 import re
 import signal
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from fleetspec.contract import layout
 from fleetspec.contract.host import JailerConfig
+from fleetspec.scheduler import network
 from fleetspec.scheduler.system import files, namespaces
 from fleetspec.scheduler.system.refusal import Refused, harmless
 from fleetspec.scheduler.system.storage import Storage
@@ -37,7 +38,8 @@ class Launch:
     config: JailerConfig
     uid: int
     inputs: dict[str, Path]  # by their name in the jail
-    build_network: Callable[[], None]
+    rules: bytes  # for nftables, in a new network namespace
+    namespace: network.Namespace | None = None  # an existing one to join instead
     arguments: tuple[str, ...] = ()
 
 
@@ -46,6 +48,7 @@ class Process:
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
+        self.ram = Path(f"/proc/{pid}/root/{RAM}")
         self._descriptor = os.pidfd_open(pid)
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[None] = self._loop.create_future()
@@ -60,6 +63,10 @@ class Process:
         """All that it has written to, which bounds a diff: the rest is still its memory file."""
         status = Path(f"/proc/{self.pid}/status").read_bytes()
         return sum(int(kib) * 1024 for kib in re.findall(rb"(?:RssAnon|VmSwap):\s+(\d+)", status))
+
+    def written_bytes(self) -> int:
+        counters = Path(f"/proc/{self.pid}/io").read_text()
+        return sum(map(int, re.findall(r"(?m)^write_bytes: (\d+)", counters)))
 
     def _note_end(self) -> None:
         self._loop.remove_reader(self._descriptor)
@@ -154,7 +161,10 @@ class Jail:
         self._console = os.open(self.directory / "console", os.O_RDWR | os.O_NONBLOCK)
 
     def _run_jailer(self, launch: Launch) -> int:
-        launch.build_network()
+        if launch.namespace:
+            launch.namespace.join()
+        else:
+            network.build(launch.uid, launch.rules)
         # Mounted, not linked: a link would change the stamps that vouch for these files.
         # The mounts are in a namespace of their own, and go with the VM.
         namespaces.unshare(namespaces.MOUNTS)

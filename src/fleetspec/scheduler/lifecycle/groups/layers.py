@@ -11,7 +11,6 @@ from fleetspec.contract.groups import GroupConfig, Layers, Pins, StoreConfig, St
 from fleetspec.contract.host import fingerprint
 from fleetspec.contract.manifest import Manifest
 from fleetspec.contract.wording import counted
-from fleetspec.scheduler.lifecycle import journal
 from fleetspec.scheduler.lifecycle.groups import footprints, places
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
@@ -21,7 +20,7 @@ from fleetspec.scheduler.state.rows import GroupState
 from fleetspec.scheduler.stores import naming
 from fleetspec.scheduler.stores.client import Capture
 from fleetspec.scheduler.stores.records import Captured, StoreError
-from fleetspec.scheduler.system import files
+from fleetspec.scheduler.system import failpoints, files
 from fleetspec.scheduler.system.refusal import Refused
 
 _UNQUIESCED = "it has no `quiesce` hook or callback"
@@ -77,7 +76,7 @@ class Moment:
         if self._capture:
             with self._unless_partial():
                 self._notes += await self._capture.fix(settle=0 if self.is_abrupt else 1)
-            journal.step("stores.fixed")
+            failpoints.reach("stores.fixed")
 
     async def seal(
         self, snapshot: str, described: dict[str, Any]

@@ -7,11 +7,12 @@ import msgspec
 
 from fleetspec.contract.groups import DATABASES
 from fleetspec.contract.manifest import Manifest
-from fleetspec.scheduler.lifecycle import capture, journal
+from fleetspec.scheduler.lifecycle import capture
 from fleetspec.scheduler.lifecycle.groups import granting, places, switching
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.stores import proxy
+from fleetspec.scheduler.system import failpoints
 from fleetspec.scheduler.system.refusal import Refused
 
 
@@ -44,7 +45,7 @@ async def revoke_credentials(host: Host, parent: Instance, manifest: Manifest) -
             await capture.drain(parent, run)
             await capture.freeze(host, parent, run)
         await host.commit(parent, group=msgspec.structs.replace(state, epoch=state.epoch + 1))
-        journal.step("stores.revoking")
+        failpoints.reach("stores.revoking")
         await granting.grant(host, parent)
     except Refused:
         if run:

@@ -15,12 +15,12 @@ import msgspec
 from fleetspec.contract.groups import Layers
 from fleetspec.contract.manifest import Manifest
 from fleetspec.policy import pins
-from fleetspec.scheduler.lifecycle import journal
 from fleetspec.scheduler.lifecycle.groups import footprints, granting, layers, places
 from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.state.rows import GroupState, InstanceRow, Switch
 from fleetspec.scheduler.stores.records import Store
+from fleetspec.scheduler.system import failpoints
 from fleetspec.scheduler.system.refusal import Refused
 from fleetspec.scheduler.system.release import Agent
 from fleetspec.scheduler.system.storage import new_id
@@ -52,7 +52,7 @@ async def staged(host: Host, instance: Instance, manifest: Manifest) -> AsyncIte
             await footprints.record(host, instance.row, stores)
             async with _unsealed(host, instance, manifest) as captures:
                 await host.stores.stage(stores, captures, token)
-            journal.step("stores.staged")
+            failpoints.reach("stores.staged")
         yield token
     except Exception:
         switch = instance.row.group.switch if instance.row.group else None
@@ -125,7 +125,7 @@ async def _switch(
     stores = _restorable(host.agent(instance.row), instance.row, manifest.group)
     await footprints.record(host, instance.row, stores)
     await host.stores.switch(stores, captures, token)
-    journal.step("stores.switched")
+    failpoints.reach("stores.switched")
     await granting.grant(host, instance, keep_sessions=False)
     if compare and manifest.group:
         for name, found in (await host.stores.fingerprints(stores)).items():

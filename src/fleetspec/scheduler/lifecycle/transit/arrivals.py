@@ -27,7 +27,7 @@ from fleetspec.scheduler.lifecycle.transit import bundles, parcels
 from fleetspec.scheduler.lifecycle.transit.parcels import Parcel
 from fleetspec.scheduler.snapshots.vault import KEY, MANIFEST, PACKS, SNAPSHOTS
 from fleetspec.scheduler.state.rows import InstanceRow
-from fleetspec.scheduler.system import files
+from fleetspec.scheduler.system import failpoints, files
 from fleetspec.scheduler.system.refusal import Refused
 
 BLOBS = "blobs"
@@ -185,7 +185,7 @@ async def take(host: Host, unit: str) -> None:
                     "`departed` in its last host's storage",
                 )
             host.hand_over({unit: host.release.host.host})
-            journal.step("move.taken")
+            failpoints.reach("move.taken")
         await _admit(host, unit)
         await reconciling.take_stock(host, host.release)
     host.spawn(closing.resume(host))
@@ -212,7 +212,7 @@ async def _admit_one(host: Host, docked: Path) -> None:
     if docked.exists():
         docked.rename(home)
         await asyncio.to_thread(files.sync, home.parent)
-        journal.step("move.placed")
+        failpoints.reach("move.placed")
     if (home / _READY).exists() and host.database.instance(home.name) is None:
         parcel = _read(home / _READY)
         row = msgspec.structs.replace(parcel.row, uid=host.database.new_uid())

@@ -16,7 +16,7 @@ from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.transit import bundles, parcels
 from fleetspec.scheduler.snapshots import blobs
 from fleetspec.scheduler.state.rows import InstanceRow
-from fleetspec.scheduler.system import applying, files
+from fleetspec.scheduler.system import applying, failpoints, files
 from fleetspec.scheduler.system.refusal import Refused
 
 _SENDING_SECONDS = 60
@@ -76,7 +76,7 @@ class Departures:
             raise
         finally:
             self._host.spawn(self._keep(unit, hold, operator))
-        journal.step("move.held")
+        failpoints.reach("move.held")
         return list(hold.instances)
 
     async def pack(self, landing: Landing) -> list[Shipment]:
@@ -178,7 +178,7 @@ async def give_away(host: Host, owners: Mapping[str, str]) -> None:
     for instance in list(host.in_hand.values()):
         if owner := owners.get(host.unit_of(instance.row) or ""):
             instance.erased, instance.moved_to = True, owner
-    journal.step("move.ceded")
+    failpoints.reach("move.ceded")
     await finish(host)
 
 

@@ -1,0 +1,122 @@
+"""The lifecycle's interface to virtual machines, and its implementation with Firecracker."""
+
+import asyncio
+import subprocess
+import time
+from pathlib import Path
+from typing import Protocol
+
+from fleetspec.contract.manifest import Platform
+from fleetspec.scheduler import network
+from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.storage import Storage
+from fleetspec.scheduler.vm import api, platform
+from fleetspec.scheduler.vm.jail import Jail, Launch, Process
+from fleetspec.scheduler.vm.link import SupervisorLink
+
+_API_SECONDS = 60
+# Features are named in full, because the guest's kernel must know them, not the host's.
+_EXT4_FEATURES = (
+    "none,has_journal,ext_attr,resize_inode,dir_index,filetype,extent,64bit,flex_bg,"
+    "sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum"
+)
+
+
+class Vm:
+    """A Firecracker process, with its API and its link to the guest's supervisor."""
+
+    def __init__(self, jail: Jail, process: Process, version: str, link: SupervisorLink) -> None:
+        self.jail = jail
+        self.process = process
+        self.api = api.Api(jail.api_socket, version)
+        self.link = link
+        link.why_ended = jail.why_ended
+        process.ended.add_done_callback(lambda _: link.close())
+
+    async def end(self) -> None:
+        self.process.kill()
+        await asyncio.wait([self.process.ended], timeout=30)
+        await self.jail.remove()
+
+
+class Vmm(Protocol):
+    """All that the lifecycle asks of the machine. The simulator in tests/sim has a fake."""
+
+    platform: Platform
+
+    def jail(self, instance_id: str) -> Jail: ...
+
+    def jails(self) -> set[str]:
+        """The ids of the instances that have a jail, with or without a VM in it."""
+
+    async def launch(self, jail: Jail, launch: Launch, version: str, generation: int) -> Vm: ...
+
+    def adopt(self, jail: Jail, uid: int, version: str, generation: int) -> Vm | None:
+        """Take over the VM that an earlier scheduler left in the jail, if it is still alive."""
+
+    def namespace(self, vm: Vm) -> network.Namespace: ...
+
+    def egress(self, namespace: network.Namespace, ticket: Path | None) -> network.Egress: ...
+
+    async def prepare_network(self, rules: bytes) -> None:
+        """Build a spare network namespace, so that the next launch need not wait for one."""
+
+    def format_disk(self, disk: Path) -> None:
+        """Make an empty file system on the disk. It blocks."""
+
+    def memory(self) -> tuple[int, int]:
+        """The host's available memory and its total memory, in bytes."""
+
+
+class Firecracker:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self.platform = platform.current()
+
+    def jail(self, instance_id: str) -> Jail:
+        return Jail(self._storage, instance_id)
+
+    def jails(self) -> set[str]:
+        return Jail.existing(self._storage)
+
+    async def launch(self, jail: Jail, launch: Launch, version: str, generation: int) -> Vm:
+        process = await jail.launch(launch)
+        try:
+            link = SupervisorLink(jail.supervisor_socket, launch.uid, generation)
+        except OSError:
+            process.kill()
+            raise
+        vm = Vm(jail, process, version, link)
+        deadline = time.monotonic() + _API_SECONDS
+        while not vm.api.is_listening():
+            if process.ended.done() or time.monotonic() > deadline:
+                raise Refused("failed", f"Firecracker did not start: {jail.last_words()}")
+            await asyncio.sleep(0.003)
+        return vm
+
+    def adopt(self, jail: Jail, uid: int, version: str, generation: int) -> Vm | None:
+        if process := jail.adopt():
+            link = SupervisorLink(jail.supervisor_socket, uid, generation)
+            return Vm(jail, process, version, link)
+        return None
+
+    def namespace(self, vm: Vm) -> network.Namespace:
+        return network.Namespace(vm.process.pid)
+
+    def egress(self, namespace: network.Namespace, ticket: Path | None) -> network.Egress:
+        return network.Egress(namespace, ticket)
+
+    async def prepare_network(self, rules: bytes) -> None:
+        await network.prepare_spare(rules)
+
+    def format_disk(self, disk: Path) -> None:
+        lazily = "lazy_itable_init=1,lazy_journal_init=1,nodiscard"
+        options = ["-q", "-b", "4096", "-I", "256", "-m", "0", "-O", _EXT4_FEATURES, "-E", lazily]
+        done = subprocess.run(["mke2fs", *options, disk], capture_output=True, text=True)
+        if done.returncode:
+            raise Refused("failed", f"mke2fs failed: {done.stderr.strip()}")
+
+    def memory(self) -> tuple[int, int]:
+        lines = Path("/proc/meminfo").read_bytes().split(b"\n", 3)[:3]
+        sizes = {name: int(kib) * 1024 for name, kib, _ in map(bytes.split, lines)}
+        return sizes[b"MemAvailable:"], sizes[b"MemTotal:"]
