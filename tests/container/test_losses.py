@@ -23,12 +23,12 @@ from fleetspec.scheduler.system import release
 
 async def plant():
     host = Host(release.load(pathlib.Path("{CURRENT}")), "")
-    instance = await host.find(sys.argv[1], new_user=True)
-    await host.store(instance)
+    instance = await host.registry.find(sys.argv[1], new_user=True)
+    await instance.store()
     (disk := host.storage.scratch() / "disk").write_bytes(b"remembered")
     await disks.give_disk(host, instance, disk)
     instance.used = 1.0
-    await host.commit(instance, state="stopped", boot=host.boot(instance.row))
+    await instance.commit(state="stopped", boot=instance.wanted_boot)
 
 asyncio.run(plant())
 """

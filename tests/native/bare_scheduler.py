@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 import msgspec
@@ -17,11 +18,12 @@ import msgspec
 from fleetspec.contract import control, layout
 from fleetspec.scheduler.backup.service import Backup
 from fleetspec.scheduler.control.calls import Calls
-from fleetspec.scheduler.lifecycle import disks, reconciling, recovery
-from fleetspec.scheduler.lifecycle.groups import coherence, granting
-from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.groups.hooks import Groups
+from fleetspec.scheduler.lifecycle import disks, handshake, reconciliation, wake
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
+from fleetspec.scheduler.migration import destination, source
 from fleetspec.scheduler.system import release
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.ssh.errors import RefusedError
 
 
@@ -36,10 +38,12 @@ class Scheduler:
         self.do(self._begin())
 
     async def _begin(self):
-        self.host = Host(release.load(self.directory), "runtime")
+        self.host = InstanceManager(release.load(self.directory))
+        self.host.hooks.groups = Groups(self.host)
         self.backup = Backup(self.host)
-        self._calls = Calls(self.host, self.backup)
-        await recovery.finish_moves(self.host)
+        self._calls = Calls(self.host, self.backup, self.directory, "runtime")
+        await source.finish(self.host)
+        await destination.finish(self.host)
 
     def close(self):
         self.do(self.host.stores.close())
@@ -50,14 +54,14 @@ class Scheduler:
 
     async def _close_databases(self):
         """A real scheduler leaves that to its exit, but one test process has many of these."""
-        for database in (self.host.database, self.host.ledger, self.host.meter):
+        for database in (self.host.database, self.host.ledger, self.host.metering.meter):
             database._reader.close()
             database._thread.submit(database._writer.close).result()
 
     def do(self, work):
         try:
             return asyncio.run_coroutine_threadsafe(work, self._loop).result(120)
-        except Refused as error:
+        except OperationError as error:
             raise RefusedError(self.directory.name, error.code, str(error)) from None
 
     def call(self, call, request=None, timeout=None, **fields):
@@ -67,8 +71,8 @@ class Scheduler:
         """Gives `await work(host, instance)`, under the instance's lock."""
 
         async def locked():
-            instance = await self.host.find(name)
-            async with instance.changing():
+            instance = await self.host.registry.find(name)
+            async with self.host.lock(instance):
                 return await work(self.host, instance)
 
         return self.do(locked())
@@ -77,21 +81,17 @@ class Scheduler:
         async def serve():
             new = release.load(self.directory)
             with self.backup.following(new):
-                await reconciling.take_stock(self.host, self.host.handovers.over(new))
-                self.host.serve(new)
-            await reconciling.rotate_keys(self.host)
+                served = self.host.registry.handovers.over(new)
+                async with reconciliation.renaming(self.host, served):
+                    self.host.registry.serve(new)
+            await reconciliation.find_misfits(self.host)
+            await reconciliation.rotate_keys(self.host)
 
         self.do(serve())
 
     def start(self, name):
         async def give_state(host, instance):
-            await host.store(instance)
-            with host.storage.borrowed() as scratch:
-                (scratch / "disk").write_bytes(b"blank")
-                await disks.give_disk(host, instance, scratch / "disk")
-            await host.commit(
-                instance, state="stopped", boot=host.boot(instance.row), quarantined=True
-            )
+            await give_disk(host, instance, b"blank", quarantined=True)
 
         self.on(name, give_state)
         return self.admit(name)
@@ -100,14 +100,30 @@ class Scheduler:
         """All that a wake does before it loads a VM. Gives the variables that the guest gets."""
 
         async def admit(host, instance):
-            await coherence.adopt(host, instance, await coherence.check(host, instance))
-            given = granting.secrets(host, instance)
+            await wake.adopt_pins(host, instance)
+            given = handshake.secrets(host, instance)
             return {name.removeprefix("FLEETSPEC_"): v.decode() for name, v in given.items()}
 
         return self.on(name, admit)
 
     def disk(self, name):
         return self.on(name, lambda _, instance: asyncio.sleep(0, instance.disk))
+
+
+async def give_disk(host, instance, content, **fields):
+    """Make a locked, new instance a stopped one, as if it had run."""
+    await instance.store()
+    with host.storage.borrowed() as scratch:
+        (scratch / "disk").write_bytes(content)
+        await disks.give_disk(instance, scratch / "disk")
+    await force(instance, state="stopped", boot=instance.wanted_boot, **fields)
+
+
+async def force(instance, **changes):
+    """Change any field of a locked instance's row, past the state machine."""
+    if "state" in changes:
+        changes["since"] = time.time()
+    await instance.commit(**changes)
 
 
 def install(directory, desired, secrets):

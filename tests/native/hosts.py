@@ -34,12 +34,11 @@ from fleetspec.plan.placement import place
 from fleetspec.rollout import moving
 from fleetspec.scheduler.actions import payloads
 from fleetspec.scheduler.control import server
-from fleetspec.scheduler.lifecycle import disks
 from fleetspec.scheduler.relay.forwarding import Relay
 from fleetspec.scheduler.system.storage import new_id
 from fleetspec.ssh.control import Control
 from fleetspec.ssh.errors import HostError
-from tests.native.bare_scheduler import AtStep, Scheduler, install
+from tests.native.bare_scheduler import AtStep, Scheduler, force, give_disk, install
 from tests.support import specs
 from tests.support.command import CHECKOUT
 from tests.support.stores import OPERATOR_PASSWORD, Minio
@@ -216,14 +215,11 @@ class Site:
         async def give_state():
             here = self.schedulers[host].host
             if "forked_from" in fields:
-                new = here.conceive(*instance.split("/"), **fields)
+                new = here.registry.create(*instance.split("/"), **fields)
             else:
-                new = await here.find(instance, new_user=True)
-            await here.store(new)
-            with here.storage.borrowed() as scratch:
-                (scratch / "disk").write_bytes(b"")
-                await disks.give_disk(here, new, scratch / "disk")
-            await here.commit(new, state="stopped", boot=here.boot(new.row), **fields)
+                new = await here.registry.find(instance, new_user=True)
+            async with here.lock(new):
+                await give_disk(here, new, b"", **fields)
             return new.row.id
 
         return self.schedulers[host].do(give_state())
@@ -232,7 +228,7 @@ class Site:
         async def append(here, found):
             with found.disk.open("a") as disk:
                 disk.write(f" {fact}")
-            await here.commit(found, state="stopped", generation=found.row.generation + 1)
+            await force(found, state="stopped", generation=found.row.generation + 1)
 
         self.schedulers[host].on(instance, append)
 
@@ -259,8 +255,8 @@ class Site:
 
     def _witness(self, name):
         host = self.schedulers[name].host
-        agents = {"/".join(n): agent.config for n, agent in host.as_applied.agents.items()}
-        return custody.Witness(agents, {}, host.handovers.owners, host.standing)
+        agents = {"/".join(n): agent.config for n, agent in host.registry.as_applied.agents.items()}
+        return custody.Witness(agents, {}, host.registry.handovers.owners, host.registry.membership)
 
     def _install(self, placement, coming=None, only=None):
         fleet = specs.load(self.spec)

@@ -89,7 +89,7 @@ def _observe(site, name, stopped):
     found = replace(observed.parse(lines), machine=FIT, packages=frozenset(layout.PACKAGES))
     if name not in site.schedulers:
         return found
-    release = site.schedulers[name].host.as_applied
+    release = site.schedulers[name].host.registry.as_applied
     return replace(
         found,
         release="releases/any",

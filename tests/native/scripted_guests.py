@@ -6,17 +6,16 @@ import shutil
 from unittest import mock
 
 from fleetspec.contract import control, guest, layout
+from fleetspec.scheduler.controllers import guest_events
 from fleetspec.scheduler.lifecycle import (
-    activation,
-    attention,
-    confining,
-    loading,
-    reconciling,
-    room,
-    run,
-    sleeping,
+    capacity,
+    handshake,
+    loader,
+    network_policy,
+    reconciliation,
+    running_vm,
+    sleep,
     templates,
-    waking,
 )
 from tests.native.bare_scheduler import Scheduler, install
 from tests.support import specs
@@ -88,16 +87,16 @@ class Site:
         template.mkdir(parents=True)
         (template / layout.DISK).write_bytes(b"blank")
         monkeypatch.setattr(templates, "obtain", mock.AsyncMock(return_value=mock.Mock(id="blank")))
-        monkeypatch.setattr(loading, "from_template", lambda *_: None)
-        monkeypatch.setattr(loading, "load", self._load)
-        monkeypatch.setattr(sleeping, "sleep", self._sleep)
-        monkeypatch.setattr(confining, "open_up", mock.AsyncMock())
-        monkeypatch.setattr(room, "_shortage", mock.Mock(return_value=None))
+        monkeypatch.setattr(loader, "from_template", lambda *_: None)
+        monkeypatch.setattr(loader, "load", self._load)
+        monkeypatch.setattr(sleep, "sleep", self._sleep)
+        monkeypatch.setattr(network_policy, "open_up", mock.AsyncMock())
+        monkeypatch.setattr(capacity, "_shortage", mock.Mock(return_value=None))
         self.install()
         self.scheduler = Scheduler(root / "current")
         self.host = self.scheduler.host
         self.host.alerts.send = self._alert
-        attention.begin(self.host)
+        guest_events.begin(self.host)
 
     def install(self):
         current = self.root / "current"
@@ -113,8 +112,8 @@ class Site:
 
     def apply(self):
         async def refresh():
-            for instance in list(self.host.in_hand.values()):
-                reconciling.refresh(self.host, instance)
+            for instance in list(self.host.registry.loaded.values()):
+                reconciliation.refresh(self.host, instance)
 
         self.install()
         self.scheduler.reload()
@@ -135,14 +134,14 @@ class Site:
         """Gives the secrets in the environment of the process that would answer."""
 
         async def admit():
-            self.instance = await self.host.find(name, new_user=True)
-            async with waking.admitted(self.host, self.instance):
+            self.instance = await self.host.registry.find(name, new_user=True)
+            async with self.host.lease(self.instance):
                 return self.guest.began_with
 
         return self.do(admit())
 
     def sleep(self):
-        self.do(sleeping.on_request(self.host, self.instance))
+        self.do(self.host.sleep(self.instance))
 
     def take_steps(self):
         steps, self.steps = self.steps, []
@@ -166,16 +165,16 @@ class Site:
             self.guest = Guest(self)
         vm = mock.MagicMock(api=mock.AsyncMock(), link=mock.AsyncMock(), end=mock.AsyncMock())
         vm.link.call, vm.process.ended = self.guest.call, asyncio.Future()
-        instance.run = run.Run(mock.MagicMock(), vm, mock.Mock())
-        boot = row.boot if row.sleep else host.boot(row)
+        instance.run = running_vm.Run(mock.MagicMock(), vm, mock.Mock())
+        boot = row.boot if row.sleep else host.registry.boot(row)
         changes = {"generation": row.generation + 1, "reason": reason, "boot": boot}
-        await host.commit(instance, state="awake", sleep=None, **changes)
-        for greet in host.greeters:
+        await instance.commit(state="awake", sleep=None, **changes)
+        for greet in host.hooks.vm_started:
             greet(instance, instance.run)
-        await activation.greet(host, instance, instance.run)
+        await handshake.greet(host, instance, instance.run)
         if settle:
-            await activation.settle(host, instance, instance.run)
+            await handshake.settle(host, instance, instance.run)
 
-    async def _sleep(self, host, instance, run, reason):
+    async def _sleep(self, host, instance, running_vm, reason):
         instance.run = None
-        await host.commit(instance, state="asleep", sleep="0" * 16)
+        await instance.commit(state="asleep", sleep="0" * 16)

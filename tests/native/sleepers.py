@@ -11,6 +11,7 @@ from fleetspec.scheduler.lifecycle import capture, templates
 from fleetspec.scheduler.snapshots import digests, memory
 from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.storage import new_id
+from tests.native.bare_scheduler import force
 from tests.native.hosts import CLERK
 
 
@@ -20,7 +21,7 @@ def put_to_sleep(site, name=CLERK, *, consistency="application", note=None, **pl
     async def sleep(host, instance):
         template = _template(host, instance, platform)
         base = host.storage.templates / template.id / "memory"
-        vault, snapshot, disk = host.vault(instance), new_id(), instance.disk
+        vault, snapshot, disk = instance.vault(), new_id(), instance.disk
         payloads = vault.seal_memory(snapshot, memory.Layers(base, base, [], base, []), b"state")
         in_place = Disk(
             size=disk.stat().st_size, digest=digests.of_sparse(disk), stamp=files.stamp(disk)
@@ -28,7 +29,7 @@ def put_to_sleep(site, name=CLERK, *, consistency="application", note=None, **pl
         fields = {"id": snapshot, "kind": "sleep", "reason": "idle", "disk": in_place}
         fields |= {"consistency": consistency, "note": note, "template": template}
         vault.write_manifest(capture.new_manifest(host, instance, payloads, **fields))
-        await host.commit(instance, state="asleep", sleep=snapshot, template=template.id)
+        await force(instance, state="asleep", sleep=snapshot, template=template.id)
         return base
 
     return site.schedulers["alpha"].on(name, sleep)
@@ -45,9 +46,9 @@ def _template(host, instance, platform):
         guest="guest-1",
         firecracker="firecracker-1",
         firecracker_version="1.14.2",
-        platform=msgspec.structs.replace(host.platform, **platform),
+        platform=msgspec.structs.replace(host.vmm.platform, **platform),
         memory=files.PAGE,
-        jailer=host.agent(instance.row).jailer,
+        jailer=instance.agent.jailer,
         digests={f"templates/{directory.name}/memory": host.digests.of(directory / "memory")},
     )
     (directory / templates.RECORD).write_bytes(msgspec.json.encode(template))
@@ -55,7 +56,7 @@ def _template(host, instance, platform):
 
 
 def change_row(site, name=CLERK, **changes):
-    site.schedulers["alpha"].on(name, lambda host, instance: host.commit(instance, **changes))
+    site.schedulers["alpha"].on(name, lambda host, instance: force(instance, **changes))
 
 
 def checkpoints(site, name=CLERK, host="alpha"):

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from fleetspec.scheduler.actions import guarding
-from fleetspec.scheduler.lifecycle import checkpoints, quarantine, restoring, waking
-from fleetspec.scheduler.lifecycle.groups import comparing
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.inspection import diffs
+from fleetspec.scheduler.lifecycle import checkpoints, quarantine, restore
+from fleetspec.scheduler.system.errors import OperationError
 from tests.support.waiting import eventually
 
 DEPLOY = ("POST", "/billing/deploy", {})
@@ -26,8 +26,8 @@ class Reviewed:
         self.high["review"] = {"deny_paths": ["/app/**"]}
         monkeypatch.setattr(guarding, "checkpoint", self._checkpoint)
         monkeypatch.setattr(checkpoints, "find", lambda _host, _instance, id: self.taken[id])
-        monkeypatch.setattr(comparing, "changed_paths", self._changed_paths)
-        monkeypatch.setattr(restoring, "restore", self._restore)
+        monkeypatch.setattr(diffs, "changed_paths", self._changed_paths)
+        monkeypatch.setattr(restore, "restore", self._restore)
         monkeypatch.setattr(quarantine, "begin", self._quarantine)
 
     async def _checkpoint(self, _host, instance, _depth):
@@ -50,14 +50,14 @@ class Reviewed:
         await host.ledger.restored(instance.row.id, self.taken[wanted].info.created)
 
     async def _quarantine(self, host, instance):
-        await host.note(instance, quarantined=True)
+        await instance.commit_or_retry(quarantined=True)
 
     async def serve_another_caller(self):
-        async with waking.admitted(self.gate.host, self.gate.instance):
+        async with self.gate.host.lease(self.gate.instance):
             pass
 
     async def fail_to_compare(self):
-        raise Refused("failed", "the scratch VM did not start")
+        raise OperationError("failed", "the scratch VM did not start")
 
     async def open_a_websocket(self):
         self.gate.instance.run.callers.sending = 1

@@ -8,7 +8,7 @@ import pytest
 from fleetspec.contract import control
 from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.lifecycle import checkpoints
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 from tests.native.hosts import CLERK, Served
 from tests.native.test_backup import minio, section, server  # noqa: F401 (fixtures)
 
@@ -119,7 +119,7 @@ def test_a_partial_recovery_gives_nothing_up_for_an_outage(site, request_kind, m
 
     async def failing(self, name, *arguments):
         if name.startswith(("records/", "instances/")):
-            raise Refused("unavailable", "the store did not answer in time")
+            raise OperationError("unavailable", "the store did not answer in time")
         return await working(self, name, *arguments)
 
     facts = site.facts(host="alpha")

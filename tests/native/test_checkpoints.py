@@ -11,7 +11,8 @@ import pytest
 from fleetspec.cli import asking
 from fleetspec.contract import control
 from fleetspec.plan import lockfile
-from fleetspec.scheduler.lifecycle import default_policy, recovery, upkeep
+from fleetspec.scheduler.controllers import default_policy, snapshot_policy
+from fleetspec.scheduler.lifecycle import recovery
 from fleetspec.ssh.errors import RefusedError
 from tests.native.hosts import CLERK
 from tests.native.sleepers import Clock, change_row, checkpoints, listen_for_alerts, put_to_sleep
@@ -39,7 +40,7 @@ def follow(site, host="alpha"):
     here = site.schedulers[host].host
     policy = here.release.agents[AGENT].config.snapshots
     adopted = default_policy.record_adoptions(here).get(AGENT)
-    site.schedulers[host].do(upkeep.follow(here, AGENT, policy, adopted))
+    site.schedulers[host].do(snapshot_policy.follow(here, AGENT, policy, adopted))
 
 
 def take(site, name=None):
@@ -99,7 +100,7 @@ def test_an_old_named_checkpoint_is_pinned_until_an_unpin_which_then_lasts(sites
 
     async def store_as_before_names_pinned(host, instance):
         for row in host.database.checkpoints(instance.row.id):
-            host.vault(instance).path(row.info.id, "pinned").unlink(missing_ok=True)
+            instance.vault().path(row.info.id, "pinned").unlink(missing_ok=True)
             msgspec.structs.force_setattr(row.info, "pinned", False)
             await host.database.save(row)
 
@@ -158,7 +159,7 @@ def test_default_checkpoints_pause_before_they_use_up_the_room(sites, clock, sho
     site.start()
     clock.advance(2 * DAY)
     if short_of == "budget.storage":
-        change_row(site, stored_bytes=int(host.tenant("sales").budget.storage * 0.85))
+        change_row(site, stored_bytes=int(host.registry.tenant("sales").budget.storage * 0.85))
     else:
         host.reserve = lambda: int(shutil.disk_usage(host.storage.root).free * 0.75)
     follow(site)

@@ -13,7 +13,6 @@ from fleetspec.cli import cost as command
 from fleetspec.cli import printing
 from fleetspec.contract import control
 from fleetspec.rollout import records
-from fleetspec.scheduler.lifecycle import metering
 from fleetspec.scheduler.state.meter import Subject
 from tests.support import browser, specs
 from tests.support.command import fleetspec
@@ -45,7 +44,7 @@ def site(sites):
     planted = {"alpha": ("sales", "scribe", "a", 2), "beta": ("gone", "=old", "b", 1)}
     for name, fields in planted.items():
         scheduler = site.schedulers[name]
-        scheduler.do(plant(scheduler.host.meter, Subject(*fields, GIB)))
+        scheduler.do(plant(scheduler.host.metering.meter, Subject(*fields, GIB)))
     return site
 
 
@@ -112,7 +111,7 @@ def test_a_report_without_one_host_says_so_and_fails(site):
 
 def plant(site, host, write):
     async def run():
-        write(site.schedulers[host].host.meter, site.began)
+        write(site.schedulers[host].host.metering.meter, site.began)
 
     site.schedulers[host].do(run())
 
@@ -171,7 +170,7 @@ def test_a_host_measures_its_templates_and_its_instances_sleep_snapshots(sites):
     scheduler, host = site.schedulers["alpha"], site.schedulers["alpha"].host
     (host.storage.templates / "memory").write_bytes(b"x" * 2**20)
     site.start(stored_bytes=400, sleep_bytes=100)
-    scheduler.do(metering.measure_shared(host))
+    scheduler.do(host.metering.measure_shared())
     site.call("alpha", control.USE, since=0)
     use = site.call("alpha", control.USE, since=0)
     (agent,) = use.agents

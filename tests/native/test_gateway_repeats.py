@@ -71,7 +71,7 @@ def test_a_key_is_the_same_only_for_one_clients_key_in_one_instance(gate):
         gate.ask(*post({"Idempotency-Key": key}, amount=amount))
     first, changed, other = keys(gate)
     assert first == changed != other
-    service = gate.host.agent(gate.instance.row).config.services["billing"]
+    service = gate.instance.agent.config.services["billing"]
     headers = [("idempotency-key", "order-7")]
     assert intents.idempotency_key(gate.instance.row.id, "billing", service, headers) == first
     assert intents.idempotency_key("another", "billing", service, headers) != first

@@ -13,9 +13,9 @@ from fleetspec.contract import control, layout
 from fleetspec.contract.groups import PROMPTS_ARCHIVE
 from fleetspec.policy import lifetimes
 from fleetspec.scheduler.actions import guarding
-from fleetspec.scheduler.lifecycle import waking
-from fleetspec.scheduler.lifecycle.groups import footprints, granting, lending
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.groups import copies, credentials, store_inventory
+from fleetspec.scheduler.lifecycle import wake
+from fleetspec.scheduler.system.errors import OperationError
 from tests.native.bare_scheduler import AtStep
 from tests.native.grouped import NEW, OLD, Clerk, Site
 from tests.support.stores import OPERATOR_PASSWORD, Postgres, Redis
@@ -94,7 +94,7 @@ def test_a_fork_that_stops_while_it_revokes_the_password_leaves_its_parent_worki
     saved, before = clerk.call(control.CHECKPOINT), clerk.given
 
     def revoke(host, parent):
-        return lending.revoke_credentials(host, parent, host.vault(parent).read_manifest(saved.id))
+        return copies.revoke_credentials(host, parent, parent.vault().read_manifest(saved.id))
 
     def stop():
         raise InterruptedError
@@ -176,7 +176,7 @@ def test_a_moved_schema_holds_the_agent_and_a_restore_fills_it(site, clerk):
     clerk.call(control.RESTORE, snapshot=undo)
     with refused("-> the schema moved_"):
         clerk.wake()
-    clerk.scheduler.on(ONE, lambda host, it: host.commit(it, quarantined=False))
+    clerk.scheduler.on(ONE, lambda host, it: it.commit(quarantined=False))
     assert clerk.call(control.ERASURE).unreached == ()
     assert clerk.id not in site.postgres.sql(r"\dn")
 
@@ -228,7 +228,7 @@ def test_a_shared_store_is_never_rolled_back_or_erased(site):
     clerk.sql("MEMORY_4", "CREATE TABLE board AS SELECT 'kept'")
     clerk.call(control.RESTORE, snapshot="then")
     assert (clerk.facts(), clerk.sql("MEMORY_4", "TABLE board")) == (["a"], "kept")
-    clerk.scheduler.on(ONE, lambda host, it: host.commit(it, quarantined=False))
+    clerk.scheduler.on(ONE, lambda host, it: it.commit(quarantined=False))
     [left] = clerk.call(control.ERASURE).unreached
     assert "memory_4: the schema common" in left
     assert site.postgres.sql("TABLE common.board") == "kept"
@@ -253,13 +253,13 @@ def test_a_restore_of_only_some_layers_must_be_asked_for(site, clerk):
 def test_a_tier_checkpoints_the_vm_alone_or_the_whole_group(clerk, monkeypatch):
     monkeypatch.setattr(lifetimes, "ACTION_CHECKPOINTS_KEPT", 2)
     host = clerk.scheduler.host
-    instance = clerk.scheduler.do(host.find(ONE))
-    clerk.scheduler.do(host.commit(instance, quarantined=False))  # or nothing would be pruned
+    instance = clerk.scheduler.do(host.registry.find(ONE))
+    clerk.scheduler.do(instance.commit(quarantined=False))  # or nothing would be pruned
     _, alone, whole = (
         clerk.scheduler.do(guarding.checkpoint(host, instance, depth))
         for depth in ("vm", "vm", "group")
     )
-    clerk.scheduler.do(host.commit(instance, quarantined=True))
+    clerk.scheduler.do(instance.commit(quarantined=True))
     then, *kept = clerk.call(control.SNAPSHOTS)
     assert (then.name, [saved.id for saved in kept]) == ("then", [alone, whole])
     clerk.write("c")
@@ -300,7 +300,7 @@ def test_captures_are_sealed_verified_and_survive_a_new_key(site, clerk):
 
 
 def test_erasure_names_a_store_that_is_down_and_finishes_later_without_the_spec(site, clerk):
-    clerk.scheduler.on(ONE, lambda host, it: host.commit(it, quarantined=False))
+    clerk.scheduler.on(ONE, lambda host, it: it.commit(quarantined=False))
     site.spec["tenants"]["sales"]["agents"] = {"other": {"image": "web"}}
     site.apply()
     site.redis.kill()
@@ -311,7 +311,7 @@ def test_erasure_names_a_store_that_is_down_and_finishes_later_without_the_spec(
     assert "still have data in a store" in clerk.scheduler.call(control.STATUS).problems[0]
     with from_url(site.redis.client_url) as keys:
         assert keys.keys(f"*{clerk.id}*")
-        clerk.scheduler.do(footprints.erase_leftovers(clerk.scheduler.host))
+        clerk.scheduler.do(store_inventory.erase_leftovers(clerk.scheduler.host))
         assert not keys.keys(f"*{clerk.id}*")
     assert clerk.scheduler.call(control.STATUS).problems == ()
 
@@ -342,13 +342,13 @@ def test_a_drill_keeps_the_live_password_and_leaves_no_copy(site, clerk, monkeyp
             name.removeprefix("FLEETSPEC_"): value.decode().replace(
                 layout.HOST_ADDRESS, "127.0.0.1"
             )
-            for name, value in granting.secrets(host, drill).items()
+            for name, value in credentials.secrets(host, drill).items()
         }
         await asyncio.to_thread(act_as_its_guest, given)
         if not boots:
-            raise Refused("failed", "its VM ended")
+            raise OperationError("failed", "its VM ended")
 
-    monkeypatch.setattr(waking, "cold_start", cold_start)
+    monkeypatch.setattr(wake, "cold_start", cold_start)
     assert clerk.call(control.DRILL, snapshot="then").coherent == boots
     assert seen == [(), ["a"], ["a", "drilled"]]
     assert traces(site) == before
@@ -361,7 +361,7 @@ def test_an_erasure_leaves_nothing_of_an_instance_that_was_restored(site):
     before = traces(site)
     clerk = Clerk(site, ONE).with_a_past()
     clerk.call(control.RESTORE, snapshot="then")
-    clerk.scheduler.on(ONE, lambda host, it: host.commit(it, quarantined=False))
+    clerk.scheduler.on(ONE, lambda host, it: it.commit(quarantined=False))
     assert clerk.call(control.ERASURE).unreached == ()
     assert (traces(site), neighbour.facts()) == (before, ["a", "b"])
 
@@ -374,7 +374,7 @@ def test_a_sleeper_from_before_sslmode_and_erase_were_required_is_erased_whole(s
     for store in record["stores"].values():
         store |= {"url": store["url"].partition("?")[0], "erase": []}
     path.write_text(json.dumps(record))
-    clerk.scheduler.on(ONE, lambda host, it: host.commit(it, quarantined=False))
+    clerk.scheduler.on(ONE, lambda host, it: it.commit(quarantined=False))
     assert clerk.call(control.ERASURE).unreached == ()
     assert traces(site) == before
 

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fleetspec.contract import control
-from fleetspec.scheduler.lifecycle.transit import bundles
+from fleetspec.scheduler.migration import bundles
 from fleetspec.scheduler.snapshots import blobs
 from fleetspec.ssh.errors import RefusedError
 from tests.native.hosts import CLERK

@@ -15,7 +15,8 @@ from fleetspec.plan import lockfile
 from fleetspec.plan.lock import Lock
 from fleetspec.policy import lifetimes
 from fleetspec.rollout import commands, saved, storage_files, tenant_keys
-from fleetspec.scheduler.lifecycle import checkpoints, expiry
+from fleetspec.scheduler.controllers import expiry
+from fleetspec.scheduler.lifecycle import checkpoints
 from fleetspec.scheduler.snapshots.keys import TenantKey
 from tests.native import planning
 from tests.native.hosts import CLERK
@@ -229,6 +230,6 @@ def test_the_operator_and_the_host_give_a_key_the_same_id():
 
 
 def test_a_scheduler_reports_the_instances_that_fell_back(users):
-    users.schedulers["alpha"].on(ANN, lambda host, i: host.commit(i, rejected=i.row.boot))
+    users.schedulers["alpha"].on(ANN, lambda host, i: i.commit(rejected=i.row.boot))
     listed = users.call("alpha", control.INSTANCES)
     assert [each.name for each in listed if each.fell_back] == [ANN]

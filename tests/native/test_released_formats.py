@@ -18,9 +18,9 @@ from fleetspec.rollout import release, saved
 from fleetspec.rollout.history import Applied
 from fleetspec.scheduler.actions import payloads
 from fleetspec.scheduler.actions.errand import Reply
+from fleetspec.scheduler.groups import store_inventory
 from fleetspec.scheduler.lifecycle import recovery
-from fleetspec.scheduler.lifecycle.groups import footprints
-from fleetspec.scheduler.lifecycle.run import Pages
+from fleetspec.scheduler.lifecycle.running_vm import Pages
 from fleetspec.scheduler.network import parking
 from fleetspec.scheduler.stores import naming
 from fleetspec.scheduler.stores.client import Stores
@@ -142,7 +142,7 @@ def contains(whole, part):
         ("applied.json", Applied),
         ("connections.json", parking._Ticket),
         ("files.json", release.Manifest),
-        ("footprint.json", footprints._Footprint),
+        ("footprint.json", store_inventory._Footprint),
         ("pages.json", Pages),
         ("plan.json", saved.Plan),
         ("template.json", Template),

@@ -4,7 +4,7 @@ import pytest
 
 from fleetspec.contract import control, guest
 from fleetspec.policy.warm import why_a_callback_is_needed
-from fleetspec.scheduler.lifecycle import activation, agent_output, crashes, rotation, waking
+from fleetspec.scheduler.lifecycle import agent_output, handshake, memory_loss, stale_secrets, wake
 from fleetspec.scheduler.vm.jail import Jail
 from fleetspec.ssh.errors import RefusedError
 from tests.native.scripted_guests import CLERK, Site
@@ -86,16 +86,16 @@ def test_an_old_guest_that_is_awake_is_quiesced_once_to_run_after_restore(site, 
     site.secrets["TOKEN"] = "second"
     site.apply()
     site.request()
-    site.do(activation.carry_on(site.host, site.instance, site.instance.run))
+    site.do(handshake.carry_on(site.host, site.instance, site.instance.run))
     assert site.steps.count("sync") == freezes
 
 
 @pytest.mark.parametrize(("stale", "steps"), [(None, []), ("TOKEN", ["signal", "sync", "fork"])])
 def test_a_copy_starts_again_from_its_disk_only_if_it_holds_an_old_secret(site, stale, steps):
     site = site()
-    site.do(site.host.commit(site.instance, reason="fork"))
+    site.do(site.instance.commit(reason="fork"))
     site.instance.run.stale, site.guest._signalled = stale, site.steps.append
-    site.do(waking.renew_copy(site.host, site.instance))
+    site.do(wake.renew_copy(site.host, site.instance))
     assert site.steps == steps
     assert site.instance.admitting()
 
@@ -120,10 +120,10 @@ def test_an_old_guest_with_callbacks_is_not_restarted(site):
 def test_an_upgrade_restarts_an_agent_only_if_it_also_rotates_a_secret(site, token, restarts):
     site = site(0)
     site.sleep()
-    site.do(site.host.commit(site.instance, secret_digests=None))
+    site.do(site.instance.commit(secret_digests=None))
     site.secrets["TOKEN"] = token
     site.apply()
-    site.do(rotation.record_at_upgrade(site.host, site.root / "previous"))
+    site.do(stale_secrets.record_at_upgrade(site.host, site.root / "previous"))
     assert (site.request(), site.checkpoints()) == ({"TOKEN": token.encode()}, restarts)
 
 
@@ -154,7 +154,7 @@ def test_an_old_supervisors_log_tells_of_a_crash(site, revision, reports):
 
     async def observe():
         line = "fleetspec: the agent ended with status 1; starting the agent again in 2 s\n"
-        crashes.find_in_log(site.host, site.instance, site.instance.run, line)
+        memory_loss.find_in_log(site.host, site.instance, site.instance.run, line)
 
     site.do(observe())
     assert len(site.events("lose-memory")) == len(site.alerts) == reports
@@ -174,7 +174,7 @@ def test_a_failed_hooks_output_reaches_only_the_agents_log(site, caplog):
 def test_a_drills_output_goes_to_the_log_of_the_instance_that_stays(site):
     site = site()
     parent = site.instance.row.id
-    drill = site.host.conceive("sales", "clerk", "drill-1", scratch=True, forked_from=parent)
+    drill = site.host.registry.create("sales", "clerk", "drill-1", scratch=True, forked_from=parent)
 
     async def fail():
         return agent_output.report(site.host, drill, WORDS)

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from fleetspec.contract import control
-from fleetspec.scheduler.lifecycle import schedules
+from fleetspec.scheduler.controllers import schedules
 from tests.native.scripted_guests import CLERK, Site
 
 HOUR = 3600
@@ -54,7 +54,7 @@ def test_a_due_time_arrives_once_in_every_state(site, state):
     if state in ("asleep", "stopped"):
         site.sleep()
     if state == "stopped":
-        site.do(site.host.commit(site.instance, state="stopped", sleep=None))
+        site.do(site.instance.commit(state="stopped", sleep=None))
     assert site.tick(1) == [1]
     site.restart()
     assert (site.tick(1, 120), site.tick(2)) == ([], [2])
@@ -73,7 +73,7 @@ def test_a_time_that_cannot_be_delivered_is_tried_again(site):
     site = site()
     site.request()
     site.sleep()
-    site.do(site.host.commit(site.instance, quarantined=True))
+    site.do(site.instance.commit(quarantined=True))
     assert site.tick(1) == site.tick(1, 100) == []
     site.scheduler.call(control.QUARANTINE, instance=CLERK, release=True)
     assert (site.tick(1, 200), site.tick(1, 300)) == ([1], [])

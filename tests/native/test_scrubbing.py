@@ -8,12 +8,13 @@ from unittest import mock
 import pytest
 
 from fleetspec.contract import control
-from fleetspec.scheduler.lifecycle import checking, scrubbing
+from fleetspec.scheduler.controllers import scrubber
 from fleetspec.scheduler.lifecycle import checkpoints as taking
-from fleetspec.scheduler.lifecycle.transit import parcels
+from fleetspec.scheduler.lifecycle import verification
+from fleetspec.scheduler.migration import exports
 from fleetspec.scheduler.snapshots import blobs, digests
 from fleetspec.scheduler.system import files
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.ssh.errors import RefusedError
 from tests.native.hosts import CLERK
 from tests.native.sleepers import change_row, checkpoints, listen_for_alerts, put_to_sleep
@@ -47,13 +48,13 @@ def site(sites):
 def scrub(site, before=None):
     """By default everything is due."""
     scheduler = site.schedulers["alpha"]
-    scheduler.do(scrubbing.scrub(scheduler.host, before or time.time() + 60))
+    scheduler.do(scrubber.scrub(scheduler.host, before or time.time() + 60))
 
 
 def check_for_wake(site):
     def check(host, instance):
-        vault = host.vault(instance)
-        return asyncio.to_thread(checking.verified, host, instance, vault, instance.row.sleep)
+        vault = instance.vault()
+        return asyncio.to_thread(verification.verified, host, instance, vault, instance.row.sleep)
 
     return site.schedulers["alpha"].on(CLERK, check)
 
@@ -94,15 +95,15 @@ def test_a_file_is_hashed_once_in_a_period_also_across_restarts(site):
     def hashed(before):
         with mock.patch.object(digests, "still_matches", wraps=digests.still_matches) as spy:
             scrub(site, before)
-        assert all(call.args[2] == scrubbing.BYTES_PER_SECOND for call in spy.call_args_list)
+        assert all(call.args[2] == scrubber.BYTES_PER_SECOND for call in spy.call_args_list)
         return {call.args[0] for call in spy.call_args_list}
 
-    assert hashed(time.time() - scrubbing.EVERY) == set()
-    change_row(site, since=time.time() - 2 * scrubbing.EVERY)
-    assert hashed(time.time() - scrubbing.EVERY) == {site.disk}
+    assert hashed(time.time() - scrubber.EVERY) == set()
+    change_row(site, since=time.time() - 2 * scrubber.EVERY)
+    assert hashed(time.time() - scrubber.EVERY) == {site.disk}
     assert hashed(time.time() + 60) == {site.disk, site.template}
     site.restart("alpha")
-    assert hashed(time.time() - scrubbing.EVERY) == set()
+    assert hashed(time.time() - scrubber.EVERY) == set()
 
 
 def test_a_disk_that_cannot_be_read_counts_as_damaged(site):
@@ -130,7 +131,7 @@ def test_writes_after_a_wake_during_the_scrub_are_not_damage(site):
 def test_a_rotten_disk_enters_no_checkpoint_or_backup(site, flip, reason, scrubbed):
     def save(host, instance):
         if reason in (control.FOR_BACKUP, control.FOR_MOVE):
-            return parcels.bring_up_to_date(host, instance, reason)
+            return exports.bring_up_to_date(host, instance, reason)
         return taking.create(host, instance, reason, salvage=reason == "restart")
 
     flip(site.disk)
@@ -179,6 +180,6 @@ def test_a_rotten_template_keeps_its_sound_name_and_never_leaves_the_host(site, 
     flip(site.template)
     scrub(site)
     assert remembered.of(site.template) == sound
-    with pytest.raises(Refused, match="does not match"):
+    with pytest.raises(OperationError, match="does not match"):
         blobs.seal(site.template, sound, tmp_path / "blob")
     assert not (tmp_path / "blob").exists()

@@ -10,19 +10,12 @@ import pytest
 
 from fleetspec.client import RefusedError
 from fleetspec.contract import control, layout
-from fleetspec.scheduler.lifecycle import (
-    capture,
-    displacement,
-    idleness,
-    journal,
-    room,
-    shedding,
-    sleeping,
-    waking,
-)
+from fleetspec.scheduler.controllers import pressure
+from fleetspec.scheduler.lifecycle import activity, capacity, capture, displacement, sleep, wake
 from fleetspec.scheduler.lifecycle.callers import Callers
 from fleetspec.scheduler.snapshots.vault import Payloads, Vault
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.state.rows import Notice
+from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.scheduler.vm.vmm import Firecracker
 from tests.native.bare_scheduler import Scheduler, install
 from tests.support import specs
@@ -45,14 +38,14 @@ class Machine:
         self.resident = dict.fromkeys(NAMES, 100 * MIB)
         self.instances = {}
         monkeypatch.setattr(Firecracker, "memory", lambda _: self._memory())
-        monkeypatch.setattr(waking, "_start", self._start)
+        monkeypatch.setattr(wake, "_start", self._start)
         monkeypatch.setattr(capture, "capture", self._capture)
         monkeypatch.setattr(capture, "go_on", mock.AsyncMock())
         monkeypatch.setattr(Vault, "seal_memory", seal_nothing)
-        monkeypatch.setattr(sleeping, "end_keeping_spare", mock.AsyncMock())
-        monkeypatch.setattr(sleeping, "hash_disk", mock.AsyncMock())
-        monkeypatch.setattr(shedding, "_DRAIN_SECONDS", 0)
-        monkeypatch.setattr(idleness, "seconds_under_pressure", lambda *_: 0)
+        monkeypatch.setattr(sleep, "end_keeping_spare", mock.AsyncMock())
+        monkeypatch.setattr(sleep, "hash_disk", mock.AsyncMock())
+        monkeypatch.setattr(pressure, "_DRAIN_SECONDS", 0)
+        monkeypatch.setattr(activity, "seconds_under_pressure", lambda *_: 0)
         monkeypatch.setattr(displacement, "REST_SECONDS", 3600)
         agents = {"clerk": {"count": 3, "memory": "1GiB", "suspend": "on"}}
         hosts = {"alpha": specs.host("alpha", storage={"reserve": "8GiB"})}
@@ -65,7 +58,7 @@ class Machine:
         self._begin()
         for name in NAMES:
             self.scheduler.start(name)
-            self.scheduler.on(name, lambda host, it: host.commit(it, quarantined=False))
+            self.scheduler.on(name, lambda host, it: it.commit(quarantined=False))
             self.wake(name)
 
     def _begin(self):
@@ -74,7 +67,7 @@ class Machine:
         self.host.storage.free_and_total = lambda: (self.free, 100 * GIB)
         self.host.storage.reflinks = False
         self.host.alerts.send = mock.AsyncMock()
-        self.shedder = shedding.Shedder(self.host)
+        self.shedder = pressure.Shedder(self.host)
 
     def restart(self):
         self.scheduler.close()
@@ -94,9 +87,7 @@ class Machine:
         run.vm.process.ended.done.return_value = False
         run.vm.link.call = mock.AsyncMock(return_value=SimpleNamespace(status=0))
         generation = instance.row.generation + 1
-        await host.commit(
-            instance, state="awake", sleep=None, interrupted=False, generation=generation
-        )
+        await instance.commit(state="awake", sleep=None, interrupted=False, generation=generation)
         instance.run, self.instances[name] = run, instance
 
     async def _capture(self, host, instance, run, **_):
@@ -108,7 +99,7 @@ class Machine:
 
     def wake(self, name):
         async def request():
-            async with waking.admitted(self.host, await self.host.find(name)):
+            async with self.host.lease(await self.host.registry.find(name)):
                 pass
 
         self.scheduler.do(request())
@@ -157,7 +148,7 @@ def test_only_growing_guests_sleep_and_only_below_half_the_reserve(machine):
     assert machine.look() == NAMES
     assert machine.fill_disk(A, B) == [C]
     for _ in range(4):  # Slow growth adds up.
-        machine.write(C, shedding.GROWTH_BYTES // 3)
+        machine.write(C, pressure.GROWTH_BYTES // 3)
         machine.look()
     assert machine.awake == []
 
@@ -202,7 +193,7 @@ def test_an_operator_can_enter_or_erase_a_displaced_guest(machine):
 def test_overwriting_counts_as_growth_where_blocks_may_be_shared(machine):
     machine.host.storage.reflinks = True
     machine.free = RESERVE // 2 - 1
-    with mock.patch.object(shedding, "Path") as counters:
+    with mock.patch.object(pressure, "Path") as counters:
         counters().read_text.return_value = "write_bytes: 0\ncancelled_write_bytes: 0\n"
         assert machine.look() == NAMES
         counters().read_text.return_value = f"write_bytes: {2 * MIB}\ncancelled_write_bytes: 0\n"
@@ -226,7 +217,7 @@ def test_the_largest_guest_sleeps_when_memory_runs_out_and_everyone_is_told(mach
 
 
 def test_displaced_guests_return_only_when_they_cannot_displace_each_other(machine, monkeypatch):
-    monkeypatch.setattr(room, "PATIENCE_SECONDS", -1)
+    monkeypatch.setattr(capacity, "PATIENCE_SECONDS", -1)
     machine.resident |= {A: MEMORY, B: MEMORY - 1}
     machine.other_memory = 9 * GIB
     assert machine.look() == [C]
@@ -245,7 +236,7 @@ def test_displaced_guests_return_only_when_they_cannot_displace_each_other(machi
 def test_a_guest_that_cannot_be_saved_stays_and_the_next_one_sleeps(machine, monkeypatch):
     async def fail_for_a(host, instance, run, **_):
         if instance.row.name == A:
-            raise Refused("failed", "its guest does not freeze")
+            raise OperationError("failed", "its guest does not freeze")
         return await machine._capture(host, instance, run)
 
     monkeypatch.setattr(capture, "capture", fail_for_a)
@@ -257,9 +248,7 @@ def test_a_guest_that_cannot_be_saved_stays_and_the_next_one_sleeps(machine, mon
 
 def test_a_displacement_keeps_a_notice_that_no_caller_has_had(machine):
     def lose_memory(host, instance):
-        return host.note(
-            instance, notice=journal.notice("memory was lost", instance.row.generation)
-        )
+        return host.note(instance, notice=Notice.now("memory was lost", instance.row.generation))
 
     machine.scheduler.on(A, lose_memory)
     machine.fill_disk(A)

@@ -17,7 +17,7 @@ def test_a_guest_with_memory_keeps_its_url_and_others_get_the_extension_schema(t
         contextlib.closing(Site(tmp_path, postgres, redis, crm, ["alpha"])) as site,
     ):
         old = Clerk(site, "sales/clerk/1").with_a_past()
-        old.scheduler.on(old.name, lambda host, instance: host.commit(instance, state="asleep"))
+        old.scheduler.on(old.name, lambda host, instance: instance.commit(state="asleep"))
         before = old.given
         postgres.sql(
             "CREATE SCHEMA extensions AUTHORIZATION operator;"

@@ -40,8 +40,8 @@ signal.signal(signal.SIGQUIT, end)
 if "callback" in sys.argv:
     sdk.after_restore(lambda: events.append(sdk.reason()))
 if "adapter" in sys.argv:
-    from fleetspec.guest.adapters.turns import Turns
-    Turns()
+    from fleetspec.guest.adapters.turns import FairSemaphore
+    FairSemaphore()
 sdk.verify(lambda: events.append("verify"))
 
 class Handler(BaseHTTPRequestHandler):

@@ -10,9 +10,11 @@ import pytest
 from fleetspec.contract import control, layout
 from fleetspec.contract.host import Hooks
 from fleetspec.rollout import tryouts as gate
-from fleetspec.scheduler.lifecycle import loading, templates, tryouts, watching
-from fleetspec.scheduler.lifecycle.groups import granting
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.controllers import idle_monitor
+from fleetspec.scheduler.groups import credentials
+from fleetspec.scheduler.inspection import tryouts
+from fleetspec.scheduler.lifecycle import loader, templates
+from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.ssh.errors import HostError
 from tests.native.hosts import CLERK
 
@@ -40,15 +42,15 @@ class Guest:
         return SimpleNamespace(id="one")
 
     async def load(self, host, instance, reason, provide):
-        await host.commit(instance, reason=reason)
+        await instance.commit(reason=reason)
         self.destinations = host.destinations(instance.row)
-        self.variables = granting.secrets(host, instance)
+        self.variables = credentials.secrets(host, instance)
         (self.root / "1/net").mkdir(parents=True, exist_ok=True)
         counters = f"Ip: Forwarding InReceives\nIp: 2 {self.packets}\nIcmp: InMsgs\nIcmp: 0\n"
         (self.root / "1/net/snmp").write_text(counters)
         vm = SimpleNamespace(process=SimpleNamespace(pid=1))
         instance.run = SimpleNamespace(vm=vm, booted=True, called_gateway=self.calls_gateway)
-        await host.set_problem(instance, "wake", self.failure)
+        await instance.set_problem("wake", self.failure)
 
     async def observe(self, host, instance, run, interval):
         instance.append_log(f"Traceback: planted-words {SECRET}\n")
@@ -62,10 +64,10 @@ def guest(tmp_path, monkeypatch):
     guest = Guest(tmp_path / "proc")
     monkeypatch.setattr(tryouts, "PROCESSES", guest.root)
     monkeypatch.setattr(templates, "obtain", guest.obtain)
-    monkeypatch.setattr(loading, "from_template", lambda *_: None)
-    monkeypatch.setattr(loading, "load", guest.load)
-    monkeypatch.setattr(watching, "observe", guest.observe)
-    monkeypatch.setattr("fleetspec.scheduler.lifecycle.sleeping.end_keeping_spare", end)
+    monkeypatch.setattr(loader, "from_template", lambda *_: None)
+    monkeypatch.setattr(loader, "load", guest.load)
+    monkeypatch.setattr(idle_monitor, "observe", guest.observe)
+    monkeypatch.setattr("fleetspec.scheduler.lifecycle.sleep.end_keeping_spare", end)
     return guest
 
 
@@ -161,9 +163,9 @@ def test_an_agent_that_needs_its_own_files_is_excused_by_an_instance_that_runs(
 
 def test_an_image_that_boots_no_guest_fails_but_a_full_host_does_not(site_with, guest):
     site = site_with(EGRESS)
-    guest.bake_error = Refused("unavailable", "there is no room")
+    guest.bake_error = OperationError("unavailable", "there is no room")
     assert "is unproven: there is no room" in pass_gate(site)
-    guest.bake_error = Refused("failed", "the guest did not boot")
+    guest.bake_error = OperationError("failed", "the guest did not boot")
     with pytest.raises(HostError, match="the guest did not boot"):
         pass_gate(site)
 

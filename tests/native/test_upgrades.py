@@ -9,8 +9,8 @@ import pytest
 from fleetspec.contract import control
 from fleetspec.images import packages
 from fleetspec.rollout import checks
-from fleetspec.scheduler.lifecycle import templates, waking
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.lifecycle import templates, wake
+from fleetspec.scheduler.system.errors import OperationError
 from tests.support import specs
 
 CURRENT = {"guest": specs.ARTIFACTS.guest, "firecracker": specs.ARTIFACTS.firecracker}
@@ -37,7 +37,7 @@ def site(sites, monkeypatch):
 def put_to_sleep_on(memory):
     async def change(host, instance):
         versions = {"template": memory["guest"], "firecracker": memory["firecracker"]}
-        await host.commit(instance, state="asleep", **versions)
+        await instance.commit(state="asleep", **versions)
 
     return change
 
@@ -49,13 +49,13 @@ def cold_starts(monkeypatch):
 
     async def bring_up(host, instance, *, cold=False):
         if instance.row.key in started.broken:
-            raise Refused("failed", "the guest did not boot")
+            raise OperationError("failed", "the guest did not boot")
         if cold:
             started.keys.append(instance.row.key)
             await put_to_sleep_on(CURRENT)(host, instance)
         return mock.MagicMock(coherent=True)
 
-    monkeypatch.setattr(waking, "bring_up", bring_up)
+    monkeypatch.setattr(wake, "bring_up", bring_up)
     return started
 
 

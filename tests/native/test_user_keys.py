@@ -13,8 +13,8 @@ import pytest
 from fleetspec.contract import control
 from fleetspec.contract.actions import Action
 from fleetspec.scheduler.actions import announcements, book
-from fleetspec.scheduler.lifecycle import anonymizing, journal
 from fleetspec.scheduler.system import logs
+from fleetspec.scheduler.telemetry import anonymization, audit
 from tests.native.bare_scheduler import Scheduler
 from tests.native.hosts import CLERK
 from tests.support import released
@@ -104,13 +104,13 @@ def test_a_host_forgets_the_key_of_a_user_who_leaves_and_a_search_still_finds_th
 @pytest.mark.parametrize("kind", ["fork", "drill", "survey", "tryout"])
 def test_a_message_about_a_copy_that_is_gone_stays_whole(site, kind):
     text = f"{CLERK}/{kind}-0123abcd did not start"
-    assert run(site.schedulers["alpha"], lambda host: host.pseudonyms.conceal(text)) == text
+    assert run(site.schedulers["alpha"], lambda host: host.audit.pseudonyms.conceal(text)) == text
 
 
 def test_a_user_who_never_got_an_instance_is_not_recorded_by_key(site):
     def refuse(host):
-        row = host.conceive("sales", "clerk", KEY).row
-        journal.record(host, row, "start", journal.Entry(f"no room for {ANN}", "failed"))
+        row = host.registry.create("sales", "clerk", KEY).row
+        host.audit.record(row, "start", audit.Entry(f"no room for {ANN}", "failed"))
         return f"{CLERK}/{row.id}"
 
     alias = run(site.schedulers["alpha"], refuse)
@@ -126,7 +126,7 @@ def test_every_log_message_and_trace_names_a_user_by_id(site, capfd, key):
     logger.addHandler(handler := logs.JournalHandler(None))
 
     def say(host):
-        handler.conceal = host.pseudonyms.conceal
+        handler.conceal = host.audit.pseudonyms.conceal
         logger.error("%s: see `logs %s`", name, name, exc_info=ValueError(f"{name} failed"))
         logger.error("%s/Eve Jones is unknown", CLERK)
         logger.error("the shard %s/07 and the approver sales/finance/lead", CLERK)
@@ -196,7 +196,7 @@ def test_an_upgrade_rewrites_the_rows_of_users_who_were_erased_before_it(tmp_pat
         rows = database.execute("SELECT row FROM audit ORDER BY at")
         before = [msgspec.json.decode(row, type=control.AuditEvent) for (row,) in rows]
     with contextlib.closing(Scheduler(directory / "release")) as scheduler:
-        assert scheduler.do(anonymizing.purge(scheduler.host)) == []
+        assert scheduler.do(anonymization.purge(scheduler.host)) == []
         after = scheduler.call(control.AUDIT)
         ann = scheduler.call(control.INSTANCE, instance=released.ANN).id
         assert not any(b"eve@" in path.read_bytes() for path in storage.glob("*.db*"))

@@ -6,7 +6,7 @@ import tarfile
 import pytest
 from mcp.server import MCPServer
 
-from fleetspec.scheduler.lifecycle.groups import authorities
+from fleetspec.scheduler.groups import authorities
 from fleetspec.scheduler.stores import mcp, naming
 from fleetspec.scheduler.stores.client import Stores
 from tests.stores.harness import Blocking, refused, store

@@ -10,16 +10,16 @@ import json
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
+from unittest import mock
 
 from ruamel.yaml import YAML
 
 from fleetspec.contract import control, layout
 from fleetspec.guest.services import Door
-from fleetspec.scheduler.actions import minding
+from fleetspec.scheduler.actions import monitor
 from fleetspec.scheduler.gateway.server import Gateway
 from fleetspec.scheduler.ingress.server import Ingress
-from fleetspec.scheduler.lifecycle.callers import Callers
+from fleetspec.scheduler.lifecycle.running_vm import RunningVm
 from fleetspec.scheduler.relay.forwarding import Relay
 from fleetspec.scheduler.system.ports import Ports
 from fleetspec.scheduler.system.systemd import Systemd
@@ -114,19 +114,17 @@ class Site:
     async def _begin(self):
         host = self.host
         self._gateway = Gateway(host)
-        self.instance = instance = await host.find("sales/clerk")
-        await host.store(instance)
-        boot = host.boot(instance.row)
-        await host.commit(instance, state="awake", generation=1, reason="wake", boot=boot)
-        jail = SimpleNamespace(gateway_socket=self.root / "vsock")
-        vm = SimpleNamespace(jail=jail, process=SimpleNamespace(ended=asyncio.Future()))
-        flags = {"coherent": True, "held": False, "outdated": False}
-        flags |= {"booted": True, "pages": SimpleNamespace(template=SimpleNamespace(memory=0))}
-        flags["callers"] = Callers(namespace=None)
-        instance.run = SimpleNamespace(vm=vm, began_waiting=asyncio.Future(), **flags)
-        for greet in host.greeters:
-            greet(instance, instance.run)
-        self._minding = host.spawn(minding.mind_forever(host))
+        self.instance = instance = await host.registry.find("sales/clerk")
+        vm = mock.MagicMock()
+        vm.jail.gateway_socket, vm.process.ended = self.root / "vsock", asyncio.Future()
+        async with host.lock(instance):
+            await instance.store()
+            await instance.transition("start", reason="wake", boot=instance.wanted_boot)
+            instance.vm = RunningVm(mock.Mock(), vm, mock.Mock(**{"template.memory": 0}))
+        instance.vm.enter("ready")
+        for hook in host.hooks.vm_started:
+            hook(instance, instance.vm)
+        self._minding = host.tasks.spawn(monitor.mind_forever(host))
         ingress, self._ports = Ingress(host, Relay()), Ports(Systemd())
         with ingress.following(host.release), self._ports.switching(ingress.doors(host.release)):
             pass

@@ -17,14 +17,15 @@ from yarl import URL
 from fleetspec.contract import layout
 from fleetspec.contract.host import Client, IngressConfig, TenantConfig
 from fleetspec.scheduler.ingress.server import Ingress
-from fleetspec.scheduler.lifecycle import journal, waking
+from fleetspec.scheduler.lifecycle import wake
 from fleetspec.scheduler.lifecycle.callers import Callers
-from fleetspec.scheduler.lifecycle.pseudonyms import Pseudonyms
 from fleetspec.scheduler.relay.forwarding import Relay
-from fleetspec.scheduler.state.census import Census
+from fleetspec.scheduler.state.counts import InstanceCounts
 from fleetspec.scheduler.system.ports import Ports
 from fleetspec.scheduler.system.release import Tenant
 from fleetspec.scheduler.system.systemd import Systemd
+from fleetspec.scheduler.telemetry import audit
+from fleetspec.scheduler.telemetry.pseudonyms import Pseudonyms
 from tests.support import certificates
 
 WEB, NEXT, KIOSK, OTHER = (f"planted-token-of-{name}" for name in ("web", "next", "kiosk", "other"))
@@ -53,7 +54,7 @@ class Site:
         self.vm_ended, self.notice = asyncio.Future(), None
         self.session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         self.standing, self.peers, self.peer_keys = "member", None, {}
-        nothing = SimpleNamespace(named=lambda *_: None, census=Census())
+        nothing = SimpleNamespace(named=lambda *_: None, census=InstanceCounts())
         self.pseudonyms = Pseudonyms(nothing, lambda: self.release, list)
         self.install(*certificates.issue())
 
@@ -61,7 +62,7 @@ class Site:
         return web.json_response({"path": request.raw_path, "headers": dict(request.headers)})
 
     async def route(self, *address):
-        self.routed.append((*address, journal.actor.get()))
+        self.routed.append((*address, audit.actor.get()))
         if self.refusal:
             raise self.refusal
         boot = SimpleNamespace(port=self.agent_port)
@@ -142,7 +143,7 @@ def with_site(test):
         site.agent_port = server.sockets[0].getsockname()[1]
         with (
             mock.patch.object(layout, "GUEST_ADDRESS", "127.0.0.1"),
-            mock.patch.object(waking, "admitted", site.admitted),
+            mock.patch.object(wake, "admitted", site.admitted),
         ):
             site.reload()
             async with site.session, asyncio.timeout(60):

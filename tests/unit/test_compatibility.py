@@ -43,7 +43,7 @@ def test_the_database_and_a_checkpoint_open_whole(stored):
     sqlite3.connect(stored / "state.db").executescript((stored / "state.sql").read_text())
     database = Database(stored / "state.db")
     row, (checkpoint,) = database.named("demo", "notes", ""), database.checkpoints(INSTANCE)
-    assert (row.generation, row.quarantined, database.census.instances["demo"]) == (3, False, 1)
+    assert (row.generation, row.quarantined, database.counts.instances["demo"]) == (3, False, 1)
 
     vault = Vault(stored / INSTANCE, "tiny", "demo", Keyring([b"a key for this test alone"]))
     manifest = vault.read_manifest(checkpoint.info.id)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from fleetspec.scheduler.backup.erasures import Erasures
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 
 ROW = SimpleNamespace(
     id="0123456789abcdef",
@@ -35,7 +35,7 @@ class Bucket:
         if name == "records/other":
             self.reads += 1
             if self.failure:
-                raise Refused(self.failure, "it cannot be read")
+                raise OperationError(self.failure, "it cannot be read")
 
     async def delete(self, name):
         pass
@@ -55,7 +55,7 @@ def erasures(tmp_path):
 def test_the_search_is_repeated_after_an_outage_and_then_ends(erasures):
     bucket = Bucket("unavailable")
     erasures.add(ROW, bucket)
-    with pytest.raises(Refused, match="cannot be read"):
+    with pytest.raises(OperationError, match="cannot be read"):
         asyncio.run(erasures.finish(bucket))
     bucket.failure = None
     for _ in range(2):

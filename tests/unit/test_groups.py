@@ -15,7 +15,7 @@ from fleetspec.guest import survey, trees
 from fleetspec.plan.changes import compare
 from fleetspec.plan.placement import place
 from fleetspec.policy import pins
-from fleetspec.scheduler.lifecycle.groups.gates import Gates
+from fleetspec.scheduler.groups.barrier import Barrier
 from tests.support.specs import desired, document, load, problems, write
 
 PG = {"type": "postgres", "url": {"env": "PG"}}
@@ -130,7 +130,7 @@ def test_only_what_state_depends_on_holds_an_agent(had, today):
 
 @given(st.lists(st.lists(st.integers(0, 5), min_size=3, max_size=3), min_size=2, max_size=4))
 def test_no_member_of_a_cut_passes_a_gate_before_all_are_at_it(delays):
-    hosts, arrivals = [Gates(len(delays[n::2]), 60) for n in range(2)], []
+    hosts, arrivals = [Barrier(len(delays[n::2]), 60) for n in range(2)], []
 
     async def member(number):
         for gate, delay in enumerate(delays[number]):

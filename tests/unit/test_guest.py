@@ -12,7 +12,7 @@ from fleetspec.contract import guest
 from fleetspec.guest import cooperation, filesystem, sdk
 from fleetspec.guest.channel import Channel
 from fleetspec.guest.supervisor import Supervisor
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.scheduler.vm.link import SupervisorLink
 
 
@@ -131,5 +131,5 @@ def test_the_host_outlasts_garbage_and_ignores_an_older_generation(shared):
     [(reply(result={"monotonic": "soon"}), "malformed"), (reply(error="a\x1b[2Jb"), r"a \[2Jb")],
 )
 def test_a_bad_answer_is_a_refusal_in_plain_text(shared, answer, said):
-    with pytest.raises(Refused, match=said):
+    with pytest.raises(OperationError, match=said):
         ask_a_guest_that([answer], shared / "v.sock")

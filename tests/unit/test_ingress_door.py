@@ -12,7 +12,7 @@ from fleetspec.contract import users
 from fleetspec.scheduler.ingress import addresses, admission, connections
 from fleetspec.scheduler.ingress.addresses import Address
 from fleetspec.scheduler.ingress.errors import Rejection
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 from tests.support import certificates
 from tests.support.ingress import AGENT, KIOSK, NEXT, OTHER, WEB, free_port, head, until, with_site
 
@@ -70,7 +70,7 @@ async def test_a_refusal_tells_the_application_little_and_the_journal_all(site, 
         ("quarantined", 423),
         ("unknown", 404),
     ):
-        site.refusal = Refused(code, f"/var/lib/{code}; run `fleetspec`")
+        site.refusal = OperationError(code, f"/var/lib/{code}; run `fleetspec`")
         async with site.request() as reply:
             assert reply.status == status
             assert ("Retry-After" in reply.headers) == (status in (429, 503))
@@ -92,7 +92,7 @@ async def test_a_reload_that_cannot_be_served_changes_nothing(site):
             (good, {"web": [OTHER]}, "demo/web and other/app have the same token"),
         ):
             site.install(*files)
-            with pytest.raises(Refused, match=words) as caught:
+            with pytest.raises(OperationError, match=words) as caught:
                 site.reload(**{"web": [NEXT], **changes})
             assert "planted" not in str(caught.value) and "BEGIN" not in str(caught.value)
             reader, _writer = await site.connect(head())
@@ -189,7 +189,7 @@ async def test_bad_or_large_headers_are_refused_and_never_logged(site, caplog):
 @with_site
 async def test_a_refusal_is_logged_without_the_users_key(site, caplog):
     name = "demo/chat/Ann\nSmith"
-    site.refusal = Refused("unknown", f"there is no instance {name!r} here")
+    site.refusal = OperationError("unknown", f"there is no instance {name!r} here")
     assert (await site.ask("/v1/agents/demo/chat/Ann%0ASmith/-/"))[0] == 404
     (record,) = caplog.records
     assert "no instance 'demo/chat/(user)' here" in record.message

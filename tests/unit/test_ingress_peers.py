@@ -11,8 +11,8 @@ from aiohttp import web
 from fleetspec.contract.control import NOTICE_HEADER, REFUSED_HEADER
 from fleetspec.contract.host import PeerConfig
 from fleetspec.scheduler.ingress import peers
-from fleetspec.scheduler.lifecycle import journal
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.state.rows import Notice
+from fleetspec.scheduler.system.errors import OperationError
 from tests.support.ingress import AGENT, WEB, Site, free_port, with_site
 
 OLD, NEW = b"an old secret", b"a new secret"
@@ -25,7 +25,10 @@ async def door_to(owner, secrets=(OLD,), owners_secrets=(OLD,)):
     owner.reload()
     door = Site(owner.directory / "door")
     door.peers = PeerConfig(port=owner.peers.port, addresses={"owner": "127.0.0.1"})
-    door.peer_keys, door.refusal = {"demo": secrets}, Refused("misdirected", "", owner="owner")
+    door.peer_keys, door.refusal = (
+        {"demo": secrets},
+        OperationError("misdirected", "", owner="owner"),
+    )
     doors = door.ingress.doors
     door.ingress.doors = lambda release: doors(release)[:1]  # one machine has the port once
     door.reload()
@@ -69,7 +72,7 @@ async def test_bodies_and_websockets_pass(site):
 @with_site
 async def test_the_owners_refusal_stays_one_and_an_absent_owner_is_503(site):
     async with door_to(site) as door:
-        site.refusal = Refused("quarantined", "")
+        site.refusal = OperationError("quarantined", "")
         async with door.request() as reply:
             assert (reply.status, reply.headers[REFUSED_HEADER]) == (423, "quarantined")
         with site.ports.switching([]):
@@ -91,7 +94,7 @@ async def test_callers_get_the_hosts_notice_at_either_door_and_never_the_agents(
     site.agent, text = agent, "memory was lost (caf\u00e9\r\nSet-Cookie: x)"
     async with door_to(site) as door:
         for generation, told in ((1, []), (2, [text])):
-            site.notice = journal.notice(text, generation)
+            site.notice = Notice.now(text, generation)
             assert [await notices(at) for at in (site, door)] == [told, told]
 
 

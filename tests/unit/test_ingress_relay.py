@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetspec.scheduler.ingress import server
-from fleetspec.scheduler.lifecycle import journal
 from fleetspec.scheduler.relay import forwarding
 from fleetspec.scheduler.relay.websocket import Frames
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.state.rows import Notice
+from fleetspec.scheduler.system.errors import OperationError
 from tests.support.ingress import AGENT, NEXT, free_port, head, until, with_site
 
 PIECE, PIECES = os.urandom(2**16), 1024
@@ -90,7 +90,7 @@ async def test_large_bodies_go_at_the_pace_of_the_reader(site):
 @with_site
 async def test_a_body_is_asked_for_only_once_it_can_be_taken(site, monkeypatch):
     request = head("PUT", "Expect: 100-continue", "Content-Length: 2")
-    site.refusal = Refused("limited", "")
+    site.refusal = OperationError("limited", "")
     reader, _writer = await site.connect(request)
     assert b" 429 " in await reader.readline()
 
@@ -195,7 +195,7 @@ async def test_an_agent_cannot_blur_where_its_reply_ends(site):
         b"099 Odd\r\n\r\n",
     ):
         assert (await answer(raw)).startswith(b"HTTP/1.1 502 "), raw
-    forged = await answer(b"429 No\r\nFleetspec-Refused: x\r\nContent-Length: 2\r\n\r\nok")
+    forged = await answer(b"429 No\r\nFleetspec-OperationError: x\r\nContent-Length: 2\r\n\r\nok")
     assert forged.endswith(b"\r\n\r\nok") and b"Refused" not in forged
     # Each of these asks to keep the connection, and reads until it is closed.
     short = await answer(b"200 OK\r\nContent-Length: 9\r\n\r\nok", head())
@@ -255,7 +255,7 @@ async def test_a_stop_answers_all_that_was_accepted(site):
 @with_site
 async def test_a_notice_outlasts_sleeps_until_a_caller_has_been_told(site):
     await site.ask()
-    row = SimpleNamespace(generation=2, notice=journal.notice("memory was lost", 2))
+    row = SimpleNamespace(generation=2, notice=Notice.now("memory was lost", 2))
     assert site.callers.notice_after_sleep(row).generation == 3
     site.notice = row.notice
     await site.ask()

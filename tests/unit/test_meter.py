@@ -8,7 +8,7 @@ import pytest
 from fleetspec.contract.metering import ActivityQuery, Period
 from fleetspec.scheduler.state import meter as meters
 from fleetspec.scheduler.state.meter import Meter, Subject
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 
 ONE = Subject("shop", "clerk", "1" * 16, 2, 2**30)
 DAY = 86400
@@ -108,7 +108,7 @@ def test_activity_comes_in_pages_and_is_dropped_before_costs(meter, clock):
 
 def test_what_a_full_disk_refused_is_written_later(meter, clock, monkeypatch):
     async def refuse(*_):
-        raise Refused("failed", "database or disk is full")
+        raise OperationError("failed", "database or disk is full")
 
     meter.add("awake", ONE, clock.start, clock.start + 5)
     clock.now += 10

@@ -14,7 +14,7 @@ from fleetspec.scheduler.snapshots import digests, frames, identity
 from fleetspec.scheduler.snapshots.keys import Keyring
 from fleetspec.scheduler.snapshots.vault import KEY, MANIFEST, Vault, check_disk_in_place
 from fleetspec.scheduler.system import files
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 
 OLD, NEW = b"o" * 32, b"n" * 32
 INSTANCE, SNAPSHOT = "a" * 16, "b" * 16
@@ -74,13 +74,13 @@ def test_every_byte_of_a_manifest_and_a_key_is_protected(vault, name, bit):
     sound, opened = path.read_bytes(), reopened(vault)
     for position in range(len(sound)):
         path.write_bytes(sound[:position] + bytes([sound[position] ^ bit]) + sound[position + 1 :])
-        with pytest.raises(Refused, match=str(path)):
+        with pytest.raises(OperationError, match=str(path)):
             opened.read_manifest(SNAPSHOT) if name == MANIFEST else opened.key
 
 
 @pytest.mark.parametrize("other", ["fleet", "tenant"])
 def test_a_snapshot_stays_in_its_fleet_and_tenant_even_under_the_same_key(vault, other):
-    with pytest.raises(Refused, match=f"belongs to the {other} "):
+    with pytest.raises(OperationError, match=f"belongs to the {other} "):
         reopened(vault, **{other: "elsewhere"}).read_manifest(SNAPSHOT)
 
 
@@ -88,20 +88,20 @@ def test_a_snapshot_and_a_key_stay_with_their_instance(vault):
     moved = Vault(
         vault.directory.rename(vault.directory.with_name("c" * 16)), "fleet", "team", Keyring([OLD])
     )
-    with pytest.raises(Refused, match="belongs to the instance"):
+    with pytest.raises(OperationError, match="belongs to the instance"):
         moved.read_manifest(SNAPSHOT)
-    with pytest.raises(Refused, match="another instance's"):
+    with pytest.raises(OperationError, match="another instance's"):
         _ = moved.key
 
 
 def test_after_a_rotation_only_the_new_key_opens_it(vault):
     key = vault.key
-    with pytest.raises(Refused, match="list the earlier one"):
+    with pytest.raises(OperationError, match="list the earlier one"):
         reopened(vault, NEW).read_manifest(SNAPSHOT)
     reopened(vault, NEW, OLD).rekey([SNAPSHOT])
     assert reopened(vault, NEW + b"\r\n").key == key
     assert reopened(vault, NEW).read_manifest(SNAPSHOT).generation == 3
-    with pytest.raises(Refused):
+    with pytest.raises(OperationError):
         _ = reopened(vault, OLD).key
 
 
@@ -109,7 +109,7 @@ def test_a_rotation_does_not_vouch_for_a_tampered_manifest(vault):
     path = vault.path(SNAPSHOT, MANIFEST)
     path.write_bytes(path.read_bytes().replace(b'"generation":3', b'"generation":4'))
     reopened(vault, NEW, OLD).rekey([SNAPSHOT])
-    with pytest.raises(Refused, match="does not match its signature"):
+    with pytest.raises(OperationError, match="does not match its signature"):
         reopened(vault, NEW, OLD).read_manifest(SNAPSHOT)
 
 
@@ -119,7 +119,7 @@ def test_a_sealed_file_is_small_and_opens_only_under_its_key(tmp_path):
     assert (sealed.sha256, sealed.size < 1000) == (digests.of_file(tmp_path / "file"), True)
     assert content[2] not in (tmp_path / "file").read_bytes()
     assert list(frames.unseal(tmp_path / "file", OLD)) == content
-    with pytest.raises(Refused, match="does not open"):
+    with pytest.raises(OperationError, match="does not open"):
         list(frames.unseal(tmp_path / "file", NEW))
 
 
@@ -129,14 +129,14 @@ def test_a_disk_in_place_is_hashed_again_only_when_it_may_have_changed(tmp_path)
     recorded = Disk(size=MIB + 4, digest=digests.of_sparse(disk), stamp=files.stamp(disk))
     rotten = msgspec.structs.replace(recorded, digest="0" * 64)
     check_disk_in_place(disk, rotten, always=False)
-    with pytest.raises(Refused, match="not the disk"):
+    with pytest.raises(OperationError, match="not the disk"):
         check_disk_in_place(disk, rotten, always=True)
 
     with (tmp_path / "copy").open("wb") as sparse:
         sparse.write(b"data")
         sparse.truncate(MIB + 4)
     check_disk_in_place(tmp_path / "copy", recorded, always=False)
-    with pytest.raises(Refused, match="not the disk"):
+    with pytest.raises(OperationError, match="not the disk"):
         check_disk_in_place(
             tmp_path / "copy", msgspec.structs.replace(recorded, digest=None), always=False
         )

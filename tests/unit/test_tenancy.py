@@ -14,7 +14,7 @@ from fleetspec.contract.control import AuditEvent, AuditQuery, Usage
 from fleetspec.contract.host import Budget, SuspendPolicy
 from fleetspec.guest import image
 from fleetspec.policy import budgets, cron, idle
-from fleetspec.scheduler.lifecycle.slots import Turns
+from fleetspec.scheduler.lifecycle.slots import FairSemaphore
 from fleetspec.scheduler.snapshots.spares import Spares
 from fleetspec.scheduler.state.database import Database
 from fleetspec.scheduler.state.rows import InstanceRow
@@ -82,7 +82,7 @@ def test_the_census_agrees_with_the_rows_after_any_changes(tmp_path_factory, his
             )
         kept = [each for each in database.instances() if not each.scratch]
         ours = [each for each in kept if each.tenant == "t"]
-        for census in (database.census, Database(path).census):
+        for census in (database.counts, Database(path).counts):
             running = (r for r in database.instances() if r.scratch or r.state == "awake")
             assert census.may_run == {each.id for each in running}
             assert +census.states == Counter(each.state for each in kept)
@@ -135,7 +135,7 @@ def test_looking_seldom_never_makes_a_sleep_late(idle_after, idle_for):
 
 def test_a_tenant_whose_wakes_hang_delays_no_other():
     async def scenario():
-        turns, hang = Turns(3), asyncio.Event()
+        turns, hang = FairSemaphore(3), asyncio.Event()
 
         async def wake(tenant):
             async with turns.take(tenant):
@@ -158,7 +158,7 @@ def test_a_tenant_whose_wakes_hang_delays_no_other():
 @given(st.lists(st.sampled_from("abcd"), max_size=40), st.integers(2, 5))
 def test_turns_serve_everyone_in_their_own_order_within_the_bound(tenants, slots):
     async def scenario():
-        turns, running, served = Turns(slots), [], []
+        turns, running, served = FairSemaphore(slots), [], []
 
         async def work(number, tenant):
             async with turns.take(tenant):

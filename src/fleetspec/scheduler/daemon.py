@@ -18,15 +18,11 @@ from fleetspec.scheduler.actions import approvers
 from fleetspec.scheduler.control import server
 from fleetspec.scheduler.control.exporter import Exporter
 from fleetspec.scheduler.ingress.server import Ingress
-from fleetspec.scheduler.lifecycle import (
-    closing,
-    confining,
-    metering,
-)
+from fleetspec.scheduler.lifecycle import network_policy, shutdown
 from fleetspec.scheduler.relay.forwarding import Relay
 from fleetspec.scheduler.system import logs, release
+from fleetspec.scheduler.system.errors import OperationError, harmless
 from fleetspec.scheduler.system.ports import Ports
-from fleetspec.scheduler.system.refusal import Refused, harmless
 from fleetspec.scheduler.system.systemd import Systemd
 from fleetspec.scheduler.wiring import Scheduler
 
@@ -41,7 +37,7 @@ def main(runtime: str) -> None:
     gc.freeze()  # what was imported never becomes garbage, and walking it delays wakes
     try:
         asyncio.run(_serve(runtime, journal))
-    except Refused as error:
+    except OperationError as error:
         # Not as a datagram: the journal may not find the unit of a sender that has exited.
         sys.exit(f"<3>{harmless(journal.conceal(str(error)))}")
 
@@ -55,9 +51,9 @@ async def _serve(runtime: str, journal: logs.JournalHandler) -> None:
     systemd, relay = Systemd(), Relay()
 
     scheduler = Scheduler(Path(layout.CURRENT), runtime)
-    host = scheduler.host
-    journal.conceal = host.pseudonyms.conceal
-    ports, ingress, exporter = Ports(systemd), Ingress(host, relay), Exporter(host)
+    manager = scheduler.manager
+    journal.conceal = manager.audit.pseudonyms.conceal
+    ports, ingress, exporter = Ports(systemd), Ingress(manager, relay), Exporter(manager, runtime)
 
     @contextlib.contextmanager
     def listening(new: release.Release) -> Iterator[None]:
@@ -65,12 +61,12 @@ async def _serve(runtime: str, journal: logs.JournalHandler) -> None:
         with ingress.following(new), ports.switching(ingress.doors(new) + exporter.doors(new)):
             yield
 
-    host.followers.append(listening)
-    with listening(host.release):
+    manager.hooks.reload.append(listening)
+    with listening(manager.release):
         await scheduler.start()
 
     runner = web.AppRunner(
-        server.application(host, relay, scheduler.calls),
+        server.application(manager, relay, scheduler.calls),
         access_log=None,
         auto_decompress=False,
         shutdown_timeout=_FINISH_SECONDS,
@@ -78,11 +74,12 @@ async def _serve(runtime: str, journal: logs.JournalHandler) -> None:
     await runner.setup()
     await web.SockSite(runner, systemd.activated[0]).start()
     systemd.ready()
-    log.info("serving release %s", host.release.digest)
+    manager.tasks.supervise("watchdog", systemd.feed_watchdog_forever)
+    log.info("serving release %s", manager.release.digest)
 
     await stopping.wait()
     sending = asyncio.create_task(scheduler.gateway.finish())
-    for instance in list(host.in_hand.values()):
+    for instance in list(manager.registry.loaded.values()):
         if instance.held_callers:  # no reply can come in time
             instance.held_callers.hang_up()
             instance.held_callers = None
@@ -91,14 +88,15 @@ async def _serve(runtime: str, journal: logs.JournalHandler) -> None:
     ports.stop_accepting()
     await ingress.finish()
     await sending
-    if host.database.census.may_run and await systemd.is_shutting_down():
-        host.spawn(systemd.ask_for_time_forever())
-        for name, cause in (await closing.close(host)).items():
+    if manager.database.counts.may_run and await systemd.is_shutting_down():
+        manager.tasks.spawn(systemd.ask_for_time_forever())
+        for name, cause in (await shutdown.close(manager)).items():
             log.error("%s was not saved before the shutdown: %s", name, cause)
-    await metering.write(host)
-    await host.ledger.settled()
-    await host.database.settled()
-    confining.hand_over(host)
+    await manager.retry_unsaved()
+    await manager.metering.write()
+    await manager.ledger.settled()
+    await manager.database.settled()
+    network_policy.hand_over(manager)
     # Work under way is dropped as a crash would drop it, so there is one way to recover, not
     # two. Unwinding it would run clean-up that does not know what has been committed.
     os._exit(0)

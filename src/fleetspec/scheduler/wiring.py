@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from fleetspec.scheduler.actions import minding
+from fleetspec.scheduler.actions import monitor
 from fleetspec.scheduler.backup.service import Backup
 from fleetspec.scheduler.control.calls import Calls
+from fleetspec.scheduler.controllers import startup
 from fleetspec.scheduler.gateway.server import Gateway
-from fleetspec.scheduler.lifecycle import anonymizing, metering, recovery, upkeep
-from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.groups.hooks import Groups
+from fleetspec.scheduler.lifecycle import recovery
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
+from fleetspec.scheduler.migration import destination, source
 from fleetspec.scheduler.system import release
 from fleetspec.scheduler.system.storage import Storage
 from fleetspec.scheduler.vm.vmm import Firecracker, Vmm
@@ -19,22 +22,22 @@ class Scheduler:
         self, current: Path, runtime: str, vmm: Callable[[Storage], Vmm] = Firecracker
     ) -> None:
         """`current` is the link to the release, which a reload reads again."""
-        self.host = Host(release.load(current), runtime, vmm, current)
-        self.gateway, self.backup = Gateway(self.host), Backup(self.host)
-        self.calls = Calls(self.host, self.backup)
+        manager = self.manager = InstanceManager(release.load(current), vmm)
+        manager.hooks.groups = Groups(manager)
+        startup.watch_vms(manager)
+        self.gateway, self.backup = Gateway(manager), Backup(manager)
+        self.calls = Calls(manager, self.backup, current, runtime)
 
     async def start(self) -> None:
         """Adopt what an earlier scheduler left, and start the background loops."""
-        host = self.host
-        if host.standing == "unsure":
+        manager = self.manager
+        if manager.registry.membership == "unsure":
             await self.backup.ask_standing()
-        await minding.recover(host)
-        await recovery.recover(host)
-        host.spawn(anonymizing.purge(host))
-        host.spawn(minding.mind_forever(host))
-        host.spawn(host.storage.empty_trash_forever())
-        host.spawn(upkeep.follow_policies_forever(host))
-        host.spawn(upkeep.collect_forever(host))
-        host.spawn(metering.write_forever(host))
-        host.spawn(self.backup.watch_forever())
-        host.spawn(self.backup.upload_forever())
+        await monitor.recover(manager)
+        await source.finish(manager)
+        await destination.finish(manager)
+        await recovery.recover(manager)
+        startup.start_loops(manager)
+        manager.tasks.supervise("action monitor", lambda: monitor.mind_forever(manager))
+        manager.tasks.supervise("membership check", self.backup.watch_forever)
+        manager.tasks.supervise("backup", self.backup.upload_forever)

@@ -6,29 +6,29 @@ from collections.abc import Iterator
 
 from fleetspec.contract.actions import PAGE_PATH, UNDECIDED, Action
 from fleetspec.policy.webhooks import Message
-from fleetspec.scheduler.lifecycle import journal
-from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.system.webhook import Webhook
+from fleetspec.scheduler.telemetry import audit
 
 _FIRST_PAUSE = 2.0
 _LONGEST_PAUSE = 60.0
 
 
-def begin_due(host: Host, begun: set[tuple[str, str]]) -> None:
+def begin_due(manager: InstanceManager, begun: set[tuple[str, str]]) -> None:
     """The ledger records each delivery, so a new scheduler takes up those that are left."""
-    undecided = {(a.id, a.state): a for a in host.ledger.open.values() if a.state in UNDECIDED}
+    undecided = {(a.id, a.state): a for a in manager.ledger.open.values() if a.state in UNDECIDED}
     begun.intersection_update(undecided)
     for key, action in undecided.items():
-        if key not in begun and _webhook_owed(host, action):
+        if key not in begun and _webhook_owed(manager, action):
             begun.add(key)
-            host.spawn(_announce(host, action))
+            manager.tasks.spawn(_announce(manager, action))
 
 
-def problems(host: Host) -> Iterator[str]:
+def problems(manager: InstanceManager) -> Iterator[str]:
     counts = collections.Counter(
         (action.tenant, action.approvers, failure)
-        for action_id, failure in host.alerts.unannounced.items()
-        if (action := host.ledger.open.get(action_id)) and _webhook_owed(host, action)
+        for action_id, failure in manager.alerts.unannounced.items()
+        if (action := manager.ledger.open.get(action_id)) and _webhook_owed(manager, action)
     )
     for (tenant, approvers, failure), count in counts.items():
         yield (
@@ -37,39 +37,43 @@ def problems(host: Host) -> Iterator[str]:
         )
 
 
-def message(host: Host, action: Action) -> Message:
+def message(manager: InstanceManager, action: Action) -> Message:
     """It holds no arguments, and nothing that would let its reader approve."""
     doubt = f", a possible repeat of {action.repeats}" if action.repeats else ""
     event = "approval needed" if action.state == "pending" else "review breached"
     text = f"{action.what}{doubt}; see `fleetspec action show {action.id}`"
-    alert = host.alerts.message(host.release, event, action.instance, text)
+    alert = manager.alerts.message(manager.release, event, action.instance, text)
     names = ("id", "tier", "approvers", "expires", "repeats")
     fields = {**alert.fields, **{name: getattr(action, name) for name in names}}
-    fields["what"] = host.pseudonyms.conceal(action.what, action.instance, action.instance_id)
-    if door := host.release.host.ingress:
+    fields["what"] = manager.audit.pseudonyms.conceal(
+        action.what, action.instance, action.instance_id
+    )
+    if door := manager.release.host.ingress:
         fields["page"] = {"port": door.port, "path": PAGE_PATH}
     return Message(alert.text, alert.source, fields, is_failure=False)
 
 
-def _webhook_owed(host: Host, action: Action) -> Webhook | None:
-    tenant = host.release.tenants.get(action.tenant)
+def _webhook_owed(manager: InstanceManager, action: Action) -> Webhook | None:
+    tenant = manager.release.tenants.get(action.tenant)
     is_owed = action.state in UNDECIDED and not action.announced
     return tenant.webhooks.get(action.approvers or "") if tenant and is_owed else None
 
 
-async def _announce(host: Host, action: Action) -> None:
-    pause, failures = _FIRST_PAUSE, host.alerts.unannounced
+async def _announce(manager: InstanceManager, action: Action) -> None:
+    pause, failures = _FIRST_PAUSE, manager.alerts.unannounced
     try:
         # Each attempt reads the release again, so an apply can mend a wrong URL.
-        while (now := host.ledger.open.get(action.id)) and now.state == action.state:
-            webhook = _webhook_owed(host, now)
-            failure = await webhook.post(message(host, now)) if webhook else "no webhook"
+        while (now := manager.ledger.open.get(action.id)) and now.state == action.state:
+            webhook = _webhook_owed(manager, now)
+            failure = await webhook.post(message(manager, now)) if webhook else "no webhook"
             if failure is None or action.id not in failures:
                 said = f"{action.id} to {action.approvers}: {failure or 'delivered'}"
-                entry = journal.Entry(said, "failed" if failure else "ok", action.tier)
-                journal.record(host, host.database.instance(action.instance_id), "announce", entry)
+                entry = audit.Entry(said, "failed" if failure else "ok", action.tier)
+                manager.audit.record(
+                    manager.database.instance(action.instance_id), "announce", entry
+                )
             if failure is None:
-                await host.ledger.change(action.id, [action.state], announced=True)
+                await manager.ledger.change(action.id, [action.state], announced=True)
                 break
             failures[action.id] = failure
             await asyncio.sleep(pause)

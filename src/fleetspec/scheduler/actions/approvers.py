@@ -13,8 +13,8 @@ import msgspec
 from fleetspec.contract import actions
 from fleetspec.contract.actions import Signed, Statement
 from fleetspec.contract.risk import Approver
-from fleetspec.scheduler.lifecycle.host import Host
-from fleetspec.scheduler.system.refusal import Refused, describe
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
+from fleetspec.scheduler.system.errors import OperationError, describe
 from fleetspec.scheduler.system.release import Release
 
 _TOKEN = re.compile(rb"[!-~]{16,4096}")
@@ -28,7 +28,7 @@ class Seat(NamedTuple):
     member: str
 
 
-class Stranger(Refused):
+class Stranger(OperationError):
     def __init__(self, message: str) -> None:
         super().__init__("invalid", message)
 
@@ -44,7 +44,7 @@ def check_tokens(release: Release) -> None:
         for (group, member), token in tenant.approver_tokens.items():
             shared = token in others or owners.setdefault(token, member) != member
             if shared or not _TOKEN.fullmatch(token):
-                raise Refused(
+                raise OperationError(
                     "invalid",
                     f"the token of the approver {name}/{group}/{member} must be 16 to 4096 ASCII "
                     "characters that nobody else has; make one with `openssl rand -hex 32`",
@@ -66,13 +66,13 @@ def by_token(release: Release, token: bytes) -> list[Seat]:
 class Signatures:
     """ssh-keygen checks them, so every type of key works. Strangers can start only one at once."""
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, manager: InstanceManager) -> None:
+        self._manager = manager
         self._verifying = asyncio.Lock()
         self._waiting = 0
 
     async def open(self, signed: Signed) -> tuple[list[Seat], Statement]:
-        config = self._host.release.host
+        config = self._manager.release.host
         seats = [seat for seat, person in self._people() if person.public_key == signed.key]
         if not (seats and await self._verify(signed)):
             raise Stranger("that is not signed by the key of an approver on this host")
@@ -84,18 +84,18 @@ class Signatures:
         return seats, statement
 
     def _people(self) -> Iterator[tuple[Seat, Approver]]:
-        for name, tenant in self._host.release.tenants.items():
+        for name, tenant in self._manager.release.tenants.items():
             for group, approvers in tenant.config.approvers.items():
                 for member, person in approvers.members.items():
                     yield Seat(name, group, member), person
 
     async def _verify(self, signed: Signed) -> bool:
         if self._waiting >= _MOST_WAITING:
-            raise Refused("limited", "too many signatures are being checked; try again")
+            raise OperationError("limited", "too many signatures are being checked; try again")
         self._waiting += 1
         try:
             async with self._verifying:
-                with self._host.storage.borrowed() as scratch:
+                with self._manager.storage.borrowed() as scratch:
                     (scratch / "signers").write_text(f"approver {signed.key}\n")
                     (scratch / "signature").write_text(signed.signature, errors="replace")
                     command = ["ssh-keygen", "-Y", "verify", "-f", "signers", "-I", "approver"]
@@ -109,7 +109,7 @@ class Signatures:
                         timeout=_VERIFY_SECONDS,
                     )
         except (OSError, subprocess.TimeoutExpired) as error:
-            raise Refused("failed", f"cannot check a signature: {describe(error)}") from None
+            raise OperationError("failed", f"cannot check a signature: {describe(error)}") from None
         finally:
             self._waiting -= 1
         return done.returncode == 0
@@ -119,4 +119,4 @@ def read(content: bytes) -> Statement:
     try:
         return msgspec.json.decode(content, type=Statement)
     except (ValueError, RecursionError) as error:
-        raise Refused("invalid", f"that is not an approver's statement: {error}") from None
+        raise OperationError("invalid", f"that is not an approver's statement: {error}") from None

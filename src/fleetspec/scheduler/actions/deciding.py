@@ -14,25 +14,25 @@ from fleetspec.contract.actions import (
     Shown,
     Statement,
 )
-from fleetspec.scheduler.actions import book, minding, payloads
+from fleetspec.scheduler.actions import book, monitor, payloads
 from fleetspec.scheduler.actions.approvers import Seat
-from fleetspec.scheduler.lifecycle import journal
-from fleetspec.scheduler.lifecycle.host import Host
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
+from fleetspec.scheduler.system.errors import OperationError
+from fleetspec.scheduler.telemetry import audit
 
 _MOST_LISTED = 100_000
 
 
-def search(host: Host, query: Query) -> list[Shown]:
+def search(manager: InstanceManager, query: Query) -> list[Shown]:
     """For an operator."""
     if query.id is not None:
-        return [_whole(host, action) for action in filter(None, [host.ledger.get(query.id)])]
+        return [_whole(manager, action) for action in filter(None, [manager.ledger.get(query.id)])]
     if not 1 <= query.limit <= _MOST_LISTED:
-        raise Refused("invalid", f"--limit must be from 1 to {_MOST_LISTED}")
-    return [_brief(host, action) for action in host.ledger.search(query)]
+        raise OperationError("invalid", f"--limit must be from 1 to {_MOST_LISTED}")
+    return [_brief(manager, action) for action in manager.ledger.search(query)]
 
 
-async def hear(host: Host, seats: list[Seat], statement: Statement) -> list[Shown]:
+async def hear(manager: InstanceManager, seats: list[Seat], statement: Statement) -> list[Shown]:
     """To an approver, the actions of other groups do not exist."""
     members = {(seat.tenant, seat.group): seat.member for seat in seats}
 
@@ -40,44 +40,52 @@ async def hear(host: Host, seats: list[Seat], statement: Statement) -> list[Show
         return members.get((action.tenant, action.approvers or ""))
 
     if statement.id is None:
-        waiting = (a for a in host.ledger.open.values() if a.state in UNDECIDED and member_for(a))
-        return [_brief(host, action) for action in sorted(waiting, key=lambda a: a.created)]
-    action = host.ledger.get(statement.id)
+        waiting = (
+            a for a in manager.ledger.open.values() if a.state in UNDECIDED and member_for(a)
+        )
+        return [_brief(manager, action) for action in sorted(waiting, key=lambda a: a.created)]
+    action = manager.ledger.get(statement.id)
     if action is None or (member := member_for(action)) is None:
         if statement.decision:
-            raise Refused(
+            raise OperationError(
                 "unknown",
-                f"{host.release.host.host} has no such action for you, so nothing was decided; "
+                f"{manager.release.host.host} has no such action for you, so nothing was decided; "
                 "decide at the action's own host, not through a load balancer",
             )
         return []
     if statement.decision:
-        journal.actor.set(f"approver:{member}")
-        action = await _decide(host, action, member, statement)
-    return [_whole(host, action)]
+        audit.actor.set(f"approver:{member}")
+        action = await _decide(manager, action, member, statement)
+    return [_whole(manager, action)]
 
 
-async def resolve(host: Host, resolution: Resolution) -> Shown:
-    if (action := host.ledger.get(resolution.id)) is None:
-        raise Refused("unknown", "there is no such action here; see `fleetspec action list`")
+async def resolve(manager: InstanceManager, resolution: Resolution) -> Shown:
+    if (action := manager.ledger.get(resolution.id)) is None:
+        raise OperationError("unknown", "there is no such action here; see `fleetspec action list`")
     verdict = f"resolved: it {'happened' if resolution.happened else 'did not happen'}"
     detail = _with_reason(verdict, resolution.reason)
     moved = await book.move(
-        host, action, ["unknown"], "done" if resolution.happened else "failed", detail
+        manager, action, ["unknown"], "done" if resolution.happened else "failed", detail
     )
     if moved is None:
-        raise Refused("conflict", f"{action.id} is {action.state}; only an unknown one is resolved")
-    return _brief(host, moved)
+        raise OperationError(
+            "conflict", f"{action.id} is {action.state}; only an unknown one is resolved"
+        )
+    return _brief(manager, moved)
 
 
-async def _decide(host: Host, action: Action, member: str, statement: Statement) -> Action:
-    shown, approves = _whole(host, action), statement.decision == "approve"
+async def _decide(
+    manager: InstanceManager, action: Action, member: str, statement: Statement
+) -> Action:
+    shown, approves = _whole(manager, action), statement.decision == "approve"
     late = action.state in UNDECIDED and time.time() > (action.expires or 0)
     if late or action.state not in UNDECIDED:
         state = "expired" if late else action.state
-        raise Refused("conflict", f"{action.id} is {state} already, so it takes no decision")
+        raise OperationError("conflict", f"{action.id} is {state} already, so it takes no decision")
     if approves and (shown.intent is None or statement.seen != shown.seen):
-        raise Refused("conflict", f"{action.id} is not what you were shown; look at it again")
+        raise OperationError(
+            "conflict", f"{action.id} is not what you were shown; look at it again"
+        )
     detail = _with_reason(f"by {member}", statement.reason)
     if action.state == "pending":
         changes = {"decided_by": member, "expires": time.time() + book.APPROVED_SECONDS}
@@ -85,23 +93,25 @@ async def _decide(host: Host, action: Action, member: str, statement: Statement)
     else:
         changes, state = {}, "done" if approves else "rolling_back"
         detail = f"{action.detail}; {'kept' if approves else 'refused'} {detail}"
-    if moved := await book.move(host, action, [action.state], state, detail, **changes):
-        minding.follow_up(host, moved)
+    if moved := await book.move(manager, action, [action.state], state, detail, **changes):
+        monitor.follow_up(manager, moved)
         return moved
-    raise Refused("conflict", f"{action.id} was decided meanwhile; look at it again")
+    raise OperationError("conflict", f"{action.id} was decided meanwhile; look at it again")
 
 
 def _with_reason(text: str, reason: str) -> str:
     if len(reason) > actions.MAX_REASON_CHARACTERS:
-        raise Refused("invalid", f"a reason has up to {actions.MAX_REASON_CHARACTERS} characters")
+        raise OperationError(
+            "invalid", f"a reason has up to {actions.MAX_REASON_CHARACTERS} characters"
+        )
     return f"{text}: {reason}" if reason else text
 
 
-def _brief(host: Host, action: Action) -> Shown:
-    return Shown(host=host.release.host.host, action=action)
+def _brief(manager: InstanceManager, action: Action) -> Shown:
+    return Shown(host=manager.release.host.host, action=action)
 
 
-def _whole(host: Host, action: Action) -> Shown:
-    instance = book.instance_of(host, action)
-    intent = payloads.load(host, instance, action.id, Intent) if instance else None
-    return msgspec.structs.replace(_brief(host, action), intent=intent)
+def _whole(manager: InstanceManager, action: Action) -> Shown:
+    instance = book.instance_of(manager, action)
+    intent = payloads.load(manager, instance, action.id, Intent) if instance else None
+    return msgspec.structs.replace(_brief(manager, action), intent=intent)

@@ -3,17 +3,20 @@
 from typing import Literal
 
 from fleetspec.contract.control import VM_ALONE
-from fleetspec.scheduler.lifecycle import checkpoints, expiry
-from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle import checkpoints, retention
 from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
+from fleetspec.scheduler.system.tasks import uninterrupted
 
 
-async def checkpoint(host: Host, instance: Instance, depth: Literal["vm", "group"]) -> str:
+async def checkpoint(
+    manager: InstanceManager, instance: Instance, depth: Literal["vm", "group"]
+) -> str:
     """Takes the lock itself."""
-    async with host.saving(instance):
-        config = host.agent(instance.row).config
+    async with manager.lock_to_save(instance) as locked:
+        config = instance.agent.config
         reason = VM_ALONE if config.group and depth == "vm" else "action"
-        saved = await checkpoints.create(host, instance, reason)
-        surplus = expiry.surplus_action_checkpoints(host, instance.row)
-        await checkpoints.prune(host, instance, surplus)
+        saved = await uninterrupted(checkpoints.create(manager, locked, reason))
+        surplus = retention.surplus_action_checkpoints(manager, instance.row)
+        await checkpoints.prune(manager, locked, surplus)
     return saved.id

@@ -10,19 +10,21 @@ import msgspec
 from fleetspec.contract.actions import Intent
 from fleetspec.scheduler.actions.errand import Reply
 from fleetspec.scheduler.lifecycle import garbage
-from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.snapshots import frames
 from fleetspec.scheduler.system import files
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 
 MAX_REPLY_BYTES = 2**20
 
 _Payload = TypeVar("_Payload", Intent, Reply)
 
 
-async def save(host: Host, instance: Instance, action_id: str, payload: Intent | Reply) -> None:
-    vault, path = host.vault(instance), _path(instance, action_id, type(payload))
+async def save(
+    manager: InstanceManager, instance: Instance, action_id: str, payload: Intent | Reply
+) -> None:
+    vault, path = instance.vault(), _path(instance, action_id, type(payload))
 
     def seal() -> None:
         with contextlib.suppress(FileExistsError):
@@ -35,11 +37,13 @@ async def save(host: Host, instance: Instance, action_id: str, payload: Intent |
     await asyncio.to_thread(seal)
 
 
-def load(host: Host, instance: Instance, action_id: str, kind: type[_Payload]) -> _Payload | None:
+def load(
+    manager: InstanceManager, instance: Instance, action_id: str, kind: type[_Payload]
+) -> _Payload | None:
     try:
-        sealed = frames.unseal(_path(instance, action_id, kind), host.vault(instance).key)
+        sealed = frames.unseal(_path(instance, action_id, kind), instance.vault().key)
         return msgspec.msgpack.decode(b"".join(sealed), type=kind)
-    except (OSError, ValueError, Refused):
+    except (OSError, ValueError, OperationError):
         return None
 
 

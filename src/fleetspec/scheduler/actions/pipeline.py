@@ -16,10 +16,10 @@ from fleetspec.contract.risk import RiskPolicy, Tier, TierName
 from fleetspec.policy import intents, risk, sameness
 from fleetspec.scheduler.actions import book, guarding, payloads, repeats, reviewing
 from fleetspec.scheduler.actions.errand import Denied, Errand, Interrupted, Reply
-from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.system import failpoints
-from fleetspec.scheduler.system.refusal import Refused, describe, harmless
+from fleetspec.scheduler.system.errors import OperationError, describe, harmless
 from fleetspec.scheduler.system.storage import new_id
 
 MOST_OPEN = 64  # of one instance
@@ -39,39 +39,39 @@ class Send(Protocol):
 
 
 async def perform(
-    host: Host, errand: Errand, intent: Intent, send: Send, key: str | None = None
+    manager: InstanceManager, errand: Errand, intent: Intent, send: Send, key: str | None = None
 ) -> Reply | None:
     """Gives a reply from the record, or None if `send` has passed one on."""
-    action = await clear(host, errand, intent, key)
+    action = await clear(manager, errand, intent, key)
     if not isinstance(action, Action):
-        await _send_plainly(host, errand, intent, action, send)
+        await _send_plainly(manager, errand, intent, action, send)
         return None
-    if released := await release(host, errand, action, intent):
-        await _send(host, errand.instance, released, send)
-    action = await reviewing.conclude(host, errand, action.id)
+    if released := await release(manager, errand, action, intent):
+        await _send(manager, errand.instance, released, send)
+    action = await reviewing.conclude(manager, errand, action.id)
     if released and action.state == "done":
         return None
     if action.state == "done" and action.sent is None and action.repeats:
-        action = await _settled(host, action.repeats)
-    return outcome(host, errand.instance, action)
+        action = await _settled(manager, action.repeats)
+    return outcome(manager, errand.instance, action)
 
 
 async def clear(
-    host: Host, errand: Errand, intent: Intent, key: str | None = None
+    manager: InstanceManager, errand: Errand, intent: Intent, key: str | None = None
 ) -> Action | TierName:
     """The call's row in the ledger, made if it is new. A plain call gets only its tier."""
     row, attempt = errand.instance.row, errand.attempt
-    if action := host.ledger.of_call(row.id, attempt.id):
+    if action := manager.ledger.of_call(row.id, attempt.id):
         return action
-    policy = _policy(host, errand.instance)
+    policy = _policy(manager, errand.instance)
     tier = await examine(len(intent.body), lambda: risk.classify(policy, intent))
     if risk.is_plain(policy, intent, tier):
         return tier
     if attempt.origin != row.id:
         raise Denied("not_run", "this call began before the fork, and belongs to the parent")
-    if attempt.repeat and not (host.ledger.remembers(attempt.began, row.ledger_since)):
+    if attempt.repeat and not (manager.ledger.remembers(attempt.began, row.ledger_since)):
         raise Denied("unknown_outcome", "this call is older than the ledger, so it is not sent")
-    if len(host.ledger.open_of(row.id)) >= MOST_OPEN:
+    if len(manager.ledger.open_of(row.id)) >= MOST_OPEN:
         raise Denied("limited", f"this instance has {MOST_OPEN} open actions", retry_after=60)
     await errand.until_asked(coherent=tier != "low")
     action = Action(
@@ -80,7 +80,7 @@ async def clear(
         key=key,
         instance=row.name,
         instance_id=row.id,
-        family=repeats.family(host, row),
+        family=repeats.family(manager, row),
         tenant=row.tenant,
         tier=tier,
         what=harmless(intent.what),
@@ -91,38 +91,40 @@ async def clear(
         state="approved",
         created=time.time(),
     )
-    return await _open(host, errand, action, intent, risk.precautions(policy, intent, tier))
+    return await _open(manager, errand, action, intent, risk.precautions(policy, intent, tier))
 
 
-async def release(host: Host, errand: Errand, action: Action, intent: Intent) -> Action | None:
+async def release(
+    manager: InstanceManager, errand: Errand, action: Action, intent: Intent
+) -> Action | None:
     """Wait for its approval, and record that it goes. None unless it is to go now."""
-    while (now := host.ledger.get(action.id)) and now.state == "pending":
-        await host.ledger.next_change()
+    while (now := manager.ledger.get(action.id)) and now.state == "pending":
+        await manager.ledger.next_change()
     if now is None or now.state != "approved":
         return None
     await errand.until_asked(coherent=now.tier != "low")
-    if (now := await _checkpoint_again(host, errand, now)) is None:
+    if (now := await _checkpoint_again(manager, errand, now)) is None:
         return None
-    while now.is_witnessed and not await _witnessed(host, errand.instance, now):
+    while now.is_witnessed and not await _witnessed(manager, errand.instance, now):
         await asyncio.sleep(_WITNESS_PAUSE)
-        if (now := host.ledger.get(action.id)) is None or now.state != "approved":
+        if (now := manager.ledger.get(action.id)) is None or now.state != "approved":
             return None
         await errand.until_asked(coherent=now.tier != "low")
-    policy = _policy(host, errand.instance)
+    policy = _policy(manager, errand.instance)
     tier = await examine(len(intent.body), lambda: risk.classify(policy, intent))
-    if host.stopping:
+    if manager.ledger.is_closing:
         await asyncio.Event().wait()  # the next scheduler sends it
-    is_same = _is_same(host, errand.instance, now, intent)
-    if not is_same or not _still_holds(host, now, policy, intent, tier):
-        await book.move(host, now, UNSENT, "withdrawn", "the call or the spec changed meanwhile")
+    is_same = _is_same(manager, errand.instance, now, intent)
+    if not is_same or not _still_holds(manager, now, policy, intent, tier):
+        await book.move(manager, now, UNSENT, "withdrawn", "the call or the spec changed meanwhile")
         return None
     failpoints.reach("action.approved")
-    released = await book.move(host, now, ["approved"], "dispatching", "", sent=time.time())
+    released = await book.move(manager, now, ["approved"], "dispatching", "", sent=time.time())
     failpoints.reach("action.recorded")
     return released
 
 
-def outcome(host: Host, instance: Instance, action: Action) -> Reply:
+def outcome(manager: InstanceManager, instance: Instance, action: Action) -> Reply:
     """What a call is told of an action that has gone as far as it will."""
     about = f"action {action.id} ({action.what})"
     if action.state in ("unknown", "interrupted", "dispatching"):
@@ -137,7 +139,7 @@ def outcome(host: Host, instance: Instance, action: Action) -> Reply:
     if action.sent is None or action.state == "failed":
         message = f"{about} did not run ({action.state}): {action.detail}"
         raise Denied("rejected" if action.state in ("rejected", "expired") else "not_run", message)
-    if reply := payloads.load(host, instance, action.id, Reply):
+    if reply := payloads.load(manager, instance, action.id, Reply):
         return reply
     raise Denied("reply_lost", f"{about} has happened, but its reply was not kept")
 
@@ -147,94 +149,100 @@ async def examine(size: int, work: Callable[[], _Result]) -> _Result:
     return work() if size < _SMALL_BYTES else await asyncio.to_thread(work)
 
 
-async def _checkpoint_again(host: Host, errand: Errand, action: Action) -> Action | None:
+async def _checkpoint_again(
+    manager: InstanceManager, errand: Errand, action: Action
+) -> Action | None:
     """A review must not see, or undo, what the agent did while it waited for an approval."""
-    tier = _policy(host, errand.instance).tiers.get(action.tier, Tier())
+    tier = _policy(manager, errand.instance).tiers.get(action.tier, Tier())
     if action.approvers is None or tier.review is None or tier.checkpoint == "none":
         return action
     try:
-        saved = await guarding.checkpoint(host, errand.instance, tier.checkpoint)
-    except (Refused, OSError) as error:
+        saved = await guarding.checkpoint(manager, errand.instance, tier.checkpoint)
+    except (OperationError, OSError) as error:
         detail = f"it could not be saved first: {describe(error)}"
-        await book.move(host, action, ["approved"], "failed", detail)
+        await book.move(manager, action, ["approved"], "failed", detail)
         return None
     frozen_at = errand.instance.frozen_at
     await errand.until_asked(coherent=action.tier != "low")
-    return await host.ledger.change(action.id, ["approved"], checkpoint=saved, frozen_at=frozen_at)
+    return await manager.ledger.change(
+        action.id, ["approved"], checkpoint=saved, frozen_at=frozen_at
+    )
 
 
-async def _witnessed(host: Host, instance: Instance, action: Action) -> bool:
+async def _witnessed(manager: InstanceManager, instance: Instance, action: Action) -> bool:
     try:
-        if host.backup:
+        if manager.hooks.backup:
             going = msgspec.structs.replace(action, state="dispatching", sent=time.time())
-            await host.backup.witness(instance, going)
-    except (Refused, OSError) as error:
+            await manager.hooks.backup.replicate(instance, going)
+    except (OperationError, OSError) as error:
         if (detail := harmless(f"it waits for the bucket: {describe(error)}")) != action.detail:
-            await host.ledger.change(action.id, ["approved"], detail=detail)
+            await manager.ledger.change(action.id, ["approved"], detail=detail)
         return False
     failpoints.reach("action.witnessed")
     return True
 
 
-def _policy(host: Host, instance: Instance) -> RiskPolicy:
-    if host.standing != "member":
+def _policy(manager: InstanceManager, instance: Instance) -> RiskPolicy:
+    if manager.registry.membership != "member":
         raise Denied("forbidden", "its host was declared lost")
-    if policy := host.agent(instance.row).config.risk:
+    if policy := instance.agent.config.risk:
         return policy
     raise Denied("forbidden", "this agent no longer has a risk policy")
 
 
-async def _open(host: Host, errand: Errand, action: Action, intent: Intent, tier: Tier) -> Action:
+async def _open(
+    manager: InstanceManager, errand: Errand, action: Action, intent: Intent, tier: Tier
+) -> Action:
     def changed(**changes: object) -> Action:
         return msgspec.structs.replace(action, **changes)
 
     guarded = action.tier != "low" or tier.approval is not None
     verbatim = await examine(len(intent.body), lambda: intents.verbatim_fingerprints(intent))
-    alike = repeats.alike(host, action, verbatim) if guarded or action.key else []
+    alike = repeats.alike(manager, action, verbatim) if guarded or action.key else []
     earlier, reviewed = repeats.equal(action, alike), tier.review is not None
     if not action.in_guest and (
-        first := repeats.retried(host, errand.instance, action, earlier, reviewed=reviewed)
+        first := repeats.retried(manager, errand.instance, action, earlier, reviewed=reviewed)
     ):
         detail = f"answered from {first.id}, which has the same idempotency key"
-        return await book.enter(host, changed(state="done", repeats=first.id, detail=detail))
+        return await book.enter(manager, changed(state="done", repeats=first.id, detail=detail))
     if guarded and not tier.approval:
         # Whatever its headers, since one of them may change with each attempt.
         if unknown := next((each for each in alike if each.state == "unknown"), None):
             detail = f"it is equal to {unknown.id}, whose outcome an operator must resolve first"
-            return await book.enter(host, changed(state="failed", detail=detail))
-        if not action.in_guest and (first := repeats.forgotten(host, action, earlier)):
+            return await book.enter(manager, changed(state="failed", detail=detail))
+        if not action.in_guest and (first := repeats.forgotten(manager, action, earlier)):
             detail = f"answered from {first.id}, which a restore made it forget"
-            return await book.enter(host, changed(state="done", repeats=first.id, detail=detail))
+            return await book.enter(manager, changed(state="done", repeats=first.id, detail=detail))
     try:
-        host.require_space("an action", host.reserve() // 2)
+        manager.require_space("an action", manager.reserve() // 2)
         if tier.checkpoint != "none":
-            saved = await guarding.checkpoint(host, errand.instance, tier.checkpoint)
+            saved = await guarding.checkpoint(manager, errand.instance, tier.checkpoint)
             detail = f"after checkpoint {saved}"
             action = changed(checkpoint=saved, frozen_at=errand.instance.frozen_at, detail=detail)
-        await payloads.save(host, errand.instance, action.id, intent)
-    except (Refused, OSError) as error:
+        await payloads.save(manager, errand.instance, action.id, intent)
+    except (OperationError, OSError) as error:
         detail = harmless(f"it could not be saved first: {describe(error)}")
-        return await book.enter(host, changed(state="failed", detail=detail))
+        return await book.enter(manager, changed(state="failed", detail=detail))
     failpoints.reach("action.saved")
     if why := errand.given_up(intent):
         action = changed(state="withdrawn", detail=why)
     elif approval := tier.approval:
         # Asked again, since an equal call may have come during the checkpoint.
-        first = next(iter(repeats.equal(action, repeats.alike(host, action, verbatim))), None)
+        first = next(iter(repeats.equal(action, repeats.alike(manager, action, verbatim))), None)
         action = changed(state="pending", approvers=approval.by, repeats=first and first.id)
     within = tier.approval.within if tier.approval else book.APPROVED_SECONDS
-    action = await book.enter(host, changed(expires=time.time() + within))
+    action = await book.enter(manager, changed(expires=time.time() + within))
     # An agent that gave up while the row was being written found nothing to withdraw.
     if why := errand.given_up(intent):
-        return await book.move(host, action, UNSENT, "withdrawn", why) or action
+        return await book.move(manager, action, UNSENT, "withdrawn", why) or action
     return action
 
 
-def _is_same(host: Host, instance: Instance, action: Action, intent: Intent) -> bool:
+def _is_same(manager: InstanceManager, instance: Instance, action: Action, intent: Intent) -> bool:
     """Whether the service gets what was sealed, which another release may have read otherwise."""
     if action.digest == intent.digest:
         return True
-    sealed = None if action.in_guest else payloads.load(host, instance, action.id, Intent)
+    sealed = None if action.in_guest else payloads.load(manager, instance, action.id, Intent)
     if sealed is None:
         return False
     as_read = msgspec.structs.replace(intent, tool=sealed.tool, unreadable=sealed.unreadable)
@@ -242,7 +250,7 @@ def _is_same(host: Host, instance: Instance, action: Action, intent: Intent) -> 
 
 
 def _still_holds(
-    host: Host, action: Action, policy: RiskPolicy, intent: Intent, tier: TierName
+    manager: InstanceManager, action: Action, policy: RiskPolicy, intent: Intent, tier: TierName
 ) -> bool:
     """Today's spec decides, also over an approval that was given under yesterday's."""
     today = risk.precautions(policy, intent, tier)
@@ -250,58 +258,60 @@ def _still_holds(
         return False
     if today.approval is None:
         return True
-    group = host.tenant(action.tenant).approvers.get(today.approval.by)
+    group = manager.registry.tenant(action.tenant).approvers.get(today.approval.by)
     listed = group is not None and action.decided_by in group.members
     return listed and action.approvers == today.approval.by
 
 
-async def _send(host: Host, instance: Instance, action: Action, send: Send) -> None:
-    reviewed = reviewing.rules(host, instance, action) is not None
+async def _send(manager: InstanceManager, instance: Instance, action: Action, send: Send) -> None:
+    reviewed = reviewing.rules(manager, instance, action) is not None
     try:
         reply = await send(action.key or action.id, withhold=reviewed)
     except Denied as error:
-        await book.move(host, action, ["dispatching"], "failed", str(error))
+        await book.move(manager, action, ["dispatching"], "failed", str(error))
         raise
     except Exception as error:
-        await book.lose_track(host, action, describe(error))
+        await book.lose_track(manager, action, describe(error))
         if not isinstance(error, Interrupted):
             raise
     else:
         failpoints.reach("action.sent")
-        await finish(host, instance, action, reply)
+        await finish(manager, instance, action, reply)
 
 
-async def finish(host: Host, instance: Instance, action: Action, reply: Reply | None) -> None:
+async def finish(
+    manager: InstanceManager, instance: Instance, action: Action, reply: Reply | None
+) -> None:
     detail = f"status {reply.head.status}" if reply and not action.in_guest else ""
     try:
         if reply:
-            await payloads.save(host, instance, action.id, reply)
-    except (Refused, OSError) as error:
+            await payloads.save(manager, instance, action.id, reply)
+    except (OperationError, OSError) as error:
         detail = f"its reply was not kept: {describe(error)}"
-    reviewed = reviewing.rules(host, instance, action) is not None
+    reviewed = reviewing.rules(manager, instance, action) is not None
     state: State = "executed" if reviewed else "done"
-    ended = await book.move(host, action, ["dispatching"], state, detail)
+    ended = await book.move(manager, action, ["dispatching"], state, detail)
     failpoints.reach("action.finished")
-    if ended and ended.is_witnessed and host.backup:
-        host.spawn(host.backup.witness(instance, ended))
+    if ended and ended.is_witnessed and manager.hooks.backup:
+        manager.tasks.spawn(manager.hooks.backup.replicate(instance, ended))
 
 
 async def _send_plainly(
-    host: Host, errand: Errand, intent: Intent, tier: TierName, send: Send
+    manager: InstanceManager, errand: Errand, intent: Intent, tier: TierName, send: Send
 ) -> None:
     if errand.attempt.offset is not None:
         raise Denied("reply_lost", "the rest of the reply is lost")
     try:
         await send(errand.attempt.id, withhold=False)
     except (Denied, Interrupted) as error:
-        book.note_call(host, errand.instance, tier, f"{intent.what}: {error}", failed=True)
+        book.note_call(manager, errand.instance, tier, f"{intent.what}: {error}", failed=True)
         raise error if isinstance(error, Denied) else Denied("unreachable", str(error)) from None
-    book.note_call(host, errand.instance, tier, intent.what)
+    book.note_call(manager, errand.instance, tier, intent.what)
 
 
-async def _settled(host: Host, action_id: str) -> Action:
-    while (action := host.ledger.get(action_id)) and action.state == "dispatching":
-        await host.ledger.next_change()
+async def _settled(manager: InstanceManager, action_id: str) -> Action:
+    while (action := manager.ledger.get(action_id)) and action.state == "dispatching":
+        await manager.ledger.next_change()
     if action is None:
         raise Denied("reply_lost", "this was done before, and its reply was not kept")
     return action

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from fleetspec.contract.actions import Action, State
 from fleetspec.scheduler.actions import payloads
 from fleetspec.scheduler.actions.errand import Reply
-from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.state.rows import InstanceRow
 
 _CAME_TO_NOTHING: tuple[State, ...] = ("failed", "rejected", "expired", "withdrawn")
@@ -14,19 +14,19 @@ _CAME_TO_NOTHING: tuple[State, ...] = ("failed", "rejected", "expired", "withdra
 _KEY_SECONDS = 86400
 
 
-def family(host: Host, row: InstanceRow) -> str:
+def family(manager: InstanceManager, row: InstanceRow) -> str:
     """A fork remembers what its parent was about to do."""
-    while row.forked_from and (parent := host.database.instance(row.forked_from)):
+    while row.forked_from and (parent := manager.database.instance(row.forked_from)):
         row = parent
     return row.forked_from or row.id
 
 
-def alike(host: Host, action: Action, also: Iterable[str] = ()) -> list[Action]:
+def alike(manager: InstanceManager, action: Action, also: Iterable[str] = ()) -> list[Action]:
     """Those that happened, or yet may, whatever their headers. Newest first."""
     found = [
         earlier
         for fingerprint in {action.fingerprint, *also}
-        for earlier in host.ledger.alike(action.family, fingerprint)
+        for earlier in manager.ledger.alike(action.family, fingerprint)
         if earlier.state not in _CAME_TO_NOTHING
     ]
     return sorted(found, key=lambda earlier: -earlier.created)
@@ -38,26 +38,31 @@ def equal(action: Action, earlier: list[Action]) -> list[Action]:
 
 
 def retried(
-    host: Host, instance: Instance, action: Action, earlier: list[Action], *, reviewed: bool
+    manager: InstanceManager,
+    instance: Instance,
+    action: Action,
+    earlier: list[Action],
+    *,
+    reviewed: bool,
 ) -> Action | None:
     """The attempt under the same idempotency key that succeeded, or is being sent."""
     for each in earlier if action.key else ():
         if each.key != action.key or action.created - each.created > _KEY_SECONDS:
             continue
-        first = host.ledger.get(each.repeats) if each.repeats and not each.sent else each
+        first = manager.ledger.get(each.repeats) if each.repeats and not each.sent else each
         if first is None or (each.sent is None and each.state != "done"):
             continue
         if first.state == "dispatching" and not reviewed:
             return first
-        reply = payloads.load(host, instance, first.id, Reply) if first.state == "done" else None
+        reply = payloads.load(manager, instance, first.id, Reply) if first.state == "done" else None
         if reply and reply.head.status < 400:
             return first
     return None
 
 
-def forgotten(host: Host, action: Action, earlier: list[Action]) -> Action | None:
+def forgotten(manager: InstanceManager, action: Action, earlier: list[Action]) -> Action | None:
     """One that was sent in undone time, and that no later call has been answered from."""
     own = [each for each in earlier if each.instance_id == action.instance_id]
-    undone = [each for each in own if host.ledger.is_undone(each, each.created)]
+    undone = [each for each in own if manager.ledger.is_undone(each, each.created)]
     recalled = {each.repeats for each in own if each.sent is None and each not in undone}
     return next((each for each in reversed(undone) if each.sent and each.id not in recalled), None)

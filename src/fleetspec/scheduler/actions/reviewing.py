@@ -9,87 +9,94 @@ from fleetspec.contract.risk import Review, Tier
 from fleetspec.policy import review
 from fleetspec.scheduler.actions import book, guarding
 from fleetspec.scheduler.actions.errand import Denied, Errand
-from fleetspec.scheduler.lifecycle import checkpoints, copies, quarantine, restoring
-from fleetspec.scheduler.lifecycle.groups import comparing
-from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.inspection import diffs
+from fleetspec.scheduler.lifecycle import checkpoints, restore
 from fleetspec.scheduler.lifecycle.instance import Instance
-from fleetspec.scheduler.system.refusal import Refused, describe
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
+from fleetspec.scheduler.system.errors import OperationError, describe
+from fleetspec.scheduler.system.tasks import uninterrupted
 
 _SERVED = "a rollback would undo the work of requests that it has served since"
 
 
-def rules(host: Host, instance: Instance, action: Action) -> Review | None:
-    agent = host.declared(instance.row)
+def rules(manager: InstanceManager, instance: Instance, action: Action) -> Review | None:
+    agent = instance.declared
     policy = agent and agent.config.risk
     return policy.tiers.get(action.tier, Tier()).review if policy and action.checkpoint else None
 
 
-async def conclude(host: Host, errand: Errand, action_id: str) -> Action:
+async def conclude(manager: InstanceManager, errand: Errand, action_id: str) -> Action:
     """Takes it on from wherever its review had got to."""
-    while action := host.ledger.get(action_id):
+    while action := manager.ledger.get(action_id):
         if action.state == "executed":
-            await _review(host, errand, action)
+            await _review(manager, errand, action)
         elif action.state == "breached":
-            await host.ledger.next_change()
+            await manager.ledger.next_change()
         elif action.state == "rolling_back":
-            await roll_back(host, errand.instance, action)
+            await roll_back(manager, errand.instance, action)
         else:
             return action
     raise Denied("forbidden", "this instance was erased")
 
 
-async def roll_back(host: Host, instance: Instance, action: Action) -> None:
+async def roll_back(manager: InstanceManager, instance: Instance, action: Action) -> None:
     """The checkpoint holds the call, so the agent asks again, and is told."""
     try:
-        async with host.saving(instance):
-            if not host.ledger.is_undone(action, action.sent):
+        async with manager.lock_to_save(instance) as locked:
+            if not manager.ledger.is_undone(action, action.sent):
                 if action.spares_callers and _has_served_others(instance, action):
-                    raise Refused("conflict", _SERVED)
-                info = checkpoints.find(host, instance, action.checkpoint).info
+                    raise OperationError("conflict", _SERVED)
+                info = checkpoints.find(manager, instance, action.checkpoint).info
                 with _holding_requests(instance):
-                    await restoring.restore(host, instance, info.id, partial=info.leaves_out_stores)
-    except Refused as error:
-        if not host.ledger.is_undone(action, action.sent):
+                    await uninterrupted(
+                        restore.restore(manager, locked, info.id, partial=info.leaves_out_stores)
+                    )
+    except OperationError as error:
+        if not manager.ledger.is_undone(action, action.sent):
             why = f"{action.detail}; it could not be rolled back: {error}"
-            await _quarantine(host, instance, action, why)
+            await _quarantine(manager, instance, action, why)
             return
-    await book.move(host, action, ["rolling_back"], "rolled_back", action.detail)
+    await book.move(manager, action, ["rolling_back"], "rolled_back", action.detail)
 
 
-async def _review(host: Host, errand: Errand, action: Action) -> None:
-    instance, limits = errand.instance, rules(host, errand.instance, action)
-    if limits is None or host.ledger.is_undone(action, action.sent):
-        await book.move(host, action, ["executed"], "done", "there was nothing left to review")
+async def _review(manager: InstanceManager, errand: Errand, action: Action) -> None:
+    instance, limits = errand.instance, rules(manager, errand.instance, action)
+    if limits is None or manager.ledger.is_undone(action, action.sent):
+        await book.move(manager, action, ["executed"], "done", "there was nothing left to review")
         return
     by_default = limits.otherwise is None
     try:
-        breach = review.breach(limits, await _changed_paths(host, instance, action))
+        breach = review.breach(limits, await _changed_paths(manager, instance, action))
         in_doubt = by_default and _has_served_others(instance, action)
         if breach and in_doubt:
             breach += f"; {_SERVED}"
-    except (Refused, OSError) as error:
+    except (OperationError, OSError) as error:
         breach, in_doubt = f"its changes could not be reviewed: {describe(error)}", by_default
-    policy = host.agent(instance.row).config.risk
+    policy = instance.agent.config.risk
     asked = policy and policy.asked_about(action.tier)
     if breach is None:
-        await book.move(host, action, ["executed"], "done", "its review passed")
+        await book.move(manager, action, ["executed"], "done", "its review passed")
     elif asked and (in_doubt or limits.otherwise == "ask"):
         question = {"approvers": asked.by, "expires": time.time() + asked.within}
-        await book.move(host, action, ["executed"], "breached", breach, announced=False, **question)
+        await book.move(
+            manager, action, ["executed"], "breached", breach, announced=False, **question
+        )
     elif in_doubt:
-        await _quarantine(host, instance, action, breach)
+        await _quarantine(manager, instance, action, breach)
     else:
         if limits.otherwise == "sandbox":
-            breach += await _keep_in_sandbox(host, instance)
+            breach += await _keep_in_sandbox(manager, instance)
         await book.move(
-            host, action, ["executed"], "rolling_back", breach, spares_callers=by_default
+            manager, action, ["executed"], "rolling_back", breach, spares_callers=by_default
         )
 
 
-async def _changed_paths(host: Host, instance: Instance, action: Action) -> Mapping[str, str]:
+async def _changed_paths(
+    manager: InstanceManager, instance: Instance, action: Action
+) -> Mapping[str, str]:
     assert action.checkpoint is not None
-    after = await guarding.checkpoint(host, instance, "vm")
-    return await comparing.changed_paths(host, instance, action.checkpoint, after)
+    after = await guarding.checkpoint(manager, instance, "vm")
+    return await diffs.changed_paths(manager, instance, action.checkpoint, after)
 
 
 def _has_served_others(instance: Instance, action: Action) -> bool:
@@ -97,7 +104,7 @@ def _has_served_others(instance: Instance, action: Action) -> bool:
 
     One request that has been open since before the checkpoint is taken to be the action's own.
     """
-    callers = instance.run.callers if instance.run else instance.held_callers
+    callers = instance.vm.callers if instance.vm else instance.held_callers
     if callers and (callers.open > 1 or callers.sending):
         return True
     # The checkpoint's own time is too late, since the agent runs on while it is sealed.
@@ -107,30 +114,32 @@ def _has_served_others(instance: Instance, action: Action) -> bool:
 @contextlib.contextmanager
 def _holding_requests(instance: Instance) -> Iterator[None]:
     """A restore stages its stores first, and would undo any request answered meanwhile."""
-    if run := instance.run:
-        run.held = True
+    if vm := instance.vm:
+        vm.draining = True
     try:
         yield
     finally:
-        if run and instance.run is run:
-            run.held = False
+        if vm and instance.vm is vm:
+            vm.draining = False
 
 
-async def _quarantine(host: Host, instance: Instance, action: Action, why: str) -> None:
+async def _quarantine(
+    manager: InstanceManager, instance: Instance, action: Action, why: str
+) -> None:
     """The action is closed last, so that a crash cannot leave a suspect agent running."""
     text = f"its agent is quarantined, and can be restored to {action.checkpoint}: {why}"
     try:
         if not instance.quarantined:
-            await quarantine.begin(host, instance)
-    except Refused as error:
+            await manager.quarantine(instance)
+    except OperationError as error:
         text += f"; {error}"
-    if await book.move(host, action, [action.state], "done", text):
-        host.spawn(host.alerts.send(host.release, "rollback failed", action.instance, text))
+    if await book.move(manager, action, [action.state], "done", text):
+        manager.alert("rollback failed", action.instance, text)
 
 
-async def _keep_in_sandbox(host: Host, instance: Instance) -> str:
+async def _keep_in_sandbox(manager: InstanceManager, instance: Instance) -> str:
     try:
-        (fork,) = await copies.fork(host, instance, 1, sandbox=True)
-    except Refused as error:
+        (fork,) = await manager.fork(instance, 1, sandbox=True)
+    except OperationError as error:
         return f"; no sandbox could be made: {error}"
     return f"; it goes on in the sandbox {fork.row.name}"

@@ -11,7 +11,7 @@ from fleetspec.contract.wire import Head
 from fleetspec.policy import intents
 from fleetspec.scheduler.actions import book, payloads, pipeline, repeats, reviewing
 from fleetspec.scheduler.actions.errand import Denied, Errand, Reply
-from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
 
 _MOST_RECALLED = 200
 _SHOWN_BYTES = 2**12
@@ -31,15 +31,15 @@ class _End(Record, frozen=True, kw_only=True):
     result: msgspec.Raw = msgspec.Raw(b"null")
 
 
-async def answer(host: Host, errand: Errand, route: str, body: bytes) -> Reply:
+async def answer(manager: InstanceManager, errand: Errand, route: str, body: bytes) -> Reply:
     try:
         match errand.attempt.method, route:
             case "POST", "/begin":
-                said = await _begin(host, errand, msgspec.json.decode(body, type=_Begin))
+                said = await _begin(manager, errand, msgspec.json.decode(body, type=_Begin))
             case "POST", "/end":
-                said = await _end(host, errand, msgspec.json.decode(body, type=_End))
+                said = await _end(manager, errand, msgspec.json.decode(body, type=_End))
             case "GET", "/undone":
-                said = {"actions": _undone(host, errand)}
+                said = {"actions": _undone(manager, errand)}
             case _:
                 raise Denied("invalid", "the gate has POST /begin, POST /end and GET /undone")
     except (msgspec.DecodeError, RecursionError) as error:
@@ -47,65 +47,69 @@ async def answer(host: Host, errand: Errand, route: str, body: bytes) -> Reply:
     return Reply(head=_JSON, body=msgspec.json.encode(said))
 
 
-async def _begin(host: Host, errand: Errand, asked: _Begin) -> dict[str, object]:
+async def _begin(manager: InstanceManager, errand: Errand, asked: _Begin) -> dict[str, object]:
     instance, given = errand.instance, bytes(asked.arguments)
     if instance.row.sandboxed or instance.row.reason == "drill":
         return {"run": True}  # it reaches nothing, and is there to be tried out
     intent = await pipeline.examine(len(given), lambda: intents.of_tool(asked.tool, given))
-    if asked.key and (earlier := await _replayed(host, errand, intent, asked.key)):
-        return _recorded(host, errand, earlier)
-    action = await pipeline.clear(host, errand, intent, asked.key)
+    if asked.key and (earlier := await _replayed(manager, errand, intent, asked.key)):
+        return _recorded(manager, errand, earlier)
+    action = await pipeline.clear(manager, errand, intent, asked.key)
     if not isinstance(action, Action):
-        book.note_call(host, instance, action, intent.what)
+        book.note_call(manager, instance, action, intent.what)
         return {"run": True}
-    if await pipeline.release(host, errand, action, intent) and errand.abandoned:
+    if await pipeline.release(manager, errand, action, intent) and errand.abandoned:
         # The caller hung up during the commit, so it never learns that the tool may run.
-        await book.move(host, action, ["dispatching"], "failed", "its agent stopped asking")
-    action = host.ledger.get(action.id) or action
-    if host.ledger.is_undone(action, action.sent):
+        await book.move(manager, action, ["dispatching"], "failed", "its agent stopped asking")
+    action = manager.ledger.get(action.id) or action
+    if manager.ledger.is_undone(action, action.sent):
         why = action.detail if action.state in ("rolling_back", "rolled_back") else "by a restore"
         raise Denied("rolled_back", f"action {action.id} ({action.what}) was rolled back: {why}")
     if action.state == "dispatching":
         return {"run": True, "id": action.id}
-    return _recorded(host, errand, action)
+    return _recorded(manager, errand, action)
 
 
-async def _replayed(host: Host, errand: Errand, intent: Intent, key: str) -> Action | None:
+async def _replayed(
+    manager: InstanceManager, errand: Errand, intent: Intent, key: str
+) -> Action | None:
     """The same call of the same saved conversation, which an earlier process had begun."""
     row = errand.instance.row
     fingerprint = await pipeline.examine(len(intent.body), lambda: intents.fingerprint(intent))
-    for earlier in host.ledger.alike(repeats.family(host, row), fingerprint):
+    for earlier in manager.ledger.alike(repeats.family(manager, row), fingerprint):
         ours = (earlier.key, earlier.instance_id) == (key, row.id)
         ran = earlier.sent and earlier.state != "failed" and earlier.call != errand.attempt.id
-        if ours and ran and not host.ledger.is_undone(earlier, earlier.sent):
-            await book.lose_track(host, earlier, "its agent started again before it had ended")
-            return await reviewing.conclude(host, errand, earlier.id)
+        if ours and ran and not manager.ledger.is_undone(earlier, earlier.sent):
+            await book.lose_track(manager, earlier, "its agent started again before it had ended")
+            return await reviewing.conclude(manager, errand, earlier.id)
     return None
 
 
-def _recorded(host: Host, errand: Errand, action: Action) -> dict[str, object]:
-    result = pipeline.outcome(host, errand.instance, action).body
+def _recorded(manager: InstanceManager, errand: Errand, action: Action) -> dict[str, object]:
+    result = pipeline.outcome(manager, errand.instance, action).body
     return {"run": False, "id": action.id, "result": msgspec.Raw(result)}
 
 
-async def _end(host: Host, errand: Errand, told: _End) -> dict[str, object]:
-    action, instance = host.ledger.get(told.id), errand.instance
+async def _end(manager: InstanceManager, errand: Errand, told: _End) -> dict[str, object]:
+    action, instance = manager.ledger.get(told.id), errand.instance
     # A fork ends the tool that its parent had begun.
     if action and action.in_guest and action.instance_id == instance.row.id:
         if action.state == "dispatching":
             result = bytes(told.result) if len(told.result) <= payloads.MAX_REPLY_BYTES else b"null"
-            await pipeline.finish(host, instance, action, Reply(head=_JSON, body=result))
-        await reviewing.conclude(host, errand, action.id)
+            await pipeline.finish(manager, instance, action, Reply(head=_JSON, body=result))
+        await reviewing.conclude(manager, errand, action.id)
     return {}
 
 
-def _undone(host: Host, errand: Errand) -> list[dict[str, object]]:
+def _undone(manager: InstanceManager, errand: Errand) -> list[dict[str, object]]:
     instance, found = errand.instance, []
-    for action in reversed(host.ledger.latest(instance.row.id, _MOST_RECALLED)):
+    for action in reversed(manager.ledger.latest(instance.row.id, _MOST_RECALLED)):
         happened = action.sent and action.state != "failed"
-        if action.state == "unknown" or (happened and host.ledger.is_undone(action, action.sent)):
-            intent = payloads.load(host, instance, action.id, Intent)
-            reply = payloads.load(host, instance, action.id, Reply)
+        if action.state == "unknown" or (
+            happened and manager.ledger.is_undone(action, action.sent)
+        ):
+            intent = payloads.load(manager, instance, action.id, Intent)
+            reply = payloads.load(manager, instance, action.id, Reply)
             fields = ("id", "what", "tier", "state", "detail", "sent", "in_guest")
             found.append(
                 {name: getattr(action, name) for name in fields}

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 from fleetspec.contract import layout
 from fleetspec.contract.host import fingerprint
 from fleetspec.scheduler.system import files
-from fleetspec.scheduler.system.refusal import UNTRUSTED, Refused, harmless
+from fleetspec.scheduler.system.errors import UNTRUSTED, OperationError, harmless
 from fleetspec.scheduler.system.release import Release
 
 if TYPE_CHECKING:
@@ -134,7 +134,7 @@ class Bucket:
                     async with asyncio.timeout(_SMALL_SECONDS):
                         found = await self._store.get_async(name)
                 except FileNotFoundError:
-                    raise Refused("damaged", f"{name} is missing from the bucket") from None
+                    raise OperationError("damaged", f"{name} is missing from the bucket") from None
                 stream = found.stream(files.CHUNK)
                 while piece := await asyncio.wait_for(anext(stream, None), _patience(files.CHUNK)):
                     yield bytes(piece)
@@ -170,14 +170,14 @@ class Bucket:
         for trial.unquotes_etags in (False, True):
             try:
                 fault = await trial._probe()
-            except Refused as error:
+            except OperationError as error:
                 if "NotImplemented" not in str(error):
                     raise
                 fault = "it says NotImplemented"
             if fault != _REFUSES_MATCH:
                 break
         if fault:
-            raise Refused(
+            raise OperationError(
                 "conflict",
                 f"{self._url} does not honour conditional writes ({fault}), so two hosts could own "
                 "one instance. Use a store that does, such as Amazon S3, Cloudflare R2, "
@@ -210,10 +210,10 @@ class Bucket:
         try:
             yield
         except TimeoutError:
-            raise Refused("unavailable", f"{self._url} did not answer in time") from None
+            raise OperationError("unavailable", f"{self._url} did not answer in time") from None
         except (BaseError, OSError, ValueError) as error:
             # The server's own words may quote the key's id, and what was signed.
-            raise Refused("unavailable", harmless(f"{self._url}: {_cause(error)}")) from None
+            raise OperationError("unavailable", harmless(f"{self._url}: {_cause(error)}")) from None
 
 
 def _cause(error: Exception) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Set
 from fleetspec.scheduler.backup import records
 from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.backup.records import BLOBS, RECORDS, USES
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 
 _READERS = 16
 
@@ -64,7 +64,7 @@ async def _needs(bucket: Bucket, instance_id: str) -> frozenset[str] | None:
     """The blobs of one record, or None if it could need any."""
     try:
         found = await records.read(bucket, instance_id)
-    except Refused as error:
+    except OperationError as error:
         if error.code == "unavailable":
             raise
         return None

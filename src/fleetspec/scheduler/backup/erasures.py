@@ -12,11 +12,11 @@ from pathlib import Path
 from fleetspec.contract.host import fingerprint
 from fleetspec.scheduler.backup import forsaken, records
 from fleetspec.scheduler.backup.bucket import Bucket
-from fleetspec.scheduler.lifecycle.host import Host
-from fleetspec.scheduler.lifecycle.transit import parcels
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
+from fleetspec.scheduler.migration import exports
 from fleetspec.scheduler.state.rows import InstanceRow, instance_name
 from fleetspec.scheduler.system import files
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 
 _ADDRESS = "address"
 # A file named by an instance's id holds its tenure. One with this prefix and a digest of its name
@@ -26,8 +26,8 @@ _UNNAMED = "a bucket"
 
 
 class Erasures:
-    def __init__(self, host: Host) -> None:
-        self._host, self._root = host, host.storage.root / "buckets"
+    def __init__(self, manager: InstanceManager) -> None:
+        self._manager, self._root = manager, manager.storage.root / "buckets"
         self.origins: dict[str, forsaken.Origin] = {}  # of the records that have been read
 
     def remember(self, bucket: Bucket) -> None:
@@ -40,7 +40,7 @@ class Erasures:
         """Earlier releases kept a digest of their one bucket, and their erasures in `unerased/`."""
         if not (self._root / identity / _ADDRESS).exists():
             self._write(identity, _ADDRESS, _UNNAMED)
-        for path in (self._host.storage.root / "unerased").glob("*"):
+        for path in (self._manager.storage.root / "unerased").glob("*"):
             path.rename(self._root / identity / path.name)
 
     def add(self, row: InstanceRow, current: Bucket | None) -> None:
@@ -53,14 +53,14 @@ class Erasures:
                 self._write(identity, name, repr(row.created))
 
     async def finish(self, bucket: Bucket) -> None:
-        host, directory = self._host, self._root / bucket.identity
+        manager, directory = self._manager, self._root / bucket.identity
         for path in directory.glob("*"):
-            if parcels.ID.fullmatch(path.name) and not host.database.instance(path.name):
+            if exports.ID.fullmatch(path.name) and not manager.database.instance(path.name):
                 await records.erase(bucket, path.name, int(path.read_bytes()))
                 path.unlink()
         if markers := _read(directory.glob(f"{_NAMED}{'?' * 16}")):
             await forsaken.erase_earlier(
-                host, bucket, lambda name: markers.get(_marker(name), 0), self.origins
+                manager, bucket, lambda name: markers.get(_marker(name), 0), self.origins
             )
             # A later erasure of the same name may have replaced a file meanwhile.
             for name, _ in markers.items() & _read(directory / name for name in markers).items():
@@ -76,7 +76,7 @@ class Erasures:
     def forget(self, identity: str, current: Bucket | None) -> bool:
         """Returns whether this host remembered that bucket."""
         if current and identity == current.identity:
-            raise Refused(
+            raise OperationError(
                 "conflict", f"{current.address} is in use; change `backup` and apply first"
             )
         is_known = identity in self._earlier(current)

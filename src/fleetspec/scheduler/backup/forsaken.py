@@ -8,12 +8,12 @@ from fleetspec.contract.transit import GivenUp
 from fleetspec.scheduler.backup import records, salvage, searching
 from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.backup.searching import Found
-from fleetspec.scheduler.lifecycle import journal
-from fleetspec.scheduler.lifecycle.groups import footprints
-from fleetspec.scheduler.lifecycle.host import Host
-from fleetspec.scheduler.lifecycle.transit import leftovers
+from fleetspec.scheduler.groups import store_inventory
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
+from fleetspec.scheduler.migration import leftovers
 from fleetspec.scheduler.state.rows import InstanceRow
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
+from fleetspec.scheduler.telemetry import audit
 
 
 class Origin(NamedTuple):
@@ -23,37 +23,39 @@ class Origin(NamedTuple):
     names: tuple[str, ...]
 
 
-async def find(host: Host, bucket: Bucket) -> list[GivenUp]:
-    return [_described(each) for each in await _search(host, bucket)]
+async def find(manager: InstanceManager, bucket: Bucket) -> list[GivenUp]:
+    return [_described(each) for each in await _search(manager, bucket)]
 
 
-async def erase(host: Host, bucket: Bucket, ids: Collection[str]) -> list[GivenUp]:
+async def erase(manager: InstanceManager, bucket: Bucket, ids: Collection[str]) -> list[GivenUp]:
     """Those of them that are still given up."""
     wanted = set(ids)
-    doomed = [each for each in await _search(host, bucket) if each.row.id in wanted]
+    doomed = [each for each in await _search(manager, bucket) if each.row.id in wanted]
     for each in _forks_first(doomed):
-        await _erase_record(host, bucket, each, [])
+        await _erase_record(manager, bucket, each, [])
     return [_described(each) for each in doomed]
 
 
-async def erase_named(host: Host, bucket: Bucket, name: str) -> Erased:
+async def erase_named(manager: InstanceManager, bucket: Bucket, name: str) -> Erased:
     """Erases the given-up backups of that name, with their forks and their data in stores.
 
     The backup of a unit that awaits its recovery is not given up, and stays.
     """
     tenant, agent_name, key = [*name.split("/", 2), "", ""][:3]
-    agent = host.release.agents.get((tenant, agent_name))
-    is_removed = agent is None and f"{tenant}/{agent_name}" not in host.release.host.routes
-    may_own = agent and (key.startswith("fork-") or host.owns(agent.config.unit(key)))
-    if tenant not in host.keyrings or not (is_removed or may_own):
+    agent = manager.release.agents.get((tenant, agent_name))
+    is_removed = agent is None and f"{tenant}/{agent_name}" not in manager.release.host.routes
+    may_own = agent and (key.startswith("fork-") or manager.registry.owns(agent.config.unit(key)))
+    if tenant not in manager.registry.keyrings or not (is_removed or may_own):
         return Erased(names=())
-    found, unreadable = await searching.search(host, bucket, expected_tenant=tenant)
+    found, unreadable = await searching.search(manager, bucket, expected_tenant=tenant)
     _require_no_outage(unreadable)
 
     def is_meant(row: InstanceRow) -> bool:
-        return name in leftovers.names_of(host, row) and (is_removed or _owns(host, row, found))
+        return name in leftovers.names_of(manager, row) and (
+            is_removed or _owns(manager, row, found)
+        )
 
-    erased = await _erase_families(host, bucket, found, is_meant)
+    erased = await _erase_families(manager, bucket, found, is_meant)
     doubts = (
         f"the backup {instance_id}, which may be its own ({why}); make that readable, or delete "
         f"{records.RECORDS}/{instance_id} from the bucket"
@@ -63,7 +65,10 @@ async def erase_named(host: Host, bucket: Bucket, name: str) -> Erased:
 
 
 async def erase_earlier(
-    host: Host, bucket: Bucket, limit: Callable[[str], float], known: dict[str, Origin]
+    manager: InstanceManager,
+    bucket: Bucket,
+    limit: Callable[[str], float],
+    known: dict[str, Origin],
 ) -> None:
     """Erases the backups of instances that were created before the `limit` of their name.
 
@@ -71,7 +76,7 @@ async def erase_earlier(
     """
 
     def origin(row: InstanceRow) -> Origin:
-        return Origin(row.created, tuple(leftovers.names_of(host, row)))
+        return Origin(row.created, tuple(leftovers.names_of(manager, row)))
 
     def is_earlier(each: Origin) -> bool:
         return any(each.created < limit(name) for name in each.names)
@@ -80,14 +85,14 @@ async def erase_earlier(
     for gone in known.keys() - listed:
         del known[gone]
     spared = {instance_id for instance_id, each in known.items() if not is_earlier(each)}
-    found, unreadable = await searching.search(host, bucket, among=listed - spared)
+    found, unreadable = await searching.search(manager, bucket, among=listed - spared)
     # A fork goes with its parent, whatever its own name is, so it is read each time.
     known.update((x.row.id, origin(x.row)) for x in found.values() if not x.row.forked_from)
     _require_no_outage(unreadable)
-    await _erase_families(host, bucket, found, lambda row: is_earlier(origin(row)))
+    await _erase_families(manager, bucket, found, lambda row: is_earlier(origin(row)))
 
 
-def _require_no_outage(unreadable: Mapping[str, Refused]) -> None:
+def _require_no_outage(unreadable: Mapping[str, OperationError]) -> None:
     """A record that was not served may be a fork, which is found only through its parent."""
     for error in unreadable.values():
         if error.code == "unavailable":
@@ -95,57 +100,64 @@ def _require_no_outage(unreadable: Mapping[str, Refused]) -> None:
 
 
 async def _erase_families(
-    host: Host, bucket: Bucket, found: Mapping[str, Found], is_meant: Callable[[InstanceRow], bool]
+    manager: InstanceManager,
+    bucket: Bucket,
+    found: Mapping[str, Found],
+    is_meant: Callable[[InstanceRow], bool],
 ) -> Erased:
     def belongs(row: InstanceRow) -> bool:
         parent = found.get(row.forked_from or "")
         return is_meant(row) or (parent is not None and belongs(parent.row))
 
-    async with host.renaming:
-        absent = (each for each in found.values() if host.database.instance(each.row.id) is None)
+    async with manager.reload_lock:
+        absent = (each for each in found.values() if manager.database.instance(each.row.id) is None)
         doomed = [each for each in absent if belongs(each.row)]
-        owned = {each.row.id for each in doomed if _owns(host, each.row, found)}
+        owned = {each.row.id for each in doomed if _owns(manager, each.row, found)}
     names, unreached = [], []
     for each in _forks_first(doomed):
-        left = await _erase_stores(host, bucket, each, is_owner=each.row.id in owned)
-        await _erase_record(host, bucket, each, left)
+        left = await _erase_stores(manager, bucket, each, is_owner=each.row.id in owned)
+        await _erase_record(manager, bucket, each, left)
         names.append(each.row.name)
         unreached += left
     return Erased(names=tuple(reversed(names)), unreached=tuple(unreached))
 
 
-async def _erase_stores(host: Host, bucket: Bucket, found: Found, *, is_owner: bool) -> list[str]:
+async def _erase_stores(
+    manager: InstanceManager, bucket: Bucket, found: Found, *, is_owner: bool
+) -> list[str]:
     """Only its parcel says which stores it used. Returns what is left."""
     row = found.row
-    parcel = await salvage.stored_parcel(host, bucket, row.id, found.keys[0])
+    parcel = await salvage.stored_parcel(manager, bucket, row.id, found.keys[0])
     if parcel and not parcel.footprint:
         return []
     if not (parcel and is_owner):
         return [f"what the given-up instance {row.id} wrote to its stores"] if row.group else []
-    footprints.adopt(host, row.id, parcel.footprint)
-    await footprints.doom(host, row.id)
-    return await footprints.erase(host, row.id)
+    store_inventory.adopt(manager, row.id, parcel.footprint)
+    await store_inventory.write_tombstone(manager, row.id)
+    return await store_inventory.erase(manager, row.id)
 
 
-async def _erase_record(host: Host, bucket: Bucket, found: Found, left: list[str]) -> None:
+async def _erase_record(
+    manager: InstanceManager, bucket: Bucket, found: Found, left: list[str]
+) -> None:
     await records.erase(bucket, found.row.id, found.tenure)
     detail = "; ".join(["its backup, as it was given up", *left])
-    journal.record(host, found.row, "erase", journal.Entry(detail, "failed" if left else "ok"))
+    manager.audit.record(found.row, "erase", audit.Entry(detail, "failed" if left else "ok"))
 
 
-async def _search(host: Host, bucket: Bucket) -> list[Found]:
-    found, _ = await searching.search(host, bucket)
+async def _search(manager: InstanceManager, bucket: Bucket) -> list[Found]:
+    found, _ = await searching.search(manager, bucket)
     # Halfway through its arrival, a unit is this host's and its instances are not.
-    async with host.renaming:
+    async with manager.reload_lock:
         return [
             each
             for each in found.values()
-            if host.database.instance(each.row.id) is None and _owns(host, each.row, found)
+            if manager.database.instance(each.row.id) is None and _owns(manager, each.row, found)
         ]
 
 
-def _owns(host: Host, row: InstanceRow, found: Mapping[str, Found]) -> bool:
-    return host.owns(searching.unit_of(host, row, found) or "")
+def _owns(manager: InstanceManager, row: InstanceRow, found: Mapping[str, Found]) -> bool:
+    return manager.registry.owns(searching.unit_of(manager, row, found) or "")
 
 
 def _forks_first(found: Iterable[Found]) -> list[Found]:

@@ -5,9 +5,8 @@ import math
 import time
 
 from fleetspec.scheduler.backup.bucket import Bucket
-from fleetspec.scheduler.lifecycle import metering
-from fleetspec.scheduler.lifecycle.host import Host
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
+from fleetspec.scheduler.system.errors import OperationError
 
 log = logging.getLogger(__name__)
 
@@ -16,8 +15,8 @@ _EVERY_SECONDS = 6 * 3600
 
 
 class Gauge:
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, manager: InstanceManager) -> None:
+        self._manager = manager
         self._measured = -math.inf
 
     async def measure_if_due(self, bucket: Bucket) -> None:
@@ -25,7 +24,7 @@ class Gauge:
         if time.monotonic() - self._measured < _EVERY_SECONDS:
             return
         try:
-            metering.measured_bucket(self._host, await bucket.size())
+            self._manager.metering.measured_bucket(await bucket.size())
             self._measured = time.monotonic()
-        except Refused as error:
+        except OperationError as error:
             log.warning("the bucket's size was not measured: %s", error)

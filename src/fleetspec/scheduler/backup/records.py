@@ -9,7 +9,7 @@ from fleetspec.contract.host import Record, fingerprint
 from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.snapshots import frames
 from fleetspec.scheduler.state.rows import InstanceRow
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 
 FORMAT = 1
 RECORDS = "records"
@@ -38,7 +38,7 @@ class Contents(Record, frozen=True, kw_only=True):
     serial: int = 0  # rises with each parcel of one owner
 
 
-class Superseded(Refused):
+class Superseded(OperationError):
     def __init__(self, name: str) -> None:
         super().__init__("conflict", f"the bucket says that another host owns {name}")
 
@@ -58,9 +58,13 @@ async def read(bucket: Bucket, instance_id: str) -> tuple[Entry, str] | None:
     try:
         entry = msgspec.msgpack.decode(stored.content, type=Entry)
     except ValueError:
-        raise Refused("damaged", f"{RECORDS}/{instance_id} in the bucket is damaged") from None
+        raise OperationError(
+            "damaged", f"{RECORDS}/{instance_id} in the bucket is damaged"
+        ) from None
     if entry.format > FORMAT:
-        raise Refused("conflict", "a later fleetspec wrote to the bucket; apply with that one")
+        raise OperationError(
+            "conflict", "a later fleetspec wrote to the bucket; apply with that one"
+        )
     return entry, stored.version
 
 
@@ -68,7 +72,7 @@ def contents_of(entry: Entry, key: bytes) -> Contents:
     try:
         return msgspec.msgpack.decode(frames.unseal_small(entry.contents, key), type=Contents)
     except ValueError:
-        raise Refused("damaged", "a record in the bucket does not open") from None
+        raise OperationError("damaged", "a record in the bucket does not open") from None
 
 
 async def change(
@@ -101,7 +105,7 @@ async def change(
         )
         if await bucket.swap(f"{RECORDS}/{row.id}", msgspec.msgpack.encode(new), version):
             return contents
-    raise Refused("unavailable", f"the record of {row.name} keeps changing; try again")
+    raise OperationError("unavailable", f"the record of {row.name} keeps changing; try again")
 
 
 async def erase(bucket: Bucket, instance_id: str, tenure: int) -> None:

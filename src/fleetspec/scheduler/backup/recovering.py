@@ -15,54 +15,56 @@ from fleetspec.policy.timeline import Restore
 from fleetspec.scheduler.backup import collector, records, salvage, searching
 from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.backup.searching import Found
-from fleetspec.scheduler.lifecycle import checking, garbage, journal
-from fleetspec.scheduler.lifecycle.groups import places
-from fleetspec.scheduler.lifecycle.host import Host
-from fleetspec.scheduler.lifecycle.transit import arrivals, bundles, parcels
-from fleetspec.scheduler.lifecycle.transit.parcels import Parcel
-from fleetspec.scheduler.state.rows import InstanceRow
-from fleetspec.scheduler.system.refusal import Refused, describe, harmless
+from fleetspec.scheduler.lifecycle import garbage, verification
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
+from fleetspec.scheduler.migration import bundles, destination, exports
+from fleetspec.scheduler.migration.exports import Parcel
+from fleetspec.scheduler.state.rows import InstanceRow, Notice
+from fleetspec.scheduler.stores import locations
+from fleetspec.scheduler.system.errors import OperationError, describe, harmless
 
 # The lost host went on counting after its last backup.
 GENERATION_LEAP = 1_000_000
 
 
-async def recover(host: Host, bucket: Bucket, recovery: Recovery) -> list[Recovered]:
+async def recover(manager: InstanceManager, bucket: Bucket, recovery: Recovery) -> list[Recovered]:
     """A unit is taken whole or not at all, unless the recovery is `partial`.
 
     Even then, no backup is given up for a failure that may pass, such as an outage.
     """
-    wanted = [unit for unit in recovery.units if not host.owns(unit)]
-    found, unreadable = await searching.search(host, bucket, recovery.host)
-    reports = [_failed(host, f"the instance {each}", str(why)) for each, why in unreadable.items()]
+    wanted = [unit for unit in recovery.units if not manager.registry.owns(unit)]
+    found, unreadable = await searching.search(manager, bucket, recovery.host)
+    reports = [
+        _failed(manager, f"the instance {each}", str(why)) for each, why in unreadable.items()
+    ]
     if not all(recovery.partial and _is_lasting(why) for why in unreadable.values()):
         return reports  # any unit could be theirs
-    by_unit = _by_unit(host, found)
+    by_unit = _by_unit(manager, found)
     for unit in wanted:
         ready, outcomes, can_take = [], [], True
         for each in by_unit.get(unit, ()):
             try:
-                outcomes.append(await _fetch(host, bucket, unit, each, recovery.host))
+                outcomes.append(await _fetch(manager, bucket, unit, each, recovery.host))
                 ready.append(each.row.id)
-            except (Refused, OSError) as error:
-                outcomes.append(_failed(host, each.row.name, describe(error)))
+            except (OperationError, OSError) as error:
+                outcomes.append(_failed(manager, each.row.name, describe(error)))
                 can_take = can_take and recovery.partial and _is_lasting(error)
         if can_take:
-            await arrivals.mark_landed(host, unit, ready)
-            await arrivals.take(host, unit)
-            reports += outcomes or _without_backup(host, unit)
+            await destination.mark_landed(manager, unit, ready)
+            await destination.take(manager, unit)
+            reports += outcomes or _without_backup(manager, unit)
         else:
             reports += (outcome for outcome in outcomes if outcome.failure)
     return reports
 
 
-def _is_lasting(error: Refused | OSError) -> bool:
+def _is_lasting(error: OperationError | OSError) -> bool:
     if isinstance(error, OSError):
         return isinstance(error, FileNotFoundError)  # a file that the bucket lacks
     return error.code != "unavailable"
 
 
-def _by_unit(host: Host, found: Mapping[str, Found]) -> dict[str, list[Found]]:
+def _by_unit(manager: InstanceManager, found: Mapping[str, Found]) -> dict[str, list[Found]]:
     """Whatever host a record names: the last move may not have reached the bucket."""
     # One that was made again after its state was given up outranks the earlier one.
     by_name = {
@@ -71,61 +73,72 @@ def _by_unit(host: Host, found: Mapping[str, Found]) -> dict[str, list[Found]]:
     }
     by_unit = defaultdict(list)
     for each in by_name.values():
-        if unit := searching.unit_of(host, each.row, found):
+        if unit := searching.unit_of(manager, each.row, found):
             for alias in instance_keys.unit_aliases(unit):
                 by_unit[alias].append(each)
     return by_unit
 
 
-async def _fetch(host: Host, bucket: Bucket, unit: str, found: Found, lost: str) -> Recovered:
-    here, place = host.release.host.host, records.objects_of(found.row.id)
-    row = msgspec.structs.replace(found.row, tenure=arrivals.next_tenure(found.tenure))
+async def _fetch(
+    manager: InstanceManager, bucket: Bucket, unit: str, found: Found, lost: str
+) -> Recovered:
+    here, place = manager.release.host.host, records.objects_of(found.row.id)
+    row = msgspec.structs.replace(found.row, tenure=destination.next_tenure(found.tenure))
     # From here on the lost host can record nothing, and so sends no critical action.
     contents = await records.change(bucket, here, row, found.keys, lambda same: same)
     if contents.parcel is None:
-        blank = Parcel(fleet=host.release.host.fleet, platform=host.platform, row=row, head=None)
-        sealed = parcels.seal(blank, found.keys[0])
+        blank = Parcel(
+            fleet=manager.release.host.fleet, platform=manager.vmm.platform, row=row, head=None
+        )
+        sealed = exports.seal(blank, found.keys[0])
     elif stored := await bucket.get(f"{place}/{contents.parcel}", salvage.PARCEL_SECONDS):
         sealed = stored.content
     else:
-        raise Refused("damaged", f"{place}/{contents.parcel} is missing from the bucket")
+        raise OperationError("damaged", f"{place}/{contents.parcel} is missing from the bucket")
     shipment = Shipment(unit=unit, instance=row.id, key=found.keys[1], parcel=sealed)
-    items, present = await arrivals.expect(host, shipment), await bucket.list(place)
-    parcel = arrivals.expected(host, unit, row.id)
-    await collector.claim(bucket, here, set(bundles.sources(host, parcel.bundles)))
+    items, present = await destination.expect(manager, shipment), await bucket.list(place)
+    parcel = destination.expected(manager, unit, row.id)
+    await collector.claim(bucket, here, set(bundles.sources(manager, parcel.bundles)))
     for item in {*items, *(name for name in present if name.startswith(garbage.ACTIONS))}:
         if item in present or item.isalnum():
             name = f"{records.BLOBS if item.isalnum() else place}/{item}"
-            await bucket.download(name, arrivals.place_of(host, unit, row.id, item))
-    head = await arrivals.check(host, unit, parcel)
+            await bucket.download(name, destination.place_of(manager, unit, row.id, item))
+    head = await destination.check(manager, unit, parcel)
     saved, now = head.created if head else 0.0, time.time()
     known = _merged(parcel.actions, contents.actions)
     actions = tuple(map(_after_the_loss, known))
     restores = (*parcel.restores, Restore(now, saved))
     parcel = msgspec.structs.replace(parcel, actions=actions, restores=restores)
-    changes = _changes(host, parcel.row, head, lost) | {"tenure": row.tenure, "ledger_since": now}
-    await arrivals.make_ready(host, unit, parcel, head, restored=True, **changes)
+    changes = _changes(manager, parcel.row, head, lost) | {
+        "tenure": row.tenure,
+        "ledger_since": now,
+    }
+    await destination.make_ready(manager, unit, parcel, head, restored=True, **changes)
     return Recovered(
         instance=parcel.row.name,
         host=here,
         saved=saved or None,
-        with_memory=bool(head and head.template and not checking.incompatibility(host, head)),
+        with_memory=bool(
+            head and head.template and not verification.incompatibility(manager, head)
+        ),
         voided=sum(bool(action.state in UNSENT and action.approvers) for action in known),
         unknown=sum(action.state == "unknown" for action in actions),
     )
 
 
-def _changes(host: Host, row: InstanceRow, head: Manifest | None, lost: str) -> dict[str, object]:
+def _changes(
+    manager: InstanceManager, row: InstanceRow, head: Manifest | None, lost: str
+) -> dict[str, object]:
     generation = row.generation + GENERATION_LEAP
     past = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(head.created)) if head else None
     text = f"its host {lost} was lost, and so is all it did" + (f" after {past}" if past else "")
     owes_restore = None
-    with contextlib.suppress(Refused):
-        if head and places.own(host.release.agents[row.tenant, row.agent], row):
+    with contextlib.suppress(OperationError):
+        if head and locations.own(manager.release.agents[row.tenant, row.agent], row):
             owes_restore = head.id
     return {
         "generation": generation,
-        "notice": journal.notice(text, generation + 1),
+        "notice": Notice.now(text, generation + 1),
         "owes_restore": owes_restore,
         "awaited_calls": (),
         "interrupted": row.state == "awake" or row.interrupted or bool(row.awaited_calls),
@@ -154,12 +167,12 @@ def _after_the_loss(action: Action) -> Action:
     return action
 
 
-def _without_backup(host: Host, unit: str) -> list[Recovered]:
+def _without_backup(manager: InstanceManager, unit: str) -> list[Recovered]:
     """Nobody knows which users a shard had."""
     tenant, agent, *_ = unit.split("/")
-    is_shard = host.release.agents[tenant, agent].config.per_user
-    return [] if is_shard else [Recovered(instance=unit, host=host.release.host.host)]
+    is_shard = manager.release.agents[tenant, agent].config.per_user
+    return [] if is_shard else [Recovered(instance=unit, host=manager.release.host.host)]
 
 
-def _failed(host: Host, name: str, why: str) -> Recovered:
-    return Recovered(instance=name, host=host.release.host.host, failure=harmless(why))
+def _failed(manager: InstanceManager, name: str, why: str) -> Recovered:
+    return Recovered(instance=name, host=manager.release.host.host, failure=harmless(why))

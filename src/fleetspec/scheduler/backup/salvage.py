@@ -7,10 +7,10 @@ import msgspec
 
 from fleetspec.scheduler.backup import records
 from fleetspec.scheduler.backup.bucket import Bucket
-from fleetspec.scheduler.lifecycle.host import Host
-from fleetspec.scheduler.lifecycle.transit import bundles, parcels
-from fleetspec.scheduler.lifecycle.transit.parcels import Parcel
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
+from fleetspec.scheduler.migration import bundles, exports
+from fleetspec.scheduler.migration.exports import Parcel
+from fleetspec.scheduler.system.errors import OperationError
 
 PARCEL_SECONDS = 600
 
@@ -24,22 +24,24 @@ def has_gaps(parcel: Parcel) -> bool:
     )
 
 
-async def stored_parcel(host: Host, bucket: Bucket, instance_id: str, key: bytes) -> Parcel | None:
+async def stored_parcel(
+    manager: InstanceManager, bucket: Bucket, instance_id: str, key: bytes
+) -> Parcel | None:
     """The parcel that an instance's record names, or None if the bucket has no sound one."""
     found = await records.read(bucket, instance_id)
     name = records.contents_of(found[0], key).parcel if found else None
     place = records.objects_of(instance_id)
     if name and (stored := await bucket.get(f"{place}/{name}", PARCEL_SECONDS)):
-        with contextlib.suppress(Refused):
-            return parcels.unseal(stored.content, key, instance_id, host)
+        with contextlib.suppress(OperationError):
+            return exports.unseal(stored.content, key, instance_id, manager)
     return None
 
 
 async def completed(
-    host: Host, bucket: Bucket, parcel: Parcel, key: bytes, blobs: Set[str]
+    manager: InstanceManager, bucket: Bucket, parcel: Parcel, key: bytes, blobs: Set[str]
 ) -> Parcel:
     """Fills a parcel's gaps from the one that it replaces. `blobs` are those in the bucket."""
-    if (earlier := await stored_parcel(host, bucket, parcel.row.id, key)) is None:
+    if (earlier := await stored_parcel(manager, bucket, parcel.row.id, key)) is None:
         return parcel
     present = await bucket.list(records.objects_of(parcel.row.id))
     ids = {saved.info.id for saved in parcel.checkpoints}
@@ -50,7 +52,7 @@ async def completed(
         path: bundle
         for path, bundle in earlier.bundles.items()
         if "/".join(path.split("/")[:2]) in wanted
-        and bundles.sources(host, {path: bundle}).keys() <= blobs
+        and bundles.sources(manager, {path: bundle}).keys() <= blobs
     }
     return msgspec.structs.replace(
         parcel,

@@ -8,10 +8,10 @@ from fleetspec.contract import instance_keys
 from fleetspec.contract.host import fingerprint
 from fleetspec.scheduler.backup import records
 from fleetspec.scheduler.backup.bucket import Bucket
-from fleetspec.scheduler.lifecycle import reconciling
-from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle import reconciliation
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.state.rows import InstanceRow
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 
 _READERS = 16
 
@@ -24,50 +24,50 @@ class Found:
 
 
 async def search(
-    host: Host,
+    manager: InstanceManager,
     bucket: Bucket,
     lost: str = "",
     *,
     expected_tenant: str = "",
     among: Set[str] | None = None,
-) -> tuple[dict[str, Found], dict[str, Refused]]:
+) -> tuple[dict[str, Found], dict[str, OperationError]]:
     """By id, those that open, and why others do not.
 
     The records of the host `lost` and of `expected_tenant` are expected to open. With `among`, only
     those ids are read.
     """
     listed = await bucket.list(records.RECORDS) if among is None else among
-    ids = iter(listed - host.database.ids())
+    ids = iter(listed - manager.database.ids())
     found, unreadable = {}, {}
 
     async def work() -> None:
         for instance_id in ids:
             try:
-                if each := await _open(host, bucket, instance_id, lost, expected_tenant):
+                if each := await _open(manager, bucket, instance_id, lost, expected_tenant):
                     found[instance_id] = each
-            except Refused as error:
+            except OperationError as error:
                 unreadable[instance_id] = error
 
     await asyncio.gather(*(work() for _ in range(_READERS)))
     return found, unreadable
 
 
-def unit_of(host: Host, row: InstanceRow, found: Mapping[str, Found]) -> str | None:
+def unit_of(manager: InstanceManager, row: InstanceRow, found: Mapping[str, Found]) -> str | None:
     """A fork's is its parent's, which may be in the bucket or here."""
     while row.forked_from and row.forked_from in found:
         row = found[row.forked_from].row
-    if row.forked_from and (parent := host.database.instance(row.forked_from)):
-        return host.unit_of(parent)
-    agent = reconciling.agent_now(host.release, row)
+    if row.forked_from and (parent := manager.database.instance(row.forked_from)):
+        return manager.registry.unit_of(parent)
+    agent = reconciliation.agent_now(manager.release, row)
     return agent.unit(instance_keys.current(row.key, agent.keys)) if agent else None
 
 
 async def _open(
-    host: Host, bucket: Bucket, instance_id: str, lost: str, expected_tenant: str
+    manager: InstanceManager, bucket: Bucket, instance_id: str, lost: str, expected_tenant: str
 ) -> Found | None:
     """None if it is of a tenant that this host does not have."""
     entry, _ = await records.read(bucket, instance_id) or (None, None)
-    for tenant, keyring in host.keyrings.items():
+    for tenant, keyring in manager.registry.keyrings.items():
         is_expected = entry and (tenant == expected_tenant or entry.host == fingerprint(lost))
         is_theirs = entry and is_expected and entry.tenant == fingerprint(tenant)
         if entry and (is_theirs or keyring.wraps(entry.key)):

@@ -20,14 +20,14 @@ from fleetspec.scheduler.backup.gauge import Gauge
 from fleetspec.scheduler.backup.records import Contents
 from fleetspec.scheduler.backup.standing import Standing
 from fleetspec.scheduler.lifecycle import garbage
-from fleetspec.scheduler.lifecycle.alerts import WHOLE_HOST
-from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
-from fleetspec.scheduler.lifecycle.transit import parcels
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
+from fleetspec.scheduler.migration import exports
 from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.system import files
-from fleetspec.scheduler.system.refusal import Refused, describe, harmless
+from fleetspec.scheduler.system.errors import OperationError, describe, harmless
 from fleetspec.scheduler.system.release import Release
+from fleetspec.scheduler.telemetry.alerts import WHOLE_HOST
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +42,11 @@ class _Progress(Record, frozen=True, kw_only=True):
 
 
 class Backup:
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self._path = host.storage.root / "backup.json"
-        self._erasures = Erasures(host)
-        self._gauge = Gauge(host)
+    def __init__(self, manager: InstanceManager) -> None:
+        self._manager = manager
+        self._path = manager.storage.root / "backup.json"
+        self._erasures = Erasures(manager)
+        self._gauge = Gauge(manager)
         self._progress = _Progress()
         with contextlib.suppress(OSError, ValueError):
             self._progress = msgspec.json.decode(self._path.read_bytes(), type=_Progress)
@@ -56,10 +56,10 @@ class Backup:
         self._tried = 0.0
         self.is_wanted = False  # before `every` is up
         self.busy = asyncio.Lock()
-        self.standing = Standing(host)
-        host.backup = self
-        host.followers.append(self.following)
-        with self.following(host.release):
+        self.standing = Standing(manager)
+        manager.hooks.backup = self
+        manager.hooks.reload.append(self.following)
+        with self.following(manager.release):
             pass
         with contextlib.suppress(OSError):  # A full disk must not keep the scheduler from starting.
             if self._progress.bucket:
@@ -69,7 +69,7 @@ class Backup:
 
     @contextlib.contextmanager
     def following(self, release: Release) -> Iterator[None]:
-        bucket = Bucket(release, self._host.storage.artifacts) if release.host.backup else None
+        bucket = Bucket(release, self._manager.storage.artifacts) if release.host.backup else None
         yield
         self._erasures.origins = {}  # The release may rename agents, or name another bucket.
         if bucket and self._bucket:
@@ -77,7 +77,7 @@ class Backup:
         self._bucket, self._failure = bucket, self._failure if bucket else None
 
     def status(self) -> BackupStatus | None:
-        config, bucket = self._host.release.host.backup, self._bucket
+        config, bucket = self._manager.release.host.backup, self._bucket
         if not (config and bucket):
             return None
         began = self._progress.began if self._progress.bucket == bucket.identity else None
@@ -91,7 +91,7 @@ class Backup:
     async def bucket(self) -> Bucket:
         """A store is tried out once, so that a later outage fails no apply."""
         if (bucket := self._bucket) is None:
-            raise Refused(
+            raise OperationError(
                 "conflict", "this host has no `backup`; add it, and run `fleetspec apply`"
             )
         if self._progress.bucket != bucket.identity:
@@ -102,7 +102,7 @@ class Backup:
         return bucket
 
     async def ask_standing(self) -> None:
-        with contextlib.suppress(Refused):  # the next round reports it
+        with contextlib.suppress(OperationError):  # the next round reports it
             if self._bucket:
                 await self.standing.ask(self._bucket)
 
@@ -115,7 +115,7 @@ class Backup:
         while True:
             await asyncio.sleep(1)
             status = self.status()
-            if status is None or self._host.standing != "member":
+            if status is None or self._manager.registry.membership != "member":
                 continue
             is_due = status.failure or status.behind is None or status.behind >= status.every
             has_rested = time.time() - self._tried >= min(status.every, _RETRY_SECONDS)
@@ -123,7 +123,7 @@ class Backup:
                 await self.back_up()
 
     async def back_up(self) -> None:
-        host = self._host
+        manager = self._manager
         async with self.busy:
             began = self._tried = time.time()
             self.is_wanted = False
@@ -131,51 +131,51 @@ class Backup:
                 bucket = await self.bucket()
                 progress = msgspec.structs.replace(self._progress, began=began)
                 await self.standing.ask(bucket)
-                host.require_standing()
+                manager.registry.require_membership()
                 await self._erasures.finish(bucket)
-                await uploads.Round(host, bucket, self._collector).run()
+                await uploads.Round(manager, bucket, self._collector).run()
                 self._note(progress)
                 await self._gauge.measure_if_due(bucket)
                 self._failure = None
-            except (Refused, OSError) as error:
+            except (OperationError, OSError) as error:
                 is_news, self._failure = not self._failure, harmless(describe(error))
                 log.error("the backup failed: %s", self._failure)
                 if is_news:
                     alert = ("backup failed", WHOLE_HOST, self._failure)
-                    host.spawn(host.alerts.send(host.release, *alert))
+                    manager.alert(*alert)
 
-    async def witness(self, instance: Instance, action: Action) -> None:
+    async def replicate(self, instance: Instance, action: Action) -> None:
         """Raises unless the bucket has the action, and this host is still the owner."""
         if self._bucket is None:
             return
-        host, bucket, row = self._host, await self.bucket(), instance.row
+        manager, bucket, row = self._manager, await self.bucket(), instance.row
         for path in (instance.directory / garbage.ACTIONS).glob(f"{action.id}.*"):
             name = f"{records.objects_of(row.id)}/{garbage.ACTIONS}/{path.name}"
             await bucket.upload(name, path)
 
         def edit(contents: Contents) -> Contents:
             if instance.erased:
-                raise Refused("unknown", f"{row.name} is gone")
+                raise OperationError("unknown", f"{row.name} is gone")
             others = (each for each in contents.actions if each.id != action.id)
             return msgspec.structs.replace(contents, actions=(*others, action))
 
-        keys = host.vault(instance).key, parcels.wrapped_key(instance)
-        await records.change(bucket, host.release.host.host, row, keys, edit)
+        keys = instance.vault().key, exports.wrapped_key(instance)
+        await records.change(bucket, manager.release.host.host, row, keys, edit)
         # A recovery declares the loss and then reads the records, so one of us sees the other.
         await self.standing.ask(bucket)
-        host.require_standing()
+        manager.registry.require_membership()
 
-    async def doom(self, row: InstanceRow) -> None:
+    async def before_erase(self, row: InstanceRow) -> None:
         """Once its row is gone too, its copy is erased, however long that takes."""
         await asyncio.to_thread(self._erasures.add, row, self._bucket)
 
-    async def erase(self, row: InstanceRow) -> list[str]:
+    async def after_erase(self, row: InstanceRow) -> list[str]:
         """Gives what is left. The next round erases it again, in case one was sending it."""
         left = self._erasures.unreached(self._bucket)
         try:
             if self._bucket:
                 await records.erase(self._bucket, row.id, row.tenure)
-        except Refused as error:
+        except OperationError as error:
             left.append(f"its backup ({error}); the host tries again at each round")
         return left
 
@@ -184,9 +184,9 @@ class Backup:
         erased = Erased(names=())
         try:
             if self._bucket:
-                self._host.require_standing()
-                erased = await forsaken.erase_named(self._host, self._bucket, name)
-        except Refused as error:
+                self._manager.registry.require_membership()
+                erased = await forsaken.erase_named(self._manager, self._bucket, name)
+        except OperationError as error:
             erased = Erased(names=(), unreached=(f"any given-up backup of it ({error})",))
         earlier = self._erasures.unreached(self._bucket)
         return Erased(names=erased.names, unreached=(*erased.unreached, *earlier))

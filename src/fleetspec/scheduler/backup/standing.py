@@ -10,10 +10,11 @@ from fleetspec.contract import transit
 from fleetspec.contract.host import Record
 from fleetspec.scheduler.backup import records
 from fleetspec.scheduler.backup.bucket import Bucket
-from fleetspec.scheduler.lifecycle import closing, journal
-from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle import shutdown
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.storage import new_id
+from fleetspec.scheduler.telemetry import audit
 
 log = logging.getLogger(__name__)
 
@@ -35,27 +36,29 @@ async def declare_lost(bucket: Bucket, host: str) -> None:
 
 
 class Standing:
-    def __init__(self, host: Host) -> None:
-        self._host, self._path = host, host.storage.root / "standing.json"
+    def __init__(self, manager: InstanceManager) -> None:
+        self._manager, self._path = manager, manager.storage.root / "standing.json"
         self._boot = BOOT_ID.read_text()
         self._known = _Known(boot=self._boot)
         if self._path.exists():
             self._known = _Known(boot="")
             with contextlib.suppress(ValueError):
                 self._known = msgspec.json.decode(self._path.read_bytes(), type=_Known)
-        host.take_standing(self._standing)
+        manager.set_membership(self._standing)
 
     async def ask(self, bucket: Bucket) -> None:
-        host = self._host
-        found = await bucket.get(records.of_host(_LOST, host.release.host.host), _ANSWER_SECONDS)
+        manager = self._manager
+        found = await bucket.get(records.of_host(_LOST, manager.release.host.host), _ANSWER_SECONDS)
         declaration = found.content.decode(errors="replace") if found else None
         if declaration not in (None, self._known.lifted):
             if self._learn(lost=declaration):
-                journal.record(host, None, "fence", journal.Entry("it was declared lost", "failed"))
+                manager.audit.record(None, "fence", audit.Entry("it was declared lost", "failed"))
         elif not self._known.lost:
             self._learn(boot=self._boot)
-        if host.standing == "lost" and any(each.run for each in host.in_hand.values()):
-            host.spawn(closing.save_all(host))
+        if manager.registry.membership == "lost" and any(
+            each.vm for each in manager.registry.loaded.values()
+        ):
+            manager.tasks.spawn(shutdown.save_all(manager))
 
     def vouch(self) -> None:
         """An operator's word."""
@@ -65,17 +68,20 @@ class Standing:
     def _standing(self) -> transit.Standing:
         if self._known.lost:
             return "lost"
-        is_sure = self._known.boot == self._boot or self._host.release.host.backup is None
+        is_sure = self._known.boot == self._boot or self._manager.release.host.backup is None
         return "member" if is_sure else "unsure"
 
     def _learn(self, **changes: str | None) -> bool:
-        known, before = msgspec.structs.replace(self._known, **changes), self._host.standing
+        known, before = (
+            msgspec.structs.replace(self._known, **changes),
+            self._manager.registry.membership,
+        )
         if known == self._known and self._path.exists():
             return False
         self._known = known
-        self._host.take_standing(self._standing)
-        if before != self._host.standing == "member":
-            self._host.spawn(closing.resume(self._host))
+        self._manager.set_membership(self._standing)
+        if before != self._manager.registry.membership == "member":
+            self._manager.tasks.spawn(shutdown.resume(self._manager))
         try:
             files.replace(self._path, msgspec.json.encode(known))
         except OSError as error:

@@ -15,14 +15,14 @@ from fleetspec.scheduler.backup import collector, records, salvage
 from fleetspec.scheduler.backup.bucket import PART_BYTES, Bucket
 from fleetspec.scheduler.backup.records import BLOBS, RECORDS, USES, Contents
 from fleetspec.scheduler.lifecycle.garbage import ACTIONS
-from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
-from fleetspec.scheduler.lifecycle.transit import bundles, parcels
-from fleetspec.scheduler.lifecycle.transit.parcels import Parcel
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
+from fleetspec.scheduler.migration import bundles, exports
+from fleetspec.scheduler.migration.exports import Parcel
 from fleetspec.scheduler.snapshots import blobs
 from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.system import files
-from fleetspec.scheduler.system.refusal import Refused, describe
+from fleetspec.scheduler.system.errors import OperationError, describe
 from fleetspec.scheduler.system.storage import new_id
 
 _RECEIPT = "backup.json"
@@ -43,9 +43,11 @@ class _Receipt(Record, frozen=True, kw_only=True):
 
 
 class Round:
-    def __init__(self, host: Host, bucket: Bucket, blob_collector: collector.Collector) -> None:
-        self._host, self._bucket, self._collector = host, bucket, blob_collector
-        self._name = host.release.host.host
+    def __init__(
+        self, manager: InstanceManager, bucket: Bucket, blob_collector: collector.Collector
+    ) -> None:
+        self._manager, self._bucket, self._collector = manager, bucket, blob_collector
+        self._name = manager.release.host.host
         self._recorded: set[str] = set()
         self._blobs: set[str] = set()
         self._needed: set[str] = set()
@@ -59,14 +61,14 @@ class Round:
     async def run(self) -> None:
         """One instance that fails keeps no other from its backup."""
         self._recorded, self._blobs = [await self._bucket.list(part) for part in (RECORDS, BLOBS)]
-        rows = deque(row for row in self._host.database.instances() if not row.scratch)
+        rows = deque(row for row in self._manager.database.instances() if not row.scratch)
         workers = (self._work(rows) for _ in range(AT_ONCE))
         for error in await asyncio.gather(*workers, return_exceptions=True):
             if error:
                 raise error
         if failures := self._failures:
             more = f" (and {len(failures) - 1} more)" if failures[1:] else ""
-            raise Refused("failed", min(failures) + more)
+            raise OperationError("failed", min(failures) + more)
         await self._collector.collect(self._bucket, self._name, self._needed)
 
     async def _work(self, rows: deque[InstanceRow]) -> None:
@@ -77,13 +79,13 @@ class Round:
             rows.clear()  # After an error, the other workers finish only what they have begun.
 
     async def _attempt(self, row: InstanceRow) -> None:
-        await self._host.slots.lull()
+        await self._manager.slots.lull()
         await asyncio.sleep(0)
-        instance = self._host.take(row)
+        instance = self._manager.registry.load(row)
         try:
             await self._back_up(instance)
             self._in_a_row = 0
-        except (Refused, OSError, ValueError) as error:
+        except (OperationError, OSError, ValueError) as error:
             if not instance.erased:
                 self._failures.append(f"{row.name}: {describe(error)}")
                 self._in_a_row += 1
@@ -91,19 +93,19 @@ class Round:
                     await self._bucket.list(USES)  # raises, if it is the store that fails
 
     async def _back_up(self, instance: Instance) -> None:
-        host, receipt = self._host, _read_receipt(instance.directory)
+        manager, receipt = self._manager, _read_receipt(instance.directory)
         is_intact = instance.row.id in self._recorded and receipt.blobs <= self._blobs
         is_current = is_intact and receipt.signature == self._signature(instance.row)
-        if host.declared(instance.row) and (instance.row.state == "awake" or not is_current):
+        if instance.declared and (instance.row.state == "awake" or not is_current):
             await self._refuse_to_replace_a_later_backup(instance, receipt)
-            async with self._saving, host.saving(instance):
-                await parcels.bring_up_to_date(host, instance, FOR_BACKUP)
+            async with self._saving, manager.lock_to_save(instance) as locked:
+                await exports.bring_up_to_date(manager, locked, FOR_BACKUP)
                 signature = self._signature(instance.row)
-                parcel = await parcels.pack(host, instance, FOR_BACKUP)
-            has_all_blobs = receipt.blobs <= bundles.sources(host, parcel.bundles).keys()
+                parcel = await exports.pack(manager, instance, FOR_BACKUP)
+            has_all_blobs = receipt.blobs <= bundles.sources(manager, parcel.bundles).keys()
             if salvage.has_gaps(parcel) or not has_all_blobs:
-                key = host.vault(instance).key
-                parcel = await salvage.completed(host, self._bucket, parcel, key, self._blobs)
+                key = instance.vault().key
+                parcel = await salvage.completed(manager, self._bucket, parcel, key, self._blobs)
             async with self._sending_blobs:
                 needs = await self._send_blobs(parcel)
             serial = max(receipt.serial + 1, time.time_ns())
@@ -120,8 +122,8 @@ class Round:
         found = await records.read(self._bucket, instance.row.id) if receipt.serial else None
         if found is None or found[0].tenure != instance.row.tenure:
             return
-        if records.contents_of(found[0], self._host.vault(instance).key).serial > receipt.serial:
-            raise Refused(
+        if records.contents_of(found[0], instance.vault().key).serial > receipt.serial:
+            raise OperationError(
                 "conflict",
                 "its backup is later than this host's storage, which may be an older copy. To get "
                 f"the backup, empty the volume and run `fleetspec host recover {self._name}`. To "
@@ -130,19 +132,19 @@ class Round:
 
     def _signature(self, row: InstanceRow) -> str:
         """Of all that a recovery would show."""
-        saved = [(c.info.id, c.info.pinned) for c in self._host.database.checkpoints(row.id)]
+        saved = [(c.info.id, c.info.pinned) for c in self._manager.database.checkpoints(row.id)]
         settled = msgspec.structs.replace(row, used=0.0, stored_bytes=0, drill=None, problems={})
-        payloads = self._host.storage.instances / row.id / ACTIONS
-        ledger = self._host.ledger.stamp(row.id), payloads.exists() and files.stamp(payloads)
+        payloads = self._manager.storage.instances / row.id / ACTIONS
+        ledger = self._manager.ledger.stamp(row.id), payloads.exists() and files.stamp(payloads)
         where = self._bucket.identity, self._name
         return fingerprint((_RECORD_EDITION, where, settled, saved, ledger))
 
     async def _send_blobs(self, parcel: Parcel) -> frozenset[str]:
-        sources = bundles.sources(self._host, parcel.bundles)
+        sources = bundles.sources(self._manager, parcel.bundles)
         if not sources.keys() <= self._needed:
             await collector.claim(self._bucket, self._name, set(sources))
         for name in sources.keys() - self._blobs:
-            with self._host.storage.borrowed() as scratch:
+            with self._manager.storage.borrowed() as scratch:
                 await asyncio.to_thread(blobs.seal, *sources[name], scratch / name)
                 await self._bucket.upload(f"{BLOBS}/{name}", scratch / name)
             self._blobs.add(name)
@@ -155,19 +157,19 @@ class Round:
             records.objects_of(instance.row.id),
             f"parcel-{new_id()}",
         )
-        keys = self._host.vault(instance).key, parcels.wrapped_key(instance)
+        keys = instance.vault().key, exports.wrapped_key(instance)
         present = await bucket.list(place)
         for file in set(parcel.files) - present:
             path = instance.directory / file
             is_large = path.stat().st_size > PART_BYTES
             async with self._sending_large_file if is_large else contextlib.nullcontext():
                 await bucket.upload(f"{place}/{file}", path)
-        await bucket.put(f"{place}/{name}", parcels.seal(parcel, keys[0]))
+        await bucket.put(f"{place}/{name}", exports.seal(parcel, keys[0]))
         packed = {action.id for action in parcel.actions if action.state not in UNSENT}
 
         def edit(contents: Contents) -> Contents:
             if instance.erased:
-                raise Refused("unknown", "it is gone")
+                raise OperationError("unknown", "it is gone")
             later = tuple(action for action in contents.actions if action.id not in packed)
             return Contents(row=parcel.row, parcel=name, actions=later, serial=receipt.serial)
 

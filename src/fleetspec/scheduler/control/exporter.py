@@ -13,7 +13,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from fleetspec.contract.actions import OPEN
 from fleetspec.contract.control import HostStatus, State
 from fleetspec.scheduler.control import reports
-from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.system import metrics
 from fleetspec.scheduler.system.ports import Door
 from fleetspec.scheduler.system.release import Release
@@ -31,8 +31,8 @@ _RESOURCES = {
 
 
 class Exporter:
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, manager: InstanceManager, runtime: str) -> None:
+        self._manager, self._runtime = manager, runtime
         self._server = web.Server(self._handle, access_log=None)
         self._connections = 0
         self._gauges = CollectorRegistry()
@@ -44,15 +44,19 @@ class Exporter:
         return [Door("metrics", config.address, config.port, self._welcome)] if config else []
 
     def collect(self) -> Iterator[Metric]:
-        host = self._host
-        yield from gauges(reports.status(host), host.storage.free_and_total()[1], host.reserve())
+        manager = self._manager
+        yield from gauges(
+            reports.status(manager, self._runtime),
+            manager.storage.free_and_total()[1],
+            manager.reserve(),
+        )
 
     def _welcome(self, connection: socket.socket) -> None:
         if self._connections >= _MOST_CONNECTIONS:
             connection.close()
         else:
             self._connections += 1
-            self._host.spawn(self._serve(connection))
+            self._manager.tasks.spawn(self._serve(connection))
 
     async def _serve(self, connection: socket.socket) -> None:
         """The page asks for no token, so no caller may stay long."""

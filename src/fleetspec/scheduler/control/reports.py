@@ -17,83 +17,91 @@ from fleetspec.contract.control import (
 )
 from fleetspec.policy import budgets
 from fleetspec.scheduler.actions import announcements
-from fleetspec.scheduler.lifecycle import default_policy, displacement, scrubbing, usage, versions
-from fleetspec.scheduler.lifecycle.groups import footprints, places
-from fleetspec.scheduler.lifecycle.host import BARS, Host
+from fleetspec.scheduler.control import versions
+from fleetspec.scheduler.controllers import default_policy, scrubber
+from fleetspec.scheduler.groups import store_inventory
+from fleetspec.scheduler.lifecycle import displacement, reconciliation, usage
 from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
+from fleetspec.scheduler.lifecycle.registry import EXCLUSIONS
 from fleetspec.scheduler.snapshots import vault
 from fleetspec.scheduler.state.rows import InstanceRow, instance_name, snapshot_info
-from fleetspec.scheduler.system.refusal import harmless
+from fleetspec.scheduler.stores import locations
+from fleetspec.scheduler.system.errors import harmless
 
 _NOTICE_SECONDS = 7 * 86400
 _LINES_PER_AGENT = 5
 _NEARLY = 0.9
 
 
-def health(host: Host) -> Health:
+def health(manager: InstanceManager, runtime: str) -> Health:
     return Health(
         version=__version__,
-        digest=host.release.digest,
-        runtime=host.runtime,
-        standing=host.standing,
-        handovers=host.handovers.owners,
-        unsettled=_is_unsettled(host),
+        digest=manager.release.digest,
+        runtime=runtime,
+        standing=manager.registry.membership,
+        handovers=manager.registry.handovers.owners,
+        unsettled=_is_unsettled(manager),
     )
 
 
-def instance(host: Host, row: InstanceRow) -> InstanceInfo:
-    in_hand = host.in_hand.get(row.id)
-    row, run = (in_hand.row, in_hand.run) if in_hand else (row, None)
-    agent = host.declared(row)
-    state: State = "waking" if run and not run.booted else row.state
-    parent = host.database.instance(row.forked_from) if row.forked_from else None
+def instance(manager: InstanceManager, row: InstanceRow) -> InstanceInfo:
+    loaded = manager.registry.loaded.get(row.id)
+    row, vm = (loaded.row, loaded.vm) if loaded else (row, None)
+    agent = manager.registry.declared(row)
+    state: State = "waking" if vm and vm.phase == "booting" else row.state
+    parent = manager.database.instance(row.forked_from) if row.forked_from else None
     recent = row.notice if row.notice and time.time() - row.notice.at < _NOTICE_SECONDS else None
     stale = {"update"} if agent and row.rejected != agent.config.boot else set()
     problems = [text for kind, text in row.problems.items() if kind not in stale]
     unfinished = row.awaited_cut or (row.group and row.group.switch and row.group.switch.checkpoint)
+    if loaded and loaded in manager.registry.unsaved:
+        problems.append(
+            f"its last change is unsaved, and is retried: {manager.registry.unsaved[loaded]}"
+        )
     if unfinished and "wake" not in row.problems:
         problems.append(f"its restore to {unfinished} is not finished; `agent wake` says why")
     if agent is None:
         problems.append("no longer in the spec; `apply --allow-destroy` removes it")
-    elif row.tenant_key and row.tenant_key not in host.keyrings[row.tenant].by_id:
+    elif row.tenant_key and row.tenant_key not in manager.registry.keyrings[row.tenant].by_id:
         problems.append("under a key that its tenant no longer has; add that key to `key`")
     return InstanceInfo(
         name=row.name,
         tenant=row.tenant,
         agent=row.agent,
         key=row.key,
-        host=host.release.host.host,
+        host=manager.release.host.host,
         state=state,
         id=row.id if row.tenant_key else None,
         generation=row.generation,
-        pid=run.vm.process.pid if run else None,
+        pid=vm.process.pid if vm else None,
         declared=agent is not None,
         protected=bool(agent and agent.config.protect),
         forked_from=parent.name if parent else None,
         firecracker=row.firecracker if row.state in ("awake", "asleep") else None,
-        coherent=run.coherent if run else "wake" not in row.problems,
-        restart_pending=bool(agent and row.boot and row.boot != host.boot(row)),
+        coherent=vm.is_ready if vm else "wake" not in row.problems,
+        restart_pending=bool(agent and row.boot and row.boot != manager.registry.boot(row)),
         fell_back=bool(agent and row.rejected == agent.config.boot),
         since=row.since if row.state != "new" else None,
         memory_bytes=row.sleep_bytes,
         notice=recent.text if recent else None,
         problem="; ".join(problems) or None,
         quarantined=row.quarantined,
-        pins_differ=tuple(map(str, places.differences(agent, row))),
+        pins_differ=tuple(map(str, locations.differences(agent, row))),
         waiting=state == "asleep" and bool(row.awaited_calls),
-        guest=versions.guest_of(host, row),
-        outdated=versions.is_outdated(host, row),
+        guest=versions.guest_of(manager, row),
+        outdated=versions.is_outdated(manager, row),
     )
 
 
-async def instances(host: Host) -> list[InstanceInfo]:
+async def instances(manager: InstanceManager) -> list[InstanceInfo]:
     found = {}
-    for row in host.database.instances():
+    for row in manager.database.instances():
         if not row.scratch:
-            found[row.name] = instance(host, row)
+            found[row.name] = instance(manager, row)
         if len(found) % 100 == 99:
             await asyncio.sleep(0)
-    for (tenant, name), agent in host.release.agents.items():
+    for (tenant, name), agent in manager.release.agents.items():
         for key in agent.config.keys:
             if (full_name := instance_name(tenant, name, key)) not in found:
                 found[full_name] = InstanceInfo(
@@ -101,15 +109,15 @@ async def instances(host: Host) -> list[InstanceInfo]:
                     tenant=tenant,
                     agent=name,
                     key=key,
-                    host=host.release.host.host,
+                    host=manager.release.host.host,
                     state="new",
                     protected=agent.config.protect,
                 )
     return [found[name] for name in sorted(found)]
 
 
-def snapshots(host: Host, subject: Instance) -> list[SnapshotInfo]:
-    infos = [checkpoint.info for checkpoint in host.database.checkpoints(subject.row.id)]
+def snapshots(manager: InstanceManager, subject: Instance) -> list[SnapshotInfo]:
+    infos = [checkpoint.info for checkpoint in manager.database.checkpoints(subject.row.id)]
     try:
         if subject.row.sleep:
             infos.append(snapshot_info(vault.peek(subject.directory, subject.row.sleep)))
@@ -118,51 +126,58 @@ def snapshots(host: Host, subject: Instance) -> list[SnapshotInfo]:
     return infos
 
 
-def status(host: Host) -> HostStatus:
+def status(manager: InstanceManager, runtime: str) -> HostStatus:
     """It reads only the rows that have something to tell."""
-    census, storage = host.database.census, host.storage
-    rows = filter(None, map(host.database.instance, census.noteworthy | host.misfits))
-    in_hand = list(host.in_hand.values())
-    told = {row.id: row for row in rows} | {i.row.id: i.row for i in in_hand if i.row.problems}
-    listed = [instance(host, row) for row in told.values() if not row.scratch]
+    census, storage = manager.database.counts, manager.storage
+    rows = filter(
+        None, map(manager.database.instance, census.noteworthy | manager.registry.misfits)
+    )
+    loaded = list(manager.registry.loaded.values())
+    told = {row.id: row for row in rows} | {
+        i.row.id: i.row for i in loaded if i.row.problems or i in manager.registry.unsaved
+    }
+    listed = [instance(manager, row) for row in told.values() if not row.scratch]
     free = storage.free_and_total()[0]
-    available, total = host.vmm.memory()
+    available, total = manager.vmm.memory()
     tenants = tuple(
-        TenantStatus(name=name, usage=usage.of(host, name), budget=host.tenant(name).budget)
-        for name in sorted(host.release.tenants)
+        TenantStatus(
+            name=name, usage=usage.of(manager, name), budget=manager.registry.tenant(name).budget
+        )
+        for name in sorted(manager.release.tenants)
     )
     problems = _grouped((info, info.problem) for info in listed)
-    if free < host.reserve():
+    if free < manager.reserve():
         problems.append(f"{storage.root} is into its reserve, so new instances are refused")
-    problems += map(scrubbing.shared_problem, host.digests.damaged())
-    problems += displacement.problems(host)
-    if unerased := footprints.unerased(host):
+    problems += map(scrubber.shared_problem, manager.digests.damaged())
+    problems += displacement.problems(manager)
+    problems += manager.tasks.problems()
+    if unerased := store_inventory.unerased(manager):
         problems.append(
             f"{len(unerased)} erased instances still have data in a store; see the journal"
         )
-    open_actions = collections.Counter(action.state for action in host.ledger.open.values())
+    open_actions = collections.Counter(action.state for action in manager.ledger.open.values())
     if unknown := open_actions["unknown"]:
         problems.append(f"actions of unknown outcome: {unknown}; see `fleetspec action list`")
-    if host.standing in BARS:
-        problems.append(BARS[host.standing])
-    backup = host.backup.status() if host.backup else None
+    if manager.registry.membership in EXCLUSIONS:
+        problems.append(EXCLUSIONS[manager.registry.membership])
+    backup = manager.hooks.backup.status() if manager.hooks.backup else None
     if backup and backup.failure:
         problems.append(f"its backup is behind: {backup.failure}")
-    if host.alerts.undelivered:
-        problems.append(host.alerts.undelivered)
-    problems += announcements.problems(host)
+    if manager.alerts.undelivered:
+        problems.append(manager.alerts.undelivered)
+    problems += announcements.problems(manager)
     if budgets.is_short_of_memory(available, total):
         problems.append("it is short of memory, so idle agents sleep early and wakes are refused")
     warnings = [
         *_grouped((info, "quarantined") for info in listed if info.quarantined),
-        *_near_limits(host, tenants),
-        *default_policy.shortages(host),
+        *_near_limits(manager, tenants),
+        *default_policy.shortages(manager),
         *_grouped((info, _unlike_spec(info)) for info in listed),
         *_grouped((info, info.notice) for info in listed),
     ]
     if undecided := sum(open_actions[state] for state in UNDECIDED):
         warnings.append(f"actions that wait for a person: {undecided}; see `fleetspec action list`")
-    if _is_unsettled(host):
+    if _is_unsettled(manager):
         warnings.append("a move is under way, or was interrupted; `fleetspec apply` finishes it")
     if backup and not backup.failure and (backup.behind or 0) > 2 * backup.every + 60:
         warnings.append("its backup takes longer than `backup.every`")
@@ -173,13 +188,13 @@ def status(host: Host) -> HostStatus:
         )
     if not storage.exact_holes:
         warnings.append(f"{storage.root} does not keep 4 KiB holes, so snapshots are full; use XFS")
-    if rotating := sum(_has_older_key(host, row) for row in told.values()):
+    if rotating := sum(reconciliation.has_older_key(manager, row) for row in told.values()):
         warnings.append(f"{rotating} instances are still being moved to their tenant's newest key")
     return HostStatus(
-        host=host.release.host.host,
-        health=health(host),
-        firecracker_version=host.release.host.firecracker_version,
-        instances=_states(host, in_hand),
+        host=manager.release.host.host,
+        health=health(manager, runtime),
+        firecracker_version=manager.release.host.firecracker_version,
+        instances=_states(manager, loaded),
         free_bytes=free,
         warnings=tuple(warnings),
         problems=tuple(problems),
@@ -191,14 +206,18 @@ def status(host: Host) -> HostStatus:
     )
 
 
-def _is_unsettled(host: Host) -> bool:
-    return bool(host.handovers.owners) or any(host.storage.arriving.glob("*"))
+def _is_unsettled(manager: InstanceManager) -> bool:
+    return bool(manager.registry.handovers.owners) or any(manager.storage.arriving.glob("*"))
 
 
-def _states(host: Host, in_hand: list[Instance]) -> dict[State, int]:
-    waking = sum(bool(i.run and not (i.run.booted or i.row.scratch)) for i in in_hand)
-    more: dict[State, int] = {"new": usage.never_started(host), "waking": waking, "awake": -waking}
-    return dict(host.database.census.states + collections.Counter(more))
+def _states(manager: InstanceManager, loaded: list[Instance]) -> dict[State, int]:
+    waking = sum(bool(i.vm and i.vm.phase == "booting" and not i.row.scratch) for i in loaded)
+    more: dict[State, int] = {
+        "new": usage.never_started(manager),
+        "waking": waking,
+        "awake": -waking,
+    }
+    return dict(manager.database.counts.states + collections.Counter(more))
 
 
 def _grouped(notes: Iterable[tuple[InstanceInfo, str | None]]) -> list[str]:
@@ -222,19 +241,14 @@ def _unlike_spec(info: InstanceInfo) -> str | None:
     return found and f"its pins differ from the spec's ({found}); see `fleetspec agent accept`"
 
 
-def _near_limits(host: Host, tenants: Iterable[TenantStatus]) -> Iterator[str]:
+def _near_limits(manager: InstanceManager, tenants: Iterable[TenantStatus]) -> Iterator[str]:
     """Not `awake` and `memory`, which are full whenever a tenant is popular."""
     for tenant in tenants:
         for key in ("instances", "storage", "model_tokens_per_day"):
             used, limit = getattr(tenant.usage, key), getattr(tenant.budget, key)
             if limit and used >= limit * _NEARLY:
                 yield f"{tenant.name} has used {used / limit:.0%} of its `budget.{key}` here"
-    for name, agent in host.release.agents.items():
-        used, per_user = host.database.census.originals[name], agent.config.per_user
+    for name, agent in manager.release.agents.items():
+        used, per_user = manager.database.counts.originals[name], agent.config.per_user
         if per_user and used >= per_user.max * _NEARLY:
             yield f"{'/'.join(name)} has {used} of the {per_user.max} users that fit its `max` here"
-
-
-def _has_older_key(host: Host, row: InstanceRow) -> bool:
-    keyring = host.keyrings.get(row.tenant)
-    return bool(keyring and row.tenant_key in keyring.by_id.keys() - {keyring.newest.id})

@@ -13,10 +13,10 @@ from fleetspec.contract import control, transit
 from fleetspec.scheduler.control import meters
 from fleetspec.scheduler.control.calls import Calls
 from fleetspec.scheduler.control.proxy import Proxy
-from fleetspec.scheduler.lifecycle import journal
-from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.relay.forwarding import Relay
-from fleetspec.scheduler.system.refusal import Refused, describe, harmless
+from fleetspec.scheduler.system.errors import OperationError, describe, harmless
+from fleetspec.scheduler.telemetry import audit
 
 log = logging.getLogger(__name__)
 
@@ -34,16 +34,16 @@ _STATUS: dict[control.RefusalCode, int] = {
 }
 
 
-def application(host: Host, relay: Relay, calls: Calls) -> web.Application:
+def application(manager: InstanceManager, relay: Relay, calls: Calls) -> web.Application:
     app = web.Application(middlewares=[_refusals], client_max_size=_MOST_BYTES)
-    proxy = Proxy(host, relay)
+    proxy = Proxy(manager, relay)
     for call in vars(control).values():
         if isinstance(call, control.Call):
             app.router.add_post(call.path, _handler(call, getattr(calls, call.name)))
     app.router.add_route("*", control.CALL_PATH, proxy.handle)
     app.router.add_get(transit.CARGO_PATH, calls.send_cargo)
     app.router.add_put(transit.CARGO_PATH, calls.receive_cargo)
-    app.router.add_routes(meters.routes(host))
+    app.router.add_routes(meters.routes(manager))
     return app
 
 
@@ -52,7 +52,7 @@ def _handler(call: control.Call[Any, Any], method: Callable[[Any], Awaitable[obj
         try:
             arguments = msgspec.json.decode(await request.read() or b"{}", type=call.request)
         except ValueError as error:
-            raise Refused("invalid", f"a bad `{call.name}` request: {error}") from None
+            raise OperationError("invalid", f"a bad `{call.name}` request: {error}") from None
         body = msgspec.json.encode(await method(arguments))
         return web.Response(body=body, content_type="application/json")
 
@@ -61,10 +61,10 @@ def _handler(call: control.Call[Any, Any], method: Callable[[Any], Awaitable[obj
 
 @web.middleware
 async def _refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
-    journal.actor.set(harmless(unquote(request.headers.get(control.ACTOR_HEADER, "root")), 200))
+    audit.actor.set(harmless(unquote(request.headers.get(control.ACTOR_HEADER, "root")), 200))
     try:
         return await handler(request)
-    except Refused as error:
+    except OperationError as error:
         refusal = control.Refusal(code=error.code, message=str(error), owner=error.owner)
     except web.HTTPException as error:
         message = f"{error.reason}; if the host runs an older fleetspec, run `fleetspec apply`"

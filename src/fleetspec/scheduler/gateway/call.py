@@ -9,29 +9,32 @@ import msgspec
 from fleetspec.contract import wire
 from fleetspec.contract.actions import Intent
 from fleetspec.contract.wire import Attempt, Head
-from fleetspec.scheduler.actions import minding
+from fleetspec.scheduler.actions import monitor
 from fleetspec.scheduler.actions.errand import Denied, Reply
 from fleetspec.scheduler.gateway.cancellation import Cancellations
-from fleetspec.scheduler.lifecycle import metering
-from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
 
 _PIECE = 2**16
 
 
 class Call:
     def __init__(
-        self, host: Host, instance: Instance, attempt: Attempt, cancellations: Cancellations
+        self,
+        manager: InstanceManager,
+        instance: Instance,
+        attempt: Attempt,
+        cancellations: Cancellations,
     ) -> None:
         self.instance, self.attempt, self.cancellations = instance, attempt, cancellations
         self.abandoned = self.finished = False
         self.listener: asyncio.StreamWriter | None = None
         self.unheard_since = time.monotonic()
         self.size = 0
-        self._host = host
+        self._manager = manager
         self._head: Head | None = None
         # It has no name, so nothing of it outlives the call.
-        self._spool = tempfile.SpooledTemporaryFile(_PIECE, dir=str(host.storage.root))  # noqa: SIM115
+        self._spool = tempfile.SpooledTemporaryFile(_PIECE, dir=str(manager.storage.root))  # noqa: SIM115
         self._withheld = self._broken = self._has_news = self._is_known = False
         self._released = 0  # how many bytes of a withheld event stream may pass
         self._changed = asyncio.Event()
@@ -105,8 +108,8 @@ class Call:
 
     async def until_asked(self, *, coherent: bool) -> None:
         while not (self.abandoned or self.instance.erased):
-            run = self.instance.admitting() if coherent else self.instance.run
-            if run and self.listener and not self.instance.quarantined:
+            vm = self.instance.admitting() if coherent else self.instance.vm
+            if vm and self.listener and not self.instance.quarantined:
                 return
             self._rouse()
             changes = (self._changed.wait(), self.instance.next_change())
@@ -147,27 +150,27 @@ class Call:
 
     def _changed_by(self, *, news: bool) -> None:
         self._has_news |= news
-        if news and self._is_known and (run := self.instance.run):
-            run.last_busy = time.monotonic()
-        if self._has_news and (self.listener is None or self.instance.is_changing):
+        if news and self._is_known and (vm := self.instance.vm):
+            vm.last_busy = time.monotonic()
+        if self._has_news and (self.listener is None or self.instance.is_locked):
             self._rouse()
         self._account()
         self._changed.set()
         self._changed = asyncio.Event()
 
     def _account(self) -> None:
-        awaited, run = self.instance.awaited, self.instance.run
+        awaited, vm = self.instance.awaited, self.instance.vm
         if not self._is_known or self._has_news:
             awaited.discard(self.attempt.id)
         elif self.attempt.id not in awaited:
             awaited.add(self.attempt.id)
-            if run and not run.began_waiting.done():
-                run.began_waiting.set_result(None)
-        metering.mark(self._host, self.instance)
+            if vm and not vm.began_waiting.done():
+                vm.began_waiting.set_result(None)
+        self._manager.metering.mark(self.instance)
 
     def _rouse(self) -> None:
         if self._is_known and (self._rousing is None or self._rousing.done()):
-            self._rousing = self._host.spawn(minding.rouse(self._host, self.instance))
+            self._rousing = self._manager.tasks.spawn(monitor.rouse(self._manager, self.instance))
 
 
 def _frame(writer: asyncio.StreamWriter, content: bytes) -> None:

@@ -11,7 +11,7 @@ from fleetspec.contract.record import Record
 from fleetspec.scheduler.actions import book, payloads
 from fleetspec.scheduler.actions.errand import Denied, Errand
 from fleetspec.scheduler.gateway import mcp
-from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
 
 _MOST_REMEMBERED = 4096
 _WHY = "its agent cancelled it"
@@ -29,8 +29,8 @@ class _Notification(Record, frozen=True):
 
 
 class Cancellations:
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, manager: InstanceManager) -> None:
+        self._manager = manager
         # When each request was cancelled, for one that was not in the ledger yet.
         self._cancelled: OrderedDict[str, float] = OrderedDict()
         # The request of each action, so that its payload is read only once.
@@ -51,13 +51,13 @@ class Cancellations:
         if (number := _cancelled_id(intent.body)) is not None:
             name = _name(call, intent, number)
             _remember(self._cancelled, name, call.attempt.began)
-            for action in self._host.ledger.open_of(call.instance.row.id):
+            for action in self._manager.ledger.open_of(call.instance.row.id):
                 if action.state in UNSENT and self._request_of(call, action) == name:
-                    await book.move(self._host, action, UNSENT, "withdrawn", _WHY)
+                    await book.move(self._manager, action, UNSENT, "withdrawn", _WHY)
 
     def _request_of(self, call: Errand, action: Action) -> str:
         if action.id not in self._requests:
-            intent, name = payloads.load(self._host, call.instance, action.id, Intent), ""
+            intent, name = payloads.load(self._manager, call.instance, action.id, Intent), ""
             if intent and intent.kind == "mcp":
                 name = _name(call, intent, mcp.request_id(intent.body))
             _remember(self._requests, action.id, name)

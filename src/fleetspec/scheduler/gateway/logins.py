@@ -21,7 +21,7 @@ from fleetspec.contract.risk import OAuthConfig
 from fleetspec.scheduler.actions.errand import Denied
 from fleetspec.scheduler.gateway.masking import Mask
 from fleetspec.scheduler.system import files
-from fleetspec.scheduler.system.refusal import UNTRUSTED, describe
+from fleetspec.scheduler.system.errors import UNTRUSTED, describe
 from fleetspec.scheduler.system.release import Agent
 
 log = logging.getLogger(__name__)

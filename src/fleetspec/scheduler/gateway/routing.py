@@ -11,35 +11,37 @@ from fleetspec.scheduler.actions.errand import Denied, Reply
 from fleetspec.scheduler.gateway import answers, mcp
 from fleetspec.scheduler.gateway.call import Call
 from fleetspec.scheduler.gateway.upstream import Upstream
-from fleetspec.scheduler.lifecycle import journal
-from fleetspec.scheduler.lifecycle.host import Host
-from fleetspec.scheduler.system.refusal import Refused, harmless
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
+from fleetspec.scheduler.system.errors import OperationError, harmless
+from fleetspec.scheduler.telemetry import audit
 
 log = logging.getLogger(__name__)
 
 _TARGET = re.compile(r"/([^/?]*)(.*)", re.DOTALL)
 
 
-async def answer(host: Host, upstream: Upstream, call: Call, body: bytes) -> None:
-    journal.actor.set("agent")
-    agent = host.declared(call.instance.row)
+async def answer(manager: InstanceManager, upstream: Upstream, call: Call, body: bytes) -> None:
+    audit.actor.set("agent")
+    agent = call.instance.declared
     match = _TARGET.fullmatch(call.attempt.target)
     name, rest = match.groups() if match else ("", "")
     service = agent.config.services.get(name) if agent else None
     request_id = mcp.request_id(body) if service and service.kind == "mcp" else None
     try:
         if name == risk.GATE:
-            return call.finish(await tools.answer(host, call, rest, body))
+            return call.finish(await tools.answer(manager, call, rest, body))
         if service is None:
             raise Denied("no_such_service", f"this agent has no service {harmless(name, 80)!r}")
-        reply = await _call_service(host, upstream, call, name, service, rest, body)
+        reply = await _call_service(manager, upstream, call, name, service, rest, body)
         if reply and request_id is not None:
             reply = mcp.readdressed(reply, request_id)
         return call.finish(reply)
     except Denied as error:
         denied = error
     except Exception as error:
-        log.error("%s: %s", call.instance.row.name, error, exc_info=not isinstance(error, Refused))
+        log.error(
+            "%s: %s", call.instance.row.name, error, exc_info=not isinstance(error, OperationError)
+        )
         denied = Denied("unknown_outcome", "the gateway failed; the host's journal says why")
     if call.is_under_way:
         return call.finish(broken=True)
@@ -47,7 +49,7 @@ async def answer(host: Host, upstream: Upstream, call: Call, body: bytes) -> Non
 
 
 async def _call_service(
-    host: Host,
+    manager: InstanceManager,
     upstream: Upstream,
     call: Call,
     name: str,
@@ -69,4 +71,4 @@ async def _call_service(
         mcp.refuse_standing(intent)
     key = intents.idempotency_key(row.id, name, service, attempt.headers)
     send = functools.partial(upstream.send, call, intent)
-    return await pipeline.perform(host, call, intent, send, key)
+    return await pipeline.perform(manager, call, intent, send, key)

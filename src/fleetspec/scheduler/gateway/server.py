@@ -11,15 +11,15 @@ import msgspec
 from fleetspec.contract import risk, wire
 from fleetspec.contract.actions import UNSENT
 from fleetspec.contract.wire import Attempt
-from fleetspec.scheduler.actions import book, minding
+from fleetspec.scheduler.actions import book, monitor
 from fleetspec.scheduler.actions.errand import Denied
 from fleetspec.scheduler.gateway import answers, routing
 from fleetspec.scheduler.gateway.call import Call
 from fleetspec.scheduler.gateway.cancellation import Cancellations
 from fleetspec.scheduler.gateway.upstream import Upstream
-from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
-from fleetspec.scheduler.lifecycle.run import Run
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
+from fleetspec.scheduler.lifecycle.running_vm import RunningVm
 from fleetspec.scheduler.vm import link
 
 # Each for one instance.
@@ -44,24 +44,24 @@ class _Desk:
 
 
 class Gateway:
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self._upstream = Upstream(host)
-        self._cancellations = Cancellations(host)
+    def __init__(self, manager: InstanceManager) -> None:
+        self._manager = manager
+        self._upstream = Upstream(manager)
+        self._cancellations = Cancellations(manager)
         self._desks: dict[str, _Desk] = {}
-        host.greeters.append(self._greet)
+        manager.hooks.vm_started.append(self._greet)
 
     async def finish(self) -> None:
         """Lets what is being sent arrive, so that a restart leaves no outcome unknown."""
-        self._host.stopping = True
+        self._manager.ledger.is_closing = True
         deadline = time.monotonic() + FINISH_SECONDS
         while time.monotonic() < deadline and any(
             action.state == "dispatching" and not action.in_guest
-            for action in self._host.ledger.open.values()
+            for action in self._manager.ledger.open.values()
         ):
             await asyncio.sleep(0.05)
 
-    def _greet(self, instance: Instance, run: Run) -> None:
+    def _greet(self, instance: Instance, vm: RunningVm) -> None:
         row = instance.row
         if not (row.boot and risk.GATEWAY_VARIABLE in row.boot.env):
             return
@@ -74,14 +74,14 @@ class Gateway:
                 # From another timeline, a call must be answered by the ledger and not from here.
                 self._drop(call) if call.finished else call.disown()
         if row.reason == "start":
-            self._host.spawn(minding.forget_calls(self._host, instance, row.since))
-        listener = link.listen(run.vm.jail.gateway_socket, row.uid, _MOST_CONNECTIONS)
-        self._host.spawn(self._listen(instance, run, listener))
+            self._manager.tasks.spawn(monitor.forget_calls(self._manager, instance, row.since))
+        listener = link.listen(vm.jail.gateway_socket, row.uid, _MOST_CONNECTIONS)
+        self._manager.tasks.spawn(self._listen(instance, vm, listener))
 
-    async def _listen(self, instance: Instance, run: Run, listener: socket.socket) -> None:
+    async def _listen(self, instance: Instance, vm: RunningVm, listener: socket.socket) -> None:
         serving: set[asyncio.Task[None]] = set()
-        accepting = asyncio.create_task(self._accept(instance, run, listener, serving))
-        while not (await asyncio.wait([run.vm.process.ended], timeout=UNHEARD_SECONDS / 4))[0]:
+        accepting = asyncio.create_task(self._accept(instance, vm, listener, serving))
+        while not (await asyncio.wait([vm.process.ended], timeout=UNHEARD_SECONDS / 4))[0]:
             for call in list(self._desk(instance).calls.values()):
                 if not (call.listener or instance.admitting()):
                     call.unheard_since = time.monotonic()
@@ -91,9 +91,9 @@ class Gateway:
             task.cancel()
         await asyncio.wait([accepting, *serving])
         listener.close()
-        while instance.is_changing:
+        while instance.is_locked:
             await instance.next_change()
-        if instance.run is None:
+        if instance.vm is None:
             for call in list(self._desk(instance).calls.values()):
                 if instance.erased or call.attempt.id not in instance.row.awaited_calls:
                     self._abandon(call)
@@ -102,7 +102,7 @@ class Gateway:
     async def _accept(
         self,
         instance: Instance,
-        run: Run,
+        vm: RunningVm,
         listener: socket.socket,
         serving: set[asyncio.Task[None]],
     ) -> None:
@@ -116,11 +116,13 @@ class Gateway:
                 if len(serving) >= _MOST_CONNECTIONS:
                     connection.close()
                     continue
-                serving.add(task := self._host.spawn(self._serve(instance, run, connection)))
+                serving.add(
+                    task := self._manager.tasks.spawn(self._serve(instance, vm, connection))
+                )
                 task.add_done_callback(serving.discard)
 
-    async def _serve(self, instance: Instance, run: Run, connection: socket.socket) -> None:
-        run.called_gateway = True
+    async def _serve(self, instance: Instance, vm: RunningVm, connection: socket.socket) -> None:
+        vm.called_gateway = True
         reader, writer = await asyncio.open_unix_connection(
             sock=connection, limit=wire.MAX_LINE_BYTES
         )
@@ -129,7 +131,7 @@ class Gateway:
                 async with asyncio.timeout(_ARRIVING_SECONDS):
                     attempt = msgspec.json.decode(await reader.readline(), type=Attempt)
                     # An older generation asks again once it has been handed the new one.
-                    if instance.run is not run or attempt.generation != instance.row.generation:
+                    if instance.vm is not vm or attempt.generation != instance.row.generation:
                         return
                     call = await self._find(instance, attempt, reader)
                 await self._converse(call, attempt.offset, reader, writer)
@@ -144,7 +146,7 @@ class Gateway:
         if known := desk.calls.get(attempt.id):
             await _skip(reader, attempt.length)
             return known
-        call = Call(self._host, instance, attempt, self._cancellations)
+        call = Call(self._manager, instance, attempt, self._cancellations)
         if not fits:
             await _skip(reader, attempt.length)
             if attempt.repeat:  # it may have been sent, so it must not be told otherwise
@@ -160,14 +162,14 @@ class Gateway:
             desk.body_bytes -= attempt.length
             raise
         if desk.calls.setdefault(attempt.id, call) is call:
-            self._host.spawn(self._answer(desk, call, body))
+            self._manager.tasks.spawn(self._answer(desk, call, body))
         else:
             desk.body_bytes -= attempt.length
         return desk.calls[attempt.id]
 
     async def _answer(self, desk: _Desk, call: Call, body: bytes) -> None:
         try:
-            await routing.answer(self._host, self._upstream, call, body)
+            await routing.answer(self._manager, self._upstream, call, body)
         finally:
             desk.body_bytes -= len(body)
         if call.abandoned:
@@ -181,7 +183,7 @@ class Gateway:
         writer: asyncio.StreamWriter,
     ) -> None:
         call.attach(writer)
-        delivering = self._host.spawn(call.deliver(writer, offset))
+        delivering = self._manager.tasks.spawn(call.deliver(writer, offset))
         try:
             if await reader.read(1) in (wire.RECEIVED, wire.ABANDONED):
                 self._abandon(call)
@@ -196,9 +198,9 @@ class Gateway:
         call.abandon()
         if call.finished:
             self._drop(call)
-        elif action := self._host.ledger.of_call(call.instance.row.id, call.attempt.id):
+        elif action := self._manager.ledger.of_call(call.instance.row.id, call.attempt.id):
             why = "its agent stopped asking"
-            self._host.spawn(book.move(self._host, action, UNSENT, "withdrawn", why))
+            self._manager.tasks.spawn(book.move(self._manager, action, UNSENT, "withdrawn", why))
 
     def _drop(self, call: Call) -> None:
         call.close()
@@ -211,7 +213,7 @@ class Gateway:
         return self._desks.setdefault(instance.row.id, _Desk())
 
     def _tidy(self, instance: Instance) -> None:
-        if instance.run is None and not self._desk(instance).calls:
+        if instance.vm is None and not self._desk(instance).calls:
             del self._desks[instance.row.id]
 
 

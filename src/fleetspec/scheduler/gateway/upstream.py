@@ -22,8 +22,8 @@ from fleetspec.scheduler.gateway import links, mcp, streams
 from fleetspec.scheduler.gateway.call import Call
 from fleetspec.scheduler.gateway.logins import Logins
 from fleetspec.scheduler.gateway.masking import Mask
-from fleetspec.scheduler.lifecycle.host import Host
-from fleetspec.scheduler.system.refusal import UNTRUSTED, Refused, describe
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
+from fleetspec.scheduler.system.errors import UNTRUSTED, OperationError, describe
 
 log = logging.getLogger(__name__)
 
@@ -38,16 +38,16 @@ _ONLY_COMMENTS = re.compile(rb"(:[^\n]*\n|\r?\n)*")
 
 
 class Upstream:
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, manager: InstanceManager) -> None:
+        self._manager = manager
         self._sessions = mcp.Sessions()
-        self._logins = Logins(host.storage.refresh_tokens)
+        self._logins = Logins(manager.storage.refresh_tokens)
         self._clients: dict[bool, aiohttp.ClientSession] = {}
 
     async def send(self, call: Call, intent: Intent, key: str, *, withhold: bool) -> Reply | None:
         """As `pipeline.Send`."""
         row, name = call.instance.row, intent.service or ""
-        agent = self._host.declared(row)
+        agent = self._manager.registry.declared(row)
         if agent is None or (service := agent.config.services.get(name)) is None:
             raise Denied("no_such_service", f"this agent no longer has the service {name}")
         if service.kind == "mcp":
@@ -82,14 +82,14 @@ class Upstream:
         finally:
             if meter and (used := meter.total(succeeded=succeeded)):
                 try:
-                    await self._host.ledger.spend(row.tenant, used)
-                except Refused as error:
+                    await self._manager.ledger.spend(row.tenant, used)
+                except OperationError as error:
                     log.error("%s", error)
         return call.whole(payloads.MAX_REPLY_BYTES)
 
     def _meter(self, tenant: str, intent: Intent) -> tokens.Meter:
-        limit = self._host.tenant(tenant).budget.model_tokens_per_day
-        if limit is not None and self._host.ledger.tokens_today(tenant) >= limit:
+        limit = self._manager.registry.tenant(tenant).budget.model_tokens_per_day
+        if limit is not None and self._manager.ledger.tokens_today(tenant) >= limit:
             message = f"{tenant} has used this host's share of its `budget.model_tokens_per_day`"
             raise Denied("limited", message, retry_after=int(_DAY - time.time() % _DAY) + 1)
         estimates = not tokens.only_counts(intent.path or "")

@@ -7,9 +7,8 @@ from collections.abc import AsyncIterator, Iterator
 
 from fleetspec.scheduler.ingress.addresses import Address
 from fleetspec.scheduler.ingress.errors import Rejection
-from fleetspec.scheduler.lifecycle import waking
-from fleetspec.scheduler.lifecycle.host import Host
-from fleetspec.scheduler.lifecycle.run import Run
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
+from fleetspec.scheduler.lifecycle.running_vm import RunningVm
 from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.system import metrics
 
@@ -46,8 +45,8 @@ class Places:
 
 
 class Admission:
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, manager: InstanceManager) -> None:
+        self._manager = manager
         self._places = Places()
         self._keepers: set[asyncio.Task[None]] = set()
 
@@ -60,13 +59,13 @@ class Admission:
             self._places.give_back(address)
 
     @contextlib.asynccontextmanager
-    async def awake(self, address: Address) -> AsyncIterator[tuple[InstanceRow, Run]]:
+    async def awake(self, address: Address) -> AsyncIterator[tuple[InstanceRow, RunningVm]]:
         """The wake runs in a task of its own: a caller that leaves must not cancel it halfway.
 
         That task has the place, so that callers who keep leaving cannot pile up work.
         """
         self._places.take(address)
-        granted: asyncio.Future[tuple[InstanceRow, Run]] = asyncio.Future()
+        granted: asyncio.Future[tuple[InstanceRow, RunningVm]] = asyncio.Future()
         finished = asyncio.Event()
         keeper = asyncio.create_task(self._keep_awake(address, granted, finished))
         self._keepers.add(keeper)
@@ -79,16 +78,18 @@ class Admission:
     async def _keep_awake(
         self,
         address: Address,
-        granted: asyncio.Future[tuple[InstanceRow, Run]],
+        granted: asyncio.Future[tuple[InstanceRow, RunningVm]],
         finished: asyncio.Event,
     ) -> None:
         try:
             async with contextlib.AsyncExitStack() as stack:
                 with metrics.HELD_REQUESTS.labels(address.tenant).track_inprogress():
-                    instance = await self._host.route(address.tenant, address.agent, address.key)
-                    run = await stack.enter_async_context(waking.admitted(self._host, instance))
+                    instance = await self._manager.registry.route(
+                        address.tenant, address.agent, address.key
+                    )
+                    vm = await stack.enter_async_context(self._manager.lease(instance))
                 if not granted.done():
-                    granted.set_result((instance.row, run))
+                    granted.set_result((instance.row, vm))
                     await finished.wait()
         except Exception as error:
             if not granted.done():

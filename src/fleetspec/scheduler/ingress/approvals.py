@@ -13,8 +13,8 @@ from fleetspec.contract import actions
 from fleetspec.scheduler.actions import approvers, deciding
 from fleetspec.scheduler.ingress.errors import Rejection
 from fleetspec.scheduler.ingress.throttle import Throttle
-from fleetspec.scheduler.lifecycle.host import Host
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
+from fleetspec.scheduler.system.errors import OperationError
 
 PATHS = (actions.PAGE_PATH, actions.APPROVALS_PATH)
 
@@ -29,10 +29,10 @@ _HEADERS = {
 
 
 class Approvals:
-    def __init__(self, host: Host, throttle: Throttle) -> None:
-        self._host = host
+    def __init__(self, manager: InstanceManager, throttle: Throttle) -> None:
+        self._manager = manager
         self._throttle = throttle
-        self._signatures = approvers.Signatures(host)
+        self._signatures = approvers.Signatures(manager)
 
     async def handle(self, request: web.BaseRequest, path: str) -> web.Response:
         if (request.method, path) == (hdrs.METH_GET, actions.PAGE_PATH):
@@ -44,10 +44,10 @@ class Approvals:
             raise Rejection("invalid", f"POST a statement of up to {_MOST_BYTES} bytes")
         try:
             seats, statement = await self._identify(request, await request.read())
-            shown = await deciding.hear(self._host, seats, statement)
+            shown = await deciding.hear(self._manager, seats, statement)
         except approvers.Stranger as error:
             raise Rejection("unauthorized", str(error)) from None
-        except Refused as error:
+        except OperationError as error:
             raise Rejection(
                 "invalid" if error.code != "limited" else "limited", str(error)
             ) from None
@@ -59,7 +59,7 @@ class Approvals:
     ) -> tuple[list[approvers.Seat], actions.Statement]:
         if token := request.headers.get(hdrs.AUTHORIZATION, "").removeprefix("Bearer ").strip():
             with self._throttle.attempt(request.remote, token):
-                seats = approvers.by_token(self._host.release, token.encode(errors="replace"))
+                seats = approvers.by_token(self._manager.release, token.encode(errors="replace"))
             return seats, approvers.read(body)
         try:
             signed = msgspec.json.decode(body, type=actions.Signed)

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 
 from fleetspec.scheduler.ingress.errors import Rejection
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.scheduler.system.release import Tenant
 
 _TOKEN = re.compile(rb"[!-~]{16,4096}")
@@ -47,7 +47,7 @@ class Clients:
     def _add(self, tenant: str, name: str, agents: tuple[str, ...], token: bytes) -> None:
         remedy = "make one with `openssl rand -hex 32`"
         if not _TOKEN.fullmatch(token):
-            raise Refused(
+            raise OperationError(
                 "invalid",
                 f"a token of the client {tenant}/{name} is not 16 to 4096 ASCII characters "
                 f"without spaces; {remedy}",
@@ -55,7 +55,7 @@ class Clients:
         client = Client(tenant, name, agents, _digest(token))
         first = self._by_digest.setdefault(client.digest, client)
         if first != client:
-            raise Refused(
+            raise OperationError(
                 "invalid",
                 f"the clients {first.tenant}/{first.name} and {tenant}/{name} have the same "
                 f"token, and each needs its own; {remedy}",

@@ -4,7 +4,7 @@ import msgspec
 from aiohttp import hdrs, web
 
 from fleetspec.contract import control
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 
 _ERRORS = {
     "invalid": (400, "the request is malformed, or its headers are too large"),
@@ -30,7 +30,7 @@ class Rejection(Exception):
         super().__init__(detail or self.message)
 
     @classmethod
-    def of(cls, refused: Refused) -> "Rejection":
+    def of(cls, refused: OperationError) -> "Rejection":
         error = refused.code if refused.code in _ERRORS else "unavailable"
         return cls(error, detail=str(refused))
 

@@ -20,7 +20,7 @@ from yarl import URL
 from fleetspec.scheduler.ingress.errors import Rejection
 from fleetspec.scheduler.relay import forwarding
 from fleetspec.scheduler.snapshots.keys import derive
-from fleetspec.scheduler.system.refusal import describe
+from fleetspec.scheduler.system.errors import describe
 from fleetspec.scheduler.system.release import Release
 
 PEER_HEADER = "Fleetspec-Peer"

@@ -17,13 +17,13 @@ from fleetspec.scheduler.ingress.connections import Connections
 from fleetspec.scheduler.ingress.errors import Rejection
 from fleetspec.scheduler.ingress.peers import Peers
 from fleetspec.scheduler.ingress.throttle import Throttle
-from fleetspec.scheduler.lifecycle import journal
-from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.relay.forwarding import Exchange, Interrupted, Relay
 from fleetspec.scheduler.system import logs, metrics
+from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.scheduler.system.ports import Door
-from fleetspec.scheduler.system.refusal import Refused
 from fleetspec.scheduler.system.release import Release
+from fleetspec.scheduler.telemetry import audit
 
 log = logging.getLogger(__name__)
 
@@ -65,12 +65,12 @@ class _Visit(Exchange):
 
 
 class Ingress:
-    def __init__(self, host: Host, relay: Relay) -> None:
-        self._host = host
+    def __init__(self, manager: InstanceManager, relay: Relay) -> None:
+        self._manager = manager
         self._relay = relay
-        self._admission = Admission(host)
+        self._admission = Admission(manager)
         self._throttle = Throttle()
-        self._approvals = approvals.Approvals(host, self._throttle)
+        self._approvals = approvals.Approvals(manager, self._throttle)
         self._connections = Connections(self._handle)
         self.peers = Peers()
         self._clients = Clients({})
@@ -97,7 +97,9 @@ class Ingress:
         in_use = self._certificate.expires if self._certificate else None
         if self._started and certificate and in_use != certificate.expires < time.time():
             day = time.strftime("%Y-%m-%d", time.gmtime(certificate.expires))
-            raise Refused("invalid", f"`ingress.tls.cert` expired on {day}; give a current one")
+            raise OperationError(
+                "invalid", f"`ingress.tls.cert` expired on {day}; give a current one"
+            )
         yield
         self._clients, self._certificate, self._started = clients, certificate, True
         if config:
@@ -134,7 +136,7 @@ class Ingress:
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         path = request.raw_path.partition("?")[0]
         if path == HEALTH_PATH:
-            ok = self._host.standing == "member"
+            ok = self._manager.registry.membership == "member"
             healthy = web.json_response(
                 {"ok": ok}, status=200 if ok else 503, headers={hdrs.SERVER: "fleetspec"}
             )
@@ -154,7 +156,7 @@ class Ingress:
                 if request.method == hdrs.METH_CONNECT:
                     raise Rejection("invalid", "CONNECT is not relayed; use a WebSocket")
                 address, target = addresses.parse(request.raw_path, self._per_user)
-                journal.actor.set(f"client:{client.name}")
+                audit.actor.set(f"client:{client.name}")
                 return await self._serve(_Visit(request, client, address), target)
         except Rejection as error:
             rejection = error
@@ -177,11 +179,11 @@ class Ingress:
                     visit.hurry(self._stop_by - time.monotonic())
                 hops = self.peers.hops(visit.request, visit.address.tenant)
                 try:
-                    async with self._admission.awake(visit.address) as (row, run):
+                    async with self._admission.awake(visit.address) as (row, vm):
                         holding.reschedule(None)
                         _ask_for_body(visit.request)
-                        return await self._relay.forward(visit, row, run, target)
-                except Refused as error:
+                        return await self._relay.forward(visit, row, vm, target)
+                except OperationError as error:
                     if error.owner is None:
                         raise
                     owner = error.owner
@@ -192,7 +194,7 @@ class Ingress:
         except Interrupted as error:
             kind = "stalled" if visit.stalled else "interrupted"
             raise Rejection(kind, detail="" if visit.stalled else str(error)) from None
-        except Refused as error:
+        except OperationError as error:
             raise Rejection.of(error) from None
         except TimeoutError:
             if visit.response is not None:
@@ -220,8 +222,8 @@ class Ingress:
             return
         self._logged[kind] = now
         requested = address.name if address else ""
-        name = self._host.pseudonyms.alias(requested)
-        detail = self._host.pseudonyms.conceal(str(rejection), requested)
+        name = self._manager.audit.pseudonyms.alias(requested)
+        detail = self._manager.audit.pseudonyms.conceal(str(rejection), requested)
         peer = (request.remote or "").removeprefix("::ffff:")
         about = logs.fields(
             action="request",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fleetspec.contract import layout
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ def load(release: Path) -> Certificate:
         leaf = x509.load_pem_x509_certificates(chain.read_bytes())[0]
     except (ValueError, x509.InvalidVersion):
         message = "`ingress.tls.cert` is not a certificate; give the chain in PEM, the host's first"
-        raise Refused("invalid", message) from None
+        raise OperationError("invalid", message) from None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     context.options |= ssl.OP_NO_RENEGOTIATION
@@ -36,5 +36,5 @@ def load(release: Path) -> Certificate:
             message = f"`ingress.tls.cert` is too weak ({error.reason}); have a new one issued"
         else:
             message = "`ingress.tls.key` is not a private key; give it in PEM, with no passphrase"
-        raise Refused("invalid", message) from None
+        raise OperationError("invalid", message) from None
     return Certificate(context, leaf.not_valid_after_utc.timestamp())

@@ -1,1 +1,5 @@
-"""All that changes an instance. A function that takes one expects its lock to be held."""
+"""Every change to an instance.
+
+`states` has the transition table, and `manager` is the entry point for other packages. The other
+modules each carry out one operation. One that takes a `LockedInstance` needs the instance's lock.
+"""

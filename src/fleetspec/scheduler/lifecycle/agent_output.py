@@ -4,12 +4,17 @@ Alerts, the journal and the audit trail outlive an erasure and reach other reade
 only a cause in words that are listed here. The list also covers what older supervisors send.
 """
 
-import re
+from __future__ import annotations
 
-from fleetspec.scheduler.lifecycle.host import Host
+import re
+from typing import TYPE_CHECKING
+
 from fleetspec.scheduler.lifecycle.instance import Instance
-from fleetspec.scheduler.system.refusal import harmless
+from fleetspec.scheduler.system.errors import harmless
 from fleetspec.scheduler.vm.jail import Jail
+
+if TYPE_CHECKING:
+    from fleetspec.scheduler.lifecycle.manager import InstanceManager
 
 _STEP = "(?:quiesce|after_restore|verify|reseed)"
 _CAUSE = re.compile(
@@ -32,22 +37,22 @@ def cause_of(failure: str) -> str:
     return "the guest reported a failure"
 
 
-def report(host: Host, instance: Instance, failure: str) -> str:
+def report(manager: InstanceManager, instance: Instance, failure: str) -> str:
     """Log what the guest said about a failed start or hook. Gives the cause and where to look."""
-    return f"{cause_of(failure)} ({keep(host, instance, failure)})"
+    return f"{cause_of(failure)} ({keep(manager, instance, failure)})"
 
 
-def report_end(host: Host, instance: Instance, jail: Jail) -> str:
+def report_end(manager: InstanceManager, instance: Instance, jail: Jail) -> str:
     """The same for a VM that ended. The agent can write to its console."""
-    where = keep(host, instance, f"the VM ended, and its console said: {jail.last_words()}")
+    where = keep(manager, instance, f"the VM ended, and its console said: {jail.last_words()}")
     return f"{jail.why_ended()} ({where})"
 
 
-def keep(host: Host, instance: Instance, text: str) -> str:
+def keep(manager: InstanceManager, instance: Instance, text: str) -> str:
     """Gives where to read it. A drill or a failed fork is erased, so its parent's log gets it."""
     row = instance.row
-    if row.scratch and row.forked_from and (parent := host.database.instance(row.forked_from)):
-        instance, text = host.take(parent), f"in {row.key}: {text}"
+    if row.scratch and row.forked_from and (parent := manager.database.instance(row.forked_from)):
+        instance, text = manager.registry.load(parent), f"in {row.key}: {text}"
     instance.append_log(f"fleetspec: {harmless(text, _LONGEST_FAILURE)}\n")
     return "see `fleetspec agent logs`"
 

@@ -1,100 +1,87 @@
-"""Stopping a VM at one moment, and saying what was saved."""
+"""The steps that a sleep and a checkpoint share: drain, freeze, snapshot and describe a VM."""
+
+from __future__ import annotations
 
 import asyncio
 import contextlib
 import time
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fleetspec.contract import guest
 from fleetspec.contract.control import Consistency
 from fleetspec.contract.manifest import Manifest
-from fleetspec.scheduler.lifecycle import activation, agent_output
-from fleetspec.scheduler.lifecycle.host import Host
-from fleetspec.scheduler.lifecycle.instance import Instance
-from fleetspec.scheduler.lifecycle.run import Run, Snapshot
+from fleetspec.scheduler.lifecycle import agent_output, handshake
+from fleetspec.scheduler.lifecycle.hooks import Description
+from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
+from fleetspec.scheduler.lifecycle.running_vm import RunningVm, Snapshot
 from fleetspec.scheduler.snapshots.vault import Payloads
 from fleetspec.scheduler.system import failpoints
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
+
+if TYPE_CHECKING:
+    from fleetspec.scheduler.lifecycle.manager import InstanceManager
 
 DRAIN_SECONDS = 10
 
 _FREEZE_SECONDS = 180
-# A suspect guest gets no warning, and no chance to run.
+# A quarantined guest gets no warning, and no chance to run.
 _UNASKED = guest.Frozen(quiesced=False, failure="stopped by a quarantine", monotonic=0, log="")
 
 
-@dataclass(frozen=True)
-class Capture:
-    snapshot: Snapshot
-    paused_at: float
-    described: dict[str, Any]  # its part of a manifest
-
-
-async def drain(instance: Instance, run: Run) -> None:
-    """Hold new requests, and give the open ones a while to finish, or to wait on the gateway."""
-    run.held = True
+async def drain(instance: Instance, vm: RunningVm) -> None:
+    """Make new requests wait, and give the open ones a while to end or to wait on the gateway."""
+    vm.draining = True
     deadline = time.monotonic() + DRAIN_SECONDS
     while instance.working_requests and time.monotonic() < deadline:
         await asyncio.sleep(0.02)
 
 
-async def capture(host: Host, instance: Instance, run: Run, *, last: bool = False) -> Capture:
-    """Leaves the VM paused. The caller ends it or calls `go_on`, also after a failure."""
-    described = await freeze(host, instance, run)
-    if last:
-        run.egress.hang_up()  # or the agent would wake to connections that are silently dead
-    return await take(host, run, described)
-
-
 async def freeze(
-    host: Host, instance: Instance, run: Run, *, abruptly: bool = False
-) -> dict[str, Any]:
-    """The first half of `capture`: the agent stops, and its kernel runs on."""
-    hooks = host.agent(instance.row).config.hooks
-    run.held = True
-    interrupted = instance.working_requests
-    if instance.quarantined:
-        frozen = _UNASKED
-    else:
-        request = guest.Freeze(quiesce=hooks.quiesce, abruptly=abruptly)
-        frozen = await run.vm.link.call(guest.FREEZE, request, _FREEZE_SECONDS)
+    manager: InstanceManager, instance: Instance, vm: RunningVm, *, abruptly: bool = False
+) -> Description:
+    """Stop the agent's processes. The caller then ends the VM or calls `resume`, whatever fails."""
+    vm.draining, interrupted, frozen = True, instance.working_requests, _UNASKED
+    if not instance.quarantined:
+        request = guest.Freeze(quiesce=instance.agent.config.hooks.quiesce, abruptly=abruptly)
+        frozen = await vm.link.call(guest.FREEZE, request, _FREEZE_SECONDS)
     instance.frozen_at = time.time()
     instance.append_log(frozen.log)
     failpoints.reach("capture.frozen")
     note = frozen.failure
     if note and frozen is not _UNASKED:
-        note = agent_output.report(host, instance, note)
+        note = agent_output.report(manager, instance, note)
     if interrupted:
         note = note or f"{interrupted} requests were still open"
     consistency: Consistency = "application" if frozen.quiesced and not note else "crash"
     return {
         "consistency": consistency,
         "note": note,
-        "template": run.pages.template,
+        "template": vm.pages.template,
         "guest_uptime": frozen.monotonic,
     }
 
 
-async def take(host: Host, run: Run, described: dict[str, Any]) -> Capture:
-    paused_at = time.monotonic()
-    await run.vm.api.pause()
+async def take(manager: InstanceManager, vm: RunningVm) -> Snapshot:
+    """Pause the VM and snapshot it."""
+    await vm.api.pause()
     failpoints.reach("capture.paused")
-    snapshot = await run.snapshot(host.storage)
+    snapshot = await vm.snapshot(manager.storage)
     failpoints.reach("capture.taken")
-    return Capture(snapshot, paused_at, described)
+    return snapshot
 
 
-async def go_on(host: Host, instance: Instance, run: Run) -> None:
-    # A failure is on the instance as its problem, and the next request tries again.
-    with contextlib.suppress(Refused):
-        await activation.carry_on(host, instance, run)
+async def resume(manager: InstanceManager, instance: LockedInstance, vm: RunningVm) -> None:
+    """Let the agent run again. A failure becomes its problem, and the next request tries again."""
+    with contextlib.suppress(OperationError):
+        await handshake.repeat(manager, instance, vm)
 
 
-def new_manifest(host: Host, instance: Instance, payloads: Payloads, **fields: Any) -> Manifest:
+def new_manifest(
+    manager: InstanceManager, instance: Instance, payloads: Payloads, **fields: Any
+) -> Manifest:
     row = instance.row
     known: dict[str, Any] = {
-        "fleet": host.release.host.fleet,
+        "fleet": manager.release.host.fleet,
         "tenant": row.tenant,
         "instance": row.id,
         "instance_name": row.name,
@@ -108,7 +95,7 @@ def new_manifest(host: Host, instance: Instance, payloads: Payloads, **fields: A
     return Manifest(**(known | fields))
 
 
-def described_by(manifest: Manifest) -> dict[str, Any]:
+def described_by(manifest: Manifest) -> Description:
     """What a copy of a snapshot's memory takes over from its manifest."""
     names = ("consistency", "template", "guest_uptime")
     note = agent_output.stored_note(manifest.note)

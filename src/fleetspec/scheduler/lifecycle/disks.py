@@ -5,14 +5,13 @@ import os
 from pathlib import Path
 
 from fleetspec.scheduler.lifecycle import garbage
-from fleetspec.scheduler.lifecycle.host import Host
-from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
 from fleetspec.scheduler.system import files
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.scheduler.system.storage import new_id
 
 
-async def give_disk(host: Host, instance: Instance, source: Path) -> None:
+async def give_disk(instance: LockedInstance, source: Path) -> None:
     """For an instance that has never run."""
     disk = new_disk(instance)
 
@@ -21,7 +20,7 @@ async def give_disk(host: Host, instance: Instance, source: Path) -> None:
         hand_over(instance, disk)
 
     await asyncio.to_thread(clone)
-    await host.commit(instance, disk=disk.name)
+    await instance.commit(disk=disk.name)
 
 
 def new_disk(instance: Instance) -> Path:
@@ -39,4 +38,6 @@ def size_for(instance: Instance, wanted: int) -> int:
     try:
         return max(wanted, instance.disk.stat().st_size)
     except FileNotFoundError:
-        raise Refused("damaged", f"{instance.disk} is missing; restore a checkpoint") from None
+        raise OperationError(
+            "damaged", f"{instance.disk} is missing; restore a checkpoint"
+        ) from None

@@ -1,18 +1,20 @@
-"""Agents that were put to sleep while busy, because the host ran out of storage or memory.
+"""The agents that were put to sleep while busy, for lack of storage or memory."""
 
-`shedding` puts them to sleep. This module says who they are and when they may wake again.
-"""
+from __future__ import annotations
 
 import contextlib
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
+from typing import TYPE_CHECKING
 
 from fleetspec.scheduler.lifecycle import usage
-from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.snapshots import vault
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
+
+if TYPE_CHECKING:
+    from fleetspec.scheduler.lifecycle.manager import InstanceManager
 
 # These are stored as the reason of a sleep snapshot.
 STORAGE, MEMORY = "out of storage", "out of memory"
@@ -33,34 +35,34 @@ def cause(instance: Instance) -> str | None:
     return reason if reason in CAUSES else None
 
 
-def displaced(host: Host) -> list[Instance]:
+def displaced(manager: InstanceManager) -> list[Instance]:
     """The displaced instances, the longest asleep first."""
-    rows = filter(None, map(host.database.instance, list(host.database.census.interrupted)))
-    return sorted(filter(cause, map(host.take, rows)), key=lambda instance: instance.row.since)
+    instances = manager.registry.load_ids(manager.database.counts.interrupted)
+    return sorted(filter(cause, instances), key=lambda instance: instance.row.since)
 
 
-def require_room(host: Host, instance: Instance, memory: int) -> None:
+def require_room(manager: InstanceManager, instance: Instance, memory: int) -> None:
     """Refuse a wake that would bring a shortage back. An operator's `exec` is never refused."""
     if instance.inspectors:
         return
     name, why = instance.row.name, cause(instance)
     if why == STORAGE:
-        host.require_space(f"waking {name}, which was filling it,", host.reserve())
+        manager.require_space(f"waking {name}, which was filling it,", manager.reserve())
     if why == MEMORY and 0 <= time.time() - instance.row.since < REST_SECONDS:
         message = f"{name} was put to sleep because this host ran out of memory; try again"
-        raise Refused("unavailable", message)
+        raise OperationError("unavailable", message)
     # Below half the reserve, an agent wakes only if there is room to save its memory again.
-    host.require_space(f"waking {name}", min(host.reserve() // 2, memory))
+    manager.require_space(f"waking {name}", min(manager.reserve() // 2, memory))
 
 
-def promised_memory(host: Host) -> int:
+def promised_memory(manager: InstanceManager) -> int:
     """How much the guests that have returned from a memory shortage may still grow.
 
     The next one returns only if this fits too, so that they cannot displace each other again.
     """
     return sum(
         max(0, usage.memory_of(instance) - resident_bytes(instance))
-        for instance in list(host.in_hand.values())
+        for instance in list(manager.registry.loaded.values())
         if instance.returned
     )
 
@@ -68,7 +70,7 @@ def promised_memory(host: Host) -> int:
 def resident_bytes(instance: Instance) -> int:
     """The host's memory that the instance's sleep would free."""
     try:
-        return instance.run.vm.process.private_bytes() if instance.run else 0
+        return instance.vm.process.private_bytes() if instance.vm else 0
     except OSError:
         return 0  # Its VM has just ended.
 
@@ -83,12 +85,12 @@ async def inspecting(instance: Instance) -> AsyncIterator[None]:
         instance.inspectors -= 1
 
 
-def problems(host: Host) -> Iterator[str]:
+def problems(manager: InstanceManager) -> Iterator[str]:
     """The lines for `status`."""
     remedies = {
         STORAGE: "all of `storage.reserve` is free; erase instances or grow the volume",
         MEMORY: "their memory fits; lower a `budget.memory` or add a host",
     }
-    for why, count in Counter(map(cause, displaced(host))).items():
+    for why, count in Counter(map(cause, displaced(manager))).items():
         if why:
             yield f"busy agents asleep as it ran {why}: {count}. They wake once {remedies[why]}"

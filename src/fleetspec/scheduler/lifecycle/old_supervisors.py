@@ -3,7 +3,7 @@
 from fleetspec.contract import guest
 from fleetspec.contract.control import Exec
 from fleetspec.scheduler.lifecycle.instance import Instance
-from fleetspec.scheduler.lifecycle.run import Run
+from fleetspec.scheduler.lifecycle.running_vm import RunningVm
 
 # The supervisor's own shell, which only root can reach, and then the image's.
 _SHELLS = (("/proc/1/root/usr/bin/busybox", "sh"), ("/bin/sh",))
@@ -31,27 +31,27 @@ exit 0
 _HAS_CALLBACKS = 'set -- /run/fleetspec/callbacks/*; [ -e "$1" ]'
 
 
-async def stop(instance: Instance, run: Run, seconds: float) -> bool | None:
+async def stop(instance: Instance, run: RunningVm, seconds: float) -> bool | None:
     """Whether the agent ended in time after SIGTERM. None if it could not be signalled."""
     status = await _run(instance, run, STOP_SCRIPT, seconds)
     return None if status is None else status == 0
 
 
-async def has_callbacks(instance: Instance, run: Run) -> bool:
+async def has_callbacks(instance: Instance, run: RunningVm) -> bool:
     """Such a guest cannot tell which hooks they are for."""
     return await _run(instance, run, _HAS_CALLBACKS, _ANSWER_SECONDS) == 0
 
 
-async def owe_after_restore(instance: Instance, run: Run, quiesce: tuple[str, ...]) -> None:
+async def owe_after_restore(instance: Instance, run: RunningVm, quiesce: tuple[str, ...]) -> None:
     """Make the next `release` run `after_restore`, which such a guest does after any `quiesce`."""
     freeze = guest.Freeze(quiesce=quiesce or ("true",))
-    instance.append_log((await run.vm.link.call(guest.FREEZE, freeze, _FREEZE_SECONDS)).log)
+    instance.append_log((await run.link.call(guest.FREEZE, freeze, _FREEZE_SECONDS)).log)
 
 
-async def _run(instance: Instance, run: Run, script: str, seconds: float) -> int | None:
+async def _run(instance: Instance, run: RunningVm, script: str, seconds: float) -> int | None:
     for shell in _SHELLS:
         request = Exec(instance=instance.row.name, command=(*shell, "-c", script), timeout=seconds)
-        done = await run.vm.link.call(guest.EXEC, request, seconds + _ANSWER_SECONDS)
+        done = await run.link.call(guest.EXEC, request, seconds + _ANSWER_SECONDS)
         if done.status != _CANNOT_RUN:
             return done.status
     return None

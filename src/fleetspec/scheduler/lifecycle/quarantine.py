@@ -1,55 +1,65 @@
-"""Stopping a suspect instance where it stands, and keeping all of it as evidence."""
+"""Stops a suspect instance where it stands, and keeps all of it as evidence."""
+
+from __future__ import annotations
 
 import contextlib
 import time
+from typing import TYPE_CHECKING
 
-from fleetspec.scheduler.lifecycle import checkpoints, journal, sleeping
-from fleetspec.scheduler.lifecycle.host import Host
-from fleetspec.scheduler.lifecycle.instance import Instance
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.lifecycle import checkpoints, sleep
+from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
+from fleetspec.scheduler.system.errors import OperationError
+
+if TYPE_CHECKING:
+    from fleetspec.scheduler.lifecycle.manager import InstanceManager
 
 
-async def begin(host: Host, instance: Instance) -> None:
-    """Takes the lock itself, once the VM has stopped: a guest can keep that lock held for long."""
-    if not instance.stored and not instance.claim:
-        raise Refused("conflict", f"{instance.row.name} has never run, so there is nothing to stop")
-    instance.halted = True
+async def begin(manager: InstanceManager, instance: Instance) -> None:
+    """The VM is paused before the lock is taken, because a guest can keep that lock held."""
+    if not instance.stored and not instance.reserved_memory:
+        message = f"{instance.row.name} has never run, so there is nothing to stop"
+        raise OperationError("conflict", message)
+    instance.halts += 1
     try:
         await _halt(instance)
-        async with instance.changing(), journal.audited(host, instance, "quarantine") as entry:
+        async with (
+            manager.lock(instance) as locked,
+            manager.audit.operation(instance, "quarantine") as entry,
+        ):
             await _halt(instance)
-            await host.note(instance, quarantined=True)
-            entry.detail = await _keep_evidence(host, instance)
+            await locked.commit_or_retry(quarantined=True)
+            entry.detail = await _keep_evidence(manager, locked)
     finally:
-        instance.halted = False
+        instance.halts -= 1
 
 
-async def end(host: Host, instance: Instance) -> None:
+async def lift(manager: InstanceManager, instance: LockedInstance) -> None:
     if instance.row.quarantined:
-        async with journal.audited(host, instance, "release"):
-            if instance.run:
-                await sleeping.sleep(host, instance, instance.run, "quarantine")
-            await host.commit(instance, quarantined=False)
-            await host.set_problem(instance, "wake", None)
+        async with manager.audit.operation(instance, "release"):
+            if instance.vm:
+                await sleep.sleep(manager, instance, instance.vm, "quarantine")
+            await instance.commit(quarantined=False)
+            await instance.set_problem("wake", None)
 
 
 async def _halt(instance: Instance) -> None:
-    if run := instance.run:
-        run.egress.close()
-        run.vm.link.close()
-        with contextlib.suppress(Refused):  # it has ended meanwhile
-            await run.vm.api.pause()
+    if vm := instance.vm:
+        vm.enter("paused")
+        vm.egress.close()
+        vm.link.close()
+        with contextlib.suppress(OperationError):  # The VM has ended meanwhile.
+            await vm.api.pause()
 
 
-async def _keep_evidence(host: Host, instance: Instance) -> str:
+async def _keep_evidence(manager: InstanceManager, instance: LockedInstance) -> str:
     if instance.row.state == "new":
         return "it never came up"
     name = time.strftime("quarantine-%Y%m%d-%H%M%S", time.gmtime())
     try:
-        if instance.run:
-            await sleeping.sleep(host, instance, instance.run, "quarantine")
-        await checkpoints.create(host, instance, "quarantine", name, salvage=True)
-    except Refused as error:
+        if instance.vm:
+            await sleep.sleep(manager, instance, instance.vm, "quarantine")
+        await checkpoints.create(manager, instance, "quarantine", name, salvage=True)
+    except OperationError as error:
         message = f"{instance.row.name} is stopped, but has no checkpoint: {error}; then try again"
-        raise Refused(error.code, message) from None
+        raise OperationError(error.code, message) from None
     return f"kept as {name}"

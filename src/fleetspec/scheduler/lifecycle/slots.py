@@ -10,7 +10,7 @@ _LONGEST_YIELD = 30
 _LONGEST_LULL = 5
 
 
-class Turns:
+class FairSemaphore:
     """A semaphore that serves the waiting tenant which holds least, and among those, in turn.
 
     No tenant gets the last slot too, so one whose guests hang cannot make the others wait.
@@ -55,9 +55,9 @@ class Turns:
 
 class Slots:
     def __init__(self, cpus: int) -> None:
-        self._wakes = Turns(max(3, cpus))
-        self._saves = Turns(max(3, cpus // 4))
-        self._evictions = Turns(max(3, cpus // 4))
+        self._wakes = FairSemaphore(max(3, cpus))
+        self._saves = FairSemaphore(max(3, cpus // 4))
+        self._evictions = FairSemaphore(max(3, cpus // 4))
         self.hashing = asyncio.Semaphore(1)
 
     def wake(self, tenant: str) -> contextlib.AbstractAsyncContextManager[None]:

@@ -1,5 +1,7 @@
 """Templates: boot once for each image and size, and start every instance from the result."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import logging
@@ -7,6 +9,7 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -15,18 +18,19 @@ from fleetspec.contract.control import Nothing
 from fleetspec.contract.host import AgentConfig, Boot, Hooks, Limits, fingerprint
 from fleetspec.contract.manifest import Template
 from fleetspec.policy.warm import why_a_callback_is_needed
-from fleetspec.scheduler.lifecycle import agent_output, run
-from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle import agent_output, running_vm
 from fleetspec.scheduler.lifecycle.instance import Instance
-from fleetspec.scheduler.lifecycle.journal import audited
 from fleetspec.scheduler.snapshots import digests
 from fleetspec.scheduler.system import files
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.scheduler.system.release import Agent, Release
 from fleetspec.scheduler.system.storage import new_id
 from fleetspec.scheduler.vm import api
 from fleetspec.scheduler.vm.jail import Jail, Launch
 from fleetspec.scheduler.vm.vmm import Vm
+
+if TYPE_CHECKING:
+    from fleetspec.scheduler.lifecycle.manager import InstanceManager
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +44,10 @@ _SMALLEST_HOLE = 4 * 2**20
 
 
 async def obtain(
-    host: Host, instance: Instance, agent: Agent, disk_size: int, *, warm: bool
+    manager: InstanceManager, instance: Instance, agent: Agent, disk_size: int, *, warm: bool
 ) -> Template:
     """Find a sound template, or bake one in the jail of this instance, which is not running."""
-    release, boot = host.release, agent.config.boot
+    release, boot = manager.release, agent.config.boot
     artifacts = release.host.artifacts
     inputs = [
         boot.image,
@@ -51,7 +55,7 @@ async def obtain(
         msgspec.json.decode(agent.vm),
         artifacts.guest,
         artifacts.firecracker,
-        host.platform,
+        manager.vmm.platform,
     ]
     if warm:
         # Its instances share the memory of a running process, so they must trust each other.
@@ -64,36 +68,38 @@ async def obtain(
     # A warm template whose agent has no `after_restore` serves that agent's one instance alone.
     own_key = fingerprint([key, agent.config.name])
     objection = why_a_callback_is_needed(agent.config)
-    async with host.baking.setdefault(key, asyncio.Lock()):
+    async with manager.template_locks.setdefault(key, asyncio.Lock()):
         for wanted in (key, own_key) if warm and not objection else (key,):
-            if found := await asyncio.to_thread(_find, host, wanted):
+            if found := await asyncio.to_thread(_find, manager, wanted):
                 return found
-        async with audited(host, instance, "bake") as entry:
-            directory = host.storage.scratch()
-            jail = host.vmm.jail(instance.row.id)
+        async with manager.audit.operation(instance, "bake") as entry:
+            directory = manager.storage.scratch()
+            jail = manager.vmm.jail(instance.row.id)
             try:
-                await asyncio.to_thread(_prepare, host, release, agent, directory, disk_size)
-                shareable = await _boot(host, release, jail, instance, agent, directory, warm=warm)
+                await asyncio.to_thread(_prepare, manager, release, agent, directory, disk_size)
+                shareable = await _boot(
+                    manager, release, jail, instance, agent, directory, warm=warm
+                )
                 if objection and not shareable:
-                    raise Refused("conflict", objection)
+                    raise OperationError("conflict", objection)
                 name = entry.detail = f"{key if shareable else own_key}-{new_id()}"
                 return await asyncio.to_thread(
-                    _publish, host, release, jail, agent, directory, name
+                    _publish, manager, release, jail, agent, directory, name
                 )
             finally:
                 await jail.remove()
-                host.storage.discard(directory)
+                manager.storage.discard(directory)
 
 
-def verify(host: Host, template: Template, *, afresh: bool = False) -> None:
+def verify(manager: InstanceManager, template: Template, *, afresh: bool = False) -> None:
     def place(name: str) -> Path:
         kind, directory, file = name.split("/")
         if kind == "artifacts":
-            return host.storage.artifact_for(template.id, directory) / file
-        return host.storage.root / name
+            return manager.storage.artifact_for(template.id, directory) / file
+        return manager.storage.root / name
 
     expected = {place(name): digest for name, digest in template.digests.items()}
-    host.digests.require_all(expected, afresh=afresh)
+    manager.digests.require_all(expected, afresh=afresh)
 
 
 def read(directory: Path) -> Template:
@@ -105,16 +111,16 @@ def _rehearsal(boot: Boot) -> guest.Rehearse:
     return guest.Rehearse(command=boot.command, workdir=boot.workdir, env=search, port=boot.port)
 
 
-def _find(host: Host, key: str) -> Template | None:
-    for directory in sorted(host.storage.templates.glob(f"{key}-*")):
+def _find(manager: InstanceManager, key: str) -> Template | None:
+    for directory in sorted(manager.storage.templates.glob(f"{key}-*")):
         if (directory / FOREIGN).exists():
             continue
         try:
             os.utime(directory)  # the collector spares what was used lately
             digests.require(directory / RECORD, (directory / layout.CHECKSUMS).read_text()[:64])
             template = read(directory)
-            verify(host, template)
-        except (Refused, OSError, ValueError) as error:
+            verify(manager, template)
+        except (OperationError, OSError, ValueError) as error:
             # It stays for the sleepers that need it, in case it can be mended.
             log.warning("not using the template %s: %s", directory.name, error)
         else:
@@ -122,25 +128,27 @@ def _find(host: Host, key: str) -> Template | None:
     return None
 
 
-def _prepare(host: Host, release: Release, agent: Agent, directory: Path, disk_size: int) -> None:
+def _prepare(
+    manager: InstanceManager, release: Release, agent: Agent, directory: Path, disk_size: int
+) -> None:
     """Check that each artifact is still what `apply` pushed, and make an empty disk."""
     artifacts = release.host.artifacts
     for name in filter(None, (artifacts.firecracker, artifacts.guest, agent.config.boot.image)):
-        artifact = host.storage.artifacts / name
+        artifact = manager.storage.artifacts / name
         for line in (artifact / layout.CHECKSUMS).read_text().splitlines():
             try:
                 digests.require(artifact / line[66:], line[:64])
-            except Refused as error:
+            except OperationError as error:
                 message = f"{error}; remove {artifact} and run `fleetspec apply`"
-                raise Refused("damaged", message) from None
+                raise OperationError("damaged", message) from None
     disk = directory / layout.DISK
     with disk.open("wb") as file:
         file.truncate(disk_size)
-    host.vmm.format_disk(disk)
+    manager.vmm.format_disk(disk)
 
 
 async def _boot(
-    host: Host,
+    manager: InstanceManager,
     release: Release,
     jail: Jail,
     instance: Instance,
@@ -150,14 +158,14 @@ async def _boot(
     warm: bool,
 ) -> bool:
     """Leaves a snapshot in the jail. Says whether several instances may start from it."""
-    config, storage, version = agent.config, host.storage, release.host.firecracker_version
+    config, storage, version = agent.config, manager.storage, release.host.firecracker_version
     artifacts, uid = release.host.artifacts, instance.row.uid
     await jail.make_fresh()
     machine = api.with_limits(agent.vm, Limits())
     machine["machine-config"]["track_dirty_pages"] = True
     _give(jail.root / layout.VM_FILE, msgspec.json.encode(machine))
     os.chown(directory / layout.DISK, uid, uid)
-    inputs = run.drives(storage, artifacts.guest, config.boot.image, directory / layout.DISK)
+    inputs = running_vm.drives(storage, artifacts.guest, config.boot.image, directory / layout.DISK)
     inputs |= {
         name: storage.artifacts / artifacts.guest / name for name in (layout.KERNEL, layout.INITRD)
     }
@@ -169,40 +177,44 @@ async def _boot(
         rules=agent.network,
         arguments=("--config-file", layout.VM_FILE),
     )
-    vm = await host.vmm.launch(jail, launch, version, generation=0)
+    vm = await manager.vmm.launch(jail, launch, version, generation=0)
     try:
         # Also runs this code once, so that every instance finds it loaded.
         await vm.link.call(guest.CLOCK, guest.Clock(now=time.time()), _BOOT_SECONDS)
-    except Refused as error:
-        raise Refused("failed", f"the guest did not boot: {error}: {jail.last_words()}") from None
+    except OperationError as error:
+        raise OperationError(
+            "failed", f"the guest did not boot: {error}: {jail.last_words()}"
+        ) from None
     try:
-        with _egress(host, vm, release, config, warm=warm):
+        with _egress(manager, vm, release, config, warm=warm):
             if warm:
-                shareable = await _warm_up(host, instance, vm, config)
+                shareable = await _warm_up(manager, instance, vm, config)
             else:
                 shareable = True
                 await vm.link.call(guest.REHEARSE, _rehearsal(config.boot), _WARM_UP_SECONDS)
             freeze = guest.Freeze(quiesce=config.hooks.quiesce)
             await vm.link.call(guest.FREEZE, freeze, _WARM_UP_SECONDS)
-    except Refused:
+    except OperationError:
         if vm.process.ended.done():
-            agent_output.report_end(host, instance, jail)
+            agent_output.report_end(manager, instance, jail)
         raise
     await vm.api.pause()
-    await vm.api.snapshot(diff=run.may_diff(storage, version, config.boot.memory))
+    await vm.api.snapshot(diff=running_vm.may_diff(storage, version, config.boot.memory))
     vm.process.kill()
     await asyncio.wait([vm.process.ended])
     return shareable
 
 
-async def _warm_up(host: Host, instance: Instance, vm: Vm, config: AgentConfig) -> bool:
+async def _warm_up(
+    manager: InstanceManager, instance: Instance, vm: Vm, config: AgentConfig
+) -> bool:
     """Start the agent. Says whether it has `after_restore`, as a hook or as a callback."""
     prepare = guest.Prepare(boot=config.boot, persist=config.persist, identity=None)
     await vm.link.call(guest.PREPARE, prepare, _WARM_UP_SECONDS)
     start = guest.Release(hooks=Hooks(), health=config.health)
     if failure := (await vm.link.call(guest.RELEASE, start, _WARM_UP_SECONDS)).failure:
-        cause = agent_output.report(host, instance, failure)
-        raise Refused("failed", f"the agent did not start for its warm template: {cause}")
+        cause = agent_output.report(manager, instance, failure)
+        raise OperationError("failed", f"the agent did not start for its warm template: {cause}")
     if config.hooks.after_restore:
         return True
     return (await vm.link.call(guest.CALLBACKS, Nothing(), _WARM_UP_SECONDS)).after_restore
@@ -210,12 +222,12 @@ async def _warm_up(host: Host, instance: Instance, vm: Vm, config: AgentConfig) 
 
 @contextlib.contextmanager
 def _egress(
-    host: Host, vm: Vm, release: Release, config: AgentConfig, *, warm: bool
+    manager: InstanceManager, vm: Vm, release: Release, config: AgentConfig, *, warm: bool
 ) -> Iterator[None]:
     """Many agents connect as they start. Tenants share a fresh template, so it gets none."""
     with (
-        contextlib.closing(host.vmm.namespace(vm)) as namespace,
-        contextlib.closing(host.vmm.egress(namespace, None)) as egress,
+        contextlib.closing(manager.vmm.namespace(vm)) as namespace,
+        contextlib.closing(manager.vmm.egress(namespace, None)) as egress,
     ):
         name = f"the template of {config.tenant}/{config.name}"
         destinations = config.egress if warm else ()
@@ -224,15 +236,15 @@ def _egress(
 
 
 def _publish(
-    host: Host, release: Release, jail: Jail, agent: Agent, directory: Path, name: str
+    manager: InstanceManager, release: Release, jail: Jail, agent: Agent, directory: Path, name: str
 ) -> Template:
-    storage, artifacts, boot = host.storage, release.host.artifacts, agent.config.boot
+    storage, artifacts, boot = manager.storage, release.host.artifacts, agent.config.boot
     with (
         files.open_regular(jail.root / api.NEW_MEMORY) as snapshot,
         open(directory / api.MEMORY, "wb", buffering=0) as memory,
     ):
         files.copy_sparse(snapshot, memory, _SMALLEST_HOLE)
-    _give(directory / api.VMSTATE, run.read_vmstate(jail.root))
+    _give(directory / api.VMSTATE, running_vm.read_vmstate(jail.root))
     own = [api.MEMORY, api.VMSTATE, layout.DISK]
     for file in own:
         os.chown(directory / file, 0, 0)
@@ -243,7 +255,7 @@ def _publish(
     firecracker = storage.artifacts / artifacts.firecracker
     needed = {
         *(directory / file for file in own),
-        *run.drives(storage, artifacts.guest, boot.image, directory / layout.DISK).values(),
+        *running_vm.drives(storage, artifacts.guest, boot.image, directory / layout.DISK).values(),
         firecracker / layout.FIRECRACKER,
         firecracker / layout.JAILER,
     }
@@ -253,12 +265,11 @@ def _publish(
         guest=artifacts.guest,
         firecracker=artifacts.firecracker,
         firecracker_version=release.host.firecracker_version,
-        platform=host.platform,
+        platform=manager.vmm.platform,
         memory=boot.memory,
         jailer=agent.jailer,
         limits=Limits(),
-        routed=True,
-        digests={str(p.relative_to(storage.root)): host.digests.of(p) for p in sorted(needed)},
+        digests={str(p.relative_to(storage.root)): manager.digests.of(p) for p in sorted(needed)},
     )
     files.replace(directory / RECORD, msgspec.json.encode(template))
     checksum = f"{digests.of_file(directory / RECORD)}  {RECORD}\n"

@@ -1,83 +1,92 @@
 """What each tenant uses, and refusing the growth that its budget does not allow."""
 
+from __future__ import annotations
+
 import asyncio
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from fleetspec.contract.control import Usage
 from fleetspec.policy import budgets
-from fleetspec.scheduler.lifecycle.host import Host
 from fleetspec.scheduler.lifecycle.instance import Instance
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system import files
+from fleetspec.scheduler.system.errors import OperationError
+
+if TYPE_CHECKING:
+    from fleetspec.scheduler.lifecycle.manager import InstanceManager
 
 # A smaller change is not worth a commit.
 _NOTICEABLE_BYTES = 2**20
 
 
-def of(host: Host, tenant: str) -> Usage:
-    census = host.database.census
-    awake = [memory_of(instance) for instance in up(host, tenant)]
-    starting = sum(i.row.scratch or not i.stored for i in up(host, tenant))
+def of(manager: InstanceManager, tenant: str) -> Usage:
+    census = manager.database.counts
+    awake = [memory_of(instance) for instance in up(manager, tenant)]
+    starting = sum(i.row.scratch or not i.stored for i in up(manager, tenant))
     return Usage(
         instances=census.instances[tenant] + starting,
         awake=len(awake),
         memory=sum(awake),
         storage=census.stored_bytes[tenant],
-        model_tokens_per_day=host.ledger.tokens_today(tenant),
+        model_tokens_per_day=manager.ledger.tokens_today(tenant),
     )
 
 
-def up(host: Host, tenant: str) -> Iterator[Instance]:
+def up(manager: InstanceManager, tenant: str) -> Iterator[Instance]:
     """Those that run or are starting. Drills are the operator's, so they do not count."""
-    for instance in list(host.in_hand.values()):
+    for instance in manager.registry.running():
         row = instance.row
-        if row.tenant == tenant and row.reason != "drill" and (instance.run or instance.claim):
+        if row.tenant == tenant and row.reason != "drill":
             yield instance
 
 
 def memory_of(instance: Instance) -> int:
-    return instance.run.pages.template.memory if instance.run else instance.claim or 0
+    return instance.vm.pages.template.memory if instance.vm else instance.reserved_memory
 
 
-def require_place(host: Host, instance: Instance) -> None:
+def require_place(manager: InstanceManager, instance: Instance) -> None:
     """For an instance that has no row yet."""
-    row, config = instance.row, host.agent(instance.row).config
+    row, config = instance.row, instance.agent.config
     if config.per_user and not row.scratch:
-        starting = sum(i.row.agent == row.agent and not i.stored for i in up(host, row.tenant))
-        if host.database.census.originals[row.tenant, row.agent] + starting >= config.per_user.max:
-            raise Refused(
+        starting = sum(i.row.agent == row.agent and not i.stored for i in up(manager, row.tenant))
+        if (
+            manager.database.counts.originals[row.tenant, row.agent] + starting
+            >= config.per_user.max
+        ):
+            raise OperationError(
                 "limited",
                 f"{row.tenant}/{row.agent} has all {config.per_user.max} instances that this host "
                 "may have; raise `per_user.max`, or erase some",
             )
     # The spec's own instances were counted against the budget when it was validated.
-    require_growth(host, row.tenant, 0 if row.key in config.keys else 1)
+    require_growth(manager, row.tenant, 0 if row.key in config.keys else 1)
 
 
-def require_growth(host: Host, tenant: str, instances: int) -> None:
-    budget = host.tenant(tenant).budget
+def require_growth(manager: InstanceManager, tenant: str, instances: int) -> None:
+    budget = manager.registry.tenant(tenant).budget
     # Places are kept for the spec's own instances that have not started.
-    kept = never_started(host, tenant) if instances and budget.instances is not None else 0
-    if limit := budgets.limit_on_growing(budget, of(host, tenant), instances + kept):
+    kept = never_started(manager, tenant) if instances and budget.instances is not None else 0
+    if limit := budgets.limit_on_growing(budget, of(manager, tenant), instances + kept):
         raise spent(tenant, limit, "erase instances or prune checkpoints")
 
 
-def never_started(host: Host, tenant: str | None = None) -> int:
-    originals = host.database.census.originals
+def never_started(manager: InstanceManager, tenant: str | None = None) -> int:
+    originals = manager.database.counts.originals
     return sum(
         max(0, len(agent.config.keys) - originals[name])
-        for name, agent in host.release.agents.items()
+        for name, agent in manager.release.agents.items()
         if tenant in (None, name[0])
     )
 
 
-def spent(tenant: str, limit: str, remedy: str) -> Refused:
+def spent(tenant: str, limit: str, remedy: str) -> OperationError:
     message = f"{tenant} has used this host's share of its `budget.{limit}`; raise it, or {remedy}"
-    return Refused("limited", message)
+    return OperationError("limited", message)
 
 
-async def account(host: Host, instance: Instance) -> None:
+async def account(manager: InstanceManager, instance: Instance) -> None:
     """Measure an instance's files. Takes the lock itself, and only to commit."""
-    stored = await asyncio.to_thread(instance.measure)
+    stored = await asyncio.to_thread(files.space_taken, instance.directory)
     if abs(stored - instance.row.stored_bytes) >= _NOTICEABLE_BYTES and not instance.erased:
-        async with instance.changing():
-            await host.note(instance, stored_bytes=stored)
+        async with manager.lock(instance) as locked:
+            await locked.commit_or_retry(stored_bytes=stored)

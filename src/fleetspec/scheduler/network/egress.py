@@ -10,7 +10,7 @@ from fleetspec.scheduler.network import netlink, parking
 from fleetspec.scheduler.network.gate import Gate
 from fleetspec.scheduler.network.namespace import Namespace
 from fleetspec.scheduler.network.traffic import Flow, Traffic
-from fleetspec.scheduler.system.refusal import Refused, describe
+from fleetspec.scheduler.system.errors import OperationError, describe
 
 
 class Egress:
@@ -48,7 +48,9 @@ class Egress:
             self._collect()
             self._mark(self._gate is not None)
         except OSError as error:
-            raise Refused("failed", f"cannot set the egress of {name}: {describe(error)}") from None
+            raise OperationError(
+                "failed", f"cannot set the egress of {name}: {describe(error)}"
+            ) from None
 
     def flows(self) -> list[Flow]:
         """One for each open connection."""

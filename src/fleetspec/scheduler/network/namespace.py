@@ -19,7 +19,7 @@ from typing import NamedTuple
 from fleetspec.contract import layout
 from fleetspec.scheduler.network import netlink
 from fleetspec.scheduler.system import namespaces
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 
 HAS_IPV6 = os.path.exists("/proc/sys/net/ipv6")
 
@@ -136,7 +136,7 @@ def _load_rules(rules: bytes) -> None:
     done = subprocess.run(["nft", "-f", "-"], input=rules, capture_output=True, check=False)
     if done.returncode:
         said = done.stderr.decode(errors="replace").strip()
-        raise Refused("failed", f"nft refused its rules: {said}; run `fleetspec apply`")
+        raise OperationError("failed", f"nft refused its rules: {said}; run `fleetspec apply`")
 
 
 def _configure(family: str, settings: dict[str, int]) -> None:

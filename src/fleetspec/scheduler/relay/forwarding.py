@@ -18,10 +18,10 @@ from yarl import URL
 from fleetspec.contract import layout
 from fleetspec.contract.control import NOTICE_HEADER, REFUSED_HEADER
 from fleetspec.scheduler.lifecycle.callers import Callers
-from fleetspec.scheduler.lifecycle.run import Run
+from fleetspec.scheduler.lifecycle.running_vm import RunningVm
 from fleetspec.scheduler.relay import websocket
 from fleetspec.scheduler.state.rows import InstanceRow
-from fleetspec.scheduler.system.refusal import Refused, describe, harmless
+from fleetspec.scheduler.system.errors import OperationError, describe, harmless
 
 BUFFER_BYTES = 2**16
 STALL_SECONDS = 60
@@ -38,7 +38,7 @@ _FIELD = re.compile(r"[\w!#$%&'*+.^`|~-]+\n[^\0-\x08\n-\x1f\x7f]*", re.ASCII)
 _SILENT_SECONDS = 3600
 
 
-class Interrupted(Refused):
+class Interrupted(OperationError):
     """No reply came, but the agent may have acted on the request."""
 
 
@@ -96,7 +96,7 @@ class Relay:
         await self._session.close()
 
     async def forward(
-        self, exchange: Exchange, row: InstanceRow, run: Run, target: str
+        self, exchange: Exchange, row: InstanceRow, run: RunningVm, target: str
     ) -> web.StreamResponse:
         """`target` is the path and query, which are sent as they stand."""
         assert row.boot is not None
@@ -117,7 +117,7 @@ class Relay:
             if exchange.response is None:
                 unsent = isinstance(error, aiohttp.ClientConnectorError) or not exchange.sent
                 cause = "its VM ended" if run.callers.cut.done() else describe(error)
-                raise (Refused if unsent else Interrupted)(
+                raise (OperationError if unsent else Interrupted)(
                     "unavailable",
                     f"{row.name} did not answer on port {port}: {harmless(cause)}; "
                     f"see `fleetspec agent logs {row.name}`",

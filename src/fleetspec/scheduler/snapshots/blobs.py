@@ -12,7 +12,7 @@ from pathlib import Path
 from fleetspec.scheduler.snapshots import digests, frames
 from fleetspec.scheduler.snapshots.keys import derive
 from fleetspec.scheduler.system import files
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 
 _NUMBER = struct.Struct("<Q")
 # Each extent makes every clone slower, so small holes are filled.
@@ -36,7 +36,7 @@ def seal(source: Path, digest: str, target: Path) -> None:
     frames.seal(target, _key(digest), content())
     if digests.of_blocks(size, read) != digest:
         target.unlink()
-        raise Refused("damaged", f"{source} does not match its recorded SHA-256")
+        raise OperationError("damaged", f"{source} does not match its recorded SHA-256")
 
 
 def unseal(source: Path, digest: str, target: Path) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from fleetspec.scheduler.system import files
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 
 BLOCK = 65536
 
@@ -89,9 +89,9 @@ def still_matches(
 def require(path: Path, expected: str, digest_of: Callable[[Path], str] = of_file) -> None:
     try:
         if digest_of(path) != expected:
-            raise Refused("damaged", f"{path} does not match its recorded SHA-256")
+            raise OperationError("damaged", f"{path} does not match its recorded SHA-256")
     except FileNotFoundError:
-        raise Refused("damaged", f"{path} is missing") from None
+        raise OperationError("damaged", f"{path} is missing") from None
 
 
 def _drop_from_cache(path: Path) -> None:
@@ -139,7 +139,7 @@ class Remembered:
         for path, digest in expected.items():
             require(path, digest, self.of)
             if not (self.recheck(path) if afresh else self._is_sound(path)):
-                raise Refused("damaged", f"{path} does not match its recorded SHA-256")
+                raise OperationError("damaged", f"{path} does not match its recorded SHA-256")
 
     def due(self, before: float) -> list[Path]:
         """Return the files that were last hashed before that time, and the damaged ones."""

@@ -17,7 +17,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from fleetspec.scheduler.snapshots.keys import derive
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 
 _MAGIC = b"FSS1"
 _SALT_LENGTH = 16
@@ -94,7 +94,9 @@ class Reader:
             (length,) = _LENGTH.unpack(self._file.read(_LENGTH.size))
             compressed = self._cipher.decrypt(_nonce(offset), self._file.read(length), None)
         except (InvalidTag, struct.error):
-            raise Refused("damaged", f"{self._path} does not open at byte {offset}") from None
+            raise OperationError(
+                "damaged", f"{self._path} does not open at byte {offset}"
+            ) from None
         return self._decompressor.decompress(compressed)
 
 

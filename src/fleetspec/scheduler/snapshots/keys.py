@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from fleetspec.scheduler.system import files
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 
 _MAGIC = b"FSK1"
 _ID_LENGTH = 16
@@ -53,7 +53,7 @@ class Keyring:
 
     def find(self, key_id: str, path: Path | str) -> TenantKey:
         if key_id not in self.by_id:
-            raise Refused(
+            raise OperationError(
                 "damaged",
                 f"{path} is damaged, or is under a key that this tenant does not have; "
                 "if you changed the tenant's `key`, list the earlier one after it",
@@ -71,7 +71,9 @@ class Keyring:
             key = self.find(content[:_ID_LENGTH].decode(), place)
             return key.unwrap(content[_ID_LENGTH:], instance_id)
         except (InvalidTag, ValueError):
-            raise Refused("damaged", f"{place} is missing, damaged or another instance's") from None
+            raise OperationError(
+                "damaged", f"{place} is missing, damaged or another instance's"
+            ) from None
 
     def read_instance_key(self, path: Path, instance_id: str) -> bytes:
         return self.unwrap(path.read_bytes() if path.exists() else b"", instance_id, path)

@@ -12,7 +12,7 @@ from fleetspec.contract.manifest import FORMAT, Disk, Manifest, Signed
 from fleetspec.scheduler.snapshots import digests, disk, frames, memory
 from fleetspec.scheduler.snapshots.keys import Keyring
 from fleetspec.scheduler.system import files
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 
 KEY = "key"
 SNAPSHOTS = "snapshots"
@@ -144,12 +144,12 @@ class Vault:
             content = bytes(signed.manifest)
             expected = self._keyring.find(signed.key, path).sign(content)
             if not hmac.compare_digest(expected.encode(), signed.signature.encode()):
-                raise Refused("damaged", f"{path} does not match its signature")
+                raise OperationError("damaged", f"{path} does not match its signature")
             manifest = msgspec.json.decode(content, type=Manifest)
         except FileNotFoundError:
-            raise Refused("damaged", f"{path} is missing") from None
+            raise OperationError("damaged", f"{path} is missing") from None
         except ValueError as error:
-            raise Refused("damaged", f"{path} is not a manifest: {error}") from None
+            raise OperationError("damaged", f"{path} is not a manifest: {error}") from None
         for what, found, wanted in (
             ("fleet", manifest.fleet, self._fleet),
             ("tenant", manifest.tenant, self._tenant),
@@ -157,7 +157,9 @@ class Vault:
             ("snapshot", manifest.id, snapshot),
         ):
             if found != wanted:
-                raise Refused("damaged", f"{path} belongs to the {what} {found}, not {wanted}")
+                raise OperationError(
+                    "damaged", f"{path} belongs to the {what} {found}, not {wanted}"
+                )
         return manifest
 
     def check_payloads(self, manifest: Manifest) -> None:
@@ -169,7 +171,7 @@ class Vault:
         for snapshot in snapshots:
             try:
                 manifest = self.read_manifest(snapshot)
-            except Refused:
+            except OperationError:
                 continue  # signing it again would vouch for the damage
             self.write_manifest(manifest)
         self._keyring.write_instance_key(self.directory / KEY, self._instance, self.key)
@@ -179,7 +181,7 @@ class Vault:
         try:
             manifest = self.read_manifest(snapshot)
             self.check_payloads(manifest)
-        except Refused:
+        except OperationError:
             return None
         return manifest
 
@@ -187,14 +189,14 @@ class Vault:
 def check_disk_in_place(path: Path, recorded: Disk, *, always: bool) -> None:
     """Memory restored over any other disk would corrupt its file system."""
     if not path.exists():
-        raise Refused("damaged", f"{path} is missing")
+        raise OperationError("damaged", f"{path} is missing")
     untouched = files.stamp(path) == recorded.stamp
     if untouched and not (always and recorded.digest):
         return
     if recorded.digest is None or digests.of_sparse(path) != recorded.digest:
         if untouched:
             distrust(path)
-        raise Refused("damaged", f"{path} is not the disk that this memory was saved with")
+        raise OperationError("damaged", f"{path} is not the disk that this memory was saved with")
 
 
 def distrust(path: Path) -> None:

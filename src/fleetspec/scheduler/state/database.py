@@ -7,10 +7,10 @@ from pathlib import Path
 import msgspec
 
 from fleetspec.contract.control import AuditEvent, AuditQuery
-from fleetspec.scheduler.state.census import Census
+from fleetspec.scheduler.state.counts import InstanceCounts
 from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow
 from fleetspec.scheduler.state.sqlite import Sqlite, Statement
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 
 log = logging.getLogger(__name__)
 
@@ -62,9 +62,9 @@ class Database(Sqlite):
         self._writer.executescript(_ADDITIONS)
         highest = self._reader.execute("SELECT max(uid) FROM instances").fetchone()[0]
         self._last_uid: int = highest or FIRST_UID
-        self.census = Census()
+        self.counts = InstanceCounts()
         for row in self.instances():
-            self.census.enter(row)
+            self.counts.enter(row)
 
     def new_uid(self) -> int:
         self._last_uid += 1
@@ -133,7 +133,7 @@ class Database(Sqlite):
         await self._commit([_saving(row) for row in rows])
         for row in rows:
             if isinstance(row, InstanceRow):
-                self.census.enter(row)
+                self.counts.enter(row)
 
     async def forget_checkpoints(self, ids: set[str]) -> None:
         await self._commit([("DELETE FROM checkpoints WHERE id = ?", (one,)) for one in ids])
@@ -145,7 +145,7 @@ class Database(Sqlite):
                 ("DELETE FROM instances WHERE id = ?", (instance_id,)),
             ]
         )
-        self.census.remove(instance_id)
+        self.counts.remove(instance_id)
 
     async def forget_events(self, before: float) -> None:
         await self._commit([("DELETE FROM audit WHERE at < ?", (before,))])
@@ -198,7 +198,7 @@ class Database(Sqlite):
         ]
         try:
             await self._commit(statements, "NORMAL")
-        except Refused as error:
+        except OperationError as error:
             log.error("an audit event is only in this journal: %s", error)
 
     def _numbered_events(self, where: str, *values: object) -> dict[int, AuditEvent]:

@@ -10,7 +10,7 @@ import msgspec
 from fleetspec.contract import instance_keys
 from fleetspec.contract.host import Record
 from fleetspec.scheduler.system import files
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.scheduler.system.release import Agent, Release
 
 
@@ -28,7 +28,7 @@ class Handovers:
             self.owners = {}
         except ValueError:
             message = f"{path} cannot be read, and says which instances have moved; put it back"
-            raise Refused("damaged", message) from None
+            raise OperationError("damaged", message) from None
 
     def commit(self, owners: Mapping[str, str]) -> None:
         """It blocks, so that nothing happens between a check and this."""

@@ -12,6 +12,7 @@ import msgspec
 from fleetspec.contract.actions import OPEN, Action, Query, State
 from fleetspec.policy import timeline
 from fleetspec.scheduler.state.sqlite import Sqlite, Statement
+from fleetspec.scheduler.system.tasks import uninterrupted
 
 KEPT_DAYS = 400
 
@@ -39,6 +40,7 @@ _decode = msgspec.json.Decoder(Action).decode
 
 class Ledger(Sqlite):
     def __init__(self, path: Path) -> None:
+        self.is_closing = False  # The scheduler is stopping, so it dispatches no more actions.
         self._changing = asyncio.Lock()
         self._changed = asyncio.Event()
         super().__init__(path, _MIGRATIONS, "and check by hand what was under way")
@@ -171,8 +173,7 @@ class Ledger(Sqlite):
                 self.open[a.id] = a
             self._announce()
 
-        # A caller that is cancelled must not leave the memory behind the disk.
-        await asyncio.shield(save())
+        await uninterrupted(save())  # Memory must never lag the database.
         return a
 
     def _announce(self) -> None:

@@ -16,7 +16,7 @@ from fleetspec.contract import metering
 from fleetspec.scheduler.state import meter_copies
 from fleetspec.scheduler.state.sqlite import Sqlite, Statement
 from fleetspec.scheduler.system import files
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +115,7 @@ class Meter(Sqlite):
         """Damaged accounts must not keep agents from running."""
         try:
             return cls(path)
-        except Refused as error:
+        except OperationError as error:
             if error.code != "damaged":
                 raise
             log.error("%s is damaged, and is set aside as %s.damaged", path, path.name)
@@ -189,7 +189,7 @@ class Meter(Sqlite):
         try:
             if statements:
                 await self._commit(statements, "NORMAL")
-        except Refused as error:
+        except OperationError as error:
             log.warning("the records of cost were not written: %s", error)
             drop = len(spans) > _MOST_UNWRITTEN
             self._unwritten |= {span for span in spans if not drop or not span.subject.instance}
@@ -225,7 +225,7 @@ class Meter(Sqlite):
     async def keep_copy(self, name: str, received: Path) -> None:
         """Take over this file, unless a later copy of the same records is here."""
         path, made = self.path_of_copy(name), await _copied(received)
-        with contextlib.suppress(Refused):  # There is none yet, or a damaged one.
+        with contextlib.suppress(OperationError):  # There is none yet, or a damaged one.
             if await _copied(path) >= made:
                 return
         self._copies.mkdir(exist_ok=True)
@@ -292,7 +292,7 @@ async def _read(path: Path, query: str, **values: object) -> list[Any]:
         return await asyncio.to_thread(read)
     except sqlite3.Error as error:
         message = f"{path}: {error}; if it is damaged, move {path.name}* away"
-        raise Refused("failed", f"{message} and restart the scheduler") from None
+        raise OperationError("failed", f"{message} and restart the scheduler") from None
 
 
 def _ago(days: int) -> float:

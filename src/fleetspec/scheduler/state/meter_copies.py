@@ -6,7 +6,7 @@ import sqlite3
 from collections.abc import Iterable
 from pathlib import Path
 
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9_.-]*@\d+")
 _FORMAT = 1
@@ -19,7 +19,7 @@ def name_of(host: str, began: float) -> str:
 
 def path_of(directory: Path, name: str) -> Path:
     if not _NAME.fullmatch(name):
-        raise Refused("invalid", "that is not the name of a host's records of cost")
+        raise OperationError("invalid", "that is not the name of a host's records of cost")
     return directory / f"{name}.db"
 
 
@@ -34,4 +34,4 @@ def write(source: Path, target: Path, at: float, moves: Iterable[tuple[str, floa
             copy.execute("CREATE TABLE moves (action TEXT NOT NULL, at REAL NOT NULL)")
             copy.executemany("INSERT INTO moves VALUES (?, ?)", moves)
     except sqlite3.Error as error:
-        raise Refused("failed", f"cannot copy {source}: {error}") from None
+        raise OperationError("failed", f"cannot copy {source}: {error}") from None

@@ -1,6 +1,7 @@
 """What the database holds. A row is stored as JSON, so a new field only needs a default."""
 
-from typing import Literal
+import time
+from typing import Literal, Self
 
 import msgspec
 
@@ -12,12 +13,17 @@ from fleetspec.contract.manifest import Manifest
 
 # An earlier scheduler must be able to read these rows after a rollback, so add no kind.
 ProblemKind = Literal["wake", "sleep", "checkpoint", "drill", "key", "update"]
+State = Literal["new", "awake", "asleep", "stopped"]
 
 
 class Notice(Record, frozen=True, kw_only=True):
     text: str
     at: float
     generation: int  # whose callers are told
+
+    @classmethod
+    def now(cls, text: str, generation: int) -> Self:
+        return cls(text=text, at=time.time(), generation=generation)
 
 
 class Switch(Record, frozen=True, kw_only=True):
@@ -47,7 +53,7 @@ class InstanceRow(Record, frozen=True, kw_only=True):
     tenant_key: str  # the id of the key that wraps its own
     created: float
     since: float
-    state: Literal["new", "awake", "asleep", "stopped"] = "new"
+    state: State = "new"
     generation: int = 0
     reason: Reason = "start"  # why this generation began
     boot: Boot | None = None
@@ -100,6 +106,9 @@ class InstanceRow(Record, frozen=True, kw_only=True):
     @property
     def name(self) -> str:
         return instance_name(self.tenant, self.agent, self.key)
+
+    def problems_without(self, *kinds: ProblemKind) -> dict[ProblemKind, str]:
+        return {kind: text for kind, text in self.problems.items() if kind not in kinds}
 
 
 class CheckpointRow(Record, frozen=True, kw_only=True):

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 
 Statement = tuple[str, Sequence[object]]
 _Result = TypeVar("_Result")
@@ -27,7 +27,7 @@ class Sqlite:
             self._take_stock()
         except sqlite3.Error as error:
             message = f"{path}: {error}; if it is damaged, move {path.name}* away {if_damaged}"
-            raise Refused("damaged", message) from None
+            raise OperationError("damaged", message) from None
 
     async def settled(self) -> None:
         """Wait for the writes already begun."""
@@ -57,12 +57,12 @@ class Sqlite:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, work)
         except sqlite3.Error as error:
-            raise Refused("failed", f"{self._path}: {error}") from None
+            raise OperationError("failed", f"{self._path}: {error}") from None
 
     def _migrate(self, migrations: Sequence[str]) -> None:
         (version,) = self._writer.execute("PRAGMA user_version").fetchone()
         if version > len(migrations):
             message = f"{self._path} is from a later fleetspec; apply with that release or a newer"
-            raise Refused("conflict", message)
+            raise OperationError("conflict", message)
         for number, script in enumerate(migrations[version:], start=version + 1):
             self._writer.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")

@@ -14,7 +14,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from fleetspec.scheduler.stores import archive, naming, probe
 from fleetspec.scheduler.stores.driver import Driver, DriverError
 from fleetspec.scheduler.stores.records import Store, StoreError
-from fleetspec.scheduler.system.refusal import describe, harmless
+from fleetspec.scheduler.system.errors import describe, harmless
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from fleetspec.contract.wording import counted
 from fleetspec.scheduler.stores import archive, naming
 from fleetspec.scheduler.stores.driver import DriverError
 from fleetspec.scheduler.stores.records import Captured, Change, Difference, Store, Tally
-from fleetspec.scheduler.system.refusal import describe
+from fleetspec.scheduler.system.errors import describe
 
 FAMILY = "command"
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from fleetspec.scheduler.stores.records import Change, Difference, Tally
-from fleetspec.scheduler.system.refusal import harmless
+from fleetspec.scheduler.system.errors import harmless
 
 _ENTRIES_PER_PASS = 200_000
 _FIELD_WIDTH = 120

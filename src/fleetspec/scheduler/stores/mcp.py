@@ -14,7 +14,7 @@ from fleetspec import __version__
 from fleetspec.contract.host import Record
 from fleetspec.scheduler.stores import comparing
 from fleetspec.scheduler.stores.records import Difference, StoreError
-from fleetspec.scheduler.system.refusal import UNTRUSTED, describe, harmless
+from fleetspec.scheduler.system.errors import UNTRUSTED, describe, harmless
 
 MAX_BYTES = 8 << 20
 MAX_PAGES = 100

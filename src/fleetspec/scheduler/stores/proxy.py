@@ -16,7 +16,7 @@ from typing import Any
 
 from fleetspec.scheduler.stores import naming, probe
 from fleetspec.scheduler.stores.records import Store
-from fleetspec.scheduler.system.refusal import describe
+from fleetspec.scheduler.system.errors import describe
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from fleetspec.contract.control import RefusalCode
 from fleetspec.contract.host import Record
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 
 StoreType = Literal["postgres", "pgvector", "redis", "command"]
 
@@ -85,7 +85,7 @@ class Difference(Record, frozen=True, kw_only=True):
         return lines + [f"and {self.omitted} more"] * bool(self.omitted)
 
 
-class StoreError(Refused):
+class StoreError(OperationError):
     """A store operation failed. The message names the store, and has no URL or password.
 
     The code `unavailable` means that a retry may succeed, `invalid` that the spec is wrong, and

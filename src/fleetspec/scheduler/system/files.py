@@ -1,6 +1,7 @@
 """Durable writes, sparse files and copy-on-write clones."""
 
 import asyncio
+import contextlib
 import errno
 import fcntl
 import os
@@ -78,6 +79,16 @@ def stamp(path: Path) -> str:
     """Changes with any write, even one that puts the modification time back."""
     status = path.stat()
     return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+
+def space_taken(*directories: Path) -> int:
+    """The bytes that all their files take. Blocks that are shared with others count in full."""
+    total = 0
+    for directory, _, names in (entry for top in directories for entry in os.walk(top)):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                total += os.lstat(f"{directory}/{name}").st_blocks * 512
+    return total
 
 
 def data_extents(file: BinaryIO) -> list[Extent]:

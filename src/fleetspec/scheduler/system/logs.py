@@ -6,7 +6,7 @@ import socket
 import struct
 from collections.abc import Callable
 
-from fleetspec.scheduler.system.refusal import harmless
+from fleetspec.scheduler.system.errors import harmless
 
 _JOURNAL = "/run/systemd/journal/socket"
 _LONGEST_MESSAGE = 4000

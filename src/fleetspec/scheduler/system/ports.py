@@ -9,7 +9,7 @@ import socket
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from fleetspec.scheduler.system.refusal import Refused, describe
+from fleetspec.scheduler.system.errors import OperationError, describe
 from fleetspec.scheduler.system.systemd import Systemd
 
 log = logging.getLogger(__name__)
@@ -85,7 +85,9 @@ class Ports:
                 f"`{door.setting}.address`",
             }.get(error.errno or 0, describe(error))
             where = f"port {door.port} of {door.address or 'every address'}"
-            raise Refused("conflict", f"{door.setting} cannot listen on {where}: {cause}") from None
+            raise OperationError(
+                "conflict", f"{door.setting} cannot listen on {where}: {cause}"
+            ) from None
 
     def _watch(self, address: _Address) -> None:
         if address in self._listeners and not self._stopped:

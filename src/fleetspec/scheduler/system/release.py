@@ -17,7 +17,7 @@ from fleetspec.contract.host import (
     TenantConfig,
 )
 from fleetspec.contract.probe import PROBE_BOOT
-from fleetspec.scheduler.system.refusal import Refused, describe
+from fleetspec.scheduler.system.errors import OperationError, describe
 from fleetspec.scheduler.system.webhook import Webhook
 
 # No spec can use this name.
@@ -66,13 +66,17 @@ def load(directory: Path) -> Release:
     try:
         return _load(directory.resolve())
     except OSError as error:
-        raise Refused("invalid", f"{describe(error)}; run `fleetspec apply` to mend it") from None
+        raise OperationError(
+            "invalid", f"{describe(error)}; run `fleetspec apply` to mend it"
+        ) from None
 
 
 def _load(directory: Path) -> Release:
     config = _decode(directory / layout.HOST_FILE, HostConfig)
     if config.format > host.FORMAT:
-        raise Refused("invalid", f"{directory} is from a later fleetspec; apply with that one")
+        raise OperationError(
+            "invalid", f"{directory} is from a later fleetspec; apply with that one"
+        )
     agents = {}
     for path in directory.glob(f"{layout.agent_dir('*', '*')}/{layout.AGENT_FILE}"):
         agent = _decode(path, AgentConfig)
@@ -181,7 +185,7 @@ def _one_line(path: Path, what: str) -> str:
     value = path.read_bytes().removeprefix(b"\xef\xbb\xbf").strip()
     if not re.fullmatch(rb"[ -~]{1,8000}", value):
         message = f"{what} is not one line of ASCII, so it cannot be a header; mend its secret"
-        raise Refused("invalid", message)
+        raise OperationError("invalid", message)
     return value.decode()
 
 
@@ -196,4 +200,6 @@ def _decode(path: Path, kind: type[_File]) -> _File:
     try:
         return msgspec.json.decode(path.read_bytes(), type=kind)
     except ValueError as error:
-        raise Refused("invalid", f"{path}: {error}; run `fleetspec apply` to mend it") from None
+        raise OperationError(
+            "invalid", f"{path}: {error}; run `fleetspec apply` to mend it"
+        ) from None

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -48,6 +49,11 @@ class Storage:
         """A template from another host may have brought its own."""
         own = self.templates / template / "artifacts" / name
         return own if template and own.is_dir() else self.artifacts / name
+
+    def store_clients(self, wanted: str) -> list[Path]:
+        """A release without groups names none, and may still have an erasure to finish."""
+        pattern = layout.libraries_artifact(wanted or "stores-*", "{}.{}".format(*sys.version_info))
+        return sorted(self.artifacts.glob(pattern))[:1]
 
     def scratch(self) -> Path:
         """A new directory, which the next start of the scheduler removes if nobody else has."""

@@ -8,6 +8,7 @@ import subprocess
 _FIRST_DESCRIPTOR = 3
 _PARKED = "parked-"
 _GRACE_SECONDS = 60
+_WATCHDOG_SECONDS = 10
 
 
 class Systemd:
@@ -25,6 +26,12 @@ class Systemd:
 
     def ready(self) -> None:
         self._tell("READY=1")
+
+    async def feed_watchdog_forever(self) -> None:
+        """If the event loop stalls for the unit's `WatchdogSec`, systemd restarts the scheduler."""
+        while True:
+            self._tell("WATCHDOG=1")
+            await asyncio.sleep(_WATCHDOG_SECONDS)
 
     async def is_shutting_down(self) -> bool:
         """The whole host, and not just this unit."""

@@ -9,7 +9,7 @@ import msgspec
 
 from fleetspec.contract.host import Limits
 from fleetspec.policy.restoring import release_number
-from fleetspec.scheduler.system.refusal import Refused, harmless
+from fleetspec.scheduler.system.errors import OperationError, harmless
 
 # Inside the jail.
 MEMORY = "memory"
@@ -107,12 +107,14 @@ class Api:
             async with asyncio.timeout(timeout):
                 status, answer = await self._exchange(head.encode() + content)
         except TimeoutError:
-            raise Refused("failed", f"Firecracker did not answer {path} in {timeout} s") from None
+            raise OperationError(
+                "failed", f"Firecracker did not answer {path} in {timeout} s"
+            ) from None
         except (OSError, ValueError):
-            raise Refused("failed", f"Firecracker ended during {method} {path}") from None
+            raise OperationError("failed", f"Firecracker ended during {method} {path}") from None
         if not status.startswith(b"2"):
             said = harmless(answer.decode(errors="replace"))
-            raise Refused("failed", f"Firecracker refused {method} {path}: {said}")
+            raise OperationError("failed", f"Firecracker refused {method} {path}: {said}")
         return answer
 
     async def _exchange(self, request: bytes) -> tuple[bytes, bytes]:

@@ -14,7 +14,7 @@ from fleetspec.contract import layout
 from fleetspec.contract.host import JailerConfig
 from fleetspec.scheduler import network
 from fleetspec.scheduler.system import files, namespaces
-from fleetspec.scheduler.system.refusal import Refused, harmless
+from fleetspec.scheduler.system.errors import OperationError, harmless
 from fleetspec.scheduler.system.storage import Storage
 
 # A tmpfs in each jail, for small diffs. It counts against the VM's memory limit.
@@ -100,14 +100,18 @@ class Jail:
 
     async def launch(self, launch: Launch) -> Process:
         if not (_CGROUPS / "holder").exists():
-            raise Refused("unavailable", f"{layout.VMS_UNIT} is not running; run `fleetspec apply`")
+            raise OperationError(
+                "unavailable", f"{layout.VMS_UNIT} is not running; run `fleetspec apply`"
+            )
         os.mkfifo(self.directory / "console")
         self._open_console()
         pid = await namespaces.in_own_thread(lambda: self._run_jailer(launch))
         try:
             return Process(pid)
         except ProcessLookupError:
-            raise Refused("failed", f"Firecracker ended at once: {self.last_words()}") from None
+            raise OperationError(
+                "failed", f"Firecracker ended at once: {self.last_words()}"
+            ) from None
 
     def adopt(self) -> Process | None:
         with contextlib.suppress(OSError, ValueError):
@@ -184,9 +188,9 @@ class Jail:
                 check=False,
             )
         except subprocess.TimeoutExpired:
-            raise Refused("failed", f"the jailer hung for {_JAILER_SECONDS} s") from None
+            raise OperationError("failed", f"the jailer hung for {_JAILER_SECONDS} s") from None
         if done.returncode:
-            raise Refused("failed", f"the jailer failed: {self.last_words()}")
+            raise OperationError("failed", f"the jailer failed: {self.last_words()}")
         return self._recorded_pid()
 
     def _recorded_pid(self) -> int:
@@ -212,7 +216,7 @@ class Jail:
                     message = (
                         f"its earlier VM does not die; look at the processes in {self._cgroup}"
                     )
-                    raise Refused("unavailable", message) from None
+                    raise OperationError("unavailable", message) from None
                 (self._cgroup / "cgroup.kill").write_bytes(b"1")
                 await asyncio.sleep(0.02)
 

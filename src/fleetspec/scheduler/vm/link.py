@@ -11,7 +11,7 @@ import msgspec
 
 from fleetspec.contract import guest
 from fleetspec.contract.control import Call, Reply, Request
-from fleetspec.scheduler.system.refusal import Refused, harmless
+from fleetspec.scheduler.system.errors import OperationError, harmless
 
 # Pauses after a new connection or an unasked message, so that a flood costs the host little.
 _THROTTLE = 0.02
@@ -61,17 +61,23 @@ class SupervisorLink:
         except TimeoutError:
             self.disconnect()  # in case it is the connection that is stuck
             message_text = f"the guest did not answer `{call.name}` in {timeout:.0f} s"
-            raise Refused("unavailable", message_text) from None
+            raise OperationError("unavailable", message_text) from None
         finally:
             del self._pending[call_id]
         if answer is None:
-            raise Refused("unavailable", f"the VM ended during `{call.name}`: {self.why_ended()}")
+            raise OperationError(
+                "unavailable", f"the VM ended during `{call.name}`: {self.why_ended()}"
+            )
         if answer.error is not None:
-            raise Refused("failed", f"`{call.name}` failed in the guest: {harmless(answer.error)}")
+            raise OperationError(
+                "failed", f"`{call.name}` failed in the guest: {harmless(answer.error)}"
+            )
         try:
             return msgspec.json.decode(answer.result, type=call.reply)
         except (ValueError, RecursionError):
-            raise Refused("failed", f"the guest's answer to `{call.name}` is malformed") from None
+            raise OperationError(
+                "failed", f"the guest's answer to `{call.name}` is malformed"
+            ) from None
 
     def disconnect(self) -> None:
         """A snapshot resets the guest's end, so ours is of no more use."""

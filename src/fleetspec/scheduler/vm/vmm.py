@@ -8,7 +8,7 @@ from typing import Protocol
 
 from fleetspec.contract.manifest import Platform
 from fleetspec.scheduler import network
-from fleetspec.scheduler.system.refusal import Refused
+from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.scheduler.system.storage import Storage
 from fleetspec.scheduler.vm import api, platform
 from fleetspec.scheduler.vm.jail import Jail, Launch, Process
@@ -90,7 +90,7 @@ class Firecracker:
         deadline = time.monotonic() + _API_SECONDS
         while not vm.api.is_listening():
             if process.ended.done() or time.monotonic() > deadline:
-                raise Refused("failed", f"Firecracker did not start: {jail.last_words()}")
+                raise OperationError("failed", f"Firecracker did not start: {jail.last_words()}")
             await asyncio.sleep(0.003)
         return vm
 
@@ -114,7 +114,7 @@ class Firecracker:
         options = ["-q", "-b", "4096", "-I", "256", "-m", "0", "-O", _EXT4_FEATURES, "-E", lazily]
         done = subprocess.run(["mke2fs", *options, disk], capture_output=True, text=True)
         if done.returncode:
-            raise Refused("failed", f"mke2fs failed: {done.stderr.strip()}")
+            raise OperationError("failed", f"mke2fs failed: {done.stderr.strip()}")
 
     def memory(self) -> tuple[int, int]:
         lines = Path("/proc/meminfo").read_bytes().split(b"\n", 3)[:3]

@@ -7,7 +7,7 @@ from fleetspec.scheduler.stores import naming, probe
 from fleetspec.scheduler.stores.driver import DriverError
 from fleetspec.scheduler.stores.postgres.sessions import Session
 from fleetspec.scheduler.stores.records import Store
-from fleetspec.scheduler.system.refusal import describe
+from fleetspec.scheduler.system.errors import describe
 
 # Trying logins takes several connections and leaves a line in the server's log.
 _RECHECK_SECONDS = 3600

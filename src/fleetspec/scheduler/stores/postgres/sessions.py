@@ -16,7 +16,7 @@ from fleetspec.contract import store_urls
 from fleetspec.scheduler.stores import naming, probe
 from fleetspec.scheduler.stores.driver import DriverError
 from fleetspec.scheduler.stores.records import Store
-from fleetspec.scheduler.system.refusal import describe
+from fleetspec.scheduler.system.errors import describe
 
 Session = Any  # asyncpg.Connection, which has no types
 ServerError: Any = asyncpg.PostgresError

@@ -2,7 +2,7 @@
 
 from fleetspec.scheduler.stores.postgres.sessions import Session
 from fleetspec.scheduler.stores.records import VectorColumn
-from fleetspec.scheduler.system.refusal import harmless
+from fleetspec.scheduler.system.errors import harmless
 
 _METRICS = {"cosine": "cosine", "l2": "l2", "ip": "inner_product", "l1": "l1"}
 # An index's key is the column itself, or an expression such as a cast to a number of dimensions.

@@ -15,7 +15,7 @@ from fleetspec.contract import store_urls
 from fleetspec.scheduler.stores import naming, probe
 from fleetspec.scheduler.stores.driver import DriverError
 from fleetspec.scheduler.stores.records import Store
-from fleetspec.scheduler.system.refusal import UNTRUSTED
+from fleetspec.scheduler.system.errors import UNTRUSTED
 
 _MIN_VERSION = 7
 _FORBIDDEN = re.compile(r"^unknown (sub)?command|not (allowed|supported)", re.IGNORECASE)

@@ -1,0 +1,153 @@
+"""The calls that move instances between hosts, back them up and recover them."""
+
+import contextlib
+import time
+
+from aiohttp import web
+
+from fleetspec.contract import transit
+from fleetspec.contract.control import Erased, Nothing, Target
+from fleetspec.scheduler.backup import forsaken, recovering, standing
+from fleetspec.scheduler.backup.bucket import Bucket
+from fleetspec.scheduler.backup.service import Backup
+from fleetspec.scheduler.control import downloads
+from fleetspec.scheduler.lifecycle import shutdown
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
+from fleetspec.scheduler.migration import destination, leftovers, source
+from fleetspec.scheduler.system import files
+from fleetspec.scheduler.system.errors import OperationError
+from fleetspec.scheduler.telemetry import audit
+
+
+class TransitCalls:
+    def __init__(self, manager: InstanceManager, backup: Backup) -> None:
+        self._manager, self._backup = manager, backup
+        self._departures = source.Departures(manager)
+
+    async def depart(self, departure: transit.Departure) -> list[str]:
+        self._manager.registry.require_membership()
+        work = self._departures.hold if departure.final else self._departures.prepare
+        return await work(departure.unit)
+
+    async def pack(self, landing: transit.Landing) -> list[transit.Shipment]:
+        return await self._departures.pack(landing)
+
+    async def expect(self, shipment: transit.Shipment) -> list[str]:
+        return await destination.expect(self._manager, shipment)
+
+    async def send_cargo(self, request: web.Request) -> web.StreamResponse:
+        async with self._departures.cargo(request.query["instance"], request.query["item"]) as path:
+            return await downloads.send(request, path)
+
+    async def receive_cargo(self, request: web.Request) -> web.StreamResponse:
+        names = (request.query[name] for name in ("unit", "instance", "item"))
+        await files.receive(destination.place_of(self._manager, *names), request.content.iter_any())
+        return web.Response(body=b"{}")
+
+    async def land(self, landing: transit.Landing) -> Nothing:
+        await destination.land(self._manager, landing)
+        return Nothing()
+
+    async def cede(self, cession: transit.Cession) -> Nothing:
+        await self._departures.cede(cession.unit, cession.to)
+        return Nothing()
+
+    async def take(self, request: transit.Unit) -> Nothing:
+        await destination.take(self._manager, request.unit)
+        return Nothing()
+
+    async def let_go(self, request: transit.Unit) -> Nothing:
+        await self._departures.let_go(request.unit)
+        return Nothing()
+
+    async def settle(self, _: Nothing) -> Nothing:
+        manager = self._manager
+        await destination.settle(manager)
+        for directory in (manager.storage.arriving, manager.storage.departed):
+            manager.storage.discard(directory)
+        self._backup.is_wanted = True
+        return Nothing()
+
+    async def erase_copies(self, target: Target) -> Erased:
+        local = await leftovers.erase(self._manager, target.instance)
+        remote = await self._backup.erase_given_up(target.instance)
+        return Erased(
+            names=local.names + remote.names, unreached=local.unreached + remote.unreached
+        )
+
+    async def forget_bucket(self, bucket: transit.EarlierBucket) -> bool:
+        async with self._backup.busy:
+            is_known = self._backup.forget_bucket(bucket.identity)
+        if is_known:
+            self._manager.audit.record(None, "forget-bucket", audit.Entry(bucket.identity))
+        return is_known
+
+    async def check_backup(self, _: Nothing) -> Nothing:
+        await self._backup.bucket()
+        return Nothing()
+
+    async def back_up(self, _: Nothing) -> transit.BackupStatus:
+        await self._backup.bucket()
+        await self._backup.back_up()
+        status = self._backup.status()
+        assert status is not None
+        return status
+
+    async def given_up(self, _: Nothing) -> list[transit.GivenUp]:
+        async with self._backup.busy:
+            return await forsaken.find(self._manager, await self._bucket_as_member())
+
+    async def prune_backups(self, pruning: transit.Pruning) -> list[transit.GivenUp]:
+        async with self._backup.busy:
+            return await forsaken.erase(self._manager, await self._bucket_as_member(), pruning.ids)
+
+    async def fence(self, loss: transit.Loss) -> Nothing:
+        async with self._manager.audit.operation(None, "fence") as entry:
+            entry.detail = f"{loss.host} is declared lost"
+            await standing.declare_lost(await self._backup.bucket(), loss.host)
+        return Nothing()
+
+    async def recover(self, recovery: transit.Recovery) -> list[transit.Recovered]:
+        # A round meanwhile would give up the blobs that this has claimed.
+        async with self._backup.busy, self._manager.audit.operation(None, "recover") as entry:
+            await self._backup.finish_erasures()  # so that nothing erased comes back
+            found = await recovering.recover(self._manager, await self._backup.bucket(), recovery)
+            entry.detail = f"{sum(not each.failure for each in found)} from {recovery.host}"
+        return found
+
+    async def vouch(self, vouch: transit.Vouch) -> Nothing:
+        """A returned host gives up what others now own, and is trusted with the rest."""
+        manager = self._manager
+        async with self._backup.busy, manager.audit.operation(None, "vouch") as entry:
+            entry.detail = f"it was {manager.registry.membership}"
+            await self._backup.ask_standing()
+            if manager.registry.membership == "lost" and not vouch.as_lost:
+                raise OperationError("conflict", "it has just learnt that it is lost; apply again")
+            if vouch.taken:
+                await self._set_aside(vouch.taken)
+            for row in (
+                manager.database.instances() if manager.registry.membership == "lost" else ()
+            ):
+                # A recovery that failed halfway may have taken its record.
+                async with manager.lock(manager.registry.load(row)) as instance:
+                    await instance.commit(tenure=destination.next_tenure(row.tenure))
+            self._backup.standing.vouch()
+        return Nothing()
+
+    async def _bucket_as_member(self) -> Bucket:
+        """A host that was declared lost is wrong about what it owns."""
+        bucket = await self._backup.bucket()
+        await self._backup.standing.ask(bucket)
+        self._manager.registry.require_membership()
+        return bucket
+
+    async def _set_aside(self, taken: dict[str, str]) -> None:
+        manager = self._manager
+        if unsaved := await shutdown.save_all(manager):
+            name, cause = min(unsaved.items())
+            raise OperationError("conflict", f"{name} still runs ({cause}); reboot this host first")
+        async with manager.ledger.frozen():
+            await source.give_away(manager, taken)
+        with contextlib.suppress(FileNotFoundError):
+            manager.storage.superseded.mkdir(exist_ok=True)
+            manager.storage.departed.rename(manager.storage.superseded / f"{time.time_ns()}")

@@ -1,0 +1,1 @@
+"""Loops that change instances as time passes or as the release changes."""

@@ -1,0 +1,109 @@
+"""The hourly garbage collection. Its failures block nothing."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from fleetspec.contract import layout
+from fleetspec.contract.host import AgentConfig, HostConfig
+from fleetspec.scheduler.lifecycle import garbage, sleep, templates, usage
+from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
+from fleetspec.scheduler.system import applying
+from fleetspec.scheduler.system.errors import logged
+
+log = logging.getLogger(__name__)
+
+AUDIT_DAYS = 400
+PAYLOAD_DAYS = 30
+SUPERSEDED_DAYS = 7  # for a returned host's copies of what was recovered elsewhere
+
+_EVERY_SECONDS = 3600
+_REST = 20  # times as long as it worked, so that tidying thousands is not felt
+# What is unused stays this long, because it is slow to make again and may be about to be used.
+_GRACE = 86400
+
+
+async def collect_forever(manager: InstanceManager) -> None:
+    while True:
+        with logged(log):
+            await manager.hooks.groups.retry_erasures()
+        for row in manager.database.instances():
+            await manager.slots.lull()
+            started = time.monotonic()
+            with logged(log):
+                await tidy(manager, manager.registry.load(row))
+            await asyncio.sleep(min(1, (time.monotonic() - started) * _REST))
+        with logged(log):
+            await manager.database.forget_events(time.time() - AUDIT_DAYS * 86400)
+            await manager.ledger.forget_old()
+            await manager.metering.meter.forget_old()
+        try:
+            collect_shared(manager)
+        except (OSError, ValueError) as error:
+            log.warning("templates and artifacts were not collected: %s", error)
+        await asyncio.sleep(_EVERY_SECONDS)
+
+
+async def tidy(manager: InstanceManager, instance: Instance) -> None:
+    async with manager.lock(instance) as locked:
+        garbage.sweep(manager, locked)
+        with logged(log):
+            await manager.hooks.groups.finish_restore(locked)
+    drop_old_payloads(manager, instance)
+    await sleep.hash_disk(manager, instance)
+    await usage.account(manager, instance)
+
+
+def drop_old_payloads(manager: InstanceManager, instance: Instance) -> None:
+    with contextlib.suppress(OSError):
+        for path in (instance.directory / garbage.ACTIONS).iterdir():
+            is_old = time.time() - path.stat().st_mtime > PAYLOAD_DAYS * 86400
+            if is_old and path.stem not in manager.ledger.open and not instance.quarantined:
+                path.unlink()
+
+
+def collect_shared(manager: InstanceManager) -> None:
+    """Templates and artifacts. Old Firecracker releases stay while any snapshot needs them."""
+    for directory in manager.storage.superseded.glob("*"):
+        if time.time() - directory.stat().st_mtime > SUPERSEDED_DAYS * 86400:
+            manager.storage.discard(directory)
+    if any(manager.storage.arriving.glob("*")):
+        return  # no row names their templates yet
+    in_use: set[str | None] = set()
+    needed: set[str] = set()
+    for row in manager.database.instances():
+        checkpoints = manager.database.checkpoints(row.id)
+        in_use |= {row.template, *(c.template for c in checkpoints)}
+        needed.update(*(c.prompts for c in checkpoints))
+        needed.update(row.group.pins.artifacts if row.group else ())
+        needed.add(row.boot.image if row.boot else "")
+    for directory in manager.storage.templates.iterdir():
+        if directory.name not in in_use and time.time() - directory.stat().st_mtime > _GRACE:
+            manager.storage.discard(directory)
+        elif directory.name in in_use or (directory / templates.RECORD).exists():
+            # An unreadable record raises, since then nobody knows what may go.
+            template = templates.read(directory)
+            needed |= {template.firecracker, template.guest, template.image}
+    if applying.holder() is not None:
+        return  # it pushes artifacts before any release names them
+    needed.update(_named_by_releases())
+    needed.update(msgspec.structs.astuple(manager.release.host.artifacts))
+    for artifact in manager.storage.artifacts.glob("[!.]*"):
+        libraries = artifact.name.rpartition("-py")[0]
+        unused = artifact.name not in needed and not (libraries and libraries in needed)
+        if unused and time.time() - artifact.stat().st_ctime > _GRACE:
+            manager.storage.discard(artifact)
+
+
+def _named_by_releases() -> Iterator[str]:
+    for release in Path(layout.RELEASES).iterdir():
+        config = msgspec.json.decode((release / layout.HOST_FILE).read_bytes(), type=HostConfig)
+        yield from msgspec.structs.astuple(config.artifacts)
+        for path in release.glob(f"{layout.agent_dir('*', '*')}/{layout.AGENT_FILE}"):
+            yield from msgspec.json.decode(path.read_bytes(), type=AgentConfig).artifacts

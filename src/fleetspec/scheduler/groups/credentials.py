@@ -1,0 +1,123 @@
+"""What a guest is given of its group: its own credentials, its pins and its prompts."""
+
+import asyncio
+import functools
+import hashlib
+from collections.abc import Callable
+
+from fleetspec.contract import groups, guest, layout
+from fleetspec.scheduler.groups import authorities, store_inventory
+from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
+from fleetspec.scheduler.lifecycle.running_vm import RunningVm
+from fleetspec.scheduler.snapshots.keys import derive
+from fleetspec.scheduler.state.rows import GroupState
+from fleetspec.scheduler.stores import locations, naming
+from fleetspec.scheduler.stores.records import Store
+from fleetspec.scheduler.system.errors import OperationError
+
+_PIECE_BYTES = 2**17
+_PIECE_SECONDS = 120
+
+
+async def grant(
+    manager: InstanceManager, instance: LockedInstance, *, keep_sessions: bool = True
+) -> None:
+    """Make its place in each store if that is missing, with today's password as the only one."""
+    stores = locations.stores(instance.agent, instance.row)
+    await store_inventory.record(manager, instance.row, stores)
+    found = await manager.stores.grant(stores, _password(instance), keep_sessions=keep_sessions)
+    schemas = {name: a.extension_schemas for name, a in found.items() if a.extension_schemas}
+    # A changed URL restarts the agent, so its search path changes only at a cold start or together
+    # with its password.
+    may_change = instance.row.state in ("new", "stopped") or not keep_sessions
+    if may_change and schemas != instance.row.extension_schemas:
+        await instance.commit(extension_schemas=schemas)
+
+
+def variables(instance: Instance) -> dict[str, bytes]:
+    row = instance.row
+    agent = instance.agent
+    if not (agent.config.group and row.group):
+        return {}
+    pins, password = row.group.pins, _password(instance)
+    values = {}
+    for store in _as_seen(instance):
+        if access := naming.access(store, password, row.extension_schemas.get(store.name, ())):
+            values[f"{store.name}_url"] = access.url
+            if access.asyncpg_url:
+                # Supervisors restart an agent when a new name that ends in _URL appears.
+                values[f"{store.name}_url_asyncpg"] = access.asyncpg_url
+            values[f"{store.name}_{'prefix' if store.type == 'redis' else 'schema'}"] = access.place
+    for name, prompts in pins.prompts.items():
+        values |= {f"{name}_dir": f"/run/fleetspec/{name}", f"{name}_commit": prompts.commit}
+    if pins.chat:
+        values["chat_model"] = pins.chat
+    if pins.embedding:
+        values["embedding_model"] = pins.embedding.name
+        values["embedding_dimensions"] = str(pins.embedding.dimensions)
+        values["embedding_metric"] = pins.embedding.metric
+    return {f"FLEETSPEC_{name.upper()}": value.encode() for name, value in values.items()}
+
+
+async def deliver_prompts(manager: InstanceManager, instance: Instance, vm: RunningVm) -> None:
+    """Also delivers the authorities of its stores, which are too large to be a variable."""
+    row = instance.row
+    # A guest that started without the layer may have a supervisor that cannot take it.
+    expected = row.boot.env.get(groups.LAYERS_VARIABLE, "").split() if row.boot else []
+    for name, prompts in row.group.pins.prompts.items() if row.group else ():
+        if name in expected:
+            read = functools.partial(read_prompts, manager, prompts)
+            await _deliver(vm, name, prompts.commit, read)
+    stores = (store for store in _as_seen(instance) if store.name in expected)
+    if row.group and (tree := authorities.tree(stores)):
+        await _deliver(vm, naming.AUTHORITIES, tree[0], lambda: tree[1])
+
+
+async def _deliver(vm: RunningVm, name: str, version: str, read: Callable[[], bytes]) -> None:
+    link = vm.link
+    if (
+        await link.call(guest.TREE, guest.TreePiece(name=name, commit=version), _PIECE_SECONDS)
+    ).has:
+        return
+    archive = await asyncio.to_thread(read)
+    for offset in range(0, len(archive), _PIECE_BYTES):
+        piece = guest.TreePiece(
+            name=name,
+            commit=version,
+            offset=offset,
+            piece=archive[offset : offset + _PIECE_BYTES],
+            last=offset + _PIECE_BYTES >= len(archive),
+        )
+        await link.call(guest.TREE, piece, _PIECE_SECONDS)
+
+
+def _as_seen(instance: Instance) -> list[Store]:
+    """Its stores, at the addresses where its guest reaches them."""
+    relays = instance.relays
+    return [
+        naming.proxied(store, relays[store.name]) if store.name in relays else store
+        for store in locations.stores(instance.agent, instance.row)
+    ]
+
+
+def read_prompts(manager: InstanceManager, prompts: groups.Prompts) -> bytes:
+    directory = manager.storage.artifacts / prompts.artifact
+    try:
+        archive = (directory / groups.PROMPTS_ARCHIVE).read_bytes()
+        line = f"{hashlib.sha256(archive).hexdigest()}  {groups.PROMPTS_ARCHIVE}"
+        if line.encode() in (directory / layout.CHECKSUMS).read_bytes().splitlines():
+            return archive
+    except FileNotFoundError:
+        pass
+    raise OperationError(
+        "damaged",
+        f"the prompts in {directory} are missing or damaged; "
+        f"apply a spec whose `ref` is {prompts.commit} to bring them back",
+    )
+
+
+def _password(instance: Instance) -> str:
+    """It follows from the instance's key, so it is stored nowhere."""
+    epoch = (instance.row.group or GroupState()).epoch
+    return derive(instance.vault().key, f"stores/{epoch}").hex()

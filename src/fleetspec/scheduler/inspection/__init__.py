@@ -1,0 +1,1 @@
+"""Examines checkpoints and images, mostly in scratch instances that are then erased."""

@@ -1,0 +1,153 @@
+"""Starts copies of an instance from a checkpoint. Forks are kept, and drills reuse the steps."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from fleetspec.contract.control import MAX_FORKS
+from fleetspec.contract.guest import Reason
+from fleetspec.contract.manifest import Manifest
+from fleetspec.scheduler.lifecycle import (
+    capacity,
+    checkpoints,
+    disks,
+    loader,
+    stop_signal,
+    usage,
+    verification,
+    wake,
+)
+from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
+from fleetspec.scheduler.state.rows import GroupState
+from fleetspec.scheduler.system.errors import OperationError
+from fleetspec.scheduler.system.storage import new_id
+from fleetspec.scheduler.vm import api
+
+if TYPE_CHECKING:
+    from fleetspec.scheduler.lifecycle.manager import InstanceManager
+
+_DISK = "disk"
+
+
+class Origin(NamedTuple):
+    """A checkpoint that is unsealed for copies to start from."""
+
+    manifest: Manifest
+    disk: Path
+    stores: dict[str, Path]
+    source: loader.Source | None = None  # None if its memory cannot run here
+
+
+async def fork(
+    manager: InstanceManager, parent: Instance, count: int, *, sandbox: bool
+) -> list[Instance]:
+    """Make all of the forks or none. The parent is locked only while it is captured."""
+    if not 1 <= count <= MAX_FORKS:
+        raise OperationError("invalid", f"--count must be from 1 to {MAX_FORKS}, not {count}")
+    async with manager.audit.operation(parent, "fork") as entry:
+        manager.require_space("a new instance (`storage.reserve`)", manager.reserve())
+        usage.require_growth(manager, parent.row.tenant, count)
+        with manager.storage.borrowed() as scratch:
+            async with manager.lock_to_save(parent) as locked:
+                origin = await _capture(manager, locked, scratch)
+            forks = [create(manager, parent, origin, "fork", sandbox=sandbox) for _ in range(count)]
+            try:
+                starts = (start(manager, copy, origin) for copy in forks)
+                for failure in filter(None, await asyncio.gather(*starts, return_exceptions=True)):
+                    raise failure
+                await _publish(manager, parent, forks)
+            except BaseException:
+                for copy in forks:
+                    await manager.erase(copy)
+                raise
+        entry.detail = " ".join(copy.row.name for copy in forks)
+    return forks
+
+
+def unpack(manager: InstanceManager, instance: Instance, snapshot: str, scratch: Path) -> Origin:
+    """Verify a checkpoint and unseal it into a scratch directory. It blocks."""
+    vault = instance.vault()
+    manifest = verification.verified(manager, instance, vault, snapshot)
+    if not (scratch / _DISK).exists():
+        vault.unseal_disk(manifest, scratch / _DISK)
+    stores = manager.hooks.groups.unseal(instance, manifest, scratch)
+    if verification.incompatibility(manager, manifest) or manifest.template is None:
+        return Origin(manifest, scratch / _DISK, stores)
+    source = loader.from_snapshot(manager, vault, manifest, scratch)
+    filled = dataclasses.replace(source, fill=source.fill().copy)
+    return Origin(manifest, scratch / _DISK, stores, filled)
+
+
+def create(
+    manager: InstanceManager,
+    parent: Instance,
+    origin: Origin,
+    reason: Reason,
+    *,
+    sandbox: bool = False,
+) -> Instance:
+    """Make a copy in the parent's tenant and agent. No request finds it while it is scratch."""
+    row = parent.row
+    return manager.registry.create(
+        row.tenant,
+        row.agent,
+        f"{reason}-{new_id()[:8]}",
+        scratch=True,
+        reason=reason,
+        forked_from=row.id,
+        sandboxed=sandbox or row.sandboxed,
+        group=row.group and GroupState(tolerated=row.group.tolerated),
+        former_agents=row.former_agents,
+        generation=origin.manifest.generation,
+    )
+
+
+async def start(manager: InstanceManager, instance: Instance, origin: Origin) -> None:
+    source, reason = origin.source, instance.row.reason
+
+    async def share(directory: Path) -> loader.Source:
+        # Each copy maps one file privately, so the pages that none has changed exist once.
+        assert source is not None
+        os.link(source.memory, directory / api.MEMORY)
+        return dataclasses.replace(source, memory=directory / api.MEMORY)
+
+    async with manager.lock(instance) as copy, capacity.reserve(manager, copy):
+        await copy.store()
+        await disks.give_disk(copy, origin.disk)
+        await manager.hooks.groups.seed(copy, origin.manifest, origin.stores)
+        if reason == "fork":
+            await wake.adopt_pins(manager, copy)
+        if source:
+            await loader.load(manager, copy, reason, share)
+        if copy.vm and copy.vm.stale:  # Its process holds the parent's credentials.
+            await stop_signal.stop_agent(manager, copy)
+            await copy.transition("restart")
+        if copy.vm is None:
+            await wake.cold_start(manager, copy, reason)
+
+
+async def _capture(manager: InstanceManager, parent: LockedInstance, scratch: Path) -> Origin:
+    parent.refuse_if_quarantined()
+    if parent.row.state in ("new", "stopped"):
+        await wake.for_request(manager, parent)
+    saved = await checkpoints.create(manager, parent, "fork", keep_disk=scratch / _DISK)
+    origin = await asyncio.to_thread(unpack, manager, parent, saved.id, scratch)
+    # Unlike a drill, a fork may be refused for memory that cannot run here.
+    wake.must_cold_start(manager, parent, origin.manifest)
+    await manager.hooks.groups.before_fork(parent, origin.manifest)
+    return origin
+
+
+async def _publish(manager: InstanceManager, parent: Instance, forks: list[Instance]) -> None:
+    # The parent is locked too, so that its erasure either finds these forks or stops them.
+    async with manager.lock_many([parent, *forks]) as locked:
+        for instance in (parent, *forks):
+            instance.refuse_if_gone()
+        for copy in forks:
+            if problem := copy.row.problems.get("wake"):
+                raise OperationError("failed", f"no fork was kept, because one was {problem}")
+        await LockedInstance.commit_all({i: {"scratch": False} for i in locked if i is not parent})

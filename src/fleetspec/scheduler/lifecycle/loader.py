@@ -1,0 +1,214 @@
+"""Loads memory into a new VM and resumes it. Every start, wake, restore and fork ends here."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import os
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fleetspec.contract.guest import Reason
+from fleetspec.contract.host import Boot
+from fleetspec.contract.manifest import Manifest, Template
+from fleetspec.policy import restoring
+from fleetspec.scheduler.lifecycle import garbage, handshake, verification
+from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
+from fleetspec.scheduler.lifecycle.running_vm import Pages, RunningVm, drives
+from fleetspec.scheduler.snapshots.vault import Vault
+from fleetspec.scheduler.system import failpoints, files
+from fleetspec.scheduler.system.errors import OperationError
+from fleetspec.scheduler.vm import api
+from fleetspec.scheduler.vm.jail import Jail, Launch
+
+if TYPE_CHECKING:
+    from fleetspec.scheduler.lifecycle.manager import InstanceManager
+
+
+@dataclass(frozen=True)
+class Source:
+    """Verified memory. `fill` completes its file, and says where it differs from the template."""
+
+    template: Template
+    boot: Boot
+    memory: Path
+    vmstate: bytes
+    fill: Callable[[], list[files.Extent]] = list
+    uptime: float = 0.0
+    is_sleep: bool = False  # It is the instance's own sleep snapshot, which the load spends.
+
+
+def from_snapshot(
+    manager: InstanceManager, vault: Vault, manifest: Manifest, directory: Path
+) -> Source:
+    template, memory = manifest.template, directory / api.MEMORY
+    assert template is not None
+    base = manager.storage.templates / template.id / api.MEMORY
+    is_spare = manager.spares.take(manifest.tenant, base, memory)
+    if not is_spare:
+        memory.touch()
+        memory.chmod(0o444)
+    fill = functools.partial(vault.unseal_memory, manifest.id, None if is_spare else base, memory)
+    vmstate, is_sleep = vault.unseal_vmstate(manifest.id), manifest.kind == "sleep"
+    return Source(template, manifest.boot, memory, vmstate, fill, manifest.guest_uptime, is_sleep)
+
+
+async def load_template(
+    manager: InstanceManager,
+    instance: LockedInstance,
+    reason: Reason,
+    template: Template,
+    boot: Boot,
+    *,
+    thaw: bool = True,
+) -> None:
+    directory = manager.storage.templates / template.id
+    source = Source(template, boot, directory / api.MEMORY, (directory / api.VMSTATE).read_bytes())
+    await load(manager, instance, reason, lambda _: asyncio.sleep(0, source), thaw=thaw)
+
+
+async def load_sleep(
+    manager: InstanceManager,
+    instance: LockedInstance,
+    reason: Reason,
+    check: Callable[[Manifest], None],
+    *,
+    thaw: bool = True,
+) -> None:
+    """Load the instance's sleep snapshot, unless it is damaged or `check` raises."""
+    vault, snapshot, name = instance.vault(), instance.row.sleep, instance.row.name
+    assert snapshot is not None
+
+    def provide(directory: Path) -> Source:
+        try:
+            check(manifest := verification.verified(manager, instance, vault, snapshot))
+            return from_snapshot(manager, vault, manifest, directory)
+        except OperationError as error:
+            if error.code != "damaged":
+                raise
+            raise OperationError(
+                "damaged",
+                f"{name} was not woken: {error}. Put the file back, restore a checkpoint, "
+                f"or start from its disk with `fleetspec agent wake --cold {name}`",
+            ) from None
+
+    await load(manager, instance, reason, lambda at: asyncio.to_thread(provide, at), thaw=thaw)
+
+
+async def load(
+    manager: InstanceManager,
+    instance: LockedInstance,
+    reason: Reason,
+    provide: Callable[[Path], Awaitable[Source]],
+    *,
+    thaw: bool = True,
+) -> None:
+    """`provide` is given the jail's working directory, which lasts as long as the VM."""
+    began = time.time()
+    async with manager.slots.wake(instance.row.tenant):
+        jail = manager.vmm.jail(instance.row.id)
+        await jail.make_fresh()
+        try:
+            source = await provide(jail.directory)
+            failpoints.reach("wake.verified")
+            vm = instance.vm = await _load_paused(manager, instance, jail, source, reason)
+        except BaseException:
+            await jail.remove()
+            raise
+        announce_vm(manager, instance, vm, began)
+        failpoints.reach("wake.spent")
+        await vm.api.resume()
+        failpoints.reach("wake.resumed")
+        with jail.favoured():
+            uptime = await handshake.greet(manager, instance, vm)
+    if thaw:
+        await handshake.thaw(manager, instance, vm)
+    vm.last_busy = time.monotonic()
+    if restoring.ran_backwards(source.uptime, uptime):
+        await handshake.report_clock(manager, instance, "monotonic clock", source.uptime - uptime)
+    garbage.sweep(manager, instance)
+
+
+def announce_vm(manager: InstanceManager, instance: Instance, vm: RunningVm, since: float) -> None:
+    """Start metering a new or adopted VM, watch for its exit, and run the `vm_started` hooks."""
+
+    async def await_exit() -> None:
+        await asyncio.wait([vm.process.ended])
+        manager.metering.mark(instance)
+        if instance.row.state == "awake":
+            with contextlib.suppress(OperationError):  # It was erased.
+                async with manager.lock(instance):
+                    pass  # Taking the lock records the loss.
+
+    manager.metering.came_up(instance, since)
+    manager.tasks.spawn(await_exit())
+    for hook in manager.hooks.vm_started:
+        hook(instance, vm)
+
+
+async def _load_paused(
+    manager: InstanceManager, instance: LockedInstance, jail: Jail, source: Source, reason: Reason
+) -> RunningVm:
+    row, template = instance.row, source.template
+    launch, held = _prepare_launch(manager, instance, jail, source), instance.held_callers
+    # Unsealing waits mostly for the disk and the launch for the kernel, so they overlap.
+    filling = asyncio.create_task(asyncio.to_thread(source.fill))
+    try:
+        machine = await manager.vmm.launch(
+            jail, launch, template.firecracker_version, row.generation + 1
+        )
+        failpoints.reach("wake.jailed")
+    finally:
+        inherited = await filling
+    failpoints.reach("wake.unsealed")
+    pages = Pages(template=template, loaded=str(source.memory), inherited=inherited)
+    vm = RunningVm(manager.vmm, machine, pages, held)
+    if source.is_sleep:  # No other VM maps this file.
+        vm.memory_stamp = files.stamp(source.memory)
+    try:
+        try:
+            with jail.favoured():
+                await vm.api.load()
+        except OperationError as error:
+            raise OperationError("failed", f"{error}: {jail.last_words()}") from None
+        vm.record_pages()
+        failpoints.reach("wake.loaded")
+        # This commit spends the snapshot, because old memory would corrupt a newer disk.
+        await instance.transition(
+            "wake" if source.is_sleep else "start" if row.state == "new" else "cold-start",
+            reason=reason,
+            boot=source.boot,
+            template=template.id,
+            firecracker=template.firecracker,
+        )
+    except BaseException:
+        await vm.end()
+        raise
+    instance.held_callers = vm.callers.kept_for = None
+    return vm
+
+
+def _prepare_launch(
+    manager: InstanceManager, instance: Instance, jail: Jail, source: Source
+) -> Launch:
+    uid, agent, template = instance.row.uid, instance.agent, source.template
+    boot = agent.config.boot
+    same_size = (boot.vcpus, boot.memory) == (source.boot.vcpus, source.boot.memory)
+    (jail.root / api.VMSTATE).write_bytes(source.vmstate)
+    (jail.root / api.VMSTATE).chmod(0o444)
+    if instance.disk.stat().st_uid != uid:
+        os.chown(instance.disk, uid, uid)
+    instance.release_callers()
+    inputs = drives(manager.storage, template.guest, template.image, instance.disk, template.id)
+    return Launch(
+        firecracker=manager.storage.artifacts / template.firecracker,
+        config=agent.jailer if same_size else template.jailer,
+        uid=uid,
+        inputs={api.MEMORY: source.memory, **inputs},
+        rules=agent.network,
+        namespace=instance.held_callers.namespace if instance.held_callers else None,
+    )

@@ -1,0 +1,77 @@
+"""Records and reports that an agent lost its memory, because its VM or its process ended."""
+
+from __future__ import annotations
+
+import re
+import time
+from typing import TYPE_CHECKING
+
+from fleetspec.contract import guest
+from fleetspec.scheduler.lifecycle import agent_output
+from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
+from fleetspec.scheduler.lifecycle.running_vm import RunningVm
+from fleetspec.scheduler.state.rows import Notice
+from fleetspec.scheduler.system.tasks import uninterrupted
+from fleetspec.scheduler.telemetry.audit import Entry
+
+if TYPE_CHECKING:
+    from fleetspec.scheduler.lifecycle.manager import InstanceManager
+
+_ALERT_EVERY_SECONDS = 600
+_LOGGED_EXIT = re.compile(r"fleetspec: the agent ended with status (-?\d{1,3}); starting the agent")
+
+
+async def lose_memory(manager: InstanceManager, instance: LockedInstance, cause: str) -> None:
+    """End an awake instance's VM without a snapshot. Its next start is from its disk."""
+    await instance.end_vm()
+    row = instance.row
+    text = f"memory was lost ({cause}); the agent starts again from its disk"
+    notice, problems = Notice.now(text, row.generation + 1), row.problems_without("wake", "sleep")
+    await instance.commit_or_retry("lose-memory", notice=notice, problems=problems)
+    manager.audit.record(row, "lose-memory", Entry(cause, "failed"))
+    if not row.scratch:
+        manager.alert("memory lost", row.name, cause)
+
+
+async def notice_exit(manager: InstanceManager, instance: LockedInstance) -> None:
+    """Mark an awake instance as stopped if its VM is gone. Any exit counts as a failure."""
+    if instance.row.state == "awake" and not instance.is_running:
+        cause = "its VM or the host went down"
+        if instance.vm:
+            cause = f"its VM ended: {agent_output.report_end(manager, instance, instance.vm.jail)}"
+        await uninterrupted(lose_memory(manager, instance, cause))
+
+
+async def report_exits(
+    manager: InstanceManager, instance: LockedInstance, vm: RunningVm, exits: tuple[guest.Exit, ...]
+) -> None:
+    """Report that the supervisor restarted the agent's process, in a VM that runs on."""
+    if not exits:
+        return
+    row, cause = instance.row, _describe(exits[-1])
+    text = f"memory was lost ({cause}); the agent started again from its disk"
+    await instance.commit_or_retry(notice=Notice.now(text, row.generation))
+    manager.audit.record(row, "lose-memory", Entry(cause, "failed"))
+    # An agent that keeps crashing must not flood the webhook.
+    now = time.monotonic()
+    if not row.scratch and now >= vm.next_crash_alert:
+        vm.next_crash_alert = now + _ALERT_EVERY_SECONDS
+        manager.alert("memory lost", row.name, cause)
+
+
+def find_in_log(manager: InstanceManager, instance: Instance, vm: RunningVm, log: str) -> None:
+    """Report an exit under a supervisor of revision 0, which only writes it to the agent's log."""
+
+    async def report_later(status: int) -> None:
+        async with manager.lock(instance) as locked:
+            await report_exits(manager, locked, vm, (guest.Exit(status=status),))
+
+    if vm.revision == 0 and (statuses := _LOGGED_EXIT.findall(log)):
+        manager.tasks.spawn(report_later(int(statuses[-1])))
+
+
+def _describe(ending: guest.Exit) -> str:
+    if ending.out_of_memory:
+        return "the agent's process ran out of memory; raise its `memory`"
+    how = f"by signal {-ending.status}" if ending.status < 0 else f"with status {ending.status}"
+    return f"the agent's process ended {how}; see `fleetspec agent logs`"

@@ -1,0 +1,74 @@
+"""Applies the release's egress and rate limits to a running VM."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from typing import TYPE_CHECKING
+
+from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.lifecycle.running_vm import RunningVm
+from fleetspec.scheduler.stores import locations
+from fleetspec.scheduler.system.errors import logged
+
+if TYPE_CHECKING:
+    from fleetspec.scheduler.lifecycle.manager import InstanceManager
+
+log = logging.getLogger(__name__)
+
+# The spare is made once a wake and its first requests are over.
+_SPARE_AFTER_SECONDS = 10
+
+
+async def apply(manager: InstanceManager, instance: Instance, vm: RunningVm) -> None:
+    """Set its rates and open its egress, just before the agent is thawed. Safe to repeat."""
+    if not vm.has_egress:
+        manager.tasks.spawn(_replace_spare(manager, vm))
+    # First, so that a reload during the wait below finds it.
+    vm.has_egress = True
+    _allow(manager, instance, vm)
+    await vm.limit(instance.agent.config.limits)
+
+
+def update(manager: InstanceManager, instance: Instance) -> None:
+    """Follow a new release."""
+    if (vm := instance.vm) and vm.has_egress:
+        with logged(log):
+            _allow(manager, instance, vm)
+        manager.tasks.spawn(_limit_later(manager, instance, vm))
+
+
+def hand_over(manager: InstanceManager) -> None:
+    """Keep guests' open connections for the next scheduler. This one must exit right after."""
+    for instance in list(manager.registry.loaded.values()):
+        if vm := instance.vm:
+            try:
+                vm.egress.park(vm.ticket, vm.jail.shelter)
+            except OSError as error:
+                log.warning("the connections of %s are reset: %s", instance.row.name, error)
+
+
+def _allow(manager: InstanceManager, instance: Instance, vm: RunningVm) -> None:
+    vm.egress.relayed.update(instance.relays.values())
+    agent = instance.declared
+    services = agent.config.services.values() if agent else ()
+    row = instance.row
+    destinations: tuple[str, ...] = ()
+    if agent:
+        is_isolated = row.reason == "drill" or row.sandboxed
+        egress = () if is_isolated else agent.config.egress
+        destinations = (*egress, *locations.destinations(agent, row))
+    vm.egress.allow(instance.row.name, destinations, services, manager.release.host.fleet_addresses)
+
+
+async def _limit_later(manager: InstanceManager, instance: Instance, vm: RunningVm) -> None:
+    agent = instance.declared
+    if agent and (instance.is_locked or agent.config.limits != vm.pages.template.limits):
+        async with manager.lock(instance):
+            if instance.vm is vm:
+                await vm.limit(instance.agent.config.limits)
+
+
+async def _replace_spare(manager: InstanceManager, vm: RunningVm) -> None:
+    await asyncio.wait([vm.process.ended], timeout=_SPARE_AFTER_SECONDS)
+    await manager.vmm.prepare_network(manager.release.probe.network)

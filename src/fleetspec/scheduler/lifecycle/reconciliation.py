@@ -1,0 +1,158 @@
+"""Brings instances in line with a release: their names, their keys and their running agents."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterator
+from typing import TYPE_CHECKING
+
+from fleetspec.contract import instance_keys
+from fleetspec.contract.host import AgentConfig
+from fleetspec.scheduler.lifecycle import handshake, wake
+from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.lifecycle.registry import declared_in
+from fleetspec.scheduler.lifecycle.running_vm import RunningVm
+from fleetspec.scheduler.state.rows import InstanceRow
+from fleetspec.scheduler.stores import locations
+from fleetspec.scheduler.system.errors import OperationError, describe
+from fleetspec.scheduler.system.release import Release
+
+if TYPE_CHECKING:
+    from fleetspec.scheduler.lifecycle.manager import InstanceManager
+
+_BATCH = 200
+
+
+@contextlib.asynccontextmanager
+async def renaming(manager: InstanceManager, release: Release) -> AsyncIterator[None]:
+    """Give instances their names in a release that the block begins to serve.
+
+    Only lookups of the renamed agents wait meanwhile. It needs the reload lock.
+    """
+    renames = {row.id: row for row in _misnamed(manager, release)}
+    agents = {(row.tenant, row.agent) for row in renames.values()}
+    agents |= {(row.tenant, new_name(row, release)[0]) for row in renames.values()}
+    with manager.registry.pausing_lookups(agents):
+        for instance_id in renames:
+            loaded = manager.registry.loaded.get(instance_id)
+            if instance := loaded or manager.registry.load_id(instance_id):
+                await _rename(manager, instance, release)
+        yield
+
+
+async def find_misfits(manager: InstanceManager) -> None:
+    """Note the instances that the release does not fit, and start to rotate older keys."""
+    registry, misfits = manager.registry, set()
+    for number, row in enumerate(manager.database.instances()):
+        if number % _BATCH == _BATCH - 1:
+            await asyncio.sleep(0)
+        agent = declared_in(registry.release, row)
+        has_key = agent and row.tenant_key == registry.keyrings[row.tenant].newest.id
+        if not row.scratch and (not has_key or locations.differences(agent, row)):
+            misfits.add(row.id)
+    registry.misfits = misfits
+    manager.tasks.spawn(rotate_keys(manager))
+
+
+def refresh(manager: InstanceManager, instance: Instance) -> None:
+    """Restart a running agent if the release calls for that, or else give it its new secrets."""
+    vm, agent, groups = instance.vm, instance.declared, manager.hooks.groups
+    if vm is None or agent is None or instance.row.scratch or instance.quarantined:
+        return
+    # This is set at once, so that no request after the reload reaches the old agent.
+    blocked = any(difference.holds for difference in locations.differences(agent, instance.row))
+    vm.outdated = blocked or bool(vm.stale) or instance.row.boot != instance.wanted_boot
+
+    async def catch_up() -> None:
+        async with manager.lock_to_save(instance) as locked:
+            if instance.vm is not vm:
+                return
+            if vm.outdated or instance.row.trial:
+                await wake.bring_up(manager, locked)
+            else:
+                try:
+                    await groups.catch_up(locked)
+                finally:
+                    await handshake.repeat(manager, locked, vm)
+
+    if vm.outdated or _lags(manager, instance, vm):
+        vm.require_handshake()
+        manager.tasks.spawn(catch_up())
+
+
+async def rotate_keys(manager: InstanceManager) -> None:
+    for instance in manager.registry.load_ids(manager.registry.misfits):
+        if has_older_key(manager, instance.row):
+            await rekey(manager, instance)
+
+
+def has_older_key(manager: InstanceManager, row: InstanceRow) -> bool:
+    keyring = manager.registry.keyrings.get(row.tenant)
+    return bool(keyring and row.tenant_key in keyring.by_id.keys() - {keyring.newest.id})
+
+
+async def rekey(manager: InstanceManager, instance: Instance) -> None:
+    """Put an instance under its tenant's newest key. A failure becomes the instance's problem."""
+    with contextlib.suppress(OperationError):  # It was erased meanwhile.
+        async with manager.lock(instance) as locked:
+            row, keyring = locked.row, manager.registry.keyrings[locked.row.tenant]
+            snapshots = [saved.info.id for saved in manager.database.checkpoints(row.id)]
+            snapshots += [row.sleep] if row.sleep else []
+            try:
+                async with manager.audit.operation(locked, "rotate-key"):
+                    await asyncio.to_thread(locked.vault(keyring).rekey, snapshots)
+                    await locked.commit(tenant_key=keyring.newest.id)
+                await locked.set_problem("key", None)
+            except OperationError as error:
+                await locked.set_problem("key", f"its key was not rotated: {describe(error)}")
+
+
+def agent_now(release: Release, row: InstanceRow) -> AgentConfig | None:
+    """The agent of a row that may have missed a rename, as one from another host can."""
+    if agent := release.agents.get((row.tenant, row.agent)):
+        return agent.config
+    configs = (each.config for (tenant, _), each in release.agents.items() if tenant == row.tenant)
+    return next((config for config in configs if row.agent in config.renamed_from), None)
+
+
+def new_name(row: InstanceRow, release: Release) -> tuple[str, str]:
+    """The agent and the key that a release gives an instance."""
+    agent = agent_now(release, row)
+    # A host that rolls back to its previous release declares an earlier name again.
+    earlier = filter(None, (release.agents.get((row.tenant, name)) for name in row.former_agents))
+    agent = agent or next((each.config for each in earlier), None)
+    if agent is None or row.scratch:
+        return row.agent, row.key
+    return agent.name, instance_keys.current(row.key, agent.keys)
+
+
+def _misnamed(manager: InstanceManager, release: Release) -> Iterator[InstanceRow]:
+    """The rows that a release renames. Of an agent that keeps its name, only two can change."""
+    database = manager.database
+    rows = [each.row for each in manager.registry.running() if not each.stored]
+    for agent in +database.counts.of_agent:
+        if agent in release.agents:
+            rows += filter(None, (database.named(*agent, key) for key in instance_keys.aliases("")))
+        else:
+            rows += database.instances_of(*agent)
+    return (row for row in rows if new_name(row, release) != (row.agent, row.key))
+
+
+async def _rename(manager: InstanceManager, instance: Instance, release: Release) -> None:
+    async with manager.lock_many([instance]) as existing:
+        for locked in existing:
+            row, (agent, key) = locked.row, new_name(locked.row, release)
+            if locked.stored and not manager.database.named(row.tenant, agent, key):
+                async with manager.audit.operation(locked, "rename") as entry:
+                    entry.detail = f"from {row.name}"
+                    former = tuple(dict.fromkeys((row.agent, *row.former_agents)))
+                    await locked.commit(agent=agent, key=key, former_agents=former)
+
+
+def _lags(manager: InstanceManager, instance: Instance, vm: RunningVm) -> bool:
+    try:
+        is_current = vm.given == (instance.row.name, handshake.secrets(manager, instance))
+        return not is_current or manager.hooks.groups.lags(instance)
+    except OperationError:
+        return True

@@ -1,0 +1,217 @@
+"""A unit's way out. Until it is ceded it is this host's, and a hold ends with the operator."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fleetspec.contract.control import FOR_MOVE
+from fleetspec.contract.transit import Landing, Shipment
+from fleetspec.scheduler.groups import store_inventory
+from fleetspec.scheduler.lifecycle import capture, shutdown, sleep
+from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
+from fleetspec.scheduler.migration import bundles, exports
+from fleetspec.scheduler.snapshots import blobs
+from fleetspec.scheduler.state.rows import InstanceRow
+from fleetspec.scheduler.system import applying, failpoints, files
+from fleetspec.scheduler.system.errors import OperationError
+from fleetspec.scheduler.telemetry import anonymization, audit
+
+_SENDING_SECONDS = 60
+_LOOK_SECONDS = 1
+_SAVES_AT_ONCE = 4
+
+
+@dataclass
+class _Hold:
+    instances: dict[str, LockedInstance] = field(default_factory=dict)
+    ledgers: dict[str, object] = field(default_factory=dict)  # as they were packed
+    locks: contextlib.AsyncExitStack = field(default_factory=contextlib.AsyncExitStack)
+    ending: asyncio.Event = field(default_factory=asyncio.Event)
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    is_complete: bool = False
+
+
+class Departures:
+    def __init__(self, manager: InstanceManager) -> None:
+        self._manager = manager
+        self._holds: dict[str, _Hold] = {}
+        self._blobs: dict[str, tuple[Path, str]] = {}
+        self._ceding = asyncio.Lock()
+        # Not the host's slots: those who have one may be waiting for a held instance.
+        self._saving = asyncio.Semaphore(_SAVES_AT_ONCE)
+
+    async def prepare(self, unit: str) -> list[str]:
+        """Checkpoint its instances as they run, so that little is left to copy under the hold."""
+        await self.let_go(unit)
+        members = [instance for instance in self._members(unit) if instance.stored]
+        for instance in members:
+            async with self._manager.lock_to_save(instance) as locked:
+                await exports.bring_up_to_date(self._manager, locked, FOR_MOVE)
+        return [instance.row.id for instance in members]
+
+    async def hold(self, unit: str) -> list[str]:
+        """Make its requests wait, and save its instances for the last time."""
+        await self.let_go(unit)
+        if (operator := applying.holder()) is None:
+            raise OperationError("conflict", "only `fleetspec apply` moves instances")
+        members, hold = self._members(unit), _Hold()
+        self._holds[unit], self._manager.registry.migrating[unit] = hold, hold.ended
+        try:
+            locked = await hold.locks.enter_async_context(self._manager.lock_many(members))
+            hold.instances = {instance.row.id: instance for instance in locked if instance.stored}
+            outcomes = await asyncio.gather(
+                *map(self._stop, hold.instances.values()), return_exceptions=True
+            )
+            for failure in filter(None, outcomes):
+                raise failure
+            hold.is_complete = True
+        except BaseException:
+            hold.ending.set()
+            raise
+        finally:
+            self._manager.tasks.spawn(self._keep(unit, hold, operator))
+        failpoints.reach("move.held")
+        return list(hold.instances)
+
+    async def pack(self, landing: Landing) -> list[Shipment]:
+        manager, shipments = self._manager, []
+        hold = self._hold(landing.unit) if landing.final else None
+        for row in filter(None, map(manager.database.instance, landing.instances)):
+            instance = manager.registry.load(row)
+            async with contextlib.nullcontext() if hold else manager.lock(instance):
+                parcel = await exports.pack(manager, instance, FOR_MOVE)
+            if hold:
+                hold.ledgers[row.id] = parcel.actions
+            self._blobs |= bundles.sources(manager, parcel.bundles)
+            sealed, key = (
+                exports.seal(parcel, instance.vault().key),
+                exports.wrapped_key(instance),
+            )
+            shipments.append(Shipment(unit=landing.unit, instance=row.id, key=key, parcel=sealed))
+        return shipments
+
+    @contextlib.asynccontextmanager
+    async def cargo(self, instance_id: str, item: str) -> AsyncIterator[Path]:
+        """A sealed file that a shipment lists."""
+        if item in self._blobs:
+            with self._manager.storage.borrowed() as scratch:
+                await asyncio.to_thread(blobs.seal, *self._blobs[item], scratch / item)
+                yield scratch / item
+        elif exports.ID.fullmatch(instance_id) and exports.FILE.fullmatch(item):
+            yield self._manager.storage.instances / instance_id / item
+        else:
+            raise OperationError("unknown", "no shipment lists that; apply again")
+
+    async def cede(self, unit: str, to: str) -> None:
+        manager = self._manager
+        async with self._ceding, manager.ledger.frozen():
+            hold = self._hold(unit)
+            ledgers = {row.id: manager.ledger.all_of(row.id) for row in _rows(manager, unit)}
+            if ledgers != hold.ledgers or any(
+                (row := manager.database.instance(scratch)) and row.forked_from in ledgers
+                for scratch in manager.database.counts.may_run
+                if scratch not in ledgers
+            ):
+                raise OperationError(
+                    "unavailable", f"{unit} changed while it was copied; apply again"
+                )
+            await give_away(manager, {unit: to})
+
+    async def let_go(self, unit: str | None = None) -> None:
+        """By default, of all."""
+        for name, hold in list(self._holds.items()):
+            if unit in (None, name):
+                hold.ending.set()
+                await hold.ended.wait()
+
+    def _members(self, unit: str) -> list[Instance]:
+        manager = self._manager
+        if not manager.registry.owns(unit):
+            raise OperationError("conflict", f"{unit} is not this host's; apply again")
+        starting = (i for i in manager.registry.loaded.values() if not (i.stored or i.row.scratch))
+        return [
+            *map(manager.registry.load, _rows(manager, unit)),
+            *(each for each in starting if manager.registry.unit_of(each.row) == unit),
+        ]
+
+    def _hold(self, unit: str) -> _Hold:
+        hold = self._holds.get(unit)
+        if hold is None or hold.ending.is_set() or not hold.is_complete:
+            raise OperationError(
+                "unavailable", f"{unit} is no longer held for its move; apply again"
+            )
+        return hold
+
+    async def _stop(self, instance: LockedInstance) -> None:
+        manager, deadline = self._manager, time.monotonic() + _SENDING_SECONDS
+        if vm := instance.vm:
+            await capture.drain(instance, vm)
+            async with self._saving:
+                await sleep.sleep(manager, instance, vm, sleep.FOR_SHUTDOWN)
+        while any(
+            action.state == "dispatching" and not action.in_guest
+            for action in manager.ledger.open_of(instance.row.id)
+        ):
+            if time.monotonic() > deadline:
+                message = f"{instance.row.name} waits for a service to answer; apply again later"
+                raise OperationError("conflict", message)
+            await asyncio.sleep(0.1)
+        async with self._saving:
+            await exports.bring_up_to_date(manager, instance, FOR_MOVE)
+
+    async def _keep(self, unit: str, hold: _Hold, operator: bytes) -> None:
+        while not hold.ending.is_set() and applying.holder() == operator:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(hold.ending.wait(), _LOOK_SECONDS)
+        async with self._ceding:
+            del self._holds[unit], self._manager.registry.migrating[unit]
+            await hold.locks.aclose()
+            hold.ended.set()
+        await shutdown.resume(self._manager)
+
+
+async def give_away(manager: InstanceManager, owners: Mapping[str, str]) -> None:
+    """None of their instances may be running. The ledger must be frozen."""
+    manager.registry.hand_over(owners)
+    for instance in list(manager.registry.loaded.values()):
+        if owner := owners.get(manager.registry.unit_of(instance.row) or ""):
+            instance.erased, instance.moved_to = True, owner
+    failpoints.reach("move.ceded")
+    await finish(manager)
+
+
+async def finish(manager: InstanceManager) -> None:
+    """Set aside the files of all that was given away. A start repeats this."""
+    gone = {
+        unit: to
+        for unit, to in manager.registry.handovers.owners.items()
+        if to != manager.release.host.host
+    }
+    if not gone:
+        return
+    kept = (row for row in manager.database.instances() if not row.scratch)
+    rows = [(row, to) for row in kept if (to := gone.get(manager.registry.unit_of(row) or ""))]
+    manager.storage.departed.mkdir(exist_ok=True)
+    # Forks first, since only their parent tells their unit.
+    for row, owner in sorted(rows, key=lambda entry: (not entry[0].forked_from, -entry[0].created)):
+        aside = manager.storage.departed / row.id
+        if (manager.storage.instances / row.id).exists():
+            manager.storage.discard(aside)
+            (manager.storage.instances / row.id).rename(aside)
+            await asyncio.to_thread(files.sync, manager.storage.instances)
+        store_inventory.forget(manager, row.id)
+        await manager.ledger.drop(row.id)
+        await manager.database.forget_instance(row.id)
+        manager.audit.record(row, "depart", audit.Entry(f"to {owner}"))
+    # An erasure or an expiry on the next owner does not reach this host's audit trail.
+    await anonymization.purge(manager.audit, manager.ledger)
+
+
+def _rows(manager: InstanceManager, unit: str) -> Iterator[InstanceRow]:
+    tenant, agent, *_ = unit.split("/")
+    rows = manager.database.instances_of(tenant, agent)
+    return (row for row in rows if not row.scratch and manager.registry.unit_of(row) == unit)

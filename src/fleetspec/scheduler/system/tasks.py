@@ -1,0 +1,90 @@
+"""Owns the scheduler's background tasks, and restarts the loops among them when they fail."""
+
+import asyncio
+import contextvars
+import logging
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
+
+from fleetspec.scheduler.system.errors import OperationError, describe, harmless
+
+log = logging.getLogger(__name__)
+
+_LONGEST_BACKOFF = 60
+_REPORTED_SECONDS = 600
+
+_Result = TypeVar("_Result")
+
+
+class Tasks:
+    def __init__(self) -> None:
+        self.running: set[asyncio.Task[Any]] = set()
+        self._failures: dict[str, tuple[float, str]] = {}  # each loop's last: when, and why
+
+    def spawn(
+        self, work: Coroutine[Any, Any, object], context: contextvars.Context | None = None
+    ) -> asyncio.Task[Any]:
+        """Run work in the background. Without a context, it is audited as the scheduler's own."""
+        task = asyncio.create_task(work, context=context or contextvars.Context())
+        self.running.add(task)
+        task.add_done_callback(self.running.discard)
+        task.add_done_callback(_log_failure)
+        return task
+
+    def supervise(self, name: str, loop: Callable[[], Awaitable[object]]) -> None:
+        """Run a loop until it returns, and restart it with backoff whenever it raises."""
+        self.spawn(self._supervise(name, loop))
+
+    def repeat(self, name: str, step: Callable[[], Awaitable[object]], seconds: float) -> None:
+        """Supervise a loop that waits `seconds` before each step."""
+
+        async def loop() -> None:
+            while True:
+                await asyncio.sleep(seconds)
+                await step()
+
+        self.supervise(name, loop)
+
+    def problems(self) -> list[str]:
+        """A line for `status` about each loop that has failed lately."""
+        since = time.monotonic() - _REPORTED_SECONDS
+        self._failures = {name: last for name, last in self._failures.items() if last[0] > since}
+        return [
+            f"its {name} failed and was restarted: {why}; see `journalctl -u fleetspec-scheduler`"
+            for name, (_, why) in self._failures.items()
+        ]
+
+    async def _supervise(self, name: str, loop: Callable[[], Awaitable[object]]) -> None:
+        backoff = 0.5
+        while True:
+            started = time.monotonic()
+            try:
+                await loop()
+                return
+            except Exception as error:
+                log.exception("the %s failed", name)
+                self._failures[name] = (time.monotonic(), harmless(describe(error)))
+            ran_long = time.monotonic() - started > _REPORTED_SECONDS
+            backoff = 1 if ran_long else min(_LONGEST_BACKOFF, backoff * 2)
+            await asyncio.sleep(backoff)
+
+
+async def uninterrupted(work: Coroutine[Any, Any, _Result]) -> _Result:
+    """Finish the work even if the caller is cancelled, and only then let the cancellation pass."""
+    task, cancellation = asyncio.create_task(work), None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancellation = error
+    if cancellation:
+        _log_failure(task)
+        raise cancellation
+    return task.result()
+
+
+def _log_failure(task: asyncio.Task[Any]) -> None:
+    if not task.cancelled() and (error := task.exception()):
+        expected = isinstance(error, OperationError | OSError)
+        log.error("%s", error, exc_info=None if expected else error)
