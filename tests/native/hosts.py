@@ -27,10 +27,10 @@ from fleetspec.client import owners
 from fleetspec.contract import control, layout
 from fleetspec.contract.actions import Action, Intent
 from fleetspec.errors import FleetspecError
-from fleetspec.plan import custody
-from fleetspec.plan.desired import desired_hosts
-from fleetspec.plan.lock import Lock
-from fleetspec.plan.placement import place
+from fleetspec.placement import custody
+from fleetspec.placement.lock import Lock
+from fleetspec.placement.placement import place
+from fleetspec.render.desired import desired_hosts
 from fleetspec.rollout import moving
 from fleetspec.scheduler.actions import payloads
 from fleetspec.scheduler.control import server

@@ -10,7 +10,7 @@ import pytest
 
 from fleetspec.cli import asking
 from fleetspec.contract import control
-from fleetspec.plan import lockfile
+from fleetspec.placement import lockfile
 from fleetspec.scheduler.controllers import default_policy, snapshot_policy
 from fleetspec.scheduler.lifecycle import recovery
 from fleetspec.ssh.errors import RefusedError

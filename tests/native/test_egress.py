@@ -19,7 +19,7 @@ import pytest
 from fleetspec.contract import layout
 from fleetspec.contract.host import Limits
 from fleetspec.contract.probe import PROBE_BOOT
-from fleetspec.plan.templates import Templates
+from fleetspec.render.templates import Templates
 from fleetspec.scheduler.network import gate
 from fleetspec.scheduler.network.syn import Syn
 from fleetspec.scheduler.system import namespaces

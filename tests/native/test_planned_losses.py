@@ -11,8 +11,8 @@ from fleetspec import spec
 from fleetspec.contract import control
 from fleetspec.contract.lifetimes import EARLIER_LIFETIMES_FILE
 from fleetspec.errors import FleetspecError
-from fleetspec.plan import lockfile
-from fleetspec.plan.lock import Lock
+from fleetspec.placement import lockfile
+from fleetspec.placement.lock import Lock
 from fleetspec.policy import lifetimes
 from fleetspec.rollout import commands, saved, storage_files, tenant_keys
 from fleetspec.scheduler.controllers import expiry

@@ -13,7 +13,7 @@ from fleetspec.contract import control
 from fleetspec.contract.actions import Intent
 from fleetspec.contract.manifest import Template
 from fleetspec.guest import image
-from fleetspec.plan.lock import parse_lock
+from fleetspec.placement.lock import parse_lock
 from fleetspec.rollout import release, saved
 from fleetspec.rollout.history import Applied
 from fleetspec.scheduler.actions import payloads

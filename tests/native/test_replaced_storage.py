@@ -7,8 +7,8 @@ import pytest
 
 from fleetspec.contract import control
 from fleetspec.errors import FleetspecError, UsageError
-from fleetspec.plan import lockfile
-from fleetspec.plan.lock import format_lock, parse_lock
+from fleetspec.placement import lockfile
+from fleetspec.placement.lock import format_lock, parse_lock
 from fleetspec.rollout import passes, recovering, storage_files
 from fleetspec.rollout.recovering import Rescue
 from fleetspec.ssh.errors import RefusedError

@@ -6,8 +6,8 @@ import sys
 import pytest
 from redis import Redis
 
-from fleetspec.plan.desired import desired_hosts
-from fleetspec.plan.placement import place
+from fleetspec.placement.placement import place
+from fleetspec.render.desired import desired_hosts
 from fleetspec.rollout import store_checks
 from fleetspec.rollout.hostplan import HostPlan
 from fleetspec.scheduler.stores.client import Stores

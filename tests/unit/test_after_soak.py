@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from fleetspec.contract.lifetimes import Lifetime
-from fleetspec.plan.waves import Wave
+from fleetspec.placement.waves import Wave
 from fleetspec.rollout import engine, gate, storage_files, waves
 from fleetspec.rollout.hostplan import HostPlan
 from fleetspec.ssh.errors import HostError

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from fleetspec.contract.risk import TIERS, Condition, RiskPolicy, Rule, Tier
-from fleetspec.plan import risk as planned
-from fleetspec.plan import services
 from fleetspec.policy import intents, risk
+from fleetspec.render import services
+from fleetspec.review import risk as planned
 from fleetspec.spec.model import policies
 from tests.support import specs
 from tests.unit.test_risk import APPROVERS, intent

@@ -8,7 +8,7 @@ import pytest
 from fleetspec import images, spec
 from fleetspec.errors import FleetspecError
 from fleetspec.images import apt, packages
-from fleetspec.plan.lockfile import read_lock
+from fleetspec.placement.lockfile import read_lock
 from tests.support.command import fleetspec
 from tests.support.debian import KERNEL
 

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from fleetspec.contract import layout
 from fleetspec.contract.host import Limits
 from fleetspec.contract.probe import PROBE_BOOT
-from fleetspec.plan.templates import Templates
 from fleetspec.policy import egress
+from fleetspec.render.templates import Templates
 from fleetspec.scheduler.network import poller, tls
 from fleetspec.scheduler.network.names import Query, reachable
 from fleetspec.scheduler.network.syn import Syn

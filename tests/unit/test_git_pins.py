@@ -13,7 +13,7 @@ import pytest
 from fleetspec import images, spec
 from fleetspec.errors import FleetspecError
 from fleetspec.images import prompts
-from fleetspec.plan.lockfile import read_lock
+from fleetspec.placement.lockfile import read_lock
 from fleetspec.spec.git import commit_of, git_key
 from tests.support.git import Origin
 from tests.support.specs import document, run, tree, write

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from fleetspec.contract.groups import Embedding, Pins, Prompts
 from fleetspec.guest import survey, trees
-from fleetspec.plan.changes import compare
-from fleetspec.plan.placement import place
+from fleetspec.placement.placement import place
 from fleetspec.policy import pins
+from fleetspec.review.changes import compare
 from fleetspec.scheduler.groups.barrier import Barrier
 from tests.support.specs import desired, document, load, problems, write
 

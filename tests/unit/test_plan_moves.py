@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fleetspec.plan import custody, lockfile
-from fleetspec.plan.custody import Move, Witness
-from fleetspec.plan.desired import desired_hosts
-from fleetspec.plan.lock import Lock, format_lock, parse_lock
-from fleetspec.plan.placement import place
-from fleetspec.plan.review import Revision, review
+from fleetspec.placement import custody, lockfile
+from fleetspec.placement.custody import Move, Witness
+from fleetspec.placement.lock import Lock, format_lock, parse_lock
+from fleetspec.placement.placement import place
+from fleetspec.render.desired import desired_hosts
+from fleetspec.review.review import Revision, review
 from tests.support.specs import ARTIFACTS, document, host, image_names, load, run, write
 
 CLERK = "sales/clerk"

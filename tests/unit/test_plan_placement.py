@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fleetspec.contract.users import SHARDS
-from fleetspec.plan.lock import Lock, format_lock, parse_lock
-from fleetspec.plan.placement import place
-from fleetspec.plan.waves import waves
+from fleetspec.placement.lock import Lock, format_lock, parse_lock
+from fleetspec.placement.placement import place
+from fleetspec.placement.waves import waves
 from fleetspec.spec import SpecError
 from tests.support.specs import document, host, load
 

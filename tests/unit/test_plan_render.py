@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from fleetspec.contract import layout
 from fleetspec.contract.host import AgentConfig, HostConfig, JailerConfig
-from fleetspec.plan.shares import divide_budget
+from fleetspec.render.shares import divide_budget
 from fleetspec.spec.model.tenants import Budget
 from tests.support.command import CHECKOUT, fleetspec
 from tests.support.specs import desired, document, run, shared, tree, write

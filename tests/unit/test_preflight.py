@@ -6,8 +6,8 @@ import msgspec
 import pytest
 
 from fleetspec.contract import layout
-from fleetspec.plan.desired import desired_hosts
-from fleetspec.plan.placement import place
+from fleetspec.placement.placement import place
+from fleetspec.render.desired import desired_hosts
 from fleetspec.rollout import preflight
 from tests.support import specs
 from tests.unit.test_rollout_planning import FIT

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetspec.contract.risk import TIERS, Condition, Review, RiskPolicy, Rule, ServiceConfig, Tier
-from fleetspec.plan import services
 from fleetspec.policy import intents, review, risk, timeline, tokens
+from fleetspec.render import services
 from fleetspec.scheduler.gateway.masking import Mask
 from tests.support import specs
 

@@ -17,7 +17,7 @@ from fleetspec.contract.control import Health, InstanceInfo
 from fleetspec.contract.host import PerUser
 from fleetspec.errors import UsageError
 from fleetspec.images import pins
-from fleetspec.plan import custody
+from fleetspec.placement import custody
 from fleetspec.rollout import history, hostplan, losses, observed, preflight, saved, scripts
 from fleetspec.rollout.intent import Intent
 from fleetspec.rollout.release import WantedRelease

@@ -15,7 +15,7 @@ from fleetspec.contract.wording import counted
 from fleetspec.errors import UsageError
 
 if TYPE_CHECKING:
-    from fleetspec.plan.review import Review, Revision
+    from fleetspec.review.review import Review, Revision
     from fleetspec.spec import Fleet, Problem
 
 
@@ -47,7 +47,7 @@ def init(directory: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 def validate(path: FleetPath = HERE, as_json: AsJson = False) -> None:
     """Check the spec and that it fits its hosts, reporting every error."""
     from fleetspec import images, spec
-    from fleetspec.plan.placement import place
+    from fleetspec.placement.placement import place
 
     try:
         revision = _revision(spec.load(path))
@@ -99,9 +99,9 @@ def render(
 ) -> None:
     """Write the files that each host would get, without its secrets."""
     from fleetspec import spec
-    from fleetspec.cli.render_tree import write_tree
-    from fleetspec.plan.desired import desired_hosts
-    from fleetspec.plan.placement import place
+    from fleetspec.placement.placement import place
+    from fleetspec.render.desired import desired_hosts
+    from fleetspec.render.render_tree import write_tree
 
     now = _revision(spec.load(path))
     hosts = desired_hosts(now.fleet, place(now.fleet, now.lock), now.artifacts, now.images)
@@ -171,9 +171,9 @@ def lock(
 ) -> None:
     """Record placement and the digests of inputs in fleet.lock."""
     from fleetspec import images, spec
-    from fleetspec.plan import lockfile
-    from fleetspec.plan.lock import lock_lines
-    from fleetspec.plan.review import Revision
+    from fleetspec.placement import lockfile
+    from fleetspec.placement.lock import lock_lines
+    from fleetspec.review.review import Revision
 
     if names and not update:
         raise UsageError(f"{names[0]}: give --update to pin it anew, or name a fleet with -f")
@@ -215,8 +215,8 @@ def lock(
 
 def _revision(fleet: "Fleet", *, join_conflicts: bool = False) -> "Revision":
     from fleetspec import images
-    from fleetspec.plan.lockfile import read_lock
-    from fleetspec.plan.review import Revision
+    from fleetspec.placement.lockfile import read_lock
+    from fleetspec.review.review import Revision
 
     found = read_lock(fleet, join_conflicts=join_conflicts)
     pins = images.pins.held(fleet, found.inputs if found else {})
@@ -225,8 +225,8 @@ def _revision(fleet: "Fleet", *, join_conflicts: bool = False) -> "Revision":
 
 def _review(against: str, now: "Revision") -> "Review":
     from fleetspec import spec
-    from fleetspec.plan.lock import FILE_NAME
-    from fleetspec.plan.review import review
+    from fleetspec.placement.lock import FILE_NAME
+    from fleetspec.review.review import review
     from fleetspec.spec.files import find_files
     from fleetspec.spec.history import fleet_at
 

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from fleetspec.contract.wording import counted, one_line
-from fleetspec.plan.changes import Change, Kind
-from fleetspec.plan.review import Review
+from fleetspec.review.changes import Change, Kind
+from fleetspec.review.review import Review
 from fleetspec.spec.model.quantities import format_duration
 
 # A pull request comment holds about 65,000 characters.

@@ -8,7 +8,7 @@ from fleetspec.client.fleet import Answer, ask_hosts
 from fleetspec.client.host import HostClient
 from fleetspec.contract import control, layout, users
 from fleetspec.errors import FleetspecError, UsageError
-from fleetspec.plan import lockfile, placement
+from fleetspec.placement import lockfile, placement
 from fleetspec.spec import Fleet
 from fleetspec.ssh.errors import HostError, RefusedError
 

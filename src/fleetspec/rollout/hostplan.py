@@ -12,9 +12,9 @@ from fleetspec.contract.host import Record
 from fleetspec.contract.lifetimes import Lifetime
 from fleetspec.errors import FleetspecError
 from fleetspec.images import fallback
-from fleetspec.plan.changes import Change, compare
-from fleetspec.plan.custody import Custody
-from fleetspec.plan.desired import DesiredHost, HostState
+from fleetspec.placement.custody import Custody
+from fleetspec.render.desired import DesiredHost, HostState
+from fleetspec.review.changes import Change, compare
 from fleetspec.rollout import losses, preflight
 from fleetspec.rollout.history import Commit
 from fleetspec.rollout.lock import holder_name

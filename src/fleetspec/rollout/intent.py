@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 from fleetspec import images
 from fleetspec.errors import FleetspecError, UsageError
-from fleetspec.plan import lockfile
-from fleetspec.plan.custody import Custody, Move
-from fleetspec.plan.desired import DesiredHost, desired_hosts
-from fleetspec.plan.lock import Lock
-from fleetspec.plan.waves import Wave, waves
+from fleetspec.placement import lockfile
+from fleetspec.placement.custody import Custody, Move
+from fleetspec.placement.lock import Lock
+from fleetspec.placement.waves import Wave, waves
+from fleetspec.render.desired import DesiredHost, desired_hosts
 from fleetspec.rollout import history
 from fleetspec.spec import Fleet, SecretRef, SpecError
 from fleetspec.spec.problems import suggest

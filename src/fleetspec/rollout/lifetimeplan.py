@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from fleetspec.contract.host import AgentConfig
 from fleetspec.contract.lifetimes import EarlierLifetimes, Lifetime
-from fleetspec.plan.changes import earlier_name
 from fleetspec.policy import lifetimes
+from fleetspec.review.changes import earlier_name
 from fleetspec.rollout.hostplan import HostPlan
 from fleetspec.rollout.inventory import StoredInstance
 from fleetspec.rollout.observed import Observed

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 
 from fleetspec.contract.wording import counted
-from fleetspec.plan.custody import Custody, Move
+from fleetspec.placement.custody import Custody, Move
 from fleetspec.rollout.hostplan import HostPlan
 from fleetspec.rollout.observed import Observed
 from fleetspec.spec import Fleet

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from urllib.parse import urlencode
 
 from fleetspec.contract import control, transit
-from fleetspec.plan.custody import Move
+from fleetspec.placement.custody import Move
 from fleetspec.rollout import engine
 from fleetspec.rollout.target import Target
 from fleetspec.ssh.control import Control

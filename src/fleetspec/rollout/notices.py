@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from fleetspec.contract import groups, layout
 from fleetspec.contract.host import AgentConfig, HostConfig
-from fleetspec.plan.changes import earlier_name
-from fleetspec.plan.desired import DesiredHost
 from fleetspec.policy import egress
+from fleetspec.render.desired import DesiredHost
+from fleetspec.review.changes import earlier_name
 from fleetspec.rollout.hostplan import HostPlan
 from fleetspec.rollout.observed import Observed
 

@@ -12,7 +12,7 @@ import msgspec
 from fleetspec.contract import control
 from fleetspec.contract.host import FORMAT, AgentConfig, HostConfig, Record, fingerprint
 from fleetspec.contract.lifetimes import EarlierLifetimes
-from fleetspec.plan.lock import STORAGE_ID
+from fleetspec.placement.lock import STORAGE_ID
 from fleetspec.rollout.history import Applied
 from fleetspec.rollout.release import Listing, Manifest, is_secret
 from fleetspec.rollout.scripts import APPLIED

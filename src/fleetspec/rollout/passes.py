@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from fleetspec.contract import control, transit
-from fleetspec.plan.custody import Move
+from fleetspec.placement.custody import Move
 from fleetspec.rollout import moving, records
 from fleetspec.rollout.recovering import Rescue
 from fleetspec.rollout.survey import Survey

@@ -9,7 +9,7 @@ from pyinfra.api.operation import operation
 
 from fleetspec.contract import control, transit
 from fleetspec.errors import FleetspecError, UsageError
-from fleetspec.plan.custody import Custody, Move
+from fleetspec.placement.custody import Custody, Move
 from fleetspec.rollout import engine
 from fleetspec.rollout.moving import STEP_SECONDS
 from fleetspec.rollout.operations import Commands, Step

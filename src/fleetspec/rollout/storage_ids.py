@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Iterator
 
 from fleetspec.contract.wording import counted
 from fleetspec.errors import UsageError
-from fleetspec.plan import custody, lockfile
-from fleetspec.plan.lock import FILE_NAME, FORGOTTEN
+from fleetspec.placement import custody, lockfile
+from fleetspec.placement.lock import FILE_NAME, FORGOTTEN
 from fleetspec.rollout import losses
 from fleetspec.rollout.intent import Intent
 from fleetspec.rollout.observed import Observed

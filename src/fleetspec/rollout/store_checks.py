@@ -14,8 +14,8 @@ from fleetspec import resources
 from fleetspec.contract import store_urls
 from fleetspec.contract.groups import DATABASES, secret_path
 from fleetspec.contract.wording import one_line
-from fleetspec.plan import store_overlaps
-from fleetspec.plan.desired import DesiredHost
+from fleetspec.render.desired import DesiredHost
+from fleetspec.rollout import store_overlaps
 from fleetspec.rollout.hostplan import HostPlan
 from fleetspec.rollout.intent import Secrets
 from fleetspec.ssh.connection import Result

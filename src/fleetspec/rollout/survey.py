@@ -10,9 +10,9 @@ from pyinfra.api.exceptions import PyinfraError
 from pyinfra.api.host import Host as PyinfraHost
 
 from fleetspec.errors import FleetspecError, HostLockedError
-from fleetspec.plan import custody
-from fleetspec.plan.custody import Custody, Witness
-from fleetspec.plan.waves import Wave
+from fleetspec.placement import custody
+from fleetspec.placement.custody import Custody, Witness
+from fleetspec.placement.waves import Wave
 from fleetspec.rollout import (
     engine,
     history,

@@ -12,7 +12,7 @@ from pyinfra.api.host import Host as PyinfraHost
 
 from fleetspec import images
 from fleetspec.errors import FleetspecError
-from fleetspec.plan.desired import DesiredHost
+from fleetspec.render.desired import DesiredHost
 from fleetspec.rollout.connector import COMMAND_SECONDS, FleetConnector, complaint_of
 from fleetspec.rollout.history import Commit
 from fleetspec.rollout.hostplan import HostPlan

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from fleetspec.contract import layout
 from fleetspec.contract.wording import counted
-from fleetspec.plan.desired import DesiredHost
+from fleetspec.render.desired import DesiredHost
 from fleetspec.rollout.intent import Secrets
 from fleetspec.rollout.inventory import StoredInstance
 

@@ -10,7 +10,7 @@ from typing import Literal
 
 from fleetspec.contract import control
 from fleetspec.errors import FleetspecError
-from fleetspec.plan.waves import Wave
+from fleetspec.placement.waves import Wave
 from fleetspec.rollout import engine, gate, losses, storage_files
 from fleetspec.rollout.scripts import PATIENCE, script
 from fleetspec.rollout.target import Interrupted, Target

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from fleetspec.contract.host import AgentConfig, Route
 from fleetspec.contract.transit import Standing
-from fleetspec.plan.lock import Placement
-from fleetspec.plan.renames import Renames
+from fleetspec.placement.lock import Placement
+from fleetspec.placement.renames import Renames
 from fleetspec.spec import Fleet
 
 

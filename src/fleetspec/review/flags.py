@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from fleetspec.contract.groups import DATABASES
-from fleetspec.plan import retention, risk
-from fleetspec.plan.changes import Change, earlier_name
+from fleetspec.review import retention, risk
+from fleetspec.review.changes import Change, earlier_name
 from fleetspec.spec import Agent, Fleet
 from fleetspec.spec.model.policies import LAYERS, FlagName, ReviewRule, Store
 from fleetspec.spec.model.quantities import format_duration

@@ -26,10 +26,10 @@ from fleetspec.contract.host import (
 )
 from fleetspec.contract.probe import PROBE_BOOT
 from fleetspec.contract.users import SHARD_KEYS, SHARDS
-from fleetspec.plan import doors, groups, services, shares
-from fleetspec.plan.lock import Placement
-from fleetspec.plan.templates import Templates
+from fleetspec.placement.lock import Placement
 from fleetspec.policy import egress
+from fleetspec.render import doors, groups, services, shares
+from fleetspec.render.templates import Templates
 from fleetspec.spec import Agent, Fleet, Host, SecretRef, Tenant
 from fleetspec.spec.fleet import instance_name
 from fleetspec.spec.model.hosts import PEER_ADDRESS

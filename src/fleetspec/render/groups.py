@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 
 from fleetspec.contract import groups
 from fleetspec.contract.groups import Embedding, GroupConfig, Prompts, StoreConfig
-from fleetspec.plan import services
 from fleetspec.policy import pins
+from fleetspec.render import services
 from fleetspec.spec import Agent, git
 from fleetspec.spec.context import TENANT
 from fleetspec.spec.groups import GroupStore

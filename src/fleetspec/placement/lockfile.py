@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fleetspec.contract.host import Artifacts
 from fleetspec.errors import UsageError
-from fleetspec.plan.lock import (
+from fleetspec.placement.lock import (
     FILE_NAME,
     FORGOTTEN,
     Lock,
@@ -18,7 +18,7 @@ from fleetspec.plan.lock import (
     pinned_inputs,
     without_markers,
 )
-from fleetspec.plan.placement import place
+from fleetspec.placement.placement import place
 from fleetspec.spec import Fleet, Position, Problem, SpecError
 from fleetspec.spec.problems import shown, suggest
 from fleetspec.spec.text import read_text

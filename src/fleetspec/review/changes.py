@@ -7,10 +7,11 @@ from typing import Literal
 
 from fleetspec.contract import instance_keys
 from fleetspec.contract.host import AgentConfig, Boot, HostConfig, TenantConfig
-from fleetspec.plan import groups, retention
-from fleetspec.plan.desired import HostState
-from fleetspec.plan.lock import Placement
-from fleetspec.plan.renames import Renames
+from fleetspec.placement.lock import Placement
+from fleetspec.placement.renames import Renames
+from fleetspec.render import groups
+from fleetspec.render.desired import HostState
+from fleetspec.review import retention
 from fleetspec.spec.fleet import Agent, Fleet, instance_name
 from fleetspec.spec.model.quantities import format_duration, format_size
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from fleetspec.errors import UsageError
-from fleetspec.plan.desired import File
+from fleetspec.render.desired import File
 
 # In each host's directory: the files there that are ours.
 RECORD = ".rendered"

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from fleetspec.contract.host import Artifacts
-from fleetspec.plan.changes import Change, compare, earlier_name
-from fleetspec.plan.desired import DesiredHost, desired_hosts
-from fleetspec.plan.flags import Flag, find_flags, paired_agents
-from fleetspec.plan.lock import FILE_NAME, Lock, pinned_inputs
-from fleetspec.plan.placement import place
-from fleetspec.plan.waves import Wave, waves
+from fleetspec.placement.lock import FILE_NAME, Lock, pinned_inputs
+from fleetspec.placement.placement import place
+from fleetspec.placement.waves import Wave, waves
+from fleetspec.render.desired import DesiredHost, desired_hosts
+from fleetspec.review.changes import Change, compare, earlier_name
+from fleetspec.review.flags import Flag, find_flags, paired_agents
 from fleetspec.spec import Agent, Fleet, Host, Image, Tenant
 from fleetspec.spec.fleet import instance_name
 from fleetspec.spec.oci import Published

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from fleetspec.contract import instance_keys
 from fleetspec.contract.users import SHARD_KEYS, SHARDS
-from fleetspec.plan.lock import FILE_NAME, Lock, Placement
+from fleetspec.placement.lock import FILE_NAME, Lock, Placement
 from fleetspec.spec import Agent, Fleet, Host, Position, Problem, SpecError
 from fleetspec.spec.fleet import instance_name
 from fleetspec.spec.model.quantities import format_size

@@ -1,0 +1,1 @@
+"""Gives each instance a host, and keeps that placement in fleet.lock."""

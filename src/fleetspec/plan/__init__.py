@@ -1,1 +1,0 @@
-"""Placement, the desired state of each host, and differences. It reads only shipped files."""
