@@ -1,0 +1,76 @@
+"""Runs seeded schedules of operations and faults in the simulator, and counts broken rules.
+
+The last line is JSON. The exit status is 1 if any rule was broken.
+"""
+
+import argparse
+import collections
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+
+from tests.sim import invariants, schedules
+
+PROCESSES = 2
+_MOST_SHOWN = 20
+
+
+def summarize(seed):
+    outcome = schedules.run(seed)
+    return seed, outcome.fingerprint, outcome.faults, outcome.violations
+
+
+def replay(seed):
+    outcome = schedules.run(seed)
+    print(*outcome.journal, sep="\n")
+    return [(seed, outcome.fingerprint, outcome.faults, outcome.violations)]
+
+
+def report(results):
+    counts, first_seeds = collections.Counter(), {}
+    fingerprints, faults, failed = set(), 0, 0
+    for seed, fingerprint, happened, violations in results:
+        fingerprints.add(fingerprint)
+        faults += happened
+        failed += bool(violations)
+        counts.update(kind for kind, _ in violations)
+        if violations and (failed <= _MOST_SHOWN or counts.keys() - first_seeds.keys()):
+            print(f"Seed {seed} failed. To replay it: python -m benchmarks.faults --seed {seed}")
+            for kind, text in violations:
+                first_seeds.setdefault(kind, seed)
+                print(f"  {kind}: {text}", flush=True)
+    return {
+        "schedules": len(fingerprints),
+        **{kind: counts[kind] for kind in invariants.KINDS},
+        "faults": faults,
+        "failed_schedules": failed,
+        "first_seeds": first_seeds,
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=10_000, help="how many schedules to run")
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--seed", type=int, help="replay this schedule alone, and print its log")
+    options = parser.parse_args()
+    if os.environ.get("PYTHONHASHSEED") != "0":
+        # The scheduler iterates over sets of strings, so a replay needs the same hashes.
+        command = [sys.executable, *sys.orig_argv[1:]]
+        sys.exit(subprocess.call(command, env=os.environ | {"PYTHONHASHSEED": "0"}))
+    started = time.monotonic()
+    if options.seed is not None:
+        result = report(replay(options.seed))
+    else:
+        with multiprocessing.get_context("fork").Pool(PROCESSES) as pool:
+            seeds = range(options.first, options.first + options.count)
+            result = report(pool.imap(summarize, seeds, chunksize=10))
+    print(json.dumps(result | {"seconds": round(time.monotonic() - started, 1)}))
+    sys.exit(bool(result["failed_schedules"]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,247 @@
+"""A fake guest: its supervisor, and an agent that remembers facts.
+
+All of its state is in its memory pages and on its disk, so the scheduler must really save and
+restore them. The agent writes each fact to both. After a cold start only the disk has the facts.
+"""
+
+import json
+import os
+from dataclasses import dataclass, field
+
+from fleetspec.contract import guest
+from fleetspec.contract.control import ExecResult, Nothing
+
+PAGE = 4096
+PAGES = 8  # Whatever the spec declares. Page 0 is the supervisor's, and the others hold facts.
+_REVISION_1_CALLS = ("stop", "schedule", "callbacks")
+
+
+class GuestError(Exception):
+    """The supervisor answers a call with this error."""
+
+
+@dataclass
+class Behaviour:
+    """What every guest of a simulation does. Images go by their names in the spec."""
+
+    revision: int = 1  # Of the supervisor in templates that are baked from here on.
+    failing_hooks: set = field(default_factory=set)  # quiesce, after_restore or verify
+    failing_images: set = field(default_factory=set)  # Their agent never listens.
+    unbootable_images: set = field(default_factory=set)  # Their kernel panics.
+    has_callbacks: bool = False  # The agent registers `after_restore` with the SDK.
+    ignores_stop: bool = False
+
+
+class Memory:
+    """A private mapping of a memory file, which tracks its dirty pages."""
+
+    def __init__(self, descriptor=None):
+        self._descriptor = descriptor
+        self._written = {}
+        self.dirty = set()
+
+    def page(self, number):
+        if number in self._written or self._descriptor is None:
+            return self._written.get(number, bytes(PAGE))
+        return os.pread(self._descriptor, PAGE, number * PAGE)
+
+    def read(self, number):
+        return _decode(self.page(number))
+
+    def write(self, number, value):
+        self._written[number] = b"" if value is None else json.dumps(value).encode()
+        assert len(self._written[number]) <= PAGE, "the fake guest's memory is full"
+        self._written[number] = self._written[number].ljust(PAGE, b"\0")
+        self.dirty.add(number)
+
+
+def _decode(content):
+    return json.loads(content.rstrip(b"\0") or b"null")
+
+
+class Guest:
+    def __init__(self, kernel, behaviour, memory, disk, image):
+        self._kernel, self._behaviour = kernel, behaviour
+        self._memory, self._disk, self.image = memory, disk, image
+        self.hung = False
+        self.holds = 0  # Set this to keep the agent busy.
+        self.calls = []  # The names of the calls that it has carried out.
+        self.state = memory.read(0) or {
+            "revision": behaviour.revision,
+            "generation": 0,
+            "uptime": 1.0,
+            "disk_mark": None,  # What it last wrote to its disk, once it has mounted that.
+            "agent": False,
+            "frozen": False,
+            "owed": [],
+            "hooks": [],  # Each hook that ran, with its reason.
+            "reason": "start",
+            "secrets": {},
+            "agent_secrets": None,
+            "exits": [],
+            "log": "",
+        }
+
+    @property
+    def serves(self):
+        return self.state["agent"] and not self.state["frozen"]
+
+    def flush(self):
+        self._memory.write(0, self.state)
+
+    def resume(self):
+        """Return False if the disk has changed since this memory was saved."""
+        if self.state["disk_mark"] is None:
+            return True
+        disk = self._read_disk()
+        matches = disk["mark"] == self.state["disk_mark"]
+        self._write_disk(disk["facts"])
+        return matches
+
+    def remember(self, fact):
+        facts = self.facts_on_disk()
+        page = 1 + len(facts) % (PAGES - 1)
+        self._memory.write(page, [*(self._memory.read(page) or ()), fact])
+        self._write_disk([*facts, fact])
+
+    def facts_in_memory(self):
+        return {fact for page in range(1, PAGES) for fact in self._memory.read(page) or ()}
+
+    def facts_on_disk(self):
+        return self._read_disk()["facts"]
+
+    def log(self, line):
+        self.state["log"] += f"{line}\n"
+
+    def crash_agent(self, status):
+        """The supervisor starts the agent again at once."""
+        self._forget()
+        if self.state["revision"]:
+            self.state["exits"].append(status)
+        self.log(f"fleetspec: the agent ended with status {status}; starting the agent again")
+
+    def answer(self, name, generation, args):
+        if name in _REVISION_1_CALLS and not self.state["revision"]:
+            raise GuestError(f"unknown call {name}")
+        self.calls.append(name)
+        if name == "handover":
+            return self._handover(generation, args)
+        return getattr(self, f"_{name}")(args)
+
+    def _handover(self, generation, args):
+        state = self.state
+        secrets = {name: value.hex() for name, value in args.secrets.items()}
+        if generation > state["generation"]:
+            state.update(generation=generation, reason=args.reason)
+            state["owed"] = ["after_restore", "verify"]
+        elif secrets != state["secrets"] and state["revision"]:
+            state.update(reason="secrets", owed=["after_restore", "verify"])
+        state["secrets"] = secrets
+        return self._clock(args)
+
+    def _clock(self, _):
+        self.state["uptime"] += 0.01
+        return guest.Uptime(monotonic=self.state["uptime"])
+
+    def _rehearse(self, _):
+        return Nothing()
+
+    def _prepare(self, _):
+        if self.state["disk_mark"] is None:
+            self._write_disk(self.facts_on_disk())
+        return Nothing()
+
+    def _release(self, args):
+        state = self.state
+        state["frozen"] = False
+        if not state["agent"] and state["disk_mark"] is not None:
+            state.update(agent=True, owed=["verify"], agent_secrets=None)
+        rereads = args.hooks.after_restore or self._behaviour.has_callbacks
+        if state["generation"] and (rereads or state["agent_secrets"] is None):
+            state["agent_secrets"] = state["secrets"]
+        failure = None
+        if self.image in self._behaviour.failing_images:
+            failure = "port 8080 does not answer"
+        while state["owed"] and not failure:
+            failure = self._hook(state["owed"][0], getattr(args.hooks, state["owed"][0]))
+            if not failure:
+                del state["owed"][0]
+        if not state["revision"]:
+            return guest.Released(failure=failure)
+        exits, state["exits"] = state["exits"], []
+        held = (state["agent_secrets"] or {}).items()
+        return guest.Released(
+            failure=failure,
+            revision=1,
+            exits=tuple(guest.Exit(status=status) for status in exits),
+            stale=tuple(name for name, value in held if state["secrets"].get(name) != value),
+        )
+
+    def _activity(self, _):
+        now = self._kernel.wall_time()
+        return guest.Activity(cpu_seconds=0, holds=self.holds, now=now, log=self._take_log())
+
+    def _exec(self, args):
+        """It knows `echo` and `true`. Any other command, such as a script, ends with status 1."""
+        program, *words = args.command
+        output = f"{' '.join(words)}\n".encode() if program == "echo" else b""
+        return ExecResult(status=int(program not in ("echo", "true")), stdout=output, stderr=b"")
+
+    def _freeze(self, args):
+        quiesces = bool(args.quiesce) and not args.abruptly and self.serves
+        failure = self._hook("quiesce", args.quiesce) if quiesces else None
+        if quiesces:
+            self.state["owed"] = ["after_restore", "verify"]
+        self.state["frozen"] = True
+        return guest.Frozen(
+            quiesced=quiesces and not failure,
+            failure=failure,
+            monotonic=self.state["uptime"],
+            log=self._take_log(),
+        )
+
+    def _stop(self, _):
+        self._forget()
+        self.state["agent"] = False
+        return guest.Stopped(in_time=not self._behaviour.ignores_stop)
+
+    def _schedule(self, args):
+        self.state["reason"] = "schedule"
+        return guest.Scheduled(failure=self._hook("after_restore", args.command))
+
+    def _callbacks(self, _):
+        return guest.Callbacks(after_restore=self._behaviour.has_callbacks)
+
+    def _tree(self, args):
+        trees = self.state.setdefault("trees", {})
+        if args.last:
+            trees[args.name] = args.commit
+        return guest.TreeState(has=trees.get(args.name) == args.commit)
+
+    def _survey(self, _):
+        """Each fact is a file. The page after the only one is empty."""
+        facts = self.facts_on_disk() if self.calls.count("survey") == 1 else ()
+        return guest.Files(files={f"/data/{fact}": "file" for fact in facts})
+
+    def _hook(self, name, command):
+        if command:
+            self.state["hooks"] = [*self.state["hooks"][-20:], f"{name} {self.state['reason']}"]
+            if name in self._behaviour.failing_hooks:
+                return f"the {name} hook ended with status 1"
+        return None
+
+    def _forget(self):
+        for page in range(1, PAGES):
+            self._memory.write(page, None)
+
+    def _take_log(self):
+        log, self.state["log"] = self.state["log"], ""
+        return log
+
+    def _read_disk(self):
+        return _decode(os.pread(self._disk, PAGES * PAGE, 0)) or {"mark": None, "facts": []}
+
+    def _write_disk(self, facts):
+        mark = self.state["disk_mark"] = os.urandom(8).hex()
+        os.pwrite(self._disk, json.dumps({"mark": mark, "facts": facts}).encode(), 0)
+        os.utime(self._disk, (self._kernel.wall_time(),) * 2)

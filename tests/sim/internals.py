@@ -1,0 +1,61 @@
+"""Every use that the simulator makes of the scheduler's private names. A rename ends here."""
+
+import contextlib
+from types import SimpleNamespace
+from unittest import mock
+
+from fleetspec.scheduler.network.traffic import Traffic
+from fleetspec.scheduler.system import failpoints, files, release
+from fleetspec.scheduler.system.errors import OperationError as Refused
+from fleetspec.scheduler.system.storage import Storage
+from fleetspec.scheduler.vm import api, link
+from fleetspec.scheduler.vm.jail import RAM, Launch
+from fleetspec.scheduler.vm.vmm import Firecracker
+from fleetspec.scheduler.wiring import Scheduler
+
+__all__ = [
+    "RAM",
+    "Firecracker",
+    "Launch",
+    "Refused",
+    "Scheduler",
+    "Storage",
+    "Traffic",
+    "api",
+    "failpoints",
+    "files",
+    "release",
+]
+
+
+@contextlib.asynccontextmanager
+async def lease(scheduler, name):
+    """Admit a request as the ingress does. Yield its VM's process and its caller's notice."""
+    instance = await scheduler.manager.registry.find(name, new_user=True)
+    async with scheduler.manager.lease(instance) as run:
+        notice = instance.row.notice
+        if notice and notice.generation == instance.row.generation:
+            run.callers.told = notice
+            yield run.process, notice.text
+        else:
+            yield run.process, None
+
+
+async def read_cargo(scheduler, instance_id, item):
+    """Return a file that a move sends, which the control socket would stream."""
+    async with scheduler.calls._departures.cargo(instance_id, item) as path:
+        return path.read_bytes()
+
+
+async def write_cargo(scheduler, unit, instance_id, item, content):
+    async def pieces():
+        yield content
+
+    query = {"unit": unit, "instance": instance_id, "item": item}
+    request = SimpleNamespace(query=query, content=SimpleNamespace(iter_any=pieces))
+    await scheduler.calls.receive_cargo(request)
+
+
+def without_gateway_socket():
+    """The gateway listens for each VM on a real socket, outside the `Vmm` interface."""
+    return mock.patch.object(link, "listen", lambda *_: SimpleNamespace(close=lambda: None))

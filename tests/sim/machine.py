@@ -1,0 +1,173 @@
+"""Fake VMs and the hardware that they run on. Both outlive a crash of the scheduler."""
+
+import asyncio
+import errno
+import itertools
+import json
+import os
+
+from fleetspec.contract import layout
+from tests.sim.guest import PAGE, PAGES, Guest, Memory
+from tests.sim.internals import api
+
+MIB = 2**20
+GIB = 2**30
+
+
+class Hardware:
+    """One host's memory, storage and VMs. Tests change its attributes to cause shortages."""
+
+    def __init__(self, world):
+        self.world = world
+        self.total_memory = 8 * GIB
+        self.other_memory = 0  # What processes other than VMs use.
+        self.total_storage = self.free_storage = 100 * GIB
+        self.machines = []  # The live ones.
+
+    def used_memory(self):
+        """A guest uses all the memory that it declares, from the moment that it is loaded."""
+        return self.other_memory + sum(machine.memory_bytes for machine in self.machines)
+
+    def require_storage(self):
+        if self.free_storage <= 0:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+class World:
+    """What the VMs of all hosts share, including the record of the rules that were broken."""
+
+    def __init__(self, kernel, behaviour):
+        self.kernel, self.behaviour = kernel, behaviour
+        self.violations = []  # Pairs of a kind and a description.
+        self.machines = []  # The live ones.
+        self.generations = {}  # The last that ran, by instance id.
+        self.pids = itertools.count(100)
+
+
+class Machine:
+    """A Firecracker process. It holds its files open, as the jail's bind mounts do."""
+
+    def __init__(self, hardware, instance_id, root, inputs, generation):
+        self._hardware, self._world = hardware, hardware.world
+        self.id, self.root, self.generation = instance_id, root, generation
+        self.pid = next(self._world.pids)
+        self.alive, self.paused = True, True
+        self.guest = None
+        self.console = ""
+        self.memory_bytes = 0
+        # The scheduler writes a small diff to RAM and a large one to disk. Both must be tried.
+        self.private_bytes = self._world.kernel.random.choice((MIB, 64 * MIB))
+        self.written_bytes = 0
+        self.limits = None
+        self.destinations = None  # What its egress allows, or None if that is closed.
+        self.on_attention = lambda: None
+        self._has_run = self._hung_for_good = False
+        self._waiters = []
+        self._image = inputs[layout.IMAGE_DRIVE].read_text().removeprefix("image-")
+        self._files = {
+            name: os.open(inputs[name], mode)
+            for name, mode in ((layout.DISK, os.O_RDWR), (api.MEMORY, os.O_RDONLY))
+            if name in inputs
+        }
+        hardware.machines.append(self)
+        self._world.machines.append(self)
+
+    @property
+    def answers(self):
+        return self.alive and not self.paused and not self.guest.hung
+
+    def boot(self):
+        config = json.loads((self.root / layout.VM_FILE).read_bytes())
+        self._start(Memory(), config["machine-config"]["mem_size_mib"] * MIB)
+        self.paused, self._has_run = False, True
+        if self._image in self._world.behaviour.unbootable_images:
+            self.die("Kernel panic - not syncing")
+
+    def load(self):
+        saved = json.loads((self.root / api.VMSTATE).read_bytes())
+        self._start(Memory(self._files[api.MEMORY]), saved["memory_bytes"])
+        self.guest.hung = self._hung_for_good = saved["hung"]
+
+    def pause(self):
+        self.paused = True
+
+    def resume(self):
+        self.paused = False
+        if not self._has_run:
+            self._has_run = True
+            self._check_first_resume()
+        self.announce()
+
+    def snapshot(self, directory, *, diff):
+        """Like Firecracker, write into an existing file, and forget which pages were dirty."""
+        self.guest.flush()
+        pages, self._memory.dirty = self._memory.dirty, set()
+        self._hardware.require_storage()
+        saved = {"memory_bytes": self.memory_bytes, "hung": self._hung_for_good}
+        (self.root / directory / api.NEW_VMSTATE).write_text(json.dumps(saved))
+        target = os.open(self.root / directory / api.NEW_MEMORY, os.O_WRONLY | os.O_CREAT, 0o600)
+        os.ftruncate(target, PAGES * PAGE)
+        for number in pages if diff else range(PAGES):
+            os.pwrite(target, self._memory.page(number), number * PAGE)
+        os.close(target)
+
+    def hang(self, last_words="", seconds=None):
+        """The guest stops answering. A hang with no end is in its memory, so snapshots keep it."""
+        self.guest.hung, self._hung_for_good = True, seconds is None
+        self.console += last_words
+        if seconds is not None:
+            self._world.kernel.loop.call_later(seconds, self.recover)
+
+    def recover(self):
+        self.guest.hung = self._hung_for_good = False
+        self.announce()
+
+    def crash_agent(self, status=1):
+        self.guest.crash_agent(status)
+        if self.guest.state["revision"]:
+            self.on_attention()
+
+    def die(self, last_words=""):
+        if self.alive:
+            self.alive = False
+            self.console += last_words
+            self._hardware.machines.remove(self)
+            self._world.machines.remove(self)
+            for descriptor in self._files.values():
+                os.close(descriptor)
+            self.announce()
+
+    async def until(self, condition):
+        """Wait until the condition holds or the VM has ended."""
+        while self.alive and not condition():
+            self._waiters.append(asyncio.get_running_loop().create_future())
+            await self._waiters[-1]
+
+    def announce(self):
+        waiters, self._waiters = self._waiters, []
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+    def _start(self, memory, size):
+        world, hardware = self._world, self._hardware
+        self._memory, self.memory_bytes = memory, size
+        disk = self._files[layout.DISK]
+        self.guest = Guest(world.kernel, world.behaviour, memory, disk, self._image)
+        # A guest that has the host to itself may declare more memory than the host has.
+        if size < hardware.used_memory() - hardware.other_memory > hardware.total_memory:
+            used, total = hardware.used_memory() // MIB, hardware.total_memory // MIB
+            self._violate("over_admissions", f"brought the VMs to {used} MiB of {total} MiB")
+
+    def _check_first_resume(self):
+        world = self._world
+        if not self.guest.resume():
+            self._violate("double_resumes", "resumed memory that is older than its disk")
+        if any(other is not self and other.id == self.id for other in world.machines):
+            self._violate("double_resumes", "runs beside another VM of the same instance")
+        if self.generation <= (last := world.generations.get(self.id, 0)):
+            self._violate("repeated_generations", f"runs after generation {last}")
+        world.generations[self.id] = self.generation
+
+    def _violate(self, kind, what):
+        self._world.violations.append((kind, f"generation {self.generation} of {self.id} {what}"))

@@ -1,0 +1,240 @@
+"""The fake `Vmm`: one scheduler's handles on the fake VMs. vmm_contract.py keeps it honest."""
+
+import asyncio
+import contextlib
+import os
+
+from fleetspec.contract import layout
+from fleetspec.contract.manifest import Platform
+from tests.sim.guest import GuestError
+from tests.sim.internals import RAM, Refused, Traffic
+from tests.sim.machine import Machine
+
+PLATFORM = Platform(architecture="x86_64", cpu="Simulated (6-1-1)", kernel="6.1.0")
+
+
+def _blocking_call():
+    return asyncio.get_running_loop().blocking_call()
+
+
+class FakeVmm:
+    def __init__(self, hardware, storage, platform=PLATFORM):
+        self._hardware, self._storage = hardware, storage
+        self.platform = platform
+
+    def jail(self, instance_id):
+        return Jail(self._hardware, self._storage, instance_id)
+
+    def jails(self):
+        return {*os.listdir(self._storage.jails), *(each.id for each in self._hardware.machines)}
+
+    async def launch(self, jail, launch, version, generation):
+        await _blocking_call()
+        (jail.root / RAM).mkdir()
+        machine = Machine(self._hardware, jail.id, jail.root, launch.inputs, generation)
+        if "--config-file" in launch.arguments:
+            machine.boot()
+        vm = Vm(jail, machine, generation)
+        await _blocking_call()
+        return vm
+
+    def adopt(self, jail, uid, version, generation):
+        return next((Vm(jail, machine, generation) for machine in jail.machines()), None)
+
+    def namespace(self, vm):
+        return Namespace(vm.machine)
+
+    def egress(self, namespace, ticket):
+        return Egress(namespace.machine)
+
+    async def prepare_network(self, rules):
+        await _blocking_call()
+
+    def format_disk(self, disk):
+        """A disk of zeros is the fake guest's empty file system."""
+        self._hardware.require_storage()
+
+    def memory(self):
+        total = self._hardware.total_memory
+        return max(0, total - self._hardware.used_memory()), total
+
+
+class Jail:
+    def __init__(self, hardware, storage, instance_id):
+        self._hardware, self._storage, self.id = hardware, storage, instance_id
+        self.directory = storage.jails / instance_id
+        self.root = self.directory / "root"
+        self.gateway_socket = self.root / f"{layout.VSOCK}_{layout.GATEWAY_PORT}"
+        self.machine = None  # The one whose console this handle has opened.
+
+    def machines(self):
+        return [machine for machine in self._hardware.machines if machine.id == self.id]
+
+    async def make_fresh(self):
+        await self.remove()
+        self._hardware.require_storage()
+        self.root.mkdir(parents=True)
+
+    async def remove(self):
+        for machine in self.machines():
+            machine.die()
+            await _blocking_call()
+        self._storage.discard(self.directory)
+
+    def favoured(self):
+        return contextlib.nullcontext()
+
+    def last_words(self):
+        return (self.machine and self.machine.console[-600:]) or "it printed nothing"
+
+    def why_ended(self):
+        if "Kernel panic" in self.last_words():
+            return "its guest's kernel panicked"
+        return "Firecracker exited or was killed"
+
+
+class Vm:
+    def __init__(self, jail, machine, generation):
+        self.jail, self.machine = jail, machine
+        jail.machine = machine
+        self.process = Process(machine)
+        self.link = Link(jail, machine, generation)
+        self.api = Api(machine)
+        self.process.ended.add_done_callback(lambda _: self.link.close())
+
+    async def end(self):
+        self.process.kill()
+        await asyncio.wait([self.process.ended])
+        await self.jail.remove()
+
+
+class Process:
+    def __init__(self, machine):
+        self.machine = machine
+        self.pid, self.ram = machine.pid, machine.root / RAM
+        self.ended = asyncio.create_task(self._await_end())
+
+    def kill(self):
+        self.machine.die()
+
+    def private_bytes(self):
+        return self._living().private_bytes
+
+    def written_bytes(self):
+        return self._living().written_bytes
+
+    def _living(self):
+        if self.ended.done():
+            raise FileNotFoundError(f"/proc/{self.pid}")
+        return self.machine
+
+    async def _await_end(self):
+        await self.machine.until(lambda: False)
+        await _blocking_call()
+
+
+class Api:
+    """A request takes effect once it is sent, even if its sender does not wait for the answer."""
+
+    def __init__(self, machine):
+        self._machine = machine
+
+    async def load(self):
+        await self._request("load", self._machine.load, allowed=self._machine.guest is None)
+
+    async def pause(self):
+        await self._request("pause", self._machine.pause, allowed=self._machine.guest)
+
+    async def resume(self):
+        await self._request("resume", self._machine.resume, allowed=self._machine.guest)
+
+    resume_if_paused = resume
+
+    async def limit(self, limits):
+        await self._request("limit", lambda: setattr(self._machine, "limits", limits))
+
+    async def snapshot(self, directory=".", *, diff):
+        machine = self._machine
+        allowed = machine.guest and machine.paused
+        await self._request("snapshot", lambda: machine.snapshot(directory, diff=diff), allowed)
+
+    async def _request(self, name, action, allowed=True):
+        failure = None if allowed else "the VM is not in the state for that"
+        if self._machine.alive and allowed:
+            try:
+                action()
+            except (OSError, ValueError) as error:
+                failure = str(error)
+        await _blocking_call()
+        if not self._machine.alive:
+            raise Refused("failed", f"Firecracker ended during {name}")
+        if failure:
+            raise Refused("failed", f"Firecracker refused {name}: {failure}")
+
+
+class Link:
+    def __init__(self, jail, machine, generation):
+        self._jail, self._machine, self._generation = jail, machine, generation
+        self._closed = False
+        self.on_attention = lambda: None
+        loop = asyncio.get_running_loop()
+        machine.on_attention = lambda: loop.call_soon(lambda: self._closed or self.on_attention())
+
+    async def connected(self):
+        await self._machine.until(lambda: self._closed or self._machine.answers)
+
+    async def call(self, call, args, timeout):
+        machine, reply = self._machine, None
+        try:
+            async with asyncio.timeout(timeout):
+                await self.connected()
+                if machine.alive and not self._closed:
+                    reply = machine.guest.answer(call.name, self._generation, args)
+                    machine.announce()
+        except TimeoutError:
+            message = f"the guest did not answer `{call.name}` in {timeout:.0f} s"
+            raise Refused("unavailable", message) from None
+        except GuestError as error:
+            raise Refused("failed", f"`{call.name}` failed in the guest: {error}") from None
+        await _blocking_call()
+        if reply is None or self._closed:
+            message = f"the VM ended during `{call.name}`: {self._jail.why_ended()}"
+            raise Refused("unavailable", message)
+        return reply
+
+    def disconnect(self):
+        """The guest connects again at once, and pending calls are repeated, so nothing changes."""
+
+    def close(self):
+        self._closed = True
+        self._machine.announce()
+
+
+class Namespace:
+    def __init__(self, machine):
+        self.machine = machine
+
+    def close(self):
+        """It holds no descriptor."""
+
+
+class Egress:
+    """Records what the guest may reach. The fake guest opens no connections."""
+
+    def __init__(self, machine):
+        self._machine, self._closed = machine, False
+        self.relayed, self.traffic = set(), Traffic()
+
+    def allow(self, name, destinations, *_):
+        if not self._closed:
+            self._machine.destinations = tuple(destinations)
+
+    def flows(self):
+        return []
+
+    def hang_up(self):
+        self._machine.destinations = None
+
+    def close(self):
+        self._closed = True
+        self.hang_up()
