@@ -30,7 +30,7 @@ images:
 services:
   llm: {kind: model, url: "https://llm.example", bearer: {file: "{tenant}/llm"}}
 suspend_policies:
-  nap: {idle_after: 1m, waiting_after: 2s, wake_timeout: 5s, verify_disk: always}
+  nap: {idle_after: 1m, waiting_after: 2s, wake_timeout: 5s, verify_disk: always, unresponsive_after: 45s}
 snapshot_policies:
   often: {every: 10m, keep: {within: 2h, daily: 3}, drill: {every: 1d, sample: 50%}}
 consistency_groups:

@@ -13,6 +13,7 @@ from fleetspec.contract.risk import Approvers, RiskPolicy, ServiceConfig, Webhoo
 FORMAT = 1
 # Longer than the 600 s for which common load balancers keep an idle connection.
 KEEP_ALIVE_SECONDS = 620
+UNRESPONSIVE_SECONDS = 180.0
 
 
 def fingerprint(value: object) -> str:
@@ -155,6 +156,7 @@ class SuspendPolicy(Record, frozen=True, kw_only=True):
     waiting_after: float | None = None
     wake_timeout: float = 30.0
     verify_disk: Literal["changed", "always"] = "changed"
+    unresponsive_after: float | None = UNRESPONSIVE_SECONDS  # None: a hung guest is left running
 
 
 class Retention(Record, frozen=True, kw_only=True):

@@ -10,6 +10,7 @@ import msgspec
 from fleetspec.contract import layout
 from fleetspec.contract.groups import GroupConfig, secret_path
 from fleetspec.contract.host import (
+    UNRESPONSIVE_SECONDS,
     AgentConfig,
     Artifacts,
     BackupConfig,
@@ -252,7 +253,7 @@ def _agent_config(
 def _add_agent(host: DesiredHost, agent: Agent, config: AgentConfig, templates: Templates) -> None:
     host.agents[agent.id] = config
     directory = layout.agent_dir(agent.tenant, agent.name)
-    host.files[f"{directory}/{layout.AGENT_FILE}"] = _json(config)
+    host.files[f"{directory}/{layout.AGENT_FILE}"] = _agent_file(config)
     for name, content in templates.vm_files(config.boot, config.egress, config.limits).items():
         host.files[f"{directory}/{name}"] = File(content)
     host.secrets.update(agent.service_secrets)
@@ -288,6 +289,14 @@ def _add_clients(host: DesiredHost, tenant: Tenant) -> dict[str, Client]:
         for index, reference in enumerate(client.tokens):
             host.secrets[f"{layout.client_tokens_dir(tenant.name, name)}/{index}"] = reference
     return clients
+
+
+def _agent_file(config: AgentConfig) -> File:
+    """The default `unresponsive_after` is omitted, so specs without the key keep their bytes."""
+    fields = msgspec.to_builtins(config, order="deterministic")
+    if config.suspend.unresponsive_after == UNRESPONSIVE_SECONDS:
+        del fields["suspend"]["unresponsive_after"]
+    return _json(fields)
 
 
 def _json(value: object) -> File:

@@ -15,6 +15,7 @@ from fleetspec.spec.model.quantities import (
     IntervalOrNever,
     Number,
     Sample,
+    UnresponsiveAfter,
     whole,
 )
 from fleetspec.spec.model.secret import Secret
@@ -58,6 +59,9 @@ class SuspendPolicy(Section):
     wake_timeout: Interval = setting("30s", "How long a wake may take.")
     verify_disk: Literal["changed", "always"] = setting(
         "changed", "Hash the disk before a wake only if its file changed, or every time."
+    )
+    unresponsive_after: UnresponsiveAfter = setting(
+        "3m", "A guest that has not answered for this long is replaced from its disk. At least 30s."
     )
 
 

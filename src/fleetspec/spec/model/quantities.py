@@ -123,6 +123,16 @@ def _interval(text: str) -> float:
     return seconds
 
 
+def _unresponsive_after(text: str) -> float | None:
+    if text == "never":
+        return None
+    if (seconds := parse_duration(text)) < 30:
+        raise ValueError(
+            f"{shown(text)} could replace a guest that is only busy; write at least 30s, or never"
+        )
+    return seconds
+
+
 def parse_percentage(text: str) -> float:
     match = re.fullmatch(rf"({_NUMBER})\s*%", text)
     if not match or float(match[1]) > 100:
@@ -172,6 +182,7 @@ IntervalOrNever = Annotated[
     float | None,
     scalar(lambda text: None if text == "never" else _interval(text), "duration or never"),
 ]
+UnresponsiveAfter = Annotated[float | None, scalar(_unresponsive_after, "duration or never")]
 Sample = Annotated[float, scalar(_sample, "percentage")]
 Reserve = Annotated[Portion, scalar(_reserve, "size or percentage")]
 Batch = Annotated[Portion, scalar(_batch, "integer or percentage", type=["integer", "string"])]
