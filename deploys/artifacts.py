@@ -1,7 +1,7 @@
 """Firecracker, the guest, images and the scheduler: built by the operator, pushed once."""
 
-from fleetspec.rollout import operations
-from fleetspec.rollout.deploying import current_target
+from fleetspec.engine import operations
+from fleetspec.rollout.deploy_context import current_target
 
 target = current_target()
 

@@ -3,7 +3,7 @@
 import pyinfra
 
 from fleetspec.rollout import storage_files
-from fleetspec.rollout.deploying import current_target
+from fleetspec.rollout.deploy_context import current_target
 
 target = current_target()
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pyinfra import local
 
-from fleetspec.rollout.engine import DEPLOYS
+from fleetspec.engine.runner import DEPLOYS
 
 for name in DEPLOYS:
     local.include(str(Path(__file__).resolve().with_name(f"{name}.py")))

@@ -2,7 +2,7 @@
 
 from pyinfra.operations import apt, server
 
-from fleetspec.rollout.deploying import current_target
+from fleetspec.rollout.deploy_context import current_target
 
 target = current_target()
 

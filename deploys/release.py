@@ -3,8 +3,9 @@
 import pyinfra
 from pyinfra.operations import systemd
 
-from fleetspec.rollout import operations, recovering
-from fleetspec.rollout.deploying import current_target
+from fleetspec.engine import operations
+from fleetspec.rollout import recovery
+from fleetspec.rollout.deploy_context import current_target
 
 target = current_target()
 plan = target.plan
@@ -26,7 +27,7 @@ if plan.scheduler:
     )
 
 if plan.recovers:
-    recovering.earlier_machine_fenced(
+    recovery.earlier_machine_fenced(
         target=target, name=target.step("fence", "stopping any earlier machine of this name")
     )
 

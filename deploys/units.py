@@ -5,7 +5,7 @@ import shlex
 
 from pyinfra.operations import server
 
-from fleetspec.rollout.deploying import current_target
+from fleetspec.rollout.deploy_context import current_target
 
 target = current_target()
 

@@ -11,10 +11,12 @@ from unittest import mock
 from msgspec.structs import replace as changed
 
 from fleetspec import spec
+from fleetspec.cli import plan_report, rollouts
 from fleetspec.contract import control, layout
+from fleetspec.engine import scripts
 from fleetspec.images import pins
-from fleetspec.rollout import commands, observed, preflight, report, scripts, survey
-from fleetspec.rollout.intent import Intent
+from fleetspec.planning import observed, preflight, survey
+from fleetspec.planning.intent import Intent
 from fleetspec.rollout.target import Target
 from tests.unit.test_rollout_planning import FIT
 
@@ -71,13 +73,13 @@ def look(site, *, stopped=False, locked=False, **options):
 
 
 def text_of(found):
-    return report.plan_text(commands._document(found))
+    return plan_report.plan_text(rollouts._document(found))
 
 
 def permit(found, *allow_destroy, earlier=None):
     """Raises if `apply` would refuse."""
-    commands._check_named(found.targets, allow_destroy)
-    commands._check_permitted(found.targets, earlier, False, allow_destroy)
+    rollouts._check_named(found.targets, allow_destroy)
+    rollouts._check_permitted(found.targets, earlier, False, allow_destroy)
 
 
 def _observe(site, name, stopped):

@@ -8,13 +8,15 @@ import pytest
 from msgspec.structs import replace
 
 from fleetspec import spec
+from fleetspec.cli import rollouts
 from fleetspec.contract import control
 from fleetspec.contract.lifetimes import EARLIER_LIFETIMES_FILE
 from fleetspec.errors import FleetspecError
 from fleetspec.placement import lockfile
 from fleetspec.placement.lock import Lock
+from fleetspec.planning import planfile, tenant_keys
 from fleetspec.policy import lifetimes
-from fleetspec.rollout import commands, saved, storage_files, tenant_keys
+from fleetspec.rollout import storage_files
 from fleetspec.scheduler.controllers import expiry
 from fleetspec.scheduler.lifecycle import checkpoints
 from fleetspec.scheduler.snapshots.keys import TenantKey
@@ -162,15 +164,15 @@ def test_the_schedulers_list_stands_in_for_a_damaged_row_file(users):
 
 def test_a_saved_plan_goes_stale_when_its_losses_grow(users, tmp_path):
     clerk(users)["per_user"]["expire_after"] = "30d"
-    saved.write(commands._document(planning.look(users)), tmp_path / "plan")
-    earlier = saved.read(tmp_path / "plan")
+    planfile.write(rollouts._document(planning.look(users)), tmp_path / "plan")
+    earlier = planfile.read(tmp_path / "plan")
     planning.permit(planning.look(users), CLERK, earlier=earlier)
     use(users, BOB, 31)
     with pytest.raises(FleetspecError, match=f"does not have `expire {BOB}`"):
         planning.permit(planning.look(users), CLERK, earlier=earlier)
     was = replace(earlier.hosts["alpha"], prunes={BOB: 2})
-    assert saved.staleness(was, replace(was, prunes={BOB: 1})) is None
-    assert "prune 3 checkpoints" in saved.staleness(was, replace(was, prunes={BOB: 3}))
+    assert planfile.staleness(was, replace(was, prunes={BOB: 1})) is None
+    assert "prune 3 checkpoints" in planfile.staleness(was, replace(was, prunes={BOB: 3}))
 
 
 def test_a_new_keep_counts_what_it_prunes_and_waits_for_the_soak(sites):

@@ -9,8 +9,8 @@ from fleetspec.contract import control
 from fleetspec.errors import FleetspecError, UsageError
 from fleetspec.placement import lockfile
 from fleetspec.placement.lock import format_lock, parse_lock
-from fleetspec.rollout import passes, recovering, storage_files
-from fleetspec.rollout.recovering import Rescue
+from fleetspec.rollout import passes, recovery, storage_files
+from fleetspec.rollout.recovery import Rescue
 from fleetspec.ssh.errors import RefusedError
 from tests.native import planning
 from tests.native.hosts import CLERK, Served
@@ -31,7 +31,7 @@ def apply(site, **options):
         if name not in site.schedulers:
             site.schedulers[name] = Served(site.root / name)
         if target.plan.recovers:
-            recovering.fence_earlier_machine(target)
+            recovery.fence_earlier_machine(target)
         target.record_storage_id(target.storage_id)
     return found
 
@@ -76,7 +76,7 @@ def site(sites):
 
 @pytest.fixture
 def backed_up(sites, minio, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(recovering, "_NOTICE", 0)
+    monkeypatch.setattr(recovery, "_NOTICE", 0)
     site = provisioned(sites, backup=section(minio))
     site.start()
     site.write("remembered")
@@ -218,7 +218,7 @@ def test_a_damaged_backup_starts_blank_only_with_partial(backed_up, minio):  # n
 
 
 def test_every_user_comes_back(sites, minio, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(recovering, "_NOTICE", 0)
+    monkeypatch.setattr(recovery, "_NOTICE", 0)
     site = provisioned(sites, {"per_user": {"max": 64}}, backup=section(minio))
     for user in ("ann", "bob"):
         site.start(f"{CLERK}/{user}")

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 import pytest
 
 from fleetspec.contract.lifetimes import Lifetime
+from fleetspec.engine import runner
 from fleetspec.placement.waves import Wave
-from fleetspec.rollout import engine, gate, storage_files, waves
-from fleetspec.rollout.hostplan import HostPlan
+from fleetspec.planning.hostplan import HostPlan
+from fleetspec.rollout import gate, storage_files, waves
 from fleetspec.ssh.errors import HostError
 
 
@@ -64,7 +65,7 @@ def test_only_a_passed_soak_ends_the_way_back(monkeypatch, soak, trouble, steps)
         check("gate")
         target.passed_at = 0.0
 
-    monkeypatch.setattr(engine, "deploy", deploy)
+    monkeypatch.setattr(runner, "deploy", deploy)
     monkeypatch.setattr(gate, "check_after_soak", lambda _: check("soak"))
     for module in (gate, storage_files, waves):
         monkeypatch.setattr(module, "script", lambda name, function, *_: f"{name} {function}")

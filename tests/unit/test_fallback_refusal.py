@@ -6,8 +6,8 @@ import pytest
 
 from fleetspec import spec
 from fleetspec.images import fallback
-from fleetspec.rollout import observed
-from fleetspec.rollout.intent import Intent
+from fleetspec.planning import observed
+from fleetspec.planning.intent import Intent
 from fleetspec.spec.fleet import Firecracker
 from tests.unit.test_rollout_planning import FIT, FLEET, plan_for
 

@@ -7,8 +7,8 @@ import pytest
 
 from fleetspec.contract import layout
 from fleetspec.placement.placement import place
+from fleetspec.planning import preflight
 from fleetspec.render.desired import desired_hosts
-from fleetspec.rollout import preflight
 from tests.support import specs
 from tests.unit.test_rollout_planning import FIT
 

@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from fleetspec.contract import layout
-from fleetspec.rollout import observed, scripts
-from fleetspec.rollout.release import WantedRelease
+from fleetspec.engine import scripts
+from fleetspec.planning import observed
+from fleetspec.planning.release import WantedRelease
 
 KEY = "secrets/tenants/demo/keys/0"
 WITHOUT_SYSTEMD = "systemctl() { [ $1 != is-active ]; }; systemd-run() { :; }\n"

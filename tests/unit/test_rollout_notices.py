@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 from msgspec.structs import replace as changed
 
+from fleetspec.cli import plan_report
 from fleetspec.contract import layout
 from fleetspec.contract.control import InstanceInfo
-from fleetspec.rollout import notices, observed, report, saved
-from fleetspec.rollout.hostplan import HostPlan
+from fleetspec.planning import notices, observed, planfile
+from fleetspec.planning.hostplan import HostPlan
 from tests.support import specs
 
 CLERK = "sales/clerk"
@@ -30,7 +31,7 @@ def plan_for(before, after, *, instances=(), runtime=None, **fields):
 
 def text_of(plan):
     about = {"kind": "fleetspec-plan", "format": 1, "fleet": "shop", "spec": ""}
-    return report.plan_text(saved.Plan(**about, groups=(), waves=(), hosts={"alpha": plan}))
+    return plan_report.plan_text(planfile.Plan(**about, groups=(), waves=(), hosts={"alpha": plan}))
 
 
 def test_instances_that_fell_back_are_counted_until_the_agent_changes():

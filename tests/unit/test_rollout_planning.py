@@ -15,12 +15,13 @@ from fleetspec import spec
 from fleetspec.contract import layout
 from fleetspec.contract.control import Health, InstanceInfo
 from fleetspec.contract.host import PerUser
+from fleetspec.engine import scripts
 from fleetspec.errors import UsageError
 from fleetspec.images import pins
 from fleetspec.placement import custody
-from fleetspec.rollout import history, hostplan, losses, observed, preflight, saved, scripts
-from fleetspec.rollout.intent import Intent
-from fleetspec.rollout.release import WantedRelease
+from fleetspec.planning import history, hostplan, losses, observed, planfile, preflight
+from fleetspec.planning.intent import Intent
+from fleetspec.planning.release import WantedRelease
 
 FLEET = """
 version: 1
@@ -237,12 +238,12 @@ def test_the_archive_keeps_secrets_private(desired):
 
 def test_a_saved_plan_goes_stale_when_more_would_happen(intent):
     was = msgspec.structs.replace(plan_for(intent), switch=True)
-    assert saved.staleness(was, was) is None
+    assert planfile.staleness(was, was) is None
     for more in ({"destroys": ("demo/x",)}, {"secrets": {TENANT_KEY: "changed"}}, {"before": "x"}):
-        assert saved.staleness(was, msgspec.structs.replace(was, **more))
+        assert planfile.staleness(was, msgspec.structs.replace(was, **more))
     blind = msgspec.structs.replace(was, secrets_not_compared=(TENANT_KEY,))
     now = msgspec.structs.replace(was, secrets={TENANT_KEY: "changed"})
-    assert saved.staleness(blind, now) is None
+    assert planfile.staleness(blind, now) is None
 
 
 def test_a_plan_of_the_first_format_opens_and_a_later_one_is_refused(tmp_path):
@@ -252,10 +253,10 @@ def test_a_plan_of_the_first_format_opens_and_a_later_one_is_refused(tmp_path):
     )
     path = tmp_path / "plan"
     path.write_text(text)
-    assert saved.read(path).hosts["one"].state == "unchanged"
+    assert planfile.read(path).hosts["one"].state == "unchanged"
     path.write_text(text.replace('"format": 1', '"format": 2'))
     with pytest.raises(UsageError, match="upgrade fleetspec"):
-        saved.read(path)
+        planfile.read(path)
 
 
 @given(st.binary(max_size=100) | st.just(b'{"a":' + b"[" * 100_000))
@@ -263,15 +264,15 @@ def test_anything_else_is_refused_as_a_plan(tmp_path_factory, data):
     path = tmp_path_factory.getbasetemp() / "not-a-plan"
     path.write_bytes(data)
     with pytest.raises(UsageError, match="not a saved plan"):
-        saved.read(path)
+        planfile.read(path)
 
 
 def test_saving_a_plan_overwrites_nothing_but_a_plan(intent):
-    plan = saved.Plan(
+    plan = planfile.Plan(
         kind="fleetspec-plan", format=1, fleet="tiny", spec="", groups=(), waves=(), hosts={}
     )
     with pytest.raises(UsageError, match="is not a plan"):
-        saved.write(plan, intent.fleet.path)
+        planfile.write(plan, intent.fleet.path)
     assert intent.fleet.path.read_text() == FLEET
 
 

@@ -13,7 +13,7 @@ from fleetspec.contract.wording import counted
 from fleetspec.errors import FleetspecError, UsageError
 
 if TYPE_CHECKING:
-    from fleetspec.rollout.rebooting import Boot, Stakes
+    from fleetspec.rollout.reboots import Boot, Stakes
 
 
 def register(app: typer.Typer) -> None:
@@ -36,8 +36,8 @@ def reboot(
 ) -> None:
     """Put a host's agents to sleep, reboot it, and wait until it serves again."""
     from fleetspec import spec
-    from fleetspec.rollout import rebooting
-    from fleetspec.rollout.lock import HostLock
+    from fleetspec.rollout import reboots
+    from fleetspec.rollout.hostlock import HostLock
     from fleetspec.spec.problems import suggest
     from fleetspec.ssh.connection import Connection
     from fleetspec.ssh.control import Control
@@ -50,16 +50,16 @@ def reboot(
     with contextlib.ExitStack() as stack:
         connection = stack.enter_context(Connection(host))
         stack.callback(HostLock(connection).release)
-        before = rebooting.read_boot(connection)
-        stakes = rebooting.stakes(loaded, Control(connection).call(control.INSTANCES))
+        before = reboots.read_boot(connection)
+        stakes = reboots.stakes(loaded, Control(connection).call(control.INSTANCES))
         print(f"{name}: {outlook(before, stakes)}", flush=True)
         asking.confirm(f"Reboot {name}?", yes)
-        for line in rebooting.put_to_sleep(connection, force=force):
+        for line in reboots.put_to_sleep(connection, force=force):
             printing.warn(f"not saved: {line}")
-        rebooting.begin(connection)
+        reboots.begin(connection)
     print(f"{name} is rebooting", flush=True)
     if wait:
-        print(f"{name} is back, on the kernel {rebooting.await_return(host, before, wait).kernel}")
+        print(f"{name} is back, on the kernel {reboots.await_return(host, before, wait).kernel}")
 
 
 def backup(fleet: FleetPath = HERE, as_json: AsJson = False) -> None:
@@ -95,13 +95,13 @@ def recover(
     """Apply the spec, and restore from the bucket what a lost host or replaced storage had."""
     provision.prepare()
     from fleetspec import spec
-    from fleetspec.rollout import commands
-    from fleetspec.rollout.recovering import Rescue
+    from fleetspec.cli import rollouts
+    from fleetspec.rollout.recovery import Rescue
 
     loaded = spec.load(fleet)
     rescue = Rescue.of(loaded, name, partial=partial)
     try:
-        raise typer.Exit(commands.recover(loaded, rescue, yes=yes, locked=locked))
+        raise typer.Exit(rollouts.recover(loaded, rescue, yes=yes, locked=locked))
     finally:
         if rescue.reports:
             rows = map(_recovered, sorted(rescue.reports, key=lambda each: each.instance))

@@ -24,7 +24,7 @@ def prepare() -> None:
     # Most objects come from the imports and last to the end, so collecting finds little.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
-    from fleetspec.rollout.patching import patch
+    from fleetspec.engine.gevent_patch import patch
 
     patch()
 
@@ -40,9 +40,9 @@ def plan(
 ) -> None:
     """Ask the hosts what they have, and show what apply would change."""
     prepare()
-    from fleetspec.rollout import commands
+    from fleetspec.cli import rollouts
 
-    raise typer.Exit(commands.plan(fleet, group or (), out=out, check=check, as_json=as_json))
+    raise typer.Exit(rollouts.plan(fleet, group or (), out=out, check=check, as_json=as_json))
 
 
 def apply(
@@ -70,9 +70,9 @@ def apply(
 ) -> None:
     """Bring the hosts to the spec, wave by wave."""
     prepare()
-    from fleetspec.rollout import commands
+    from fleetspec.cli import rollouts
 
-    status = commands.apply(
+    status = rollouts.apply(
         fleet,
         group or (),
         plan_file=plan_file,
@@ -87,6 +87,6 @@ def apply(
 def verify(fleet: FleetPath = HERE, as_json: AsJson = False, group: Groups = None) -> None:
     """Run testinfra checks against the live hosts."""
     prepare()
-    from fleetspec.rollout import verification
+    from fleetspec.verify import suite
 
-    raise typer.Exit(verification.verify(fleet, group or (), as_json=as_json))
+    raise typer.Exit(suite.verify(fleet, group or (), as_json=as_json))

@@ -1,1 +1,1 @@
-"""Planning against live hosts, and changing them through pyinfra. docs/rollout.md is the manual."""
+"""Carries plans out on live hosts: locks, waves, health checks, moves and recovery."""

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import msgspec
 
 from fleetspec.contract import control, layout
+from fleetspec.engine.scripts import script
+from fleetspec.planning.history import Applied
 from fleetspec.rollout import tryouts
-from fleetspec.rollout.history import Applied
-from fleetspec.rollout.scripts import script
 from fleetspec.rollout.target import Target
 from fleetspec.ssh.connection import Connection
 from fleetspec.ssh.control import JOURNAL, Control, actor

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from fleetspec.contract import control, transit
 from fleetspec.placement.custody import Move
-from fleetspec.rollout import moving, records
-from fleetspec.rollout.recovering import Rescue
-from fleetspec.rollout.survey import Survey
+from fleetspec.planning.survey import Survey
+from fleetspec.rollout import records, transfer
+from fleetspec.rollout.recovery import Rescue
 from fleetspec.rollout.target import Target
 from fleetspec.rollout.waves import Rollout
 from fleetspec.ssh.errors import HostError
@@ -32,7 +32,7 @@ def run(
     while not rollout.stopped_because:
         healthy = {n: each for n, each in survey.targets.items() if n not in rollout.reasons}
         moves = [m for m in survey.custody.moves if m.target in healthy and m not in tried]
-        made = moving.carry_out((m for m in moves if m.source in healthy), healthy, interrupted)
+        made = transfer.carry_out((m for m in moves if m.source in healthy), healthy, interrupted)
         if rescue and rescue.hosts and not tried and not interrupted():
             lost = (move for move in moves if move.source in rescue.hosts)
             made |= rescue.carry_out(lost, list(healthy.values()), say)
@@ -78,7 +78,7 @@ def _vouch(survey: Survey) -> None:
             request = transit.Vouch(as_lost=health.standing == "lost", taken=taken)
             try:
                 with target.scheduler() as scheduler:
-                    scheduler.call(control.VOUCH, request, timeout=moving.STEP_SECONDS)
+                    scheduler.call(control.VOUCH, request, timeout=transfer.STEP_SECONDS)
                 target.vouched = True
                 target.say("vouch", "it may run agents again")
             except HostError as error:

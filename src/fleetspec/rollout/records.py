@@ -5,7 +5,7 @@ from collections.abc import Collection
 from urllib.parse import urlencode
 
 from fleetspec.contract import control, metering
-from fleetspec.rollout import moving
+from fleetspec.rollout import transfer
 from fleetspec.rollout.target import Target
 from fleetspec.ssh.errors import HostError
 
@@ -33,4 +33,6 @@ def _copy(source: Target, keeper: Target) -> None:
     with source.scheduler() as giver, keeper.scheduler() as taker:
         use = giver.call(control.USE, metering.Period(since=time.time() + _FAR_AHEAD))
         for each in (use, *use.copies):
-            moving.pass_on(f"{metering.METER_PATH}?{urlencode({'name': each.meter})}", giver, taker)
+            transfer.pass_on(
+                f"{metering.METER_PATH}?{urlencode({'name': each.meter})}", giver, taker
+            )

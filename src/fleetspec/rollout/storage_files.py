@@ -6,10 +6,10 @@ import msgspec
 from pyinfra.api.operation import operation
 
 from fleetspec.contract.lifetimes import EARLIER_LIFETIMES_FILE
-from fleetspec.rollout import lifetimeplan
-from fleetspec.rollout.observed import HANDOVERS_FILE, IN_BACKUP, STORAGE_ID_FILE, Handovers
-from fleetspec.rollout.operations import Commands, Step
-from fleetspec.rollout.scripts import script
+from fleetspec.engine.operations import Commands, Step
+from fleetspec.engine.scripts import script
+from fleetspec.planning import lifetimeplan
+from fleetspec.planning.observed import HANDOVERS_FILE, IN_BACKUP, STORAGE_ID_FILE, Handovers
 from fleetspec.rollout.target import Target
 
 

@@ -11,14 +11,14 @@ import msgspec
 from pyinfra.api.host import Host as PyinfraHost
 
 from fleetspec import images
+from fleetspec.engine.connector import COMMAND_SECONDS, FleetConnector, complaint_of
 from fleetspec.errors import FleetspecError
+from fleetspec.planning.history import Commit
+from fleetspec.planning.hostplan import HostPlan
+from fleetspec.planning.observed import Observed
+from fleetspec.planning.release import WantedRelease
 from fleetspec.render.desired import DesiredHost
-from fleetspec.rollout.connector import COMMAND_SECONDS, FleetConnector, complaint_of
-from fleetspec.rollout.history import Commit
-from fleetspec.rollout.hostplan import HostPlan
-from fleetspec.rollout.lock import HostLock
-from fleetspec.rollout.observed import Observed
-from fleetspec.rollout.release import WantedRelease
+from fleetspec.rollout.hostlock import HostLock
 from fleetspec.spec import Fleet, Host
 from fleetspec.ssh.connection import Connection
 from fleetspec.ssh.control import Control

@@ -9,10 +9,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from fleetspec.contract import control
+from fleetspec.engine import runner
+from fleetspec.engine.scripts import PATIENCE, script
 from fleetspec.errors import FleetspecError
 from fleetspec.placement.waves import Wave
-from fleetspec.rollout import engine, gate, losses, storage_files
-from fleetspec.rollout.scripts import PATIENCE, script
+from fleetspec.planning import losses
+from fleetspec.rollout import gate, storage_files
 from fleetspec.rollout.target import Interrupted, Target
 from fleetspec.ssh.errors import HostError, UnreachableError, printable
 
@@ -46,12 +48,12 @@ class Rollout:
                 self.announce(
                     f"Wave {wave.number} of {total} ({wave.group}): {', '.join(wave.hosts)}"
                 )
-            engine.in_parallel(self._apply, self._healthy(wave))
+            runner.in_parallel(self._apply, self._healthy(wave))
             within_limit = failures[wave.group] + self._failed(wave) <= wave.max_failures
             more_to_do = any(map(self._is_waiting, self.waves[index + 1 :]))
             if not wave.soak or (within_limit and self._soak(wave, more_to_do)):
-                engine.in_parallel(self._erase, self._healthy(wave))
-                engine.in_parallel(self._retire, self._healthy(wave))
+                runner.in_parallel(self._erase, self._healthy(wave))
+                runner.in_parallel(self._retire, self._healthy(wave))
             failures[wave.group] += self._failed(wave)
             if self.interrupted():
                 self.stopped_because = "interrupted"
@@ -82,7 +84,7 @@ class Rollout:
                 gate.record_commit(target)
             return
         with self._watching(target, undo=lambda: _revert(target, even_confirmed=False)):
-            engine.deploy(target)
+            runner.deploy(target)
             self.outcomes[target.name] = "changed"
             target.say("done", "healthy")
 
@@ -105,7 +107,7 @@ class Rollout:
             time.sleep(0.1)
         if self.interrupted():
             return False
-        engine.in_parallel(self._recheck, soaking)
+        runner.in_parallel(self._recheck, soaking)
         return True
 
     def _recheck(self, target: Target) -> None:

@@ -11,8 +11,8 @@ from fleetspec.placement import lockfile
 from fleetspec.placement.custody import Custody, Move
 from fleetspec.placement.lock import Lock
 from fleetspec.placement.waves import Wave, waves
+from fleetspec.planning import history
 from fleetspec.render.desired import DesiredHost, desired_hosts
-from fleetspec.rollout import history
 from fleetspec.spec import Fleet, SecretRef, SpecError
 from fleetspec.spec.problems import suggest
 from fleetspec.spec.secrets import SecretError, resolve

@@ -5,10 +5,10 @@ import functools
 from pyinfra.api.exceptions import DeployError
 from pyinfra.context import ctx_host
 
+from fleetspec.engine.connector import FleetConnector, fleet_at
 from fleetspec.errors import FleetspecError
-from fleetspec.rollout import survey
-from fleetspec.rollout.connector import FleetConnector, fleet_at
-from fleetspec.rollout.intent import Intent, Secrets
+from fleetspec.planning import survey
+from fleetspec.planning.intent import Intent, Secrets
 from fleetspec.rollout.target import Target
 
 

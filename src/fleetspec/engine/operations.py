@@ -9,9 +9,9 @@ from pyinfra.api.command import PyinfraCommand
 from pyinfra.api.operation import operation
 
 from fleetspec.contract import layout
+from fleetspec.engine.scripts import script
 from fleetspec.errors import FleetspecError
 from fleetspec.rollout import gate
-from fleetspec.rollout.scripts import script
 from fleetspec.rollout.target import Target
 
 UPLOAD_SECONDS = 4 * 3600

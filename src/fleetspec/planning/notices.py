@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from fleetspec.contract import groups, layout
 from fleetspec.contract.host import AgentConfig, HostConfig
+from fleetspec.planning.hostplan import HostPlan
+from fleetspec.planning.observed import Observed
 from fleetspec.policy import egress
 from fleetspec.render.desired import DesiredHost
 from fleetspec.review.changes import earlier_name
-from fleetspec.rollout.hostplan import HostPlan
-from fleetspec.rollout.observed import Observed
 
 
 def add(plan: HostPlan, desired: DesiredHost, observed: Observed) -> HostPlan:

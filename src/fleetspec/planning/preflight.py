@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fleetspec.contract import layout
 from fleetspec.contract.host import HostConfig
-from fleetspec.rollout.observed import Machine
+from fleetspec.planning.observed import Machine
 
 # The supported systems, and the Python that each one ships.
 PYTHONS = {"debian 12": "3.11", "debian 13": "3.13", "ubuntu 24.04": "3.12"}

@@ -9,7 +9,7 @@ import msgspec
 from fleetspec.contract.host import Record
 from fleetspec.contract.wording import counted
 from fleetspec.errors import UsageError
-from fleetspec.rollout.hostplan import HostPlan
+from fleetspec.planning.hostplan import HostPlan
 
 FORMAT = 1
 MAX_BYTES = 64 * 2**20

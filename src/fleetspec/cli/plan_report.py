@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import get_args
 
 from fleetspec.contract.wording import counted
-from fleetspec.rollout import losses
-from fleetspec.rollout.hostplan import HostPlan
-from fleetspec.rollout.saved import Plan
+from fleetspec.planning import losses
+from fleetspec.planning.hostplan import HostPlan
+from fleetspec.planning.planfile import Plan
 from fleetspec.rollout.waves import Outcome, Rollout
 from fleetspec.ssh.errors import printable
 

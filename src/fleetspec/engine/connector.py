@@ -31,7 +31,7 @@ from fleetspec.ssh.errors import printable
 
 # pyinfra loads every connector whenever it starts, so the rest is imported on use.
 if TYPE_CHECKING:
-    from fleetspec.rollout.lock import HostLock
+    from fleetspec.rollout.hostlock import HostLock
     from fleetspec.spec import Fleet, Host
     from fleetspec.ssh.connection import Connection, Result
 

@@ -15,7 +15,7 @@ import msgspec
 
 from fleetspec.contract import layout
 from fleetspec.contract.host import FORMAT, HostConfig, Record, Release
-from fleetspec.rollout.scripts import DIGEST_KEY, MANIFEST
+from fleetspec.engine.scripts import DIGEST_KEY, MANIFEST
 
 # Any fixed time will do, but systemd takes 0 for "unknown".
 MTIME = 1_600_000_000
@@ -25,7 +25,7 @@ Listing = dict[str, str]
 Files = Mapping[str, tuple[bytes, int]]
 
 
-class Manifest(Record, frozen=True, kw_only=True):
+class ReleaseManifest(Record, frozen=True, kw_only=True):
     """What apply put in a release. Whatever differs from it was changed by hand."""
 
     format: int = FORMAT
@@ -61,7 +61,7 @@ def _own_files(manifest: bytes) -> Files:
     return {MANIFEST: (manifest, 0o600), layout.RELEASE_FILE: (release, 0o644)}
 
 
-def full_listing(manifest: Manifest) -> Listing:
+def full_listing(manifest: ReleaseManifest) -> Listing:
     """The manifest's files, and the two that it cannot list."""
     own = _own_files(msgspec.json.encode(manifest))
     return manifest.files | {path: _entry(*file) for path, file in own.items()}
@@ -69,7 +69,7 @@ def full_listing(manifest: Manifest) -> Listing:
 
 @dataclass(frozen=True, repr=False)
 class WantedRelease:
-    manifest: Manifest
+    manifest: ReleaseManifest
     files: Files
 
     @classmethod
@@ -95,7 +95,7 @@ class WantedRelease:
         for path in list(listing):
             while path and (path := posixpath.dirname(path)) not in listing:
                 listing[path] = "d 700 0:0" if is_secret(f"{path}/") else "d 755 0:0"
-        manifest = Manifest(
+        manifest = ReleaseManifest(
             fleet=config.fleet,
             host=config.host,
             storage=config.storage,

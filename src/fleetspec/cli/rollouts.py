@@ -12,13 +12,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from fleetspec import images, spec
+from fleetspec.cli import plan_report
 from fleetspec.contract.wording import counted
 from fleetspec.errors import CHANGES_PENDING, FleetspecError, UsageError
-from fleetspec.rollout import losses, passes, preflight, report, saved
-from fleetspec.rollout.hostplan import HostPlan
-from fleetspec.rollout.intent import Intent
-from fleetspec.rollout.recovering import Rescue
-from fleetspec.rollout.survey import Survey, surveyed
+from fleetspec.planning import losses, planfile, preflight
+from fleetspec.planning.hostplan import HostPlan
+from fleetspec.planning.intent import Intent
+from fleetspec.planning.survey import Survey, surveyed
+from fleetspec.rollout import passes
+from fleetspec.rollout.recovery import Rescue
 from fleetspec.rollout.target import Target
 from fleetspec.spec.problems import suggest
 
@@ -32,10 +34,12 @@ def plan(path: Path, groups: Sequence[str], *, out: Path | None, check: bool, as
         print(line, file=sys.stderr)
     with surveyed(intent, to_apply=False) as survey:
         document = _document(survey)
-    print(saved.encode(document).decode().rstrip() if as_json else report.plan_text(document))
+    print(
+        planfile.encode(document).decode().rstrip() if as_json else plan_report.plan_text(document)
+    )
     plans = document.hosts.values()
     if out and not any(each.refusals for each in plans):
-        saved.write(document, out)
+        planfile.write(document, out)
         print(f"Saved; carry it out with `fleetspec apply {out}`.", file=sys.stderr)
     problems = [f"{each.host}: {text}" for each in plans for text in each.errors + each.refusals]
     if problems:
@@ -53,7 +57,7 @@ def apply(
     rollback: bool,
     allow_destroy: Sequence[str],
 ) -> int:
-    earlier = saved.read(plan_file) if plan_file else None
+    earlier = planfile.read(plan_file) if plan_file else None
     groups = groups or (earlier.groups if earlier else ())
     intent = Intent.of(spec.load(path), groups, locked=locked)
     if earlier:
@@ -68,7 +72,7 @@ def recover(fleet: spec.Fleet, rescue: Rescue, *, yes: bool, locked: bool) -> in
 
 def _apply(
     intent: Intent,
-    earlier: saved.Plan | None,
+    earlier: planfile.Plan | None,
     *,
     yes: bool,
     rollback: bool = False,
@@ -83,7 +87,7 @@ def _apply(
             rescue.require_loss(survey.custody)
         for line in images.omissions(intent.fleet):
             print(line, file=sys.stderr)
-        _say(report.plan_text(_document(survey)))
+        _say(plan_report.plan_text(_document(survey)))
         _check_named(targets, allow_destroy)
         _check_permitted(targets, earlier, rollback, allow_destroy)
         survey.storage_ids.require_recorded(targets.values())
@@ -102,7 +106,7 @@ def _apply(
             rollout = passes.run(survey, rescue, prepare, _say, interrupted.is_set)
     for line in survey.storage_ids.after_rollout():
         _say(line)
-    summary = report.summary(rollout, time.monotonic() - started)
+    summary = plan_report.summary(rollout, time.monotonic() - started)
     if rollout.stopped_because == "interrupted":
         print(f"{summary}\nInterrupted; apply again to finish.", file=sys.stderr)
         return INTERRUPTED
@@ -114,11 +118,11 @@ def _apply(
     return 0
 
 
-def _document(survey: Survey) -> saved.Plan:
+def _document(survey: Survey) -> planfile.Plan:
     intent, targets = survey.intent, survey.targets
-    return saved.Plan(
+    return planfile.Plan(
         kind="fleetspec-plan",
-        format=saved.FORMAT,
+        format=planfile.FORMAT,
         fleet=intent.fleet.name,
         spec=intent.digest,
         groups=intent.groups,
@@ -127,12 +131,12 @@ def _document(survey: Survey) -> saved.Plan:
     )
 
 
-def _check_same_spec(earlier: saved.Plan, intent: Intent, plan_file: Path | None) -> None:
+def _check_same_spec(earlier: planfile.Plan, intent: Intent, plan_file: Path | None) -> None:
     if earlier.fleet != intent.fleet.name:
         raise UsageError(f"{plan_file} is a plan for the fleet {earlier.fleet!r}; check -f")
     if earlier.spec != intent.digest:
         raise FleetspecError(
-            f"the spec, its inputs or fleetspec changed since {plan_file} was saved; {saved.AGAIN}"
+            f"the spec, its inputs or fleetspec changed since {plan_file} was saved; {planfile.AGAIN}"
         )
     if unplanned := [name for name in intent.host_names if name not in earlier.hosts]:
         raise UsageError(f"{plan_file} does not cover {unplanned[0]}; leave out --group")
@@ -154,7 +158,7 @@ def _check_named(targets: Mapping[str, Target], allow_destroy: Sequence[str]) ->
 
 def _check_permitted(
     targets: Mapping[str, Target],
-    earlier: saved.Plan | None,
+    earlier: planfile.Plan | None,
     rollback: bool,
     allow_destroy: Sequence[str],
     ending: str = "Nothing was changed.",
@@ -164,7 +168,7 @@ def _check_permitted(
     for name, target in targets.items():
         now = target.plan
         reasons = list(now.refusals)
-        if earlier and not now.errors and (stale := saved.staleness(earlier.hosts[name], now)):
+        if earlier and not now.errors and (stale := planfile.staleness(earlier.hosts[name], now)):
             if earlier.hosts[name].errors:
                 target.exclude(stale)
                 continue

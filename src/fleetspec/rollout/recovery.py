@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from pyinfra.api.operation import operation
 
 from fleetspec.contract import control, transit
+from fleetspec.engine import runner
+from fleetspec.engine.operations import Commands, Step
 from fleetspec.errors import FleetspecError, UsageError
 from fleetspec.placement.custody import Custody, Move
-from fleetspec.rollout import engine
-from fleetspec.rollout.moving import STEP_SECONDS
-from fleetspec.rollout.operations import Commands, Step
 from fleetspec.rollout.target import Target
+from fleetspec.rollout.transfer import STEP_SECONDS
 from fleetspec.spec import Fleet
 from fleetspec.spec.problems import suggest
 from fleetspec.ssh.errors import HostError
@@ -78,7 +78,7 @@ class Rescue:
 
         if replaced := [target for target in healthy if target.plan.recovers]:
             self._fence(healthy, say)
-            engine.in_parallel(work, replaced)
+            runner.in_parallel(work, replaced)
         return failures
 
     def carry_out(
@@ -96,7 +96,7 @@ class Rescue:
                 target.say("recover", f"taking what {lost} had from the bucket")
                 outcomes.update(self._recover(target, lost, own))
 
-        engine.in_parallel(work, healthy)
+        runner.in_parallel(work, healthy)
         return outcomes
 
     def _fence(self, healthy: Sequence[Target], say: Callable[[str], None]) -> None:

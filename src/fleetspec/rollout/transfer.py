@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from urllib.parse import urlencode
 
 from fleetspec.contract import control, transit
+from fleetspec.engine import runner
 from fleetspec.placement.custody import Move
-from fleetspec.rollout import engine
 from fleetspec.rollout.target import Target
 from fleetspec.ssh.control import Control
 from fleetspec.ssh.errors import HostError, RefusedError
@@ -42,7 +42,7 @@ def carry_out(
                 if count or move.ceded:
                     source.say("move", f"{move.what} is now on {move.target}")
 
-    engine.in_parallel(work, queues.values())
+    runner.in_parallel(work, queues.values())
     return outcomes
 
 

@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from pyinfra.api.exceptions import PyinfraError
 from pyinfra.api.host import Host as PyinfraHost
 
+from fleetspec.engine import runner
+from fleetspec.engine.facts import HostState
 from fleetspec.errors import FleetspecError, HostLockedError
 from fleetspec.placement import custody
 from fleetspec.placement.custody import Custody, Witness
 from fleetspec.placement.waves import Wave
-from fleetspec.rollout import (
-    engine,
+from fleetspec.planning import (
     history,
     hostplan,
     inventory,
@@ -26,14 +27,13 @@ from fleetspec.rollout import (
     store_checks,
     tenant_keys,
 )
-from fleetspec.rollout.credential_checks import CredentialChecks
-from fleetspec.rollout.facts import HostState
-from fleetspec.rollout.hostplan import HostPlan
-from fleetspec.rollout.intent import Intent, Secrets
-from fleetspec.rollout.lock import HostLock
-from fleetspec.rollout.observed import Observed
-from fleetspec.rollout.preflight import PYTHONS
-from fleetspec.rollout.storage_ids import StorageIds
+from fleetspec.planning.credential_checks import CredentialChecks
+from fleetspec.planning.hostplan import HostPlan
+from fleetspec.planning.intent import Intent, Secrets
+from fleetspec.planning.observed import Observed
+from fleetspec.planning.preflight import PYTHONS
+from fleetspec.planning.storage_ids import StorageIds
+from fleetspec.rollout.hostlock import HostLock
 from fleetspec.rollout.target import Target
 from fleetspec.ssh.errors import HostError
 
@@ -107,7 +107,7 @@ def surveyed(
     intent: Intent, *, to_apply: bool, rescued: Collection[str] = (), refilled: Collection[str] = ()
 ) -> Iterator[Survey]:
     secrets = intent.secrets(required=to_apply)
-    hosts = engine.start(intent.host_names)
+    hosts = runner.start(intent.host_names)
     targets = {name: target_for(intent, host) for name, host in hosts.items()}
     try:
         _each(targets, lambda target: target.pyinfra_host.connect())
@@ -210,7 +210,7 @@ def _attempt(target: Target, work: Callable[[Target], object]) -> None:
 
 
 def _each(targets: Mapping[str, Target], work: Callable[[Target], object]) -> None:
-    engine.in_parallel(lambda target: _attempt(target, work), targets.values())
+    runner.in_parallel(lambda target: _attempt(target, work), targets.values())
 
 
 def _lock_all(targets: Mapping[str, Target]) -> None:

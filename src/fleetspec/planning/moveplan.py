@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 
 from fleetspec.contract.wording import counted
 from fleetspec.placement.custody import Custody, Move
-from fleetspec.rollout.hostplan import HostPlan
-from fleetspec.rollout.observed import Observed
+from fleetspec.planning.hostplan import HostPlan
+from fleetspec.planning.observed import Observed
 from fleetspec.spec import Fleet
 
 

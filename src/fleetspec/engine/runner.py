@@ -19,8 +19,8 @@ from pyinfra.api.inventory import Inventory
 from pyinfra.api.state import State, StateStage
 from pyinfra.context import ctx_config, ctx_host, ctx_state
 
+from fleetspec.engine.connector import FleetConnector
 from fleetspec.resources import shipped
-from fleetspec.rollout.connector import FleetConnector
 from fleetspec.rollout.target import Target
 from fleetspec.ssh.errors import HostError
 

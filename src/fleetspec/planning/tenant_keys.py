@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 
 from fleetspec.contract import layout
 from fleetspec.contract.wording import counted
+from fleetspec.planning.intent import Secrets
+from fleetspec.planning.inventory import StoredInstance
 from fleetspec.render.desired import DesiredHost
-from fleetspec.rollout.intent import Secrets
-from fleetspec.rollout.inventory import StoredInstance
 
 
 def key_id(secret: bytes) -> str:

@@ -11,7 +11,7 @@ import msgspec
 
 from fleetspec.contract.control import InstanceInfo, SnapshotInfo, State
 from fleetspec.contract.host import Record
-from fleetspec.rollout.connector import complaint_of
+from fleetspec.engine.connector import complaint_of
 from fleetspec.rollout.target import Target
 from fleetspec.spec.fleet import instance_name
 from fleetspec.ssh.errors import HostError
@@ -48,7 +48,7 @@ def read(target: Target, agents: Iterable[str]) -> list[StoredInstance]:
     if "python3" not in target.observed.packages:
         message = "its storage has instances, which cannot be listed without Python"
         raise HostError(target.name, f"{message}; run `apt-get install python3` there")
-    source = (Path(__file__).with_name("shell") / "inventory.py").read_text()
+    source = Path(__file__).with_name("inventory_script.py").read_text()
     command = ["python3", "-IS", "-c", source, target.host.storage.path]
     wanted = " ".join(agents).encode()
     result = target.connector.connection.run(command, stdin=wanted, timeout=_SECONDS)

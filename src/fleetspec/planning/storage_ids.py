@@ -6,9 +6,9 @@ from fleetspec.contract.wording import counted
 from fleetspec.errors import UsageError
 from fleetspec.placement import custody, lockfile
 from fleetspec.placement.lock import FILE_NAME, FORGOTTEN
-from fleetspec.rollout import losses
-from fleetspec.rollout.intent import Intent
-from fleetspec.rollout.observed import Observed
+from fleetspec.planning import losses
+from fleetspec.planning.intent import Intent
+from fleetspec.planning.observed import Observed
 from fleetspec.rollout.target import Target
 
 

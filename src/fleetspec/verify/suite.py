@@ -10,13 +10,13 @@ from testinfra.host import Host
 
 from fleetspec import spec
 from fleetspec.contract.host import Record
-from fleetspec.rollout import engine
-from fleetspec.rollout.checks import MEND, Check, Skipped, for_fleet
-from fleetspec.rollout.intent import Intent
-from fleetspec.rollout.survey import surveyed
+from fleetspec.engine import runner
+from fleetspec.planning.intent import Intent
+from fleetspec.planning.survey import surveyed
 from fleetspec.rollout.target import Target
 from fleetspec.ssh.connection import Connection
 from fleetspec.ssh.errors import HostError, printable
+from fleetspec.verify.checks import MEND, Check, Skipped, for_fleet
 
 CHECK_SECONDS = 900
 
@@ -49,7 +49,7 @@ def verify(path: Path, groups: Sequence[str], *, as_json: bool) -> int:
     checks = for_fleet(intent.fleet, intent.lock.inputs)
     with surveyed(intent, to_apply=False) as survey:
         targets = survey.targets
-        engine.in_parallel(
+        runner.in_parallel(
             lambda each: by_host[each.name].extend(_check(each, checks)), targets.values()
         )
     results = [result for its in by_host.values() for result in its]

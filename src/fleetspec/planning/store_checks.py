@@ -14,10 +14,10 @@ from fleetspec import resources
 from fleetspec.contract import store_urls
 from fleetspec.contract.groups import DATABASES, secret_path
 from fleetspec.contract.wording import one_line
+from fleetspec.planning import store_overlaps
+from fleetspec.planning.hostplan import HostPlan
+from fleetspec.planning.intent import Secrets
 from fleetspec.render.desired import DesiredHost
-from fleetspec.rollout import store_overlaps
-from fleetspec.rollout.hostplan import HostPlan
-from fleetspec.rollout.intent import Secrets
 from fleetspec.ssh.connection import Result
 
 # The program is the first line of its input, and the stores follow. No secret is an argument.

@@ -12,10 +12,10 @@ import msgspec
 from fleetspec.contract import control
 from fleetspec.contract.host import FORMAT, AgentConfig, HostConfig, Record, fingerprint
 from fleetspec.contract.lifetimes import EarlierLifetimes
+from fleetspec.engine.scripts import APPLIED
 from fleetspec.placement.lock import STORAGE_ID
-from fleetspec.rollout.history import Applied
-from fleetspec.rollout.release import Listing, Manifest, is_secret
-from fleetspec.rollout.scripts import APPLIED
+from fleetspec.planning.history import Applied
+from fleetspec.planning.release import Listing, ReleaseManifest, is_secret
 
 Value = TypeVar("Value")
 
@@ -78,7 +78,7 @@ class Observed:
     confirmed: bool
     previous_secrets: bool  # the previous release still has its secrets
     applied: Applied | None
-    manifest: Manifest | None
+    manifest: ReleaseManifest | None
     from_newer_version: bool
     listing: Listing = field(repr=False)
     digest_key: bytes = field(repr=False)
@@ -133,7 +133,7 @@ def parse(output: list[str]) -> Observed | None:
     lines = _Lines(output)
     if not lines.flag("end"):
         return None
-    manifest = _decode(lines.packed("manifest"), Manifest)
+    manifest = _decode(lines.packed("manifest"), ReleaseManifest)
     versioned = _decode(lines.packed("manifest"), _Versioned)
     agents = (_decode(text, AgentConfig) for text in lines.packed("agents").split(b"\0"))
     units = [
@@ -214,7 +214,7 @@ def _storage(lines: _Lines) -> StorageContents:
     )
 
 
-def _listing(lines: _Lines, manifest: Manifest | None) -> Listing:
+def _listing(lines: _Lines, manifest: ReleaseManifest | None) -> Listing:
     digests = {record[68:]: record[:64] for record in lines.records("digests")}
     listing = {}
     for record in lines.records("entries"):

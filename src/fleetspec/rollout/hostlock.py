@@ -5,8 +5,8 @@ import os
 import secrets
 import threading
 
+from fleetspec.engine.scripts import PATIENCE, script
 from fleetspec.errors import HostLockedError
-from fleetspec.rollout.scripts import PATIENCE, script
 from fleetspec.ssh.connection import Connection
 from fleetspec.ssh.control import actor
 from fleetspec.ssh.errors import HostError, printable

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from fleetspec.rollout.intent import Secrets
-from fleetspec.rollout.observed import Observed
-from fleetspec.rollout.release import keyed_digest
+from fleetspec.planning.intent import Secrets
+from fleetspec.planning.observed import Observed
+from fleetspec.planning.release import keyed_digest
 from fleetspec.spec import Fleet, SecretRef
 from fleetspec.spec.credentials import unsafe_values
 

@@ -4,8 +4,8 @@ import shlex
 
 from pyinfra.api.facts import FactBase
 
-from fleetspec.rollout import observed
-from fleetspec.rollout.scripts import script
+from fleetspec.engine.scripts import script
+from fleetspec.planning import observed
 
 
 class HostState(FactBase[observed.Observed | None]):

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from fleetspec.contract.host import AgentConfig
 from fleetspec.contract.lifetimes import EarlierLifetimes, Lifetime
+from fleetspec.planning.hostplan import HostPlan
+from fleetspec.planning.inventory import StoredInstance
+from fleetspec.planning.observed import Observed
 from fleetspec.policy import lifetimes
 from fleetspec.review.changes import earlier_name
-from fleetspec.rollout.hostplan import HostPlan
-from fleetspec.rollout.inventory import StoredInstance
-from fleetspec.rollout.observed import Observed
 
 
 @dataclass(frozen=True)

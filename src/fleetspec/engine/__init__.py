@@ -1,0 +1,1 @@
+"""The pyinfra connector, facts, operations and host scripts. No other package imports pyinfra."""

@@ -1,0 +1,1 @@
+"""The testinfra checks that `fleetspec verify` runs on live hosts."""
