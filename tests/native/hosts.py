@@ -248,7 +248,7 @@ class Site:
             )
             await payloads.save(here, found, action.id, intent)
             if witnessed:
-                await here.backup.witness(found, action)
+                await here.hooks.backup.replicate(found, action)
             return await here.ledger.add(action)
 
         return self.schedulers["alpha"].on(CLERK, enter)
