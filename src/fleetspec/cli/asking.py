@@ -1,5 +1,6 @@
 """What the commands that talk to schedulers have in common."""
 
+import select
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -68,9 +69,14 @@ def require_text(*values: str | None) -> None:
             raise UsageError(f"{value!r} is not UTF-8; check your terminal's encoding") from None
 
 
-def confirm(question: str, yes: bool) -> None:
+def confirm(question: str, yes: bool = False) -> None:
+    """End the command unless the operator agrees, on the terminal or with --yes."""
     if yes:
         return
-    if not sys.stdin.isatty():
+    if not (sys.stdin and sys.stdin.isatty()):
         raise UsageError(f"{question} There is no terminal to ask on; add --yes")
-    typer.confirm(question, abort=True)
+    print(f"{question} [y/N]: ", end="", file=sys.stderr, flush=True)
+    # Unlike input(), select() yields to the greenlets that renew the locks of `apply`.
+    select.select([sys.stdin], [], [])
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise FleetspecError("Nothing was changed.")
