@@ -1,6 +1,8 @@
 """Print docs/commands.md: `python -m tests.support.command_reference > docs/commands.md`."""
 
+import enum
 import inspect
+import typing
 
 import typer
 
@@ -44,7 +46,7 @@ def _sections(group, path):
 
 
 def _row(parameter):
-    value = parameter.metavar or "|".join(getattr(parameter.type, "choices", ()))
+    value = parameter.metavar or "|".join(_choices(parameter.type_descriptor.annotation))
     if parameter.param_type_name == "argument":
         usage = f"`{value or parameter.name.upper()}`"
     else:
@@ -56,6 +58,12 @@ def _row(parameter):
         meaning += f" `{parameter.envvar}` also sets it."
     cells = (usage, "required" if parameter.required else default, meaning)
     return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |\n"
+
+
+def _choices(annotation):
+    for kind in (annotation, *typing.get_args(annotation)):
+        if isinstance(kind, enum.EnumType):
+            yield from kind
 
 
 if __name__ == "__main__":

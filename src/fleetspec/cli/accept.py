@@ -2,10 +2,8 @@
 
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 from fleetspec.cli import asking, printing
-from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes
+from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes, argument, flag
 from fleetspec.contract import control
 from fleetspec.errors import FleetspecError, UsageError
 
@@ -14,15 +12,13 @@ if TYPE_CHECKING:
 
 
 def accept(
-    name: Annotated[
-        str, typer.Argument(metavar="ID", help="An instance, or TENANT/AGENT with --all.")
-    ],
-    every: Annotated[bool, typer.Option("--all", help="Every instance of the agent.")] = False,
+    name: Annotated[str, argument("ID", "An instance, or TENANT/AGENT with --all.")],
+    every: Annotated[bool, flag("--all", "Every instance of the agent.")] = False,
     yes: Yes = False,
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
-    """Take today's models, tools, prompts and stores as right for the state that it has."""
+    """Let an instance keep its state under the spec's models, tools, prompts and stores."""
     asking.require_text(name)
     if every and name.count("/") != 1:
         raise UsageError(f"{name!r} is not an agent; with --all, write TENANT/AGENT")

@@ -9,7 +9,7 @@ import msgspec
 import typer
 
 from fleetspec.cli import asking, printing
-from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes
+from fleetspec.cli.options import HERE, AsJson, FleetPath, Limit, Yes, argument, flag, option
 from fleetspec.contract import actions, control
 from fleetspec.contract.actions import Intent, Shown
 from fleetspec.errors import FleetspecError, UsageError
@@ -17,16 +17,13 @@ from fleetspec.errors import FleetspecError, UsageError
 if TYPE_CHECKING:
     from fleetspec.client.actions import Desk
 
-ActionId = Annotated[str, typer.Argument(metavar="ACTION", help="Its id.")]
+ActionId = Annotated[str, argument("ACTION", "The action's id.")]
 Key = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE", help="Your SSH key. By default, a listed one that you have."),
+    Path | None, option("FILE", "Your SSH key. By default, a listed one that you have.")
 ]
-Ca = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Trust this CA for the ingress's certificate.")
-]
-NoSsh = Annotated[bool, typer.Option("--no-ssh", help="Go straight to the ingress.")]
-Reason = Annotated[str, typer.Option(metavar="TEXT", help="For the audit trail and the agent.")]
+Ca = Annotated[Path | None, option("FILE", "Trust this CA for the ingress's certificate.")]
+NoSsh = Annotated[bool, flag("--no-ssh", "Go straight to the ingress.")]
+Reason = Annotated[str, option("TEXT", "For the audit trail and the agent.")]
 
 
 def register(app: typer.Typer) -> None:
@@ -38,11 +35,9 @@ def register(app: typer.Typer) -> None:
 
 
 def list_actions(
-    name: Annotated[
-        str | None, typer.Argument(metavar="[ID]", help="A tenant, an agent or an instance.")
-    ] = None,
-    closed: Annotated[bool, typer.Option("--all", help="Those that have ended, too.")] = False,
-    limit: Annotated[int, typer.Option(min=1, max=99_999, metavar="N", help="The newest N.")] = 200,
+    name: Annotated[str | None, argument("[ID]", "A tenant, an agent or an instance.")] = None,
+    closed: Annotated[bool, flag("--all", "Include actions that have ended.")] = False,
+    limit: Limit = 200,
     key: Key = None,
     ca: Ca = None,
     no_ssh: NoSsh = False,
@@ -102,7 +97,7 @@ def approve(
     no_ssh: NoSsh = False,
     fleet: FleetPath = HERE,
 ) -> None:
-    """Let it run once, with the arguments shown; or keep what a review objected to."""
+    """Let an action run once with the arguments shown, or keep what a review objected to."""
     _decide(_desk(fleet, key, ca, no_ssh), action, "approve", reason, yes)
 
 
@@ -115,14 +110,14 @@ def reject(
     no_ssh: NoSsh = False,
     fleet: FleetPath = HERE,
 ) -> None:
-    """Refuse it; or roll back what a review objected to."""
+    """Refuse an action, or roll back what a review objected to."""
     _decide(_desk(fleet, key, ca, no_ssh), action, "reject", reason, yes)
 
 
 def resolve(
     action: ActionId,
     happened: Annotated[
-        bool | None, typer.Option("--happened/--not-happened", help="What the service says.")
+        bool | None, flag("--happened/--not-happened", "The outcome at the service.")
     ] = None,
     reason: Reason = "",
     fleet: FleetPath = HERE,

@@ -8,7 +8,7 @@ import typer
 
 from fleetspec.cli import accept, asking, printing, upgrade
 from fleetspec.cli.asking import InstanceName
-from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes
+from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes, argument, flag, option
 from fleetspec.contract import control
 from fleetspec.errors import FleetspecError, UsageError
 
@@ -26,9 +26,7 @@ def register(app: typer.Typer) -> None:
 
 @commands.command("list")
 def list_(
-    under: Annotated[
-        str | None, typer.Argument(metavar="[TENANT[/AGENT]]", help="Only these instances.")
-    ] = None,
+    under: Annotated[str | None, argument("[TENANT[/AGENT]]", "Only these instances.")] = None,
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
@@ -71,14 +69,11 @@ def _row(instance: control.InstanceInfo) -> tuple[object, ...]:
 @commands.command()
 def call(
     name: InstanceName,
-    path: Annotated[str, typer.Argument(help="The path and query, such as /notes?all=1.")] = "/",
-    data: Annotated[
-        str | None, typer.Option("--data", "-d", metavar="TEXT", help="The body. Implies POST.")
-    ] = None,
-    method: Annotated[str | None, typer.Option("--method", "-X", metavar="METHOD")] = None,
+    path: Annotated[str, argument("[PATH]", "The path and query, such as /notes?all=1.")] = "/",
+    data: Annotated[str | None, option("TEXT", "The body. Implies POST.", "--data", "-d")] = None,
+    method: Annotated[str | None, option("METHOD", "GET by default.", "--method", "-X")] = None,
     header: Annotated[
-        list[str] | None,
-        typer.Option("--header", "-H", metavar="'NAME: VALUE'", help="May be repeated."),
+        list[str] | None, option("'NAME: VALUE'", "A header. Repeatable.", "--header", "-H")
     ] = None,
     fleet: FleetPath = HERE,
 ) -> None:
@@ -111,12 +106,8 @@ def call(
 @commands.command("exec")
 def exec_(
     name: InstanceName,
-    command: Annotated[
-        list[str], typer.Argument(metavar="-- CMD", help="A program and its arguments.")
-    ],
-    timeout: Annotated[
-        int, typer.Option(min=1, max=asking.PATIENCE, metavar="SECONDS", help="Then it is killed.")
-    ] = 60,
+    command: Annotated[list[str], argument("-- CMD", "A program and its arguments.")],
+    timeout: Annotated[int, option("SECONDS", "The time limit.", min=1, max=asking.PATIENCE)] = 60,
     fleet: FleetPath = HERE,
 ) -> None:
     """Run a command in the agent's VM, and exit with its status."""
@@ -138,7 +129,7 @@ def exec_(
 def logs(
     name: InstanceName,
     lines: Annotated[
-        int | None, typer.Option("--lines", "-n", min=1, help="Only the last N.")
+        int | None, option("N", "Only the last N lines.", "--lines", "-n", min=1)
     ] = None,
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
@@ -166,7 +157,7 @@ def sleep(name: InstanceName, fleet: FleetPath = HERE, as_json: AsJson = False) 
 def wake(
     name: InstanceName,
     cold: Annotated[
-        bool, typer.Option("--cold", help="Take a checkpoint, then start from the disk alone.")
+        bool, flag("--cold", "Take a checkpoint, then start from the disk alone.")
     ] = False,
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
@@ -180,7 +171,7 @@ def wake(
 @commands.command()
 def fork(
     name: InstanceName,
-    count: Annotated[int, typer.Option(min=1, max=control.MAX_FORKS, metavar="N")] = 1,
+    count: Annotated[int, option("N", "How many copies.", min=1, max=control.MAX_FORKS)] = 1,
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
@@ -194,10 +185,7 @@ def fork(
 
 @commands.command()
 def erase(
-    name: InstanceName,
-    yes: Yes = False,
-    fleet: FleetPath = HERE,
-    as_json: AsJson = False,
+    name: InstanceName, yes: Yes = False, fleet: FleetPath = HERE, as_json: AsJson = False
 ) -> None:
     """Delete an instance's memory, disk, checkpoints, forks and key, for good."""
     from fleetspec import spec
@@ -227,7 +215,7 @@ def erase(
 @commands.command()
 def quarantine(
     name: InstanceName,
-    release: Annotated[bool, typer.Option("--release", help="End the quarantine.")] = False,
+    release: Annotated[bool, flag("--release", "End the quarantine.")] = False,
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:

@@ -6,9 +6,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
-import typer
-
 from fleetspec.cli import printing
+from fleetspec.cli.options import argument
 from fleetspec.contract.control import Call, Reply, Request
 from fleetspec.errors import FleetspecError, UsageError
 
@@ -19,9 +18,7 @@ if TYPE_CHECKING:
 # The first start on a host bakes a template, and saving a large disk takes long.
 PATIENCE = 3600
 
-InstanceName = Annotated[
-    str, typer.Argument(metavar="ID", help="An instance: TENANT/AGENT or TENANT/AGENT/KEY.")
-]
+InstanceName = Annotated[str, argument("ID", "An instance: TENANT/AGENT or TENANT/AGENT/KEY.")]
 
 _Answer = TypeVar("_Answer")
 

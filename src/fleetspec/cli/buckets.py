@@ -2,18 +2,14 @@
 
 from typing import Annotated
 
-import typer
-
 from fleetspec.cli import asking
-from fleetspec.cli.options import HERE, FleetPath, Yes
+from fleetspec.cli.options import HERE, FleetPath, Yes, argument
 from fleetspec.contract import control, transit
 from fleetspec.errors import UsageError
 
 
 def forget_bucket(
-    identity: Annotated[
-        str, typer.Argument(metavar="ID", help="The bucket's id, as `agent erase` prints it.")
-    ],
+    identity: Annotated[str, argument("ID", "The bucket's id, as `agent erase` prints it.")],
     yes: Yes = False,
     fleet: FleetPath = HERE,
 ) -> None:

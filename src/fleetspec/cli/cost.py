@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fleetspec.cli import asking, printing, saving
-from fleetspec.cli.options import HERE, AsJson, FleetPath
+from fleetspec.cli.options import HERE, AsJson, FleetPath, flag, option
 from fleetspec.cli.simulate import print_strategies
 from fleetspec.contract import control
 from fleetspec.contract.metering import ACTIVITY_DAYS, ActivitySpan, HostUse, Period
@@ -31,12 +31,12 @@ def register(app: typer.Typer) -> None:
 
 
 def cost(
-    since: Annotated[str, typer.Option(metavar="TIME", help="A time, or 7d for 7d ago.")] = "30d",
-    until: Annotated[str | None, typer.Option(metavar="TIME", help="By default, now.")] = None,
-    tenant: Annotated[str | None, typer.Option(metavar="NAME", help="Only this one.")] = None,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print a row for each agent.")] = False,
+    since: Annotated[str, option("TIME", "A time, or 7d for 7d ago.")] = "30d",
+    until: Annotated[str | None, option("TIME", "By default, now.")] = None,
+    tenant: Annotated[str | None, option("NAME", "Only this tenant.")] = None,
+    as_csv: Annotated[bool, flag("--csv", "Print a row for each agent.")] = False,
     trace: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write the activity, for `simulate`.")
+        Path | None, option("FILE", "Also write the activity, for `simulate`.")
     ] = None,
     html: saving.HtmlFile = None,
     path: FleetPath = HERE,

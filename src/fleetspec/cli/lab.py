@@ -10,7 +10,9 @@ from typing import Annotated
 
 import typer
 
-Directory = Annotated[Path, typer.Argument(metavar="DIR", help="The lab's directory.")]
+from fleetspec.cli.options import argument, option
+
+Directory = Annotated[Path, argument("DIR", "The lab's directory.")]
 
 
 class Kind(enum.StrEnum):
@@ -32,7 +34,7 @@ def register(app: typer.Typer) -> None:
 
 def up(
     directory: Directory,
-    hosts: Annotated[int, typer.Option(metavar="N", help="How many hosts.")] = 1,
+    hosts: Annotated[int, option("N", "How many hosts.")] = 1,
     kind: Annotated[
         Kind, typer.Option(help="A vm runs agents. A container starts faster, and boots none.")
     ] = Kind.VM,
@@ -59,10 +61,9 @@ def up(
 
 def ssh(
     directory: Directory,
-    host: Annotated[str, typer.Argument(metavar="HOST", help="Such as lab-1.")],
+    host: Annotated[str, argument("HOST", "Such as lab-1.")],
     command: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[-- CMD...]", help="One shell line, or a program and arguments."),
+        list[str] | None, argument("[-- CMD...]", "One shell line, or a program and arguments.")
     ] = None,
 ) -> None:
     """Run a command as root on a lab host, or open a shell there."""

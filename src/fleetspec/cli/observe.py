@@ -8,7 +8,7 @@ import msgspec
 import typer
 
 from fleetspec.cli import asking, printing
-from fleetspec.cli.options import HERE, AsJson, FleetPath
+from fleetspec.cli.options import HERE, AsJson, FleetPath, Limit, option
 from fleetspec.contract import control
 from fleetspec.contract.risk import TIERS
 from fleetspec.errors import UsageError
@@ -80,23 +80,15 @@ def _tenant_rows(hosts: list[control.HostStatus]) -> Iterator[tuple[str, ...]]:
 
 
 def audit(
-    tenant: Annotated[str | None, typer.Option(metavar="NAME")] = None,
-    instance: Annotated[
-        str | None, typer.Option(metavar="ID", help="An instance, or TENANT/AGENT for all of them.")
-    ] = None,
-    actor: Annotated[
-        str | None, typer.Option(metavar="WHO", help="USER@MACHINE, or scheduler.")
-    ] = None,
-    action: Annotated[
-        str | None, typer.Option(metavar="WHAT", help="Such as wake or restore.")
-    ] = None,
-    outcome: Annotated[str | None, typer.Option(metavar="ok|failed")] = None,
-    tier: Annotated[str | None, typer.Option(metavar="|".join(TIERS))] = None,
-    since: Annotated[
-        str | None, typer.Option(metavar="TIME", help="A time, or 2h for 2h ago.")
-    ] = None,
-    until: Annotated[str | None, typer.Option(metavar="TIME")] = None,
-    limit: Annotated[int, typer.Option(min=1, max=99_999, metavar="N", help="The newest N.")] = 200,
+    tenant: Annotated[str | None, option("NAME", "Only this tenant.")] = None,
+    instance: Annotated[str | None, option("ID", "An instance, or TENANT/AGENT for all.")] = None,
+    actor: Annotated[str | None, option("WHO", "USER@MACHINE, or scheduler.")] = None,
+    action: Annotated[str | None, option("WHAT", "Such as wake or restore.")] = None,
+    outcome: Annotated[str | None, option("ok|failed", "Only this outcome.")] = None,
+    tier: Annotated[str | None, option("|".join(TIERS), "Only actions of this risk tier.")] = None,
+    since: Annotated[str | None, option("TIME", "A time, or 2h for 2h ago.")] = None,
+    until: Annotated[str | None, option("TIME", "By default, now.")] = None,
+    limit: Limit = 200,
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:

@@ -2,11 +2,23 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 HERE = Path(".")
+
+
+def argument(metavar: str, help: str) -> object:
+    return typer.Argument(metavar=metavar, help=help)
+
+
+def option(metavar: str, help: str, *names: str, **settings: Any) -> object:
+    return typer.Option(*names, metavar=metavar, help=help, **settings)
+
+
+def flag(name: str, help: str) -> object:
+    return typer.Option(name, help=help)
 
 
 def warn_of_unread_files(path: Path | None) -> Path | None:
@@ -29,5 +41,6 @@ FleetPath = Annotated[
         help="The fleet: a YAML file, or a directory of them.",
     ),
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Limit = Annotated[int, option("N", "Only the newest N.", min=1, max=99_999)]
+AsJson = Annotated[bool, flag("--json", "Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]

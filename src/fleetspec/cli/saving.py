@@ -8,13 +8,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
+from fleetspec.cli.options import option
 from fleetspec.errors import UsageError
 
-HtmlFile = Annotated[
-    Path | None, typer.Option("--html", metavar="FILE", help="Also write a page with plots.")
-]
+HtmlFile = Annotated[Path | None, option("FILE", "Also write a page with plots.", "--html")]
 
 _FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
@@ -35,10 +32,10 @@ def as_csv(rows: Iterable[Sequence[object]]) -> str:
 def require_apart(**paths: Path | None) -> None:
     """The keywords are the options' names."""
     seen: dict[Path, str] = {}
-    for option, path in paths.items():
-        if path and seen.setdefault(path.resolve(), option) != option:
+    for name, path in paths.items():
+        if path and seen.setdefault(path.resolve(), name) != name:
             other = seen[path.resolve()]
-            raise UsageError(f"--{option}: {path} is also the {other}; choose another file")
+            raise UsageError(f"--{name}: {path} is also the {other}; choose another file")
 
 
 def write(path: Path, text: str) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple, TypeVar
 import typer
 
 from fleetspec.cli import printing, saving
-from fleetspec.cli.options import HERE, AsJson, warn_of_unread_files
+from fleetspec.cli.options import HERE, AsJson, argument, flag, option, warn_of_unread_files
 from fleetspec.contract.wording import counted
 from fleetspec.errors import UsageError
 
@@ -46,14 +46,8 @@ def register(app: typer.Typer) -> None:
     app.command()(simulate)
 
 
-def _text(metavar: str, help: str) -> object:
-    return typer.Option(metavar=metavar, help=help)
-
-
 def simulate(
-    trace: Annotated[
-        Path, typer.Argument(metavar="TRACE", help="CSV of agent,start_s,end_s,state; or -.")
-    ],
+    trace: Annotated[Path, argument("TRACE", "CSV of agent,start_s,end_s,state; or -.")],
     fleet: Annotated[
         Path | None,
         typer.Option(
@@ -65,22 +59,22 @@ def simulate(
             help="For its policies, sizes and prices. By default, the one here, if any.",
         ),
     ] = None,
-    policy: Annotated[str | None, _text("NAME", "A suspend policy, built in or not.")] = None,
-    agent: Annotated[str | None, _text("TENANT/AGENT", "Take its policy and size.")] = None,
-    idle_after: Annotated[str | None, _text("TIME", "Such as 30s, or never.")] = None,
-    waiting_after: Annotated[str | None, _text("TIME", "Such as 5s, or off.")] = None,
+    policy: Annotated[str | None, option("NAME", "A suspend policy, built in or not.")] = None,
+    agent: Annotated[str | None, option("TENANT/AGENT", "Take its policy and size.")] = None,
+    idle_after: Annotated[str | None, option("TIME", "Such as 30s, or never.")] = None,
+    waiting_after: Annotated[str | None, option("TIME", "Such as 5s, or off.")] = None,
     cycle_cost: Annotated[
         str | None,
-        _text("TIME", "One sleep and one wake. By default, the trace's, or an estimate."),
+        option("TIME", "One sleep and one wake. By default, the trace's, or an estimate."),
     ] = None,
-    wake_delay: Annotated[str | None, _text("TIME", "The wake's part of a cycle.")] = None,
+    wake_delay: Annotated[str | None, option("TIME", "The wake's part of a cycle.")] = None,
     snapshot_size: Annotated[
-        str | None, _text("SIZE", "What a sleeper stores. By default, all its memory.")
+        str | None, option("SIZE", "What a sleeper stores. By default, all its memory.")
     ] = None,
-    tune: Annotated[bool, typer.Option("--tune", help="Recommend thresholds.")] = False,
+    tune: Annotated[bool, flag("--tune", "Recommend thresholds.")] = False,
     delay_budget: Annotated[
         str | None,
-        _text("LIMIT", "For --tune: a mean for each call, as 200ms, or of busy time, as 1%."),
+        option("LIMIT", "For --tune: a mean for each call, as 200ms, or of busy time, as 1%."),
     ] = None,
     decimal: Annotated[
         Decimal | None, typer.Option(help="The trace's decimal mark, if that is in doubt.")
@@ -168,9 +162,7 @@ def _fleet(path: Path | None) -> "Fleet | None":
 
 
 def _described(
-    report: "Report",
-    policies: list["SuspendPolicy"],
-    subjects: "Collection[Subject]",
+    report: "Report", policies: list["SuspendPolicy"], subjects: "Collection[Subject]"
 ) -> list[str]:
     from fleetspec.simulate.report import cycle_times, duration, thresholds
 
@@ -212,11 +204,11 @@ def _plain(policy: "SuspendPolicy") -> dict[str, float | None]:
     return {"idle_after": policy.idle_after, "waiting_after": policy.waiting_after}
 
 
-def _parsed(option: str, parse: Callable[[str], _Value], text: str) -> _Value:
+def _parsed(name: str, parse: Callable[[str], _Value], text: str) -> _Value:
     try:
         return parse(text.strip())
     except ValueError as error:
-        raise UsageError(f"{option}: {error}") from None
+        raise UsageError(f"{name}: {error}") from None
 
 
 def _seconds(text: str) -> float:

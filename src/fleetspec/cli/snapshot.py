@@ -8,7 +8,7 @@ import typer
 
 from fleetspec.cli import asking, printing, snapshot_diff
 from fleetspec.cli.asking import InstanceName
-from fleetspec.cli.options import HERE, AsJson, FleetPath
+from fleetspec.cli.options import HERE, AsJson, FleetPath, argument, flag, option
 from fleetspec.contract import control
 from fleetspec.errors import FleetspecError, UsageError
 
@@ -18,10 +18,8 @@ if TYPE_CHECKING:
 
 commands = typer.Typer(help="Take, check and restore checkpoints.", no_args_is_help=True)
 
-Snapshot = Annotated[str, typer.Argument(metavar="NAME", help="A snapshot's name or id.")]
-AnySnapshot = Annotated[
-    str | None, typer.Argument(metavar="[NAME]", help="A snapshot's name or id.")
-]
+Snapshot = Annotated[str, argument("NAME", "A snapshot's name or id.")]
+AnySnapshot = Annotated[str | None, argument("[NAME]", "A snapshot's name or id.")]
 
 
 def register(app: typer.Typer) -> None:
@@ -70,7 +68,7 @@ def show(
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
-    """Print a snapshot's manifest, its signature checked. By default, the newest checkpoint's."""
+    """Verify and print a snapshot's manifest. The default is the newest checkpoint."""
     detail = asking.ask_owner(fleet, name, control.SHOW, _target(name, snapshot))
     if as_json:
         printing.print_json(detail)
@@ -91,12 +89,8 @@ def _print_tree(tree: dict[str, object], indent: str) -> None:
 
 @commands.command()
 def create(
-    names: Annotated[
-        list[str], typer.Argument(metavar="ID...", help="An instance, or several for one cut.")
-    ],
-    label: Annotated[
-        str | None, typer.Option("--name", metavar="NAME", help="Name it, which also pins it.")
-    ] = None,
+    names: Annotated[list[str], argument("ID...", "An instance, or several for one cut.")],
+    label: Annotated[str | None, option("NAME", "Name and pin the checkpoint.", "--name")] = None,
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
@@ -123,15 +117,12 @@ def create(
 @commands.command()
 def diff(
     name: InstanceName,
-    old: Annotated[str, typer.Argument(metavar="OLD", help="A checkpoint's name or id.")],
-    new: Annotated[str, typer.Argument(metavar="NEW", help="Another.")],
+    old: Annotated[str, argument("OLD", "A checkpoint's name or id.")],
+    new: Annotated[str, argument("NEW", "The checkpoint to compare it with.")],
     layer: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="Only this one, such as memory or files. Repeatable."),
+        list[str] | None, option("NAME", "Only this layer, such as memory or files. Repeatable.")
     ] = None,
-    limit: Annotated[
-        int, typer.Option(min=1, max=control.MAX_DIFF_LINES, metavar="N", help="Lines a layer.")
-    ] = 50,
+    limit: Annotated[int, option("N", "Lines per layer.", min=1, max=control.MAX_DIFF_LINES)] = 50,
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
@@ -152,29 +143,24 @@ def restore(
     snapshot: AnySnapshot = None,
     before: Annotated[
         str | None,
-        typer.Option(
-            metavar="TIME",
-            help="Take each instance of TENANT/AGENT to its last checkpoint before this time.",
+        option(
+            "TIME", "Take each instance of TENANT/AGENT to its last checkpoint before this time."
         ),
     ] = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Only say what would be done.")
-    ] = False,
+    dry_run: Annotated[bool, flag("--dry-run", "Only say what would be done.")] = False,
     alone: Annotated[
-        bool, typer.Option("--alone", help="Leave the other members of its cut as they are.")
+        bool, flag("--alone", "Leave the other members of its cut as they are.")
     ] = False,
     partial: Annotated[
-        bool,
-        typer.Option("--partial", help="Even if a store would not go back, or cannot be saved."),
+        bool, flag("--partial", "Go on even if a store cannot be saved or restored.")
     ] = False,
     yes: Annotated[
-        bool,
-        typer.Option("--yes", help="Restore the disk alone if the memory cannot run on the host."),
+        bool, flag("--yes", "Restore the disk alone if the memory cannot run on the host.")
     ] = False,
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
-    """Go back to a checkpoint. The present is checkpointed first, so this can be undone."""
+    """Restore a checkpoint. The current state is checkpointed first, so you can undo this."""
     if (snapshot is None) == (before is None):
         raise UsageError("give either a checkpoint's NAME or --before TIME; see `snapshot list`")
     from fleetspec import spec
@@ -261,7 +247,7 @@ def verify(
 def pin(
     name: InstanceName,
     snapshot: Snapshot,
-    remove: Annotated[bool, typer.Option("--remove", help="Let `keep` prune it again.")] = False,
+    remove: Annotated[bool, flag("--remove", "Remove the pin.")] = False,
     fleet: FleetPath = HERE,
 ) -> None:
     """Keep a checkpoint whatever the policy says."""
