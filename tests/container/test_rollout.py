@@ -194,7 +194,7 @@ def test_the_host_reverts_by_itself_when_the_operator_is_lost_after_the_switch(
     settled, fate, tmp_path
 ):
     lab = settled
-    impatient = other_version(tmp_path, "PATIENCE = 8", "rollout/scripts.py")
+    impatient = other_version(tmp_path, "PATIENCE = 8", "engine/scripts.py")
     env = impatient if fate == "cut off" else None
     good = release(lab)
     with lab.restoring_fleet():

@@ -31,7 +31,7 @@ from fleetspec.placement import custody
 from fleetspec.placement.lock import Lock
 from fleetspec.placement.placement import place
 from fleetspec.render.desired import desired_hosts
-from fleetspec.rollout import moving
+from fleetspec.rollout import transfer
 from fleetspec.scheduler.actions import payloads
 from fleetspec.scheduler.control import server
 from fleetspec.scheduler.relay.forwarding import Relay
@@ -162,7 +162,7 @@ class Site:
             name: SimpleNamespace(scheduler=lambda name=name: self.connect(name), say=lambda *_: 0)
             for name in self.spec["hosts"]
         }
-        return list(filter(None, moving.carry_out(moves, targets, lambda: False).values()))
+        return list(filter(None, transfer.carry_out(moves, targets, lambda: False).values()))
 
     def apply(self, **states):
         failures = self.move(self.prepare(**states).moves)

@@ -14,8 +14,8 @@ from fleetspec.contract.actions import Intent
 from fleetspec.contract.manifest import Template
 from fleetspec.guest import image
 from fleetspec.placement.lock import parse_lock
-from fleetspec.rollout import release, saved
-from fleetspec.rollout.history import Applied
+from fleetspec.planning import planfile, release
+from fleetspec.planning.history import Applied
 from fleetspec.scheduler.actions import payloads
 from fleetspec.scheduler.actions.errand import Reply
 from fleetspec.scheduler.groups import store_inventory
@@ -141,10 +141,10 @@ def contains(whole, part):
     [
         ("applied.json", Applied),
         ("connections.json", parking._Ticket),
-        ("files.json", release.Manifest),
+        ("files.json", release.ReleaseManifest),
         ("footprint.json", store_inventory._Footprint),
         ("pages.json", Pages),
-        ("plan.json", saved.Plan),
+        ("plan.json", planfile.Plan),
         ("template.json", Template),
     ],
 )

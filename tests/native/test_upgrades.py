@@ -8,9 +8,9 @@ import pytest
 
 from fleetspec.contract import control
 from fleetspec.images import packages
-from fleetspec.rollout import checks
 from fleetspec.scheduler.lifecycle import templates, wake
 from fleetspec.scheduler.system.errors import OperationError
+from fleetspec.verify import checks
 from tests.support import specs
 
 CURRENT = {"guest": specs.ARTIFACTS.guest, "firecracker": specs.ARTIFACTS.firecracker}

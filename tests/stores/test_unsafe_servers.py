@@ -7,9 +7,9 @@ import pytest
 from redis import Redis
 
 from fleetspec.placement.placement import place
+from fleetspec.planning import store_checks
+from fleetspec.planning.hostplan import HostPlan
 from fleetspec.render.desired import desired_hosts
-from fleetspec.rollout import store_checks
-from fleetspec.rollout.hostplan import HostPlan
 from fleetspec.scheduler.stores.client import Stores
 from fleetspec.spec.secrets import SecretError
 from fleetspec.ssh.connection import Result

@@ -9,7 +9,7 @@ import pytest
 
 from fleetspec import spec
 from fleetspec.contract.host import AgentConfig, HostConfig
-from fleetspec.rollout.intent import Intent
+from fleetspec.planning.intent import Intent
 from fleetspec.scheduler.snapshots.keys import Keyring
 from fleetspec.scheduler.snapshots.vault import Vault
 from fleetspec.scheduler.state.database import Database

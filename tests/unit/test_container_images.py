@@ -14,7 +14,7 @@ from fleetspec.errors import FleetspecError, UsageError
 from fleetspec.images import container, unpacking
 from fleetspec.images import registry as registries
 from fleetspec.images.unpacking import ImageError
-from fleetspec.rollout.intent import Intent
+from fleetspec.planning.intent import Intent
 from fleetspec.spec.oci import Published
 from tests.support import oci
 from tests.support.oci import Layout, archive_of, entry, tar_of

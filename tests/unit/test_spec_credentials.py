@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from fleetspec.rollout.credential_checks import CredentialChecks
-from fleetspec.rollout.release import WantedRelease
+from fleetspec.planning.credential_checks import CredentialChecks
+from fleetspec.planning.release import WantedRelease
 from fleetspec.spec.credentials import weakness
 from tests.support.specs import desired, document, load
 

@@ -3,7 +3,7 @@ import pytest
 from fleetspec import spec
 from fleetspec.client import RefusedError
 from fleetspec.contract import control
-from fleetspec.rollout import rebooting
+from fleetspec.rollout import reboots
 from tests.support.waiting import eventually
 
 PATIENCE = 600
@@ -30,7 +30,7 @@ def assert_all_is_as_before(host, awake, asleep):
 
 def test_a_reboot_says_its_cost_first_and_loses_no_memory(lab, host, agents, pair):
     awake, asleep = pair
-    boot = rebooting.read_boot(host.client._connection)
+    boot = reboots.read_boot(host.client._connection)
     host.sh("touch /boot/vmlinuz-99.1")
     asked = lab.run("host", "reboot", host.name, check=False)
     host.sh("rm /boot/vmlinuz-99.1")
@@ -56,14 +56,14 @@ def test_a_reboot_says_its_cost_first_and_loses_no_memory(lab, host, agents, pai
     said = lab.run("host", "reboot", host.name, "--yes", "--wait", PATIENCE).stdout
     host.disconnect()
     assert "so none loses its memory" in said
-    assert rebooting.read_boot(host.client._connection).id != boot.id
+    assert reboots.read_boot(host.client._connection).id != boot.id
     assert_all_is_as_before(host, awake, asleep)
 
 
 @pytest.mark.full
 def test_an_ordinary_shutdown_puts_agents_to_sleep(lab, host, pair):
-    boot = rebooting.read_boot(host.client._connection)
-    rebooting.begin(host.client._connection)
+    boot = reboots.read_boot(host.client._connection)
+    reboots.begin(host.client._connection)
     host.disconnect()
-    rebooting.await_return(spec.load(lab.directory).hosts[host.name], boot, PATIENCE)
+    reboots.await_return(spec.load(lab.directory).hosts[host.name], boot, PATIENCE)
     assert_all_is_as_before(host, *pair)

@@ -10,7 +10,7 @@ from fleetspec.images import cache, debian, tools
 SUITES = {"debian-13": "trixie", "debian-12": "bookworm"}
 USER = "ops"
 HOST_KEY = "etc/ssh/ssh_host_ed25519_key"
-# `apply` also tells a lab host by this file: see rollout/shell/observe.sh.
+# `apply` also tells a lab host by this file: see engine/shell/observe.sh.
 AUTHORIZED_KEYS = "etc/ssh/lab_authorized_keys"
 
 _INSTALLED = (
