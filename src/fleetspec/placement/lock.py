@@ -9,7 +9,7 @@ from fleetspec.spec.files import LOCK_FILE
 from fleetspec.spec.problems import Position, Problem, SpecError
 
 FILE_NAME = LOCK_FILE
-# 2 adds the lines `from` and `blank`, and 3 `storage`. A lock is written in the lowest that fits.
+# 2 adds the lines `from` and `blank`, and 3 `storage`. All are read, and the last is written.
 FORMATS = ("1", "2", "3")
 STORAGE_ID = r"[0-9a-f]{16}"
 # In place of a storage id: the next apply accepts whatever storage the host has.
@@ -76,7 +76,7 @@ def lock_lines(lock: Lock) -> list[str]:
     return sorted(
         [
             f"fleet {lock.fleet}",
-            f"format {FORMATS[2 if lock.storage else any(pasts.values())]}",
+            f"format {FORMATS[-1]}",
             *(f"{k} {unit} {','.join(hosts)}" for k in pasts for unit, hosts in pasts[k].items()),
             *(f"input {name} {artifact}" for name, artifact in lock.inputs.items()),
             *(f"place {name} {host}" for name, host in lock.placement.instances.items()),

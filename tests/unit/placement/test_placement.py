@@ -139,3 +139,9 @@ def test_waves_follow_the_rollout():
         (("w4",), 0),
     ]
     assert [(wave.number, wave.hosts) for wave in waves(fleet, {"w1", "w4"})] == [(1, ("w1", "w4"))]
+
+
+@pytest.mark.parametrize("version", ["1", "2", "3"])
+def test_every_lock_format_is_read_and_the_newest_is_written(version):
+    lock = parse_lock(f"fleet shop\nformat {version}\nplace a/b p\n", "fleet.lock")
+    assert format_lock(lock).endswith("fleet shop\nformat 3\nplace a/b p\n")

@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
+from tests.support.revisions import commit, git
 from tests.support.specs import TEXT, run, write
-from tests.unit.test_authoring import commit, git
 
 
 @pytest.mark.parametrize("style", ["merge", "diff3"])
