@@ -3,23 +3,13 @@
 import json
 import shutil
 import stat
-import subprocess
 
 import pytest
 
 from fleetspec import spec
 from tests.support.command import CHECKOUT
+from tests.support.revisions import changes, commit, git
 from tests.support.specs import TEXT, document, run, tree, with_agent, write
-
-
-def git(directory, *arguments):
-    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
-    return subprocess.check_output(["git", *identity, *arguments], cwd=directory, text=True)
-
-
-def commit(directory):
-    git(directory, "add", ".")
-    git(directory, "commit", "-qm", "Change", "--allow-empty")
 
 
 @pytest.fixture
@@ -29,16 +19,10 @@ def repository(tmp_path):
     return tmp_path
 
 
-def changes(fleet, against):
-    result = run("diff", "-f", fleet, "--against", against, "--json")
-    assert result.returncode == 0, result.stderr
-    return [(c["kind"], c["agent"], *c["reasons"]) for c in json.loads(result.stdout)["changes"]]
-
-
 @pytest.mark.parametrize("name", ["fleet", "My Fleet!", "null", "\u8266\u968a"])
 def test_init_writes_a_fleet_that_apply_accepts(tmp_path, name):
     assert run("init", tmp_path / name).returncode == 0
-    assert spec.load(tmp_path / name).refused == ()
+    assert spec.load(tmp_path / name).tenants["demo"].agents
 
 
 @pytest.mark.parametrize("ignored", [None, "*.log\n"])
@@ -76,10 +60,10 @@ def test_validate_reports_errors_as_text_and_json(tmp_path, monkeypatch):
     }
 
 
-def test_validate_says_what_apply_will_refuse(tmp_path):
+def test_validate_fails_what_apply_would_refuse(tmp_path):
     result = run("validate", "-f", write(tmp_path, with_agent("env: {A: '{instance}'}")))
-    assert result.returncode == 0
-    assert "fleet.yaml:15: `tenants.sales.agents.clerk.env.A` with {instance}" in result.stdout
+    assert result.returncode == 2
+    assert "fleet.yaml:15: `tenants.sales.agents.clerk.env.A` with {instance}" in result.stderr
 
 
 def test_lock_writes_sorted_lines_and_locked_writes_nothing(tmp_path):

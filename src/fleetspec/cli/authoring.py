@@ -16,7 +16,7 @@ from fleetspec.errors import UsageError
 
 if TYPE_CHECKING:
     from fleetspec.review.review import Review, Revision
-    from fleetspec.spec import Fleet, Problem
+    from fleetspec.spec import Fleet
 
 
 class DiffFormat(enum.StrEnum):
@@ -54,7 +54,8 @@ def validate(path: FleetPath = HERE, as_json: AsJson = False) -> None:
         placement = place(revision.fleet, revision.lock)
     except spec.SpecError as error:
         if as_json:
-            print_json({"valid": False, "problems": [_described(p) for p in error.problems]})
+            problems = [{**p.position._asdict(), "message": p.message} for p in error.problems]
+            print_json({"valid": False, "problems": problems})
         raise
     fleet = revision.fleet
     for line in images.omissions(fleet, most=None):
@@ -67,14 +68,9 @@ def validate(path: FleetPath = HERE, as_json: AsJson = False) -> None:
     }
     if as_json:
         totals = {f"{noun}s": number for noun, number in counts.items()}
-        refused = [_described(problem) for problem in fleet.refused]
-        print_json(
-            {"valid": True, "problems": [], "fleet": fleet.name, **totals, "refused": refused}
-        )
+        print_json({"valid": True, "problems": [], "fleet": fleet.name, **totals, "refused": []})
         return
     print(f"{fleet.name} is valid: {', '.join(counted(n, noun) for noun, n in counts.items())}")
-    if fleet.refused:
-        print(f"\nplan and apply will refuse it:\n{spec.SpecError(fleet.refused)}")
 
 
 def schema(
@@ -268,7 +264,3 @@ def _with_untracked_files(old: "Revision", new: "Revision") -> "Revision":
         images={**old.images, **{name: new.images[name] for name in same}},
         files={**old.files, **{name: new.files[name] for name in same}},
     )
-
-
-def _described(problem: "Problem") -> dict[str, object]:
-    return {**problem.position._asdict(), "message": problem.message}

@@ -74,10 +74,6 @@ def review(old: Revision | None, new: Revision) -> Review:
     if new.lock != Lock(new.fleet.name, inputs, placement):
         state = "is out of date" if new.lock else "does not exist, so placement is a guess"
         notes.append(f"{FILE_NAME} {state}; run `fleetspec lock` and commit the result")
-    if new.fleet.refused:
-        notes.append(
-            "the spec has keys that plan and apply refuse; `fleetspec validate` lists them"
-        )
     if any(host.state == "lost" for host in new.fleet.hosts.values()):
         notes.append("what a lost host had stays down until `fleetspec host recover`")
     after = desired_hosts(new.fleet, placement, new.artifacts, new.images)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, TypeVar
@@ -43,26 +43,20 @@ class Context:
                 advice = suggest(name, known, advice)
             self.report.add(at, f"`{name}` is not among the {section.replace('_', ' ')}; {advice}")
 
-    def secret(
-        self,
-        secret: Secret,
-        at: KeyPath,
-        tenant: str = TENANT,
-        *,
-        is_tenant_key: bool = False,
-        needs_tls: bool = False,
-        is_text: bool = False,
-    ) -> SecretRef:
+    def secret(self, secret: Secret, at: KeyPath, tenant: str = TENANT) -> SecretRef:
         words = secret.command or (secret.env or secret.file or "",)
         return SecretRef(
             "env" if secret.env else "file" if secret.file else "command",
             tuple(word.replace(TENANT, tenant) for word in words),
             self.directory,
             self.report.source.position(*at),
-            is_tenant_key,
-            needs_tls=needs_tls,
-            is_text=is_text,
         )
+
+    def secret_text(self, secret: Secret, at: KeyPath, tenant: str = TENANT) -> SecretRef:
+        return replace(self.secret(secret, at, tenant), is_text=True)
+
+    def secret_url(self, secret: Secret, at: KeyPath, tenant: str, *, insecure: bool) -> SecretRef:
+        return replace(self.secret(secret, at, tenant), is_text=True, needs_tls=not insecure)
 
 
 def frozen(entries: Iterable[tuple[str, T]]) -> Mapping[str, T]:

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from fleetspec.contract import layout
 from fleetspec.contract.host import Hooks, Limits, SnapshotPolicy, SuspendPolicy
-from fleetspec.contract.risk import WebhookFormat, routing_key_path
+from fleetspec.contract.risk import WebhookFormat
 from fleetspec.spec.git import Repository
 from fleetspec.spec.groups import GroupStore
 from fleetspec.spec.model.hosts import Backup, Capacity, Guest, Metrics, Prices, Stage, Storage
@@ -174,7 +173,8 @@ class Fleet:
     guest: Guest
     hosts: Mapping[str, Host]
     rollout: tuple[Stage, ...]  # covers every host
-    alert_webhook: SecretRef | None
+    alert_secrets: Mapping[str, SecretRef]  # by path in a release
+    alert_format: WebhookFormat
     review: Mapping[str, ReviewRule]
     images: Mapping[str, Image]
     repositories: Mapping[str, Repository]  # of the `git` stores in use, by `git_key`
@@ -185,17 +185,8 @@ class Fleet:
     backup_keys: tuple[SecretRef, ...]  # in the order of `backup.secrets`
     prices: Prices | None
     suspend_policies: Mapping[str, SuspendPolicy]  # with the built-in ones
-    refused: tuple[Problem, ...]  # one for each key that `plan` and `apply` must refuse
     source: Source = field(compare=False, repr=False)
-    alert_format: WebhookFormat = "slack"
-    alert_routing_key: SecretRef | None = None
-
-    @property
-    def alert_secrets(self) -> dict[str, SecretRef]:
-        """By their paths in a release."""
-        path = layout.ALERT_WEBHOOK_FILE
-        given = {path: self.alert_webhook, routing_key_path(path): self.alert_routing_key}
-        return {name: reference for name, reference in given.items() if reference}
+    refused: tuple[Problem, ...] = ()  # always empty: `load` raises these problems
 
     def agents(self) -> Iterator[Agent]:
         for tenant in self.tenants.values():

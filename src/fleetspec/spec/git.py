@@ -1,18 +1,62 @@
-"""The repositories of `git` stores, and the names under which their commits travel."""
+"""Runs git, and names the repositories and commits of `git` stores."""
 
+import contextlib
+import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+import shutil
+import signal
+import subprocess
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from fleetspec.contract.host import fingerprint
+from fleetspec.errors import FleetspecError, UsageError
 from fleetspec.spec.context import TENANT, Context, frozen
 from fleetspec.spec.groups import named_stores
 from fleetspec.spec.model.policies import ConsistencyGroup, Store
 from fleetspec.spec.secrets import SecretRef
-from fleetspec.spec.tree import KeyPath
 
 COMMIT = r"[0-9a-f]{40}|[0-9a-f]{64}"
 _ARTIFACT = "prompts-"
+_DEADLINE = 3600
+
+
+class GitError(FleetspecError):
+    """Git failed. The message is git's own output, which may quote a secret URL."""
+
+
+class GitMissingError(UsageError):
+    """This machine has no git."""
+
+
+def run_git(
+    *arguments: str,
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+    stdin: bytes = b"",
+    max_bytes: int | None = None,
+    detach: bool = False,
+) -> bytes:
+    """Return git's output, cut off at `max_bytes`. A detached git cannot prompt on the terminal."""
+    if shutil.which("git") is None:
+        raise GitMissingError("git is not installed; install it")
+    head = ["sh", "-c", f'"$@" | head -c {max_bytes}', "sh"] if max_bytes else []
+    command, pipe = [*head, "git", *arguments], subprocess.PIPE
+    with subprocess.Popen(
+        command, cwd=cwd, env=env, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=detach
+    ) as process:
+        try:
+            output, errors = process.communicate(stdin, _DEADLINE)
+        except subprocess.TimeoutExpired:
+            raise GitError(f"git did not finish in {_DEADLINE}s") from None
+        finally:
+            if process.poll() is None:
+                with contextlib.suppress(ProcessLookupError):
+                    (os.killpg if detach else os.kill)(process.pid, signal.SIGKILL)
+    if process.returncode:
+        raise GitError(errors.decode(errors="replace").strip())
+    return output
 
 
 @dataclass(frozen=True)
@@ -26,19 +70,19 @@ class Repository:
 
 
 def git_key(store: Store, tenant: str) -> str:
-    """The key of a tenant's `git` store: in `Fleet.repositories`, the lock and `images`."""
+    """Return the key of a tenant's `git` store in `Fleet.repositories`, the lock and `images`."""
     url = store.url if isinstance(store.url, str) else store.url and dict(store.url)
     written = repr((url, store.ref or "HEAD"))
     return f"git/{fingerprint(written.replace(TENANT, tenant))}"
 
 
 def artifact_name(key: str, commit: str) -> str:
-    """Without a commit it is a stand-in for offline commands, which nothing is built under."""
+    """Without a commit, the name is a placeholder for offline commands, and is never built."""
     return _ARTIFACT + (commit or f"unpinned-{key.removeprefix('git/')}")
 
 
 def commit_of(artifact: str) -> str:
-    """Empty for a stand-in."""
+    """Return the commit in an artifact's name, or "" for a placeholder."""
     commit = artifact.removeprefix(_ARTIFACT)
     return commit if re.fullmatch(COMMIT, commit) else ""
 
@@ -50,22 +94,15 @@ def resolve_repositories(
     names = {id(group): name for name, group in context.document.consistency_groups.items()}
     found: dict[str, Repository] = {}
     for tenant, name in sorted({(tenant, names[id(group)]) for tenant, group in users if group}):
-        for at, store in _stores(name, context.document.consistency_groups[name]):
-            assert store.url
+        for _, at, store in named_stores(context, name):
+            if store.type != "git" or store.url is None:
+                continue
+            url: str | SecretRef
+            if isinstance(store.url, str):
+                url = store.url.replace(TENANT, tenant)
+            else:
+                url = context.secret_url(store.url, (*at, "url"), tenant, insecure=store.insecure)
             key = git_key(store, tenant)
-            found[key] = Repository(
-                store.url.replace(TENANT, tenant)
-                if isinstance(store.url, str)
-                else context.secret(
-                    store.url, (*at, "url"), tenant, needs_tls=not store.insecure, is_text=True
-                ),
-                (store.ref or "HEAD").replace(TENANT, tenant),
-                tuple(sorted({name, *(found[key].groups if key in found else ())})),
-            )
+            groups = tuple(sorted({name, *(found[key].groups if key in found else ())}))
+            found[key] = Repository(url, (store.ref or "HEAD").replace(TENANT, tenant), groups)
     return frozen(found.items())
-
-
-def _stores(name: str, group: ConsistencyGroup) -> Iterator[tuple[KeyPath, Store]]:
-    for _, within, store in named_stores(group):
-        if store.type == "git":
-            yield ("consistency_groups", name, *within), store

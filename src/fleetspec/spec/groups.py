@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, product
 
 from fleetspec.contract.groups import DATABASES, DEFAULT_PLACES, LONGEST_SCHEMA
 from fleetspec.contract.layout import INSTANCE_ID_LENGTH
 from fleetspec.spec import services
 from fleetspec.spec.context import INSTANCE, TENANT, Context, frozen
-from fleetspec.spec.model.policies import LAYERS, ConsistencyGroup, Store
+from fleetspec.spec.model.policies import LAYERS, Store
 from fleetspec.spec.model.secret import Secret
 from fleetspec.spec.model.tenants import Service
 from fleetspec.spec.secrets import SecretRef
@@ -23,21 +23,20 @@ class GroupStore:
     secrets: Mapping[str, SecretRef]  # by the names that contract.groups.StoreConfig gives
 
 
-def named_stores(group: ConsistencyGroup) -> Iterator[tuple[str, KeyPath, Store]]:
-    """Each with its path within the group."""
-    for layer in LAYERS:
-        stores = getattr(group, layer)
+def named_stores(context: Context, *groups: str) -> Iterator[tuple[str, KeyPath, Store]]:
+    """Yield each store of the groups, with its name and its path in the spec."""
+    for group, layer in product(groups, LAYERS):
+        stores = getattr(context.document.consistency_groups[group], layer)
         for index, store in enumerate(stores if isinstance(stores, tuple) else ()):
-            yield f"{layer}_{index + 1}" if index else layer, (layer, index), store
+            name = f"{layer}_{index + 1}" if index else layer
+            yield name, ("consistency_groups", group, layer, index), store
 
 
-def resolve_stores(context: Context, tenant: str, group_name: str | None) -> tuple[GroupStore, ...]:
-    group = context.document.consistency_groups.get(group_name or "")
-    if group_name is None or group is None:
+def resolve_stores(context: Context, tenant: str, group: str | None) -> tuple[GroupStore, ...]:
+    if group is None or group not in context.document.consistency_groups:
         return ()
     resolved = []
-    for name, within, store in named_stores(group):
-        at = ("consistency_groups", group_name, *within)
+    for name, at, store in named_stores(context, group):
         service = None
         written: dict[str, tuple[Secret, KeyPath]] = {}
         if store.type in DATABASES and isinstance(store.url, Secret):
@@ -46,27 +45,20 @@ def resolve_stores(context: Context, tenant: str, group_name: str | None) -> tup
         elif store.service and (found := _service(context, tenant, store.service, at)):
             service, defined = found
             written = services.credentials(service, defined)
-        secrets = (
-            (f"{name}.{key}", context.secret(*given, tenant, is_text=True))
-            for key, given in written.items()
-        )
+        secrets = ((f"{name}.{key}", context.secret_text(*written[key], tenant)) for key in written)
         resolved.append(GroupStore(name, store, service, frozen(secrets)))
     return tuple(resolved)
 
 
 def check_prefixes(context: Context) -> None:
     """A restore replaces all keys under a prefix, so no other store's may be there."""
-    prefixed = [
-        (group_name, name, ("consistency_groups", group_name, *within), store)
-        for group_name, group in context.document.consistency_groups.items()
-        for name, within, store in named_stores(group)
-        if store.type == "redis"
-    ]
-    for (group, name, _, one), (other_group, _, at, other) in combinations(prefixed, 2):
+    stores = named_stores(context, *context.document.consistency_groups)
+    prefixed = [(name, at, store) for name, at, store in stores if store.type == "redis"]
+    for (name, (_, group, *_), one), (_, at, other) in combinations(prefixed, 2):
         first, second = _place(one), _place(other)
         own = INSTANCE in first or INSTANCE in second
         nested = first.startswith(second) or second.startswith(first)
-        if own and one.url == other.url and (group == other_group if first == second else nested):
+        if own and one.url == other.url and (group == at[1] if first == second else nested):
             message = f"its prefix overlaps that of `{group}.{name}`; give it another `prefix`"
             context.report.add(at, message)
 

@@ -2,23 +2,14 @@
 
 import contextlib
 import os
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from fleetspec.errors import UsageError
-from fleetspec.spec.files import (
-    DOCKER_IGNORE,
-    GIT_IGNORE,
-    IGNORE_FILE,
-    SUFFIXES,
-    TENANTS_DIR,
-    find_files,
-    fleet_sections,
-    ignored_files,
-)
+from fleetspec.spec import files
 from fleetspec.spec.fleet import Fleet
+from fleetspec.spec.git import GitError, run_git
 from fleetspec.spec.loader import load
 from fleetspec.spec.model.document import Document
 from fleetspec.spec.problems import Problem, SpecError
@@ -32,20 +23,20 @@ def fleet_at(present: Fleet, revision: str, *beside: str) -> Iterator[Fleet | No
         directory = checkout.copy_of(present.directory)
         names = [present.path.name]
         if present.path.is_dir():
-            names = [name for name in checkout.listing() if name.lower().endswith(SUFFIXES)]
-            names.append(TENANTS_DIR)
-        for name in (*names, IGNORE_FILE, *beside):
+            names = [name for name in checkout.listing() if name.lower().endswith(files.SUFFIXES)]
+            names.append(files.TENANTS_DIR)
+        for name in (*names, files.IGNORE_FILE, *beside):
             checkout.extract(directory / name)
         path = directory if present.path.is_dir() else directory / present.path.name
         try:
             if present.path.is_dir() and directory.is_dir():
                 # What is ignored today is skipped there too, unless it was a part of the fleet.
-                read = set(find_files(directory))
-                for file in read.intersection(ignored_files(directory, present.directory)):
+                read = set(files.find_files(directory))
+                for file in read.intersection(files.ignored_files(directory, present.directory)):
                     is_copy = file.parent.resolve().is_relative_to(checkout.mirror)
-                    if is_copy and not fleet_sections(file, Document.model_fields):
+                    if is_copy and not files.fleet_sections(file, Document.model_fields):
                         file.unlink()
-            yield load(path, checkout.locate, as_baseline=True) if find_files(path) else None
+            yield load(path, checkout.locate, as_baseline=True) if files.find_files(path) else None
         except SpecError as error:
             raise SpecError(map(checkout.relabel, error.problems)) from None
 
@@ -78,28 +69,15 @@ class _Checkout:
         (self.top / ".git").mkdir(parents=True)  # the search for ignore files ends here
 
     def git(self, *arguments: str, given: str = "", failure: str = "") -> str:
+        options = ("-c", "core.splitIndex=false", "-c", "core.sparseCheckout=false")
+        env = {**os.environ, "GIT_INDEX_FILE": str(self.scratch / "index")}
         try:
-            result = subprocess.run(
-                [
-                    "git",
-                    "-c",
-                    "core.splitIndex=false",
-                    "-c",
-                    "core.sparseCheckout=false",
-                    *arguments,
-                ],
-                cwd=self.cwd,
-                env={**os.environ, "GIT_INDEX_FILE": str(self.scratch / "index")},
-                input=os.fsencode(given),
-                capture_output=True,
-            )
-        except FileNotFoundError:
-            raise UsageError("--against: git is not installed; install it") from None
-        if result.returncode:
-            said = result.stderr.decode(errors="replace").strip().partition("\n")[0]
+            output = run_git(*options, *arguments, cwd=self.cwd, env=env, stdin=os.fsencode(given))
+        except GitError as error:
+            said = str(error).partition("\n")[0]
             message = failure or f"--against: cannot read {self.revision}; check the repository"
-            raise UsageError(f"{message} (git: {said})" if said else message)
-        return os.fsdecode(result.stdout)
+            raise UsageError(f"{message} (git: {said})" if said else message) from None
+        return os.fsdecode(output)
 
     def copy_of(self, path: Path) -> Path:
         return self.mirror / path.relative_to(path.anchor)
@@ -133,8 +111,8 @@ class _Checkout:
         """What git does not hold, such as a build's output, is taken to be as it is now."""
         self.extract(path)
         for directory in {*path.parents, *Path(os.path.realpath(path)).parents}:
-            self.extract(directory / GIT_IGNORE)
-            self.extract(directory / DOCKER_IGNORE)
+            self.extract(directory / files.GIT_IGNORE)
+            self.extract(directory / files.DOCKER_IGNORE)
         is_submodule = path.is_dir() and not any(path.iterdir())
         if (path.exists() and not is_submodule) or not path.is_relative_to(self.mirror):
             return path

@@ -4,15 +4,16 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from fleetspec.contract.layout import ALERT_WEBHOOK_FILE
 from fleetspec.spec import withheld
 from fleetspec.spec.context import Context, frozen
+from fleetspec.spec.feasibility import check_feasibility
 from fleetspec.spec.files import read_source
 from fleetspec.spec.fleet import DebianRecipe, Fleet, Image
 from fleetspec.spec.git import resolve_repositories
 from fleetspec.spec.model import images as model
 from fleetspec.spec.model.document import Document
 from fleetspec.spec.oci import Archived, Published, split_archive
-from fleetspec.spec.refused import refused_keys
 from fleetspec.spec.resolve_hosts import (
     resolve_firecracker,
     resolve_hosts,
@@ -23,7 +24,7 @@ from fleetspec.spec.resolve_hosts import (
 from fleetspec.spec.resolve_policies import resolve_policies
 from fleetspec.spec.resolve_tenants import TenantResolver
 from fleetspec.spec.safety import check_safety
-from fleetspec.spec.services import routing_key
+from fleetspec.spec.services import webhook_secrets
 from fleetspec.spec.shape import Report, check_shape
 
 
@@ -56,10 +57,8 @@ def load(
     policies = resolve_policies(context)
     tenants = TenantResolver(context, hosts, images, policies).resolve()
     users = ((a.tenant, a.consistency_group) for t in tenants.values() for a in t.agents.values())
-    webhook = None
-    if alerts := document.alerts:
-        at = ("alerts", "webhook")
-        webhook = context.secret(alerts.webhook, at, needs_tls=not alerts.insecure, is_text=True)
+    alerts = document.alerts
+    webhook = webhook_secrets(context, alerts, ("alerts",), ALERT_WEBHOOK_FILE) if alerts else {}
     fleet = Fleet(
         name=document.name,
         path=path,
@@ -68,9 +67,8 @@ def load(
         guest=document.guest,
         hosts=hosts,
         rollout=resolve_rollout(context, hosts),
-        alert_webhook=webhook,
+        alert_secrets=frozen(webhook.items()),
         alert_format=alerts.format if alerts else "slack",
-        alert_routing_key=routing_key(context, alerts, ("alerts",)) if alerts else None,
         review=policies.review,
         images=images,
         repositories=resolve_repositories(context, users),
@@ -79,16 +77,16 @@ def load(
         metrics=resolve_metrics(context, hosts),
         backup=document.backup,
         backup_keys=tuple(
-            context.secret(secret, ("backup", key), is_text=True)
+            context.secret_text(secret, ("backup", key))
             for key, secret in (document.backup.secrets if document.backup else {}).items()
         ),
         prices=document.prices,
         suspend_policies=policies.suspend,
-        refused=refused_keys(document, source, tenants),
         source=source,
     )
     if not as_baseline:
         check_safety(context, fleet)
+        check_feasibility(context, fleet)
         _refuse_copied_secrets(context, secret_files)
     report.raise_if_any()
     return fleet
@@ -137,7 +135,7 @@ def _oci(
         return Published(reference)
     login = None
     if access.username and access.password:
-        login = (access.username, context.secret(access.password, (*at, "password"), is_text=True))
+        login = (access.username, context.secret_text(access.password, (*at, "password")))
     ca = context.local_path(access.ca) if access.ca else None
     return Published(reference, login, ca, access.insecure)
 

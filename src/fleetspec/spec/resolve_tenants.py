@@ -1,7 +1,7 @@
 """Settles each agent: its blueprints, its references, and whether any host could run it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fleetspec.contract.host import Hooks, Limits
@@ -116,12 +116,10 @@ class TenantResolver:
         resolved = frozen((agent.name, agent) for agent in agents)
         if given.budget:
             self.check_budget(given.budget, resolved, (*at, "budget"))
+        keys = (self.context.secret(key, (*at, "key", n), name) for n, key in enumerate(given.key))
         return Tenant(
             name=name,
-            keys=tuple(
-                self.context.secret(key, (*at, "key", index), name, is_tenant_key=True)
-                for index, key in enumerate(given.key)
-            ),
+            keys=tuple(replace(key, is_tenant_key=True) for key in keys),
             hosts=hosts,
             agents=resolved,
             budget=given.budget,
@@ -134,10 +132,7 @@ class TenantResolver:
         at = ("tenants", tenant, "clients", name, "tokens")
         if not given.tokens:
             self.report.add(at, "the list of tokens is empty; give at least one")
-        tokens = (
-            self.context.secret(t, (*at, n), tenant, is_text=True)
-            for n, t in enumerate(given.tokens)
-        )
+        tokens = (self.context.secret_text(t, (*at, n), tenant) for n, t in enumerate(given.tokens))
         return Client(tuple(tokens), tuple(sorted(set(given.agents))))
 
     def agent(self, tenant: str, owner: model.Tenant, name: str, hosts: Sequence[str]) -> Agent:

@@ -33,36 +33,34 @@ def credentials(service: Service, at: KeyPath) -> dict[str, tuple[Secret, KeyPat
 def service_secrets(context: Context, tenant: str, names: Iterable[str]) -> Mapping[str, SecretRef]:
     """By their paths in a release."""
     return frozen(
-        (risk.credential_path(tenant, name, key), context.secret(*written, tenant, is_text=True))
+        (risk.credential_path(tenant, name, key), context.secret_text(*written, tenant))
         for name in names
         if (found := find(context, tenant, name))
         for key, written in credentials(*found).items()
     )
 
 
-def routing_key(
-    context: Context, notify: Notify, at: KeyPath, tenant: str = TENANT
-) -> SecretRef | None:
+def webhook_secrets(
+    context: Context, notify: Notify, at: KeyPath, path: str, tenant: str = TENANT
+) -> dict[str, SecretRef]:
+    """Return a webhook's URL under `path` in a release, and any routing key beside it."""
+    url = context.secret_url(notify.webhook, (*at, "webhook"), tenant, insecure=notify.insecure)
     if notify.routing_key is None:
-        return None
-    return context.secret(notify.routing_key, (*at, "routing_key"), tenant, is_text=True)
+        return {path: url}
+    key = context.secret_text(notify.routing_key, (*at, "routing_key"), tenant)
+    return {path: url, risk.routing_key_path(path): key}
 
 
 def approver_secrets(context: Context, tenant: str) -> Mapping[str, SecretRef]:
     """By their paths in a release."""
-    found = {}
+    found: dict[str, SecretRef] = {}
     for name, group in context.document.tenants[tenant].approvers.items():
         at = ("tenants", tenant, "approvers", name)
-        if notify := group.notify:
-            found[risk.webhook_path(tenant, name)] = context.secret(
-                notify.webhook, (*at, "notify"), tenant, needs_tls=not notify.insecure, is_text=True
-            )
-            if key := routing_key(context, notify, (*at, "notify"), tenant):
-                found[risk.routing_key_path(risk.webhook_path(tenant, name))] = key
+        if group.notify:
+            path = risk.webhook_path(tenant, name)
+            found |= webhook_secrets(context, group.notify, (*at, "notify"), path, tenant)
         for member, person in group.members.items():
             if person.token:
-                place = (*at, "members", member, "token")
-                found[risk.token_path(tenant, name, member)] = context.secret(
-                    person.token, place, tenant, is_text=True
-                )
+                token = context.secret_text(person.token, (*at, "members", member, "token"), tenant)
+                found[risk.token_path(tenant, name, member)] = token
     return frozen(found.items())

@@ -15,7 +15,7 @@ from fleetspec.spec.model.tenants import Budget
 from tests.support.command import CHECKOUT, fleetspec
 from tests.support.specs import desired, document, run, shared, tree, write
 
-EVERYTHING = CHECKOUT / "tests" / "unit" / "everything.yaml"
+EVERYTHING = CHECKOUT / "tests" / "support" / "everything.yaml"
 
 
 def test_a_release_holds_what_the_scheduler_reads():

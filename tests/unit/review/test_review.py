@@ -14,7 +14,7 @@ from fleetspec.spec.model.policies import RiskPolicy
 from tests.support.command import CHECKOUT
 from tests.support.specs import ARTIFACTS, document, host, image_names, load
 
-EVERYTHING = (CHECKOUT / "tests" / "unit" / "everything.yaml").read_text()
+EVERYTHING = (CHECKOUT / "tests" / "support" / "everything.yaml").read_text()
 
 
 def revision(content):

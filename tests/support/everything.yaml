@@ -1,4 +1,4 @@
-# Every section of the format, with the keys that apply refuses.
+# Every section of the format.
 version: 1
 name: museum
 firecracker: {version: "1.17.0"}
@@ -82,7 +82,7 @@ tenants:
         suspend: nap
         protect: true
         renamed_from: cleaner
-        env: {WHO: "{instance}"}
+        env: {WHO: "{tenant}"}
         secrets: {TOKEN: {env: SWEEP}}
         egress: ["*.cdn.example:443", "192.0.2.0/24:22"]
         wake: ["*/15 8-18 * * 1,3"]

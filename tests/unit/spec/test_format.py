@@ -31,7 +31,7 @@ from tests.support.specs import (
 )
 
 MIB, GIB = 2**20, 2**30
-EVERYTHING = CHECKOUT / "tests" / "unit" / "everything.yaml"
+EVERYTHING = CHECKOUT / "tests" / "support" / "everything.yaml"
 
 
 def test_defaults():
@@ -42,7 +42,6 @@ def test_defaults():
     assert (agent.suspend.idle_after, agent.suspend.waiting_after) == (30, 5)
     assert fleet.hosts["alpha"].storage.path == "/var/lib/fleetspec"
     assert fleet.firecracker.sha256 == releases.CHECKSUMS["1.16.2"]["x86_64"]
-    assert fleet.refused == ()
 
 
 def test_a_fleet_cannot_be_changed():
@@ -247,15 +246,6 @@ def test_a_password_in_a_url_is_refused_and_not_repeated():
 def test_a_missing_copy_source_is_named():
     [(line, message)] = problems(TEXT.replace("packages: [busybox]", "copy: {./app: /app}"))
     assert (line, "`./app` does not exist" in message) == (8, True)
-
-
-def test_keys_that_hosts_do_not_carry_out_are_listed_by_name_and_line():
-    refused = spec.load(EVERYTHING).refused
-    lines = EVERYTHING.read_text().splitlines()
-    names = {problem.message.split("`")[1].split(".")[-1]: problem for problem in refused}
-    assert set(names) == {"WHO"}
-    for name, problem in names.items():
-        assert f"{name}:" in lines[problem.position.line - 1]
 
 
 def paths_in(node, path=()):

@@ -9,7 +9,7 @@ from fleetspec.spec.secrets import SecretError, resolve
 from tests.support.command import CHECKOUT
 from tests.support.specs import TEXT, desired, document, host, load, problems, run, write
 
-EVERYTHING = (CHECKOUT / "tests" / "unit" / "everything.yaml").read_text()
+EVERYTHING = (CHECKOUT / "tests" / "support" / "everything.yaml").read_text()
 REDIS = '{type: redis, url: {env: REDIS}, prefix: "{instance}"}'
 COMMAND = "{{type: command, capture: [c, {0}], restore: [r, {0}], fingerprint: [f, {0}]{1}}}"
 OWN = '"{instance}"'
@@ -102,7 +102,7 @@ def test_egress_to_a_service_is_found_in_any_spelling(url, rule):
 
 def test_a_plain_service_without_credentials_needs_no_consent():
     content = document(services={"docs": {"url": "http://docs.example"}})
-    assert load(content).refused == ()
+    assert load(content).name == "shop"
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,9 @@ def webhook_references(**more):
     notify = {"webhook": {"env": "URL"}, **more}
     layers = dict.fromkeys(("memory", "vector_index", "tools", "models"), "none")
     group = layers | {"prompts": {"type": "git", "url": {"env": "URL"}, **more}}
-    approvers = {"ops": {"members": {}, "notify": notify}}
+    approvers = {
+        "ops": {"members": {"ann": {"public_key": "ssh-ed25519 AAAAkey"}}, "notify": notify}
+    }
     fleet = load(
         document(
             {"clerk": {"consistency_group": "g"}},
@@ -153,7 +155,8 @@ def webhook_references(**more):
         )
     )
     [repository] = fleet.repositories.values()
-    return fleet.alert_webhook, repository.url, *fleet.tenants["sales"].approver_secrets.values()
+    approver_secrets = fleet.tenants["sales"].approver_secrets
+    return *fleet.alert_secrets.values(), repository.url, *approver_secrets.values()
 
 
 def test_a_secret_url_needs_tls_loopback_or_consent(monkeypatch):

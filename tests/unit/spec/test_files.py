@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.support.revisions import changes, commit, git
 from tests.support.specs import TEXT, run, write
-from tests.unit.test_authoring import changes, commit, git
 
 TENANT = "tenants: {b: {key: {env: B}, agents: {x: {image: web}}}}"
 COMPOSE = "services: {db: {image: postgres}}"
