@@ -64,6 +64,7 @@ async def freeze(
 async def take(manager: InstanceManager, vm: RunningVm) -> Snapshot:
     """Pause the VM and snapshot it."""
     await vm.api.pause()
+    vm.in_snapshot = True
     failpoints.reach("capture.paused")
     snapshot = await vm.snapshot(manager.storage)
     failpoints.reach("capture.taken")
@@ -72,6 +73,7 @@ async def take(manager: InstanceManager, vm: RunningVm) -> Snapshot:
 
 async def resume(manager: InstanceManager, instance: LockedInstance, vm: RunningVm) -> None:
     """Let the agent run again. A failure becomes its problem, and the next request tries again."""
+    vm.in_snapshot = False
     with contextlib.suppress(OperationError):
         await handshake.repeat(manager, instance, vm)
 

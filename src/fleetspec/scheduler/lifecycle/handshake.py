@@ -118,7 +118,10 @@ async def repeat(manager: InstanceManager, instance: LockedInstance, vm: Running
     vm.enter("booting")
     vm.draining = False
     try:
-        await vm.api.resume_if_paused()
+        try:
+            await vm.api.resume_if_paused()
+        finally:
+            vm.in_snapshot = False
         with vm.jail.favoured():
             await greet(manager, instance, vm)
         await thaw(manager, instance, vm, was_awake=True)

@@ -37,7 +37,9 @@ async def notice_exit(manager: InstanceManager, instance: LockedInstance) -> Non
     """Mark an awake instance as stopped if its VM is gone. Any exit counts as a failure."""
     if instance.row.state == "awake" and not instance.is_running:
         cause = "its VM or the host went down"
-        if instance.vm:
+        if instance.vm and instance.vm.killed_because:
+            cause = instance.vm.killed_because
+        elif instance.vm:
             cause = f"its VM ended: {agent_output.report_end(manager, instance, instance.vm.jail)}"
         await uninterrupted(lose_memory(manager, instance, cause))
 

@@ -73,6 +73,9 @@ class RunningVm:
         self.ticket = vm.jail.directory / _TICKET_FILE
         self.egress = vmm.egress(self.callers.namespace, self.ticket if adopted else None)
         self.phase: Phase = "booting"
+        # It is paused for a snapshot, which an earlier scheduler may have begun.
+        self.in_snapshot = not pages.complete
+        self.killed_because: str | None = None
         self.draining = False  # Requests wait, because it is being saved.
         self.outdated = False  # Requests wait, because it is about to restart.
         self.has_egress = False  # It has been given its egress, and follows each reload.
