@@ -63,6 +63,7 @@ class InstanceRow(Record, frozen=True, kw_only=True):
     sleep: str | None = None  # the sleep snapshot, until it is spent
     restored: str | None = None  # the last sleep snapshot that a restore made
     sleep_bytes: int = 0
+    owes_prepare: bool = False  # Its guest was last saved before it had its disk and identity.
     parent: str | None = None  # the checkpoint that its present descends from
     checkpointed: float = 0.0
     forked_from: str | None = None  # an instance's id
