@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -93,6 +94,8 @@ def collect_shared(manager: InstanceManager) -> None:
     if applying.holder() is not None:
         return  # it pushes artifacts before any release names them
     needed.update(_named_by_releases())
+    # This process imports packages late, from artifacts that no release may name any more.
+    needed.update(Path(entry).name for entry in sys.path)
     needed.update(msgspec.structs.astuple(manager.release.host.artifacts))
     for artifact in manager.storage.artifacts.glob("[!.]*"):
         libraries = artifact.name.rpartition("-py")[0]

@@ -7,7 +7,6 @@ import time
 
 from fleetspec.contract.host import DrillPolicy, SnapshotPolicy
 from fleetspec.scheduler.controllers import default_policy, scheduled_checkpoints
-from fleetspec.scheduler.inspection import drills
 from fleetspec.scheduler.lifecycle import checkpoints, retention
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
@@ -70,6 +69,8 @@ async def follow(
             with logged(log):
                 await _prune(manager, manager.registry.load(row))
     if policy.drill:
+        from fleetspec.scheduler.inspection import drills  # It is not part of the core.
+
         for instance in manager.registry.load_ids(_due_for_drill(drilled, policy.drill)):
             with logged(log):
                 await drills.drill(manager, instance, None)

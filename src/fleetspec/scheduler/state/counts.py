@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
 from fleetspec.contract.control import State
@@ -21,6 +22,9 @@ class _Entry(NamedTuple):
 class InstanceCounts:
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
+        self.has_seen_group = False  # Some row has had the state of a consistency group.
+        # It is called with an instance's id whenever its row is saved as `stopped`.
+        self.on_stopped: Callable[[str], None] = lambda _: None
         self.states: Counter[State] = Counter()
         self.originals: Counter[tuple[str, str]] = Counter()  # by tenant and agent, without forks
         self.instances: Counter[str] = Counter()  # by tenant
@@ -35,6 +39,9 @@ class InstanceCounts:
 
     def enter(self, row: InstanceRow) -> None:
         self.remove(row.id)
+        self.has_seen_group |= row.group is not None
+        if row.state == "stopped":
+            self.on_stopped(row.id)
         if row.scratch or row.state == "awake":
             self.may_run.add(row.id)
         if row.scratch:

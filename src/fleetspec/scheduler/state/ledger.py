@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,12 +41,17 @@ _decode = msgspec.json.Decoder(Action).decode
 class Ledger(Sqlite):
     def __init__(self, path: Path) -> None:
         self.is_closing = False  # The scheduler is stopping, so it dispatches no more actions.
+        # It is called with an instance's id when that instance's actions or restores change.
+        self.on_change: Callable[[str], None] = lambda _: None
         self._changing = asyncio.Lock()
         self._changed = asyncio.Event()
         super().__init__(path, _MIGRATIONS, "and check by hand what was under way")
 
     def _take_stock(self) -> None:
-        self.open = {action.id: action for action in self._actions("is_open")}
+        self.open: dict[str, Action] = {}
+        self._open_by_instance: dict[str, dict[str, Action]] = {}
+        for action in self._actions("is_open"):
+            self._index(action)
         self.origin: float = self._reader.execute("SELECT at FROM origin").fetchone()[0]
         rows = self._reader.execute("SELECT tenant, day, used FROM tokens")
         self._tokens = Counter({(tenant, day): used for tenant, day, used in rows})
@@ -68,7 +73,7 @@ class Ledger(Sqlite):
         return self.get(found[0].id) if found else None
 
     def open_of(self, instance_id: str) -> list[Action]:
-        return [action for action in self.open.values() if action.instance_id == instance_id]
+        return list(self._open_by_instance.get(instance_id, {}).values())
 
     def alike(self, family: str, fingerprint: str) -> list[Action]:
         """The latest, newest first."""
@@ -123,6 +128,7 @@ class Ledger(Sqlite):
 
     async def restored(self, instance_id: str, to: float) -> None:
         await self._commit([(_RESTORED, (instance_id, time.time(), to))])
+        self._announce(instance_id)
 
     async def spend(self, tenant: str, tokens: int) -> None:
         day = int(time.time() // _DAY)
@@ -142,8 +148,9 @@ class Ledger(Sqlite):
             await self.drop(instance_id)
             marks = [(_RESTORED, (instance_id, *restore)) for restore in restores]
             await self._commit([*map(_saving, actions), *marks])
-            self.open |= {action.id: action for action in actions if action.state in OPEN}
-            self._announce()
+            for action in actions:
+                self._index(action)
+            self._announce(instance_id)
 
     async def forget_instance(self, instance_id: str) -> None:
         async with self._changing:
@@ -157,9 +164,9 @@ class Ledger(Sqlite):
         await self._commit(
             [(f"DELETE FROM {table} WHERE instance_id = ?", (instance_id,)) for table in tables]
         )
-        for action in self.open_of(instance_id):
-            del self.open[action.id]
-        self._announce()
+        for action_id in self._open_by_instance.pop(instance_id, {}):
+            del self.open[action_id]
+        self._announce(instance_id)
 
     async def forget_old(self) -> None:
         before = time.time() - KEPT_DAYS * _DAY
@@ -168,15 +175,23 @@ class Ledger(Sqlite):
     async def _save(self, a: Action) -> Action:
         async def save() -> None:
             await self._commit([_saving(a)])
-            self.open.pop(a.id, None)
-            if a.state in OPEN:
-                self.open[a.id] = a
-            self._announce()
+            self._index(a)
+            self._announce(a.instance_id)
 
         await uninterrupted(save())  # Memory must never lag the database.
         return a
 
-    def _announce(self) -> None:
+    def _index(self, action: Action) -> None:
+        own = self._open_by_instance.setdefault(action.instance_id, {})
+        for index in (self.open, own):
+            index.pop(action.id, None)
+            if action.state in OPEN:
+                index[action.id] = action
+        if not own:
+            del self._open_by_instance[action.instance_id]
+
+    def _announce(self, instance_id: str) -> None:
+        self.on_change(instance_id)
         self._changed.set()
         self._changed = asyncio.Event()
 
