@@ -150,7 +150,7 @@ def test_a_lost_host_that_returns_does_nothing_until_it_is_put_back(site, minio)
     assert "declared lost" in site.call("alpha", control.BACK_UP).failure
     minio.kill()
     site.restart("alpha")
-    for call in (control.WAKE, control.ERASE):
+    for call in (control.WAKE, control.ERASURE):
         with pytest.raises(RefusedError, match="declared lost"):
             site.call("alpha", call, instance=CLERK)
     minio.start()

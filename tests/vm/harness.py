@@ -206,7 +206,7 @@ class Agent:
         return self.call(control.AUDIT, action=action)
 
     def erase(self):
-        self.call(control.ERASE)
+        self.call(control.ERASURE)
 
     @property
     def info(self):

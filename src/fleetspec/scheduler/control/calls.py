@@ -123,9 +123,6 @@ class Calls(TransitCalls):
         )
         return [reports.instance(self._manager, copy.row) for copy in forks]
 
-    async def erase(self, target: control.Target) -> list[str]:
-        return list((await self.erasure(target)).names)
-
     async def erasure(self, target: control.Target) -> control.Erased:
         instance = await self._manager.registry.find(target.instance)
         agent = instance.declared
