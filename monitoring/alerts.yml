@@ -1,4 +1,4 @@
-# Example Prometheus rules for fleetspec hosts. docs/monitoring.md says how to use them.
+# Example Prometheus rules for fleetspec hosts. docs/operations.md says how to use them.
 groups:
   - name: fleetspec
     rules:

@@ -9,6 +9,7 @@ from fleetspec.cli.main import app
 from tests.support.command import CHECKOUT
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+OTHERS = [CHECKOUT / "CHANGELOG.md", CHECKOUT / "examples/poisoned-memory.md"]
 ROOT = typer.main.get_command(app)
 
 
@@ -28,7 +29,7 @@ def unknown_words(line):
     return sorted(set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", " ".join(words))) - known)
 
 
-@pytest.mark.parametrize("page", [*PAGES, CHECKOUT / "CHANGELOG.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, *OTHERS], ids=lambda page: page.name)
 def test_links_and_commands(page):
     text = page.read_text()
     for link in re.findall(r"\]\((?!https?:)([^)]+)\)", text):
@@ -43,5 +44,13 @@ def test_links_and_commands(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = set(re.findall(r"^\| \[.*\]\(docs/(.*)\)", PAGES[0].read_text(), re.MULTILINE))
+    listed = set(re.findall(r"\]\(docs/([^)#]*)", PAGES[0].read_text()))
     assert listed == {page.name for page in PAGES[1:]}
+
+
+def test_the_manual_stays_short():
+    """The generated reference does not count."""
+    written = (
+        page.read_text().partition("\n## Keys\n")[0] for page in PAGES if page.stem != "commands"
+    )
+    assert sum(len(text.split()) for text in written) <= 20_000

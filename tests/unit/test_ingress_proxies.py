@@ -15,7 +15,7 @@ from yarl import URL
 
 from tests.support.ingress import WEB, free_port, until, with_site
 
-PAGE = Path(__file__).parents[2] / "docs/ingress.md"
+PAGE = Path(__file__).parents[2] / "docs/traffic.md"
 USERS = "/v1/agents/demo/notes"
 HOSTILE = "x/../u-bob"
 PLAIN = "location / { proxy_pass https://host-1:8443; }"

@@ -45,7 +45,7 @@ def test_the_rules_and_the_manual_name_what_is_exported():
     page = (generate_latest(metrics.REGISTRY) + generate_latest(registry)).decode()
     promtool("check", "metrics", input=page)
     assert names_in(RULES.read_text()) <= exported(page)
-    documented = names_in((ROOT / "docs/monitoring.md").read_text())
+    documented = names_in((ROOT / "docs/operations.md").read_text())
     ours = {n for n in exported(page) if n.startswith("fleetspec") and not n.endswith("_bucket")}
     assert ours <= documented <= exported(page)
     assert 'fleetspec_tenant_budget_instances{tenant="demo"} 5.0' in page

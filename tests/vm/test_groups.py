@@ -84,7 +84,7 @@ def test_the_page_on_a_poisoned_memory(lab, stores, agent):
     url = re.search(r"FLEETSPEC_MEMORY_URL=(\S+)", given)[1]
     assert can_log_in(stores, url)
 
-    page = (CHECKOUT / "docs/poisoned-memory.md").read_text()
+    page = (CHECKOUT / "examples/poisoned-memory.md").read_text()
     commands = re.findall(r"^\$ fleetspec (.*)\n((?:(?!\$|```).*\n)*)", page, re.MULTILINE)
     assert len(commands) == page.count("\n$ ") > 5
     for command, shown in commands:

@@ -236,7 +236,7 @@ class Notify(Section):
 
     webhook: Secret = setting(REQUIRED, "The URL to post to.")
     format: WebhookFormat = setting(
-        "slack", "The [body](monitoring.md#webhooks) to post. `slack` also suits your own receiver."
+        "slack", "The [body](operations.md#alerts) to post. `slack` also suits your own receiver."
     )
     routing_key: Secret | None = setting(None, "The integration key, for `pagerduty`.")
     insecure: Flag = setting(False, "Allow an http:// URL away from loopback.")
