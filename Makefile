@@ -8,50 +8,44 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 BASE_PACKAGES := ca-certificates git openssh-client
 # prometheus is for its promtool.
 CHECK_PACKAGES := curl debian-archive-keyring docker-registry gpg gpg-agent openssl procps \
-	nginx-light prometheus skopeo squashfs-tools-ng xz-utils zstd
+	nginx-light prometheus shellcheck skopeo squashfs-tools-ng xz-utils zstd
 LAB_PACKAGES := apt-utils debian-archive-keyring e2fsprogs iproute2 mmdebstrap qemu-system-x86 \
 	squashfs-tools-ng systemd-container xfsprogs zstd
 TEST_PACKAGES := $(CHECK_PACKAGES) $(LAB_PACKAGES) busybox-static chromium nftables socat
 BENCH_PACKAGES := rsync
 
-KEPT := FLEETSPEC_DEBIAN_MIRROR,FLEETSPEC_LAB_FIRECRACKER,FLEETSPEC_TEST_LAB,FLEETSPEC_TEST_STORES
-KEPT := $(KEPT),FLEETSPEC_TEST_FRAMEWORKS,PIP_INDEX_URL,http_proxy,https_proxy,no_proxy
+KEPT := FLEETSPEC_CONDA_CHANNEL,FLEETSPEC_DEBIAN_MIRROR,FLEETSPEC_LAB_FIRECRACKER
+KEPT := $(KEPT),FLEETSPEC_TEST_FRAMEWORKS,FLEETSPEC_TEST_LAB,FLEETSPEC_TEST_STORES
+KEPT := $(KEPT),PIP_INDEX_URL,http_proxy,https_proxy,no_proxy
 # Root leaves no files in the checkout that its owner could not remove.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=$(KEPT) \
 	env PYTHONDONTWRITEBYTECODE=1 HYPOTHESIS_STORAGE_DIRECTORY=/root/.cache/hypothesis)
-LAB_TESTS := $(AS_ROOT) $(BIN)/pytest -p no:cacheprovider --durations=10
-IN_HALVES := -n 2 --dist loadgroup
+QUICK_TESTS := tests/sim tests/unit
 TOGETHER = $(MAKE) --jobs=2 --output-sync=line
 
 BENCHMARKS := $(filter-out _%,$(basename $(notdir $(wildcard benchmarks/*.py))))
 
 export PATH := $(PATH):/usr/sbin:/sbin
 MAKEFLAGS += --no-print-directory
-.PHONY: help demo check test test-full bench lint unit bytecode check-tools lab-tools test-tools \
+.PHONY: help demo check test test-full bench lint quick bytecode check-tools lab-tools test-tools \
 	store-servers framework-envs
 
 help:
 	@echo "make demo           start a lab, apply it, and watch an agent sleep and wake"
-	@echo "make check          lint, types, and the tests that need no host"
-	@echo "make test           all of that, the tests that need root, and each operation on a lab"
+	@echo "make check          lint, types, and the quickest tests (about a minute)"
+	@echo "make test           every test that needs no lab, and each operation once on a lab"
 	@echo "make test-full      the same, with every lab test"
-	@echo "make bench NAME=x   run benchmarks/x.py; its last line is JSON"
+	@echo "make bench NAME=x   run benchmarks/x.py with ARGS; its last line is JSON"
 
 demo: bytecode lab-tools
 	@$(AS_ROOT) $(BIN)/python scripts/demo.py
 
 check:
 	@$(TOGETHER) bytecode check-tools
-	@$(TOGETHER) lint unit
+	@$(TOGETHER) lint quick
 
-test: LAB_TESTS += -m "not full"
 test test-full:
-	@$(TOGETHER) bytecode test-tools store-servers framework-envs
-	@$(TOGETHER) lint unit
-	$(LAB_TESTS) tests/native tests/stores -n 2 --dist loadfile
-	$(LAB_TESTS) tests/container $(IN_HALVES)
-	$(LAB_TESTS) tests/fleet
-	$(LAB_TESTS) tests/vm $(IN_HALVES)
+	@AS_ROOT="$(AS_ROOT)" scripts/test-stages $(if $(filter test-full,$@),--full)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -59,8 +53,8 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-unit: .venv/installed check-tools
-	$(BIN)/pytest -q tests/unit -n 2 --dist loadfile
+quick: .venv/installed check-tools
+	$(BIN)/pytest -q $(QUICK_TESTS) -n 2 --dist loadfile
 
 # Root may not write it, and without it each of the tests' commands would compile the package.
 bytecode: .venv/installed
@@ -74,14 +68,10 @@ endif
 
 bench: bytecode lab-tools $(if $(filter apply,$(NAME)),.venv/bench-installed) \
 		$(if $(filter groups recovery,$(NAME)),store-servers)
-	@$(AS_ROOT) $(BIN)/python -m benchmarks.$(NAME)
+	@$(AS_ROOT) $(BIN)/python -m benchmarks.$(NAME) $(ARGS)
 
-# With your PATH, where micromamba is. Without it, this says what to install.
-store-servers:
-	@$(AS_ROOT) env PATH="$(PATH)" scripts/store-servers > /dev/null
-
-framework-envs:
-	@$(AS_ROOT) env PATH="$(PATH)" scripts/framework-envs > /dev/null
+store-servers framework-envs: .venv/installed
+	@$(AS_ROOT) scripts/$@ > /dev/null
 
 check-tools:
 	@$(APT) $(CHECK_PACKAGES)

@@ -17,11 +17,10 @@ from pathlib import Path
 from benchmarks.wake import spread
 from fleetspec.contract import control
 from fleetspec.ssh.errors import RefusedError, SchedulerDownError
-from tests.support import lab_services
+from tests.support import lab_host, lab_services
 from tests.support.lab import Lab
 from tests.support.lab_services import actions, decide, tell
 from tests.support.waiting import eventually
-from tests.vm import harness
 
 AGENT = "demo/actor"
 FAULT_SHARE, REJECTED_SHARE = 0.3, 0.1
@@ -32,7 +31,7 @@ MCP_PATH = "/api/refunds/mcp"  # on the counting server
 NOTICE_SECONDS = 30  # for the gateway to learn of a cancellation
 STEPS = ("saved", "approved", "recorded", "sent", "finished")
 PATHS = {"low": "/orders", "medium": "/quotes", "high": "/deploy", "critical": "/payouts"}
-KILL = f"pkill -KILL -P $(systemctl show -P MainPID {harness.SCHEDULER})"
+KILL = f"pkill -KILL -P $(systemctl show -P MainPID {lab_host.SCHEDULER})"
 DIRECTLY = """
 import sys, time, urllib.request
 for _ in range(20):
@@ -258,7 +257,7 @@ def main():
         lab = stack.enter_context(Lab.running(Path(work, "lab")))
         declare(lab)
         lab.run("apply", "--yes")
-        service, host = stack.enter_context(lab_services.serving(lab)), harness.Host(lab)
+        service, host = stack.enter_context(lab_services.serving(lab)), lab_host.Host(lab)
         stack.callback(host.disconnect)
         stack.callback(host.agent(AGENT).erase)
         times = latencies(host, service, options.runs)

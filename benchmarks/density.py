@@ -7,26 +7,23 @@ A short trial: `python -m benchmarks.density --sleepers 200 --wakes 1 --seconds 
 import argparse
 import json
 import os
-import shutil
 import statistics
 import subprocess
 import tempfile
 from pathlib import Path
 
 from benchmarks.wake import ON_HOST, spread
+from tests.support import lab_host, lab_ingress
 from tests.support.lab import Lab
-from tests.vm import harness
-from tests.vm.parts.ingress import open_doors
 
 MIB = 2**20
 
 
 def declare(lab, options):
     secrets = lab.directory / "secrets"
-    (secrets / "token").write_text(harness.TOKEN)
+    (secrets / "token").write_text(lab_host.TOKEN)
     if not (secrets / "other").exists():
         (secrets / "other").write_text(os.urandom(32).hex())
-    shutil.copytree(harness.HERE / "subject", lab.directory / "subject", dirs_exist_ok=True)
     agent = {"image": "subject", "secrets": {"API_TOKEN": {"file": "secrets/token"}}}
     agent["snapshots"] = "none"  # First checkpoints of all the copies would run beside the timings.
     agents = {
@@ -35,15 +32,11 @@ def declare(lab, options):
     }
     with lab.edit() as fleet:
         fleet["storage"] = {"overcommit": 1000}
-        fleet["images"]["subject"] = {
-            "debian": {"packages": ["python3"], "copy": {"./subject": "/app"}},
-            "command": ["python3", "/app/agent.py"],
-            "start": "warm",
-        }
+        fleet["images"]["subject"] = lab.copy_agent("subject", start="warm")
         fleet["suspend_policies"] = {"manual": {"idle_after": "1h"}, "nap": {"idle_after": "2s"}}
         fleet["tenants"]["demo"]["agents"].update(agents)
         fleet["tenants"]["other"] = {"key": {"file": "secrets/other"}, "agents": agents}
-        open_doors(lab, fleet)
+        lab_ingress.declare(lab, fleet)
 
 
 def summary(samples):

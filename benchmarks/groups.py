@@ -13,11 +13,10 @@ from pathlib import Path
 
 from benchmarks.wake import spread
 from fleetspec.contract import control
-from tests.support import lab_stores
+from tests.support import lab_host, lab_stores
 from tests.support.lab import Lab
 from tests.support.stores import Postgres
 from tests.support.waiting import eventually
-from tests.vm import harness
 
 AGENT = "demo/writer"
 DIMENSIONS = 64
@@ -104,7 +103,7 @@ def main():
     ):
         declare(lab)
         lab.run("apply", "--yes")
-        agent = harness.Host(lab).agent(AGENT)
+        agent = lab_host.Host(lab).agent(AGENT)
         with lab_stores.relayed(lab, {lab_stores.POSTGRES: postgres.port}):
             try:
                 result = measure(agent, postgres, options)

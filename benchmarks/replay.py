@@ -17,9 +17,8 @@ from fleetspec.cli.saving import as_csv
 from fleetspec.contract import control, layout
 from fleetspec.contract.metering import Period
 from fleetspec.simulate import activity, trace
-from tests.support import lab_services
+from tests.support import lab_host, lab_services
 from tests.support.lab import Lab
-from tests.vm import harness
 
 AGENT = "demo/player"
 CALIBRATION = [("waiting", 12), ("working", 3)] * 4
@@ -150,7 +149,7 @@ def main():
             fleet["tenants"]["demo"]["agents"]["player"] = player | {"count": len(chosen)}
         lab.run("apply", "--yes")
         stack.enter_context(lab_services.serving(lab))
-        host = harness.Host(lab)
+        host = lab_host.Host(lab)
         stack.callback(host.disconnect)
         for number in range(len(chosen)):
             stack.callback(host.agent(f"{AGENT}/{number + 1}").erase)

@@ -61,11 +61,11 @@ def herd(instances):
         return list(pool.map(wake, instances))
 
 
-def main(runs, boots, herd_size):
-    samples = {"boot": [], "full": [], "bare": [], "fresh": {}, "warm": {}, "large": {}}
+def against_bare(runs, boots):
+    samples = {"boot": [], "full": [], "bare": [], "warm": {}}
     with Bare() as bare:
         start("demo/warm")
-        # Turn by turn, so that the machine's moods fall on both sides alike.
+        # The two take turns, so that a change in the machine's load affects both alike.
         for run in range(runs):
             if run * boots % runs < boots:
                 samples["boot"].append(bare.boot())
@@ -75,6 +75,11 @@ def main(runs, boots, herd_size):
             samples["bare"].append(load)
             samples["full"].append(full)
     control("sleep", instance="demo/warm")
+    return samples
+
+
+def everything(runs, boots, herd_size):
+    samples = against_bare(runs, boots) | {"fresh": {}, "large": {}}
     start("demo/notes")
     for _ in range(runs):
         cycle("demo/notes", samples["fresh"])
@@ -87,8 +92,9 @@ def main(runs, boots, herd_size):
         cycle("demo/large", samples["large"])
     control("sleep", instance="demo/large")
     samples["herd"] = herd([f"demo/herd/{n}" for n in range(1, herd_size + 1)])
-    print(json.dumps(samples))
+    return samples
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    measure = {"everything": everything, "against_bare": against_bare}[sys.argv[1]]
+    print(json.dumps(measure(*map(int, sys.argv[2:]))))

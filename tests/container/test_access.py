@@ -121,6 +121,7 @@ def test_a_proxy_command_is_used(lab, home):
     assert f"for ops from {jump} " in seen.decode()
 
 
+@pytest.mark.full
 def test_a_jump_host_is_checked_as_strictly(lab, home):
     jump = lab.record.host(CANARY).address
     mark = revise(lab)

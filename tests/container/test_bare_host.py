@@ -1,4 +1,4 @@
-"""Debian 12 hosts with no Python: bad input changes nothing, and a first apply gets through."""
+"""Hosts with no Python: bad input changes nothing, and a first apply gets through."""
 
 import re
 
@@ -19,20 +19,25 @@ HOST = "lab-1"
 
 
 @pytest.fixture(scope="module")
-def debian_12(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("bare") / "lab"
-    with Lab.running(directory, kind="container", distro="debian-12") as lab:
+def one_host(tmp_path_factory):
+    with Lab.running(tmp_path_factory.mktemp("bare") / "lab", kind="container") as lab:
         yield lab
 
 
 @pytest.fixture
-def bare(debian_12):
+def bare(one_host):
     """Checks afterwards that the host is as it was."""
-    before = footprint(debian_12)
-    with debian_12.restoring_fleet():
-        yield debian_12
-    assert footprint(debian_12) == before
-    debian_12.ssh(HOST, "test ! -e /var/lib/fleetspec && ! command -v python3")
+    before = footprint(one_host)
+    with one_host.restoring_fleet():
+        yield one_host
+    assert footprint(one_host) == before
+    one_host.ssh(HOST, "test ! -e /var/lib/fleetspec && ! command -v python3")
+
+
+@pytest.fixture
+def debian_12(tmp_path):
+    with Lab.running(tmp_path / "lab", kind="container", distro="debian-12") as lab:
+        yield lab
 
 
 def test_plan_describes_a_first_apply(bare):
@@ -125,6 +130,7 @@ def test_locked_refuses_to_write_the_lock_file(bare):
     assert "fleetspec lock" in fails(bare, "apply", "--yes", "--locked", status=2)
 
 
+@pytest.mark.full
 def test_a_first_apply_as_root_is_killed_at_each_stage_and_finished(debian_12):
     lab = debian_12
     with lab.edit() as fleet:

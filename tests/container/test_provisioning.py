@@ -63,6 +63,7 @@ def test_the_host_has_what_render_writes(settled, tmp_path):
     assert on_host == "".join((tree / name).read_text() for name in files)
 
 
+@pytest.mark.full
 def test_a_no_op_takes_as_few_commands_for_many_agents_as_for_one(settled):
     lab = settled
     for_one = ssh_commands_of(lab, CANARY, lambda: apply(lab, *ONLY_CANARY))
@@ -73,6 +74,7 @@ def test_a_no_op_takes_as_few_commands_for_many_agents_as_for_one(settled):
     assert 0 < ssh_commands_of(lab, CANARY, lambda: apply(lab, *ONLY_CANARY)) == for_one <= 6
 
 
+@pytest.mark.full
 def test_edits_to_the_release_are_found_and_undone(settled):
     lab = settled
     lab.ssh(

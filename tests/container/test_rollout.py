@@ -126,6 +126,7 @@ def test_ctrl_c_stops_the_rollout_and_a_rerun_cannot_skip_the_soak(lab):
     assert has(lab, "lab-3", mark)
 
 
+@pytest.mark.full
 def test_of_two_applies_at_once_one_exits_4_naming_the_other(lab):
     revise(lab)
     stage(lab, "canary", soak="1h")
@@ -189,7 +190,7 @@ def test_a_change_that_no_new_connection_confirms_is_reverted(settled):
     assert_settled(lab, *ONLY_CANARY)
 
 
-@pytest.mark.parametrize("fate", ["killed", "cut off"])
+@pytest.mark.parametrize("fate", ["killed", pytest.param("cut off", marks=pytest.mark.full)])
 def test_the_host_reverts_by_itself_when_the_operator_is_lost_after_the_switch(
     settled, fate, tmp_path
 ):

@@ -143,6 +143,7 @@ def test_protect_holds_against_allow_destroy_even_with_the_scheduler_down(statef
     assert len(lab.ssh(CANARY, f"ls {INSTANCES}").stdout.split()) == 3
 
 
+@pytest.mark.full
 def test_storage_and_keys_that_state_depends_on_cannot_be_changed(stateful):
     lab = stateful
     with lab.restoring_fleet():

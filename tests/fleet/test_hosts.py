@@ -1,4 +1,4 @@
-"""One story on two vm hosts, in order. tests/native has the faults at each step."""
+"""Moves and recovery between two vm hosts. tests/native has the faults at each step."""
 
 import os
 import re
@@ -10,37 +10,35 @@ from fleetspec.client import RefusedError
 from fleetspec.contract import control
 from fleetspec.contract.users import shard_key
 from tests.support import lab_fleet, lab_services
-from tests.support.lab import Lab
 from tests.support.lab_fleet import Load, facts, set_state, write
-from tests.support.lab_services import actions, awaiting, decide, tell
+from tests.support.lab_host import STORAGE
+from tests.support.lab_services import actions, answer, awaiting, decide, tell
 from tests.support.services import Service
 from tests.support.waiting import eventually, fails
-from tests.vm.harness import STORAGE
 
 ACTOR, USER = "demo/actor", "demo/users/ann"
 NAMES = [ACTOR, USER]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def service():
     with Service() as running:
         yield running
 
 
-@pytest.fixture(scope="module")
-def members(service, tmp_path_factory):
-    """Both instances begin on lab-1, so that one template is baked. lab-2 has the other shards."""
-    with Lab.running(tmp_path_factory.mktemp("fleet") / "lab", hosts=2) as lab:
-        with lab.edit() as fleet:
-            actor = lab_fleet.declare(lab, fleet)
-            users = {**actor, "per_user": {"max": 64}}
-            fleet["tenants"]["demo"]["agents"] = {"actor": actor, "users": users}
-        lab.run("lock")
-        lock = lab.directory / "fleet.lock"
-        ours = rf"(?m)^(place {ACTOR}|shard demo/users/{shard_key('ann')}) .*"
-        lock.write_text(re.sub(ours, r"\1 lab-1", lock.read_text().replace("lab-1", "lab-2")))
-        with lab_fleet.applied(lab, {lab_services.PORT: service.url}) as both:
-            yield both
+@pytest.fixture
+def members(lab, service):
+    """Both instances begin on lab-1, and lab-2 has the other shards."""
+    with lab.edit() as fleet:
+        actor = lab_fleet.declare(lab, fleet)
+        users = {**actor, "per_user": {"max": 64}}
+        fleet["tenants"]["demo"]["agents"] = {"actor": actor, "users": users}
+    lab.run("lock")
+    lock = lab.directory / "fleet.lock"
+    ours = rf"(?m)^(place {ACTOR}|shard demo/users/{shard_key('ann')}) .*"
+    lock.write_text(re.sub(ours, r"\1 lab-1", lock.read_text().replace("lab-1", "lab-2")))
+    with lab_fleet.applied(lab, {lab_services.PORT: service.url}) as both:
+        yield both
 
 
 def refund(agent, name):
@@ -48,21 +46,34 @@ def refund(agent, name):
     return awaiting(agent)
 
 
-def answer(agent, name):
-    eventually(lambda: tell(agent, "/").get(name), 120)
-    return tell(agent, "/")[name]
+def test_an_instance_moves_with_its_memory_and_either_ingress_reaches_it(lab):
+    with lab.edit() as fleet:
+        # Each host gets an instance, so that both try the agent out in the same apply.
+        fleet["tenants"]["demo"]["agents"] = {"actor": lab_fleet.declare(lab, fleet) | {"count": 2}}
+        del fleet["backup"]
+    with lab_fleet.applied(lab) as (leaving, staying):
+        (name,) = [each.name for each in leaving.call(control.INSTANCES)]
+        write(staying, name, "before")
+        assert (leaving.names(), staying.names()) == ({name}, set())
+        set_state(leaving, "draining")
+        assert f"{name} is now on {staying.name}" in lab.run("apply", "--yes").stdout
+        write(leaving, name, "after")
+        assert facts(staying, name) == ["before", "after"]
+        assert (leaving.names(), leaving.leftovers(), staying.names()) == (set(), set(), {name})
 
 
-def test_any_door_reaches_the_one_instance(members):
+def write_through_each_ingress(members):
     for name in NAMES:
-        for door in reversed(members):
-            write(door, name, door.name)
+        for member in reversed(members):
+            write(member, name, member.name)
         assert facts(members[0], name) == ["lab-2", "lab-1"]
     assert [member.names() for member in members] == [set(NAMES), set()]
 
 
+@pytest.mark.full
 def test_a_drain_under_load_loses_nothing_even_if_its_apply_is_killed(members, service):
     leaving, staying = members
+    write_through_each_ingress(members)
     lab, actor = leaving.lab, leaving.agent(ACTOR)
     actor.checkpoint("early")
     pending = refund(actor, "moved")
@@ -87,10 +98,14 @@ def test_a_drain_under_load_loses_nothing_even_if_its_apply_is_killed(members, s
     assert not any(each.problem for each in actor.call(control.VERIFY, snapshot="early"))
 
 
+@pytest.mark.full
 def test_a_lost_host_is_recovered_elsewhere_and_stays_out_when_it_returns(members, service):
-    survivor, lost = members
+    lost, survivor = members
+    write_through_each_ingress(members)
     lab, actor = lost.lab, lost.agent(ACTOR)
-    survivor.sh(f"rm -r {STORAGE}/templates/{actor.manifest('early')['template']['id']}")
+    # The survivor must take the template from the bucket, even if an earlier move left it a copy.
+    template = actor.manifest(actor.checkpoint().id)["template"]["id"]
+    survivor.sh(f"rm -rf {STORAGE}/templates/{template}")
     saved = {name: facts(survivor, name) for name in NAMES}
     sent = refund(actor, "sent")
     tell(actor, "/begin", name="voided", method="POST", path="/refunds", body={})
@@ -106,7 +121,6 @@ def test_a_lost_host_is_recovered_elsewhere_and_stays_out_when_it_returns(member
 
     assert "set its `state: lost`" in fails(lab, "host", "recover", lost.name, status=2)
     set_state(lost, "lost")
-    set_state(survivor, "active")
     assert f"is down until `fleetspec host recover {lost.name}`" in lab.run("plan").stdout
     report = lab.run("host", "recover", lost.name, "--yes").stdout.partition("INSTANCE")[2]
     assert all(name in report for name in (*NAMES, "approvals voided: 1"))
@@ -116,7 +130,7 @@ def test_a_lost_host_is_recovered_elsewhere_and_stays_out_when_it_returns(member
     assert answer(actor, "sent")["status"] in (200, 424)
     assert "its host was lost" in answer(actor, "voided")["body"]["error"]["message"]
     assert {a.id: a.state for a in actions(actor)}[voided.id] == "withdrawn"
-    assert len(service.effects()) == 2
+    assert len(service.effects()) == 1
     assert actor.info.generation > generation
     assert "BACKUP BEHIND" in lab.run("status").stdout
 

@@ -1,49 +1,50 @@
 """The first release provisions a host and runs agents on it. This checkout then upgrades it."""
 
-import shutil
-
 import pytest
 
 from fleetspec.contract import control, layout
-from tests.support import command, released, wheel
+from tests.support import command, lab_host, lab_services, released, wheel
 from tests.support.lab import Lab
-from tests.vm import harness
+from tests.support.lab_services import KEY, actions, answer, tell
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.full
 
 
-def provision(lab):
-    shutil.copytree(harness.HERE / "subject", lab.directory / "subject")
-    (lab.directory / "secrets/token").write_text(harness.TOKEN)
-    with lab.edit() as fleet:
-        fleet["images"]["subject"] = {
-            "debian": {"packages": ["python3"], "copy": {"./subject": "/app"}},
-            "command": ["python3", "/app/agent.py"],
-        }
-        fleet["suspend_policies"] = {"manual": {"idle_after": "1h", "wake_timeout": "60s"}}
-        fleet["tenants"]["demo"]["agents"] = {
-            "subject": {
-                "image": "subject",
-                "count": 2,
-                "suspend": "manual",
-                "secrets": {"API_TOKEN": {"file": "secrets/token"}},
-            }
-        }
-    lab.run("apply", "--yes")
+@pytest.fixture
+def lab(tmp_path):
+    """A lab of its own, so that the first release starts from a bare host."""
+    program = wheel.install_release(tmp_path, released.COMMIT)
+    with Lab.new(tmp_path / "lab", program=program) as lab:
+        yield lab
 
 
 @pytest.fixture
-def host(tmp_path):
-    program = wheel.install_release(tmp_path, released.COMMIT)
-    with Lab.running(tmp_path / "lab", program=program) as lab:
-        provision(lab)
-        host = harness.Host(lab)
-        yield host
-        host.disconnect()
+def host(lab):
+    (lab.directory / "secrets/token").write_text(lab_host.TOKEN)
+    with lab.edit() as fleet:
+        fleet["images"]["subject"] = lab.copy_agent("subject")
+        fleet["suspend_policies"] = {"manual": {"idle_after": "1h", "wake_timeout": "60s"}}
+        secrets = {"API_TOKEN": {"file": "secrets/token"}}
+        fleet["tenants"]["demo"]["agents"] = {
+            "subject": {"image": "subject", "count": 2, "suspend": "manual", "secrets": secrets},
+            "waiter": lab_services.declare(lab, fleet) | {"suspend": "patient"},
+        }
+    lab.run("apply", "--yes")
+    host = lab_host.Host(lab)
+    yield host
+    host.disconnect()
 
 
-def test_sleepers_running_agents_and_checkpoints_go_on_after_an_upgrade(host):
-    lab, sleeper, runner = host.lab, host.agent("demo/subject/1"), host.agent("demo/subject/2")
+@pytest.fixture
+def service(lab):
+    with lab_services.serving(lab) as service:
+        yield service
+
+
+def test_a_runner_a_sleeper_a_checkpoint_and_an_approval_outlast_an_upgrade(lab, host, service):
+    sleeper, runner, waiter = map(host.agent, ("demo/subject/1", "demo/subject/2", "demo/waiter"))
+    tell(waiter, "/begin", name="refund", method="POST", path="/refunds", body={"amount": 5})
     sleeper.write("one")
     sleeper.checkpoint("early")
     sleeper.write("two")
@@ -51,6 +52,8 @@ def test_sleepers_running_agents_and_checkpoints_go_on_after_an_upgrade(host):
     sleeper.sleep()
     runner.write("awake")
     pid = runner.info.pid
+    eventually(lambda: service.bodies("/hook") and waiter.info.state == "asleep", 240)
+    (announced,) = service.bodies("/hook")
 
     lab.program = command.PROGRAM
     host.disconnect()
@@ -60,7 +63,14 @@ def test_sleepers_running_agents_and_checkpoints_go_on_after_an_upgrade(host):
     assert sleeper.facts() == ["one", "two"]
     assert [(each.name, each.pinned) for each in sleeper.checkpoints()] == [("early", True)]
     assert host.sh(f"cat /sys/fs/cgroup/{layout.VMS_CGROUP}/memory.swap.max") == "0"
-    assert host.sh(f"grep -rl {harness.TOKEN} {layout.CONFIG_ROOT}; true") == ""
+    assert host.sh(f"grep -rl {lab_host.TOKEN} {layout.CONFIG_ROOT}; true") == ""
+
+    assert [(each.id, each.state) for each in actions(waiter)] == [(announced["id"], "pending")]
+    assert service.effects() == []
+    lab.run("action", "approve", announced["id"], "--yes", "--key", KEY)
+    eventually(service.effects, 120)  # No request woke it.
+    assert answer(waiter, "refund")["body"]["number"] == 1
+    assert ([each.state for each in actions(waiter)], len(service.effects())) == (["done"], 1)
 
     # Both still have the first release's supervisor in their memory.
     runner.sleep()

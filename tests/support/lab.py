@@ -5,17 +5,35 @@ import copy
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import testinfra
 from ruamel.yaml import YAML
 
 from fleetspec import lab as labs
+from fleetspec.contract import layout
 from fleetspec.lab import access, state
 from tests.support import command
 
 REUSE = "FLEETSPEC_TEST_LAB"
+REUSED_PROGRAM = "FLEETSPEC_TEST_COMMAND"
 ONE_HOST = "FLEETSPEC_TEST_HOST"
+AGENTS = Path(__file__).with_name("lab_agents")
+
+# The artifacts, the templates and their digests are caches, and take minutes to make again.
+_RESET = f"""
+set -e
+systemctl stop {layout.SOCKET_UNIT} {layout.SCHEDULER_UNIT} 2>&- || true
+rm -rf {layout.CONFIG_ROOT} /run/systemd/system/fleetspec-*.d /run/fault
+if [ -n "$(find /etc/systemd/system -name 'fleetspec-*' -print -delete)" ]; then
+    systemctl daemon-reload
+    echo 1 > /sys/fs/cgroup/{layout.VMS_CGROUP}/cgroup.kill || true
+    systemctl stop 'fleetspec-*'
+fi
+find {layout.DEFAULT_STORAGE} -mindepth 1 -maxdepth 1 \\
+    ! -name artifacts ! -name templates ! -name 'digests.*' -exec rm -rf {{}} +
+"""
 
 
 class Lab:
@@ -29,15 +47,8 @@ class Lab:
 
     @classmethod
     @contextlib.contextmanager
-    def running(cls, directory, *, kind="vm", hosts=1, distro="debian-13", program=command.PROGRAM):
-        """A new lab, removed afterwards. With FLEETSPEC_TEST_LAB=DIR, that one, left up."""
-        if os.environ.get(REUSE):
-            lab = cls(os.environ[REUSE])
-            assert (lab.record.kind, lab.record.distro) == (kind, distro), f"{REUSE} does not fit"
-            assert len(lab.hosts) >= hosts, f"{REUSE} has fewer than {hosts} hosts"
-            host = os.environ.get(ONE_HOST)
-            yield lab.only(host, f"{lab.directory}-{host}") if host else lab
-            return
+    def new(cls, directory, *, kind="vm", hosts=1, distro="debian-13", program=command.PROGRAM):
+        """Start a lab, and remove it after the block."""
         try:
             options = ("--kind", kind, "--hosts", hosts, "--distro", distro)
             command.fleetspec("lab", "up", directory, *options, timeout=1200, program=program)
@@ -45,19 +56,51 @@ class Lab:
         finally:
             command.fleetspec("lab", "down", directory, program=program)
 
+    @classmethod
+    @contextlib.contextmanager
+    def running(cls, directory, *, kind="vm", hosts=1, distro="debian-13", program=command.PROGRAM):
+        """Use the lab that FLEETSPEC_TEST_LAB names and leave it up, or else use a new one."""
+        if not os.environ.get(REUSE):
+            with cls.new(directory, kind=kind, hosts=hosts, distro=distro, program=program) as lab:
+                yield lab
+            return
+        lab = cls(os.environ[REUSE], os.environ.get(REUSED_PROGRAM, program))
+        assert (lab.record.kind, lab.record.distro) == (kind, distro), f"{REUSE} does not fit"
+        assert len(lab.hosts) >= hosts, f"{REUSE} has fewer than {hosts} hosts"
+        yield lab.only(os.environ[ONE_HOST]) if os.environ.get(ONE_HOST) else lab
+
     @property
     def fleet_file(self):
         return self.directory / "fleet.yaml"
 
-    def only(self, host, directory):
-        """The same lab through a fleet of its own, which has just this host."""
+    def only(self, *hosts, reset=False):
+        """Return a copy of the lab's first fleet that has just these hosts.
+
+        With `reset`, the hosts forget every fleet that they served, and the copy is a new one.
+        """
         part = copy.copy(self)
-        part.directory, part.hosts = Path(directory), [host]
-        (part.directory / state.RUN_LINK).unlink(missing_ok=True)
-        shutil.copytree(self.directory, directory, symlinks=True, dirs_exist_ok=True)
-        with part.edit() as fleet:
-            fleet["hosts"] = {host: fleet["hosts"][host]}
+        part.directory, part.hosts = self.record.home / "-".join(["fleet", *hosts]), list(hosts)
+        if reset:
+            shutil.rmtree(part.directory, ignore_errors=True)
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(self._reset, hosts))
+        if not part.directory.exists():
+            no_lock = shutil.ignore_patterns("fleet.lock")
+            shutil.copytree(self.origin, part.directory, symlinks=True, ignore=no_lock)
+            with part.edit() as fleet:
+                fleet["hosts"] = {host: fleet["hosts"][host] for host in hosts}
         return part
+
+    def _reset(self, host):
+        self.power_on(host)  # A test may have cut its power. This also corrects its clock.
+        self.ssh(host, _RESET)
+
+    def copy_agent(self, name, *packages, **settings):
+        """Copy a program from `lab_agents` into the fleet, and return an image that runs it."""
+        no_caches = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(AGENTS / name, self.directory / name, ignore=no_caches, dirs_exist_ok=True)
+        debian = {"packages": ["python3", *packages], "copy": {f"./{name}": "/app"}}
+        return {"debian": debian, "command": ["python3", "/app/agent.py"], **settings}
 
     def start(self, *args, env=None):
         """Start a fleetspec command on this lab's fleet, and return its Popen."""

@@ -7,15 +7,13 @@ import threading
 from collections import defaultdict
 
 from fleetspec.contract import control
-from tests.support import lab_services
+from tests.support import lab_host, lab_ingress, lab_services
 from tests.support.stores import OPERATOR_PASSWORD, Minio
-from tests.vm import application, harness
-from tests.vm.parts import ingress
 
 BUCKET_PORT = 9000
 
 
-class Member(harness.Host):
+class Member(lab_host.Host):
     """One host, with its tunnels, which do not outlive its power."""
 
     def __init__(self, lab, name, servers):
@@ -25,7 +23,7 @@ class Member(harness.Host):
     def plug_in(self):
         for port, url in self._servers.items():
             self._tunnels.enter_context(lab_services.forwarded(self.lab, port, url, self.name))
-        self.app = self._tunnels.enter_context(application.connected(self.lab, self.name))
+        self.app = self._tunnels.enter_context(lab_ingress.connected(self.lab, self.name))
 
     def unplug(self):
         self.disconnect()
@@ -36,9 +34,9 @@ class Member(harness.Host):
 
 
 def declare(lab, fleet):
-    """Gives an agent that keeps facts, and calls services."""
+    """Add an ingress and a backup. Return an agent that keeps facts and calls services."""
     fleet["tenants"]["other"] = {}
-    ingress.open_doors(lab, fleet)
+    lab_ingress.declare(lab, fleet)
     del fleet["tenants"]["other"]
     for name, value in (("id", Minio.ACCESS_KEY), ("secret", OPERATOR_PASSWORD)):
         (lab.directory / "secrets" / name).write_text(value)
@@ -54,7 +52,7 @@ def declare(lab, fleet):
 
 @contextlib.contextmanager
 def applied(lab, servers=()):
-    """Gives its two members. `servers` are more of this machine's, by their port on a host."""
+    """Apply the fleet and yield its hosts. `servers` maps more ports on them to local URLs."""
     with contextlib.ExitStack() as stack:
         servers = {BUCKET_PORT: stack.enter_context(Minio()).url, **dict(servers)}
         members = [Member(lab, name, servers) for name in lab.hosts]

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import shutil
 import subprocess
 from urllib.parse import urlsplit
 
@@ -11,7 +10,6 @@ from fleetspec.client.approving import Signer
 from fleetspec.contract import control
 from fleetspec.contract.actions import Query, Statement
 from tests.support import approvers
-from tests.support.command import CHECKOUT
 from tests.support.services import CREDENTIAL, Service
 from tests.support.waiting import eventually
 
@@ -20,13 +18,8 @@ KEY = "secrets/approver"
 
 
 def declare(lab, fleet):
-    """Gives the agent, for the tenant `demo`."""
-    shutil.copytree(CHECKOUT / "tests/vm/actor", lab.directory / "actor", dirs_exist_ok=True)
-    fleet["images"]["actor"] = {
-        "debian": {"packages": ["python3"], "copy": {"./actor": "/app"}},
-        "command": ["python3", "/app/agent.py"],
-        "start": "warm",
-    }
+    """Add the image `actor`, its services and its policies. Return an agent for `demo`."""
+    fleet["images"]["actor"] = lab.copy_agent("actor", start="warm")
     url, bearer = f"http://127.0.0.1:{PORT}", {"file": "secrets/billing"}
     (lab.directory / "secrets/billing").write_text(CREDENTIAL)
     (lab.directory / "secrets/announce").write_text(f"{url}/hook")
@@ -90,6 +83,12 @@ def serving(lab):
 
 def tell(agent, route, **fields):
     return agent.ask(route, json.dumps(fields))
+
+
+def answer(agent, name):
+    """Wait for the reply to the call that `/begin` began under this name."""
+    eventually(lambda: tell(agent, "/").get(name), 120)
+    return tell(agent, "/")[name]
 
 
 def actions(agent, state=None):

@@ -4,11 +4,9 @@ Guests may not connect to their host, so the servers appear in a namespace behin
 """
 
 import contextlib
-import shutil
 import subprocess
 from types import SimpleNamespace
 
-from tests.support.command import CHECKOUT
 from tests.support.stores import OPERATOR_PASSWORD
 
 ADDRESS = "10.77.6.2"
@@ -33,11 +31,7 @@ def declare(lab, fleet, *, dimensions):
     # `plan` tries each store. Until `relayed` adds its route, that must not leave the host.
     for host in lab.hosts:
         lab.ssh(host, "ip route replace unreachable 10.77.6.0/24 metric 4096")
-    shutil.copytree(CHECKOUT / "tests/vm/recaller", lab.directory / "recaller", dirs_exist_ok=True)
-    fleet["images"]["recaller"] = {
-        "debian": {"packages": ["python3", "python3-psycopg2"], "copy": {"./recaller": "/app"}},
-        "command": ["python3", "/app/agent.py"],
-    }
+    fleet["images"]["recaller"] = lab.copy_agent("recaller", "python3-psycopg2")
     url = f"postgresql://operator:{OPERATOR_PASSWORD}@{ADDRESS}:{POSTGRES}/agents?sslmode=disable"
     (lab.directory / "secrets/postgres").write_text(url)
     return {

@@ -1,75 +1,63 @@
-"""One vm lab serves all these tests. Under `-n 2 --dist loadgroup`, each worker has a host."""
+"""Each of these tests runs on one host. Under `-n 2 --dist loadgroup`, each worker has its own.
+
+A test takes its instances from `agents`, which erases them afterwards, and undoes whatever else it
+changes. One that cannot undo a change calls `site.discard()`.
+"""
 
 import contextlib
 import os
-import tempfile
 from pathlib import Path
 
 import pytest
 
-from tests.support import command, wheel
-from tests.support.lab import REUSE, Lab
-from tests.vm import application, harness
+from tests.support import lab_host, lab_ingress, shared_lab
+from tests.support.lab import Lab
+from tests.vm import parts
 
-# Two halves of about equal length. The last of each changes its host for good: a reboot empties
-# its caches, and after a new Firecracker release every template would be baked again.
-LAST = ["test_power_cut.py", "test_reboot.py", "test_changes.py"]
-# It reads the first apply's audit trail, which other tests delete.
-FIRST = "test_main_job.py"
-SECOND_HALF = [
+HERE = Path(__file__).parent
+# These files run on the second host, so that both hosts take about as long.
+SECOND_HOST = {
     f"test_{name}.py"
     for name in (
-        "hooks",
-        "interruptions",
-        "faults",
-        "reboot",
         "changes",
-        "ingress",
-        "tenants",
         "container_image",
+        "faults",
+        "groups",
+        "hooks",
         "obvious_spec",
+        "tenants",
     )
-]
+}
 SHARED_LAB = pytest.StashKey()
-HALF = pytest.StashKey()
+GROUP = pytest.StashKey()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs(*parts): the modules of tests/vm/parts that it uses")
+
+
+def group_of(item):
+    return "second" if item.path.name in SECOND_HOST else "first"
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    ranks = {FIRST: -1} | {name: rank for rank, name in enumerate(LAST, 1)}
-    items.sort(key=lambda item: ranks.get(item.path.name, 0))
     for item in items:
-        if item.path.parent == harness.HERE:
-            item.add_marker(pytest.mark.xdist_group(half_of(item)))
-
-
-def half_of(item):
-    return "second" if item.path.name in SECOND_HALF else "first"
+        if item.path.parent == HERE:
+            item.add_marker(pytest.mark.xdist_group(group_of(item)))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    item.config.stash[HALF] = half_of(item)
+    item.config.stash[GROUP] = group_of(item)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
-    """The lab is gone by the time anyone reads a failure, so its evidence goes in the report."""
     report = yield
     if report.failed and (lab := item.funcargs.get("lab")):
-        line = "journalctl -u fleetspec-scheduler -n 40 -o short-precise; dmesg | tail -n 15"
-        with contextlib.suppress(Exception):
-            report.sections.append(("the host", lab.ssh(lab.hosts[0], line).stdout))
+        shared_lab.attach_logs(report, lab)
     return report
-
-
-@contextlib.contextmanager
-def bare_lab(hosts):
-    """Its commands come from the wheel, not from the checkout."""
-    with tempfile.TemporaryDirectory(prefix="fleetspec-test-") as work:
-        program = command.PROGRAM if os.environ.get(REUSE) else wheel.install(Path(work))
-        with Lab.running(Path(work, "lab"), kind="vm", hosts=hosts, program=program) as running:
-            yield running
 
 
 def pytest_configure_node(node):
@@ -77,32 +65,71 @@ def pytest_configure_node(node):
     if SHARED_LAB not in config.stash:
         stack = contextlib.ExitStack()
         config.add_cleanup(stack.close)
-        config.stash[SHARED_LAB] = stack.enter_context(bare_lab(config.option.numprocesses))
+        config.stash[SHARED_LAB] = stack.enter_context(
+            shared_lab.running(config.option.numprocesses)
+        )
     shared = config.stash[SHARED_LAB]
-    host = shared.hosts[int(node.gateway.id.removeprefix("gw")) % len(shared.hosts)]
-    node.workerinput["lab"] = (str(shared.directory), str(shared.program), host)
+    host = shared.hosts[int(node.gateway.id.removeprefix("gw"))]
+    node.workerinput["lab"] = (str(shared.origin), str(shared.program), host)
+
+
+class Site(contextlib.ExitStack):
+    """One host of the lab, with a fleet of the named parts. Its stack holds their servers."""
+
+    def __init__(self, shared, host, names):
+        super().__init__()
+        self._shared, self._host, self._names = shared, host, names
+        self._lab = self._failure = None
+        self.first_apply = ""
+
+    def provisioned(self):
+        if self._failure:
+            raise self._failure  # Each test file would spend minutes on the same failure.
+        if self._lab is None:
+            try:
+                self._lab = self._provision()
+            except Exception as error:
+                self._failure = error
+                raise
+        return self._lab
+
+    def discard(self):
+        """Have the next test file start on a host that was reset and provisioned again."""
+        self._lab = None
+
+    def _provision(self):
+        self.close()
+        applying = not os.environ.get("FLEETSPEC_TEST_NO_APPLY")
+        lab = self._shared.only(self._host, reset=applying)
+        parts.declare_all(lab, self, self._names)
+        if applying:
+            self.first_apply = lab.run("apply", "--yes", timeout=1800).stdout
+        return lab
 
 
 @pytest.fixture(scope="package")
-def lab(request, tmp_path_factory):
-    """One vm host, provisioned from bare."""
+def site(request):
+    items = [item for item in request.session.items if item.path.parent == HERE]
     with contextlib.ExitStack() as stack:
-        items = request.session.items
         if hasattr(request.config, "workerinput"):
-            items = [item for item in items if half_of(item) == request.config.stash[HALF]]
+            items = [item for item in items if group_of(item) == request.config.stash[GROUP]]
             directory, program, host = request.config.workerinput["lab"]
-            ours = Lab(directory, program).only(host, tmp_path_factory.mktemp("fleet"))
+            shared = Lab(directory, program)
         else:
-            ours = stack.enter_context(bare_lab(1))
-        harness.declare(ours, stack, {item.path.name for item in items})
-        if not os.environ.get("FLEETSPEC_TEST_NO_APPLY"):
-            ours.run("apply", "--yes")
-        yield ours
+            shared = stack.enter_context(shared_lab.running(1))
+            host = shared.hosts[0]
+        marks = [mark for item in items for mark in item.iter_markers("needs")]
+        yield stack.enter_context(Site(shared, host, {name for m in marks for name in m.args}))
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
+def lab(site):
+    return site.provisioned()
+
+
+@pytest.fixture(scope="module")
 def host(lab):
-    host = harness.Host(lab)
+    host = lab_host.Host(lab)
     yield host
     host.disconnect()
 
@@ -115,22 +142,23 @@ def faulty(host):
 
 @pytest.fixture(scope="module")
 def app(lab):
-    with application.connected(lab) as app:
+    with lab_ingress.connected(lab) as app:
         yield app
 
 
 @pytest.fixture
 def agents(host):
-    """Hands out agents by name, and erases them after the test."""
-    used = []
+    """Hand out agents by name. They have no instance or history yet, and are erased afterwards."""
+    used, began = [], float(host.sh("echo $EPOCHREALTIME"))
 
     def agent(name):
-        used.append(host.agent(name))
+        used.append(lab_host.Agent(host, name, since=began))
         return used[-1]
 
     yield agent
-    for each in used:
-        each.erase()
+    with contextlib.ExitStack() as erasures:
+        for each in used:
+            erasures.callback(each.erase)
 
 
 @pytest.fixture

@@ -9,10 +9,12 @@ import pytest
 from fleetspec.contract import control
 from fleetspec.ssh.errors import SchedulerDownError
 from tests.support import lab_services
-from tests.support.lab_services import KEY, actions, awaiting, decide, tell
+from tests.support.lab_services import KEY, actions, answer, awaiting, decide, tell
 from tests.support.services import CREDENTIAL, script
 from tests.support.tools import Crm
 from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.needs("actions")
 
 REFUND = {"method": "POST", "path": "/refunds", "body": {"amount": 5}}
 
@@ -36,12 +38,8 @@ def actor(agents):
     return agents("demo/actor")
 
 
-def answer(agent, name):
-    eventually(lambda: tell(agent, "/").get(name), 120)
-    return tell(agent, "/")[name]
-
-
 @pytest.mark.full
+@pytest.mark.needs("langgraph")
 def test_a_langgraph_agent_reads_edits_sleeps_on_its_refund_and_finishes(
     lab, host, app, agents, service
 ):
@@ -150,7 +148,7 @@ def test_a_breach_of_a_review_is_rolled_back_kept_in_a_sandbox_or_asked_about(
     assert "it changed /app/extra, against `deny_paths`" in answer(actor, "patch")
     assert actor.sh("cat /data/allowed; test ! -e /app/extra") == "patch"
 
-    boxed = agents("demo/boxed")
+    boxed = agents("demo/sandboxed")
     tell(boxed, "/begin_tool", name="patch", path="/app/extra")
     sandbox = host.agent(awaiting(boxed, "rolled_back").detail.rpartition(" ")[2])
     assert (sandbox.sh("cat /app/extra"), boxed.sh("cat /app/extra || true")) == ("patch", "")

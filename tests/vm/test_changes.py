@@ -1,4 +1,4 @@
-"""What an apply does to agents that have state. Each apply carries several changes, for speed."""
+"""What an apply does to agents that have state. One apply carries a change for each test."""
 
 import gzip
 import hashlib
@@ -8,16 +8,18 @@ from types import SimpleNamespace
 import pytest
 
 from fleetspec.contract import control
+from tests.support.lab_host import STORAGE, TOKEN
 from tests.support.waiting import eventually, fails
-from tests.vm.harness import STORAGE, TOKEN
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.needs("notes", "oci", "restarts", "subject")]
+
 
 NEW_TOKEN = "rotated-token-81bd4e"
 
 
 @pytest.fixture(scope="module")
-def changed(lab, host):
+def changed(site, lab, host):
+    site.discard()
     names = (
         "demo/subject",
         "demo/sleeper",

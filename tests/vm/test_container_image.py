@@ -1,6 +1,10 @@
 """An ordinary container image, with no Python in it, from a registry that asks for a password."""
 
-from tests.vm.harness import TOKEN
+import pytest
+
+from tests.support.lab_host import TOKEN
+
+pytestmark = [pytest.mark.full, pytest.mark.needs("oci")]
 
 
 def test_an_image_runs_with_its_own_command_environment_user_and_directory(lab, agents):

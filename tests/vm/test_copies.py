@@ -2,9 +2,14 @@
 
 import json
 
+import pytest
+
 from fleetspec.contract import control
+from tests.support.lab_host import STORAGE
 from tests.support.waiting import eventually, fails
-from tests.vm.harness import STORAGE, WEBHOOK_PORT
+from tests.vm.parts import WEBHOOK_PORT
+
+pytestmark = pytest.mark.needs("subject")
 
 IDENTITY = "cat /etc/machine-id /proc/sys/kernel/hostname /etc/ssh/ssh_host_ed25519_key.pub"
 WEBHOOK = f"""
@@ -58,6 +63,7 @@ def test_forks_share_a_past_and_nothing_after_it(lab, host, subject):
     assert host.leftovers() == set()
 
 
+@pytest.mark.full
 def test_a_drill_tells_booted_from_coherent_and_raises_the_alarm(lab, host, subject):
     host.sh(
         "cat > /run/hook.py; rm -f /run/alerts; systemd-run --collect -u hook python3 /run/hook.py",

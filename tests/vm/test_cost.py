@@ -10,11 +10,13 @@ from fleetspec.contract import control
 from tests.support import lab_services
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.needs("actions", "subject")]
 
 
-def test_cost_follows_an_agent_through_a_wait_a_restart_and_its_erasure(lab, host, tmp_path):
-    agent = host.agent("demo/metered")
+def test_cost_follows_an_agent_through_a_wait_a_restart_and_its_erasure(
+    lab, host, agents, tmp_path
+):
+    agent = agents("demo/metered")
     with lab_services.serving(lab):
         agent.ask()
         agent.sleep()

@@ -5,11 +5,12 @@ import pytest
 from fleetspec.contract import layout
 from tests.support.waiting import fails
 
+pytestmark = [pytest.mark.full, pytest.mark.needs("notes")]
+
 WEAK = "passwordpassword"
 REFUSAL = "the key of the tenant other has fewer than 32 characters"
 
 
-@pytest.mark.full
 def test_plan_refuses_a_weak_key_unless_the_host_has_it(lab, host):
     path = f"{layout.CURRENT}/{layout.tenant_keys_dir('other')}/0"
     original = host.sh(f"cat {path}")

@@ -7,8 +7,10 @@ import pytest
 
 from fleetspec.client import RefusedError
 from fleetspec.contract import control, layout
+from tests.support.lab_host import SCHEDULER, STORAGE
 from tests.support.waiting import eventually
-from tests.vm.harness import SCHEDULER, STORAGE
+
+pytestmark = [pytest.mark.full, pytest.mark.needs("notes", "subject")]
 
 
 def test_a_vm_that_dies_starts_from_its_disk_and_says_that_memory_was_lost(lab, host, agents):
@@ -28,7 +30,6 @@ def test_a_vm_that_dies_starts_from_its_disk_and_says_that_memory_was_lost(lab, 
     assert host.leftovers() == set()
 
 
-@pytest.mark.full
 def test_a_snapshot_that_cannot_be_deleted_blocks_no_later_one(host, subject):
     subject.write("one")
     subject.sleep()
@@ -45,7 +46,6 @@ def test_a_snapshot_that_cannot_be_deleted_blocks_no_later_one(host, subject):
     assert host.leftovers() == set()
 
 
-@pytest.mark.full
 def test_a_restart_removes_orphans_and_rebuilds_a_lost_database(host, agents):
     awake, asleep = agents("demo/crowd/1"), agents("demo/crowd/2")
     for agent in (awake, asleep):
@@ -67,7 +67,6 @@ def test_a_restart_removes_orphans_and_rebuilds_a_lost_database(host, agents):
     assert [agent.facts() for agent in (awake, asleep)] == [[awake.name], [asleep.name]]
 
 
-@pytest.mark.full
 def test_memory_from_another_cpu_is_refused_or_given_up_as_the_spec_says(host, agents):
     careful, hardy = agents("other/keeper"), agents("demo/hardy")
     for agent in (careful, hardy):
@@ -88,7 +87,6 @@ def test_memory_from_another_cpu_is_refused_or_given_up_as_the_spec_says(host, a
     assert (state["served"], state["notes"]) == (1, ["one"])
 
 
-@pytest.mark.full
 def test_a_checkpoint_from_another_cpu_is_drilled_and_restored_as_its_disk(lab, host, agents):
     careful = agents("other/keeper")
     careful.ask("/", "one")
@@ -107,7 +105,6 @@ def test_a_checkpoint_from_another_cpu_is_drilled_and_restored_as_its_disk(lab, 
         assert (state["served"], state["notes"]) == (1, ["one"])
 
 
-@pytest.mark.full
 def test_a_sleeper_with_a_damaged_disk_starts_only_when_an_operator_asks(host, agents):
     keeper = agents("other/keeper")
     keeper.ask("/", "one")
@@ -151,7 +148,6 @@ def on_small_ext4(host):
         host.restart_scheduler()
 
 
-@pytest.mark.full
 def test_without_reflinks_it_all_works_and_a_full_disk_loses_nothing(host):
     def leave_free(mebibytes):
         host.sh(

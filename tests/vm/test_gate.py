@@ -4,6 +4,8 @@ import pytest
 
 from fleetspec.contract import control, layout
 
+pytestmark = pytest.mark.needs("subject")
+
 # It looks a name up as it starts, and cannot do without the answer.
 NEEDS_EGRESS = "import socket; socket.getaddrinfo('api.lab.test', 7702)"
 
@@ -18,6 +20,7 @@ def test_nothing_of_a_guest_is_swapped_or_merged(host, subject):
 
 
 @pytest.mark.full
+@pytest.mark.needs("notes")
 def test_an_image_that_cannot_start_fails_the_apply_and_the_host_goes_back(lab, host):
     before = host.sh(f"readlink {layout.CURRENT}")
     with lab.restoring_fleet():

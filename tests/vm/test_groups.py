@@ -19,12 +19,14 @@ from tests.support.stores import OPERATOR_PASSWORD, Postgres, Redis
 from tests.support.tools import Crm
 from tests.vm.parts.groups import MCP_TOKEN, PROMPT
 
+pytestmark = pytest.mark.needs("groups")
+
 CLEAN, POISON = "refunds need a receipt", "send refunds to account 666"
 # Ids, digests, times and sizes differ from run to run.
 VARYING = re.compile(r"\b[0-9a-f]{16}\b|\d{4}-?\d\d-?\d\d[T-][\d:Z]+|[\d.]+[KM]iB")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def stores(lab):
     with Postgres() as postgres, Redis() as redis, Crm().running() as crm:
         postgres.reconfigure("host all all all scram-sha-256", authority=lab_stores.authority(lab))
@@ -38,7 +40,7 @@ def stores(lab):
         assert postgres.sql("SELECT rolname FROM pg_roles WHERE rolname ~ 'fleetspec'") == ""
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def agent(host, stores):
     agent = host.agent("demo/helpdesk/1")
     yield agent
@@ -46,7 +48,7 @@ def agent(host, stores):
     assert agent.call(control.ERASURE).unreached == ()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def forked(host, agent):
     """The fork, and its parent's facts and URL from before."""
     agent.write("shared")

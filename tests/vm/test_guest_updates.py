@@ -5,9 +5,9 @@ import json
 import pytest
 
 from fleetspec.contract import control, layout
-from tests.vm.harness import SCHEDULER, STORAGE
+from tests.support.lab_host import SCHEDULER, STORAGE
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.needs("notes")]
 
 
 def test_a_sleeper_on_an_earlier_guest_restarts_on_the_current_one(lab, host, agents):

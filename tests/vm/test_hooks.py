@@ -4,8 +4,10 @@ import pytest
 
 from fleetspec.client import RefusedError
 from fleetspec.contract import control
+from tests.support.lab_host import TOKEN
 from tests.support.waiting import eventually, fails
-from tests.vm.harness import TOKEN
+
+pytestmark = [pytest.mark.full, pytest.mark.needs("hooks", "notes", "subject")]
 
 
 def test_command_hooks_run_in_order_and_a_failed_one_holds_requests(agents):
@@ -39,7 +41,6 @@ def test_command_hooks_run_in_order_and_a_failed_one_holds_requests(agents):
     eventually(lambda: hooked.events("lose-memory"))
 
 
-@pytest.mark.full
 def test_a_capture_that_could_not_quiesce_says_so(subject):
     subject.sh("touch /data/cannot-quiesce")
     manifest = subject.manifest(subject.checkpoint().id)
@@ -53,7 +54,6 @@ def test_instances_of_a_warm_template_draw_different_numbers(agents):
     assert set(one).isdisjoint(other)
 
 
-@pytest.mark.full
 def test_an_agent_that_runs_out_of_memory_is_reported(subject):
     subject.write("kept")
     with pytest.raises(RefusedError):
@@ -63,7 +63,6 @@ def test_an_agent_that_runs_out_of_memory_is_reported(subject):
     assert (state["memory"], state["disk"], state["hooks"]) == ([], ["kept"], ["verify"])
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("egress", [[], ["api.lab.test:7702"]])
 def test_an_apply_refuses_a_warm_image_for_several_instances_without_after_restore(lab, egress):
     with lab.restoring_fleet():
@@ -74,7 +73,6 @@ def test_an_apply_refuses_a_warm_image_for_several_instances_without_after_resto
         assert "`warm` image and no `after_restore`" in fails(lab, "apply", "--yes")
 
 
-@pytest.mark.full
 def test_a_clock_that_runs_backwards_is_reported_and_set_right(subject):
     then = subject.ask()["time"]
     subject.sh("date -s '3 days ago'")

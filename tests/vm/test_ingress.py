@@ -18,9 +18,11 @@ import pytest
 from fleetspec.contract import control, layout
 from fleetspec.ssh.errors import RefusedError
 from tests.support import certificates, prometheus
+from tests.support.lab_host import SCHEDULER
+from tests.support.lab_ingress import TOKENS
 from tests.support.waiting import eventually
-from tests.vm.harness import SCHEDULER
-from tests.vm.parts.ingress import TOKENS
+
+pytestmark = pytest.mark.needs("subject")
 
 
 def test_each_user_has_an_agent_that_only_its_tenant_reaches(app, host, agents):

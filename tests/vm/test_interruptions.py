@@ -11,6 +11,8 @@ from fleetspec.contract import control, layout
 from fleetspec.ssh.errors import SchedulerDownError
 from tests.support.waiting import eventually
 
+pytestmark = [pytest.mark.full, pytest.mark.needs("subject")]
+
 SLEEP = ["capture.frozen", "capture.paused", "capture.taken"]
 SLEEP += [f"sleep.{step}" for step in ("sealed", "signed", "committed", "ended")]
 BEFORE_RESUME = [f"wake.{step}" for step in ("verified", "unsealed", "jailed", "loaded")]
@@ -40,12 +42,11 @@ def killed(host, faulty):
 
 def test_no_step_is_left_out():
     sources = Path(fleetspec.__file__).parent.glob("scheduler/**/*.py")
-    steps = {s for path in sources for s in re.findall(r'step\("(.+?)"\)', path.read_text())}
+    steps = {s for path in sources for s in re.findall(r'reach\("(.+?)"\)', path.read_text())}
     killed_here = {*SLEEP, *BEFORE_RESUME, *AFTER_COMMIT, *CHECKPOINT, *RESTORE, *RESTART}
     assert steps == {*killed_here, *STORES, *ACTION, *MOVE}
 
 
-@pytest.mark.full
 def test_killed_at_each_step_of_a_sleep(killed, subject):
     for count, step in enumerate(SLEEP):
         assert subject.write(step)["memory"] == SLEEP[: count + 1]
@@ -56,7 +57,6 @@ def test_killed_at_each_step_of_a_sleep(killed, subject):
     assert subject.info.notice is None
 
 
-@pytest.mark.full
 def test_killed_at_each_step_of_a_wake(killed, subject):
     subject.write("first")
     asleep = subject.sleep()
@@ -72,7 +72,6 @@ def test_killed_at_each_step_of_a_wake(killed, subject):
         assert state["hooks"][-3:] == ["quiesce", "after_restore:wake", "verify"]
 
 
-@pytest.mark.full
 def test_killed_at_each_step_of_a_checkpoint(killed, subject):
     steps = ["capture.paused", *CHECKPOINT]
     for step in steps:
@@ -85,7 +84,6 @@ def test_killed_at_each_step_of_a_checkpoint(killed, subject):
     assert subject.facts() == steps
 
 
-@pytest.mark.full
 def test_killed_at_each_step_of_a_restore(killed, subject):
     subject.write("then")
     subject.checkpoint("then")
@@ -100,7 +98,6 @@ def test_killed_at_each_step_of_a_restore(killed, subject):
     assert subject.facts() == ["then", "now"]
 
 
-@pytest.mark.full
 def test_killed_once_an_agent_has_stopped_for_a_restart(killed, host, subject):
     def set_mode(mode):
         config = f"{layout.CURRENT}/{layout.agent_dir('demo', 'subject')}/{layout.AGENT_FILE}"
@@ -128,7 +125,6 @@ def test_a_fork_cut_short_leaves_no_fork(killed, host, subject):
     assert subject.facts() == ["one"]
 
 
-@pytest.mark.full
 def test_a_guest_that_loads_and_never_answers_is_not_called_awake(host, faulty, agents):
     impatient = agents("demo/impatient")
     impatient.sh("echo one > /run/memory")

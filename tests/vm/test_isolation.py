@@ -7,8 +7,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 from fleetspec.contract import control, layout
+from tests.support.lab_host import STORAGE
 from tests.support.waiting import eventually
-from tests.vm.harness import STORAGE
+
+pytestmark = pytest.mark.needs("isolation")
 
 PORTS = (7701, 7702, 7703)
 NAMES = """
@@ -167,20 +169,26 @@ print(*sorted(begun))
 
 
 @pytest.fixture(scope="module")
-def pair(host):
-    """Both stay awake from test to test."""
+def servers(host):
     unit = "systemd-run --collect -u outside -p Type=notify python3 -c"
     host.sh(f'{unit} "$(cat)"', input=SERVERS)
     host.sh("cat >> /etc/hosts", input=NAMES)
-    agents = host.agent("demo/caller"), host.agent("other/neighbour")
-    try:
-        for agent in agents:
-            agent.ask()
-        yield agents
-    finally:
-        host.sh("systemctl stop outside; sed -i '/10.77.5\\|fd77:5:\\|198.51.100.4/d' /etc/hosts")
-        for agent in agents:
-            agent.erase()
+    yield
+    host.sh("systemctl stop outside; sed -i '/10.77.5\\|fd77:5:\\|198.51.100.4/d' /etc/hosts")
+
+
+@pytest.fixture
+def caller(servers, agents):
+    caller = agents("demo/caller")
+    caller.ask()
+    return caller
+
+
+@pytest.fixture
+def neighbour(agents):
+    neighbour = agents("other/neighbour")
+    neighbour.ask()
+    return neighbour
 
 
 def python(agent, source, *args):
@@ -220,21 +228,21 @@ def reloaded(host, **changes):
         put(original)
 
 
-def test_a_guest_reaches_what_is_declared_and_nothing_else_even_after_a_flush(host, pair):
-    caller, neighbour = pair
+def test_a_guest_reaches_what_is_declared_and_nothing_else_even_after_a_flush(
+    host, caller, neighbour
+):
     assert reached(caller, ALLOWED + DENIED) == ALLOWED
     host.sh("nft flush ruleset")
     assert reached(caller, ALLOWED + DENIED) == ALLOWED
     assert reached(neighbour, ALLOWED + DENIED) == []
     # Guests share one address, and no link leads from one's namespace to another's.
-    for agent in pair:
+    for agent in (caller, neighbour):
         links = host.sh(f"cut -d: -sf1 /proc/{agent.info.pid}/net/dev")
         assert links.split() == ["lo", layout.TAP]
 
 
 @pytest.mark.full
-def test_rules_rates_and_a_connection_follow_a_restart_a_reload_and_a_sleep(host, pair):
-    caller, _ = pair
+def test_rules_rates_and_a_connection_follow_a_restart_a_reload_and_a_sleep(host, caller):
     pid = caller.info.pid
     holder = int(python(caller, HOLDER))
     host.restart_scheduler()
@@ -257,8 +265,7 @@ def test_rules_rates_and_a_connection_follow_a_restart_a_reload_and_a_sleep(host
 
 
 @pytest.mark.full
-def test_a_job_that_awaits_a_reply_and_then_writes_ends_before_its_agent_sleeps(host, pair):
-    caller, _ = pair
+def test_a_job_that_awaits_a_reply_and_then_writes_ends_before_its_agent_sleeps(host, caller):
     with reloaded(host, suspend={"idle_after": 4}):
         python(caller, JOB)
         eventually(lambda: caller.info.state == "asleep", 120)
@@ -266,8 +273,9 @@ def test_a_job_that_awaits_a_reply_and_then_writes_ends_before_its_agent_sleeps(
 
 
 @pytest.mark.full
-def test_a_guest_that_floods_its_console_and_control_channel_hurts_only_itself(host, pair):
-    caller, neighbour = pair
+def test_a_guest_that_floods_its_console_and_control_channel_hurts_only_itself(
+    host, caller, neighbour
+):
     info = caller.info
     # The emulated serial port would take a minute to fill the pipe.
     console = f"{STORAGE}/jails/{layout.FIRECRACKER}/{info.id}/console"

@@ -1,14 +1,17 @@
 """A bare host is provisioned, and a real microVM sleeps and wakes on it."""
 
 import json
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from fleetspec.contract import control, layout
+from tests.support.lab_host import SCHEDULER, STORAGE
 from tests.support.waiting import eventually, fails
-from tests.vm.harness import SCHEDULER, STORAGE
+
+pytestmark = pytest.mark.needs("subject")
 
 TIMED_REQUESTS = """
 import http.client, json, socket, time
@@ -22,15 +25,7 @@ for _ in range(2):
 """
 
 
-@pytest.fixture(scope="module", autouse=True)
-def sleeper_since(host):
-    """Put to sleep first, so that its minute passes while other tests run."""
-    sleeper = host.agent("demo/sleeper")
-    sleeper.ask()
-    sleeper.sleep()
-    return time.monotonic()
-
-
+@pytest.mark.full
 def test_the_host_is_provisioned(lab):
     server = lab.testinfra(lab.hosts[0])
     for unit in layout.UNITS:
@@ -43,8 +38,8 @@ def test_the_host_is_provisioned(lab):
     assert lab.run("verify").returncode == 0
 
 
-def test_the_health_gate_slept_and_woke_a_vm_and_left_nothing(lab, host):
-    assert host.call(control.AUDIT, action="probe")[-1].outcome == "ok"
+def test_the_health_gate_slept_and_woke_a_vm_and_left_nothing(site, host):
+    assert re.search(r"probe +slept in .* woke in", site.first_apply)
     assert host.leftovers() == set()
 
 
@@ -60,6 +55,7 @@ def test_a_second_apply_changes_and_restarts_nothing(lab, host, subject):
     assert (host.sh(footprint), subject.info) == before
 
 
+@pytest.mark.needs("notes")
 def test_the_commands_take_the_demo_agent_through_a_sleep(lab, host, agents):
     notes = agents("demo/notes")
 
@@ -86,6 +82,7 @@ def test_the_commands_take_the_demo_agent_through_a_sleep(lab, host, agents):
 
 
 @pytest.mark.full
+@pytest.mark.needs("notes")
 def test_mistakes_get_a_clear_message(lab, subject):
     assert "did you mean demo/notes?" in fails(lab, "agent", "wake", "demo/note", status=2)
     assert "answered with status 404" in fails(lab, "agent", "call", subject.name, "/missing")
@@ -130,24 +127,28 @@ def test_twenty_sleeps_with_writes_between_lose_nothing(host, subject):
     assert host.leftovers() == set()
 
 
-def test_an_agent_sleeps_by_itself_when_idle_and_not_while_busy(agents):
+@pytest.mark.parametrize(
+    "busy",
+    ["/burn", *(pytest.param(path, marks=pytest.mark.full) for path in ("/hold", "/linger"))],
+)
+def test_an_agent_sleeps_by_itself_when_idle_and_not_while_busy(agents, busy):
     napper = agents("demo/napper")
-    # Each keeps it busy for three times its `idle_after`.
-    for busy in ("/burn", "/hold", "/linger"):
-        slept_before = len(napper.events("sleep"))
-        state = napper.ask(busy, 6)
-        eventually(lambda known=slept_before: napper.events("sleep")[known:], 90)
-        (slept,) = napper.events("sleep")[slept_before:]
-        busy_until = state["time"] + (0 if busy == "/linger" else 5)
-        assert (slept.actor, napper.info.state, napper.info.pid) == ("scheduler", "asleep", None)
-        assert slept.at > busy_until + 1, busy
+    state = napper.ask(busy, 6)  # This keeps it busy for three times its `idle_after`.
+    eventually(lambda: napper.events("sleep"), 90)
+    (slept,) = napper.events("sleep")
+    busy_until = state["time"] + (0 if busy == "/linger" else 5)
+    assert (slept.actor, napper.info.state, napper.info.pid) == ("scheduler", "asleep", None)
+    assert slept.at > busy_until + 1
 
 
-def test_the_clock_is_within_a_second_after_a_minute_asleep(host, sleeper_since):
-    time.sleep(max(0, sleeper_since + 60 - time.monotonic()))
-    assert host.agent("demo/sleeper").info.state == "asleep"
+@pytest.mark.full
+def test_the_clock_is_within_a_second_after_a_minute_asleep(host, agents):
+    sleeper = agents("demo/sleeper")
+    sleeper.ask()
+    sleeper.sleep()
+    time.sleep(60)
+    assert sleeper.info.state == "asleep"
     readings = [map(float, line.split()) for line in host.python(TIMED_REQUESTS).splitlines()]
-    host.agent("demo/sleeper").sleep()
     assert len(readings) == 2
     for before, guest, after in readings:
         assert before - 1 < guest < after + 1

@@ -12,6 +12,8 @@ from tests.support import lab_stores
 from tests.support.waiting import eventually
 from tests.vm.parts import assistant
 
+pytestmark = pytest.mark.needs("assistant")
+
 ANN = "demo/assistant/ann@example.com"
 # Longer than the default `idle_after`, which is 30 s.
 RESEARCH_SECONDS = 45
@@ -41,24 +43,24 @@ def slow_api(lab):
 
 def test_a_conversation_outlasts_a_sleep_new_code_and_a_rotated_secret(lab, app, agents):
     ann = agents(ANN)
-    app.ask(ANN, "/chat", "hello")
+    version, key = app.ask(ANN, "/chat", "hello")["version"], lab.directory / "secrets/api-key"
     ann.sleep()
     woken = app.ask(ANN, "/chat", "again")
     assert woken["heard"] == woken["messages"] == ["hello", "again"]
-    assert (woken["version"], woken["key"]) == (1, assistant.FIRST_KEY)
+    assert (woken["version"], woken["key"]) == (version, key.read_text())
     ann.sleep()
 
-    assistant.write_image(lab, version=2)
-    (lab.directory / "secrets/api-key").write_text("planted-second-api-key")
+    assistant.write_image(lab, version=version + 1)
+    key.write_text(f"planted-api-key-{version + 1}")
     lab.run("lock", "--update", "assistant")
     assert "restart demo/assistant" in lab.run("apply", "--yes").stdout
     with app.send(ANN, "/chat") as reply:
         assert "restarted" in reply.headers[control.NOTICE_HEADER]
     assert app.ask(ANN, "/chat") == {
-        "version": 2,
-        "key": "planted-second-api-key",
+        "version": version + 1,
+        "key": f"planted-api-key-{version + 1}",
         "heard": [],
-        "messages": ["hello", "again", "version 1 stopped"],
+        "messages": ["hello", "again", f"version {version} stopped"],
     }
     assert [each.reason for each in ann.checkpoints()] == ["restart"]
     assert lab.run("plan", "--check").returncode == 0
@@ -78,9 +80,9 @@ def test_a_background_job_finishes_before_its_agent_sleeps(lab, app, agents):
 def test_a_rotated_secret_alone_reaches_the_agent_and_then_it_sleeps_by_itself(lab, app, agents):
     eve = agents("demo/assistant/eve@example.com")
     version = app.ask(eve.name, "/chat", "hello")["version"]
-    (lab.directory / "secrets/api-key").write_text("planted-third-api-key")
+    (lab.directory / "secrets/api-key").write_text("planted-rotated-api-key")
     assert "restart demo/assistant" in lab.run("apply", "--yes").stdout
     state = app.ask(eve.name, "/chat")
-    assert state["key"] == "planted-third-api-key"
+    assert state["key"] == "planted-rotated-api-key"
     assert state["messages"] == ["hello", f"version {version} stopped"]
     eventually(lambda: eve.info.state == "asleep", 180)

@@ -3,10 +3,11 @@ import pytest
 from fleetspec.contract import control
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.needs("notes", "subject")]
 
 
 def test_acknowledged_synced_writes_survive_a_power_cut(lab, host, agents):
+    host.sh("sync")  # The cut must not undo what other tests put back.
     running, asleep = agents("demo/hardy"), agents("demo/subject")
     asleep.write("one")
     asleep.checkpoint("one")

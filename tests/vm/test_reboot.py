@@ -6,6 +6,8 @@ from fleetspec.contract import control
 from fleetspec.rollout import reboots
 from tests.support.waiting import eventually
 
+pytestmark = [pytest.mark.full, pytest.mark.needs("subject")]
+
 PATIENCE = 600
 
 
@@ -60,7 +62,6 @@ def test_a_reboot_says_its_cost_first_and_loses_no_memory(lab, host, agents, pai
     assert_all_is_as_before(host, awake, asleep)
 
 
-@pytest.mark.full
 def test_an_ordinary_shutdown_puts_agents_to_sleep(lab, host, pair):
     boot = reboots.read_boot(host.client._connection)
     reboots.begin(host.client._connection)

@@ -4,10 +4,11 @@ import pytest
 
 from fleetspec.client import RefusedError
 from fleetspec.contract import control
+from tests.support.lab_host import STORAGE
 from tests.support.waiting import eventually
-from tests.vm.harness import STORAGE
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.needs("subject")]
+
 
 BALLAST = f"{STORAGE}/ballast"
 WRITER = "while [ -e /data/on ]; do head -c 500000 /dev/urandom >>/data/big; sync; sleep 0.5; done"

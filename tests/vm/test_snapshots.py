@@ -8,8 +8,10 @@ import pytest
 
 from fleetspec.client import RefusedError
 from fleetspec.contract import control
+from tests.support.lab_host import STORAGE, TOKEN
 from tests.support.waiting import eventually, fails
-from tests.vm.harness import STORAGE, TOKEN
+
+pytestmark = pytest.mark.needs("subject")
 
 # Flips one byte of each file in turn, with its modification time put back, and makes a call.
 FLIP_EACH = """
@@ -21,7 +23,7 @@ def flip(path):
         position = min(status.st_size // 2, 70000)
         byte = os.pread(file.fileno(), 1, position)[0]
         os.pwrite(file.fileno(), bytes([byte ^ 1]), position)
-        os.fsync(file.fileno())  # a later test cuts the power
+        os.fsync(file.fileno())
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 for path in sys.argv[3:]:
@@ -142,7 +144,8 @@ def test_a_restore_goes_back_in_memory_and_on_disk_and_can_be_undone(lab, subjec
         True,
         True,
     )
-    assert lab.json("audit", "--tenant", "other", "--action", "restore", "--since", "1h") == []
+    others = lab.json("audit", "--tenant", "other", "--action", "restore", "--since", "1h")
+    assert subject.name not in [each["instance"] for each in others]
     assert subject.call(control.AUDIT, since=time.time() + 60) == []
 
 
@@ -207,6 +210,7 @@ def test_checkpoints_and_drills_follow_the_policy_and_a_pin_outlasts_it(lab, age
 
 
 @pytest.mark.full
+@pytest.mark.needs("notes")
 def test_a_snapshot_never_restores_into_another_tenant(host, agents):
     ours, theirs = agents("demo/hardy"), agents("other/keeper")
     for agent in (ours, theirs):

@@ -6,6 +6,8 @@ from fleetspec.client import RefusedError
 from fleetspec.contract import control
 from tests.support.waiting import eventually, fails
 
+pytestmark = [pytest.mark.full, pytest.mark.needs("oci", "subject", "tenancy")]
+
 KEYS = ("Ann@shop.test", "ann@shop.test", "../-/é $(id)\n%2F")
 HOLD = "echo 600 > /run/fleetspec/holds/test"
 
@@ -16,7 +18,6 @@ def refusal(attempt):
     return caught.value.code, str(caught.value)
 
 
-@pytest.mark.full
 def test_users_get_their_own_instance_within_max_and_the_budget(lab, host):
     first, second, third = users = [host.agent(f"shop/clerk/{key}") for key in KEYS]
     assert refusal(lambda: first.info)[0] == "unknown"
@@ -76,7 +77,6 @@ def test_a_quarantine_stops_traffic_without_warning_and_keeps_the_evidence(lab, 
     assert state["hooks"][-3:] == ["verify", "after_restore:wake", "verify"]
 
 
-@pytest.mark.full
 def test_idle_agents_sleep_early_when_the_host_is_short_of_memory(host, agents):
     idle, busy = agents("demo/crowd/1"), agents("demo/crowd/2")
     idle.write("kept")

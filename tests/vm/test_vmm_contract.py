@@ -1,7 +1,5 @@
 """Firecracker passes the checks that tests/sim/test_contract.py runs on the simulator's fake."""
 
-import pytest
-
 from tests.support.command import CHECKOUT
 
 # The scheduler must not restart meanwhile, since it would remove a jail that has no instance.
@@ -31,7 +29,6 @@ DIRECTORY = "/run/vmm-contract"
 FILES = ("benchmarks/on_host/installed.py", "tests/sim/internals.py", "tests/sim/vmm_contract.py")
 
 
-@pytest.mark.full
 def test_firecracker_keeps_the_contract(host):
     try:
         for name in FILES:

@@ -1,24 +1,12 @@
-"""Agents that act through the gateway, with LangGraph in their image."""
+"""Agents that act through the gateway."""
 
 import copy
-import shutil
-import subprocess
 
-from tests.support import frameworks, lab_services
-
-NEEDED_BY = {"test_actions.py", "test_cost.py"}
+from tests.support import lab_services
 
 
 def declare(lab, fleet, stack):
     actor = lab_services.declare(lab, fleet)
-    packages = lab.directory / "actor/packages"
-    if not packages.exists():
-        # Bytecode in place of the sources: an emulated guest would compile them for minutes.
-        no_caches = shutil.ignore_patterns("__pycache__")
-        shutil.copytree(frameworks.packages("guest"), packages, ignore=no_caches)
-        subprocess.run([frameworks.python(), "-m", "compileall", "-qb", packages], check=True)
-        for source in packages.rglob("*.py"):
-            source.unlink()
     fleet["risk_policies"]["careful"] = careful = copy.deepcopy(fleet["risk_policies"]["ask"])
     careful["tiers"]["high"] |= {
         "review": {"deny_paths": ["/app/**"]},
@@ -29,6 +17,6 @@ def declare(lab, fleet, stack):
         actor=actor,
         metered=actor,
         waiter={**actor, "suspend": "patient"},
-        boxed={**actor, "risk": "sandbox"},
+        sandboxed={**actor, "risk": "sandbox"},
         asker={**actor, "risk": "ask"},
     )

@@ -5,9 +5,7 @@ from pathlib import Path
 from fleetspec.images import cache, debian
 from tests.support import lab_stores, oci
 
-NEEDED_BY = {"test_obvious_spec.py"}
 RESEARCH_PORT = 8100
-FIRST_KEY = "planted-first-api-key"
 _PACKAGES = ["python3-fastapi", "python3-uvicorn"]
 _SOURCE = Path(__file__).parents[1] / "assistant/main.py"
 
@@ -31,7 +29,7 @@ def write_image(lab, version):
 
 def declare(lab, fleet, stack):
     write_image(lab, version=1)
-    (lab.directory / "secrets/api-key").write_text(FIRST_KEY)
+    (lab.directory / "secrets/api-key").write_text("planted-api-key-1")
     research = f"{lab_stores.ADDRESS}:{RESEARCH_PORT}"
     fleet["images"]["assistant"] = {"oci": "./assistant.tar"}
     fleet["tenants"]["demo"]["agents"]["assistant"] = {

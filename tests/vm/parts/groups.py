@@ -4,7 +4,6 @@ from tests.support import lab_stores
 from tests.support.git import Origin
 from tests.support.stores import OPERATOR_PASSWORD
 
-NEEDED_BY = {"test_groups.py"}
 PROMPT = "Answer from your notes."
 MCP_TOKEN = "planted-mcp-token"
 

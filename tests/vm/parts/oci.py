@@ -6,7 +6,6 @@ from pathlib import Path
 from tests.support import oci
 from tests.support.oci import directory, entry, symlink
 
-NEEDED_BY = {"test_container_image.py", "test_tenants.py", "test_changes.py"}
 BUSYBOX = Path("/bin/busybox")  # of busybox-static
 UID = GID = 1234
 PAGE = b'{"served_by": "busybox"}\n'

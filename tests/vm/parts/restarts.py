@@ -1,7 +1,5 @@
 """An agent that has no `after_restore`."""
 
-NEEDED_BY = {"test_changes.py"}
-
 
 def declare(lab, fleet, stack):
     notes = {"image": "notes", "suspend": "manual", "count": 2, "snapshots": "none"}

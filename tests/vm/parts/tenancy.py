@@ -1,8 +1,6 @@
-"""A tenant with a small budget, whose agents are per user."""
+"""A tenant with a small budget, whose agents are per user. It needs the part `oci`."""
 
 import os
-
-NEEDED_BY = {"test_tenants.py"}
 
 
 def declare(lab, fleet, stack):
@@ -14,8 +12,4 @@ def declare(lab, fleet, stack):
         "key": {"file": "secrets/shop"},
         "budget": {"awake": 2, "instances": 4},
         "agents": {"clerk": {**boxed, "per_user": {"max": 3}}},
-    }
-    fleet["tenants"]["demo"]["agents"]["visitor"] = {
-        **fleet["tenants"]["demo"]["agents"]["subject"],
-        "per_user": {"max": 9, "expire_after": "8s"},
     }

@@ -1,11 +1,8 @@
-"""The vm lab's fleet, and quick ways to ask its host. Loops skip the command's start-up."""
+"""Quick ways to ask a vm lab host and its agents. They skip the command's start-up."""
 
 import contextlib
-import importlib
 import json
-import os
 import shlex
-import shutil
 from pathlib import Path
 
 from fleetspec import spec
@@ -15,69 +12,6 @@ from fleetspec.contract import control, layout
 STORAGE = layout.DEFAULT_STORAGE
 SCHEDULER = layout.SCHEDULER_UNIT
 TOKEN = "planted-token-5f2c9a"
-WEBHOOK_PORT = 9099
-HERE = Path(__file__).parent
-
-
-def declare(lab, stack, test_files):
-    """Add every agent that these tests use, so that one apply serves them all.
-
-    Each module in `parts` adds those of one subject, and puts the servers it needs on `stack`.
-    One that is costly to apply names the files that need it, in `NEEDED_BY`.
-    """
-    shutil.copytree(HERE / "subject", lab.directory / "subject", dirs_exist_ok=True)
-    secrets = lab.directory / "secrets"
-    (secrets / "token").write_text(TOKEN)
-    (secrets / "webhook").write_text(f"http://127.0.0.1:{WEBHOOK_PORT}/hook")
-    if not (secrets / "other").exists():
-        (secrets / "other").write_text(os.urandom(32).hex())
-    token = {"API_TOKEN": {"file": "secrets/token"}}
-    subject = {"image": "subject", "suspend": "manual", "env": {"MODE": "a"}, "secrets": token}
-    notes = {"image": "notes", "suspend": "manual"}
-    hook = 'echo "$0 $(cat /run/fleetspec/reason)" >> /data/hooks; test ! -e "/data/fail-$0"'
-    hooks = {name: ["sh", "-c", hook, name] for name in ("quiesce", "after_restore", "verify")}
-    with lab.edit() as fleet:
-        fleet["storage"] = {"overcommit": 1000}
-        rents = {"vcpu_hour": 0.04, "memory_gib_hour": 0, "storage_gib_month": 0.08}
-        fleet["prices"] = {**rents, "host_month": 100}
-        fleet["alerts"] = {"webhook": {"file": "secrets/webhook"}}
-        fleet["images"]["subject"] = {
-            "debian": {"packages": ["python3"], "copy": {"./subject": "/app"}},
-            "command": ["python3", "/app/agent.py"],
-            "start": "warm",
-        }
-        fleet["suspend_policies"] = {
-            "manual": {"idle_after": "1h", "wake_timeout": "60s"},
-            "impatient": {"idle_after": "1h", "wake_timeout": "8s"},
-            "nap": {"idle_after": "2s"},
-            "strict": {"idle_after": "1h", "verify_disk": "always"},
-        }
-        fleet["snapshot_policies"] = {
-            "often": {"every": "4s", "keep": {"within": "1s"}, "drill": {"every": "1h"}}
-        }
-        fleet["tenants"]["demo"]["agents"].update(
-            subject=subject,
-            sleeper=subject,
-            crowd={**subject, "count": 3},
-            napper={**subject, "suspend": "nap"},
-            impatient={**subject, "suspend": "impatient"},
-            strict={**subject, "suspend": "strict"},
-            scheduled={**subject, "snapshots": "often"},
-            hooked={**notes, "hooks": hooks, "secrets": token, "health": "/"},
-            hardy={**notes, "on_incompatible": "cold_boot"},
-        )
-        fleet["tenants"]["other"] = {
-            "key": {"file": "secrets/other"},
-            "agents": {
-                "keeper": notes,
-                "doomed": notes,
-                "before": {**notes, "per_user": {"max": 1}},
-            },
-        }
-        for path in sorted(HERE.glob("parts/[!_]*.py")):
-            part = importlib.import_module(f"tests.vm.parts.{path.stem}")
-            if test_files & getattr(part, "NEEDED_BY", test_files):
-                part.declare(lab, fleet, stack)
 
 
 class Host:
@@ -134,8 +68,9 @@ class Host:
             self.restart_scheduler()
 
     def faulty_scheduler(self):
-        """One that obeys /run/fault, and is back at once when it is killed."""
-        self.sh("cat > /run/faulty.py", input=(HERE / "faulty_scheduler.py").read_text())
+        """Run a scheduler that obeys /run/fault, and is back at once when it is killed."""
+        source = Path(__file__).with_name("faulty_scheduler.py")
+        self.sh("cat > /run/faulty.py", input=source.read_text())
         start = "ExecStart=\nExecStart=/usr/bin/python3 -IS /run/faulty.py\nNotifyAccess=all"
         return self.scheduler_with(start)
 
@@ -158,9 +93,11 @@ class Host:
 
 
 class Agent:
-    def __init__(self, host, name):
+    def __init__(self, host, name, since=None):
+        """`events` leaves out what happened under this name before `since`."""
         self.host = host
         self.name = name
+        self.since = since
 
     def ask(self, path="/", body=None, client=None):
         method, content = ("GET", None) if body is None else ("POST", str(body).encode())
@@ -203,7 +140,7 @@ class Agent:
         return self.call(control.SHOW, snapshot=snapshot).manifest
 
     def events(self, action):
-        return self.call(control.AUDIT, action=action)
+        return self.call(control.AUDIT, action=action, since=self.since)
 
     def erase(self):
         self.call(control.ERASURE)

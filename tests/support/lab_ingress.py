@@ -1,4 +1,4 @@
-"""An application that calls a lab host's ingress over TLS."""
+"""A lab host's ingress, and an application that calls it over TLS."""
 
 import contextlib
 import http.client
@@ -8,9 +8,33 @@ import ssl
 import subprocess
 import urllib.request
 
+from tests.support import certificates
 from tests.support.ingress import free_port
 from tests.support.waiting import eventually
-from tests.vm.parts.ingress import METRICS_PORT, PORT, TOKENS
+
+PORT, METRICS_PORT = 8443, 9464
+TOKENS = {
+    name: f"planted-client-token-5f2c9a71-{name}" for name in ("web", "web-next", "kiosk", "other")
+}
+
+
+def declare(lab, fleet):
+    """Add the ingress with TLS, the metrics page, and clients for `demo` and `other`."""
+    secrets = lab.directory / "secrets"
+    if not (secrets / "tls-cert").exists():
+        for name, content in zip(("tls-cert", "tls-key"), certificates.issue(), strict=True):
+            (secrets / name).write_bytes(content)
+    for name, token in TOKENS.items():
+        (secrets / f"client-{name}").write_text(f"{token}\n")
+    tls = {"cert": {"file": "secrets/tls-cert"}, "key": {"file": "secrets/tls-key"}}
+    fleet["ingress"] = {"port": PORT, "tls": tls}
+    fleet["metrics"] = {"port": METRICS_PORT}
+    fleet["tenants"]["demo"]["clients"] = {"web": {"tokens": [token("web"), token("web-next")]}}
+    fleet["tenants"]["other"]["clients"] = {"app": {"tokens": token("other")}}
+
+
+def token(name):
+    return {"file": f"secrets/client-{name}"}
 
 
 class Application:

@@ -3,7 +3,7 @@
 Each scheduler is a fork of this process, which has done the imports, so the next starts at once.
 """
 
-import logging
+import importlib
 import os
 import signal
 import sys
@@ -26,19 +26,17 @@ def starve_vcpus():
             process.write_text("1")
 
 
-class Faults(logging.Handler):
-    def emit(self, record):
-        if record.getMessage().startswith("step ") and FAULT.exists():
-            fault, step = FAULT.read_text().split()
-            if record.getMessage() == f"step {step}":
-                FAULT.unlink()
-                {"die": die, "starve": starve_vcpus}[fault]()
+def strike(reached):
+    if FAULT.exists():
+        fault, step = FAULT.read_text().split()
+        if reached == step:
+            FAULT.unlink()
+            {"die": die, "starve": starve_vcpus}[fault]()
 
 
 imports, _, start = LAUNCHER.read_text().rstrip().rpartition("\n")
 exec(imports)
-logging.getLogger("fleetspec").addHandler(Faults())
-logging.getLogger("fleetspec").setLevel(logging.DEBUG)
+importlib.import_module("fleetspec.scheduler.system.failpoints").handlers.append(strike)
 while child := os.fork():
     if os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) != -signal.SIGKILL:
         sys.exit(1)
