@@ -16,7 +16,6 @@ _ANSWER_SECONDS = 10
 _RETRY_SECONDS = 15
 _BRIEF_WAIT_SECONDS = 1
 _MEASURE_SECONDS = 60
-_UNANSWERED_BEFORE_LOST = 3
 
 
 class IdleMonitor:
@@ -30,7 +29,7 @@ class IdleMonitor:
 
     async def run(self) -> None:
         instance, vm = self._instance, self._vm
-        unanswered, measured = 0, time.monotonic()
+        measured = time.monotonic()
         pause = idle.sampling_interval(self._policy())
         while await self._pause(pause):
             idle_for = activity.idle_seconds(instance, vm) if vm.has_booted else 0
@@ -42,13 +41,9 @@ class IdleMonitor:
                     measured = time.monotonic()
                     await usage.account(self._manager, instance)
                 await self._look()
-                unanswered = 0
             except OperationError:
                 vm.last_busy = time.monotonic()  # Not knowing counts as busy.
                 pause = _RETRY_SECONDS
-                unanswered = 0 if "sleep" in instance.row.problems else unanswered + 1
-                if unanswered >= _UNANSWERED_BEFORE_LOST and not instance.is_locked:
-                    vm.enter("booting")
 
     async def _pause(self, seconds: float) -> bool:
         """Wait, more briefly if the agent calls the gateway. Return whether its VM still runs."""

@@ -7,6 +7,7 @@ from fleetspec.scheduler.controllers import (
     expiry,
     guest_events,
     idle_monitor,
+    liveness,
     pressure,
     schedules,
     scrubber,
@@ -25,6 +26,7 @@ def watch_vms(manager: InstanceManager) -> None:
     """Give each VM its monitors. This is called before any VM is adopted."""
     for monitor in (idle_monitor.IdleMonitor, guest_events.GuestEvents):
         manager.hooks.vm_started.append(functools.partial(monitor.start, manager))
+    manager.hooks.vm_started.append(liveness.LivenessMonitor(manager).start)
 
 
 def start_loops(manager: InstanceManager) -> None:
