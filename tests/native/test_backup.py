@@ -331,7 +331,7 @@ def test_a_critical_call_waits_out_an_outage_that_stops_no_other(tmp_path, minio
         assert any(gate.actions()[0].id in name for name in minio.objects())
 
         gate.scheduler.call(control.FENCE, transit.Loss(host="alpha"))
-        gate.instance.run, run = None, gate.instance.run  # it has no VM to be saved
+        gate.instance.vm, vm = None, gate.instance.vm  # it has no VM to be saved
         gate.scheduler.do(gate.scheduler.backup.ask_standing())
-        gate.instance.run = run
+        gate.instance.vm = vm
         assert gate.ask("GET", "/billing/orders")[0] == 403

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
+import msgspec
 import pytest
 from redis import from_url
 
@@ -13,8 +15,8 @@ from fleetspec.contract import control, layout
 from fleetspec.contract.groups import PROMPTS_ARCHIVE
 from fleetspec.policy import lifetimes
 from fleetspec.scheduler.actions import guarding
-from fleetspec.scheduler.groups import copies, credentials, store_inventory
-from fleetspec.scheduler.lifecycle import wake
+from fleetspec.scheduler.groups import copies, store_inventory
+from fleetspec.scheduler.lifecycle import handshake, wake
 from fleetspec.scheduler.system.errors import OperationError
 from tests.native.bare_scheduler import AtStep
 from tests.native.grouped import NEW, OLD, Clerk, Site
@@ -219,6 +221,22 @@ def test_diff_shows_each_layer_and_a_restore_brings_back_prompts_and_pins(site, 
     assert clerk.call(control.INSTANCE).pins_differ == ()
 
 
+def test_prompts_reach_a_guest_that_started_before_its_agent_had_them(clerk):
+    pieces = []
+
+    async def call(_, piece, seconds):
+        pieces.append((piece.name, piece.commit, piece.last))
+        return SimpleNamespace(has=False)
+
+    async def thaw(host, instance):
+        await instance.commit(boot=msgspec.structs.replace(instance.row.boot, env={}))
+        vm = SimpleNamespace(link=SimpleNamespace(call=call))
+        await host.hooks.groups.before_thaw(instance, vm)
+
+    clerk.scheduler.on(ONE, thaw)
+    assert pieces[-1:] == [("prompts", OLD, True)]
+
+
 def test_a_shared_store_is_never_rolled_back_or_erased(site):
     site.postgres.sql("CREATE SCHEMA common", site.postgres.url)
     common = {"type": "postgres", "url": {"env": "PG"}, "schema": "common", "shared": True}
@@ -254,12 +272,12 @@ def test_a_tier_checkpoints_the_vm_alone_or_the_whole_group(clerk, monkeypatch):
     monkeypatch.setattr(lifetimes, "ACTION_CHECKPOINTS_KEPT", 2)
     host = clerk.scheduler.host
     instance = clerk.scheduler.do(host.registry.find(ONE))
-    clerk.scheduler.do(instance.commit(quarantined=False))  # or nothing would be pruned
+    clerk.scheduler.on(ONE, lambda _, i: i.commit(quarantined=False))  # or nothing is pruned
     _, alone, whole = (
         clerk.scheduler.do(guarding.checkpoint(host, instance, depth))
         for depth in ("vm", "vm", "group")
     )
-    clerk.scheduler.do(instance.commit(quarantined=True))
+    clerk.scheduler.on(ONE, lambda _, i: i.commit(quarantined=True))
     then, *kept = clerk.call(control.SNAPSHOTS)
     assert (then.name, [saved.id for saved in kept]) == ("then", [alone, whole])
     clerk.write("c")
@@ -337,12 +355,12 @@ def test_a_drill_keeps_the_live_password_and_leaves_no_copy(site, clerk, monkeyp
         seen.append(site.postgres.sql(writing, given["MEMORY_URL"]).split())
 
     async def cold_start(host, drill, reason):
-        seen.append(host.destinations(drill.row))
+        seen.append(host.registry.destinations(drill.row))
         given = {
             name.removeprefix("FLEETSPEC_"): value.decode().replace(
                 layout.HOST_ADDRESS, "127.0.0.1"
             )
-            for name, value in credentials.secrets(host, drill).items()
+            for name, value in handshake.secrets(host, drill).items()
         }
         await asyncio.to_thread(act_as_its_guest, given)
         if not boots:

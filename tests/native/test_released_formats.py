@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import sqlite3
 import time
 
 import msgspec
@@ -10,20 +11,25 @@ import pytest
 from redis import Redis as RedisClient
 
 from fleetspec.contract import control
-from fleetspec.contract.actions import Intent
-from fleetspec.contract.manifest import Template
+from fleetspec.contract.actions import Action, Intent
+from fleetspec.contract.manifest import Platform, Template
 from fleetspec.guest import image
 from fleetspec.placement.lock import parse_lock
 from fleetspec.planning import planfile, release
 from fleetspec.planning.history import Applied
 from fleetspec.scheduler.actions import payloads
 from fleetspec.scheduler.actions.errand import Reply
+from fleetspec.scheduler.backup import records, uploads
+from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.groups import store_inventory
-from fleetspec.scheduler.lifecycle import recovery
+from fleetspec.scheduler.lifecycle import recovery, templates
 from fleetspec.scheduler.lifecycle.running_vm import Pages
+from fleetspec.scheduler.migration import exports
 from fleetspec.scheduler.network import parking
+from fleetspec.scheduler.snapshots import frames
 from fleetspec.scheduler.stores import naming
 from fleetspec.scheduler.stores.client import Stores
+from fleetspec.scheduler.system import files
 from tests.native.bare_scheduler import Scheduler
 from tests.native.test_backup import section
 from tests.stores.harness import Blocking, fresh, store
@@ -149,9 +155,61 @@ def contains(whole, part):
     ],
 )
 def test_no_field_of_a_record_is_lost(stored, name, kind):
-    text = (stored / "records" / name).read_bytes()
-    again = msgspec.json.encode(msgspec.json.decode(text, type=kind))
-    assert contains(json.loads(again), json.loads(text))
+    assert keeps_every_field(msgspec.json, (stored / "records" / name).read_bytes(), kind)
+
+
+def keeps_every_field(codec, content, kind):
+    """A renamed field that has a default would decode without an error, and lose its value."""
+    again = codec.encode(codec.decode(content, type=kind))
+    return contains(codec.decode(again), codec.decode(content))
+
+
+def test_no_field_of_the_ledger_or_of_a_payload_is_lost(stored, scheduler):
+    with contextlib.closing(sqlite3.connect(stored / "storage/ledger.db")) as ledger:
+        rows = [row for (row,) in ledger.execute("SELECT row FROM actions")]
+    assert [keeps_every_field(msgspec.json, row, Action) for row in rows] == [True] * 3
+    ann = scheduler.do(scheduler.host.registry.find(ANN))
+    for suffix, kind in ((".intent", Intent), (".reply", Reply)):
+        path = min((ann.directory / "actions").glob(f"*{suffix}"))
+        content = b"".join(frames.unseal(path, ann.vault().key))
+        assert keeps_every_field(msgspec.msgpack, content, kind)
+
+
+def test_no_field_of_a_bucket_record_or_of_an_export_is_lost(stored, scheduler):
+    ann = scheduler.do(scheduler.host.registry.find(ANN))
+    (record,) = (stored / "bucket").rglob(f"records/{ann.row.id}")
+    (export,) = (stored / "bucket").rglob(f"{ann.row.id}/parcel-*")
+    sealed = msgspec.msgpack.decode(record.read_bytes())["contents"]
+    for content, kind in (
+        (record.read_bytes(), records.Entry),
+        (frames.unseal_small(sealed, ann.vault().key), records.Contents),
+        (frames.unseal_small(export.read_bytes(), ann.vault().key), exports.Parcel),
+    ):
+        assert keeps_every_field(msgspec.msgpack, content, kind)
+
+
+@pytest.mark.parametrize(("warm", "key"), [(False, "08af8ce9fc5cceee"), (True, "66cef207d603066b")])
+def test_an_unchanged_agent_keeps_its_template(scheduler, monkeypatch, warm, key):
+    """176145e made the first key. 1e0df9f made the second, which also covers `after_restore`."""
+    host = scheduler.host
+    host.vmm.platform = Platform(architecture="x86_64", cpu="a cpu", kernel="6.12")
+    monkeypatch.setattr(templates, "_find", lambda _, wanted: wanted)
+    agent = host.release.agents["sales", "clerk"]
+    assert scheduler.do(templates.obtain(host, None, agent, 2**31, warm=warm)) == key
+
+
+@pytest.mark.parametrize(
+    ("name", "signature"), [(ANN, "a6079edc41a52d2c"), (BOB, "22c77be695140eca")]
+)
+def test_an_unchanged_instance_is_not_backed_up_again(scheduler, monkeypatch, name, signature):
+    """1e0df9f made these. Those of 176145e differ on purpose, as its records list no blobs."""
+    monkeypatch.setattr(files, "stamp", lambda _: "a stamp")  # A real one holds an inode number.
+
+    async def sign(host, instance):
+        bucket = Bucket(host.release, host.storage.artifacts)
+        return uploads.Round(host, bucket, None)._signature(instance.row)
+
+    assert scheduler.on(name, sign) == signature
 
 
 def test_a_lock_of_format_2_opens(stored):

@@ -10,10 +10,8 @@ import pytest
 from fleetspec.contract import control, layout
 from fleetspec.contract.host import Hooks
 from fleetspec.rollout import tryouts as gate
-from fleetspec.scheduler.controllers import idle_monitor
-from fleetspec.scheduler.groups import credentials
 from fleetspec.scheduler.inspection import tryouts
-from fleetspec.scheduler.lifecycle import loader, templates
+from fleetspec.scheduler.lifecycle import activity, handshake, loader, templates
 from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.ssh.errors import HostError
 from tests.native.hosts import CLERK
@@ -22,6 +20,13 @@ EGRESS = {"egress": ["api.example:443"]}
 SERVICES = {"services": ["billing"], "risk": "open"}
 GROUP = {"consistency_group": "own"}
 SECRET = "planted-secret-value"
+
+
+def running_vm(**fields):
+    process = SimpleNamespace(pid=1, ended=SimpleNamespace(done=lambda: False))
+    return SimpleNamespace(
+        process=process, has_booted=True, draining=False, outdated=False, **fields
+    )
 
 
 class Guest:
@@ -41,15 +46,14 @@ class Guest:
             (host.storage.templates / "one" / name).write_bytes(b"")
         return SimpleNamespace(id="one")
 
-    async def load(self, host, instance, reason, provide):
+    async def load(self, host, instance, reason, template, boot):
         await instance.commit(reason=reason)
-        self.destinations = host.destinations(instance.row)
-        self.variables = credentials.secrets(host, instance)
+        self.destinations = host.registry.destinations(instance.row)
+        self.variables = handshake.secrets(host, instance)
         (self.root / "1/net").mkdir(parents=True, exist_ok=True)
         counters = f"Ip: Forwarding InReceives\nIp: 2 {self.packets}\nIcmp: InMsgs\nIcmp: 0\n"
         (self.root / "1/net/snmp").write_text(counters)
-        vm = SimpleNamespace(process=SimpleNamespace(pid=1))
-        instance.run = SimpleNamespace(vm=vm, booted=True, called_gateway=self.calls_gateway)
+        instance.vm = running_vm(is_ready=False, called_gateway=self.calls_gateway)
         await instance.set_problem("wake", self.failure)
 
     async def observe(self, host, instance, run, interval):
@@ -64,9 +68,8 @@ def guest(tmp_path, monkeypatch):
     guest = Guest(tmp_path / "proc")
     monkeypatch.setattr(tryouts, "PROCESSES", guest.root)
     monkeypatch.setattr(templates, "obtain", guest.obtain)
-    monkeypatch.setattr(loader, "from_template", lambda *_: None)
-    monkeypatch.setattr(loader, "load", guest.load)
-    monkeypatch.setattr(idle_monitor, "observe", guest.observe)
+    monkeypatch.setattr(loader, "load_template", guest.load)
+    monkeypatch.setattr(activity, "observe", guest.observe)
     monkeypatch.setattr("fleetspec.scheduler.lifecycle.sleep.end_keeping_spare", end)
     return guest
 
@@ -150,14 +153,14 @@ def test_an_agent_that_needs_its_own_files_is_excused_by_an_instance_that_runs(
     site.start()
 
     async def run(host, instance):
-        instance.run = SimpleNamespace(coherent=True, held=False, outdated=False)
+        instance.vm = running_vm(is_ready=True)
         since = os.stat(host.release.directory).st_ctime + (1 if is_on_this_release else -1)
-        instance.row = msgspec.structs.replace(instance.row, since=since)
+        await instance.commit(since=since)
         return instance
 
     running = site.schedulers["alpha"].on(CLERK, run)
     result = site.call("alpha", control.TRY_OUT, tenant="sales", agent="clerk")
-    running.run = None
+    running.vm = None
     assert result.verdict == ("unproven" if is_on_this_release else "failed")
 
 

@@ -46,8 +46,8 @@ def erasures(tmp_path):
     host = SimpleNamespace(
         storage=SimpleNamespace(root=tmp_path),
         database=SimpleNamespace(ids=set, instance=lambda _: None),
-        keyrings={},
-        renaming=asyncio.Lock(),
+        registry=SimpleNamespace(keyrings={}),
+        reload_lock=asyncio.Lock(),
     )
     return Erasures(host)
 

@@ -62,15 +62,11 @@ def variables(instance: Instance) -> dict[str, bytes]:
 
 async def deliver_prompts(manager: InstanceManager, instance: Instance, vm: RunningVm) -> None:
     """Also delivers the authorities of its stores, which are too large to be a variable."""
-    row = instance.row
-    # A guest that started without the layer may have a supervisor that cannot take it.
-    expected = row.boot.env.get(groups.LAYERS_VARIABLE, "").split() if row.boot else []
-    for name, prompts in row.group.pins.prompts.items() if row.group else ():
-        if name in expected:
-            read = functools.partial(read_prompts, manager, prompts)
-            await _deliver(vm, name, prompts.commit, read)
-    stores = (store for store in _as_seen(instance) if store.name in expected)
-    if row.group and (tree := authorities.tree(stores)):
+    if (group := instance.row.group) is None or instance.agent.config.group is None:
+        return
+    for name, prompts in group.pins.prompts.items():
+        await _deliver(vm, name, prompts.commit, functools.partial(read_prompts, manager, prompts))
+    if tree := authorities.tree(_as_seen(instance)):
         await _deliver(vm, naming.AUTHORITIES, tree[0], lambda: tree[1])
 
 
