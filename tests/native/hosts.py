@@ -34,6 +34,7 @@ from fleetspec.render.desired import desired_hosts
 from fleetspec.rollout import transfer
 from fleetspec.scheduler.actions import payloads
 from fleetspec.scheduler.control import server
+from fleetspec.scheduler.lifecycle import network_policy
 from fleetspec.scheduler.relay.forwarding import Relay
 from fleetspec.scheduler.system.storage import new_id
 from fleetspec.ssh.control import Control
@@ -44,6 +45,13 @@ from tests.support.command import CHECKOUT
 from tests.support.stores import OPERATOR_PASSWORD, Minio
 
 CLERK = "sales/clerk"
+
+
+def allowed_destinations(host, instance):
+    """Return the destinations that the network policy would open to an instance's VM."""
+    vm = mock.Mock()
+    network_policy._allow(host, instance, vm)
+    return vm.egress.allow.call_args.args[1]
 
 
 class _Line:

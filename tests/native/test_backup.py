@@ -8,7 +8,7 @@ from obstore.store import S3Store
 from fleetspec.contract import control, transit
 from fleetspec.scheduler.backup import standing
 from fleetspec.scheduler.backup.recovering import GENERATION_LEAP
-from fleetspec.scheduler.lifecycle import checkpoints, upgrade
+from fleetspec.scheduler.lifecycle import checkpoints, restore
 from fleetspec.ssh.errors import RefusedError
 from tests.native.hosts import CLERK
 from tests.support import gateway
@@ -303,7 +303,7 @@ def test_stores_go_back_with_a_recovered_instance_and_their_later_rows_are_kept(
         postgres.sql("INSERT INTO facts VALUES ('later')", old)
         site.recover()
         beta = site.schedulers["beta"]
-        beta.on(CLERK, upgrade.take_stores_back)
+        beta.on(CLERK, restore.finish_recovery)
         assert postgres.sql("TABLE facts", beta.admit(CLERK)["MEMORY_URL"]) == "saved"
         with pytest.raises(AssertionError, match="password authentication failed"):
             postgres.sql("TABLE facts", old)

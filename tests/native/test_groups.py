@@ -20,6 +20,7 @@ from fleetspec.scheduler.lifecycle import handshake, wake
 from fleetspec.scheduler.system.errors import OperationError
 from tests.native.bare_scheduler import AtStep
 from tests.native.grouped import NEW, OLD, Clerk, Site
+from tests.native.hosts import allowed_destinations
 from tests.support.stores import OPERATOR_PASSWORD, Postgres, Redis
 from tests.support.tools import Crm
 from tests.support.waiting import eventually
@@ -355,7 +356,7 @@ def test_a_drill_keeps_the_live_password_and_leaves_no_copy(site, clerk, monkeyp
         seen.append(site.postgres.sql(writing, given["MEMORY_URL"]).split())
 
     async def cold_start(host, drill, reason):
-        seen.append(host.registry.destinations(drill.row))
+        seen.append(allowed_destinations(host, drill))
         given = {
             name.removeprefix("FLEETSPEC_"): value.decode().replace(
                 layout.HOST_ADDRESS, "127.0.0.1"
@@ -451,7 +452,7 @@ def test_a_cut_on_two_hosts_goes_back_together_or_holds_what_went_ahead(pair):
                 pass
     assert two.facts() == ["a", "b"]
     with refused("the others may not have"):
-        one.wake()
+        one.scheduler.on(ONE, lambda host, i: wake._start(host, i, cold=False, stale=None))
     cuts.restore(owners(pair), cut)
     assert one.facts() == two.facts() == ["a"]
 

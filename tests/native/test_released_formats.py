@@ -134,12 +134,15 @@ def test_the_captures_of_stores_restore(tmp_path):
             client.close()
 
 
-def contains(whole, part):
-    if isinstance(part, dict):
-        return all(key in whole and contains(whole[key], value) for key, value in part.items())
-    if isinstance(part, list):
-        return len(whole) == len(part) and all(map(contains, whole, part))
-    return whole == part
+def differences(new, old, path=""):
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key, value in old.items():
+            yield from differences(new.get(key, ...), value, f"{path}/{key}")
+    elif isinstance(old, list) and isinstance(new, list) and len(new) == len(old):
+        for pair in zip(new, old, strict=True):
+            yield from differences(*pair, path)
+    elif new != old:
+        yield path
 
 
 @pytest.mark.parametrize(
@@ -155,24 +158,24 @@ def contains(whole, part):
     ],
 )
 def test_no_field_of_a_record_is_lost(stored, name, kind):
-    assert keeps_every_field(msgspec.json, (stored / "records" / name).read_bytes(), kind)
+    assert not lost_fields(msgspec.json, (stored / "records" / name).read_bytes(), kind)
 
 
-def keeps_every_field(codec, content, kind):
+def lost_fields(codec, content, kind):
     """A renamed field that has a default would decode without an error, and lose its value."""
     again = codec.encode(codec.decode(content, type=kind))
-    return contains(codec.decode(again), codec.decode(content))
+    return set(differences(codec.decode(again), codec.decode(content)))
 
 
 def test_no_field_of_the_ledger_or_of_a_payload_is_lost(stored, scheduler):
     with contextlib.closing(sqlite3.connect(stored / "storage/ledger.db")) as ledger:
         rows = [row for (row,) in ledger.execute("SELECT row FROM actions")]
-    assert [keeps_every_field(msgspec.json, row, Action) for row in rows] == [True] * 3
+    assert [lost_fields(msgspec.json, row, Action) for row in rows] == [set()] * 3
     ann = scheduler.do(scheduler.host.registry.find(ANN))
     for suffix, kind in ((".intent", Intent), (".reply", Reply)):
         path = min((ann.directory / "actions").glob(f"*{suffix}"))
         content = b"".join(frames.unseal(path, ann.vault().key))
-        assert keeps_every_field(msgspec.msgpack, content, kind)
+        assert not lost_fields(msgspec.msgpack, content, kind)
 
 
 def test_no_field_of_a_bucket_record_or_of_an_export_is_lost(stored, scheduler):
@@ -185,7 +188,7 @@ def test_no_field_of_a_bucket_record_or_of_an_export_is_lost(stored, scheduler):
         (frames.unseal_small(sealed, ann.vault().key), records.Contents),
         (frames.unseal_small(export.read_bytes(), ann.vault().key), exports.Parcel),
     ):
-        assert keeps_every_field(msgspec.msgpack, content, kind)
+        assert not lost_fields(msgspec.msgpack, content, kind)
 
 
 @pytest.mark.parametrize(("warm", "key"), [(False, "08af8ce9fc5cceee"), (True, "66cef207d603066b")])

@@ -14,7 +14,7 @@ from fleetspec.scheduler.inspection import tryouts
 from fleetspec.scheduler.lifecycle import activity, handshake, loader, templates
 from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.ssh.errors import HostError
-from tests.native.hosts import CLERK
+from tests.native.hosts import CLERK, allowed_destinations
 
 EGRESS = {"egress": ["api.example:443"]}
 SERVICES = {"services": ["billing"], "risk": "open"}
@@ -48,7 +48,7 @@ class Guest:
 
     async def load(self, host, instance, reason, template, boot):
         await instance.commit(reason=reason)
-        self.destinations = host.registry.destinations(instance.row)
+        self.destinations = allowed_destinations(host, instance)
         self.variables = handshake.secrets(host, instance)
         (self.root / "1/net").mkdir(parents=True, exist_ok=True)
         counters = f"Ip: Forwarding InReceives\nIp: 2 {self.packets}\nIcmp: InMsgs\nIcmp: 0\n"
