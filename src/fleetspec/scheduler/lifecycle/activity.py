@@ -16,7 +16,6 @@ from fleetspec.scheduler.lifecycle.running_vm import RunningVm
 if TYPE_CHECKING:
     from fleetspec.scheduler.lifecycle.manager import InstanceManager
 
-
 _ANSWER_SECONDS = 10
 
 
@@ -25,14 +24,13 @@ async def observe(
 ) -> guest.Activity:
     """Ask the guest what it has been doing, and collect its log."""
     seen = await vm.link.call(guest.ACTIVITY, Nothing(), _ANSWER_SECONDS)
-    instance.append_log(seen.log)
-    memory_loss.find_in_log(manager, instance, vm, seen.log)
+    memory_loss.take_log_unlocked(manager, instance, vm, seen.log)
     now = time.monotonic()
     then, used = vm.cpu_sample or (now, seen.cpu_seconds)
     # Over a very short time, one timer tick would look like work.
     share = (seen.cpu_seconds - used) / max(now - then, interval)
     vm.cpu_sample = (now, seen.cpu_seconds)
-    # A call that we have not heard of, or have news for, would wait for a wake that never came.
+    # A gateway call that is not in `awaited` keeps the agent awake, since no reply would wake it.
     holds = seen.holds + max(0, seen.calls - len(instance.awaited))
     if idle.is_busy(idle.Observed(vm.callers.open, holds, share, seen.work, waits)):
         vm.last_busy = now
@@ -43,32 +41,32 @@ async def observe(
     return seen
 
 
-def idle_seconds(instance: Instance, run: RunningVm) -> float:
+def idle_seconds(instance: Instance, vm: RunningVm) -> float:
     now = time.monotonic()
-    return now - idle.last_busy(_io(instance, run), _worked_at(run), now)
+    return now - idle.last_busy(_io(instance, vm), _worked_at(vm), now)
 
 
-def idle_seconds_under_pressure(instance: Instance, run: RunningVm) -> float:
-    """The same for an early sleep, which must not fall between two steps of a background job."""
-    if idle.is_mid_job(_io(instance, run), run.callers.ended_at, time.monotonic()):
+def idle_seconds_under_pressure(instance: Instance, vm: RunningVm) -> float:
+    """Return the idle time for an eviction, which must not interrupt a background job."""
+    if idle.is_mid_job(_io(instance, vm), vm.callers.ended_at, time.monotonic()):
         return 0.0
-    return idle_seconds(instance, run)
+    return idle_seconds(instance, vm)
 
 
-def _did_io(instance: Instance, run: RunningVm, within: float) -> bool:
+def _did_io(instance: Instance, vm: RunningVm, within: float) -> bool:
     """Whether disk or network work made the agent busy in the last `within` seconds."""
     now = time.monotonic()
-    return idle.last_io(_io(instance, run), _worked_at(run), now) > now - within
+    return idle.last_io(_io(instance, vm), _worked_at(vm), now) > now - within
 
 
-def _worked_at(run: RunningVm) -> float:
-    """A request can begin and reach its wait between two looks, so its start counts too."""
-    return max(run.last_busy, run.callers.began_at)
+def _worked_at(vm: RunningVm) -> float:
+    """A request can begin and reach its wait between two samples, so its start counts too."""
+    return max(vm.last_busy, vm.callers.began_at)
 
 
-def _io(instance: Instance, run: RunningVm) -> idle.Io:
-    traffic, flows = run.egress.traffic, run.egress.flows()
-    in_use = any(flow.used_at >= run.callers.began_at for flow in flows)
+def _io(instance: Instance, vm: RunningVm) -> idle.Io:
+    traffic, flows = vm.egress.traffic, vm.egress.flows()
+    in_use = any(flow.used_at >= vm.callers.began_at for flow in flows)
     return idle.Io(
         written_at=_written_at(instance),
         transferred_at=traffic.transferred_at,

@@ -38,18 +38,18 @@ def cause_of(failure: str) -> str:
 
 
 def report(manager: InstanceManager, instance: Instance, failure: str) -> str:
-    """Log what the guest said about a failed start or hook. Gives the cause and where to look."""
+    """Log what the guest said about a failed start or hook, and return a cause that is safe."""
     return f"{cause_of(failure)} ({keep(manager, instance, failure)})"
 
 
 def report_end(manager: InstanceManager, instance: Instance, jail: Jail) -> str:
-    """The same for a VM that ended. The agent can write to its console."""
+    """Log an ended VM's console, to which the agent can write, and return a cause that is safe."""
     where = keep(manager, instance, f"the VM ended, and its console said: {jail.last_words()}")
     return f"{jail.why_ended()} ({where})"
 
 
 def keep(manager: InstanceManager, instance: Instance, text: str) -> str:
-    """Gives where to read it. A drill or a failed fork is erased, so its parent's log gets it."""
+    """Log the text and say where to read it. A drill or a new fork uses its parent's log."""
     row = instance.row
     if row.scratch and row.forked_from and (parent := manager.database.instance(row.forked_from)):
         instance, text = manager.registry.load(parent), f"in {row.key}: {text}"
@@ -58,7 +58,7 @@ def keep(manager: InstanceManager, instance: Instance, text: str) -> str:
 
 
 def stored_note(note: str | None) -> str | None:
-    """A snapshot that an earlier release took may quote its `quiesce` hook."""
+    """Remove the `quiesce` hook's output, which an older scheduler put in a snapshot's note."""
     if note and note.startswith("the quiesce ") and "`fleetspec agent logs`" not in note:
         return cause_of(note)
     return note

@@ -1,4 +1,4 @@
-"""The requests that are open to an instance. They can outlast its VM, if it sleeps on a wait."""
+"""The requests that are open to an instance. They outlast a sleep that waits on the gateway."""
 
 import asyncio
 import contextlib
@@ -14,13 +14,13 @@ from fleetspec.scheduler.state.rows import InstanceRow, Notice
 
 class Callers:
     def __init__(self, namespace: network.Namespace) -> None:
-        self.namespace = namespace  # which holds the host's ends of their connections
+        self.namespace = namespace  # It holds the host's ends of their connections.
         self.open = 0
         # When `open` last rose from zero, and when a request last ended, by the monotonic clock.
         self.began_at = self.ended_at = idle.NEVER
-        self.sending = 0  # those whose caller may yet send more, which a sleeper would not hear
+        self.sending = 0  # requests whose caller may send more, which a sleeper would miss
         self.patience = 0.0  # how much longer than usual an agent may be silent
-        self.kept_for: str | None = None  # the sleep snapshot that has their other ends
+        self.kept_for: str | None = None  # the sleep snapshot that holds the guest's ends
         self.told: Notice | None = None  # the notice that a reply has carried
         self.cut: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -34,7 +34,7 @@ class Callers:
         self.ended_at = time.monotonic()
 
     def notice_after_sleep(self, row: InstanceRow) -> Notice | None:
-        """A notice that no caller got, as after a scheduled wake, holds for the next wake too."""
+        """Carry a notice that no caller has received over to the next generation."""
         notice = row.notice
         if notice and notice.generation == row.generation and notice != self.told:
             return msgspec.structs.replace(notice, generation=row.generation + 1)

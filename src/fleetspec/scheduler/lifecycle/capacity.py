@@ -76,7 +76,7 @@ def _shortage(
     row = instance.row
     if row.reason != "drill":
         if not instance.stored:
-            usage.require_place(manager, instance)
+            usage.require_quota(manager, instance)
         budget = manager.registry.tenant(row.tenant).budget
         if limit := budgets.limit_on_waking(budget, usage.of(manager, row.tenant), wanted):
             refusal = usage.spent(row.tenant, limit, "try again when one of its agents is idle")

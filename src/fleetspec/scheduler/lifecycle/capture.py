@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from fleetspec.contract import guest
 from fleetspec.contract.control import Consistency
 from fleetspec.contract.manifest import Manifest
-from fleetspec.scheduler.lifecycle import agent_output, handshake
+from fleetspec.scheduler.lifecycle import agent_output, handshake, memory_loss
 from fleetspec.scheduler.lifecycle.hooks import Description
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm, Snapshot
@@ -37,7 +37,7 @@ async def drain(instance: Instance, vm: RunningVm) -> None:
 
 
 async def freeze(
-    manager: InstanceManager, instance: Instance, vm: RunningVm, *, abruptly: bool = False
+    manager: InstanceManager, instance: LockedInstance, vm: RunningVm, *, abruptly: bool = False
 ) -> Description:
     """Stop the agent's processes. The caller then ends the VM or calls `resume`, whatever fails."""
     vm.draining, interrupted, frozen = True, instance.working_requests, _UNASKED
@@ -45,7 +45,7 @@ async def freeze(
         request = guest.Freeze(quiesce=instance.agent.config.hooks.quiesce, abruptly=abruptly)
         frozen = await vm.link.call(guest.FREEZE, request, _FREEZE_SECONDS)
     instance.frozen_at = time.time()
-    instance.append_log(frozen.log)
+    await memory_loss.take_log(manager, instance, vm, frozen.log)
     failpoints.reach("capture.frozen")
     note = frozen.failure
     if note and frozen is not _UNASKED:

@@ -1,4 +1,4 @@
-"""Checkpoints: memory and disk from one pause, sealed, to be used many times."""
+"""Creates, finds, pins and prunes checkpoints, which hold memory and disk from one pause."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import msgspec
+from msgspec.structs import replace
 
 from fleetspec.contract.control import FOR_MOVE, VM_ALONE, SnapshotInfo
 from fleetspec.contract.host import SnapshotPolicy
@@ -18,8 +18,8 @@ from fleetspec.scheduler.lifecycle import capture, garbage, pin_markers, usage, 
 from fleetspec.scheduler.lifecycle.hooks import ALONE, Description, Participant, StoreCapture
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
-from fleetspec.scheduler.snapshots.vault import NO_PAYLOADS, Payloads, Vault
-from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow
+from fleetspec.scheduler.snapshots.vault import NO_PAYLOADS, Payloads
+from fleetspec.scheduler.state.rows import CheckpointRow
 from fleetspec.scheduler.system import failpoints, files
 from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.scheduler.system.storage import new_id
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from fleetspec.scheduler.lifecycle.manager import InstanceManager
 
 _NAME = re.compile(r"(?![0-9a-f]{16}\Z)[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
-# A spent storage budget stops these, and never one that guards a restart or a restore.
+# A spent storage budget stops checkpoints for these reasons, but none before a restart or restore.
 _OPTIONAL = ("asked", "scheduled", "action", VM_ALONE)
 # These save the present before it is replaced or examined, so they take even a damaged disk.
 _AS_IS = ("before-restore", "quarantine")
@@ -47,11 +47,10 @@ async def create(
     keep_disk: Path | None = None,
     participant: Participant = ALONE,
 ) -> Manifest:
-    """A sleeping instance is not woken. With `salvage`, damaged memory leaves the disk to save.
+    """Take a checkpoint. A sleeping instance is not woken for it.
 
-    A store that fails is then left out too, unless `whole`.
-    A sleeper's damaged disk is refused, unless `as_is`.
-    `keep_disk` receives the clone of the disk that was sealed.
+    `salvage` leaves out damaged memory, and also a store that fails unless `whole` is set.
+    `as_is` accepts a sleeper's damaged disk. `keep_disk` receives a clone of the sealed disk.
     """
     _check_name(manager, instance, name)
     if instance.row.state == "new":
@@ -64,16 +63,15 @@ async def create(
         usage.require_growth(manager, instance.row.tenant, 0)
     if instance.vm:
         instance.refuse_if_quarantined()
-    snapshot, vault, policy = new_id(), instance.vault(), _policy(instance)
+    snapshot, vault, agent = new_id(), instance.vault(), instance.declared
+    policy = agent.config.snapshots if agent else SnapshotPolicy()
     async with manager.audit.operation(instance, "checkpoint") as entry:
         # Half the reserve is left for agents that need to sleep.
         manager.require_space("a checkpoint", manager.reserve() // 2)
         await manager.hooks.groups.finish_restore(instance)
-        # Nobody is there to try a scheduled one again, and a `crash` one is better than none.
-        lenient = salvage or reason == "scheduled"
-        stores = manager.hooks.groups.capture(
-            instance, lenient=lenient, partial=salvage and not whole
-        )
+        # Nobody retries a scheduled checkpoint, and a crash-consistent one is better than none.
+        lenient, partial = salvage or reason == "scheduled", salvage and not whole
+        stores = manager.hooks.groups.capture(instance, lenient=lenient, partial=partial)
         if reason in (VM_ALONE, FOR_MOVE):
             stores.leave_out()
         scratch = manager.storage.scratch()
@@ -89,29 +87,25 @@ async def create(
                 else:
                     disk = instance.disk
                     memory, described = await asyncio.to_thread(
-                        _from_sleep, manager, instance, vault, snapshot, salvage
+                        _from_sleep, manager, instance, snapshot, salvage
                     )
-                    await _in_step_while_asleep(stores, described, participant)
+                    await _pass_barriers(stores, described, participant)
                     if keep_disk:
                         await asyncio.to_thread(files.clone, disk, keep_disk)
                 outside, described = await stores.seal(snapshot, described)
-            state, blocks = await asyncio.to_thread(
-                vault.seal_disk, snapshot, disk, instance.row.parent
-            )
+            parent = instance.row.parent
+            state, blocks = await asyncio.to_thread(vault.seal_disk, snapshot, disk, parent)
             if verification.recorded_digest(instance) not in (None, state.digest):
                 if not (as_is or reason in _AS_IS):
-                    raise OperationError(
-                        "damaged", await verification.report_damaged_disk(manager, instance)
-                    )
+                    damage = await verification.report_damaged_disk(manager, instance)
+                    raise OperationError("damaged", damage)
                 described = {**described, **_DISK_ALONE, "note": "the disk alone: it is damaged"}
             failpoints.reach("checkpoint.sealed")
             await participant.wait_for_all()
             fields = {"id": snapshot, "kind": "checkpoint", "name": name, "reason": reason}
-            described = {**described, "cut": participant.cut, "under_default": policy.implicit}
+            described |= {"disk": state, "cut": participant.cut, "under_default": policy.implicit}
             payloads = memory + blocks + outside
-            manifest = capture.new_manifest(
-                manager, instance, payloads, disk=state, **fields, **described
-            )
+            manifest = capture.new_manifest(manager, instance, payloads, **fields, **described)
             saved = CheckpointRow.of(manifest)
             if saved.info.pinned:
                 await asyncio.to_thread(pin_markers.write, vault.path(snapshot), saved.info)
@@ -135,7 +129,7 @@ async def create(
 
 
 def find(manager: InstanceManager, instance: Instance, wanted: str | None) -> CheckpointRow:
-    """By name or id; the newest whole one when none is given."""
+    """Find a checkpoint by name or id, or else the newest one that leaves out no store."""
     for checkpoint in reversed(manager.database.checkpoints(instance.row.id)):
         info = checkpoint.info
         if not info.leaves_out_stores if wanted is None else wanted in (info.id, info.name):
@@ -162,27 +156,17 @@ async def pin(
 
 
 def with_info(checkpoint: CheckpointRow, **changes: object) -> CheckpointRow:
-    return msgspec.structs.replace(
-        checkpoint, info=msgspec.structs.replace(checkpoint.info, **changes)
-    )
+    return replace(checkpoint, info=replace(checkpoint.info, **changes))
 
 
 async def prune(manager: InstanceManager, instance: LockedInstance, ids: set[str]) -> None:
-    if not instance.quarantined and (ids := ids - _in_use(manager, instance.row)):
+    awaited = {action.checkpoint for action in manager.ledger.open_of(instance.row.id)}
+    if not instance.quarantined and (ids := ids - instance.row.checkpoints_in_use - awaited):
         async with manager.audit.operation(instance, "prune") as entry:
             entry.detail = " ".join(sorted(ids))
             await manager.database.forget_checkpoints(ids)
         garbage.sweep(manager, instance)
         manager.tasks.spawn(usage.account(manager, instance))
-
-
-def _in_use(manager: InstanceManager, row: InstanceRow) -> set[str | None]:
-    return row.checkpoints_in_use | {a.checkpoint for a in manager.ledger.open_of(row.id)}
-
-
-def _policy(instance: Instance) -> SnapshotPolicy:
-    agent = instance.declared
-    return agent.config.snapshots if agent else SnapshotPolicy()
 
 
 def _check_name(manager: InstanceManager, instance: Instance, name: str | None) -> None:
@@ -195,9 +179,8 @@ def _check_name(manager: InstanceManager, instance: Instance, name: str | None) 
             "hyphens and underscores that do not look like an id",
         )
     if any(known.info.name == name for known in manager.database.checkpoints(instance.row.id)):
-        raise OperationError(
-            "conflict", f"{instance.row.name} already has a checkpoint {name}; pick another name"
-        )
+        message = f"{instance.row.name} already has a checkpoint {name}; pick another name"
+        raise OperationError("conflict", message)
 
 
 async def _from_vm(
@@ -209,7 +192,7 @@ async def _from_vm(
     stores: StoreCapture,
     participant: Participant,
 ) -> tuple[Payloads, Description, float]:
-    """Also returns how many seconds the agent was frozen for."""
+    """Seal a running VM's memory and clone its disk. Also return how long the agent was frozen."""
     try:
         await capture.drain(instance, vm)
         await participant.wait_for_all()
@@ -232,10 +215,10 @@ async def _from_vm(
     return payloads, {**described, "created": moment}, paused
 
 
-async def _in_step_while_asleep(
+async def _pass_barriers(
     stores: StoreCapture, described: Description, participant: Participant
 ) -> None:
-    """The gates of `_from_vm`, for one that is as good as held and frozen already."""
+    """Take a sleeper through the barriers of `_from_vm`, so that it keeps step with its cut."""
     stores.require_quiet(described)
     await participant.wait_for_all()
     await participant.wait_for_all()
@@ -244,8 +227,9 @@ async def _in_step_while_asleep(
 
 
 def _from_sleep(
-    manager: InstanceManager, instance: Instance, vault: Vault, snapshot: str, salvage: bool
+    manager: InstanceManager, instance: Instance, snapshot: str, salvage: bool
 ) -> tuple[Payloads, Description]:
+    vault = instance.vault()
     if instance.row.sleep is None:
         return NO_PAYLOADS, {**_DISK_ALONE, "note": "the disk alone: it had no memory"}
     try:

@@ -1,4 +1,4 @@
-"""An instance's own disk."""
+"""Creates and sizes an instance's own disk."""
 
 import asyncio
 import os
@@ -12,12 +12,12 @@ from fleetspec.scheduler.system.storage import new_id
 
 
 async def give_disk(instance: LockedInstance, source: Path) -> None:
-    """For an instance that has never run."""
+    """Clone `source` as the disk of an instance that has never run."""
     disk = new_disk(instance)
 
     def clone() -> None:
         files.clone(source, disk)
-        hand_over(instance, disk)
+        finish(instance, disk)
 
     await asyncio.to_thread(clone)
     await instance.commit(disk=disk.name)
@@ -27,7 +27,8 @@ def new_disk(instance: Instance) -> Path:
     return instance.directory / f"{garbage.DISK_PREFIX}{new_id()}.ext4"
 
 
-def hand_over(instance: Instance, disk: Path) -> None:
+def finish(instance: Instance, disk: Path) -> None:
+    """Make a new disk durable, and private to the instance's uid."""
     os.chown(disk, instance.row.uid, instance.row.uid)
     disk.chmod(0o600)
     files.sync(disk)
@@ -38,6 +39,5 @@ def size_for(instance: Instance, wanted: int) -> int:
     try:
         return max(wanted, instance.disk.stat().st_size)
     except FileNotFoundError:
-        raise OperationError(
-            "damaged", f"{instance.disk} is missing; restore a checkpoint"
-        ) from None
+        message = f"{instance.disk} is missing; restore a checkpoint"
+        raise OperationError("damaged", message) from None

@@ -1,4 +1,4 @@
-"""The agents that were put to sleep while busy, for lack of storage or memory."""
+"""Tracks displaced agents: those put to sleep while busy, for lack of storage or memory."""
 
 from __future__ import annotations
 
@@ -58,11 +58,11 @@ def require_room(manager: InstanceManager, instance: Instance, memory: int) -> N
 def promised_memory(manager: InstanceManager) -> int:
     """How much the guests that have returned from a memory shortage may still grow.
 
-    The next one returns only if this fits too, so that they cannot displace each other again.
+    The next guest returns only if this fits too, so that they cannot displace each other again.
     """
     return sum(
         max(0, usage.memory_of(instance) - resident_bytes(instance))
-        for instance in list(manager.registry.loaded.values())
+        for instance in manager.registry.running()
         if instance.returned
     )
 
@@ -77,7 +77,7 @@ def resident_bytes(instance: Instance) -> int:
 
 @contextlib.asynccontextmanager
 async def inspecting(instance: Instance) -> AsyncIterator[None]:
-    """Lets an operator into a displaced instance, for example to stop what fills its disk."""
+    """Let an operator into a displaced instance, for example to stop what fills its disk."""
     instance.inspectors += 1
     try:
         yield
@@ -86,7 +86,7 @@ async def inspecting(instance: Instance) -> AsyncIterator[None]:
 
 
 def problems(manager: InstanceManager) -> Iterator[str]:
-    """The lines for `status`."""
+    """Yield a line for `status` about each shortage that keeps agents asleep."""
     remedies = {
         STORAGE: "all of `storage.reserve` is free; erase instances or grow the volume",
         MEMORY: "their memory fits; lower a `budget.memory` or add a host",

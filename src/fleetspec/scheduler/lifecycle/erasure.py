@@ -12,7 +12,7 @@ from fleetspec.contract.control import Erased
 from fleetspec.scheduler.lifecycle import sleep
 from fleetspec.scheduler.lifecycle.instance import ROW_FILE, Instance, LockedInstance
 from fleetspec.scheduler.snapshots.vault import KEY
-from fleetspec.scheduler.system import files
+from fleetspec.scheduler.system import failpoints, files
 from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.scheduler.telemetry import anonymization
 
@@ -65,9 +65,11 @@ async def erase(
             for name in (KEY, f"{KEY}.partial", ROW_FILE):
                 (instance.directory / name).unlink(missing_ok=True)
             await asyncio.to_thread(files.sync, instance.directory)
+        failpoints.reach("erase.keyless")
         await manager.ledger.forget_instance(row.id)
         await manager.database.forget_instance(row.id)
         instance.erased = True
+        failpoints.reach("erase.forgotten")
         # The trash is bypassed: the disk is plaintext, and the caller is told that it is gone.
         left = await asyncio.to_thread(delete, instance.directory)
         for earlier in manager.storage.superseded.glob(f"*/{row.id}"):

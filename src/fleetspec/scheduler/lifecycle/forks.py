@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import logging
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -16,19 +17,22 @@ from fleetspec.scheduler.lifecycle import (
     checkpoints,
     disks,
     loader,
-    stop_signal,
+    upgrade,
     usage,
     verification,
     wake,
 )
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
 from fleetspec.scheduler.state.rows import GroupState
-from fleetspec.scheduler.system.errors import OperationError
+from fleetspec.scheduler.system import failpoints
+from fleetspec.scheduler.system.errors import OperationError, logged
 from fleetspec.scheduler.system.storage import new_id
 from fleetspec.scheduler.vm import api
 
 if TYPE_CHECKING:
     from fleetspec.scheduler.lifecycle.manager import InstanceManager
+
+log = logging.getLogger(__name__)
 
 _DISK = "disk"
 
@@ -59,10 +63,12 @@ async def fork(
                 starts = (start(manager, copy, origin) for copy in forks)
                 for failure in filter(None, await asyncio.gather(*starts, return_exceptions=True)):
                     raise failure
+                failpoints.reach("fork.started")
                 await _publish(manager, parent, forks)
             except BaseException:
                 for copy in forks:
-                    await manager.erase(copy)
+                    with logged(log):  # The next start of the scheduler erases what is left.
+                        await manager.erase(copy)
                 raise
         entry.detail = " ".join(copy.row.name for copy in forks)
     return forks
@@ -124,7 +130,7 @@ async def start(manager: InstanceManager, instance: Instance, origin: Origin) ->
         if source:
             await loader.load(manager, copy, reason, share)
         if copy.vm and copy.vm.stale:  # Its process holds the parent's credentials.
-            await stop_signal.stop_agent(manager, copy)
+            await upgrade.stop_agent(manager, copy)
             await copy.transition("restart")
         if copy.vm is None:
             await wake.cold_start(manager, copy, reason)
@@ -148,6 +154,8 @@ async def _publish(manager: InstanceManager, parent: Instance, forks: list[Insta
         for instance in (parent, *forks):
             instance.refuse_if_gone()
         for copy in forks:
+            if copy.declared is None:
+                raise OperationError("conflict", "the spec changed during the fork; try again")
             if problem := copy.row.problems.get("wake"):
                 raise OperationError("failed", f"no fork was kept, because one was {problem}")
         await LockedInstance.commit_all({i: {"scratch": False} for i in locked if i is not parent})

@@ -13,20 +13,19 @@ if TYPE_CHECKING:
     from fleetspec.scheduler.lifecycle.manager import InstanceManager
 
 DISK_PREFIX = "disk-"
-ACTIONS = "actions"  # the directory of their sealed arguments and replies
+ACTIONS = "actions"  # the directory that holds actions' sealed arguments and replies
 
 
 def sweep(manager: InstanceManager, instance: Instance) -> None:
-    """Within one instance's directory: spent, pruned and unfinished snapshots, and old disks."""
+    """Discard an instance's spent, pruned and unfinished snapshots, and its old disks."""
     row = instance.row
-    checkpoints = manager.database.checkpoints(row.id)
     needed = {row.disk, f"{SNAPSHOTS}/{row.sleep}"}
-    for checkpoint in checkpoints:
+    for checkpoint in manager.database.checkpoints(row.id):
         needed |= {f"{SNAPSHOTS}/{checkpoint.info.id}", *checkpoint.artifacts}
     with contextlib.suppress(OSError):
         present = [name for name in os.listdir(instance.directory) if name.startswith(DISK_PREFIX)]
         if row.disk not in present:
-            present = []  # with its own disk missing, any other may be the only copy
+            present = []  # Its own disk is missing, so any other may be the only copy.
         for part in (SNAPSHOTS, PACKS):
             present += [f"{part}/{name}" for name in os.listdir(instance.directory / part)]
         for name in set(present) - needed:

@@ -13,7 +13,6 @@ from fleetspec.scheduler.lifecycle import (
     agent_output,
     memory_loss,
     network_policy,
-    old_supervisors,
     stale_secrets,
 )
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
@@ -80,17 +79,21 @@ async def thaw(
     row, config = instance.row, instance.agent.config
     assert row.boot is not None
     instance.refuse_if_quarantined()
-    if row.reason != "wake":
+    if row.reason != "wake" or row.owes_prepare:
         own = identity.of(instance.vault().key, f"{row.agent[:40].replace('_', '-')}-{row.id[:8]}")
         prepare = guest.Prepare(boot=row.boot, persist=config.persist, identity=own)
         await vm.link.call(guest.PREPARE, prepare, _THAW_SECONDS)
+    vm.is_prepared = True
     await manager.hooks.groups.before_thaw(instance, vm)
     await network_policy.apply(manager, instance, vm)
     request = guest.Release(hooks=config.hooks, health=config.health)
     thawed = await vm.link.call(guest.RELEASE, request, _THAW_SECONDS)
     is_old = was_awake and not thawed.revision
     if is_old and await stale_secrets.needs_after_restore(manager, instance, vm):
-        await old_supervisors.owe_after_restore(instance, vm, config.hooks.quiesce)
+        # Such a supervisor runs `after_restore` only after a `quiesce`.
+        freeze = guest.Freeze(quiesce=config.hooks.quiesce or ("true",))
+        frozen = await vm.link.call(guest.FREEZE, freeze, _THAW_SECONDS)
+        await memory_loss.take_log(manager, instance, vm, frozen.log)
         thawed = await vm.link.call(guest.RELEASE, request, _THAW_SECONDS)
     failpoints.reach("wake.released")
     vm.revision, failure = thawed.revision, thawed.failure

@@ -177,6 +177,7 @@ async def _load_paused(
             raise OperationError("failed", f"{error}: {jail.last_words()}") from None
         vm.record_pages()
         failpoints.reach("wake.loaded")
+        instance.refuse_if_quarantined()
         # This commit spends the snapshot, because old memory would corrupt a newer disk.
         await instance.transition(
             "wake" if source.is_sleep else "start" if row.state == "new" else "cold-start",

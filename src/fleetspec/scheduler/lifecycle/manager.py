@@ -95,8 +95,11 @@ class InstanceManager:
         async with contextlib.AsyncExitStack() as stack:
             locked = []
             for instance in sorted(set(instances), key=lambda each: each.row.id):
-                with contextlib.suppress(OperationError):
+                try:
                     locked.append(await stack.enter_async_context(self.lock(instance)))
+                except OperationError:
+                    if not instance.erased:
+                        raise
             yield locked
 
     @contextlib.asynccontextmanager

@@ -52,7 +52,8 @@ async def report_exits(
         return
     row, cause = instance.row, _describe(exits[-1])
     text = f"memory was lost ({cause}); the agent started again from its disk"
-    await instance.commit_or_retry(notice=Notice.now(text, row.generation))
+    generation = row.generation + (row.state != "awake")  # The next callers must be told.
+    await instance.commit_or_retry(notice=Notice.now(text, generation))
     manager.audit.record(row, "lose-memory", Entry(cause, "failed"))
     # An agent that keeps crashing must not flood the webhook.
     now = time.monotonic()
@@ -61,15 +62,32 @@ async def report_exits(
         manager.alert("memory lost", row.name, cause)
 
 
-def find_in_log(manager: InstanceManager, instance: Instance, vm: RunningVm, log: str) -> None:
-    """Report an exit under a supervisor of revision 0, which only writes it to the agent's log."""
+async def take_log(
+    manager: InstanceManager, instance: LockedInstance, vm: RunningVm, log: str
+) -> None:
+    """Keep the lines that a guest has handed over, and report an exit that only they tell of."""
+    instance.append_log(log)
+    await report_exits(manager, instance, vm, _logged_exits(vm, log))
 
-    async def report_later(status: int) -> None:
+
+def take_log_unlocked(
+    manager: InstanceManager, instance: Instance, vm: RunningVm, log: str
+) -> None:
+    """Do what `take_log` does, but leave the report to a task that waits for the lock."""
+
+    async def report_later() -> None:
         async with manager.lock(instance) as locked:
-            await report_exits(manager, locked, vm, (guest.Exit(status=status),))
+            await report_exits(manager, locked, vm, exits)
 
-    if vm.revision == 0 and (statuses := _LOGGED_EXIT.findall(log)):
-        manager.tasks.spawn(report_later(int(statuses[-1])))
+    instance.append_log(log)
+    if exits := _logged_exits(vm, log):
+        manager.tasks.spawn(report_later())
+
+
+def _logged_exits(vm: RunningVm, log: str) -> tuple[guest.Exit, ...]:
+    """A supervisor of revision 0 reports an exit only in the agent's log."""
+    statuses = () if vm.revision else _LOGGED_EXIT.findall(log)
+    return tuple(guest.Exit(status=int(status)) for status in statuses)
 
 
 def _describe(ending: guest.Exit) -> str:

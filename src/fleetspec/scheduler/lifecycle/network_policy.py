@@ -16,22 +16,21 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# The spare is made once a wake and its first requests are over.
+# The next spare network namespace is made once a wake and its first requests are over.
 _SPARE_AFTER_SECONDS = 10
 
 
 async def apply(manager: InstanceManager, instance: Instance, vm: RunningVm) -> None:
-    """Set its rates and open its egress, just before the agent is thawed. Safe to repeat."""
+    """Set a VM's rates and open its egress, before its agent is thawed. It may be repeated."""
     if not vm.has_egress:
         manager.tasks.spawn(_replace_spare(manager, vm))
-    # First, so that a reload during the wait below finds it.
-    vm.has_egress = True
+    vm.has_egress = True  # This comes first, so that a reload during the wait below updates it.
     _allow(manager, instance, vm)
     await vm.limit(instance.agent.config.limits)
 
 
 def update(manager: InstanceManager, instance: Instance) -> None:
-    """Follow a new release."""
+    """Apply a new release to an instance's VM, if that has its egress already."""
     if (vm := instance.vm) and vm.has_egress:
         with logged(log):
             _allow(manager, instance, vm)
@@ -40,7 +39,7 @@ def update(manager: InstanceManager, instance: Instance) -> None:
 
 def hand_over(manager: InstanceManager) -> None:
     """Keep guests' open connections for the next scheduler. This one must exit right after."""
-    for instance in list(manager.registry.loaded.values()):
+    for instance in manager.registry.running():
         if vm := instance.vm:
             try:
                 vm.egress.park(vm.ticket, vm.jail.shelter)
@@ -50,15 +49,13 @@ def hand_over(manager: InstanceManager) -> None:
 
 def _allow(manager: InstanceManager, instance: Instance, vm: RunningVm) -> None:
     vm.egress.relayed.update(instance.relays.values())
-    agent = instance.declared
+    row, agent = instance.row, instance.declared
     services = agent.config.services.values() if agent else ()
-    row = instance.row
     destinations: tuple[str, ...] = ()
     if agent:
-        is_isolated = row.reason == "drill" or row.sandboxed
-        egress = () if is_isolated else agent.config.egress
+        egress = () if row.reason == "drill" or row.sandboxed else agent.config.egress
         destinations = (*egress, *locations.destinations(agent, row))
-    vm.egress.allow(instance.row.name, destinations, services, manager.release.host.fleet_addresses)
+    vm.egress.allow(row.name, destinations, services, manager.release.host.fleet_addresses)
 
 
 async def _limit_later(manager: InstanceManager, instance: Instance, vm: RunningVm) -> None:

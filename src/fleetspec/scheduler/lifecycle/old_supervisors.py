@@ -5,11 +5,10 @@ from fleetspec.contract.control import Exec
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
 
-# The supervisor's own shell, which only root can reach, and then the image's.
+# The supervisor's own shell is tried first, but only root can reach it.
 _SHELLS = (("/proc/1/root/usr/bin/busybox", "sh"), ("/bin/sh",))
 _CANNOT_RUN = 127
 _ANSWER_SECONDS = 30
-_FREEZE_SECONDS = 180
 # The main process is another child of the supervisor, and leads a process group.
 STOP_SCRIPT = """
 for status in /proc/[0-9]*/status; do
@@ -31,27 +30,21 @@ exit 0
 _HAS_CALLBACKS = 'set -- /run/fleetspec/callbacks/*; [ -e "$1" ]'
 
 
-async def stop(instance: Instance, run: RunningVm, seconds: float) -> bool | None:
-    """Whether the agent ended in time after SIGTERM. None if it could not be signalled."""
-    status = await _run(instance, run, STOP_SCRIPT, seconds)
+async def stop(instance: Instance, vm: RunningVm, seconds: float) -> bool | None:
+    """Send SIGTERM, and return whether the agent ended in time, or None if no shell can send it."""
+    status = await _run(instance, vm, STOP_SCRIPT, seconds)
     return None if status is None else status == 0
 
 
-async def has_callbacks(instance: Instance, run: RunningVm) -> bool:
-    """Such a guest cannot tell which hooks they are for."""
-    return await _run(instance, run, _HAS_CALLBACKS, _ANSWER_SECONDS) == 0
+async def has_callbacks(instance: Instance, vm: RunningVm) -> bool:
+    """Whether the agent has registered any callback. Such a guest cannot tell for which hook."""
+    return await _run(instance, vm, _HAS_CALLBACKS, _ANSWER_SECONDS) == 0
 
 
-async def owe_after_restore(instance: Instance, run: RunningVm, quiesce: tuple[str, ...]) -> None:
-    """Make the next `release` run `after_restore`, which such a guest does after any `quiesce`."""
-    freeze = guest.Freeze(quiesce=quiesce or ("true",))
-    instance.append_log((await run.link.call(guest.FREEZE, freeze, _FREEZE_SECONDS)).log)
-
-
-async def _run(instance: Instance, run: RunningVm, script: str, seconds: float) -> int | None:
+async def _run(instance: Instance, vm: RunningVm, script: str, seconds: float) -> int | None:
     for shell in _SHELLS:
         request = Exec(instance=instance.row.name, command=(*shell, "-c", script), timeout=seconds)
-        done = await run.link.call(guest.EXEC, request, seconds + _ANSWER_SECONDS)
+        done = await vm.link.call(guest.EXEC, request, seconds + _ANSWER_SECONDS)
         if done.status != _CANNOT_RUN:
             return done.status
     return None

@@ -1,4 +1,4 @@
-"""The files that record a checkpoint's pin, so that a rebuilt index has it too."""
+"""Writes the files that record a checkpoint's pin, so that a rebuilt index has it too."""
 
 from pathlib import Path
 

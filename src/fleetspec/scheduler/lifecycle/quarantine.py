@@ -55,6 +55,9 @@ async def _keep_evidence(manager: InstanceManager, instance: LockedInstance) -> 
     if instance.row.state == "new":
         return "it never came up"
     name = time.strftime("quarantine-%Y%m%d-%H%M%S", time.gmtime())
+    saved = manager.database.checkpoints(instance.row.id)
+    if earlier := sum((each.info.name or "").startswith(name) for each in saved):
+        name += f"-{earlier + 1}"
     try:
         if instance.vm:
             await sleep.sleep(manager, instance, instance.vm, "quarantine")

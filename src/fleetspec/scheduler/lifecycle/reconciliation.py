@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
 from fleetspec.contract import instance_keys
@@ -30,14 +30,24 @@ async def renaming(manager: InstanceManager, release: Release) -> AsyncIterator[
 
     Only lookups of the renamed agents wait meanwhile. It needs the reload lock.
     """
-    renames = {row.id: row for row in _misnamed(manager, release)}
-    agents = {(row.tenant, row.agent) for row in renames.values()}
-    agents |= {(row.tenant, new_name(row, release)[0]) for row in renames.values()}
+    agents = {
+        (tenant, each)
+        for (tenant, name), agent in release.agents.items()
+        for old in agent.config.renamed_from
+        if (tenant, old) in manager.release.agents
+        for each in (old, name)
+    }
+    renames, tried = _misnamed(manager, release), set[str]()
+    for row in renames.values():
+        agents |= {(row.tenant, row.agent), (row.tenant, new_name(row, release)[0])}
     with manager.registry.pausing_lookups(agents):
-        for instance_id in renames:
-            loaded = manager.registry.loaded.get(instance_id)
-            if instance := loaded or manager.registry.load_id(instance_id):
-                await _rename(manager, instance, release)
+        while waiting := [each for each in renames if each not in tried]:
+            for instance_id in waiting:
+                loaded = manager.registry.loaded.get(instance_id)
+                if instance := loaded or manager.registry.load_id(instance_id):
+                    await _rename(manager, instance, release)
+            tried.update(waiting)
+            renames = _misnamed(manager, release)  # A fork may have been published meanwhile.
         yield
 
 
@@ -58,6 +68,8 @@ async def find_misfits(manager: InstanceManager) -> None:
 def refresh(manager: InstanceManager, instance: Instance) -> None:
     """Restart a running agent if the release calls for that, or else give it its new secrets."""
     vm, agent, groups = instance.vm, instance.declared, manager.hooks.groups
+    if instance.reserved_memory and not vm:  # Its start may follow the earlier release.
+        manager.tasks.spawn(_refresh_after_start(manager, instance))
     if vm is None or agent is None or instance.row.scratch or instance.quarantined:
         return
     # This is set at once, so that no request after the reload reaches the old agent.
@@ -127,16 +139,21 @@ def new_name(row: InstanceRow, release: Release) -> tuple[str, str]:
     return agent.name, instance_keys.current(row.key, agent.keys)
 
 
-def _misnamed(manager: InstanceManager, release: Release) -> Iterator[InstanceRow]:
+def _misnamed(manager: InstanceManager, release: Release) -> dict[str, InstanceRow]:
     """The rows that a release renames. Of an agent that keeps its name, only two can change."""
     database = manager.database
-    rows = [each.row for each in manager.registry.running() if not each.stored]
+    rows = [each.row for each in manager.registry.loaded.values() if not each.stored]
     for agent in +database.counts.of_agent:
         if agent in release.agents:
             rows += filter(None, (database.named(*agent, key) for key in instance_keys.aliases("")))
         else:
             rows += database.instances_of(*agent)
-    return (row for row in rows if new_name(row, release) != (row.agent, row.key))
+    return {row.id: row for row in rows if new_name(row, release) != (row.agent, row.key)}
+
+
+async def _refresh_after_start(manager: InstanceManager, instance: Instance) -> None:
+    async with manager.lock_many([instance]):
+        refresh(manager, instance)
 
 
 async def _rename(manager: InstanceManager, instance: Instance, release: Release) -> None:

@@ -25,7 +25,7 @@ EXCLUSIONS: dict[transit.Standing, str] = {
     "lost": "this host was declared lost, so it runs no agent; to use it again, set its "
     "`state: active` and apply",
     "unsure": "this host has not reached the bucket since it booted, so it cannot tell whether it "
-    "was declared lost, and runs no agent; mend the store, or vouch for it with `fleetspec apply`",
+    "was declared lost, and runs no agent; fix the store, or vouch for it with `fleetspec apply`",
 }
 
 

@@ -133,7 +133,7 @@ async def unpack(
 
     def unseal() -> states.Changes:
         vault.unseal_disk(manifest, disk)
-        disks.hand_over(instance, disk)
+        disks.finish(instance, disk)
         changes: states.Changes = {"disk": disk.name, "parent": manifest.id}
         if reason is None or manifest.template is None:
             return changes

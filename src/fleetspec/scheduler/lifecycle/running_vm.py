@@ -78,6 +78,7 @@ class RunningVm:
         self.killed_because: str | None = None
         self.draining = False  # Requests wait, because it is being saved.
         self.outdated = False  # Requests wait, because it is about to restart.
+        self.is_prepared = False  # Its guest is known to have its disk and its identity.
         self.has_egress = False  # It has been given its egress, and follows each reload.
         self.called_gateway = False
         self.given: tuple[str, dict[str, bytes]] | None = None  # the name and secrets it has

@@ -1,4 +1,4 @@
-"""Before the host goes down every agent is put to sleep, and afterwards those agents go on."""
+"""Puts every agent to sleep before the host goes down, and wakes those agents afterwards."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _WAKES_AT_ONCE = 2
 
 
 async def for_reboot(manager: InstanceManager, *, force: bool) -> dict[str, str]:
-    """As `close`. The host opens again by itself if no reboot follows."""
+    """Close the host as `close` does. It opens again by itself if no reboot follows."""
     stays_closed = 0
     try:
         unsaved = await close(manager)
@@ -32,20 +32,20 @@ async def for_reboot(manager: InstanceManager, *, force: bool) -> dict[str, str]
 
 
 async def close(manager: InstanceManager) -> dict[str, str]:
-    """Start no more VMs, and save all that run."""
+    """Start no more VMs, and save those that run."""
     manager.closed_until = math.inf
     return await save_all(manager)
 
 
 async def save_all(manager: InstanceManager) -> dict[str, str]:
-    """Gives the cause for each that is still running."""
+    """Put every agent to sleep, and return the cause for each one that is still running."""
     up = [i for i in manager.registry.running() if not i.row.scratch]
     causes = await asyncio.gather(*(_save(manager, instance) for instance in up))
     return {i.row.name: harmless(cause) for i, cause in zip(up, causes, strict=True) if cause}
 
 
 async def resume(manager: InstanceManager) -> None:
-    """They were not idle, so no request may come to wake them."""
+    """Wake the agents that were put to sleep while busy, since no request may come for them."""
     if manager.closed_until == math.inf:
         return
     await asyncio.sleep(manager.closed_until - time.monotonic())

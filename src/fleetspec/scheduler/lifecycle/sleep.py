@@ -18,6 +18,7 @@ from fleetspec.scheduler.snapshots import digests
 from fleetspec.scheduler.system import failpoints, files
 from fleetspec.scheduler.system.errors import OperationError, describe
 from fleetspec.scheduler.system.storage import new_id
+from fleetspec.scheduler.system.tasks import uninterrupted
 from fleetspec.scheduler.vm import api
 
 if TYPE_CHECKING:
@@ -47,6 +48,12 @@ async def sleep(
     manager: InstanceManager, instance: LockedInstance, vm: RunningVm, reason: str
 ) -> None:
     """Save the VM and end it. If it cannot be saved, it goes on running."""
+    await uninterrupted(_sleep(manager, instance, vm, reason))
+
+
+async def _sleep(
+    manager: InstanceManager, instance: LockedInstance, vm: RunningVm, reason: str
+) -> None:
     snapshot = new_id()
     async with manager.audit.operation(instance, "sleep") as entry:
         try:
@@ -73,6 +80,8 @@ async def stop(
     manager: InstanceManager, instance: LockedInstance, vm: RunningVm, reason: str
 ) -> None:
     """Sleep before a restart or a restore. A guest that does not answer loses its memory."""
+    if vm.given is None and "wake" not in instance.row.problems:
+        await capture.resume(manager, instance, vm)  # It was just adopted, and has not been asked.
     await capture.drain(instance, vm)
     try:
         if vm.phase != "booting":
@@ -157,6 +166,7 @@ async def _save(
         "sleep",
         sleep=snapshot,
         sleep_bytes=stored,
+        owes_prepare=not vm.is_prepared,
         problems=instance.row.problems_without("sleep"),
         notice=vm.callers.notice_after_sleep(instance.row),
         awaited_calls=tuple(sorted(awaited)),

@@ -5,15 +5,15 @@ import contextlib
 from collections import Counter, deque
 from collections.abc import AsyncIterator
 
-# A host that is never free of wakes must still get its memory back.
+# Saves and chores yield to wakes for at most these seconds, so that a busy host still does them.
 _LONGEST_YIELD = 30
 _LONGEST_LULL = 5
 
 
 class FairSemaphore:
-    """A semaphore that serves the waiting tenant which holds least, and among those, in turn.
+    """A semaphore that serves the waiting tenant with the fewest slots. Equal ones take turns.
 
-    No tenant gets the last slot too, so one whose guests hang cannot make the others wait.
+    No tenant gets every slot, so a tenant whose guests hang cannot make the others wait.
     """
 
     def __init__(self, slots: int) -> None:
@@ -22,22 +22,22 @@ class FairSemaphore:
         self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
         self.none_waiting = asyncio.Event()
         self.unused = asyncio.Event()
-        self._deal()
+        self._grant()
 
     @contextlib.asynccontextmanager
     async def take(self, tenant: str) -> AsyncIterator[None]:
         turn = asyncio.get_running_loop().create_future()
         self._waiting.setdefault(tenant, deque()).append(turn)
-        self._deal()
+        self._grant()
         try:
             await turn
             yield
         finally:
             if not turn.cancelled():
                 self._held -= Counter([tenant])
-            self._deal()
+            self._grant()
 
-    def _deal(self) -> None:
+    def _grant(self) -> None:
         while self._waiting and self._held.total() < self._slots:
             tenant = min(self._waiting, key=self._held.__getitem__)
             if self._held[tenant] >= self._slots - 1:
@@ -64,22 +64,22 @@ class Slots:
         return self._wakes.take(tenant)
 
     def evict(self, tenant: str) -> contextlib.AbstractAsyncContextManager[None]:
-        """For a sleep that makes room. Wakes wait for it, so it does not wait for them."""
+        """Take a slot for a sleep that makes room. Wakes wait for it, so it does not yield."""
         return self._evictions.take(tenant)
 
     @contextlib.asynccontextmanager
     async def save(self, tenant: str) -> AsyncIterator[None]:
         """Take this before the instance's lock, so that a queued save holds up no request."""
         async with self._saves.take(tenant):
-            await _for_a_while(self._wakes.none_waiting, _LONGEST_YIELD)
+            await _wait_at_most(self._wakes.none_waiting, _LONGEST_YIELD)
             yield
 
     async def lull(self) -> None:
-        """For chores: give the wakes under way a moment to finish."""
-        await _for_a_while(self._wakes.unused, _LONGEST_LULL)
+        """Give the wakes under way a moment to finish, before a background chore goes on."""
+        await _wait_at_most(self._wakes.unused, _LONGEST_LULL)
 
 
-async def _for_a_while(event: asyncio.Event, seconds: float) -> None:
+async def _wait_at_most(event: asyncio.Event, seconds: float) -> None:
     if not event.is_set():
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):

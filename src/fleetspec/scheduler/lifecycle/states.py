@@ -67,6 +67,7 @@ class Changes(Fields, total=False):
     firecracker: str
     sleep: str
     sleep_bytes: int
+    owes_prepare: bool
     restored: str
     owes_restore: None
     awaited_calls: tuple[str, ...]

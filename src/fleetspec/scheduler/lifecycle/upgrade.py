@@ -8,25 +8,37 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from fleetspec.contract.host import Boot
-from fleetspec.contract.manifest import Template
+from fleetspec.contract import guest
+from fleetspec.contract.host import Boot, Hooks
+from fleetspec.contract.manifest import Manifest, Template
 from fleetspec.scheduler.lifecycle import (
     checkpoints,
     disks,
+    loader,
+    network_policy,
+    old_supervisors,
     restore,
     states,
-    stop_signal,
     templates,
     verification,
 )
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
 from fleetspec.scheduler.state.rows import Notice
-from fleetspec.scheduler.system.errors import OperationError
+from fleetspec.scheduler.system import failpoints
+from fleetspec.scheduler.system.errors import OperationError, describe
 from fleetspec.scheduler.system.release import Agent
 from fleetspec.scheduler.system.storage import new_id
 
 if TYPE_CHECKING:
     from fleetspec.scheduler.lifecycle.manager import InstanceManager
+
+_GRACE_SECONDS = 10
+_ANSWER_SECONDS = 180
+_OUTCOMES = {
+    True: "the agent ended on its stop signal",
+    False: f"the agent was killed {_GRACE_SECONDS} s after its stop signal",
+    None: "the agent got no stop signal, as its image has no shell to send it",
+}
 
 
 async def take_new_boot(manager: InstanceManager, instance: LockedInstance) -> None:
@@ -107,6 +119,50 @@ async def fresh_template(manager: InstanceManager, instance: Instance, agent: Ag
     return await templates.obtain(manager, instance, agent, size, warm=False)
 
 
+async def stop_agent(manager: InstanceManager, instance: LockedInstance) -> str:
+    """Send the agent its stop signal, end its VM, and describe how the agent ended.
+
+    A sleeper is woken for the signal, and gets no request. A failure does not hold up the restart,
+    which the caller commits.
+    """
+    if instance.vm is None and instance.row.sleep is None:
+        return "the agent was not running"
+
+    def require_compatible(manifest: Manifest) -> None:
+        if why := verification.incompatibility(manager, manifest):
+            raise OperationError("conflict", why)
+
+    try:
+        if instance.vm is None:
+            await loader.load_sleep(manager, instance, "wake", require_compatible, thaw=False)
+        return _OUTCOMES[await _signal(manager, instance)]
+    except (OperationError, OSError) as error:
+        instance.refuse_if_quarantined()
+        return f"the agent was not stopped in order: {describe(error)}"
+    finally:
+        if not instance.quarantined:
+            await instance.end_vm()
+
+
+async def _signal(manager: InstanceManager, instance: Instance) -> bool | None:
+    vm = instance.vm
+    assert vm is not None
+    instance.refuse_if_quarantined()
+    vm.outdated = True
+    await network_policy.apply(manager, instance, vm)
+    # An agent that was quiesced writes nothing until `after_restore` has run.
+    hooks = Hooks(after_restore=instance.agent.config.hooks.after_restore)
+    thaw, stop = guest.Release(hooks=hooks, health=None), guest.Stop(seconds=_GRACE_SECONDS)
+    if (await vm.link.call(guest.RELEASE, thaw, _ANSWER_SECONDS)).revision:
+        in_time: bool | None = (await vm.link.call(guest.STOP, stop, _ANSWER_SECONDS)).in_time
+    else:
+        in_time = await old_supervisors.stop(instance, vm, _GRACE_SECONDS)
+    failpoints.reach("restart.signalled")
+    synced = await vm.link.call(guest.FREEZE, guest.Freeze(abruptly=True), _ANSWER_SECONDS)
+    instance.append_log(synced.log)  # The exit that it logs is no crash.
+    return in_time
+
+
 async def _restart(
     manager: InstanceManager,
     instance: LockedInstance,
@@ -124,7 +180,7 @@ async def _restart(
         text = f"restarted from its disk because {cause}; checkpoint {saved.id} is from before"
         entry.detail = text
         if with_signal:
-            entry.detail += f"; {await stop_signal.stop_agent(manager, instance)}"
+            entry.detail += f"; {await stop_agent(manager, instance)}"
         notice = Notice.now(text, instance.row.generation + 1)
         await instance.transition("restart", **(changes_for(saved.id) | {"notice": notice}))
 
@@ -136,7 +192,7 @@ async def _reject(
     assert row.boot is not None
     text = (
         f"it failed on its new {_differences(row.boot, failed)} and went back ({failure}); "
-        "mend the spec, or try again with `fleetspec agent wake --cold`"
+        "fix the spec, or try again with `fleetspec agent wake --cold`"
     )
     problems = {**row.problems_without("wake"), "update": text}
     await instance.commit(rejected=failed, problems=problems)

@@ -1,4 +1,4 @@
-"""What each tenant uses, and refusing the growth that its budget does not allow."""
+"""Measures what each tenant uses, and refuses growth that its budget does not allow."""
 
 from __future__ import annotations
 
@@ -20,23 +20,22 @@ _NOTICEABLE_BYTES = 2**20
 
 
 def of(manager: InstanceManager, tenant: str) -> Usage:
-    census = manager.database.counts
+    counts = manager.database.counts
     awake = [memory_of(instance) for instance in up(manager, tenant)]
     starting = sum(i.row.scratch or not i.stored for i in up(manager, tenant))
     return Usage(
-        instances=census.instances[tenant] + starting,
+        instances=counts.instances[tenant] + starting,
         awake=len(awake),
         memory=sum(awake),
-        storage=census.stored_bytes[tenant],
+        storage=counts.stored_bytes[tenant],
         model_tokens_per_day=manager.ledger.tokens_today(tenant),
     )
 
 
 def up(manager: InstanceManager, tenant: str) -> Iterator[Instance]:
-    """Those that run or are starting. Drills are the operator's, so they do not count."""
+    """Yield a tenant's running and starting instances. Drills do not count against a tenant."""
     for instance in manager.registry.running():
-        row = instance.row
-        if row.tenant == tenant and row.reason != "drill":
+        if instance.row.tenant == tenant and instance.row.reason != "drill":
             yield instance
 
 
@@ -44,15 +43,13 @@ def memory_of(instance: Instance) -> int:
     return instance.vm.pages.template.memory if instance.vm else instance.reserved_memory
 
 
-def require_place(manager: InstanceManager, instance: Instance) -> None:
-    """For an instance that has no row yet."""
+def require_quota(manager: InstanceManager, instance: Instance) -> None:
+    """Raise unless `per_user.max` and the budget allow this instance, which has no row yet."""
     row, config = instance.row, instance.agent.config
     if config.per_user and not row.scratch:
         starting = sum(i.row.agent == row.agent and not i.stored for i in up(manager, row.tenant))
-        if (
-            manager.database.counts.originals[row.tenant, row.agent] + starting
-            >= config.per_user.max
-        ):
+        stored = manager.database.counts.originals[row.tenant, row.agent]
+        if stored + starting >= config.per_user.max:
             raise OperationError(
                 "limited",
                 f"{row.tenant}/{row.agent} has all {config.per_user.max} instances that this host "
@@ -64,7 +61,7 @@ def require_place(manager: InstanceManager, instance: Instance) -> None:
 
 def require_growth(manager: InstanceManager, tenant: str, instances: int) -> None:
     budget = manager.registry.tenant(tenant).budget
-    # Places are kept for the spec's own instances that have not started.
+    # The budget keeps room for the spec's own instances that have not started.
     kept = never_started(manager, tenant) if instances and budget.instances is not None else 0
     if limit := budgets.limit_on_growing(budget, of(manager, tenant), instances + kept):
         raise spent(tenant, limit, "erase instances or prune checkpoints")
@@ -85,7 +82,7 @@ def spent(tenant: str, limit: str, remedy: str) -> OperationError:
 
 
 async def account(manager: InstanceManager, instance: Instance) -> None:
-    """Measure an instance's files. Takes the lock itself, and only to commit."""
+    """Measure an instance's files. The lock is taken only to commit the result."""
     stored = await asyncio.to_thread(files.space_taken, instance.directory)
     if abs(stored - instance.row.stored_bytes) >= _NOTICEABLE_BYTES and not instance.erased:
         async with manager.lock(instance) as locked:

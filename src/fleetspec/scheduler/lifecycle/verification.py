@@ -1,4 +1,4 @@
-"""The checks that stand between a snapshot and its use. They block, so run them in a thread."""
+"""Checks a snapshot before it is used. The checks block, so callers run them in a thread."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ if TYPE_CHECKING:
 
 
 def verified(manager: InstanceManager, instance: Instance, vault: Vault, snapshot: str) -> Manifest:
-    """Signature, owner and every digest."""
+    """Return a snapshot's manifest, or raise if its signature, its owner or a digest is wrong."""
     manifest = vault.read_manifest(snapshot)
     vault.check_payloads(manifest)
-    _ = vault.key
+    _ = vault.key  # This raises if the instance's key is damaged.
     if manifest.template and not incompatibility(manager, manifest):
         templates.verify(manager, manifest.template)
     manager.hooks.groups.verify(manifest)
@@ -38,7 +38,7 @@ async def read_verified(manager: InstanceManager, instance: Instance, snapshot: 
 
 
 def examine(manager: InstanceManager, instance: Instance, snapshots: list[str]) -> list[Verified]:
-    """As `verified`, but it trusts no stamp, and so also finds what the storage itself changed."""
+    """Verify snapshots by hashing every file again, which also finds decay of the storage."""
     vault = instance.vault()
     sound_templates: set[str] = set()
 
@@ -68,7 +68,7 @@ def refused_memory(manager: InstanceManager, instance: Instance, manifest: Manif
 
 def untested_memory(manager: InstanceManager, instance: Instance, snapshot: str) -> str:
     """Return the remark for a drill that passed without the checkpoint's memory, if it did."""
-    with contextlib.suppress(OperationError):  # it was pruned during the drill
+    with contextlib.suppress(OperationError):  # It was pruned during the drill.
         if why := incompatibility(manager, instance.vault().read_manifest(snapshot)):
             return f"only the disk was tested, because the memory cannot run here: {why}"
     return ""
@@ -102,6 +102,6 @@ async def report_damaged_disk(manager: InstanceManager, instance: LockedInstance
         manager.audit.record(instance.row, "scrub", Entry(text, "failed"))
         manager.alert("damage found", name, text)
     await instance.set_problem("wake", text)
-    with contextlib.suppress(FileNotFoundError):  # a missing disk holds the wake by itself
+    with contextlib.suppress(FileNotFoundError):  # A missing disk stops a wake anyway.
         await asyncio.to_thread(distrust, instance.disk)
     return text
