@@ -29,7 +29,10 @@ class Behaviour:
     failing_images: set = field(default_factory=set)  # Their agent never listens.
     unbootable_images: set = field(default_factory=set)  # Their kernel panics.
     has_callbacks: bool = False  # The agent registers `after_restore` with the SDK.
+    hook_output: str = ""  # What a failing hook prints.
+    due_times: list = field(default_factory=list)  # Those of schedules that reached a guest.
     ignores_stop: bool = False
+    calls: list = field(default_factory=list)  # The names of the calls that all guests have had.
 
 
 class Memory:
@@ -113,17 +116,22 @@ class Guest:
     def log(self, line):
         self.state["log"] += f"{line}\n"
 
-    def crash_agent(self, status):
+    def crash_agent(self, status, out_of_memory):
         """The supervisor starts the agent again at once."""
         self._forget()
         if self.state["revision"]:
-            self.state["exits"].append(status)
+            self.state["exits"].append({"status": status, "out_of_memory": out_of_memory})
+            self.state["owed"] = [
+                *(step for step in self.state["owed"] if step != "verify"),
+                "verify",
+            ]
         self.log(f"fleetspec: the agent ended with status {status}; starting the agent again")
 
     def answer(self, name, generation, args):
         if name in _REVISION_1_CALLS and not self.state["revision"]:
             raise GuestError(f"unknown call {name}")
         self.calls.append(name)
+        self._behaviour.calls.append(name)
         if name == "handover":
             return self._handover(generation, args)
         return getattr(self, f"_{name}")(args)
@@ -169,12 +177,13 @@ class Guest:
         if not state["revision"]:
             return guest.Released(failure=failure)
         exits, state["exits"] = state["exits"], []
-        held = (state["agent_secrets"] or {}).items()
+        held, given = state["agent_secrets"], state["secrets"]
+        stale = [] if held is None else [n for n in held | given if held.get(n) != given.get(n)]
         return guest.Released(
             failure=failure,
             revision=1,
-            exits=tuple(guest.Exit(status=status) for status in exits),
-            stale=tuple(name for name, value in held if state["secrets"].get(name) != value),
+            exits=tuple(guest.Exit(**fields) for fields in exits),
+            stale=tuple(stale),
         )
 
     def _activity(self, _):
@@ -182,7 +191,11 @@ class Guest:
         return guest.Activity(cpu_seconds=0, holds=self.holds, now=now, log=self._take_log())
 
     def _exec(self, args):
-        """It knows `echo` and `true`. Any other command, such as a script, ends with status 1."""
+        """It knows `echo`, `true` and the scripts for old supervisors. Anything else fails."""
+        if "kill -15" in args.command[-1]:
+            return ExecResult(status=int(not self._stop(None).in_time), stdout=b"", stderr=b"")
+        if "/callbacks/" in args.command[-1]:
+            return ExecResult(status=int(not self._behaviour.has_callbacks), stdout=b"", stderr=b"")
         program, *words = args.command
         output = f"{' '.join(words)}\n".encode() if program == "echo" else b""
         return ExecResult(status=int(program not in ("echo", "true")), stdout=output, stderr=b"")
@@ -207,6 +220,7 @@ class Guest:
 
     def _schedule(self, args):
         self.state["reason"] = "schedule"
+        self._behaviour.due_times.append(args.due)
         return guest.Scheduled(failure=self._hook("after_restore", args.command))
 
     def _callbacks(self, _):
@@ -227,7 +241,7 @@ class Guest:
         if command:
             self.state["hooks"] = [*self.state["hooks"][-20:], f"{name} {self.state['reason']}"]
             if name in self._behaviour.failing_hooks:
-                return f"the {name} hook ended with status 1"
+                return f"the {name} hook ended with status 1: {self._behaviour.hook_output}"
         return None
 
     def _forget(self):

@@ -90,8 +90,8 @@ class SimulatedHost:
             rows = database.execute("SELECT row FROM instances WHERE id = ?", (instance_id,))
             return next((json.loads(row) for (row,) in rows), None)
 
-    def crash(self):
-        """Kill the scheduler. Its VMs live on, and the next one starts a second later."""
+    def crash(self, seconds=RESTART_SECONDS):
+        """Kill the scheduler. Its VMs live on, and the next one starts after `seconds`."""
         if loop := self.loop:
             self._simulation.note(f"the scheduler of {self.name} crashes")
             if self.scheduler:
@@ -100,7 +100,7 @@ class SimulatedHost:
             self._simulation.remains.append(self.scheduler)
             self.loop = self.scheduler = None
             self.close_databases()
-            self._kernel.loop.call_later(RESTART_SECONDS, self.start)
+            self._kernel.loop.call_later(seconds, self.start)
             self._kernel.kill(loop)
 
     def reboot(self):

@@ -4,6 +4,7 @@ import contextlib
 from types import SimpleNamespace
 from unittest import mock
 
+from fleetspec.scheduler.lifecycle.templates import FOREIGN
 from fleetspec.scheduler.network.traffic import Traffic
 from fleetspec.scheduler.system import failpoints, files, release
 from fleetspec.scheduler.system.errors import OperationError as Refused
@@ -14,6 +15,7 @@ from fleetspec.scheduler.vm.vmm import Firecracker
 from fleetspec.scheduler.wiring import Scheduler
 
 __all__ = [
+    "FOREIGN",
     "RAM",
     "Firecracker",
     "Launch",

@@ -122,8 +122,8 @@ class Machine:
         self.guest.hung = self._hung_for_good = False
         self.announce()
 
-    def crash_agent(self, status=1):
-        self.guest.crash_agent(status)
+    def crash_agent(self, status=1, out_of_memory=False):
+        self.guest.crash_agent(status, out_of_memory)
         if self.guest.state["revision"]:
             self.on_attention()
 

@@ -54,6 +54,7 @@ class Simulation:
         self.alerts = []  # The bodies that the webhook received.
         self.journal = []  # The schedulers' log and the simulator's own, with the time of each.
         self.remains = []  # Crashed schedulers, kept so that no finalizer of theirs runs.
+        self.reached = []  # The names of the failpoints that were passed, in order.
         self._failpoints = []
         self._stack = contextlib.ExitStack()
 
@@ -138,6 +139,7 @@ class Simulation:
         self._failpoints.clear()
 
     def reach(self, name):
+        self.reached.append(name)
         for failpoint in [each for each in self._failpoints if name in each.names]:
             failpoint.skip -= 1
             if failpoint.skip < 0:
