@@ -1,14 +1,18 @@
-"""What follows the health gate: fleet.lock learns the id of the host's storage."""
+"""What follows the health check: fleet.lock records the id of the host's storage."""
+
+from functools import partial
 
 import pyinfra
 
-from fleetspec.rollout import storage_files
+from fleetspec.engine import operations
 from fleetspec.rollout.deploy_context import current_target
+from fleetspec.rollout.health_check import drop_earlier_lifetimes
 
 target = current_target()
 
-if not target.storage_id_is_recorded:
-    storage_files.recorded_id(target=target, name="lock")
+if target.record_storage_id:
+    operations.call(name="storage id", function=target.record_storage_id)
+
+# `apply` does this after the soak, which the stock command does not have.
 if pyinfra.is_cli and target.plan.has_changes:
-    # The stock command has no soak to wait for.
-    storage_files.no_earlier_lifetimes(target=target, name="lifetimes")
+    operations.call(name="lifetimes", function=partial(drop_earlier_lifetimes, target))

@@ -8,7 +8,7 @@ target = current_target()
 
 if missing := target.plan.packages:
     server.shell(
-        name=target.step("packages", f"installing {', '.join(missing)}"),
+        name=target.progress.step("packages", f"installing {', '.join(missing)}"),
         # After a power cut in mid-install, apt does nothing until dpkg has caught up.
         commands=['test -z "$(dpkg --audit; ls /var/lib/dpkg/updates)" || dpkg --configure -a'],
         _env={"DEBIAN_FRONTEND": "noninteractive"},

@@ -1,41 +1,51 @@
-"""The rendered tree and its secrets: staged, switched, loaded, and confirmed by the health gate."""
+"""The rendered tree and its secrets: staged, switched, loaded, and confirmed by a health check."""
+
+import secrets
+from functools import partial
 
 import pyinfra
 from pyinfra.operations import systemd
 
+from fleetspec.contract import layout
 from fleetspec.engine import operations
-from fleetspec.rollout import recovery
+from fleetspec.rollout import health_check, recovery
 from fleetspec.rollout.deploy_context import current_target
 
 target = current_target()
-plan = target.plan
+plan, step, storage = target.plan, target.progress.step, target.host.storage.path
 
 if plan.switch:
-    operations.staged_release(target=target, name=target.step("upload", "sending the release"))
-    operations.current_release(target=target, name=target.step("switch", "making it current"))
+    # A release that undoes an edit made by hand has the digest of the one that it replaces.
+    release = f"{target.release.digest[:12]}-{secrets.token_hex(3)}"
+    name = step("upload", "sending the release")
+    operations.staged_release(name=name, release=release, contents=target.release, storage=storage)
+
+    name = step("switch", "making it current")
+    target.progress.switched = True
+    artifacts = [f"{layout.artifacts_dir(storage)}/{artifact}" for artifact in plan.artifacts]
+    operations.current_release(name=name, release=release, requires=artifacts)
 
 if plan.links or plan.start:
-    systemd.daemon_reload(name=target.step("systemd", "reading the units"))
+    systemd.daemon_reload(name=step("systemd", "reading the units"))
 for unit in plan.start:
-    systemd.service(name=target.step("start", unit), service=unit, running=True)
+    systemd.service(name=step("start", unit), service=unit, running=True)
 
 if plan.scheduler:
-    operations.loaded_release(
-        target=target,
-        restart=plan.scheduler == "restart",
-        name=target.step("scheduler", f"{plan.scheduler}ing"),
+    operations.scheduler(
+        name=step("scheduler", f"{plan.scheduler}ing"),
+        digest=target.release.digest,
+        reloaded=plan.switch or plan.unconfirmed,
+        restarted=plan.scheduler == "restart",
     )
 
 if plan.recovers:
-    recovery.earlier_machine_fenced(
-        target=target, name=target.step("fence", "stopping any earlier machine of this name")
-    )
+    name = step("fence", "stopping any earlier machine of this name")
+    operations.call(name=name, function=partial(recovery.fence_earlier_machine, target))
 
 if plan.has_changes:
-    operations.confirmed_release(
-        target=target, name=target.step("gate", "checking over a new connection")
-    )
+    name = step("gate", "checking over a new connection")
+    operations.call(name=name, function=partial(health_check.confirm, target))
 
-if pyinfra.is_cli:
-    # The stock command has no soak to wait for.
-    operations.no_previous_secrets(target=target, name="previous secrets")
+# `apply` does this after the soak, which the stock command does not have.
+if pyinfra.is_cli and (plan.switch or target.observed.previous_secrets):
+    operations.call(name="previous secrets", function=partial(health_check.retire_previous, target))

@@ -1,23 +1,26 @@
-"""The directories for releases, artifacts and the agents' state."""
+"""The directories for releases, artifacts and the agents' state, and the storage's own files."""
 
-import shlex
+from pyinfra.operations import files
 
-from pyinfra.operations import server
-
-from fleetspec.rollout import storage_files
+from fleetspec.engine import operations
+from fleetspec.planning import storage_files
 from fleetspec.rollout.deploy_context import current_target
 
 target = current_target()
-plan = target.plan
 
-if directories := plan.directories:
-    server.shell(
-        name=target.step("storage", f"making {', '.join(directories)}"),
-        commands=" && ".join(
-            shlex.join(["install", "-d", "-o", "root", "-g", "root", "-m", f"00{mode}", "--", path])
-            for path, mode in directories.items()
-        ),
+for path, mode in target.plan.directories.items():
+    files.directory(
+        name=target.progress.step("storage", f"making {path}"),
+        path=f"{path}/",  # The slash follows a link to another volume.
+        user="root",
+        group="root",
+        mode=f"={mode}",  # Without `=`, chmod keeps a directory's setgid bit.
     )
 
-if plan.marks_storage or plan.recovers or plan.earlier_lifetimes:
-    storage_files.prepared_storage(target=target, name=target.step("storage", "preparing it"))
+for filename, content in storage_files.wanted(target):
+    operations.durable_file(
+        name=target.progress.step("storage", f"writing {filename}"),
+        directory=target.host.storage.path,
+        filename=filename,
+        content=content,
+    )

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from fleetspec.cli import printing
 from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes
 
 Groups = Annotated[
@@ -87,6 +88,18 @@ def apply(
 def verify(fleet: FleetPath = HERE, as_json: AsJson = False, group: Groups = None) -> None:
     """Run testinfra checks against the live hosts."""
     prepare()
+    from fleetspec.ssh.errors import printable
     from fleetspec.verify import suite
 
-    raise typer.Exit(suite.verify(fleet, group or (), as_json=as_json))
+    results = suite.verify(fleet, group or ())
+    statuses = [result.status for result in results]
+    if as_json:
+        printing.print_json(results)
+    else:
+        width = max((len(result.host) for result in results), default=0)
+        for result in results:
+            print(f"{result.host:<{width}}  {result.status:<7}  {result.check.replace('_', ' ')}")
+            for detail in result.details:
+                print(f"{'':<{width + 11}}  {printable(detail)}")
+        print(", ".join(f"{statuses.count(s)} {s}" for s in ("passed", "failed", "skipped")))
+    raise typer.Exit(int("failed" in statuses))

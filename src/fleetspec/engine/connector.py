@@ -1,4 +1,4 @@
-"""pyinfra's way to a fleet's hosts, in `apply` and as `pyinfra @fleetspec/PATH`.
+"""The pyinfra connector for a fleet's hosts, used by `apply` and by `pyinfra @fleetspec/PATH`.
 
 The stock SSH connector accepts unknown host keys, prompts for those of jump hosts, and
 uploads through a world-readable temporary file. This one uses fleetspec's own connection.
@@ -10,7 +10,7 @@ import io
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, Protocol
 
 import pyinfra
 from pyinfra.api.command import StringCommand
@@ -27,11 +27,10 @@ from pyinfra.connectors.util import (
 )
 
 from fleetspec.errors import FleetspecError
-from fleetspec.ssh.errors import printable
+from fleetspec.ssh.errors import HostError, printable
 
 # pyinfra loads every connector whenever it starts, so the rest is imported on use.
 if TYPE_CHECKING:
-    from fleetspec.rollout.hostlock import HostLock
     from fleetspec.spec import Fleet, Host
     from fleetspec.ssh.connection import Connection, Result
 
@@ -45,14 +44,14 @@ def fleet_at(path: str) -> "Fleet":
     return spec.load(Path(path))
 
 
-def complaint_of(result: "Result") -> str:
-    """The end of what a failed command said."""
-    return "; ".join(printable(result.stderr).splitlines()[-4:]) or f"exit status {result.status}"
+class Lock(Protocol):
+    def fenced(self, argv: list[str]) -> list[str]: ...
+    def release(self) -> None: ...
 
 
-class _Kept(io.BytesIO):
+class _Buffer(io.BytesIO):
     def close(self) -> None:
-        pass
+        """pyinfra closes the buffer that it has filled, which would discard the bytes."""
 
 
 class FleetConnector(BaseConnector):
@@ -62,8 +61,8 @@ class FleetConnector(BaseConnector):
 
     fleet_host: "Host | None" = None
     connection: "Connection"
-    lock: "HostLock | None" = None
-    complaint = ""  # of the last command that failed
+    lock: Lock | None = None  # while it is set, commands run only if the host still holds it
+    last_error = ""  # the end of the last failed command's error output
 
     @staticmethod
     def make_names_data(name: str | None) -> Iterator[tuple[str, dict[str, str], list[str]]]:
@@ -79,7 +78,7 @@ class FleetConnector(BaseConnector):
         from fleetspec.ssh.connection import Connection
 
         host = self.fleet_host or fleet_at(self.host.data.fleet).hosts[self.host.name]
-        with _as_pyinfra_error(ConnectError):
+        with as_pyinfra_error(ConnectError):
             self.connection = Connection(host)
 
     def disconnect(self) -> None:
@@ -88,14 +87,27 @@ class FleetConnector(BaseConnector):
         self.connection.close()
 
     def run(
-        self, argv: list[str], stdin: bytes | IO[bytes] = b"", timeout: float = COMMAND_SECONDS
+        self,
+        argv: list[str],
+        stdin: bytes | IO[bytes] = b"",
+        timeout: float = COMMAND_SECONDS,
+        connection: "Connection | None" = None,
     ) -> "Result":
         fenced = self.lock.fenced(argv) if self.lock else argv
-        with _as_pyinfra_error(OSError):
-            result = self.connection.run(fenced, stdin=stdin, timeout=timeout)
+        with as_pyinfra_error(OSError):
+            result = (connection or self.connection).run(fenced, stdin=stdin, timeout=timeout)
         if result.status:
-            self.complaint = complaint_of(result)
+            lines = printable(result.stderr).splitlines()
+            self.last_error = "; ".join(lines[-4:]) or f"exit status {result.status}"
         return result
+
+    def change(self, argv: list[str], **options: Any) -> str:
+        """Run a command that changes the host and must succeed, and return its output."""
+        assert self.lock, "only the holder of a host's lock may change the host"
+        result = self.run(argv, **options)
+        if result.status:
+            raise HostError(self.host.name, self.last_error)
+        return printable(result.stdout)
 
     def run_shell_command(
         self,
@@ -111,7 +123,7 @@ class FleetConnector(BaseConnector):
         line = make_unix_command_for_host(self.state, self.host, command, **arguments)
         if print_input:
             echo(f"{self.host.print_prefix}>>> {line}", err=True)
-        stdin = _Kept()
+        stdin = _Buffer()
         if control.get("_stdin"):
             write_stdin(control["_stdin"], stdin)  # type: ignore[no-untyped-call]
         timeout = control.get("_timeout") or COMMAND_SECONDS
@@ -143,8 +155,8 @@ class FleetConnector(BaseConnector):
 
 
 @contextlib.contextmanager
-def _as_pyinfra_error(kind: type[Exception]) -> Iterator[None]:
-    """The stock command knows only its own errors; `apply` wants ours as they are."""
+def as_pyinfra_error(kind: type[Exception]) -> Iterator[None]:
+    """Convert fleetspec's errors for the stock command, which reports only its own kinds."""
     try:
         yield
     except FleetspecError as error:

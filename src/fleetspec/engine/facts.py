@@ -1,15 +1,21 @@
-"""The one fact about a host: a single command, however many agents it has."""
+"""The pyinfra facts about a host. None of them changes it."""
 
 import shlex
 
+from pyinfra.api.exceptions import PyinfraError
 from pyinfra.api.facts import FactBase
 
+from fleetspec.contract.control import Health
+from fleetspec.engine.connector import FleetConnector
 from fleetspec.engine.scripts import script
 from fleetspec.planning import observed
+from fleetspec.ssh.errors import HostError
+
+OBSERVE_SECONDS = 300
 
 
 class HostState(FactBase[observed.Observed | None]):
-    """The machine, its packages, artifacts, release and units, and what its scheduler says.
+    """Everything that a plan needs, in one command however many agents the host has.
 
     + storage: the storage path
     + artifacts: the artifacts to look at
@@ -20,3 +26,39 @@ class HostState(FactBase[observed.Observed | None]):
 
     def process(self, output: list[str]) -> observed.Observed | None:
         return observed.parse(output)
+
+
+class ArtifactIsIntact(FactBase[bool | None]):
+    """Whether the directory `path` holds an undamaged artifact."""
+
+    def command(self, path: str) -> str:
+        return shlex.join(script("intact", path))
+
+    def process(self, output: list[str]) -> bool:
+        return output[-1] == "yes"
+
+
+class SchedulerHealth(FactBase[Health | None]):
+    """What the scheduler has loaded, or None if it does not answer."""
+
+    def command(self) -> str:
+        return shlex.join(script("release", "ask_health")) + " || true"
+
+    def process(self, output: list[str]) -> Health | None:
+        return observed.decode_reply("\n".join(output).encode(), Health)
+
+
+def observe(connector: FleetConnector, storage: str, artifacts: list[str]) -> observed.Observed:
+    # The script waits until no step holds the host's step lock, so it must not run as one.
+    lock, connector.lock = connector.lock, None
+    try:
+        found = connector.host.get_fact(HostState, storage, artifacts, _timeout=OBSERVE_SECONDS)
+    except PyinfraError:
+        found = None
+    finally:
+        connector.lock = lock
+    if found is None:
+        cause = connector.last_error or "the answer was cut short"
+        problem = f"cannot be examined ({cause}); is it Debian or Ubuntu?"
+        raise HostError(connector.host.name, problem)
+    return found

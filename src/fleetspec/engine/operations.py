@@ -1,93 +1,122 @@
-"""The pyinfra operations that stock ones cannot do quickly or safely enough."""
+"""The pyinfra operations for what the stock ones cannot do quickly or safely enough."""
 
-import secrets
-from collections.abc import Callable, Generator
+import hashlib
+from collections.abc import Callable, Generator, Sequence
+from pathlib import Path
 from typing import Any
 
-import pyinfra
+from pyinfra import host
 from pyinfra.api.command import PyinfraCommand
 from pyinfra.api.operation import operation
+from pyinfra.facts.files import Directory, Link, Sha256File
 
 from fleetspec.contract import layout
+from fleetspec.engine.connector import as_pyinfra_error
+from fleetspec.engine.facts import ArtifactIsIntact, SchedulerHealth
 from fleetspec.engine.scripts import script
-from fleetspec.errors import FleetspecError
-from fleetspec.rollout import gate
-from fleetspec.rollout.target import Target
+from fleetspec.planning.release import WantedRelease
 
 UPLOAD_SECONDS = 4 * 3600
 
 Commands = Generator[PyinfraCommand, None, None]
 
 
-class Step(PyinfraCommand):
-    """Unlike a StringCommand it can stream bytes, and it never shows them."""
+class Script(PyinfraCommand):
+    """Runs a script of shell/. Unlike a StringCommand it streams bytes, and never shows them."""
 
-    def __init__(self, action: Callable[[], object]) -> None:
+    def __init__(self, *words: str, stdin: Callable[[], bytes | Path] = bytes) -> None:
         super().__init__()
-        self._action = action
+        self.words, self.stdin = words, stdin
 
     def execute(self, state: Any, host: Any, connector_arguments: Any) -> bool:
-        try:
-            self._action()
-        except FleetspecError as error:
-            if not pyinfra.is_cli:
-                raise
-            pyinfra.logger.error(str(error))
-            return False
+        with as_pyinfra_error(OSError):
+            if isinstance(source := self.stdin(), bytes):
+                host.connector.change(script(*self.words), stdin=source)
+            else:
+                with source.open("rb") as file:
+                    host.connector.change(script(*self.words), stdin=file, timeout=UPLOAD_SECONDS)
+        return True
+
+
+class _Call(PyinfraCommand):
+    def __init__(self, function: Callable[[], object]) -> None:
+        super().__init__()
+        self._function = function
+
+    def execute(self, state: Any, host: Any, connector_arguments: Any) -> bool:
+        with as_pyinfra_error(OSError):
+            self._function()
         return True
 
 
 @operation()
-def artifact(target: Target, artifact: str) -> Commands:
-    """Push one artifact, check it, and rename it into place."""
+def artifact(directory: str, artifact: str, build: Callable[[str], Path]) -> Commands:
+    """Ensure that an artifact is installed and intact.
 
-    def push() -> None:
-        directory = layout.artifacts_dir(target.host.storage.path)
-        with target.tar_of(artifact).open("rb") as tar:
-            target.run(script("artifact", directory, artifact), tar, UPLOAD_SECONDS)
-
-    yield Step(push)
-
-
-@operation()
-def staged_release(target: Target) -> Commands:
-    """Unpack the whole release from one archive, beside the current one."""
-
-    def stage() -> None:
-        # A mended release has the digest of the one that it replaces.
-        target.staged = f"{target.release.digest[:12]}-{secrets.token_hex(3)}"
-        command = script("release", "stage", target.staged, target.host.storage.path)
-        target.run(command, target.release.archive())
-
-    yield Step(stage)
+    + directory: the host's directory of artifacts
+    + artifact: its name
+    + build: returns the tar for a name, and is called only for an upload
+    """
+    if host.get_fact(ArtifactIsIntact, path=f"{directory}/{artifact}"):
+        host.noop(f"{artifact} is intact")
+    else:
+        yield Script("artifact", directory, artifact, stdin=lambda: build(artifact))
 
 
 @operation()
-def current_release(target: Target) -> Commands:
-    """Switch to the staged release with one rename. The host reverts unless it is confirmed."""
-
-    def switch() -> None:
-        directory = layout.artifacts_dir(target.host.storage.path)
-        needed = [f"{directory}/{name}" for name in target.plan.artifacts]
-        target.switched = True
-        target.run(script("release", "switch", target.staged, *needed))
-
-    yield Step(switch)
+def durable_file(directory: str, filename: str, content: bytes) -> Commands:
+    """Ensure that a small file has this content. It is replaced atomically, and synced."""
+    found = host.get_fact(Sha256File, path=f"{directory}/{filename}")
+    if found == hashlib.sha256(content).hexdigest():
+        host.noop(f"{filename} is up to date")
+    else:
+        size = str(len(content))
+        yield Script("storage", "put", directory, filename, size, stdin=lambda: content)
 
 
 @operation()
-def loaded_release(target: Target, restart: bool) -> Commands:
-    """Have the scheduler serve the current release. No VM stops."""
-    yield Step(lambda: target.run(script("release", "load", "restart" if restart else "")))
+def staged_release(release: str, contents: WantedRelease, storage: str) -> Commands:
+    """Ensure that a release is unpacked beside the current one.
+
+    + release: the name of its directory, which appears only once it is complete
+    + contents: its files and secrets, which travel as one archive
+    + storage: the storage path, which takes the secrets
+    """
+    if host.get_fact(Directory, path=f"{layout.RELEASES}/{release}"):
+        host.noop(f"{release} is staged")
+    else:
+        yield Script("release", "stage", release, storage, stdin=contents.archive)
 
 
 @operation()
-def confirmed_release(target: Target) -> Commands:
-    """Pass the health gate over a new connection, and record that on the host."""
-    yield Step(lambda: gate.confirm(target))
+def current_release(release: str, requires: Sequence[str] = ()) -> Commands:
+    """Ensure that a staged release is current. The host reverts a switch that nobody confirms.
+
+    + release: the name of its directory
+    + requires: the artifacts' directories, without which the switch is refused
+    """
+    link = host.get_fact(Link, path=layout.CURRENT)
+    if link and link["link_target"] == f"releases/{release}":
+        host.noop(f"{release} is current")
+    else:
+        yield Script("release", "switch", release, *requires)
 
 
 @operation()
-def no_previous_secrets(target: Target) -> Commands:
-    """Delete the previous release's secrets. The host cannot go back to that release afterwards."""
-    yield Step(lambda: gate.retire_previous(target))
+def scheduler(digest: str, reloaded: bool = False, restarted: bool = False) -> Commands:
+    """Ensure that the scheduler serves the current release. No VM stops.
+
+    + digest: the current release's digest
+    + reloaded, restarted: reload or restart it even if it reports that digest
+    """
+    health = None if reloaded or restarted else host.get_fact(SchedulerHealth)
+    if health and health.digest == digest:
+        host.noop("the scheduler serves the current release")
+    else:
+        yield Script("release", "load", "restart" if restarted else "")
+
+
+@operation(is_idempotent=False)
+def call(function: Callable[[], object]) -> Commands:
+    """Call a function. The stock `python.call` would turn its error into a traceback."""
+    yield _Call(function)

@@ -4,24 +4,25 @@ pyinfra's own runner holds all hosts at each operation and has no waves. Its sta
 "executing" from the start, which makes each operation run as soon as a deploy calls it.
 """
 
+import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any, TypeVar
 
 import gevent.pool
 import pyinfra
 from pyinfra.api.config import Config
-from pyinfra.api.exceptions import PyinfraError
+from pyinfra.api.exceptions import DeployError, PyinfraError
 from pyinfra.api.host import Host as PyinfraHost
 from pyinfra.api.inventory import Inventory
 from pyinfra.api.state import State, StateStage
 from pyinfra.context import ctx_config, ctx_host, ctx_state
 
-from fleetspec.engine.connector import FleetConnector
+from fleetspec.engine.connector import FleetConnector, as_pyinfra_error
 from fleetspec.resources import shipped
-from fleetspec.rollout.target import Target
+from fleetspec.spec import Host
 from fleetspec.ssh.errors import HostError
 
 DEPLOYS = ("packages", "storage", "artifacts", "units", "release", "finish")
@@ -35,36 +36,49 @@ class _Inventory(Inventory):
         self.hosts = {name: PyinfraHost(name, self, [], FleetConnector) for name in names}
 
 
-def start(names: list[str]) -> dict[str, PyinfraHost]:
-    """pyinfra's state is process-wide, so a process does this once."""
+def start(hosts: list[Host]) -> dict[str, FleetConnector]:
+    """Return a connector for each host. pyinfra's state is process-wide, so call this once."""
     pyinfra.logger.addHandler(logging.NullHandler())
     pyinfra.logger.propagate = False
+    names = [host.name for host in hosts]
     inventory = _Inventory((names, {}))  # type: ignore[no-untyped-call]
     config = Config(PARALLEL=1)  # type: ignore[no-untyped-call]
     state = State(inventory, config, check_for_changes=False)
     state.set_stage(StateStage.Execute)
     state.is_executing = True
     ctx_state.set(state)  # type: ignore[no-untyped-call]
-    return inventory.hosts
+    connectors: dict[str, Any] = {name: inventory.hosts[name].connector for name in names}
+    for host in hosts:
+        connectors[host.name].fleet_host = host
+    return connectors
 
 
-def in_parallel(work: Callable[[Item], None], items: Iterable[Item]) -> None:
+def in_parallel(work: Callable[[Item], object], items: Iterable[Item]) -> None:
     pool = gevent.pool.Pool(PARALLEL)
     gevent.joinall([pool.spawn(work, item) for item in items], raise_error=True)
 
 
-def deploy(target: Target) -> None:
-    host = target.pyinfra_host
-    host.connector_data["target"] = target
+def deploy(connector: FleetConnector) -> None:
+    """Run every deploy on the connector's host."""
+    host = connector.host
     with ctx_host.use(host), ctx_config.use(host.state.config):
         for name in DEPLOYS:
             try:
                 exec(_compiled(name), {"__name__": f"deploys.{name}"})
             except PyinfraError as error:
-                cause = target.connector.complaint or error
-                raise HostError(
-                    target.name, f"{name}: {cause}; mend that, then apply again"
-                ) from None
+                problem = f"{name}: {connector.last_error or error}; fix that, then apply again"
+                connector.change(["true"])  # If the lock is lost, this reports that instead.
+                raise HostError(host.name, problem) from None
+
+
+@contextlib.contextmanager
+def deploying() -> Iterator[FleetConnector]:
+    """Yield the connector of the host that a deploy is running for."""
+    connector = ctx_host.get().connector  # type: ignore[no-untyped-call]
+    if not isinstance(connector, FleetConnector):
+        raise DeployError("these deploys need a fleet; use @fleetspec/PATH as the inventory")
+    with as_pyinfra_error(DeployError):
+        yield connector
 
 
 @functools.cache

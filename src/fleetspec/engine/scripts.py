@@ -1,4 +1,4 @@
-"""The shell that runs on hosts, and the names it shares with the Python here."""
+"""Builds the command lines that run the scripts in shell/ on a host."""
 
 import functools
 import re
@@ -7,22 +7,15 @@ from pathlib import Path
 from urllib.parse import quote
 
 from fleetspec.contract import control, layout
+from fleetspec.planning.release import APPLIED, DIGEST_KEY, MANIFEST
 from fleetspec.ssh.control import actor
 
-PREVIOUS = f"{layout.CONFIG_ROOT}/previous"
-STEP_LOCK = "/run/fleetspec-step.lock"
-GUARD_UNIT = "fleetspec-revert.service"
 # How long a host waits for an operator who has gone silent, in seconds.
 PATIENCE = 60
 
-# Inside a release.
-MANIFEST = "files.json"
-APPLIED = "applied.json"
-DIGEST_KEY = "secrets/digest.key"
-
 
 def script(name: str, *arguments: str) -> list[str]:
-    """The command line that runs `shell/NAME.sh`."""
+    """Return the command line that runs `shell/NAME.sh`."""
     return ["bash", "-c", _source(name), f"fleetspec-{name}", *arguments]
 
 
@@ -39,18 +32,18 @@ def _source(name: str) -> str:
         "CURRENT": layout.CURRENT,
         "DIGEST_KEY": DIGEST_KEY,
         "GUARD_SCRIPT": "/run/fleetspec-revert.sh",
-        "GUARD_UNIT": GUARD_UNIT,
+        "GUARD_UNIT": "fleetspec-revert.service",
         "HOST_FILE": layout.HOST_FILE,
         "MANIFEST": MANIFEST,
         "PACKAGES": " ".join(layout.PACKAGES),
         "PATIENCE": str(PATIENCE),
-        "PREVIOUS": PREVIOUS,
+        "PREVIOUS": f"{layout.CONFIG_ROOT}/previous",
         "RELEASES": layout.RELEASES,
         "RELEASE_SECRETS": layout.RELEASE_SECRETS,
         "SCHEDULER_UNIT": layout.SCHEDULER_UNIT,
         "SEAL": ".seal",
         "SOCKET_UNIT": layout.SOCKET_UNIT,
-        "STEP_LOCK": STEP_LOCK,
+        "STEP_LOCK": "/run/fleetspec-step.lock",
         "UNITS": " ".join(layout.UNITS),
         "VMS_CGROUP": layout.VMS_CGROUP,
         "VMS_UNIT": layout.VMS_UNIT,

@@ -1,10 +1,12 @@
-"""Which commit a host was given, and whether another is older."""
+"""Records who applied which commit to a host, and tells whether another commit is older."""
 
 import functools
+import os
 import subprocess
 from pathlib import Path
 
 from fleetspec.contract.host import FORMAT, Record
+from fleetspec.ssh.control import actor
 
 
 class Commit(Record, frozen=True, kw_only=True):
@@ -35,6 +37,11 @@ def _git(directory: Path, *arguments: str) -> tuple[int, str]:
     except FileNotFoundError:
         return 127, ""
     return result.returncode, result.stdout.decode(errors="replace").strip()
+
+
+def holder_name() -> str:
+    """Return the name under which this process holds hosts' locks."""
+    return f"{actor()} (process {os.getpid()})"
 
 
 def commit_of(directory: Path) -> Commit | None:

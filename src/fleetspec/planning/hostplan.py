@@ -10,17 +10,22 @@ from fleetspec.contract import layout
 from fleetspec.contract.control import InstanceInfo
 from fleetspec.contract.host import Record
 from fleetspec.contract.lifetimes import Lifetime
-from fleetspec.engine.scripts import DIGEST_KEY, MANIFEST
 from fleetspec.errors import FleetspecError
 from fleetspec.images import fallback
 from fleetspec.placement.custody import Custody
 from fleetspec.planning import losses, preflight
-from fleetspec.planning.history import Commit
+from fleetspec.planning.history import Commit, holder_name
 from fleetspec.planning.observed import Observed
-from fleetspec.planning.release import WantedRelease, differences, full_listing, is_secret
+from fleetspec.planning.release import (
+    DIGEST_KEY,
+    MANIFEST,
+    WantedRelease,
+    differences,
+    full_listing,
+    is_secret,
+)
 from fleetspec.render.desired import DesiredHost, HostState
 from fleetspec.review.changes import Change, compare
-from fleetspec.rollout.hostlock import holder_name
 from fleetspec.spec import Fleet, Host
 from fleetspec.ssh.errors import HostError, UnreachableError
 

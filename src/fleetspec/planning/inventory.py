@@ -4,17 +4,17 @@ The files give the same answer whether the scheduler is old, new or stopped. Rea
 more command, so only a plan that changes the release does it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import msgspec
 
 from fleetspec.contract.control import InstanceInfo, SnapshotInfo, State
 from fleetspec.contract.host import Record
-from fleetspec.engine.connector import complaint_of
-from fleetspec.rollout.target import Target
+from fleetspec.planning.hostsurvey import HostSurvey
 from fleetspec.spec.fleet import instance_name
-from fleetspec.ssh.errors import HostError
+from fleetspec.ssh.connection import Result
+from fleetspec.ssh.errors import HostError, printable
 
 _SECONDS = 900
 
@@ -43,17 +43,19 @@ class _Entry(Record, frozen=True, kw_only=True):
     snapshots: tuple[SnapshotInfo, ...]
 
 
-def read(target: Target, agents: Iterable[str]) -> list[StoredInstance]:
+def read(
+    target: HostSurvey, agents: Iterable[str], run: Callable[..., Result]
+) -> list[StoredInstance]:
     """List every instance, with the snapshots of those of `agents`."""
     if "python3" not in target.observed.packages:
         message = "its storage has instances, which cannot be listed without Python"
         raise HostError(target.name, f"{message}; run `apt-get install python3` there")
     source = Path(__file__).with_name("inventory_script.py").read_text()
     command = ["python3", "-IS", "-c", source, target.host.storage.path]
-    wanted = " ".join(agents).encode()
-    result = target.connector.connection.run(command, stdin=wanted, timeout=_SECONDS)
+    result = run(command, stdin=" ".join(agents).encode(), timeout=_SECONDS)
     if result.status:
-        raise HostError(target.name, f"its instances cannot be listed: {complaint_of(result)}")
+        cause = printable(result.stderr).rpartition("\n")[2] or f"exit status {result.status}"
+        raise HostError(target.name, f"its instances cannot be listed: {cause}")
     try:
         entries = msgspec.json.Decoder(_Entry).decode_lines(result.stdout)
     except ValueError as error:

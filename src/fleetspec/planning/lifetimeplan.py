@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fleetspec.contract.host import AgentConfig
-from fleetspec.contract.lifetimes import EarlierLifetimes, Lifetime
+from fleetspec.contract.lifetimes import Lifetime
 from fleetspec.planning.hostplan import HostPlan
 from fleetspec.planning.inventory import StoredInstance
 from fleetspec.planning.observed import Observed
@@ -74,12 +74,6 @@ def add(
         prunes=prunes,
         earlier_lifetimes=deferred,
     )
-
-
-def file_for(plan: HostPlan, observed: Observed) -> EarlierLifetimes:
-    """The host keeps its other entries, which the release that it may go back to still needs."""
-    agents = observed.storage.earlier_lifetimes.agents | plan.earlier_lifetimes
-    return EarlierLifetimes(agents=agents)
 
 
 def _expired(

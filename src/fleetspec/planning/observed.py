@@ -12,10 +12,9 @@ import msgspec
 from fleetspec.contract import control
 from fleetspec.contract.host import FORMAT, AgentConfig, HostConfig, Record, fingerprint
 from fleetspec.contract.lifetimes import EarlierLifetimes
-from fleetspec.engine.scripts import APPLIED
 from fleetspec.placement.lock import STORAGE_ID
 from fleetspec.planning.history import Applied
-from fleetspec.planning.release import Listing, ReleaseManifest, is_secret
+from fleetspec.planning.release import APPLIED, Listing, ReleaseManifest, is_secret
 
 Value = TypeVar("Value")
 
@@ -116,9 +115,11 @@ class _Lines:
     def records(self, name: str) -> list[str]:
         return self.packed(name).decode(errors="backslashreplace").split("\0")[:-1]
 
-    def reply(self, name: str, kind: type[Value]) -> Value | None:
-        head, _, body = self.packed(name).partition(b"\r\n\r\n")
-        return _decode(body, kind) if head.split()[1:2] == [b"200"] else None
+
+def decode_reply(response: bytes, kind: type[Value]) -> Value | None:
+    """Decode the scheduler's whole HTTP response. Return None unless it is a success."""
+    head, _, body = response.partition(b"\r\n\r\n")
+    return _decode(body, kind) if head.split()[1:2] == [b"200"] else None
 
 
 def _decode(data: bytes, kind: type[Value]) -> Value | None:
@@ -169,8 +170,8 @@ def parse(output: list[str]) -> Observed | None:
         digest_key=lines.packed("digest_key"),
         config=_decode(lines.packed("config"), HostConfig),
         agents=tuple(agent for agent in agents if agent),
-        health=lines.reply("health", control.Health),
-        instances=lines.reply("instances", list[control.InstanceInfo]),
+        health=decode_reply(lines.packed("health"), control.Health),
+        instances=decode_reply(lines.packed("instances"), list[control.InstanceInfo]),
     )
 
 

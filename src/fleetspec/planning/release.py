@@ -6,7 +6,6 @@ import hashlib
 import hmac
 import io
 import posixpath
-import secrets
 import tarfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +14,11 @@ import msgspec
 
 from fleetspec.contract import layout
 from fleetspec.contract.host import FORMAT, HostConfig, Record, Release
-from fleetspec.engine.scripts import DIGEST_KEY, MANIFEST
+
+# Paths inside a release.
+MANIFEST = "files.json"
+APPLIED = "applied.json"
+DIGEST_KEY = "secrets/digest.key"
 
 # Any fixed time will do, but systemd takes 0 for "unknown".
 MTIME = 1_600_000_000
@@ -37,10 +40,6 @@ class ReleaseManifest(Record, frozen=True, kw_only=True):
 
 def is_secret(path: str) -> bool:
     return path.startswith("secrets/")
-
-
-def new_digest_key() -> bytes:
-    return secrets.token_hex(32).encode()
 
 
 def keyed_digest(key: bytes, path: str, value: bytes) -> str:
@@ -95,11 +94,9 @@ class WantedRelease:
         for path in list(listing):
             while path and (path := posixpath.dirname(path)) not in listing:
                 listing[path] = "d 700 0:0" if is_secret(f"{path}/") else "d 755 0:0"
+        listing = dict(sorted(listing.items()))
         manifest = ReleaseManifest(
-            fleet=config.fleet,
-            host=config.host,
-            storage=config.storage,
-            files=dict(sorted(listing.items())),
+            fleet=config.fleet, host=config.host, storage=config.storage, files=listing
         )
         return cls(manifest, files)
 

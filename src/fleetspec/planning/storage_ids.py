@@ -1,5 +1,7 @@
 """Telling a host's own storage from a replaced or emptied one, by an id that fleet.lock records."""
 
+import functools
+import secrets
 from collections.abc import Collection, Iterable, Iterator
 
 from fleetspec.contract.wording import counted
@@ -7,9 +9,9 @@ from fleetspec.errors import UsageError
 from fleetspec.placement import custody, lockfile
 from fleetspec.placement.lock import FILE_NAME, FORGOTTEN
 from fleetspec.planning import losses
+from fleetspec.planning.hostsurvey import HostSurvey
 from fleetspec.planning.intent import Intent
 from fleetspec.planning.observed import Observed
-from fleetspec.rollout.target import Target
 
 
 class StorageIds:
@@ -39,11 +41,11 @@ class StorageIds:
         return frozenset(units)
 
     def add_to_plan(
-        self, target: Target, found: custody.Custody, heard: Collection[str], *, recover: bool
+        self, target: HostSurvey, found: custody.Custody, heard: Collection[str], *, recover: bool
     ) -> None:
         """With `recover`, what the host lacks comes from the bucket. Otherwise it is refused."""
         storage, missing = target.observed.storage, found.missing.get(target.name, ())
-        unheard = [host.name for host in target.fleet.living_hosts if host.name not in heard]
+        unheard = [host.name for host in target.intent.fleet.living_hosts if host.name not in heard]
         refusals, warnings = [], []
         if missing and storage.has_instances and not storage.unrecovered:
             refusals.append(self._other_storage(target))
@@ -53,7 +55,9 @@ class StorageIds:
             refusals.append(f"{unheard[0]} may have some of that state; reach it in the same run")
         if not missing and (line := self._unrecorded_line(target)):
             warnings.append(f"{FILE_NAME} lacks `{line}`; `apply` adds it, and you commit it")
-        target.storage_id_is_recorded = storage.id == self._recorded.get(target.name)
+        target.storage_id = storage.id or secrets.token_hex(8)
+        record = functools.partial(self.record, target.name, target.storage_id)
+        target.record_storage_id = None if storage.id == self._recorded.get(target.name) else record
         recovers = () if refusals else missing
         # A scheduler reads which units it must not serve only when it starts.
         restarts = recovers and not storage.unrecovered
@@ -66,13 +70,13 @@ class StorageIds:
             scheduler="restart" if restarts else target.plan.scheduler,
         )
 
-    def require_recorded(self, targets: Iterable[Target]) -> None:
+    def require_recorded(self, targets: Iterable[HostSurvey]) -> None:
         """Under `--locked`, refuse a lock that lacks an id that an earlier apply made."""
         lines = list(filter(None, map(self._unrecorded_line, _accepted(targets))))
         if lines and self._intent.locked:
             raise UsageError(self._lacks(lines))
 
-    def before_rollout(self, targets: Iterable[Target]) -> None:
+    def before_rollout(self, targets: Iterable[HostSurvey]) -> None:
         """Record the ids of hosts that need no change. The others' follow their health gates."""
         for target in _accepted(targets):
             if not target.plan.has_changes:
@@ -110,7 +114,7 @@ class StorageIds:
         # Without a record, a release that has served shows that there was other storage.
         return observed.confirmed and not (observed.storage.id or observed.storage.has_served)
 
-    def _unrecorded_line(self, target: Target) -> str | None:
+    def _unrecorded_line(self, target: HostSurvey) -> str | None:
         found = target.observed.storage.id
         if found and target.observed.confirmed and found != self._recorded.get(target.name):
             return f"storage {target.name} {found}"
@@ -123,7 +127,7 @@ class StorageIds:
             "own, and commit the result:\n" + "\n".join(lines)
         )
 
-    def _other_storage(self, target: Target) -> str:
+    def _other_storage(self, target: HostSurvey) -> str:
         name, found = target.name, target.observed.storage.id
         edit = f"change its line to `storage {name} {found or FORGOTTEN}`"
         return (
@@ -133,12 +137,12 @@ class StorageIds:
         )
 
 
-def _accepted(targets: Iterable[Target]) -> list[Target]:
+def _accepted(targets: Iterable[HostSurvey]) -> list[HostSurvey]:
     """Those whose storage the apply takes as it is."""
     return [target for target in targets if not (target.plan.errors or target.plan.recovers)]
 
 
-def _no_state(target: Target, missing: tuple[str, ...], *, alone: bool) -> str:
+def _no_state(target: HostSurvey, missing: tuple[str, ...], *, alone: bool) -> str:
     agents = sorted(set(map(losses.agent_of, missing)))
     more = f" and {len(agents) - 3} more" if agents[3:] else ""
     command = f"fleetspec host recover {target.name}" if alone else "fleetspec host recover"
@@ -146,6 +150,6 @@ def _no_state(target: Target, missing: tuple[str, ...], *, alone: bool) -> str:
     return (
         f"its storage was replaced or emptied, so {', '.join(agents[:3])}{more} would start blank; "
         f"mount the original volume at {target.host.storage.path}, "
-        f"{recovery if target.fleet.backup else ''}"
+        f"{recovery if target.intent.fleet.backup else ''}"
         f"or give the state up with `fleetspec lock --forget {target.name}`"
     )

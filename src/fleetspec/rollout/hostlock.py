@@ -1,19 +1,14 @@
 """A host's lock: held by a process at the far end of a channel, so it outlives no holder."""
 
 import contextlib
-import os
 import secrets
 import threading
 
 from fleetspec.engine.scripts import PATIENCE, script
 from fleetspec.errors import HostLockedError
+from fleetspec.planning.history import holder_name
 from fleetspec.ssh.connection import Connection
-from fleetspec.ssh.control import actor
 from fleetspec.ssh.errors import HostError, printable
-
-
-def holder_name() -> str:
-    return f"{actor()} (process {os.getpid()})"
 
 
 class HostLock:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from fleetspec.contract import control, transit
 from fleetspec.placement.custody import Move
 from fleetspec.planning.survey import Survey
-from fleetspec.rollout import records, transfer
+from fleetspec.rollout import records, session, transfer
 from fleetspec.rollout.recovery import Rescue
 from fleetspec.rollout.target import Target
 from fleetspec.rollout.waves import Rollout
@@ -14,7 +14,7 @@ from fleetspec.ssh.errors import HostError
 
 
 def run(
-    survey: Survey,
+    survey: Survey[Target],
     rescue: Rescue | None,
     prepare: Callable[[], None],
     say: Callable[[str], None],
@@ -53,10 +53,10 @@ def run(
     return rollout
 
 
-def _again(survey: Survey, earlier: Rollout, prepare: Callable[[], None]) -> Rollout:
+def _again(survey: Survey[Target], earlier: Rollout, prepare: Callable[[], None]) -> Rollout:
     """Only owners change in it, so it does not soak."""
     earlier.announce("Telling the hosts of the new owners")
-    survey.look()
+    session.look(survey)
     for name, reason in earlier.reasons.items():
         if not survey.targets[name].plan.errors:
             survey.targets[name].exclude(reason)
@@ -70,7 +70,7 @@ def _again(survey: Survey, earlier: Rollout, prepare: Callable[[], None]) -> Rol
     return rollout
 
 
-def _vouch(survey: Survey) -> None:
+def _vouch(survey: Survey[Target]) -> None:
     for name, target in survey.targets.items():
         health = target.observed.health if target.plan.has_changes else None
         if health and health.standing != "member":
@@ -79,7 +79,7 @@ def _vouch(survey: Survey) -> None:
             try:
                 with target.scheduler() as scheduler:
                     scheduler.call(control.VOUCH, request, timeout=transfer.STEP_SECONDS)
-                target.vouched = True
+                target.progress.vouched = True
                 target.say("vouch", "it may run agents again")
             except HostError as error:
                 target.exclude(error.problem)
@@ -88,7 +88,7 @@ def _vouch(survey: Survey) -> None:
 def _settle(targets: Iterable[Target], rollout: Rollout) -> None:
     for target in targets:
         health = target.observed.health
-        if target.vouched or (health and health.unsettled):
+        if target.progress.vouched or (health and health.unsettled):
             try:
                 with target.scheduler() as scheduler:
                     scheduler.call(control.SETTLE)

@@ -5,11 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from pyinfra.api.operation import operation
-
 from fleetspec.contract import control, transit
 from fleetspec.engine import runner
-from fleetspec.engine.operations import Commands, Step
 from fleetspec.errors import FleetspecError, UsageError
 from fleetspec.placement.custody import Custody, Move
 from fleetspec.rollout.target import Target
@@ -22,18 +19,15 @@ _NOTICE = transit.POLL_SECONDS + 2
 _INCOMPLETE = "some instances were not recovered; mend that, or give them up with --partial"
 
 
-@operation()
-def earlier_machine_fenced(target: Target) -> Commands:
-    """Stop the machine that had this host's name, in case it still runs somewhere."""
-    yield Step(lambda: fence_earlier_machine(target))
-
-
 def fence_earlier_machine(target: Target) -> None:
-    """Declare the host lost, and lift that declaration for its present storage alone."""
+    """Stop the machine that had this host's name, in case it still runs somewhere.
+
+    The name is declared lost, and the declaration is then lifted for the present storage alone.
+    """
     with target.scheduler() as scheduler:
         scheduler.call(control.FENCE, transit.Loss(host=target.name))
         scheduler.call(control.VOUCH, transit.Vouch(as_lost=True), timeout=STEP_SECONDS)
-    target.vouched = True
+    target.progress.vouched = True
 
 
 @dataclass
@@ -71,9 +65,8 @@ class Rescue:
         def work(target: Target) -> None:
             target.say("recover", "taking what its earlier storage had from the bucket")
             moves = [Move(unit, target.name, target.name) for unit in target.plan.recovers]
-            if failure := next(
-                filter(None, self._recover(target, target.name, moves).values()), ""
-            ):
+            outcomes = self._recover(target, target.name, moves)
+            if failure := next(filter(None, outcomes.values()), ""):
                 failures[target.name] = failure
 
         if replaced := [target for target in healthy if target.plan.recovers]:
@@ -103,7 +96,7 @@ class Rescue:
         if not healthy:
             raise FleetspecError("no living host is healthy, so nothing was recovered")
         with healthy[0].scheduler() as scheduler:
-            for host in healthy[0].fleet.hosts.values():
+            for host in healthy[0].intent.fleet.hosts.values():
                 if host.state == "lost":
                     scheduler.call(control.FENCE, transit.Loss(host=host.name))
         say(f"Declared the loss in the bucket; a host that still runs gets {_NOTICE} s to stop")

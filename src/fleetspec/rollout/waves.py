@@ -14,7 +14,7 @@ from fleetspec.engine.scripts import PATIENCE, script
 from fleetspec.errors import FleetspecError
 from fleetspec.placement.waves import Wave
 from fleetspec.planning import losses
-from fleetspec.rollout import gate, storage_files
+from fleetspec.rollout import deploy_context, health_check
 from fleetspec.rollout.target import Interrupted, Target
 from fleetspec.ssh.errors import HostError, UnreachableError, printable
 
@@ -81,10 +81,10 @@ class Rollout:
     def _apply(self, target: Target) -> None:
         if not target.plan.has_changes:
             with self._watching(target):
-                gate.record_commit(target)
+                health_check.record_commit(target)
             return
         with self._watching(target, undo=lambda: _revert(target, even_confirmed=False)):
-            runner.deploy(target)
+            deploy_context.deploy(target)
             self.outcomes[target.name] = "changed"
             target.say("done", "healthy")
 
@@ -92,12 +92,12 @@ class Rollout:
         """Time counts from each host's gate, so a rerun cannot skip what is left of it."""
         left = {}
         for target in self._healthy(wave):
-            passed_at, applied = target.passed_at, target.observed.applied
+            passed_at, applied = target.progress.passed_at, target.observed.applied
             if passed_at is None and more_to_do and applied:
                 passed_at = applied.at
             if passed_at is not None and self.outcomes[target.name] != "not attempted":
                 left[target] = min(wave.soak, passed_at + wave.soak - target.host_time())
-        soaking = [each for each in left if left[each] > 0 or each.passed_at is not None]
+        soaking = [each for each in left if left[each] > 0 or each.progress.passed_at is not None]
         if not soaking:
             return True
         seconds = max(0.0, *left.values())
@@ -111,26 +111,24 @@ class Rollout:
         return True
 
     def _recheck(self, target: Target) -> None:
-        def undo() -> str:
-            return _revert(target, even_confirmed=target.switched or not target.observed.confirmed)
-
-        with self._watching(target, undo):
-            gate.check_after_soak(target)
+        is_new = target.progress.switched or not target.observed.confirmed
+        with self._watching(target, undo=lambda: _revert(target, even_confirmed=is_new)):
+            health_check.check_after_soak(target)
             target.say("soak", "still healthy")
 
     def _retire(self, target: Target) -> None:
         with self._watching(target):
-            gate.retire_previous(target)
+            health_check.retire_previous(target)
 
     def _erase(self, target: Target) -> None:
         if self.outcomes[target.name] != "changed":
             return
         with self._watching(target):
-            storage_files.drop_earlier_lifetimes(target)
+            health_check.drop_earlier_lifetimes(target)
         if not target.plan.destroys:
             return
         with self._watching(target), target.scheduler() as scheduler:
-            target.run(["true"])  # Fails if the lock is lost.
+            target.connector.change(["true"])  # Fails if the lock is lost.
             present = scheduler.call(control.INSTANCES)
             erased: set[str] = set()
             for name in _to_erase(target, present):
@@ -172,11 +170,13 @@ def _to_erase(target: Target, present: list[control.InstanceInfo]) -> list[str]:
 
 
 def _revert(target: Target, *, even_confirmed: bool) -> str:
+    command = script("release", "revert", "confirmed" if even_confirmed else "")
     try:
-        return target.run(script("release", "revert", "confirmed" if even_confirmed else ""))
+        return target.connector.change(command)
     except HostError as error:
         if target.connector.connection.alive:
             return error.problem
-        if target.switched and target.passed_at is None and target.observed.release:
+        progress = target.progress
+        if progress.switched and progress.passed_at is None and target.observed.release:
             return f"unless it was confirmed, it goes back by itself within {PATIENCE} s"
         return "run `fleetspec plan` to see what it has"

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-import msgspec
 from testinfra.backend.base import BaseBackend, CommandResult
 from testinfra.host import Host
 
@@ -12,19 +11,21 @@ from fleetspec import spec
 from fleetspec.contract.host import Record
 from fleetspec.engine import runner
 from fleetspec.planning.intent import Intent
-from fleetspec.planning.survey import surveyed
+from fleetspec.rollout.session import surveyed
 from fleetspec.rollout.target import Target
 from fleetspec.ssh.connection import Connection
-from fleetspec.ssh.errors import HostError, printable
+from fleetspec.ssh.errors import HostError
 from fleetspec.verify.checks import MEND, Check, Skipped, for_fleet
 
 CHECK_SECONDS = 900
+
+Status = Literal["passed", "failed", "skipped"]
 
 
 class Result(Record, frozen=True, kw_only=True):
     host: str
     check: str
-    status: Literal["passed", "failed", "skipped"]
+    status: Status
     details: tuple[str, ...] = ()
 
 
@@ -43,7 +44,7 @@ class _Backend(BaseBackend):  # type: ignore[misc]
         return self.result(result.status, line.encode(), stdout, stderr)
 
 
-def verify(path: Path, groups: Sequence[str], *, as_json: bool) -> int:
+def verify(path: Path, groups: Sequence[str]) -> list[Result]:
     intent = Intent.of(spec.load(path), groups)
     by_host: dict[str, list[Result]] = {name: [] for name in intent.host_names}
     checks = for_fleet(intent.fleet, intent.lock.inputs)
@@ -52,24 +53,13 @@ def verify(path: Path, groups: Sequence[str], *, as_json: bool) -> int:
         runner.in_parallel(
             lambda each: by_host[each.name].extend(_check(each, checks)), targets.values()
         )
-    results = [result for its in by_host.values() for result in its]
-    statuses = [result.status for result in results]
-    if as_json:
-        print(msgspec.json.format(msgspec.json.encode(results)).decode())
-    else:
-        width = max(map(len, by_host), default=0)
-        for result in results:
-            print(f"{result.host:<{width}}  {result.status:<7}  {result.check.replace('_', ' ')}")
-            for detail in result.details:
-                print(f"{'':<{width + 11}}  {printable(detail)}")
-        print(", ".join(f"{statuses.count(s)} {s}" for s in ("passed", "failed", "skipped")))
-    return int("failed" in statuses)
+    return [result for own in by_host.values() for result in own]
 
 
 def _check(target: Target, checks: Sequence[Check]) -> Iterator[Result]:
-    def outcome(check: str, findings: Sequence[str]) -> Result:
-        status: Literal["passed", "failed"] = "failed" if findings else "passed"
-        return Result(host=target.name, check=check, status=status, details=tuple(findings))
+    def outcome(check: str, details: Sequence[str], status: Status = "failed") -> Result:
+        status = status if details else "passed"
+        return Result(host=target.name, check=check, status=status, details=tuple(details))
 
     yield outcome("reachable_and_fit_to_be_a_host", target.plan.errors)
     if target.plan.errors:
@@ -84,9 +74,7 @@ def _check(target: Target, checks: Sequence[Check]) -> Iterator[Result]:
         try:
             yield outcome(check.__name__, list(check(host, target)))
         except Skipped as why:
-            yield Result(
-                host=target.name, check=check.__name__, status="skipped", details=(str(why),)
-            )
+            yield outcome(check.__name__, [str(why)], "skipped")
         except HostError as error:
             yield outcome(check.__name__, [error.problem])
         except (AssertionError, RuntimeError) as error:

@@ -32,7 +32,15 @@ seal() {
         sort | sha256sum
 }
 
-# Standard input, given up on when the operator has been cut off.
+# Whether the artifact in this directory is intact. Files are hashed only if just their times changed.
+is_intact() {
+    local with_times without_times
+    { read -r with_times; read -r without_times; } <"$SEAL"
+    [ "$(seal '%s %T@')" = "$with_times" ] ||
+        { [ "$(seal %s)" = "$without_times" ] && sha256sum --check --status "$CHECKSUMS"; }
+}
+
+# Copies standard input, and gives up if the operator goes silent.
 upload() {
     socat -u -b 262144 -T "$PATIENCE" STDIN STDOUT
 }

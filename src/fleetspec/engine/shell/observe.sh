@@ -45,16 +45,9 @@ contents() {
     packed earlier_lifetimes <"$storage/earlier-lifetimes.json"
 }
 
-# Files are hashed only when their times alone have changed.
 artifact() (
     cd "$storage/artifacts/$1" || exit
-    { read -r with_times; read -r without_times; } <"$SEAL"
-    if [ "$(seal '%s %T@')" = "$with_times" ] ||
-        { [ "$(seal %s)" = "$without_times" ] && sha256sum --check --status "$CHECKSUMS"; }; then
-        say artifact "intact $1"
-    else
-        say artifact "damaged $1"
-    fi
+    if is_intact; then say artifact "intact $1"; else say artifact "damaged $1"; fi
 )
 
 keyed_digests() {

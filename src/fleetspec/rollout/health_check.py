@@ -1,4 +1,7 @@
-"""The health gate. It always uses a new connection, which proves that one can still be made."""
+"""The health check that confirms a release, and the cleanup once its soak has passed.
+
+The check always uses a new connection, which proves that the host still accepts one.
+"""
 
 import contextlib
 import time
@@ -7,6 +10,7 @@ from collections.abc import Iterator
 import msgspec
 
 from fleetspec.contract import control, layout
+from fleetspec.contract.lifetimes import EARLIER_LIFETIMES_FILE
 from fleetspec.engine.scripts import script
 from fleetspec.planning.history import Applied
 from fleetspec.rollout import tryouts
@@ -23,34 +27,43 @@ def confirm(target: Target) -> None:
     with _new_connection(target) as connection:
         _check(target, connection)
         _try_changed_agents(target, connection)
-        target.invocation = _invocation(connection)
-        target.passed_at = target.host_time()
-        target.run(_confirmation(target, target.passed_at), connection=connection)
+        target.progress.invocation = _invocation(connection)
+        target.progress.passed_at = now = target.host_time()
+        target.connector.change(_confirmation(target, now), connection=connection)
 
 
 def check_after_soak(target: Target) -> None:
     with _new_connection(target) as connection:
-        if target.invocation and _invocation(connection) != target.invocation:
+        if target.progress.invocation and _invocation(connection) != target.progress.invocation:
             raise HostError(target.name, f"the scheduler died during the soak; see {JOURNAL}")
         _check(target, connection)
 
 
 def retire_previous(target: Target) -> None:
     """Delete the previous release's secrets, also if an earlier apply stopped short of that."""
-    if target.switched or target.observed.previous_secrets:
-        target.run(script("release", "retire"))
+    if target.progress.switched or target.observed.previous_secrets:
+        target.connector.change(script("release", "retire"))
+
+
+def drop_earlier_lifetimes(target: Target) -> None:
+    """Let the host expire and prune by its current release alone."""
+    found, storage = target.observed.storage.earlier_lifetimes, target.host.storage.path
+    if target.plan.earlier_lifetimes or found.agents or found.damaged:
+        target.connector.change(script("storage", "remove", storage, EARLIER_LIFETIMES_FILE))
 
 
 def record_commit(target: Target) -> None:
     """A host that needs no change still learns of a newer commit, so it can refuse older ones."""
     applied = target.observed.applied
-    if target.commit and (applied is None or applied.commit != target.commit):
-        target.run(_confirmation(target, applied.at if applied else target.host_time()))
+    if target.intent.commit and (applied is None or applied.commit != target.intent.commit):
+        target.connector.change(
+            _confirmation(target, applied.at if applied else target.host_time())
+        )
 
 
 def _confirmation(target: Target, at: float) -> list[str]:
     applied = target.observed.applied
-    commit = target.commit or (applied.commit if applied else None)
+    commit = target.intent.commit or (applied.commit if applied else None)
     record = msgspec.json.encode(Applied(commit=commit, actor=actor(), at=at))
     return script("release", "confirm", record.decode())
 
