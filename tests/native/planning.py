@@ -1,6 +1,7 @@
 """The real survey of a Site's hosts, with local commands in place of SSH."""
 
 import copy
+import hashlib
 import json
 import subprocess
 import time
@@ -11,14 +12,29 @@ from unittest import mock
 from msgspec.structs import replace as changed
 
 from fleetspec import spec
-from fleetspec.cli import plan_report, rollouts
+from fleetspec.cli import plan_report
 from fleetspec.contract import control, layout
 from fleetspec.engine import scripts
 from fleetspec.images import pins
-from fleetspec.planning import observed, preflight, survey
+from fleetspec.placement import lockfile
+from fleetspec.placement.lock import Lock
+from fleetspec.planning import observed, permission, preflight, storage_files, survey
 from fleetspec.planning.intent import Intent
 from fleetspec.rollout.target import Target
-from tests.unit.test_rollout_planning import FIT
+from tests.support.plans import FIT
+
+OLD_KEY, NEW_KEY = (hashlib.sha256(name).hexdigest() for name in (b"old", b"new"))
+
+
+def clerk(site):
+    return site.spec["tenants"]["sales"]["agents"]["clerk"]
+
+
+def with_lock(site):
+    (path := site.root / "fleet.yaml").write_text(json.dumps(site.spec))
+    fleet = spec.load(path)
+    lockfile.write_lock(fleet, Lock(fleet.name, {}, site.placement))
+    return site
 
 
 def run(argv, stdin=b"", timeout=60):
@@ -26,13 +42,19 @@ def run(argv, stdin=b"", timeout=60):
     return SimpleNamespace(status=done.returncode, stdout=done.stdout, stderr=done.stderr)
 
 
-class LocalTarget(Target):
-    connector = SimpleNamespace(connection=SimpleNamespace(run=run))
-    site = None
+def change(argv, stdin=b""):
+    done = run(argv, stdin)
+    assert done.status == 0, done.stderr
 
-    def run(self, argv, stdin=b""):
-        done = run(argv, stdin)
-        assert done.status == 0, done.stderr
+
+def write_storage_files(target):
+    for name, content in storage_files.wanted(target):
+        path, size = target.host.storage.path, str(len(content))
+        change(scripts.script("storage", "put", path, name, size), content)
+
+
+class LocalTarget(Target):
+    site = None
 
     def scheduler(self):
         return self.site.connect(self.name)
@@ -54,32 +76,28 @@ def look(site, *, stopped=False, locked=False, **options):
     ):
         intent, targets = Intent.of(spec.load(path), (), locked=locked), {}
     for name in intent.host_names:
-        host, desired = intent.fleet.hosts[name], intent.desired[name]
-        target = targets[name] = LocalTarget(intent.fleet, host, desired, None, None, {})
-        target.site = site
-
-    def examine(target, _artifacts):
-        target.observed = _observe(site, target.name, stopped)
-        target.observed_at, target.storage_id = time.monotonic(), target.observed.storage.id
-
+        target = targets[name] = LocalTarget(intent, name, SimpleNamespace(change=change))
+        target.site, target.observed = site, _observe(site, name, stopped)
+        target.observed_at = time.monotonic()
     with (
         mock.patch.dict("os.environ", site.secrets),
-        mock.patch.object(survey, "_examine", examine),
         mock.patch.object(preflight, "problems", return_value=[]),
     ):
         found = survey.Survey(intent, targets, intent.secrets(required=False), False, **options)
-        found.look()
+        plan = found.planner()
+        for target in targets.values():
+            plan(target, run)
     return found
 
 
 def text_of(found):
-    return plan_report.plan_text(rollouts._document(found))
+    return plan_report.plan_text(found.document())
 
 
 def permit(found, *allow_destroy, earlier=None):
     """Raises if `apply` would refuse."""
-    rollouts._check_named(found.targets, allow_destroy)
-    rollouts._check_permitted(found.targets, earlier, False, allow_destroy)
+    permission.check_named(found.targets, allow_destroy)
+    permission.check_permitted(found.targets, earlier, False, allow_destroy)
 
 
 def _observe(site, name, stopped):

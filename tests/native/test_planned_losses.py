@@ -1,55 +1,38 @@
 """What `plan` says that an apply would delete or lock out, against what a scheduler then does."""
 
-import hashlib
-import json
 import time
 
 import pytest
 from msgspec.structs import replace
 
-from fleetspec import spec
-from fleetspec.cli import rollouts
 from fleetspec.contract import control
 from fleetspec.contract.lifetimes import EARLIER_LIFETIMES_FILE
 from fleetspec.errors import FleetspecError
-from fleetspec.placement import lockfile
-from fleetspec.placement.lock import Lock
 from fleetspec.planning import planfile, tenant_keys
 from fleetspec.policy import lifetimes
-from fleetspec.rollout import storage_files
+from fleetspec.rollout import health_check
 from fleetspec.scheduler.controllers import expiry
-from fleetspec.scheduler.lifecycle import checkpoints
+from fleetspec.scheduler.lifecycle import checkpoints, retention
 from fleetspec.scheduler.snapshots.keys import TenantKey
 from tests.native import planning
 from tests.native.hosts import CLERK
+from tests.native.planning import NEW_KEY, OLD_KEY, clerk, with_lock
 
 DAY = 86400
 ANN, BOB, FORK = f"{CLERK}/ann", f"{CLERK}/bob", f"{CLERK}/fork-1"
-OLD_KEY, NEW_KEY = (hashlib.sha256(name).hexdigest() for name in (b"old", b"new"))
-
-
-def clerk(site):
-    return site.spec["tenants"]["sales"]["agents"]["clerk"]
-
-
-def with_lock(site):
-    (path := site.root / "fleet.yaml").write_text(json.dumps(site.spec))
-    fleet = spec.load(path)
-    lockfile.write_lock(fleet, Lock(fleet.name, {}, site.placement))
-    return site
 
 
 def use(site, name, days_ago):
     async def note(host, instance):
         instance.used = time.time() - days_ago * DAY
-        await host.commit(instance)
+        await instance.commit()
 
     site.schedulers["alpha"].on(name, note)
 
 
 def switch(site, found):
     """An apply up to its soak."""
-    storage_files._prepare(found.targets["alpha"])
+    planning.write_storage_files(found.targets["alpha"])
     site.prepare()
 
 
@@ -62,7 +45,7 @@ def after_expiry(site):
 
 def after_pruning(site):
     async def prune(host, instance):
-        await checkpoints.prune(host, instance, expiry.expired_checkpoints(host, instance.row))
+        await checkpoints.prune(host, instance, retention.expired_checkpoints(host, instance.row))
 
     site.schedulers["alpha"].on(CLERK, prune)
     return [each.id for each in site.call("alpha", control.SNAPSHOTS, instance=CLERK)]
@@ -100,7 +83,7 @@ def test_nothing_expires_before_the_soak_has_passed(users):
 
     rerun = planning.look(users).targets["alpha"]
     assert rerun.plan.expires == (ANN, FORK)
-    storage_files.drop_earlier_lifetimes(rerun)
+    health_check.drop_earlier_lifetimes(rerun)
     assert after_expiry(users) == {BOB}
     assert planning.look(users).targets["alpha"].plan.earlier_lifetimes == {}
 
@@ -164,7 +147,7 @@ def test_the_schedulers_list_stands_in_for_a_damaged_row_file(users):
 
 def test_a_saved_plan_goes_stale_when_its_losses_grow(users, tmp_path):
     clerk(users)["per_user"]["expire_after"] = "30d"
-    planfile.write(rollouts._document(planning.look(users)), tmp_path / "plan")
+    planfile.write(planning.look(users).document(), tmp_path / "plan")
     earlier = planfile.read(tmp_path / "plan")
     planning.permit(planning.look(users), CLERK, earlier=earlier)
     use(users, BOB, 31)
@@ -194,7 +177,7 @@ def test_a_new_keep_counts_what_it_prunes_and_waits_for_the_soak(sites):
     planning.permit(found, CLERK)
     switch(site, found)
     assert after_pruning(site) == [named, *others]
-    storage_files.drop_earlier_lifetimes(found.targets["alpha"])
+    health_check.drop_earlier_lifetimes(found.targets["alpha"])
     assert after_pruning(site) == [named, others[-1]]
 
 

@@ -9,13 +9,13 @@ from fleetspec.contract import control
 from fleetspec.errors import FleetspecError, UsageError
 from fleetspec.placement import lockfile
 from fleetspec.placement.lock import format_lock, parse_lock
-from fleetspec.rollout import passes, recovery, storage_files
+from fleetspec.rollout import passes, recovery
 from fleetspec.rollout.recovery import Rescue
 from fleetspec.ssh.errors import RefusedError
 from tests.native import planning
 from tests.native.hosts import CLERK, Served
+from tests.native.planning import OLD_KEY, clerk
 from tests.native.test_backup import minio, section, server  # noqa: F401
-from tests.native.test_planned_losses import OLD_KEY, clerk
 
 
 def apply(site, **options):
@@ -27,12 +27,13 @@ def apply(site, **options):
     found.storage_ids.before_rollout(found.targets.values())
     for name, target in found.targets.items():
         planning.storage_of(site, name).mkdir(exist_ok=True)
-        storage_files._prepare(target)
+        planning.write_storage_files(target)
         if name not in site.schedulers:
             site.schedulers[name] = Served(site.root / name)
         if target.plan.recovers:
             recovery.fence_earlier_machine(target)
-        target.record_storage_id(target.storage_id)
+        if target.record_storage_id:
+            target.record_storage_id()
     return found
 
 

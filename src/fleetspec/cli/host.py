@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fleetspec.cli import asking, buckets, printing, provision
-from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes
+from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes, argument, flag
 from fleetspec.contract import control, transit
 from fleetspec.contract.wording import counted
 from fleetspec.errors import FleetspecError, UsageError
@@ -24,10 +24,10 @@ def register(app: typer.Typer) -> None:
 
 
 def reboot(
-    name: Annotated[str, typer.Argument(metavar="HOST", help="A host of the fleet.")],
+    name: Annotated[str, argument("HOST", "A host of the fleet.")],
     yes: Yes = False,
     force: Annotated[
-        bool, typer.Option("--force", help="Also if an agent cannot be saved. It loses its memory.")
+        bool, flag("--force", "Also if an agent cannot be saved. It loses its memory.")
     ] = False,
     wait: Annotated[
         int, typer.Option(min=0, metavar="SECONDS", help="For the host's return. 0 does not wait.")
@@ -78,40 +78,34 @@ def backup(fleet: FleetPath = HERE, as_json: AsJson = False) -> None:
 def recover(
     name: Annotated[
         str | None,
-        typer.Argument(
-            metavar="[HOST]",
-            help="By default, every host that is lost or whose storage was replaced.",
-        ),
+        argument("[HOST]", "By default, every host that is lost or whose storage was replaced."),
     ] = None,
     yes: Yes = False,
     partial: Annotated[
-        bool, typer.Option("--partial", help="Let instances whose backup is damaged start blank.")
+        bool, flag("--partial", "Let instances whose backup is damaged start blank.")
     ] = False,
-    locked: Annotated[
-        bool, typer.Option("--locked", help="Refuse to run if fleet.lock would change.")
-    ] = False,
+    locked: provision.Locked = False,
     fleet: FleetPath = HERE,
 ) -> None:
     """Apply the spec, and restore from the bucket what a lost host or replaced storage had."""
     provision.prepare()
     from fleetspec import spec
     from fleetspec.cli import rollouts
+    from fleetspec.planning.intent import Intent
     from fleetspec.rollout.recovery import Rescue
 
     loaded = spec.load(fleet)
     rescue = Rescue.of(loaded, name, partial=partial)
+    intent = Intent.of(loaded, (), locked=locked)
     try:
-        raise typer.Exit(rollouts.recover(loaded, rescue, yes=yes, locked=locked))
+        raise typer.Exit(rollouts.apply(intent, yes=yes, rescue=rescue))
     finally:
         if rescue.reports:
             rows = map(_recovered, sorted(rescue.reports, key=lambda each: each.instance))
             printing.print_table(("INSTANCE", "HOST", "SAVED", "AGE", "NOTES"), rows)
 
 
-def prune_backups(
-    yes: Yes = False,
-    fleet: FleetPath = HERE,
-) -> None:
+def prune_backups(yes: Yes = False, fleet: FleetPath = HERE) -> None:
     """Delete the backups of instances that were given up, with --partial or --forget."""
     from fleetspec import spec
     from fleetspec.client import pruning

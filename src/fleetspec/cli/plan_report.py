@@ -11,7 +11,7 @@ from fleetspec.planning.planfile import Plan
 from fleetspec.rollout.waves import Outcome, Rollout
 from fleetspec.ssh.errors import printable
 
-# Of each kind of harmless change. Whatever restarts or is destroyed is always listed in full.
+# The limit for each kind of harmless change. Restarts and losses are always listed in full.
 MAX_LISTED = 20
 
 
@@ -100,13 +100,8 @@ def _totals(hosts: Iterable[HostPlan]) -> str:
     fell_back = f" Instances that fell back: {fallen}." if fallen else ""
     if set(states) <= {"unchanged"}:
         return f"No changes.{fell_back}"
-    counts = {
-        "to change": states.count("changes"),
-        "unchanged": states.count("unchanged"),
-        "refused": states.count("refused"),
-        "failed": states.count("failed"),
-        "unreachable": states.count("unreachable"),
-    }
+    others = ("unchanged", "refused", "failed", "unreachable")
+    counts = {"to change": states.count("changes")} | {each: states.count(each) for each in others}
     restarts = len({agent for plan in plans for agent in plan.restarts})
     destroys = sum(len(plan.destroys) + len(plan.expires) for plan in plans)
     prunes = sum(sum(plan.prunes.values()) for plan in plans)

@@ -1,4 +1,4 @@
-"""plan, apply and verify."""
+"""The commands `plan`, `apply` and `verify`."""
 
 import atexit
 import gc
@@ -8,12 +8,12 @@ from typing import Annotated
 import typer
 
 from fleetspec.cli import printing
-from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes
+from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes, argument, flag, option
 
 Groups = Annotated[
-    list[str] | None,
-    typer.Option("--group", metavar="GROUP", help="Only this group's hosts. May be repeated."),
+    list[str] | None, option("GROUP", "Only this group's hosts. May be repeated.", "--group")
 ]
+Locked = Annotated[bool, flag("--locked", "Refuse to run if fleet.lock would change.")]
 
 
 def register(app: typer.Typer) -> None:
@@ -32,10 +32,8 @@ def prepare() -> None:
 
 def plan(
     fleet: FleetPath = HERE,
-    out: Annotated[
-        Path | None, typer.Option("--out", metavar="FILE", help="Save the plan, for `apply FILE`.")
-    ] = None,
-    check: Annotated[bool, typer.Option("--check", help="Exit 3 if changes are pending.")] = False,
+    out: Annotated[Path | None, option("FILE", "Save the plan, for `apply FILE`.")] = None,
+    check: Annotated[bool, flag("--check", "Exit 3 if changes are pending.")] = False,
     as_json: AsJson = False,
     group: Groups = None,
 ) -> None:
@@ -47,17 +45,13 @@ def plan(
 
 
 def apply(
-    plan_file: Annotated[
-        Path | None, typer.Argument(metavar="[FILE]", help="A plan saved by `plan --out`.")
-    ] = None,
+    plan_file: Annotated[Path | None, argument("[FILE]", "A plan saved by `plan --out`.")] = None,
     fleet: FleetPath = HERE,
     yes: Yes = False,
     group: Groups = None,
-    locked: Annotated[
-        bool, typer.Option("--locked", help="Refuse to run if fleet.lock would change.")
-    ] = False,
+    locked: Locked = False,
     rollback: Annotated[
-        bool, typer.Option("--rollback", help="Allow a commit older than the hosts have.")
+        bool, flag("--rollback", "Allow a commit older than the hosts have.")
     ] = False,
     allow_destroy: Annotated[
         list[str] | None,
@@ -71,18 +65,17 @@ def apply(
 ) -> None:
     """Bring the hosts to the spec, wave by wave."""
     prepare()
+    from fleetspec import spec
     from fleetspec.cli import rollouts
+    from fleetspec.planning import permission, planfile
+    from fleetspec.planning.intent import Intent
 
-    status = rollouts.apply(
-        fleet,
-        group or (),
-        plan_file=plan_file,
-        yes=yes,
-        locked=locked,
-        rollback=rollback,
-        allow_destroy=allow_destroy or (),
-    )
-    raise typer.Exit(status)
+    saved = planfile.read(plan_file) if plan_file else None
+    intent = Intent.of(spec.load(fleet), group or (saved.groups if saved else ()), locked=locked)
+    if saved:
+        permission.check_same_spec(saved, intent, plan_file)
+    names = allow_destroy or ()
+    raise typer.Exit(rollouts.apply(intent, saved, yes=yes, rollback=rollback, allow_destroy=names))
 
 
 def verify(fleet: FleetPath = HERE, as_json: AsJson = False, group: Groups = None) -> None:

@@ -1,9 +1,8 @@
-"""`plan` and `apply`, from the spec to the exit status."""
+"""Runs `plan` and `apply`, and prints their progress. Import it only after gevent's patch."""
 
 import contextlib
 import functools
 import os
-import select
 import signal
 import sys
 import threading
@@ -12,8 +11,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from fleetspec import images, spec
-from fleetspec.cli import plan_report, printing
-from fleetspec.errors import CHANGES_PENDING, FleetspecError, UsageError
+from fleetspec.cli import asking, plan_report, printing
+from fleetspec.errors import CHANGES_PENDING, FleetspecError
 from fleetspec.planning import permission, planfile
 from fleetspec.planning.intent import Intent
 from fleetspec.rollout import passes, session
@@ -44,37 +43,15 @@ def plan(path: Path, groups: Sequence[str], *, out: Path | None, check: bool, as
 
 
 def apply(
-    path: Path,
-    groups: Sequence[str],
-    *,
-    plan_file: Path | None,
-    yes: bool,
-    locked: bool,
-    rollback: bool,
-    allow_destroy: Sequence[str],
-) -> int:
-    earlier = planfile.read(plan_file) if plan_file else None
-    groups = groups or (earlier.groups if earlier else ())
-    intent = Intent.of(spec.load(path), groups, locked=locked)
-    if earlier:
-        permission.check_same_spec(earlier, intent, plan_file)
-    return _apply(intent, earlier, yes=yes, rollback=rollback, allow_destroy=allow_destroy)
-
-
-def recover(fleet: spec.Fleet, rescue: Rescue, *, yes: bool, locked: bool) -> int:
-    """An apply that also takes from the bucket what lost hosts or replaced storage had."""
-    return _apply(Intent.of(fleet, (), locked=locked), None, yes=yes, rescue=rescue)
-
-
-def _apply(
     intent: Intent,
-    earlier: planfile.Plan | None,
+    earlier: planfile.Plan | None = None,
     *,
     yes: bool,
     rollback: bool = False,
     allow_destroy: Sequence[str] = (),
     rescue: Rescue | None = None,
 ) -> int:
+    """With `rescue`, also restore from the bucket what lost hosts or replaced storage had."""
     started = time.monotonic()
     lost, living = (rescue.hosts, rescue.living) if rescue else ((), ())
     with session.surveyed(intent, to_apply=True, rescued=lost, refilled=living) as survey:
@@ -89,7 +66,7 @@ def _apply(
         permission.check_permitted(targets, earlier, rollback, allow_destroy)
         survey.storage_ids.require_recorded(targets.values())
         if not yes and (rescue or any(target.plan.has_changes for target in targets.values())):
-            _ask()
+            asking.confirm("Apply this plan?")
         session.build_artifacts(survey, _say)
         intent.save_placement(survey.custody.moves)
         survey.storage_ids.before_rollout(targets.values())
@@ -99,7 +76,7 @@ def _apply(
             permission.check_permitted(targets, None, rollback, allow_destroy, ending)
             session.build_artifacts(survey, _say)
 
-        with _patient_interrupt() as interrupted:
+        with _deferred_interrupt() as interrupted:
             _show_progress(targets, interrupted.is_set)
             rollout = passes.run(survey, rescue, prepare, _say, interrupted.is_set)
     for line in survey.storage_ids.after_rollout():
@@ -116,16 +93,6 @@ def _apply(
     return 0
 
 
-def _ask() -> None:
-    if not (sys.stdin and sys.stdin.isatty()):
-        raise UsageError("there is no terminal to confirm on, so nothing was changed; give --yes")
-    print("Apply this plan? Type yes: ", end="", file=sys.stderr, flush=True)
-    # Unlike input(), this lets the locks' heartbeats go on.
-    select.select([sys.stdin], [], [])
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        raise FleetspecError("Nothing was changed.")
-
-
 def _show_progress(targets: Mapping[str, Target], should_stop: Callable[[], bool]) -> None:
     width = max(map(len, targets), default=0)
 
@@ -137,7 +104,8 @@ def _show_progress(targets: Mapping[str, Target], should_stop: Callable[[], bool
 
 
 @contextlib.contextmanager
-def _patient_interrupt() -> Iterator[threading.Event]:
+def _deferred_interrupt() -> Iterator[threading.Event]:
+    """The first Ctrl-C or SIGTERM sets the event, and the second ends the process."""
     interrupted = threading.Event()
 
     def notice(*_: object) -> None:
@@ -156,6 +124,6 @@ def _patient_interrupt() -> Iterator[threading.Event]:
 
 
 def _say(text: str) -> None:
-    # A reader that has left is no reason to abandon a host half-way.
+    # A closed pipe must not stop an apply halfway through a host.
     with contextlib.suppress(BrokenPipeError):
         print(text, flush=True)

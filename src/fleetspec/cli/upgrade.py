@@ -2,10 +2,8 @@
 
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 from fleetspec.cli import asking, printing
-from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes
+from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes, argument
 from fleetspec.contract.wording import counted
 from fleetspec.errors import FleetspecError, UsageError
 
@@ -15,7 +13,7 @@ if TYPE_CHECKING:
 
 def upgrade(
     under: Annotated[
-        str | None, typer.Argument(metavar="[TENANT[/AGENT[/KEY]]]", help="Only these instances.")
+        str | None, argument("[TENANT[/AGENT[/KEY]]]", "Only these instances.")
     ] = None,
     yes: Yes = False,
     fleet: FleetPath = HERE,
@@ -54,4 +52,4 @@ def upgrade(
     problems = [printing.inert(f"{name}: {why}") for name, why in sorted(failed.items())]
     problems += map(str, (found.failures | done.failures).values())
     if problems:
-        raise FleetspecError("\n".join([*problems, "Mend that, and run this command again."]))
+        raise FleetspecError("\n".join([*problems, "Fix that, and run this command again."]))

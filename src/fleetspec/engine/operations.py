@@ -5,37 +5,21 @@ from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import Any
 
-from pyinfra import host
+import pyinfra
 from pyinfra.api.command import PyinfraCommand
 from pyinfra.api.operation import operation
+from pyinfra.context import host
 from pyinfra.facts.files import Directory, Link, Sha256File
 
 from fleetspec.contract import layout
-from fleetspec.engine.connector import as_pyinfra_error
 from fleetspec.engine.facts import ArtifactIsIntact, SchedulerHealth
 from fleetspec.engine.scripts import script
+from fleetspec.errors import FleetspecError
 from fleetspec.planning.release import WantedRelease
 
 UPLOAD_SECONDS = 4 * 3600
 
 Commands = Generator[PyinfraCommand, None, None]
-
-
-class Script(PyinfraCommand):
-    """Runs a script of shell/. Unlike a StringCommand it streams bytes, and never shows them."""
-
-    def __init__(self, *words: str, stdin: Callable[[], bytes | Path] = bytes) -> None:
-        super().__init__()
-        self.words, self.stdin = words, stdin
-
-    def execute(self, state: Any, host: Any, connector_arguments: Any) -> bool:
-        with as_pyinfra_error(OSError):
-            if isinstance(source := self.stdin(), bytes):
-                host.connector.change(script(*self.words), stdin=source)
-            else:
-                with source.open("rb") as file:
-                    host.connector.change(script(*self.words), stdin=file, timeout=UPLOAD_SECONDS)
-        return True
 
 
 class _Call(PyinfraCommand):
@@ -44,9 +28,31 @@ class _Call(PyinfraCommand):
         self._function = function
 
     def execute(self, state: Any, host: Any, connector_arguments: Any) -> bool:
-        with as_pyinfra_error(OSError):
+        try:
             self._function()
+        except FleetspecError as error:
+            if not pyinfra.is_cli:
+                raise
+            pyinfra.logger.error(str(error))
+            return False
         return True
+
+
+class Script(_Call):
+    """Runs a script of shell/. Unlike a StringCommand it streams bytes, and never shows them."""
+
+    def __init__(self, *words: str, stdin: Callable[[], bytes | Path] = bytes) -> None:
+        super().__init__(self._run)
+        self.words, self.stdin = words, stdin
+        self._connector: Any = host.connector
+
+    def _run(self) -> None:
+        change, argv, source = self._connector.change, script(*self.words), self.stdin()
+        if isinstance(source, bytes):
+            change(argv, stdin=source)
+        else:
+            with source.open("rb") as file:
+                change(argv, stdin=file, timeout=UPLOAD_SECONDS)
 
 
 @operation()

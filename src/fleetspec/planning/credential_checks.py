@@ -18,7 +18,7 @@ class CredentialChecks:
         self._unsafe = list(unsafe_values(fleet, values, self._is_deployed))
 
     def refusals(self, wanted: Mapping[str, SecretRef]) -> list[str]:
-        """For a host that would get these secrets."""
+        """Return the refusals for a host that would get these secrets."""
         references = set(wanted.values())
         return [message for reference, message in self._unsafe if reference in references]
 

@@ -2,10 +2,11 @@
 
 import functools
 import os
-import subprocess
 from pathlib import Path
 
-from fleetspec.contract.host import FORMAT, Record
+from fleetspec.contract.host import FORMAT
+from fleetspec.contract.record import Record
+from fleetspec.spec.git import GitError, GitMissingError, run_git
 from fleetspec.ssh.control import actor
 
 
@@ -19,7 +20,7 @@ class Commit(Record, frozen=True, kw_only=True):
 
 
 class Applied(Record, frozen=True, kw_only=True):
-    """Written into a release once it has passed its health gate."""
+    """The record that a release gets once it has passed its health check."""
 
     format: int = FORMAT
     commit: Commit | None
@@ -27,16 +28,13 @@ class Applied(Record, frozen=True, kw_only=True):
     at: float  # when it passed, by the host's clock
 
 
-def _git(directory: Path, *arguments: str) -> tuple[int, str]:
+def _git(directory: Path, *arguments: str) -> str | None:
+    """Return git's output, or None if git fails or is not installed."""
     try:
-        result = subprocess.run(
-            ["git", "--no-optional-locks", "-C", str(directory), *arguments],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-        )
-    except FileNotFoundError:
-        return 127, ""
-    return result.returncode, result.stdout.decode(errors="replace").strip()
+        output = run_git("--no-optional-locks", *arguments, cwd=directory)
+    except (GitError, GitMissingError):
+        return None
+    return output.decode(errors="replace").strip()
 
 
 def holder_name() -> str:
@@ -45,22 +43,22 @@ def holder_name() -> str:
 
 
 def commit_of(directory: Path) -> Commit | None:
-    """None for a fleet that git does not track, even inside a repository."""
-    status, head = _git(directory, "log", "-1", "--no-show-signature", "--format=%H %ct")
-    if status or not _git(directory, "ls-files", "--", ".")[1]:
+    """Return None for a fleet that git does not track, even inside a repository."""
+    head = _git(directory, "log", "-1", "--no-show-signature", "--format=%H %ct")
+    if not (head and _git(directory, "ls-files", "--", ".")):
         return None
     commit, time = head.split()
-    dirty = bool(_git(directory, "status", "--porcelain", "--untracked-files=no", "--", ".")[1])
+    dirty = bool(_git(directory, "status", "--porcelain", "--untracked-files=no", "--", "."))
     return Commit(id=commit, time=int(time), dirty=dirty)
 
 
 @functools.cache
 def is_older(directory: Path, ours: Commit, theirs: Commit) -> bool:
-    """By ancestry; by commit time where that says nothing, as in a shallow clone."""
+    """Compare by ancestry, or by commit time where that is unknown, as in a shallow clone."""
     if ours.id == theirs.id:
         return False
     for first, second, older in ((ours, theirs, True), (theirs, ours, False)):
         asked = ("merge-base", "--is-ancestor", "--end-of-options", first.id, second.id)
-        if _git(directory, *asked)[0] == 0:
+        if _git(directory, *asked) is not None:
             return older
     return ours.time < theirs.time

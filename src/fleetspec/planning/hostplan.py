@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Literal
 
 import msgspec
 
 from fleetspec.contract import layout
 from fleetspec.contract.control import InstanceInfo
-from fleetspec.contract.host import Record
 from fleetspec.contract.lifetimes import Lifetime
+from fleetspec.contract.record import Record
 from fleetspec.errors import FleetspecError
 from fleetspec.images import fallback
 from fleetspec.placement.custody import Custody
@@ -45,7 +46,7 @@ class HostPlan(Record, frozen=True, kw_only=True):
     first: bool = False
     rolls_back_from: str | None = None
 
-    # What it means.
+    # What the changes mean for the agents.
     drift: tuple[str, ...] = ()
     changes: tuple[str, ...] = ()
     restarts: dict[str, str] = msgspec.field(default_factory=dict)  # TENANT/AGENT to why
@@ -56,9 +57,8 @@ class HostPlan(Record, frozen=True, kw_only=True):
     recovers: tuple[str, ...] = ()  # the units that come from the bucket onto its new storage
     fell_back: dict[str, int] = msgspec.field(default_factory=dict)  # instances, by TENANT/AGENT
     narrowed_egress: tuple[str, ...] = ()
-    secrets: dict[str, str] = msgspec.field(
-        default_factory=dict
-    )  # a path in the release to "added", "changed" or "removed"
+    # Each secret's path in the release, to "added", "changed" or "removed".
+    secrets: dict[str, str] = msgspec.field(default_factory=dict)
     secrets_not_compared: tuple[str, ...] = ()
     sleepers_on_older_firecracker: int = 0
 
@@ -103,7 +103,7 @@ class HostPlan(Record, frozen=True, kw_only=True):
 
     @property
     def effects(self) -> set[str]:
-        """What a reviewer must have seen."""
+        """The effects that a saved plan must have shown to its reviewer."""
         return {
             *(f"drift: {what}" for what in self.drift),
             *(f"restart {agent}" for agent in self.restarts),
@@ -151,9 +151,9 @@ def make(
     needed = artifacts(desired, python) if python else ()
     pushes = tuple(name for name in needed if not observed.artifacts.get(name))
     errors = preflight.problems(observed.machine, desired.config, pushes_artifacts=bool(pushes))
-    plan = HostPlan(host=host.name, group=host.group, state="failed", errors=tuple(errors))
     if not observed.machine.lab and fallback.is_named_by(fleet.firecracker):
-        plan = msgspec.structs.replace(plan, errors=(*plan.errors, fallback.REFUSAL))
+        errors = chain(errors, [fallback.REFUSAL])
+    plan = HostPlan(host=host.name, group=host.group, state="failed", errors=tuple(errors))
     if plan.errors:
         return plan
 
@@ -161,7 +161,7 @@ def make(
     if instances is None:
         instances = losses.presumed(host.name, observed.agents)
     if mismatches := tuple(_mismatches(desired, observed, instances)):
-        return msgspec.structs.replace(plan, state="refused", refusals=mismatches)
+        return plan.amended(refusals=mismatches)
 
     files = differences(observed.listing, release.listing)
     edits = (
@@ -174,6 +174,7 @@ def make(
     destroys = tuple(instance.name for instance in doomed)
     plan = msgspec.structs.replace(
         plan,
+        state="unchanged",
         refusals=tuple(_refusals(changes, doomed)),
         warnings=tuple(_warnings(desired, observed, unresolved, commit)),
         before=observed.fingerprint,
@@ -210,17 +211,8 @@ def make(
         scheduler=_scheduler(plan, desired, release, observed, edits),
         drift=tuple(_drift(plan, observed, edits)) if observed.release else (),
     )
-    work = (
-        plan.packages,
-        plan.directories,
-        pushes,
-        plan.links,
-        plan.start,
-        plan.scheduler,
-        destroys,
-    )
-    state = "refused" if plan.refusals else "changes" if any(work) else "unchanged"
-    return msgspec.structs.replace(plan, state=state)
+    work = plan.packages, plan.directories, pushes, plan.links, plan.start, plan.scheduler, destroys
+    return plan.amended(pending=any(work))
 
 
 def _mismatches(
@@ -251,7 +243,7 @@ def _mismatches(
 def _applied(
     desired: DesiredHost, release: WantedRelease, observed: Observed, edits: Mapping[str, str]
 ) -> HostState:
-    """Not what is there: undoing an edit made by hand changes no agent."""
+    """Return the state last applied. Edits by hand are left out: undoing one changes no agent."""
 
     def only_edited(path: str) -> bool:
         applied = observed.manifest.files if observed.manifest else {}
@@ -331,9 +323,9 @@ def _scheduler(
     observed: Observed,
     edits: Mapping[str, str],
 ) -> Literal["reload", "restart"] | None:
-    """From what it says it loaded, not from what this run happens to write."""
+    """Decide from what the scheduler reports having loaded, not from what this run writes."""
     health, shared = observed.health, desired.config.artifacts
-    # It reports the runtime it was given, which says nothing of edits made by hand.
+    # The scheduler reports its configured runtime, which does not reveal edits made by hand.
     may_run_edited_code = (
         any(path.startswith(("bin/", "systemd/")) for path in edits)
         or any(name.startswith((shared.scheduler, shared.libraries)) for name in plan.pushes)
@@ -356,7 +348,7 @@ def _drift(plan: HostPlan, observed: Observed, edits: Mapping[str, str]) -> Iter
             yield f"{path or '.'} {how} by hand"
     yield from (f"{name} is damaged" for name in plan.pushes if name in observed.artifacts)
     if plan.unconfirmed:
-        return  # The rest may be an interrupted apply's doing.
+        return  # An interrupted apply may have caused the other differences.
     if not plan.switch:
         yield from (f"{name} is missing" for name in plan.pushes if name not in observed.artifacts)
     yield from (f"the package {name} is missing" for name in plan.packages)

@@ -13,11 +13,11 @@ from fleetspec.placement.lock import Lock
 from fleetspec.placement.waves import Wave, waves
 from fleetspec.planning import history
 from fleetspec.render.desired import DesiredHost, desired_hosts
-from fleetspec.spec import Fleet, SecretRef, SpecError
+from fleetspec.spec import Fleet, SecretRef
 from fleetspec.spec.problems import suggest
 from fleetspec.spec.secrets import SecretError, resolve
 
-# A value, or why there is none.
+# Each secret's value, or the error that reading it gave.
 Secrets = Mapping[SecretRef, bytes | SecretError]
 
 
@@ -35,8 +35,6 @@ class Intent:
     @classmethod
     def of(cls, fleet: Fleet, groups: Sequence[str], *, locked: bool = False) -> "Intent":
         """Unless `locked`, this looks up the pins that the lock lacks."""
-        if fleet.refused:
-            raise SpecError(fleet.refused)
         known = {host.group for host in fleet.hosts.values()}
         for group in groups:
             if group not in known:
@@ -64,7 +62,7 @@ class Intent:
 
     @property
     def host_names(self) -> list[str]:
-        """The selected hosts, in the order of the rollout."""
+        """The selected hosts' names, in the order of the rollout."""
         chosen = (wave for wave in waves(self.fleet) if wave.group in (self.groups or [wave.group]))
         return [name for wave in chosen for name in wave.hosts]
 
@@ -80,7 +78,7 @@ class Intent:
 
     @property
     def digest(self) -> str:
-        """Blind to comments and to local paths, so that a plan can move between machines."""
+        """The digest ignores comments and local paths, so a plan can move between machines."""
         total = hashlib.sha256(repr(waves(self.fleet)).encode())
         for name, desired in self.desired.items():
             host = self.fleet.hosts[name]
@@ -97,7 +95,7 @@ class Intent:
         desired: Mapping[str, DesiredHost] | None = None,
         known: Secrets | None = None,
     ) -> Secrets:
-        """Those of the selected hosts, each read once."""
+        """Read the selected hosts' secrets, each once."""
         found = dict(known or {})
         for name in self.host_names:
             for reference in (desired or self.desired)[name].secrets.values():
@@ -112,7 +110,7 @@ class Intent:
         return found
 
     def save_placement(self, moves: Iterable[Move] = ()) -> None:
-        """A lock that was edited by hand also learns where its instances come from."""
+        """Write fleet.lock, adding the origins of moves that were made by editing it."""
         origins = dict(self.lock.placement.origins)
         for move in () if self.locked else moves:
             if move.source not in (known := origins.get(move.unit, ())) and not move.ceded:

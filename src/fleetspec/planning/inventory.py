@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from fleetspec.contract.control import InstanceInfo, SnapshotInfo, State
-from fleetspec.contract.host import Record
+from fleetspec.contract.record import Record
 from fleetspec.planning.hostsurvey import HostSurvey
 from fleetspec.spec.fleet import instance_name
 from fleetspec.ssh.connection import Result

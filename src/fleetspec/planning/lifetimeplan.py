@@ -1,5 +1,6 @@
-"""What a shorter `expire_after` or `keep` adds to a host's plan."""
+"""Adds the losses from a shorter `expire_after` or `keep` to a host's plan."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ from fleetspec.review.changes import earlier_name
 
 @dataclass(frozen=True)
 class Shortening:
-    """An agent of which the wanted release may delete more than the host does today."""
+    """An agent of which the wanted release may delete more than the host does now."""
 
     agent: AgentConfig
     loaded: AgentConfig | None  # None if the host's release lacks the agent
@@ -31,8 +32,8 @@ def shortenings(wanted: Iterable[AgentConfig], observed: Observed) -> list[Short
     found = []
     for agent in wanted:
         old, new = loaded.get(earlier_name(agent, loaded) or ""), Lifetime.of(agent)
-        today = Lifetime.of(old) if old else Lifetime()
-        earlier = tuple(dict.fromkeys((*observed.storage.earlier_lifetimes.of(agent), today)))
+        current = Lifetime.of(old) if old else Lifetime()
+        earlier = tuple(dict.fromkeys((*observed.storage.earlier_lifetimes.of(agent), current)))
         if lifetimes.expires_sooner(new, earlier) or lifetimes.may_prune_more(new, earlier):
             found.append(Shortening(agent, old, earlier))
     return found
@@ -42,9 +43,9 @@ def add(
     plan: HostPlan, found: Iterable[Shortening], instances: Iterable[StoredInstance], now: float
 ) -> HostPlan:
     """Only what the earlier lifetimes would have kept counts as a loss."""
-    by_agent: dict[str, list[StoredInstance]] = {}
+    by_agent = defaultdict(list)
     for instance in instances:
-        by_agent.setdefault(f"{instance.tenant}/{instance.agent}", []).append(instance)
+        by_agent[f"{instance.tenant}/{instance.agent}"].append(instance)
     expires: list[str] = []
     prunes, deferred, refusals = {}, {}, []
     for change in found:
@@ -61,7 +62,7 @@ def add(
             if pruned and each.name not in expired and not each.quarantined:
                 prunes[each.name] = len(pruned)
         is_protected = change.agent.protect or (change.loaded and change.loaded.protect)
-        # plan/changes.py refuses the change itself, when the host's release shows it.
+        # review/changes.py refuses the change itself, when the host's release shows it.
         if expired and is_protected and not plan.refusals:
             refusals.append(
                 f"{name}: it is protected, so no apply makes its instances expire; "
@@ -79,7 +80,7 @@ def add(
 def _expired(
     instances: Sequence[StoredInstance], in_force: Sequence[Lifetime], now: float
 ) -> set[str]:
-    """The instances that scheduler/lifecycle/expiry.py would erase, with their forks."""
+    """Return the instances that scheduler/controllers/expiry.py would erase, with their forks."""
     forks: dict[str | None, list[StoredInstance]] = {}
     for instance in instances:
         forks.setdefault(instance.forked_from, []).append(instance)

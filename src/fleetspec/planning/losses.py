@@ -1,4 +1,4 @@
-"""Which instances a release would leave without a home."""
+"""Finds the instances that a release would destroy."""
 
 from collections.abc import Container, Iterable, Sequence
 from typing import TypeVar
@@ -31,7 +31,7 @@ def presumed(host: str, agents: Iterable[AgentConfig]) -> list[InstanceInfo]:
 def without(
     instances: list[Info], agents: Iterable[AgentConfig], units: Container[str]
 ) -> list[Info]:
-    """Less those of these units."""
+    """Return the instances that belong to none of `units`. A fork belongs to its original's."""
     homes = {(agent.tenant, agent.name): agent for agent in agents}
     by_name = {each.name: each for each in instances}
 
@@ -45,7 +45,7 @@ def without(
 
 
 def doomed(instances: Sequence[InstanceInfo], agents: Sequence[AgentConfig]) -> list[InstanceInfo]:
-    """Those with state that `agents` do not declare, and the forks that are erased with them."""
+    """Return the instances with state that `agents` do not declare, and their forks."""
     homes = {(agent.tenant, old): agent for agent in agents for old in agent.renamed_from}
     homes |= {(agent.tenant, agent.name): agent for agent in agents}
     with_state = {each.name: each for each in instances if each.state != "new"}
@@ -69,7 +69,7 @@ def doomed(instances: Sequence[InstanceInfo], agents: Sequence[AgentConfig]) -> 
 def mistaken_users(
     instances: Iterable[InstanceInfo], before: Iterable[AgentConfig], after: Iterable[AgentConfig]
 ) -> list[InstanceInfo]:
-    """Users with the key 1, whom a host would keep as the only instance once `per_user` goes."""
+    """Return the users with the key 1, who would become the only instance without `per_user`."""
     per_user = {(agent.tenant, agent.name) for agent in before if agent.per_user}
     single = {(a.tenant, name) for a in after if "" in a.keys for name in (a.name, *a.renamed_from)}
     changed = per_user & single
@@ -79,7 +79,7 @@ def mistaken_users(
 def planned(
     destroys: Sequence[str], before: Sequence[InstanceInfo], present: Sequence[InstanceInfo]
 ) -> list[str]:
-    """Today's names of what a plan destroys. Loading the release may have renamed them."""
+    """Return the current names of what a plan destroys, which the release may have renamed."""
     named = set(destroys)
     ids = {each.id for each in before if each.name in named and each.id}
     return [
@@ -90,7 +90,7 @@ def planned(
 
 
 def agent_of(name: str) -> str:
-    """The TENANT/AGENT of an instance or a unit."""
+    """Return the TENANT/AGENT of an instance or a unit."""
     return "/".join(name.split("/")[:2])
 
 

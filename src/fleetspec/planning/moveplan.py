@@ -1,4 +1,4 @@
-"""What changes of owner add to a host's plan."""
+"""Adds to a host's plan the instances and shards that change hosts."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -25,7 +25,7 @@ def add(
     host, health = plan.host, observed.health
     lines, warnings, refusals = [], [], []
     own = (move for move in custody.moves if host in (move.source, move.target))
-    for (what, source, target), count in Counter(map(_alike, own)).items():
+    for (what, source, target), count in Counter(map(_move_kind, own)).items():
         if what not in custody.held.instances:
             what = f"{counted(count, 'shard')} of {what}"
         if source in rescued:
@@ -45,7 +45,7 @@ def add(
                 f"its copy with a line `blank {unit} HOST` in fleet.lock"
             )
     if health and health.standing != "member":
-        lines += _return(health.standing, len(custody.stale.get(host, ())))
+        lines += _rejoining_steps(health.standing, len(custody.stale.get(host, ())))
         unheard = [each.name for each in fleet.living_hosts if each.name not in heard]
         if unheard and health.standing == "lost":
             refusals.append(f"it was declared lost, so this apply must also reach {unheard[0]}")
@@ -56,13 +56,13 @@ def add(
     )
 
 
-def _alike(move: Move) -> tuple[str, str, str]:
-    """An agent's shards are counted together."""
+def _move_kind(move: Move) -> tuple[str, str, str]:
+    """Return the key under which moves are counted, which an agent's shards share."""
     what = move.unit.rpartition("/")[0] if move.is_shard else move.unit
     return what, move.source, move.target
 
 
-def _return(standing: str, stale: int) -> Iterator[str]:
+def _rejoining_steps(standing: str, stale: int) -> Iterator[str]:
     yield "put it back in service" if standing == "lost" else "vouch that it was not declared lost"
     if stale:
         yield f"set aside its old copies of {stale} instances or shards, which other hosts now have"

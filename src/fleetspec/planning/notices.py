@@ -20,6 +20,7 @@ def add(plan: HostPlan, desired: DesiredHost, observed: Observed) -> HostPlan:
     narrowed: list[str] = []
     for name, agent in desired.agents.items():
         earlier = earlier_name(agent, loaded)
+        # Another version of the scheduler may have opened all that a rule covers.
         known_rules = loaded[earlier].egress if earlier and same_code else ()
         narrowed += _narrowed(agent, known_rules, desired.config)
         if earlier is None:
@@ -35,7 +36,7 @@ def add(plan: HostPlan, desired: DesiredHost, observed: Observed) -> HostPlan:
 
 
 def _changed_secrets(plan: HostPlan, old: AgentConfig, new: AgentConfig) -> list[str]:
-    """The names of the agent's and its stores' secrets that a running process would not have."""
+    """Name the agent's and its stores' secrets that a running process would not have."""
     directory = layout.agent_secrets_dir(new.tenant, new.name)
     paths = {name: f"{directory}/{name}" for name in new.secrets}
     for store in new.group.stores if new.group else ():
@@ -45,7 +46,7 @@ def _changed_secrets(plan: HostPlan, old: AgentConfig, new: AgentConfig) -> list
 
 
 def _narrowed(agent: AgentConfig, known_rules: tuple[str, ...], host: HostConfig) -> Iterator[str]:
-    """The rules that open less than they cover. Another scheduler may have opened all of it."""
+    """Describe the new rules that open fewer addresses than they cover."""
     for rule in agent.egress:
         if rule not in known_rules and (closed := egress.narrowing(rule, host.fleet_addresses)):
             yield f"egress {rule} of {agent.tenant}/{agent.name} does not open {closed}"

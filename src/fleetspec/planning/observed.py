@@ -1,4 +1,4 @@
-"""What a host has, parsed from shell/observe.sh. Anything on it may have been edited by hand."""
+"""What a host has, parsed from engine/shell/observe.sh. Any of it may have been edited by hand."""
 
 import base64
 import gzip
@@ -10,8 +10,9 @@ from typing import TypeVar
 import msgspec
 
 from fleetspec.contract import control
-from fleetspec.contract.host import FORMAT, AgentConfig, HostConfig, Record, fingerprint
+from fleetspec.contract.host import FORMAT, AgentConfig, HostConfig, fingerprint
 from fleetspec.contract.lifetimes import EarlierLifetimes
+from fleetspec.contract.record import Record
 from fleetspec.placement.lock import STORAGE_ID
 from fleetspec.planning.history import Applied
 from fleetspec.planning.release import APPLIED, Listing, ReleaseManifest, is_secret
@@ -88,7 +89,7 @@ class Observed:
 
     @property
     def fingerprint(self) -> str:
-        """Of all that switches at once. Packages and artifacts are only ever added."""
+        """A digest of all that switches at once. Packages and artifacts are only ever added."""
         return fingerprint((self.release, self.listing, self.applied))
 
 
@@ -130,7 +131,7 @@ def _decode(data: bytes, kind: type[Value]) -> Value | None:
 
 
 def parse(output: list[str]) -> Observed | None:
-    """None when the output is cut short."""
+    """Return None if the output is cut short."""
     lines = _Lines(output)
     if not lines.flag("end"):
         return None

@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from fleetspec.contract.host import Record
+from fleetspec.contract.record import Record
 from fleetspec.contract.wording import counted
 from fleetspec.errors import UsageError
 from fleetspec.planning.hostplan import HostPlan
@@ -73,7 +73,7 @@ def _head(path: Path, size: int = 200) -> bytes:
 
 
 def staleness(saved: HostPlan, now: HostPlan) -> str | None:
-    """Why the saved plan no longer holds. A host already on the new release is only finished."""
+    """Say why the saved plan no longer holds. A host that has its release may still finish."""
     if saved.errors:
         return f"it could not be planned when the plan was saved; {AGAIN}"
     if now.switch and now.before != saved.before:

@@ -1,4 +1,4 @@
-"""Whether a machine can be a host. Each finding names its remedy."""
+"""Checks whether a machine can be a host. Each finding names its remedy."""
 
 from collections.abc import Iterator
 

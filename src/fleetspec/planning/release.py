@@ -13,7 +13,8 @@ from dataclasses import dataclass
 import msgspec
 
 from fleetspec.contract import layout
-from fleetspec.contract.host import FORMAT, HostConfig, Record, Release
+from fleetspec.contract.host import FORMAT, HostConfig, Release
+from fleetspec.contract.record import Record
 
 # Paths inside a release.
 MANIFEST = "files.json"
@@ -43,7 +44,7 @@ def is_secret(path: str) -> bool:
 
 
 def keyed_digest(key: bytes, path: str, value: bytes) -> str:
-    """shell/observe.sh computes the same on the host."""
+    """engine/shell/observe.sh computes the same on the host."""
     return hmac.new(key, path.encode() + b"\0" + value, "sha256").hexdigest()
 
 
@@ -61,7 +62,7 @@ def _own_files(manifest: bytes) -> Files:
 
 
 def full_listing(manifest: ReleaseManifest) -> Listing:
-    """The manifest's files, and the two that it cannot list."""
+    """List the manifest's files, and the two that it cannot list."""
     own = _own_files(msgspec.json.encode(manifest))
     return manifest.files | {path: _entry(*file) for path, file in own.items()}
 
@@ -80,7 +81,7 @@ class WantedRelease:
         key: bytes,
         on_host: Listing,
     ) -> "WantedRelease":
-        """A secret with no value is taken to be what the host has. That serves plans only."""
+        """A secret with no value is taken to be what the host has. Only `plan` allows that."""
         files = dict(rendered)
         listing = {path: _entry(*file) for path, file in files.items()}
         for path, value in {**values, DIGEST_KEY: key}.items():
@@ -89,7 +90,7 @@ class WantedRelease:
             else:
                 listing[path] = f"f 600 0:0 {keyed_digest(key, path, value)}"
                 files[path] = (value, 0o600)
-        # shell/release.sh unpacks the secrets in the storage directory, and makes this link.
+        # engine/shell/release.sh unpacks the secrets in the storage directory, and makes this link.
         listing |= {"secrets": "l 777 0:0", "secrets/": "d 700 0:0"}
         for path in list(listing):
             while path and (path := posixpath.dirname(path)) not in listing:
@@ -109,7 +110,7 @@ class WantedRelease:
         return full_listing(self.manifest)
 
     def archive(self) -> bytes:
-        """A gzipped tar, in memory because it holds secrets."""
+        """Return a gzipped tar, which stays in memory because it holds secrets."""
         files = {**self.files, **_own_files(msgspec.json.encode(self.manifest))}
         buffer = io.BytesIO()
         with tarfile.open(fileobj=buffer, mode="w", format=tarfile.GNU_FORMAT) as tar:
@@ -127,7 +128,7 @@ class WantedRelease:
 
 
 def differences(before: Listing, after: Listing) -> dict[str, str]:
-    """Path to "added", "removed", "edited" or "mode or owner changed"."""
+    """Map each differing path to "added", "removed", "edited" or "mode or owner changed"."""
     found = {}
     for path in sorted(before.keys() | after.keys()):
         old, new = before.get(path), after.get(path)

@@ -1,4 +1,4 @@
-"""Telling a host's own storage from a replaced or emptied one, by an id that fleet.lock records."""
+"""Tells a host's own storage from a replaced or emptied one, by an id that fleet.lock records."""
 
 import functools
 import secrets
@@ -77,7 +77,7 @@ class StorageIds:
             raise UsageError(self._lacks(lines))
 
     def before_rollout(self, targets: Iterable[HostSurvey]) -> None:
-        """Record the ids of hosts that need no change. The others' follow their health gates."""
+        """Record the ids of hosts that need no change. The deploys record the others'."""
         for target in _accepted(targets):
             if not target.plan.has_changes:
                 self.record(target.name, target.observed.storage.id)
@@ -138,7 +138,7 @@ class StorageIds:
 
 
 def _accepted(targets: Iterable[HostSurvey]) -> list[HostSurvey]:
-    """Those whose storage the apply takes as it is."""
+    """Return the hosts whose storage the apply takes as it is."""
     return [target for target in targets if not (target.plan.errors or target.plan.recovers)]
 
 

@@ -97,7 +97,7 @@ def _question(store_type: str, url: str) -> str:
 
 
 def _ask(plan: HostPlan, questions: list[str], run: Callable[..., Result]) -> list[tuple[str, str]]:
-    """A verdict and its reason for each."""
+    """Return a verdict and its reason for each question."""
     if not questions:
         return []
     if missing := sorted({"python3", "ca-certificates"} & set(plan.packages)):

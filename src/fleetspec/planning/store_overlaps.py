@@ -25,13 +25,13 @@ class Place(NamedTuple):
 
     @property
     def space(self) -> tuple[str, int, str]:
-        """Where its name is unique. Redis's channels span its databases."""
+        """The scope in which its name is unique. Redis's channels span its databases."""
         host, port = self.server.host.rstrip("."), self.server.port
         return host, port, "" if self.is_redis else self.server.database
 
 
 def find(places: Iterable[Place], among: Sequence[Place]) -> Iterator[str]:
-    """A refusal for each shared place that overlaps another tenant's, or an instance's own."""
+    """Refuse each shared place that overlaps another tenant's, or an instance's own."""
     for place in places:
         if INSTANCE in place.name:
             continue

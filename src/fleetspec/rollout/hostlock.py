@@ -1,4 +1,4 @@
-"""A host's lock: held by a process at the far end of a channel, so it outlives no holder."""
+"""A host's lock. A process on the host holds it, and exits when the SSH channel closes."""
 
 import contextlib
 import secrets
@@ -16,17 +16,17 @@ class HostLock:
         host = connection.host.name
         self._token = secrets.token_hex(8)
         self._released = threading.Event()
-        self._keeper = connection.start(script("lock", self._token, holder_name()), PATIENCE)
+        self._holder = connection.start(script("lock", self._token, holder_name()), PATIENCE)
         answer = b""
-        while not answer.endswith(b"\n") and (more := self._keeper.read()):
+        while not answer.endswith(b"\n") and (more := self._holder.read()):
             answer += more
         word, _, holder = printable(answer).partition(" ")
         if word == "locked":
-            threading.Thread(target=self._keep, daemon=True).start()
+            threading.Thread(target=self._renew, daemon=True).start()
             return
-        result = self._keeper.finish()
+        result = self._holder.finish()
         if word != "held":
-            raise HostError(host, f"cannot take its lock; mend this: {printable(result.stderr)}")
+            raise HostError(host, f"cannot take its lock; fix this: {printable(result.stderr)}")
         if holder.startswith(holder_name()):
             raise HostError(host, "is the same machine as another host; check its address")
         raise HostLockedError(
@@ -34,16 +34,16 @@ class HostLock:
         )
 
     def fenced(self, argv: list[str]) -> list[str]:
-        """`argv`, to be run only while this lock is held."""
+        """Wrap `argv` so that the host runs it only while this lock is held."""
         return script("fenced", self._token, *argv)
 
     def release(self) -> None:
         self._released.set()
-        self._keeper.close()
+        self._holder.close()
 
-    def _keep(self) -> None:
+    def _renew(self) -> None:
         with contextlib.suppress(HostError):
             while not self._released.wait(PATIENCE / 12):
-                self._keeper.allow(PATIENCE)
-                if not self._keeper.write(b"\n"):
+                self._holder.allow(PATIENCE)
+                if not self._holder.write(b"\n"):
                     return

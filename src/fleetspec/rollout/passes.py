@@ -20,7 +20,7 @@ def run(
     say: Callable[[str], None],
     interrupted: Callable[[], bool],
 ) -> Rollout:
-    """`prepare` checks and builds a later pass's plan. Gives the outcome of all passes."""
+    """Return the outcome of all passes. `prepare` checks and builds a later pass's plan."""
     _vouch(survey)
     rollout = Rollout(survey.targets, survey.waves(), say, interrupted)
     rollout.run()
@@ -40,7 +40,7 @@ def run(
         if interrupted():
             rollout.stopped_because = "interrupted"
         elif None in made.values():
-            rollout = _again(survey, rollout, prepare)
+            rollout = _next_pass(survey, rollout, prepare)
         else:
             if not survey.custody.moves:
                 _settle(healthy.values(), rollout)
@@ -53,8 +53,8 @@ def run(
     return rollout
 
 
-def _again(survey: Survey[Target], earlier: Rollout, prepare: Callable[[], None]) -> Rollout:
-    """Only owners change in it, so it does not soak."""
+def _next_pass(survey: Survey[Target], earlier: Rollout, prepare: Callable[[], None]) -> Rollout:
+    """Run another pass. It only changes owners, so it does not soak."""
     earlier.announce("Telling the hosts of the new owners")
     session.look(survey)
     for name, reason in earlier.reasons.items():

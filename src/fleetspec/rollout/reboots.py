@@ -1,4 +1,4 @@
-"""Rebooting one host: what a new kernel would cost, the reboot, and the wait for its return."""
+"""Reboots one host: counts what a new kernel would cost, reboots, and waits for the host."""
 
 import contextlib
 import time
@@ -55,14 +55,14 @@ def stakes(fleet: Fleet, instances: Iterable[control.InstanceInfo]) -> Stakes:
 
 
 def put_to_sleep(connection: Connection, *, force: bool) -> list[str]:
-    """Gives a line for each agent that could not be saved, which only `force` allows."""
+    """Return a line for each agent that could not be saved, which only `force` allows."""
     with contextlib.closing(Control(connection)) as scheduler:
         causes = scheduler.call(control.CLOSE, control.Close(force=force), timeout=_SAVING_SECONDS)
     lines = [errors.printable(f"{name}: {cause}") for name, cause in sorted(causes.items())]
     if lines and not force:
         heading = (
             f"not rebooted, as {len(lines)} of its agents could not be saved; "
-            "mend that, or add --force to give up their memory"
+            "fix that, or add --force to give up their memory"
         )
         raise errors.HostError(connection.host.name, "\n  ".join([heading, *lines[:_NAMED]]))
     return lines
@@ -75,13 +75,13 @@ def begin(connection: Connection) -> None:
         if result.status > 0:
             raise errors.HostError(
                 connection.host.name,
-                f"`systemctl reboot` failed ({errors.printable(result.stderr)}); mend that and "
+                f"`systemctl reboot` failed ({errors.printable(result.stderr)}); fix that and "
                 f"try again. Its agents can wake in {control.CLOSED_SECONDS} s",
             )
 
 
 def await_return(host: Host, before: Boot, seconds: float) -> Boot:
-    """Until it has booted anew and its scheduler answers."""
+    """Wait until the host has booted again and its scheduler answers."""
     deadline, state = time.monotonic() + seconds, "it has not gone down yet"
     while time.monotonic() < deadline:
         time.sleep(_PAUSE_SECONDS)

@@ -14,7 +14,7 @@ _FAR_AHEAD = 86400
 
 
 def carry(targets: Collection[Target]) -> dict[str, str]:
-    """Gives the reason for each host whose records were not copied. It is safe to repeat."""
+    """Return the reason for each host whose records were not copied. It is safe to repeat."""
     keeper = next((target for target in targets if target.host.state == "active"), None)
     failures = {}
     for source in targets:
@@ -30,9 +30,8 @@ def carry(targets: Collection[Target]) -> dict[str, str]:
 
 
 def _copy(source: Target, keeper: Target) -> None:
-    with source.scheduler() as giver, keeper.scheduler() as taker:
-        use = giver.call(control.USE, metering.Period(since=time.time() + _FAR_AHEAD))
+    with source.scheduler() as sender, keeper.scheduler() as receiver:
+        use = sender.call(control.USE, metering.Period(since=time.time() + _FAR_AHEAD))
         for each in (use, *use.copies):
-            transfer.pass_on(
-                f"{metering.METER_PATH}?{urlencode({'name': each.meter})}", giver, taker
-            )
+            query = urlencode({"name": each.meter})
+            transfer.pass_on(f"{metering.METER_PATH}?{query}", sender, receiver)

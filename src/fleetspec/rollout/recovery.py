@@ -1,4 +1,4 @@
-"""Having living hosts take units from the bucket: a lost host's, or those of replaced storage."""
+"""Restores units from the bucket, for a lost host or for one whose storage was replaced."""
 
 import time
 from collections import defaultdict
@@ -16,7 +16,7 @@ from fleetspec.spec.problems import suggest
 from fleetspec.ssh.errors import HostError
 
 _NOTICE = transit.POLL_SECONDS + 2
-_INCOMPLETE = "some instances were not recovered; mend that, or give them up with --partial"
+_INCOMPLETE = "some instances were not recovered; fix that, or give them up with --partial"
 
 
 def fence_earlier_machine(target: Target) -> None:
@@ -77,7 +77,7 @@ class Rescue:
     def carry_out(
         self, moves: Iterable[Move], healthy: Sequence[Target], say: Callable[[str], None]
     ) -> dict[Move, str | None]:
-        """As `moving.carry_out`."""
+        """Recover the lost hosts' units. Map each attempted move to its failure or None."""
         self._fence(healthy, say)
         outcomes: dict[Move, str | None] = {}
         queues: dict[str, dict[str, list[Move]]] = defaultdict(lambda: defaultdict(list))

@@ -1,4 +1,4 @@
-"""The part of the health gate that starts each changed agent once."""
+"""The part of the health check that starts each changed agent once."""
 
 from collections.abc import Callable, Iterable
 
@@ -16,7 +16,7 @@ TRYOUT_SECONDS = 1800
 def changed(
     wanted: Iterable[AgentConfig], proven: Iterable[AgentConfig], *, new_guest: bool = False
 ) -> list[AgentConfig]:
-    """One agent for each way of starting that no agent in `proven` has.
+    """Return one agent for each way of starting that no agent in `proven` has.
 
     A new guest needs new templates, and a warm one is refused if the agent lacks its callback.
     """
@@ -45,7 +45,7 @@ def run(
             ending = f". Its last output:\n    {output}" if output else ""
             raise HostError(
                 host,
-                f"a scratch instance of {name} did not start: {cause}. Mend its image or its "
+                f"a scratch instance of {name} did not start: {cause}. Fix its image or its "
                 f"settings, and apply again{ending}",
             )
 

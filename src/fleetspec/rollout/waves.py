@@ -80,16 +80,16 @@ class Rollout:
 
     def _apply(self, target: Target) -> None:
         if not target.plan.has_changes:
-            with self._watching(target):
+            with self._recording_failure(target):
                 health_check.record_commit(target)
             return
-        with self._watching(target, undo=lambda: _revert(target, even_confirmed=False)):
+        with self._recording_failure(target, undo=lambda: _revert(target, even_confirmed=False)):
             deploy_context.deploy(target)
             self.outcomes[target.name] = "changed"
             target.say("done", "healthy")
 
     def _soak(self, wave: Wave, more_to_do: bool) -> bool:
-        """Time counts from each host's gate, so a rerun cannot skip what is left of it."""
+        """The soak counts from each host's health check, so a rerun cannot skip the rest."""
         left = {}
         for target in self._healthy(wave):
             passed_at, applied = target.progress.passed_at, target.observed.applied
@@ -112,22 +112,22 @@ class Rollout:
 
     def _recheck(self, target: Target) -> None:
         is_new = target.progress.switched or not target.observed.confirmed
-        with self._watching(target, undo=lambda: _revert(target, even_confirmed=is_new)):
+        with self._recording_failure(target, undo=lambda: _revert(target, even_confirmed=is_new)):
             health_check.check_after_soak(target)
             target.say("soak", "still healthy")
 
     def _retire(self, target: Target) -> None:
-        with self._watching(target):
+        with self._recording_failure(target):
             health_check.retire_previous(target)
 
     def _erase(self, target: Target) -> None:
         if self.outcomes[target.name] != "changed":
             return
-        with self._watching(target):
+        with self._recording_failure(target):
             health_check.drop_earlier_lifetimes(target)
         if not target.plan.destroys:
             return
-        with self._watching(target), target.scheduler() as scheduler:
+        with self._recording_failure(target), target.scheduler() as scheduler:
             target.connector.change(["true"])  # Fails if the lock is lost.
             present = scheduler.call(control.INSTANCES)
             erased: set[str] = set()
@@ -141,7 +141,9 @@ class Rollout:
                         target.say("erase", f"warning: not reached: {printable(what)}")
 
     @contextlib.contextmanager
-    def _watching(self, target: Target, undo: Callable[[], str] | None = None) -> Iterator[None]:
+    def _recording_failure(
+        self, target: Target, undo: Callable[[], str] | None = None
+    ) -> Iterator[None]:
         try:
             yield
         except Interrupted:

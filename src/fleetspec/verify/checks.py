@@ -18,7 +18,7 @@ from fleetspec.ssh.control import Control
 Findings = Iterator[str]
 Check = Callable[[Host, Target], Findings]
 
-MEND = "run `fleetspec apply`"
+REMEDY = "run `fleetspec apply`"
 
 
 class Skipped(Exception):
@@ -28,16 +28,16 @@ class Skipped(Exception):
 def packages_are_installed(host: Host, target: Target) -> Findings:
     for name in layout.PACKAGES:
         if not host.package(name).is_installed:
-            yield f"{name} is not installed; {MEND}"
+            yield f"{name} is not installed; {REMEDY}"
 
 
 def units_are_enabled_and_running(host: Host, target: Target) -> Findings:
     for unit in layout.UNITS:
         properties = host.service(unit).systemd_properties
         if properties.get("ActiveState") != "active":
-            yield f"{unit} is not running; {MEND}"
+            yield f"{unit} is not running; {REMEDY}"
         if properties.get("UnitFileState") != "enabled":
-            yield f"{unit} would not start at boot; {MEND}"
+            yield f"{unit} would not start at boot; {REMEDY}"
 
 
 def state_is_private_to_root(host: Host, target: Target) -> Findings:
@@ -49,7 +49,7 @@ def state_is_private_to_root(host: Host, target: Target) -> Findings:
     for path, mode in private.items():
         file = host.file(path)
         if not file.exists:
-            yield f"{path} is missing; {MEND}"
+            yield f"{path} is missing; {REMEDY}"
         elif (file.uid, file.mode) != (0, mode):
             yield f"{path} is {file.mode:o} and {file.user}'s; make it {mode:o} and root's"
 
@@ -58,7 +58,7 @@ def artifacts_match_their_checksums(host: Host, target: Target) -> Findings:
     for name in target.plan.artifacts:
         path = f"{layout.artifacts_dir(target.host.storage.path)}/{name}"
         if host.run("cd %s && sha256sum --check --status %s", path, layout.CHECKSUMS).failed:
-            remedy = MEND if name in target.plan.pushes else f"delete it and {MEND}"
+            remedy = REMEDY if name in target.plan.pushes else f"delete it and {REMEDY}"
             yield f"{path} is missing or damaged; {remedy}"
 
 
@@ -73,17 +73,17 @@ def firecracker_and_jailer_run(host: Host, target: Target) -> Findings:
 
 def configuration_matches_the_spec(host: Host, target: Target) -> Findings:
     yield from target.plan.refusals
-    yield from (f"{what}; {MEND}" for what in target.plan.drift)
+    yield from (f"{what}; {REMEDY}" for what in target.plan.drift)
     if target.plan.has_changes and not target.plan.drift:
         yield "changes are pending; see `fleetspec plan`"
 
 
 def scheduler_is_healthy(host: Host, target: Target) -> Findings:
     if target.observed.health is None:
-        yield f"the scheduler does not answer; {MEND}"
+        yield f"the scheduler does not answer; {REMEDY}"
         return
     if target.observed.health.digest != target.release.digest:
-        yield f"the scheduler serves another release than the spec's; {MEND}"
+        yield f"the scheduler serves another release than the spec's; {REMEDY}"
     yield from Control(target.connector.connection).call(control.STATUS).problems
 
 
@@ -107,7 +107,7 @@ def running_vms_are_jailed(host: Host, target: Target) -> Findings:
 
 
 def for_fleet(fleet: Fleet, pins: packages.Pins) -> tuple[Check, ...]:
-    """Every check. The mirror is asked once, however many hosts there are."""
+    """Return every check. The mirror is asked once, however many hosts there are."""
     asking = threading.Lock()
 
     @functools.cache

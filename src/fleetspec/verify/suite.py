@@ -8,14 +8,14 @@ from testinfra.backend.base import BaseBackend, CommandResult
 from testinfra.host import Host
 
 from fleetspec import spec
-from fleetspec.contract.host import Record
+from fleetspec.contract.record import Record
 from fleetspec.engine import runner
 from fleetspec.planning.intent import Intent
 from fleetspec.rollout.session import surveyed
 from fleetspec.rollout.target import Target
 from fleetspec.ssh.connection import Connection
 from fleetspec.ssh.errors import HostError
-from fleetspec.verify.checks import MEND, Check, Skipped, for_fleet
+from fleetspec.verify.checks import REMEDY, Check, Skipped, for_fleet
 
 CHECK_SECONDS = 900
 
@@ -65,7 +65,7 @@ def _check(target: Target, checks: Sequence[Check]) -> Iterator[Result]:
     if target.plan.errors:
         return
     if not target.observed.release:
-        yield outcome("provisioned", [f"this host is not provisioned; {MEND}"])
+        yield outcome("provisioned", [f"this host is not provisioned; {REMEDY}"])
         return
     backend = _Backend(target.connector.connection)
     host = Host(backend)

@@ -3,7 +3,7 @@
 # starts after its apply has lost the host is refused.
 exec 8>>"$STEP_LOCK"
 flock --wait 600 8 || die "a step of an earlier apply is still running; wait for it, then apply again"
-apply_lock_is_held && read -r token <"$APPLY_LOCK" && [ "$token" = "$1" ] ||
+{ apply_lock_is_held && read -r token <"$APPLY_LOCK" && [ "$token" = "$1" ]; } ||
     die "this apply has lost its lock on the host; apply again"
 shift
 umask 022

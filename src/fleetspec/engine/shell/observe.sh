@@ -8,6 +8,7 @@ first_line() { local line; read -r line <"$2" && say "$1" "$line"; }
 packed() { printf '%s ' "$1"; gzip -1 | base64 -w0; echo; }
 
 machine() {
+    # shellcheck source=/dev/null
     say system "$(. /etc/os-release && echo "$ID $VERSION_ID")"
     say architecture "$(uname -m)"
     say now "$EPOCHSECONDS"
@@ -18,6 +19,7 @@ machine() {
     [ -f /etc/ssh/lab_authorized_keys ] && say lab yes
     grep -qwE 'vmx|svm' /proc/cpuinfo && say virtualisation yes
     first_line smt /sys/devices/system/cpu/smt/active
+    # shellcheck disable=SC2086  # It is a list of words.
     dpkg-query -W -f 'package ${db:Status-Status} ${Package}\n' $PACKAGES
 }
 
@@ -82,6 +84,7 @@ release() (
 scheduler() {
     local health
     find /etc/systemd/system -maxdepth 2 -name 'fleetspec-*' -type l -printf 'link %p %l\n'
+    # shellcheck disable=SC2086  # It is a list of words.
     systemctl show -p Id,ActiveState,DropInPaths $UNITS | packed units
     health=$(ask_health)
     [ -n "$health" ] || return

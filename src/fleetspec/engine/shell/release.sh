@@ -1,5 +1,5 @@
 # A release from upload to confirmation. The first argument names the function to run.
-# `previous` always names a release that passed its health gate; those hold $APPLIED. The host
+# `previous` always names a release that passed its health check; those hold $APPLIED. The host
 # can go back to it for as long as it has its secrets.
 set -o pipefail
 
@@ -143,13 +143,13 @@ load() {
 go_back() {
     local failed good also
     failed=$(readlink "$CURRENT")
-    good=$(readlink "$PREVIOUS") && [ -d "$PREVIOUS/secrets/" ] ||
+    { good=$(readlink "$PREVIOUS") && [ -d "$PREVIOUS/secrets/" ]; } ||
         die "it has no earlier release to go back to"
     [ "$failed" = "$good" ] || rm -f "$CURRENT/$APPLIED"
     point "$CURRENT" "$good" || exit
-    if ! load; then
+    if ! load ''; then
         # State can outgrow a release, as when a new tenant key is already in use.
-        point "$CURRENT" "$failed" && load 2>/dev/null &&
+        point "$CURRENT" "$failed" && load '' 2>/dev/null &&
             die "it stays on the new release, which alone can serve it"
         point "$CURRENT" "$good"
         also=", where its scheduler does not start either"

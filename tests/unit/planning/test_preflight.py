@@ -10,7 +10,7 @@ from fleetspec.placement.placement import place
 from fleetspec.planning import preflight
 from fleetspec.render.desired import desired_hosts
 from tests.support import specs
-from tests.unit.test_rollout_planning import FIT
+from tests.support.plans import FIT
 
 
 @pytest.fixture(scope="module")

@@ -1,68 +1,24 @@
 """The decisions of plan and apply that need no host."""
 
 import io
-import subprocess
 import tarfile
 from dataclasses import replace
-from unittest import mock
 
 import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetspec import spec
-from fleetspec.contract import layout
 from fleetspec.contract.control import Health, InstanceInfo
 from fleetspec.contract.host import PerUser
-from fleetspec.engine import scripts
 from fleetspec.errors import UsageError
-from fleetspec.images import pins
-from fleetspec.placement import custody
-from fleetspec.planning import history, hostplan, losses, observed, planfile, preflight
-from fleetspec.planning.intent import Intent
-from fleetspec.planning.release import WantedRelease
-
-FLEET = """
-version: 1
-name: tiny
-firecracker: {version: "1.16.2"}
-hosts:
-  one: {address: one.invalid, capacity: {vcpus: 4, memory: 8GiB, disk: 100GiB}}
-images:
-  notes: {debian: {packages: [python3]}, command: [python3]}
-tenants:
-  demo:
-    key: {env: DEMO_KEY}
-    agents:
-      notes: {image: notes, count: 2}
-"""
-TENANT_KEY = "secrets/tenants/demo/keys/0"
-FIT = observed.Machine(
-    system="debian 13",
-    architecture="x86_64",
-    systemd=True,
-    controllers=frozenset({"cpu", "memory", "pids"}),
-    kvm=True,
-    virtualisation=True,
-    tun=True,
-    smt=False,
-    filesystem="xfs",
-    mount_options=frozenset({"rw"}),
-    reflinks=True,
-    free_bytes=2**40,
-    unmounted=False,
-    in_the_way="",
-    foreign="",
-)
+from fleetspec.planning import history, losses, observed, planfile, preflight
+from tests.support.plans import FIT, FLEET, TENANT_KEY, intent_in, plan_for, release_of
 
 
 @pytest.fixture(scope="module")
 def intent(tmp_path_factory):
-    path = tmp_path_factory.mktemp("tiny") / "fleet.yaml"
-    path.write_text(FLEET)
-    with mock.patch.object(pins, "resolve", pins.held):  # No mirror is asked.
-        return Intent.of(spec.load(path), ())
+    return intent_in(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture(scope="module")
@@ -70,52 +26,10 @@ def desired(intent):
     return intent.desired["one"]
 
 
-def release_of(desired, secret=b"a tenant's key", key=b"this host's", on_host=None):
-    return WantedRelease.make(
-        desired.config, desired.files, {TENANT_KEY: secret}, key, on_host or {}
-    )
-
-
 def instance(name, state="asleep", **more):
     tenant, agent, key = [*name.split("/"), ""][:3]
     return InstanceInfo(
         name=name, tenant=tenant, agent=agent, key=key, host="one", state=state, **more
-    )
-
-
-def plan_for(intent, **differences):
-    """The plan for a host that has it all, but for `differences`."""
-    desired = intent.desired["one"]
-    release = release_of(desired)
-    has = replace(
-        observed.parse(["end yes"]),
-        machine=FIT,
-        packages=frozenset(layout.PACKAGES),
-        directories={
-            "/etc/fleetspec": "755 0:0",
-            "/etc/fleetspec/releases": "755 0:0",
-            "/var/lib/fleetspec": "700 0:0",
-            "/var/lib/fleetspec/artifacts": "755 0:0",
-        },
-        artifacts=dict.fromkeys(hostplan.artifacts(desired, "3.13"), True),
-        links=hostplan.unit_links(),
-        active_units=frozenset(layout.UNITS),
-        release="releases/any",
-        confirmed=True,
-        manifest=release.manifest,
-        listing=release.listing,
-        config=desired.config,
-        agents=tuple(desired.agents.values()),
-        health=Health(version="0", digest=release.digest, runtime=desired.config.runtime),
-        instances=[],
-    )
-    host, has = intent.fleet.hosts["one"], replace(has, **differences)
-    alone = {
-        "fleet": intent.fleet,
-        "custody": custody.find(intent.fleet, intent.lock.placement, {}),
-    }
-    return hostplan.make(
-        host, desired, release, has, unresolved={}, commit=None, rolls_back=False, **alone
     )
 
 
@@ -281,11 +195,6 @@ def test_commit_time_decides_where_the_other_commit_is_unknown(tmp_path):
     assert history.commit_of(tmp_path) is None
     assert history.is_older(tmp_path, ours, theirs)
     assert not history.is_older(tmp_path, theirs, ours)
-
-
-@pytest.mark.parametrize("name", ["artifact", "fenced", "lock", "observe", "release", "storage"])
-def test_each_script_is_valid_shell(name):
-    subprocess.run(["bash", "-n", "-c", scripts.script(name)[2]], check=True)
 
 
 def test_users_instances_are_kept_by_a_rename_and_doomed_with_their_agent_or_shard(desired):

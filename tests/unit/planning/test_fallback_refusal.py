@@ -4,18 +4,15 @@ from dataclasses import replace
 
 import pytest
 
-from fleetspec import spec
 from fleetspec.images import fallback
 from fleetspec.planning import observed
-from fleetspec.planning.intent import Intent
 from fleetspec.spec.fleet import Firecracker
-from tests.unit.test_rollout_planning import FIT, FLEET, plan_for
+from tests.support.plans import FIT, intent_in, plan_for
 
 
 @pytest.mark.parametrize(("said", "errors"), [([], (fallback.REFUSAL,)), (["lab yes"], ())])
 def test_a_host_that_no_lab_made_is_refused(tmp_path, said, errors):
-    (tmp_path / "fleet.yaml").write_text(FLEET)
-    intent = Intent.of(spec.load(tmp_path), ())
+    intent = intent_in(tmp_path)
     release = Firecracker(fallback.VERSION, tmp_path / "any.tgz", fallback.USUAL_SHA256)
     intent = replace(intent, fleet=replace(intent.fleet, firecracker=release))
     machine = replace(FIT, lab=observed.parse([*said, "end yes"]).machine.lab)
