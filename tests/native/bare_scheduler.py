@@ -5,6 +5,7 @@ Run as a program, it restores a checkpoint and is killed at a step.
 """
 
 import asyncio
+import contextlib
 import logging
 import os
 import signal
@@ -16,12 +17,8 @@ from pathlib import Path
 import msgspec
 
 from fleetspec.contract import control, layout
-from fleetspec.scheduler.backup.service import Backup
-from fleetspec.scheduler.control.calls import Calls
-from fleetspec.scheduler.groups.hooks import Groups
+from fleetspec.scheduler import wiring
 from fleetspec.scheduler.lifecycle import disks, handshake, reconciliation, wake
-from fleetspec.scheduler.lifecycle.manager import InstanceManager
-from fleetspec.scheduler.migration import destination, source
 from fleetspec.scheduler.system import release
 from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.ssh.errors import RefusedError
@@ -38,12 +35,14 @@ class Scheduler:
         self.do(self._begin())
 
     async def _begin(self):
-        self.host = InstanceManager(release.load(self.directory))
-        self.host.hooks.groups = Groups(self.host)
-        self.backup = Backup(self.host)
-        self._calls = Calls(self.host, self.backup, self.directory, "runtime")
-        await source.finish(self.host)
-        await destination.finish(self.host)
+        """The background loops are not started, so a test takes each of their steps itself."""
+        self.wired = wiring.Scheduler(self.directory, "runtime")
+        self.host, self._calls = self.wired.manager, self.wired.calls
+        await self.wired.finish_moves()
+
+    @property
+    def backup(self):
+        return self.wired.load_for_moves()
 
     def close(self):
         self.do(self.host.stores.close())
@@ -80,7 +79,9 @@ class Scheduler:
     def reload(self):
         async def serve():
             new = release.load(self.directory)
-            with self.backup.following(new):
+            with contextlib.ExitStack() as hooks:
+                for hook in self.host.hooks.reload:
+                    hooks.enter_context(hook(new))
                 served = self.host.registry.handovers.over(new)
                 async with reconciliation.renaming(self.host, served):
                     self.host.registry.serve(new)

@@ -60,7 +60,7 @@ class Reviewed:
         raise OperationError("failed", "the scratch VM did not start")
 
     async def open_a_websocket(self):
-        self.gate.instance.run.callers.sending = 1
+        self.gate.instance.vm.callers.sending = 1
 
     def deploy(self):
         self.gate.apply()
@@ -159,10 +159,10 @@ def test_the_bucket_hears_of_a_high_action_before_the_service_does(agent, gate):
     gate.apply()
     heard = []
 
-    async def witness(_instance, action):
+    async def replicate(_instance, action):
         heard.append((action.tier, action.state, len(gate.service.effects("/deploy"))))
 
-    gate.host.backup = SimpleNamespace(witness=witness)
+    gate.host.hooks.backup = SimpleNamespace(replicate=replicate)
     assert gate.ask(*DEPLOY)[0] == 200
     eventually(lambda: len(heard) == 2)
     assert gate.ask("POST", "/billing/quotes/1", {"amount": 1})[0] == 200

@@ -68,7 +68,7 @@ def test_an_apply_mends_the_url_for_a_pending_action(gate, quick):
 
 def test_the_next_scheduler_announces_what_the_last_could_not(tmp_path):
     async def mind(host):
-        return host.tasks.spawn(monitor.mind_forever(host))
+        return host.tasks.spawn(monitor.run(host))
 
     async def stop(task):
         task.cancel()

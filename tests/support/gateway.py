@@ -17,10 +17,8 @@ from ruamel.yaml import YAML
 from fleetspec.contract import control, layout
 from fleetspec.guest.services import Door
 from fleetspec.scheduler.actions import monitor
-from fleetspec.scheduler.gateway.server import Gateway
-from fleetspec.scheduler.ingress.server import Ingress
+from fleetspec.scheduler.ingress_backend import new_ingress
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
-from fleetspec.scheduler.relay.forwarding import Relay
 from fleetspec.scheduler.system.ports import Ports
 from fleetspec.scheduler.system.systemd import Systemd
 from tests.native.bare_scheduler import Scheduler, install
@@ -113,7 +111,7 @@ class Site:
 
     async def _begin(self):
         host = self.host
-        self._gateway = Gateway(host)
+        self._gateway = self.scheduler.wired.gateway
         self.instance = instance = await host.registry.find("sales/clerk")
         vm = mock.MagicMock()
         vm.jail.gateway_socket, vm.process.ended = self.root / "vsock", asyncio.Future()
@@ -124,8 +122,8 @@ class Site:
         instance.vm.enter("ready")
         for hook in host.hooks.vm_started:
             hook(instance, instance.vm)
-        self._minding = host.tasks.spawn(monitor.mind_forever(host))
-        ingress, self._ports = Ingress(host, Relay()), Ports(Systemd())
+        self._minding = host.tasks.spawn(monitor.run(host))
+        ingress, self._ports = new_ingress(self.scheduler.wired), Ports(Systemd())
         with ingress.following(host.release), self._ports.switching(ingress.doors(host.release)):
             pass
 

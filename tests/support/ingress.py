@@ -17,7 +17,7 @@ from yarl import URL
 from fleetspec.contract import layout
 from fleetspec.contract.host import Client, IngressConfig, TenantConfig
 from fleetspec.scheduler.ingress.server import Ingress
-from fleetspec.scheduler.lifecycle import wake
+from fleetspec.scheduler.ingress_backend import LocalBackend
 from fleetspec.scheduler.lifecycle.callers import Callers
 from fleetspec.scheduler.relay.forwarding import Relay
 from fleetspec.scheduler.state.counts import InstanceCounts
@@ -47,15 +47,16 @@ class Site:
     def __init__(self, directory):
         self.directory, self.port = directory, free_port()
         self.relay, self.ports = Relay(), Ports(Systemd())
-        self.ingress = Ingress(self, self.relay)
         self.awake = asyncio.Event()
         self.awake.set()
         self.refusal, self.routed, self.woken, self.open = None, [], 0, 0
         self.vm_ended, self.notice = asyncio.Future(), None
         self.session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
-        self.standing, self.peers, self.peer_keys = "member", None, {}
-        nothing = SimpleNamespace(named=lambda *_: None, census=InstanceCounts())
+        self.membership, self.peers, self.peer_keys = "member", None, {}
+        nothing = SimpleNamespace(named=lambda *_: None, counts=InstanceCounts())
         self.pseudonyms = Pseudonyms(nothing, lambda: self.release, list)
+        self.registry = self.audit = self  # This object stands for the manager and its parts.
+        self.ingress = Ingress(LocalBackend(SimpleNamespace(manager=self, calls=None), self.relay))
         self.install(*certificates.issue())
 
     async def agent(self, request):
@@ -70,7 +71,7 @@ class Site:
         return SimpleNamespace(row=row)
 
     @contextlib.asynccontextmanager
-    async def admitted(self, *_):
+    async def lease(self, *_):
         await self.awake.wait()
         self.woken += 1
         self.open += 1
@@ -141,10 +142,7 @@ def with_site(test):
         agent = web.Server(lambda request: site.agent(request), access_log=None)
         server = await asyncio.get_running_loop().create_server(agent, "127.0.0.1", 0)
         site.agent_port = server.sockets[0].getsockname()[1]
-        with (
-            mock.patch.object(layout, "GUEST_ADDRESS", "127.0.0.1"),
-            mock.patch.object(wake, "admitted", site.admitted),
-        ):
+        with mock.patch.object(layout, "GUEST_ADDRESS", "127.0.0.1"):
             site.reload()
             async with site.session, asyncio.timeout(60):
                 await test(site, **arguments)

@@ -10,31 +10,64 @@ import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 
 from fleetspec.contract import layout
-from fleetspec.scheduler.actions import approvers
 from fleetspec.scheduler.control import server
 from fleetspec.scheduler.control.exporter import Exporter
-from fleetspec.scheduler.ingress.server import Ingress
 from fleetspec.scheduler.lifecycle import network_policy, shutdown
-from fleetspec.scheduler.relay.forwarding import Relay
 from fleetspec.scheduler.system import logs, release
 from fleetspec.scheduler.system.errors import OperationError, harmless
 from fleetspec.scheduler.system.ports import Ports
 from fleetspec.scheduler.system.systemd import Systemd
 from fleetspec.scheduler.wiring import Scheduler
 
+if TYPE_CHECKING:
+    from fleetspec.scheduler.ingress.server import Ingress
+
 log = logging.getLogger(__name__)
 
 _FINISH_SECONDS = 20
 
 
+class Listeners:
+    """The host's TCP ports. The ingress is loaded with the first release that has one."""
+
+    def __init__(self, scheduler: Scheduler, ports: Ports, runtime: str) -> None:
+        self._scheduler, self._ports = scheduler, ports
+        self._exporter = Exporter(scheduler.manager, runtime)
+        self._ingress: Ingress | None = None
+
+    @contextlib.contextmanager
+    def following(self, new: release.Release) -> Iterator[None]:
+        if any(tenant.approver_tokens for tenant in new.tenants.values()):
+            from fleetspec.scheduler.actions import approvers
+
+            approvers.check_tokens(new)
+        if self._ingress is None and (new.host.ingress or new.host.peers):
+            from fleetspec.scheduler import ingress_backend
+
+            self._ingress = ingress_backend.new_ingress(self._scheduler)
+        doors = self._exporter.doors(new)
+        with contextlib.ExitStack() as stack:
+            if self._ingress:
+                is_reload = new is not self._scheduler.manager.release
+                stack.enter_context(self._ingress.following(new, is_reload=is_reload))
+                doors = self._ingress.doors(new) + doors
+            with self._ports.switching(doors):
+                yield
+
+    async def finish(self) -> None:
+        self._ports.stop_accepting()
+        if self._ingress:
+            await self._ingress.finish()
+
+
 def main(runtime: str) -> None:
     os.umask(0o077)
     journal = logs.begin()
-    gc.freeze()  # what was imported never becomes garbage, and walking it delays wakes
     try:
         asyncio.run(_serve(runtime, journal))
     except OperationError as error:
@@ -48,25 +81,19 @@ async def _serve(runtime: str, journal: logs.JournalHandler) -> None:
     loop.set_default_executor(ThreadPoolExecutor(2 * (os.cpu_count() or 1) + 16))
     stopping = asyncio.Event()
     loop.add_signal_handler(signal.SIGTERM, stopping.set)
-    systemd, relay = Systemd(), Relay()
+    systemd = Systemd()
 
     scheduler = Scheduler(Path(layout.CURRENT), runtime)
     manager = scheduler.manager
     journal.conceal = manager.audit.pseudonyms.conceal
-    ports, ingress, exporter = Ports(systemd), Ingress(manager, relay), Exporter(manager, runtime)
-
-    @contextlib.contextmanager
-    def listening(new: release.Release) -> Iterator[None]:
-        approvers.check_tokens(new)
-        with ingress.following(new), ports.switching(ingress.doors(new) + exporter.doors(new)):
-            yield
-
-    manager.hooks.reload.append(listening)
-    with listening(manager.release):
+    listeners = Listeners(scheduler, Ports(systemd), runtime)
+    manager.hooks.reload.append(listeners.following)
+    with listeners.following(manager.release):
+        gc.freeze()  # What was imported never becomes garbage, and walking it delays wakes.
         await scheduler.start()
 
     runner = web.AppRunner(
-        server.application(manager, relay, scheduler.calls),
+        server.application(manager, None, scheduler.calls),
         access_log=None,
         auto_decompress=False,
         shutdown_timeout=_FINISH_SECONDS,
@@ -78,16 +105,17 @@ async def _serve(runtime: str, journal: logs.JournalHandler) -> None:
     log.info("serving release %s", manager.release.digest)
 
     await stopping.wait()
-    sending = asyncio.create_task(scheduler.gateway.finish())
+    manager.ledger.is_closing = True
+    sending = asyncio.create_task(scheduler.gateway.finish()) if scheduler.gateway else None
     for instance in list(manager.registry.loaded.values()):
         if instance.held_callers:  # no reply can come in time
             instance.held_callers.hang_up()
             instance.held_callers = None
     # Operators' calls end first, so that no application queues behind a slow one.
     await asyncio.wait([asyncio.create_task(runner.cleanup())], timeout=_FINISH_SECONDS)
-    ports.stop_accepting()
-    await ingress.finish()
-    await sending
+    await listeners.finish()
+    if sending:
+        await sending
     if manager.database.counts.may_run and await systemd.is_shutting_down():
         manager.tasks.spawn(systemd.ask_for_time_forever())
         for name, cause in (await shutdown.close(manager)).items():

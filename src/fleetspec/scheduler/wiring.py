@@ -1,20 +1,35 @@
-"""Puts the scheduler's parts together, without the listeners and signals of its process."""
+"""Puts the scheduler's parts together, without the listeners and signals of its process.
 
-from collections.abc import Callable
+Only the core is imported at the top. Any other package is loaded when the spec, the stored state
+or a control call first needs it, and then stays. A late import reads the same code as an early
+one: the launcher names artifacts that never change, and the garbage collector keeps them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from fleetspec.scheduler.actions import monitor
-from fleetspec.scheduler.backup.service import Backup
+from fleetspec.contract import risk
 from fleetspec.scheduler.control.calls import Calls
 from fleetspec.scheduler.controllers import startup
-from fleetspec.scheduler.gateway.server import Gateway
-from fleetspec.scheduler.groups.hooks import Groups
 from fleetspec.scheduler.lifecycle import recovery
+from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
-from fleetspec.scheduler.migration import destination, source
+from fleetspec.scheduler.lifecycle.running_vm import RunningVm
 from fleetspec.scheduler.system import release
 from fleetspec.scheduler.system.storage import Storage
 from fleetspec.scheduler.vm.vmm import Firecracker, Vmm
+
+if TYPE_CHECKING:
+    from fleetspec.scheduler.backup.service import Backup
+    from fleetspec.scheduler.gateway.server import Gateway
+
+# These say that the host was declared lost, or that a bucket may still hold something to erase.
+_BACKUP_STATE = ("standing.json", "backup.json", "buckets", "unerased")
 
 
 class Scheduler:
@@ -23,21 +38,105 @@ class Scheduler:
     ) -> None:
         """`current` is the link to the release, which a reload reads again."""
         manager = self.manager = InstanceManager(release.load(current), vmm)
-        manager.hooks.groups = Groups(manager)
-        startup.watch_vms(manager)
-        self.gateway, self.backup = Gateway(manager), Backup(manager)
-        self.calls = Calls(manager, self.backup, current, runtime)
+        self.calls = Calls(manager, self.load_for_moves, current, runtime)
+        self.backup: Backup | None = None
+        self.gateway: Gateway | None = None
+        self._has_groups = self._has_actions = self._is_started = False
+        self._loops: dict[str, Callable[[], Awaitable[None]]] = {}  # These wait for `start`.
+        manager.hooks.vm_started.append(self._attach_gateway)
+        manager.hooks.reload.append(self._load_for_reload)
+        self._load_for_spec(manager.release)
+        self._load_for_stored_state()
 
     async def start(self) -> None:
         """Adopt what an earlier scheduler left, and start the background loops."""
         manager = self.manager
-        if manager.registry.membership == "unsure":
+        startup.watch_vms(manager)
+        if self.backup and manager.registry.membership == "unsure":
             await self.backup.ask_standing()
-        await monitor.recover(manager)
-        await source.finish(manager)
-        await destination.finish(manager)
+        if self._has_actions:
+            from fleetspec.scheduler.actions import monitor
+
+            await monitor.recover(manager)
+        await self.finish_moves()
         await recovery.recover(manager)
         startup.start_loops(manager)
-        manager.tasks.supervise("action monitor", lambda: monitor.mind_forever(manager))
-        manager.tasks.supervise("membership check", self.backup.watch_forever)
-        manager.tasks.supervise("backup", self.backup.upload_forever)
+        self._is_started = True
+        self._supervise({})
+
+    async def finish_moves(self) -> None:
+        if self.manager.registry.handovers.owners:
+            from fleetspec.scheduler.migration import destination, source
+
+            self.load_for_moves()
+            await source.finish(self.manager)
+            await destination.finish(self.manager)
+
+    def load_for_moves(self) -> Backup:
+        """An instance from another host or a bucket may bring stores and open actions with it."""
+        self._load_groups()
+        self._load_actions()
+        return self._load_backup()
+
+    def _load_for_spec(self, spec: release.Release) -> None:
+        if any(agent.config.group for agent in spec.agents.values()):
+            self._load_groups()
+        if any(agent.config.risk for agent in spec.agents.values()):
+            self._load_gateway()
+        if spec.host.backup:
+            self._load_backup()
+
+    def _load_for_stored_state(self) -> None:
+        storage, counts = self.manager.storage, self.manager.database.counts
+        if counts.has_seen_group or storage.footprints.exists():
+            self._load_groups()
+        if self.manager.ledger.open or counts.waiting:
+            self._load_actions()
+        if any((storage.root / name).exists() for name in _BACKUP_STATE):
+            self._load_backup()
+
+    @contextlib.contextmanager
+    def _load_for_reload(self, new: release.Release) -> Iterator[None]:
+        """A package that this loads appends its own hook, which the same reload then enters."""
+        self._load_for_spec(new)
+        yield
+
+    def _attach_gateway(self, instance: Instance, vm: RunningVm) -> None:
+        """The guest's boot decides, since a sleeping guest may be older than the spec."""
+        if instance.row.boot and risk.GATEWAY_VARIABLE in instance.row.boot.env:
+            self._load_gateway().attach(instance, vm)
+
+    def _load_groups(self) -> None:
+        from fleetspec.scheduler.groups.hooks import Groups
+
+        if not self._has_groups:
+            self.manager.hooks.groups, self._has_groups = Groups(self.manager), True
+
+    def _load_actions(self) -> None:
+        from fleetspec.scheduler.actions import monitor
+
+        if not self._has_actions:
+            self._has_actions = True
+            self._supervise({"action monitor": functools.partial(monitor.run, self.manager)})
+
+    def _load_gateway(self) -> Gateway:
+        from fleetspec.scheduler.gateway.server import Gateway
+
+        self._load_actions()
+        self.gateway = self.gateway or Gateway(self.manager)
+        return self.gateway
+
+    def _load_backup(self) -> Backup:
+        from fleetspec.scheduler.backup.service import Backup
+
+        if self.backup is None:
+            backup = self.backup = Backup(self.manager)
+            self._supervise(
+                {"membership check": backup.watch_forever, "backup": backup.upload_forever}
+            )
+        return self.backup
+
+    def _supervise(self, loops: dict[str, Callable[[], Awaitable[None]]]) -> None:
+        self._loops |= loops
+        while self._is_started and self._loops:
+            self.manager.tasks.supervise(*self._loops.popitem())

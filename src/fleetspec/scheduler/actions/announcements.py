@@ -14,21 +14,11 @@ _FIRST_PAUSE = 2.0
 _LONGEST_PAUSE = 60.0
 
 
-def begin_due(manager: InstanceManager, begun: set[tuple[str, str]]) -> None:
-    """The ledger records each delivery, so a new scheduler takes up those that are left."""
-    undecided = {(a.id, a.state): a for a in manager.ledger.open.values() if a.state in UNDECIDED}
-    begun.intersection_update(undecided)
-    for key, action in undecided.items():
-        if key not in begun and _webhook_owed(manager, action):
-            begun.add(key)
-            manager.tasks.spawn(_announce(manager, action))
-
-
 def problems(manager: InstanceManager) -> Iterator[str]:
     counts = collections.Counter(
         (action.tenant, action.approvers, failure)
         for action_id, failure in manager.alerts.unannounced.items()
-        if (action := manager.ledger.open.get(action_id)) and _webhook_owed(manager, action)
+        if (action := manager.ledger.open.get(action_id)) and webhook_owed(manager, action)
     )
     for (tenant, approvers, failure), count in counts.items():
         yield (
@@ -38,7 +28,7 @@ def problems(manager: InstanceManager) -> Iterator[str]:
 
 
 def message(manager: InstanceManager, action: Action) -> Message:
-    """It holds no arguments, and nothing that would let its reader approve."""
+    """The message holds no arguments, and nothing that would let its reader approve."""
     doubt = f", a possible repeat of {action.repeats}" if action.repeats else ""
     event = "approval needed" if action.state == "pending" else "review breached"
     text = f"{action.what}{doubt}; see `fleetspec action show {action.id}`"
@@ -53,18 +43,19 @@ def message(manager: InstanceManager, action: Action) -> Message:
     return Message(alert.text, alert.source, fields, is_failure=False)
 
 
-def _webhook_owed(manager: InstanceManager, action: Action) -> Webhook | None:
+def webhook_owed(manager: InstanceManager, action: Action) -> Webhook | None:
     tenant = manager.release.tenants.get(action.tenant)
     is_owed = action.state in UNDECIDED and not action.announced
     return tenant.webhooks.get(action.approvers or "") if tenant and is_owed else None
 
 
-async def _announce(manager: InstanceManager, action: Action) -> None:
+async def announce(manager: InstanceManager, action: Action) -> None:
+    """The ledger records each delivery, so a new scheduler takes up those that are left."""
     pause, failures = _FIRST_PAUSE, manager.alerts.unannounced
     try:
-        # Each attempt reads the release again, so an apply can mend a wrong URL.
+        # Each attempt reads the release again, so an apply can fix a wrong URL.
         while (now := manager.ledger.open.get(action.id)) and now.state == action.state:
-            webhook = _webhook_owed(manager, now)
+            webhook = webhook_owed(manager, now)
             failure = await webhook.post(message(manager, now)) if webhook else "no webhook"
             if failure is None or action.id not in failures:
                 said = f"{action.id} to {action.approvers}: {failure or 'delivered'}"

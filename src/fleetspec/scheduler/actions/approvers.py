@@ -115,6 +115,13 @@ class Signatures:
         return done.returncode == 0
 
 
+def read_signed(content: bytes) -> Signed:
+    try:
+        return msgspec.json.decode(content, type=Signed)
+    except (ValueError, RecursionError):
+        raise Stranger("send an approver's token, or a signed statement") from None
+
+
 def read(content: bytes) -> Statement:
     try:
         return msgspec.json.decode(content, type=Statement)

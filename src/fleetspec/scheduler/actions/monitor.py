@@ -1,8 +1,10 @@
-"""Open actions, as time passes and things die; and waking the agents that wait on them."""
+"""Closes open actions that expire or lose their agent, and wakes agents that wait for one."""
 
 import asyncio
 import contextlib
+import heapq
 import logging
+import math
 import time
 
 from fleetspec.contract.actions import UNDECIDED, UNSENT, Action
@@ -15,38 +17,89 @@ log = logging.getLogger(__name__)
 
 # A tool in a guest that has not reported by now never will.
 _LONGEST_TOOL_SECONDS = 86400
-_LOOK_SECONDS = 2
+# The monitor notices a reload, or a change of the system's clock, within this time.
+_LONGEST_WAIT = 2
 _LONGEST_PAUSE = 60
 
 
 async def recover(manager: InstanceManager) -> None:
-    """Before any guest can ask."""
+    """Mark the actions that the last scheduler was sending. This runs before any guest asks."""
     for action in list(manager.ledger.open.values()):
         if not action.in_guest:
             await book.lose_track(manager, action, "the scheduler stopped while it was being sent")
 
 
-async def mind_forever(manager: InstanceManager) -> None:
+async def run(manager: InstanceManager) -> None:
     for row in filter(None, map(manager.database.instance, list(manager.database.counts.waiting))):
         undecided = sum(action.state in UNDECIDED for action in manager.ledger.open_of(row.id))
-        if len(row.awaited_calls) > undecided:  # the others' replies went with the last scheduler
+        if len(row.awaited_calls) > undecided:  # The last scheduler took the others' replies along.
             manager.tasks.spawn(rouse(manager, manager.registry.load(row)))
-    announced: set[tuple[str, str]] = set()
-    while True:
-        announcements.begin_due(manager, announced)
-        for action in list(manager.ledger.open.values()):
+    await _Monitor(manager).run()
+
+
+class _Monitor:
+    """Checks an instance's actions only when they change, it stops, or a deadline passes."""
+
+    def __init__(self, manager: InstanceManager) -> None:
+        self._manager = manager
+        self._marked: set[str] = set()
+        self._has_marked = asyncio.Event()
+        self._deadlines: list[tuple[float, str]] = []  # a heap of times and instances' ids
+        self._earliest: dict[str, float] = {}  # each instance's first time in that heap
+        self._announcing: set[tuple[str, str]] = set()  # actions' ids and states
+        manager.ledger.on_change = manager.database.counts.on_stopped = self._mark
+
+    async def run(self) -> None:
+        manager, release = self._manager, None
+        while True:
+            if release is not manager.release:  # It may add a webhook that is owed a message.
+                release = manager.release
+                self._marked |= {action.instance_id for action in manager.ledger.open.values()}
+            while self._deadlines and self._deadlines[0][0] < time.time():
+                at, instance_id = heapq.heappop(self._deadlines)
+                if self._earliest.get(instance_id) == at:
+                    del self._earliest[instance_id]
+                    self._marked.add(instance_id)
+            self._has_marked.clear()
+            while self._marked:
+                await self._check(self._marked.pop())
+                await asyncio.sleep(0)
+            wait = self._deadlines[0][0] - time.time() if self._deadlines else math.inf
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(min(max(wait, 0.01), _LONGEST_WAIT)):
+                    await self._has_marked.wait()
+
+    def _mark(self, instance_id: str) -> None:
+        self._marked.add(instance_id)
+        self._has_marked.set()
+
+    async def _check(self, instance_id: str) -> None:
+        manager, deadline = self._manager, math.inf
+        for listed in manager.ledger.open_of(instance_id):
+            if (action := manager.ledger.open.get(listed.id)) is None:
+                continue
+            key = action.id, action.state
+            if key not in self._announcing and announcements.webhook_owed(manager, action):
+                self._announcing.add(key)
+                manager.tasks.spawn(self._announce(action))
             try:
-                await _look_at(manager, action)
+                deadline = min(deadline, await _look_at(manager, action))
             except OperationError as error:
                 log.warning("%s", error)
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LOOK_SECONDS if manager.ledger.open else None):
-                await manager.ledger.next_change()
-        await asyncio.sleep(_LOOK_SECONDS / 4)
+                deadline = min(deadline, time.time() + _LONGEST_WAIT)
+        if deadline < self._earliest.get(instance_id, math.inf):
+            self._earliest[instance_id] = deadline
+            heapq.heappush(self._deadlines, (deadline, instance_id))
+
+    async def _announce(self, action: Action) -> None:
+        try:
+            await announcements.announce(self._manager, action)
+        finally:
+            self._announcing.discard((action.id, action.state))
 
 
 async def rouse(manager: InstanceManager, instance: Instance) -> None:
-    """Wake it if it sleeps on a call. A wake that is refused is tried again."""
+    """Wake an instance if it sleeps on a call. A wake that is refused is tried again."""
     pause = 1.0
     while not (instance.erased or instance.quarantined):
         if instance.is_locked:
@@ -61,7 +114,7 @@ async def rouse(manager: InstanceManager, instance: Instance) -> None:
 
 
 def follow_up(manager: InstanceManager, action: Action) -> None:
-    """Once a person or the clock has decided."""
+    """Roll back or wake an action's agent, after a decision or an expiry."""
     if instance := book.instance_of(manager, action):
         rolls_back = action.state == "rolling_back"
         manager.tasks.spawn(
@@ -72,13 +125,14 @@ def follow_up(manager: InstanceManager, action: Action) -> None:
 
 
 async def forget_calls(manager: InstanceManager, instance: Instance, before: float) -> None:
-    """For an agent that has lost its memory, and with it every call that it had open."""
+    """Close the actions of an agent that has lost its memory, and so all its open calls."""
     for action in manager.ledger.open_of(instance.row.id):
         if action.created < before:
             await _give_up(manager, action, "its agent lost its memory")
 
 
-async def _look_at(manager: InstanceManager, action: Action) -> None:
+async def _look_at(manager: InstanceManager, action: Action) -> float:
+    """Close an action or move it on, if that is due. Return when to look at it again."""
     now, row = time.time(), manager.database.instance(action.instance_id)
     overdue = action.expires is not None and now > action.expires
     if row is None or row.state == "stopped":
@@ -98,6 +152,8 @@ async def _look_at(manager: InstanceManager, action: Action) -> None:
             follow_up(manager, moved)
     elif action.in_guest and action.sent and now - action.sent > _LONGEST_TOOL_SECONDS:
         await book.lose_track(manager, action, "its agent never said how it ended")
+    tool_ends = action.sent + _LONGEST_TOOL_SECONDS if action.in_guest and action.sent else None
+    return min((at for at in (action.expires, tool_ends) if at and at >= now), default=math.inf)
 
 
 async def _give_up(

@@ -1,21 +1,23 @@
-"""One method for each call in contract/control.py."""
+"""One method for each call in contract/control.py.
+
+A call imports the packages outside the core that it needs, so that other hosts never load them.
+"""
+
+from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from fleetspec.contract import actions, control, guest, tryout
 from fleetspec.contract.metering import ActivityPage, ActivityQuery, HostUse, Period
-from fleetspec.scheduler.actions import approvers, deciding
-from fleetspec.scheduler.backup.service import Backup
 from fleetspec.scheduler.control import accounts, reports
-from fleetspec.scheduler.control.migration_calls import TransitCalls
 from fleetspec.scheduler.controllers import reload
-from fleetspec.scheduler.groups import coherence
-from fleetspec.scheduler.groups.cuts import Cuts
-from fleetspec.scheduler.inspection import diffs, drills, probe, tryouts
 from fleetspec.scheduler.lifecycle import (
     activity,
     checkpoints,
@@ -29,31 +31,62 @@ from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.state.rows import snapshot_info
 from fleetspec.scheduler.system.errors import OperationError, harmless
 
+if TYPE_CHECKING:
+    from fleetspec.scheduler.actions.approvers import Signatures
+    from fleetspec.scheduler.backup.service import Backup
+    from fleetspec.scheduler.control.migration_calls import TransitCalls
+    from fleetspec.scheduler.groups.cuts import Cuts
+
 _LONGEST_EXEC = 3600
 _MOST_EVENTS = 100_000
 
 
-class Calls(TransitCalls):
+class Calls:
     def __init__(
-        self, manager: InstanceManager, backup: Backup, current: Path, runtime: str
+        self, manager: InstanceManager, load: Callable[[], Backup], current: Path, runtime: str
     ) -> None:
-        super().__init__(manager, backup)
+        """`load` connects the packages that moves and backups need, and returns the backup."""
+        self._manager, self._load = manager, load
         self._current, self._runtime = current, runtime
-        self._cuts = Cuts(manager)
-        self._signatures = approvers.Signatures(manager)
+        self._find = manager.registry.find
+        self._transit: TransitCalls | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        """The calls that are not defined here are those for moves and backups."""
+        from fleetspec.scheduler.control.migration_calls import TransitCalls
+
+        self._transit = self._transit or TransitCalls(self._manager, self._load())
+        return getattr(self._transit, name)
+
+    @functools.cached_property
+    def _cuts(self) -> Cuts:
+        from fleetspec.scheduler.groups.cuts import Cuts
+
+        return Cuts(self._manager)
+
+    @functools.cached_property
+    def _signatures(self) -> Signatures:
+        from fleetspec.scheduler.actions.approvers import Signatures
+
+        return Signatures(self._manager)
 
     async def health(self, _: control.Nothing) -> control.Health:
         return reports.health(self._manager, self._runtime)
 
     async def reload(self, _: control.Nothing) -> control.Health:
-        await self._departures.let_go()  # any hold is an earlier apply's
+        if self._transit:
+            await self._transit.unlock_all()  # Any migration lock is an earlier apply's.
         await reload.reload(self._manager, self._current)
         return reports.health(self._manager, self._runtime)
 
     async def probe(self, _: control.Nothing) -> control.Probed:
+        from fleetspec.scheduler.inspection import probe
+
         return await probe.probe(self._manager)
 
     async def try_out(self, request: tryout.Tryout) -> tryout.TriedOut:
+        from fleetspec.scheduler.inspection import tryouts
+
         return await tryouts.try_out(self._manager, request)
 
     async def close(self, request: control.Close) -> dict[str, str]:
@@ -78,17 +111,15 @@ class Calls(TransitCalls):
         return await reports.instances(self._manager)
 
     async def instance(self, target: control.Target) -> control.InstanceInfo:
-        return reports.instance(
-            self._manager, (await self._manager.registry.find(target.instance)).row
-        )
+        return reports.instance(self._manager, (await self._find(target.instance)).row)
 
     async def sleep(self, target: control.Target) -> control.InstanceInfo:
-        instance = await self._manager.registry.find(target.instance)
+        instance = await self._find(target.instance)
         await self._manager.sleep(instance)
         return reports.instance(self._manager, instance.row)
 
     async def wake(self, wake: control.Wake) -> control.InstanceInfo:
-        instance = await self._manager.registry.find(wake.instance, new_user=True)
+        instance = await self._find(wake.instance, new_user=True)
         if wake.cold:
             await self._manager.cold_start(instance)
         async with self._manager.lease(instance, as_use=not wake.cold):
@@ -99,14 +130,14 @@ class Calls(TransitCalls):
             raise OperationError(
                 "invalid", f"give a command, and a timeout of up to {_LONGEST_EXEC} s"
             )
-        manager, instance = self._manager, await self._manager.registry.find(request.instance)
+        manager, instance = self._manager, await self._find(request.instance)
         async with (
             displacement.inspecting(instance),
             manager.lease(instance, to_inspect=True) as vm,
             manager.audit.operation(instance, "exec") as entry,
         ):
             result = await vm.link.call(guest.EXEC, request, request.timeout + 30)
-            # Only the program: its arguments may hold a secret.
+            # Only the program is audited, since its arguments may hold a secret.
             entry.detail = f"{harmless(request.command[0], 200)}: status {result.status}"
             return result
 
@@ -118,13 +149,11 @@ class Calls(TransitCalls):
         return control.Logs(text=instance.read_log())
 
     async def fork(self, fork: control.Fork) -> list[control.InstanceInfo]:
-        forks = await self._manager.fork(
-            await self._manager.registry.find(fork.instance), fork.count
-        )
+        forks = await self._manager.fork(await self._find(fork.instance), fork.count)
         return [reports.instance(self._manager, copy.row) for copy in forks]
 
     async def erasure(self, target: control.Target) -> control.Erased:
-        instance = await self._manager.registry.find(target.instance)
+        instance = await self._find(target.instance)
         agent = instance.declared
         if agent and agent.config.protect and instance.row.key in agent.config.keys:
             message = f"{instance.row.name} has `protect: true`; remove that and apply first"
@@ -132,7 +161,7 @@ class Calls(TransitCalls):
         return await self._manager.erase(instance)
 
     async def quarantine(self, request: control.Quarantine) -> control.InstanceInfo:
-        instance = await self._manager.registry.find(request.instance)
+        instance = await self._find(request.instance)
         if request.release:
             await self._manager.lift_quarantine(instance)
         else:
@@ -140,10 +169,10 @@ class Calls(TransitCalls):
         return reports.instance(self._manager, instance.row)
 
     async def snapshots(self, target: control.Target) -> list[control.SnapshotInfo]:
-        return reports.snapshots(self._manager, await self._manager.registry.find(target.instance))
+        return reports.snapshots(self._manager, await self._find(target.instance))
 
     async def show(self, target: control.SnapshotTarget) -> control.SnapshotDetail:
-        manager, instance = self._manager, await self._manager.registry.find(target.instance)
+        manager, instance = self._manager, await self._find(target.instance)
         if target.snapshot and target.snapshot == instance.row.sleep:
             manifest = instance.vault().read_manifest(target.snapshot)
             info = snapshot_info(manifest)
@@ -157,11 +186,11 @@ class Calls(TransitCalls):
         )
 
     async def checkpoint(self, target: control.SnapshotTarget) -> control.SnapshotInfo:
-        instance = await self._manager.registry.find(target.instance)
+        instance = await self._find(target.instance)
         return snapshot_info(await self._manager.checkpoint(instance, "asked", target.snapshot))
 
     async def restore(self, request: control.Restore) -> control.Restored:
-        manager, instance = self._manager, await self._manager.registry.find(request.instance)
+        manager, instance = self._manager, await self._find(request.instance)
         info = checkpoints.find(manager, instance, request.snapshot).info
         if info.cut and not request.alone:
             raise OperationError(
@@ -188,19 +217,21 @@ class Calls(TransitCalls):
         return control.Nothing()
 
     async def diff(self, request: control.Compare) -> control.Diff:
-        return await diffs.compare(
-            self._manager, await self._manager.registry.find(request.instance), request
-        )
+        from fleetspec.scheduler.inspection import diffs
+
+        return await diffs.compare(self._manager, await self._find(request.instance), request)
 
     async def accept(self, target: control.Target) -> control.Accepted:
-        instance = await self._manager.registry.find(target.instance)
+        from fleetspec.scheduler.groups import coherence
+
+        instance = await self._find(target.instance)
         async with self._manager.lock(instance) as locked:
             changes = await coherence.accept(self._manager, locked)
         reconciliation.refresh(self._manager, instance)
         return control.Accepted(instance=instance.row.name, changes=tuple(changes))
 
     async def verify(self, target: control.SnapshotTarget) -> list[control.Verified]:
-        manager, instance = self._manager, await self._manager.registry.find(target.instance)
+        manager, instance = self._manager, await self._find(target.instance)
         async with (
             manager.lock_to_save(instance),
             manager.audit.operation(instance, "verify") as entry,
@@ -221,22 +252,28 @@ class Calls(TransitCalls):
         return results
 
     async def pin(self, pin: control.Pin) -> control.SnapshotInfo:
-        instance = await self._manager.registry.find(pin.instance)
+        instance = await self._find(pin.instance)
         async with self._manager.lock(instance) as locked:
             return await checkpoints.pin(self._manager, locked, pin.snapshot, pinned=pin.pinned)
 
     async def drill(self, target: control.SnapshotTarget) -> control.DrillResult:
-        return await drills.drill(
-            self._manager, await self._manager.registry.find(target.instance), target.snapshot
-        )
+        from fleetspec.scheduler.inspection import drills
+
+        return await drills.drill(self._manager, await self._find(target.instance), target.snapshot)
 
     async def approver(self, signed: actions.Signed) -> list[actions.Shown]:
+        from fleetspec.scheduler.actions import deciding
+
         return await deciding.hear(self._manager, *await self._signatures.open(signed))
 
     async def resolve(self, resolution: actions.Resolution) -> actions.Shown:
+        from fleetspec.scheduler.actions import deciding
+
         return await deciding.resolve(self._manager, resolution)
 
     async def actions(self, query: actions.Query) -> list[actions.Shown]:
+        from fleetspec.scheduler.actions import deciding
+
         return deciding.search(self._manager, query)
 
     def _restored(self, instance: Instance, snapshot: str, undo: str | None) -> control.Restored:

@@ -60,6 +60,9 @@ class TransitCalls:
         await self._departures.let_go(request.unit)
         return Nothing()
 
+    async def unlock_all(self) -> None:
+        await self._departures.let_go()
+
     async def settle(self, _: Nothing) -> Nothing:
         manager = self._manager
         await destination.settle(manager)
@@ -108,7 +111,7 @@ class TransitCalls:
         return Nothing()
 
     async def recover(self, recovery: transit.Recovery) -> list[transit.Recovered]:
-        # A round meanwhile would give up the blobs that this has claimed.
+        # A backup round during the recovery would give up the blobs that it has claimed.
         async with self._backup.busy, self._manager.audit.operation(None, "recover") as entry:
             await self._backup.finish_erasures()  # so that nothing erased comes back
             found = await recovering.recover(self._manager, await self._backup.bucket(), recovery)
@@ -125,9 +128,8 @@ class TransitCalls:
                 raise OperationError("conflict", "it has just learnt that it is lost; apply again")
             if vouch.taken:
                 await self._set_aside(vouch.taken)
-            for row in (
-                manager.database.instances() if manager.registry.membership == "lost" else ()
-            ):
+            is_lost = manager.registry.membership == "lost"
+            for row in manager.database.instances() if is_lost else ():
                 # A recovery that failed halfway may have taken its record.
                 async with manager.lock(manager.registry.load(row)) as instance:
                     await instance.commit(tenure=destination.next_tenure(row.tenure))

@@ -1,4 +1,4 @@
-"""What the reading calls say. Nothing here changes anything."""
+"""Builds the replies to the control calls that only read."""
 
 import asyncio
 import collections
@@ -16,10 +16,8 @@ from fleetspec.contract.control import (
     TenantStatus,
 )
 from fleetspec.policy import budgets
-from fleetspec.scheduler.actions import announcements
 from fleetspec.scheduler.control import versions
 from fleetspec.scheduler.controllers import default_policy, scrubber
-from fleetspec.scheduler.groups import store_inventory
 from fleetspec.scheduler.lifecycle import displacement, reconciliation, usage
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
@@ -127,10 +125,10 @@ def snapshots(manager: InstanceManager, subject: Instance) -> list[SnapshotInfo]
 
 
 def status(manager: InstanceManager, runtime: str) -> HostStatus:
-    """It reads only the rows that have something to tell."""
-    census, storage = manager.database.counts, manager.storage
+    """Only the rows that have something to report are read."""
+    counts, storage = manager.database.counts, manager.storage
     rows = filter(
-        None, map(manager.database.instance, census.noteworthy | manager.registry.misfits)
+        None, map(manager.database.instance, counts.noteworthy | manager.registry.misfits)
     )
     loaded = list(manager.registry.loaded.values())
     told = {row.id: row for row in rows} | {
@@ -151,10 +149,13 @@ def status(manager: InstanceManager, runtime: str) -> HostStatus:
     problems += map(scrubber.shared_problem, manager.digests.damaged())
     problems += displacement.problems(manager)
     problems += manager.tasks.problems()
-    if unerased := store_inventory.unerased(manager):
-        problems.append(
-            f"{len(unerased)} erased instances still have data in a store; see the journal"
-        )
+    if storage.footprints.exists():
+        from fleetspec.scheduler.groups import store_inventory
+
+        if unerased := len(store_inventory.unerased(manager)):
+            problems.append(
+                f"{unerased} erased instances still have data in a store; see the journal"
+            )
     open_actions = collections.Counter(action.state for action in manager.ledger.open.values())
     if unknown := open_actions["unknown"]:
         problems.append(f"actions of unknown outcome: {unknown}; see `fleetspec action list`")
@@ -165,7 +166,10 @@ def status(manager: InstanceManager, runtime: str) -> HostStatus:
         problems.append(f"its backup is behind: {backup.failure}")
     if manager.alerts.undelivered:
         problems.append(manager.alerts.undelivered)
-    problems += announcements.problems(manager)
+    if manager.alerts.unannounced:
+        from fleetspec.scheduler.actions import announcements
+
+        problems += announcements.problems(manager)
     if budgets.is_short_of_memory(available, total):
         problems.append("it is short of memory, so idle agents sleep early and wakes are refused")
     warnings = [
@@ -221,7 +225,7 @@ def _states(manager: InstanceManager, loaded: list[Instance]) -> dict[State, int
 
 
 def _grouped(notes: Iterable[tuple[InstanceInfo, str | None]]) -> list[str]:
-    """A few lines for each agent, however many of its instances have something to say."""
+    """Return a few lines for each agent, however many of its instances have a note."""
     by_agent: dict[str, list[str]] = collections.defaultdict(list)
     for info, text in sorted(notes, key=lambda note: note[0].name):
         if text:
@@ -242,7 +246,7 @@ def _unlike_spec(info: InstanceInfo) -> str | None:
 
 
 def _near_limits(manager: InstanceManager, tenants: Iterable[TenantStatus]) -> Iterator[str]:
-    """Not `awake` and `memory`, which are full whenever a tenant is popular."""
+    """`awake` and `memory` are left out, since they are full whenever a tenant is popular."""
     for tenant in tenants:
         for key in ("instances", "storage", "model_tokens_per_day"):
             used, limit = getattr(tenant.usage, key), getattr(tenant.budget, key)

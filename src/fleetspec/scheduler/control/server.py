@@ -1,9 +1,10 @@
-"""HTTP around the calls."""
+"""Serves the control calls over HTTP."""
+
+from __future__ import annotations
 
 import logging
-from collections.abc import Awaitable, Callable
-from typing import Any
-from urllib.parse import unquote
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, unquote
 
 import msgspec
 from aiohttp import web
@@ -12,15 +13,17 @@ from aiohttp.typedefs import Handler
 from fleetspec.contract import control, transit
 from fleetspec.scheduler.control import meters
 from fleetspec.scheduler.control.calls import Calls
-from fleetspec.scheduler.control.proxy import Proxy
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
-from fleetspec.scheduler.relay.forwarding import Relay
 from fleetspec.scheduler.system.errors import OperationError, describe, harmless
 from fleetspec.scheduler.telemetry import audit
 
+if TYPE_CHECKING:
+    from fleetspec.scheduler.relay.forwarding import Relay
+
 log = logging.getLogger(__name__)
 
-_MOST_BYTES = 2**28  # a parcel holds an instance's whole ledger
+_MOST_BYTES = 2**28  # An instance's export holds its whole ledger.
+_URL_CHARACTERS = "/?%:@!$&'()*+,;=[]"
 _STATUS: dict[control.RefusalCode, int] = {
     "invalid": 400,
     "unknown": 404,
@@ -34,26 +37,45 @@ _STATUS: dict[control.RefusalCode, int] = {
 }
 
 
-def application(manager: InstanceManager, relay: Relay, calls: Calls) -> web.Application:
+def application(manager: InstanceManager, relay: Relay | None, calls: Calls) -> web.Application:
+    """Without a relay, the first `agent call` makes one."""
+
+    async def call_agent(request: web.Request) -> web.StreamResponse:
+        from fleetspec.scheduler.relay.forwarding import Exchange, Relay
+
+        nonlocal relay
+        relay = relay or Relay()
+        target = unquote(request.headers.get(control.TARGET_HEADER, "/"))
+        if not target.startswith("/"):
+            raise OperationError("invalid", f"the path {target[:80]!r} must start with /")
+        name = unquote(request.headers.get(control.INSTANCE_HEADER, ""))
+        instance = await manager.registry.find(name, new_user=True)
+        async with manager.lease(instance) as vm:
+            target = quote(target, safe=_URL_CHARACTERS)
+            return await relay.forward(Exchange(request), instance.row, vm, target)
+
+    async def carry_cargo(request: web.Request) -> web.StreamResponse:
+        method: Handler = calls.receive_cargo if request.method == "PUT" else calls.send_cargo
+        return await method(request)
+
     app = web.Application(middlewares=[_refusals], client_max_size=_MOST_BYTES)
-    proxy = Proxy(manager, relay)
     for call in vars(control).values():
         if isinstance(call, control.Call):
-            app.router.add_post(call.path, _handler(call, getattr(calls, call.name)))
-    app.router.add_route("*", control.CALL_PATH, proxy.handle)
-    app.router.add_get(transit.CARGO_PATH, calls.send_cargo)
-    app.router.add_put(transit.CARGO_PATH, calls.receive_cargo)
+            app.router.add_post(call.path, _handler(call, calls))
+    app.router.add_route("*", control.CALL_PATH, call_agent)
+    app.router.add_get(transit.CARGO_PATH, carry_cargo)
+    app.router.add_put(transit.CARGO_PATH, carry_cargo)
     app.router.add_routes(meters.routes(manager))
     return app
 
 
-def _handler(call: control.Call[Any, Any], method: Callable[[Any], Awaitable[object]]) -> Handler:
+def _handler(call: control.Call[Any, Any], calls: Calls) -> Handler:
     async def handle(request: web.Request) -> web.StreamResponse:
         try:
             arguments = msgspec.json.decode(await request.read() or b"{}", type=call.request)
         except ValueError as error:
             raise OperationError("invalid", f"a bad `{call.name}` request: {error}") from None
-        body = msgspec.json.encode(await method(arguments))
+        body = msgspec.json.encode(await getattr(calls, call.name)(arguments))
         return web.Response(body=body, content_type="application/json")
 
     return handle

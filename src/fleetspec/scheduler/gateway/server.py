@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from fleetspec.contract import risk, wire
+from fleetspec.contract import wire
 from fleetspec.contract.actions import UNSENT
 from fleetspec.contract.wire import Attempt
 from fleetspec.scheduler.actions import book, monitor
@@ -49,11 +49,9 @@ class Gateway:
         self._upstream = Upstream(manager)
         self._cancellations = Cancellations(manager)
         self._desks: dict[str, _Desk] = {}
-        manager.hooks.vm_started.append(self._greet)
 
     async def finish(self) -> None:
-        """Lets what is being sent arrive, so that a restart leaves no outcome unknown."""
-        self._manager.ledger.is_closing = True
+        """Wait for the actions that are being sent, so that a restart leaves no outcome unknown."""
         deadline = time.monotonic() + FINISH_SECONDS
         while time.monotonic() < deadline and any(
             action.state == "dispatching" and not action.in_guest
@@ -61,10 +59,9 @@ class Gateway:
         ):
             await asyncio.sleep(0.05)
 
-    def _greet(self, instance: Instance, vm: RunningVm) -> None:
+    def attach(self, instance: Instance, vm: RunningVm) -> None:
+        """Listen to a new or adopted VM whose guest has a gateway."""
         row = instance.row
-        if not (row.boot and risk.GATEWAY_VARIABLE in row.boot.env):
-            return
         desk = self._desks.setdefault(row.id, _Desk())
         for call in list(desk.calls.values()):
             call.unheard_since = time.monotonic()

@@ -1,4 +1,4 @@
-"""A request's way: its token, its address, a place, a wake, and the relay."""
+"""Serves applications: checks a request's token and address, leases its instance and relays it."""
 
 import asyncio
 import contextlib
@@ -12,18 +12,17 @@ from aiohttp import HttpVersion11, hdrs, web
 from fleetspec.scheduler.ingress import addresses, approvals, tls
 from fleetspec.scheduler.ingress.addresses import Address
 from fleetspec.scheduler.ingress.admission import Admission
+from fleetspec.scheduler.ingress.backend import Backend
 from fleetspec.scheduler.ingress.clients import Client, Clients
 from fleetspec.scheduler.ingress.connections import Connections
 from fleetspec.scheduler.ingress.errors import Rejection
 from fleetspec.scheduler.ingress.peers import Peers
 from fleetspec.scheduler.ingress.throttle import Throttle
-from fleetspec.scheduler.lifecycle.manager import InstanceManager
-from fleetspec.scheduler.relay.forwarding import Exchange, Interrupted, Relay
+from fleetspec.scheduler.relay.forwarding import Exchange, Interrupted
 from fleetspec.scheduler.system import logs, metrics
 from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.scheduler.system.ports import Door
 from fleetspec.scheduler.system.release import Release
-from fleetspec.scheduler.telemetry import audit
 
 log = logging.getLogger(__name__)
 
@@ -65,12 +64,10 @@ class _Visit(Exchange):
 
 
 class Ingress:
-    def __init__(self, manager: InstanceManager, relay: Relay) -> None:
-        self._manager = manager
-        self._relay = relay
-        self._admission = Admission(manager)
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._admission = Admission(backend)
         self._throttle = Throttle()
-        self._approvals = approvals.Approvals(manager, self._throttle)
         self._connections = Connections(self._handle)
         self.peers = Peers()
         self._clients = Clients({})
@@ -78,7 +75,6 @@ class Ingress:
         self._per_user: set[tuple[str, str]] = set()
         self._visits: set[_Visit] = set()
         self._logged: dict[tuple[str, str], float] = {}
-        self._started = False
         self._stop_by: float | None = None
 
     def doors(self, release: Release) -> list[Door]:
@@ -89,19 +85,19 @@ class Ingress:
         return doors
 
     @contextlib.contextmanager
-    def following(self, release: Release) -> Iterator[None]:
+    def following(self, release: Release, *, is_reload: bool = True) -> Iterator[None]:
         config = release.host.ingress
         clients = Clients(release.callers if config else {})
         certificate = tls.load(release.directory) if config and config.tls else None
-        # One that ran out while in use must stop neither the scheduler nor other changes.
+        # A certificate that expired while in use must block neither a start nor other changes.
         in_use = self._certificate.expires if self._certificate else None
-        if self._started and certificate and in_use != certificate.expires < time.time():
+        if is_reload and certificate and in_use != certificate.expires < time.time():
             day = time.strftime("%Y-%m-%d", time.gmtime(certificate.expires))
             raise OperationError(
                 "invalid", f"`ingress.tls.cert` expired on {day}; give a current one"
             )
         yield
-        self._clients, self._certificate, self._started = clients, certificate, True
+        self._clients, self._certificate = clients, certificate
         if config:
             self._connections.keep_alive = config.keep_alive
         self._per_user = {name for name, agent in release.agents.items() if agent.config.per_user}
@@ -115,7 +111,7 @@ class Ingress:
                 visit.end_within(0)
 
     async def finish(self) -> None:
-        """Serve what was accepted. Each reply now closes its connection."""
+        """Serve the accepted requests before a stop. Each reply closes its connection."""
         began = time.monotonic()
         self._stop_by = began + STOP_REPLY_SECONDS
         for visit in self._visits:
@@ -136,7 +132,7 @@ class Ingress:
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         path = request.raw_path.partition("?")[0]
         if path == HEALTH_PATH:
-            ok = self._manager.registry.membership == "member"
+            ok = self._backend.is_member()
             healthy = web.json_response(
                 {"ok": ok}, status=200 if ok else 503, headers={hdrs.SERVER: "fleetspec"}
             )
@@ -145,8 +141,8 @@ class Ingress:
         client = address = None
         try:
             if path in approvals.PATHS:
-                answer = await self._approvals.handle(request, path)
-                answer.force_close()  # it stays a stranger, who is soon cut off
+                answer = await approvals.handle(self._backend, self._throttle, request, path)
+                answer.force_close()  # The connection has no client token, so it is cut off soon.
                 return answer
             credential = request.headers.get(hdrs.AUTHORIZATION, "")
             with self._throttle.attempt(request.remote, credential):
@@ -156,7 +152,6 @@ class Ingress:
                 if request.method == hdrs.METH_CONNECT:
                     raise Rejection("invalid", "CONNECT is not relayed; use a WebSocket")
                 address, target = addresses.parse(request.raw_path, self._per_user)
-                audit.actor.set(f"client:{client.name}")
                 return await self._serve(_Visit(request, client, address), target)
         except Rejection as error:
             rejection = error
@@ -179,17 +174,17 @@ class Ingress:
                     visit.hurry(self._stop_by - time.monotonic())
                 hops = self.peers.hops(visit.request, visit.address.tenant)
                 try:
-                    async with self._admission.awake(visit.address) as (row, vm):
+                    async with self._admission.lease(visit.address, visit.client.name) as forward:
                         holding.reschedule(None)
                         _ask_for_body(visit.request)
-                        return await self._relay.forward(visit, row, vm, target)
+                        return await forward(visit, target)
                 except OperationError as error:
                     if error.owner is None:
                         raise
                     owner = error.owner
-                holding.reschedule(None)  # the owner keeps the time
+                holding.reschedule(None)  # The owning host applies the time limit.
                 _ask_for_body(visit.request)
-                with self._admission.place(visit.address):
+                with self._admission.slot(visit.address):
                     return await self.peers.forward(visit, visit.address.tenant, owner, hops)
         except Interrupted as error:
             kind = "stalled" if visit.stalled else "interrupted"
@@ -221,9 +216,7 @@ class Ingress:
         if now < self._logged.get(kind, 0) + 1:
             return
         self._logged[kind] = now
-        requested = address.name if address else ""
-        name = self._manager.audit.pseudonyms.alias(requested)
-        detail = self._manager.audit.pseudonyms.conceal(str(rejection), requested)
+        name, detail = self._backend.conceal(address.name if address else "", str(rejection))
         peer = (request.remote or "").removeprefix("::ffff:")
         about = logs.fields(
             action="request",
@@ -240,7 +233,7 @@ class Ingress:
 
 
 def _authorize(client: Client, raw_path: str) -> None:
-    """Looks nothing up, so that the answer is the same whether or not the target exists."""
+    """This looks nothing up, so that the answer is the same whether or not the target exists."""
     tenant, agent, _ = addresses.split(raw_path)
     if tenant != client.tenant:
         raise Rejection("unauthorized", detail="the path names another tenant")
@@ -249,7 +242,7 @@ def _authorize(client: Client, raw_path: str) -> None:
 
 
 def _ask_for_body(request: web.BaseRequest) -> None:
-    """Only now, so that a caller that is refused has sent none of it."""
+    """The body is asked for this late so that a refused caller has sent none of it."""
     expected = request.headers.get(hdrs.EXPECT, "").lower()
     if expected == "100-continue" and request.version == HttpVersion11 and request.transport:
         request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
