@@ -129,7 +129,7 @@ class Site:
 
     async def reset(self):
         """Break the guest's connections, as a snapshot does."""
-        for call in self._gateway._desk(self.instance).calls.values():
+        for call in self._gateway._open(self.instance).calls.values():
             call.hang_up()
 
     async def _end(self):

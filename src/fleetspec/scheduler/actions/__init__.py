@@ -1,1 +1,1 @@
-"""What happens to an action between an agent asking for it and its outcome."""
+"""Handles each action from the agent's request to its outcome."""

@@ -1,4 +1,4 @@
-"""Who is this? Only today's spec says who may decide."""
+"""Identifies approvers by token or by signature. Only the current spec says who may decide."""
 
 import asyncio
 import hmac
@@ -34,7 +34,7 @@ class Stranger(OperationError):
 
 
 def check_tokens(release: Release) -> None:
-    """An approver's token must be theirs alone: above all, no agent's."""
+    """Raise if an approver's token is shared with another person, a client or an agent."""
     others = {t.strip() for x in release.tenants.values() for ts in x.tokens.values() for t in ts}
     others |= {
         value.strip() for agent in release.agents.values() for value in agent.secrets.values()
@@ -64,7 +64,7 @@ def by_token(release: Release, token: bytes) -> list[Seat]:
 
 
 class Signatures:
-    """ssh-keygen checks them, so every type of key works. Strangers can start only one at once."""
+    """Checks signatures with ssh-keygen, so that every type of key works, and one at a time."""
 
     def __init__(self, manager: InstanceManager) -> None:
         self._manager = manager

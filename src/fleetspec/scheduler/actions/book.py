@@ -1,4 +1,4 @@
-"""Each change of an action's state goes to the ledger, the audit trail and whoever must know."""
+"""Writes each change of an action's state to the ledger and to the audit trail."""
 
 from collections.abc import Collection
 from typing import Any
@@ -11,10 +11,10 @@ from fleetspec.scheduler.system.errors import harmless
 from fleetspec.scheduler.system.tasks import uninterrupted
 from fleetspec.scheduler.telemetry import audit
 
-# How long an action that may go waits for its agent to ask for it again.
+# How long an approved action waits for its agent to ask for it again.
 APPROVED_SECONDS = 3600
 
-_WELL: tuple[State, ...] = ("pending", "approved", "dispatching", "executed", "done")
+_AUDITED_AS_OK: tuple[State, ...] = ("pending", "approved", "dispatching", "executed", "done")
 
 
 def instance_of(manager: InstanceManager, action: Action) -> Instance | None:
@@ -25,7 +25,7 @@ def instance_of(manager: InstanceManager, action: Action) -> Instance | None:
 async def enter(manager: InstanceManager, action: Action) -> Action:
     async def add() -> Action:
         await manager.ledger.add(action)
-        if action.state != "approved":  # For a new action, that only says that it needs nobody.
+        if action.state != "approved":  # A new action in that state merely needs no approver.
             _report(manager, action)
         return action
 
@@ -52,12 +52,10 @@ async def move(
 
 
 async def lose_track(manager: InstanceManager, action: Action, why: str) -> None:
-    """For one that may have happened. An operator is asked only where that could matter."""
+    """Close an action that may have happened. An operator is asked if its outcome matters."""
     matters = action.needs_an_outcome
-    if (
-        await move(manager, action, ["dispatching"], "unknown" if matters else "interrupted", why)
-        and matters
-    ):
+    state: State = "unknown" if matters else "interrupted"
+    if await move(manager, action, ["dispatching"], state, why) and matters:
         text = f"{action.id}, {action.what}: {why}; find out, and run `fleetspec action resolve`"
         manager.alert("unknown outcome", action.instance, text)
 
@@ -70,7 +68,7 @@ def note_call(
     *,
     failed: bool = False,
 ) -> None:
-    """For a call that has no row in the ledger."""
+    """Audit a call that has no row in the ledger."""
     entry = audit.Entry(harmless(detail), "failed" if failed else "ok", tier)
     manager.audit.record(instance.row, "call", entry)
 
@@ -78,5 +76,5 @@ def note_call(
 def _report(manager: InstanceManager, action: Action) -> None:
     words = [f"{action.id} {action.what}", action.state.replace("_", " "), action.detail]
     outcome = audit.Entry(": ".join(filter(None, words)), tier=action.tier)
-    outcome.outcome = "ok" if action.state in _WELL else "failed"
+    outcome.outcome = "ok" if action.state in _AUDITED_AS_OK else "failed"
     manager.audit.record(manager.database.instance(action.instance_id), "action", outcome)

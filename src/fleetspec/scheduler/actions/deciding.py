@@ -1,30 +1,22 @@
-"""What people see of actions, and what they decide."""
+"""Shows actions to operators and approvers, and carries out their decisions."""
 
 import time
 
 import msgspec
 
 from fleetspec.contract import actions
-from fleetspec.contract.actions import (
-    UNDECIDED,
-    Action,
-    Intent,
-    Query,
-    Resolution,
-    Shown,
-    Statement,
-)
+from fleetspec.contract.actions import UNDECIDED, Action, Intent, Query, Shown, Statement
 from fleetspec.scheduler.actions import book, monitor, payloads
 from fleetspec.scheduler.actions.approvers import Seat
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.system.errors import OperationError
+from fleetspec.scheduler.system.tasks import uninterrupted
 from fleetspec.scheduler.telemetry import audit
 
 _MOST_LISTED = 100_000
 
 
 def search(manager: InstanceManager, query: Query) -> list[Shown]:
-    """For an operator."""
     if query.id is not None:
         return [_whole(manager, action) for action in filter(None, [manager.ledger.get(query.id)])]
     if not 1 <= query.limit <= _MOST_LISTED:
@@ -33,7 +25,7 @@ def search(manager: InstanceManager, query: Query) -> list[Shown]:
 
 
 async def hear(manager: InstanceManager, seats: list[Seat], statement: Statement) -> list[Shown]:
-    """To an approver, the actions of other groups do not exist."""
+    """Answer an approver's statement. The actions of other groups are hidden."""
     members = {(seat.tenant, seat.group): seat.member for seat in seats}
 
     def member_for(action: Action) -> str | None:
@@ -55,19 +47,18 @@ async def hear(manager: InstanceManager, seats: list[Seat], statement: Statement
         return []
     if statement.decision:
         audit.actor.set(f"approver:{member}")
-        action = await _decide(manager, action, member, statement)
+        # The agent must be woken or rolled back even if the approver disconnects.
+        action = await uninterrupted(_decide(manager, action, member, statement))
     return [_whole(manager, action)]
 
 
-async def resolve(manager: InstanceManager, resolution: Resolution) -> Shown:
+async def resolve(manager: InstanceManager, resolution: actions.Resolution) -> Shown:
     if (action := manager.ledger.get(resolution.id)) is None:
         raise OperationError("unknown", "there is no such action here; see `fleetspec action list`")
     verdict = f"resolved: it {'happened' if resolution.happened else 'did not happen'}"
     detail = _with_reason(verdict, resolution.reason)
-    moved = await book.move(
-        manager, action, ["unknown"], "done" if resolution.happened else "failed", detail
-    )
-    if moved is None:
+    state: actions.State = "done" if resolution.happened else "failed"
+    if (moved := await book.move(manager, action, ["unknown"], state, detail)) is None:
         raise OperationError(
             "conflict", f"{action.id} is {action.state}; only an unknown one is resolved"
         )
@@ -100,10 +91,8 @@ async def _decide(
 
 
 def _with_reason(text: str, reason: str) -> str:
-    if len(reason) > actions.MAX_REASON_CHARACTERS:
-        raise OperationError(
-            "invalid", f"a reason has up to {actions.MAX_REASON_CHARACTERS} characters"
-        )
+    if len(reason) > (most := actions.MAX_REASON_CHARACTERS):
+        raise OperationError("invalid", f"a reason has up to {most} characters")
     return f"{text}: {reason}" if reason else text
 
 

@@ -1,4 +1,4 @@
-"""One call of an agent's, as the pipeline sees it, and the answers that it can get."""
+"""An agent's call as the pipeline sees it, and the answers that the call can get."""
 
 from typing import Literal, Protocol
 
@@ -21,9 +21,11 @@ Cause = Literal[
     "rolled_back",
 ]
 
+ABANDONED = "its agent stopped asking"
+
 
 class Denied(Exception):
-    """The gateway answers for itself. The agent, and often its model, reads the message."""
+    """The gateway refuses a call. The agent, and often its model, reads the message."""
 
     def __init__(self, cause: Cause, message: str, *, retry_after: int | None = None) -> None:
         super().__init__(message)
@@ -46,7 +48,7 @@ class Errand(Protocol):
     abandoned: bool
 
     def given_up(self, intent: Intent) -> str | None:
-        """Why its agent does not want it sent, if the agent has hung up or cancelled it."""
+        """Return why the call must not be sent, if the agent has hung up or cancelled it."""
 
     async def until_asked(self, *, coherent: bool) -> None:
-        """Wake the agent, and wait until it asks for this call. Raises Denied if it never does."""
+        """Wake the agent, and wait until it asks for this call. Raise Denied if it never does."""

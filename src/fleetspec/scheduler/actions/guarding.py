@@ -1,4 +1,4 @@
-"""The checkpoints that tiers ask for."""
+"""Takes the checkpoints that risk tiers ask for."""
 
 from typing import Literal
 
@@ -12,7 +12,6 @@ from fleetspec.scheduler.system.tasks import uninterrupted
 async def checkpoint(
     manager: InstanceManager, instance: Instance, depth: Literal["vm", "group"]
 ) -> str:
-    """Takes the lock itself."""
     async with manager.lock_to_save(instance) as locked:
         config = instance.agent.config
         reason = VM_ALONE if config.group and depth == "vm" else "action"

@@ -1,4 +1,4 @@
-"""An action's way: classify, checkpoint, approve, record, send, review.
+"""Takes an action through its steps: classify, checkpoint, approve, record, send and review.
 
 Nothing is sent unless its agent is asking for it at that moment. So a restart resumes no work:
 the guest asks again, and the ledger says how far the call had got.
@@ -25,23 +25,23 @@ from fleetspec.scheduler.system.storage import new_id
 MOST_OPEN = 64  # of one instance
 
 _SMALL_BYTES = 2**14
-_WITNESS_PAUSE = 5
+_REPLICATION_PAUSE = 5
 
 _Result = TypeVar("_Result")
 
 
 class Send(Protocol):
     def __call__(self, key: str, /, *, withhold: bool) -> Awaitable[Reply | None]:
-        """Passes the reply on, unless withheld, and gives it too if it is small enough to keep.
+        """Pass the reply on, unless it is withheld, and return it if it is small enough to keep.
 
-        Raises Denied if nothing was sent, and Interrupted if something may have been.
+        Raise Denied if nothing was sent, and Interrupted if something may have been.
         """
 
 
 async def perform(
     manager: InstanceManager, errand: Errand, intent: Intent, send: Send, key: str | None = None
 ) -> Reply | None:
-    """Gives a reply from the record, or None if `send` has passed one on."""
+    """Return a recorded reply, or None if `send` has passed one on."""
     action = await clear(manager, errand, intent, key)
     if not isinstance(action, Action):
         await _send_plainly(manager, errand, intent, action, send)
@@ -59,7 +59,7 @@ async def perform(
 async def clear(
     manager: InstanceManager, errand: Errand, intent: Intent, key: str | None = None
 ) -> Action | TierName:
-    """The call's row in the ledger, made if it is new. A plain call gets only its tier."""
+    """Return the call's row in the ledger, adding it if new. A plain call gets only its tier."""
     row, attempt = errand.instance.row, errand.attempt
     if action := manager.ledger.of_call(row.id, attempt.id):
         return action
@@ -97,7 +97,7 @@ async def clear(
 async def release(
     manager: InstanceManager, errand: Errand, action: Action, intent: Intent
 ) -> Action | None:
-    """Wait for its approval, and record that it goes. None unless it is to go now."""
+    """Wait for approval, and record the dispatch. Return None if the action must not be sent."""
     while (now := manager.ledger.get(action.id)) and now.state == "pending":
         await manager.ledger.next_change()
     if now is None or now.state != "approved":
@@ -105,15 +105,15 @@ async def release(
     await errand.until_asked(coherent=now.tier != "low")
     if (now := await _checkpoint_again(manager, errand, now)) is None:
         return None
-    while now.is_witnessed and not await _witnessed(manager, errand.instance, now):
-        await asyncio.sleep(_WITNESS_PAUSE)
+    while now.is_witnessed and not await _replicated(manager, errand.instance, now):
+        await asyncio.sleep(_REPLICATION_PAUSE)
         if (now := manager.ledger.get(action.id)) is None or now.state != "approved":
             return None
         await errand.until_asked(coherent=now.tier != "low")
     policy = _policy(manager, errand.instance)
     tier = await examine(len(intent.body), lambda: risk.classify(policy, intent))
     if manager.ledger.is_closing:
-        await asyncio.Event().wait()  # the next scheduler sends it
+        await asyncio.Event().wait()  # The next scheduler sends the action.
     is_same = _is_same(manager, errand.instance, now, intent)
     if not is_same or not _still_holds(manager, now, policy, intent, tier):
         await book.move(manager, now, UNSENT, "withdrawn", "the call or the spec changed meanwhile")
@@ -125,7 +125,7 @@ async def release(
 
 
 def outcome(manager: InstanceManager, instance: Instance, action: Action) -> Reply:
-    """What a call is told of an action that has gone as far as it will."""
+    """Return the reply to an action that has ended, or raise Denied with the reason."""
     about = f"action {action.id} ({action.what})"
     if action.state in ("unknown", "interrupted", "dispatching"):
         raise Denied(
@@ -169,7 +169,7 @@ async def _checkpoint_again(
     )
 
 
-async def _witnessed(manager: InstanceManager, instance: Instance, action: Action) -> bool:
+async def _replicated(manager: InstanceManager, instance: Instance, action: Action) -> bool:
     try:
         if manager.hooks.backup:
             going = msgspec.structs.replace(action, state="dispatching", sent=time.time())
@@ -206,7 +206,7 @@ async def _open(
         detail = f"answered from {first.id}, which has the same idempotency key"
         return await book.enter(manager, changed(state="done", repeats=first.id, detail=detail))
     if guarded and not tier.approval:
-        # Whatever its headers, since one of them may change with each attempt.
+        # Headers are ignored here, since one of them may change with each attempt.
         if unknown := next((each for each in alike if each.state == "unknown"), None):
             detail = f"it is equal to {unknown.id}, whose outcome an operator must resolve first"
             return await book.enter(manager, changed(state="failed", detail=detail))
@@ -227,7 +227,7 @@ async def _open(
     if why := errand.given_up(intent):
         action = changed(state="withdrawn", detail=why)
     elif approval := tier.approval:
-        # Asked again, since an equal call may have come during the checkpoint.
+        # The ledger is read again, since an equal call may have come during the checkpoint.
         first = next(iter(repeats.equal(action, repeats.alike(manager, action, verbatim))), None)
         action = changed(state="pending", approvers=approval.by, repeats=first and first.id)
     within = tier.approval.within if tier.approval else book.APPROVED_SECONDS
@@ -252,15 +252,15 @@ def _is_same(manager: InstanceManager, instance: Instance, action: Action, inten
 def _still_holds(
     manager: InstanceManager, action: Action, policy: RiskPolicy, intent: Intent, tier: TierName
 ) -> bool:
-    """Today's spec decides, also over an approval that was given under yesterday's."""
-    today = risk.precautions(policy, intent, tier)
-    if today.checkpoint != "none" and action.checkpoint is None:
+    """The current spec decides, even if the approval was given under an earlier one."""
+    current = risk.precautions(policy, intent, tier)
+    if current.checkpoint != "none" and action.checkpoint is None:
         return False
-    if today.approval is None:
+    if current.approval is None:
         return True
-    group = manager.registry.tenant(action.tenant).approvers.get(today.approval.by)
+    group = manager.registry.tenant(action.tenant).approvers.get(current.approval.by)
     listed = group is not None and action.decided_by in group.members
-    return listed and action.approvers == today.approval.by
+    return listed and action.approvers == current.approval.by
 
 
 async def _send(manager: InstanceManager, instance: Instance, action: Action, send: Send) -> None:

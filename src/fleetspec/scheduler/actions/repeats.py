@@ -1,4 +1,4 @@
-"""Whether a new call is an earlier action over again, as when its agent has forgotten that."""
+"""Finds the earlier actions that a new call repeats, as after a retry or a restore."""
 
 from collections.abc import Iterable
 
@@ -15,14 +15,14 @@ _KEY_SECONDS = 86400
 
 
 def family(manager: InstanceManager, row: InstanceRow) -> str:
-    """A fork remembers what its parent was about to do."""
+    """Return the first ancestor's id, since a fork remembers what its parent was about to do."""
     while row.forked_from and (parent := manager.database.instance(row.forked_from)):
         row = parent
     return row.forked_from or row.id
 
 
 def alike(manager: InstanceManager, action: Action, also: Iterable[str] = ()) -> list[Action]:
-    """Those that happened, or yet may, whatever their headers. Newest first."""
+    """Return the like actions that happened or still may, ignoring headers, newest first."""
     found = [
         earlier
         for fingerprint in {action.fingerprint, *also}
@@ -33,7 +33,7 @@ def alike(manager: InstanceManager, action: Action, also: Iterable[str] = ()) ->
 
 
 def equal(action: Action, earlier: list[Action]) -> list[Action]:
-    """Those whose headers agree too."""
+    """Return the earlier actions whose headers also agree."""
     return [each for each in earlier if each.headers_digest in (None, action.headers_digest)]
 
 
@@ -45,7 +45,7 @@ def retried(
     *,
     reviewed: bool,
 ) -> Action | None:
-    """The attempt under the same idempotency key that succeeded, or is being sent."""
+    """Return the attempt under the same idempotency key that succeeded, or is being sent."""
     for each in earlier if action.key else ():
         if each.key != action.key or action.created - each.created > _KEY_SECONDS:
             continue
@@ -61,7 +61,7 @@ def retried(
 
 
 def forgotten(manager: InstanceManager, action: Action, earlier: list[Action]) -> Action | None:
-    """One that was sent in undone time, and that no later call has been answered from."""
+    """Return a sent action that a restore undid, and that has answered no later call."""
     own = [each for each in earlier if each.instance_id == action.instance_id]
     undone = [each for each in own if manager.ledger.is_undone(each, each.created)]
     recalled = {each.repeats for each in own if each.sent is None and each not in undone}

@@ -1,4 +1,4 @@
-"""After an action: what it changed on the disk, and what a breach leads to."""
+"""Reviews what an action changed on the disk, and handles a breach of the review's limits."""
 
 import contextlib
 import time
@@ -26,7 +26,7 @@ def rules(manager: InstanceManager, instance: Instance, action: Action) -> Revie
 
 
 async def conclude(manager: InstanceManager, errand: Errand, action_id: str) -> Action:
-    """Takes it on from wherever its review had got to."""
+    """Continue an action's review from its recorded state, and return the action at the end."""
     while action := manager.ledger.get(action_id):
         if action.state == "executed":
             await _review(manager, errand, action)
@@ -40,7 +40,7 @@ async def conclude(manager: InstanceManager, errand: Errand, action_id: str) -> 
 
 
 async def roll_back(manager: InstanceManager, instance: Instance, action: Action) -> None:
-    """The checkpoint holds the call, so the agent asks again, and is told."""
+    """Restore the action's checkpoint. The agent then asks again, and learns of the rollback."""
     try:
         async with manager.lock_to_save(instance) as locked:
             if not manager.ledger.is_undone(action, action.sent):

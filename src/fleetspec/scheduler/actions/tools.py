@@ -1,4 +1,4 @@
-"""What a guest asks under `/-/`: leave to run a tool of its own, and what it has forgotten."""
+"""Serves `/-/`, where a guest asks to run a tool of its own, or lists undone actions."""
 
 from typing import Annotated
 
@@ -10,7 +10,7 @@ from fleetspec.contract.record import Record
 from fleetspec.contract.wire import Head
 from fleetspec.policy import intents
 from fleetspec.scheduler.actions import book, payloads, pipeline, repeats, reviewing
-from fleetspec.scheduler.actions.errand import Denied, Errand, Reply
+from fleetspec.scheduler.actions.errand import ABANDONED, Denied, Errand, Reply
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 
 _MOST_RECALLED = 200
@@ -50,7 +50,7 @@ async def answer(manager: InstanceManager, errand: Errand, route: str, body: byt
 async def _begin(manager: InstanceManager, errand: Errand, asked: _Begin) -> dict[str, object]:
     instance, given = errand.instance, bytes(asked.arguments)
     if instance.row.sandboxed or instance.row.reason == "drill":
-        return {"run": True}  # it reaches nothing, and is there to be tried out
+        return {"run": True}  # A sandbox reaches nothing, and exists to be tried out.
     intent = await pipeline.examine(len(given), lambda: intents.of_tool(asked.tool, given))
     if asked.key and (earlier := await _replayed(manager, errand, intent, asked.key)):
         return _recorded(manager, errand, earlier)
@@ -60,7 +60,7 @@ async def _begin(manager: InstanceManager, errand: Errand, asked: _Begin) -> dic
         return {"run": True}
     if await pipeline.release(manager, errand, action, intent) and errand.abandoned:
         # The caller hung up during the commit, so it never learns that the tool may run.
-        await book.move(manager, action, ["dispatching"], "failed", "its agent stopped asking")
+        await book.move(manager, action, ["dispatching"], "failed", ABANDONED)
     action = manager.ledger.get(action.id) or action
     if manager.ledger.is_undone(action, action.sent):
         why = action.detail if action.state in ("rolling_back", "rolled_back") else "by a restore"
@@ -73,7 +73,7 @@ async def _begin(manager: InstanceManager, errand: Errand, asked: _Begin) -> dic
 async def _replayed(
     manager: InstanceManager, errand: Errand, intent: Intent, key: str
 ) -> Action | None:
-    """The same call of the same saved conversation, which an earlier process had begun."""
+    """Find the action that an earlier process began for this call of a saved conversation."""
     row = errand.instance.row
     fingerprint = await pipeline.examine(len(intent.body), lambda: intents.fingerprint(intent))
     for earlier in manager.ledger.alike(repeats.family(manager, row), fingerprint):

@@ -1,15 +1,18 @@
-"""What a host tells `cost`: its own records, and its copies of drained hosts' records."""
+"""Answers `cost` from the host's own records, and from its copies of drained hosts' records."""
 
 import asyncio
 import time
 from pathlib import Path
 
 import msgspec
+from aiohttp import web
 
 from fleetspec.contract.control import AuditQuery
-from fleetspec.contract.metering import HostUse, Period
+from fleetspec.contract.metering import METER_PATH, HostUse, Period
+from fleetspec.scheduler.control import downloads
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.state import meter_copies
+from fleetspec.scheduler.system import files
 
 _MOST_MOVES = 1_000_000
 
@@ -21,22 +24,39 @@ def own_name(manager: InstanceManager) -> str:
 async def use(manager: InstanceManager, period: Period) -> HostUse:
     await manager.metering.write()
     actions = [action for action, _ in await _moves(manager, period.since)]
+    meter = manager.metering.meter
     return msgspec.structs.replace(
-        await manager.metering.meter.use(period),
+        await meter.use(period),
         meter=own_name(manager),
         arrivals=actions.count("arrive"),
         departures=actions.count("depart"),
-        copies=tuple(
-            [
-                await manager.metering.meter.use_in_copy(name, period)
-                for name in manager.metering.meter.copies()
-            ]
-        ),
+        copies=tuple([await meter.use_in_copy(name, period) for name in meter.copies()]),
     )
 
 
+def routes(manager: InstanceManager) -> list[web.RouteDef]:
+    """These routes copy a host's records of cost to another host."""
+
+    async def send(request: web.Request) -> web.StreamResponse:
+        with manager.storage.borrowed() as scratch:
+            path = await export(manager, request.query.get("name", ""), scratch)
+            return await downloads.send(request, path)
+
+    async def receive(request: web.Request) -> web.StreamResponse:
+        name = request.query.get("name", "")
+        manager.require_space(
+            "another host's records", manager.reserve() + (request.content_length or 0)
+        )
+        with manager.storage.borrowed() as scratch:
+            await files.receive(scratch / "meter.db", request.content.iter_any())
+            await manager.metering.meter.keep_copy(name, scratch / "meter.db")
+        return web.Response(body=b"{}")
+
+    return [web.get(METER_PATH, send), web.put(METER_PATH, receive)]
+
+
 async def export(manager: InstanceManager, name: str, scratch: Path) -> Path:
-    """The file to send to another host."""
+    """Return the file to send to another host."""
     if name != own_name(manager):
         return manager.metering.meter.path_of_copy(name)
     await manager.metering.write()
@@ -46,7 +66,7 @@ async def export(manager: InstanceManager, name: str, scratch: Path) -> Path:
 
 
 async def _moves(manager: InstanceManager, since: float) -> list[tuple[str, float]]:
-    """From the audit trail, which also has the moves that an earlier fleetspec made."""
+    """Read the audit trail, which also has the moves that an earlier fleetspec made."""
     await manager.database.settled()
     return [
         (action, event.at)

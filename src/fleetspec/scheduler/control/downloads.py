@@ -1,4 +1,4 @@
-"""A file as the answer to a control request."""
+"""Sends a file as the reply to a control request."""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""The page for Prometheus: what was counted, and what `status` would say now."""
+"""Serves Prometheus the counters, and gauges of what `status` would report."""
 
 import asyncio
 import math
@@ -45,11 +45,8 @@ class Exporter:
 
     def collect(self) -> Iterator[Metric]:
         manager = self._manager
-        yield from gauges(
-            reports.status(manager, self._runtime),
-            manager.storage.free_and_total()[1],
-            manager.reserve(),
-        )
+        status = reports.status(manager, self._runtime)
+        yield from gauges(status, manager.storage.free_and_total()[1], manager.reserve())
 
     def _welcome(self, connection: socket.socket) -> None:
         if self._connections >= _MOST_CONNECTIONS:

@@ -127,9 +127,8 @@ def snapshots(manager: InstanceManager, subject: Instance) -> list[SnapshotInfo]
 def status(manager: InstanceManager, runtime: str) -> HostStatus:
     """Only the rows that have something to report are read."""
     counts, storage = manager.database.counts, manager.storage
-    rows = filter(
-        None, map(manager.database.instance, counts.noteworthy | manager.registry.misfits)
-    )
+    ids = counts.noteworthy | manager.registry.misfits
+    rows = filter(None, map(manager.database.instance, ids))
     loaded = list(manager.registry.loaded.values())
     told = {row.id: row for row in rows} | {
         i.row.id: i.row for i in loaded if i.row.problems or i in manager.registry.unsaved
@@ -216,11 +215,8 @@ def _is_unsettled(manager: InstanceManager) -> bool:
 
 def _states(manager: InstanceManager, loaded: list[Instance]) -> dict[State, int]:
     waking = sum(bool(i.vm and i.vm.phase == "booting" and not i.row.scratch) for i in loaded)
-    more: dict[State, int] = {
-        "new": usage.never_started(manager),
-        "waking": waking,
-        "awake": -waking,
-    }
+    new = usage.never_started(manager)
+    more: dict[State, int] = {"new": new, "waking": waking, "awake": -waking}
     return dict(manager.database.counts.states + collections.Counter(more))
 
 

@@ -11,7 +11,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from fleetspec.contract import control, transit
-from fleetspec.scheduler.control import meters
+from fleetspec.scheduler.control import accounts
 from fleetspec.scheduler.control.calls import Calls
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.system.errors import OperationError, describe, harmless
@@ -65,7 +65,7 @@ def application(manager: InstanceManager, relay: Relay | None, calls: Calls) -> 
     app.router.add_route("*", control.CALL_PATH, call_agent)
     app.router.add_get(transit.CARGO_PATH, carry_cargo)
     app.router.add_put(transit.CARGO_PATH, carry_cargo)
-    app.router.add_routes(meters.routes(manager))
+    app.router.add_routes(accounts.routes(manager))
     return app
 
 

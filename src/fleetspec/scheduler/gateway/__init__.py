@@ -1,1 +1,1 @@
-"""The only way from a guest to its services. docs/risk.md is its manual."""
+"""Carries guests' calls to their services, which they cannot reach otherwise."""

@@ -1,4 +1,4 @@
-"""One call and its reply. It outlasts any connection, and any sleep of its agent."""
+"""A guest's call and its reply, which outlast any connection and any sleep of the agent."""
 
 import asyncio
 import tempfile
@@ -10,7 +10,7 @@ from fleetspec.contract import wire
 from fleetspec.contract.actions import Intent
 from fleetspec.contract.wire import Attempt, Head
 from fleetspec.scheduler.actions import monitor
-from fleetspec.scheduler.actions.errand import Denied, Reply
+from fleetspec.scheduler.actions.errand import ABANDONED, Denied, Reply
 from fleetspec.scheduler.gateway.cancellation import Cancellations
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
@@ -33,7 +33,7 @@ class Call:
         self.size = 0
         self._manager = manager
         self._head: Head | None = None
-        # It has no name, so nothing of it outlives the call.
+        # The file has no name, so nothing of it outlives the call.
         self._spool = tempfile.SpooledTemporaryFile(_PIECE, dir=str(manager.storage.root))  # noqa: SIM115
         self._withheld = self._broken = self._has_news = self._is_known = False
         self._released = 0  # how many bytes of a withheld event stream may pass
@@ -57,7 +57,7 @@ class Call:
             self._changed_by(news=news and not self._withheld)
 
     def release_events(self, *, news: bool) -> None:
-        """Lets a withheld stream pass as far as it is written, from its first message on."""
+        """Let a withheld stream pass as far as it is written, from its first message on."""
         if news or self._released:
             self._released = self.size
             self._changed_by(news=news)
@@ -85,7 +85,7 @@ class Call:
         self._spool.close()
 
     def disown(self) -> None:
-        """Until it asks again, the agent is not taken to know of this call."""
+        """Assume that the agent does not know of this call, until it asks again."""
         self._is_known = False
         if self.size > self._released:
             self._released = 0  # The result has come, so a restored agent is asked nothing again.
@@ -102,9 +102,7 @@ class Call:
         self._changed_by(news=False)
 
     def given_up(self, intent: Intent) -> str | None:
-        return (
-            "its agent stopped asking" if self.abandoned else self.cancellations.why(self, intent)
-        )
+        return ABANDONED if self.abandoned else self.cancellations.why(self, intent)
 
     async def until_asked(self, *, coherent: bool) -> None:
         while not (self.abandoned or self.instance.erased):
@@ -119,7 +117,7 @@ class Call:
             finally:
                 for wait in waits:
                     wait.cancel()
-        raise Denied("not_run", "its agent stopped asking")
+        raise Denied("not_run", ABANDONED)
 
     def attach(self, writer: asyncio.StreamWriter) -> None:
         self.hang_up()
@@ -127,7 +125,7 @@ class Call:
         self._changed_by(news=False)
 
     async def deliver(self, writer: asyncio.StreamWriter, offset: int | None) -> None:
-        """The reply from `offset`, as it comes."""
+        """Send the reply from `offset` on, as it arrives."""
         while not self.finished and (self._head is None or (self._withheld and not self._released)):
             await self._changed.wait()
         sent = offset or 0

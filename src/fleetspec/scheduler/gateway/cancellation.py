@@ -37,7 +37,7 @@ class Cancellations:
         self._requests: OrderedDict[str, str] = OrderedDict()
 
     def why(self, call: Errand, intent: Intent) -> str | None:
-        """None unless this request was cancelled."""
+        """Return a reason if this request was cancelled."""
         if intent.kind != "mcp" or (number := mcp.request_id(intent.body)) is None:
             return None
         cancelled = self._cancelled.get(_name(call, intent, number))
@@ -45,7 +45,7 @@ class Cancellations:
         return _WHY if cancelled is not None and call.attempt.began <= cancelled else None
 
     async def withdraw_named(self, call: Errand, intent: Intent) -> None:
-        """Raises Denied for a cancelled request. A cancellation withdraws what it names."""
+        """Raise Denied for a cancelled request. A cancellation withdraws what it names."""
         if self.why(call, intent):
             raise Denied("not_run", _WHY)
         if (number := _cancelled_id(intent.body)) is not None:
@@ -73,7 +73,7 @@ def _cancelled_id(body: bytes) -> str | int | None:
 
 
 def _name(call: Errand, intent: Intent, number: str | int | None) -> str:
-    """A digest, since the guest chooses how long an id is."""
+    """The name is a digest, since the guest chooses how long an id is."""
     session = dict(intent.headers).get(mcp.SESSION)
     parts = (call.instance.row.id, intent.service, session, str(number))
     return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()

@@ -1,4 +1,4 @@
-"""URLs in a reply's headers. One that leads into the service must lead through the gateway."""
+"""Rewrites the URLs in a reply's headers, so that those of the service lead to the gateway."""
 
 import re
 from urllib.parse import urljoin, urlsplit, urlunsplit
@@ -10,7 +10,7 @@ _TARGET_OR_QUOTED = re.compile(r'<([^<>]*)>|"(?:[^"\\]|\\.)*"?')
 
 
 def rewritten(name: str, value: str, *, requested: str, service: str, door: str) -> str:
-    """The header's value, with `door` in place of the URL `service`."""
+    """Return the header's value, with `door` in place of the URL `service`."""
 
     def moved(reference: str) -> str:
         try:

@@ -32,7 +32,7 @@ class Mask:
         self._text, self._numbers = _Text(self._patterns), _Numbers(self._secrets)
 
     def fresh(self) -> "Mask":
-        """A mask of the same credentials, for another reply."""
+        """Return a mask of the same credentials, for another reply."""
         other = copy.copy(self)
         other._text, other._numbers = _Text(self._patterns), _Numbers(self._secrets)
         return other
@@ -42,7 +42,7 @@ class Mask:
         return self._numbers.starred(content).decode()
 
     def feed(self, piece: bytes) -> bytes:
-        """Holds back an ending that the next piece could make a credential of."""
+        """Hold back an ending that the next piece could make a credential of."""
         return self._numbers.feed(self._text.feed(piece, last=False), last=False)
 
     def rest(self) -> bytes:
@@ -147,7 +147,7 @@ def _any_start_or_end(spellings: set[bytes]) -> bytes:
 
 
 def _spellings(letter: str) -> set[bytes]:
-    """As it is, and as JSON, URLs and HTML escape it. JSON and URLs are often nested once."""
+    """Match it plain, or escaped as in JSON, URLs or HTML. JSON and URLs are often nested once."""
     if letter.isascii() and letter.isalnum():
         return {letter.encode()}
     found = {letter, json.dumps(letter)[1:-1], html.escape(letter), f"&#{ord(letter)};"}

@@ -35,7 +35,7 @@ class _Envelope(Record, frozen=True):
 
 class Sessions:
     def __init__(self) -> None:
-        # The server's id for each that was begun again. One that is forgotten is begun again too.
+        # The server's id of each renewed session. A session that drops out is renewed again.
         self._renewed: OrderedDict[tuple[str, str | None, str], str] = OrderedDict()
 
     @contextlib.asynccontextmanager
@@ -63,7 +63,7 @@ class Sessions:
 async def redirected(
     service: str, address: URL, request: Callable[[URL], Exchange], masked: Callable[[str], str]
 ) -> AsyncIterator[aiohttp.ClientResponse]:
-    """Follows a redirect only if it adds or removes a final slash, since credentials go along."""
+    """Follow a redirect only if it adds or removes a final slash, since credentials go along."""
     for may_follow in (True, False):
         async with request(address) as response:
             if response.status not in (301, 302, 307, 308) or "Location" not in response.headers:
@@ -80,7 +80,7 @@ async def redirected(
 
 
 def awaits_result(intent: Intent) -> bool:
-    """Whether it is a request, or resumes the reply to one."""
+    """Whether the message is a request, or resumes the reply to one."""
     envelope = _envelope(intent.body)
     return _resumes(intent) or None not in (envelope.id, envelope.method)
 
@@ -108,7 +108,7 @@ def refuse_standing(intent: Intent) -> None:
 
 
 def readdressed(reply: Reply, wanted: str | int | None) -> Reply:
-    """A recorded answer, for a request that may have another id."""
+    """Return a recorded reply with the id of the request that it now answers."""
     for text in (reply.body, *re.findall(rb"^data:(.*)", reply.body, re.MULTILINE)):
         with contextlib.suppress(ValueError, RecursionError):
             message = msgspec.json.decode(text, type=dict[str, Any])

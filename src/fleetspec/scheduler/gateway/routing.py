@@ -1,4 +1,4 @@
-"""Takes a call to the pipeline or to the gate, and leaves it with an answer whatever happens."""
+"""Takes a call to the pipeline or to the gate, and always answers it."""
 
 import functools
 import logging

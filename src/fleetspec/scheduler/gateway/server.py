@@ -12,7 +12,7 @@ from fleetspec.contract import wire
 from fleetspec.contract.actions import UNSENT
 from fleetspec.contract.wire import Attempt
 from fleetspec.scheduler.actions import book, monitor
-from fleetspec.scheduler.actions.errand import Denied
+from fleetspec.scheduler.actions.errand import ABANDONED, Denied
 from fleetspec.scheduler.gateway import answers, routing
 from fleetspec.scheduler.gateway.call import Call
 from fleetspec.scheduler.gateway.cancellation import Cancellations
@@ -22,7 +22,7 @@ from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
 from fleetspec.scheduler.vm import link
 
-# Each for one instance.
+# These limits apply to each instance.
 MOST_CALLS = 32
 MOST_BODY_BYTES = 2 * wire.MAX_BODY_BYTES
 CALLS_EACH_SECOND = 50
@@ -36,9 +36,7 @@ _MOST_CONNECTIONS = 2 * MOST_CALLS
 
 
 @dataclass
-class _Desk:
-    """One instance's calls."""
-
+class _OpenCalls:
     calls: dict[str, Call] = field(default_factory=dict)
     body_bytes: int = 0
 
@@ -48,7 +46,7 @@ class Gateway:
         self._manager = manager
         self._upstream = Upstream(manager)
         self._cancellations = Cancellations(manager)
-        self._desks: dict[str, _Desk] = {}
+        self._by_instance: dict[str, _OpenCalls] = {}
 
     async def finish(self) -> None:
         """Wait for the actions that are being sent, so that a restart leaves no outcome unknown."""
@@ -62,13 +60,12 @@ class Gateway:
     def attach(self, instance: Instance, vm: RunningVm) -> None:
         """Listen to a new or adopted VM whose guest has a gateway."""
         row = instance.row
-        desk = self._desks.setdefault(row.id, _Desk())
-        for call in list(desk.calls.values()):
+        for call in list(self._open(instance).calls.values()):
             call.unheard_since = time.monotonic()
             if call.instance is not instance:
                 self._drop(call)  # The instance has been on another host since.
             elif row.reason != "wake":
-                # From another timeline, a call must be answered by the ledger and not from here.
+                # After a restore or a new start, the ledger must answer the call.
                 self._drop(call) if call.finished else call.disown()
         if row.reason == "start":
             self._manager.tasks.spawn(monitor.forget_calls(self._manager, instance, row.since))
@@ -79,7 +76,7 @@ class Gateway:
         serving: set[asyncio.Task[None]] = set()
         accepting = asyncio.create_task(self._accept(instance, vm, listener, serving))
         while not (await asyncio.wait([vm.process.ended], timeout=UNHEARD_SECONDS / 4))[0]:
-            for call in list(self._desk(instance).calls.values()):
+            for call in list(self._open(instance).calls.values()):
                 if not (call.listener or instance.admitting()):
                     call.unheard_since = time.monotonic()
                 elif not call.listener and time.monotonic() - call.unheard_since > UNHEARD_SECONDS:
@@ -91,7 +88,7 @@ class Gateway:
         while instance.is_locked:
             await instance.next_change()
         if instance.vm is None:
-            for call in list(self._desk(instance).calls.values()):
+            for call in list(self._open(instance).calls.values()):
                 if instance.erased or call.attempt.id not in instance.row.awaited_calls:
                     self._abandon(call)
             self._tidy(instance)
@@ -113,9 +110,8 @@ class Gateway:
                 if len(serving) >= _MOST_CONNECTIONS:
                     connection.close()
                     continue
-                serving.add(
-                    task := self._manager.tasks.spawn(self._serve(instance, vm, connection))
-                )
+                task = self._manager.tasks.spawn(self._serve(instance, vm, connection))
+                serving.add(task)
                 task.add_done_callback(serving.discard)
 
     async def _serve(self, instance: Instance, vm: RunningVm, connection: socket.socket) -> None:
@@ -138,37 +134,37 @@ class Gateway:
     async def _find(
         self, instance: Instance, attempt: Attempt, reader: asyncio.StreamReader
     ) -> Call:
-        desk = self._desk(instance)
-        fits = len(desk.calls) < MOST_CALLS and desk.body_bytes + attempt.length <= MOST_BODY_BYTES
-        if known := desk.calls.get(attempt.id):
+        own = self._open(instance)
+        fits = len(own.calls) < MOST_CALLS and own.body_bytes + attempt.length <= MOST_BODY_BYTES
+        if known := own.calls.get(attempt.id):
             await _skip(reader, attempt.length)
             return known
         call = Call(self._manager, instance, attempt, self._cancellations)
         if not fits:
             await _skip(reader, attempt.length)
-            if attempt.repeat:  # it may have been sent, so it must not be told otherwise
+            if attempt.repeat:  # The call may have been sent, so it must not be refused.
                 raise ValueError("it will ask again")
             limits = f"{MOST_CALLS} calls or {MOST_BODY_BYTES >> 20} MiB"
             denied = Denied("limited", f"this instance has {limits} open", retry_after=1)
             call.finish(answers.denial(denied))
             return call
-        desk.body_bytes += attempt.length
+        own.body_bytes += attempt.length
         try:
             body = await reader.readexactly(attempt.length)
         except BaseException:
-            desk.body_bytes -= attempt.length
+            own.body_bytes -= attempt.length
             raise
-        if desk.calls.setdefault(attempt.id, call) is call:
-            self._manager.tasks.spawn(self._answer(desk, call, body))
+        if own.calls.setdefault(attempt.id, call) is call:
+            self._manager.tasks.spawn(self._answer(own, call, body))
         else:
-            desk.body_bytes -= attempt.length
-        return desk.calls[attempt.id]
+            own.body_bytes -= attempt.length
+        return own.calls[attempt.id]
 
-    async def _answer(self, desk: _Desk, call: Call, body: bytes) -> None:
+    async def _answer(self, own: _OpenCalls, call: Call, body: bytes) -> None:
         try:
             await routing.answer(self._manager, self._upstream, call, body)
         finally:
-            desk.body_bytes -= len(body)
+            own.body_bytes -= len(body)
         if call.abandoned:
             self._drop(call)
 
@@ -191,27 +187,27 @@ class Gateway:
             await asyncio.gather(delivering, return_exceptions=True)
 
     def _abandon(self, call: Call) -> None:
-        """Its agent wants no more of it. What is being sent goes on, and is recorded."""
+        """Give up a call that its agent has left. An action that is being sent goes on."""
         call.abandon()
         if call.finished:
             self._drop(call)
         elif action := self._manager.ledger.of_call(call.instance.row.id, call.attempt.id):
-            why = "its agent stopped asking"
-            self._manager.tasks.spawn(book.move(self._manager, action, UNSENT, "withdrawn", why))
+            manager = self._manager
+            manager.tasks.spawn(book.move(manager, action, UNSENT, "withdrawn", ABANDONED))
 
     def _drop(self, call: Call) -> None:
         call.close()
-        calls = self._desk(call.instance).calls
+        calls = self._open(call.instance).calls
         if calls.get(call.attempt.id) is call:
             del calls[call.attempt.id]
         self._tidy(call.instance)
 
-    def _desk(self, instance: Instance) -> _Desk:
-        return self._desks.setdefault(instance.row.id, _Desk())
+    def _open(self, instance: Instance) -> _OpenCalls:
+        return self._by_instance.setdefault(instance.row.id, _OpenCalls())
 
     def _tidy(self, instance: Instance) -> None:
-        if instance.vm is None and not self._desk(instance).calls:
-            del self._desks[instance.row.id]
+        if instance.vm is None and not self._open(instance).calls:
+            del self._by_instance[instance.row.id]
 
 
 async def _skip(reader: asyncio.StreamReader, length: int) -> None:

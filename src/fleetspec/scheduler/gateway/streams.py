@@ -29,7 +29,7 @@ class Event:
 
     @property
     def message(self) -> bytes:
-        """Empty for a keep-alive, or an event that only gives an id."""
+        """It is empty for a keep-alive, and for an event that only gives an id."""
         is_message = self.values(b"event")[-1:] in ([], [b""], [b"message"])
         return b"\n".join(self.values(b"data")).strip() if is_message else b""
 

@@ -1,11 +1,11 @@
-"""Sending a call to its service, once, with the credentials, which must not come back."""
+"""Sends a call to its service once, with credentials that are masked in the reply."""
 
 import contextlib
 import functools
 import logging
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import aiohttp
 from multidict import CIMultiDict
@@ -45,7 +45,7 @@ class Upstream:
         self._clients: dict[bool, aiohttp.ClientSession] = {}
 
     async def send(self, call: Call, intent: Intent, key: str, *, withhold: bool) -> Reply | None:
-        """As `pipeline.Send`."""
+        """This implements `pipeline.Send`."""
         row, name = call.instance.row, intent.service or ""
         agent = self._manager.registry.declared(row)
         if agent is None or (service := agent.config.services.get(name)) is None:
@@ -54,19 +54,18 @@ class Upstream:
             await call.cancellations.withdraw_named(call, intent)
         meter = self._meter(row.tenant, intent) if service.kind == "model" else None
         credentials, mask = await self._logins.of(agent, name)
+        exchange = functools.partial(self._exchange, call, service, credentials, mask, key)
         succeeded = True
 
         def resume(last_event: str) -> mcp.Exchange:
-            return self._exchange(
-                call, mcp.resumption(intent, last_event), service, credentials, mask, key
-            )
+            return exchange(mcp.resumption(intent, last_event))
 
         try:
-            async with self._exchange(call, intent, service, credentials, mask, key) as response:
+            async with exchange(intent) as response:
                 succeeded = response.ok
                 if response.status == 401:
                     self._logins.refused(agent, name)
-                # So that an agent is never left with half of an action's short reply.
+                # An agent must never be left with half of an action's short reply.
                 withhold |= key != call.attempt.id and _is_short(response)
                 call.begin(_head(response, intent, service, mask), withhold=withhold)
                 is_stream = response.ok and response.content_type == streams.CONTENT_TYPE
@@ -98,12 +97,12 @@ class Upstream:
     def _exchange(
         self,
         call: Call,
-        intent: Intent,
         service: ServiceConfig,
         credentials: Mapping[str, str],
         mask: Mask,
         key: str,
-    ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        intent: Intent,
+    ) -> mcp.Exchange:
         base = str(URL(service.url))
         url = base if service.kind == "mcp" or not intent.path else base.rstrip("/") + intent.path
         address = URL(f"{url}?{intent.query}" if intent.query else url, encoded=True)
@@ -149,7 +148,7 @@ def _head(
 ) -> Head:
     dropped = _NOT_PASSED_ON - ({"content-length"} if intent.method == "HEAD" else set())
     if any(name == mcp.SESSION for name, _ in intent.headers):
-        dropped |= {mcp.SESSION}  # the agent keeps the one that it has
+        dropped |= {mcp.SESSION}  # The agent keeps the session id that it has.
     headers, requested, door = [], str(response.url), f"{DOOR}/{intent.service}"
     for name, given in response.headers.items():
         value = links.rewritten(name, given, requested=requested, service=service.url, door=door)
@@ -161,12 +160,11 @@ def _head(
 async def _pass_on(
     response: aiohttp.ClientResponse, call: Call, mask: Mask, meter: tokens.Meter | None
 ) -> None:
-    pieces: AsyncIterator[bytes] = response.content.iter_any()
     is_stream = response.content_type == streams.CONTENT_TYPE
     is_media = response.content_type.startswith(("audio/", "image/", "video/"))
     if meter:
         meter.read_headers(response.headers.items())
-    async for piece in pieces:
+    async for piece in response.content.iter_any():
         if meter:
             meter.feed(piece, is_media=is_media)
         # A stream's keep-alives are no reason to wake an agent.
@@ -174,7 +172,7 @@ async def _pass_on(
         if call.size > MAX_REPLY_BYTES:
             raise ValueError(f"its reply is over {MAX_REPLY_BYTES >> 20} MiB")
         if call.abandoned and is_stream and not meter and call.attempt.method == "GET":
-            return  # it may never end
+            return  # The stream may never end.
     call.write(mask.rest())
 
 
@@ -200,7 +198,7 @@ async def _pass_on_events(
             if call.size > MAX_REPLY_BYTES:
                 raise ValueError(f"its reply is over {MAX_REPLY_BYTES >> 20} MiB")
             if call.abandoned and key == call.attempt.id:
-                return  # it is no action, so nothing records its result
+                return  # The call is no action, so nothing records its result.
     call.write(mask.rest())
 
 

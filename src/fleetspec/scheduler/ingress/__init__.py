@@ -1,1 +1,1 @@
-"""Where applications call agents. docs/ingress.md is its manual."""
+"""Serves applications' requests to agents."""

@@ -28,14 +28,14 @@ class Address:
 
 
 def split(raw_path: str) -> tuple[str, str, str]:
-    """The tenant, the agent and the rest: enough to judge a token, before more is said."""
+    """Return the tenant, the agent and the rest, which is enough to check a token."""
     if match := _AGENT.fullmatch(raw_path):
         return match[1], match[2], match[3]
     raise Rejection("invalid", _FORM)
 
 
 def parse(raw_path: str, per_user: Container[tuple[str, str]]) -> tuple[Address, str]:
-    """Also gives the agent's path and query. Only for an agent in `per_user` is `-` a key."""
+    """Return the address, and the agent's path and query. `-` is a key only in `per_user`."""
     tenant, agent, rest = split(raw_path)
     if (tenant, agent) not in per_user and (match := _KEYLESS.match(rest)):
         key = ""
@@ -51,9 +51,8 @@ def parse(raw_path: str, per_user: Container[tuple[str, str]]) -> tuple[Address,
 def _key(encoded: str) -> str:
     if _BAD_ESCAPE.search(encoded):
         raise Rejection("invalid", "the key is not percent-encoded; write % as %25")
-    key = unquote_to_bytes(encoded.encode(errors="surrogateescape")).decode(
-        errors="surrogateescape"
-    )
+    raw = unquote_to_bytes(encoded.encode(errors="surrogateescape"))
+    key = raw.decode(errors="surrogateescape")
     if why := users.why_not_a_key(key):
         raise Rejection("invalid", why)
     return key

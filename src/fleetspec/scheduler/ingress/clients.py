@@ -1,4 +1,4 @@
-"""Whose token is this?"""
+"""Identifies an application by its token."""
 
 import hashlib
 import re

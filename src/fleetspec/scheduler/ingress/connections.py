@@ -1,4 +1,4 @@
-"""Callers' connections: how many there may be, and how long each may say nothing."""
+"""Limits the number of callers' connections, and how long each may stay silent."""
 
 import asyncio
 import asyncio.sslproto
@@ -72,7 +72,7 @@ class Connection(web.RequestHandler):
         exc: BaseException | None = None,
         message: str | None = None,
     ) -> web.StreamResponse:
-        """For a request that does not parse. aiohttp would log the line, which may be a token."""
+        """Answer a malformed request. aiohttp would log its line, which may hold a token."""
         metrics.REFUSALS.labels("", "invalid").inc()
         response = Rejection("invalid").response()
         response.force_close()
@@ -92,7 +92,7 @@ class Connection(web.RequestHandler):
             self.force_close()
 
     def cut(self) -> None:
-        """Works at any stage, also in the middle of a TLS handshake."""
+        """This works at any stage, even in the middle of a TLS handshake."""
         with contextlib.suppress(OSError):
             self._accepted.shutdown(socket.SHUT_RDWR)
 
@@ -102,7 +102,7 @@ class Connections:
         self.keep_alive: float = KEEP_ALIVE_SECONDS
         self._server = web.Server(handler, handler_cancellation=True)
         self._serving: dict[Connection, asyncio.Task[None]] = {}
-        # Each with the time since when, oldest first. A stranger has shown no valid token.
+        # Each maps to its start time, oldest first. A stranger has shown no valid token.
         self._strangers: dict[Connection, float] = {}
         self._idle: dict[Connection, float] = {}
         metrics.CONNECTIONS.set_function(lambda: len(self._serving))
@@ -127,7 +127,7 @@ class Connections:
                 self._idle[connection] = time.monotonic()
 
     def may_soon_ask(self) -> bool:
-        """Whether any has only just connected, or only just had a reply."""
+        """Whether any caller has only just connected, or only just had a reply."""
         now = time.monotonic()
         return any(
             now - since < seconds

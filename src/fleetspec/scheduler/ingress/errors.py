@@ -1,4 +1,4 @@
-"""All that an application is told when the ingress answers for itself. The journal has the rest."""
+"""The errors that the ingress returns to applications. Their details go only to the journal."""
 
 import msgspec
 from aiohttp import hdrs, web

@@ -1,4 +1,4 @@
-"""Forwarding a request to the host that owns its instance.
+"""Forwards a request to the host that owns its instance.
 
 A tenant's hosts share a secret, from which each makes the same certificate and the same token.
 The certificate proves the owner to the forwarder, and the token the forwarder to the owner, which
@@ -25,7 +25,7 @@ from fleetspec.scheduler.system.release import Release
 
 PEER_HEADER = "Fleetspec-Peer"
 HOPS_HEADER = "Fleetspec-Hops"
-# During a move: by way of the old owner, which may have had it from the new.
+# During a move, a request may pass the new owner, the old one, and the new one again.
 MOST_HOPS = 3
 
 _CONNECT_SECONDS = 20  # with the handshake, which a busy owner is slow to answer
@@ -54,7 +54,7 @@ class _Identity:
 
     @functools.cached_property
     def _credentials(self) -> tuple[bytes, bytes]:
-        from cryptography import x509  # some MiB, which a host alone can spare
+        from cryptography import x509  # It takes some MiB, which a single host saves.
         from cryptography.hazmat.primitives import serialization as form
         from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
@@ -88,7 +88,7 @@ class Peers:
 
     @functools.cached_property
     def listening(self) -> ssl.SSLContext:
-        """It has no certificate for a caller that names no tenant's."""
+        """A caller that names no tenant's certificate is offered none."""
 
         def choose(
             connection: ssl.SSLSocket | ssl.SSLObject, name: str | None, _: object
@@ -103,7 +103,7 @@ class Peers:
         return context
 
     def hops(self, request: web.BaseRequest, tenant: str) -> int:
-        """How many hosts it has come through. On the peers' port, it must be from one."""
+        """Count the hosts that forwarded a request. Only a peer may use the peers' port."""
         _, port, *_ = request.get_extra_info("sockname") or ("", None)
         if port != self._port:
             return 0

@@ -15,7 +15,7 @@ class Certificate:
 
 
 def load(release: Path) -> Certificate:
-    from cryptography import x509  # some MiB, which a host without TLS can spare
+    from cryptography import x509  # It takes some MiB, which a host without TLS saves.
 
     chain, key = release / layout.TLS_CERT_FILE, release / layout.TLS_KEY_FILE
     try:

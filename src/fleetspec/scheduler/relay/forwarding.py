@@ -53,7 +53,7 @@ class Exchange:
         self.response: web.StreamResponse | None = None  # once set, it is too late for a refusal
 
     def answering(self, response: web.StreamResponse) -> None:
-        """Called just before the reply's headers go out."""
+        """This is called just before the reply's headers go out."""
         self.response = response
 
 
@@ -96,7 +96,7 @@ class Relay:
         await self._session.close()
 
     async def forward(
-        self, exchange: Exchange, row: InstanceRow, run: RunningVm, target: str
+        self, exchange: Exchange, row: InstanceRow, vm: RunningVm, target: str
     ) -> web.StreamResponse:
         """`target` is the path and query, which are sent as they stand."""
         assert row.boot is not None
@@ -104,19 +104,19 @@ class Relay:
         url = URL.build(
             scheme="http", host=layout.GUEST_ADDRESS, port=port, path=target, encoded=True
         )
-        silence = _SILENT_SECONDS + run.callers.patience
+        silence = _SILENT_SECONDS + vm.callers.patience
         timeout = aiohttp.ClientTimeout(sock_connect=30, sock_read=silence)
         way = Way(
-            self._session, url, timeout, sending=run.callers.still_sending, notice=_notice(row)
+            self._session, url, timeout, sending=vm.callers.still_sending, notice=_notice(row)
         )
         try:
-            async with _until_cut(run.callers):
-                with _line_to(run.callers):
+            async with _until_cut(vm.callers):
+                with _line_to(vm.callers):
                     await carry(exchange, way)
         except (aiohttp.ClientError, OSError, ValueError) as error:
             if exchange.response is None:
                 unsent = isinstance(error, aiohttp.ClientConnectorError) or not exchange.sent
-                cause = "its VM ended" if run.callers.cut.done() else describe(error)
+                cause = "its VM ended" if vm.callers.cut.done() else describe(error)
                 raise (OperationError if unsent else Interrupted)(
                     "unavailable",
                     f"{row.name} did not answer on port {port}: {harmless(cause)}; "
@@ -124,7 +124,7 @@ class Relay:
                 ) from None
         assert exchange.response is not None
         if way.notice:
-            run.callers.told = row.notice
+            vm.callers.told = row.notice
         return exchange.response
 
 
@@ -245,7 +245,7 @@ async def _until_cut(callers: Callers) -> AsyncIterator[None]:
 
 
 def _passed_on(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
-    """Ours are dropped both ways, so that an agent cannot speak as the scheduler."""
+    """fleetspec's headers are dropped both ways, so that an agent cannot speak as the scheduler."""
     named = ",".join(headers.getall(hdrs.CONNECTION, ())).lower().split(",")
     dropped = _HOP_BY_HOP.union(name.strip() for name in named)
     return CIMultiDict(

@@ -82,7 +82,7 @@ def is_asked_for(request: web.BaseRequest) -> bool:
 async def tunnel(
     request: web.BaseRequest, response: web.StreamResponse, reply: aiohttp.ClientResponse
 ) -> None:
-    """Returns when either side hangs up. If it is cancelled, the caller is told `going away`."""
+    """Return when either side hangs up. If it is cancelled, the caller is told `going away`."""
     assert reply.connection is not None and reply.connection.protocol is not None
     upstream = reply.connection.protocol
     caller: Any = _Side(request.protocol)
