@@ -9,7 +9,6 @@ from fleetspec.contract import control
 from fleetspec.contract.actions import Statement
 from fleetspec.scheduler.actions import approvers, deciding, monitor
 from fleetspec.scheduler.state.ledger import Ledger
-from tests.native.bare_scheduler import force
 from tests.support.ingress import until
 from tests.support.waiting import eventually
 
@@ -40,7 +39,7 @@ def test_a_change_makes_the_monitor_look_only_at_that_instance(gate, monkeypatch
 def test_an_action_is_withdrawn_when_its_agent_stops(gate):
     gate.begin(*REFUND)
     eventually(lambda: gate.awaiting().announced)
-    gate.scheduler.do(force(gate.instance, state="stopped"))
+    gate.force(state="stopped")
     assert gate.awaiting("withdrawn").detail == "its agent lost its memory"
 
 

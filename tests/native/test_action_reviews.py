@@ -50,7 +50,8 @@ class Reviewed:
         await host.ledger.restored(instance.row.id, self.taken[wanted].info.created)
 
     async def _quarantine(self, host, instance):
-        await instance.commit_or_retry(quarantined=True)
+        async with host.lock(instance) as locked:
+            await locked.commit_or_retry(quarantined=True)
 
     async def serve_another_caller(self):
         async with self.gate.host.lease(self.gate.instance):

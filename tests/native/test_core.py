@@ -88,7 +88,7 @@ def test_a_reload_loads_what_the_new_release_uses(tmp_path):
         tmp_path / "later",
         {"risk": "plain"},
         risk_policies={"plain": {"tiers": {"low": {}}, "default": "low"}},
-        backup={"endpoint": "http://127.0.0.1:1", "bucket": "fleet", **keys},
+        backup={"endpoint": "http://127.0.0.1:1", "url": "s3://vault/fleet", **keys},
         ingress={"address": "127.0.0.1", "port": free_port()},
     )
     report = run(release(tmp_path / "current"), later)

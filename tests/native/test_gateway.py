@@ -81,7 +81,7 @@ def test_what_cannot_be_sent_is_refused_with_its_cause(gate):
 
 
 def test_an_action_whose_checkpoint_fails_does_not_run(gate):
-    gate.scheduler.do(gate.instance.commit(state="new"))  # so it has nothing to save
+    gate.force(state="new")  # so it has nothing to save
     status, answer = gate.ask("POST", "/billing/deploy")
     assert status == 424 and "it could not be saved first" in answer["error"]["message"]
     assert ([a.state for a in gate.actions()], gate.service.got) == (["failed"], [])

@@ -21,7 +21,7 @@ from fleetspec.scheduler.ingress_backend import new_ingress
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
 from fleetspec.scheduler.system.ports import Ports
 from fleetspec.scheduler.system.systemd import Systemd
-from tests.native.bare_scheduler import Scheduler, install
+from tests.native.bare_scheduler import Scheduler, force, install
 from tests.support import approvers, certificates, specs
 from tests.support.command import CHECKOUT
 from tests.support.ingress import free_port
@@ -124,8 +124,12 @@ class Site:
             hook(instance, instance.vm)
         self._minding = host.tasks.spawn(monitor.run(host))
         ingress, self._ports = new_ingress(self.scheduler.wired), Ports(Systemd())
+        self._relay = ingress._backend._relay
         with ingress.following(host.release), self._ports.switching(ingress.doors(host.release)):
             pass
+
+    def force(self, **changes):
+        self.scheduler.on("sales/clerk", lambda _, instance: force(instance, **changes))
 
     async def reset(self):
         """Break the guest's connections, as a snapshot does."""
@@ -134,6 +138,7 @@ class Site:
 
     async def _end(self):
         self._minding.cancel()
+        await self._relay.close()
         for client in self._gateway._upstream._clients.values():
             await client.close()
         with self._ports.switching([]):

@@ -6,16 +6,16 @@ import re
 import shutil
 import socket
 import subprocess
-from pathlib import Path
 from urllib.parse import quote
 
 import pytest
 from aiohttp import web
 from yarl import URL
 
+from tests.support.command import CHECKOUT
 from tests.support.ingress import WEB, free_port, until, with_site
 
-PAGE = Path(__file__).parents[2] / "docs/traffic.md"
+MANUAL = "".join(page.read_text() for page in (CHECKOUT / "docs").rglob("*.md"))
 USERS = "/v1/agents/demo/notes"
 HOSTILE = "x/../u-bob"
 PLAIN = "location / { proxy_pass https://host-1:8443; }"
@@ -89,7 +89,7 @@ async def test_no_header_that_commands_a_proxy_is_passed_on(site):
 
 @with_site
 async def test_the_documented_proxy_keeps_every_key_and_path(site):
-    (location,) = re.findall(r"```nginx\n(.*?)```", PAGE.read_text(), re.DOTALL)
+    (location,) = re.findall(r"```nginx\n(.*?)```", MANUAL, re.DOTALL)
     location = location.replace("proxy_ssl_verify on", "proxy_ssl_verify off")
     async with nginx(site, re.sub(r"proxy_ssl_trusted.*", "", location)) as fetch:
         await fetch(f"{USERS}/{quote(f'u-{HOSTILE}', safe='')}/-/")
