@@ -6,7 +6,9 @@ import sys
 
 import pytest
 
-from fleetspec.contract import layout
+from fleetspec.contract import control, layout
+from fleetspec.scheduler.control.calls import Calls
+from fleetspec.scheduler.control.migration_calls import TransitCalls
 from tests.native.bare_scheduler import install
 from tests.support import specs
 from tests.support.ingress import free_port
@@ -94,3 +96,9 @@ def test_a_reload_loads_what_the_new_release_uses(tmp_path):
     report = run(release(tmp_path / "current"), later)
     assert report["loaded"] >= {"ingress", "gateway", "actions", "backup"}
     assert report["backs up"]
+
+
+def test_every_control_call_has_a_handler():
+    """The server finds a handler by name only when its call arrives."""
+    names = {call.name for call in vars(control).values() if isinstance(call, control.Call)}
+    assert names <= {*vars(Calls), *vars(TransitCalls)}

@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from fleetspec.scheduler.backup.service import Backup
     from fleetspec.scheduler.control.migration_calls import TransitCalls
     from fleetspec.scheduler.groups.cuts import Cuts
+    from fleetspec.scheduler.migration.source import Departures
 
 _LONGEST_EXEC = 3600
 _MOST_EVENTS = 100_000
@@ -49,14 +50,24 @@ class Calls:
         self._manager, self._load = manager, load
         self._current, self._runtime = current, runtime
         self._find = manager.registry.find
-        self._transit: TransitCalls | None = None
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Callable[[Any], Awaitable[Any]]:
         """The calls that are not defined here are those for moves and backups."""
+
+        async def call(request: Any) -> Any:
+            return await getattr(self._transit, name)(request)
+
+        return call
+
+    @functools.cached_property
+    def _transit(self) -> TransitCalls:
         from fleetspec.scheduler.control.migration_calls import TransitCalls
 
-        self._transit = self._transit or TransitCalls(self._manager, self._load())
-        return getattr(self._transit, name)
+        return TransitCalls(self._manager, self._load())
+
+    @property
+    def _departures(self) -> Departures:
+        return self._transit.departures
 
     @functools.cached_property
     def _cuts(self) -> Cuts:
@@ -74,8 +85,8 @@ class Calls:
         return reports.health(self._manager, self._runtime)
 
     async def reload(self, _: control.Nothing) -> control.Health:
-        if self._transit:
-            await self._transit.unlock_all()  # Any migration lock is an earlier apply's.
+        if "_transit" in vars(self):
+            await self._departures.let_go()  # Any migration lock is an earlier apply's.
         await reload.reload(self._manager, self._current)
         return reports.health(self._manager, self._runtime)
 

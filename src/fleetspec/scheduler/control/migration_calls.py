@@ -22,21 +22,21 @@ from fleetspec.scheduler.telemetry import audit
 class TransitCalls:
     def __init__(self, manager: InstanceManager, backup: Backup) -> None:
         self._manager, self._backup = manager, backup
-        self._departures = source.Departures(manager)
+        self.departures = source.Departures(manager)
 
     async def depart(self, departure: transit.Departure) -> list[str]:
         self._manager.registry.require_membership()
-        work = self._departures.hold if departure.final else self._departures.prepare
+        work = self.departures.hold if departure.final else self.departures.prepare
         return await work(departure.unit)
 
     async def pack(self, landing: transit.Landing) -> list[transit.Shipment]:
-        return await self._departures.pack(landing)
+        return await self.departures.pack(landing)
 
     async def expect(self, shipment: transit.Shipment) -> list[str]:
         return await destination.expect(self._manager, shipment)
 
     async def send_cargo(self, request: web.Request) -> web.StreamResponse:
-        async with self._departures.cargo(request.query["instance"], request.query["item"]) as path:
+        async with self.departures.cargo(request.query["instance"], request.query["item"]) as path:
             return await downloads.send(request, path)
 
     async def receive_cargo(self, request: web.Request) -> web.StreamResponse:
@@ -49,7 +49,7 @@ class TransitCalls:
         return Nothing()
 
     async def cede(self, cession: transit.Cession) -> Nothing:
-        await self._departures.cede(cession.unit, cession.to)
+        await self.departures.cede(cession.unit, cession.to)
         return Nothing()
 
     async def take(self, request: transit.Unit) -> Nothing:
@@ -57,11 +57,8 @@ class TransitCalls:
         return Nothing()
 
     async def let_go(self, request: transit.Unit) -> Nothing:
-        await self._departures.let_go(request.unit)
+        await self.departures.let_go(request.unit)
         return Nothing()
-
-    async def unlock_all(self) -> None:
-        await self._departures.let_go()
 
     async def settle(self, _: Nothing) -> Nothing:
         manager = self._manager
