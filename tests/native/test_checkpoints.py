@@ -40,7 +40,7 @@ def follow(site, host="alpha"):
     here = site.schedulers[host].host
     policy = here.release.agents[AGENT].config.snapshots
     adopted = default_policy.record_adoptions(here).get(AGENT)
-    site.schedulers[host].do(snapshot_policy.follow(here, AGENT, policy, adopted))
+    site.schedulers[host].do(snapshot_policy.Follower(here, AGENT, policy, adopted).run())
 
 
 def take(site, name=None):

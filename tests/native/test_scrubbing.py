@@ -13,6 +13,7 @@ from fleetspec.scheduler.lifecycle import checkpoints as taking
 from fleetspec.scheduler.lifecycle import verification
 from fleetspec.scheduler.migration import exports
 from fleetspec.scheduler.snapshots import blobs, digests
+from fleetspec.scheduler.state.agenda import Agenda
 from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.ssh.errors import RefusedError
@@ -48,7 +49,11 @@ def site(sites):
 def scrub(site, before=None):
     """By default everything is due."""
     scheduler = site.schedulers["alpha"]
-    scheduler.do(scrubber.scrub(scheduler.host, before or time.time() + 60))
+
+    async def one_round(manager):
+        await scrubber.scrub(manager, Agenda(manager.database), before or time.time() + 60)
+
+    scheduler.do(one_round(scheduler.host))
 
 
 def check_for_wake(site):

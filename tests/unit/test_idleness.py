@@ -156,11 +156,11 @@ def agent(tmp_path):
 
 def test_a_write_to_the_disk_is_work_unless_it_is_dated_in_the_future(agent):
     instance, _ = agent
-    assert activity.seconds(*agent) > 99 and not activity.did_io(*agent, within=90)
+    assert activity.idle_seconds(*agent) > 99 and not activity.did_io(*agent, within=90)
     instance.disk.write_bytes(b"x")
-    assert activity.seconds(*agent) < 90 and activity.did_io(*agent, within=90)
+    assert activity.idle_seconds(*agent) < 90 and activity.did_io(*agent, within=90)
     os.utime(instance.disk, (time.time() + 3600,) * 2)
-    assert activity.seconds(*agent) > 99
+    assert activity.idle_seconds(*agent) > 99
 
 
 def test_a_wait_is_busy_only_with_an_open_connection_that_its_request_used(agent):
@@ -170,22 +170,22 @@ def test_a_wait_is_busy_only_with_an_open_connection_that_its_request_used(agent
     say(pooled, b"ready", time.monotonic() - 200, guest=False)
     run.callers.begin_request()
     instance.awaited.add("a model call")
-    assert activity.seconds(*agent) < 99
+    assert activity.idle_seconds(*agent) < 99
     run.callers.began_at -= 100
-    assert activity.seconds(*agent) > 99
+    assert activity.idle_seconds(*agent) > 99
     say(pooled, b"BEGIN", time.monotonic(), guest=True)
     say(pooled, b"ok", time.monotonic(), guest=False)
     run.callers.begin_request()
-    assert activity.seconds(*agent) == 0
+    assert activity.idle_seconds(*agent) == 0
     instance.awaited.clear()
-    assert activity.seconds(*agent) > 99
+    assert activity.idle_seconds(*agent) > 99
 
 
 def test_pressure_does_not_freeze_a_job_between_two_of_its_calls(agent):
     _, run = agent
     run.egress.traffic.transferred_at = time.monotonic() - 5
-    assert activity.seconds_under_pressure(*agent) == 0
+    assert activity.idle_seconds_under_pressure(*agent) == 0
     run.callers.begin_request()
     run.callers.end_request()
     run.callers.began_at -= 10
-    assert activity.seconds_under_pressure(*agent) >= 5
+    assert activity.idle_seconds_under_pressure(*agent) >= 5

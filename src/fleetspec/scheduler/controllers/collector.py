@@ -1,7 +1,8 @@
-"""The hourly garbage collection. Its failures block nothing."""
+"""Collects garbage each hour: instances' spent files, old records, templates and artifacts."""
 
 import asyncio
 import contextlib
+import functools
 import logging
 import sys
 import time
@@ -15,6 +16,8 @@ from fleetspec.contract.host import AgentConfig, HostConfig
 from fleetspec.scheduler.lifecycle import garbage, sleep, templates, usage
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
+from fleetspec.scheduler.state.agenda import NEVER, NEXT_ROUND, Agenda
+from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.system import applying
 from fleetspec.scheduler.system.errors import logged
 
@@ -25,21 +28,17 @@ PAYLOAD_DAYS = 30
 SUPERSEDED_DAYS = 7  # for a returned host's copies of what was recovered elsewhere
 
 _EVERY_SECONDS = 3600
-_REST = 20  # times as long as it worked, so that tidying thousands is not felt
+_REST = 20  # After each instance, the collector rests this many times as long as it worked.
 # What is unused stays this long, because it is slow to make again and may be about to be used.
 _GRACE = 86400
 
 
 async def collect_forever(manager: InstanceManager) -> None:
+    agenda = Agenda(manager.database)
     while True:
         with logged(log):
             await manager.hooks.groups.retry_erasures()
-        for row in manager.database.instances():
-            await manager.slots.lull()
-            started = time.monotonic()
-            with logged(log):
-                await tidy(manager, manager.registry.load(row))
-            await asyncio.sleep(min(1, (time.monotonic() - started) * _REST))
+        await agenda.visit(time.time(), functools.partial(_tidy, manager))
         with logged(log):
             await manager.database.forget_events(time.time() - AUDIT_DAYS * 86400)
             await manager.ledger.forget_old()
@@ -51,48 +50,54 @@ async def collect_forever(manager: InstanceManager) -> None:
         await asyncio.sleep(_EVERY_SECONDS)
 
 
-async def tidy(manager: InstanceManager, instance: Instance) -> None:
-    async with manager.lock(instance) as locked:
-        garbage.sweep(manager, locked)
-        with logged(log):
-            await manager.hooks.groups.finish_restore(locked)
-    drop_old_payloads(manager, instance)
-    await sleep.hash_disk(manager, instance)
-    await usage.account(manager, instance)
+async def _tidy(manager: InstanceManager, row: InstanceRow) -> float:
+    """Collect one instance's garbage, and return when it next has any."""
+    await manager.slots.lull()
+    instance, started, due = manager.registry.load(row), time.monotonic(), NEXT_ROUND
+    with logged(log):
+        async with manager.lock(instance) as locked:
+            garbage.sweep(manager, locked)
+            with logged(log):
+                await manager.hooks.groups.finish_restore(locked)
+        next_expiry = drop_old_payloads(manager, instance)
+        await sleep.hash_disk(manager, instance)
+        await usage.account(manager, instance)
+        if not (instance.vm or (instance.row.group and instance.row.group.switch)):
+            due = next_expiry
+    await asyncio.sleep(min(1, (time.monotonic() - started) * _REST))
+    return due
 
 
-def drop_old_payloads(manager: InstanceManager, instance: Instance) -> None:
+def drop_old_payloads(manager: InstanceManager, instance: Instance) -> float:
+    """Return when the oldest payload that is left expires."""
+    earliest = NEVER
     with contextlib.suppress(OSError):
         for path in (instance.directory / garbage.ACTIONS).iterdir():
-            is_old = time.time() - path.stat().st_mtime > PAYLOAD_DAYS * 86400
-            if is_old and path.stem not in manager.ledger.open and not instance.quarantined:
+            expiry = path.stat().st_mtime + PAYLOAD_DAYS * 86400
+            if expiry >= time.time() or path.stem in manager.ledger.open or instance.quarantined:
+                earliest = min(earliest, expiry)
+            else:
                 path.unlink()
+    return earliest
 
 
 def collect_shared(manager: InstanceManager) -> None:
-    """Templates and artifacts. Old Firecracker releases stay while any snapshot needs them."""
+    """Discard the templates and artifacts that no instance, checkpoint or release needs."""
     for directory in manager.storage.superseded.glob("*"):
         if time.time() - directory.stat().st_mtime > SUPERSEDED_DAYS * 86400:
             manager.storage.discard(directory)
     if any(manager.storage.arriving.glob("*")):
-        return  # no row names their templates yet
-    in_use: set[str | None] = set()
-    needed: set[str] = set()
-    for row in manager.database.instances():
-        checkpoints = manager.database.checkpoints(row.id)
-        in_use |= {row.template, *(c.template for c in checkpoints)}
-        needed.update(*(c.prompts for c in checkpoints))
-        needed.update(row.group.pins.artifacts if row.group else ())
-        needed.add(row.boot.image if row.boot else "")
+        return  # No row names the templates of arriving instances yet.
+    needed = manager.database.shared_files()
     for directory in manager.storage.templates.iterdir():
-        if directory.name not in in_use and time.time() - directory.stat().st_mtime > _GRACE:
+        if directory.name not in needed and time.time() - directory.stat().st_mtime > _GRACE:
             manager.storage.discard(directory)
-        elif directory.name in in_use or (directory / templates.RECORD).exists():
+        elif directory.name in needed or (directory / templates.RECORD).exists():
             # An unreadable record raises, since then nobody knows what may go.
             template = templates.read(directory)
             needed |= {template.firecracker, template.guest, template.image}
     if applying.holder() is not None:
-        return  # it pushes artifacts before any release names them
+        return  # `apply` pushes artifacts before any release names them.
     needed.update(_named_by_releases())
     # This process imports packages late, from artifacts that no release may name any more.
     needed.update(Path(entry).name for entry in sys.path)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import math
 import time
 
 from fleetspec.contract.host import AgentConfig
@@ -20,19 +19,13 @@ _LONGEST_PAUSE = 600
 
 async def expire_forever(manager: InstanceManager) -> None:
     due: dict[tuple[str, str], float] = {}
-
-    async def round_of(name: tuple[str, str], config: AgentConfig, pause: float) -> None:
-        try:
-            await expire(manager, config)
-        finally:
-            due[name] = time.monotonic() + pause
-
     while True:
         for name, agent in manager.release.agents.items():
             after = Lifetime.of(agent.config).expire_after
             if after and due.get(name, 0) <= time.monotonic():
-                due[name] = math.inf
-                manager.tasks.spawn(round_of(name, agent.config, min(_LONGEST_PAUSE, after / 10)))
+                due[name] = time.monotonic() + min(_LONGEST_PAUSE, after / 10)
+                work = functools.partial(expire, manager, agent.config)
+                manager.tasks.start_round(f"expiry of {'/'.join(name)}", work)
         await asyncio.sleep(_TICK_SECONDS)
 
 

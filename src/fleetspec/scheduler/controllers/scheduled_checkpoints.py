@@ -1,38 +1,20 @@
 """Takes an instance's scheduled checkpoint, and reports one that fails or is not quiesced."""
 
-import time
-
 from fleetspec.contract.host import AgentConfig
-from fleetspec.policy import checkpointing
 from fleetspec.scheduler.lifecycle import checkpoints
 from fleetspec.scheduler.lifecycle.instance import LockedInstance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
-from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.system.errors import OperationError
 
 
-def is_due(row: InstanceRow, every: float, adopted: float | None) -> bool:
-    if row.owes_restore:
-        return False  # it has not run since it was recovered from a checkpoint
-    history = checkpointing.History(row.id, row.state, row.created, row.since, row.checkpointed)
-    return checkpointing.is_due(history, every, time.time(), adopted)
-
-
-async def take_if_due(
-    manager: InstanceManager, row: InstanceRow, every: float, adopted: float | None
-) -> None:
+async def take(manager: InstanceManager, instance: LockedInstance) -> None:
     """A problem is alerted once, however often it comes back."""
-    if not is_due(row, every, adopted):
-        return
-    async with manager.lock_to_save(manager.registry.load(row)) as instance:
-        if not is_due(instance.row, every, adopted):
-            return
-        earlier = instance.row.problems.get("checkpoint", "")
-        if report := await _attempt(manager, instance):
-            event, text = report
-            if earlier.partition(":")[0] != text.partition(":")[0]:
-                manager.alert(event, instance.row.name, text)
-            await instance.set_problem("checkpoint", text)
+    earlier = instance.row.problems.get("checkpoint", "")
+    if report := await _attempt(manager, instance):
+        event, text = report
+        if earlier.partition(":")[0] != text.partition(":")[0]:
+            manager.alert(event, instance.row.name, text)
+        await instance.set_problem("checkpoint", text)
 
 
 async def _attempt(manager: InstanceManager, instance: LockedInstance) -> tuple[str, str] | None:

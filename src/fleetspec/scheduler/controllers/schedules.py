@@ -1,7 +1,8 @@
-"""`wake` schedules: each due time reaches each instance once. The last missed one is made up."""
+"""Delivers each due time of a `wake` schedule once, and makes up the last one that was missed."""
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Iterator
@@ -48,12 +49,11 @@ class Schedules:
         self._manager = manager
         self._path = manager.storage.root / FILE
         self._progress = self._read()
-        self._under_way: set[str] = set()
         # For each agent's last round: its due time, its release, and when to repeat it if at all.
         self._rounds: dict[str, tuple[float, Release, float | None]] = {}
 
-    def tick(self, now: float) -> list[asyncio.Task[None]]:
-        """Start a round for each agent that may have an instance with a time to be told of."""
+    def tick(self, now: float) -> list[asyncio.Task[bool]]:
+        """Start a round for each agent whose last due time has not reached every instance."""
         manager, started = self._manager, []
         configs = {
             f"{tenant}/{name}": agent.config
@@ -63,21 +63,19 @@ class Schedules:
         self._write({name: self._following(config, now) for name, config in configs.items()})
         for name, config in configs.items():
             due = cron.last_due(config.wake, now)
-            if due is None or due <= self._progress[name].since or name in self._under_way:
+            if due is None or due <= self._progress[name].since:
                 continue
             last_due, release, retry_at = self._rounds.get(name, (None, None, None))
             # An instance that arrives from another host changes the release that is served.
             if due != last_due or release is not manager.release or (retry_at and now >= retry_at):
-                self._under_way.add(name)
-                started.append(
-                    manager.tasks.spawn(self._round(name, config, due, now, due != last_due))
-                )
+                work = functools.partial(self._round, name, config, due, now, due != last_due)
+                started.append(manager.tasks.start_round(f"schedule of {name}", work))
         return started
 
     async def _round(
         self, name: str, config: AgentConfig, due: float, now: float, is_first: bool
     ) -> None:
-        """A few at a time, so that the tenant's callers are not queued behind them all."""
+        """Wake a few instances at a time, so that the tenant's callers do not queue behind them."""
         manager, progress, release = self._manager, self._progress[name], self._manager.release
         audit.actor.set("schedule")
         users = manager.database.instances_of(config.tenant, config.name) if config.per_user else ()
@@ -96,7 +94,6 @@ class Schedules:
         try:
             is_done = all(await asyncio.gather(*(work(keys) for _ in range(_WAKES_AT_ONCE))))
         finally:
-            self._under_way.discard(name)
             self._rounds[name] = (due, release, None if is_done else now + _RETRY_SECONDS)
         if is_done and self._progress.get(name) == progress:
             self._write(self._progress | {name: msgspec.structs.replace(progress, through=due)})
@@ -137,7 +134,7 @@ async def keep_forever(manager: InstanceManager) -> None:
 async def _catch_up(
     manager: InstanceManager, instance: Instance, progress: Progress, due: float, is_first: bool
 ) -> bool:
-    """False if the time has yet to reach the instance. Only the first attempt audits that."""
+    """Return whether the due time has reached the instance. Only a first failure is audited."""
     row = instance.row
     born = row.created if manager.registry.agent(row).config.per_user else 0.0
     last = row.scheduled if row.scheduled > progress.since else max(progress.through, born)
@@ -163,7 +160,7 @@ async def _catch_up(
 
 
 async def deliver(manager: InstanceManager, instance: Instance, due: float) -> str | None:
-    """Run the agent's `after_restore` with the reason `schedule`. Gives its failure, if any."""
+    """Run the agent's `after_restore` with the reason `schedule`. Return its failure, if any."""
     async with manager.lease(instance, as_use=False) as vm:
         command = instance.agent.config.hooks.after_restore
         if vm.revision:

@@ -2,15 +2,17 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from fleetspec.scheduler.lifecycle import verification
-from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.snapshots import digests
+from fleetspec.scheduler.state.agenda import NEVER, NEXT_ROUND, Agenda
+from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.scheduler.telemetry import audit
 from fleetspec.scheduler.telemetry.alerts import WHOLE_HOST
@@ -26,22 +28,19 @@ _MARKER = "scrubbed"
 
 
 async def scrub_forever(manager: InstanceManager) -> None:
+    agenda = Agenda(manager.database)  # Its times are when each disk was last hashed.
     while True:
-        await scrub(manager, time.time() - EVERY)
+        await scrub(manager, agenda, time.time() - EVERY)
         await asyncio.sleep(_ROUND_SECONDS)
 
 
-async def scrub(manager: InstanceManager, before: float) -> None:
+async def scrub(manager: InstanceManager, agenda: Agenda, before: float) -> None:
     """Hash, one at a time, each file that was last hashed before that time."""
     for path in await asyncio.to_thread(manager.digests.due, before):
         await manager.slots.lull()
         with _skipping(path):
             await _scrub_shared(manager, path)
-    for row in manager.database.instances():
-        await asyncio.sleep(0)
-        if row.sleep and row.since < before:
-            with _skipping(row.name):
-                await _scrub_disk(manager, manager.registry.load(row), row.sleep, before)
+    await agenda.visit(before, functools.partial(_scrub_disk, manager, before))
 
 
 def shared_problem(path: Path) -> str:
@@ -57,7 +56,7 @@ def _skipping(subject: object) -> Iterator[None]:
     try:
         yield
     except InterruptedError:
-        pass  # its instance woke or was erased
+        pass  # Its instance woke or was erased.
     except (OSError, OperationError) as error:
         log.warning("%s was not scrubbed, and is tried again in an hour: %s", subject, error)
 
@@ -71,23 +70,28 @@ async def _scrub_shared(manager: InstanceManager, path: Path) -> None:
         manager.alert("damage found", WHOLE_HOST, text)
 
 
-async def _scrub_disk(
-    manager: InstanceManager, instance: Instance, snapshot: str, before: float
-) -> None:
-    def still_asleep() -> bool:
-        return instance.row.sleep == snapshot and not instance.erased
+async def _scrub_disk(manager: InstanceManager, before: float, row: InstanceRow) -> float:
+    """Hash a sleeper's disk if that is due, and return when it was last hashed."""
+    if not row.sleep or row.since >= before:
+        return row.since if row.sleep else NEVER
+    instance = manager.registry.load(row)
 
-    marker = instance.vault().path(snapshot, _MARKER)
-    if marker.exists() and marker.stat().st_mtime >= before:
-        return
-    await manager.slots.lull()
-    if not (still_asleep() and (digest := verification.recorded_digest(instance))):
-        return
-    sound = await asyncio.to_thread(
-        digests.still_matches, instance.disk, digest, BYTES_PER_SECOND, still_asleep
-    )
-    async with manager.lock(instance) as locked:
-        if still_asleep():
-            if not sound:
-                await verification.report_damaged_disk(manager, locked)
-            marker.touch()
+    def still_asleep() -> bool:
+        return instance.row.sleep == row.sleep and not instance.erased
+
+    with _skipping(row.name):
+        marker = instance.vault().path(row.sleep, _MARKER)
+        if marker.exists() and (scrubbed := marker.stat().st_mtime) >= before:
+            return scrubbed
+        await manager.slots.lull()
+        if still_asleep() and (digest := verification.recorded_digest(instance)):
+            sound = await asyncio.to_thread(
+                digests.still_matches, instance.disk, digest, BYTES_PER_SECOND, still_asleep
+            )
+            async with manager.lock(instance) as locked:
+                if still_asleep():
+                    if not sound:
+                        await verification.report_damaged_disk(manager, locked)
+                    marker.touch()
+            return time.time()
+    return NEXT_ROUND

@@ -6,83 +6,131 @@ import math
 import time
 
 from fleetspec.contract.host import DrillPolicy, SnapshotPolicy
+from fleetspec.policy import checkpointing, lifetimes
+from fleetspec.policy.retention import UNDO_SECONDS, to_prune
 from fleetspec.scheduler.controllers import default_policy, scheduled_checkpoints
+from fleetspec.scheduler.inspection import drills
 from fleetspec.scheduler.lifecycle import checkpoints, retention
-from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
+from fleetspec.scheduler.state.agenda import NEVER, NEXT_ROUND, Agenda
+from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.system.errors import logged
 
 log = logging.getLogger(__name__)
 
-
 _LONGEST_PAUSE = 60
-_DEFAULT_POLICY_PAUSE = 900  # a round reads every sleeper's row, and nearly every agent has it
+_DEFAULT_POLICY_PAUSE = 900
 
 
 async def follow_forever(manager: InstanceManager) -> None:
-    """Each agent has its own round, so that a slow drill delays no other agent's checkpoint."""
-    due: dict[tuple[str, str], float] = {}
-
-    async def round_of(name: tuple[str, str], policy: SnapshotPolicy, since: float | None) -> None:
-        try:
-            await follow(manager, name, policy, since)
-        finally:
-            periods = (policy.every, policy.drill.every if policy.drill else None)
-            longest = _DEFAULT_POLICY_PAUSE if policy.implicit else _LONGEST_PAUSE
-            due[name] = time.monotonic() + min([longest, *(p / 4 for p in periods if p)])
-
+    """Each agent has its own rounds, so that a slow drill delays no other agent's checkpoint."""
+    followers: dict[tuple[str, str], Follower] = {}
     release = None
     while True:
         if release is not manager.release:
-            release = manager.release
+            release, earlier, followers = manager.release, followers, {}
             adopted = default_policy.record_adoptions(manager)
-            policies = {name: agent.config.snapshots for name, agent in release.agents.items()}
-            policies = {name: p for name, p in policies.items() if p != SnapshotPolicy()}
-            for name in [name for name, at in due.items() if at != math.inf]:
-                del due[name]
-        for name, policy in policies.items():
-            if due.get(name, 0) <= time.monotonic():
-                due[name] = math.inf
-                manager.tasks.spawn(round_of(name, policy, adopted.get(name)))
+            for name, agent in release.agents.items():
+                policy, known = agent.config.snapshots, earlier.get(name)
+                if known and known.policy == policy:
+                    followers[name] = known
+                elif policy != SnapshotPolicy():
+                    followers[name] = Follower(manager, name, policy, adopted.get(name))
+        for name, follower in followers.items():
+            if follower.next_round <= time.monotonic():
+                manager.tasks.start_round(f"snapshot policy of {'/'.join(name)}", follower.run)
         await asyncio.sleep(1)
 
 
-async def follow(
-    manager: InstanceManager,
-    name: tuple[str, str],
-    policy: SnapshotPolicy,
-    adopted: float | None = None,
-) -> None:
-    """One round for one agent. `adopted` is when it got the default policy, if it has that."""
-    drilled: dict[str, float] = {}  # when each instance that has a checkpoint last had a drill
-    for row in manager.database.instances_of(*name):
-        await asyncio.sleep(0)
-        if row.scratch or row.quarantined or not manager.registry.declared(row):
-            continue
-        if row.checkpointed:
-            drilled[row.id] = row.drill.at if row.drill else 0.0
-        with logged(log):
-            is_paused = policy.implicit and default_policy.shortage(manager, row.tenant)
-            if (every := policy.every) and not is_paused:
-                await scheduled_checkpoints.take_if_due(manager, row, every, adopted)
-        if policy.keep and retention.expired_checkpoints(manager, row):
+class Follower:
+    def __init__(
+        self,
+        manager: InstanceManager,
+        name: tuple[str, str],
+        policy: SnapshotPolicy,
+        adopted: float | None,
+    ) -> None:
+        """`adopted` is when the agent got the default policy, if it has that policy."""
+        self._manager, self._tenant, self.policy, self._adopted = manager, name[0], policy, adopted
+        self.next_round = 0.0
+        self._agenda = Agenda(manager.database, name)
+        self._deferred: set[str] = set()  # Their checkpoints wait for a shortage to end.
+        self._drilled: dict[str, float] = {}  # when each that has a checkpoint last had a drill
+
+    async def run(self) -> None:
+        """Run one round."""
+        policy = self.policy
+        try:
+            while self._deferred and not self._is_short():
+                self._agenda.add(self._deferred.pop())
+            await self._agenda.visit(time.time(), self._visit)
+            if policy.drill:
+                await self._drill(policy.drill)
+        finally:
+            periods = (policy.every, policy.drill.every if policy.drill else None)
+            longest = _DEFAULT_POLICY_PAUSE if policy.implicit else _LONGEST_PAUSE
+            self.next_round = time.monotonic() + min([longest, *(p / 4 for p in periods if p)])
+
+    async def _visit(self, row: InstanceRow) -> float:
+        self._drilled.pop(row.id, None)
+        if row.scratch or row.quarantined:
+            return NEVER
+        if not self._manager.registry.declared(row):
+            return NEXT_ROUND  # A reload may declare it again without changing its row.
+        if row.checkpointed and self.policy.drill:
+            self._drilled[row.id] = row.drill.at if row.drill else 0.0
+        return min(await self._checkpoint(row), await self._prune(row))
+
+    async def _checkpoint(self, row: InstanceRow) -> float:
+        """Take the checkpoint if it is due, and return when to look again."""
+        every, adopted = self.policy.every, self._adopted
+
+        def is_due(row: InstanceRow, now: float) -> bool:
+            # An instance that owes a restore has not run since it was recovered.
+            if every is None or row.owes_restore:
+                return False
+            times = (row.created, row.since, row.checkpointed)
+            history = checkpointing.History(row.id, row.state, *times)
+            return checkpointing.is_due(history, every, now, adopted)
+
+        if not (every and is_due(row, NEVER)):
+            return NEVER
+        if is_due(row, time.time()):
+            if self._is_short():
+                self._deferred.add(row.id)
+                return NEVER
             with logged(log):
-                await _prune(manager, manager.registry.load(row))
-    if policy.drill:
-        from fleetspec.scheduler.inspection import drills  # It is not part of the core.
+                async with self._manager.lock_to_save(self._manager.registry.load(row)) as locked:
+                    if is_due(locked.row, time.time()):
+                        await scheduled_checkpoints.take(self._manager, locked)
+        return max(row.checkpointed, row.created) + every
 
-        for instance in manager.registry.load_ids(_due_for_drill(drilled, policy.drill)):
+    async def _prune(self, row: InstanceRow) -> float:
+        """Prune the expired checkpoints, and return when the next may expire."""
+        manager, policy, now = self._manager, self.policy, time.time()
+        if policy.keep is None:
+            return NEVER
+        infos = [checkpoint.info for checkpoint in manager.database.checkpoints(row.id)]
+        if not (to_prune(infos, policy, now) or lifetimes.surplus_of_actions(infos, policy)):
+            unkept, ages = to_prune(infos, policy, NEVER), (policy.keep.within, UNDO_SECONDS)
+            ends = (info.created + age for info in infos if info.id in unkept for age in ages)
+            return min((end for end in ends if end >= now), default=NEVER)
+        if retention.expired_checkpoints(manager, row):
             with logged(log):
-                await drills.drill(manager, instance, None)
+                async with manager.lock(manager.registry.load(row)) as locked:
+                    expired = retention.expired_checkpoints(manager, locked.row)
+                    await checkpoints.prune(manager, locked, expired)
+        return NEXT_ROUND  # One may be in use, or kept until a new release has passed its soak.
 
+    async def _drill(self, policy: DrillPolicy) -> None:
+        """Drill those that were drilled longest ago, so that every instance has its turn."""
+        if time.time() - max(self._drilled.values(), default=NEVER) < policy.every:
+            return
+        ids = [each for each in self._drilled if each in self._manager.database.counts]
+        sample = sorted(ids, key=self._drilled.__getitem__)[: math.ceil(len(ids) * policy.sample)]
+        for instance in self._manager.registry.load_ids(sample):
+            with logged(log):
+                await drills.drill(self._manager, instance, None)
 
-async def _prune(manager: InstanceManager, instance: Instance) -> None:
-    async with manager.lock(instance) as locked:
-        await checkpoints.prune(manager, locked, retention.expired_checkpoints(manager, locked.row))
-
-
-def _due_for_drill(drilled: dict[str, float], policy: DrillPolicy) -> list[str]:
-    """The sample is those drilled longest ago, so that every instance has its turn."""
-    if not drilled or time.time() - max(drilled.values()) < policy.every:
-        return []
-    return sorted(drilled, key=drilled.__getitem__)[: math.ceil(len(drilled) * policy.sample)]
+    def _is_short(self) -> bool:
+        return self.policy.implicit and bool(default_policy.shortage(self._manager, self._tenant))

@@ -1,7 +1,7 @@
 """Counts of the instances, kept as rows change, so that no budget or report reads them all."""
 
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ class _Entry(NamedTuple):
     is_fork: bool
     stored_bytes: int
     sleep_bytes: int
-    last_used: float
+    shared_files: tuple[str, ...]
 
 
 class InstanceCounts:
@@ -36,6 +36,12 @@ class InstanceCounts:
         self.may_run: set[str] = set()  # the awake, and scratch ones
         self.waiting: set[str] = set()  # those asleep on a call to the gateway
         self.interrupted: set[str] = set()  # those asleep because of a shutdown
+        self.without_digests: set[str] = set()  # those whose `secret_digests` are not recorded
+        self.shared_files: Counter[str] = Counter()  # the users of each template and artifact
+        self._last_used: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)  # no forks
+
+    def __contains__(self, instance_id: str) -> bool:
+        return instance_id in self._entries
 
     def enter(self, row: InstanceRow) -> None:
         self.remove(row.id)
@@ -53,9 +59,13 @@ class InstanceCounts:
             row.forked_from is not None,
             row.stored_bytes,
             row.sleep_bytes,
-            row.last_used,
+            tuple(map(sys.intern, row.shared_files)),
         )
         self._count(entry, 1)
+        if not entry.is_fork:
+            self._last_used[row.tenant, row.agent][row.id] = row.last_used
+        if row.secret_digests is None:
+            self.without_digests.add(row.id)
         if row.awaited_calls and row.state == "asleep":
             self.waiting.add(row.id)
         if row.interrupted and row.state == "asleep":
@@ -65,20 +75,19 @@ class InstanceCounts:
             self.noteworthy.add(row.id)
 
     def remove(self, instance_id: str) -> None:
-        self.noteworthy.discard(instance_id)
-        self.may_run.discard(instance_id)
-        self.waiting.discard(instance_id)
-        self.interrupted.discard(instance_id)
+        for ids in (self.noteworthy, self.may_run, self.waiting, self.interrupted):
+            ids.discard(instance_id)
+        self.without_digests.discard(instance_id)
         if entry := self._entries.pop(instance_id, None):
             self._count(entry, -1)
+            self._last_used[entry.tenant, entry.agent].pop(instance_id, None)
+
+    def agent_of(self, instance_id: str) -> tuple[str, str] | None:
+        entry = self._entries.get(instance_id)
+        return (entry.tenant, entry.agent) if entry else None
 
     def unused_since(self, tenant: str, agent: str, moment: float) -> list[str]:
-        return [
-            instance_id
-            for instance_id, entry in self._entries.items()
-            if entry.last_used < moment
-            and (entry.tenant, entry.agent, entry.is_fork) == (tenant, agent, False)
-        ]
+        return [each for each, used in self._last_used[tenant, agent].items() if used < moment]
 
     def _count(self, entry: _Entry, sign: int) -> None:
         self.states[entry.state] += sign
@@ -87,4 +96,6 @@ class InstanceCounts:
         self.stored_by_agent[entry.tenant, entry.agent] += sign * entry.stored_bytes
         self.sleep_bytes_by_agent[entry.tenant, entry.agent] += sign * entry.sleep_bytes
         self.instances[entry.tenant] += sign
+        for name in entry.shared_files:
+            self.shared_files[name] += sign
         self.stored_bytes[entry.tenant] += sign * entry.stored_bytes

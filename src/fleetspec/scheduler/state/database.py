@@ -1,8 +1,11 @@
 """Instances, the index of checkpoints, and the audit trail."""
 
 import logging
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Protocol
 
 import msgspec
 
@@ -34,10 +37,13 @@ _MIGRATIONS = (
 )
 
 _EVENT_ID = "json_extract(CAST(row AS TEXT), '$.instance_id')"
+_SHARED_FILES = "json_extract(CAST(row AS TEXT), '$.template', '$.prompts')"
 # These raise no version, because a scheduler that a rollback brings back works with them in place.
 # `forgotten` lists the instances that are gone, until their audit rows have been rewritten.
 _ADDITIONS = f"""
     CREATE INDEX IF NOT EXISTS audit_by_instance_id ON audit ({_EVENT_ID});
+    CREATE INDEX IF NOT EXISTS audit_by_instance ON audit (instance, at);
+    CREATE INDEX IF NOT EXISTS checkpoints_by_shared_files ON checkpoints ({_SHARED_FILES});
     CREATE TABLE IF NOT EXISTS forgotten (id TEXT PRIMARY KEY);
     CREATE TRIGGER IF NOT EXISTS note_forgotten AFTER DELETE ON instances
         BEGIN INSERT OR IGNORE INTO forgotten VALUES (old.id); END;
@@ -52,10 +58,19 @@ _event = msgspec.json.Decoder(AuditEvent).decode
 _checkpoint = msgspec.json.Decoder(CheckpointRow).decode
 
 
+class Watcher(Protocol):
+    def add(self, instance_id: str) -> None:
+        """Note that the instance's row, or one of its checkpoints, was saved."""
+
+
 class Database(Sqlite):
     def __init__(self, path: Path) -> None:
         super().__init__(
             path, _MIGRATIONS, "and the scheduler rebuilds it from the instances' files"
+        )
+        # By agent. Those under None watch every instance.
+        self.watchers = defaultdict[tuple[str, str] | None, weakref.WeakSet[Watcher]](
+            weakref.WeakSet
         )
 
     def _take_stock(self) -> None:
@@ -78,11 +93,23 @@ class Database(Sqlite):
         return next(self._instances(where, tenant, agent, key), None)
 
     def instances_of(self, tenant: str, agent: str) -> Iterator[InstanceRow]:
-        return self._paged("WHERE tenant = ? AND agent = ?", tenant, agent)
+        return self._paged("tenant = ?1 AND agent = ?2 AND key {} ?3", tenant, agent)
 
     def instances(self) -> Iterator[InstanceRow]:
-        """In the order of tenant, agent and key."""
-        return self._paged("")
+        """Yield every row, in the order of tenant, agent and key."""
+        return self._paged("(tenant, agent, key) {} (?1, ?2, ?3)", "", "")
+
+    def shared_files(self) -> set[str]:
+        """Return the names of the templates and artifacts that instances and checkpoints need."""
+        names = set(+self.counts.shared_files)
+        for row in filter(None, map(self.instance, self.counts.may_run)):  # for scratch ones
+            names.update(row.shared_files)
+        # Each query jumps to the index's next distinct value.
+        query, last = f"SELECT min({_SHARED_FILES}) FROM checkpoints WHERE {_SHARED_FILES} > ?", ""
+        while last := self._reader.execute(query, (last,)).fetchall()[0][0]:
+            template, prompts = msgspec.json.decode(last)
+            names.update(filter(None, (template, *(prompts or ()))))
+        return names
 
     def ids(self) -> set[str]:
         return {found for (found,) in self._reader.execute("SELECT id FROM instances")}
@@ -93,21 +120,23 @@ class Database(Sqlite):
         return [fork for fork in forks if fork.forked_from == row.id and not fork.scratch]
 
     def checkpoints(self, instance_id: str) -> list[CheckpointRow]:
-        """Oldest first."""
+        """Return the instance's checkpoints, oldest first."""
         query = "SELECT row FROM checkpoints WHERE instance = ? ORDER BY created"
         return [_checkpoint(row) for (row,) in self._reader.execute(query, (instance_id,))]
 
     def events(self, query: AuditQuery) -> list[AuditEvent]:
-        """The newest that match, oldest first. An agent's name matches all its instances.
+        """Return the newest events that match, oldest first.
 
-        An instance's id may stand in place of its key.
+        An agent's name matches all its instances. An instance's id may stand in place of its key.
         """
         parts = (query.instance or "").split("/", 2)  # a key may itself hold a slash
         within = f" OR {_EVENT_ID} IN (:instance_id, :key)"
         if len(parts) < 3:
-            within = " OR instr(instance, :instance || '/') = 1"
+            # A plus rules out an index. Among many users' events, a scan by time ends sooner.
+            name = "+instance" if self.counts.of_agent[parts[0], parts[-1]] > _PAGE else "instance"
+            within = f" OR {name} > :instance || '/' AND {name} < :instance || '0'"
         conditions = {
-            "tenant = :tenant": query.tenant,
+            f"{'+' if query.instance else ''}tenant = :tenant": query.tenant,
             f"(instance = :instance{within})": query.instance,
             "actor = :actor": query.actor,
             "action = :action": query.action,
@@ -116,9 +145,7 @@ class Database(Sqlite):
             "at >= :since": query.since,
             "at <= :until": query.until,
         }
-        where = " AND ".join(
-            ["1", *(sql for sql, value in conditions.items() if value is not None)]
-        )
+        where = " AND ".join(sql for sql, value in conditions.items() if value is not None) or "1"
         rows = self._reader.execute(
             f"SELECT row FROM audit WHERE {where} ORDER BY at DESC LIMIT :limit",
             msgspec.structs.asdict(query) | {"key": parts[-1] or None},
@@ -126,7 +153,7 @@ class Database(Sqlite):
         return [_event(row) for (row,) in reversed(rows)]
 
     async def save(self, *rows: InstanceRow | CheckpointRow) -> None:
-        """All or none, and on the disk when it returns."""
+        """Write the rows in one transaction, which is on the disk when this returns."""
         # A rebuilt row brings its own uid.
         uids = (row.uid for row in rows if isinstance(row, InstanceRow))
         self._last_uid = max([self._last_uid, *uids])
@@ -134,6 +161,10 @@ class Database(Sqlite):
         for row in rows:
             if isinstance(row, InstanceRow):
                 self.counts.enter(row)
+            instance_id = row.id if isinstance(row, InstanceRow) else row.instance_id
+            for agent in {None, self.counts.agent_of(instance_id)}:
+                for watcher in self.watchers[agent]:
+                    watcher.add(instance_id)
 
     async def forget_checkpoints(self, ids: set[str]) -> None:
         await self._commit([("DELETE FROM checkpoints WHERE id = ?", (one,)) for one in ids])
@@ -151,11 +182,11 @@ class Database(Sqlite):
         await self._commit([("DELETE FROM audit WHERE at < ?", (before,))])
 
     def events_without_id(self) -> dict[int, AuditEvent]:
-        """Some of the events that an earlier release wrote, by their row numbers."""
+        """Return a page of the events that an earlier release wrote, by their row numbers."""
         return self._numbered_events(f"{_EVENT_ID} IS NULL LIMIT {_PAGE}")
 
     async def identify_events(self, events: Mapping[int, AuditEvent]) -> None:
-        """Replaces those events, and notes which of their instances are gone."""
+        """Replace those events, and note which of their instances are gone."""
         noting = f"INSERT OR IGNORE INTO forgotten SELECT ? WHERE NOT {_IS_STORED}"
         ids = {event.instance_id for event in events.values() if event.instance_id}
         notes: list[Statement] = [(noting, (one, one)) for one in ids]
@@ -168,7 +199,7 @@ class Database(Sqlite):
     async def rewrite_events_of(
         self, instance_id: str, rewrite: Callable[[AuditEvent], AuditEvent]
     ) -> None:
-        """Rewrites the events of a forgotten instance, and then takes it off the list."""
+        """Rewrite the events of a forgotten instance, and then take it off the list."""
         where, last = f"{_EVENT_ID} = ? AND rowid > ? ORDER BY rowid LIMIT {_PAGE}", 0
         while events := self._numbered_events(where, instance_id, last):
             await self._commit(_replacing({n: rewrite(e) for n, e in events.items()}), "NORMAL")
@@ -176,26 +207,15 @@ class Database(Sqlite):
         await self._commit([("DELETE FROM forgotten WHERE id = ?", (instance_id,))], "NORMAL")
 
     async def record(self, event: AuditEvent, if_gone: AuditEvent | None = None) -> None:
-        """Survives the scheduler's death at once, and a power cut after the next commit.
+        """Write an event. It survives a crash at once, and a power cut after the next commit.
 
         `if_gone` is written instead if the instance has no row by then.
         """
-        statements: list[Statement] = [
-            (
-                f"INSERT INTO audit SELECT ?, ?, ?, ?, ?, ?, ? WHERE {condition}",
-                (
-                    e.at,
-                    e.tenant,
-                    e.instance,
-                    e.actor,
-                    e.action,
-                    e.outcome,
-                    _encode(e),
-                    e.instance_id,
-                ),
-            )
-            for e, condition in ((event, _IS_STORED), (if_gone or event, f"NOT {_IS_STORED}"))
-        ]
+        sql = "INSERT INTO audit SELECT ?, ?, ?, ?, ?, ?, ? WHERE "
+        statements: list[Statement] = []
+        for e, condition in ((event, _IS_STORED), (if_gone or event, f"NOT {_IS_STORED}")):
+            columns = (e.at, e.tenant, e.instance, e.actor, e.action, e.outcome, _encode(e))
+            statements.append((sql + condition, (*columns, e.instance_id)))
         try:
             await self._commit(statements, "NORMAL")
         except OperationError as error:
@@ -205,14 +225,14 @@ class Database(Sqlite):
         rows = self._reader.execute(f"SELECT rowid, row FROM audit WHERE {where}", values)
         return {number: _event(row) for number, row in rows.fetchall()}
 
-    def _paged(self, where: str, *values: str) -> Iterator[InstanceRow]:
-        """Few rows are in memory at once, and the caller may wait between them."""
-        query = f"SELECT id FROM instances {where} ORDER BY tenant, agent, key"
-        ids = [found for (found,) in self._reader.execute(query, values)]
-        for start in range(0, len(ids), _PAGE):
-            page = ids[start : start + _PAGE]
-            marks = ",".join("?" * len(page))
-            yield from self._instances(f"WHERE id IN ({marks}) ORDER BY tenant, agent, key", *page)
+    def _paged(self, condition: str, tenant: str, agent: str) -> Iterator[InstanceRow]:
+        """Read a page at a time, so that the caller may wait between rows."""
+        where = f"WHERE {condition} ORDER BY tenant, agent, key LIMIT {_PAGE}"
+        page = list(self._instances(where.format(">="), tenant, agent, ""))
+        while page:
+            yield from page
+            last = page[-1]
+            page = list(self._instances(where.format(">"), last.tenant, last.agent, last.key))
 
     def _instances(self, where: str, *values: str) -> Iterator[InstanceRow]:
         rows = self._reader.execute(f"SELECT row FROM instances {where}", values).fetchall()

@@ -95,6 +95,13 @@ class InstanceRow(Record, frozen=True, kw_only=True):
         return self.used or self.since
 
     @property
+    def shared_files(self) -> list[str]:
+        """The names of the template and the artifacts that it needs."""
+        image = self.boot.image if self.boot else None
+        pinned = self.group.pins.artifacts if self.group else ()
+        return [name for name in (self.template, image, *pinned) if name]
+
+    @property
     def checkpoints_in_use(self) -> set[str | None]:
         switch = self.group.switch if self.group else None
         return {

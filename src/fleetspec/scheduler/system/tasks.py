@@ -21,6 +21,7 @@ class Tasks:
     def __init__(self) -> None:
         self.running: set[asyncio.Task[Any]] = set()
         self._failures: dict[str, tuple[float, str]] = {}  # each loop's last: when, and why
+        self._rounds: dict[str, asyncio.Task[bool]] = {}  # those under way, by name
 
     def spawn(
         self, work: Coroutine[Any, Any, object], context: contextvars.Context | None = None
@@ -46,8 +47,15 @@ class Tasks:
 
         self.supervise(name, loop)
 
+    def start_round(self, name: str, work: Callable[[], Awaitable[object]]) -> asyncio.Task[bool]:
+        """Run one round of a recurring job in the background, unless its last is under way."""
+        if name not in self._rounds:
+            self._rounds[name] = self.spawn(self._attempt(name, work))
+            self._rounds[name].add_done_callback(lambda _: self._rounds.pop(name))
+        return self._rounds[name]
+
     def problems(self) -> list[str]:
-        """A line for `status` about each loop that has failed lately."""
+        """Return a line for `status` about each loop or round that has failed lately."""
         since = time.monotonic() - _REPORTED_SECONDS
         self._failures = {name: last for name, last in self._failures.items() if last[0] > since}
         return [
@@ -55,16 +63,21 @@ class Tasks:
             for name, (_, why) in self._failures.items()
         ]
 
+    async def _attempt(self, name: str, work: Callable[[], Awaitable[object]]) -> bool:
+        try:
+            await work()
+        except Exception as error:
+            log.error("the %s failed: %s", name, describe(error), exc_info=_if_unexpected(error))
+            self._failures[name] = (time.monotonic(), harmless(describe(error)))
+            return False
+        return True
+
     async def _supervise(self, name: str, loop: Callable[[], Awaitable[object]]) -> None:
         backoff = 0.5
         while True:
             started = time.monotonic()
-            try:
-                await loop()
+            if await self._attempt(name, loop):
                 return
-            except Exception as error:
-                log.exception("the %s failed", name)
-                self._failures[name] = (time.monotonic(), harmless(describe(error)))
             ran_long = time.monotonic() - started > _REPORTED_SECONDS
             backoff = 1 if ran_long else min(_LONGEST_BACKOFF, backoff * 2)
             await asyncio.sleep(backoff)
@@ -86,5 +99,8 @@ async def uninterrupted(work: Coroutine[Any, Any, _Result]) -> _Result:
 
 def _log_failure(task: asyncio.Task[Any]) -> None:
     if not task.cancelled() and (error := task.exception()):
-        expected = isinstance(error, OperationError | OSError)
-        log.error("%s", error, exc_info=None if expected else error)
+        log.error("%s", error, exc_info=_if_unexpected(error))
+
+
+def _if_unexpected(error: BaseException) -> BaseException | None:
+    return None if isinstance(error, OperationError | OSError) else error

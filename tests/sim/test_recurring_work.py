@@ -1,0 +1,137 @@
+"""Recurring work reads only the rows that are due, and still finds every one of those."""
+
+import collections
+import os
+
+import msgspec
+import pytest
+
+from fleetspec.contract import control
+from fleetspec.scheduler.controllers import collector, expiry, scrubber, snapshot_policy
+from fleetspec.scheduler.state import database
+from tests.support import specs
+
+ANN = "sales/clerk/ann"
+HOUR = 3600
+
+
+def spec(every="1h", keep="2h", **agent):
+    per_user = {"max": 10, "expire_after": "30d"}
+    return specs.document(
+        {"clerk": {"per_user": per_user, "snapshots": "tested", **agent}},
+        snapshot_policies={"tested": {"every": every, "keep": {"within": keep}}},
+    )
+
+
+def add_sleepers(sim, count):
+    """Put one real instance to sleep, and store copies of its row and its checkpoint's."""
+    sim.write(ANN, "a fact")
+    sim.call(control.SLEEP, instance=ANN)
+    sim.call(control.CHECKPOINT, instance=ANN)
+    sim.crash()  # The next scheduler records the digests of its secrets.
+    instance_id, replace = sim.info(ANN).id, msgspec.structs.replace
+    stored = sim.host.scheduler.manager.database
+    row, (checkpoint,) = stored.instance(instance_id), stored.checkpoints(instance_id)
+    rows = []
+    for number in range(count):
+        name = f"{number:016x}"
+        rows.append(replace(row, id=name, key=f"user-{number}", uid=number))
+        rows.append(replace(checkpoint, instance_id=name, info=replace(checkpoint.info, id=name)))
+    sim.begin("add sleepers", lambda _: stored.save(*rows)).result()
+    sim.crash()
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """Count the rows that the database decodes."""
+    counts = collections.Counter()
+
+    def counting(name, decode):
+        def count(row):
+            counts[name] += 1
+            return decode(row)
+
+        monkeypatch.setattr(database, name, count)
+
+    for name in ("_instance", "_checkpoint"):
+        counting(name, getattr(database, name))
+    return counts
+
+
+def checkpoints(sim):
+    return [info for info in sim.call(control.SNAPSHOTS, instance=ANN) if info.kind == "checkpoint"]
+
+
+def test_no_round_reads_a_sleeper_again(simulate, decoded):
+    sim = simulate(spec())
+    add_sleepers(sim, 300)
+    sim.advance(HOUR / 2)
+    decoded.clear()
+    sim.advance(2 * HOUR)
+    assert decoded.total() == 0
+
+
+def test_a_scheduled_checkpoint_is_taken_after_a_sleep_and_pruned_without_a_wake(simulate):
+    sim = simulate(spec(every="10m", keep="30m"))
+    sim.write(ANN, "a fact")
+    sim.call(control.SLEEP, instance=ANN)
+    sim.advance(700)
+    (first,) = checkpoints(sim)
+    sim.write(ANN, "another")
+    sim.call(control.SLEEP, instance=ANN)
+    sim.advance(700)
+    _, second = checkpoints(sim)
+    sim.call(control.PIN, instance=ANN, snapshot=first.id, pinned=True)
+    sim.advance(1300)
+    assert len(checkpoints(sim)) == 2
+    sim.call(control.PIN, instance=ANN, snapshot=first.id, pinned=False)
+    third = sim.call(control.CHECKPOINT, instance=ANN)
+    sim.advance(100)
+    assert [info.id for info in checkpoints(sim)] == [second.id, third.id]
+    sim.advance(700)
+    assert [info.id for info in checkpoints(sim)] == [third.id]
+
+
+def test_a_disk_that_was_left_unscrubbed_in_one_round_is_scrubbed_when_due(simulate, monkeypatch):
+    monkeypatch.setattr(scrubber, "EVERY", 1000)
+    monkeypatch.setattr(scrubber, "_ROUND_SECONDS", 100)
+    sim = simulate(spec())
+    instance_id = sim.write(ANN, "a fact").instance_id
+    sim.call(control.SLEEP, instance=ANN)
+    directory = sim.host.storage / "instances" / instance_id
+    sim.advance(900)
+    assert not any(directory.rglob("scrubbed"))
+    sim.advance(300)
+    assert any(directory.rglob("scrubbed"))
+
+
+def test_a_sleepers_payload_is_dropped_when_it_is_old(simulate, monkeypatch):
+    monkeypatch.setattr(collector, "PAYLOAD_DAYS", 1000 / 86400)
+    monkeypatch.setattr(collector, "_EVERY_SECONDS", 100)
+    sim = simulate(spec())
+    instance_id = sim.write(ANN, "a fact").instance_id
+    payload = sim.host.storage / "instances" / instance_id / "actions" / "one.intent"
+    payload.parent.mkdir()
+    payload.touch()
+    os.utime(payload, (sim.kernel.wall_time(),) * 2)
+    sim.call(control.SLEEP, instance=ANN)
+    sim.advance(900)
+    assert payload.exists()
+    sim.advance(300)
+    assert not payload.exists()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "shown"),
+    [(expiry, "expire", "expiry"), (snapshot_policy.Agenda, "visit", "snapshot policy")],
+)
+def test_a_round_that_raises_shows_in_status(simulate, monkeypatch, owner, name, shown):
+    async def fail(*_):
+        raise OSError(5, "Input/output error")
+
+    sim = simulate(spec())
+    sim.request(ANN)
+    monkeypatch.setattr(owner, name, fail)
+    sim.advance(610)
+    expected = f"its {shown} of sales/clerk failed"
+    assert any(line.startswith(expected) for line in sim.call(control.STATUS).problems)
