@@ -13,6 +13,7 @@ from fleetspec.scheduler.lifecycle import handshake, wake
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.registry import declared_in
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
+from fleetspec.scheduler.state.agenda import NEVER, NEXT_ROUND, Agenda
 from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.stores import locations
 from fleetspec.scheduler.system.errors import OperationError, describe
@@ -20,8 +21,6 @@ from fleetspec.scheduler.system.release import Release
 
 if TYPE_CHECKING:
     from fleetspec.scheduler.lifecycle.manager import InstanceManager
-
-_BATCH = 200
 
 
 @contextlib.asynccontextmanager
@@ -53,15 +52,26 @@ async def renaming(manager: InstanceManager, release: Release) -> AsyncIterator[
 
 async def find_misfits(manager: InstanceManager) -> None:
     """Note the instances that the release does not fit, and start to rotate older keys."""
-    registry, misfits = manager.registry, set()
-    for number, row in enumerate(manager.database.instances()):
-        if number % _BATCH == _BATCH - 1:
-            await asyncio.sleep(0)
+    registry, counts = manager.registry, manager.database.counts
+
+    async def check(row: InstanceRow) -> float:
+        registry.misfits.discard(row.id)
         agent = declared_in(registry.release, row)
         has_key = agent and row.tenant_key == registry.keyrings[row.tenant].newest.id
         if not row.scratch and (not has_key or locations.differences(agent, row)):
-            misfits.add(row.id)
-    registry.misfits = misfits
+            registry.misfits.add(row.id)
+        return NEVER
+
+    for name in +counts.of_agent:
+        terms: object = None  # All that `check` reads of the release.
+        if agent := registry.release.agents.get(name):
+            config, key = agent.config, registry.keyrings[name[0]].newest.id
+            shards = config.per_user and (config.per_user.owners, registry.release.host.host)
+            terms = (config.keys, shards, config.group, agent.group_secrets, key)
+        if name not in registry.fit_checks or registry.fit_checks[name][0] != terms:
+            registry.fit_checks[name] = (terms, Agenda(manager.database, name))
+        await registry.fit_checks[name][1].visit(NEXT_ROUND, check)
+    registry.misfits = {each for each in registry.misfits if each in counts}
     manager.tasks.spawn(rotate_keys(manager))
 
 

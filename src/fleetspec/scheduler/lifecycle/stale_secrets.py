@@ -63,9 +63,8 @@ async def needs_after_restore(
 async def record_at_upgrade(manager: InstanceManager) -> None:
     """Record that older guests hold the previous release's secrets, which this one may rotate."""
     before: dict[tuple[str, str], dict[str, bytes]] = {}
-    rows = manager.database.instances()
-    unknown = (row for row in rows if row.secret_digests is None and not row.scratch)
-    while batch := list(map(manager.registry.load, itertools.islice(unknown, _BATCH))):
+    unknown = manager.registry.load_ids(manager.database.counts.without_digests)
+    while batch := list(itertools.islice(unknown, _BATCH)):
         changes: dict[LockedInstance, states.Fields] = {}
         async with manager.lock_many(each for each in batch if each.declared) as locked:
             for instance in locked:
