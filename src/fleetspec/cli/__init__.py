@@ -1,1 +1,1 @@
-"""Thin commands. Each imports its machinery when it runs, to keep start-up quick."""
+"""The commands. Each imports what it needs when it runs, which keeps start-up quick."""

@@ -1,4 +1,4 @@
-"""`fleetspec agent accept`: moving instances on to the pins that the spec has today."""
+"""`fleetspec agent accept`, which moves instances to the spec's current pins."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -22,7 +22,7 @@ def accept(
     asking.require_text(name)
     if every and name.count("/") != 1:
         raise UsageError(f"{name!r} is not an agent; with --all, write TENANT/AGENT")
-    asking.confirm(f"Let {name} go on under today's pins, with its data as it is?", yes)
+    asking.confirm(f"Let {name} go on under the spec's pins, with its data as it is?", yes)
     failures: dict[str, FleetspecError] = {}
     if every:
         answers = asking.ask_all(fleet, lambda client: _accept_all(client, name, failures))
@@ -32,13 +32,13 @@ def accept(
             raise UsageError(f"no instance of {name} has ever run; see `fleetspec agent list`")
     else:
         results = [asking.ask_owner(fleet, name, control.ACCEPT, control.Target(instance=name))]
-    if as_json:
-        printing.print_json(results)
-    else:
-        for accepted in results:
-            what = "; ".join(accepted.changes) or "nothing, as its pins are today's"
-            print(printing.inert(f"{accepted.instance}: accepted {what}"))
+    printing.print_result(as_json, results, *map(_described, results))
     asking.end_with(failures)
+
+
+def _described(accepted: control.Accepted) -> str:
+    what = "; ".join(accepted.changes) or "nothing, as its pins are current"
+    return f"{accepted.instance}: accepted {what}"
 
 
 def _accept_all(

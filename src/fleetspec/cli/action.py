@@ -2,6 +2,7 @@
 
 import base64
 import unicodedata
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,7 +16,7 @@ from fleetspec.contract.actions import Intent, Shown
 from fleetspec.errors import FleetspecError, UsageError
 
 if TYPE_CHECKING:
-    from fleetspec.client.actions import Desk
+    from fleetspec.client.actions import ActionClient
 
 ActionId = Annotated[str, argument("ACTION", "The action's id.")]
 Key = Annotated[
@@ -24,13 +25,19 @@ Key = Annotated[
 Ca = Annotated[Path | None, option("FILE", "Trust this CA for the ingress's certificate.")]
 NoSsh = Annotated[bool, flag("--no-ssh", "Go straight to the ingress.")]
 Reason = Annotated[str, option("TEXT", "For the audit trail and the agent.")]
+_DECISIONS: dict[actions.Decision, str] = {
+    "approve": "Let an action run once, exactly as shown, or keep what a review objected to.",
+    "reject": "Refuse an action, or roll back what a review objected to.",
+}
 
 
 def register(app: typer.Typer) -> None:
     group = typer.Typer(help="Risky actions, and their approvals.", no_args_is_help=True)
     group.command("list")(list_actions)
-    for command in (show, approve, reject, resolve):
-        group.command()(command)
+    group.command()(show)
+    for decision, summary in _DECISIONS.items():
+        group.command(decision, help=summary)(_decision_command(decision))
+    group.command()(resolve)
     app.add_typer(group, name="action")
 
 
@@ -47,7 +54,7 @@ def list_actions(
     """List the open actions. An approver without SSH sees those that wait for them."""
     asking.require_text(name)
     query = actions.Query(instance=name, closed=closed, limit=limit + 1)
-    answers = _desk(fleet, key, ca, no_ssh).search(query)
+    answers = _client(fleet, key, ca, no_ssh).search(query)
     found = [shown for each in answers.results.values() for shown in each]
     found = [s for s in found if not name or f"{s.action.instance}/".startswith(f"{name}/")]
     if len(found) > limit:
@@ -56,22 +63,14 @@ def list_actions(
     if as_json:
         printing.print_json([_plain(shown) for shown in found])
     elif answers.results:
-        printing.print_table(
-            ("ACTION", "ASKED", "INSTANCE", "TIER", "STATE", "WHAT", "REPEATS"),
-            (
-                (
-                    a.id,
-                    printing.moment(a.created),
-                    a.instance,
-                    a.tier,
-                    a.state,
-                    a.what,
-                    a.repeats or "",
-                )
-                for a in (shown.action for shown in found)
-            ),
-        )
+        header = ("ACTION", "ASKED", "INSTANCE", "TIER", "STATE", "WHAT", "REPEATS")
+        printing.print_table(header, (_row(shown.action) for shown in found))
     asking.end_with(answers.failures)
+
+
+def _row(action: actions.Action) -> tuple[str, ...]:
+    where = (action.id, printing.moment(action.created), action.instance)
+    return (*where, action.tier, action.state, action.what, action.repeats or "")
 
 
 def show(
@@ -84,34 +83,23 @@ def show(
 ) -> None:
     """Show an action, with its exact arguments."""
     asking.require_text(action)
-    shown = _desk(fleet, key, ca, no_ssh).find(action)
-    printing.print_json(_plain(shown)) if as_json else print(_described(shown))
+    shown = _client(fleet, key, ca, no_ssh).find(action)
+    printing.print_result(as_json, _plain(shown), _described(shown))
 
 
-def approve(
-    action: ActionId,
-    reason: Reason = "",
-    yes: Yes = False,
-    key: Key = None,
-    ca: Ca = None,
-    no_ssh: NoSsh = False,
-    fleet: FleetPath = HERE,
-) -> None:
-    """Let an action run once with the arguments shown, or keep what a review objected to."""
-    _decide(_desk(fleet, key, ca, no_ssh), action, "approve", reason, yes)
+def _decision_command(decision: actions.Decision) -> Callable[..., None]:
+    def decide(
+        action: ActionId,
+        reason: Reason = "",
+        yes: Yes = False,
+        key: Key = None,
+        ca: Ca = None,
+        no_ssh: NoSsh = False,
+        fleet: FleetPath = HERE,
+    ) -> None:
+        _decide(_client(fleet, key, ca, no_ssh), action, decision, reason, yes)
 
-
-def reject(
-    action: ActionId,
-    reason: Reason = "",
-    yes: Yes = False,
-    key: Key = None,
-    ca: Ca = None,
-    no_ssh: NoSsh = False,
-    fleet: FleetPath = HERE,
-) -> None:
-    """Refuse an action, or roll back what a review objected to."""
-    _decide(_desk(fleet, key, ca, no_ssh), action, "reject", reason, yes)
+    return decide
 
 
 def resolve(
@@ -123,47 +111,45 @@ def resolve(
     fleet: FleetPath = HERE,
 ) -> None:
     """Record the outcome of an action whose outcome is unknown. Nothing is sent."""
-    from fleetspec import spec
     from fleetspec.client import HostClient
 
     asking.require_text(action, reason)
     if happened is None:
         raise UsageError(f"look for {action} at the service, then add --happened or --not-happened")
-    shown = _desk(fleet, None, None, True).find(action)
-    with HostClient(spec.load(fleet).hosts[shown.host]) as client:
+    shown = _client(fleet, None, None, True).find(action)
+    with HostClient(asking.load(fleet).hosts[shown.host]) as client:
         resolution = actions.Resolution(id=action, happened=happened, reason=reason)
-        print(printing.inert(f"{action}: {client.call(control.RESOLVE, resolution).action.detail}"))
+        printing.say(f"{action}: {client.call(control.RESOLVE, resolution).action.detail}")
 
 
-def _desk(fleet: Path, key: Path | None, ca: Path | None, no_ssh: bool) -> "Desk":
-    from fleetspec import spec
-    from fleetspec.client.actions import Desk
+def _client(fleet: Path, key: Path | None, ca: Path | None, no_ssh: bool) -> "ActionClient":
+    from fleetspec.client.actions import ActionClient
 
-    return Desk(spec.load(fleet), key, ca, ssh=not no_ssh)
+    return ActionClient(asking.load(fleet), key, ca, ssh=not no_ssh)
 
 
-def _decide(desk: "Desk", action: str, decision: actions.Decision, reason: str, yes: bool) -> None:
+def _decide(
+    client: "ActionClient", action: str, decision: actions.Decision, reason: str, yes: bool
+) -> None:
     asking.require_text(action, reason)
-    _ = desk.signer  # a missing key is told before any question is asked
-    shown = desk.find(action)
+    _ = client.signer  # Report a missing key before prompting.
+    shown = client.find(action)
     if shown.action.state not in actions.UNDECIDED:
         raise FleetspecError(f"{action} is {shown.action.state} already, so it takes no decision")
     print(_described(shown), end="\n\n", flush=True)
     asking.confirm(f"{decision.capitalize()} {action}?", yes)
     statement = actions.Statement(id=action, decision=decision, seen=shown.seen, reason=reason)
-    if not (decided := desk.tell(shown.host, statement)):
-        group = shown.action.approvers
-        raise FleetspecError(
-            f"{action} is for `{group}` to decide, and your key is not listed there"
-        )
+    if not (decided := client.submit(shown.host, statement)):
+        problem = f"{action} is for `{shown.action.approvers}` to decide"
+        raise FleetspecError(f"{problem}, and your key is not listed there")
     print(f"{action}: {decided[0].action.state.replace('_', ' ')}")
 
 
 def _plain(shown: Shown) -> dict[str, object]:
     fields = {"host": shown.host, **msgspec.structs.asdict(shown.action)}
-    return fields | (
-        {"intent": shown.intent, "arguments": _body(shown.intent)} if shown.intent else {}
-    )
+    if shown.intent:
+        fields |= {"intent": shown.intent, "arguments": _body(shown.intent)}
+    return fields
 
 
 def _described(shown: Shown) -> str:
@@ -208,7 +194,7 @@ def _body(intent: Intent) -> str:
 
 
 def _visible(text: str) -> str:
-    """What would not show, or would reorder the text, is spelled out."""
+    """Escape the characters that are invisible or would reorder the text."""
     return "".join(
         f"\\u{{{ord(c):x}}}" if c != " " and unicodedata.category(c)[0] in "CZ" else c for c in text
     )

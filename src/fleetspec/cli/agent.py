@@ -1,4 +1,4 @@
-"""`fleetspec agent`: the instances."""
+"""`fleetspec agent`, the commands that act on instances."""
 
 import sys
 from typing import TYPE_CHECKING, Annotated
@@ -37,10 +37,8 @@ def list_(
     if as_json:
         printing.print_json(instances)
     elif answers.results:
-        printing.print_table(
-            ("INSTANCE", "HOST", "STATE", "GENERATION", "PID", "SAVED", "SINCE", "NOTE"),
-            (_row(instance) for instance in instances),
-        )
+        header = ("INSTANCE", "HOST", "STATE", "GENERATION", "PID", "SAVED", "SINCE", "NOTE")
+        printing.print_table(header, map(_row, instances))
     asking.end_with(answers.failures)
 
 
@@ -117,9 +115,7 @@ def exec_(
     _show(result.stdout)
     sys.stderr.write(printing.inert(result.stderr.decode(errors="replace")))
     if result.truncated:
-        printing.warn(
-            f"{name}: the output was cut at 1MiB; send it to a file and read that in parts"
-        )
+        printing.warn(f"{name}: the output was cut at 1MiB; send it to a file to read all of it")
     if result.timed_out:
         raise FleetspecError(f"{name}: the command was killed after {timeout}s; raise --timeout")
     raise typer.Exit(result.status)
@@ -135,10 +131,9 @@ def logs(
     as_json: AsJson = False,
 ) -> None:
     """Print the agent's recent output, without waking it. An id may stand in place of the key."""
-    from fleetspec import spec
     from fleetspec.client import owners
 
-    text = owners.read_logs(spec.load(fleet), name, asking.PATIENCE)
+    text = owners.read_logs(asking.load(fleet), name, asking.PATIENCE)
     if lines:
         text = "".join(text.splitlines(keepends=True)[-lines:])
     if as_json:
@@ -163,9 +158,8 @@ def wake(
     as_json: AsJson = False,
 ) -> None:
     """Wake the agent now, or start it for the first time."""
-    _report(
-        asking.ask_owner(fleet, name, control.WAKE, control.Wake(instance=name, cold=cold)), as_json
-    )
+    request = control.Wake(instance=name, cold=cold)
+    _report(asking.ask_owner(fleet, name, control.WAKE, request), as_json)
 
 
 @commands.command()
@@ -177,10 +171,7 @@ def fork(
 ) -> None:
     """Copy an instance with its memory and disk, and print the new ids."""
     forks = asking.ask_owner(fleet, name, control.FORK, control.Fork(instance=name, count=count))
-    if as_json:
-        printing.print_json(forks)
-    else:
-        print("\n".join(copy.name for copy in forks))
+    printing.print_result(as_json, forks, *(copy.name for copy in forks))
 
 
 @commands.command()
@@ -188,23 +179,19 @@ def erase(
     name: InstanceName, yes: Yes = False, fleet: FleetPath = HERE, as_json: AsJson = False
 ) -> None:
     """Delete an instance's memory, disk, checkpoints, forks and key, for good."""
-    from fleetspec import spec
-    from fleetspec.client import erasing, owners
+    from fleetspec.client import erasure, owners
 
     owners.split_name(name)
     asking.confirm(f"Erase {name!r} with its checkpoints and forks, for good?", yes)
-    loaded = spec.load(fleet)
+    loaded = asking.load(fleet)
     asking.warn_of_lost(loaded)
-    outcome = erasing.erase(loaded, name, asking.PATIENCE)
+    outcome = erasure.erase(loaded, name, asking.PATIENCE)
     erased, unreached = outcome.names, outcome.unreached
-    if as_json:
-        printing.print_json({"erased": erased, "unreached": unreached})
-    else:
-        for each in erased:
-            print(f"erased {printing.inert(each)}")
+    lines = (f"erased {each}" for each in erased)
+    printing.print_result(as_json, {"erased": erased, "unreached": unreached}, *lines)
     if unreached:
         lines = (f"not reached: {printing.inert(what)}" for what in unreached)
-        raise FleetspecError("\n".join([*lines, "Run it again once that is mended."]))
+        raise FleetspecError("\n".join([*lines, "Fix that, and run it again."]))
     if not erased:
         advice = "see `fleetspec agent list`"
         if loaded.backup and len(loaded.living_hosts) < len(loaded.hosts):
@@ -222,29 +209,22 @@ def quarantine(
     """Stop an instance at once, refuse its traffic, and keep its memory and disk as evidence."""
     request = control.Quarantine(instance=name, release=release)
     instance = asking.ask_owner(fleet, name, control.QUARANTINE, request)
-    if as_json:
-        printing.print_json(instance)
-    elif instance.quarantined:
-        print(printing.inert(f"{name} is quarantined; `snapshot list` shows the pinned evidence"))
-    else:
-        print(printing.inert(f"{name} is not quarantined, and wakes at its next request"))
+    state = "not quarantined, and wakes at its next request"
+    if instance.quarantined:
+        state = "quarantined; `snapshot list` shows the pinned evidence"
+    printing.print_result(as_json, instance, f"{name} is {state}")
 
 
 def _report(instance: control.InstanceInfo, as_json: bool) -> None:
-    if as_json:
-        printing.print_json(instance)
-    elif instance.state == "awake":
-        print(f"{instance.name} is awake, in generation {instance.generation}: booted and coherent")
-    elif instance.state == "asleep":
-        print(
-            f"{instance.name} is asleep, in {printing.size(instance.memory_bytes)} of saved memory"
-        )
-    else:
-        print(f"{instance.name} is not running, and has no memory to save")
+    state = {
+        "awake": f"awake, in generation {instance.generation}: booted and coherent",
+        "asleep": f"asleep, in {printing.size(instance.memory_bytes)} of saved memory",
+    }.get(instance.state, "not running, and has no memory to save")
+    printing.print_result(as_json, instance, f"{instance.name} is {state}")
 
 
 def _show(output: bytes) -> None:
-    """Exactly as it came, except on a terminal, where an agent's escape codes could do harm."""
+    """Write an agent's output unchanged, except on a terminal, which escape codes could harm."""
     if sys.stdout.isatty():
         output = printing.inert(output.decode(errors="replace")).encode()
     sys.stdout.buffer.write(output)

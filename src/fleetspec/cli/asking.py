@@ -1,4 +1,4 @@
-"""What the commands that talk to schedulers have in common."""
+"""Helpers with which commands query the hosts and prompt the operator."""
 
 import select
 import sys
@@ -23,11 +23,16 @@ InstanceName = Annotated[str, argument("ID", "An instance: TENANT/AGENT or TENAN
 _Answer = TypeVar("_Answer")
 
 
-def with_owner(fleet: Path, name: str, ask: Callable[["HostClient"], _Answer]) -> _Answer:
+def load(fleet: Path) -> "Fleet":
     from fleetspec import spec
+
+    return spec.load(fleet)
+
+
+def with_owner(fleet: Path, name: str, ask: Callable[["HostClient"], _Answer]) -> _Answer:
     from fleetspec.client import owners
 
-    return owners.ask_owner(spec.load(fleet), name, ask)
+    return owners.ask_owner(load(fleet), name, ask)
 
 
 def ask_owner(fleet: Path, name: str, call: Call[Request, Reply], request: Request) -> Reply:
@@ -35,9 +40,7 @@ def ask_owner(fleet: Path, name: str, call: Call[Request, Reply], request: Reque
 
 
 def ask_all(fleet: Path, ask: Callable[["HostClient"], _Answer]) -> "Answers[_Answer]":
-    from fleetspec import spec
-
-    return ask_living(spec.load(fleet), ask)
+    return ask_living(load(fleet), ask)
 
 
 def ask_living(loaded: "Fleet", ask: Callable[["HostClient"], _Answer]) -> "Answers[_Answer]":
@@ -52,8 +55,8 @@ def warn_of_lost(loaded: "Fleet") -> None:
         printing.warn(f"not asked, as declared lost: {', '.join(lost)}")
 
 
-def end_with(failures: Mapping[str, FleetspecError]) -> None:
-    """What the other hosts said has been printed; a partial answer must not look whole."""
+def end_with(failures: Mapping[str, FleetspecError | str]) -> None:
+    """Fail if any host failed, so that a partial answer does not look complete."""
     if failures:
         raise FleetspecError("\n".join(map(str, failures.values())))
 

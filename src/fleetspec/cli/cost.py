@@ -1,4 +1,4 @@
-"""cost."""
+"""`fleetspec cost`."""
 
 import dataclasses
 import time
@@ -19,7 +19,7 @@ from fleetspec.errors import UsageError
 if TYPE_CHECKING:
     from fleetspec.client import Answers, HostClient
     from fleetspec.simulate.coverage import Coverage
-    from fleetspec.simulate.owning import Owning
+    from fleetspec.simulate.ownership import Owning
     from fleetspec.simulate.report import Report
     from fleetspec.spec import Fleet
 
@@ -43,15 +43,14 @@ def cost(
     as_json: AsJson = False,
 ) -> None:
     """Show what each tenant and agent cost, from what the hosts recorded."""
-    from fleetspec import spec
-    from fleetspec.simulate import coverage, overheads, owning, page, recorded, rents, tuning
+    from fleetspec.simulate import coverage, overheads, ownership, page, recorded, rents, tuning
     from fleetspec.simulate import report as reports
     from fleetspec.simulate import trace as traces
 
     if as_csv and as_json:
         raise UsageError("--csv and --json both print the report; choose one")
     saving.require_apart(fleet=path, trace=trace, html=html)
-    period, fleet = _period(since, until), spec.load(path)
+    period, fleet = _period(since, until), asking.load(path)
     answers = asking.ask_living(fleet, lambda client: client.call(control.USE, period))
     if not answers.results:
         return asking.end_with(answers.failures)
@@ -62,12 +61,11 @@ def cost(
     if obstacle and trace:
         raise UsageError(f"--trace: {obstacle}")
     compare = not obstacle and bool(trace or html or not as_csv)
+    spans = _activity(fleet, covered, answers) if compare else []
     records = recorded.Records(
         fleet,
         (use for use in uses if tenant in (None, use.tenant)),
-        (span for span in _activity(fleet, covered, answers) if tenant in (None, span.tenant))
-        if compare
-        else (),
+        (span for span in spans if tenant in (None, span.tenant)),
     )
     report = records.report(f"What {tenant or fleet.name} cost")
     covered = coverage.of(fleet, answers.results, answers.failures)  # More may have failed.
@@ -86,7 +84,7 @@ def cost(
     on_hosts = (each.costs for name, each in extra.items() if name != "bucket")
     used = sum(on_hosts, report.outcome)
     report.add_overheads(extra)
-    owned = None if tenant or covered.retired else owning.compare(fleet, answers.results, used)
+    owned = None if tenant or covered.retired else ownership.compare(fleet, answers.results, used)
     if tenant:
         report.notes.append("Templates, images and the bucket are shared, so they are left out.")
     if not report.priced:
@@ -100,9 +98,8 @@ def cost(
     if html:
         saving.write(html, page.render(report))
     if as_json:
-        printing.print_json(
-            _json(report, covered, answers, owned) | {"missing_prices": rents.missing(fleet.prices)}
-        )
+        missing = {"missing_prices": rents.missing(fleet.prices)}
+        printing.print_json(_json(report, covered, answers, owned) | missing)
     elif as_csv:
         heads = ("tenant", "agent", *report.figures(report.outcome))
         rows = [tuple(row.values()) for row in _agents(report)]
@@ -112,11 +109,9 @@ def cost(
         print(saving.as_csv([heads, *rows]), end="")
         printing.warn("\n".join(report.notes))
     else:
-        printing.print_table(("TENANT", "AGENT", *report.headings), _table(report))
-        print()
+        print(printing.table(("TENANT", "AGENT", *report.headings), _table(report)), end="\n\n")
         headings, *lines = report.overhead_table()
-        printing.print_table(headings, lines)
-        print()
+        print(printing.table(headings, lines), end="\n\n")
         print_strategies(report)
     return asking.end_with(answers.failures)
 
@@ -149,14 +144,14 @@ def _why_no_activity(hosts: Collection[HostUse]) -> str | None:
 def _activity(
     fleet: "Fleet", covered: "Coverage", answers: "Answers[HostUse]"
 ) -> list[ActivitySpan]:
-    """A host that fails now joins the failures."""
-    from fleetspec.client import ask_hosts, metering
+    """Fetch the spans of activity. A host that fails is added to `answers.failures`."""
+    from fleetspec.client import ask_hosts
 
     active = [source for source in covered.sources if source.use.activity_spans]
 
     def fetch(client: "HostClient") -> list[ActivitySpan]:
         uses = (use for holder, use in active if holder == client.host.name)
-        return [span for use in uses for span in metering.activity(client, use)]
+        return [span for use in uses for span in client.activity(use)]
 
     holders = dict.fromkeys(source.holder for source in active)
     fetched = ask_hosts([fleet.hosts[name] for name in holders], fetch)
@@ -199,26 +194,21 @@ def _agents(report: "Report") -> Iterator[dict[str, object]]:
 
 
 def _table(report: "Report") -> Iterator[tuple[str, ...]]:
-    from fleetspec.simulate.recorded import by_tenant
-    from fleetspec.simulate.report import summed
-
-    for tenant, own in by_tenant(report.agents).items():
-        for agent, line in (("(all)", summed(own.values())), *own.items()):
+    for tenant, total, own in report.tenants():
+        for agent, line in (("(all)", total), *own.items()):
             yield (tenant, agent, *report.cells(*line))
 
 
 def _json(
     report: "Report", covered: "Coverage", answers: "Answers[HostUse]", owned: "Owning | None"
 ) -> dict[str, object]:
-    from fleetspec.simulate.recorded import by_tenant
-    from fleetspec.simulate.report import summed
-
-    tenants = [(name, summed(own.values())) for name, own in by_tenant(report.agents).items()]
     return {
         **dict(zip(("since", "until"), _bounds(covered.uses), strict=True)),
         **report.as_json(),
         "owning": dataclasses.asdict(owned) if owned else None,
-        "tenants": [{"tenant": name, **report.figures(*line)} for name, line in tenants],
+        "tenants": [
+            {"tenant": name, **report.figures(*line)} for name, line, _ in report.tenants()
+        ],
         "agents": list(_agents(report)),
         "overheads": {
             name: {

@@ -43,7 +43,7 @@ def up(
     """Start bare hosts, and write a fleet for them in DIR."""
     from fleetspec import lab
 
-    # Being terminated then cleans up, as Ctrl-C does.
+    # These signals then clean up, as Ctrl-C does.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)

@@ -65,5 +65,5 @@ def main() -> None:
         sys.exit(1)
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
-        print(f"{place}{error.strerror or error}; mend that and run it again", file=sys.stderr)
+        print(f"{place}{error.strerror or error}; fix that and run it again", file=sys.stderr)
         sys.exit(1)

@@ -1,4 +1,4 @@
-"""status and audit."""
+"""`fleetspec status` and `fleetspec audit`."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -33,9 +33,8 @@ def status(fleet: FleetPath = HERE, as_json: AsJson = False) -> None:
     answers = asking.ask_all(fleet, lambda client: client.call(control.STATUS))
     hosts = list(answers.results.values())
     if as_json:
-        printing.print_json(
-            {"hosts": hosts, "failed": {h: str(e) for h, e in answers.failures.items()}}
-        )
+        failed = {host: str(error) for host, error in answers.failures.items()}
+        printing.print_json({"hosts": hosts, "failed": failed})
     elif hosts:
         notes = [f"PROBLEM  {host.host}: {text}" for host in hosts for text in host.problems]
         notes += [f"warning  {host.host}: {text}" for host in hosts for text in host.warnings]
@@ -65,7 +64,7 @@ def _behind(host: control.HostStatus) -> str:
 
 
 def _tenant_rows(hosts: list[control.HostStatus]) -> Iterator[tuple[str, ...]]:
-    """Each tenant's use of its budget, over the hosts that answered."""
+    """Yield each tenant's use of its budget, summed over the hosts that answered."""
     shares = defaultdict(list)
     for host in hosts:
         for share in host.tenants:
@@ -114,37 +113,23 @@ def audit(
         # A host that the instance has left knows it only by its id.
         newest = control.AuditQuery(instance=instance, limit=1)
         known = asking.ask_all(fleet, lambda client: client.call(control.AUDIT, newest)).results
-        latest = max(
-            (e for found in known.values() for e in found), key=lambda e: e.at, default=None
-        )
+        last_events = (event for found in known.values() for event in found)
+        latest = max(last_events, key=lambda event: event.at, default=None)
         query = msgspec.structs.replace(query, instance_id=(latest and latest.instance_id) or None)
     answers = asking.ask_all(fleet, lambda client: client.call(control.AUDIT, query))
-    found = (event for events in answers.results.values() for event in events)
-    # A host that predates tiers ignores that part of the query.
-    events = sorted((e for e in found if wanted in (None, e.tier)), key=lambda e: e.at)
+    events = sorted((e for found in answers.results.values() for e in found), key=lambda e: e.at)
     if len(events) > limit:
         printing.warn(f"these are the newest {limit}; raise --limit or narrow the search for more")
     events = events[-limit:]
     if as_json:
         printing.print_json(events)
     elif answers.results:
-        printing.print_table(
-            ("TIME", "HOST", "ACTOR", "ACTION", "INSTANCE", "OUTCOME", "DETAIL"),
-            (
-                (
-                    printing.moment(e.at),
-                    e.host,
-                    e.actor,
-                    e.action,
-                    e.instance,
-                    e.outcome,
-                    _detail(e),
-                )
-                for e in events
-            ),
-        )
+        header = ("TIME", "HOST", "ACTOR", "ACTION", "INSTANCE", "OUTCOME", "DETAIL")
+        printing.print_table(header, map(_event_row, events))
     asking.end_with(answers.failures)
 
 
-def _detail(event: control.AuditEvent) -> str:
-    return f"{event.tier}: {event.detail}" if event.tier else event.detail
+def _event_row(event: control.AuditEvent) -> tuple[str, ...]:
+    detail = f"{event.tier}: {event.detail}" if event.tier else event.detail
+    when = printing.moment(event.at)
+    return (when, event.host, event.actor, event.action, event.instance, event.outcome, detail)

@@ -1,6 +1,5 @@
-"""Tables, JSON and times. What hosts and guests say is shown as text, never obeyed."""
+"""Prints tables, JSON and times. Text from hosts and guests cannot control the terminal."""
 
-import re
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -8,26 +7,36 @@ from datetime import UTC, datetime
 
 import msgspec
 
+from fleetspec.contract.wording import inert as inert
 from fleetspec.errors import UsageError
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def print_json(value: object) -> None:
     print(msgspec.json.format(msgspec.json.encode(value)).decode())
 
 
-def inert(text: str) -> str:
-    return _CONTROL.sub(" ", text)
+def say(text: str) -> None:
+    print(inert(text))
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Plain columns that are never cut or wrapped, so that names can be copied and piped."""
+def print_result(as_json: bool, value: object, *lines: str) -> None:
+    """Print `value` as JSON if --json was given, and otherwise the lines that describe it."""
+    if as_json:
+        print_json(value)
+    elif lines:
+        say("\n".join(lines))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Lay out columns without cutting or wrapping them, so that names can be copied and piped."""
     lines = [list(header)]
     lines += [[" ".join(inert(str(cell)).split()) or "-" for cell in row] for row in rows]
     widths = [max(len(line[column]) for line in lines) for column in range(len(header))]
-    for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(table(header, rows))
 
 
 def warn(text: str) -> None:
@@ -47,7 +56,7 @@ def moment(at: float) -> str:
 
 
 def parse_moment(text: str, option: str) -> float:
-    """An ISO 8601 time, in UTC unless it says otherwise, or a duration ago."""
+    """Parse an ISO 8601 time, which is UTC by default, or a duration that means "that long ago"."""
     from fleetspec.spec.model.quantities import parse_duration
 
     try:

@@ -1,4 +1,4 @@
-"""Files that reports are written to."""
+"""Writes reports to files."""
 
 import csv
 import io
@@ -17,7 +17,7 @@ _FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 
 def as_csv(rows: Iterable[Sequence[object]]) -> str:
-    """A spreadsheet would run text that begins like a formula."""
+    """Format rows as CSV, and escape text that a spreadsheet would run as a formula."""
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(
         [
@@ -30,7 +30,7 @@ def as_csv(rows: Iterable[Sequence[object]]) -> str:
 
 
 def require_apart(**paths: Path | None) -> None:
-    """The keywords are the options' names."""
+    """Refuse two options that name the same file. The keywords are the options' names."""
     seen: dict[Path, str] = {}
     for name, path in paths.items():
         if path and seen.setdefault(path.resolve(), name) != name:
@@ -39,7 +39,7 @@ def require_apart(**paths: Path | None) -> None:
 
 
 def write(path: Path, text: str) -> None:
-    """All of it, or the file stays as it was."""
+    """Replace the file atomically."""
     content = text.encode(errors="replace")
     try:
         if path.exists() and not path.is_file():

@@ -1,4 +1,4 @@
-"""simulate."""
+"""`fleetspec simulate`."""
 
 import enum
 import statistics
@@ -29,7 +29,7 @@ class Decimal(enum.StrEnum):
 
 
 class _Budget(NamedTuple):
-    """The delay that wakes may add. One of the two is zero."""
+    """The delay that wakes may add. One of the two numbers is zero."""
 
     text: str
     for_each_call: float = 0.0
@@ -99,11 +99,9 @@ def simulate(
             for key, text in given.items()
             if text is not None
         },
-        snapshot_size=_parsed("--snapshot-size", parse_size, snapshot_size)
-        if snapshot_size
-        else None,
-        cycle_cost=None if cycle_cost is None else _parsed("--cycle-cost", _seconds, cycle_cost),
-        wake_delay=None if wake_delay is None else _parsed("--wake-delay", _seconds, wake_delay),
+        snapshot_size=_parsed("--snapshot-size", parse_size, snapshot_size or None),
+        cycle_cost=_parsed("--cycle-cost", _seconds, cycle_cost),
+        wake_delay=_parsed("--wake-delay", _seconds, wake_delay),
     )
     played = traces.read(trace, decimal.value if decimal else None)
     subjects, prices = assumed.subjects(played), assumed.fleet.prices if assumed.fleet else None
@@ -125,7 +123,7 @@ def simulate(
     }
     if tune or delay_budget or html:
         report.frontier = tuning.frontier(simulator, subjects.values())
-    if tune or delay_budget:
+    if budget and (tune or delay_budget):
         more["recommended"] = _recommend(report, budget, subjects.values())
     if html:
         saving.write(html, page.render(report))
@@ -142,15 +140,13 @@ def simulate(
 def print_strategies(report: "Report") -> None:
     from fleetspec.simulate.report import LABELS
 
-    printing.print_table(
-        ("STRATEGY", *report.headings),
-        ((LABELS[name], *report.cells(outcome)) for name, outcome in report.strategies.items()),
-    )
+    rows = ((LABELS[name], *report.cells(outcome)) for name, outcome in report.strategies.items())
+    printing.print_table(("STRATEGY", *report.headings), rows)
     print("\n" + printing.inert("\n".join(report.notes)))
 
 
 def _fleet(path: Path | None) -> "Fleet | None":
-    """Unless one is named, the YAML files here may be anything."""
+    """Load the fleet. Without -f, YAML files here that are not a fleet are ignored."""
     from fleetspec import spec
 
     try:
@@ -204,9 +200,9 @@ def _plain(policy: "SuspendPolicy") -> dict[str, float | None]:
     return {"idle_after": policy.idle_after, "waiting_after": policy.waiting_after}
 
 
-def _parsed(name: str, parse: Callable[[str], _Value], text: str) -> _Value:
+def _parsed(name: str, parse: Callable[[str], _Value], text: str | None) -> _Value | None:
     try:
-        return parse(text.strip())
+        return None if text is None else parse(text.strip())
     except ValueError as error:
         raise UsageError(f"{name}: {error}") from None
 

@@ -1,25 +1,26 @@
 """`fleetspec snapshot`: an instance's history."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fleetspec.cli import asking, printing, snapshot_diff
+from fleetspec.cli import asking, printing
 from fleetspec.cli.asking import InstanceName
 from fleetspec.cli.options import HERE, AsJson, FleetPath, argument, flag, option
 from fleetspec.contract import control
 from fleetspec.errors import FleetspecError, UsageError
 
 if TYPE_CHECKING:
-    from fleetspec.client import HostClient
-    from fleetspec.client.rollback import How, Outcome
+    from fleetspec.client.rollback import Options, Outcome
 
 commands = typer.Typer(help="Take, check and restore checkpoints.", no_args_is_help=True)
 
 Snapshot = Annotated[str, argument("NAME", "A snapshot's name or id.")]
 AnySnapshot = Annotated[str | None, argument("[NAME]", "A snapshot's name or id.")]
+_COLUMNS = ("ID", "NAME", "KIND", "TAKEN", "REASON", "CONSISTENCY", "STORED", "PINNED", "DRILL")
 
 
 def register(app: typer.Typer) -> None:
@@ -35,21 +36,7 @@ def _target(name: str, snapshot: str | None) -> control.SnapshotTarget:
 def list_(name: InstanceName, fleet: FleetPath = HERE, as_json: AsJson = False) -> None:
     """List the checkpoints, oldest first, and the sleep snapshot if there is one."""
     snapshots = asking.ask_owner(fleet, name, control.SNAPSHOTS, control.Target(instance=name))
-    if as_json:
-        printing.print_json(snapshots)
-    else:
-        header = (
-            "ID",
-            "NAME",
-            "KIND",
-            "TAKEN",
-            "REASON",
-            "CONSISTENCY",
-            "STORED",
-            "PINNED",
-            "DRILL",
-        )
-        printing.print_table(header, map(_row, snapshots))
+    printing.print_result(as_json, snapshots, printing.table(_COLUMNS, map(_row, snapshots)))
 
 
 def _row(info: control.SnapshotInfo) -> tuple[object, ...]:
@@ -70,21 +57,19 @@ def show(
 ) -> None:
     """Verify and print a snapshot's manifest. The default is the newest checkpoint."""
     detail = asking.ask_owner(fleet, name, control.SHOW, _target(name, snapshot))
-    if as_json:
-        printing.print_json(detail)
-    else:
-        shown = {**detail.manifest, "created": printing.moment(detail.info.created)}
-        _print_tree({**shown, "pinned": detail.info.pinned}, "")
+    created, pinned = printing.moment(detail.info.created), detail.info.pinned
+    tree = {**detail.manifest, "created": created, "pinned": pinned}
+    printing.print_result(as_json, detail, *_tree_lines(tree))
 
 
-def _print_tree(tree: dict[str, object], indent: str) -> None:
+def _tree_lines(tree: dict[str, object]) -> Iterator[str]:
     for key, value in tree.items():
         if isinstance(value, dict) and value:
-            print(printing.inert(f"{indent}{key}:"))
-            _print_tree(value, indent + "  ")
+            yield f"{key}:"
+            yield from (f"  {line}" for line in _tree_lines(value))
         elif value not in (None, {}):
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            print(printing.inert(f"{indent}{key}: {text}"))
+            yield f"{key}: {text}"
 
 
 @commands.command()
@@ -99,10 +84,9 @@ def create(
     if len(names) == 1:
         infos = [asking.ask_owner(fleet, names[0], control.CHECKPOINT, _target(names[0], label))]
     else:
-        from fleetspec import spec
         from fleetspec.client import cuts
 
-        with cuts.connected(spec.load(fleet), names) as owners:
+        with cuts.connected(asking.load(fleet), names) as owners:
             infos = cuts.create(owners, label)
     if as_json:
         printing.print_json(infos if len(names) > 1 else infos[0])
@@ -111,7 +95,7 @@ def create(
         called = f"{info.name} ({info.id})" if info.name else info.id
         stored = printing.size(info.stored_bytes)
         how = f"{info.consistency}-consistent, stored in {stored}{', pinned' * info.pinned}"
-        print(printing.inert(f"{info.instance}: checkpoint {called}, {how}"))
+        printing.say(f"{info.instance}: checkpoint {called}, {how}")
 
 
 @commands.command()
@@ -131,10 +115,17 @@ def diff(
     asking.require_text(name, old, new, *layers)
     request = control.Compare(instance=name, old=old, new=new, layers=layers, limit=limit)
     found = asking.ask_owner(fleet, name, control.DIFF, request)
-    if as_json:
-        printing.print_json(found)
-    else:
-        snapshot_diff.show(found)
+    printing.print_result(as_json, found, *_diff_lines(found))
+
+
+def _diff_lines(diff: control.Diff) -> Iterator[str]:
+    for mark, info in (("---", diff.old), ("+++", diff.new)):
+        yield f"{mark} {info.name or info.id}, taken {printing.moment(info.created)}"
+    for layer in diff.layers:
+        yield f"\n{layer.name}: {layer.summary}"
+        yield from ("  " + line.replace("\n", " ") for line in layer.changes)
+        if layer.more:
+            yield f"  and {layer.more} more; raise --limit to see them"
 
 
 @commands.command()
@@ -142,58 +133,46 @@ def restore(
     name: InstanceName,
     snapshot: AnySnapshot = None,
     before: Annotated[
-        str | None,
-        option(
-            "TIME", "Take each instance of TENANT/AGENT to its last checkpoint before this time."
-        ),
+        str | None, option("TIME", "Restore each instance of TENANT/AGENT to before this time.")
     ] = None,
     dry_run: Annotated[bool, flag("--dry-run", "Only say what would be done.")] = False,
-    alone: Annotated[
-        bool, flag("--alone", "Leave the other members of its cut as they are.")
-    ] = False,
+    alone: Annotated[bool, flag("--alone", "Do not restore the rest of its cut.")] = False,
     partial: Annotated[
-        bool, flag("--partial", "Go on even if a store cannot be saved or restored.")
+        bool, flag("--partial", "Go on if a store cannot be saved or restored.")
     ] = False,
-    yes: Annotated[
-        bool, flag("--yes", "Restore the disk alone if the memory cannot run on the host.")
-    ] = False,
+    yes: Annotated[bool, flag("--yes", "Restore only the disk if the memory cannot run.")] = False,
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
     """Restore a checkpoint. The current state is checkpointed first, so you can undo this."""
     if (snapshot is None) == (before is None):
         raise UsageError("give either a checkpoint's NAME or --before TIME; see `snapshot list`")
-    from fleetspec import spec
     from fleetspec.client import rollback
 
-    def run(how: "How") -> tuple[list["Outcome"], dict[str, FleetspecError]]:
+    def run(options: "Options") -> tuple[list["Outcome"], dict[str, FleetspecError]]:
         if before is None:
-            return rollback.to_named(spec.load(fleet), _target(name, snapshot), how), {}
-        return _restore_all(fleet, name, moment, how)
+            return rollback.to_named(asking.load(fleet), _target(name, snapshot), options), {}
+        return _restore_all(fleet, name, moment, options)
 
     moment = 0.0 if before is None else printing.parse_moment(before, "--before")
-    allowed = yes or (
-        not dry_run and _ask_for_disk_only(run(rollback.How(True, alone, partial))[0])
-    )
-    outcomes, failures = run(rollback.How(dry_run, alone, partial, allowed))
-    if as_json:
-        printing.print_json(outcomes)
+    if not (yes or dry_run):
+        planned, _ = run(rollback.Options(dry_run=True, alone=alone, partial=partial))
+        yes = _ask_for_disk_only(planned)
+    outcomes, failures = run(rollback.Options(dry_run, alone, partial, allow_disk_only=yes))
+    printing.print_result(as_json, outcomes, *_restore_lines(outcomes, dry_run))
+    problems = {o.instance: f"{o.instance}: {o.problem}" for o in outcomes if o.problem}
+    asking.end_with({**failures, **problems})
+
+
+def _restore_lines(outcomes: list["Outcome"], dry_run: bool) -> Iterator[str]:
     for outcome in outcomes:
-        if not as_json and outcome.snapshot and outcome.taken:
-            verb = "would go back" if dry_run else "went back"
-            undo = (
-                f"; undo with `snapshot restore {outcome.instance} {outcome.undo}`"
-                if outcome.undo
-                else ""
-            )
-            taken = printing.moment(outcome.taken)
-            what = f"{outcome.snapshot}, taken {taken}"
+        if outcome.snapshot and outcome.taken:
+            what = f"{outcome.snapshot}, taken {printing.moment(outcome.taken)}"
             if outcome.memory_refused:
                 what += f", with its disk alone ({outcome.memory_refused})"
-            print(printing.inert(f"{outcome.instance} {verb} to {what}{undo}"))
-        if outcome.problem:
-            failures[outcome.instance] = FleetspecError(f"{outcome.instance}: {outcome.problem}")
-    asking.end_with(failures)
+            if outcome.undo:
+                what += f"; undo with `snapshot restore {outcome.instance} {outcome.undo}`"
+            yield f"{outcome.instance} {'would go back' if dry_run else 'went back'} to {what}"
 
 
 def _ask_for_disk_only(planned: list["Outcome"]) -> bool:
@@ -203,21 +182,20 @@ def _ask_for_disk_only(planned: list["Outcome"]) -> bool:
         first, others = affected[0], len(affected) - 1
         who = f"{first.instance} and {others} more" if others else first.instance
         problem = f"The saved memory of {who} cannot be restored: {first.memory_refused}."
-        asking.confirm(printing.inert(f"{problem} Restore the disk alone?"), yes=False)
+        asking.confirm(printing.inert(f"{problem} Restore the disk alone?"))
     return bool(affected)
 
 
 def _restore_all(
-    fleet: Path, name: str, before: float, how: "How"
+    fleet: Path, name: str, before: float, options: "Options"
 ) -> tuple[list["Outcome"], dict[str, FleetspecError]]:
     from fleetspec.client import rollback
 
-    def on_host(client: "HostClient") -> list[rollback.Outcome]:
-        return rollback.to_before(client, name, before, how)
-
     if "/" not in name:
         raise UsageError(f"{name!r} is not an agent; write TENANT/AGENT")
-    answers = asking.ask_all(fleet, on_host)
+    answers = asking.ask_all(
+        fleet, lambda client: rollback.to_before(client, name, before, options)
+    )
     outcomes = [outcome for found in answers.results.values() for outcome in found]
     if not outcomes and not answers.failures:
         raise UsageError(f"no instance of {name} has ever run; see `fleetspec agent list`")
@@ -233,12 +211,8 @@ def verify(
 ) -> None:
     """Check the signature and read every byte of one snapshot, or of all."""
     results = asking.ask_owner(fleet, name, control.VERIFY, _target(name, snapshot))
-    if as_json:
-        printing.print_json(results)
-    else:
-        printing.print_table(
-            ("ID", "RESULT"), ((r.snapshot, r.problem or "sound") for r in results)
-        )
+    rows = ((result.snapshot, result.problem or "sound") for result in results)
+    printing.print_result(as_json, results, printing.table(("ID", "RESULT"), rows))
     if damaged := [result.snapshot for result in results if result.problem]:
         raise FleetspecError(f"{name}: cannot be restored as saved: {', '.join(damaged)}")
 
@@ -266,14 +240,10 @@ def drill(
 ) -> None:
     """Restore a checkpoint into a sandbox and run its hooks. By default, the newest."""
     result = asking.ask_owner(fleet, name, control.DRILL, _target(name, snapshot))
-    if as_json:
-        printing.print_json(result)
-    else:
-        booted, coherent = (
-            "yes" if passed else "no" for passed in (result.booted, result.coherent)
-        )
-        print(f"{name}: drill of {result.snapshot}: booted {booted}, coherent {coherent}")
-        if result.coherent and result.detail:
-            print(printing.inert(f"{name}: {result.detail}"))
+    booted, coherent = ("yes" if passed else "no" for passed in (result.booted, result.coherent))
+    lines = [f"{name}: drill of {result.snapshot}: booted {booted}, coherent {coherent}"]
+    if result.coherent and result.detail:
+        lines.append(f"{name}: {result.detail}")
+    printing.print_result(as_json, result, *lines)
     if not result.coherent:
         raise FleetspecError(printing.inert(f"{name}: {result.detail}"))

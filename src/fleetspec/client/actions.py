@@ -1,4 +1,4 @@
-"""Finding actions on a fleet's hosts, as an operator with SSH or as an approver without."""
+"""Finds and decides actions, for an operator with SSH or an approver without it."""
 
 import functools
 from pathlib import Path
@@ -12,8 +12,8 @@ from fleetspec.errors import FleetspecError, UsageError
 from fleetspec.spec import Fleet
 
 
-class Desk:
-    """Each host is asked over SSH, and at its ingress if that fails."""
+class ActionClient:
+    """Asks each host over SSH, and at its ingress if that fails."""
 
     def __init__(self, fleet: Fleet, key: Path | None, ca: Path | None, *, ssh: bool) -> None:
         self._fleet, self._key, self._ca, self._ssh = fleet, key, ca, ssh
@@ -25,19 +25,21 @@ class Desk:
 
     def search(self, query: Query) -> Answers[list[Shown]]:
         guarded = (t for t in self._fleet.tenants.values() if t.approvers)
-        theirs = {host for tenant in guarded for host in tenant.hosts}
-        theirs &= {host.name for host in self._fleet.living_hosts}
+        with_approvers = {host for tenant in guarded for host in tenant.hosts}
+        with_approvers &= {host.name for host in self._fleet.living_hosts}
         hosts = self._fleet.living_hosts if self._ssh else ()
         answers = ask_hosts(hosts, lambda client: client.call(control.ACTIONS, query))
         self._over_ssh = set(answers.results)
-        for name in sorted(theirs - self._over_ssh if self._fleet.ingress or not self._ssh else ()):
+        if self._ssh and not self._fleet.ingress:
+            return answers
+        for name in sorted(with_approvers - self._over_ssh):
             try:
-                answers.results[name] = self.tell(name, Statement(id=query.id))
+                answers.results[name] = self.submit(name, Statement(id=query.id))
                 answers.failures.pop(name, None)
             except UsageError:
                 if not self._ssh:
                     raise
-                break  # no approver's key: SSH's own failure says more
+                break  # Without an approver's key, the SSH failure is the more useful error.
             except FleetspecError as error:
                 earlier = answers.failures.get(name)
                 answers.failures[name] = FleetspecError(f"{earlier}\n{error}") if earlier else error
@@ -52,7 +54,7 @@ class Desk:
             raise FleetspecError("\n".join(map(str, answers.failures.values())))
         raise UsageError(f"there is no action {action_id!r} for you; see `fleetspec action list`")
 
-    def tell(self, name: str, statement: Statement) -> list[Shown]:
+    def submit(self, name: str, statement: Statement) -> list[Shown]:
         host, signed = self._fleet.hosts[name], self.signer.sign(name, statement)
         if name not in self._over_ssh:
             return approving.through_ingress(self._fleet, host, signed, self._ca)

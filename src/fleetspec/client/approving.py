@@ -1,4 +1,4 @@
-"""An approver's side: their SSH key signs each statement, which goes over SSH or to the ingress."""
+"""Signs an approver's statements with their SSH key, and sends them to a host's ingress."""
 
 import contextlib
 import os
@@ -24,7 +24,7 @@ _INGRESS_SECONDS = 60
 
 class Signer:
     def __init__(self, fleet: Fleet, path: Path | None) -> None:
-        """Without a path, the first listed key that ssh-agent or ~/.ssh has."""
+        """Without `path`, use the first approver's key that ssh-agent or ~/.ssh has."""
         self._fleet = fleet
         listed = {
             risk.bare_key(person.public_key)
@@ -33,7 +33,7 @@ class Signer:
             for person in group.members.values()
             if person.public_key
         }
-        found = [(_public_half(path), path)] if path else _at_hand()
+        found = [(_public_half(path), path)] if path else _available_keys()
         for self._key, self._path in found:
             if self._key in listed:
                 return
@@ -54,11 +54,11 @@ class Signer:
 
 
 def through_ingress(fleet: Fleet, host: Host, signed: Signed, ca: Path | None) -> list[Shown]:
-    door = fleet.ingress
-    if door is None:
+    ingress = fleet.ingress
+    if ingress is None:
         raise UsageError("the fleet has no `ingress`, so its hosts are reached over SSH alone")
     address = f"[{host.address}]" if ":" in host.address else host.address
-    url = f"{'https' if door.tls else 'http'}://{address}:{door.port}{actions.APPROVALS_PATH}"
+    url = f"{'https' if ingress.tls else 'http'}://{address}:{ingress.port}{actions.APPROVALS_PATH}"
     try:
         trust = ssl.create_default_context(cafile=ca)
     except OSError as error:
@@ -74,13 +74,12 @@ def through_ingress(fleet: Fleet, host: Host, signed: Signed, ca: Path | None) -
     except (OSError, ValueError) as error:
         cause = getattr(error, "reason", error)
         untrusted = isinstance(cause, ssl.SSLCertVerificationError)
-        problem = (
-            f"{url}: {cause}; {'name its CA with --ca' if untrusted else 'check the way there'}"
-        )
+        remedy = "name its CA with --ca" if untrusted else "check the network and the address"
+        problem = f"{url}: {cause}; {remedy}"
     raise HostError(host.name, printable(problem))
 
 
-def _at_hand() -> Iterator[tuple[str, Path | None]]:
+def _available_keys() -> Iterator[tuple[str, Path | None]]:
     if os.environ.get("SSH_AUTH_SOCK"):
         held = subprocess.run(["ssh-add", "-L"], capture_output=True, text=True, check=False)
         yield from ((risk.bare_key(line), None) for line in held.stdout.splitlines())
@@ -90,16 +89,14 @@ def _at_hand() -> Iterator[tuple[str, Path | None]]:
 
 
 def _public_half(path: Path) -> str:
-    """From beside it if it is there, which saves typing a passphrase."""
+    """Return the public key. The .pub file is preferred, because it needs no passphrase."""
     public = path if path.suffix == ".pub" else Path(f"{path}.pub")
     text = public.read_text(errors="replace") if public.exists() else _ssh_keygen("-y", "-f", path)
     return risk.bare_key(text)
 
 
 def _ssh_keygen(*arguments: str | Path, content: bytes = b"") -> str:
-    done = subprocess.run(
-        ["ssh-keygen", *arguments], input=content, capture_output=True, check=False
-    )
+    done = subprocess.run(["ssh-keygen", *arguments], input=content, capture_output=True)
     if done.returncode:
         said = printable(done.stderr.decode(errors="replace").strip().splitlines()[-1])
         raise FleetspecError(f"ssh-keygen could not use your key: {said}; name another with --key")

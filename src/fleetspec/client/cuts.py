@@ -1,9 +1,10 @@
-"""Leading several instances, on any hosts, through one checkpoint or one restore in step."""
+"""Coordinates one checkpoint or restore of several instances, which may be on any hosts."""
 
 import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
 
 from fleetspec.client.host import HostClient
 from fleetspec.client.owners import connect_to_owner
@@ -11,7 +12,7 @@ from fleetspec.contract import control
 from fleetspec.errors import FleetspecError, UsageError
 from fleetspec.spec import Fleet
 
-# The members that each host has.
+# The names of the cut's members on each host.
 Owners = Mapping[HostClient, Sequence[str]]
 
 
@@ -31,45 +32,32 @@ def connected(fleet: Fleet, members: Sequence[str]) -> Iterator[Owners]:
 
 
 def create(owners: Owners, name: str | None) -> list[control.SnapshotInfo]:
-    return [info for done in _lead(owners, name=name) for info in done.checkpoints]
+    return [info for done in _coordinate(owners, name=name) for info in done.checkpoints]
 
 
 def restore(
     owners: Owners, cut: control.Cut, *, partial: bool = False, allow_disk_only: bool = False
 ) -> list[control.Restored]:
-    progress = _lead(owners, restore=cut.id, partial=partial, allow_disk_only=allow_disk_only)
+    progress = _coordinate(owners, restore=cut.id, partial=partial, allow_disk_only=allow_disk_only)
     return [restored for done in progress for restored in done.restored]
 
 
-def _lead(
-    owners: Owners,
-    *,
-    name: str | None = None,
-    restore: str | None = None,
-    partial: bool = False,
-    allow_disk_only: bool = False,
-) -> list[control.CutProgress]:
-    """No host passes a gate until all have reached it. Each question also renews the lease."""
+def _coordinate(owners: Owners, **settings: Any) -> list[control.CutProgress]:
+    """Poll the hosts so that none passes a barrier until all have reached it.
+
+    `settings` are fields of `CutStep`. Each poll also renews the host's lease.
+    """
     members = tuple(sorted(member for here in owners.values() for member in here))
     cut, passed = control.Cut(id=os.urandom(8).hex(), members=members), 0
     progress = dict.fromkeys(owners, control.CutProgress())
 
     def ask(client: HostClient) -> None:
         if not progress[client].done:
-            here = tuple(owners[client])
-            step = control.CutStep(
-                cut=cut,
-                here=here,
-                name=name,
-                restore=restore,
-                partial=partial,
-                allow_disk_only=allow_disk_only,
-                passed=passed,
-            )
+            step = control.CutStep(cut=cut, here=tuple(owners[client]), passed=passed, **settings)
             progress[client] = client.call(control.CUT, step, timeout=step.lease)
 
-    def give_up(client: HostClient) -> None:
-        with contextlib.suppress(FleetspecError):  # then its lease does the same
+    def abandon(client: HostClient) -> None:
+        with contextlib.suppress(FleetspecError):  # the host also abandons it when its lease ends
             client.call(control.ABANDON, cut, timeout=5)
 
     with ThreadPoolExecutor(len(owners)) as pool:
@@ -82,6 +70,6 @@ def _lead(
                 passed = min(said.reached for said in progress.values())
         except BaseException:
             wait(answers)
-            list(pool.map(give_up, owners))
+            list(pool.map(abandon, owners))
             raise
     return list(progress.values())

@@ -1,4 +1,4 @@
-"""One question for many hosts."""
+"""Sends one request to many hosts in parallel."""
 
 import threading
 from collections import deque
@@ -17,7 +17,7 @@ Answer = TypeVar("Answer")
 
 @dataclass(frozen=True)
 class Answers(Generic[Answer]):
-    """Both by host name, in the order asked."""
+    """The results and the failures, by host name and in the order asked."""
 
     results: dict[str, Answer]
     failures: dict[str, FleetspecError]

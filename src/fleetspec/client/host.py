@@ -1,11 +1,12 @@
-"""One host's scheduler."""
+"""The client of one host's scheduler."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Self
 from urllib.parse import quote
 
 from fleetspec.contract import control
+from fleetspec.contract.metering import ActivityQuery, ActivitySpan, HostUse
 from fleetspec.errors import UsageError
 from fleetspec.spec import Host
 from fleetspec.ssh.connection import Connection
@@ -15,7 +16,7 @@ TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
 class HostClient(Control):
-    """Connects when it is made. Use it as a context manager, from one thread."""
+    """Connects on construction. Use it as a context manager, from one thread."""
 
     def __init__(self, host: Host) -> None:
         super().__init__(Connection(host))
@@ -27,6 +28,16 @@ class HostClient(Control):
     def __exit__(self, *_: object) -> None:
         self._connection.close()
 
+    def activity(self, use: HostUse) -> Iterator[ActivitySpan]:
+        """Yield the spans of activity in the period that `use` covers."""
+        after: int | None = 0
+        copy = use.meter if use.copied else ""
+        while after is not None:
+            query = ActivityQuery(since=use.since, until=use.until, after=after, copy=copy)
+            page = self.call(control.ACTIVITY, query)
+            yield from page.spans
+            after = page.next
+
     def request(
         self,
         instance: str,
@@ -37,7 +48,7 @@ class HostClient(Control):
         *,
         timeout: float = 300,
     ) -> Response:
-        """Ask an agent. Its own errors are answers; the scheduler's refusal is raised."""
+        """Send a request to an agent. Its errors are returned, and a scheduler's refusal raises."""
         if not TOKEN.fullmatch(method):
             raise UsageError(f"{method!r} is no HTTP method; use one such as GET or POST")
         sent = {}

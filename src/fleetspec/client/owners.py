@@ -1,4 +1,4 @@
-"""Which host to ask about an instance."""
+"""Finds the host that owns an instance."""
 
 import contextlib
 import difflib
@@ -14,7 +14,7 @@ from fleetspec.ssh.errors import HostError, RefusedError
 
 
 def split_name(name: str) -> tuple[str, str, str]:
-    """The key is all that follows the second slash, exactly as the application gave it."""
+    """Split TENANT/AGENT[/KEY]. The key is all that follows the second slash, unchanged."""
     tenant, _, rest = name.partition("/")
     agent, _, key = rest.partition("/")
     if not (tenant and agent and f"{tenant}{agent}".isprintable()):
@@ -25,12 +25,12 @@ def split_name(name: str) -> tuple[str, str, str]:
 
 
 def lacks_it(failure: FleetspecError) -> bool:
-    """The host answered, and has no such instance."""
+    """Return whether the host answered that it has no such instance."""
     return isinstance(failure, RefusedError) and failure.code in ("unknown", "misdirected")
 
 
 def connect_to_owner(fleet: Fleet, name: str) -> HostClient:
-    """The lock file knows declared instances. Forks and leftovers are known only to their host."""
+    """Look a declared instance up in the lock file, and ask the hosts about any other."""
     tenant, agent_name, key = split_name(name)
     lock, agent = lockfile.read_lock(fleet), f"{tenant}/{agent_name}"
     placed = lock.placement if lock else placement.place(fleet)
@@ -58,7 +58,7 @@ def connect_to_owner(fleet: Fleet, name: str) -> HostClient:
 
 
 def ask_owner(fleet: Fleet, name: str, ask: Callable[[HostClient], Answer]) -> Answer:
-    """A request that waited through a move was not carried out, and is sent on."""
+    """Ask the owner. If the instance moved while the request waited, ask the new owner."""
     try:
         with connect_to_owner(fleet, name) as client:
             return ask(client)
@@ -70,7 +70,7 @@ def ask_owner(fleet: Fleet, name: str, ask: Callable[[HostClient], Answer]) -> A
 
 
 def read_logs(fleet: Fleet, name: str, timeout: float) -> str:
-    """`name` may be TENANT/AGENT/ID, as in an alert. An id does not tell which host has it."""
+    """Read the log. `name` may be TENANT/AGENT/ID, as in an alert; then every host is asked."""
 
     def ask(client: HostClient) -> str:
         return client.call(control.LOGS, control.Target(instance=name), timeout=timeout).text
@@ -85,7 +85,7 @@ def read_logs(fleet: Fleet, name: str, timeout: float) -> str:
 
 
 def _follow(fleet: Fleet, name: str, hosts: list[str]) -> HostClient:
-    """The lock may be ahead of the hosts, so those that had the instance before are asked too."""
+    """Try the earlier owners too, because the lock file may record a move that is still pending."""
     earlier = [fleet.hosts[host] for host in hosts if host in fleet.hosts]
     if len(earlier) > 1:
         for host in (host for host in earlier if host.state != "lost"):

@@ -1,4 +1,4 @@
-"""Finding and deleting the backups of instances that were given up."""
+"""Finds and deletes the backups of instances that were given up."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,7 +10,7 @@ from fleetspec.spec import Fleet
 
 
 def find(fleet: Fleet, timeout: float) -> dict[str, list[GivenUp]]:
-    """By the host that owns their units. None is of an instance that any host has."""
+    """Return, by owning host, the backups of instances that no host has."""
     if fleet.backup is None:
         raise UsageError("the fleet has no `backup`, so it names no bucket to prune")
     answers = ask_hosts(

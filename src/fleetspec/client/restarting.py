@@ -1,4 +1,4 @@
-"""Restarting the instances whose memory runs on an earlier guest or Firecracker."""
+"""Restarts the instances whose memory runs on an earlier guest or Firecracker."""
 
 from collections.abc import Iterable, Iterator
 
@@ -15,7 +15,7 @@ def outdated(client: HostClient, under: str | None) -> list[control.InstanceInfo
 def restart(
     client: HostClient, instances: Iterable[control.InstanceInfo], timeout: float
 ) -> Iterator[tuple[str, str | None]]:
-    """Yields each instance's name, and why it failed, if it did.
+    """Yield each instance's name, and why it failed, if it did.
 
     They restart one at a time, and sleepers go back to sleep, so the host keeps its free memory.
     When an instance fails, the rest of its agent's are left as they are.

@@ -1,4 +1,4 @@
-"""Taking one instance, or all of an agent's on a host, back to a checkpoint."""
+"""Restores one instance, or all of an agent's instances on a host, to a checkpoint."""
 
 from dataclasses import dataclass, replace
 
@@ -24,19 +24,19 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class How:
+class Options:
     dry_run: bool
     alone: bool
     partial: bool
     allow_disk_only: bool = False
 
 
-def to_named(fleet: Fleet, target: control.SnapshotTarget, how: How) -> list[Outcome]:
-    """A checkpoint of a cut takes the cut's other members back with it, unless `alone`."""
+def to_named(fleet: Fleet, target: control.SnapshotTarget, options: Options) -> list[Outcome]:
+    """Restore a checkpoint. If it is part of a cut, restore all members, unless `alone` is set."""
     with connect_to_owner(fleet, target.instance) as client:
         info = client.call(control.SHOW, target).info
-        if info.cut is None or how.alone:
-            return [_restore(client, target.instance, info, how)]
+        if info.cut is None or options.alone:
+            return [_restore(client, target.instance, info, options)]
     try:
         with cuts.connected(fleet, info.cut.members) as owners:
             planned = {
@@ -44,36 +44,38 @@ def to_named(fleet: Fleet, target: control.SnapshotTarget, how: How) -> list[Out
                 for client, names in owners.items()
                 for name in names
             }
-            if how.dry_run:
+            if options.dry_run:
                 return list(planned.values())
             done = cuts.restore(
-                owners, info.cut, partial=how.partial, allow_disk_only=how.allow_disk_only
+                owners, info.cut, partial=options.partial, allow_disk_only=options.allow_disk_only
             )
             return [_outcome(planned[restored.instance.name], restored) for restored in done]
     except FleetspecError as error:
         raise FleetspecError(
-            f"{error}\n{info.name or info.id} is a cut of {', '.join(info.cut.members)}; mend "
+            f"{error}\n{info.name or info.id} is a cut of {', '.join(info.cut.members)}; fix "
             "that and run this again, or restore one member by itself with --alone"
         ) from None
 
 
-def to_before(client: HostClient, name: str, before: float, how: How) -> list[Outcome]:
-    """One that fails does not stop the others, and is never made blank."""
+def to_before(client: HostClient, name: str, before: float, options: Options) -> list[Outcome]:
+    """Restore each instance to before a time. One that fails keeps its state; the rest go on."""
     outcomes = []
     for instance in client.call(control.INSTANCES):
         if instance.state == "new" or not instance.is_under(name):
             continue
         try:
-            snapshots = client.call(control.SNAPSHOTS, control.Target(instance=instance.name))
+            target = control.Target(instance=instance.name)
+            snapshots = client.call(control.SNAPSHOTS, target)
             earlier = [s for s in snapshots if s.kind == "checkpoint" and s.created < before]
             earlier = [s for s in earlier if not s.leaves_out_stores]
             if not earlier:
                 problem = "it has no checkpoint before that time, and was left as it is"
                 outcomes.append(Outcome(instance.name, problem=problem))
                 continue
-            outcomes.append(_restore(client, instance.name, earlier[-1], how))
-            if instance.state != "awake" and not how.dry_run:
-                _back_to_sleep(client, instance.name)
+            outcomes.append(_restore(client, instance.name, earlier[-1], options))
+            if instance.state != "awake" and not options.dry_run:
+                # A host has more sleeping instances than fit in its memory.
+                client.call(control.SLEEP, target, timeout=_RESTORE_SECONDS)
         except HostError as error:
             outcomes.append(Outcome(instance.name, problem=error.problem))
     return outcomes
@@ -91,16 +93,18 @@ def _plan(client: HostClient, name: str, info: control.SnapshotInfo) -> Outcome:
     return Outcome(name, info.name or info.id, info.created, memory_refused=detail.memory_refused)
 
 
-def _restore(client: HostClient, name: str, info: control.SnapshotInfo, how: How) -> Outcome:
+def _restore(
+    client: HostClient, name: str, info: control.SnapshotInfo, options: Options
+) -> Outcome:
     planned = _plan(client, name, info)
-    if how.dry_run:
+    if options.dry_run:
         return planned
     target = control.Restore(
         instance=name,
         snapshot=info.id,
-        alone=how.alone,
-        partial=how.partial,
-        allow_disk_only=how.allow_disk_only,
+        alone=options.alone,
+        partial=options.partial,
+        allow_disk_only=options.allow_disk_only,
     )
     return _outcome(planned, client.call(control.RESTORE, target, timeout=_RESTORE_SECONDS))
 
@@ -108,8 +112,3 @@ def _restore(client: HostClient, name: str, info: control.SnapshotInfo, how: How
 def _outcome(planned: Outcome, restored: control.Restored) -> Outcome:
     problem = None if restored.instance.coherent else restored.instance.problem
     return replace(planned, instance=restored.instance.name, undo=restored.undo, problem=problem)
-
-
-def _back_to_sleep(client: HostClient, name: str) -> None:
-    """A host has more sleepers than fit in its memory, so they must not all stay awake."""
-    client.call(control.SLEEP, control.Target(instance=name), timeout=_RESTORE_SECONDS)

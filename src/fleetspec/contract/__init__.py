@@ -1,1 +1,1 @@
-"""What crosses a boundary: the host's files, manifests and the control API."""
+"""The types that processes share: the host's files, manifests and the control API."""

@@ -1,4 +1,4 @@
-"""What an agent asks to do, what became of it, and what people are asked about it."""
+"""The records of actions: an agent's request, its outcome, and approvers' decisions."""
 
 import hashlib
 from typing import Literal
@@ -10,7 +10,7 @@ from fleetspec.contract.risk import TierName
 
 State = Literal[
     "pending",  # waits for approval
-    "approved",  # goes when its agent next asks
+    "approved",  # is sent when its agent next asks
     "dispatching",  # may have been sent
     "executed",  # waits for its review
     "breached",  # waits for a person to keep it or roll it back
@@ -18,7 +18,7 @@ State = Literal[
     "unknown",  # waits for `action resolve`
     "done",
     "failed",  # did not happen
-    "interrupted",  # as `unknown`, where nobody need look into it
+    "interrupted",  # like `unknown`, but needs no operator
     "rejected",
     "expired",
     "withdrawn",  # its agent no longer asks for it
@@ -41,21 +41,21 @@ MAX_REASON_CHARACTERS = 500
 
 
 class Intent(Record, frozen=True, kw_only=True):
-    """Exactly what a service will receive, less its credentials; or a tool inside the guest."""
+    """The exact request to a service without its credentials, or a tool call inside the guest."""
 
     kind: Literal["http", "model", "mcp", "guest"]
     service: str | None = None
     method: str | None = None
-    path: str | None = None  # below the service's URL, in its one spelling
+    path: str | None = None  # normalised, and relative to the service's URL
     query: str = ""
     headers: tuple[tuple[str, str], ...] = ()
     body: bytes = b""  # for a tool in the guest, its arguments as JSON
     tool: str | None = None
-    unreadable: str | None = None  # why no rule can vouch for it
+    unreadable: str | None = None  # why the rules cannot classify it reliably
 
     @property
     def what(self) -> str:
-        """Without its arguments."""
+        """A short description, without the arguments."""
         words = [self.service, self.tool] if self.tool else [self.service, self.method, self.path]
         return " ".join(filter(None, words))[:200]
 
@@ -70,16 +70,16 @@ class Action(Record, frozen=True, kw_only=True):
     format: int = 1
     id: str
     call: str  # the supervisor's id for it
-    key: str | None = None  # the framework's, or the one that the service gets for its client's
+    key: str | None = None  # the idempotency key, from the framework or derived from the client's
     instance: str
     instance_id: str
-    family: str  # the id of the instance that it, or its fork, came from
+    family: str  # the instance's id; for a fork, that of the original instance
     tenant: str
     tier: TierName
     what: str
     in_guest: bool = False
     digest: str  # of its Intent
-    fingerprint: str  # the same however it is spelled
+    fingerprint: str  # equal for all spellings of one request
     headers_digest: str | None = None  # None, in an older row, is equal to any
     state: State
     detail: str = ""
@@ -97,12 +97,12 @@ class Action(Record, frozen=True, kw_only=True):
 
     @property
     def is_witnessed(self) -> bool:
-        """With `backup`, the bucket has it before it is sent."""
+        """Whether, with `backup`, the action is replicated to the bucket before it is sent."""
         return self.tier in ("high", "critical") or self.approvers is not None
 
     @property
     def needs_an_outcome(self) -> bool:
-        """Whether an operator is asked, if nobody knows how it ended."""
+        """Whether an operator must resolve the action if its outcome is unknown."""
         return self.approvers is not None if self.in_guest else self.tier != "low"
 
 
@@ -113,14 +113,14 @@ class Shown(Record, frozen=True, kw_only=True):
 
     @property
     def seen(self) -> str:
-        """What a decision is bound to: these arguments, at this question."""
+        """The state and the digest of the arguments, to which a decision is bound."""
         return f"{self.action.state}:{self.intent.digest if self.intent else ''}"
 
 
 class Query(Record, frozen=True, kw_only=True):
     id: str | None = None
-    instance: str | None = None  # or an agent, or a tenant
-    closed: bool = False  # those too
+    instance: str | None = None  # an instance, an agent or a tenant
+    closed: bool = False  # include closed actions
     limit: int = 200
 
 
@@ -131,7 +131,7 @@ class Resolution(Record, frozen=True, kw_only=True):
 
 
 class Statement(Record, frozen=True, kw_only=True):
-    """An approver's question or decision. Without an id, it asks what waits for them."""
+    """An approver's query or decision. Without an id, it lists the actions that wait for them."""
 
     format: int = 1
     fleet: str = ""

@@ -10,7 +10,8 @@ from typing import Generic, Literal, TypeVar
 import msgspec
 
 from fleetspec.contract import actions, metering, transit, tryout
-from fleetspec.contract.host import Budget, Record
+from fleetspec.contract.host import Budget
+from fleetspec.contract.record import Record
 from fleetspec.contract.risk import TierName
 
 CALL_PATH = "/v1/call"
@@ -24,7 +25,7 @@ REFUSED_HEADER = "Fleetspec-Refused"
 
 # The reason of a checkpoint that a tier took of a VM, without its consistency group.
 VM_ALONE = "action-vm"
-# And of those that carry an instance to another host, or to the bucket.
+# The reasons of checkpoints that carry an instance to another host, or to the bucket.
 FOR_MOVE = "move"
 FOR_BACKUP = "backup"
 
@@ -65,7 +66,7 @@ class Health(Record, frozen=True, kw_only=True):
     runtime: str  # of the release it was started from
     standing: transit.Standing = "member"
     handovers: dict[str, str] = msgspec.field(default_factory=dict)  # units' owners, after moves
-    unsettled: bool = False  # something is left of a move
+    unsettled: bool = False  # a move is not cleaned up yet
 
 
 class InstanceInfo(Record, frozen=True, kw_only=True):
@@ -90,18 +91,18 @@ class InstanceInfo(Record, frozen=True, kw_only=True):
     notice: str | None = None  # something that happened, such as lost memory
     problem: str | None = None  # something that still needs an operator
     quarantined: bool = False
-    pins_differ: tuple[str, ...] = ()  # from the spec's
+    pins_differ: tuple[str, ...] = ()  # the pins that differ from the spec's
     waiting: bool = False  # it fell asleep on a call to the gateway
     guest: str | None = None  # the artifact that its memory runs on
     outdated: bool = False  # its guest or its Firecracker is not the host's current one
 
     def is_under(self, name: str) -> bool:
-        """Whether this is its name, its agent's or its tenant's."""
+        """Return whether `name` is this instance, its agent or its tenant."""
         return name in (self.name, f"{self.tenant}/{self.agent}", self.tenant)
 
 
 class Usage(Record, frozen=True, kw_only=True):
-    """Of one tenant on one host, in the terms of its budget."""
+    """One tenant's usage on one host. The fields match those of its budget."""
 
     instances: int = 0
     awake: int = 0
@@ -243,15 +244,15 @@ class Restored(Record, frozen=True, kw_only=True):
 
 
 class CutStep(Record, frozen=True, kw_only=True):
-    """Sent again and again. The first begins the work, and each renews the lease."""
+    """One poll of a cut. The first starts the work, and each renews the lease."""
 
-    cut: Cut  # to take. In a restore, it is of what is replaced.
+    cut: Cut  # the cut to take; in a restore, it saves the state that is replaced
     here: tuple[str, ...]  # the members on this host
     name: str | None = None
     restore: str | None = None  # the id of the cut to go back to
     partial: bool = False
     allow_disk_only: bool = False
-    passed: int = 0  # how many gates every host has reached
+    passed: int = 0  # how many barriers every host has reached
     lease: float = 30.0
 
 
@@ -266,7 +267,7 @@ class Compare(Target, frozen=True, kw_only=True):
     old: str
     new: str
     layers: tuple[str, ...] = ()  # empty: all
-    limit: int = 50  # lines for each
+    limit: int = 50  # lines per layer
 
 
 class LayerDiff(Record, frozen=True, kw_only=True):
@@ -382,7 +383,7 @@ EXPECT = Call("expect", transit.Shipment, list[str])
 LAND = Call("land", transit.Landing, Nothing)
 CEDE = Call("cede", transit.Cession, Nothing)
 TAKE = Call("take", transit.Unit, Nothing)
-LET_GO = Call("let_go", transit.Unit, Nothing)  # ends the hold, whether or not it was ceded
+LET_GO = Call("let_go", transit.Unit, Nothing)  # ends the migration lock, transferred or not
 SETTLE = Call("settle", Nothing, Nothing)  # its release now names the true owners
 CHECK_BACKUP = Call("check_backup", Nothing, Nothing)
 BACK_UP = Call("back_up", Nothing, transit.BackupStatus)

@@ -1,4 +1,4 @@
-"""Consistency groups: what a host is told of one, and what a checkpoint says of it."""
+"""The configuration of a consistency group, and its record in a checkpoint."""
 
 from typing import Literal
 
@@ -6,7 +6,7 @@ import msgspec
 
 from fleetspec.contract.record import Record
 
-# In an agent's `env`: the layers that give it variables. So gaining one restarts the agent.
+# This variable lists the layers that set variables, so adding such a layer restarts the agent.
 LAYERS_VARIABLE = "FLEETSPEC_LAYERS"
 # In the artifact of a `git` store.
 PROMPTS_ARCHIVE = "prompts.tar.gz"
@@ -22,7 +22,7 @@ LONGEST_SCHEMA = 63  # bytes
 
 
 def secret_path(tenant: str, agent: str, name: str) -> str:
-    """In a release. It is apart from the agent's secrets, which its guest is given."""
+    """Return the secret's path in a release. It is apart from the secrets that the guest gets."""
     return f"secrets/tenants/{tenant}/groups/{agent}/{name}"
 
 
@@ -70,13 +70,13 @@ class GroupConfig(Record, frozen=True, kw_only=True):
 
 
 class Pins(Record, frozen=True, kw_only=True):
-    """What an instance's state was made under. The mappings are by store."""
+    """The models, prompts and tools that an instance's state depends on. Mappings are by store."""
 
     chat: str | None = None
     embedding: Embedding | None = None
     prompts: dict[str, Prompts] = msgspec.field(default_factory=dict)
     tools: dict[str, dict[str, str]] = msgspec.field(default_factory=dict)  # each tool's digest
-    places: dict[str, str] = msgspec.field(default_factory=dict)  # where its data is
+    places: dict[str, str] = msgspec.field(default_factory=dict)  # each store's namespace
 
     @property
     def artifacts(self) -> tuple[str, ...]:
@@ -85,9 +85,9 @@ class Pins(Record, frozen=True, kw_only=True):
 
 class StoreVersion(Record, frozen=True, kw_only=True):
     type: StoreType
-    version: str  # for people
+    version: str  # for display
     fingerprint: str | None = None  # of its contents, if the checkpoint holds them
-    # Where they were taken from, if the spec had moved the store and the instance had not followed.
+    # The old namespace, if the spec had moved the store and the instance had not followed.
     stray: str | None = None
 
 

@@ -9,7 +9,8 @@ from typing import Literal
 import msgspec
 
 from fleetspec.contract.control import Call, Exec, ExecResult, Nothing
-from fleetspec.contract.host import Boot, Hooks, Record
+from fleetspec.contract.host import Boot, Hooks
+from fleetspec.contract.record import Record
 
 MAX_ANSWER_BYTES = 4 * 2**20
 
@@ -55,7 +56,7 @@ class Identity(Record, frozen=True, kw_only=True):
 
 
 class Rehearse(Record, frozen=True, kw_only=True):
-    """Nothing of a tenant's goes in here: tenants share the template that it leaves."""
+    """A warm-up run. It holds no tenant's data, because tenants share the resulting template."""
 
     command: tuple[str, ...]
     workdir: str
@@ -81,7 +82,7 @@ class Exit(Record, frozen=True, kw_only=True):
 
 class Released(Record, frozen=True, kw_only=True):
     failure: str | None = None  # it may quote the agent's output
-    # The supervisor's. At 0 it leaves out the fields below, and lacks the calls marked with 1.
+    # The supervisor's revision. Revision 0 lacks the fields below, and the calls marked with 1.
     revision: int = 0
     exits: tuple[Exit, ...] = ()  # of the agent's main process, since the last `release`
     stale: tuple[str, ...] = ()  # the secrets that only a restart would bring to the agent
@@ -114,7 +115,7 @@ class Activity(Record, frozen=True, kw_only=True):
     now: float
     log: str
     work: int = 0  # holds that give way to a wait on the gateway
-    calls: int = 0  # to the gateway, that it has no whole reply to
+    calls: int = 0  # gateway calls whose reply is not complete
 
 
 class Freeze(Record, frozen=True, kw_only=True):
@@ -130,7 +131,7 @@ class Frozen(Record, frozen=True, kw_only=True):
 
 
 class TreePiece(Record, frozen=True, kw_only=True):
-    """Of a tar.gz. An empty one only asks whether the guest has that commit."""
+    """A piece of a tar.gz. An empty piece only asks whether the guest has that commit."""
 
     name: str
     commit: str

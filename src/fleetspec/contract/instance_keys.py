@@ -6,12 +6,12 @@ _OTHER_KEY = {"": "1", "1": ""}
 
 
 def aliases(key: str) -> tuple[str, ...]:
-    """The keys that a declared instance may have had, the given one first."""
+    """Return the keys that a declared instance may have had, with the given one first."""
     return (key, _OTHER_KEY[key]) if key in _OTHER_KEY else (key,)
 
 
 def current(key: str, declared: Container[str]) -> str:
-    """The key under which `declared` has that instance, or the given one if it has none."""
+    """Return the key under which `declared` has that instance, or else the given key."""
     return next((alias for alias in aliases(key) if alias in declared), key)
 
 

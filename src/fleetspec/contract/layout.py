@@ -1,4 +1,4 @@
-"""Where things are on a host. docs/architecture.md describes each."""
+"""Paths and addresses on a host. docs/architecture.md describes them."""
 
 from pathlib import PurePosixPath
 
@@ -77,7 +77,7 @@ def agent_dir(tenant: str, agent: str) -> str:
 
 
 def client_tokens_dir(tenant: str, client: str) -> str:
-    """Holds the files `0`, `1`, ...: the client's tokens."""
+    """This directory holds the client's tokens, in the files `0`, `1` and so on."""
     return f"secrets/tenants/{tenant}/clients/{client}"
 
 
@@ -86,17 +86,17 @@ def could_be_instance_id(text: str) -> bool:
 
 
 def tenant_keys_dir(tenant: str) -> str:
-    """Holds the files `0`, `1`, ...: the tenant's keys, newest first."""
+    """This directory holds the tenant's keys, newest first, in the files `0`, `1` and so on."""
     return f"secrets/tenants/{tenant}/keys"
 
 
 def peer_keys_dir(tenant: str) -> str:
-    """Likewise: what the tenant's hosts know each other by."""
+    """This directory holds the numbered keys with which the tenant's hosts authenticate."""
     return f"secrets/tenants/{tenant}/peers"
 
 
 def agent_secrets_dir(tenant: str, agent: str) -> str:
-    """Holds one file for each of the agent's secrets, under its name."""
+    """This directory holds one file for each of the agent's secrets, under its name."""
     return f"secrets/tenants/{tenant}/agents/{agent}"
 
 

@@ -2,7 +2,8 @@
 
 import msgspec
 
-from fleetspec.contract.host import AgentConfig, Record, SnapshotPolicy
+from fleetspec.contract.host import AgentConfig, SnapshotPolicy
+from fleetspec.contract.record import Record
 
 # In the storage directory. `apply` writes it before it switches to a release that shortens a
 # lifetime, and removes it after the soak.

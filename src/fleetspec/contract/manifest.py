@@ -1,4 +1,4 @@
-"""What a snapshot says about itself. docs/architecture.md describes the files."""
+"""The metadata of snapshots and templates. docs/architecture.md describes the files."""
 
 from typing import Literal
 
@@ -6,13 +6,14 @@ import msgspec
 
 from fleetspec.contract.control import Consistency, Cut
 from fleetspec.contract.groups import Layers
-from fleetspec.contract.host import Boot, JailerConfig, Limits, Record
+from fleetspec.contract.host import Boot, JailerConfig, Limits
+from fleetspec.contract.record import Record
 
 FORMAT = 1
 
 
 class Platform(Record, frozen=True, kw_only=True):
-    """Memory restores only where all of this is the same."""
+    """Saved memory can be restored only on a host where all of these fields are the same."""
 
     architecture: str
     cpu: str
@@ -34,7 +35,6 @@ class Template(Record, frozen=True, kw_only=True):
     digests: dict[str, str]  # of all that it needs, by path under the storage directory
     # Firecracker saves its rate limiters, so in a manifest these are the snapshot's. None: unknown.
     limits: Limits | None = None
-    routed: bool = False  # its guest has a default route and a resolver
 
 
 class Disk(Record, frozen=True, kw_only=True):

@@ -21,7 +21,7 @@ class Period(Record, frozen=True, kw_only=True):
 
 
 class AgentUse(Record, frozen=True, kw_only=True):
-    """Summed over an agent's instances, for as long as they had one size."""
+    """The usage of an agent's instances, summed over the time in which they had one size."""
 
     tenant: str
     agent: str
@@ -31,7 +31,7 @@ class AgentUse(Record, frozen=True, kw_only=True):
     awake: float
     wakes: int
     sleeps: int
-    # What those took, and checkpoints. All three are parts of `awake`.
+    # The time spent on wakes, sleeps and checkpoints. All three are parts of `awake`.
     delay: float
     sleeping: float
     checkpointing: float
@@ -60,7 +60,7 @@ class HostUse(Record, frozen=True, kw_only=True):
     until: float
     agents: tuple[AgentUse, ...]
     activity_spans: int
-    activity_is_whole: bool  # none of the period's has been dropped for its age
+    activity_is_whole: bool  # no span of the period has expired
     meter: str = ""  # HOST@TIME: the name of these records
     scratch: tuple[ScratchUse, ...] = ()
     shared_byte_seconds: float = 0.0  # of templates and artifacts

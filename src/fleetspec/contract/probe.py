@@ -1,4 +1,4 @@
-"""The scratch VM of the health gate. It runs on the system drive, so it needs no image."""
+"""The scratch VM of the health check. It runs on the system drive, so it needs no image."""
 
 from fleetspec.contract.host import Boot
 

@@ -1,4 +1,4 @@
-"""The base of all that is stored or sent."""
+"""The base class of every record that is stored or sent."""
 
 import msgspec
 

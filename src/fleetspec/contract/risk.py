@@ -1,4 +1,4 @@
-"""Services, risk policies and approvers, as a host is told of them."""
+"""A host's configuration of services, risk policies and approvers."""
 
 from typing import Literal, get_args
 
@@ -22,7 +22,7 @@ def url_variable(service: str) -> str:
 
 
 def credential_path(tenant: str, service: str, key: str) -> str:
-    """In a release, apart from the secrets that guests are given."""
+    """Return the credential's path in a release. It is apart from the secrets that guests get."""
     return f"secrets/tenants/{tenant}/services/{service}/{key}"
 
 
@@ -40,7 +40,7 @@ def token_path(tenant: str, approvers: str, member: str) -> str:
 
 
 def bare_key(line: str) -> str:
-    """An SSH public key without its comment."""
+    """Return an SSH public key without its comment."""
     return " ".join(line.split()[:2])
 
 
@@ -114,7 +114,7 @@ class RiskPolicy(Record, frozen=True, kw_only=True):
         )
 
     def asked_about(self, tier: TierName) -> Approval | None:
-        """Who decides on a breach of the tier's review."""
+        """Return the approval that decides on a breach of the tier's review."""
         approvals = (self.tiers.get(name, Tier()).approval for name in (tier, "critical"))
         return next(filter(None, approvals), None)
 

@@ -53,7 +53,7 @@ def server(store_type: str, url: str) -> Server:
 
 
 def tls(store_type: str, url: str) -> Tls:
-    """Returns the TLS settings, and validates the URL's parameters. The default is verify-full."""
+    """Return the TLS settings, and validate the URL's parameters. The default is verify-full."""
     scheme, given = server(store_type, url).scheme, parameters(url)
     written = given.get("sslmode")
     if written not in (None, "disable", "prefer", *_VERIFIED):
@@ -96,7 +96,7 @@ def _check_libpq_parameters(given: dict[str, str], *, verified: bool) -> None:
 
 
 def login(url: str) -> tuple[str, str]:
-    """Returns the operator's user name and password."""
+    """Return the operator's user name and password."""
     parts, given = urlsplit(url.strip()), parameters(url)
     user = unquote(parts.username or "") or given.get("user") or given.get("username", "")
     return user, unquote(parts.password or "") or given.get("password", "")

@@ -1,6 +1,7 @@
-"""What is said when instances change hosts: in a move, and in a recovery from backup.
+"""The messages with which instances change hosts, in a move or in a recovery from backup.
 
-Each has a *unit*: a declared instance, or a shard of users, with its forks. A unit has one owner.
+Instances move in *units*: a declared instance, or a shard of users, with its forks.
+A unit has one owner.
 """
 
 from typing import Literal
@@ -23,7 +24,7 @@ class Unit(Record, frozen=True, kw_only=True):
 
 
 class Departure(Unit, frozen=True, kw_only=True):
-    final: bool  # hold its requests and put it to sleep. Otherwise it runs on.
+    final: bool  # queue its requests and put it to sleep; otherwise it keeps running
 
 
 class Shipment(Unit, frozen=True, kw_only=True):
@@ -58,7 +59,7 @@ class Recovery(Loss, frozen=True, kw_only=True):
 class Recovered(Record, frozen=True, kw_only=True):
     instance: str
     host: str
-    saved: float | None = None  # when its state was; None if the bucket had none
+    saved: float | None = None  # when its state was saved; None if the bucket had none
     with_memory: bool = False
     voided: int = 0  # pending approvals
     unknown: int = 0  # actions of unknown outcome

@@ -1,4 +1,4 @@
-"""The health gate's start of a changed agent, in a scratch instance that reaches nothing."""
+"""The health check's trial start of a changed agent, in a scratch instance without network."""
 
 from typing import Literal
 

@@ -8,7 +8,7 @@ MAX_KEY_BYTES = 256
 
 
 def shard_of(key: str) -> int:
-    """Stored state depends on this, so it never changes."""
+    """Return the key's shard. Stored state depends on this function, so it must never change."""
     return hashlib.sha256(key.encode()).digest()[0] % SHARDS
 
 

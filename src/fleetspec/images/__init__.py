@@ -1,4 +1,4 @@
-"""What is built on the operator's machine and pushed to hosts."""
+"""Builds artifacts on the operator's machine, for `apply` to push to hosts."""
 
 from fleetspec.images import pins
 from fleetspec.images.agent import contents, omissions

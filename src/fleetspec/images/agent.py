@@ -20,8 +20,8 @@ from fleetspec.spec.fleet import DebianRecipe, Fleet, Image
 _RECIPE = 1
 _WITHHELD = "secrets, .git and the fleet's own files"
 
-# Is told of each path that an image leaves out, and why.
-_Listener = Callable[[Path, str], object]
+# The paths that an image leaves out, by cause.
+_LeftOut = dict[str, set[Path]]
 
 
 def name(image: Image, versions: Mapping[str, str]) -> str:
@@ -34,17 +34,12 @@ def build(target: Path, image: Image, versions: Mapping[str, str]) -> None:
     recipe = image.debian
     assert recipe
     tools.require("mmdebstrap", "tar2sqfs")
-    layer = cache.entry(
-        "layers",
-        f"packages-{layer_name(recipe, versions)}.tar",
-        lambda tar: debian.install(
-            tar,
-            suite=recipe.suite,
-            mirror=recipe.mirror,
-            packages=sorted(set(recipe.packages)),
-            doing=f"install the packages of images.{image.name}",
-        ),
-    )
+    wanted, doing = sorted(set(recipe.packages)), f"install the packages of images.{image.name}"
+
+    def install(tar: Path) -> None:
+        debian.install(tar, suite=recipe.suite, mirror=recipe.mirror, packages=wanted, doing=doing)
+
+    layer = cache.entry("layers", f"packages-{layer_name(recipe, versions)}.tar", install)
     drive = target.parent / layout.IMAGE_DRIVE
     squashfs.build(drive, layer, _copied(recipe))
     archive.write_artifact(target, {layout.IMAGE_DRIVE: archive.File(drive)})
@@ -57,15 +52,18 @@ def layer_name(recipe: DebianRecipe, versions: Mapping[str, str]) -> str:
 
 
 def contents(image: Image) -> dict[str, bytes]:
-    """A description of each path that `copy` adds, which differs when the path does."""
+    """Describe each path that `copy` adds. A description changes when its path's content does."""
     entries = _copied(image.debian) if image.debian else {}
     return {f"/{path}": sources.describe(entry) for path, entry in entries.items()}
 
 
 def omissions(fleet: Fleet, most: int | None = 3) -> Iterator[str]:
-    """A line for each image and cause, which names up to `most` of the paths left out."""
+    """Yield a line for each image and cause, which names up to `most` of the omitted paths."""
     for image in fleet.images.values():
-        for cause, paths in sorted(_left_out(image).items()):
+        left_out: _LeftOut = defaultdict(set)
+        if image.debian:
+            _copied(image.debian, left_out)
+        for cause, paths in sorted(left_out.items()):
             names = sorted(os.path.relpath(path, fleet.directory) for path in paths)
             listed = ", ".join(names[:most])
             if most and len(names) > most:
@@ -74,32 +72,26 @@ def omissions(fleet: Fleet, most: int | None = 3) -> Iterator[str]:
             yield one_line(f"the image {image.name} leaves out {total} ({cause}): {listed}")
 
 
-def _left_out(image: Image) -> dict[str, set[Path]]:
-    by_cause: dict[str, set[Path]] = defaultdict(set)
-    if image.debian:
-        _copied(image.debian, lambda path, cause: by_cause[cause].add(path))
-    return by_cause
-
-
 def _filter(
-    recipe: DebianRecipe, source: Path, from_fleet: str, left_out: _Listener
+    recipe: DebianRecipe, source: Path, from_fleet: str, left_out: _LeftOut
 ) -> Callable[[Path], bool]:
     ignores = Ignores(source.resolve(), recipe.fleet_directory, from_fleet)
 
     def keeps(path: Path) -> bool:
         if path.name == ".git" or path in recipe.withheld:
-            left_out(path, _WITHHELD)
+            left_out[_WITHHELD].add(path)
             return False
         if file := ignores.leaves_out(path, stat.S_ISDIR(path.lstat().st_mode)):
-            left_out(path, f"listed in {file}")
+            left_out[f"listed in {file}"].add(path)
         return not file
 
     return keeps
 
 
-def _copied(recipe: DebianRecipe, left_out: _Listener = lambda *_: None) -> dict[str, Entry]:
-    """What `copy` adds. Where two sources give the same path, the later one wins."""
+def _copied(recipe: DebianRecipe, left_out: _LeftOut | None = None) -> dict[str, Entry]:
+    """Return the entries that `copy` adds. Where two sources give one path, the later wins."""
     entries: dict[str, Entry] = {}
+    left_out = defaultdict(set) if left_out is None else left_out
     for (source, destination), from_fleet in zip(recipe.copy, recipe.from_fleet, strict=True):
         if destination.endswith("/") and not source.is_dir():
             destination += source.name

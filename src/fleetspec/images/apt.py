@@ -22,14 +22,14 @@ _INHERITED_SETTING = re.compile(
 
 
 def inherited_settings() -> str:
-    """The settings of this machine's apt that a build needs in order to reach a mirror."""
+    """Return the settings of this machine's apt that a build needs to reach a mirror."""
     known = tools.run("apt-config", "dump", doing="read apt's settings")
     inherited = [match[0] for match in _INHERITED_SETTING.finditer(known)]
     return "\n".join([*inherited, 'Acquire::Retries "3";', ""])
 
 
 def sources(suite: str, mirror: str | None) -> list[str]:
-    """The lines of a sources.list, which always include the suite's security updates."""
+    """Return the lines of a sources.list, which always include the suite's security updates."""
     url = _url(mirror)
     lines = [f"deb {url} {suite} main"]
     if suite in _ROLLING_SUITES:
@@ -48,7 +48,7 @@ def index(lines: Sequence[str]) -> Iterator["Index"]:
 
 
 class Index:
-    """An apt of its own, which sees none of this machine's sources, packages or hooks."""
+    """A private apt state, which sees none of this machine's sources, packages or hooks."""
 
     def __init__(self, root: Path, lines: Sequence[str]) -> None:
         tools.require("apt-get", "apt-cache", "apt-config")
@@ -76,12 +76,12 @@ class Index:
         self._run("apt-get", "update", "--error-on=any", doing="read Debian's package lists")
 
     def versions(self, packages: Sequence[str], doing: str) -> dict[str, str]:
-        """The version of every package that installing these would bring."""
+        """Return the version of every package that installing these would bring."""
         output = self._run("apt-get", "install", "--simulate", "--", *packages, doing=doing)
         return dict(re.findall(r"(?m)^Inst (\S+) \((\S+) ", output))
 
     def newer(self, versions: Mapping[str, str]) -> dict[str, str]:
-        """The later versions that these sources offer of the given packages."""
+        """Return the later versions that these sources offer of the given packages."""
         output = self._run("apt-cache", "dumpavail", doing="read Debian's package lists")
         offered = re.findall(r"(?m)^Package: (\S+)\n(?:.+\n)*?Version: (\S+)$", output)
         return {
@@ -96,7 +96,7 @@ class Index:
 
 
 def security_updates(suite: str, mirror: str | None, versions: Mapping[str, str]) -> dict[str, str]:
-    """The packages that have a security update to a later version than the given one."""
+    """Return the packages that have a security update to a later version than the given one."""
     rolling = suite in _ROLLING_SUITES
     with index(sources(suite, mirror)) if rolling else _security_index(suite, mirror) as found:
         return found.newer(versions)

@@ -1,4 +1,4 @@
-"""Tars whose bytes depend on names, content and the executable bit, and on nothing else."""
+"""Writes reproducible tars, which depend only on names, content and the executable bit."""
 
 import hashlib
 import io
@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from fleetspec.contract import layout
 from fleetspec.images import cache
 
-# Not zero, which tar warns about.
+# The time of every entry. It is not zero, because tar warns about that.
 EPOCH = 946684800
 
 
@@ -55,7 +55,7 @@ def create(target: Path) -> tarfile.TarFile:
 
 
 def with_parents(entries: Mapping[str, Entry]) -> dict[str, Entry]:
-    """The entries in order, each after the directories that lead to it."""
+    """Return the entries sorted, with their parent directories added."""
     parents = {
         str(parent): Directory() for name in entries for parent in PurePosixPath(name).parents[:-1]
     }

@@ -23,7 +23,7 @@ from fleetspec.spec import Fleet, Image, git, releases
 
 
 def artifact_names(fleet: Fleet, pins: Pins | None = None) -> tuple[Artifacts, dict[str, str]]:
-    """Every host's artifacts; and each image's by its name, and each repository's by its key.
+    """Return the names of the artifacts that all hosts get, and those of images and repositories.
 
     This hashes inputs, and builds nothing.
     """
@@ -36,14 +36,14 @@ def artifact_names(fleet: Fleet, pins: Pins | None = None) -> tuple[Artifacts, d
 def build(
     fleet: Fleet, name: str, progress: cache.Progress | None = None, pins: Pins | None = None
 ) -> Path:
-    """The tar of an artifact's directory, built unless it is in the cache."""
+    """Return the path of an artifact's tar, and build it unless it is in the cache."""
 
     def make(target: Path) -> None:
         subject, builder = _builder(fleet, name, pins or {})
         if progress:
             progress(f"Building {subject}")
         builder(target)
-        # Raises if an input was edited meanwhile, which would leave this name on other content.
+        # This raises if an input changed during the build, so that the name fits the content.
         _builder(fleet, name, pins or {})
 
     return cache.entry("artifacts", f"{name}.tar", make)
@@ -74,38 +74,32 @@ def _image(image: Image, pins: Pins) -> tuple[str, Callable[[Path], None]]:
 
 def _builder(fleet: Fleet, name: str, pins: Pins) -> tuple[str, Callable[[Path], None]]:
     common, release = _common(fleet, pins), fleet.firecracker
+    builder: Callable[[Path], None]
     if name == common.firecracker:
         source = release.archive or releases.official_url(release.version)
         return f"Firecracker {release.version}", partial(
             firecracker.build, version=release.version, source=source, sha256=release.sha256
         )
     if name == common.guest:
-        return "the guest's kernel and system drive", partial(
-            guest.build,
-            mirror=fleet.guest.mirror,
-            revision=fleet.guest.revision,
-            versions=_guest_versions(fleet, pins),
-        )
+        mirror, revision = fleet.guest.mirror, fleet.guest.revision
+        versions = _guest_versions(fleet, pins)
+        builder = partial(guest.build, mirror=mirror, revision=revision, versions=versions)
+        return "the guest's kernel and system drive", builder
     if name == common.scheduler:
         return "the scheduler", scheduler.build
-    python = name.removeprefix(layout.libraries_artifact(common.libraries, ""))
-    if re.fullmatch(r"3\.\d+", python):
-        return f"the scheduler's libraries for Python {python}", partial(
-            scheduler.build_libraries, python=python
-        )
-    clients = re.fullmatch(r"((stores|bucket)-\w+)-py(3\.\d+)", name)
-    if clients and clients[1] in (common.stores, common.bucket):
-        subject = "the stores' clients" if clients[2] == "stores" else "the S3 client"
-        return f"{subject} for Python {clients[3]}", partial(
-            scheduler.build_libraries,
-            python=clients[3],
-            requirements=f"requirements/{clients[2]}.txt",
-        )
+    for stem, subject, requirements in (
+        (common.libraries, "the scheduler's libraries", "requirements/host.txt"),
+        (common.stores, "the stores' clients", "requirements/stores.txt"),
+        (common.bucket, "the S3 client", "requirements/bucket.txt"),
+    ):
+        python = name.removeprefix(layout.libraries_artifact(stem, ""))
+        if re.fullmatch(r"3\.\d+", python):
+            builder = partial(scheduler.build_libraries, python=python, requirements=requirements)
+            return f"{subject} for Python {python}", builder
     for key, repository in fleet.repositories.items():
         if (commit := digest_of(pins, key)) and git.artifact_name(key, commit) == name:
-            return f"the prompts of {repository}", partial(
-                prompts.build, repository=repository, commit=commit
-            )
+            builder = partial(prompts.build, repository=repository, commit=commit)
+            return f"the prompts of {repository}", builder
     for image in fleet.images.values():
         its_name, builder = _image(image, pins)
         if its_name == name:

@@ -1,4 +1,4 @@
-"""Built things, kept by name. An entry is whole or absent, however its build ended."""
+"""The build cache. An entry is complete or absent, even after an interrupted build."""
 
 import contextlib
 import fcntl
@@ -14,7 +14,7 @@ Progress = Callable[[str], None]
 
 
 def silent(message: str) -> None:
-    """A Progress that shows nothing."""
+    """Discard a progress message."""
 
 
 def root() -> Path:
@@ -71,7 +71,7 @@ def _locked(directory: Path) -> Iterator[None]:
 
 
 def _sync(path: Path) -> None:
-    """Without this, a power cut could leave an empty file under a trusted name."""
+    """Flush the entry, or a power cut could leave an empty file under a trusted name."""
     if path.is_dir():
         os.sync()
         return

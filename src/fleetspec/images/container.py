@@ -10,7 +10,7 @@ from pathlib import Path
 from fleetspec.contract import layout
 from fleetspec.contract.host import fingerprint
 from fleetspec.errors import FleetspecError
-from fleetspec.images import archive, layers, registry, saved, squashfs, tools, unpacking
+from fleetspec.images import archive, layers, oci_archive, registry, squashfs, tools, unpacking
 from fleetspec.images.manifests import Contents, Process
 from fleetspec.images.unpacking import ImageError
 from fleetspec.spec.fleet import Image
@@ -31,7 +31,7 @@ _REAL_TIME_SIGNALS = {"RTMIN": 34, "RTMAX": 64}
 
 
 def name(image: Image, pin: str) -> str:
-    """Without a pin it is a stand-in for offline commands, which nothing is built under."""
+    """Without a pin, the name is a placeholder for offline commands, and is never built."""
     assert image.oci
     if not pin:
         return f"image-{fingerprint(('oci', image.oci.reference))}"
@@ -40,10 +40,11 @@ def name(image: Image, pin: str) -> str:
 
 
 def look_up(image: Image) -> str:
-    source = image.oci
-    assert source
+    assert image.oci
     with _naming(image):
-        return saved.look_up(source) if isinstance(source, Archived) else registry.look_up(source)
+        if isinstance(image.oci, Archived):
+            return oci_archive.look_up(image.oci)
+        return registry.look_up(image.oci)
 
 
 def build(target: Path, image: Image, pin: str) -> None:
@@ -52,7 +53,7 @@ def build(target: Path, image: Image, pin: str) -> None:
     tools.require("tar2sqfs")
     flat, drive, expanded = scratch / "flat.tar", scratch / layout.IMAGE_DRIVE, scratch / "layers"
     fetched = (
-        saved.fetched(source, pin, scratch)
+        oci_archive.fetched(source, pin, scratch)
         if isinstance(source, Archived)
         else registry.fetched(source, pin, scratch)
     )
@@ -87,7 +88,7 @@ def _settings(process: Process, image: Image) -> bytes:
 
 
 def _volumes(process: Process) -> list[str]:
-    """Those on the guest's disk. The others are in its memory, as with any path there."""
+    """Return the volumes that are on the guest's disk. Those under its own mounts are in memory."""
     paths = {posixpath.normpath("/" + path.lstrip("/")) for path in process.volumes or ()}
     return sorted(path for path in paths if path.split("/")[1] not in ("", *_GUEST_MOUNTS))
 
@@ -109,7 +110,7 @@ def _signal_number(written: str) -> int:
 
 
 def _expand(contents: Contents, directory: Path) -> list[Path]:
-    """Each layer as a plain tar that matches its digest in the configuration."""
+    """Decompress each layer, and check it against its digest in the configuration."""
     digests = contents.config.rootfs.diff_ids or []
     if len(digests) != len(contents.layers):
         raise ImageError("its manifest and its configuration list other layers; build it again")

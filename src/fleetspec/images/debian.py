@@ -32,12 +32,7 @@ def install(
     options: Sequence[str] = (),
 ) -> None:
     """Install a system into `target`: a tar if it is named so, else a directory."""
-    _mmdebstrap(
-        target,
-        suite,
-        mirror,
-        packages,
-        doing,
+    options = (
         # As root, this mode keeps the build's mounts in a namespace that ends with it.
         f"--mode={'unshare' if os.geteuid() == 0 else 'auto'}",
         f"--variant={variant}",
@@ -45,23 +40,15 @@ def install(
         *options,
         f"--customize-hook={_FORGET_THE_BUILDER}",
     )
+    _mmdebstrap(target, suite, mirror, packages, doing, *options)
 
 
 def extract(
     target: Path, *, suite: str, mirror: str | None, packages: Sequence[str], doing: str, hook: str
 ) -> None:
     """Unpack packages and their dependencies. None of their scripts run, so it needs no root."""
-    _mmdebstrap(
-        target,
-        suite,
-        mirror,
-        packages,
-        doing,
-        "--mode=chrootless",
-        "--skip=check/chrootless",
-        "--variant=extract",
-        f"--extract-hook={hook}",
-    )
+    options = ("--mode=chrootless", "--skip=check/chrootless", "--variant=extract")
+    _mmdebstrap(target, suite, mirror, packages, doing, *options, f"--extract-hook={hook}")
 
 
 def _mmdebstrap(

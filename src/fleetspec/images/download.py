@@ -1,4 +1,4 @@
-"""Fetching a file that is known by its SHA-256."""
+"""Downloads a file and checks its SHA-256."""
 
 import http.client
 import urllib.request
@@ -12,7 +12,7 @@ _SECTION = "downloads"
 
 
 class UnreachableError(FleetspecError):
-    """The file did not arrive, as opposed to arriving wrong."""
+    """The download failed. A wrong checksum is a different error."""
 
 
 def fetch(url: str, sha256: str, *, patience: float = 60.0) -> Path:

@@ -23,13 +23,11 @@ def member_name(program: str, version: str) -> str:
 
 def build(target: Path, version: str, source: Path | str, sha256: str) -> None:
     """`source` is the release archive's path or URL."""
-    if isinstance(source, str):
-        path = download.fetch(source, sha256)
-    else:
+    if isinstance(source, Path):
         if not source.is_file():
             raise FleetspecError(f"{source}: no such file; correct firecracker.archive")
         download.verify(source, sha256, str(source))
-        path = source
+    path = download.fetch(source, sha256) if isinstance(source, str) else source
     wanted = {member_name(program, version): program for program in PROGRAMS}
     files = {}
     try:

@@ -31,7 +31,7 @@ _MOUNT_POINTS = ("dev", "proc", "sys", "run", "tmp", "mnt/image", "mnt/disk", "m
 _LINKS = {"bin": "usr/bin", "lib": "usr/lib", "lib64": "usr/lib64", "usr/bin/sh": "busybox"}
 _UNUSED = ("usr/share/man", "usr/share/locale", "usr/share/info", "usr/lib/x86_64-linux-gnu/gconv")
 
-# Only the kernel's own package: its dependencies serve a system that boots from disk.
+# This fetches only the kernel's package. Its dependencies serve systems that boot from disk.
 _FETCH_KERNEL = f"""
 set -e
 export APT_CONFIG="$MMDEBSTRAP_APT_CONFIG"
@@ -47,18 +47,15 @@ def name(revision: str, versions: Mapping[str, str]) -> str:
 
 
 def have_same_packages(one: str, other: str) -> bool:
-    """Whether two guests, given by name, differ at most in fleetspec's own code."""
+    """Return whether two guests, given by name, differ at most in fleetspec's own code."""
     return one.split("-")[1] == other.split("-")[1]
 
 
 def build(target: Path, mirror: str | None, revision: str, versions: Mapping[str, str]) -> None:
-    tools.require("mmdebstrap", "tar2sqfs", "zstd")
+    tools.require("mmdebstrap", "tar2sqfs")
     scratch = target.parent
-    parts = cache.entry(
-        "layers",
-        f"guest-{layer_name(revision, versions)}",
-        lambda directory: _build_debian_parts(directory, mirror),
-    )
+    layer = f"guest-{layer_name(revision, versions)}"
+    parts = cache.entry("layers", layer, lambda directory: _build_debian_parts(directory, mirror))
     code = scratch / "root" / _CODE
     for relative in sources.package_files("guest"):
         (code / relative).parent.mkdir(parents=True, exist_ok=True)
@@ -67,7 +64,7 @@ def build(target: Path, mirror: str | None, revision: str, versions: Mapping[str
     entries: dict[str, Entry] = {
         **{directory: Directory() for directory in _MOUNT_POINTS},
         **{link: Link(destination) for link, destination in _LINKS.items()},
-        **_listing(scratch / "root", "opt"),
+        **sources.scan(scratch / "root/opt", "opt"),
     }
     squashfs.build(scratch / layout.SYSTEM_DRIVE, parts / "system.tar", entries)
     initrd = kernel.initramfs(
@@ -75,14 +72,9 @@ def build(target: Path, mirror: str | None, revision: str, versions: Mapping[str
         (parts / "root/usr/bin/busybox").read_bytes(),
         {path.name[3:]: path.read_bytes() for path in sorted((parts / "modules").iterdir())},
     )
-    archive.write_artifact(
-        target,
-        {
-            layout.KERNEL: File(parts / layout.KERNEL),
-            layout.INITRD: File(initrd),
-            layout.SYSTEM_DRIVE: File(scratch / layout.SYSTEM_DRIVE),
-        },
-    )
+    drive, vmlinux = File(scratch / layout.SYSTEM_DRIVE), File(parts / layout.KERNEL)
+    files = {layout.KERNEL: vmlinux, layout.INITRD: File(initrd), layout.SYSTEM_DRIVE: drive}
+    archive.write_artifact(target, files)
 
 
 def layer_name(revision: str, versions: Mapping[str, str]) -> str:
@@ -108,7 +100,7 @@ def _build_debian_parts(directory: Path, mirror: str | None) -> None:
     for unused in _UNUSED:
         shutil.rmtree(root / unused, ignore_errors=True)
     _compile(root, root, str(_only(root, "usr/lib/python3.*").relative_to(root)))
-    archive.write(directory / "system.tar", _listing(root, "usr"))
+    archive.write(directory / "system.tar", sources.scan(root / "usr", "usr"))
     root.rename(directory / "root")
 
 
@@ -125,10 +117,6 @@ def _compile(system: Path, root: Path, directory: str) -> None:
         doing="compile the guest's Python code",
         remedy="images are built on x86-64 Linux, in a cache that is not mounted noexec",
     )
-
-
-def _listing(root: Path, top: str) -> dict[str, Entry]:
-    return sources.scan(root / top, top)
 
 
 def _only(root: Path, pattern: str) -> Path:

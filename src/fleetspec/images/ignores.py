@@ -24,7 +24,7 @@ class _Rules:
     patterns: Any  # the type of pathspec's class differs between its versions
 
     def ignores(self, path: str) -> bool | None:
-        """None if no pattern matches."""
+        """Return None if no pattern matches."""
         verdict: bool | None = self.patterns.check_file(path).include
         return verdict
 
@@ -54,7 +54,7 @@ _Scope = list[tuple[_Rules, str]]
 
 
 class Ignores:
-    """Ask about a directory before its contents."""
+    """The ignore rules of one copied tree. Query a directory before its contents."""
 
     def __init__(self, source: Path, fleet_directory: Path, from_fleet: str) -> None:
         """`source` is a real path. The fleet's directory reaches it by the path `from_fleet`."""
@@ -70,7 +70,7 @@ class Ignores:
         self._ignored: dict[Path, set[str]] = {}  # directories that were entered for a `!` pattern
 
     def leaves_out(self, path: Path, is_directory: bool) -> str | None:
-        """The name of the ignore file that does, if any."""
+        """Return the name of the ignore file that excludes the path, if any."""
         name = path.name + "/" * is_directory
         scope = [(rules, prefix + name) for rules, prefix in self._scopes[path.parent]]
         verdicts = dict.fromkeys(self._ignored.get(path.parent, ()), True)
@@ -93,7 +93,7 @@ class Ignores:
 
 
 def _ancestors(source: Path, fleet_directory: Path) -> list[Path]:
-    """From the top of the repository, or else from the fleet's directory, down to `source`."""
+    """List the directories from the repository's top, or else the fleet's, down to `source`."""
     chain = [source, *source.parents]
     tops = (directory for directory in chain if os.path.lexists(directory / ".git"))
     top = next(tops, fleet_directory if fleet_directory in chain else source)

@@ -1,5 +1,6 @@
-"""Turning Debian's kernel package into what Firecracker boots: an ELF and an initramfs."""
+"""Converts Debian's kernel package into what Firecracker boots: an ELF and an initramfs."""
 
+import io
 import lzma
 import re
 import stat
@@ -8,9 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fleetspec.errors import FleetspecError
-from fleetspec.images import tools
+from fleetspec.images import unpacking
 
-_DECOMPRESSORS = {b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz", b"\x1f\x8b": "gzip"}
 _DEPENDS = re.compile(rb"\0depends=([\w,-]*)\0")
 _CONSOLE = (5, 1)
 
@@ -21,30 +21,25 @@ def unpack(bzimage: Path, target: Path) -> None:
     offset, length = struct.unpack_from("<II", image, 0x248)
     start = (image[0x1F1] + 1) * 512 + offset
     payload = image[start : start + length]
-    program = next((p for magic, p in _DECOMPRESSORS.items() if payload.startswith(magic)), None)
-    if program is None:
+    # The kernel's build appends the unpacked size, except to gzip, which ends with it already.
+    packed = io.BytesIO(payload if payload.startswith(b"\x1f\x8b") else payload[:-4])
+    if not unpacking.is_compressed(packed):
         raise FleetspecError(f"{bzimage.name}: compressed in an unknown way; upgrade fleetspec")
-    packed = target.with_suffix(".packed")
-    # The kernel's build appends the unpacked size, unless the format ends with it already.
-    packed.write_bytes(payload if program == "gzip" else payload[:-4])
-    with packed.open("rb") as source, target.open("wb") as elf:
-        tools.run(program, "-dc", stdin=source, stdout=elf, doing="unpack the guest kernel")
-    packed.unlink()
+    unpacking.expand(packed, target, unpacking.MAX_BYTES)
 
 
 def modules(directory: Path, wanted: Sequence[str]) -> dict[str, bytes]:
-    """The wanted modules that are not built in, uncompressed, each after those it needs."""
+    """Return the wanted modules that are not built in, uncompressed and in dependency order."""
     built_in = {_name(line) for line in (directory / "modules.builtin").read_text().split()}
     available = {_name(path.name): path for path in directory.rglob("*.ko*")}
     ordered: dict[str, bytes] = {}
+    kernel = directory.name
 
     def visit(name: str) -> None:
         if name in ordered or name in built_in:
             return
         if name not in available:
-            raise FleetspecError(
-                f"kernel {directory.name}: has no module {name}; upgrade fleetspec"
-            )
+            raise FleetspecError(f"kernel {kernel}: has no module {name}; upgrade fleetspec")
         code = available[name].read_bytes()
         if available[name].suffix == ".xz":
             code = lzma.decompress(code)
@@ -59,7 +54,7 @@ def modules(directory: Path, wanted: Sequence[str]) -> dict[str, bytes]:
 
 
 def initramfs(init: bytes, busybox: bytes, drivers: Mapping[str, bytes]) -> bytes:
-    """An uncompressed cpio, written here because making /dev/console on disk needs root."""
+    """Return an uncompressed cpio. It is built here, as making /dev/console on disk needs root."""
     directories = ("bin", "dev", "modules", "proc", "sys", "system")
     members = [
         *((name, stat.S_IFDIR | 0o755, b"") for name in directories),

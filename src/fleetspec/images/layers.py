@@ -27,13 +27,13 @@ _XATTR = "SCHILY.xattr."
 @dataclass(slots=True)
 class _Node:
     member: tarfile.TarInfo  # hard links share one
-    tar: tarfile.TarFile | None  # has its content
-    layer: int  # the last that put something at or under this name
+    tar: tarfile.TarFile | None  # the layer that holds its content
+    layer: int  # the last layer that put something at or under this name
     children: dict[str, "_Node"] = field(default_factory=dict)
 
 
 def flatten(target: Path, layers: Iterable[Path], added: Mapping[str, archive.File]) -> None:
-    """The layers are tars, lowest first. `added` replaces entries in the root."""
+    """Merge `layers`, which are tars, lowest first. `added` replaces entries in the root."""
     tree = _Tree()
     with contextlib.ExitStack() as stack:
         for path in layers:
@@ -54,7 +54,7 @@ def flatten(target: Path, layers: Iterable[Path], added: Mapping[str, archive.Fi
 
 
 def _complete(path: Path) -> int:
-    """Some builders leave out a tar's last padding and its end mark. Returns the size before."""
+    """Append the padding and end mark that some builders omit, and return the earlier size."""
     size = path.stat().st_size
     os.truncate(path, size + 3 * tarfile.BLOCKSIZE)
     return size
@@ -130,7 +130,7 @@ class _Tree:
         return _Node(original.member, original.tar, self.layer)
 
     def _find(self, parts: list[str], member: tarfile.TarInfo, *, make: bool) -> _Node | None:
-        """A directory, following links as the guest would: none leads above the root."""
+        """Find a directory, following links as the guest would. None leads above the root."""
         trail, pending, followed = [self.root], parts[::-1], 0
         while pending:
             part = pending.pop()
@@ -212,7 +212,7 @@ def _walk(directory: _Node, prefix: str) -> Iterator[tuple[str, _Node]]:
 
 
 def _is_kept(header: str) -> bool:
-    """Other attributes speak of the builder's machine, or would steer the guest's overlay."""
+    """Other attributes describe the builder's machine, or would control the guest's overlay."""
     return header == f"{_XATTR}security.capability" or (
         header.startswith(f"{_XATTR}user.") and not header.startswith(f"{_XATTR}user.overlay.")
     )

@@ -26,8 +26,8 @@ class Descriptor(msgspec.Struct, frozen=True):
     annotations: dict[str, str] | None = None
 
 
-class Manifest(msgspec.Struct, frozen=True):
-    """An index has `manifests`; an image has the rest."""
+class ImageManifest(msgspec.Struct, frozen=True):
+    """An index, which has `manifests`, or an image's manifest, which has the other fields."""
 
     manifests: list[Descriptor] | None = None
     config: Descriptor | None = None
@@ -75,7 +75,7 @@ def decode(data: bytes, kind: type[T], what: str, digest: str | None = None) -> 
 
 
 def for_hosts(offers: Sequence[tuple[Platform, T]]) -> list[T]:
-    """Those for linux/amd64 that ask the least of the CPU."""
+    """Return the offers for linux/amd64 that need the lowest CPU variant."""
     fit = [
         (platform.variant.removeprefix("v1"), offer)
         for platform, offer in offers

@@ -57,7 +57,7 @@ def guest_key(fleet: Fleet) -> str:
 
 
 def image_key(recipe: DebianRecipe) -> str:
-    """Named by the recipe and not by the image, so that renaming an image restarts nothing."""
+    """The key depends on the recipe alone, so that renaming an image restarts nothing."""
     return f"debian-{agent.layer_name(recipe, {})[:8]}"
 
 
@@ -82,7 +82,7 @@ def package_sets(fleet: Fleet) -> list[PackageSet]:
 
 
 def held(fleet: Fleet, recorded: Pins) -> dict[str, str]:
-    """The lines that the lock settles. A set that it does not know gets a line without a date."""
+    """Return the lines that the lock has. A set that it lacks gets a line without a date."""
     pins: dict[str, str] = {}
     for each in package_sets(fleet):
         date = each.date(recorded)
@@ -116,7 +116,7 @@ def resolve(fleet: Fleet, recorded: Pins, update: Collection[str], say: Progress
 
 
 def pending_updates(fleet: Fleet, pins: Pins) -> Iterator[str]:
-    """Describes each package set that lacks a security update, with the next step."""
+    """Describe each package set that lacks a security update, with the next step."""
     for each in package_sets(fleet):
         name = each.subject
         remedy = f"run `fleetspec lock --update {each.handles[0]}` and apply"

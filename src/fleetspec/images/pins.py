@@ -7,7 +7,7 @@ so it equals no line of any lock. Debian packages have lines of their own: see `
 import contextlib
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from urllib.parse import quote
@@ -19,7 +19,7 @@ from fleetspec.spec.git import COMMIT
 from fleetspec.spec.oci import Archived, Published
 from fleetspec.spec.problems import shown, suggest
 
-Pins = Mapping[str, str]
+Pins = packages.Pins
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def digest_of(pins: Pins, key: str) -> str:
 
 
 def held(fleet: Fleet, recorded: Pins) -> dict[str, str]:
-    """The fleet's pins, as far as the lock's inputs settle them. This looks nothing up."""
+    """Return the pins that the lock and the spec already determine, without any lookup."""
     pins = {each.key: each.pin(each.held(recorded)) for each in _inputs(fleet)}
     return pins | packages.held(fleet, recorded)
 

@@ -7,7 +7,6 @@ import posixpath
 import re
 import tempfile
 from pathlib import Path
-from typing import IO
 from urllib.parse import unquote, urlsplit
 
 from fleetspec.contract.groups import PROMPTS_ARCHIVE
@@ -16,7 +15,7 @@ from fleetspec.images import archive, tools
 from fleetspec.images.archive import Entry, File, Link
 from fleetspec.images.unpacking import quoted
 from fleetspec.spec import secrets
-from fleetspec.spec.git import Repository
+from fleetspec.spec.git import GitError, Repository, run_git
 
 # A guest keeps the tree in its memory.
 MAX_BYTES = 16 * 2**20
@@ -31,14 +30,13 @@ _NOT_INHERITED = re.compile(r"GIT_(WORK_TREE|INDEX_FILE|COMMON_DIR|OBJECT_DIRECT
 
 
 def look_up(repository: Repository) -> str:
-    """The commit that the ref names now. As in git, a tag comes before a branch."""
+    """Return the commit that the ref names. As in git, a tag comes before a branch."""
     ref = repository.ref
     with tempfile.TemporaryDirectory() as scratch:
         git = _Git(repository, Path(scratch), "sha1")
         listing = git.run("ls-remote", "--", _REMOTE, ref, f"{ref}^{{}}").decode(errors="replace")
-    commits: dict[str, str] = {
-        name: commit for commit, name in re.findall(r"(?m)^(\w+)\t(.+)$", listing)
-    }
+    lines: list[tuple[str, str]] = re.findall(r"(?m)^(\w+)\t(.+)$", listing)
+    commits = {name: commit for commit, name in lines}
     for name in (ref, f"refs/{ref}", f"refs/tags/{ref}", f"refs/heads/{ref}"):
         if name in commits:
             return commits.get(f"{name}^{{}}", commits[name])
@@ -53,23 +51,18 @@ def build(target: Path, repository: Repository, commit: str) -> None:
         # Older servers send only what a ref names.
         git.run("fetch", "--quiet", "--tags", _REMOTE, "+refs/heads/*:refs/heads/*")
     if git.read_objects([commit]).split()[1] != b"commit":
-        raise _error(
-            repository,
-            f"it has no commit {commit}; push that again, or run `fleetspec lock --update`",
-        )
+        remedy = "push that again, or run `fleetspec lock --update`"
+        raise _error(repository, f"it has no commit {commit}; {remedy}")
     tar = target.parent / "tree.tar"
     archive.write(tar, _tree(git, commit))
-    files = {
-        PROMPTS_ARCHIVE: gzip.compress(tar.read_bytes(), mtime=0),
-        COMMIT_FILE: f"{commit}\n".encode(),
-    }
-    archive.write_artifact(target, {name: File(content) for name, content in files.items()})
+    packed = File(gzip.compress(tar.read_bytes(), mtime=0))
+    files = {PROMPTS_ARCHIVE: packed, COMMIT_FILE: File(f"{commit}\n".encode())}
+    archive.write_artifact(target, files)
 
 
 def _tree(git: "_Git", commit: str) -> dict[str, Entry]:
-    # A few trees that name each other many times list without end.
-    script = f'git ls-tree -r -t -l -z "$0" | head -c {_MAX_LISTING}'
-    listing = git.run("-c", script, commit, program="sh")
+    # The limit is needed because a few trees that name each other give an enormous listing.
+    listing = git.run("ls-tree", "-r", "-t", "-l", "-z", commit, max_bytes=_MAX_LISTING)
     rows = re.findall(rb"(\d+) (\w+) (\w+) +(\d+|-)\t([^\0]+)\0", listing)
     blobs = [row for row in rows if row[1] == b"blob"]
     size = sum(int(row[3]) for row in blobs)
@@ -118,7 +111,7 @@ class _Git:
         self.run("init", "--quiet", "--bare", "--template=", f"--object-format={object_format}")
 
     def _secret_url(self, reference: secrets.SecretRef) -> str:
-        """Less its login: git would put that in its helper's command line."""
+        """Return the URL without its login, which git would put in its helper's command line."""
         url = os.fsdecode(secrets.resolve(reference))
         try:
             parts = urlsplit(url)
@@ -140,24 +133,16 @@ class _Git:
         self.env["GIT_CONFIG_COUNT"] = str(count + 1)
 
     def read_objects(self, ids: list[str]) -> bytes:
-        with tempfile.TemporaryFile() as wanted:
-            wanted.write("".join(f"{each}\n" for each in ids).encode())
-            wanted.seek(0)
-            return self.run("cat-file", "--batch", stdin=wanted)
+        return self.run("cat-file", "--batch", stdin="".join(f"{each}\n" for each in ids).encode())
 
-    def run(self, *arguments: str, program: str = "git", stdin: IO[bytes] | None = None) -> bytes:
-        with tempfile.TemporaryFile() as output:
-            try:
-                tools.run(program, *arguments, env=self.env, stdin=stdin, stdout=output, doing="")
-            except tools.ToolError as error:
-                # What git says may quote the URL.
-                said = tools.excerpt(error.output) if isinstance(self.repository.url, str) else ""
-                raise _error(
-                    self.repository,
-                    f"git cannot read it; check that `git ls-remote` can, with no prompt{said}",
-                ) from None
-            output.seek(0)
-            return output.read()
+    def run(self, *arguments: str, stdin: bytes = b"", max_bytes: int | None = None) -> bytes:
+        try:
+            return run_git(*arguments, env=self.env, stdin=stdin, max_bytes=max_bytes, detach=True)
+        except GitError as error:
+            # Git's message may quote the URL, so it is left out when the URL is a secret.
+            said = tools.excerpt(str(error)) if isinstance(self.repository.url, str) else ""
+            problem = f"git cannot read it; check that `git ls-remote` can, with no prompt{said}"
+            raise _error(self.repository, problem) from None
 
 
 def _error(repository: Repository, complaint: str) -> FleetspecError:

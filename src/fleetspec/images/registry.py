@@ -1,4 +1,4 @@
-"""Container images in a registry. skopeo speaks to it; what arrives is checked here."""
+"""Fetches container images from a registry with skopeo, and verifies what arrives."""
 
 import base64
 import contextlib
@@ -14,8 +14,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from fleetspec.contract.wording import one_line
 from fleetspec.images import manifests, tools, unpacking
-from fleetspec.images.manifests import Config, Contents, Descriptor, Manifest
+from fleetspec.images.manifests import Config, Contents, Descriptor, ImageManifest
 from fleetspec.images.unpacking import ImageError
 from fleetspec.spec import secrets
 from fleetspec.spec.oci import Published
@@ -39,7 +40,7 @@ _REMEDIES = {
 
 
 def look_up(source: Published) -> str:
-    """The digest that the tag has now: the one that `docker pull` prints."""
+    """Return the tag's current digest, which is the one that `docker pull` prints."""
     registry = _Registry(source)
     raw = registry.inspect(source.tagged)
     digest, manifest = registry.image_in(raw, manifests.digest_of(raw))
@@ -71,7 +72,7 @@ def fetched(source: Published, pin: str, scratch: Path) -> Iterator[Contents]:
 
 
 def verifies_tls(source: Published) -> bool:
-    """If not, plain HTTP is tried too."""
+    """Return whether the certificate is verified. If it is not, skopeo also tries plain HTTP."""
     host = source.registry.partition(":")[0]
     try:
         is_local = ipaddress.ip_address(host).is_loopback
@@ -91,10 +92,10 @@ class _Registry:
         self.source = source
         self.login, self.why_no_login = _login(source)
 
-    def image_in(self, raw: bytes, digest: str) -> tuple[str, Manifest]:
-        """From a manifest or an index, to the manifest of the image that hosts can run."""
+    def image_in(self, raw: bytes, digest: str) -> tuple[str, ImageManifest]:
+        """Follow a manifest or an index to the manifest of the image that hosts can run."""
         for _ in range(_MAX_INDEXES):
-            manifest = manifests.decode(raw, Manifest, "manifest", digest)
+            manifest = manifests.decode(raw, ImageManifest, "manifest", digest)
             if manifest.config:
                 if (
                     sum(layer.size for layer in manifest.layers or ()) > unpacking.MAX_BYTES
@@ -118,7 +119,7 @@ class _Registry:
         with (
             tempfile.TemporaryDirectory() as certificates,
             tempfile.TemporaryFile() as output,
-            # In memory: on no disk and in no command line, however this process ends.
+            # The login stays in memory, so it is on no disk and in no command line.
             open(os.memfd_create("login"), "w+b", buffering=0) as authfile,
         ):
             if self.source.ca:
@@ -157,12 +158,11 @@ def _explained(output: str, hidden: tuple[str, ...], why_no_login: str) -> Image
     remedy = next(text for sign, text in _REMEDIES.items() if re.search(sign, said))
     if why_no_login and re.search(_NEEDS_LOGIN, said):
         said = f"{why_no_login}; {said}"
-    said = "".join(each if each.isprintable() else " " for each in said[:1000])
-    return ImageError(f"cannot be fetched; {remedy}\n  {said}")
+    return ImageError(f"cannot be fetched; {remedy}\n  {one_line(said[:1000])}")
 
 
 def _login(source: Published) -> tuple[bytes, str]:
-    """Returns USER:PASSWORD or nothing, and why Docker's credential store gave nothing.
+    """Return USER:PASSWORD or nothing, and why Docker's credential store gave nothing.
 
     With nothing, skopeo uses the logins that docker and podman keep, or none for a public image.
     """

@@ -31,7 +31,7 @@ def libraries_name() -> str:
 
 
 def clients_name(kind: str) -> str:
-    """Of `stores` or `bucket`. Completed by layout.libraries_artifact."""
+    """`kind` is `stores` or `bucket`. `layout.libraries_artifact` completes the name."""
     return f"{kind}-{_digest(f'requirements/{kind}.txt')}"
 
 
@@ -41,12 +41,8 @@ def _digest(requirements: str) -> str:
 
 def build_libraries(target: Path, python: str, requirements: str = _REQUIREMENTS) -> None:
     wheels = target.parent / "wheels"
-    download_wheels(
-        wheels,
-        resources.shipped(requirements),
-        python,
-        doing=f"fetch the scheduler's libraries for Python {python}",
-    )
+    doing = f"fetch the scheduler's libraries for Python {python}"
+    download_wheels(wheels, resources.shipped(requirements), python, doing=doing)
     files = {}
     for path in wheels.glob("*.whl"):
         with zipfile.ZipFile(path) as wheel:

@@ -52,7 +52,7 @@ def scan(
 
 
 def package_files(*parts: str) -> dict[str, File]:
-    """Those parts of the installed fleetspec package, named from `fleetspec/`."""
+    """Return the files of these parts of the installed package, with names from `fleetspec/`."""
     return {
         name: File(entry.content)  # an installer may not keep modes, so none count
         for part in ("__init__.py", *parts)
@@ -62,7 +62,7 @@ def package_files(*parts: str) -> dict[str, File]:
 
 
 def digest(entries: Mapping[str, Entry]) -> str:
-    """Covers names, content and the executable bit: not times, owners or the umask."""
+    """Hash names, content and the executable bit, but not times, owners or the umask."""
     described = [(os.fsencode(name), describe(entry)) for name, entry in entries.items()]
     return fingerprint(sorted(described))
 

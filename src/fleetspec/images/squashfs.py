@@ -53,7 +53,7 @@ def merge(target: Path, layer: Path, entries: Mapping[str, Entry]) -> None:
 def _place(
     entries: Mapping[str, Entry], members: Mapping[str, tarfile.TarInfo]
 ) -> dict[str, Entry]:
-    """Say where each entry lands, given links such as /bin. Directories there stay as they are."""
+    """Resolve each entry's path through links such as /bin. Existing directories are kept."""
     placed: dict[str, Entry] = {}
     for wanted, entry in archive.with_parents(entries).items():
         is_directory = isinstance(entry, Directory)

@@ -1,4 +1,4 @@
-"""Running the programs that builds and labs rely on."""
+"""Runs the programs that builds and labs need."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO
 
@@ -54,7 +54,7 @@ def require(*programs: str) -> None:
 def run(
     *command: str | Path,
     doing: str,
-    remedy: str = "mend that and run it again",
+    remedy: str = "fix that and run it again",
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
     stdin: IO[bytes] | None = None,
@@ -72,11 +72,12 @@ def run(
             cwd=cwd,
             start_new_session=True,
         )
-        with _ended_with_its_children(process):
-            try:
-                outcome = f"exited with status {process.wait(DEADLINE)}"
-            except subprocess.TimeoutExpired:
-                outcome = f"did not finish in {DEADLINE:.0f}s"
+        try:
+            outcome = f"exited with status {process.wait(DEADLINE)}"
+        except subprocess.TimeoutExpired:
+            outcome = f"did not finish in {DEADLINE:.0f}s"
+        finally:
+            _end_with_children(process)
         log.seek(0)
         output = log.read().decode(errors="replace")
     if process.returncode != 0:
@@ -87,18 +88,14 @@ def run(
 
 
 def excerpt(output: str) -> str:
-    """The last lines of a log, indented to follow a message."""
+    """Return the last lines of a log, indented to follow a message."""
     lines = [line.rstrip() for line in output.splitlines() if line.strip()]
     return "".join(f"\n  {line}" for line in lines[-_REPORTED_LINES:])
 
 
-@contextlib.contextmanager
-def _ended_with_its_children(process: "subprocess.Popen[bytes]") -> Iterator[None]:
-    try:
-        yield
-    finally:
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            if process.poll() is None:
-                with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                    os.killpg(process.pid, number)
-                    process.wait(_GRACE)
+def _end_with_children(process: "subprocess.Popen[bytes]") -> None:
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        if process.poll() is None:
+            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, number)
+                process.wait(_GRACE)

@@ -1,4 +1,4 @@
-"""Reading tars that others made, compressed or not, within bounds."""
+"""Reads untrusted tars, compressed or not, within size limits."""
 
 import bz2
 import contextlib
@@ -6,36 +6,33 @@ import gzip
 import hashlib
 import io
 import lzma
-import os
-import shutil
-import subprocess
 import tarfile
-import tempfile
 import time
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import zstandard
+
 from fleetspec.errors import FleetspecError
-from fleetspec.images import tools
 
 MAX_BYTES = 16 * 2**30
 MAX_ENTRIES = 1_000_000
 MAX_READ = 4 * 2**20  # so also the most for a tar header, a manifest or a configuration
 # What tarfile and the decompressors raise on bad input.
 DAMAGE = (
-    *(tarfile.TarError, gzip.BadGzipFile, zlib.error, lzma.LZMAError),
+    *(tarfile.TarError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, zstandard.ZstdError),
     *(EOFError, ValueError, OverflowError, RecursionError),
 )
 
 
 class ImageError(FleetspecError):
-    """A container image cannot be used. Whoever knows its name in the spec puts that in front."""
+    """A container image cannot be used. The caller adds the image's name to the message."""
 
 
 def quoted(name: str) -> str:
-    """A name from an image, fit for a terminal."""
+    """Quote a name from an image so that it is safe to print."""
     return ascii(name[:200])
 
 
@@ -63,13 +60,13 @@ def expand(source: IO[bytes], target: Path, room: int) -> str:
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[tarfile.TarFile]:
-    """A tar that is not compressed."""
+    """Open an uncompressed tar."""
     with _Bounded(io.FileIO(path)) as file, tarfile.TarFile(fileobj=file, encoding="utf-8") as tar:
         yield tar
 
 
 class _Bounded(io.BufferedReader):
-    """tarfile reads an extended header whole, whatever size that claims."""
+    """Limits each read, because tarfile reads an extended header whole, whatever size it claims."""
 
     def read(self, size: int | None = -1, /) -> bytes:
         if size is None or not 0 <= size <= MAX_READ:
@@ -98,21 +95,6 @@ def _decompressor(source: IO[bytes]) -> Callable[[IO[bytes]], Any] | None:
     return next((opener for magic, opener in known.items() if head.startswith(magic)), None)
 
 
-@contextlib.contextmanager
-def _zstd(source: IO[bytes]) -> Iterator[IO[bytes]]:
-    tools.require("zstd")
-    with tempfile.TemporaryFile() as packed:
-        # The source may lie inside a tar, and so have no descriptor.
-        shutil.copyfileobj(source, packed)
-        packed.flush()
-        os.lseek(packed.fileno(), 0, os.SEEK_SET)
-        with subprocess.Popen(
-            ["zstd", "--decompress", "--stdout"],
-            stdin=packed,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-        ) as process:
-            assert process.stdout
-            yield process.stdout
-            if process.wait():
-                raise EOFError("zstd cannot decompress it")
+def _zstd(source: IO[bytes]) -> IO[bytes]:
+    decompressor = zstandard.ZstdDecompressor()
+    return decompressor.stream_reader(source, read_across_frames=True, closefd=False)

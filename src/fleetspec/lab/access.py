@@ -46,15 +46,11 @@ def make_identity(lab: Lab, name: str) -> str:
 
 
 def write_client_settings(lab: Lab) -> None:
-    (lab.home / KNOWN_HOSTS).write_text(
-        "".join(f"{_known_as(host)} {host.host_key}\n" for host in lab.hosts)
-    )
+    keys = (f"{_known_as(host)} {host.host_key}\n" for host in lab.hosts)
+    (lab.home / KNOWN_HOSTS).write_text("".join(keys))
+    hosts = (f"Host {h.name}\n  HostName {h.address}\n  Port {h.port}\n" for h in lab.hosts)
     (lab.home / CONFIG).write_text(
-        "".join(
-            f"Host {host.name}\n  HostName {host.address}\n  Port {host.port}\n"
-            for host in lab.hosts
-        )
-        + "Host *\n"
+        "".join(hosts) + "Host *\n"
         "  User root\n"
         f"  IdentityFile {lab.home / CLIENT_KEY}\n"
         "  IdentitiesOnly yes\n"
@@ -72,7 +68,7 @@ def write_client_settings(lab: Lab) -> None:
 
 
 def ssh_command(lab: Lab, name: str, command: Sequence[str]) -> list[str]:
-    """One argument is a shell line. Several are a program and its arguments, kept as given."""
+    """Build the ssh command. One argument is a shell line; several are a program and arguments."""
     line = list(command) if len(command) <= 1 else [shlex.join(command)]
     return ["ssh", "-F", str(lab.home / CONFIG), "--", lab.host(name).name, *line]
 
@@ -90,7 +86,6 @@ def wait_until_ready(lab: Lab, name: str, check: str) -> None:
                 capture_output=True,
                 text=True,
                 timeout=_CALL_DEADLINE,
-                check=False,
             )
         except subprocess.TimeoutExpired:
             continue

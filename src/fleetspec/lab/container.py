@@ -64,10 +64,8 @@ def start(lab: Lab, name: str, system: Path) -> None:
     cgroup = _cgroup(lab) / name
     cgroup.mkdir()
     (lab.home / name / "system").symlink_to(system)
-    processes.start(
-        lab.home / name,
-        ["unshare", "--mount", "sh", "-ec", _BOOT, "sh", cgroup, _NAMESPACES / namespace, name],
-    )
+    boot = ("unshare", "--mount", "sh", "-ec", _BOOT, "sh")
+    processes.start(lab.home / name, [*boot, cgroup, _NAMESPACES / namespace, name])
 
 
 def remove(lab: Lab) -> None:
@@ -143,9 +141,5 @@ def _label(lab: Lab) -> str:
 
 
 def _ip(*arguments: str) -> str:
-    return tools.run(
-        "ip",
-        *arguments,
-        doing=f"run `ip {' '.join(arguments)}`",
-        remedy="container hosts need a machine that lets root make network namespaces",
-    )
+    remedy = "container hosts need a machine that lets root make network namespaces"
+    return tools.run("ip", *arguments, doing=f"run `ip {' '.join(arguments)}`", remedy=remedy)

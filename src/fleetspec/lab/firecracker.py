@@ -56,7 +56,7 @@ def choose(kind: Kind, progress: cache.Progress) -> Release:
 
 
 def obtainable(url: str, sha256: str) -> bool:
-    """Try the download, unless it failed lately. A wrong checksum is an error, not a no."""
+    """Try the download, unless it failed recently. A wrong checksum raises an error."""
     if download.cached(sha256):
         return True
     failure = cache.root() / f"unreachable-{sha256}"

@@ -119,26 +119,19 @@ def _spec(lab: Lab, release: Release) -> str:
             f'  sha256: "{cache.sha256(release.archive)}"\n'
             "  allow_unsupported: true\n"
         )
-    hosts = "".join(
-        f"  {host.name}:\n"
-        f"    address: {host.address}\n"
-        f"    ssh: {{port: {host.port}}}\n"
-        f"    host_key: {host.host_key}\n"
-        f"    capacity: {vm.CAPACITY if lab.kind == 'vm' else container.CAPACITY}\n"
-        + (
-            f"    peer_address: {vm.peer_address(host.name)}\n"
-            if lab.kind == "vm"
-            else "    kvm: false\n"
+    hosts, is_vm = "", lab.kind == "vm"
+    for host in lab.hosts:
+        last = f"peer_address: {vm.peer_address(host.name)}" if is_vm else "kvm: false"
+        hosts += (
+            f"  {host.name}:\n"
+            f"    address: {host.address}\n"
+            f"    ssh: {{port: {host.port}}}\n"
+            f"    host_key: {host.host_key}\n"
+            f"    capacity: {vm.CAPACITY if is_vm else container.CAPACITY}\n"
+            f"    {last}\n"
         )
-        for host in lab.hosts
-    )
-    return _TEMPLATE.format(
-        firecracker=firecracker,
-        user=rootfs.USER,
-        client_key=f"{PRIVATE}/{access.CLIENT_KEY}",
-        hosts=hosts,
-        tenant_key=_KEY,
-    )
+    keys = {"client_key": f"{PRIVATE}/{access.CLIENT_KEY}", "tenant_key": _KEY}
+    return _TEMPLATE.format(firecracker=firecracker, user=rootfs.USER, hosts=hosts, **keys)
 
 
 def _create(path: Path, data: bytes, *, secret: bool) -> None:
@@ -153,7 +146,7 @@ def _create(path: Path, data: bytes, *, secret: bool) -> None:
 
 
 def _give_to_caller(path: Path) -> None:
-    """Only the lab needs sudo: its fleet belongs to the person who asked for it."""
+    """Give the path to the user who ran sudo, because only the lab itself needs root."""
     user, group = os.environ.get("SUDO_UID", ""), os.environ.get("SUDO_GID", "")
     if user.isdecimal() and group.isdecimal():
         os.chown(path, int(user), int(group), follow_symlinks=False)

@@ -1,4 +1,4 @@
-"""Bringing a lab up and down."""
+"""Starts and removes labs."""
 
 import contextlib
 import fcntl
@@ -56,7 +56,7 @@ def up(
 
 
 def down(directory: Path) -> list[Path] | None:
-    """Remove a lab, if there is one. Returns the files that it wrote and had to keep."""
+    """Remove the lab, if there is one, and return the files that it wrote and had to keep."""
     state.require_root()
     with _exclusive(directory):
         lab = state.find(directory)
@@ -118,7 +118,7 @@ def _remove(lab: Lab) -> list[Path]:
     if lab.kind == "container":
         container.remove(lab)
     kept = fleet.remove(lab)
-    for path in lab.belongings():
+    for path in lab.files():
         if path.is_dir():
             shutil.rmtree(path)
         else:

@@ -1,11 +1,11 @@
-"""A host's process: started to outlive the command, and never confused with another."""
+"""Runs a lab host's process so that it outlives the command, and identifies it reliably."""
 
 import contextlib
 import os
 import select
 import signal
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from fleetspec.errors import FleetspecError
@@ -40,20 +40,14 @@ def start(directory: Path, command: Sequence[str | Path]) -> None:
 
 
 def running(directory: Path) -> bool:
-    descriptor = _open(directory)
-    if descriptor is None:
-        return False
-    try:
-        return not _exited(descriptor, 0)
-    finally:
-        os.close(descriptor)
+    with _pidfd(directory) as descriptor:
+        return descriptor is not None and not _exited(descriptor, 0)
 
 
 def kill(directory: Path) -> None:
-    descriptor = _open(directory)
-    if descriptor is None:
-        return
-    try:
+    with _pidfd(directory) as descriptor:
+        if descriptor is None:
+            return
         with contextlib.suppress(ProcessLookupError):
             signal.pidfd_send_signal(descriptor, signal.SIGKILL)
         if not _exited(descriptor, _EXIT_DEADLINE):
@@ -61,24 +55,20 @@ def kill(directory: Path) -> None:
                 f"{directory.name}: still there {_EXIT_DEADLINE}s after SIGKILL; "
                 "look for a stalled disk in `dmesg`, then run `fleetspec lab down` again"
             )
-    finally:
-        os.close(descriptor)
 
 
-def _open(directory: Path) -> int | None:
-    """A handle on the recorded process, or None if its pid is free or now another's."""
-    try:
-        boot_id, _, stat = (directory / _IDENTITY).read_text().partition("\n")
-        pid = int(stat.split()[0])
-        descriptor = os.pidfd_open(pid)
-    except (OSError, ValueError, IndexError):
-        return None
-    with contextlib.suppress(OSError):
-        now = Path(f"/proc/{pid}/stat").read_text()
-        if boot_id == _BOOT_ID.read_text().strip() and _start_time(now) == _start_time(stat):
-            return descriptor
-    os.close(descriptor)
-    return None
+@contextlib.contextmanager
+def _pidfd(directory: Path) -> Iterator[int | None]:
+    """Yield a handle on the recorded process, or None if its pid is free or has been reused."""
+    with contextlib.ExitStack() as stack:
+        is_same = False
+        with contextlib.suppress(OSError, ValueError, IndexError):
+            boot_id, _, stat = (directory / _IDENTITY).read_text().partition("\n")
+            pid = int(stat.split()[0])
+            stack.callback(os.close, descriptor := os.pidfd_open(pid))
+            started = _start_time(Path(f"/proc/{pid}/stat").read_text())
+            is_same = boot_id == _BOOT_ID.read_text().strip() and started == _start_time(stat)
+        yield descriptor if is_same else None
 
 
 def _start_time(stat: str) -> str:

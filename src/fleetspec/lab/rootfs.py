@@ -89,7 +89,7 @@ _FILES = {
 
 
 def tree(distro: str, progress: cache.Progress) -> Path:
-    """The system as a directory."""
+    """Return the system's root directory, and build it unless it is cached."""
 
     def build(root: Path) -> None:
         tools.require("mmdebstrap", "apt-ftparchive")
@@ -113,7 +113,7 @@ def tree(distro: str, progress: cache.Progress) -> Path:
 
 
 def bootable(system: Path) -> Path:
-    """A directory with that system's `root.ext4`, `kernel` and `initrd`."""
+    """Return a directory with that system's `root.ext4`, `kernel` and `initrd`."""
 
     def build(directory: Path) -> None:
         directory.mkdir()

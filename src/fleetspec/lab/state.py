@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from fleetspec.contract.host import Record
+from fleetspec.contract.record import Record
 from fleetspec.errors import FleetspecError, UsageError
 
 FORMAT = 1
@@ -64,13 +64,13 @@ class Lab(Record, frozen=True, kw_only=True):
         (self.home / _FILE).unlink()
         self.home.rmdir()
 
-    def belongings(self) -> list[Path]:
-        """All that its home holds besides this record."""
+    def files(self) -> list[Path]:
+        """List the contents of the lab's home, except this record."""
         return [path for path in self.home.iterdir() if path.name != _FILE]
 
 
 def find(directory: Path) -> Lab | None:
-    """The lab of a directory, even one that was deleted or moved. A copy has none."""
+    """Find a directory's lab, even if the directory was deleted or moved. A copy has no lab."""
     directory = directory.resolve()
     for path in sorted(LABS.glob(f"*/{_FILE}")):
         try:

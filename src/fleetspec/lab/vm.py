@@ -44,7 +44,7 @@ _PLAIN_CRYPTO = {
 
 
 def endpoints(count: int) -> list[tuple[str, int]]:
-    """A free loopback port for each host."""
+    """Return a free loopback port for each host."""
     with contextlib.ExitStack() as held:
         sockets = [held.enter_context(socket.socket()) for _ in range(count)]
         for listener in sockets:
@@ -53,22 +53,20 @@ def endpoints(count: int) -> list[tuple[str, int]]:
 
 
 def peer_address(name: str) -> str:
-    """Where the lab's other hosts reach it."""
+    """Return the address at which the lab's other hosts reach this one."""
     return f"10.0.3.{name.rpartition('-')[2]}"
 
 
 def create(lab: Lab, name: str, system: Path) -> None:
     directory = lab.home / name
     image = rootfs.bootable(system)
-    tools.run(
-        *("cp", "--reflink=auto", "--sparse=always"),
-        *image.iterdir(),
-        directory,
-        doing=f"copy {name}'s root disk",
-    )
+    copy = ("cp", "--reflink=auto", "--sparse=always")
+    tools.run(*copy, *image.iterdir(), directory, doing=f"copy {name}'s root disk")
     own = directory / access.OWN_FILES
     fstab = {"etc/fstab": f"/dev/vdb {layout.DEFAULT_STORAGE} xfs defaults 0 0\n"}
-    settings = fstab | {_NETWORK_UNIT: (system / _NETWORK_UNIT).read_text() + _linking(lab, name)}
+    settings = fstab | {
+        _NETWORK_UNIT: (system / _NETWORK_UNIT).read_text() + _link_settings(lab, name)
+    }
     for path, text in (settings if "kvm" in _processor() else settings | _PLAIN_CRYPTO).items():
         (own / path).parent.mkdir(parents=True, exist_ok=True)
         (own / path).write_text(text)
@@ -78,17 +76,11 @@ def create(lab: Lab, name: str, system: Path) -> None:
     script.write_text(
         "".join(f"cd /{file.parent}\nrm {file.name}\nwrite {file} {file.name}\n" for file in files)
     )
-    tools.run(
-        *("debugfs", "-w", "-f", script, directory / "root.ext4"),
-        cwd=own,
-        doing=f"give {name} its keys",
-    )
-    with (directory / "storage.xfs").open("wb") as storage:
-        storage.truncate(_STORAGE_BYTES)
-    tools.run(
-        *("mkfs.xfs", "-q", "-m", "reflink=1", directory / "storage.xfs"),
-        doing=f"format {name}'s storage",
-    )
+    root, storage = directory / "root.ext4", directory / "storage.xfs"
+    tools.run("debugfs", "-w", "-f", script, root, cwd=own, doing=f"give {name} its keys")
+    with storage.open("wb") as file:
+        file.truncate(_STORAGE_BYTES)
+    tools.run("mkfs.xfs", "-q", "-m", "reflink=1", storage, doing=f"format {name}'s storage")
 
 
 def start(lab: Lab, name: str) -> None:
@@ -142,7 +134,7 @@ def _others(lab: Lab, name: str) -> list[str]:
 
 
 def _cable(name: str, other: str) -> tuple[str, ...]:
-    """A link of its own to each other host, over sockets in the lab's directory."""
+    """Return QEMU's options for a direct link to another host, over sockets in the lab's home."""
     ends = f"local.type=unix,local.path={other}.link"
     ends += f",remote.type=unix,remote.path=../{other}/{name}.link"
     address = f"52:54:00:00:03:{int(name.rpartition('-')[2]):02x}"
@@ -150,18 +142,16 @@ def _cable(name: str, other: str) -> tuple[str, ...]:
     return ("-netdev", f"dgram,id={other},{ends}", "-device", device)
 
 
-def _linking(lab: Lab, name: str) -> str:
-    """More lines for the network's unit."""
-    lines = []
+def _link_settings(lab: Lab, name: str) -> str:
+    """Return the lines of the network unit that configure the links to the other hosts."""
+    text = ""
     for number, other in enumerate(_others(lab, name), 1):
         device = f"sys-subsystem-net-devices-eth{number}.device"
-        lines += ["[Unit]", f"Wants={device}", f"After={device}", "[Service]"]
         ends = f"{peer_address(name)} peer {peer_address(other)}"
-        lines += [
-            f"ExecStart=ip address add {ends} dev eth{number}",
-            f"ExecStart=ip link set eth{number} up",
-        ]
-    return "".join(f"{line}\n" for line in lines)
+        text += f"[Unit]\nWants={device}\nAfter={device}\n[Service]\n"
+        text += f"ExecStart=ip address add {ends} dev eth{number}\n"
+        text += f"ExecStart=ip link set eth{number} up\n"
+    return text
 
 
 def _processor() -> tuple[str, ...]:

@@ -31,11 +31,11 @@ ABSENT = Reading(object(), exact=False)
 class Arguments(NamedTuple):
     query: tuple[tuple[str, str], ...]
     body: object  # None if there is none that we can read
-    opaque: bool = False  # there is one, and it may hold any argument
+    opaque: bool = False  # there is an unreadable body, which may hold any argument
     answers: tuple[object, ...] = ()  # to an MCP tool's questions
 
     def named(self, name: str) -> list[Reading]:
-        """Each value that might be taken for it, and ABSENT if a service might find none."""
+        """Return each value that a service may read for `name`, and ABSENT if it may find none."""
         query, body = _find(Pairs(self.query), name), _find(self.body, name)
         answered = self.answered(name)
         # A service that takes its arguments from the body would not see one in the query.
@@ -56,7 +56,7 @@ class McpMessage(NamedTuple):
 
 
 def of(intent: Intent) -> list[Arguments]:
-    """One for each way to read it. Raises ValueError if a body is not what it says that it is."""
+    """Return every reading of the call. Raise ValueError if a body does not match its type."""
     bodies = _bodies(intent)
     return [body._replace(query=query) for query in _forms(intent.query) for body in bodies]
 
@@ -202,5 +202,5 @@ def _under(key: str, value: object, name: str) -> list[Reading]:
 
 
 def _steps(key: str) -> list[str]:
-    """Without the indexes of lists."""
+    """Split a key into its path, without list indexes."""
     return [step for step in re.split(r"[.\[\]]", key) if step and not step.isdigit()]

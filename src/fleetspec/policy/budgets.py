@@ -1,4 +1,4 @@
-"""Whether there is room for one more agent, and who gives way when there is not."""
+"""Decides whether one more agent fits, and which agents sleep when it does not."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fleetspec.contract.control import Usage
 from fleetspec.contract.host import Budget, SuspendPolicy
 
-# Of the host's memory. With less available than this, idle agents sleep early.
+# Idle agents sleep early when less than this share of the host's memory is available.
 LOW_MEMORY_SHARE = 0.1
 # With less available than this, busy agents sleep too, before the kernel kills one.
 CRITICAL_MEMORY_SHARE = 0.05
@@ -23,7 +23,7 @@ class Awake:
 
 
 def limit_on_waking(budget: Budget, usage: Usage, memory: int) -> str | None:
-    """The key of the budget that one more agent with this memory would break."""
+    """Return the budget key that waking one more agent with this memory would exceed."""
     if budget.awake is not None and usage.awake >= budget.awake:
         return "awake"
     if budget.memory is not None and usage.memory + memory > budget.memory:
@@ -32,12 +32,9 @@ def limit_on_waking(budget: Budget, usage: Usage, memory: int) -> str | None:
 
 
 def limit_on_growing(budget: Budget, usage: Usage, instances: int) -> str | None:
-    """The key of the budget that this many more instances, or a checkpoint, would break."""
-    if (
-        instances
-        and budget.instances is not None
-        and usage.instances + instances > budget.instances
-    ):
+    """Return the budget key that this many more instances, or a checkpoint, would exceed."""
+    wanted = usage.instances + instances
+    if instances and budget.instances is not None and wanted > budget.instances:
         return "instances"
     if budget.storage is not None and usage.storage >= budget.storage:
         return "storage"
@@ -45,7 +42,7 @@ def limit_on_growing(budget: Budget, usage: Usage, instances: int) -> str | None
 
 
 def is_over(budget: Budget, usage: Usage) -> bool:
-    """As after a budget was lowered."""
+    """Return whether usage exceeds the budget, as it can after the budget is lowered."""
     limits = ((budget.awake, usage.awake), (budget.memory, usage.memory))
     return any(limit is not None and used > limit for limit, used in limits)
 
@@ -59,7 +56,7 @@ def is_out_of_memory(available: int, total: int) -> bool:
 
 
 def sleep_order(awake: Iterable[Awake]) -> list[str]:
-    """Those that may be put to sleep early, the longest idle first."""
+    """Return the ids of the agents that may be put to sleep early, the longest idle first."""
     idle = (
         each
         for each in awake

@@ -19,7 +19,7 @@ _NICKNAMES = {
 
 
 def parse(text: str) -> str:
-    """The line that hosts get. Raises ValueError if their library cannot read one of its fields."""
+    """Return the line that hosts get. Raise ValueError if cronsim cannot read one of its fields."""
     fields = _NICKNAMES.get(text.strip().lower(), text).split()
     if len(fields) != len(_FIELDS):
         raise ValueError('is not five cron fields; write one such as "0 6 * * MON-FRI" or "@daily"')

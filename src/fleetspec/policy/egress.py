@@ -1,4 +1,4 @@
-"""Where a guest may connect to. Whether an address is the host's own is for the host to say."""
+"""Decides where a guest may connect. The host itself checks for its own addresses."""
 
 import contextlib
 import ipaddress
@@ -58,7 +58,7 @@ class Rule(NamedTuple):
 
 
 def parse(text: str) -> Rule:
-    """The error's message goes on from the text that was refused."""
+    """Parse a rule. An error's message is written to follow the refused text."""
     target, _, port = text.rpartition(":")
     if not re.fullmatch(r"[1-9][0-9]{0,4}", port) or int(port) > 65535 or not target:
         raise ValueError("is not DESTINATION:PORT; write it as example.com:443")
@@ -83,7 +83,7 @@ def parse(text: str) -> Rule:
 
 
 def forbidden(first: Address, last: Address | None = None) -> str | None:
-    """What an address is, or all of a range, if no rule can allow it."""
+    """Return why no rule can allow this address or this whole range, or None if one can."""
     last = last or first
     if any(first in carrier and last in carrier for carrier in (_MAPPED, _NAT64)):
         inner = (ipaddress.IPv4Address(end.packed[-4:]) for end in (first, last))
@@ -93,7 +93,7 @@ def forbidden(first: Address, last: Address | None = None) -> str | None:
 
 
 def narrowing(text: str, fleet_addresses: Iterable[str] = ()) -> str | None:
-    """What a rule covers but does not open, as a phrase, or None if it opens all that it covers.
+    """Describe what a rule covers but does not open. Return None if it opens all of it.
 
     A host that `fleet_addresses` gives by name is left out, since only a host can resolve it.
     """
@@ -117,7 +117,7 @@ def is_private(address: Address) -> bool:
 
 
 def unwrapped(address: Address) -> Address:
-    """The IPv4 address that a NAT64 address leads to. Any other address is returned as it is."""
+    """Return the IPv4 address behind a NAT64 address, and any other address unchanged."""
     return ipaddress.IPv4Address(address.packed[-4:]) if address in _NAT64 else address
 
 
@@ -128,7 +128,7 @@ def _unwrapped(network: Network) -> Network:
 
 
 def _is_specific(network: Network) -> bool:
-    """Whether it is one address, or lies inside a private range. Its author then meant those."""
+    """Return whether it is one address or lies in a private range; both are deliberate."""
     inner = _unwrapped(network)
     return inner.num_addresses == 1 or any(inner[0] in n and inner[-1] in n for n in _PRIVATE)
 
@@ -193,7 +193,7 @@ class Allowed:
         )
 
     def name(self, name: str, port: int | None = None) -> bool:
-        """On this port, or on any. `*.a` covers every name under `a`, and not `a` itself."""
+        """Return whether a rule allows the name. `*.a` covers every name under `a`, but not `a`."""
         return any(
             name == target or (target.startswith("*.") and name.endswith(target[1:]))
             for target, declared in self._rules
@@ -207,7 +207,7 @@ class Allowed:
         return [host for host, p in self._services if p == port and isinstance(host, str)]
 
     def host_names(self, port: int) -> list[str]:
-        """The fleet's hosts that have a name, if a wide rule on this port could cover one."""
+        """Return the names of the fleet's hosts, if a wide rule on this port could cover one."""
         is_wide = any(
             target.startswith("*.") if isinstance(target, str) else not _is_specific(target)
             for target, declared in self._rules
@@ -220,7 +220,7 @@ class Allowed:
 
 
 def endpoint(url: str) -> tuple[str | Address, int]:
-    """The host and port of a service's URL."""
+    """Return the host and port of a service's URL."""
     parts = urlsplit(url)
     usual_port = TLS_PORT if parts.scheme == "https" else 80
     return _name_or_address(parts.hostname or ""), parts.port or usual_port

@@ -1,4 +1,4 @@
-"""What a rule's glob surely covers. Anything else that it fits can only raise a tier."""
+"""Decides what a rule's glob certainly covers. A looser match can only raise a tier."""
 
 import re
 from fnmatch import fnmatchcase

@@ -6,9 +6,9 @@ import msgspec
 
 from fleetspec.contract.host import SuspendPolicy
 
-# Of one CPU. An event loop's timers stay well under it; real work does not.
+# A share of one CPU. An event loop's timers stay well under it, and real work does not.
 BUSY_CPU_SHARE = 0.05
-# How long signs that an idle connection pool also gives can keep an agent awake.
+# How long weak signs of work, which an idle connection pool also gives, keep an agent awake.
 CONNECTION_GRACE_SECONDS = 15 * 60
 NEVER = float("-inf")
 
@@ -39,7 +39,7 @@ class Io:
 
 
 def is_busy(observed: Observed | None) -> bool:
-    """Not knowing counts as busy."""
+    """An agent that could not be observed counts as busy."""
     if observed is None:
         return True
     working = max(observed.open_requests, observed.work) > observed.waits
@@ -47,7 +47,7 @@ def is_busy(observed: Observed | None) -> bool:
 
 
 def last_io(io: Io, worked_at: float, now: float) -> float:
-    """When disk or network work last counted as busy. `worked_at` is the last other busy moment.
+    """Return when I/O last counted as busy. `worked_at` is the last time other work did.
 
     Writes and transfers always count. The weaker signs count only for a while after real work.
     """
@@ -61,17 +61,17 @@ def last_busy(io: Io, worked_at: float, now: float) -> float:
 
 
 def is_mid_job(io: Io, request_ended_at: float, now: float) -> bool:
-    """Whether it has lately transferred data on its own, after its last request had ended."""
+    """Return whether the agent recently transferred data after its last request had ended."""
     return io.transferred_at > max(request_ended_at + _TRAILING_SECONDS, now - _JOB_STEP_SECONDS)
 
 
 def excused(policy: SuspendPolicy, waits: int) -> int:
-    """How many calls to the gateway may each stand for an open request."""
+    """Return how many open requests are explained by waiting on the gateway."""
     return 0 if policy.waiting_after is None else waits
 
 
 def while_waiting(policy: SuspendPolicy) -> SuspendPolicy:
-    """For an agent with a call to the gateway. Without `waiting_after`, a wait is as idleness."""
+    """Return the policy during a gateway call. Without `waiting_after`, waiting counts as idle."""
     if policy.waiting_after is None:
         return policy
     return msgspec.structs.replace(policy, idle_after=policy.waiting_after)
@@ -82,11 +82,11 @@ def should_sleep(policy: SuspendPolicy, idle_for: float) -> bool:
 
 
 def sampling_interval(policy: SuspendPolicy) -> float:
-    """How often to look. An agent sleeps at most two of these later than `idle_after`."""
+    """Return the sampling interval. An agent sleeps at most two intervals after `idle_after`."""
     return 5.0 if policy.idle_after is None else min(5.0, max(0.5, policy.idle_after / 10))
 
 
 def next_look(policy: SuspendPolicy, idle_for: float) -> float:
-    """Each look runs the guest, and hundreds may be awake, so one that is long idle gets few."""
+    """Return the time to the next sample. Sampling runs the guest, so long-idle agents get less."""
     left = float("inf") if policy.idle_after is None else policy.idle_after - idle_for
     return max(sampling_interval(policy), min(30.0, idle_for, left))

@@ -1,4 +1,4 @@
-"""A guest's request in the one spelling that is classified, shown to approvers, and sent."""
+"""Normalises a guest's request into the one form that is classified, approved and sent."""
 
 import hashlib
 import re
@@ -27,7 +27,7 @@ _AMBIGUOUS = re.compile(r"[%\\;#]|[. ](/|\Z)")
 _ESCAPING = re.compile(rb"[?\0-\x1f\x7f]|%(25)*(3f|[01][0-9a-f]|7f)", re.IGNORECASE)
 _OVERRIDE = re.compile(r"[_. \[]method(\[.*)?", re.IGNORECASE)
 _IN_SEGMENT = "!$&'()*+,=:@"
-# MCP's own upkeep and reads, which act on nothing.
+# MCP's housekeeping and listing methods, which have no effect.
 UPKEEP = re.compile(
     r"initialize|ping|server/discover|subscriptions/listen|logging/setLevel|notifications/[\w/]+"
     r"|(tools|prompts|resources|resources/templates)/list"
@@ -78,7 +78,7 @@ def is_upkeep(intent: Intent) -> bool:
 
 
 def fingerprint(intent: Intent) -> str:
-    """Equal for one action, whatever its headers, its JSON's layout or its JSON-RPC id."""
+    """Hash the action, ignoring its headers, its JSON layout and its JSON-RPC id."""
     readings = [] if intent.unreadable else arguments.of(intent)
     is_clear = len(readings) == 1
     found = readings[0] if is_clear else arguments.Arguments((), None)
@@ -91,7 +91,7 @@ def fingerprint(intent: Intent) -> str:
 
 
 def paths(intent: Intent) -> set[str] | None:
-    """Each path that a server may take it for, or None if they cannot be listed."""
+    """Return each path that a server may read, or None if they cannot be listed."""
     path = intent.path or "/"
     decoded = unquote(path)
     if _AMBIGUOUS.search(decoded):
@@ -100,7 +100,7 @@ def paths(intent: Intent) -> set[str] | None:
 
 
 def verbatim_fingerprints(intent: Intent) -> set[str]:
-    """What a ledger holds for this call if the release that wrote it did not parse the body."""
+    """Return the fingerprints that a scheduler which did not parse the body would have stored."""
     queries = (intent.query, sorted(parse_qsl(intent.query, keep_blank_values=True)))
     return {_hashed(intent, query, intent.body) for query in queries}
 
@@ -108,7 +108,7 @@ def verbatim_fingerprints(intent: Intent) -> set[str]:
 def idempotency_key(
     instance_id: str, name: str, service: ServiceConfig, headers: Iterable[tuple[str, str]]
 ) -> str | None:
-    """The client's own key, scoped so that instances which share a credential cannot collide."""
+    """Return the client's key, scoped so that instances which share a credential cannot collide."""
     wanted = service.idempotency_header.lower()
     given = [value for header, value in headers if header.lower() == wanted and value]
     # An MCP client sets its headers once, for all its calls.
@@ -161,7 +161,7 @@ def _overrides_method(found: arguments.Arguments) -> bool:
 
 
 def _tool(intent: Intent) -> str | None:
-    """Raises ValueError if the call cannot be parsed."""
+    """Return the MCP tool that is called, if any. Raise ValueError if the call cannot be parsed."""
     if intent.kind != "mcp":
         if any(map(_overrides_method, arguments.of(intent))):
             raise ValueError("its `_method` may override its method")

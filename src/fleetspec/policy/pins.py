@@ -1,6 +1,6 @@
-"""Which differences between an instance's pins and today's stop it, and which it follows."""
+"""Compares an instance's pins with the spec's, and decides which differences block it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import msgspec
@@ -15,48 +15,48 @@ _NAMES_SHOWN = 5
 class Difference:
     layer: str
     text: str
-    holds: bool  # its state would be wrong under the new value
+    holds: bool  # whether it blocks the instance, whose state would be wrong under the new value
 
     def __str__(self) -> str:
         return f"{self.layer}: {self.text}"
 
 
 def declared(group: GroupConfig) -> Pins:
-    """Those that the spec alone decides."""
+    """Return the pins that the spec alone determines."""
     prompts = {store.name: store.prompts for store in group.stores if store.prompts}
     return Pins(chat=group.chat, embedding=group.embedding, prompts=prompts)
 
 
-def differences(had: Pins, today: Pins) -> list[Difference]:
-    """A pin that only one side has contradicts nothing."""
-    return list(_differences(had, today))
-
-
-def keeping(had: Pins, today: Pins) -> Pins:
-    """Today's pins, but with the prompts and the chat model that a restore brought back."""
-    prompts = {name: had.prompts.get(name, now) for name, now in today.prompts.items()}
-    return msgspec.structs.replace(today, chat=had.chat or today.chat, prompts=prompts)
+def keeping(saved: Pins, current: Pins) -> Pins:
+    """Return the current pins, but with the prompts and chat model that a restore brought back."""
+    prompts = {name: saved.prompts.get(name, now) for name, now in current.prompts.items()}
+    return msgspec.structs.replace(current, chat=saved.chat or current.chat, prompts=prompts)
 
 
 def edition(pins: Pins) -> str:
-    """Of all that `keeping` keeps. Once the spec's has changed again, it is followed again."""
+    """Hash the pins that `keeping` keeps. When the spec's hash changes, the spec applies again."""
     return fingerprint((pins.chat, {name: p.commit for name, p in pins.prompts.items()}))
 
 
-def _differences(had: Pins, today: Pins) -> Iterator[Difference]:
-    if had.embedding and today.embedding and had.embedding != today.embedding:
-        yield Difference("models", f"embedding {had.embedding} -> {today.embedding}", True)
-    if had.chat and today.chat and had.chat != today.chat:
-        yield Difference("models", f"chat {had.chat} -> {today.chat}", False)
-    for name, then in had.prompts.items():
-        if (now := today.prompts.get(name, then)).commit != then.commit:
-            yield Difference(name, f"commit {then.commit[:12]} -> {now.commit[:12]}", False)
-    for name, tools in had.tools.items():
-        if changed := _tool_changes(tools, today.tools.get(name, tools)):
-            yield Difference(name, changed, True)
-    for name, place in had.places.items():
-        if today.places.get(name, place) != place:
-            yield Difference(name, f"{place} -> {today.places[name]}", True)
+def differences(saved: Pins, current: Pins) -> list[Difference]:
+    """List the pins that changed. A pin that only one side has is no difference."""
+    found = []
+    if saved.embedding and current.embedding and saved.embedding != current.embedding:
+        found.append(
+            Difference("models", f"embedding {saved.embedding} -> {current.embedding}", True)
+        )
+    if saved.chat and current.chat and saved.chat != current.chat:
+        found.append(Difference("models", f"chat {saved.chat} -> {current.chat}", False))
+    for name, then in saved.prompts.items():
+        if (now := current.prompts.get(name, then)).commit != then.commit:
+            found.append(Difference(name, f"commit {then.commit[:12]} -> {now.commit[:12]}", False))
+    for name, tools in saved.tools.items():
+        if changed := _tool_changes(tools, current.tools.get(name, tools)):
+            found.append(Difference(name, changed, True))
+    for name, place in saved.places.items():
+        if current.places.get(name, place) != place:
+            found.append(Difference(name, f"{place} -> {current.places[name]}", True))
+    return found
 
 
 def _tool_changes(then: Mapping[str, str], now: Mapping[str, str]) -> str:

@@ -1,4 +1,4 @@
-"""What may be restored where, and what a guest's clock must do."""
+"""Decides where saved memory can be restored, and checks a guest's clock."""
 
 from fleetspec.contract.manifest import Platform
 

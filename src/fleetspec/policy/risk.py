@@ -1,4 +1,4 @@
-"""Which tier a call is in. A doubt can raise its tier, and never lowers it."""
+"""Classifies a call into a risk tier. Ambiguity can raise the tier, and never lowers it."""
 
 import enum
 import functools
@@ -27,7 +27,7 @@ class _Match(enum.IntEnum):
 
 
 def classify(policy: RiskPolicy, intent: Intent) -> TierName:
-    """The first rule that surely matches, or the highest that may match before it."""
+    """Return the highest tier among the first certain match and the possible matches before it."""
     found = functools.cache(lambda: arguments.of(intent))
     if not intents.is_upkeep(intent):
         return _by_rules(policy, intent, found)
@@ -48,7 +48,7 @@ def _by_rules(
 ) -> TierName:
     possible: list[TierName] = []
     for rule in policy.rules:
-        match = _matches_place(rule, intent)
+        match = _matches_target(rule, intent)
         for name, condition in rule.when.items() if match and not intent.unreadable else ():
             absent = _if_absent(rule, condition, intent)
             match = min(match, _agreed({_meets(condition, name, each, absent) for each in found()}))
@@ -65,13 +65,13 @@ def precautions(policy: RiskPolicy, intent: Intent, tier: TierName) -> Tier:
 
 
 def is_plain(policy: RiskPolicy, intent: Intent, tier: TierName) -> bool:
-    """Whether it needs no ledger: it has no precaution, and a repeat does no harm."""
+    """Return whether the call needs no ledger entry: it has no precaution and is safe to repeat."""
     reads = intent.kind in ("model", "guest") or intent.method in _READS
     harmless = reads or intents.is_upkeep(intent)
     return tier == "low" and harmless and precautions(policy, intent, tier) == Tier()
 
 
-def _matches_place(rule: Rule, intent: Intent) -> _Match:
+def _matches_target(rule: Rule, intent: Intent) -> _Match:
     if rule.service not in (None, intent.service) or (rule.kind not in (None, intent.kind)):
         return _Match.NO
     has_tool, has_path = intent.kind in ("mcp", "guest"), intent.kind != "guest"

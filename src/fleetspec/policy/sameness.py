@@ -22,7 +22,7 @@ _PER_ATTEMPT = re.compile(
 
 
 def headers_digest(intent: Intent) -> str:
-    """Covers the headers that may change what the service does, such as `Stripe-Account`."""
+    """Hash the headers that may change what the service does, such as `Stripe-Account`."""
     counted = [
         (name, value.partition(";")[0].strip().lower() if name == "content-type" else value)
         for name, value in sorted(intent.headers, key=lambda header: header[0])
@@ -32,7 +32,7 @@ def headers_digest(intent: Intent) -> str:
 
 
 def without_boundaries(content_type: str, body: bytes, depth: int = 0) -> object:
-    """A multipart body as its parts, since its boundary is random. Any other body as it is."""
+    """Split a multipart body into its parts, since its boundary is random. Return others as is."""
     header = Message()
     header["content-type"] = content_type
     boundary = header.get_boundary() if header.get_content_maintype() == "multipart" else None

@@ -1,4 +1,4 @@
-"""How many tokens a call to a model used, read from its reply as that passes."""
+"""Counts the tokens that a model call used, from its reply as it streams."""
 
 import re
 import struct
@@ -16,7 +16,7 @@ _BASE64 = bytes(ord("x" if re.match(rb"[\w+/\\-]", bytes([n])) else " ") for n i
 _COUNTING = re.compile(r"[/:](count[-_]?tokens|responses/input_tokens|tokenize)/?\Z", re.IGNORECASE)
 
 # Where a reply, or an event of one, states its usage. Anywhere else the model may have written it.
-_PLACES = {
+_USAGE_PATHS = {
     (b"usage",),
     (b"usageMetadata",),
     (b"amazon-bedrock-invocationMetrics",),
@@ -40,11 +40,11 @@ _HEADERS = {
     "x-amzn-bedrock-cache-read-input-token-count": "cache read",
     "x-amzn-bedrock-cache-write-input-token-count": "cache write",
 }
-_MOST_TOKENS = 10**12
-_MOST_USAGE_BYTES = 2**16
-_MOST_FORM_PARTS = 256
-_LONGEST_KEY = 32
-_DEEPEST = 4
+_MAX_TOKENS = 10**12
+_MAX_USAGE_BYTES = 2**16
+_MAX_FORM_PARTS = 256
+_MAX_KEY_BYTES = 32
+_MAX_DEPTH = 4
 _MARK = re.compile(rb'["{}\[\]]')
 _STRING = re.compile(rb'(?:[^"\\\n]+|\\.)*+', re.DOTALL)
 _EVENT = b"\ndata:"
@@ -53,21 +53,21 @@ _CHECKSUM_BYTES = 4
 
 
 def only_counts(path: str) -> bool:
-    """Whether the route measures a prompt, and runs no model."""
+    """Return whether the route only measures a prompt, and runs no model."""
     return _COUNTING.search(path) is not None
 
 
 def prompt_bytes(body: bytes) -> int:
-    """The size of a request for an estimate, in which images and files are not text."""
+    """Return a request's size for an estimate, in which images and files have a fixed size."""
     boundary = re.match(rb"--[ -~]{1,70}(?=\r\n)", body)
     text = _TextSize()
-    for part in body.split(boundary[0], _MOST_FORM_PARTS) if boundary else [body]:
+    for part in body.split(boundary[0], _MAX_FORM_PARTS) if boundary else [body]:
         text.feed(part[:_MEDIA_BYTES] if boundary and b"\0" in part else part)
     return text.size
 
 
 class Meter:
-    """Knows the usage fields of OpenAI's, Anthropic's, Gemini's, Bedrock's and Cohere's APIs."""
+    """Reads the usage fields of OpenAI's, Anthropic's, Gemini's, Bedrock's and Cohere's APIs."""
 
     def __init__(self, request_bytes: int, *, estimates: bool = True) -> None:
         self._request_bytes, self._estimates = request_bytes, estimates
@@ -114,7 +114,7 @@ class Meter:
             usage = billed
         for part, names in _PARTS.items():
             for number in map(usage.get, names):
-                if isinstance(number, int | float) and number < _MOST_TOKENS:
+                if isinstance(number, int | float) and number < _MAX_TOKENS:
                     self._highest[part] = max(self._highest[part], int(number))
 
 
@@ -169,23 +169,25 @@ class _Scanner:
                     yield self._usage + text[kept_from:at]
                 self._depth -= 1
                 del self._open[self._depth :]
-        if self._usage_depth and len(self._usage) < _MOST_USAGE_BYTES:
+        if self._usage_depth and len(self._usage) < _MAX_USAGE_BYTES:
             self._usage += text[kept_from : len(text) - len(self._escape)]
 
     def _enter(self, bracket: bytes) -> bool:
-        """Whether a usage object begins here."""
+        """Enter a bracket, and return whether a usage object begins there."""
         self._depth += 1
-        if self._depth > _DEEPEST:
+        if self._depth > _MAX_DEPTH:
             return False
         self._open.append((bracket, self._key))
         # Gemini streams an array of replies.
         nest = self._open[self._open[0][0] == b"[" :]
-        return all(each == b"{" for each, _ in nest) and tuple(k for _, k in nest[1:]) in _PLACES
+        return (
+            all(each == b"{" for each, _ in nest) and tuple(k for _, k in nest[1:]) in _USAGE_PATHS
+        )
 
     def _skip_string(self, text: bytes, start: int) -> int:
         content = _STRING.match(text, start)
         assert content is not None
-        self._key = (self._key + content[0][:_LONGEST_KEY])[:_LONGEST_KEY]
+        self._key = (self._key + content[0][:_MAX_KEY_BYTES])[:_MAX_KEY_BYTES]
         stop = text[content.end() : content.end() + 1]
         if stop == b"\\":
             self._escape = stop

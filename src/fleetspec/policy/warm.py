@@ -4,7 +4,7 @@ from fleetspec.contract.host import AgentConfig
 
 
 def why_a_callback_is_needed(config: AgentConfig) -> str | None:
-    """The refusal for this agent if its code registers no `after_restore` callback."""
+    """Return the error for this agent if its code registers no `after_restore` callback."""
     if config.boot.start != "warm" or config.hooks.after_restore:
         return None
     if config.per_user or set(config.keys) - {"", "1"}:

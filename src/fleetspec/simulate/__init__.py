@@ -1,1 +1,1 @@
-"""Traces of activity, what suspend policies make of them, and what that costs."""
+"""Replays traces of activity under suspend policies, and prices the result."""

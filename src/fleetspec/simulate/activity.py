@@ -10,7 +10,7 @@ from fleetspec.simulate.trace import Span
 
 
 class Pauses:
-    """Lengths in order, so that any threshold is tried without a pass over them."""
+    """Sorted pause lengths with running sums, so that a threshold is tried without a scan."""
 
     def __init__(self, lengths: Iterable[float]) -> None:
         self.lengths = sorted(lengths)
@@ -40,7 +40,7 @@ class Activity:
 
     @property
     def calls(self) -> int:
-        """Each ends a pause, and might find the agent asleep."""
+        """The number of calls. Each ends a pause, and might find the agent asleep."""
         return len(self.idle) + len(self.waits)
 
 
@@ -62,7 +62,7 @@ def pooled(parts: Iterable[Activity]) -> Activity:
 
 
 def without_overlap(spans: Iterable[Span]) -> list[Span]:
-    """The same activity, in order."""
+    """Return the same activity as sorted spans that do not overlap."""
     spans = list(spans)
     flat: list[Span] = []
     for start, end, state in _stretches(spans):
@@ -77,7 +77,7 @@ def without_overlap(spans: Iterable[Span]) -> list[Span]:
 def _stretches(
     spans: Iterable[Span],
 ) -> Iterator[tuple[float, float, Literal["working", "waiting", "idle"]]]:
-    """Work outranks a wait. Any span's edge ends a pause, since the agent runs for it."""
+    """Work overrides a wait. Any span's edge ends a pause, since the agent runs at that moment."""
     edges = sorted(
         edge for start, end, state in spans for edge in ((start, 1, state), (end, -1, state))
     )

@@ -1,4 +1,4 @@
-"""Whose records a report of cost has, and whose it lacks."""
+"""Works out which hosts' records a cost report includes, and which it lacks."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass

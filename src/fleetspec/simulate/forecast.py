@@ -22,7 +22,7 @@ _USUAL = Blueprint()
 
 @dataclass(frozen=True)
 class Assumptions:
-    """What the operator said, over what the fleet says."""
+    """The command's options, which override the fleet's settings."""
 
     fleet: Fleet | None = None
     agent: str | None = None
@@ -75,9 +75,8 @@ class Assumptions:
         )
 
     def _cycle(self, otherwise: Cycle) -> Cycle:
-        cycle = (
-            otherwise if self.cycle_cost is None else Cycle(self.cycle_cost, self.cycle_cost / 2)
-        )
+        cost = self.cycle_cost
+        cycle = otherwise if cost is None else Cycle(cost, cost / 2)
         if self.wake_delay is None:
             return cycle
         if self.wake_delay > cycle.cost:

@@ -16,13 +16,13 @@ class Size(NamedTuple):
     memory: int
 
     def rate(self, prices: Rents) -> float:
-        """For one second awake."""
+        """Return the price of one second awake."""
         return (self.vcpus * prices.vcpu_hour + self.memory / GIB * prices.memory_gib_hour) / HOUR
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """In seconds and in the currency of `prices`. Outcomes add up."""
+    """Times in seconds, and costs in the currency of `prices`. Outcomes can be added."""
 
     present: float = 0.0  # awake or not
     awake: float = 0.0

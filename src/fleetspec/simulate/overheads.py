@@ -22,14 +22,14 @@ class Overhead(NamedTuple):
 
     @property
     def costs(self) -> Outcome:
-        """Without its time, which is no part of the agents' time awake."""
+        """The costs alone, because an overhead's time is not part of the agents' time awake."""
         return Outcome(
             running_cost=self.outcome.running_cost, storage_cost=self.outcome.storage_cost
         )
 
 
 def of(hosts: Collection[HostUse], tenant: str | None, rents: Rents | None) -> dict[str, Overhead]:
-    """By the keys of LABELS. Tenants share the storage, so one tenant's report leaves it out."""
+    """Return the overheads by the keys of LABELS. One tenant's report omits shared storage."""
     period = max(host.until for host in hosts) - min(host.since for host in hosts)
 
     def stored(byte_seconds: float) -> Overhead:

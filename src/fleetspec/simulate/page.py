@@ -8,7 +8,7 @@ import jinja2
 from fleetspec import resources
 from fleetspec.simulate import report as reports
 from fleetspec.simulate.outcome import Outcome
-from fleetspec.simulate.report import Line, Report
+from fleetspec.simulate.report import Report
 
 MOST_AGENTS = 2000
 
@@ -25,9 +25,8 @@ class _Axes:
     most_share: float
 
     def x(self, delay: float) -> float:
-        place = math.log1p(delay / self.least_delay) / math.log1p(
-            self.most_delay / self.least_delay
-        )
+        width = math.log1p(self.most_delay / self.least_delay)
+        place = math.log1p(delay / self.least_delay) / width
         return round(_LEFT + 14 + place * (_RIGHT - _LEFT - 28), 1)
 
     def y(self, share: float | None) -> float:
@@ -64,7 +63,7 @@ def render(report: Report) -> str:
         report=report,
         axes=_Axes(max(1.0, most_delay / 3000), most_delay, most_share * 1.06),
         frame={"left": _LEFT, "right": _RIGHT, "top": _TOP, "bottom": _BOTTOM},
-        agents=[(name, line, _bar(line)) for name, line in agents[:MOST_AGENTS]],
+        agents=[(name, line, _bar(line.outcome)) for name, line in agents[:MOST_AGENTS]],
         left_out=len(agents[MOST_AGENTS:]),
         labels=reports.LABELS,
         duration=reports.duration,
@@ -72,9 +71,8 @@ def render(report: Report) -> str:
     )
 
 
-def _bar(line: Line) -> dict[str, float]:
-    """Percentages."""
-    outcome: Outcome = line.outcome
+def _bar(outcome: Outcome) -> dict[str, float]:
+    """Return the percentage of time in each state."""
     parts = {
         "running": outcome.awake - outcome.snapshot_work,
         "snapshots": outcome.snapshot_work,

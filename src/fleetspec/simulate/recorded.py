@@ -1,7 +1,7 @@
 """What the hosts' records cost, and what other policies would have made of their activity."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from fleetspec.contract.metering import ActivitySpan, AgentUse
 from fleetspec.simulate import activity, cycles, rents
@@ -15,7 +15,7 @@ from fleetspec.spec import Fleet
 
 
 class Records:
-    """By today's TENANT/AGENT, over all hosts."""
+    """The records of all hosts, by each agent's current TENANT/AGENT name."""
 
     def __init__(
         self, fleet: Fleet, uses: Iterable[AgentUse], spans: Iterable[ActivitySpan]
@@ -44,7 +44,7 @@ class Records:
         return [self._subject(name, own) for name, own in self._uses.items()]
 
     def trace(self) -> Trace:
-        """On one clock, which starts at the first span."""
+        """Return the activity as a trace whose clock starts at the first span."""
         instances = {
             f"{name}/{instance}": spans
             for name, own in self._spans.items()
@@ -114,11 +114,3 @@ def _measured(uses: Sequence[AgentUse]) -> Cycle | None:
         return None
     wake = sum(use.delay for use in uses) / wakes
     return Cycle(sum(use.sleeping for use in uses) / sleeps + wake, wake)
-
-
-def by_tenant(agents: Mapping[str, Line]) -> dict[str, dict[str, Line]]:
-    tenants: dict[str, dict[str, Line]] = defaultdict(dict)
-    for name, line in agents.items():
-        tenant, _, agent = name.partition("/")
-        tenants[tenant][agent] = line
-    return tenants

@@ -25,7 +25,7 @@ class Subject:
     policy: SuspendPolicy
     size: Size
     stored: float  # bytes for each instance, at all times
-    snapshot: float  # and more while it sleeps
+    snapshot: float  # the extra bytes while it sleeps
     cycle: Cycle
 
 
@@ -41,12 +41,11 @@ class Simulator:
         # A wait holds its request open, as a turn of a conversation does.
         seen = idle.Observed(open_requests=1, holds=0, cpu_share=0.0, waits=idle.excused(policy, 1))
         waiting = ALWAYS_ON if idle.is_busy(seen) else idle.while_waiting(policy)
-        return self._priced(
-            outcome + self._through(activity.waits, waiting, subject.cycle), subject
-        )
+        outcome += self._through(activity.waits, waiting, subject.cycle)
+        return self._priced(outcome, subject)
 
     def with_foresight(self, subject: Subject) -> Outcome:
-        """It sleeps at once through each pause that is worth a cycle, and is up again in time."""
+        """Simulate sleeping through each pause longer than a cycle, and waking just in time."""
         activity = subject.activity
         outcome = Outcome(present=activity.present, awake=activity.working)
         for pauses in (activity.idle, activity.waits):

@@ -1,4 +1,4 @@
-"""What `simulate` and `cost` both tell: an outcome, with others beside it."""
+"""The report that `simulate` and `cost` share: one outcome, compared with other strategies."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -47,13 +47,21 @@ class Report:
     overheads: Mapping[str, Overhead] = field(default_factory=dict)
 
     def add_overheads(self, found: Mapping[str, Overhead]) -> None:
-        """Every strategy pays them alike, so call this once all strategies are in."""
+        """Add the overheads to every strategy. Call this after all strategies have been added."""
         self.overheads, costs = found, total(each.costs for each in found.values())
         self.strategies = {name: outcome + costs for name, outcome in self.strategies.items()}
         self.frontier = [Choice(policy, outcome + costs) for policy, outcome in self.frontier]
 
+    def tenants(self) -> list[tuple[str, Line, dict[str, Line]]]:
+        """Return each tenant's name, its total, and the lines of its agents."""
+        tenants: dict[str, dict[str, Line]] = {}
+        for name, line in self.agents.items():
+            tenant, _, agent = name.partition("/")
+            tenants.setdefault(tenant, {})[agent] = line
+        return [(name, summed(own.values()), own) for name, own in tenants.items()]
+
     def overhead_table(self) -> list[tuple[str, ...]]:
-        """The headings, and then the rows."""
+        """Return the headings, followed by the rows."""
         rows = [("OVERHEAD", "AWAKE", "MEAN SIZE", "COST")] + [
             (
                 overheads.LABELS[name],
@@ -74,14 +82,14 @@ class Report:
         return (*HEADINGS, *(COST_HEADINGS if self.priced else ()), "OF ALWAYS ON")
 
     def share(self, outcome: Outcome, always_on: Outcome | None = None) -> float | None:
-        """Of the cost of never sleeping; without prices, of its time awake."""
+        """Return the cost as a share of never sleeping. Without prices, compare time awake."""
         whole = always_on or self.strategies["always_on"]
         if self.priced:
             return outcome.cost / whole.cost if whole.cost else None
         return outcome.awake / whole.awake if whole.awake else None
 
     def money(self, amount: float) -> str:
-        """With the same decimals throughout, and enough for a small fleet or a short time."""
+        """Format an amount. All amounts get the same decimals, enough for a small total."""
         whole = self.strategies["always_on"].cost or 1.0
         return f"{amount:,.{min(8, max(2, 4 - math.floor(math.log10(whole))))}f}"
 
@@ -100,7 +108,7 @@ class Report:
     def figures(
         self, outcome: Outcome, always_on: Outcome | None = None
     ) -> dict[str, float | None]:
-        """For JSON and CSV. Costs are None without prices."""
+        """Return the fields for JSON and CSV. Costs are None without prices."""
         costs = {
             "running_cost": outcome.running_cost,
             "snapshot_cost": outcome.snapshot_cost,
@@ -138,7 +146,7 @@ def total(outcomes: Iterable[Outcome]) -> Outcome:
 
 
 def cycle_times(subjects: Collection[Subject]) -> str:
-    """The start of a sentence. Agents whose cycles differ give a range."""
+    """Describe the cycle times, as a range if the agents differ. The caller ends the sentence."""
 
     def spread(values: list[float]) -> str:
         return " to ".join(dict.fromkeys(f"{round(v, 2):g}s" for v in (min(values), max(values))))
@@ -148,7 +156,7 @@ def cycle_times(subjects: Collection[Subject]) -> str:
 
 
 def thresholds(policy: SuspendPolicy) -> str:
-    """As a spec would have it."""
+    """Format the policy as it is written in a spec."""
     idle = "never" if policy.idle_after is None else format_duration(policy.idle_after)
     if policy.waiting_after is None:
         return f"{{idle_after: {idle}}}"

@@ -44,7 +44,7 @@ class Span(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """Both by agent. Not every agent has a measured cycle."""
+    """The spans and the measured cycles, by agent. Not every agent has a measured cycle."""
 
     spans: Mapping[str, list[Span]]
     cycles: Mapping[str, Cycle]
@@ -58,7 +58,7 @@ class _Table(NamedTuple):
     headings: list[str | None]
 
     def rows(self) -> Iterator[tuple[int, str, str, str, str, str, str]]:
-        """The line's number, and its cells in the order of COLUMNS and CYCLE_COLUMNS."""
+        """Yield each row's line number, and its cells in the order of COLUMNS and CYCLE_COLUMNS."""
         lines = itertools.islice(io.StringIO(self.text, newline=""), self.header_line, None)
         reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
         places, width = [self.headings.index(name) for name in COLUMNS], len(self.headings)
@@ -76,11 +76,8 @@ class _Table(NamedTuple):
                 cells += [""] * (width - len(cells))
                 agent, begin, end, state = [cells[place].strip() for place in places]
                 is_remark = agent.startswith("#") and not (begin and end and state)
-                if (
-                    (agent or begin or end or state)
-                    and not is_remark
-                    and _heading(state) != "state"
-                ):
+                is_empty = not (agent or begin or end or state)
+                if not (is_empty or is_remark or _heading(state) == "state"):
                     cost, wake = ["" if at is None else cells[at].strip() for at in optional]
                     yield start, _agent_name(agent), begin, end, state, cost, wake
         except csv.Error as error:
@@ -160,7 +157,7 @@ def _decoded(data: bytes, name: str) -> str:
 
 @functools.lru_cache(maxsize=2**16)
 def _agent_name(cell: str) -> str:
-    """One spelling for names that differ only in spacing, invisible marks or composed accents."""
+    """Normalise a name's spacing, invisible marks and composed accents."""
     visible = re.sub("[\u00ad\u200b\u200e\u200f\u2060]", "", cell)
     return " ".join(unicodedata.normalize("NFC", visible).split())
 
@@ -192,7 +189,7 @@ def _find_header(name: str, text: str) -> _Table:
 
 
 def _decimal_mark(table: _Table) -> numbers.Mark:
-    """That of the first number which can be read only one way."""
+    """Return the decimal mark of the first number that can be read only one way."""
     doubt = None
     for line, _, begin, end, _, cost, wake in table.rows():
         for cell in filter(None, (begin, end, cost, wake)):

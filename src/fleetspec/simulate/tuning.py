@@ -23,7 +23,7 @@ class Choice(NamedTuple):
 
 
 def frontier(simulator: Simulator, subjects: Iterable[Subject]) -> list[Choice]:
-    """The policies that no other beats in both, from the least delay to the least cost."""
+    """Return the policies that no other beats in both delay and cost, by increasing delay."""
     alike = _pooled(subjects)
     policies = (
         SuspendPolicy(idle_after=idle, waiting_after=waiting)
@@ -42,7 +42,7 @@ def frontier(simulator: Simulator, subjects: Iterable[Subject]) -> list[Choice]:
 
 
 def within(choices: Sequence[Choice], delay: float) -> Choice:
-    """Never sleeping adds no delay, so there is always one."""
+    """Return the cheapest choice within the delay. One exists, as never sleeping adds none."""
     return [choice for choice in choices if choice.outcome.delay <= delay][-1]
 
 

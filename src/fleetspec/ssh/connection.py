@@ -136,7 +136,7 @@ class Command:
 
 
 class Connection:
-    """Connects when it is made. Several threads may start commands on one."""
+    """Connects on construction. Several threads may start commands on one connection."""
 
     def __init__(self, host: Host) -> None:
         self.host = host

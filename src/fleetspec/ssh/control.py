@@ -162,5 +162,5 @@ class Control:
             )
         problem = f"hung up before it answered, so the outcome is unknown; see {JOURNAL}"
         if result.status:
-            problem = f"is not running; see {JOURNAL}, or run `fleetspec apply` to mend it"
+            problem = f"is not running; see {JOURNAL}, or run `fleetspec apply` to fix it"
         return errors.SchedulerDownError(self._host, f"the scheduler {problem}")

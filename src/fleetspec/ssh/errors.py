@@ -1,7 +1,7 @@
 """Errors from reaching a host. Every message starts with the host's name."""
 
 from fleetspec.contract.control import RefusalCode
-from fleetspec.contract.wording import one_line
+from fleetspec.contract.wording import inert
 from fleetspec.errors import FleetspecError
 
 
@@ -21,27 +21,27 @@ class DeadlineError(HostError):
 
 
 class UnknownHostKeyError(HostError):
-    pass
+    """No key is on record for the host."""
 
 
 class ChangedHostKeyError(HostError):
-    pass
+    """The host's key is revoked, or differs from the one on record."""
 
 
 class AuthenticationError(HostError):
-    pass
+    """The host accepted none of the operator's keys."""
 
 
 class SudoError(HostError):
-    pass
+    """The SSH user cannot become root."""
 
 
 class NotProvisionedError(HostError):
-    pass
+    """`apply` has never finished on the host."""
 
 
 class SchedulerDownError(HostError):
-    pass
+    """The scheduler is not running, or it hung up."""
 
 
 class RefusedError(HostError):
@@ -58,4 +58,4 @@ def printable(text: str | bytes) -> str:
     """Make a host's output safe to print on a terminal."""
     if isinstance(text, bytes):
         text = text.decode(errors="replace")
-    return "\n".join(map(one_line, text.strip().splitlines()))
+    return inert("\n".join(text.strip().splitlines()))

@@ -10,7 +10,7 @@ from fleetspec.render import services
 from fleetspec.review import risk as planned
 from fleetspec.spec.model import policies
 from tests.support import specs
-from tests.unit.test_risk import APPROVERS, intent
+from tests.support.intents import APPROVERS, intent
 
 FORM = [("Content-Type", "application/x-www-form-urlencoded")]
 LOW, LARGE = Rule(tier="low"), Condition(min=1000)

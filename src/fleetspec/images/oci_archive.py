@@ -2,6 +2,9 @@
 
 The pin is the image's id, the digest of its configuration, which covers every layer. So saving
 the same image again, in any format, changes nothing.
+
+skopeo's archive transports are not used. They miss containerd's tags, refuse an index that lists
+several platforms directly, and need root to unpack an OCI archive.
 """
 
 import contextlib
@@ -17,7 +20,7 @@ import msgspec
 
 from fleetspec.contract.host import fingerprint
 from fleetspec.images import cache, manifests, unpacking
-from fleetspec.images.manifests import Config, Contents, Descriptor, Manifest
+from fleetspec.images.manifests import Config, Contents, Descriptor, ImageManifest
 from fleetspec.images.unpacking import ImageError, quoted
 from fleetspec.spec.oci import Archived
 
@@ -46,7 +49,7 @@ def look_up(source: Archived) -> str:
         with _images(source, target.parent) as images:
             target.write_text(_chosen(images, source.tag).id)
 
-    # Remembered, because a compressed archive must be read to its end.
+    # The result is cached, because a compressed archive must be read to its end.
     _check_exists(source)
     file = source.path.stat()
     state = (str(source.path), source.tag, file.st_ino, file.st_size, file.st_ctime_ns)
@@ -55,7 +58,6 @@ def look_up(source: Archived) -> str:
 
 @contextlib.contextmanager
 def fetched(source: Archived, pin: str, scratch: Path) -> Iterator[Contents]:
-    _check_exists(source)
     with _images(source, scratch) as images:
         pinned = next((image for image in images if image.id == pin), None)
         if pinned is None:
@@ -87,6 +89,7 @@ def _chosen(images: list[_Found], tag: str | None) -> _Found:
 
 @contextlib.contextmanager
 def _images(source: Archived, scratch: Path) -> Iterator[list[_Found]]:
+    _check_exists(source)
     path, expanded = source.path, scratch / "archive.tar"
     try:
         with path.open("rb") as file:
@@ -111,7 +114,7 @@ class _Archive:
             self.members[posixpath.normpath(member.name)] = member
 
     def images(self) -> list[_Found]:
-        """Since Docker 25 an archive has both lists, and either may be the fuller."""
+        """List the images. Since Docker 25 an archive has two lists, and either may be longer."""
         found: list[_Found] = []
         if "index.json" in self.members:
             found += self._indexed(self.read("index.json"), None, ())
@@ -124,7 +127,7 @@ class _Archive:
 
     def _indexed(self, raw: bytes, digest: str | None, names: tuple[str, ...]) -> Iterator[_Found]:
         self._count()
-        manifest = manifests.decode(raw, Manifest, "manifest", digest)
+        manifest = manifests.decode(raw, ImageManifest, "manifest", digest)
         if manifest.config:
             config, *layers = map(_blob, (manifest.config, *(manifest.layers or ())))
             if all(name in self.members for name in (config, *layers)):

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetspec.contract.risk import TIERS, Condition, Review, RiskPolicy, Rule, ServiceConfig, Tier
+from fleetspec.contract.risk import TIERS, Condition, Review, RiskPolicy, Rule, Tier
 from fleetspec.policy import intents, review, risk, timeline, tokens
 from fleetspec.render import services
 from fleetspec.scheduler.gateway.masking import Mask
 from tests.support import specs
+from tests.support.intents import APPROVERS, JSON, intent
 
-JSON = [("Content-Type", "application/json")]
 POLICY = RiskPolicy(
     tiers={name: Tier() for name in TIERS},
     default="high",
@@ -24,12 +24,6 @@ POLICY = RiskPolicy(
         Rule(method="GET", tier="low"),
     ),
 )
-APPROVERS = {"operators": {"members": {"lead": {"public_key": "ssh-ed25519 " + "A" * 68}}}}
-
-
-def intent(method, target, body=b"", headers=JSON, kind="http"):
-    service = ServiceConfig(kind=kind, url="http://127.0.0.1:1")
-    return intents.of_request("billing", service, method, target, headers, body)
 
 
 def tier(*request, **options):
@@ -168,5 +162,5 @@ def test_what_a_gateway_could_not_carry_out_is_refused(agent, service, cause):
         tenant={"approvers": APPROVERS},
         services={"billing": {"kind": "http", "url": "https://billing.example", **service}},
     )
-    (problem,) = specs.load(content).refused
-    assert cause in problem.message
+    [(_, message)] = specs.problems(content)
+    assert cause in message

@@ -1,17 +1,15 @@
-"""Erasing an instance on every host that may have some of it."""
+"""Erases an instance on every host that may hold some of its data."""
 
 from collections import defaultdict
 
 from fleetspec.client import owners
 from fleetspec.client.fleet import ask_hosts
 from fleetspec.contract import control
-from fleetspec.errors import FleetspecError
 from fleetspec.spec import Fleet
-from fleetspec.ssh.errors import RefusedError
 
 
 def erase(fleet: Fleet, name: str, timeout: float) -> control.Erased:
-    """Old copies go last, so that they stay if the owner refuses, or cannot be asked."""
+    """Erase the instance, then its old copies. They stay if the owner refuses or is unreachable."""
     target = control.Target(instance=name)
     own = ask_hosts(fleet.living_hosts, lambda c: c.call(control.ERASURE, target, timeout=timeout))
     failed = {host: error for host, error in own.failures.items() if not owners.lacks_it(error)}
@@ -22,7 +20,7 @@ def erase(fleet: Fleet, name: str, timeout: float) -> control.Erased:
         return control.Erased(names=())
     others = (host for host in fleet.living_hosts if host.name not in failed)
     copies = ask_hosts(others, lambda c: c.call(control.ERASE_COPIES, target, timeout=timeout))
-    obstacles += (str(error) for error in copies.failures.values() if not _is_too_old(error))
+    obstacles += map(str, copies.failures.values())
     results = [*own.results.items(), *copies.results.items()]
     # Every host reports an earlier bucket, so each thing is listed once, with its hosts.
     reporters: dict[str, set[str]] = defaultdict(set)
@@ -35,12 +33,7 @@ def erase(fleet: Fleet, name: str, timeout: float) -> control.Erased:
 
 
 def _is_protected(fleet: Fleet, name: str) -> bool:
-    """An owner refuses to erase such an instance, but a lost owner cannot be asked."""
+    """Check `protect` here too, because a lost owner cannot refuse the erasure."""
     tenant, agent_name, key = owners.split_name(name)
     agent = fleet.tenants[tenant].agents.get(agent_name) if tenant in fleet.tenants else None
     return bool(agent and agent.protect and not agent.per_user and not key.startswith("fork-"))
-
-
-def _is_too_old(error: FleetspecError) -> bool:
-    """A scheduler from before this call. Erasure worked on it, and goes on working."""
-    return isinstance(error, RefusedError) and error.code == "invalid"

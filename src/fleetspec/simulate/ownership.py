@@ -1,4 +1,4 @@
-"""Owning the hosts, against renting what their agents used."""
+"""Compares the cost of owning the hosts with that of renting what their agents used."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Owning:
 
 
 def compare(fleet: Fleet, records: Mapping[str, HostUse], used: Outcome) -> Owning | None:
-    """None if a rent is unknown, or if vCPUs and memory are free."""
+    """Return None if a price is unknown, or if vCPUs and memory are free."""
     if (prices := rents.of(fleet.prices)) is None:
         return None
     hosts = [(fleet.hosts[name], use.until - use.since) for name, use in records.items()]

@@ -3,21 +3,9 @@
 import pytest
 
 from fleetspec import spec
-from fleetspec.images import agent
-from tests.support.specs import document, run, write
-from tests.unit.test_authoring import changes, commit, git
-
-
-def fleet_copying(directory, copy, key="secrets/sales", agents=None):
-    write(directory, "print(1)", "app/main.py")
-    write(directory, "a made-up key", "secrets/sales")
-    images = {"web": {"debian": {"copy": copy}, "command": ["run"]}}
-    return write(directory, document(agents, tenant={"key": {"file": key}}, images=images))
-
-
-def files(directory):
-    entries = agent._copied(spec.load(directory).images["web"].debian)
-    return {name for name, entry in entries.items() if isinstance(entry, agent.archive.File)}
+from tests.support.image_fleets import files, fleet_copying
+from tests.support.revisions import changes, commit, git
+from tests.support.specs import run, write
 
 
 def test_secrets_and_the_fleets_own_files_stay_out(tmp_path):

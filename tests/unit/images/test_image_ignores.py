@@ -8,9 +8,9 @@ import pytest
 from fleetspec import spec
 from fleetspec.images import agent, sources
 from tests.support import command
+from tests.support.image_fleets import files, fleet_copying
+from tests.support.revisions import changes, commit, git
 from tests.support.specs import run, write
-from tests.unit.test_authoring import changes, commit, git
-from tests.unit.test_image_contents import files, fleet_copying
 
 
 def fleet_with(directory, contents, copy="./app"):

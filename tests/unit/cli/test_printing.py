@@ -30,6 +30,10 @@ def test_an_unclear_time_is_refused(text):
         printing.parse_moment(text, "--before")
 
 
+def test_text_keeps_its_layout_and_joiners_but_cannot_control_the_terminal():
+    assert printing.inert("a\tb\u200d\n\x1b[2J\r\x9b\u202ec") == "a\tb\u200d\n [2J   c"
+
+
 def test_a_table_cell_cannot_move_the_cursor_or_start_a_row(capsys):
     printing.print_table(("A", "B"), [("x\x1b[2J\ny", "")])
     assert capsys.readouterr().out == "A        B\nx [2J y  -\n"

@@ -165,6 +165,13 @@ def test_decompression_stops_at_the_limit(tmp_path, how):
     assert (tmp_path / "out").stat().st_size <= 2**21
 
 
+def test_zstd_is_read_across_frames_and_skippable_ones(tmp_path):
+    skippable = b"\x50\x2a\x4d\x18\x02\0\0\0.."
+    frames = skippable + compressed(b"one ", "zstd") + skippable + compressed(b"two", "zstd")
+    unpacking.expand(io.BytesIO(frames), tmp_path / "out", 2**20)
+    assert (tmp_path / "out").read_bytes() == b"one two"
+
+
 PARTS = st.sampled_from(["a", "a", "b", "b", "c", "..", "", ".wh.a", ".wh..wh..opq"])
 PATHS = st.lists(PARTS, min_size=1, max_size=3).map("/".join)
 ENTRIES = st.one_of(
