@@ -95,7 +95,7 @@ def _few(names: list[str]) -> str:
 
 def _totals(hosts: Iterable[HostPlan]) -> str:
     plans = list(hosts)
-    states = [plan.state for plan in plans]
+    states: list[str] = [plan.state for plan in plans]
     fallen = sum(sum(plan.fell_back.values()) for plan in plans)
     fell_back = f" Instances that fell back: {fallen}." if fallen else ""
     if set(states) <= {"unchanged"}:

@@ -29,6 +29,7 @@ DEPLOYS = ("packages", "storage", "artifacts", "units", "release", "finish")
 PARALLEL = 64
 
 Item = TypeVar("Item")
+Value = TypeVar("Value")
 
 
 class _Inventory(Inventory):
@@ -53,9 +54,11 @@ def start(hosts: list[Host]) -> dict[str, FleetConnector]:
     return connectors
 
 
-def in_parallel(work: Callable[[Item], object], items: Iterable[Item]) -> None:
+def in_parallel(work: Callable[[Item], Value], items: Iterable[Item]) -> list[Value]:
     pool = gevent.pool.Pool(PARALLEL)
-    gevent.joinall([pool.spawn(work, item) for item in items], raise_error=True)
+    greenlets = [pool.spawn(work, item) for item in items]
+    gevent.joinall(greenlets, raise_error=True)
+    return [greenlet.value for greenlet in greenlets]
 
 
 def deploy(connector: FleetConnector) -> None:

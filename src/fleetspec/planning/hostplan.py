@@ -164,9 +164,8 @@ def make(
         return plan.amended(refusals=mismatches)
 
     files = differences(observed.listing, release.listing)
-    edits = (
-        differences(full_listing(observed.manifest), observed.listing) if observed.manifest else {}
-    )
+    manifest = observed.manifest
+    edits = differences(full_listing(manifest), observed.listing) if manifest else {}
     was = _applied(desired, release, observed, edits)
     changes = compare({host.name: was}, {host.name: desired}, custody.held, fleet)
     instances = losses.without(instances, observed.agents, custody.stale.get(host.name, {}))

@@ -47,10 +47,8 @@ class Intent:
         if locked:
             lockfile.require_current(fleet, found, lock)
         render = functools.partial(desired_hosts, fleet, artifacts=artifacts, images=image_names)
-        commit = history.commit_of(fleet.directory)
-        return cls(
-            fleet, tuple(groups), found, lock, render(lock.placement), commit, locked, render
-        )
+        desired, commit = render(lock.placement), history.commit_of(fleet.directory)
+        return cls(fleet, tuple(groups), found, lock, desired, commit, locked, render)
 
     def desired_under(self, custody: Custody) -> Mapping[str, DesiredHost]:
         """Until a move is made, its source stays the owner, and its target is only made ready."""

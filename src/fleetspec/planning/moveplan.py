@@ -31,9 +31,8 @@ def add(
         if source in rescued:
             lines.append(f"recover {what} from the backup of {source}")
         elif source in heard and target in heard:
-            lines.append(
-                f"move {what} to {target}" if host == source else f"take {what} from {source}"
-            )
+            leaves = host == source
+            lines.append(f"move {what} to {target}" if leaves else f"take {what} from {source}")
         elif fleet.hosts[source].state == "lost":
             warnings.append(f"{what} is down until `fleetspec host recover {source}`")
         else:

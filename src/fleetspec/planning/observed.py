@@ -143,24 +143,19 @@ def parse(output: list[str]) -> Observed | None:
         for block in lines.packed("units").decode(errors="replace").split("\n\n")
     ]
     directories = (line.split(" ", 2) for line in lines.every["directory"])
+    packages = (line.partition(" ")[::2] for line in lines.every["package"])
+    drop_ins = (path for unit in units for path in unit.get("DropInPaths", "").split())
     return Observed(
         machine=_machine(lines),
         storage=_storage(lines),
         now=float(lines.text("now") or 0),
         locked_by=lines.text("locked_by"),
-        packages=frozenset(
-            line.split()[1] for line in lines.every["package"] if line.startswith("installed ")
-        ),
+        packages=frozenset(name for status, name in packages if status == "installed"),
         directories={path: f"{mode} {owner}" for mode, owner, path in directories},
         artifacts={line.split()[1]: line.startswith("intact") for line in lines.every["artifact"]},
         links=dict(line.partition(" ")[::2] for line in lines.every["link"]),
         active_units=frozenset(unit["Id"] for unit in units if unit.get("ActiveState") == "active"),
-        drop_ins=tuple(
-            path
-            for unit in units
-            for path in unit.get("DropInPaths", "").split()
-            if "/fleetspec-" in path
-        ),
+        drop_ins=tuple(path for path in drop_ins if "/fleetspec-" in path),
         release=lines.text("release"),
         confirmed=lines.flag("confirmed"),
         previous_secrets=lines.flag("previous_secrets"),

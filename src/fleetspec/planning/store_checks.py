@@ -63,9 +63,7 @@ def add(
     refusals = [f"{_named(labels)}: {one_line(why)}" for why, labels in refused.items()]
     everywhere = (store for desired in fleet.values() for store in _stores(desired, secrets))
     refusals += store_overlaps.find(_places(stores), _places(everywhere))
-    warnings = [
-        f"not checked: {_named(names)}: {one_line(why)}" for why, names in unchecked.items()
-    ]
+    warnings = [f"not checked: {_named(own)}: {one_line(why)}" for why, own in unchecked.items()]
     return plan.amended(refusals=refusals, warnings=warnings)
 
 

@@ -97,9 +97,8 @@ def _check(target: Target, connection: Connection) -> None:
         probed = scheduler.call(control.PROBE, timeout=PROBE_SECONDS)
     except RefusedError as error:
         raise HostError(target.name, f"the probe VM failed: {error.problem}") from None
-    target.say(
-        "probe", f"slept in {probed.sleep_seconds:.2f} s, woke in {probed.wake_seconds:.2f} s"
-    )
+    slept, woke = probed.sleep_seconds, probed.wake_seconds
+    target.say("probe", f"slept in {slept:.2f} s, woke in {woke:.2f} s")
 
 
 def _try_changed_agents(target: Target, connection: Connection) -> None:

@@ -60,19 +60,16 @@ class Rescue:
 
     def refill(self, healthy: Sequence[Target], say: Callable[[str], None]) -> dict[str, str]:
         """Recover onto the hosts whose storage was replaced. Return the failures, by host."""
-        failures = {}
 
-        def work(target: Target) -> None:
+        def work(target: Target) -> str:
             target.say("recover", "taking what its earlier storage had from the bucket")
             moves = [Move(unit, target.name, target.name) for unit in target.plan.recovers]
-            outcomes = self._recover(target, target.name, moves)
-            if failure := next(filter(None, outcomes.values()), ""):
-                failures[target.name] = failure
+            return next(filter(None, self._recover(target, target.name, moves).values()), "")
 
         if replaced := [target for target in healthy if target.plan.recovers]:
             self._fence(healthy, say)
-            runner.in_parallel(work, replaced)
-        return failures
+        failures = zip(replaced, runner.in_parallel(work, replaced), strict=True)
+        return {target.name: failure for target, failure in failures if failure}
 
     def carry_out(
         self, moves: Iterable[Move], healthy: Sequence[Target], say: Callable[[str], None]

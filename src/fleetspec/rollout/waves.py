@@ -45,9 +45,8 @@ class Rollout:
         total = max((wave.number for wave in self.waves), default=0)
         for index, wave in enumerate(self.waves):
             if self._is_waiting(wave):
-                self.announce(
-                    f"Wave {wave.number} of {total} ({wave.group}): {', '.join(wave.hosts)}"
-                )
+                hosts = ", ".join(wave.hosts)
+                self.announce(f"Wave {wave.number} of {total} ({wave.group}): {hosts}")
             runner.in_parallel(self._apply, self._healthy(wave))
             within_limit = failures[wave.group] + self._failed(wave) <= wave.max_failures
             more_to_do = any(map(self._is_waiting, self.waves[index + 1 :]))
@@ -164,10 +163,8 @@ def _to_erase(target: Target, present: list[control.InstanceInfo]) -> list[str]:
     planned = losses.planned(target.plan.destroys, target.observed.instances or [], present)
     for instance in present:
         if instance.forked_from in planned and instance.name not in planned:
-            raise HostError(
-                target.name,
-                f"{instance.name} would be erased too, which the plan did not say; apply again",
-            )
+            problem = f"{instance.name} would be erased too, which the plan did not say"
+            raise HostError(target.name, f"{problem}; apply again")
     return planned
 
 

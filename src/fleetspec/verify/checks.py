@@ -131,16 +131,14 @@ def for_fleet(fleet: Fleet, pins: packages.Pins) -> tuple[Check, ...]:
                 f"{counted(count, 'instance')}; apply, and run `fleetspec agent upgrade`"
             )
 
-    return (*_HOST_CHECKS, guests_have_their_security_updates)
-
-
-_HOST_CHECKS: tuple[Check, ...] = (
-    packages_are_installed,
-    units_are_enabled_and_running,
-    state_is_private_to_root,
-    artifacts_match_their_checksums,
-    firecracker_and_jailer_run,
-    configuration_matches_the_spec,
-    scheduler_is_healthy,
-    running_vms_are_jailed,
-)
+    return (
+        packages_are_installed,
+        units_are_enabled_and_running,
+        state_is_private_to_root,
+        artifacts_match_their_checksums,
+        firecracker_and_jailer_run,
+        configuration_matches_the_spec,
+        scheduler_is_healthy,
+        running_vms_are_jailed,
+        guests_have_their_security_updates,
+    )

@@ -46,14 +46,10 @@ class _Backend(BaseBackend):  # type: ignore[misc]
 
 def verify(path: Path, groups: Sequence[str]) -> list[Result]:
     intent = Intent.of(spec.load(path), groups)
-    by_host: dict[str, list[Result]] = {name: [] for name in intent.host_names}
     checks = for_fleet(intent.fleet, intent.lock.inputs)
     with surveyed(intent, to_apply=False) as survey:
-        targets = survey.targets
-        runner.in_parallel(
-            lambda each: by_host[each.name].extend(_check(each, checks)), targets.values()
-        )
-    return [result for own in by_host.values() for result in own]
+        results = runner.in_parallel(lambda t: list(_check(t, checks)), survey.targets.values())
+    return [result for own in results for result in own]
 
 
 def _check(target: Target, checks: Sequence[Check]) -> Iterator[Result]:

@@ -1,4 +1,4 @@
-"""The host's release scripts, run on temporary directories, with systemd left out."""
+"""The host's scripts, run on temporary directories, with systemd left out."""
 
 import re
 import shlex
@@ -150,3 +150,23 @@ def test_a_link_that_was_pointed_elsewhere_by_hand_has_nothing_there_deleted(mac
     machine.apply("two", b"planted-2")
     machine.step("retire")
     assert (own / "key").read_text() == "the operator's"
+
+
+def test_the_fact_and_the_observation_agree_on_whether_an_artifact_is_intact(machine, tmp_path):
+    def verdicts():
+        lines = machine.run("observe", machine.storage, "guest").stdout.decode().splitlines()
+        fact = machine.run("intact", installed)
+        assert fact.returncode == 0
+        return fact.stdout == b"yes\n", observed.parse(lines).artifacts.get("guest", False)
+
+    installed = machine.storage / "artifacts/guest"
+    installed.parent.mkdir()
+    assert verdicts() == (False, False)
+    build = f"echo x >initrd; sha256sum initrd >{layout.CHECKSUMS}; tar c initrd {layout.CHECKSUMS}"
+    tar = subprocess.check_output(build, shell=True, cwd=tmp_path)
+    assert machine.run("artifact", installed.parent, "guest", stdin=tar).returncode == 0
+    assert verdicts() == (True, True)
+    (installed / "initrd").touch()
+    assert verdicts() == (True, True)
+    (installed / "initrd").write_text("y\n")
+    assert verdicts() == (False, False)
