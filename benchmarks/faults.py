@@ -1,6 +1,7 @@
 """Runs seeded schedules of operations and faults in the simulator, and counts broken rules.
 
-The last line is JSON. The exit status is 1 if any rule was broken.
+The last line is JSON. The exit status is 1 if any rule was broken. With --regressions, each of
+several known faults is put back in turn, and the status is 1 if the schedules miss one.
 """
 
 import argparse
@@ -12,9 +13,8 @@ import subprocess
 import sys
 import time
 
-from tests.sim import invariants, schedules
+from tests.sim import invariants, regressions, schedules
 
-PROCESSES = 2
 _MOST_SHOWN = 20
 
 
@@ -51,22 +51,39 @@ def report(results):
     }
 
 
+def find_regressions(seeds):
+    """Return how many schedules it took to find each fault, or None where they all missed it."""
+    needed = {}
+    for fault in regressions.FAULTS:
+        with regressions.put_back(fault) as kind:
+            finds = (kind in dict(schedules.run(seed).violations) for seed in seeds)
+            needed[fault] = next((count for count, found in enumerate(finds, 1) if found), None)
+        outcome = f"found by schedule {needed[fault]}" if needed[fault] else "NOT FOUND"
+        print(f"{fault} ({kind}): {outcome}", flush=True)
+    return needed
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=10_000, help="how many schedules to run")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--seed", type=int, help="replay this schedule alone, and print its log")
+    parser.add_argument("--processes", type=int, default=2, help="how many to run at once")
+    parser.add_argument("--regressions", action="store_true", help="put known faults back")
     options = parser.parse_args()
     if os.environ.get("PYTHONHASHSEED") != "0":
         # The scheduler iterates over sets of strings, so a replay needs the same hashes.
         command = [sys.executable, *sys.orig_argv[1:]]
         sys.exit(subprocess.call(command, env=os.environ | {"PYTHONHASHSEED": "0"}))
     started = time.monotonic()
+    seeds = range(options.first, options.first + options.count)
+    if options.regressions:
+        print(json.dumps(needed := find_regressions(seeds)))
+        sys.exit(not all(needed.values()))
     if options.seed is not None:
         result = report(replay(options.seed))
     else:
-        with multiprocessing.get_context("fork").Pool(PROCESSES) as pool:
-            seeds = range(options.first, options.first + options.count)
+        with multiprocessing.get_context("fork").Pool(options.processes) as pool:
             result = report(pool.imap(summarize, seeds, chunksize=10))
     print(json.dumps(result | {"seconds": round(time.monotonic() - started, 1)}))
     sys.exit(bool(result["failed_schedules"]))

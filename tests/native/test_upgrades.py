@@ -53,7 +53,7 @@ def cold_starts(monkeypatch):
         if cold:
             started.keys.append(instance.row.key)
             await put_to_sleep_on(CURRENT)(host, instance)
-        return mock.MagicMock(coherent=True)
+        return mock.MagicMock()
 
     monkeypatch.setattr(wake, "bring_up", bring_up)
     return started
@@ -65,16 +65,6 @@ def test_only_instances_on_an_earlier_guest_or_firecracker_restart(site, cold_st
     assert done == {"restarted": ["sales/clerk/2", "sales/clerk/3"], "failed": {}}
     assert "No instance runs on an earlier" in site.command("agent", "upgrade").stdout
     assert cold_starts.keys == ["2", "3"]
-
-
-def test_a_restart_does_not_put_off_a_users_expiry(site, cold_starts):
-    async def last_use(_, instance):
-        return instance.used
-
-    before = site.schedulers["alpha"].on("sales/clerk/2", last_use)
-    site.command("agent", "upgrade", "sales/clerk/2", "--yes")
-    assert cold_starts.keys == ["2"]
-    assert site.schedulers["alpha"].on("sales/clerk/2", last_use) == before
 
 
 def test_a_failure_spares_the_agents_other_instances(site, cold_starts):

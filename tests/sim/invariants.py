@@ -78,6 +78,8 @@ def check(sim, history, spec):
         return [("stuck_operations", str(error))]
     except (Refused, Disconnected) as error:
         return [("unavailable_instances", f"a call failed after the faults had ended: {error}")]
+    except Exception as error:  # One schedule's surprise must not end a run of thousands.
+        return [("unexpected_errors", f"the final check raised {error!r}")]
     return found
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import logging
 import os
@@ -10,7 +11,7 @@ import shutil
 import sqlite3
 import stat
 import time
-from pathlib import Path
+from pathlib import Path, PurePath
 from types import SimpleNamespace
 from unittest import mock
 
@@ -20,6 +21,8 @@ from fleetspec.contract import layout
 from tests.sim import internals, releases
 
 _WRITES = ("INSERT", "UPDATE", "DELETE")
+# Paths are immutable, and parsing the same ones again is the largest single cost of a schedule.
+_join = functools.lru_cache(2**14, typed=True)(PurePath.__truediv__)
 
 
 class _Connection(sqlite3.Connection):
@@ -73,6 +76,8 @@ def simulated(simulation, seed):
     workspace = f"{releases.workspace()}/"
     logger = logging.getLogger("fleetspec")
     replacements = [
+        (PurePath, "__truediv__", _join),
+        (logging, "_srcfile", None),  # This stops the search for each record's caller.
         (time, "time", kernel.wall_time),
         (time, "time_ns", lambda: int(kernel.wall_time() * 1e9)),
         (time, "monotonic", kernel.loop.time),

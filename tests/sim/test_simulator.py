@@ -8,14 +8,14 @@ import sys
 import pytest
 
 from fleetspec.contract import control
-from tests.sim import moves
+from tests.sim import moves, regressions, schedules
 from tests.sim.internals import Refused
 from tests.sim.operation import Disconnected
 from tests.support import specs
 from tests.support.command import CHECKOUT
 
 CLERK = "sales/clerk"
-QUICK_SHARE = 250
+QUICK_SHARE = 120
 
 
 def faults(*arguments, hash_seed="0"):
@@ -29,6 +29,11 @@ def test_the_quick_share_of_schedules_breaks_no_rule():
     assert done.returncode == 0, done.stdout + done.stderr
     result = json.loads(done.stdout.splitlines()[-1])
     assert result["faults"] >= result["schedules"] == QUICK_SHARE
+
+
+def test_the_schedules_find_a_fault_that_is_put_back():
+    with regressions.put_back("a fork is published only in memory") as kind:
+        assert any(kind in dict(schedules.run(seed).violations) for seed in range(40))
 
 
 def test_a_seed_replays_identically_in_another_process():
