@@ -1,4 +1,4 @@
-"""Commands that write and review a spec. None connects to a host; only `lock` to anything."""
+"""Commands that write and review a spec. None contacts a host, and only `lock` the network."""
 
 import dataclasses
 import enum
@@ -97,7 +97,7 @@ def render(
     from fleetspec import spec
     from fleetspec.placement.placement import place
     from fleetspec.render.desired import desired_hosts
-    from fleetspec.render.render_tree import write_tree
+    from fleetspec.render.output import write_tree
 
     now = _revision(spec.load(path))
     hosts = desired_hosts(now.fleet, place(now.fleet, now.lock), now.artifacts, now.images)
@@ -238,7 +238,7 @@ def _review(against: str, now: "Revision") -> "Review":
 
 
 def _with_files(old: "Revision", new: "Revision") -> tuple["Revision", "Revision"]:
-    """Adds the contents of the images that differ."""
+    """Add the contents of the images that differ to both revisions."""
     from fleetspec import images
 
     both = old.fleet.images.keys() & new.fleet.images.keys()
@@ -251,7 +251,7 @@ def _with_files(old: "Revision", new: "Revision") -> tuple["Revision", "Revision
 
 
 def _with_untracked_files(old: "Revision", new: "Revision") -> "Revision":
-    """Git holds no build output, but a revision's lock shows that its image had the same."""
+    """Assume the current untracked files for an image whose old lock pins the same digest."""
     locked = old.lock.inputs if old.lock else {}
     same = [
         name

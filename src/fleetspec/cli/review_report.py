@@ -1,13 +1,14 @@
-"""A review as text for a terminal, or as Markdown for a pull request."""
+"""Formats a review as text for a terminal, or as Markdown for a pull request."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from fleetspec.contract.wording import counted, one_line
 from fleetspec.review.changes import Change, Kind
 from fleetspec.review.review import Review
 from fleetspec.spec.model.quantities import format_duration
+from fleetspec.spec.problems import abridged
 
 # A pull request comment holds about 65,000 characters.
 MAX_SECTION_LENGTH = 5000
@@ -82,7 +83,7 @@ def _sections(review: Review) -> list[tuple[str, list[str]]]:
 
 
 def _entries(changes: list[Change]) -> Iterator[str]:
-    """One for each agent and cause, over all hosts."""
+    """Yield one entry for each agent and cause, merging the hosts."""
     alike = defaultdict(list)
     for change in changes:
         alike[change.agent, change.reasons].append(change)
@@ -90,15 +91,10 @@ def _entries(changes: list[Change]) -> Iterator[str]:
         instances = sorted(
             (name for change in group for name in change.instances), key=lambda n: (len(n), n)
         )
-        subject = _some([change.host for change in group])
+        subject = abridged([change.host for change in group], _MAX_NAMES)
         if agent:
-            subject = f"{_some(instances) or f'{agent} (per user)'} on {subject}"
+            subject = f"{abridged(instances, _MAX_NAMES) or f'{agent} (per user)'} on {subject}"
         yield f"{subject}: {', '.join(reasons)}" if reasons else subject
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
-    return ", ".join(names[:_MAX_NAMES]) + more
 
 
 def _escape(text: str) -> str:

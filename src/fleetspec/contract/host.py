@@ -17,7 +17,7 @@ UNRESPONSIVE_SECONDS = 180.0
 
 
 def fingerprint(value: object) -> str:
-    """A short, stable digest of anything that encodes as JSON."""
+    """Return a short, stable digest of anything that encodes as JSON."""
     return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]
 
 
@@ -45,7 +45,7 @@ class MetricsConfig(Record, frozen=True, kw_only=True):
 
 
 class Budget(Record, frozen=True, kw_only=True):
-    """This host's share. None is no limit."""
+    """This host's share of a tenant's budget. None means no limit."""
 
     instances: int | None = None
     awake: int | None = None
@@ -55,7 +55,7 @@ class Budget(Record, frozen=True, kw_only=True):
 
 
 class Client(Record, frozen=True, kw_only=True):
-    tokens: int  # how many
+    tokens: int  # the number of tokens
     agents: tuple[str, ...] = ()  # empty: all of the tenant's
 
 
@@ -108,7 +108,7 @@ class HostConfig(Record, frozen=True, kw_only=True):
     reserve_bytes: int = 0
     reserve_fraction: float = 0.0
     kvm: bool = True  # false on a host that is provisioned but boots no guests
-    state: str = "active"  # for readers: what moves instances is their placement
+    state: str = "active"  # informational: only placement moves instances
     firecracker_version: str
     artifacts: Artifacts
     runtime: str  # digest of the launcher and the units: another one needs a restart
@@ -125,14 +125,14 @@ class HostConfig(Record, frozen=True, kw_only=True):
 
 
 class Release(Record, frozen=True, kw_only=True):
-    """Names the release it lies in. The digest covers every other file, secrets by keyed digest."""
+    """Identifies a release. The digest covers its other files and keyed digests of its secrets."""
 
     format: int = FORMAT
     digest: str
 
 
 class Boot(Record, frozen=True, kw_only=True):
-    """All that a running agent cannot change: another value restarts it."""
+    """The settings that a running agent cannot change. Changing one restarts the agent."""
 
     image: str  # an artifact; empty for the probe, which runs on the system drive
     command: tuple[str, ...]  # empty: the image's own
@@ -184,7 +184,7 @@ class PerUser(Record, frozen=True, kw_only=True):
 
 
 class Limits(Record, frozen=True, kw_only=True):
-    """Each second, for one VM."""
+    """The most that one VM may use each second."""
 
     disk_throughput: int = 256 * 2**20
     disk_operations: int = 10_000
@@ -220,14 +220,14 @@ class AgentConfig(Record, frozen=True, kw_only=True):
         return (self.boot.image, *(store.prompts.artifact for store in stores if store.prompts))
 
     def owner(self, key: str) -> str | None:
-        """The host of a user's instance."""
+        """Return the host of a user's instance."""
         return self.per_user.owners[users.shard_of(key)] if self.per_user and key else None
 
     def declares(self, key: str, host: str) -> bool:
         return key in self.keys or self.owner(key) == host
 
     def route(self, host: str) -> Route:
-        """As much as this file tells, on that host."""
+        """Return the part of the agent's route that this file on `host` shows."""
         if self.per_user is None:
             return Route(owners=dict.fromkeys(self.keys, host))
         return Route(
@@ -235,7 +235,7 @@ class AgentConfig(Record, frozen=True, kw_only=True):
         )
 
     def unit(self, key: str) -> str:
-        """What an instance changes hosts with."""
+        """Return the unit that moves between hosts: the instance itself, or its shard."""
         part = users.shard_key(key) if self.per_user else key
         return f"{self.tenant}/{self.name}/{part}".rstrip("/")
 

@@ -1,1 +1,1 @@
-"""Gives each instance a host, and keeps that placement in fleet.lock."""
+"""Assigns a host to each instance, and keeps that placement in fleet.lock."""

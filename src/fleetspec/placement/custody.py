@@ -1,4 +1,7 @@
-"""Who holds each unit today, against whom the lock gives it to. In doubt, nothing starts blank."""
+"""Compares each unit's current owner with the lock's. A unit is an instance or a shard.
+
+If a unit's owner is in doubt, the unit is never started blank.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -13,7 +16,7 @@ from fleetspec.spec import Fleet
 
 @dataclass(frozen=True)
 class Witness:
-    """What one host says."""
+    """One host's report of who owns which units."""
 
     agents: Mapping[str, AgentConfig]
     routes: Mapping[str, Route] = field(default_factory=dict)
@@ -27,19 +30,19 @@ class Move:
     unit: str
     source: str
     target: str
-    ceded: bool = False  # the source has let go, and the target has yet to take it
+    ceded: bool = False  # the source has given it up, but the target does not own it yet
     is_shard: bool = False
 
     @property
     def what(self) -> str:
-        """For people, who would take a shard's number for a user's key."""
+        """The unit's name in messages, where a shard's number could pass for a user's key."""
         agent, _, number = self.unit.rpartition("/")
         return f"shard {number} of {agent}" if self.is_shard else self.unit
 
 
 @dataclass(frozen=True)
 class Custody:
-    held: Placement  # as it is until the moves are made
+    held: Placement  # the placement before the moves
     moves: tuple[Move, ...]
     stale: Mapping[str, Mapping[str, str]]  # a returned host's units that others own, by host
     contested: Mapping[str, tuple[str, ...]]  # units that several hosts claim
@@ -47,22 +50,22 @@ class Custody:
 
 
 def find(
-    fleet: Fleet, wanted: Placement, witnesses: Mapping[str, Witness], *, recovering: bool = False
+    fleet: Fleet, wanted: Placement, reports: Mapping[str, Witness], *, recovering: bool = False
 ) -> Custody:
-    claims, hearsay, ceded = _testimony(fleet, witnesses)
+    claims, reported, ceded = _collate(fleet, reports)
     living, moves, contested = {host.name for host in fleet.living_hosts}, [], {}
-    unheard = fleet.hosts.keys() - witnesses.keys()
+    unreached = fleet.hosts.keys() - reports.keys()
     stale: dict[str, dict[str, str]] = defaultdict(dict)
     renames = Renames(fleet)
     lacks = {
-        host: {renames.unit(unit) for unit in witness.lacks} for host, witness in witnesses.items()
+        host: {renames.unit(unit) for unit in report.lacks} for host, report in reports.items()
     }
     missing = defaultdict(list)
     for unit, target in wanted.units.items():
         given_up = wanted.abandoned.get(unit, ())
         emptied = [host for host in lacks if unit in lacks[host] and host not in given_up]
         holders = [host for host in claims.get(unit, ()) if host not in (*given_up, *emptied)]
-        sure = [host for host in holders if witnesses[host].standing == "member"] or holders
+        sure = [host for host in holders if reports[host].standing == "member"] or holders
         if len(sure) > 1:
             contested[unit] = tuple(sure)
         elif sure:
@@ -77,13 +80,13 @@ def find(
             missing[host].append(unit)
             if host != target:
                 moves.append(Move(unit, host, target))
-        elif target in witnesses:
-            suspects = [*wanted.origins.get(unit, ()), *hearsay.get(unit, ())]
-            suspects += fleet.tenants[unit.partition("/")[0]].hosts * recovering
-            silent = [h for h in suspects if h in unheard and h not in given_up]
-            # One that is only out of reach may still have it, so it outranks one that is lost.
-            if silent := sorted(silent, key=lambda host: host not in living):
-                moves.append(Move(unit, silent[0], target))
+        elif target in reports:
+            candidates = [*wanted.origins.get(unit, ()), *reported.get(unit, ())]
+            candidates += fleet.tenants[unit.partition("/")[0]].hosts * recovering
+            possible = [h for h in candidates if h in unreached and h not in given_up]
+            # An unreachable host may still have the unit, so it comes before a lost host.
+            if possible := sorted(possible, key=lambda host: host not in living):
+                moves.append(Move(unit, possible[0], target))
     held = wanted.with_owners({move.unit: move.source for move in moves})
     moves = [replace(move, is_shard=move.unit in wanted.shards) for move in sorted(moves)]
     return Custody(
@@ -91,27 +94,27 @@ def find(
     )
 
 
-def _testimony(
-    fleet: Fleet, witnesses: Mapping[str, Witness]
+def _collate(
+    fleet: Fleet, reports: Mapping[str, Witness]
 ) -> tuple[dict[str, list[str]], dict[str, set[str]], dict[str, Move]]:
-    """By unit: the hosts that claim it, those that others say have it, and its last cession."""
+    """Return each unit's claimants, its owners according to other hosts, and its last transfer."""
     renames = Renames(fleet)
-    claims, hearsay, ceded = defaultdict(list), defaultdict(set), {}
-    for host, witness in witnesses.items():
-        handovers = {renames.unit(unit): to for unit, to in witness.handovers.items()}
-        believed = {renames.unit(unit): owner for unit, owner in _beliefs(host, witness)}
-        for unit, owner in (believed | handovers).items():
+    claims, reported, ceded = defaultdict(list), defaultdict(set), {}
+    for host, report in reports.items():
+        handovers = {renames.unit(unit): to for unit, to in report.handovers.items()}
+        configured = {renames.unit(unit): owner for unit, owner in _configured_owners(host, report)}
+        for unit, owner in (configured | handovers).items():
             if owner == host:
                 claims[unit].append(host)
             else:
-                hearsay[unit].add(owner)
+                reported[unit].add(owner)
                 if unit in handovers:
                     ceded[unit] = Move(unit, host, owner, ceded=True)
-    return claims, hearsay, ceded
+    return claims, reported, ceded
 
 
-def _beliefs(host: str, witness: Witness) -> Iterator[tuple[str, str]]:
-    for name, route in witness.routes.items():
+def _configured_owners(host: str, report: Witness) -> Iterator[tuple[str, str]]:
+    for name, route in report.routes.items():
         yield from route.units(name).items()
-    for name, agent in witness.agents.items():
+    for name, agent in report.agents.items():
         yield from agent.route(host).units(name).items()

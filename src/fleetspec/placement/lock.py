@@ -91,7 +91,7 @@ def format_lock(lock: Lock) -> str:
 
 
 def without_markers(text: str) -> str:
-    """Both sides of each merge conflict, less their ancestor. Lines keep their numbers."""
+    """Keep both sides of each merge conflict, but not their ancestor. Lines keep their numbers."""
     text = _ANCESTOR.sub(lambda found: "\n" * found[0].count("\n"), text)
     return _MARKER.sub("", text)
 

@@ -1,4 +1,4 @@
-"""Keeps fleet.lock beside the spec. It is the only file of a fleet that this package touches."""
+"""Reads, updates and writes fleet.lock, which lies beside the spec."""
 
 import os
 from collections.abc import Collection, Mapping
@@ -20,7 +20,7 @@ from fleetspec.placement.lock import (
 )
 from fleetspec.placement.placement import place
 from fleetspec.spec import Fleet, Position, Problem, SpecError
-from fleetspec.spec.problems import shown, suggest
+from fleetspec.spec.problems import abridged, shown, suggest
 from fleetspec.spec.text import read_text
 
 
@@ -64,7 +64,7 @@ def next_lock(
     *,
     rebalance: bool = False,
 ) -> Lock:
-    """The lock that the spec calls for, keeping the current one's placements where it can."""
+    """Return the lock that the spec needs, keeping the current placement where possible."""
     placement = place(fleet, current, rebalance=rebalance)
     known = current.storage if current else {}
     storage = {host: known[host] for host in known if host in fleet.hosts}
@@ -72,7 +72,7 @@ def next_lock(
 
 
 def require_current(fleet: Fleet, current: Lock | None, wanted: Lock) -> None:
-    """What `--locked` means."""
+    """Raise UsageError if the lock would have to change, as `--locked` requires."""
     if current == wanted:
         return
     state = "does not exist"
@@ -81,8 +81,7 @@ def require_current(fleet: Fleet, current: Lock | None, wanted: Lock) -> None:
             {line.split()[1] for line in {*lock_lines(current)} ^ {*lock_lines(wanted)}},
             key=lambda entry: (entry.startswith("debian-"), entry),  # packages are many
         )
-        more = f" and {len(entries) - 3} more" if len(entries) > 3 else ""
-        state = f"is out of date ({', '.join(entries[:3])}{more})"
+        state = f"is out of date ({abridged(entries, 3)})"
     raise UsageError(
         f"{lock_path(fleet)}: {state}, and --locked forbids writing it; "
         "run `fleetspec lock` and commit the result"
@@ -108,7 +107,7 @@ def record_storage(fleet: Fleet, host: str, storage_id: str) -> None:
 
 
 def forget(lock: Lock, names: Collection[str]) -> Lock:
-    """Without the placement of these instances or agents, or of all that is on these hosts.
+    """Drop the placement of the named instances and agents, and of all on the named hosts.
 
     A host's storage id is forgotten too, so that the next apply accepts empty storage there.
     """

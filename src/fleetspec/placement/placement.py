@@ -1,4 +1,4 @@
-"""Gives each instance one host. What the lock has placed stays: its state lives there."""
+"""Assigns a host to each instance. An instance in the lock stays where its state is."""
 
 import heapq
 import math
@@ -42,10 +42,10 @@ class _Load:
 
 @dataclass
 class _Need:
-    """What each instance of an agent, or each of its shards, takes of a host."""
+    """The resources that each instance or shard of an agent takes on a host."""
 
     agent: Agent
-    hosts: tuple[str, ...]  # that may take new ones
+    hosts: tuple[str, ...]  # those that may take new instances
     stored: int
     resident: int
     memory: int
@@ -57,8 +57,8 @@ def place(
 ) -> Placement:
     """Keep the lock's placement, and put each new instance on the least loaded host with room.
 
-    What is on a draining or lost host is placed anew. Raises SpecError if something does not fit,
-    or, unless `may_move`, cannot stay where it is. `rebalance` moves that, and evens the load.
+    Instances on a draining or lost host are placed anew. Raises SpecError if one does not fit or,
+    unless `may_move`, cannot stay where it is. `rebalance` moves those, and evens out the load.
     """
     return _Placer(fleet, lock, may_move, rebalance).place()
 
@@ -90,10 +90,10 @@ class _Placer:
         while self.rebalance and [need for need in needs if self.even_out(need)]:
             pass
         instances, shards = (dict(sorted(t.items())) for t in (self.instances, self.shards))
-        return Placement(instances, shards, *self.pasts(needs))
+        return Placement(instances, shards, *self.earlier_hosts(needs))
 
     def even_out(self, need: _Need) -> int:
-        """Move each that would leave its new host less loaded than its old one is."""
+        """Move each unit whose new host would stay less loaded than its old one is."""
         moved, placed = 0, self.shards if need.agent.per_user else self.instances
         for key in _keys(need.agent):
             source = self.loads[placed[instance_name(need.agent.id, key)]]
@@ -105,8 +105,8 @@ class _Placer:
                 moved += 1
         return moved
 
-    def pasts(self, needs: list[_Need]) -> tuple[Mapping[str, tuple[str, ...]], ...]:
-        """The origins and the abandoned copies, on hosts that are still in the fleet."""
+    def earlier_hosts(self, needs: list[_Need]) -> tuple[Mapping[str, tuple[str, ...]], ...]:
+        """Return the origins and abandoned copies on hosts that are still in the fleet."""
         before, now = self.lock.placement, self.instances | self.shards
         owners, origins, abandoned = before.units, {}, {}
         for agent in (need.agent for need in needs):
@@ -239,6 +239,6 @@ def _keys(agent: Agent) -> tuple[str, ...]:
 
 
 def _names(agent: Agent, key: str) -> list[str]:
-    """Today's first."""
+    """Return every name that the lock may have for a unit, the current one first."""
     agents = (f"{agent.tenant}/{name}" for name in (agent.name, *agent.renamed_from))
     return [instance_name(name, alias) for name in agents for alias in instance_keys.aliases(key)]

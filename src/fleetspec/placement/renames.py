@@ -1,4 +1,4 @@
-"""What a change of the spec renames: agents, and the first instance as `count` comes or goes."""
+"""Tracks renamed agents, and the first instance of one that gains or loses `count`."""
 
 from fleetspec.contract import instance_keys
 from fleetspec.spec.fleet import Fleet, instance_name
@@ -10,7 +10,7 @@ class Renames:
         self._first_keys = {agent.id: agent.keys[:1] for agent in fleet.agents()}
 
     def unit(self, earlier: str) -> str:
-        """Today's name of an instance or a shard."""
+        """Return the current name of an instance or a shard."""
         tenant, name, key = [*earlier.split("/", 2), ""][:3]
         agent = self._agents.get(f"{tenant}/{name}", f"{tenant}/{name}")
         return instance_name(agent, instance_keys.current(key, self._first_keys.get(agent, ())))

@@ -16,7 +16,7 @@ class Wave:
 
 
 def waves(fleet: Fleet, only: Collection[str] | None = None) -> list[Wave]:
-    """The waves that cover the hosts in `only`, or all. A percentage is of the whole group."""
+    """Return the waves for the hosts in `only`, or all. A percentage is of the whole group."""
     result: list[Wave] = []
     for stage in fleet.rollout:
         members = [host.name for host in fleet.living_hosts if host.group == stage.group]

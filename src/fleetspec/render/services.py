@@ -1,4 +1,4 @@
-"""What a host is told of services, risk policies and approvers."""
+"""Renders services, risk policies and approvers."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,12 +8,13 @@ import msgspec
 from fleetspec.contract import risk
 from fleetspec.spec import Agent, Tenant
 from fleetspec.spec.context import TENANT
+from fleetspec.spec.conversion import by_name
 from fleetspec.spec.model.base import Section
 from fleetspec.spec.model.tenants import OAuth, Service
 
 
 def environment(agent: Agent) -> dict[str, str]:
-    """The same for every instance, and no secret, so a warm template may hold it."""
+    """Return variables that are not secret and suit every instance, as templates hold them."""
     if agent.risk is None:
         return {}
     urls = {risk.url_variable(name): f"{risk.DOOR}/{name}" for name in agent.services}
@@ -22,12 +23,12 @@ def environment(agent: Agent) -> dict[str, str]:
 
 def services(agent: Agent) -> dict[str, risk.ServiceConfig]:
     return {
-        name: risk.ServiceConfig(
-            kind=service.kind,
+        name: by_name(
+            risk.ServiceConfig,
+            service,
             url=service.url.replace(TENANT, agent.tenant),
             bearer=service.bearer is not None,
             headers=tuple(sorted(service.headers)),
-            idempotency_header=service.idempotency_header,
             plain_headers=plain_headers(service, agent.tenant),
             oauth=_oauth(service.oauth, agent.tenant) if service.oauth else None,
         )
@@ -42,10 +43,11 @@ def plain_headers(service: Service, tenant: str) -> dict[str, str]:
 
 def _oauth(given: OAuth, tenant: str) -> risk.OAuthConfig:
     scope = {"scope": " ".join(given.scope)} if given.scope else {}
-    return risk.OAuthConfig(
+    return by_name(
+        risk.OAuthConfig,
+        given,
         token_url=given.token_url.replace(TENANT, tenant),
         client_id=given.client_id.replace(TENANT, tenant),
-        client_auth=given.client_auth,
         parameters=_plain(given.parameters | scope, tenant),
         client_secret=given.client_secret is not None,
         refresh_token=given.refresh_token is not None,
@@ -76,7 +78,7 @@ def approvers(tenant: Tenant) -> dict[str, risk.Approvers]:
 
 
 def _plain(value: object, tenant: str) -> Any:
-    """JSON's types alone, with the tenant's name filled in."""
+    """Convert a value to JSON's types, and fill in the tenant's name."""
     if isinstance(value, Section):
         value = {
             field.alias or name: getattr(value, name)

@@ -1,4 +1,4 @@
-"""Dividing a limit of the whole fleet among its hosts."""
+"""Divides a limit of the whole fleet among its hosts."""
 
 from collections.abc import Iterable, Mapping
 
@@ -6,7 +6,7 @@ from fleetspec.spec.model.tenants import Budget
 
 
 def divide(limit: int, weights: Mapping[str, int]) -> dict[str, int]:
-    """Each host's share, in proportion to its weight. Shares add up exactly."""
+    """Return each host's share, in proportion to its weight. The shares add up exactly."""
     total = sum(weights.values())
     exact = {host: divmod(limit * weight, total) for host, weight in weights.items()}
     spare = limit - sum(whole for whole, _ in exact.values())

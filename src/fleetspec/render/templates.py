@@ -30,7 +30,7 @@ class Templates:
         return self._vm_files[key]
 
     def runtime(self, storage: str, artifacts: Artifacts) -> tuple[str, dict[str, bytes]]:
-        """The units and the launcher, by their path in a release, after their digest."""
+        """Return the digest of the units and the launcher, and those files by release path."""
         if (storage, artifacts) not in self._runtimes:
             units = {
                 f"systemd/{unit}": self._render(unit, storage=storage) for unit in layout.UNITS

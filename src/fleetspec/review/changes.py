@@ -1,4 +1,4 @@
-"""What differs between two states of the hosts, in an operator's terms."""
+"""Lists the differences between two states of the hosts, in an operator's terms."""
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fleetspec.contract import instance_keys
+from fleetspec.contract.groups import GroupConfig, StoreConfig
 from fleetspec.contract.host import AgentConfig, Boot, HostConfig, TenantConfig
 from fleetspec.placement.lock import Placement
 from fleetspec.placement.renames import Renames
-from fleetspec.render import groups
+from fleetspec.policy import pins
 from fleetspec.render.desired import HostState
 from fleetspec.review import retention
 from fleetspec.spec.fleet import Agent, Fleet, instance_name
@@ -27,6 +28,7 @@ Kind = Literal[
     "destroyed",
     "refused",
 ]
+_HOLDS = "(holds its instances until `agent accept`)"
 _PROTECTED = "it is protected; apply `protect: false` first, in a change of its own"
 
 
@@ -51,13 +53,13 @@ def compare(
     placement: Placement,
     fleet: Fleet,
 ) -> list[Change]:
-    """The changes, by host. A host that is missing from `before` is new."""
+    """Return the changes, sorted by host. A host that is missing from `before` is new."""
     owners, renames = placement.units, Renames(fleet)
     departures = {
         host: {
             unit: owners[unit]
             for name, agent in state.agents.items()
-            for unit in map(renames.unit, _held(host, name, agent))
+            for unit in map(renames.unit, _owned_units(host, name, agent))
             if owners.get(unit, host) != host
         }
         for host, state in before.items()
@@ -77,15 +79,13 @@ def compare(
         else:
             changes.append(Change("host_added" if new else "host_removed", host))
         leaving = departures.get(host, {})
-        changes += _moves(
-            host, {unit: to for unit, to in leaving.items() if unit in moving}, placement
-        )
+        changes += _moves(host, {u: to for u, to in leaving.items() if u in moving}, placement)
         agents = (old.agents if old else {}, new.agents if new else {})
         changes += _agents_changes(host, *agents, leaving, moving, renames)
     return changes
 
 
-def _held(host: str, name: str, agent: AgentConfig) -> list[str]:
+def _owned_units(host: str, name: str, agent: AgentConfig) -> list[str]:
     return [unit for unit, owner in agent.route(host).units(name).items() if owner == host]
 
 
@@ -145,8 +145,12 @@ def _reserve(config: HostConfig) -> str:
     return f"{config.reserve_fraction * 100:g}%"
 
 
+def differing(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
+    return sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))
+
+
 def earlier_name(agent: Agent | AgentConfig, before: Container[str]) -> str | None:
-    """The TENANT/AGENT under which `before` knows an agent."""
+    """Return the TENANT/AGENT under which `before` knows an agent."""
     names = (f"{agent.tenant}/{name}" for name in (agent.name, *agent.renamed_from))
     return next((name for name in names if name in before), None)
 
@@ -159,29 +163,31 @@ def _agents_changes(
     moving: Container[str],
     renames: Renames,
 ) -> Iterator[Change]:
-    heirs = {}
+    successors = {}
     for name, new in sorted(after.items()):
         earlier = earlier_name(new, before)
         if earlier is None:
-            if fresh := tuple(unit for unit in _held(host, name, new) if unit not in moving):
+            if fresh := tuple(unit for unit in _owned_units(host, name, new) if unit not in moving):
                 yield Change("added", host, name, () if new.per_user else fresh)
         else:
-            heirs[earlier] = new
+            successors[earlier] = new
             if before[earlier] != new:
                 yield from _agent_changes(host, before[earlier], new, moving)
     for name, old in sorted(before.items()):
-        keys = heirs[name].keys if name in heirs else ()
+        keys = successors[name].keys if name in successors else ()
         kept = set(_names(name, (alias for key in keys for alias in instance_keys.aliases(key))))
-        units = {unit: renames.unit(unit) for unit in _held(host, name, old)}
+        units = {unit: renames.unit(unit) for unit in _owned_units(host, name, old)}
         staying = [unit for unit, now in units.items() if not (now in leaving and now in moving)]
         lost = () if old.per_user else tuple(u for u in staying if u not in kept)
-        loses_users = old.per_user and staying and not (name in heirs and heirs[name].per_user)
+        loses_users = (
+            old.per_user and staying and not (name in successors and successors[name].per_user)
+        )
         if not (lost or loses_users):
             continue
         elsewhere = sorted({leaving[units[unit]] for unit in lost if units[unit] in leaving})
         reasons = (f"starts blank on {', '.join(elsewhere)}",) if elsewhere else ()
         yield Change("destroyed", host, name, lost, reasons)
-        if old.protect or (name in heirs and heirs[name].protect):
+        if old.protect or (name in successors and successors[name].protect):
             yield Change("refused", host, name, lost, (_PROTECTED,))
 
 
@@ -234,8 +240,7 @@ def _restart_reasons(old: AgentConfig, new: AgentConfig) -> Iterator[str]:
         elif key in ("vcpus", "port", "start"):
             yield f"{key} {was} -> {wanted}"
         elif key == "env":
-            names = sorted(n for n in was.keys() | wanted.keys() if was.get(n) != wanted.get(n))
-            yield f"env {' '.join(names)}"
+            yield f"env {' '.join(differing(was, wanted))}"
         elif key == "image" and new.persist is not None:
             yield f"new image (deletes {retention.deleted_files(new.persist)})"
         else:
@@ -263,11 +268,39 @@ def _update_reasons(old: AgentConfig, new: AgentConfig) -> Iterator[str]:
                 f"{'+' if rule in wanted else '-'}{rule}" for rule in sorted({*was} ^ {*wanted})
             )
         elif key == "group":
-            yield from groups.reasons(was, wanted)
+            yield from _group_reasons(was, wanted)
         elif key == "secrets":
             yield f"secrets {' '.join(sorted(set(was) ^ set(wanted)))}"
         elif key != "renamed_from" or old.name == new.name:
             yield key
+
+
+def _group_reasons(old: GroupConfig | None, new: GroupConfig | None) -> Iterator[str]:
+    if old is None or new is None:
+        yield f"consistency_group {'added' if new else 'removed'}"
+        return
+    if old.consistency != new.consistency:
+        yield f"consistency {old.consistency} -> {new.consistency}"
+    for found in pins.differences(pins.declared(old), pins.declared(new)):
+        yield f"{found} {_HOLDS}" if found.holds else str(found)
+    for name in ("chat", "embedding"):
+        if bool(getattr(old, name)) != bool(getattr(new, name)):
+            yield f"models: {name} {getattr(new, name) or 'unpinned'}"
+    before, after = ({store.name: store for store in group.stores} for group in (old, new))
+    for name in before | after:
+        if reason := _store_reason(before.get(name), after.get(name)):
+            yield f"{name}: {reason}"
+
+
+def _store_reason(old: StoreConfig | None, new: StoreConfig | None) -> str | None:
+    if old is None or new is None or old.type != new.type:
+        return f"{old.type if old else 'none'} -> {new.type if new else 'none'}"
+    if old.place != new.place:
+        return f"{old.place} -> {new.place} {_HOLDS}"
+    if old.prompts and new.prompts and not (old.prompts.commit and new.prompts.commit):
+        return "another repository or ref, not yet locked" if old != new else None
+    keys = [key for key in old.__struct_fields__ if getattr(old, key) != getattr(new, key)]
+    return " ".join(key for key in keys if key != "prompts") or None
 
 
 def _idle(seconds: float | None) -> str:

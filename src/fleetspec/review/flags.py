@@ -1,15 +1,15 @@
-"""The kinds of change that deserve a reviewer's eye."""
+"""Finds the changes that review rules can warn about."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from fleetspec.contract.groups import DATABASES
+from fleetspec.policy import egress
 from fleetspec.review import retention, risk
 from fleetspec.review.changes import Change, earlier_name
 from fleetspec.spec import Agent, Fleet
 from fleetspec.spec.model.policies import LAYERS, FlagName, ReviewRule, Store
 from fleetspec.spec.model.quantities import format_duration
-from fleetspec.spec.model.words import split_egress
 
 _LEVELS = ("off", "warn", "fail")
 _OPEN_PREFIX = {4: 8, 6: 16}  # a shorter prefix is much of the internet
@@ -29,7 +29,7 @@ class Flag:
 
 
 def paired_agents(old: Fleet | None, new: Fleet) -> Iterator[tuple[Agent | None, Agent]]:
-    """Each agent of the new fleet, after its earlier self."""
+    """Yield (old agent or None, new agent) for each agent of the new fleet."""
     before = {agent.id: agent for agent in old.agents()} if old else {}
     for agent in new.agents():
         earlier = earlier_name(agent, before)
@@ -61,7 +61,7 @@ def _of_agent(old: Agent | None, new: Agent) -> Iterator[tuple[FlagName, str]]:
     for rule in new.egress:
         if not any(_covers(earlier, rule) for earlier in (old.egress if old else ())):
             yield "egress_widened", f"may now reach {rule}"
-            target, _ = split_egress(rule)
+            target, _ = egress.parse(rule)
             if not isinstance(target, str) and target.prefixlen < _OPEN_PREFIX[target.version]:
                 yield "egress_open", f"{rule} is much of the internet"
     for name, service in new.services.items():
@@ -71,13 +71,12 @@ def _of_agent(old: Agent | None, new: Agent) -> Iterator[tuple[FlagName, str]]:
             old.services[name].urls_with_credentials.values()
         ):
             yield "egress_widened", f"the service {name} gets its tokens from another URL"
-    had = {store.name: store.given.url for store in old.stores} if old else {}
-    for store in new.stores:
-        if store.given.type in DATABASES and had.get(store.name) != store.given.url:
-            yield "egress_widened", f"may now reach the database of {store.name}"
     before = {store.name: store.given for store in (old.stores if old else ())}
     for store in new.stores:
-        if store.given.has_one_place and _place(before.get(store.name)) != _place(store.given):
+        was = before.get(store.name)
+        if store.given.type in DATABASES and (was and was.url) != store.given.url:
+            yield "egress_widened", f"may now reach the database of {store.name}"
+        if store.given.has_one_place and _place(was) != _place(store.given):
             detail = f"all instances share {store.name}, and it is never restored or erased"
             yield "store_shared", detail
     if old is None:
@@ -94,7 +93,7 @@ def _place(store: Store | None) -> object:
 
 
 def _covers(wide: str, narrow: str) -> bool:
-    (outer, outer_port), (inner, inner_port) = split_egress(wide), split_egress(narrow)
+    (outer, outer_port), (inner, inner_port) = egress.parse(wide), egress.parse(narrow)
     if outer_port != inner_port or type(outer) is not type(inner):
         return False
     if isinstance(outer, str) or isinstance(inner, str):

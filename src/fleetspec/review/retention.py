@@ -1,4 +1,4 @@
-"""What a change to `persist`, `snapshots` or `expire_after` deletes, in an operator's words."""
+"""Describes what a change to `persist`, `snapshots` or `expire_after` deletes."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ Persist = tuple[str, ...] | None  # None keeps all that the agent made
 
 
 def deleted_files(persist: tuple[str, ...]) -> str:
-    """What a new image deletes from the disk of an agent that lists its `persist` paths."""
+    """Describe what a new image deletes from the disk of an agent that lists `persist` paths."""
     return f"all of its files outside {' '.join(persist)}" if persist else "all of its files"
 
 

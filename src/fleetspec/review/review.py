@@ -1,6 +1,7 @@
-"""Compares two specs for a reviewer: the changes, the waves, and what the rules make of them."""
+"""Compares two specs, and reports the changes, the waves and the review rules' findings."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -11,11 +12,12 @@ from fleetspec.placement.lock import FILE_NAME, Lock, pinned_inputs
 from fleetspec.placement.placement import place
 from fleetspec.placement.waves import Wave, waves
 from fleetspec.render.desired import DesiredHost, desired_hosts
-from fleetspec.review.changes import Change, compare, earlier_name
+from fleetspec.review.changes import Change, compare, differing, earlier_name
 from fleetspec.review.flags import Flag, find_flags, paired_agents
 from fleetspec.spec import Agent, Fleet, Host, Image, Tenant
 from fleetspec.spec.fleet import instance_name
 from fleetspec.spec.oci import Published
+from fleetspec.spec.problems import abridged
 
 _OURS = ("guest", "libraries", "scheduler")  # the inputs that come with fleetspec
 _MAX_FILES = 10
@@ -23,7 +25,7 @@ _MAX_FILES = 10
 
 @dataclass(frozen=True)
 class Revision:
-    """A spec, with all else that decides what its hosts get."""
+    """A spec, with the lock and artifacts that also decide what its hosts get."""
 
     fleet: Fleet
     lock: Lock | None
@@ -52,7 +54,7 @@ class Review:
     waves: list[Wave]
     findings: list[Finding]
     notes: list[str]
-    files: list[str] = field(default_factory=list)  # those that changed each image
+    files: list[str] = field(default_factory=list)  # the files that differ in each image
 
     @property
     def failed(self) -> bool:
@@ -60,7 +62,7 @@ class Review:
 
 
 def review(old: Revision | None, new: Revision) -> Review:
-    """`old` is None if the fleet did not exist."""
+    """Compare two revisions. `old` is None if the fleet did not exist."""
     before: dict[str, DesiredHost] = {}
     lock, notes = new.lock, []
     if old:
@@ -103,11 +105,11 @@ def _merged(changes: list[Change]) -> list[Change]:
 
 
 def _as_pinned(old: Revision, new: Revision) -> Artifacts:
-    """An upgrade of fleetspec itself changes no spec, and shows only between the two locks."""
+    """Return the old artifacts. An upgrade of fleetspec shows only in the two locks' pins."""
     if not old.lock or not new.lock:
         return old.artifacts
     was, now = old.lock.inputs, new.lock.inputs
-    pins = {name: was[name] for name in _differing(was, now) if name in was and name in _OURS}
+    pins = {name: was[name] for name in differing(was, now) if name in was and name in _OURS}
     return msgspec.structs.replace(old.artifacts, **pins)
 
 
@@ -132,7 +134,7 @@ def _affected(flags: list[Flag]) -> int:
 def _unrendered_changes(
     old: Fleet, new: Fleet, before: Mapping[str, DesiredHost], after: Mapping[str, DesiredHost]
 ) -> Iterator[Change]:
-    """What no HostConfig or AgentConfig shows: references to secrets."""
+    """Yield the changes to secret references, which no rendered file shows."""
     reasons: dict[str, tuple[str, ...]] = {}
     for was, agent in paired_agents(old, new):
         if was:
@@ -154,7 +156,7 @@ def _unrendered_changes(
             keys.append("source of ingress.tls")
         here, before_here = ({a.tenant for a in h.agents.values()} for h in (host, before[name]))
         for tenant in sorted(here & before_here):
-            changed = _differing(*(_unrendered(fleet.tenants[tenant]) for fleet in (old, new)))
+            changed = differing(*(_unrendered(fleet.tenants[tenant]) for fleet in (old, new)))
             keys += (f"{key} of {tenant}" for key in changed)
         if keys:
             yield Change("host_updated", name, reasons=tuple(keys))
@@ -172,7 +174,7 @@ def _unrendered(tenant: Tenant) -> dict[str, object]:
 
 def _settings(old: Fleet, new: Fleet) -> Iterator[str]:
     for name, host in new.hosts.items():
-        if name in old.hosts and (keys := _differing(_access(old.hosts[name]), _access(host))):
+        if name in old.hosts and (keys := differing(_access(old.hosts[name]), _access(host))):
             yield f"host {name}: {', '.join(keys)}"
     for name in sorted(old.tenants.keys() ^ new.tenants.keys()):
         yield f"tenant {name}: {'added' if name in new.tenants else 'removed'}"
@@ -186,34 +188,29 @@ def _settings(old: Fleet, new: Fleet) -> Iterator[str]:
         yield "prices"
     if old.rollout != new.rollout:
         yield "rollout"
-    if rules := _differing(old.review, new.review):
+    if rules := differing(old.review, new.review):
         yield f"review: {', '.join(rules)}"
 
 
 def _sources(old: Revision, new: Revision) -> Iterator[str]:
-    for name in _differing(old.pins, new.pins):
+    for name in differing(old.pins, new.pins):
         if name in old.pins and name in new.pins:
             was, now = (re.sub("@$", " (no pin)", each.pins[name]) for each in (old, new))
             yield f"{name}: {was} -> {now}"
     for name, image in new.fleet.images.items():
         if name in old.fleet.images:
             then, given = (_registry(each) for each in (old.fleet.images[name], image))
-            if then and given and (keys := _differing(then, given)):
+            if then and given and (keys := differing(then, given)):
                 yield f"image {name}: {', '.join(keys)}"
 
 
 def _changed_files(old: Revision, new: Revision) -> Iterator[str]:
     for image, now in new.files.items():
-        was, parts = old.files[image], []
-        paths: dict[str, list[str]] = {"added": [], "changed": [], "removed": []}
-        for path in _differing(was, now):
+        was, paths = old.files[image], defaultdict(list)
+        for path in differing(was, now):
             how = "added" if path not in was else "changed" if path in now else "removed"
             paths[how].append(path)
-        for how, names in paths.items():
-            more = f" and {len(names) - _MAX_FILES} more" if len(names) > _MAX_FILES else ""
-            if names:
-                parts.append(f"{how} {', '.join(names[:_MAX_FILES])}{more}")
-        if parts:
+        if parts := [f"{how} {abridged(paths[how], _MAX_FILES)}" for how in sorted(paths)]:
             yield f"{image}: {'; '.join(parts)}"
 
 
@@ -232,7 +229,3 @@ def _access(host: Host) -> dict[str, object]:
     keys = ("address", "group", "labels", "capacity", "host_key")
     overcommit = {"storage.overcommit": host.storage.overcommit}
     return {key: getattr(host, key) for key in keys} | ssh | overcommit
-
-
-def _differing(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
-    return sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))

@@ -1,4 +1,4 @@
-"""Whether one risk policy is laxer than another. In doubt, it says so."""
+"""Finds where a risk policy became less strict. A doubtful case is reported too."""
 
 import fnmatch
 import math

@@ -1,4 +1,4 @@
-"""YAML to a validated, immutable Fleet, with source positions."""
+"""Turns YAML into a validated, immutable Fleet, with source positions."""
 
 from fleetspec.spec.fleet import Agent, Fleet, Host, Image, Tenant
 from fleetspec.spec.loader import load

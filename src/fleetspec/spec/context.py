@@ -1,4 +1,4 @@
-"""What the steps that resolve a document have in common."""
+"""The state and helpers that the steps of resolving a document share."""
 
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -64,5 +64,5 @@ def frozen(entries: Iterable[tuple[str, T]]) -> Mapping[str, T]:
 
 
 def written(*layers: Section) -> dict[str, Any]:
-    """The keys that were written, later layers overriding earlier ones."""
+    """Return the keys that were written. Later layers override earlier ones."""
     return {name: getattr(layer, name) for layer in layers for name in layer.model_fields_set}

@@ -42,7 +42,7 @@ def operator_credentials(fleet: Fleet) -> Iterator[Credential]:
 
 
 def weakness(value: bytes) -> str | None:
-    """Why a key or a token could be guessed. Hosts strip both, so padding does not count."""
+    """Return why a key or token is guessable, if it is. Hosts strip padding, so it is ignored."""
     value = value.strip()
     if len(value) < MIN_LENGTH:
         return f"has fewer than {MIN_LENGTH} characters"
@@ -55,7 +55,7 @@ def weakness(value: bytes) -> str | None:
 def unsafe_values(
     fleet: Fleet, values: Mapping[SecretRef, bytes], is_deployed: Callable[[str, bytes], bool]
 ) -> Iterator[tuple[SecretRef, str]]:
-    """Each secret that is weak or reused, with a message that holds no value.
+    """Yield each secret that is weak or reused, with a message that holds no value.
 
     `is_deployed` says whether a host has a value under a directory of its release. Such a value
     goes on working until it is rotated.

@@ -19,7 +19,7 @@ _PATH_FAULTS = (
 def cause(
     rule: RiskRule, earlier: Sequence[RiskRule], services: Sequence[tuple[str, str]]
 ) -> str | None:
-    """`services` has the kind and the URL of each one that the rule's `service` allows."""
+    """Return why the rule never matches, if so. `services` has the (kind, URL) of its services."""
     for pattern, fault in _PATH_FAULTS if rule.path else ():
         if re.search(pattern, (rule.path or "").replace(TENANT, "tenant")):
             return fault
@@ -65,7 +65,7 @@ def _repeated_base(rule: RiskRule, services: Sequence[tuple[str, str]]) -> str |
 
 
 def _overlap(url: str, path: str) -> str | None:
-    """The end of the URL's path with which `path` begins."""
+    """Return the end of the URL's path with which `path` begins."""
     base = urlsplit(url).path.rstrip("/")
     ends = (base[index:] for index, letter in enumerate(base) if letter == "/")
     return next((end for end in ends if path.startswith(f"{end}/")), None)

@@ -1,4 +1,4 @@
-"""Which files make a fleet, and how their sections merge."""
+"""Finds a fleet's files, and merges their sections."""
 
 import re
 from collections.abc import Collection
@@ -23,13 +23,13 @@ _ELSEWHERE = f"move it out of the fleet's directory, or list it in {IGNORE_FILE}
 
 
 def find_files(path: Path) -> list[Path]:
-    """A file, or a directory's YAML files and those under `tenants/`, less the ignored ones."""
+    """Return the file, or the YAML files in a directory and its `tenants/`, unless ignored."""
     ignored = set(ignored_files(path, path)) if path.is_dir() else set()
     return [file for file in _candidates(path) if file not in ignored]
 
 
 def ignored_files(directory: Path, rules_from: Path) -> list[Path]:
-    """The directory's YAML files that the ignore file in `rules_from` leaves out."""
+    """Return the directory's YAML files that the ignore file in `rules_from` leaves out."""
     file = rules_from / IGNORE_FILE
     if not file.exists():
         return []
@@ -49,7 +49,7 @@ def read_ignore_file(file: Path) -> GitIgnoreSpec:
 
 
 def unread_warnings(path: Path, sections: Collection[str]) -> list[str]:
-    """One for each file that looks like a part of the fleet, and is not read."""
+    """Return a warning for each file that looks like a part of the fleet but is not read."""
     if path.is_dir():
         return [
             f"{file}: warning: it has tenants, but is not read, as {IGNORE_FILE} lists it; "
@@ -75,7 +75,7 @@ def unread_warnings(path: Path, sections: Collection[str]) -> list[str]:
 
 
 def fleet_sections(file: Path, sections: Collection[str]) -> set[str]:
-    """Those that a file has. Another tool's file has none."""
+    """Return the fleet's sections that a file has. Another tool's file has none."""
     try:
         document, _ = parse(read_text(file), str(file))
     except SpecError:
@@ -130,21 +130,16 @@ def read_source(
         problems += (p for p in found if not (as_baseline and p.message == REPEATED_MERGE))
         if document is None:
             continue
-        start = Position(str(file), 1)
-        if (
-            as_baseline
-            and path.is_dir()
-            and (not isinstance(document, Map) or _is_foreign(file, document, sections))
-        ):
-            continue  # otherwise the change that leaves this file out could not be reviewed
         if not isinstance(document, Map):
-            message = f"this file is not a mapping of sections such as `hosts:`; {_ELSEWHERE}"
-            problems.append(Problem(start, message))
+            cause = "is not a mapping of sections such as `hosts:`"
         elif path.is_dir() and _is_foreign(file, document, sections):
-            message = f"this file has none of a fleet's sections, such as `tenants:`; {_ELSEWHERE}"
-            problems.append(Problem(start, message))
+            cause = "has none of a fleet's sections, such as `tenants:`"
         else:
             problems += _merge(root, document)
+            continue
+        # A baseline may have such a file, so that the change that ignores it can be reviewed.
+        if not (as_baseline and path.is_dir()):
+            problems.append(Problem(Position(str(file), 1), f"this file {cause}; {_ELSEWHERE}"))
     if not root and not problems:
         message = "the spec is empty; start from what `fleetspec init DIR` writes"
         problems.append(Problem(Position(str(files[0]), 1), message))

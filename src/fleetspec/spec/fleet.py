@@ -1,4 +1,4 @@
-"""A fleet with every default, override and reference settled. Sizes are bytes, times seconds."""
+"""A fleet with every default, override and reference resolved. Sizes are bytes, times seconds."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ class Firecracker:
 
 @dataclass(frozen=True)
 class Ssh:
-    """None where the spec says nothing."""
+    """A host's SSH settings. Those that the spec leaves out are None."""
 
     user: str | None = None
     port: int | None = None
@@ -85,7 +85,7 @@ class Image:
     oci: Archived | Published | None
     command: tuple[str, ...]  # empty: the container image's own
     env: Mapping[str, str]
-    workdir: str  # likewise
+    workdir: str  # empty: the container image's own
     start: Literal["fresh", "warm"]
 
 
@@ -129,7 +129,7 @@ class Agent:
 
     @property
     def keys(self) -> tuple[str, ...]:
-        """Those of its declared instances. Per-user instances are not known in advance."""
+        """The keys of its declared instances. Per-user instances are not known in advance."""
         if self.per_user:
             return ()
         return tuple(map(str, range(1, self.count + 1))) if self.count else ("",)
@@ -164,7 +164,7 @@ class Tenant:
 
 @dataclass(frozen=True)
 class Fleet:
-    """Its mappings are read-only, and sorted by name."""
+    """A whole fleet. Its mappings are read-only, and sorted by name."""
 
     name: str
     path: Path  # the file or directory, as it was named
@@ -194,7 +194,7 @@ class Fleet:
 
     @property
     def renames(self) -> dict[str, str]:
-        """Today's TENANT/AGENT, by each earlier one."""
+        """The current TENANT/AGENT for each earlier one."""
         return {f"{a.tenant}/{old}": a.id for a in self.agents() for old in a.renamed_from}
 
     @property
@@ -202,7 +202,7 @@ class Fleet:
         return [host for host in self.hosts.values() if host.state != "lost"]
 
     def position(self, *path: str | int) -> Position:
-        """Where a key is written, as in `position("hosts", "kvm-1", "address")`."""
+        """Return where a key is written, as in `position("hosts", "kvm-1", "address")`."""
         return self.source.position(*path)
 
 

@@ -1,4 +1,4 @@
-"""Settles the stores of an agent's consistency group, and checks what spans their keys."""
+"""Resolves the stores of an agent's consistency group, and checks that their keys agree."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -51,11 +51,11 @@ def resolve_stores(context: Context, tenant: str, group: str | None) -> tuple[Gr
 
 
 def check_prefixes(context: Context) -> None:
-    """A restore replaces all keys under a prefix, so no other store's may be there."""
+    """A restore replaces all keys under a prefix, so no other store may use that prefix."""
     stores = named_stores(context, *context.document.consistency_groups)
     prefixed = [(name, at, store) for name, at, store in stores if store.type == "redis"]
     for (name, (_, group, *_), one), (_, at, other) in combinations(prefixed, 2):
-        first, second = _place(one), _place(other)
+        first, second = _namespace(one), _namespace(other)
         own = INSTANCE in first or INSTANCE in second
         nested = first.startswith(second) or second.startswith(first)
         if own and one.url == other.url and (group == at[1] if first == second else nested):
@@ -63,12 +63,12 @@ def check_prefixes(context: Context) -> None:
             context.report.add(at, message)
 
 
-def _place(store: Store) -> str:
+def _namespace(store: Store) -> str:
     return store.schema_name or store.prefix or DEFAULT_PLACES[store.type]
 
 
 def _check_length(context: Context, tenant: str, store: Store, at: KeyPath) -> None:
-    filled = _place(store).replace(TENANT, tenant).replace(INSTANCE, "x" * INSTANCE_ID_LENGTH)
+    filled = _namespace(store).replace(TENANT, tenant).replace(INSTANCE, "x" * INSTANCE_ID_LENGTH)
     if store.type != "redis" and len(filled.encode()) > LONGEST_SCHEMA:
         message = f"for {tenant}, the schema's name is over {LONGEST_SCHEMA} bytes; shorten it"
         context.report.add((*at, "schema"), message)

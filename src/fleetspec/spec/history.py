@@ -1,4 +1,4 @@
-"""A fleet as it was at a git revision. The work tree and the index are left alone."""
+"""Loads a fleet from a git revision, without touching the work tree or the index."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ from fleetspec.spec.problems import Problem, SpecError
 
 @contextlib.contextmanager
 def fleet_at(present: Fleet, revision: str, *beside: str) -> Iterator[Fleet | None]:
-    """None if it did not exist. Its files, and those named `beside`, last until the block ends."""
+    """Yield the fleet, or None if it did not exist. Its files and `beside` last for the block."""
     with tempfile.TemporaryDirectory(prefix="fleetspec-") as scratch:
         checkout = _Checkout(present.directory, revision, Path(scratch).resolve())
         directory = checkout.copy_of(present.directory)
@@ -30,7 +30,7 @@ def fleet_at(present: Fleet, revision: str, *beside: str) -> Iterator[Fleet | No
         path = directory if present.path.is_dir() else directory / present.path.name
         try:
             if present.path.is_dir() and directory.is_dir():
-                # What is ignored today is skipped there too, unless it was a part of the fleet.
+                # A file that is now ignored is skipped there too, unless it was in the fleet.
                 read = set(files.find_files(directory))
                 for file in read.intersection(files.ignored_files(directory, present.directory)):
                     is_copy = file.parent.resolve().is_relative_to(checkout.mirror)
@@ -83,7 +83,7 @@ class _Checkout:
         return self.mirror / path.relative_to(path.anchor)
 
     def listing(self) -> list[str]:
-        """The files directly in the fleet's directory."""
+        """Return the files directly in the fleet's directory."""
         here = self.directory.relative_to(self.cwd)
         return [path.name for path in map(Path, self.tracked) if path.parent == here]
 
@@ -108,7 +108,7 @@ class _Checkout:
                 self.extract(Path(os.path.normpath(link.parent / link.readlink())))
 
     def locate(self, path: Path) -> Path:
-        """What git does not hold, such as a build's output, is taken to be as it is now."""
+        """Return the revision's copy of a path, or the current one if git does not track it."""
         self.extract(path)
         for directory in {*path.parents, *Path(os.path.realpath(path)).parents}:
             self.extract(directory / files.GIT_IGNORE)

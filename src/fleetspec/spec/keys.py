@@ -1,4 +1,4 @@
-"""Which keys may stand where, as the models say."""
+"""Looks up where the models allow each key."""
 
 import functools
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ def keys_at(path: KeyPath) -> list[str]:
 
 
 def homes_of(key: str, near: KeyPath) -> list[str]:
-    """Where the key may stand: of those places, the ones that share most of the path to `near`."""
+    """Return the sections that allow the key and share the longest path with `near`."""
     here = _place(near)
 
     def shared(place: Place) -> int:

@@ -1,31 +1,32 @@
-"""From files to a Fleet, or to every problem that stands in the way."""
+"""Loads a Fleet from its files, or reports all of their problems."""
 
 import os
 from collections.abc import Callable
 from pathlib import Path
 
 from fleetspec.contract.layout import ALERT_WEBHOOK_FILE
-from fleetspec.spec import withheld
+from fleetspec.spec import private_files
 from fleetspec.spec.context import Context, frozen
 from fleetspec.spec.feasibility import check_feasibility
 from fleetspec.spec.files import read_source
 from fleetspec.spec.fleet import DebianRecipe, Fleet, Image
 from fleetspec.spec.git import resolve_repositories
-from fleetspec.spec.model import images as model
-from fleetspec.spec.model.document import Document
-from fleetspec.spec.oci import Archived, Published, split_archive
-from fleetspec.spec.resolve_hosts import (
+from fleetspec.spec.hosts import (
     resolve_firecracker,
     resolve_hosts,
     resolve_ingress,
     resolve_metrics,
     resolve_rollout,
 )
+from fleetspec.spec.model import images as model
+from fleetspec.spec.model.document import Document
+from fleetspec.spec.oci import Archived, Published, split_archive
+from fleetspec.spec.problems import SpecError
 from fleetspec.spec.resolve_policies import resolve_policies
-from fleetspec.spec.resolve_tenants import TenantResolver
 from fleetspec.spec.safety import check_safety
 from fleetspec.spec.services import webhook_secrets
 from fleetspec.spec.shape import Report, check_shape
+from fleetspec.spec.tenants import TenantResolver
 
 
 def load(
@@ -33,8 +34,8 @@ def load(
 ) -> Fleet:
     """Read a fleet, touching no secret and no network. Raises SpecError or UsageError.
 
-    `locate_input` may put another path in place of one that an image copies. A baseline is only
-    compared with, and may be unsafe: otherwise the change that mends it could not be reviewed.
+    `locate_input` may put another path in place of one that an image copies. A baseline is the
+    older side of a diff. It may be unsafe or infeasible, so that its fix can be reviewed.
     """
     path = Path(path)
     source, problems = read_source(path, Document.model_fields, as_baseline=as_baseline)
@@ -46,10 +47,8 @@ def load(
     secret_files: set[Path] = set()
     own_files: set[Path] = set()
     if any(given.debian and given.debian.files for given in document.images.values()):
-        secret_files, own_files = (
-            withheld.secret_files(context),
-            withheld.own_files(path, directory),
-        )
+        secret_files = private_files.secret_files(context)
+        own_files = private_files.own_files(path, directory)
     images = frozen(
         (name, _image(context, name, given, secret_files | own_files))
         for name, given in document.images.items()
@@ -88,7 +87,8 @@ def load(
         check_safety(context, fleet)
         check_feasibility(context, fleet)
         _refuse_copied_secrets(context, secret_files)
-    report.raise_if_any()
+    if report.problems:
+        raise SpecError(report.problems)
     return fleet
 
 
@@ -96,11 +96,8 @@ def _refuse_copied_secrets(context: Context, secret_files: set[Path]) -> None:
     for name, image in context.document.images.items():
         for written in image.debian.files if image.debian else ():
             at = ("images", name, "debian", "copy", written)
-            path = withheld.real(context.local_path(written))
-            if (
-                ".git"
-                in path.parts[len(Path(os.path.commonpath((path, context.directory))).parts) :]
-            ):
+            path = private_files.real(context.local_path(written))
+            if ".git" in path.relative_to(os.path.commonpath((path, context.directory))).parts:
                 message = f"`{written}` is git's own data, which can hold secrets; remove it here"
                 context.report.add(at, message)
             elif path in secret_files:
@@ -151,7 +148,7 @@ def _recipe(context: Context, name: str, given: model.Debian, private: set[Path]
                 f"`{written}` does not exist; paths start at the fleet's directory",
             )
         copy.append((local, destination))
-        left_out |= withheld.within(private, context.local_path(written), local)
+        left_out |= private_files.within(private, context.local_path(written), local)
     packages = tuple(sorted(set(given.packages)))
     return DebianRecipe(
         packages,

@@ -26,7 +26,7 @@ class Published:
 
     @property
     def digest(self) -> str:
-        """Empty unless the reference itself gives one."""
+        """The digest in the reference, or "" if it has none."""
         return self.reference.partition("@")[2]
 
     @property
@@ -45,7 +45,7 @@ class Published:
 
 
 def split_archive(reference: str) -> tuple[str, str | None] | None:
-    """The path and the tag, if the reference names an archive."""
+    """Return the path and the tag, if the reference names an archive."""
     found = _ARCHIVE.fullmatch(reference)
     if found and (
         found.start(1) or re.search(r"^[./~]|\.(?:tgz|tar(?:\.(?:gz|zst|xz|bz2))?)$", found[1])

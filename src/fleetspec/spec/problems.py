@@ -1,9 +1,9 @@
-"""Places in a spec, and what is wrong at them."""
+"""Positions in a spec, the problems found there, and helpers that word them."""
 
 import bisect
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from fleetspec.errors import UsageError
@@ -37,7 +37,7 @@ class SpecError(UsageError):
         self.problems = tuple(sorted(set(problems)))
         lines = [str(problem) for problem in self.problems[:MAX_SHOWN]]
         if len(self.problems) > MAX_SHOWN:
-            lines.append(f"and {len(self.problems) - MAX_SHOWN} more; mend these first")
+            lines.append(f"and {len(self.problems) - MAX_SHOWN} more; fix these first")
         super().__init__("\n".join(lines))
 
 
@@ -51,6 +51,11 @@ def shown_key(key: str) -> str:
     return f"`{key}`" if PLAIN_KEY.fullmatch(key) else "this key"
 
 
+def abridged(names: Sequence[str], most: int) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     names = sorted(known)
     middle = bisect.bisect(names, name)
@@ -60,7 +65,7 @@ def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
 
 
 def suggest(name: str, known: Iterable[str], otherwise: str = "define it") -> str:
-    """The "what to do" for a name that is not among the known ones."""
+    """Return the remedy for a name that is not among the known ones."""
     names = sorted(known)
     if match := nearest(name, names):
         return f"did you mean `{match}`?"

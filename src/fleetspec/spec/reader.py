@@ -1,4 +1,4 @@
-"""From YAML text to a tree.
+"""Parses YAML text into a tree.
 
 Every scalar stays the text that was written, and the key that holds it decides what it means.
 So `no`, `1.10`, `0755` and `22:22` never turn into something else on the way.
@@ -37,7 +37,7 @@ REPEATED_MERGE = (
 
 
 def parse(text: str, file: str) -> tuple[Node, list[Problem]]:
-    """The document and its lesser problems. Raises SpecError where there is no tree to give."""
+    """Return the document and its non-fatal problems. Raises SpecError if it cannot be parsed."""
     builder = _Builder(text, file)
     try:
         return builder.document()
@@ -47,7 +47,7 @@ def parse(text: str, file: str) -> tuple[Node, list[Problem]]:
 
 
 def is_garbled(value: object) -> bool:
-    """Whether `parse` complains of this text, where it stands unquoted."""
+    """Whether `parse` reports this text when it is unquoted."""
     return isinstance(value, str) and (UNDECODED in value or bool(_PASTED.search(value)))
 
 

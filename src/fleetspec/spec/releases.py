@@ -38,7 +38,7 @@ def official_url(version: str, architecture: str = "x86_64") -> str:
 
 
 def flaw(version: str) -> str | None:
-    """Why a release needs `allow_unsupported`, if it does."""
+    """Return why a release needs `allow_unsupported`, if it does."""
     release = release_number(version)
     if release < (1, 13, 2) or release == (1, 14, 0):
         return "is out of support, and its jailer can be made to overwrite files (CVE-2026-1386)"

@@ -1,4 +1,4 @@
-"""Joins a fleet's policies to the built-in ones, and checks what spans their keys."""
+"""Merges a fleet's policies with the built-in ones, and checks that their keys agree."""
 
 import functools
 from collections.abc import Mapping
@@ -51,17 +51,13 @@ def suspend_policies(
 
 @functools.cache
 def default_snapshots() -> contract.SnapshotPolicy:
-    """For an agent that names no policy. A fleet's own `daily` does not replace it."""
+    """Return the policy of an agent that names none. A fleet's own `daily` does not replace it."""
     daily = _snapshot_policy(built_in().snapshot_policies["daily"])
     return msgspec.structs.replace(daily, drill=None, implicit=True)
 
 
 def _snapshot_policy(given: model.SnapshotPolicy) -> contract.SnapshotPolicy:
-    return contract.SnapshotPolicy(
-        every=given.every,
-        keep=contract.Retention(**dict(given.keep)) if given.keep else None,
-        drill=contract.DrillPolicy(**dict(given.drill)) if given.drill else None,
-    )
+    return msgspec.convert(given, contract.SnapshotPolicy, from_attributes=True)
 
 
 def _review_rules(context: Context) -> Mapping[str, model.ReviewRule]:

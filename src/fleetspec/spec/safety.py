@@ -80,9 +80,8 @@ def _check_listeners(context: Context) -> None:
             "the ingress has no `tls`, so tokens and users' messages would cross the network "
             f"unencrypted; add `tls`, {_OR_INSECURE}",
         )
-    if metrics and not (
-        metrics.insecure or is_loopback(metrics.address) or report.is_damaged("metrics")
-    ):
+    address = metrics.address if metrics and not metrics.insecure else None
+    if address and not (is_loopback(address) or report.is_damaged("metrics")):
         report.add(
             ("metrics", "address"),
             "the metrics have no token and no TLS, so anyone who reaches this address could read "
@@ -148,7 +147,7 @@ def _rule_for(url: str) -> egress.Rule:
 
 
 def _place_of_rule(context: Context, agent: Agent, rule: str) -> KeyPath:
-    """In the agent, or in the blueprint that it has its `egress` from."""
+    """Return the rule's path, in the agent or in the blueprint that gives it `egress`."""
     at: KeyPath = ("tenants", agent.tenant, "agents", agent.name)
     given: Blueprint = context.document.tenants[agent.tenant].agents[agent.name]
     while rule not in given.egress and given.extends:

@@ -19,7 +19,7 @@ COMMAND_TIMEOUT = 120
 
 
 class SecretError(FleetspecError):
-    """A secret cannot be had."""
+    """A secret cannot be read."""
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,9 @@ class SecretRef:
     directory: Path = field(compare=False)
     position: Position = field(compare=False)
     is_tenant_key: bool = False
-    derived: str = ""  # a purpose: the value then follows from the secret, and does not reveal it
+    derived: str = ""  # if set, the value is an HMAC of this purpose, keyed by the secret
     needs_tls: bool = False  # it is a URL, and its section does not say `insecure`
-
-    is_text: bool = False  # a password or a URL for another party, however it was saved
+    is_text: bool = False  # it is re-encoded as UTF-8, and loses all final line endings
 
     def __str__(self) -> str:
         # A command's arguments may themselves be sensitive.
@@ -42,7 +41,7 @@ class SecretRef:
 
 
 def resolve(reference: SecretRef) -> bytes:
-    """The secret, less one final line ending, so a file, a variable and a command agree."""
+    """Return the secret without one final line ending, so that all kinds of source agree."""
     read = {"env": _from_env, "file": _from_file, "command": _from_command}[reference.kind]
     value = read(reference)
     if len(value) > MAX_SECRET_BYTES:
@@ -89,7 +88,7 @@ def _from_file(reference: SecretRef) -> bytes:
             return file.read(MAX_SECRET_BYTES + 1)
     except OSError as error:
         raise _error(
-            reference, f"cannot be read ({error.strerror}); put it there, or mend the path"
+            reference, f"cannot be read ({error.strerror}); put it there, or fix the path"
         ) from None
 
 
@@ -104,7 +103,7 @@ def _from_command(reference: SecretRef) -> bytes:
             timeout=COMMAND_TIMEOUT,
         )
     except OSError as error:
-        complaint = f"cannot be run ({error.strerror}); install the program, or mend its name"
+        complaint = f"cannot be run ({error.strerror}); install the program, or fix its name"
     except subprocess.TimeoutExpired:
         complaint = f"did not come within {COMMAND_TIMEOUT}s; run the command yourself to see why"
     else:

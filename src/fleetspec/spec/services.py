@@ -1,4 +1,4 @@
-"""Settles an agent's services and a tenant's approvers, with their secrets."""
+"""Resolves an agent's services and a tenant's approvers, with their secrets."""
 
 from collections.abc import Iterable, Mapping
 
@@ -11,7 +11,7 @@ from fleetspec.spec.tree import KeyPath
 
 
 def find(context: Context, tenant: str, name: str) -> tuple[Service, KeyPath] | None:
-    """With the place where it is defined."""
+    """Return the tenant's or the fleet's service of that name, and its path in the spec."""
     if service := context.document.tenants[tenant].services.get(name):
         return service, ("tenants", tenant, "services", name)
     service = context.document.services.get(name)
@@ -19,7 +19,7 @@ def find(context: Context, tenant: str, name: str) -> tuple[Service, KeyPath] | 
 
 
 def credentials(service: Service, at: KeyPath) -> dict[str, tuple[Secret, KeyPath]]:
-    """By the ends of their files' names: `bearer` or OAuth's, then `header-0` and so on."""
+    """Return a service's secrets by file name: `bearer` or OAuth's, then `header-0` and so on."""
     written = {"bearer": (service.bearer, (*at, "bearer"))} if service.bearer else {}
     for key in ("client_secret", "refresh_token") if service.oauth else ():
         if secret := getattr(service.oauth, key):
@@ -31,7 +31,7 @@ def credentials(service: Service, at: KeyPath) -> dict[str, tuple[Secret, KeyPat
 
 
 def service_secrets(context: Context, tenant: str, names: Iterable[str]) -> Mapping[str, SecretRef]:
-    """By their paths in a release."""
+    """Return the services' credentials, by path in a release."""
     return frozen(
         (risk.credential_path(tenant, name, key), context.secret_text(*written, tenant))
         for name in names
@@ -52,7 +52,7 @@ def webhook_secrets(
 
 
 def approver_secrets(context: Context, tenant: str) -> Mapping[str, SecretRef]:
-    """By their paths in a release."""
+    """Return the approvers' webhooks and tokens, by path in a release."""
     found: dict[str, SecretRef] = {}
     for name, group in context.document.tenants[tenant].approvers.items():
         at = ("tenants", tenant, "approvers", name)

@@ -1,4 +1,4 @@
-"""Checks a tree against the models, and words what pydantic finds."""
+"""Checks a tree against the models, and turns pydantic's errors into messages."""
 
 import re
 from typing import Any
@@ -22,7 +22,7 @@ from fleetspec.spec.reader import is_garbled
 from fleetspec.spec.tree import Items, KeyPath, Map, Node, Source
 
 _GPU_KEY = re.compile(r"gpus?|accelerators?|nvidia.*", re.IGNORECASE)
-# Put in place of a broken required key, so that all beside it can still be checked.
+# These replace a broken required key, so that the keys beside it can still be checked.
 _STAND_INS: dict[KeyPath, Any] = {
     ("version",): "1",
     ("name",): "fleet",
@@ -45,12 +45,8 @@ class Report:
         self._damaged.update(path[:length] for length in range(len(path) + 1))
 
     def is_damaged(self, *path: str | int) -> bool:
-        """Whether something under the path was set aside. What then seems missing is not news."""
+        """Whether a malformed entry under the path was removed, so its absence needs no report."""
         return path in self._damaged
-
-    def raise_if_any(self) -> None:
-        if self.problems:
-            raise SpecError(self.problems)
 
 
 def check_shape(report: Report) -> Document:

@@ -1,4 +1,4 @@
-"""From a file's bytes to text, however an editor saved it."""
+"""Decodes a file to text, however an editor saved it."""
 
 import io
 import json

@@ -1,4 +1,4 @@
-"""Whether traffic to an address or a URL crosses a network unencrypted."""
+"""Tells whether traffic to an address or a URL crosses a network unencrypted."""
 
 import ipaddress
 from urllib.parse import urlsplit
@@ -12,7 +12,7 @@ def is_loopback(host: str) -> bool:
 
 
 def is_cleartext(url: str) -> bool:
-    """Whether it is an http:// URL away from loopback. Its user reports a malformed one."""
+    """Whether it is an http:// URL away from loopback. The caller reports a malformed URL."""
     try:
         parts = urlsplit(url.strip())
     except ValueError:

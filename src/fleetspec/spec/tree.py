@@ -1,5 +1,6 @@
 """A parsed spec: mappings and lists that remember where each entry was written."""
 
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from fleetspec.spec.problems import Position
@@ -26,15 +27,15 @@ class Items(list[Node]):
         self.positions: list[Position] = []
 
 
+@dataclass(frozen=True)
 class Source:
     """All of a fleet's files, merged."""
 
-    def __init__(self, root: Map, start: Position) -> None:
-        self.root = root
-        self.start = start
+    root: Map
+    start: Position
 
     def position(self, *path: str | int) -> Position:
-        """Where the path is written or, if it is not, the nearest entry that would hold it."""
+        """Return the position of the path, or else of the nearest entry that would hold it."""
         node: Node = self.root
         position = self.start
         for part in path:
@@ -49,7 +50,7 @@ class Source:
         return position
 
     def names(self, *path: str) -> set[str]:
-        """The keys written under a path, valid or not."""
+        """Return the keys written under a path, valid or not."""
         node: Node = self.root
         for part in path:
             node = node.get(part) if isinstance(node, Map) else None

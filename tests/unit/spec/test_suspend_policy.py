@@ -20,8 +20,10 @@ def test_unresponsive_after_reaches_the_host(written, seconds):
     assert config.suspend.unresponsive_after == seconds
 
 
-def test_the_default_unresponsive_after_is_not_rendered():
-    assert b"unresponsive_after" not in agent_file().content
+def test_a_spec_without_unresponsive_after_keeps_its_keys_and_their_order():
+    fields = msgspec.json.decode(agent_file().content)
+    assert tuple(fields) == AgentConfig.__struct_fields__
+    assert list(fields["suspend"]) == ["idle_after", "waiting_after", "wake_timeout", "verify_disk"]
 
 
 def test_a_short_unresponsive_after_is_refused():

@@ -1,4 +1,4 @@
-"""What every section of the format is built from."""
+"""The base class and field types that all sections of the format share."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar

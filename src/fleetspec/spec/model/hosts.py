@@ -99,9 +99,7 @@ class Guest(Section):
     """The guest's kernel and system drive, which are built from Debian packages."""
 
     mirror: Mirror | None = setting(None, "The Debian mirror to build from.")
-    revision: Text = setting(
-        "", "Free text. Change it to rebuild from the mirror's current packages."
-    )
+    revision: Text = setting("", "Any text. Change it to rebuild with the newest packages.")
 
 
 class Ssh(Section):
@@ -129,16 +127,16 @@ class Storage(Section):
 class Group(Section):
     """Hosts that share settings and are rolled out together."""
 
-    ssh: Ssh = setting({}, "Overrides the fleet's.")
-    storage: Storage = setting({}, "Overrides the fleet's.")
+    ssh: Ssh = setting({}, "Overrides the fleet's `ssh`.")
+    storage: Storage = setting({}, "Overrides the fleet's `storage`.")
     labels: Table[Label, Text] = setting({}, "Labels for all its hosts.")
 
 
 class Capacity(Section):
-    """What placement may use of a host."""
+    """The resources of a host that placement may use."""
 
-    vcpus: Annotated[int, whole(1, 4096)] = setting(REQUIRED, "No agent here has more.")
-    memory: Size = setting(REQUIRED, "Bounds each agent, and the sum of those that never sleep.")
+    vcpus: Annotated[int, whole(1, 4096)] = setting(REQUIRED, "The most for any one agent.")
+    memory: Size = setting(REQUIRED, "The most for one agent, and for all that never sleep.")
     disk: Size = setting(REQUIRED, "The size of the storage volume.")
 
 
@@ -146,14 +144,14 @@ class Host(Section):
     """A Linux server."""
 
     address: Address = setting(REQUIRED, "Its host name or IP address, for SSH.")
-    capacity: Capacity = setting(REQUIRED, "Its size.")
+    capacity: Capacity = setting(REQUIRED, "The resources that placement may use.")
     peer_address: Address | None = setting(
         None, "Where other hosts forward requests to it. By default, `address`."
     )
-    group: Name = setting(DEFAULT_GROUP, "Its one group.")
-    labels: Table[Label, Text] = setting({}, "For tenants to select it by.")
-    ssh: Ssh = setting({}, "Overrides the group's.")
-    storage: Storage = setting({}, "Overrides the group's.")
+    group: Name = setting(DEFAULT_GROUP, "The group that the host belongs to.")
+    labels: Table[Label, Text] = setting({}, "Labels by which tenants select hosts.")
+    ssh: Ssh = setting({}, "Overrides the group's `ssh`.")
+    storage: Storage = setting({}, "Overrides the group's `storage`.")
     host_key: PublicKey | None = setting(None, "Its public SSH key, in place of `known_hosts`.")
     kvm: Flag = setting(True, "`false` provisions a host that boots no guests.")
     price_month: Price | None = setting(None, "Overrides `prices.host_month`.")
@@ -167,7 +165,7 @@ class Host(Section):
 class Stage(Section):
     """One group's turn in a rollout."""
 
-    group: Name = setting(REQUIRED, "The group.")
+    group: Name = setting(REQUIRED, "The group's name.")
     batch: Batch = setting("100%", "Hosts in each wave. A percentage rounds down, to at least one.")
     soak: Duration = setting("0s", "How long each wave must stay healthy before the next starts.")
     max_failures: Count = setting(0, "Hosts that may fail, counted over the whole group.")
@@ -194,7 +192,7 @@ class Ingress(Section):
     )
     keep_alive: Interval = setting(
         f"{KEEP_ALIVE_SECONDS}s",
-        "How long an idle connection stays open. Keep it above a load balancer's own time.",
+        "How long an idle connection stays open. Keep it above a load balancer's idle timeout.",
     )
 
 
@@ -218,7 +216,7 @@ class Backup(Section):
     insecure: Flag = setting(False, "Allow an http:// `endpoint` away from loopback.")
     region: Name = setting("us-east-1", "The bucket's region.")
     access_key: Secret | None = setting(None, "The access key's id.")
-    secret_key: Secret | None = setting(None, "Its secret.")
+    secret_key: Secret | None = setting(None, "The access key's secret.")
     session_token: Secret | None = setting(
         None, "The token of a temporary key. Run `apply` with a new one before it expires."
     )
@@ -249,7 +247,7 @@ class Backup(Section):
 class Prices(Section):
     """Costs in any one currency. A month is 730 hours. A price left out is unknown, not 0."""
 
-    memory_gib_hour: Price | None = setting(None, "For a GiB of memory, awake for an hour.")
-    vcpu_hour: Price | None = setting(None, "For a vCPU, awake for an hour.")
-    storage_gib_month: Price | None = setting(None, "For a GiB stored for a month.")
-    host_month: Price | None = setting(None, "For owning one host for a month, all included.")
+    memory_gib_hour: Price | None = setting(None, "The price of a GiB of memory for an hour.")
+    vcpu_hour: Price | None = setting(None, "The price of a vCPU for an hour.")
+    storage_gib_month: Price | None = setting(None, "The price of a GiB stored for a month.")
+    host_month: Price | None = setting(None, "The total cost of one host for a month.")

@@ -51,16 +51,14 @@ class Debian(Section):
     )
     suite: Suite = setting("trixie", "The Debian release.")
     mirror: Mirror | None = setting(None, "The Debian mirror to build from.")
-    revision: Text = setting(
-        "", "Free text. Change it to rebuild from the mirror's current packages."
-    )
+    revision: Text = setting("", "Any text. Change it to rebuild with the newest packages.")
 
 
 class Registry(Section):
-    """How to reach an image's registry. Without a `username`, docker's or podman's login serves."""
+    """How to reach an image's registry. The default login is docker's or podman's."""
 
-    username: Login | None = setting(None, "Who logs in.")
-    password: Secret | None = setting(None, "Their password or token.")
+    username: Login | None = setting(None, "The user to log in as.")
+    password: Secret | None = setting(None, "That user's password or token.")
     ca: LocalPath | None = setting(None, "A private authority's certificate, in PEM.")
     insecure: Flag = setting(False, "Allow plain HTTP and any certificate, as on loopback.")
 
@@ -76,15 +74,17 @@ class Registry(Section):
 class Image(Section):
     """An agent's read-only file system, from either `debian` or `oci`."""
 
-    debian: Debian | None = setting(None, "A recipe. It needs `command`.")
+    debian: Debian | None = setting(None, "A build from Debian packages. It needs `command`.")
     oci: OciReference | None = setting(
         None, "A container image: `REGISTRY/NAME:TAG`, or an archive as `./PATH[:TAG]`."
     )
-    registry: Registry | None = setting(None, "For an `oci` image in a registry.")
+    registry: Registry | None = setting(None, "How to reach the `oci` image's registry.")
     command: Command | None = setting(
         None, "The program that serves HTTP, and its arguments. Replaces ENTRYPOINT and CMD."
     )
-    env: Table[EnvName, Text] = setting({}, "Environment variables. An agent's override them.")
+    env: Table[EnvName, Text] = setting(
+        {}, "Environment variables. An agent's `env` overrides them."
+    )
     workdir: GuestPath | None = setting(
         None, "Where the command starts. By default a container image's WORKDIR, or `/`."
     )

@@ -52,9 +52,11 @@ _STORE_KEYS: dict[str, tuple[set[str], set[str]]] = {
 class SuspendPolicy(Section):
     """When an agent sleeps."""
 
-    idle_after: IntervalOrNever = setting(REQUIRED, "Time with no request, hold or CPU work.")
+    idle_after: IntervalOrNever = setting(
+        REQUIRED, "Sleep after this long with no request, hold or CPU work."
+    )
     waiting_after: Interval | None = setting(
-        None, "Time spent only waiting on a service or approval."
+        None, "Sleep after only waiting this long for a service or an approval."
     )
     wake_timeout: Interval = setting("30s", "How long a wake may take.")
     verify_disk: Literal["changed", "always"] = setting(
@@ -66,11 +68,11 @@ class SuspendPolicy(Section):
 
 
 class Keep(Section):
-    """Which checkpoints survive pruning. One that any key selects is kept."""
+    """Which checkpoints survive pruning. A checkpoint is kept if any key selects it."""
 
-    within: Duration = setting("0s", "All that are younger than this.")
-    daily: Count = setting(0, "The newest of each day, for this many days.")
-    weekly: Count = setting(0, "The newest of each week, for this many weeks.")
+    within: Duration = setting("0s", "Keep all checkpoints younger than this.")
+    daily: Count = setting(0, "Keep the newest of each day, for this many days.")
+    weekly: Count = setting(0, "Keep the newest of each week, for this many weeks.")
 
     @model_validator(mode="after")
     def _keeps_something(self) -> Self:
@@ -82,16 +84,16 @@ class Keep(Section):
 class Drill(Section):
     """Trial restores, in a sandbox."""
 
-    every: Interval = setting(REQUIRED, "How often.")
+    every: Interval = setting(REQUIRED, "The time between drills.")
     sample: Sample = setting("100%", "The share of the agent's instances to try.")
 
 
 class SnapshotPolicy(Section):
     """Scheduled checkpoints."""
 
-    every: Interval | None = setting(None, "Skipped if the agent has not run since the last one.")
-    keep: Keep | None = setting(None, "Without it, nothing is pruned.")
-    drill: Drill | None = setting(None, "Proof that checkpoints restore.")
+    every: Interval | None = setting(None, "How often to checkpoint, if the agent has run since.")
+    keep: Keep | None = setting(None, "What pruning keeps. Without it, nothing is pruned.")
+    drill: Drill | None = setting(None, "Trial restores that test the checkpoints.")
 
 
 def _store_url(value: object) -> Secret | str:
@@ -114,16 +116,16 @@ class Store(Section):
         None, "For `postgres` and `pgvector`. It needs `{instance}` or `shared`.", alias="schema"
     )
     prefix: Text | None = setting(None, "For `redis`. It needs `{instance}` or `shared`.")
-    ref: Text | None = setting(None, "For `git`.")
+    ref: Text | None = setting(None, "For `git`: the branch, tag or commit.")
     insecure: Flag = setting(
         False, "For `git`: allow a secret `url` to be http:// away from loopback."
     )
     service: Name | None = setting(None, "For `mcp`: a service of that kind.")
-    capture: Command | None = setting(None, "For `command`.")
-    restore: Command | None = setting(None, "For `command`.")
-    fingerprint: Command | None = setting(None, "For `command`.")
+    capture: Command | None = setting(None, "For `command`: saves the store's data.")
+    restore: Command | None = setting(None, "For `command`: restores the saved data.")
+    fingerprint: Command | None = setting(None, "For `command`: prints a digest of the data.")
     erase: Command | None = setting(
-        None, "For `command`: at an erasure, and after a drill. Required unless it is `shared`."
+        None, "For `command`: runs at an erasure and after a drill. Required unless `shared`."
     )
     shared: Flag = setting(
         False,
@@ -162,9 +164,9 @@ class Store(Section):
 class Embedding(Section):
     """The model that made an index's vectors."""
 
-    name: Text = setting(REQUIRED, "The model.")
+    name: Text = setting(REQUIRED, "The model's name.")
     dimensions: Annotated[int, whole(1, 10**6)] = setting(REQUIRED, "The length of a vector.")
-    metric: Literal["cosine", "l2", "inner_product"] = setting("cosine", "The distance.")
+    metric: Literal["cosine", "l2", "inner_product"] = setting("cosine", "The distance metric.")
 
 
 class Models(Section):
@@ -195,7 +197,7 @@ ModelsLayer = Annotated[Models, _or_words(vm={}, none={})]
 
 
 class ConsistencyGroup(Section):
-    """What is captured and restored together. It states all five layers."""
+    """The state that is captured and restored together. All five layers are required."""
 
     consistency: Literal["application", "crash"] = setting(
         "application", "`application` quiesces the agent first."
@@ -214,8 +216,8 @@ class ActionReview(Section):
     max_changed_files: Count | None = setting(None, "The most files that may change.")
     otherwise: Literal["rollback", "sandbox", "ask"] | None = setting(
         None,
-        "What a breach leads to. By default a rollback, unless that would undo other callers' "
-        "work or the review could not be made: then a person is asked, or else it is quarantined.",
+        "What happens on a breach. The default is a rollback. If that would undo other callers' "
+        "work, or no review was possible, an approver is asked or the agent is quarantined.",
     )
 
 
@@ -229,23 +231,23 @@ class Approval(Section):
 class Tier(Section):
     """The precautions for one tier of risk."""
 
-    checkpoint: Literal["none", "vm", "group"] = setting("none", "What to capture first.")
-    review: ActionReview | None = setting(None, "Checked afterwards.")
-    approval: Approval | None = setting(None, "Needed first. The `critical` tier must have one.")
+    checkpoint: Literal["none", "vm", "group"] = setting("none", "What to capture beforehand.")
+    review: ActionReview | None = setting(None, "Limits that are checked after the action.")
+    approval: Approval | None = setting(None, "Who must approve first. `critical` requires it.")
 
 
 class Condition(Section):
     """A test of one argument."""
 
-    min: Number | None = setting(None, "Its least value.")
-    max: Number | None = setting(None, "Its greatest value.")
-    equals: Text | None = setting(None, "Its exact value.")
+    min: Number | None = setting(None, "The argument's lowest value.")
+    max: Number | None = setting(None, "The argument's highest value.")
+    equals: Text | None = setting(None, "The argument's exact value.")
 
 
 class RiskRule(Section):
-    """Gives a tier to the calls that match all its other keys."""
+    """A rule assigns a tier to the calls that match all its other keys."""
 
-    tier: TierName = setting(REQUIRED, "The tier.")
+    tier: TierName = setting(REQUIRED, "The tier of the matching calls.")
     service: Name | None = setting(None, "The service called.")
     kind: Literal["http", "model", "mcp", "guest"] | None = setting(
         None, "The service's kind, or `guest` for a tool that the agent runs itself."
@@ -265,14 +267,14 @@ class RiskPolicy(Section):
         REQUIRED, "Any of `low`, `medium`, `high` and `critical`."
     )
     default: TierName = setting("critical", "The tier of a call that no rule matches.")
-    rules: Many[RiskRule] = setting([], "The first that matches wins.")
+    rules: Many[RiskRule] = setting([], "The first rule that matches a call decides its tier.")
 
 
 class ReviewRule(Section):
-    """Makes `diff` warn or fail. Under a built-in rule's name, it overrides that rule's keys."""
+    """A rule makes `diff` warn or fail. One with a built-in rule's name overrides its keys."""
 
     flag: FlagName | None = setting(None, "The kind of change. A new rule needs it.")
     level: Literal["fail", "warn", "off"] = setting("warn", "`fail` makes `diff` exit 1.")
-    tenants: Many[Name] = setting([], "Only changes to these tenants' agents.")
-    over: Count = setting(0, "Only when more instances than this are affected, in all.")
+    tenants: Many[Name] = setting([], "Match only changes to these tenants' agents.")
+    over: Count = setting(0, "Match only if more instances than this are affected in all.")
     message: Text = setting("", "What to tell the reviewer.")

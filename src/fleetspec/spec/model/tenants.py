@@ -74,7 +74,7 @@ class Service(Section):
     kind: Literal["http", "model", "mcp"] = setting("http", "Its protocol.")
     url: Url = setting(REQUIRED, "Its base URL.")
     bearer: Secret | None = setting(None, "A bearer token.")
-    oauth: OAuth | None = setting(None, "In place of `bearer`, for tokens that expire.")
+    oauth: OAuth | None = setting(None, "Replaces `bearer` for tokens that expire.")
     headers: Table[Header, Secret] = setting({}, "Other credentials, by header.")
     plain_headers: Table[Header, HeaderValue] = setting(
         {}, "Headers that are not secret, such as an API version. They are not masked in replies."
@@ -110,19 +110,19 @@ class Service(Section):
 class Hooks(Section):
     """Commands that run in the guest."""
 
-    quiesce: Command | None = setting(None, "Before a capture.")
+    quiesce: Command | None = setting(None, "Runs before a capture.")
     after_restore: Command | None = setting(
-        None, "After a wake, restore or fork, and at each `wake` time."
+        None, "Runs after a wake, restore or fork, and at each `wake` time."
     )
     verify: Command | None = setting(
-        None, "Then, and in drills. It must pass for requests to flow."
+        None, "Runs after `after_restore`, and in drills. Requests are served only if it passes."
     )
 
 
 class PerUser(Section):
     """One instance for each user, made on that user's first request."""
 
-    max: Annotated[int, whole(1, 10**7)] = setting(REQUIRED, "The most instances.")
+    max: Annotated[int, whole(1, 10**7)] = setting(REQUIRED, "The maximum number of instances.")
     expire_after: Interval | None = setting(None, "Erase an instance unused for this long.")
 
 
@@ -144,7 +144,7 @@ class Limits(Section):
 
 
 class Blueprint(Section):
-    """An agent's settings. Overriding merges `env`, `secrets`, `hooks` and `limits` alone."""
+    """An agent's settings. `extends` merges only `env`, `secrets`, `hooks` and `limits`."""
 
     extends: Name | None = setting(None, "A blueprint to start from.")
     image: Name | None = setting(None, "One of `images`. Every agent needs one.")
@@ -156,15 +156,12 @@ class Blueprint(Section):
     disk: GuestSize = setting("2GiB", "The sparse, writable disk. It can grow but not shrink.")
     port: Port = setting(8080, "Where the agent serves HTTP.")
     health: HttpPath | None = setting(None, "A path that answers once the agent is ready.")
-    env: Table[EnvName, Text] = setting(
-        {}, "Environment variables. `FLEETSPEC_` names are reserved."
-    )
+    env: Table[EnvName, Text] = setting({}, "Environment variables. `FLEETSPEC_*` is reserved.")
     secrets: Table[Variable, Secret] = setting({}, "Secrets to hand to the guest, by name.")
     persist: Many[PersistPath] | None = setting(
-        None,
-        "The only paths that survive a change of image. By default, all that the agent made does.",
+        None, "The paths that survive a change of image. By default, all of the agent's files do."
     )
-    hooks: Hooks = setting({}, "Commands around sleeps and restores.")
+    hooks: Hooks = setting({}, "Commands that run around sleeps and restores.")
     suspend: Name = setting(DEFAULT_SUSPEND, "One of `suspend_policies`.")
     snapshots: Name | None = setting(
         None, "One of `snapshot_policies`, or `none`. By default, daily and without drills."
@@ -172,10 +169,8 @@ class Blueprint(Section):
     on_incompatible: Literal["refuse", "cold_boot"] = setting(
         "refuse", "What to do when the saved memory cannot be restored on the host."
     )
-    protect: Flag = setting(
-        False, "No apply may destroy its instances, or make them expire sooner."
-    )
-    per_user: PerUser | None = setting(None, "In place of `count`.")
+    protect: Flag = setting(False, "Stop `apply` from destroying instances or shortening expiry.")
+    per_user: PerUser | None = setting(None, "One instance for each user, in place of `count`.")
     egress: Many[Egress] = setting([], "Names or networks that it may connect to.")
     limits: Limits = setting({}, "Its disk and network rates.")
     wake: Many[Cron] = setting([], "When to wake it, in UTC.")
@@ -187,16 +182,14 @@ class Blueprint(Section):
 class Agent(Blueprint):
     """An agent takes every key of a blueprint, and one more."""
 
-    renamed_from: OneOrMany[Name] = setting(
-        [], "Earlier names in this tenant, whose state it keeps."
-    )
+    renamed_from: OneOrMany[Name] = setting([], "Earlier names, whose state the agent keeps.")
 
 
 class Selector(Section):
     """The hosts that match every key given."""
 
-    group: OneOrMany[Name] = setting([], "In one of these groups.")
-    labels: Table[Label, Text] = setting({}, "With all these labels.")
+    group: OneOrMany[Name] = setting([], "The host is in one of these groups.")
+    labels: Table[Label, Text] = setting({}, "The host has all of these labels.")
 
 
 class Budget(Section):
@@ -204,9 +197,9 @@ class Budget(Section):
 
     instances: Count | None = setting(None, "Instances, awake or asleep.")
     awake: Count | None = setting(None, "Instances awake at once.")
-    memory: Size | None = setting(None, "Memory of those awake.")
-    storage: Size | None = setting(None, "Disks and snapshots.")
-    model_tokens_per_day: Count | None = setting(None, "Through `model` services, each UTC day.")
+    memory: Size | None = setting(None, "The total memory of awake instances.")
+    storage: Size | None = setting(None, "The total size of disks and snapshots.")
+    model_tokens_per_day: Count | None = setting(None, "Tokens of `model` services per UTC day.")
 
 
 class Client(Section):
@@ -221,8 +214,8 @@ class Client(Section):
 class Approver(Section):
     """A person who may approve actions."""
 
-    public_key: PublicKey | None = setting(None, "For signed approvals.")
-    token: Secret | None = setting(None, "For the approval page.")
+    public_key: PublicKey | None = setting(None, "The SSH key that signs the person's approvals.")
+    token: Secret | None = setting(None, "The person's token for the approval page.")
 
     @model_validator(mode="after")
     def _can_prove_identity(self) -> Self:
@@ -232,7 +225,7 @@ class Approver(Section):
 
 
 class Notify(Section):
-    """Where to send word."""
+    """A webhook that receives notifications."""
 
     webhook: Secret = setting(REQUIRED, "The URL to post to.")
     format: WebhookFormat = setting(
@@ -251,9 +244,9 @@ class Notify(Section):
 
 
 class Approvers(Section):
-    """People of whom any one may approve."""
+    """A group of people. Any one of them may approve."""
 
-    members: Table[Name, Approver] = setting(REQUIRED, "By name.")
+    members: Table[Name, Approver] = setting(REQUIRED, "The people, by name.")
     notify: Notify | None = setting(None, "Where approvals are announced.")
 
 
@@ -261,12 +254,13 @@ class Tenant(Section):
     """An owner of agents. Snapshots and forks never cross between tenants."""
 
     key: OneOrMany[Secret] = setting(
-        REQUIRED,
-        "Seals its snapshots; 32+ random characters. While rotating, a list, newest first.",
+        REQUIRED, "The snapshot key, of 32+ random characters. To rotate, list the newest first."
     )
     hosts: Selector = setting({}, "Where its agents may be placed. By default, anywhere.")
-    agents: Table[Name, Agent] = setting({}, "By name.")
-    budget: Budget | None = setting(None, "Its limits.")
-    clients: Table[Name, Client] = setting({}, "By name. They need `ingress`.")
-    approvers: Table[Name, Approvers] = setting({}, "By name.")
+    agents: Table[Name, Agent] = setting({}, "The tenant's agents.")
+    budget: Budget | None = setting(None, "The tenant's limits.")
+    clients: Table[Name, Client] = setting(
+        {}, "Applications that call agents. They need `ingress`."
+    )
+    approvers: Table[Name, Approvers] = setting({}, "Groups of people who approve actions.")
     services: Table[Name, Service] = setting({}, "Services for this tenant alone.")

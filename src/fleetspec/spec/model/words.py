@@ -1,4 +1,4 @@
-"""Names, paths and addresses. What reaches a path, a unit or a command line is kept plain."""
+"""Names, paths and addresses. Those that reach a path, a unit or a command are restricted."""
 
 import ipaddress
 import posixpath
@@ -111,15 +111,11 @@ def parse_url(text: str, schemes: tuple[str, ...] = ("https", "http")) -> str:
     return text
 
 
-def split_egress(text: str) -> egress.Rule:
+def _egress(text: str) -> str:
     try:
-        return egress.parse(text)
+        target, port = egress.parse(text)
     except ValueError as error:
         raise ValueError(f"{shown(text)} {error}") from None
-
-
-def _egress(text: str) -> str:
-    target, port = split_egress(text)
     if isinstance(target, str):
         what = "the host itself" if target == "localhost" else None
     else:
@@ -136,21 +132,10 @@ def _command(value: Any) -> Any:
 
 
 Text = Annotated[str, scalar(str, "text", type=["string", "number", "boolean"])]
-Name = Annotated[
-    str,
-    matching(
-        r"[a-z0-9][a-z0-9_-]{0,62}",
-        "name",
-        "use up to 63 lower-case letters, digits, - and _, starting with a letter or digit",
-    ),
-]
+_NAME_ADVICE = "use up to 63 lower-case letters, digits, {}- and _, starting with a letter or digit"
+Name = Annotated[str, matching(r"[a-z0-9][a-z0-9_-]{0,62}", "name", _NAME_ADVICE.format(""))]
 HostName = Annotated[
-    str,
-    matching(
-        r"[a-z0-9][a-z0-9_.-]{0,62}",
-        "name",
-        "use up to 63 lower-case letters, digits, dots, - and _, starting with a letter or digit",
-    ),
+    str, matching(r"[a-z0-9][a-z0-9_.-]{0,62}", "name", _NAME_ADVICE.format("dots, "))
 ]
 Label = Annotated[
     str, matching(r"[A-Za-z0-9][A-Za-z0-9_./-]{0,127}", "label", "use letters, digits and _ . / -")

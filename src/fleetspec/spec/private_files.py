@@ -17,7 +17,7 @@ def real(path: Path) -> Path:
 
 
 def secret_files(context: Context) -> set[Path]:
-    """Those of every tenant, and of definitions that nothing uses yet."""
+    """Return every tenant's secret files, and those of definitions that nothing uses yet."""
     tenants = list(context.document.tenants)
     written = {
         file.replace(TENANT, tenant)
@@ -34,7 +34,7 @@ def own_files(path: Path, directory: Path) -> set[Path]:
 
 
 def within(files: Iterable[Path], written: Path, located: Path) -> set[Path]:
-    """Those in a copied folder, which an earlier revision may read from another place."""
+    """Return the files inside a copied folder, which an old revision has at `located`."""
     written, located = real(written), real(located)
     return {
         located / file.relative_to(folder)

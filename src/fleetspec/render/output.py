@@ -9,7 +9,7 @@ from pathlib import Path
 from fleetspec.errors import UsageError
 from fleetspec.render.desired import File
 
-# In each host's directory: the files there that are ours.
+# This file in each host's directory lists the files that render wrote there.
 RECORD = ".rendered"
 _HEADER = "fleetspec render 1"
 
@@ -40,7 +40,7 @@ def _recorded(root: Path) -> set[str] | None:
 
 
 def _directories(paths: Collection[str]) -> list[str]:
-    """All that hold the paths, each before those inside it."""
+    """Return the directories that hold the paths, parents first."""
     found = set()
     for path in paths:
         while (path := path.rpartition("/")[0]) and path not in found:
@@ -97,7 +97,7 @@ def _update(root: Path, files: Mapping[str, File], recorded: set[str]) -> None:
 
 
 def _keep_or_remove(path: str, file: File) -> bool:
-    """Whether the file is already right. Writing over it would reach its hard links too."""
+    """Return True if the file is right, or else remove it: a write would reach its hard links."""
     with contextlib.suppress(FileNotFoundError):
         with open(path, "rb") as existing:
             mode = stat.S_IMODE(os.fstat(existing.fileno()).st_mode)

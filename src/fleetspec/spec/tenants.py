@@ -1,4 +1,4 @@
-"""Settles each agent: its blueprints, its references, and whether any host could run it."""
+"""Resolves tenants and agents: blueprints, references, and whether a host can run each agent."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,9 +8,9 @@ from fleetspec.contract.host import Hooks, Limits
 from fleetspec.spec.context import TENANT, Context, frozen, written
 from fleetspec.spec.fleet import Agent, Client, Host, Image, Tenant
 from fleetspec.spec.groups import check_prefixes, resolve_stores
+from fleetspec.spec.hosts import select_hosts
 from fleetspec.spec.model import tenants as model
 from fleetspec.spec.model.quantities import format_size
-from fleetspec.spec.resolve_hosts import select_hosts
 from fleetspec.spec.resolve_policies import Policies, default_snapshots
 from fleetspec.spec.services import approver_secrets, service_secrets
 from fleetspec.spec.tree import KeyPath
@@ -24,9 +24,9 @@ class _Settings:
 
     values: dict[str, Any]
     origins: dict[str, KeyPath] = field(default_factory=dict)
-    sound: bool = True  # false if an error elsewhere may have taken a key away
+    intact: bool = True  # false if an error elsewhere may have taken a key away
 
-    def overridden(self, given: model.Blueprint, at: KeyPath, *, sound: bool) -> "_Settings":
+    def overridden(self, given: model.Blueprint, at: KeyPath, *, intact: bool) -> "_Settings":
         own = written(given)
         origins = {name: (*at, name) for name in own}
         if "env" in own:
@@ -34,13 +34,11 @@ class _Settings:
         if "secrets" in own:
             placed = {name: (s, (*at, "secrets", name)) for name, s in given.secrets.items()}
             own["secrets"] = self.values["secrets"] | placed
-        if "hooks" in own:
-            own["hooks"] = self.values["hooks"].model_copy(update=written(given.hooks))
-        if "limits" in own:
-            own["limits"] = self.values["limits"].model_copy(update=written(given.limits))
+        for key in own.keys() & {"hooks", "limits"}:
+            own[key] = self.values[key].model_copy(update=written(own[key]))
         if given.count or given.per_user:
             own |= {"count": given.count, "per_user": given.per_user}
-        return _Settings(self.values | own, self.origins | origins, self.sound and sound)
+        return _Settings(self.values | own, self.origins | origins, self.intact and intact)
 
 
 class TenantResolver:
@@ -58,7 +56,7 @@ class TenantResolver:
         self.images = images
         self.policies = policies
         self.defaults = _Settings(dict(model.Agent()))
-        self.broken = _Settings(self.defaults.values, sound=False)
+        self.broken = _Settings(self.defaults.values, intact=False)
         self.blueprints: dict[str, _Settings] = {}
         self.selections: dict[object, tuple[str, ...]] = {}
         self.instances = 0
@@ -101,7 +99,7 @@ class TenantResolver:
         for key, section, known in references:
             if name := getattr(given, key):
                 self.context.look_up(section, known, name, (*at, key))
-        return base.overridden(given, at, sound=not self.report.is_damaged(*at))
+        return base.overridden(given, at, intact=not self.report.is_damaged(*at))
 
     def tenant(self, name: str, given: model.Tenant) -> Tenant:
         at = ("tenants", name)
@@ -140,15 +138,13 @@ class TenantResolver:
         settings = self.settings(owner.agents[name], at, ())
         values = dict(settings.values)
         del values["extends"]
-        if values["image"] is None and settings.sound:
+        if values["image"] is None and settings.intact:
             self.report.add(at, f"{tenant}/{name} has no `image`; name one of `images`")
         image = self.images.get(values["image"])
         env = {**(image.env if image else {}), **values["env"]}
         for variable in env.keys() & values["secrets"].keys():
-            self.report.add(
-                values["secrets"][variable][1],
-                f"`{variable}` is in both `env` and `secrets`; keep one",
-            )
+            _, place = values["secrets"][variable]
+            self.report.add(place, f"`{variable}` is in both `env` and `secrets`; keep one")
         services = self.document.services | owner.services if values["services"] else {}
         values.update(
             env=frozen((key, value.replace(TENANT, tenant)) for key, value in env.items()),
@@ -169,7 +165,7 @@ class TenantResolver:
         )
         agent = Agent(tenant=tenant, name=name, **values)
         self.check_services(agent, settings, at)
-        if settings.sound and hosts and not self.report.is_damaged("hosts"):
+        if settings.intact and hosts and not self.report.is_damaged("hosts"):
             self.check_fit(agent, hosts, settings, at)
         before, self.instances = self.instances, self.instances + (agent.count or 1)
         if before <= model.MAX_INSTANCES < self.instances:
@@ -184,14 +180,13 @@ class TenantResolver:
             known = names("services") | names("tenants", agent.tenant, "services")
             for service in used:
                 self.context.expect(service, known, "services", place)
-            if not settings.values["risk"] and settings.sound:
+            if not settings.values["risk"] and settings.intact:
                 self.report.add(place, f"{agent.id} has services but no risk policy; add `risk`")
-        if not settings.sound:
+        if not settings.intact:
             return
+        approvers = names("tenants", agent.tenant, "approvers")
         for tier in agent.risk.tiers.values() if agent.risk else ():
-            if tier.approval and tier.approval.by not in names(
-                "tenants", agent.tenant, "approvers"
-            ):
+            if tier.approval and tier.approval.by not in approvers:
                 self.report.add(
                     at,
                     f"the risk policy of {agent.id} needs approval by `{tier.approval.by}`; "
@@ -204,33 +199,27 @@ class TenantResolver:
         if any(self.hosts[name].can_run(agent) for name in names):
             return
         hosts = [self.hosts[name] for name in names]
+        cause = "none has its vcpus, memory and disk together"
         for resource, spell in (("memory", format_size), ("vcpus", str), ("disk", format_size)):
             most, largest = max((getattr(host.capacity, resource), host.name) for host in hosts)
-            if getattr(agent, resource) > most:
-                self.report.add(
-                    settings.origins.get(resource, at),
-                    f"{agent.id} fits no host: it asks for {spell(getattr(agent, resource))} of "
-                    f"{resource} and the largest, {largest}, has {spell(most)}; "
-                    "ask for less, or add a larger host",
-                )
-                return
-        self.report.add(
-            at,
-            f"{agent.id} fits no host: none has its vcpus, memory and disk together; "
-            "ask for less, or add a larger host",
-        )
+            if (wanted := getattr(agent, resource)) > most:
+                asked = f"it asks for {spell(wanted)} of {resource}"
+                cause = f"{asked} and the largest, {largest}, has {spell(most)}"
+                at = settings.origins.get(resource, at)
+                break
+        self.report.add(at, f"{agent.id} fits no host: {cause}; ask for less, or add a larger host")
 
     def check_names(self, tenant: str, given: model.Tenant) -> None:
         at = ("tenants", tenant)
         agents = self.report.source.names(*at, "agents")
-        heirs: dict[str, str] = {}
+        new_names: dict[str, str] = {}
         for name, agent in given.agents.items():
             place = (*at, "agents", name, "renamed_from")
             for earlier in agent.renamed_from:
                 if earlier in agents:
                     self.report.add(place, f"`{earlier}` is still an agent; remove one of the two")
-                elif heirs.setdefault(earlier, name) != name:
-                    message = f"`{heirs[earlier]}` is renamed from `{earlier}` too; keep one"
+                elif new_names.setdefault(earlier, name) != name:
+                    message = f"`{new_names[earlier]}` is renamed from `{earlier}` too; keep one"
                     self.report.add(place, message)
         for name, client in given.clients.items():
             for allowed in client.agents:

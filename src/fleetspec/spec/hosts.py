@@ -1,4 +1,4 @@
-"""Settles each host's settings, the rollout and the Firecracker release."""
+"""Resolves each host's settings, the rollout and the Firecracker release."""
 
 import ipaddress
 from collections.abc import Mapping
@@ -7,11 +7,14 @@ from typing import Any
 
 from fleetspec.spec import releases
 from fleetspec.spec.context import Context, frozen, written
+from fleetspec.spec.conversion import by_name
 from fleetspec.spec.fleet import Firecracker, Host, Ingress, Ssh
 from fleetspec.spec.model import hosts as model
 from fleetspec.spec.model.tenants import Selector
 from fleetspec.spec.problems import shown, suggest
 from fleetspec.spec.tree import KeyPath
+
+_SSH_FILES = ("key", "known_hosts")
 
 
 def resolve_firecracker(context: Context) -> Firecracker:
@@ -51,22 +54,16 @@ def resolve_hosts(context: Context) -> Mapping[str, Host]:
             report.mark_damaged(("hosts", name))
             group = model.Group()
         ssh = written(document.ssh, group.ssh, given.ssh)
-        files: dict[str, Any] = {
-            key: context.local_path(ssh[key]) for key in ("key", "known_hosts") if ssh.get(key)
-        }
-        host = Host(
+        files: dict[str, Any] = {k: context.local_path(ssh[k]) for k in _SSH_FILES if ssh.get(k)}
+        host = by_name(
+            Host,
+            given,
             name=name,
-            address=given.address,
             peer_address=given.peer_address or given.address,
-            group=given.group,
             labels=frozen((group.labels | given.labels).items()),
-            capacity=given.capacity,
             ssh=Ssh(**(ssh | files)),
             ssh_as_written=frozen(ssh.items()),
             storage=document.storage.model_copy(update=written(group.storage, given.storage)),
-            host_key=given.host_key,
-            kvm=given.kvm,
-            state=given.state,
             price_month=usual_price if given.price_month is None else given.price_month,
         )
         endpoint = (host.address.lower(), host.ssh.port or 22, host.ssh.jump)
@@ -168,6 +165,6 @@ def resolve_ingress(context: Context) -> Ingress | None:
     near = (given.port + step for step in (1, 2, -1, -2))
     peer_port = given.peer_port or next(p for p in near if p not in taken and p < 2**16)
     if given.tls is None:
-        return Ingress(given.address or "127.0.0.1", given.port, None, peer_port, given.keep_alive)
+        return by_name(Ingress, given, address=given.address or "127.0.0.1", peer_port=peer_port)
     cert, key = (context.secret(secret, ("ingress", "tls", name)) for name, secret in given.tls)
-    return Ingress(given.address, given.port, (cert, key), peer_port, given.keep_alive)
+    return by_name(Ingress, given, tls=(cert, key), peer_port=peer_port)
