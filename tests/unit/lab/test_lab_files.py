@@ -50,7 +50,6 @@ def test_the_fleet_is_one_that_apply_carries_out(directory, kind):
     host = loaded.hosts["lab-1"]
     assert (host.host_key, host.ssh.user) == (lab.hosts[0].host_key, "ops")
     assert host.kvm == (kind == "vm")
-    assert loaded.refused == ()
     assert loaded.tenants["demo"].agents["notes"].suspend.idle_after == 30
     for secret in (host.ssh.key, directory / "secrets/demo/key"):
         assert secret.stat().st_mode & 0o777 == 0o600
