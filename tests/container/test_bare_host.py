@@ -122,7 +122,7 @@ def test_every_missing_secret_is_named_before_anything_changes(bare):
 
 @pytest.mark.full
 def test_without_a_terminal_it_needs_yes(bare):
-    assert "give --yes" in fails(bare, "apply", status=2, input="yes\n")
+    assert "add --yes" in fails(bare, "apply", status=2, input="yes\n")
     assert not (bare.directory / "fleet.lock").exists()
 
 
