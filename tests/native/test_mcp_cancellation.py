@@ -84,7 +84,7 @@ def test_a_call_that_is_cancelled_before_it_is_in_the_ledger_is_withdrawn(
     connection = site.open("POST", "/crm", call(1), session("a"))
     site.scheduler.do(arrived.wait())
     if hangs_up:
-        (open_call,) = site._gateway._desk(site.instance).calls.values()
+        (open_call,) = site._gateway._open(site.instance).calls.values()
         connection.close()
         eventually(lambda: open_call.abandoned)
     else:
