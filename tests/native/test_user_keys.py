@@ -196,7 +196,8 @@ def test_an_upgrade_rewrites_the_rows_of_users_who_were_erased_before_it(tmp_pat
         rows = database.execute("SELECT row FROM audit ORDER BY at")
         before = [msgspec.json.decode(row, type=control.AuditEvent) for (row,) in rows]
     with contextlib.closing(Scheduler(directory / "release")) as scheduler:
-        assert scheduler.do(anonymization.purge(scheduler.host)) == []
+        manager = scheduler.host
+        assert scheduler.do(anonymization.purge(manager.audit, manager.ledger)) == []
         after = scheduler.call(control.AUDIT)
         ann = scheduler.call(control.INSTANCE, instance=released.ANN).id
         assert not any(b"eve@" in path.read_bytes() for path in storage.glob("*.db*"))

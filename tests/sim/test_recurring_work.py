@@ -12,7 +12,6 @@ from fleetspec.scheduler.state import database
 from tests.support import specs
 
 ANN = "sales/clerk/ann"
-HOUR = 3600
 
 
 def spec(every="1h", keep="2h", **agent):
@@ -62,12 +61,14 @@ def checkpoints(sim):
     return [info for info in sim.call(control.SNAPSHOTS, instance=ANN) if info.kind == "checkpoint"]
 
 
-def test_no_round_reads_a_sleeper_again(simulate, decoded):
+def test_no_round_reads_a_sleeper_again(simulate, decoded, monkeypatch):
+    monkeypatch.setattr(collector, "_EVERY_SECONDS", 100)
+    monkeypatch.setattr(scrubber, "_ROUND_SECONDS", 100)
     sim = simulate(spec())
-    add_sleepers(sim, 300)
-    sim.advance(HOUR / 2)
+    add_sleepers(sim, 100)
+    sim.advance(200)
     decoded.clear()
-    sim.advance(2 * HOUR)
+    sim.advance(610)
     assert decoded.total() == 0
 
 
@@ -135,3 +136,16 @@ def test_a_round_that_raises_shows_in_status(simulate, monkeypatch, owner, name,
     sim.advance(610)
     expected = f"its {shown} of sales/clerk failed"
     assert any(line.startswith(expected) for line in sim.call(control.STATUS).problems)
+
+
+def test_a_reload_reads_only_changed_rows_unless_the_agent_is_dropped(simulate, decoded):
+    sim = simulate(spec())
+    add_sleepers(sim, 100)
+    sim.advance(100)
+    decoded.clear()
+    sim.apply(spec(env={"MODE": "b"}))
+    assert decoded.total() < 10
+    sim.apply(specs.document({"other": {}}))
+    assert "and 96 more instances" in str(sim.call(control.STATUS).problems)
+    sim.apply(spec())
+    assert "no longer in the spec" not in str(sim.call(control.STATUS).problems)

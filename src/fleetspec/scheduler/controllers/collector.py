@@ -93,7 +93,7 @@ def collect_shared(manager: InstanceManager) -> None:
         if directory.name not in needed and time.time() - directory.stat().st_mtime > _GRACE:
             manager.storage.discard(directory)
         elif directory.name in needed or (directory / templates.RECORD).exists():
-            # An unreadable record raises, since then nobody knows what may go.
+            # An unreadable record raises, because its artifacts are then unknown.
             template = templates.read(directory)
             needed |= {template.firecracker, template.guest, template.image}
     if applying.holder() is not None:

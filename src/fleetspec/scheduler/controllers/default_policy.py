@@ -1,4 +1,4 @@
-"""What a host tracks for the agents that have the default snapshot policy."""
+"""Tracks when agents got the default snapshot policy, and when it pauses for lack of space."""
 
 import logging
 import time

@@ -1,4 +1,4 @@
-"""Putting busy agents to sleep before the host's storage or memory runs out, and waking them later.
+"""Puts busy agents to sleep before the host's storage or memory runs out, and wakes them later.
 
 A full volume fails every tenant's writes, and the kernel kills a VM when memory runs out. A sleep
 loses only the agent's open connections, so it is the smaller harm.
@@ -41,7 +41,7 @@ class Relief:
         self._retry_at: weakref.WeakKeyDictionary[RunningVm, float] = weakref.WeakKeyDictionary()
 
     async def evict_idle(self) -> None:
-        """Guests grow after they were admitted, and budgets get lowered."""
+        """Put idle agents to sleep when guests have grown, or a budget was lowered."""
         manager = self._manager
         is_cramped = manager.storage.free_and_total()[0] < manager.reserve()
         manager.spares.drop(older_than=0 if is_cramped else spares.KEPT_SECONDS)
@@ -53,14 +53,13 @@ class Relief:
                 if not await capacity.evict_one(manager, usage.up(manager, name)):
                     break
 
-    async def relieve_storage(self) -> list[asyncio.Task[None]]:
-        """Starts the sleep of every growing guest at once, since one that waits goes on writing."""
+    async def relieve_storage(self) -> None:
+        """Start the sleep of every growing guest at once, since one that waits goes on writing."""
         manager = self._manager
         free, reserve = manager.storage.free_and_total()[0], manager.reserve()
         if free >= reserve:
             self._baselines.clear()
-            return []
-        sleeps = []
+            return
         for instance, vm in self._candidates():
             try:
                 taken = _storage_taken(manager, instance, vm)
@@ -71,11 +70,10 @@ class Relief:
             is_growing = taken - self._baselines.setdefault(vm, taken) >= GROWTH_BYTES
             is_spared = instance.inspectors and free >= reserve // 4
             if is_growing and not is_spared:
-                sleeps.append(self._displace(instance, vm, displacement.STORAGE))
-        return sleeps
+                self._displace(instance, vm, displacement.STORAGE)
 
     async def relieve_memory(self) -> None:
-        """Saves one guest at a time, the largest first, so that no more sleep than must."""
+        """Save one guest at a time, the largest first, so that no more sleep than must."""
         while budgets.is_out_of_memory(*self._manager.vmm.memory()):
             if not (candidates := self._candidates()):
                 return
@@ -84,7 +82,7 @@ class Relief:
             await asyncio.wait([saving], timeout=_SAVE_SECONDS)
 
     async def bring_back(self) -> None:
-        """They were working, so no request may come to wake them."""
+        """Wake the displaced agents, whose work may go on without any request."""
         manager = self._manager
         for instance in displacement.displaced(manager):
             # After a failed wake, `status` has the cause and the next request tries again.
@@ -131,7 +129,7 @@ async def _displace(
 
 
 def _storage_taken(manager: InstanceManager, instance: Instance, vm: RunningVm) -> int:
-    """A count that rises when the guest takes space on the volume."""
+    """Return a count that rises when the guest takes space on the volume."""
     if not manager.storage.reflinks:
         return instance.disk.stat().st_blocks * 512
     # Overwriting a block that is shared with a template takes space without growing the file.

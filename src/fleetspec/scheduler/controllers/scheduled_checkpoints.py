@@ -27,7 +27,7 @@ async def _attempt(manager: InstanceManager, instance: LockedInstance) -> tuple[
     # An instance without memory has nothing to quiesce, and that loss was reported already.
     if saved.consistency == "crash" and saved.template and _expects_quiescing(config):
         cause = saved.note or "it has no `quiesce` hook or callback"
-        remedy = "mend that, or set `consistency: crash`" if config.group else "mend that"
+        remedy = "fix that, or set `consistency: crash`" if config.group else "fix that"
         text = f"its last scheduled checkpoint is only crash-consistent: {cause}; {remedy}"
         return "checkpoint not quiesced", text
     return None

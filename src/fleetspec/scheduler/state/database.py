@@ -73,7 +73,7 @@ class Database(Sqlite):
             weakref.WeakSet
         )
 
-    def _take_stock(self) -> None:
+    def _load(self) -> None:
         self._writer.executescript(_ADDITIONS)
         highest = self._reader.execute("SELECT max(uid) FROM instances").fetchone()[0]
         self._last_uid: int = highest or FIRST_UID

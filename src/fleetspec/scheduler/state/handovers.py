@@ -1,4 +1,4 @@
-"""Units that have changed hosts since the release was written. Here a move is decided."""
+"""Stores the units that changed hosts since the release was written. Its write commits a move."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -31,12 +31,12 @@ class Handovers:
             raise OperationError("damaged", message) from None
 
     def commit(self, owners: Mapping[str, str]) -> None:
-        """It blocks, so that nothing happens between a check and this."""
+        """Write the owners. It blocks, so that nothing changes after the caller's last check."""
         files.replace(self._path, msgspec.json.encode(_File(owners=dict(owners))))
         self.owners = dict(owners)
 
     def over(self, release: Release) -> Release:
-        """The release, as if it had been written after them."""
+        """Return the release with the new owners in it."""
         by_agent: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
         for unit, owner in self.owners.items():
             tenant, agent, key = [*unit.split("/"), ""][:3]

@@ -1,4 +1,4 @@
-"""What agents did to the world. It is a file of its own, and no restore touches it."""
+"""Stores agents' actions on outside services, in a file of its own that no restore touches."""
 
 import asyncio
 import time
@@ -47,7 +47,7 @@ class Ledger(Sqlite):
         self._changed = asyncio.Event()
         super().__init__(path, _MIGRATIONS, "and check by hand what was under way")
 
-    def _take_stock(self) -> None:
+    def _load(self) -> None:
         self.open: dict[str, Action] = {}
         self._open_by_instance: dict[str, dict[str, Action]] = {}
         for action in self._actions("is_open"):
@@ -76,7 +76,7 @@ class Ledger(Sqlite):
         return list(self._open_by_instance.get(instance_id, {}).values())
 
     def alike(self, family: str, fingerprint: str) -> list[Action]:
-        """The latest, newest first."""
+        """Return the family's latest actions with that fingerprint, newest first."""
         where = "family = ? AND fingerprint = ? ORDER BY created DESC LIMIT 200"
         return self._actions(where, family, fingerprint)
 
@@ -87,12 +87,12 @@ class Ledger(Sqlite):
         return tuple(self._actions("instance_id = ? ORDER BY created, id", instance_id))
 
     def stamp(self, instance_id: str) -> object:
-        """Changes with the instance's rows."""
+        """Return a value that changes whenever the instance's rows do."""
         query = "SELECT count(*), max(created) FROM actions WHERE instance_id = ?"
         return self._reader.execute(query, (instance_id,)).fetchone(), self.open_of(instance_id)
 
     def search(self, query: Query) -> list[Action]:
-        """The newest that match, oldest first."""
+        """Return the newest actions that match, oldest first."""
         name = query.instance or ""
         within = f"{name}/" if name.count("/") < 2 else None  # a key may itself hold a slash
         where = f"{'1' if query.closed else 'is_open'} AND "
@@ -111,12 +111,12 @@ class Ledger(Sqlite):
         return self._tokens[tenant, int(time.time() // _DAY)]
 
     async def add(self, action: Action) -> Action:
-        """On the disk when it returns, as with `change`."""
+        """Store an action. As with `change`, it is on the disk when this returns."""
         async with self._changing:
             return await self._save(action)
 
     async def change(self, action_id: str, of: Collection[State], **changes: Any) -> Action | None:
-        """Only if it is in one of those states, so that of two rivals one wins."""
+        """Change an action only if it is in one of those states, so that one of two rivals wins."""
         async with self._changing:
             action = self.get(action_id)
             if action is None or action.state not in of:
@@ -143,7 +143,7 @@ class Ledger(Sqlite):
     async def adopt(
         self, instance_id: str, actions: Sequence[Action], restores: Sequence[timeline.Restore]
     ) -> None:
-        """An instance's rows from another host, in place of any that are here."""
+        """Store an instance's rows from another host, in place of any that are here."""
         async with self._changing:
             await self.drop(instance_id)
             marks = [(_RESTORED, (instance_id, *restore)) for restore in restores]
@@ -157,7 +157,7 @@ class Ledger(Sqlite):
             await self.drop(instance_id)
 
     async def drop(self, instance_id: str) -> None:
-        """As `forget_instance`, while it is frozen."""
+        """Delete an instance's rows. The caller holds the ledger's lock."""
         if not (self.latest(instance_id, 1) or self.restores(instance_id)):
             return
         tables = ("actions", "restores")

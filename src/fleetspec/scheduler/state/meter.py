@@ -1,4 +1,4 @@
-"""Spans of time that cost something, gathered in memory and written in batches."""
+"""Gathers the spans of time that cost something in memory, and writes them in batches."""
 
 import asyncio
 import contextlib
@@ -124,7 +124,7 @@ class Meter(Sqlite):
         path.rename(f"{path}.damaged")
         return cls(path)
 
-    def _take_stock(self) -> None:
+    def _load(self) -> None:
         rows = self._reader.execute(f"SELECT * FROM spans WHERE {_LEVELS} AND ended = ?", [_NO_END])
         self._kept = {row[:3]: _Span(row[0], Subject(*row[1:8]), row[8]) for row in rows}
         self._open: dict[tuple[str, Kind], _Span] = {}
@@ -144,7 +144,7 @@ class Meter(Sqlite):
         return {instance for instance, _ in self._open}
 
     def keep(self, level: Subject, since: float, kind: LevelKind = "kept") -> None:
-        """What is stored from now on, and for `kept` how many instances the agent has."""
+        """Record the stored bytes from now on, and for `kept` the number of instances."""
         key = (kind, level.tenant, level.agent)
         earlier = self._kept.get(key)
         if earlier and earlier.subject == level:
@@ -157,7 +157,7 @@ class Meter(Sqlite):
             self._unwritten.add(span)
 
     def begin(self, kind: Kind, subject: Subject, since: float) -> None:
-        """Nothing happens if such a span is open."""
+        """Open a span, unless one of that kind is open."""
         if (subject.instance, kind) in self._open:
             return
         span = self._last_request.pop(subject.instance, None) if kind == "working" else None
@@ -252,7 +252,7 @@ class Meter(Sqlite):
 
 
 async def _use(path: Path, period: metering.Period, began: float, ended: float) -> metering.HostUse:
-    """The totals of a file whose records run from `began` to `ended`."""
+    """Return the totals of a file whose records run from `began` to `ended`."""
     until = min(ended, _NO_END if period.until is None else period.until)
     since = min(until, max(period.since, began, _ago(metering.KEPT_DAYS)))
     read = functools.partial(_read, path, since=since, until=until)
@@ -281,7 +281,7 @@ async def _copied(path: Path) -> float:
 
 
 async def _read(path: Path, query: str, **values: object) -> list[Any]:
-    """A month of records takes too long for the scheduler's own thread."""
+    """Run a query in a thread, since a month of records would block the event loop."""
 
     def read() -> list[Any]:
         # This mode creates no file where there is none.

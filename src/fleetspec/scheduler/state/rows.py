@@ -1,4 +1,4 @@
-"""What the database holds. A row is stored as JSON, so a new field only needs a default."""
+"""The rows of the database. A row is stored as JSON, so a new field only needs a default."""
 
 import time
 from typing import Literal, Self
@@ -64,7 +64,7 @@ class InstanceRow(Record, frozen=True, kw_only=True):
     restored: str | None = None  # the last sleep snapshot that a restore made
     sleep_bytes: int = 0
     owes_prepare: bool = False  # Its guest was last saved before it had its disk and identity.
-    parent: str | None = None  # the checkpoint that its present descends from
+    parent: str | None = None  # the checkpoint that its current state descends from
     checkpointed: float = 0.0
     forked_from: str | None = None  # an instance's id
     scratch: bool = False  # a drill, a probe or an unfinished fork: nothing in it is kept
@@ -79,8 +79,8 @@ class InstanceRow(Record, frozen=True, kw_only=True):
     awaited_cut: str | None = None  # the checkpoint that it went back to, until its cut has too
     awaited_calls: tuple[str, ...] = ()  # to the gateway, as it fell asleep
     interrupted: bool = False  # put to sleep by a shutdown or a move, so it wakes afterwards
-    tenure: int = 0  # rises at each change of host
-    ledger_since: float | None = None  # after one: since when its ledger is known to be whole
+    tenure: int = 0  # its ownership epoch, which rises at each move
+    ledger_since: float | None = None  # after a move, since when its ledger is complete
     owes_restore: str | None = None  # the checkpoint that it was recovered at, until its stores are
     sandboxed: bool = False  # a fork that holds a breach, and reaches nothing
     scheduled: float = 0.0  # the last due time of its `wake` schedule that reached it

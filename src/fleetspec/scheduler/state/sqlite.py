@@ -24,7 +24,7 @@ class Sqlite:
             self._writer.execute("PRAGMA secure_delete = ON")
             self._migrate(migrations)
             self._reader = sqlite3.connect(path)
-            self._take_stock()
+            self._load()
         except sqlite3.Error as error:
             message = f"{path}: {error}; if it is damaged, move {path.name}* away {if_damaged}"
             raise OperationError("damaged", message) from None
@@ -34,14 +34,14 @@ class Sqlite:
         await self._write(lambda: None)
 
     async def empty_log(self) -> bool:
-        """The write-ahead log keeps deleted rows until it is emptied. False if it is in use."""
+        """Empty the write-ahead log, which keeps deleted rows. Return False if it is in use."""
 
         def checkpoint() -> bool:
             return not self._writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
 
         return await self._write(checkpoint)
 
-    def _take_stock(self) -> None:
+    def _load(self) -> None:
         """Read what is kept in memory."""
 
     async def _commit(self, statements: list[Statement], synchronous: str = "FULL") -> None:

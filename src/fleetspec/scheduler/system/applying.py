@@ -1,4 +1,4 @@
-"""Whether an operator holds this host's lock."""
+"""Tells whether an operator holds this host's lock."""
 
 import fcntl
 
@@ -6,7 +6,7 @@ from fleetspec.contract import layout
 
 
 def holder() -> bytes | None:
-    """Differs from one apply to the next. None if there is none."""
+    """Return a token that differs for each apply, or None if none is running."""
     try:
         with open(layout.APPLY_LOCK, "rb") as lock:
             try:

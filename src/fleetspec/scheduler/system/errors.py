@@ -11,7 +11,7 @@ UNTRUSTED = "the host does not trust its certificate; see Certificates in docs/s
 
 
 class OperationError(Exception):
-    """Something was not done. The message says why, and what to do."""
+    """An operation was refused or failed. The message says why, and what to do."""
 
     def __init__(self, code: RefusalCode, message: str, *, owner: str | None = None) -> None:
         super().__init__(message)

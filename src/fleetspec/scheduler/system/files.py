@@ -41,7 +41,7 @@ def replace(path: Path, content: bytes, *, durable: bool = True) -> None:
 
 
 async def receive(path: Path, pieces: AsyncIterable[bytes]) -> None:
-    """As `replace`, for a stream."""
+    """Write a stream to a file, atomically and durably."""
     path.parent.mkdir(exist_ok=True)
     partial = Path(f"{path}.partial")
     try:
@@ -76,13 +76,13 @@ def read_at(file: BinaryIO, extent: Extent) -> bytes:
 
 
 def stamp(path: Path) -> str:
-    """Changes with any write, even one that puts the modification time back."""
+    """Return a value that changes with any write, even one that puts the modification time back."""
     status = path.stat()
     return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
 def space_taken(*directories: Path) -> int:
-    """The bytes that all their files take. Blocks that are shared with others count in full."""
+    """Return the bytes that the directories' files take. Shared blocks count in full."""
     total = 0
     for directory, _, names in (entry for top in directories for entry in os.walk(top)):
         for name in names:
@@ -117,7 +117,7 @@ def merged(extents: Iterable[Extent], gap: int = 0) -> list[Extent]:
 
 
 def without(extents: list[Extent], removed: list[Extent]) -> list[Extent]:
-    """Both lists are as `merged` gives them."""
+    """Subtract the removed extents. Both lists must be sorted and merged."""
     result = []
     index = 0
     for start, end in extents:
@@ -151,7 +151,7 @@ def copy_sparse(source: BinaryIO, target: BinaryIO, gap: int = 0) -> None:
 
 
 def clone(source: Path, target: Path) -> bool:
-    """Make a private copy. True if it shares its blocks with the source."""
+    """Make a private copy. Return whether it shares its blocks with the source."""
     with open(source, "rb", buffering=0) as old, open(target, "wb", buffering=0) as new:
         try:
             fcntl.ioctl(new, _FICLONE, old.fileno())
@@ -163,8 +163,8 @@ def clone(source: Path, target: Path) -> bool:
     return True
 
 
-def try_out(directory: Path) -> tuple[bool, bool]:
-    """Whether this file system has reflinks, and whether its holes are exact.
+def probe_file_system(directory: Path) -> tuple[bool, bool]:
+    """Return whether this file system has reflinks, and whether its holes are exact.
 
     A diff snapshot says "unchanged" with a hole and "now zero" with zeros, page by page.
     A file system with larger blocks, or one that turns zeros into holes, blurs the two.

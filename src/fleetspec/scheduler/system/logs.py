@@ -15,7 +15,7 @@ _FIELDS = "journal_fields"
 
 
 def fields(**values: object) -> dict[str, object]:
-    """For a log call's `extra`. `tenant="x"` becomes FLEETSPEC_TENANT=x; empty ones are dropped."""
+    """Return a log call's `extra`, in which `tenant="x"` becomes FLEETSPEC_TENANT=x."""
     return {_FIELDS: values}
 
 

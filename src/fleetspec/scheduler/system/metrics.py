@@ -1,4 +1,4 @@
-"""What is counted as it happens. No label may hold a user's key, or text that a caller chose."""
+"""The Prometheus metrics of events. No label may hold a user's key, or text that a caller chose."""
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 

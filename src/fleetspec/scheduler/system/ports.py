@@ -31,27 +31,27 @@ class Door:
 class Ports:
     def __init__(self, systemd: Systemd) -> None:
         self._systemd = systemd
-        self._listeners = {_bound_to(listener): listener for listener in systemd.parked}
-        self._doors: dict[_Address, Door] = {}
+        self._sockets = {_bound_to(listener): listener for listener in systemd.parked}
+        self._served: dict[_Address, Door] = {}
         self._stopped = False
 
     @contextlib.contextmanager
     def switching(self, doors: list[Door]) -> Iterator[None]:
-        """Binds on entry, and serves once the block has succeeded."""
+        """Bind the ports on entry, and serve them once the block has succeeded."""
         wanted = {_address_of(door): door for door in doors}
         with contextlib.ExitStack() as undo:
             new = {
                 address: undo.enter_context(self._bind(address, door))
                 for address, door in wanted.items()
-                if address not in self._listeners
+                if address not in self._sockets
             }
             yield
             undo.pop_all()
-        for address in self._listeners.keys() - wanted.keys():
+        for address in self._sockets.keys() - wanted.keys():
             self._close(address)
-        self._listeners |= new
-        self._doors = wanted
-        for address, listener in self._listeners.items():
+        self._sockets |= new
+        self._served = wanted
+        for address, listener in self._sockets.items():
             if address in new:
                 self._systemd.park(listener)
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 0)
@@ -59,14 +59,14 @@ class Ports:
             self._watch(address)
 
     def stop_accepting(self) -> None:
-        """Callers now queue in the kernel for the next scheduler."""
+        """Leave new callers queued in the kernel for the next scheduler."""
         self._stopped = True
-        for listener in self._listeners.values():
+        for listener in self._sockets.values():
             asyncio.get_running_loop().remove_reader(listener)
 
     def _bind(self, address: _Address, door: Door) -> socket.socket:
         # Moving to another address on the same port would collide with our own listener.
-        ours = [old for (_, port), old in self._listeners.items() if port == door.port]
+        ours = [old for (_, port), old in self._sockets.items() if port == door.port]
         for old in ours:
             old.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         try:
@@ -90,11 +90,11 @@ class Ports:
             ) from None
 
     def _watch(self, address: _Address) -> None:
-        if address in self._listeners and not self._stopped:
-            asyncio.get_running_loop().add_reader(self._listeners[address], self._accept, address)
+        if address in self._sockets and not self._stopped:
+            asyncio.get_running_loop().add_reader(self._sockets[address], self._accept, address)
 
     def _accept(self, address: _Address) -> None:
-        listener = self._listeners[address]
+        listener = self._sockets[address]
         for _ in range(_ACCEPTED_AT_ONCE):
             try:
                 connection = listener.accept()[0]
@@ -106,12 +106,12 @@ class Ports:
                 loop.remove_reader(listener)
                 loop.call_later(1, self._watch, address)
                 return
-            self._doors[address].welcome(connection)
+            self._served[address].welcome(connection)
 
     def _close(self, address: _Address) -> None:
-        with self._listeners.pop(address) as listener, contextlib.suppress(OSError):
+        with self._sockets.pop(address) as listener, contextlib.suppress(OSError):
             asyncio.get_running_loop().remove_reader(listener)
-            self._systemd.release(listener)
+            self._systemd.unpark(listener)
             listener.shutdown(socket.SHUT_RDWR)  # at once, whoever else still holds it
 
 

@@ -18,7 +18,7 @@ _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 def around(file: BinaryIO, wanted: Iterable[Extent], unread: list[Extent]) -> list[Extent]:
-    """Read the huge pages that `wanted` touches, as far as they are `unread`. Gives what is left.
+    """Read the huge pages that `wanted` touches, if they are `unread`. Return those still unread.
 
     It is only advice: a kernel that does not take it costs time, and nothing else.
     """

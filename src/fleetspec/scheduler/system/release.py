@@ -2,20 +2,14 @@
 
 import functools
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
 from fleetspec.contract import groups, host, layout, risk
-from fleetspec.contract.host import (
-    AgentConfig,
-    HostConfig,
-    JailerConfig,
-    SuspendPolicy,
-    TenantConfig,
-)
+from fleetspec.contract.host import AgentConfig, HostConfig, JailerConfig, TenantConfig
 from fleetspec.contract.probe import PROBE_BOOT
 from fleetspec.scheduler.system.errors import OperationError, describe
 from fleetspec.scheduler.system.webhook import Webhook
@@ -23,6 +17,7 @@ from fleetspec.scheduler.system.webhook import Webhook
 # No spec can use this name.
 PROBE_TENANT = "_probe"
 
+_REMEDY = "run `fleetspec apply` to fix it"
 _File = TypeVar("_File")
 
 
@@ -33,8 +28,8 @@ class Agent:
     vm: bytes
     network: bytes
     secrets: dict[str, bytes] = field(repr=False)
-    group_secrets: dict[str, bytes] = field(repr=False)  # the operator's: never for a guest
-    # Nor these: each service's headers.
+    group_secrets: dict[str, bytes] = field(repr=False)  # No guest is given these.
+    # Each service's headers, which no guest is given either.
     credentials: dict[str, dict[str, str]] = field(repr=False, default_factory=dict)
     oauth: dict[str, dict[str, str]] = field(repr=False, default_factory=dict)  # by service
 
@@ -66,9 +61,7 @@ def load(directory: Path) -> Release:
     try:
         return _load(directory.resolve())
     except OSError as error:
-        raise OperationError(
-            "invalid", f"{describe(error)}; run `fleetspec apply` to mend it"
-        ) from None
+        raise OperationError("invalid", f"{describe(error)}; {_REMEDY}") from None
 
 
 def _load(directory: Path) -> Release:
@@ -80,28 +73,13 @@ def _load(directory: Path) -> Release:
     agents = {}
     for path in directory.glob(f"{layout.agent_dir('*', '*')}/{layout.AGENT_FILE}"):
         agent = _decode(path, AgentConfig)
-        secrets = directory / layout.agent_secrets_dir(agent.tenant, agent.name)
-        values = {name: (secrets / name).read_bytes() for name in agent.secrets}
-        for_group = {
-            name: (directory / groups.secret_path(agent.tenant, agent.name, name)).read_bytes()
-            for store in (agent.group.stores if agent.group else ())
-            for name in store.secrets
-        }
-        agents[agent.tenant, agent.name] = replace(
-            _agent(path.parent, agent, values, for_group),
-            credentials={name: _credentials(directory, agent, name) for name in agent.services},
-            oauth={
-                name: {key: _credential(directory, agent, name, key) for key in given.oauth.secrets}
-                for name, given in agent.services.items()
-                if given.oauth
-            },
-        )
+        agents[agent.tenant, agent.name] = _agent(directory, path.parent, agent)
     probe = AgentConfig(
         tenant=PROBE_TENANT,
         name="probe",
         keys=(),
         boot=PROBE_BOOT,
-        suspend=SuspendPolicy(idle_after=None, wake_timeout=60),
+        suspend=host.SuspendPolicy(idle_after=None, wake_timeout=60),
     )
     webhook = directory / layout.ALERT_WEBHOOK_FILE
     tenants = {
@@ -118,7 +96,7 @@ def _load(directory: Path) -> Release:
         digest=_decode(directory / layout.RELEASE_FILE, host.Release).digest,
         host=config,
         agents=agents,
-        probe=_agent(directory / layout.PROBE_DIR, probe, {}, {}),
+        probe=_agent(directory, directory / layout.PROBE_DIR, probe),
         tenants=tenants,
         callers=tenants | forwarded,
         peer_keys={name: _numbered(directory / layout.peer_keys_dir(name)) for name in routed},
@@ -130,16 +108,25 @@ def _load(directory: Path) -> Release:
     )
 
 
-def _agent(
-    directory: Path, config: AgentConfig, secrets: dict[str, bytes], for_group: dict[str, bytes]
-) -> Agent:
+def _agent(release: Path, directory: Path, config: AgentConfig) -> Agent:
+    secrets = release / layout.agent_secrets_dir(config.tenant, config.name)
     return Agent(
         config=config,
         jailer=_decode(directory / layout.JAILER_FILE, JailerConfig),
         vm=(directory / layout.VM_FILE).read_bytes(),
         network=(directory / layout.NETWORK_FILE).read_bytes(),
-        secrets=secrets,
-        group_secrets=for_group,
+        secrets={name: (secrets / name).read_bytes() for name in config.secrets},
+        group_secrets={
+            name: (release / groups.secret_path(config.tenant, config.name, name)).read_bytes()
+            for store in (config.group.stores if config.group else ())
+            for name in store.secrets
+        },
+        credentials={name: _credentials(release, config, name) for name in config.services},
+        oauth={
+            name: {key: _credential(release, config, name, key) for key in given.oauth.secrets}
+            for name, given in config.services.items()
+            if given.oauth
+        },
     )
 
 
@@ -184,7 +171,7 @@ def _credentials(directory: Path, agent: AgentConfig, name: str) -> dict[str, st
 def _one_line(path: Path, what: str) -> str:
     value = path.read_bytes().removeprefix(b"\xef\xbb\xbf").strip()
     if not re.fullmatch(rb"[ -~]{1,8000}", value):
-        message = f"{what} is not one line of ASCII, so it cannot be a header; mend its secret"
+        message = f"{what} is not one line of ASCII, so it cannot be a header; fix its secret"
         raise OperationError("invalid", message)
     return value.decode()
 
@@ -200,6 +187,4 @@ def _decode(path: Path, kind: type[_File]) -> _File:
     try:
         return msgspec.json.decode(path.read_bytes(), type=kind)
     except ValueError as error:
-        raise OperationError(
-            "invalid", f"{path}: {error}; run `fleetspec apply` to mend it"
-        ) from None
+        raise OperationError("invalid", f"{path}: {error}; {_REMEDY}") from None

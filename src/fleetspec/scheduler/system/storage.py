@@ -1,4 +1,4 @@
-"""The storage directory: where each thing lies, and how it is thrown away."""
+"""The storage directory: its layout, its scratch space and its trash."""
 
 import asyncio
 import contextlib
@@ -43,20 +43,20 @@ class Storage:
         for leftover in self._scratch.iterdir():
             self.discard(leftover)
         self._has_trash.set()
-        self.reflinks, self.exact_holes = files.try_out(self._scratch)
+        self.reflinks, self.exact_holes = files.probe_file_system(self._scratch)
 
     def artifact_for(self, template: str, name: str) -> Path:
-        """A template from another host may have brought its own."""
+        """Return an artifact's path. A template from another host may have brought its own copy."""
         own = self.templates / template / "artifacts" / name
         return own if template and own.is_dir() else self.artifacts / name
 
     def store_clients(self, wanted: str) -> list[Path]:
-        """A release without groups names none, and may still have an erasure to finish."""
+        """Find the stores' client libraries, or any if none is named, to finish an erasure."""
         pattern = layout.libraries_artifact(wanted or "stores-*", "{}.{}".format(*sys.version_info))
         return sorted(self.artifacts.glob(pattern))[:1]
 
     def scratch(self) -> Path:
-        """A new directory, which the next start of the scheduler removes if nobody else has."""
+        """Make a directory, which the next start of the scheduler removes if nobody else has."""
         directory = self._scratch / new_id()
         directory.mkdir()
         return directory
@@ -66,7 +66,7 @@ class Storage:
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[Path]:
-        """A scratch directory, for the length of the block."""
+        """Yield a scratch directory, and discard it afterwards."""
         directory = self.scratch()
         try:
             yield directory
@@ -78,7 +78,7 @@ class Storage:
         return usage.free, usage.total
 
     def discard(self, path: Path) -> None:
-        """Never fails: what cannot be removed now is found by the next collection."""
+        """Move a path to the trash. It never raises, since a later collection tries again."""
         try:
             path.rename(self._trash / new_id())
         except FileNotFoundError:

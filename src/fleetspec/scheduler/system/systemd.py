@@ -34,7 +34,7 @@ class Systemd:
             await asyncio.sleep(_WATCHDOG_SECONDS)
 
     async def is_shutting_down(self) -> bool:
-        """The whole host, and not just this unit."""
+        """Return whether the whole host is stopping, and not just this unit."""
         command = ["systemctl", "is-system-running"]
         try:
             done = await asyncio.to_thread(subprocess.run, command, capture_output=True, timeout=10)
@@ -48,10 +48,10 @@ class Systemd:
             await asyncio.sleep(_GRACE_SECONDS / 6)
 
     def park(self, listener: socket.socket) -> None:
-        """systemd keeps it open until the unit is stopped, so callers queue through a restart."""
+        """Have systemd keep the socket open, so that callers queue through a restart."""
         self._tell(f"FDSTORE=1\nFDNAME={_name(listener)}", listener)
 
-    def release(self, listener: socket.socket) -> None:
+    def unpark(self, listener: socket.socket) -> None:
         self._tell(f"FDSTOREREMOVE=1\nFDNAME={_name(listener)}")
 
     def _tell(self, message: str, *passed: socket.socket) -> None:

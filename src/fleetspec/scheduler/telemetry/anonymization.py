@@ -17,7 +17,7 @@ _CLOCK_SLACK_SECONDS = 1
 
 
 async def catch_up(audit: Audit) -> None:
-    """Rewrites the rows of every instance that was erased or has left. Safe to repeat."""
+    """Rewrite the events of every instance that was erased or has left. It is safe to repeat."""
     database = audit.registry.database
     while events := database.events_without_id():
         await database.identify_events({n: _identified(audit, e) for n, e in events.items()})
@@ -26,7 +26,7 @@ async def catch_up(audit: Audit) -> None:
 
 
 async def purge(audit: Audit, ledger: Ledger) -> list[str]:
-    """Also clears the databases' logs of what was deleted. Returns what is left."""
+    """Catch up, clear deleted rows from the databases' logs, and describe what is left."""
     await catch_up(audit)
     databases = {
         audit.registry.storage.database: audit.registry.database,

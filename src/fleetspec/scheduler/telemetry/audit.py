@@ -1,4 +1,4 @@
-"""Who did what, for the audit trail, the journal and the metrics."""
+"""Records each operation in the audit trail, the journal and the metrics."""
 
 import contextlib
 import logging

@@ -28,7 +28,7 @@ class Metering:
         self.mark(instance)
 
     def mark(self, instance: InstanceView) -> None:
-        """After anything that may have changed what it is doing."""
+        """Open and close the instance's spans to match what it is doing."""
         subject, is_up, now = self._subject(instance), instance.is_running, time.time()
         if subject is None:
             self._mark_scratch(instance, now, is_up=is_up)
@@ -47,7 +47,7 @@ class Metering:
             self.meter.end("busy", subject.instance, now)
 
     def looked(self, instance: InstanceView, seconds: float, *, busy: bool) -> None:
-        """Whether it had CPU work or a hold, over the last `seconds`."""
+        """Record whether the instance had CPU work or a hold over the last `seconds`."""
         since = time.time() - seconds
         if not busy:
             self.meter.end("busy", instance.row.id, since)
@@ -59,13 +59,12 @@ class Metering:
         if kind and (subject := self._subject(instance)):
             self.meter.add(kind, subject, now - seconds, now)
             if action == "checkpoint" and not instance.is_running:
-                self.meter.add("awake", subject, now - seconds, now)  # the host worked all the same
+                self.meter.add("awake", subject, now - seconds, now)  # The host did work for it.
 
     async def write(self) -> None:
         now = time.time()
-        for tenant, agent in (
-            self.meter.kept_agents | self._registry.database.counts.of_agent.keys()
-        ):
+        counts = self._registry.database.counts
+        for tenant, agent in self.meter.kept_agents | counts.of_agent.keys():
             self._count_instances(tenant, agent, now)
         if not self._registry.release.host.backup:
             self.measured_bucket(0)
@@ -77,9 +76,8 @@ class Metering:
         await self.meter.write()
 
     async def measure_shared(self) -> None:
-        stored = await asyncio.to_thread(
-            files.space_taken, self._registry.storage.templates, self._registry.storage.artifacts
-        )
+        storage = self._registry.storage
+        stored = await asyncio.to_thread(files.space_taken, storage.templates, storage.artifacts)
         self.meter.keep(Subject("", "", "", 0, 0, 1, stored), time.time(), "shared")
 
     def measured_bucket(self, stored: int) -> None:
@@ -104,12 +102,10 @@ class Metering:
         return Subject(row.tenant, row.agent, row.id, row.boot.vcpus, row.boot.memory)
 
     def _count_instances(self, tenant: str, name: str, since: float) -> None:
-        census, agent = (
-            self._registry.database.counts,
-            self._registry.release.agents.get((tenant, name)),
-        )
+        counts = self._registry.database.counts
+        agent = self._registry.release.agents.get((tenant, name))
         size = (agent.config.boot.vcpus, agent.config.boot.memory) if agent else (0, 0)
-        level = (census.of_agent[tenant, name], census.stored_by_agent[tenant, name])
+        level = (counts.of_agent[tenant, name], counts.stored_by_agent[tenant, name])
         self.meter.keep(Subject(tenant, name, "", *size, *level), since)
-        asleep = census.sleep_bytes_by_agent[tenant, name]
+        asleep = counts.sleep_bytes_by_agent[tenant, name]
         self.meter.keep(Subject(tenant, name, "", *size, 0, asleep), since, "snapshots")

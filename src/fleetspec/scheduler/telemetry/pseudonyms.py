@@ -35,15 +35,15 @@ class Pseudonyms:
         self,
         database: Database,
         release: Callable[[], Release],
-        rows_in_hand: Callable[[], Iterable[InstanceRow]],
+        loaded_rows: Callable[[], Iterable[InstanceRow]],
     ) -> None:
         self._database = database
         self._release = release
-        self._rows_in_hand = rows_in_hand
+        self._loaded_rows = loaded_rows
         self._thread = threading.current_thread()
 
     def alias(self, name: str, instance_id: str = "") -> str:
-        """The name with the id in place of a user's key. Any other name is returned as it is."""
+        """Return the name with the id in place of a user's key, and any other name unchanged."""
         tenant, agent, key = split(name)
         if not self._is_personal(name) or re.fullmatch(_COPY_KEY, key):
             return name
@@ -51,7 +51,7 @@ class Pseudonyms:
         return instance_name(tenant, agent, found)
 
     def conceal(self, text: str, about: str = "", instance_id: str = "") -> str:
-        """The text with an alias for each name. The key of `about` is also replaced by itself."""
+        """Replace each name in the text by its alias, and the bare key of `about` by its id."""
         alias = self.alias(about, instance_id)
         (tenant, _, key), stand_in = split(about), split(alias)[2]
         spellings = {key, one_line(key), repr(key)[1:-1], quote(key, safe="")}
@@ -66,7 +66,7 @@ class Pseudonyms:
         return text
 
     def anonymous(self, event: AuditEvent) -> AuditEvent:
-        """The event as it may outlive its user: with no key, and no path of a service."""
+        """Return the event without its user's key or a service's path, so that it may be kept."""
         detail = event.detail
         if event.action in _SERVICE_ACTIONS and self._is_personal(event.instance):
             detail = _SERVICE_PATH.sub("", detail)
@@ -77,7 +77,7 @@ class Pseudonyms:
         )
 
     def _is_personal(self, name: str) -> bool:
-        """Whether it may hold a user's data. So may any keyed instance of an unknown agent."""
+        """Whether the name may hold a user's key, as that of any unknown agent's instance may."""
         tenant, agent, key = split(name)
         is_ours = re.fullmatch(rf"[0-9]+|{_COPY_KEY}", key) and self._is_numbered(tenant, agent)
         return bool(key) and not is_ours
@@ -121,7 +121,7 @@ class Pseudonyms:
         stored = (
             self._database.named(tenant, agent, k) for k in keys if not users.why_not_a_key(k)
         )
-        rows = (*self._rows_in_hand(), *filter(None, stored))
+        rows = (*self._loaded_rows(), *filter(None, stored))
         return {
             r.key: r.id for r in rows if (r.tenant, r.agent) == (tenant, agent) and r.key in keys
         }

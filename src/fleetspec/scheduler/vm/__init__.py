@@ -1,1 +1,1 @@
-"""Firecracker processes: their jails, their API and the line to their guests."""
+"""Firecracker processes: their jails, their API and the connections to their guests."""

@@ -35,7 +35,7 @@ def load_request(version: str) -> dict[str, object]:
 
 
 def with_limits(machine: bytes, limits: Limits) -> dict[str, Any]:
-    """A VM's configuration, with rate limiters on each of its drives and on its link."""
+    """Return a VM's configuration, with rate limiters on each of its drives and on its link."""
     config: dict[str, Any] = msgspec.json.decode(machine)
     for drive in config["drives"]:
         drive.update(_drive_limiter(limits))

@@ -44,7 +44,7 @@ class Launch:
 
 
 class Process:
-    """Held by a pidfd, because a VM outlives the scheduler and so is not its child."""
+    """A VM's process. It is tracked by a pidfd, because it outlives the scheduler."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
@@ -60,7 +60,7 @@ class Process:
                 signal.pidfd_send_signal(self._descriptor, signal.SIGKILL)
 
     def private_bytes(self) -> int:
-        """All that it has written to, which bounds a diff: the rest is still its memory file."""
+        """Return how much memory the VM has written to, which bounds the size of a diff."""
         status = Path(f"/proc/{self.pid}/status").read_bytes()
         return sum(int(kib) * 1024 for kib in re.findall(rb"(?:RssAnon|VmSwap):\s+(\d+)", status))
 
@@ -94,7 +94,7 @@ class Jail:
         return {*os.listdir(storage.jails), *(n for n in cgroups if (_CGROUPS / n).is_dir())}
 
     async def make_fresh(self) -> None:
-        """Also makes sure that the instance's earlier VM is dead."""
+        """Kill the instance's earlier VM, if it has one, and make an empty jail."""
         await self.remove()
         self.root.mkdir(parents=True)
 
@@ -122,7 +122,7 @@ class Jail:
 
     @contextlib.contextmanager
     def favoured(self) -> Iterator[None]:
-        """Ahead of the other VMs for the CPU, so that a crowded host still wakes it in time."""
+        """Give this VM more of the CPU, so that a crowded host still wakes it in time."""
         self._weigh(_FAVOURED_WEIGHT)
         try:
             yield
@@ -138,7 +138,7 @@ class Jail:
         (self._cgroup / "cgroup.procs").write_text(str(pid))
 
     def last_words(self) -> str:
-        """The end of what Firecracker and the guest's console printed.
+        """Return the end of what Firecracker and the guest's console printed.
 
         Once an agent has run in the VM, this may hold its output, and belongs in its log alone.
         """
@@ -148,7 +148,7 @@ class Jail:
         return harmless(text[-600:]) or "it printed nothing"
 
     def why_ended(self) -> str:
-        """A cause that repeats nothing from the console."""
+        """Return a cause that repeats nothing from the console."""
         self.last_words()
         found = (cause for sign, cause in _ENDINGS.items() if sign in self._said)
         return next(found, "Firecracker exited or was killed")

@@ -1,4 +1,4 @@
-"""The host's end of the line to a guest's supervisor. Nothing that arrives on it is trusted."""
+"""The host's end of the connection to a guest's supervisor. Nothing that arrives on it is trusted."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ _PIECE = 2**16
 
 
 def listen(path: Path, uid: int, backlog: int) -> socket.socket:
-    """For the connections that a guest makes to one vsock port."""
+    """Listen for the connections that a guest makes to one vsock port."""
     path.unlink(missing_ok=True)
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(str(path))
@@ -80,7 +80,7 @@ class SupervisorLink:
             ) from None
 
     def disconnect(self) -> None:
-        """A snapshot resets the guest's end, so ours is of no more use."""
+        """Drop the connection. The guest opens another, on which pending calls are repeated."""
         self._connected.clear()
         if self._reading is not None:
             self._reading.cancel()

@@ -1,4 +1,4 @@
-"""What this host is, as far as saved memory cares."""
+"""Describes the CPU and the kernel that saved memory must be compatible with."""
 
 import os
 from pathlib import Path

@@ -68,9 +68,9 @@ changes = st.tuples(
 
 @settings(max_examples=25)
 @given(st.lists(changes, max_size=15))
-def test_the_census_agrees_with_the_rows_after_any_changes(tmp_path_factory, history):
+def test_the_counts_agrees_with_the_rows_after_any_changes(tmp_path_factory, history):
     async def scenario():
-        path = tmp_path_factory.mktemp("census") / "state.db"
+        path = tmp_path_factory.mktemp("counts") / "state.db"
         database = Database(path)
         for number, state, size, scratch in history:
             fields = {"tenant": "tu"[number % 2], "stored_bytes": size, "scratch": scratch}
@@ -82,13 +82,13 @@ def test_the_census_agrees_with_the_rows_after_any_changes(tmp_path_factory, his
             )
         kept = [each for each in database.instances() if not each.scratch]
         ours = [each for each in kept if each.tenant == "t"]
-        for census in (database.counts, Database(path).counts):
+        for counts in (database.counts, Database(path).counts):
             running = (r for r in database.instances() if r.scratch or r.state == "awake")
-            assert census.may_run == {each.id for each in running}
-            assert +census.states == Counter(each.state for each in kept)
-            assert census.instances["t"] == census.originals["t", "a"] == len(ours)
-            assert census.stored_bytes["t"] == sum(each.stored_bytes for each in ours)
-            assert {*census.unused_since("t", "a", 5)} == {r.id for r in ours if r.used < 5}
+            assert counts.may_run == {each.id for each in running}
+            assert +counts.states == Counter(each.state for each in kept)
+            assert counts.instances["t"] == counts.originals["t", "a"] == len(ours)
+            assert counts.stored_bytes["t"] == sum(each.stored_bytes for each in ours)
+            assert {*counts.unused_since("t", "a", 5)} == {r.id for r in ours if r.used < 5}
 
     asyncio.run(scenario())
 
