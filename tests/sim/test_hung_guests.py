@@ -150,6 +150,22 @@ def test_a_slow_snapshot_is_no_hang(start, call):
     assert_spared(sim)
 
 
+def test_a_slow_snapshot_that_an_earlier_scheduler_began_is_no_hang(start, monkeypatch):
+    sim, _ = start()
+
+    async def resume_after_the_snapshot(api):
+        await asyncio.sleep(900)
+        await api.resume()
+
+    monkeypatch.setattr(vmm.Api, "snapshot", lambda *_, **__: asyncio.sleep(900))
+    monkeypatch.setattr(vmm.Api, "resume_if_paused", resume_after_the_snapshot)
+    sim.begin_call(control.CHECKPOINT, instance=CLERK)
+    sim.advance(5)
+    sim.crash()
+    sim.advance(850)
+    assert sim.events("lose-memory") == []
+
+
 def test_a_quarantined_guest_that_could_not_be_saved_is_kept(start):
     sim, machine = start()
     sim.fail_at("capture.taken")

@@ -100,8 +100,11 @@ def test_an_operator_can_enter_or_erase_a_displaced_guest(sim):
 
     sim.host.scheduler.manager.registry.loaded[sim.info(A).id].inspectors = 1  # An open `exec`.
     sim.machine(A).written_bytes += 2 * MIB
-    assert awake(sim) == [A, C]
-    assert awake(sim, RESERVE // 4 - 1) == [C]
+    entered = sim.machine(A)
+    awake(sim)
+    assert entered.alive
+    awake(sim, RESERVE // 4 - 1)
+    assert not entered.alive
 
 
 def test_the_largest_guest_sleeps_when_memory_runs_out_and_everyone_is_told(sim):

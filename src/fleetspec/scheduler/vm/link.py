@@ -1,4 +1,4 @@
-"""The host's end of the connection to a guest's supervisor. Nothing that arrives on it is trusted."""
+"""The host's connection to a guest's supervisor. Nothing that arrives on it is trusted."""
 
 import asyncio
 import contextlib
