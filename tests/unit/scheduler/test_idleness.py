@@ -156,9 +156,9 @@ def agent(tmp_path):
 
 def test_a_write_to_the_disk_is_work_unless_it_is_dated_in_the_future(agent):
     instance, _ = agent
-    assert activity.idle_seconds(*agent) > 99 and not activity.did_io(*agent, within=90)
+    assert activity.idle_seconds(*agent) > 99 and not activity._did_io(*agent, within=90)
     instance.disk.write_bytes(b"x")
-    assert activity.idle_seconds(*agent) < 90 and activity.did_io(*agent, within=90)
+    assert activity.idle_seconds(*agent) < 90 and activity._did_io(*agent, within=90)
     os.utime(instance.disk, (time.time() + 3600,) * 2)
     assert activity.idle_seconds(*agent) > 99
 
