@@ -35,7 +35,6 @@ def redis(prefix):
 
 def test_the_operators_credentials_go_to_the_host_apart_from_the_agents():
     content = grouped({"crm": CRM}, memory=PG, tools={"type": "mcp", "service": "crm"})
-    assert load(content).refused == ()
     host = desired(content)["alpha"]
     assert {path: str(source) for path, source in host.secrets.items() if "clerk" in path} == {
         "secrets/tenants/sales/groups/clerk/memory.url": "env PG",

@@ -13,7 +13,7 @@ from fleetspec.spec.model.hosts import Backup, Capacity, Guest, Metrics, Prices,
 from fleetspec.spec.model.policies import ConsistencyGroup, ReviewRule, RiskPolicy
 from fleetspec.spec.model.tenants import Approvers, Budget, PerUser, Service
 from fleetspec.spec.oci import Archived, Published
-from fleetspec.spec.problems import Position, Problem
+from fleetspec.spec.problems import Position
 from fleetspec.spec.secrets import SecretRef
 from fleetspec.spec.tree import Source
 
@@ -186,7 +186,6 @@ class Fleet:
     prices: Prices | None
     suspend_policies: Mapping[str, SuspendPolicy]  # with the built-in ones
     source: Source = field(compare=False, repr=False)
-    refused: tuple[Problem, ...] = ()  # always empty: `load` raises these problems
 
     def agents(self) -> Iterator[Agent]:
         for tenant in self.tenants.values():
