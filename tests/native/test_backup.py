@@ -1,5 +1,7 @@
 """Against a real MinIO."""
 
+# ruff: noqa: F811 (imported fixtures)
+
 import os
 
 import pytest
@@ -12,29 +14,10 @@ from fleetspec.scheduler.lifecycle import checkpoints, restore
 from fleetspec.ssh.errors import RefusedError
 from tests.native.hosts import CLERK
 from tests.support import gateway
+from tests.support.buckets import minio, section, server  # noqa: F401 (fixtures)
 from tests.support.stores import OPERATOR_PASSWORD, Minio, Postgres
 from tests.support.tls import Authority
 from tests.support.waiting import eventually
-
-
-@pytest.fixture(scope="module")
-def server():
-    with Minio() as minio:
-        yield minio
-
-
-@pytest.fixture
-def minio(server):
-    yield server
-    if server.process.poll() is not None:
-        server.start()
-    for name in server.objects():
-        server.client.delete(name)
-
-
-def section(minio):
-    keys = {"access_key": {"env": "ID"}, "secret_key": {"env": "KEY"}}
-    return {"url": "s3://vault/some/where", "endpoint": minio.url, **keys}
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from aiohttp import web
 
 from fleetspec.contract import control
 from fleetspec.ssh.errors import RefusedError
-from tests.native.test_backup import minio, section, server  # noqa: F401 (fixtures)
 from tests.native.test_backup_stores import error, proxy, serving  # noqa: F401 (a fixture)
+from tests.support.buckets import minio, section, server  # noqa: F401 (fixtures)
 from tests.support.stores import OPERATOR_PASSWORD, Minio
 
 ROLES = "/latest/meta-data/iam/security-credentials/"

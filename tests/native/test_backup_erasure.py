@@ -9,7 +9,7 @@ from fleetspec.contract import control
 from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.backup.collector import Collector
 from tests.native.hosts import CLERK
-from tests.native.test_backup import minio, section, server  # noqa: F401 (fixtures)
+from tests.support.buckets import minio, section, server  # noqa: F401 (fixtures)
 from tests.support.stores import Postgres
 
 ANN, BOB = f"{CLERK}/ann", f"{CLERK}/bob"

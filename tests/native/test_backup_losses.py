@@ -10,7 +10,7 @@ from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.lifecycle import checkpoints
 from fleetspec.scheduler.system.errors import OperationError
 from tests.native.hosts import CLERK, Served
-from tests.native.test_backup import minio, section, server  # noqa: F401 (fixtures)
+from tests.support.buckets import minio, section, server  # noqa: F401 (fixtures)
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from fleetspec.contract import control
 from fleetspec.scheduler.backup import uploads
 from fleetspec.ssh.errors import RefusedError
 from tests.native.hosts import CLERK
-from tests.native.test_backup import minio, section, server  # noqa: F401 (fixtures)
+from tests.support.buckets import minio, section, server  # noqa: F401 (fixtures)
 
 CONDITIONS = ("If-Match", "If-None-Match")
 

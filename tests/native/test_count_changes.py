@@ -6,8 +6,8 @@ from fleetspec.contract import control
 from fleetspec.errors import FleetspecError
 from tests.native import planning
 from tests.native.hosts import CLERK
-from tests.native.test_backup import section
 from tests.native.test_planned_losses import NEW_KEY, clerk, with_lock
+from tests.support.buckets import section
 from tests.support.stores import Minio
 
 FIRST = f"{CLERK}/1"

@@ -4,7 +4,7 @@ import contextlib
 import sys
 
 from fleetspec.contract import layout
-from tests.native.test_egress import World
+from tests.native.egress_world import World
 
 PROXY, OTHER = 80, 81
 SCHEDULER = f"""

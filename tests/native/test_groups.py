@@ -1,66 +1,31 @@
 """Consistency groups against real stores, as far as no VM is needed. tests/vm has the rest."""
 
-import asyncio
-import contextlib
-import json
+# ruff: noqa: F811 (imported fixtures)
+
 from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
 import pytest
-from redis import from_url
 
-from fleetspec.client import RefusedError, cuts
-from fleetspec.contract import control, layout
+from fleetspec.contract import control
 from fleetspec.contract.groups import PROMPTS_ARCHIVE
 from fleetspec.policy import lifetimes
 from fleetspec.scheduler.actions import guarding
-from fleetspec.scheduler.groups import copies, store_inventory
-from fleetspec.scheduler.lifecycle import handshake, wake
-from fleetspec.scheduler.system.errors import OperationError
+from fleetspec.scheduler.groups import copies
 from tests.native.bare_scheduler import AtStep
-from tests.native.grouped import NEW, OLD, Clerk, Site
-from tests.native.hosts import allowed_destinations
-from tests.support.stores import OPERATOR_PASSWORD, Postgres, Redis
-from tests.support.tools import Crm
-from tests.support.waiting import eventually
-
-ONE, TWO = "sales/clerk/1", "sales/clerk/2"
-
-
-@pytest.fixture(scope="module")
-def postgres():
-    with Postgres() as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def redis():
-    with Redis() as server:
-        yield server
-
-
-@pytest.fixture
-def sites(tmp_path, postgres, redis):
-    with contextlib.ExitStack() as stack:
-        crm = stack.enter_context(Crm().running())
-        yield lambda *hosts: stack.enter_context(
-            contextlib.closing(Site(tmp_path, postgres, redis, crm, hosts))
-        )
-
-
-@pytest.fixture
-def site(sites):
-    return sites("alpha")
-
-
-@pytest.fixture
-def clerk(site):
-    return Clerk(site, ONE).with_a_past()
-
-
-def refused(match):
-    return pytest.raises(RefusedError, match=match)
+from tests.native.grouped import NEW, OLD, Clerk
+from tests.support.group_fixtures import (  # noqa: F401
+    ONE,
+    TWO,
+    clerk,
+    postgres,
+    redis,
+    refused,
+    site,
+    sites,
+)
+from tests.support.stores import OPERATOR_PASSWORD
 
 
 def test_every_layer_goes_back_and_forward_and_old_credentials_stop_working(site, clerk):
@@ -316,157 +281,3 @@ def test_captures_are_sealed_verified_and_survive_a_new_key(site, clerk):
     assert clerk.facts() == ["a"]
     Path(clerk.scheduler.host.storage.artifacts, f"prompts-{OLD}", PROMPTS_ARCHIVE).unlink()
     assert "the prompts in" in clerk.call(control.VERIFY, snapshot="then")[0].problem
-
-
-def test_erasure_names_a_store_that_is_down_and_finishes_later_without_the_spec(site, clerk):
-    clerk.scheduler.on(ONE, lambda host, it: it.commit(quarantined=False))
-    site.spec["tenants"]["sales"]["agents"] = {"other": {"image": "web"}}
-    site.apply()
-    site.redis.kill()
-    [left] = clerk.call(control.ERASURE).unreached
-    site.redis.start()
-    assert "its data in memory_2" in left and OPERATOR_PASSWORD not in left
-    assert clerk.id not in site.postgres.sql(r"\dn" "\n" r"\du") and not clerk.notes.exists()
-    assert "still have data in a store" in clerk.scheduler.call(control.STATUS).problems[0]
-    with from_url(site.redis.client_url) as keys:
-        assert keys.keys(f"*{clerk.id}*")
-        clerk.scheduler.do(store_inventory.erase_leftovers(clerk.scheduler.host))
-        assert not keys.keys(f"*{clerk.id}*")
-    assert clerk.scheduler.call(control.STATUS).problems == ()
-
-
-def traces(site):
-    """Every schema, role, key, user and file in the stores."""
-    with from_url(site.redis.client_url, decode_responses=True) as keys:
-        in_redis = {*keys.keys(), *keys.acl_users()}
-    in_postgres = site.postgres.sql(
-        "SELECT nspname FROM pg_namespace; SELECT rolname FROM pg_roles"
-    )
-    return {*in_redis, *in_postgres.split(), *site.root.glob("notes-*")}
-
-
-@pytest.mark.parametrize("boots", [True, False])
-def test_a_drill_keeps_the_live_password_and_leaves_no_copy(site, clerk, monkeypatch, boots):
-    before, live, seen = traces(site), dict(clerk.given), []
-
-    def act_as_its_guest(given):
-        with from_url(given["MEMORY_2_URL"], decode_responses=True) as keys:
-            seen.append(keys.lrange(given["MEMORY_2_PREFIX"] + "facts", 0, -1))
-        writing = "INSERT INTO facts VALUES ('drilled'); TABLE facts"
-        seen.append(site.postgres.sql(writing, given["MEMORY_URL"]).split())
-
-    async def cold_start(host, drill, reason):
-        seen.append(allowed_destinations(host, drill))
-        given = {
-            name.removeprefix("FLEETSPEC_"): value.decode().replace(
-                layout.HOST_ADDRESS, "127.0.0.1"
-            )
-            for name, value in handshake.secrets(host, drill).items()
-        }
-        await asyncio.to_thread(act_as_its_guest, given)
-        if not boots:
-            raise OperationError("failed", "its VM ended")
-
-    monkeypatch.setattr(wake, "cold_start", cold_start)
-    assert clerk.call(control.DRILL, snapshot="then").coherent == boots
-    assert seen == [(), ["a"], ["a", "drilled"]]
-    assert traces(site) == before
-    assert clerk.sql("MEMORY", "TABLE facts").split() == ["a", "b"]
-    assert clerk.wake() == live
-
-
-def test_an_erasure_leaves_nothing_of_an_instance_that_was_restored(site):
-    neighbour = Clerk(site, TWO).with_a_past()
-    before = traces(site)
-    clerk = Clerk(site, ONE).with_a_past()
-    clerk.call(control.RESTORE, snapshot="then")
-    clerk.scheduler.on(ONE, lambda host, it: it.commit(quarantined=False))
-    assert clerk.call(control.ERASURE).unreached == ()
-    assert (traces(site), neighbour.facts()) == (before, ["a", "b"])
-
-
-def test_a_sleeper_from_before_sslmode_and_erase_were_required_is_erased_whole(site):
-    before = traces(site)
-    clerk = Clerk(site, ONE).with_a_past()
-    path = clerk.scheduler.host.storage.footprints / f"{clerk.id}.json"
-    record = json.loads(path.read_text())
-    for store in record["stores"].values():
-        store |= {"url": store["url"].partition("?")[0], "erase": []}
-    path.write_text(json.dumps(record))
-    clerk.scheduler.on(ONE, lambda host, it: it.commit(quarantined=False))
-    assert clerk.call(control.ERASURE).unreached == ()
-    assert traces(site) == before
-
-
-def test_tenants_and_agents_with_one_url_and_one_place_never_meet(site):
-    sales = site.spec["tenants"]["sales"]
-    sales["agents"]["twin"] = sales["agents"]["clerk"]
-    site.spec["tenants"]["legal"] = {**sales, "key": {"env": "LEGAL_KEY"}}
-    site.secrets["LEGAL_KEY"] = "l" * 32
-    site.apply()
-    first, *others = (Clerk(site, name) for name in (ONE, "sales/twin/1", "legal/clerk/1"))
-    first.write("private")
-    for other in others:
-        other.write("own")
-        with pytest.raises(AssertionError, match="permission denied"):
-            other.sql("MEMORY", f"TABLE {first.given['MEMORY_SCHEMA']}.facts")
-        with pytest.raises(Exception, match=r"(?i)no permissions"), other.keys() as keys:
-            keys.lrange(first.given["MEMORY_2_PREFIX"] + "facts", 0, -1)
-        assert other.facts() == ["own"]
-    assert first.facts() == ["private"]
-
-
-@pytest.fixture
-def pair(sites):
-    site = sites("alpha", "beta")
-    clerks = [Clerk(site, name) for name in (ONE, TWO)]
-    assert clerks[0].host != clerks[1].host
-    for clerk in clerks:
-        clerk.write("a")
-    return clerks
-
-
-def owners(clerks):
-    return {clerk.scheduler: [clerk.name] for clerk in clerks}
-
-
-def test_a_cut_on_two_hosts_goes_back_together_or_holds_what_went_ahead(pair):
-    one, two = pair
-    cut = cuts.create(owners(pair), "cut")[0].cut
-    assert cut.members == (ONE, TWO)
-    for clerk in pair:
-        clerk.write("b")
-    with refused("restore them all with .* or add --alone"):
-        one.call(control.RESTORE, snapshot="cut")
-    undo = cuts.restore(owners(pair), cut)[0].undo
-    assert one.facts() == two.facts() == ["a"]
-    cuts.restore(owners(pair), one.call(control.SHOW, snapshot=undo).info.cut)
-    assert one.facts() == two.facts() == ["a", "b"]
-
-    # The operator vanishes, having told only one host to switch.
-    step = {"cut": control.Cut(id="half", members=cut.members), "restore": cut.id, "lease": 3}
-    for passed, clerks in ((0, pair), (1, pair), (2, [one])):
-        for clerk in clerks:
-            request = control.CutStep(here=(clerk.name,), passed=passed, **step)
-            while clerk.scheduler.call(control.CUT, request).reached <= passed:
-                pass
-    assert two.facts() == ["a", "b"]
-    with refused("the others may not have"):
-        one.scheduler.on(ONE, lambda host, i: wake._start(host, i, cold=False, stale=None))
-    cuts.restore(owners(pair), cut)
-    assert one.facts() == two.facts() == ["a"]
-
-
-def test_a_cut_is_kept_by_all_or_by_none(pair):
-    one, two = pair
-    two.call(control.CHECKPOINT, snapshot="taken")
-    with refused("already has a checkpoint taken"):
-        cuts.create(owners(pair), "taken")
-
-    cut = control.Cut(id="lapsed", members=(ONE, TWO))
-    request = control.CutStep(cut=cut, here=(ONE,), lease=1)
-    eventually(lambda: one.scheduler.call(control.CUT, request).reached == 1)
-    assert one.facts() == ["a"]  # it waits for the lock, which the lease gives back
-    with refused("its command was silent for 1 s"):
-        one.scheduler.call(control.CUT, request)
-    assert one.call(control.SNAPSHOTS) == []

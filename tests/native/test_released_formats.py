@@ -31,9 +31,9 @@ from fleetspec.scheduler.stores import naming
 from fleetspec.scheduler.stores.client import Stores
 from fleetspec.scheduler.system import files
 from tests.native.bare_scheduler import Scheduler
-from tests.native.test_backup import section
 from tests.stores.harness import Blocking, fresh, store
 from tests.support import released
+from tests.support.buckets import section
 from tests.support.released import ANN, ANNS_FACTS, BOB
 from tests.support.stores import Minio, Postgres, Redis
 
@@ -151,7 +151,7 @@ def differences(new, old, path=""):
         ("applied.json", Applied),
         ("connections.json", parking._Ticket),
         ("files.json", release.ReleaseManifest),
-        ("footprint.json", store_inventory._Footprint),
+        ("footprint.json", store_inventory._Inventory),
         ("pages.json", Pages),
         ("plan.json", planfile.Plan),
         ("template.json", Template),
@@ -186,9 +186,11 @@ def test_no_field_of_a_bucket_record_or_of_an_export_is_lost(stored, scheduler):
     for content, kind in (
         (record.read_bytes(), records.Entry),
         (frames.unseal_small(sealed, ann.vault().key), records.Contents),
-        (frames.unseal_small(export.read_bytes(), ann.vault().key), exports.Parcel),
     ):
         assert not lost_fields(msgspec.msgpack, content, kind)
+    content = frames.unseal_small(export.read_bytes(), ann.vault().key)
+    # The one intended change is that a named checkpoint, which 176145e left unpinned, is pinned.
+    assert lost_fields(msgspec.msgpack, content, exports.Export) == {"/checkpoints/info/pinned"}
 
 
 @pytest.mark.parametrize(("warm", "key"), [(False, "08af8ce9fc5cceee"), (True, "66cef207d603066b")])

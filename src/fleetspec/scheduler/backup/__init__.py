@@ -1,1 +1,1 @@
-"""Copies in an S3-compatible bucket, whose conditional writes decide who owns an instance."""
+"""Backups in an S3-compatible bucket, whose conditional writes decide who owns an instance."""

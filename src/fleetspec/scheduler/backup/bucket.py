@@ -1,4 +1,4 @@
-"""The S3 client, with every failure as a refusal that holds no secret."""
+"""The S3 client. Every failure becomes an `OperationError` that holds no secret."""
 
 import asyncio
 import contextlib
@@ -54,7 +54,7 @@ class Bucket:
 
     @functools.cached_property
     def _store(self) -> "S3Store":
-        """Made at its first use, so that no fault of it keeps the scheduler from starting."""
+        """It is made at first use, so that its faults cannot stop the scheduler's start."""
         from obstore.store import S3Store  # only hosts that back up have it
 
         url, endpoint = urlsplit(self._url), (self._config.endpoint or "").rstrip("/")
@@ -100,12 +100,12 @@ class Bucket:
 
     async def put(self, name: str, content: bytes) -> None:
         with self._explained():
-            async with asyncio.timeout(_patience(len(content))):
+            async with asyncio.timeout(_timeout_for(len(content))):
                 await self._store.put_async(name, content)
         self.uploaded += len(content)
 
     async def swap(self, name: str, content: bytes, version: str | None) -> bool:
-        """Only over that version, or with None over nothing. False if the object is another."""
+        """Write only over `version`, or only a new object if that is None. Return whether it did."""
         from obstore.exceptions import AlreadyExistsError, PreconditionError
 
         if version and self.unquotes_etags:
@@ -123,7 +123,7 @@ class Bucket:
         with path.open("rb") as file, self._explained():
             size = os.fstat(file.fileno()).st_size
             part = max(PART_BYTES, size // _MOST_PARTS + 1)
-            async with asyncio.timeout(_patience(size)):
+            async with asyncio.timeout(_timeout_for(size)):
                 await self._store.put_async(name, path, chunk_size=part, max_concurrency=2)
         self.uploaded += size
 
@@ -136,13 +136,15 @@ class Bucket:
                 except FileNotFoundError:
                     raise OperationError("damaged", f"{name} is missing from the bucket") from None
                 stream = found.stream(files.CHUNK)
-                while piece := await asyncio.wait_for(anext(stream, None), _patience(files.CHUNK)):
+                while piece := await asyncio.wait_for(
+                    anext(stream, None), _timeout_for(files.CHUNK)
+                ):
                     yield bytes(piece)
 
         await files.receive(path, pieces())
 
     async def list(self, directory: str) -> set[str]:
-        """The names below it."""
+        """Return the names of the objects below a directory, relative to it."""
         names: set[str] = set()
         with self._explained():
             pages = self._store.list_async(directory, chunk_size=1000)
@@ -151,7 +153,7 @@ class Bucket:
         return names
 
     async def size(self) -> int:
-        """The bytes of all the fleet's objects."""
+        """Return the bytes of all the fleet's objects."""
         total = 0
         with self._explained():
             pages = self._store.list_async(chunk_size=1000)
@@ -213,25 +215,24 @@ class Bucket:
             raise OperationError("unavailable", f"{self._url} did not answer in time") from None
         except (BaseError, OSError, ValueError) as error:
             # The server's own words may quote the key's id, and what was signed.
-            raise OperationError("unavailable", harmless(f"{self._url}: {_cause(error)}")) from None
+            message = harmless(f"{self._url}: {_cause(str(error))}")
+            raise OperationError("unavailable", message) from None
 
 
-def _cause(error: Exception) -> str:
-    if re.search(r"//[^/\s]+/latest/(api/token|meta-data/)", str(error)):
+def _cause(text: str) -> str:
+    if re.search(r"//[^/\s]+/latest/(api/token|meta-data/)", text):
         return (
             "the host got no credentials from its instance role; attach a role and enable the "
             "metadata service, or give `backup` keys in place of `instance_role`"
         )
-    if "<Code>ExpiredToken<" in str(error):
+    if "<Code>ExpiredToken<" in text:
         return "it says ExpiredToken; renew the keys and `backup.session_token`, and apply"
-    if code := re.search(r"<Code>(\w+)</Code>", str(error)) or re.search(
-        r"status code: (\d+)", str(error)
-    ):
+    if code := re.search(r"<Code>(\w+)</Code>", text) or re.search(r"status code: (\d+)", text):
         return f"it says {code[1]}; check the store, and `backup`"
-    if "certificate" in str(error).lower():
+    if "certificate" in text.lower():
         return UNTRUSTED
     return "it cannot be reached; check the store, and `backup`"
 
 
-def _patience(size: int) -> float:
+def _timeout_for(size: int) -> float:
     return 3 * _SMALL_SECONDS + size / 2**17

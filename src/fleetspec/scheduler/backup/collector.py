@@ -1,6 +1,6 @@
 """Deletes the blobs that no record in the bucket needs and no host has claimed.
 
-A record lists the blobs that its parcel needs. A host's claims, under `uses/`, cover the time
+A record lists the blobs that its export needs. A host's claims, under `uses/`, cover the time
 before it writes a record, and the records of earlier releases, which list no blobs.
 """
 

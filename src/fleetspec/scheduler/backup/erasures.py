@@ -19,8 +19,8 @@ from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.errors import OperationError
 
 _ADDRESS = "address"
-# A file named by an instance's id holds its tenure. One with this prefix and a digest of its name
-# holds the time before which any other instance of that name was given up.
+# A file named by an instance's id holds its ownership epoch. One named by this prefix and a digest
+# of its name holds its creation time: any earlier instance of that name was abandoned.
 _NAMED = "named-"
 _UNNAMED = "a bucket"
 
@@ -31,7 +31,7 @@ class Erasures:
         self.origins: dict[str, forsaken.Origin] = {}  # of the records that have been read
 
     def remember(self, bucket: Bucket) -> None:
-        """Is called before any backup is written to it."""
+        """Record a bucket's address, before any backup is written to it."""
         path = self._root / bucket.identity / _ADDRESS
         if not (path.exists() and path.read_text() == bucket.address):
             self._write(bucket.identity, _ADDRESS, bucket.address)
@@ -44,7 +44,7 @@ class Erasures:
             path.rename(self._root / identity / path.name)
 
     def add(self, row: InstanceRow, current: Bucket | None) -> None:
-        """Once the instance's row is gone too, it is erased in each bucket. This blocks."""
+        """Queue an erasure in each bucket, for when the instance's row is gone. This blocks."""
         agents = () if row.forked_from else (row.agent, *row.former_agents)
         for identity in {*self._addresses(), *([current.identity] if current else [])}:
             self._write(identity, row.id, str(row.tenure))
@@ -76,9 +76,8 @@ class Erasures:
     def forget(self, identity: str, current: Bucket | None) -> bool:
         """Returns whether this host remembered that bucket."""
         if current and identity == current.identity:
-            raise OperationError(
-                "conflict", f"{current.address} is in use; change `backup` and apply first"
-            )
+            message = f"{current.address} is in use; change `backup` and apply first"
+            raise OperationError("conflict", message)
         is_known = identity in self._earlier(current)
         if is_known:
             shutil.rmtree(self._root / identity)

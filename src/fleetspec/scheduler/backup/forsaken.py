@@ -1,13 +1,13 @@
-"""Backups of instances that were given up: their unit is this host's, and it lacks them."""
+"""Finds and erases abandoned backups: this host owns their unit, but lacks their instance."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from fleetspec.contract.control import Erased
 from fleetspec.contract.transit import GivenUp
-from fleetspec.scheduler.backup import records, salvage, searching
+from fleetspec.scheduler.backup import record_search, records, salvage
 from fleetspec.scheduler.backup.bucket import Bucket
-from fleetspec.scheduler.backup.searching import Found
+from fleetspec.scheduler.backup.record_search import Found
 from fleetspec.scheduler.groups import store_inventory
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.migration import leftovers
@@ -28,12 +28,12 @@ async def find(manager: InstanceManager, bucket: Bucket) -> list[GivenUp]:
 
 
 async def erase(manager: InstanceManager, bucket: Bucket, ids: Collection[str]) -> list[GivenUp]:
-    """Those of them that are still given up."""
+    """Erase those of the backups that are still abandoned, and return them."""
     wanted = set(ids)
-    doomed = [each for each in await _search(manager, bucket) if each.row.id in wanted]
-    for each in _forks_first(doomed):
+    chosen = [each for each in await _search(manager, bucket) if each.row.id in wanted]
+    for each in _forks_first(chosen):
         await _erase_record(manager, bucket, each, [])
-    return [_described(each) for each in doomed]
+    return [_described(each) for each in chosen]
 
 
 async def erase_named(manager: InstanceManager, bucket: Bucket, name: str) -> Erased:
@@ -47,7 +47,7 @@ async def erase_named(manager: InstanceManager, bucket: Bucket, name: str) -> Er
     may_own = agent and (key.startswith("fork-") or manager.registry.owns(agent.config.unit(key)))
     if tenant not in manager.registry.keyrings or not (is_removed or may_own):
         return Erased(names=())
-    found, unreadable = await searching.search(manager, bucket, expected_tenant=tenant)
+    found, unreadable = await record_search.search(manager, bucket, expected_tenant=tenant)
     _require_no_outage(unreadable)
 
     def is_meant(row: InstanceRow) -> bool:
@@ -85,7 +85,7 @@ async def erase_earlier(
     for gone in known.keys() - listed:
         del known[gone]
     spared = {instance_id for instance_id, each in known.items() if not is_earlier(each)}
-    found, unreadable = await searching.search(manager, bucket, among=listed - spared)
+    found, unreadable = await record_search.search(manager, bucket, among=listed - spared)
     # A fork goes with its parent, whatever its own name is, so it is read each time.
     known.update((x.row.id, origin(x.row)) for x in found.values() if not x.row.forked_from)
     _require_no_outage(unreadable)
@@ -111,10 +111,10 @@ async def _erase_families(
 
     async with manager.reload_lock:
         absent = (each for each in found.values() if manager.database.instance(each.row.id) is None)
-        doomed = [each for each in absent if belongs(each.row)]
-        owned = {each.row.id for each in doomed if _owns(manager, each.row, found)}
+        chosen = [each for each in absent if belongs(each.row)]
+        owned = {each.row.id for each in chosen if _owns(manager, each.row, found)}
     names, unreached = [], []
-    for each in _forks_first(doomed):
+    for each in _forks_first(chosen):
         left = await _erase_stores(manager, bucket, each, is_owner=each.row.id in owned)
         await _erase_record(manager, bucket, each, left)
         names.append(each.row.name)
@@ -125,14 +125,14 @@ async def _erase_families(
 async def _erase_stores(
     manager: InstanceManager, bucket: Bucket, found: Found, *, is_owner: bool
 ) -> list[str]:
-    """Only its parcel says which stores it used. Returns what is left."""
+    """Erase the stores that the backup's export lists, and describe what is left."""
     row = found.row
-    parcel = await salvage.stored_parcel(manager, bucket, row.id, found.keys[0])
-    if parcel and not parcel.footprint:
+    export = await salvage.stored_export(manager, bucket, row.id, found.keys[0])
+    if export and not export.inventory:
         return []
-    if not (parcel and is_owner):
+    if not (export and is_owner):
         return [f"what the given-up instance {row.id} wrote to its stores"] if row.group else []
-    store_inventory.adopt(manager, row.id, parcel.footprint)
+    store_inventory.adopt(manager, row.id, export.inventory)
     await store_inventory.write_tombstone(manager, row.id)
     return await store_inventory.erase(manager, row.id)
 
@@ -146,7 +146,7 @@ async def _erase_record(
 
 
 async def _search(manager: InstanceManager, bucket: Bucket) -> list[Found]:
-    found, _ = await searching.search(manager, bucket)
+    found, _ = await record_search.search(manager, bucket)
     # Halfway through its arrival, a unit is this host's and its instances are not.
     async with manager.reload_lock:
         return [
@@ -157,11 +157,11 @@ async def _search(manager: InstanceManager, bucket: Bucket) -> list[Found]:
 
 
 def _owns(manager: InstanceManager, row: InstanceRow, found: Mapping[str, Found]) -> bool:
-    return manager.registry.owns(searching.unit_of(manager, row, found) or "")
+    return manager.registry.owns(record_search.unit_of(manager, row, found) or "")
 
 
 def _forks_first(found: Iterable[Found]) -> list[Found]:
-    """Only its parent tells a fork's unit, so the parent's record goes last."""
+    """A fork's unit is known only through its parent, so the parent's record goes last."""
     return sorted(found, key=lambda each: -each.row.created)
 
 

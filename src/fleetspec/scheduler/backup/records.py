@@ -1,4 +1,4 @@
-"""An instance's one changing object. Every write is conditional, and so has one winner."""
+"""Each instance's record in the bucket. Writes are conditional, so one of two rivals fails."""
 
 from collections.abc import Callable
 
@@ -20,22 +20,22 @@ _TRIES = 8
 
 
 class Entry(Record, frozen=True, kw_only=True):
-    """What anyone with the bucket can read."""
+    """The part of a record that anyone with access to the bucket can read."""
 
     format: int = FORMAT
-    tenure: int  # rises at each change of owner
+    tenure: int  # the ownership epoch, which rises at each change of owner
     host: str  # a digest of the owner's name
-    tenant: str  # and of the tenant's
+    tenant: str  # a digest of the tenant's name
     key: bytes  # wrapped
     contents: bytes  # sealed
-    blobs: frozenset[str] | None = None  # those that its parcel needs; None if that is unknown
+    blobs: frozenset[str] | None = None  # those that its export needs; None if that is unknown
 
 
 class Contents(Record, frozen=True, kw_only=True):
     row: InstanceRow
-    parcel: str | None = None  # its name among the instance's objects
-    actions: tuple[Action, ...] = ()  # witnessed ones, since the parcel was packed
-    serial: int = 0  # rises with each parcel of one owner
+    export: str | None = msgspec.field(default=None, name="parcel")  # the object's name
+    actions: tuple[Action, ...] = ()  # those replicated since the export was packed
+    serial: int = 0  # rises with each export of one owner
 
 
 class Superseded(OperationError):
@@ -52,19 +52,17 @@ def of_host(kind: str, host: str) -> str:
 
 
 async def read(bucket: Bucket, instance_id: str) -> tuple[Entry, str] | None:
-    """With its version."""
+    """Return an instance's record and its version."""
     if (stored := await bucket.get(f"{RECORDS}/{instance_id}")) is None:
         return None
     try:
         entry = msgspec.msgpack.decode(stored.content, type=Entry)
     except ValueError:
-        raise OperationError(
-            "damaged", f"{RECORDS}/{instance_id} in the bucket is damaged"
-        ) from None
+        message = f"{RECORDS}/{instance_id} in the bucket is damaged"
+        raise OperationError("damaged", message) from None
     if entry.format > FORMAT:
-        raise OperationError(
-            "conflict", "a later fleetspec wrote to the bucket; apply with that one"
-        )
+        message = "a later fleetspec wrote to the bucket; apply with that one"
+        raise OperationError("conflict", message)
     return entry, stored.version
 
 
@@ -83,9 +81,9 @@ async def change(
     edit: Callable[[Contents], Contents],
     blobs: frozenset[str] | None = None,
 ) -> Contents:
-    """`keys` is the instance's, plain and wrapped. A higher tenure takes the record over.
+    """Edit a record, or take it over with a higher ownership epoch.
 
-    An edit that names a new parcel gives that parcel's `blobs`.
+    `keys` is the instance's key, plain and wrapped. An edit that names a new export passes `blobs`.
     """
     for _ in range(_TRIES):
         entry, version = await read(bucket, row.id) or (None, None)
@@ -109,7 +107,7 @@ async def change(
 
 
 async def erase(bucket: Bucket, instance_id: str, tenure: int) -> None:
-    """The record goes first: it holds the only key there."""
+    """Erase a backup. The record goes first, because it holds the bucket's only copy of the key."""
     found = await read(bucket, instance_id)
     if found is None or found[0].tenure <= tenure:
         await bucket.delete(f"{RECORDS}/{instance_id}")

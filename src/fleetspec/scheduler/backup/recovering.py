@@ -1,4 +1,4 @@
-"""Taking a lost host's units from the bucket."""
+"""Recovers a lost host's units from the bucket."""
 
 import contextlib
 import time
@@ -12,33 +12,33 @@ from fleetspec.contract.actions import OPEN, UNSENT, Action
 from fleetspec.contract.manifest import Manifest
 from fleetspec.contract.transit import Recovered, Recovery, Shipment
 from fleetspec.policy.timeline import Restore
-from fleetspec.scheduler.backup import collector, records, salvage, searching
+from fleetspec.scheduler.backup import collector, record_search, records, salvage
 from fleetspec.scheduler.backup.bucket import Bucket
-from fleetspec.scheduler.backup.searching import Found
+from fleetspec.scheduler.backup.record_search import Found
 from fleetspec.scheduler.lifecycle import garbage, verification
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.migration import bundles, destination, exports
-from fleetspec.scheduler.migration.exports import Parcel
+from fleetspec.scheduler.migration.exports import Export
 from fleetspec.scheduler.state.rows import InstanceRow, Notice
 from fleetspec.scheduler.stores import locations
 from fleetspec.scheduler.system.errors import OperationError, describe, harmless
 
-# The lost host went on counting after its last backup.
+# The lost host may have used more generations after its last backup.
 GENERATION_LEAP = 1_000_000
 
 
 async def recover(manager: InstanceManager, bucket: Bucket, recovery: Recovery) -> list[Recovered]:
-    """A unit is taken whole or not at all, unless the recovery is `partial`.
+    """Recover each unit whole or not at all, unless the recovery is `partial`.
 
-    Even then, no backup is given up for a failure that may pass, such as an outage.
+    Even then, no backup is abandoned for a failure that may pass, such as an outage.
     """
     wanted = [unit for unit in recovery.units if not manager.registry.owns(unit)]
-    found, unreadable = await searching.search(manager, bucket, recovery.host)
+    found, unreadable = await record_search.search(manager, bucket, recovery.host)
     reports = [
         _failed(manager, f"the instance {each}", str(why)) for each, why in unreadable.items()
     ]
     if not all(recovery.partial and _is_lasting(why) for why in unreadable.values()):
-        return reports  # any unit could be theirs
+        return reports  # An unreadable record could belong to any unit.
     by_unit = _by_unit(manager, found)
     for unit in wanted:
         ready, outcomes, can_take = [], [], True
@@ -50,7 +50,7 @@ async def recover(manager: InstanceManager, bucket: Bucket, recovery: Recovery) 
                 outcomes.append(_failed(manager, each.row.name, describe(error)))
                 can_take = can_take and recovery.partial and _is_lasting(error)
         if can_take:
-            await destination.mark_landed(manager, unit, ready)
+            await destination.mark_complete(manager, unit, ready)
             await destination.take(manager, unit)
             reports += outcomes or _without_backup(manager, unit)
         else:
@@ -65,15 +65,15 @@ def _is_lasting(error: OperationError | OSError) -> bool:
 
 
 def _by_unit(manager: InstanceManager, found: Mapping[str, Found]) -> dict[str, list[Found]]:
-    """Whatever host a record names: the last move may not have reached the bucket."""
-    # One that was made again after its state was given up outranks the earlier one.
+    """Group the records, whatever host they name: the bucket may have missed the last move."""
+    # An instance that was created again outranks its abandoned predecessor.
     by_name = {
         (each.row.tenant, each.row.agent, min(instance_keys.aliases(each.row.key))): each
         for each in sorted(found.values(), key=lambda each: each.row.created)
     }
     by_unit = defaultdict(list)
     for each in by_name.values():
-        if unit := searching.unit_of(manager, each.row, found):
+        if unit := record_search.unit_of(manager, each.row, found):
             for alias in instance_keys.unit_aliases(unit):
                 by_unit[alias].append(each)
     return by_unit
@@ -82,45 +82,42 @@ def _by_unit(manager: InstanceManager, found: Mapping[str, Found]) -> dict[str, 
 async def _fetch(
     manager: InstanceManager, bucket: Bucket, unit: str, found: Found, lost: str
 ) -> Recovered:
-    here, place = manager.release.host.host, records.objects_of(found.row.id)
+    here, prefix = manager.release.host.host, records.objects_of(found.row.id)
     row = msgspec.structs.replace(found.row, tenure=destination.next_tenure(found.tenure))
     # From here on the lost host can record nothing, and so sends no critical action.
     contents = await records.change(bucket, here, row, found.keys, lambda same: same)
-    if contents.parcel is None:
-        blank = Parcel(
+    if contents.export is None:
+        blank = Export(
             fleet=manager.release.host.fleet, platform=manager.vmm.platform, row=row, head=None
         )
         sealed = exports.seal(blank, found.keys[0])
-    elif stored := await bucket.get(f"{place}/{contents.parcel}", salvage.PARCEL_SECONDS):
+    elif stored := await bucket.get(f"{prefix}/{contents.export}", salvage.EXPORT_SECONDS):
         sealed = stored.content
     else:
-        raise OperationError("damaged", f"{place}/{contents.parcel} is missing from the bucket")
+        raise OperationError("damaged", f"{prefix}/{contents.export} is missing from the bucket")
     shipment = Shipment(unit=unit, instance=row.id, key=found.keys[1], parcel=sealed)
-    items, present = await destination.expect(manager, shipment), await bucket.list(place)
-    parcel = destination.expected(manager, unit, row.id)
-    await collector.claim(bucket, here, set(bundles.sources(manager, parcel.bundles)))
+    items, present = await destination.expect(manager, shipment), await bucket.list(prefix)
+    export = destination.expected(manager, unit, row.id)
+    await collector.claim(bucket, here, set(bundles.sources(manager, export.bundles)))
     for item in {*items, *(name for name in present if name.startswith(garbage.ACTIONS))}:
         if item in present or item.isalnum():
-            name = f"{records.BLOBS if item.isalnum() else place}/{item}"
+            name = f"{records.BLOBS if item.isalnum() else prefix}/{item}"
             await bucket.download(name, destination.place_of(manager, unit, row.id, item))
-    head = await destination.check(manager, unit, parcel)
+    head = await destination.check(manager, unit, export)
     saved, now = head.created if head else 0.0, time.time()
-    known = _merged(parcel.actions, contents.actions)
+    known = _merged(export.actions, contents.actions)
     actions = tuple(map(_after_the_loss, known))
-    restores = (*parcel.restores, Restore(now, saved))
-    parcel = msgspec.structs.replace(parcel, actions=actions, restores=restores)
-    changes = _changes(manager, parcel.row, head, lost) | {
-        "tenure": row.tenure,
-        "ledger_since": now,
-    }
-    await destination.make_ready(manager, unit, parcel, head, restored=True, **changes)
+    restores = (*export.restores, Restore(now, saved))
+    export = msgspec.structs.replace(export, actions=actions, restores=restores)
+    changes = _changes(manager, export.row, head, lost)
+    changes |= {"tenure": row.tenure, "ledger_since": now}
+    has_memory = head and head.template and not verification.incompatibility(manager, head)
+    await destination.make_ready(manager, unit, export, head, restored=True, **changes)
     return Recovered(
-        instance=parcel.row.name,
+        instance=export.row.name,
         host=here,
         saved=saved or None,
-        with_memory=bool(
-            head and head.template and not verification.incompatibility(manager, head)
-        ),
+        with_memory=bool(has_memory),
         voided=sum(bool(action.state in UNSENT and action.approvers) for action in known),
         unknown=sum(action.state == "unknown" for action in actions),
     )
@@ -156,8 +153,8 @@ def _merged(packed: Iterable[Action], later: Iterable[Action]) -> list[Action]:
 
 
 def _after_the_loss(action: Action) -> Action:
-    """The bucket hears of a witnessed action before it is sent. Any other may have been."""
-    # Not every release that wrote a backup witnessed a high action that needed no approval.
+    """A replicated action reaches the bucket before it is sent. Any other may have been sent."""
+    # Not every release that wrote a backup replicated a high action that needed no approval.
     if action.state in UNSENT and (action.tier == "critical" or action.approvers is not None):
         return msgspec.structs.replace(action, state="withdrawn", detail="its host was lost")
     if action.state in (*UNSENT, "dispatching"):
@@ -168,7 +165,7 @@ def _after_the_loss(action: Action) -> Action:
 
 
 def _without_backup(manager: InstanceManager, unit: str) -> list[Recovered]:
-    """Nobody knows which users a shard had."""
+    """Report a unit that has no backup. A shard is left out, as its users are unknown."""
     tenant, agent, *_ = unit.split("/")
     is_shard = manager.release.agents[tenant, agent].config.per_user
     return [] if is_shard else [Recovered(instance=unit, host=manager.release.host.host)]

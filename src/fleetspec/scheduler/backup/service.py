@@ -1,8 +1,9 @@
-"""Backup as the rest of the scheduler sees it. Only a witnessed action ever waits for the store."""
+"""The scheduler's interface to backups. Of an agent's work, only `replicate` waits for them."""
 
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Iterator
 
@@ -16,9 +17,8 @@ from fleetspec.scheduler.backup import forsaken, records, uploads
 from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.backup.collector import Collector
 from fleetspec.scheduler.backup.erasures import Erasures
-from fleetspec.scheduler.backup.gauge import Gauge
 from fleetspec.scheduler.backup.records import Contents
-from fleetspec.scheduler.backup.standing import Standing
+from fleetspec.scheduler.backup.standing import Membership
 from fleetspec.scheduler.lifecycle import garbage
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
@@ -32,13 +32,14 @@ from fleetspec.scheduler.telemetry.alerts import WHOLE_HOST
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 60
+_MEASURE_SECONDS = 6 * 3600  # A measurement lists every object of the fleet.
 
 
 class _Progress(Record, frozen=True, kw_only=True):
     format: int = 1
     bucket: str = ""  # the one that is known to honour conditional writes
     unquotes_etags: bool = False  # what the test of that bucket found
-    began: float | None = None  # the last round that was whole
+    began: float | None = None  # when the last complete round began
 
 
 class Backup:
@@ -46,7 +47,7 @@ class Backup:
         self._manager = manager
         self._path = manager.storage.root / "backup.json"
         self._erasures = Erasures(manager)
-        self._gauge = Gauge(manager)
+        self._measured = -math.inf
         self._progress = _Progress()
         with contextlib.suppress(OSError, ValueError):
             self._progress = msgspec.json.decode(self._path.read_bytes(), type=_Progress)
@@ -54,9 +55,9 @@ class Backup:
         self._bucket: Bucket | None = None
         self._collector = Collector()
         self._tried = 0.0
-        self.is_wanted = False  # before `every` is up
+        self.is_wanted = False  # A round is wanted before `every` is up.
         self.busy = asyncio.Lock()
-        self.standing = Standing(manager)
+        self.standing = Membership(manager)
         manager.hooks.backup = self
         manager.hooks.reload.append(self.following)
         with self.following(manager.release):
@@ -89,15 +90,16 @@ class Backup:
         )
 
     async def bucket(self) -> Bucket:
-        """A store is tried out once, so that a later outage fails no apply."""
+        """Return the bucket. It is tested only once, so that a later outage fails no apply."""
         if (bucket := self._bucket) is None:
-            raise OperationError(
-                "conflict", "this host has no `backup`; add it, and run `fleetspec apply`"
-            )
+            message = "this host has no `backup`; add it, and run `fleetspec apply`"
+            raise OperationError("conflict", message)
         if self._progress.bucket != bucket.identity:
             await bucket.require_conditional_writes()
             self._erasures.remember(bucket)
-            self._note(_Progress(bucket=bucket.identity, unquotes_etags=bucket.unquotes_etags))
+            self._save_progress(
+                _Progress(bucket=bucket.identity, unquotes_etags=bucket.unquotes_etags)
+            )
         bucket.unquotes_etags = self._progress.unquotes_etags
         return bucket
 
@@ -134,18 +136,16 @@ class Backup:
                 manager.registry.require_membership()
                 await self._erasures.finish(bucket)
                 await uploads.Round(manager, bucket, self._collector).run()
-                self._note(progress)
-                await self._gauge.measure_if_due(bucket)
+                self._save_progress(progress)
+                await self._measure_if_due(bucket)
                 self._failure = None
             except (OperationError, OSError) as error:
                 is_news, self._failure = not self._failure, harmless(describe(error))
                 log.error("the backup failed: %s", self._failure)
                 if is_news:
-                    alert = ("backup failed", WHOLE_HOST, self._failure)
-                    manager.alert(*alert)
+                    manager.alert("backup failed", WHOLE_HOST, self._failure)
 
     async def replicate(self, instance: Instance, action: Action) -> None:
-        """Raises unless the bucket has the action, and this host is still the owner."""
         if self._bucket is None:
             return
         manager, bucket, row = self._manager, await self.bucket(), instance.row
@@ -161,16 +161,16 @@ class Backup:
 
         keys = instance.vault().key, exports.wrapped_key(instance)
         await records.change(bucket, manager.release.host.host, row, keys, edit)
-        # A recovery declares the loss and then reads the records, so one of us sees the other.
+        # A recovery declares the loss and then reads the records, so one side sees the other.
         await self.standing.ask(bucket)
         manager.registry.require_membership()
 
     async def before_erase(self, row: InstanceRow) -> None:
-        """Once its row is gone too, its copy is erased, however long that takes."""
+        """Queue the erasure of the instance's backup, which is retried until it succeeds."""
         await asyncio.to_thread(self._erasures.add, row, self._bucket)
 
     async def after_erase(self, row: InstanceRow) -> list[str]:
-        """Gives what is left. The next round erases it again, in case one was sending it."""
+        """Describe what is left. The next round erases again, in case an upload was under way."""
         left = self._erasures.unreached(self._bucket)
         try:
             if self._bucket:
@@ -197,10 +197,19 @@ class Backup:
     def forget_bucket(self, identity: str) -> bool:
         is_known = self._erasures.forget(identity, self._bucket)
         if self._progress.bucket == identity:
-            self._note(_Progress())
+            self._save_progress(_Progress())
         return is_known
 
-    def _note(self, progress: _Progress) -> None:
+    async def _measure_if_due(self, bucket: Bucket) -> None:
+        """Measure the bucket for `cost`. A failure keeps the last size, and fails no backup."""
+        if time.monotonic() - self._measured >= _MEASURE_SECONDS:
+            try:
+                self._manager.metering.measured_bucket(await bucket.size())
+                self._measured = time.monotonic()
+            except OperationError as error:
+                log.warning("the bucket's size was not measured: %s", error)
+
+    def _save_progress(self, progress: _Progress) -> None:
         self._progress = progress
         with contextlib.suppress(OSError):
             files.replace(self._path, msgspec.json.encode(progress), durable=False)

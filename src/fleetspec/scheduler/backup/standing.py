@@ -1,4 +1,4 @@
-"""Whether this host has been declared lost. After a boot it does nothing until it knows."""
+"""Tracks whether this host was declared lost. After a boot, it runs nothing until it knows."""
 
 import contextlib
 import logging
@@ -26,16 +26,16 @@ _ANSWER_SECONDS = 8
 
 class _Known(Record, frozen=True, kw_only=True):
     format: int = 1
-    boot: str  # in which it last knew that it was not lost
+    boot: str  # the last boot in which the host knew that it was not lost
     lost: str | None = None  # the declaration that it has seen
-    lifted: str | None = None  # and the one that an apply has since overruled
+    lifted: str | None = None  # the declaration that an apply has overruled
 
 
 async def declare_lost(bucket: Bucket, host: str) -> None:
     await bucket.put(records.of_host(_LOST, host), new_id().encode())
 
 
-class Standing:
+class Membership:
     def __init__(self, manager: InstanceManager) -> None:
         self._manager, self._path = manager, manager.storage.root / "standing.json"
         self._boot = BOOT_ID.read_text()
@@ -44,7 +44,7 @@ class Standing:
             self._known = _Known(boot="")
             with contextlib.suppress(ValueError):
                 self._known = msgspec.json.decode(self._path.read_bytes(), type=_Known)
-        manager.set_membership(self._standing)
+        manager.set_membership(self._state)
 
     async def ask(self, bucket: Bucket) -> None:
         manager = self._manager
@@ -55,31 +55,28 @@ class Standing:
                 manager.audit.record(None, "fence", audit.Entry("it was declared lost", "failed"))
         elif not self._known.lost:
             self._learn(boot=self._boot)
-        if manager.registry.membership == "lost" and any(
-            each.vm for each in manager.registry.loaded.values()
-        ):
+        registry = manager.registry
+        if registry.membership == "lost" and any(each.vm for each in registry.loaded.values()):
             manager.tasks.spawn(shutdown.save_all(manager))
 
     def vouch(self) -> None:
-        """An operator's word."""
+        """Make this host a member again, on an operator's order."""
         self._learn(boot=self._boot, lost=None, lifted=self._known.lost or self._known.lifted)
 
     @property
-    def _standing(self) -> transit.Standing:
+    def _state(self) -> transit.Standing:
         if self._known.lost:
             return "lost"
         is_sure = self._known.boot == self._boot or self._manager.release.host.backup is None
         return "member" if is_sure else "unsure"
 
     def _learn(self, **changes: str | None) -> bool:
-        known, before = (
-            msgspec.structs.replace(self._known, **changes),
-            self._manager.registry.membership,
-        )
+        known = msgspec.structs.replace(self._known, **changes)
+        before = self._manager.registry.membership
         if known == self._known and self._path.exists():
             return False
         self._known = known
-        self._manager.set_membership(self._standing)
+        self._manager.set_membership(self._state)
         if before != self._manager.registry.membership == "member":
             self._manager.tasks.spawn(shutdown.resume(self._manager))
         try:

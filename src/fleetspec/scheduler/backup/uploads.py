@@ -1,4 +1,4 @@
-"""One round: every instance that has changed goes to the bucket, and what none needs leaves it."""
+"""One backup round, which uploads each changed instance and deletes what no backup needs."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from fleetspec.scheduler.lifecycle.garbage import ACTIONS
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.migration import bundles, exports
-from fleetspec.scheduler.migration.exports import Parcel
+from fleetspec.scheduler.migration.exports import Export
 from fleetspec.scheduler.snapshots import blobs
 from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.system import files
@@ -34,12 +34,12 @@ _RECORD_EDITION = 2
 
 
 class _Receipt(Record, frozen=True, kw_only=True):
-    """In an instance's directory: what the bucket has of it."""
+    """A file in an instance's directory that says what the bucket has of the instance."""
 
     format: int = 1
     signature: str = ""
     blobs: frozenset[str] = frozenset()
-    serial: int = 0  # of the last parcel that this storage began to send; 0 if that is unknown
+    serial: int = 0  # of the last export that this storage began to send; 0 if that is unknown
 
 
 class Round:
@@ -59,7 +59,7 @@ class Round:
         self._sending_large_file = asyncio.Lock()
 
     async def run(self) -> None:
-        """One instance that fails keeps no other from its backup."""
+        """Back up every instance. The failure of one does not stop the others."""
         self._recorded, self._blobs = [await self._bucket.list(part) for part in (RECORDS, BLOBS)]
         rows = deque(row for row in self._manager.database.instances() if not row.scratch)
         workers = (self._work(rows) for _ in range(AT_ONCE))
@@ -101,18 +101,18 @@ class Round:
             async with self._saving, manager.lock_to_save(instance) as locked:
                 await exports.bring_up_to_date(manager, locked, FOR_BACKUP)
                 signature = self._signature(instance.row)
-                parcel = await exports.pack(manager, instance, FOR_BACKUP)
-            has_all_blobs = receipt.blobs <= bundles.sources(manager, parcel.bundles).keys()
-            if salvage.has_gaps(parcel) or not has_all_blobs:
+                export = await exports.pack(manager, instance, FOR_BACKUP)
+            has_all_blobs = receipt.blobs <= bundles.sources(manager, export.bundles).keys()
+            if salvage.has_gaps(export) or not has_all_blobs:
                 key = instance.vault().key
-                parcel = await salvage.completed(manager, self._bucket, parcel, key, self._blobs)
+                export = await salvage.completed(manager, self._bucket, export, key, self._blobs)
             async with self._sending_blobs:
-                needs = await self._send_blobs(parcel)
+                needs = await self._send_blobs(export)
             serial = max(receipt.serial + 1, time.time_ns())
             # Written first, so that no crash leaves the bucket ahead of this storage.
             await _write_receipt(instance, msgspec.structs.replace(receipt, serial=serial))
             receipt = _Receipt(signature=signature, blobs=needs, serial=serial)
-            await self._send(instance, parcel, receipt)
+            await self._send(instance, export, receipt)
             await _write_receipt(instance, receipt)
         self._needed |= receipt.blobs
 
@@ -131,7 +131,7 @@ class Round:
             )
 
     def _signature(self, row: InstanceRow) -> str:
-        """Of all that a recovery would show."""
+        """Return a digest of all that a recovery would restore."""
         saved = [(c.info.id, c.info.pinned) for c in self._manager.database.checkpoints(row.id)]
         settled = msgspec.structs.replace(row, used=0.0, stored_bytes=0, drill=None, problems={})
         payloads = self._manager.storage.instances / row.id / ACTIONS
@@ -139,8 +139,8 @@ class Round:
         where = self._bucket.identity, self._name
         return fingerprint((_RECORD_EDITION, where, settled, saved, ledger))
 
-    async def _send_blobs(self, parcel: Parcel) -> frozenset[str]:
-        sources = bundles.sources(self._manager, parcel.bundles)
+    async def _send_blobs(self, export: Export) -> frozenset[str]:
+        sources = bundles.sources(self._manager, export.bundles)
         if not sources.keys() <= self._needed:
             await collector.claim(self._bucket, self._name, set(sources))
         for name in sources.keys() - self._blobs:
@@ -150,34 +150,31 @@ class Round:
             self._blobs.add(name)
         return frozenset(sources)
 
-    async def _send(self, instance: Instance, parcel: Parcel, receipt: _Receipt) -> None:
-        """Files, then the parcel, then the record that names it; only then is anything deleted."""
-        bucket, place, name = (
-            self._bucket,
-            records.objects_of(instance.row.id),
-            f"parcel-{new_id()}",
-        )
+    async def _send(self, instance: Instance, export: Export, receipt: _Receipt) -> None:
+        """Upload the files, the export and the record in that order, and then delete old files."""
+        bucket, prefix = self._bucket, records.objects_of(instance.row.id)
+        name = f"parcel-{new_id()}"
         keys = instance.vault().key, exports.wrapped_key(instance)
-        present = await bucket.list(place)
-        for file in set(parcel.files) - present:
+        present = await bucket.list(prefix)
+        for file in set(export.files) - present:
             path = instance.directory / file
             is_large = path.stat().st_size > PART_BYTES
             async with self._sending_large_file if is_large else contextlib.nullcontext():
-                await bucket.upload(f"{place}/{file}", path)
-        await bucket.put(f"{place}/{name}", exports.seal(parcel, keys[0]))
-        packed = {action.id for action in parcel.actions if action.state not in UNSENT}
+                await bucket.upload(f"{prefix}/{file}", path)
+        await bucket.put(f"{prefix}/{name}", exports.seal(export, keys[0]))
+        packed = {action.id for action in export.actions if action.state not in UNSENT}
 
         def edit(contents: Contents) -> Contents:
             if instance.erased:
                 raise OperationError("unknown", "it is gone")
             later = tuple(action for action in contents.actions if action.id not in packed)
-            return Contents(row=parcel.row, parcel=name, actions=later, serial=receipt.serial)
+            return Contents(row=export.row, export=name, actions=later, serial=receipt.serial)
 
-        kept = await records.change(bucket, self._name, parcel.row, keys, edit, receipt.blobs)
+        kept = await records.change(bucket, self._name, export.row, keys, edit, receipt.blobs)
         later = tuple(action.id for action in kept.actions)
-        for file in present - set(parcel.files):
+        for file in present - set(export.files):
             if not Path(file).name.startswith(later):
-                await bucket.delete(f"{place}/{file}")
+                await bucket.delete(f"{prefix}/{file}")
 
 
 async def _write_receipt(instance: Instance, receipt: _Receipt) -> None:

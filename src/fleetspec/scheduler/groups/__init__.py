@@ -1,1 +1,1 @@
-"""What consistency groups and cuts add to an instance's life. docs/groups.md describes them."""
+"""Consistency groups and cuts, which take part in the lifecycle through its hooks."""

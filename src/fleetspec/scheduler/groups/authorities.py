@@ -17,7 +17,7 @@ _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICAT
 
 
 def tree(stores: Iterable[Store]) -> tuple[str, bytes] | None:
-    """A version and a tar.gz with a file for each store whose certificate is checked."""
+    """Return a version and a tar.gz with a file for each store whose certificate is checked."""
     files = []
     for store in stores:
         if store.type != "command" and (tls := naming.tls(store)).mode == "verify-full":

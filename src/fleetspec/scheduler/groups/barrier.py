@@ -1,4 +1,4 @@
-"""Keeps the members of a cut in step: none passes a gate until the operator says all are at it."""
+"""Keeps the members of a cut in step: each waits until the operator says that all have arrived."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from fleetspec.scheduler.system.errors import OperationError
 
 
 class Barrier:
-    """Of one cut, on this host."""
+    """The barrier of one cut on this host. It fails if the operator is silent for a lease."""
 
     def __init__(self, members: int, lease: float) -> None:
         self.failure: OperationError | None = None
@@ -25,7 +25,7 @@ class Barrier:
         return min(self._arrivals)
 
     def open(self, count: int) -> None:
-        """Also renews the lease."""
+        """Let the members pass the first `count` steps, and renew the operator's lease."""
         self._open, self._heard = max(self._open, count), time.monotonic()
         self.announce()
 

@@ -1,4 +1,4 @@
-"""Whether an instance's state fits today's models, tools and stores. Checked before it runs."""
+"""Checks, before an instance runs, that its state fits the current models, tools and stores."""
 
 import asyncio
 from dataclasses import dataclass
@@ -20,27 +20,27 @@ from fleetspec.scheduler.system.release import Agent
 
 
 @dataclass(frozen=True)
-class Today:
+class Current:
     pins: Pins
     listings: dict[str, mcp.Tools]
     misfits: tuple[str, ...]  # how its vector columns contradict the embedding pin
 
 
-async def check(manager: InstanceManager, instance: LockedInstance) -> Today | None:
-    """Before a VM is loaded. If it passes, `adopt` the result."""
+async def check(manager: InstanceManager, instance: LockedInstance) -> Current | None:
+    """Raise if the instance must not start. Otherwise return the pins to pass to `adopt`."""
     agent = instance.agent
     if agent.config.group is None:
         return None
     await store_restore.finish(manager, instance)
-    # First what needs no store, so that nothing is made in a place that is refused.
-    _hold(instance, [str(d) for d in locations.differences(agent, instance.row) if d.holds])
+    # The checks that need no store come first, so that nothing is created in a refused schema.
+    _block_if(instance, [str(d) for d in locations.differences(agent, instance.row) if d.holds])
     await credentials.grant(manager, instance)
-    today = await look(manager, instance)
-    _hold(instance, objections(instance, today))
-    return today
+    current = await look(manager, instance)
+    _block_if(instance, objections(instance, current))
+    return current
 
 
-async def look(manager: InstanceManager, instance: Instance) -> Today:
+async def look(manager: InstanceManager, instance: Instance) -> Current:
     agent = instance.agent
     group = agent.config.group
     assert group is not None
@@ -53,40 +53,38 @@ async def look(manager: InstanceManager, instance: Instance) -> Today:
             misfits += (f"{store.name}: {text}" for text in found)
     tools = {name: listing.digests for name, listing in listings.items()}
     wanted = msgspec.structs.replace(locations.declared_pins(agent, instance.row), tools=tools)
-    return Today(wanted, listings, tuple(misfits))
+    return Current(wanted, listings, tuple(misfits))
 
 
-def objections(instance: Instance, today: Today) -> list[str]:
+def objections(instance: Instance, current: Current) -> list[str]:
     row = instance.row
     state = row.group or GroupState()
     has_no_past = row.state == "new" and not row.forked_from
-    differences = [] if has_no_past else pins.differences(state.pins, today.pins)
+    differences = [] if has_no_past else pins.differences(state.pins, current.pins)
     found = [str(difference) for difference in differences if difference.holds]
-    return found + [text for text in today.misfits if text not in state.tolerated]
+    return found + [text for text in current.misfits if text not in state.tolerated]
 
 
-async def adopt(instance: LockedInstance, today: Today | None) -> None:
-    """From here on, these are the pins that it is given and that its checkpoints record."""
-    if today is not None:
-        await _keep_schemas(instance, today)
-        await _commit(instance, _following(instance.row.group or GroupState(), today.pins))
+async def adopt(instance: LockedInstance, current: Current) -> None:
+    """Commit the pins that the guest is given, and that its later checkpoints record."""
+    await _keep_schemas(instance, current)
+    await _commit(instance, _with_pins(instance.row.group or GroupState(), current.pins))
 
 
 async def accept(manager: InstanceManager, instance: LockedInstance) -> list[str]:
-    """An operator's word that its state fits today's pins. Gives what differed."""
+    """Adopt the current pins on an operator's order, and return what differed."""
     row = instance.row
-    if manager.registry.agent(row).config.group is None or row.group is None:
-        raise OperationError(
-            "conflict", f"{row.name} has not run with a consistency group, so has no pins"
-        )
+    if instance.agent.config.group is None or row.group is None:
+        message = f"{row.name} has not run with a consistency group, so has no pins"
+        raise OperationError("conflict", message)
     async with manager.audit.operation(instance, "accept") as entry:
         await store_restore.finish(manager, instance, compare=False)
         await credentials.grant(manager, instance)
-        today = await look(manager, instance)
-        changes = [*map(str, pins.differences(row.group.pins, today.pins))]
-        changes += (text for text in today.misfits if text not in row.group.tolerated)
-        await _keep_schemas(instance, today)
-        state = GroupState(pins=today.pins, epoch=row.group.epoch, tolerated=today.misfits)
+        current = await look(manager, instance)
+        changes = [*map(str, pins.differences(row.group.pins, current.pins))]
+        changes += (text for text in current.misfits if text not in row.group.tolerated)
+        await _keep_schemas(instance, current)
+        state = GroupState(pins=current.pins, epoch=row.group.epoch, tolerated=current.misfits)
         await _commit(instance, state)
         entry.detail = harmless("; ".join(changes))
     if instance.vm is None:
@@ -100,7 +98,7 @@ def lags(instance: Instance) -> bool:
 
 
 async def catch_up(manager: InstanceManager, instance: LockedInstance) -> None:
-    """For a running agent: today's prompts and chat model, and credentials that work."""
+    """Give a running agent the current prompts and chat model, and credentials that work."""
     agent = instance.agent
     if agent.config.group and not any(d.holds for d in locations.differences(agent, instance.row)):
         await _commit(instance, _caught_up(agent, instance))
@@ -109,15 +107,15 @@ async def catch_up(manager: InstanceManager, instance: LockedInstance) -> None:
 
 def _caught_up(agent: Agent, instance: Instance) -> GroupState:
     state = instance.row.group or GroupState()
-    today = locations.declared_pins(agent, instance.row)
-    return _following(state, msgspec.structs.replace(today, tools=state.pins.tools))
+    current = locations.declared_pins(agent, instance.row)
+    return _with_pins(state, msgspec.structs.replace(current, tools=state.pins.tools))
 
 
-def _following(state: GroupState, today: Pins) -> GroupState:
-    kept = pins.keeping(state.pins, today)
-    if state.kept_against == pins.edition(today):
+def _with_pins(state: GroupState, current: Pins) -> GroupState:
+    kept = pins.keeping(state.pins, current)
+    if state.kept_against == pins.edition(current):
         return msgspec.structs.replace(state, pins=kept)
-    return msgspec.structs.replace(state, pins=today, kept_against=None)
+    return msgspec.structs.replace(state, pins=current, kept_against=None)
 
 
 async def _commit(instance: LockedInstance, state: GroupState) -> None:
@@ -125,7 +123,7 @@ async def _commit(instance: LockedInstance, state: GroupState) -> None:
         await instance.commit(group=state)
 
 
-def _hold(instance: Instance, reasons: list[str]) -> None:
+def _block_if(instance: Instance, reasons: list[str]) -> None:
     if reasons:
         name = instance.row.name
         raise OperationError(
@@ -143,8 +141,8 @@ async def _list_tools(agent: Agent, store: StoreConfig) -> mcp.Tools:
     return await mcp.list_tools(store.name, store.url, headers, bearer=bearer)
 
 
-async def _keep_schemas(instance: Instance, today: Today) -> None:
-    for listing in today.listings.values():
+async def _keep_schemas(instance: Instance, current: Current) -> None:
+    for listing in current.listings.values():
         if not (instance.directory / store_capture.tools_file(listing.digests)).exists():
             await asyncio.to_thread(_seal_schemas, instance.vault(), listing)
 

@@ -1,4 +1,4 @@
-"""Making a checkpoint's memory safe to run as another instance."""
+"""Keeps forks and drills, which inherit an instance's memory, away from its live data."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -29,16 +29,16 @@ async def proxies(manager: InstanceManager, drill: Instance) -> AsyncIterator[No
 async def revoke_credentials(
     manager: InstanceManager, parent: LockedInstance, manifest: Manifest
 ) -> None:
-    """That memory holds the parent's password, with which a fork could reach the live data.
+    """Change the parent's password, because a fork finds the old one in the checkpoint's memory.
 
-    So the parent gets another. Its open sessions stay, and it is frozen while the two differ.
+    The parent's sessions stay open, and it is frozen until it has the new password.
     """
     stores = locations.stores(parent.agent, parent.row)
     if not (manifest.group and any(store.type in DATABASES for store in stores)):
         return
     await store_restore.finish(manager, parent)
     state, vm = parent.row.group, parent.vm
-    # Also when the epoch has moved on: whoever moved it may have died before the stores knew.
+    # Grant even if the epoch is already higher, as a crash may have kept that from the stores.
     await credentials.grant(manager, parent)
     if state is None or state.epoch != manifest.group.epoch:
         return

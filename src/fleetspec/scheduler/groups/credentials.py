@@ -1,4 +1,4 @@
-"""What a guest is given of its group: its own credentials, its pins and its prompts."""
+"""Gives a guest its store credentials, its pins and its prompts."""
 
 import asyncio
 import functools
@@ -23,7 +23,7 @@ _PIECE_SECONDS = 120
 async def grant(
     manager: InstanceManager, instance: LockedInstance, *, keep_sessions: bool = True
 ) -> None:
-    """Make its place in each store if that is missing, with today's password as the only one."""
+    """Create the instance's missing schemas and users, and revoke all but its current password."""
     stores = locations.stores(instance.agent, instance.row)
     await store_inventory.record(manager, instance.row, stores)
     found = await manager.stores.grant(stores, _password(instance), keep_sessions=keep_sessions)
@@ -61,7 +61,7 @@ def variables(instance: Instance) -> dict[str, bytes]:
 
 
 async def deliver_prompts(manager: InstanceManager, instance: Instance, vm: RunningVm) -> None:
-    """Also delivers the authorities of its stores, which are too large to be a variable."""
+    """Deliver the prompts, and the stores' CA bundles, which are too large for variables."""
     if (group := instance.row.group) is None or instance.agent.config.group is None:
         return
     for name, prompts in group.pins.prompts.items():
@@ -71,25 +71,18 @@ async def deliver_prompts(manager: InstanceManager, instance: Instance, vm: Runn
 
 
 async def _deliver(vm: RunningVm, name: str, version: str, read: Callable[[], bytes]) -> None:
-    link = vm.link
-    if (
-        await link.call(guest.TREE, guest.TreePiece(name=name, commit=version), _PIECE_SECONDS)
-    ).has:
+    query = guest.TreePiece(name=name, commit=version)
+    if (await vm.link.call(guest.TREE, query, _PIECE_SECONDS)).has:
         return
     archive = await asyncio.to_thread(read)
     for offset in range(0, len(archive), _PIECE_BYTES):
-        piece = guest.TreePiece(
-            name=name,
-            commit=version,
-            offset=offset,
-            piece=archive[offset : offset + _PIECE_BYTES],
-            last=offset + _PIECE_BYTES >= len(archive),
-        )
-        await link.call(guest.TREE, piece, _PIECE_SECONDS)
+        data, last = archive[offset : offset + _PIECE_BYTES], offset + _PIECE_BYTES >= len(archive)
+        piece = guest.TreePiece(name=name, commit=version, offset=offset, piece=data, last=last)
+        await vm.link.call(guest.TREE, piece, _PIECE_SECONDS)
 
 
 def _as_seen(instance: Instance) -> list[Store]:
-    """Its stores, at the addresses where its guest reaches them."""
+    """Return the instance's stores, at the addresses where its guest reaches them."""
     relays = instance.relays
     return [
         naming.proxied(store, relays[store.name]) if store.name in relays else store
@@ -114,6 +107,6 @@ def read_prompts(manager: InstanceManager, prompts: groups.Prompts) -> bytes:
 
 
 def _password(instance: Instance) -> str:
-    """It follows from the instance's key, so it is stored nowhere."""
+    """The password is derived from the instance's key, so it is not stored."""
     epoch = (instance.row.group or GroupState()).epoch
     return derive(instance.vault().key, f"stores/{epoch}").hex()

@@ -33,17 +33,17 @@ class Cuts:
         self._sessions: dict[str, Session] = {}
 
     async def advance(self, step: CutStep) -> Session:
-        """Open the gates that all have reached, and wait a while for the next."""
+        """Let the members pass the steps that all hosts have reached, and wait for the next."""
         session = self._sessions.get(step.cut.id) or self._begin(step)
-        gates, loop = session.gates, asyncio.get_running_loop()
-        gates.open(step.passed)
+        barrier, loop = session.gates, asyncio.get_running_loop()
+        barrier.open(step.passed)
         deadline = loop.time() + min(_POLL_SECONDS, step.lease / 4)
         while not session.ended and loop.time() < deadline:
-            if gates.reached > step.passed and not gates.failure:
+            if barrier.reached > step.passed and not barrier.failure:
                 break
-            await gates.next_change(deadline - loop.time())
-        if session.ended and gates.failure:
-            raise gates.failure
+            await barrier.next_change(deadline - loop.time())
+        if session.ended and barrier.failure:
+            raise barrier.failure
         return session
 
     def abandon(self, cut: Cut) -> None:
@@ -52,15 +52,14 @@ class Cuts:
 
     def _begin(self, step: CutStep) -> Session:
         if step.passed:
-            raise OperationError(
-                "unavailable", "the scheduler restarted during the cut; run it again"
-            )
+            message = "the scheduler restarted during the cut; run it again"
+            raise OperationError("unavailable", message)
         sound = step.here and len(set(step.here)) == len(step.here) <= MAX_CUT_MEMBERS
         if not (sound and 1 <= step.lease <= _LONGEST_LEASE):
             limits = f"1 to {MAX_CUT_MEMBERS} instances, and a lease of 1 to {_LONGEST_LEASE} s"
             raise OperationError("invalid", f"a cut needs {limits}")
         session = self._sessions[step.cut.id] = Session(Barrier(len(step.here), step.lease))
-        # In the caller's context, for the audit trail.
+        # The task keeps the caller's context, so that the audit trail names the caller.
         self._manager.tasks.spawn(self._run(step, session), contextvars.copy_context())
         return session
 
@@ -85,7 +84,8 @@ class Cuts:
             raise OperationError("invalid", "an instance is named twice; name each once")
         try:
             async with asyncio.timeout(_LOCK_SECONDS):
-                # One slot serves all, since none could give its own back before the others had one.
+                await found[0].unlocked()  # so that no slot is tied up behind a long operation
+                # The members share one slot: with one each, they could wait for each other.
                 await locks.enter_async_context(manager.slots.save(found[0].row.tenant))
                 members = await locks.enter_async_context(manager.lock_many(found))
         except TimeoutError:

@@ -26,8 +26,8 @@ class Groups(GroupHooks):
         self._manager = manager
 
     async def before_start(self, instance: LockedInstance) -> Callable[[], Awaitable[None]] | None:
-        today = await coherence.check(self._manager, instance)
-        return functools.partial(coherence.adopt, instance, today) if today else None
+        current = await coherence.check(self._manager, instance)
+        return functools.partial(coherence.adopt, instance, current) if current else None
 
     def variables(self, instance: Instance) -> dict[str, bytes]:
         return credentials.variables(instance)

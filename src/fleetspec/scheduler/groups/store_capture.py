@@ -1,4 +1,4 @@
-"""A checkpoint's part outside the VM: fixed while the VM is paused, and sealed afterwards."""
+"""Captures an instance's stores for a checkpoint, at a point fixed while the VM is paused."""
 
 import asyncio
 import contextlib
@@ -27,12 +27,11 @@ _UNQUIESCED = "it has no `quiesce` hook or callback"
 
 
 class GroupCapture(StoreCapture):
-    """One checkpoint's hold on an instance's stores. Without a group, it does nothing."""
+    """One checkpoint's capture of the stores. It does nothing for an agent without a group."""
 
     def __init__(
         self, manager: InstanceManager, instance: Instance, *, lenient: bool, partial: bool
     ) -> None:
-        """`lenient` goes on unquiesced, and `partial` without the stores if one fails."""
         self._manager, self._instance = manager, instance
         self._lenient, self._partial = lenient, partial
         agent = instance.declared
@@ -44,7 +43,6 @@ class GroupCapture(StoreCapture):
         self.is_abrupt = self._group is not None and self._group.consistency == "crash"
 
     def leave_out(self) -> None:
-        """Capture no store. The manifest still names the pins."""
         self._captured, self._lenient = [], True
 
     @contextlib.asynccontextmanager
@@ -58,7 +56,6 @@ class GroupCapture(StoreCapture):
             yield
 
     def require_quiet(self, described: Description) -> None:
-        """An `application` checkpoint is never passed off as one."""
         if self._group and not (self.is_abrupt or self._lenient):
             failed = described["consistency"] != "application"
             if causes := [described["note"] or _UNQUIESCED] * failed + self._notes:
@@ -66,18 +63,17 @@ class GroupCapture(StoreCapture):
                 raise OperationError(
                     "failed",
                     f"{self._instance.row.name} was not quiesced, so no checkpoint was taken: "
-                    f"{'; '.join(causes)}{then}. Mend that, or set `consistency: crash`",
+                    f"{'; '.join(causes)}{then}. Fix that, or set `consistency: crash`",
                 )
 
     async def fix(self) -> None:
-        """The VM must be paused or gone."""
         if self._capture:
             with self._unless_partial():
                 self._notes += await self._capture.fix(settle=0 if self.is_abrupt else 1)
             failpoints.reach("stores.fixed")
 
     async def seal(self, snapshot: str, described: Description) -> tuple[Payloads, Description]:
-        """Gives its files, and `described` with its part of the manifest."""
+        """Return the sealed files, and `described` with the group's fields of the manifest."""
         if self._group is None:
             return NO_PAYLOADS, described
         self.require_quiet(described)
@@ -108,7 +104,6 @@ class GroupCapture(StoreCapture):
         self, group: GroupConfig, captured: dict[str, Captured], pins: Pins
     ) -> dict[str, StoreVersion]:
         shared = {store.name for store in self._stores if naming.is_shared(store)}
-
         taken_from = locations.described(s for s in self._stores if s.name in captured)
 
         def version(store: StoreConfig) -> StoreVersion:
@@ -133,12 +128,12 @@ class GroupCapture(StoreCapture):
 
 
 def tools_file(tools: dict[str, str]) -> str:
-    """In the instance's directory: the sealed schemas behind a pin, which checkpoints share."""
+    """Name the instance's file with the sealed tool schemas of a pin. Checkpoints share it."""
     return f"tools-{fingerprint(tools)}"
 
 
 def unseal(vault: Vault, manifest: Manifest, directory: Path) -> dict[str, Path]:
-    """Each captured store's contents, from a verified checkpoint. It blocks."""
+    """Write each store's contents from a verified checkpoint to a file. This blocks."""
     paths = {}
     for name in manifest.group.captured if manifest.group else ():
         paths[name] = directory / f"{manifest.id}-{name}"

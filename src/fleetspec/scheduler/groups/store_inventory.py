@@ -1,6 +1,6 @@
-"""Every store that an instance has had data in, so that it can be erased whatever the spec says.
+"""Records every store that an instance has used, so that erasure works after the spec changes.
 
-The record holds the operator's URLs, so it is kept apart from the instance's own files.
+The inventory holds the operator's URLs, so it is kept apart from the instance's own files.
 """
 
 import asyncio
@@ -20,25 +20,25 @@ from fleetspec.scheduler.system.errors import OperationError
 
 log = logging.getLogger(__name__)
 
-_LIVE, _DOOMED = ".json", ".erase"
+_LIVE, _TOMBSTONE = ".json", ".erase"
 
 
-class _Footprint(Record, frozen=True, kw_only=True):
+class _Inventory(Record, frozen=True, kw_only=True):
     format: int = 1
     agent: tuple[str, str]
-    stores: dict[str, Store]  # by name and place
+    stores: dict[str, Store]  # by name and location
 
 
 async def record(manager: InstanceManager, row: InstanceRow, stores: list[Store]) -> None:
-    """Before anything is made in a store."""
+    """Add stores to the inventory. Call this before anything is created in them."""
     path = _path(manager, row.id, _LIVE)
     known = _read(path)
-    today = {f"{store.name}: {locations.describe(store)}": store for store in stores}
-    footprint = _Footprint(
-        agent=(row.tenant, row.agent), stores={**(known.stores if known else {}), **today}
+    current = {f"{store.name}: {locations.describe(store)}": store for store in stores}
+    inventory = _Inventory(
+        agent=(row.tenant, row.agent), stores={**(known.stores if known else {}), **current}
     )
-    if stores and footprint != known:
-        await asyncio.to_thread(_write, path, footprint)
+    if stores and inventory != known:
+        await asyncio.to_thread(_write, path, inventory)
 
 
 def export(manager: InstanceManager, instance_id: str) -> bytes:
@@ -48,67 +48,65 @@ def export(manager: InstanceManager, instance_id: str) -> bytes:
 
 def adopt(manager: InstanceManager, instance_id: str, exported: bytes) -> None:
     if exported:
-        _write(_path(manager, instance_id, _LIVE), msgspec.json.decode(exported, type=_Footprint))
+        _write(_path(manager, instance_id, _LIVE), msgspec.json.decode(exported, type=_Inventory))
 
 
 def forget(manager: InstanceManager, instance_id: str) -> None:
-    """Its data is another host's to erase."""
+    """Delete the inventory of an instance that another host now owns."""
     _path(manager, instance_id, _LIVE).unlink(missing_ok=True)
 
 
 async def write_tombstone(manager: InstanceManager, instance_id: str) -> None:
-    """Once the instance's row is gone too, its data is erased, however long that takes."""
+    """Mark the instance's data for erasure, which is retried from the time its row is gone."""
     with contextlib.suppress(FileNotFoundError):
-        _path(manager, instance_id, _LIVE).rename(_path(manager, instance_id, _DOOMED))
+        _path(manager, instance_id, _LIVE).rename(_path(manager, instance_id, _TOMBSTONE))
         await asyncio.to_thread(files.sync, manager.storage.footprints)
 
 
 async def erase(manager: InstanceManager, instance_id: str) -> list[str]:
-    """Gives what is left."""
-    path = _path(manager, instance_id, _DOOMED)
-    footprint = _read(path)
-    if footprint is None:
+    """Erase the data of an instance that has a tombstone, and describe what is left."""
+    path = _path(manager, instance_id, _TOMBSTONE)
+    inventory = _read(path)
+    if inventory is None:
         return []
     left, failed = [], {}
-    for where, store in footprint.stores.items():
-        today = _as_declared_today(manager, footprint, store)
+    for where, store in inventory.stores.items():
+        current = _as_declared_now(manager, inventory, store)
         try:
-            await manager.stores.erase([today])
+            await manager.stores.erase([current])
         except OperationError as error:
             failed[where] = store
             left.append(f"its data in {where} ({error}); the host tries again every hour")
         else:
             if naming.is_shared(store):
                 left.append(f"what it wrote to {where}, which instances share")
-            elif store.type == "command" and not today.erase:
+            elif store.type == "command" and not current.erase:
                 left.append(f"its data in {store.name}, which has no `erase` command")
     if failed:
-        await asyncio.to_thread(_write, path, msgspec.structs.replace(footprint, stores=failed))
+        await asyncio.to_thread(_write, path, msgspec.structs.replace(inventory, stores=failed))
     else:
         path.unlink(missing_ok=True)
     return left
 
 
 def unerased(manager: InstanceManager) -> list[str]:
-    """The ids of erased instances whose data may still be in a store."""
-    doomed = (path.stem for path in manager.storage.footprints.glob(f"*{_DOOMED}"))
-    return [name for name in doomed if manager.database.instance(name) is None]
+    """Return the ids of erased instances whose data may still be in a store."""
+    marked = (path.stem for path in manager.storage.footprints.glob(f"*{_TOMBSTONE}"))
+    return [name for name in marked if manager.database.instance(name) is None]
 
 
 async def erase_leftovers(manager: InstanceManager) -> None:
     for instance_id in unerased(manager):
-        if (
-            instance_id not in manager.registry.loaded
-            or not manager.registry.loaded[instance_id].is_locked
-        ):
+        loaded = manager.registry.loaded.get(instance_id)
+        if not (loaded and loaded.is_locked):
             for text in await erase(manager, instance_id):
                 log.warning("left of the erased instance %s: %s", instance_id, text)
 
 
-def _as_declared_today(manager: InstanceManager, footprint: _Footprint, store: Store) -> Store:
-    """Its URL's password or `sslmode` may have changed, or an `erase` command been added."""
+def _as_declared_now(manager: InstanceManager, inventory: _Inventory, store: Store) -> Store:
+    """The spec may have changed the URL's password or `sslmode`, or added an `erase` command."""
     agents = manager.release.agents
-    own_first = sorted(agents, key=lambda name: name != footprint.agent)
+    own_first = sorted(agents, key=lambda name: name != inventory.agent)
     for agent in (agents[name] for name in own_first if name[0] == store.tenant):
         for given in agent.config.group.stores if agent.config.group else ():
             if store.type == "command":
@@ -116,10 +114,10 @@ def _as_declared_today(manager: InstanceManager, footprint: _Footprint, store: S
                     return msgspec.structs.replace(store, erase=given.erase or store.erase)
                 continue
             url = agent.group_secrets.get(f"{given.name}.url", b"").decode(errors="replace")
-            today = msgspec.structs.replace(store, url=url)
+            current = msgspec.structs.replace(store, url=url)
             with contextlib.suppress(OperationError):
-                if locations.describe(today) == locations.describe(store):
-                    return today
+                if locations.describe(current) == locations.describe(store):
+                    return current
     return store
 
 
@@ -127,17 +125,16 @@ def _path(manager: InstanceManager, instance_id: str, suffix: str) -> Path:
     return manager.storage.footprints / f"{instance_id}{suffix}"
 
 
-def _read(path: Path) -> _Footprint | None:
+def _read(path: Path) -> _Inventory | None:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=_Footprint)
+        return msgspec.json.decode(path.read_bytes(), type=_Inventory)
     except FileNotFoundError:
         return None
     except ValueError:
-        raise OperationError(
-            "damaged", f"{path} cannot be read; put it back, or delete it"
-        ) from None
+        message = f"{path} cannot be read; put it back, or delete it"
+        raise OperationError("damaged", message) from None
 
 
-def _write(path: Path, footprint: _Footprint) -> None:
+def _write(path: Path, inventory: _Inventory) -> None:
     path.parent.mkdir(mode=0o700, exist_ok=True)
-    files.replace(path, msgspec.json.encode(footprint))
+    files.replace(path, msgspec.json.encode(inventory))

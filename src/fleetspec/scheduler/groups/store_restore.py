@@ -1,7 +1,7 @@
-"""Taking an instance's stores back to a checkpoint, all or none.
+"""Restores all of an instance's stores to a checkpoint, or none of them.
 
-They are staged beside the live data first. The commit that takes the VM back also records the
-intent, and from then on `finish` is repeated, by whoever comes next, before the agent may run.
+The contents are first staged beside the live data. The commit that restores the VM also records
+the switch. From then on, each operation retries `finish` before the agent may run.
 """
 
 import asyncio
@@ -33,13 +33,13 @@ _FAMILY = {"pgvector": "postgres"}
 
 
 def gaps(agent: Agent, row: InstanceRow, manifest: Manifest) -> list[str]:
-    """The stores that would not go back with the VM."""
+    """Describe the stores that would not be restored with the VM."""
     restorable = {store.name for store in _restorable(agent, row, manifest.group)}
-    today = {store.name for store in locations.own(agent, row)}
+    current = {store.name for store in locations.own(agent, row)}
     then = set(manifest.group.captured if manifest.group else ())
     return [
         f"{name} is not {'the same store in the spec' if name in then else 'in it'}"
-        for name in sorted((today | then) - restorable)
+        for name in sorted((current | then) - restorable)
     ]
 
 
@@ -47,7 +47,7 @@ def gaps(agent: Agent, row: InstanceRow, manifest: Manifest) -> list[str]:
 async def staged(
     manager: InstanceManager, instance: Instance, manifest: Manifest
 ) -> AsyncIterator[str]:
-    """Gives the token for `intent`. Unless the block commits that, the stages are removed."""
+    """Stage the stores, and yield a token for `intent`. An error before its commit drops them."""
     token = new_id()
     stores = _restorable(instance.agent, instance.row, manifest.group)
     try:
@@ -68,20 +68,20 @@ async def staged(
 
 
 def intent(agent: Agent, row: InstanceRow, manifest: Manifest, token: str) -> GroupState | None:
-    """The row's `group`, for the commit that takes the VM back."""
+    """Return the row's `group` for the commit that restores the VM."""
     if agent.config.group is None:
         return row.group
-    state, today = row.group or GroupState(), locations.declared_pins(agent, row)
+    state, current = row.group or GroupState(), locations.declared_pins(agent, row)
     had = manifest.group.pins if manifest.group else state.pins
-    # The contents go to where the spec has them today, so that is no longer a difference.
+    # The contents go to where the current spec has them, so that is no longer a difference.
     moved = locations.described(_restorable(agent, row, manifest.group))
     for name, saved in manifest.group.captured.items() if manifest.group else ():
         if saved.stray and name in moved:
             moved[name] = had.places[name]
-    differs = pins.edition(pins.keeping(had, today)) != pins.edition(today)
+    differs = pins.edition(pins.keeping(had, current)) != pins.edition(current)
     return GroupState(
         pins=msgspec.structs.replace(had, places=state.pins.places | moved),
-        kept_against=pins.edition(today) if differs else None,
+        kept_against=pins.edition(current) if differs else None,
         epoch=state.epoch + 1,
         tolerated=state.tolerated,
         switch=Switch(checkpoint=manifest.id, token=token),

@@ -1,4 +1,4 @@
-"""What differs in each layer between two checkpoints. No live store is asked."""
+"""Compares two checkpoints layer by layer, without contacting a live store."""
 
 import asyncio
 import contextlib
@@ -29,12 +29,11 @@ _Pair = tuple[Manifest, Manifest]
 
 
 async def compare(manager: InstanceManager, instance: Instance, request: Compare) -> Diff:
-    """Takes the lock itself, and only while it unseals."""
+    """Compare two checkpoints. The instance is locked only while they are unsealed."""
     if not 1 <= request.limit <= MAX_DIFF_LINES:
         raise OperationError("invalid", f"--limit must be from 1 to {MAX_DIFF_LINES}")
-    old, new = (
-        checkpoints.find(manager, instance, name).info for name in (request.old, request.new)
-    )
+    old = checkpoints.find(manager, instance, request.old).info
+    new = checkpoints.find(manager, instance, request.new).info
     async with manager.audit.operation(instance, "diff") as entry:
         entry.detail = f"{old.id} {new.id}"
         async with _unsealed(manager, instance, old.id, new.id, request) as job:
@@ -45,7 +44,7 @@ async def compare(manager: InstanceManager, instance: Instance, request: Compare
 async def changed_paths(
     manager: InstanceManager, instance: Instance, old: str, new: str
 ) -> dict[str, str]:
-    """Each path that differs, as it is now or else as it was. Takes the lock as `compare` does."""
+    """Describe each path that differs, in its newest form. This locks as `compare` does."""
     request = Compare(instance=instance.row.name, old=old, new=new, layers=("files",))
     async with _unsealed(manager, instance, old, new, request) as job:
         then, now = await job.listings()
@@ -122,12 +121,12 @@ class _Comparison:
                 before, after = (captures[name] for captures in self._captures)
                 store = msgspec.convert(fields, Store)
                 found = await self._manager.stores.diff(store, before, after, limit=self._limit)
-                return self._told(name, found)
+                return self._summarised(name, found)
             if name in then.prompts and name in now.prompts:
                 return await self._prompts(name, then.prompts[name], now.prompts[name])
             if name in then.tools and name in now.tools:
                 earlier, later = self._tools(then.tools[name]), self._tools(now.tools[name])
-                return self._told(name, mcp.diff(earlier, later, self._limit))
+                return self._summarised(name, mcp.diff(earlier, later, self._limit))
         was, became = (store.version if store else "not in the group" for store in (old, new))
         return LayerDiff(name=name, summary=was if was == became else f"{was} -> {became}")
 
@@ -144,7 +143,7 @@ class _Comparison:
         sealed = frames.unseal(vault.directory / store_capture.tools_file(digests), vault.key)
         return msgspec.json.decode(b"".join(sealed), type=mcp.Tools)
 
-    def _told(self, name: str, found: Difference) -> LayerDiff:
+    def _summarised(self, name: str, found: Difference) -> LayerDiff:
         lines, heads = found.lines(), len(found.tallies)
         changes = lines[heads : heads + len(found.changes)]
         return LayerDiff(

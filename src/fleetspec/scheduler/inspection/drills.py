@@ -1,4 +1,4 @@
-"""Restores a checkpoint into a scratch instance, to prove that it would come back."""
+"""Restores a checkpoint into a scratch instance, to prove that the checkpoint works."""
 
 import asyncio
 import time
@@ -28,17 +28,15 @@ async def drill(manager: InstanceManager, instance: Instance, wanted: str | None
     if problem:
         manager.alert("drill failed", instance.row.name, problem)
     async with manager.lock(instance) as locked:
-        still_kept = (
-            c for c in manager.database.checkpoints(instance.row.id) if c.info.id == snapshot
-        )
-        marked = [checkpoints.with_info(checkpoint, drill=result) for checkpoint in still_kept]
+        kept = manager.database.checkpoints(instance.row.id)
+        marked = [checkpoints.with_info(c, drill=result) for c in kept if c.info.id == snapshot]
         await locked.commit(*marked, drill=result)
         await locked.set_problem("drill", problem)
     return result
 
 
 async def _try_out(manager: InstanceManager, instance: Instance, snapshot: str) -> tuple[bool, str]:
-    """Whether it booted, and why it is not coherent."""
+    """Return whether the checkpoint booted, and why it is not coherent."""
     sandboxes: list[Instance] = []
     with manager.storage.borrowed() as scratch:
         try:
@@ -51,17 +49,15 @@ async def _try_out(manager: InstanceManager, instance: Instance, snapshot: str) 
             return True, problem or await _misfit(manager, sandboxes[0], origin.manifest)
         except (OperationError, OSError) as error:
             booted = any(sandbox.vm and sandbox.vm.has_booted for sandbox in sandboxes)
-            return (
-                booted,
-                f"{'booted but not coherent' if booted else 'not booted'}: {describe(error)}",
-            )
+            verdict = "booted but not coherent" if booted else "not booted"
+            return booted, f"{verdict}: {describe(error)}"
         finally:
             for sandbox in sandboxes:
                 await manager.erase(sandbox)
 
 
 async def _misfit(manager: InstanceManager, sandbox: Instance, manifest: Manifest) -> str:
-    """What would stop a real restore, or hold the instance after it."""
+    """Describe what would stop a real restore, or block the instance after it."""
     agent = sandbox.agent
     found = store_restore.gaps(agent, sandbox.row, manifest)
     if agent.config.group:

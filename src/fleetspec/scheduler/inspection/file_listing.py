@@ -1,4 +1,4 @@
-"""The files on a checkpoint's disk, listed inside a scratch VM in which the agent never starts."""
+"""Lists the files on a checkpoint's disk, inside a scratch VM in which the agent never starts."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The health gate's probe: a scratch instance goes through a real start, sleep and wake."""
+"""The health check's probe: a scratch instance goes through a real start, sleep and wake."""
 
 import asyncio
 import time
@@ -24,16 +24,15 @@ async def probe(manager: InstanceManager) -> Probed:
             slept = time.monotonic()
             await _ask_generation(manager, instance)
             if instance.row.reason != "wake":
-                raise OperationError(
-                    "failed", "the probe VM lost its memory; see the scheduler's journal"
-                )
+                message = "the probe VM lost its memory; see the scheduler's journal"
+                raise OperationError("failed", message)
             return Probed(sleep_seconds=slept - started, wake_seconds=time.monotonic() - slept)
         finally:
             await manager.erase(instance)
 
 
 async def _ask_generation(manager: InstanceManager, instance: Instance) -> None:
-    """The probe's web server gives out the file that the supervisor wrote at this wake."""
+    """Fetch the file that the supervisor wrote at this wake from the probe's web server."""
     loop = asyncio.get_running_loop()
     async with manager.lease(instance) as vm, asyncio.timeout(_ANSWER_SECONDS):
         with vm.callers.namespace.socket() as connection:

@@ -1,4 +1,4 @@
-"""Starts a changed agent once for the health gate, and throws the instance away.
+"""Starts a changed agent once for the health check, and throws the instance away.
 
 The instance is a drill with a blank disk and no stores, so it has no egress, services or schedule,
 and uses none of its tenant's budget. Many sound agents cannot start like that. A failure therefore
@@ -97,7 +97,7 @@ async def _start(manager: InstanceManager, instance: LockedInstance, agent: Agen
 
 
 async def _missing_callback(agent: Agent, instance: Instance) -> str | None:
-    """What the bake of a warm template would say. An agent with egress was started without one."""
+    """Return the refusal that a warm bake would give. An agent with egress started without one."""
     refusal = why_a_callback_is_needed(agent.config)
     if refusal is None or (vm := instance.admitting()) is None:
         return None
@@ -106,7 +106,7 @@ async def _missing_callback(agent: Agent, instance: Instance) -> str | None:
 
 
 def _lacked(agent: Agent, instance: Instance, vm: RunningVm) -> str | None:
-    """What a real instance has, and this one may have failed for want of."""
+    """Name what a real instance has and this one lacks, if that may explain the failure."""
     real = msgspec.structs.replace(instance.row, reason="start")
     if len(locations.stores(agent, real)) > len(locations.stores(agent, instance.row)):
         return "its shared stores"  # A drill is not even given their variables.

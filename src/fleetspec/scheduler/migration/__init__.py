@@ -1,1 +1,1 @@
-"""Instances that change hosts: what is sent, how it leaves, and how it arrives."""
+"""Moves instances between hosts, in units: one declared instance, or one shard of users."""

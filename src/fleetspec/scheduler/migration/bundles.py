@@ -1,7 +1,7 @@
-"""The templates and artifacts that an instance's snapshots need. All of this blocks.
+"""Copies the templates and artifacts that an instance's snapshots need. All of this blocks.
 
-Two builds of an artifact have one name but may differ in their bytes, so a template that comes
-from elsewhere keeps its own copy of any that differs here. No program is ever taken from elsewhere.
+Two builds of an artifact share a name but may differ in their bytes, so an imported template keeps
+its own copy of each artifact that differs here. No host program is ever imported.
 """
 
 import re
@@ -16,7 +16,7 @@ from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow
 from fleetspec.scheduler.system import files
 
 _ARTIFACT = r"artifacts/(guest|image|prompts)-[\w-]+"
-_PLACE = re.compile(rf"templates/[0-9a-f-]+(/{_ARTIFACT})?|{_ARTIFACT}", re.ASCII)
+_DIRECTORY = re.compile(rf"templates/[0-9a-f-]+(/{_ARTIFACT})?|{_ARTIFACT}", re.ASCII)
 _MEMBER = re.compile(r"\w[\w.-]*", re.ASCII)
 
 
@@ -27,7 +27,7 @@ class Bundle(Record, frozen=True, kw_only=True):
 
 
 def directories(row: InstanceRow, saved: Iterable[CheckpointRow]) -> set[str]:
-    """The artifacts and templates that an instance needs, by path under the storage directory."""
+    """Return the artifacts and templates that an instance needs, as paths in the storage."""
     loose = {*(row.group.pins.artifacts if row.group else ()), row.boot and row.boot.image}
     used = {row.template}
     for checkpoint in saved:
@@ -40,42 +40,42 @@ def directories(row: InstanceRow, saved: Iterable[CheckpointRow]) -> set[str]:
 def describe(
     manager: InstanceManager, row: InstanceRow, saved: Iterable[CheckpointRow]
 ) -> dict[str, Bundle]:
-    places = []
-    for place in directories(row, saved):
-        if place.startswith("artifacts/"):
-            places.append(place)
-        elif (manager.storage.root / place / templates.RECORD).exists():
-            template = templates.read(manager.storage.root / place)
-            places += (place, *(f"{place}/artifacts/{a}" for a in (template.guest, template.image)))
-    found = {place: _as_here(manager, place) for place in sorted(places)}
-    return {place: bundle for place, bundle in found.items() if bundle.digests}
+    paths = []
+    for where in directories(row, saved):
+        if where.startswith("artifacts/"):
+            paths.append(where)
+        elif (manager.storage.root / where / templates.RECORD).exists():
+            template = templates.read(manager.storage.root / where)
+            paths += (where, *(f"{where}/artifacts/{a}" for a in (template.guest, template.image)))
+    found = {where: _as_here(manager, where) for where in sorted(paths)}
+    return {where: bundle for where, bundle in found.items() if bundle.digests}
 
 
 def are_confined(bundles: Mapping[str, Bundle]) -> bool:
     names = (name for bundle in bundles.values() for name in bundle.digests)
-    return all(map(_PLACE.fullmatch, bundles)) and all(map(_MEMBER.fullmatch, names))
+    return all(map(_DIRECTORY.fullmatch, bundles)) and all(map(_MEMBER.fullmatch, names))
 
 
 def sources(manager: InstanceManager, bundles: Mapping[str, Bundle]) -> dict[str, tuple[Path, str]]:
-    """Each file and its digest, by the name of its blob."""
+    """Return each file and its digest, by the name of its blob."""
     return {
-        blobs.name(digest): (_directory(manager, place) / name, digest)
-        for place, bundle in bundles.items()
+        blobs.name(digest): (_directory(manager, where) / name, digest)
+        for where, bundle in bundles.items()
         for name, digest in bundle.digests.items()
     }
 
 
 def missing(manager: InstanceManager, bundles: Mapping[str, Bundle]) -> list[str]:
-    """The names of the blobs that `install` needs."""
+    """Return the names of the blobs that `install` needs."""
     return sorted(sources(manager, _lacking(manager, bundles)))
 
 
 def install(
     manager: InstanceManager, bundles: Mapping[str, Bundle], sealed: Path, scratch: Path
 ) -> None:
-    """`sealed` is a directory of blobs."""
-    for place, bundle in _lacking(manager, bundles).items():
-        staged, target = scratch / "bundle", manager.storage.root / place
+    """Install the bundles that this host lacks from the blobs in the directory `sealed`."""
+    for where, bundle in _lacking(manager, bundles).items():
+        staged, target = scratch / "bundle", manager.storage.root / where
         staged.mkdir()
         for name, digest in bundle.digests.items():
             plain = scratch / blobs.name(digest)
@@ -94,23 +94,23 @@ def install(
 
 
 def _lacking(manager: InstanceManager, bundles: Mapping[str, Bundle]) -> dict[str, Bundle]:
-    def is_here(place: str) -> bool:
-        if place.count("/") == 1:
-            return (manager.storage.root / place).exists()
-        return (manager.storage.root / place).exists() or _as_here(manager, place) == bundles[place]
+    def is_here(where: str) -> bool:
+        if where.count("/") == 1:
+            return (manager.storage.root / where).exists()
+        return (manager.storage.root / where).exists() or _as_here(manager, where) == bundles[where]
 
-    return {place: bundles[place] for place in sorted(bundles) if not is_here(place)}
+    return {where: bundles[where] for where in sorted(bundles) if not is_here(where)}
 
 
-def _as_here(manager: InstanceManager, place: str) -> Bundle:
+def _as_here(manager: InstanceManager, where: str) -> Bundle:
     # Of its artifacts, a template needs only the drives: the kernel is in its memory.
-    pattern = "*.squashfs" if place.count("/") > 1 else "[!.]*"
-    paths = (path for path in _directory(manager, place).glob(pattern) if path.is_file())
+    pattern = "*.squashfs" if where.count("/") > 1 else "[!.]*"
+    paths = (path for path in _directory(manager, where).glob(pattern) if path.is_file())
     return Bundle(digests={path.name: manager.digests.of(path) for path in paths})
 
 
-def _directory(manager: InstanceManager, place: str) -> Path:
-    match place.split("/"):
+def _directory(manager: InstanceManager, where: str) -> Path:
+    match where.split("/"):
         case [_, template, _, artifact]:
             return manager.storage.artifact_for(template, artifact)
-    return manager.storage.root / place
+    return manager.storage.root / where

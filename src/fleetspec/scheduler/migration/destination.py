@@ -1,4 +1,4 @@
-"""A unit's way in. It is made ready apart from this host's instances, and joins them at once."""
+"""Receives instances. A unit is staged apart from this host's instances, and joins all at once."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ from fleetspec.scheduler.lifecycle import (
 from fleetspec.scheduler.lifecycle.instance import LOG_FILE, Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.migration import bundles, exports
-from fleetspec.scheduler.migration.exports import Parcel
+from fleetspec.scheduler.migration.exports import Export
 from fleetspec.scheduler.snapshots.vault import KEY, MANIFEST, PACKS, SNAPSHOTS
 from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.system import failpoints, files
@@ -32,58 +32,57 @@ from fleetspec.scheduler.telemetry import audit
 
 BLOBS = "blobs"
 
-_EXPECTED = "expected"  # in an instance's directory: its parcel, as it came
-_READY = "ready"  # and the same with the row that it is to have here
-_LANDED = "landed"  # in a unit's: the ids that are ready
+_EXPECTED = "expected"  # a file in an instance's staging directory: its export, as received
+_READY = "ready"  # the same export, with the row that the instance will have here
+_COMPLETE = "landed"  # a file in a unit's staging directory: the ids that are ready
 
 
-def dock(manager: InstanceManager, unit: str) -> Path:
+def staging(manager: InstanceManager, unit: str) -> Path:
     return manager.storage.arriving / fingerprint(unit)
 
 
 def place_of(manager: InstanceManager, unit: str, instance_id: str, item: str) -> Path:
-    """For a file of the instance's, or a blob."""
+    """Return where to store an incoming blob, or an incoming file of an instance."""
     if exports.ID.fullmatch(instance_id) and exports.FILE.fullmatch(item):
-        return dock(manager, unit) / instance_id / item
+        return staging(manager, unit) / instance_id / item
     if item.isalnum():
-        return dock(manager, unit) / BLOBS / item
-    raise OperationError("invalid", "that is no part of an instance")
+        return staging(manager, unit) / BLOBS / item
+    raise OperationError("invalid", "the item is neither a blob nor a file of an instance")
 
 
 async def expect(manager: InstanceManager, shipment: Shipment) -> list[str]:
-    """Gives what must be copied here before `land`."""
+    """Stage an export, and return the files and blobs that must be copied before `land`."""
     if manager.registry.owns(shipment.unit):
         raise OperationError("conflict", f"{shipment.unit} is this host's already; apply again")
-    parcel = _open(manager, shipment)
-    row, directory = parcel.row, dock(manager, shipment.unit) / shipment.instance
+    export = _open(manager, shipment)
+    row, directory = export.row, staging(manager, shipment.unit) / shipment.instance
     if manager.database.instance(row.id) or manager.database.named(row.tenant, row.agent, row.key):
-        raise OperationError(
-            "conflict", f"an earlier {row.name} is still here; erase it, and apply again"
-        )
+        message = f"an earlier {row.name} is still here; erase it, and apply again"
+        raise OperationError("conflict", message)
     manager.require_space(f"taking {row.name}", manager.reserve() + row.stored_bytes)
 
     def prepare() -> list[str]:
-        (directory.parent / _LANDED).unlink(missing_ok=True)
+        (directory.parent / _COMPLETE).unlink(missing_ok=True)
+        directory.mkdir(parents=True, exist_ok=True)
         for part in (SNAPSHOTS, PACKS, f"../{BLOBS}"):
-            directory.mkdir(parents=True, exist_ok=True)
             (directory / part).mkdir(exist_ok=True)
         files.replace(directory / KEY, shipment.key)
-        files.replace(directory / _EXPECTED, msgspec.msgpack.encode(parcel), durable=False)
-        blobs = bundles.missing(manager, parcel.bundles)
+        files.replace(directory / _EXPECTED, msgspec.msgpack.encode(export), durable=False)
+        blobs = bundles.missing(manager, export.bundles)
         lacking = [name for name in blobs if not (directory.parent / BLOBS / name).exists()]
-        return lacking + exports.missing_files(parcel, directory)
+        return lacking + exports.missing_files(export, directory)
 
     return await asyncio.to_thread(prepare)
 
 
-def expected(manager: InstanceManager, unit: str, instance_id: str) -> Parcel:
+def expected(manager: InstanceManager, unit: str, instance_id: str) -> Export:
     if not exports.ID.fullmatch(instance_id):
-        raise OperationError("invalid", "that is no instance's id")
-    return _read(dock(manager, unit) / instance_id / _EXPECTED)
+        raise OperationError("invalid", "the instance's id is malformed")
+    return _read(staging(manager, unit) / instance_id / _EXPECTED)
 
 
-def docked_rows(manager: InstanceManager) -> dict[Path, InstanceRow]:
-    """By directory, all that is on its way in."""
+def staged_rows(manager: InstanceManager) -> dict[Path, InstanceRow]:
+    """Return the rows of all incoming instances, by directory."""
     rows = {}
     for path in manager.storage.arriving.glob(f"*/*/{_EXPECTED}"):
         with contextlib.suppress(OSError, ValueError):
@@ -92,12 +91,12 @@ def docked_rows(manager: InstanceManager) -> dict[Path, InstanceRow]:
 
 
 async def land(manager: InstanceManager, landing: Landing) -> None:
-    """For a move. It is refused if an instance would arrive and not be able to wake."""
+    """Verify the staged instances of a move, and refuse any that could not wake here."""
     for instance_id in landing.instances:
-        parcel = expected(manager, landing.unit, instance_id)
-        row, head = parcel.row, await check(manager, landing.unit, parcel)
+        export = expected(manager, landing.unit, instance_id)
+        row, head = export.row, await check(manager, landing.unit, export)
         why = head and verification.incompatibility(manager, head)
-        was_usable = head and head.template and head.template.platform == parcel.platform
+        was_usable = head and head.template and head.template.platform == export.platform
         config = manager.release.agents[row.tenant, row.agent].config
         if why and was_usable and config.on_incompatible == "refuse":
             raise OperationError(
@@ -106,11 +105,11 @@ async def land(manager: InstanceManager, landing: Landing) -> None:
                 "or set `on_incompatible: cold_boot`",
             )
         if landing.final:
-            undecided = sum(action.state in UNDECIDED for action in parcel.actions)
+            undecided = sum(action.state in UNDECIDED for action in export.actions)
             await make_ready(
                 manager,
                 landing.unit,
-                parcel,
+                export,
                 head,
                 restored=row.sleep is not None and row.sleep == row.restored,
                 tenure=next_tenure(row.tenure),
@@ -118,84 +117,79 @@ async def land(manager: InstanceManager, landing: Landing) -> None:
                 interrupted=row.interrupted or len(row.awaited_calls) > undecided,
             )
     if landing.final:
-        await mark_landed(manager, landing.unit, landing.instances)
+        await mark_complete(manager, landing.unit, landing.instances)
 
 
 def next_tenure(earlier: int) -> int:
-    """The time, so that it also outranks changes of owner that were never recorded."""
+    """Return a higher ownership epoch. As a time, it also outranks unrecorded changes of owner."""
     return max(earlier + 1, int(time.time()))
 
 
-async def check(manager: InstanceManager, unit: str, parcel: Parcel) -> Manifest | None:
-    """Put its template in place, and verify its present."""
-    instance = _docked(manager, unit, parcel)
+async def check(manager: InstanceManager, unit: str, export: Export) -> Manifest | None:
+    """Install an export's templates and manifests, and verify its head checkpoint."""
+    instance = _staged_instance(manager, unit, export)
     vault = instance.vault()
 
     def unpack(scratch: Path) -> Manifest | None:
-        bundles.install(manager, parcel.bundles, dock(manager, unit) / BLOBS, scratch)
-        for checkpoint in parcel.checkpoints:
+        bundles.install(manager, export.bundles, staging(manager, unit) / BLOBS, scratch)
+        for checkpoint in export.checkpoints:
             snapshot = checkpoint.info.id
             vault.path(snapshot).mkdir(exist_ok=True)
             pin_markers.write(vault.path(snapshot), checkpoint.info)
-            if snapshot in parcel.manifests:
-                files.replace(vault.path(snapshot, MANIFEST), parcel.manifests[snapshot])
+            if snapshot in export.manifests:
+                files.replace(vault.path(snapshot, MANIFEST), export.manifests[snapshot])
         files.sync(instance.directory / SNAPSHOTS)
-        return verification.verified(manager, instance, vault, parcel.head) if parcel.head else None
+        return verification.verified(manager, instance, vault, export.head) if export.head else None
 
     try:
         with manager.storage.borrowed() as scratch:
             return await asyncio.to_thread(unpack, scratch)
     except OperationError:
-        # So that the next try copies it anew.
+        # The next attempt must copy the files again.
         manager.storage.discard(instance.directory)
-        manager.storage.discard(dock(manager, unit) / BLOBS)
+        manager.storage.discard(staging(manager, unit) / BLOBS)
         raise
 
 
 async def make_ready(
     manager: InstanceManager,
     unit: str,
-    parcel: Parcel,
+    export: Export,
     head: Manifest | None,
     *,
     restored: bool,
     **also: object,
 ) -> None:
-    """Its disk and its sleep come from `head`. `also` changes its row."""
-    instance = _docked(manager, unit, parcel)
-    changes: dict[str, object] = {
-        "state": "new",
-        "disk": None,
-        "sleep": None,
-        "sleep_bytes": 0,
-        "restored": None,
-    }
+    """Unpack the disk and the memory from `head`, and stage the row with the changes in `also`."""
+    instance = _staged_instance(manager, unit, export)
+    changes: dict[str, object] = {"state": "new", "disk": None, "sleep": None, "sleep_bytes": 0}
+    changes["restored"] = None
     if head:
         reason = "restore" if restored else "move"
         changes |= await restore.unpack(manager, instance, head, reason if head.template else None)
         changes["state"] = "asleep" if changes["sleep"] else "stopped"
         changes |= {"since": head.created, "restored": changes["sleep"] if restored else None}
     row = msgspec.structs.replace(instance.row, **(changes | also))
-    (instance.directory / LOG_FILE).write_text(parcel.log, errors="replace")
-    ready = msgspec.msgpack.encode(msgspec.structs.replace(parcel, row=row, manifests={}, log=""))
+    (instance.directory / LOG_FILE).write_text(export.log, errors="replace")
+    ready = msgspec.msgpack.encode(msgspec.structs.replace(export, row=row, manifests={}, log=""))
     await asyncio.to_thread(files.replace, instance.directory / _READY, ready)
 
 
-async def mark_landed(manager: InstanceManager, unit: str, ids: Iterable[str]) -> None:
-    directory = dock(manager, unit)
+async def mark_complete(manager: InstanceManager, unit: str, ids: Iterable[str]) -> None:
+    directory = staging(manager, unit)
     directory.mkdir(parents=True, exist_ok=True)
-    await asyncio.to_thread(files.replace, directory / _LANDED, " ".join(ids).encode())
+    await asyncio.to_thread(files.replace, directory / _COMPLETE, " ".join(ids).encode())
     for parent in (manager.storage.arriving, manager.storage.root):
         await asyncio.to_thread(files.sync, parent)
 
 
 async def take(manager: InstanceManager, unit: str) -> None:
-    """Safe to repeat."""
+    """Become the owner of a staged unit, and admit its instances. This is safe to repeat."""
     registry = manager.registry
     async with manager.reload_lock:
         with registry.pausing_lookups([_agent_of(unit)]):
             if not registry.owns(unit):
-                if not (dock(manager, unit) / _LANDED).exists():
+                if not (staging(manager, unit) / _COMPLETE).exists():
                     raise OperationError(
                         "conflict",
                         f"{unit} was given to this host, and its files are gone; they are still "
@@ -223,60 +217,60 @@ async def settle(manager: InstanceManager) -> None:
 
 
 async def finish(manager: InstanceManager) -> None:
-    """At a start, for units that were taken and not yet admitted."""
+    """Admit the units that this host took before it was interrupted."""
     for unit, owner in manager.registry.handovers.owners.items():
         if owner == manager.release.host.host:
             await _admit(manager, unit)
 
 
 async def _admit(manager: InstanceManager, unit: str) -> None:
-    directory = dock(manager, unit)
+    directory = staging(manager, unit)
     with contextlib.suppress(FileNotFoundError):
-        for instance_id in (directory / _LANDED).read_text().split():
+        for instance_id in (directory / _COMPLETE).read_text().split():
             await _admit_one(manager, directory / instance_id)
     manager.storage.discard(directory)
 
 
-async def _admit_one(manager: InstanceManager, docked: Path) -> None:
-    home = manager.storage.instances / docked.name
-    if docked.exists():
-        docked.rename(home)
+async def _admit_one(manager: InstanceManager, staged: Path) -> None:
+    home = manager.storage.instances / staged.name
+    if staged.exists():
+        staged.rename(home)
         await asyncio.to_thread(files.sync, home.parent)
         failpoints.reach("move.placed")
     if (home / _READY).exists() and manager.database.instance(home.name) is None:
-        parcel = _read(home / _READY)
-        row = msgspec.structs.replace(parcel.row, uid=manager.database.new_uid())
-        await asyncio.to_thread(store_inventory.adopt, manager, row.id, parcel.footprint)
-        await manager.ledger.adopt(row.id, parcel.actions, parcel.restores)
+        export = _read(home / _READY)
+        row = msgspec.structs.replace(export.row, uid=manager.database.new_uid())
+        await asyncio.to_thread(store_inventory.adopt, manager, row.id, export.inventory)
+        await manager.ledger.adopt(row.id, export.actions, export.restores)
         # If it was here before, something may still refer to the object that says it has left.
         manager.registry.loaded.pop(row.id, None)
-        await manager.database.save(row, *parcel.checkpoints)
+        await manager.database.save(row, *export.checkpoints)
         manager.registry.load(row).copy_row()
         manager.audit.record(row, "arrive", audit.Entry(f"generation {row.generation}"))
     for name in (_READY, _EXPECTED):
         (home / name).unlink(missing_ok=True)
 
 
-def _read(path: Path) -> Parcel:
-    return msgspec.msgpack.decode(path.read_bytes(), type=Parcel)
+def _read(path: Path) -> Export:
+    return msgspec.msgpack.decode(path.read_bytes(), type=Export)
 
 
-def _open(manager: InstanceManager, shipment: Shipment) -> Parcel:
+def _open(manager: InstanceManager, shipment: Shipment) -> Export:
     tenant = shipment.unit.partition("/")[0]
     if tenant not in manager.registry.keyrings:
         raise OperationError("conflict", f"this host is not ready for {shipment.unit}; apply again")
     key = manager.registry.keyrings[tenant].unwrap(shipment.key, shipment.instance, "its key")
-    parcel = exports.unseal(shipment.parcel, key, shipment.instance, manager)
-    row = parcel.row
+    export = exports.unseal(shipment.parcel, key, shipment.instance, manager)
+    row = export.row
     agent = reconciliation.agent_now(manager.release, row)
     if agent is None or not f"{shipment.unit}/".startswith(f"{row.tenant}/{agent.name}/"):
-        raise OperationError("conflict", f"{row.name} is not of {shipment.unit}")
-    return msgspec.structs.replace(parcel, row=msgspec.structs.replace(row, agent=agent.name))
+        raise OperationError("conflict", f"{row.name} does not belong to {shipment.unit}")
+    return msgspec.structs.replace(export, row=msgspec.structs.replace(row, agent=agent.name))
 
 
-def _docked(manager: InstanceManager, unit: str, parcel: Parcel) -> Instance:
-    row = msgspec.structs.replace(parcel.row, uid=0)
-    return Instance(manager.registry, row, dock(manager, unit) / row.id, stored=False)
+def _staged_instance(manager: InstanceManager, unit: str, export: Export) -> Instance:
+    row = msgspec.structs.replace(export.row, uid=0)
+    return Instance(manager.registry, row, staging(manager, unit) / row.id, stored=False)
 
 
 def _agent_of(unit: str) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""All that another host needs to have an instance, apart from its large files, which it lists."""
+"""An export holds all that another host needs of an instance, and lists its large files."""
 
 import asyncio
 import contextlib
@@ -30,28 +30,28 @@ FILE = re.compile(
 )
 
 
-class Parcel(Record, frozen=True, kw_only=True):
+class Export(Record, frozen=True, kw_only=True):
     format: int = FORMAT
     fleet: str
     platform: Platform
     row: InstanceRow
-    head: str | None  # the checkpoint that is its present; None if it has never run
+    head: str | None  # the checkpoint of its current state; None if it has never run
     checkpoints: tuple[CheckpointRow, ...] = ()
     manifests: dict[str, bytes] = msgspec.field(default_factory=dict)
-    files: tuple[str, ...] = ()  # sealed already, and never changed: by path in its directory
+    files: tuple[str, ...] = ()  # sealed and immutable, by path in its directory
     bundles: dict[str, Bundle] = msgspec.field(default_factory=dict)
     actions: tuple[Action, ...] = ()
     restores: tuple[Restore, ...] = ()
-    footprint: bytes = b""
+    inventory: bytes = msgspec.field(default=b"", name="footprint")  # of its stores
     log: str = ""
 
 
 async def bring_up_to_date(manager: InstanceManager, instance: LockedInstance, reason: str) -> None:
-    """Take a checkpoint of its present. A sleeper is not woken."""
+    """Checkpoint the instance's current state, without waking it."""
     row, newest = instance.row, _newest(manager, instance.row, reason)
     for_backup = reason == FOR_BACKUP
     # A move must lose nothing, so it trusts no clock.
-    if row.state == "new" or row.owes_restore or (for_backup and _is_present(row, newest)):
+    if row.state == "new" or row.owes_restore or (for_backup and _is_current(row, newest)):
         return
     saved = await checkpoints.create(manager, instance, reason, salvage=for_backup, whole=True)
     replaced = (FOR_BACKUP, FOR_MOVE) if for_backup else (FOR_MOVE,)
@@ -60,10 +60,10 @@ async def bring_up_to_date(manager: InstanceManager, instance: LockedInstance, r
     await checkpoints.prune(manager, instance, older - {saved.id})
 
 
-async def pack(manager: InstanceManager, instance: Instance, reason: str) -> Parcel:
+async def pack(manager: InstanceManager, instance: Instance, reason: str) -> Export:
     row, vault = instance.row, instance.vault()
     saved, head = manager.database.checkpoints(row.id), _newest(manager, row, reason)
-    parcel = Parcel(
+    export = Export(
         fleet=manager.release.host.fleet,
         platform=manager.vmm.platform,
         row=msgspec.structs.replace(
@@ -75,23 +75,21 @@ async def pack(manager: InstanceManager, instance: Instance, reason: str) -> Par
         restores=tuple(manager.ledger.restores(row.id)),
     )
 
-    def read() -> Parcel:
+    def read() -> Export:
         manifests = {}
-        for checkpoint in saved:
-            with contextlib.suppress(FileNotFoundError):  # as damaged there as it is here
-                manifests[checkpoint.info.id] = vault.path(
-                    checkpoint.info.id, MANIFEST
-                ).read_bytes()
+        for snapshot in (checkpoint.info.id for checkpoint in saved):
+            with contextlib.suppress(FileNotFoundError):  # The copy then has the same damage.
+                manifests[snapshot] = vault.path(snapshot, MANIFEST).read_bytes()
         names = {name for checkpoint in saved for name in checkpoint.artifacts}
         for pattern in ("tools-*[!l]", f"{garbage.ACTIONS}/*"):  # not *.partial
             found = instance.directory.glob(pattern)
             names.update(str(path.relative_to(instance.directory)) for path in found)
         return msgspec.structs.replace(
-            parcel,
+            export,
             manifests=manifests,
             files=tuple(sorted(name for name in names if (instance.directory / name).exists())),
             bundles=bundles.describe(manager, row, saved),
-            footprint=store_inventory.export(manager, row.id),
+            inventory=store_inventory.export(manager, row.id),
             log=instance.read_log() if reason == FOR_MOVE else "",
         )
 
@@ -102,49 +100,46 @@ def wrapped_key(instance: Instance) -> bytes:
     return (instance.directory / KEY).read_bytes()
 
 
-def seal(parcel: Parcel, key: bytes) -> bytes:
-    return frames.seal_small(msgspec.msgpack.encode(parcel), key)
+def seal(export: Export, key: bytes) -> bytes:
+    return frames.seal_small(msgspec.msgpack.encode(export), key)
 
 
-def unseal(sealed: bytes, key: bytes, instance_id: str, manager: InstanceManager) -> Parcel:
-    """Another host wrote it, so no name in it may lead out of its place."""
+def unseal(sealed: bytes, key: bytes, instance_id: str, manager: InstanceManager) -> Export:
+    """Open and validate an export. Another host wrote it, so no path in it may escape."""
     try:
-        parcel = msgspec.msgpack.decode(frames.unseal_small(sealed, key), type=Parcel)
+        export = msgspec.msgpack.decode(frames.unseal_small(sealed, key), type=Export)
     except ValueError as error:
-        raise OperationError(
-            "damaged", f"the parcel of {instance_id} does not open: {error}"
-        ) from None
-    if parcel.format > FORMAT:
-        raise OperationError(
-            "conflict", f"{parcel.row.name} is from a later fleetspec; apply with that"
-        )
-    ids = (instance_id, *parcel.manifests, *(each.info.id for each in parcel.checkpoints))
-    owners = {parcel.row.id, *(checkpoint.instance_id for checkpoint in parcel.checkpoints)}
-    owners.update(action.instance_id for action in parcel.actions)
+        message = f"the export of {instance_id} does not open: {error}"
+        raise OperationError("damaged", message) from None
+    if export.format > FORMAT:
+        message = f"{export.row.name} is from a later fleetspec; apply with that"
+        raise OperationError("conflict", message)
+    ids = (instance_id, *export.manifests, *(each.info.id for each in export.checkpoints))
+    owners = {export.row.id, *(checkpoint.instance_id for checkpoint in export.checkpoints)}
+    owners.update(action.instance_id for action in export.actions)
     if not (
-        (parcel.fleet, owners) == (manager.release.host.fleet, {instance_id})
+        (export.fleet, owners) == (manager.release.host.fleet, {instance_id})
         and all(map(ID.fullmatch, ids))
-        and all(map(FILE.fullmatch, parcel.files))
-        and bundles.are_confined(parcel.bundles)
+        and all(map(FILE.fullmatch, export.files))
+        and bundles.are_confined(export.bundles)
     ):
-        raise OperationError(
-            "damaged", f"the parcel of {instance_id} is not its own, or is malformed"
-        )
-    return parcel
+        message = f"the export of {instance_id} is malformed or misplaced"
+        raise OperationError("damaged", message)
+    return export
 
 
-def missing_files(parcel: Parcel, directory: Path) -> list[str]:
-    return [name for name in parcel.files if not (directory / name).exists()]
+def missing_files(export: Export, directory: Path) -> list[str]:
+    return [name for name in export.files if not (directory / name).exists()]
 
 
-def _is_present(row: InstanceRow, saved: SnapshotInfo | None) -> bool:
+def _is_current(row: InstanceRow, saved: SnapshotInfo | None) -> bool:
     if saved is None or row.state == "awake":
         return False
     return saved.generation == row.generation and saved.created >= row.since
 
 
 def _newest(manager: InstanceManager, row: InstanceRow, reason: str) -> SnapshotInfo | None:
-    """A backup needs the stores too. In a move they stay where they are."""
+    """Find the head checkpoint. A backup's must include the stores, which a move leaves alone."""
     infos = [checkpoint.info for checkpoint in manager.database.checkpoints(row.id)]
     if row.owes_restore:
         return next((info for info in infos if info.id == row.owes_restore), None)

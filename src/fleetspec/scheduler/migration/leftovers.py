@@ -1,4 +1,4 @@
-"""Copies of an instance that a host keeps apart from its own, where erasure must find them too."""
+"""Erases the copies of an instance that a move or a recovery has left on this host."""
 
 import asyncio
 import contextlib
@@ -19,13 +19,13 @@ from fleetspec.scheduler.telemetry import audit
 
 
 async def erase(manager: InstanceManager, name: str) -> Erased:
-    """What an unfinished move left may be the only copy, so it is named and not deleted."""
+    """Erase superseded copies. An unfinished move's copy may be the only one, so only report it."""
     storage = manager.storage
     superseded = await asyncio.to_thread(_rows, storage.superseded.glob("*/*"))
     moving = await asyncio.to_thread(_rows, storage.departed.glob("*"))
-    moving |= await asyncio.to_thread(destination.docked_rows, manager)
+    moving |= await asyncio.to_thread(destination.staged_rows, manager)
     names, unreached = [], []
-    # Forks first, since only their parent tells whose they are.
+    # Forks go first, because they are found only through their parent.
     for directory, row in reversed(_family(manager, name, superseded)):
         (directory / KEY).unlink(missing_ok=True)
         left = await asyncio.to_thread(erasure.delete, directory)
@@ -50,7 +50,7 @@ def _rows(directories: Iterable[Path]) -> dict[Path, InstanceRow]:
 def _family(
     manager: InstanceManager, name: str, rows: dict[Path, InstanceRow]
 ) -> list[tuple[Path, InstanceRow]]:
-    """Those of that name, and then their forks."""
+    """Return the rows of that name, followed by their forks."""
     family = {path: row for path, row in rows.items() if name in names_of(manager, row)}
     while True:
         parents = {row.id for row in family.values()}
@@ -61,7 +61,7 @@ def _family(
 
 
 def names_of(manager: InstanceManager, row: InstanceRow) -> set[str]:
-    """Its agent may have been renamed since, or have gained or lost `count`."""
+    """Return the row's name and its current one, which a rename or a change of `count` alters."""
     agent = reconciliation.agent_now(manager.release, row)
     key = instance_keys.current(row.key, agent.keys if agent else ())
     return {row.name, instance_name(row.tenant, agent.name if agent else row.agent, key)}

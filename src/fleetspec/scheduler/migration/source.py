@@ -1,4 +1,7 @@
-"""A unit's way out. Until it is ceded it is this host's, and a hold ends with the operator."""
+"""Moves instances off this host.
+
+It owns them until the transfer commits, and unlocks them if `apply` exits.
+"""
 
 import asyncio
 import contextlib
@@ -21,12 +24,12 @@ from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.scheduler.telemetry import anonymization, audit
 
 _SENDING_SECONDS = 60
-_LOOK_SECONDS = 1
+_POLL_SECONDS = 1
 _SAVES_AT_ONCE = 4
 
 
 @dataclass
-class _Hold:
+class _MigrationLock:
     instances: dict[str, LockedInstance] = field(default_factory=dict)
     ledgers: dict[str, object] = field(default_factory=dict)  # as they were packed
     locks: contextlib.AsyncExitStack = field(default_factory=contextlib.AsyncExitStack)
@@ -38,14 +41,14 @@ class _Hold:
 class Departures:
     def __init__(self, manager: InstanceManager) -> None:
         self._manager = manager
-        self._holds: dict[str, _Hold] = {}
+        self._locked: dict[str, _MigrationLock] = {}
         self._blobs: dict[str, tuple[Path, str]] = {}
-        self._ceding = asyncio.Lock()
-        # Not the host's slots: those who have one may be waiting for a held instance.
+        self._transferring = asyncio.Lock()
+        # The host's save slots would deadlock, as their holders may wait for a locked instance.
         self._saving = asyncio.Semaphore(_SAVES_AT_ONCE)
 
     async def prepare(self, unit: str) -> list[str]:
-        """Checkpoint its instances as they run, so that little is left to copy under the hold."""
+        """Checkpoint a unit's instances as they run, to leave little to copy under the lock."""
         await self.let_go(unit)
         members = [instance for instance in self._members(unit) if instance.stored]
         for instance in members:
@@ -54,49 +57,46 @@ class Departures:
         return [instance.row.id for instance in members]
 
     async def hold(self, unit: str) -> list[str]:
-        """Make its requests wait, and save its instances for the last time."""
+        """Lock a unit's instances, so that requests wait, and save them for the last time."""
         await self.let_go(unit)
         if (operator := applying.holder()) is None:
             raise OperationError("conflict", "only `fleetspec apply` moves instances")
-        members, hold = self._members(unit), _Hold()
-        self._holds[unit], self._manager.registry.migrating[unit] = hold, hold.ended
+        members, lock = self._members(unit), _MigrationLock()
+        self._locked[unit], self._manager.registry.migrating[unit] = lock, lock.ended
         try:
-            locked = await hold.locks.enter_async_context(self._manager.lock_many(members))
-            hold.instances = {instance.row.id: instance for instance in locked if instance.stored}
+            locked = await lock.locks.enter_async_context(self._manager.lock_many(members))
+            lock.instances = {instance.row.id: instance for instance in locked if instance.stored}
             outcomes = await asyncio.gather(
-                *map(self._stop, hold.instances.values()), return_exceptions=True
+                *map(self._stop, lock.instances.values()), return_exceptions=True
             )
             for failure in filter(None, outcomes):
                 raise failure
-            hold.is_complete = True
+            lock.is_complete = True
         except BaseException:
-            hold.ending.set()
+            lock.ending.set()
             raise
         finally:
-            self._manager.tasks.spawn(self._keep(unit, hold, operator))
+            self._manager.tasks.spawn(self._unlock_later(unit, lock, operator))
         failpoints.reach("move.held")
-        return list(hold.instances)
+        return list(lock.instances)
 
     async def pack(self, landing: Landing) -> list[Shipment]:
         manager, shipments = self._manager, []
-        hold = self._hold(landing.unit) if landing.final else None
+        lock = self._lock_of(landing.unit) if landing.final else None
         for row in filter(None, map(manager.database.instance, landing.instances)):
             instance = manager.registry.load(row)
-            async with contextlib.nullcontext() if hold else manager.lock(instance):
-                parcel = await exports.pack(manager, instance, FOR_MOVE)
-            if hold:
-                hold.ledgers[row.id] = parcel.actions
-            self._blobs |= bundles.sources(manager, parcel.bundles)
-            sealed, key = (
-                exports.seal(parcel, instance.vault().key),
-                exports.wrapped_key(instance),
-            )
+            async with contextlib.nullcontext() if lock else manager.lock(instance):
+                export = await exports.pack(manager, instance, FOR_MOVE)
+            if lock:
+                lock.ledgers[row.id] = export.actions
+            self._blobs |= bundles.sources(manager, export.bundles)
+            sealed, key = exports.seal(export, instance.vault().key), exports.wrapped_key(instance)
             shipments.append(Shipment(unit=landing.unit, instance=row.id, key=key, parcel=sealed))
         return shipments
 
     @contextlib.asynccontextmanager
     async def cargo(self, instance_id: str, item: str) -> AsyncIterator[Path]:
-        """A sealed file that a shipment lists."""
+        """Yield a sealed file that a shipment lists."""
         if item in self._blobs:
             with self._manager.storage.borrowed() as scratch:
                 await asyncio.to_thread(blobs.seal, *self._blobs[item], scratch / item)
@@ -108,25 +108,24 @@ class Departures:
 
     async def cede(self, unit: str, to: str) -> None:
         manager = self._manager
-        async with self._ceding, manager.ledger.frozen():
-            hold = self._hold(unit)
+        async with self._transferring, manager.ledger.frozen():
+            lock = self._lock_of(unit)
             ledgers = {row.id: manager.ledger.all_of(row.id) for row in _rows(manager, unit)}
-            if ledgers != hold.ledgers or any(
+            if ledgers != lock.ledgers or any(
                 (row := manager.database.instance(scratch)) and row.forked_from in ledgers
                 for scratch in manager.database.counts.may_run
                 if scratch not in ledgers
             ):
-                raise OperationError(
-                    "unavailable", f"{unit} changed while it was copied; apply again"
-                )
+                message = f"{unit} changed while it was copied; apply again"
+                raise OperationError("unavailable", message)
             await give_away(manager, {unit: to})
 
     async def let_go(self, unit: str | None = None) -> None:
-        """By default, of all."""
-        for name, hold in list(self._holds.items()):
+        """End the migration lock of one unit, or by default of all units."""
+        for name, lock in list(self._locked.items()):
             if unit in (None, name):
-                hold.ending.set()
-                await hold.ended.wait()
+                lock.ending.set()
+                await lock.ended.wait()
 
     def _members(self, unit: str) -> list[Instance]:
         manager = self._manager
@@ -138,13 +137,12 @@ class Departures:
             *(each for each in starting if manager.registry.unit_of(each.row) == unit),
         ]
 
-    def _hold(self, unit: str) -> _Hold:
-        hold = self._holds.get(unit)
-        if hold is None or hold.ending.is_set() or not hold.is_complete:
-            raise OperationError(
-                "unavailable", f"{unit} is no longer held for its move; apply again"
-            )
-        return hold
+    def _lock_of(self, unit: str) -> _MigrationLock:
+        lock = self._locked.get(unit)
+        if lock is None or lock.ending.is_set() or not lock.is_complete:
+            message = f"{unit} is no longer held for its move; apply again"
+            raise OperationError("unavailable", message)
+        return lock
 
     async def _stop(self, instance: LockedInstance) -> None:
         manager, deadline = self._manager, time.monotonic() + _SENDING_SECONDS
@@ -163,19 +161,19 @@ class Departures:
         async with self._saving:
             await exports.bring_up_to_date(manager, instance, FOR_MOVE)
 
-    async def _keep(self, unit: str, hold: _Hold, operator: bytes) -> None:
-        while not hold.ending.is_set() and applying.holder() == operator:
+    async def _unlock_later(self, unit: str, lock: _MigrationLock, operator: bytes) -> None:
+        while not lock.ending.is_set() and applying.holder() == operator:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(hold.ending.wait(), _LOOK_SECONDS)
-        async with self._ceding:
-            del self._holds[unit], self._manager.registry.migrating[unit]
-            await hold.locks.aclose()
-            hold.ended.set()
+                await asyncio.wait_for(lock.ending.wait(), _POLL_SECONDS)
+        async with self._transferring:
+            del self._locked[unit], self._manager.registry.migrating[unit]
+            await lock.locks.aclose()
+            lock.ended.set()
         await shutdown.resume(self._manager)
 
 
 async def give_away(manager: InstanceManager, owners: Mapping[str, str]) -> None:
-    """None of their instances may be running. The ledger must be frozen."""
+    """Commit the new owners of units. The ledger must be frozen, and their VMs stopped."""
     manager.registry.hand_over(owners)
     for instance in list(manager.registry.loaded.values()):
         if owner := owners.get(manager.registry.unit_of(instance.row) or ""):
@@ -185,18 +183,15 @@ async def give_away(manager: InstanceManager, owners: Mapping[str, str]) -> None
 
 
 async def finish(manager: InstanceManager) -> None:
-    """Set aside the files of all that was given away. A start repeats this."""
-    gone = {
-        unit: to
-        for unit, to in manager.registry.handovers.owners.items()
-        if to != manager.release.host.host
-    }
+    """Set aside the files of the units that were given away. Each start repeats this."""
+    owners, here = manager.registry.handovers.owners, manager.release.host.host
+    gone = {unit: to for unit, to in owners.items() if to != here}
     if not gone:
         return
     kept = (row for row in manager.database.instances() if not row.scratch)
     rows = [(row, to) for row in kept if (to := gone.get(manager.registry.unit_of(row) or ""))]
     manager.storage.departed.mkdir(exist_ok=True)
-    # Forks first, since only their parent tells their unit.
+    # Forks go first, because their unit is known only through their parent.
     for row, owner in sorted(rows, key=lambda entry: (not entry[0].forked_from, -entry[0].created)):
         aside = manager.storage.departed / row.id
         if (manager.storage.instances / row.id).exists():

@@ -42,13 +42,13 @@ _table: defaultdict[str, _Name] = defaultdict(_Name)
 
 
 def addresses(name: str) -> list[Address] | None:
-    """None if the host's resolver failed, and has never given any."""
+    """Return a name's addresses, or None if the resolver failed and has never returned any."""
     seen = _table[name].seen
     return None if seen is None else list(seen)
 
 
 def stale(allowed: Allowed, port: int) -> list[str]:
-    """The names to look up before a connection to this port is judged."""
+    """Return the names to look up before a connection to this port is judged."""
     ages = dict.fromkeys(allowed.host_names(port), _HOST_SECONDS)
     ages |= dict.fromkeys(allowed.service_names(port), _SERVICE_SECONDS)
     now = time.monotonic()

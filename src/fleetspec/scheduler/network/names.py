@@ -1,4 +1,4 @@
-"""A guest's DNS: declared names alone, looked up by the host, and what the guest was told."""
+"""A guest's DNS. The host resolves only allowed names, and remembers the answers that it gave."""
 
 import asyncio
 import functools
@@ -34,7 +34,7 @@ _Value = TypeVar("_Value")
 
 
 class Query:
-    """Raises ValueError for all but one plain question."""
+    """A DNS query. Anything but one plain question raises ValueError."""
 
     def __init__(self, datagram: bytes) -> None:
         buffer = dnslib.DNSBuffer(datagram)
@@ -52,7 +52,7 @@ class Query:
         self.name: str = name.decode().lower()
 
     def answer(self, addresses: list[Address] | None) -> bytes:
-        """No address means that there is no such name, and None that the lookup failed."""
+        """Encode the reply. An empty list means no such name, and None a failed lookup."""
         code = "SERVFAIL" if addresses is None else "NOERROR" if addresses else "NXDOMAIN"
         header = dnslib.DNSHeader(id=self._header.id, bitmap=0, qr=1, ra=1, rd=self._header.rd)
         header.rcode = getattr(dnslib.RCODE, code)
@@ -73,7 +73,7 @@ class Names:
         self._told: dict[tuple[Address, str], float] = {}
 
     async def look_up(self, name: str) -> list[Address] | None:
-        """Its addresses that a guest may reach at all. None if the host's resolver fails."""
+        """Return the name's addresses that are not always denied, or None if the resolver fails."""
         asked, lookup = self._cache.get(name, (0.0, None))
         if lookup is None or (lookup.done() and time.monotonic() - asked > _CACHE_SECONDS):
             lookup = self._spawn(self._resolve(name))
@@ -116,5 +116,5 @@ def _remember(table: dict[_Key, _Value], key: _Key, value: _Value) -> None:
 
 @functools.cache
 def threads() -> ThreadPoolExecutor:
-    """Their own, so that a slow name server holds up no wake."""
+    """Lookups have their own threads, so that a slow name server delays no wake."""
     return ThreadPoolExecutor(64, "lookup")

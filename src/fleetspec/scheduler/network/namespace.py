@@ -83,7 +83,7 @@ class Namespace:
             namespaces.enter(home, namespaces.NETWORK)
 
     def join(self) -> None:
-        """In place of `build`, for the next VM of the same instance."""
+        """Enter the namespace instead of calling `build`, for the same instance's next VM."""
         namespaces.enter(self._descriptor, namespaces.NETWORK)
 
     def socket(self) -> socket.socket:
@@ -103,7 +103,7 @@ def _home() -> int:
 
 
 def _take_spare(rules: bytes) -> _Prepared | None:
-    """The spare, if it has these rules. Any other is closed."""
+    """Return the spare namespace if it has these rules, and otherwise close it."""
     with contextlib.suppress(IndexError):
         spare = _spare.pop()
         if spare.rules == _without_comments(rules):
@@ -146,16 +146,16 @@ def _configure(family: str, settings: dict[str, int]) -> None:
 
 
 def _wire(tap: int) -> None:
-    """Every address but the guest's is the namespace's own, so that all it sends ends here."""
-    with netlink.routing() as line:
-        netlink.bring_up(line, netlink.LOOPBACK)
-        netlink.bring_up(line, tap, layout.HOST_MAC)
-        netlink.add_address(line, tap, layout.HOST_ADDRESS, 30)
-        netlink.add_neighbour(line, tap, layout.GUEST_ADDRESS, layout.GUEST_MAC)
-        netlink.add_route(line, netlink.LOOPBACK, "0.0.0.0/0")
+    """Make every address but the guest's local, so that all its packets end in the namespace."""
+    with netlink.routing() as sock:
+        netlink.bring_up(sock, netlink.LOOPBACK)
+        netlink.bring_up(sock, tap, layout.HOST_MAC)
+        netlink.add_address(sock, tap, layout.HOST_ADDRESS, 30)
+        netlink.add_neighbour(sock, tap, layout.GUEST_ADDRESS, layout.GUEST_MAC)
+        netlink.add_route(sock, netlink.LOOPBACK, "0.0.0.0/0")
         if HAS_IPV6:
-            netlink.add_address(line, tap, layout.HOST_LINK6, 64)
+            netlink.add_address(sock, tap, layout.HOST_LINK6, 64)
             for address in (layout.GUEST_LINK6, layout.GUEST_ADDRESS6):
-                netlink.add_neighbour(line, tap, address, layout.GUEST_MAC)
-            netlink.add_route(line, tap, layout.GUEST_ADDRESS6)
-            netlink.add_route(line, netlink.LOOPBACK, "::/0")
+                netlink.add_neighbour(sock, tap, address, layout.GUEST_MAC)
+            netlink.add_route(sock, tap, layout.GUEST_ADDRESS6)
+            netlink.add_route(sock, netlink.LOOPBACK, "::/0")

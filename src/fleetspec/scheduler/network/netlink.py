@@ -1,4 +1,4 @@
-"""The few netlink messages that we need. A start of `ip` would cost a wake far more."""
+"""Netlink messages for links, routes and logged packets. Running `ip` would slow each wake."""
 
 import ipaddress
 import os
@@ -26,7 +26,7 @@ _LOG_BIND, _LOG_COPY_PACKET = 1, 2
 
 
 def routing() -> socket.socket:
-    """For the calling thread's namespace."""
+    """Open a routing socket in the calling thread's namespace."""
     return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
 
 
@@ -34,43 +34,43 @@ def family(address: Address) -> socket.AddressFamily:
     return socket.AF_INET if address.version == 4 else socket.AF_INET6
 
 
-def bring_up(line: socket.socket, index: int, mac: str | None = None) -> None:
+def bring_up(sock: socket.socket, index: int, mac: str | None = None) -> None:
     attributes = {_LINK_ADDRESS: _mac(mac)} if mac else {}
-    _ask(line, _SET_LINK, struct.pack("4xiII", index, _UP, _UP), attributes)
+    _ask(sock, _SET_LINK, struct.pack("4xiII", index, _UP, _UP), attributes)
 
 
-def set_group(line: socket.socket, link: str, group: int) -> None:
+def set_group(sock: socket.socket, link: str, group: int) -> None:
     attributes = {_LINK_NAME: link.encode() + b"\0", _LINK_GROUP: struct.pack("I", group)}
-    _ask(line, _SET_LINK, bytes(16), attributes)
+    _ask(sock, _SET_LINK, bytes(16), attributes)
 
 
-def add_address(line: socket.socket, index: int, text: str, prefix: int) -> None:
+def add_address(sock: socket.socket, index: int, text: str, prefix: int) -> None:
     address = ipaddress.ip_address(text)
     head = struct.pack("BBBxI", family(address), prefix, _NO_DUPLICATE_CHECK, index)
-    _ask(line, _NEW_ADDRESS, head, {_LOCAL_ADDRESS: address.packed}, _CREATE)
+    _ask(sock, _NEW_ADDRESS, head, {_LOCAL_ADDRESS: address.packed}, _CREATE)
 
 
-def add_neighbour(line: socket.socket, index: int, text: str, mac: str) -> None:
+def add_neighbour(sock: socket.socket, index: int, text: str, mac: str) -> None:
     address = ipaddress.ip_address(text)
     head = struct.pack("B3xiH2x", family(address), index, _PERMANENT)
-    _ask(line, _NEW_NEIGHBOUR, head, {_DESTINATION: address.packed, _HARDWARE: _mac(mac)}, _CREATE)
+    _ask(sock, _NEW_NEIGHBOUR, head, {_DESTINATION: address.packed, _HARDWARE: _mac(mac)}, _CREATE)
 
 
-def add_route(line: socket.socket, index: int, text: str) -> None:
+def add_route(sock: socket.socket, index: int, text: str) -> None:
     """A route to the loopback interface makes its addresses the namespace's own."""
     network = ipaddress.ip_network(text)
     scope, kind = (_HOST_SCOPE, _LOCAL) if index == LOOPBACK else (0, _UNICAST)
     fields = (family(network[0]), network.prefixlen, _MAIN_TABLE, _STATIC, scope, kind)
     attributes = {_DESTINATION: network[0].packed, _OUTPUT: struct.pack("i", index)}
-    _ask(line, _NEW_ROUTE, struct.pack("BB2xBBBB4x", *fields), attributes, _CREATE)
+    _ask(sock, _NEW_ROUTE, struct.pack("BB2xBBBB4x", *fields), attributes, _CREATE)
 
 
 def leads_away(address: Address) -> bool:
-    """Whether the host has a route to it that ends on another machine, as of this moment."""
+    """Whether the host's current route to the address ends on another machine."""
     head = struct.pack("BB10x", family(address), address.max_prefixlen)
-    with routing() as line:
+    with routing() as sock:
         try:
-            route = _ask(line, _GET_ROUTE, head, {_DESTINATION: address.packed})
+            route = _ask(sock, _GET_ROUTE, head, {_DESTINATION: address.packed})
         except OSError:
             return False
     # IPv6 calls a route unicast that merely ends on the loopback interface.
@@ -78,13 +78,13 @@ def leads_away(address: Address) -> bool:
     return route[7] == _UNICAST and output != LOOPBACK
 
 
-def follow_log(line: socket.socket, group: int) -> None:
-    """Have the packets sent here that nftables logs to a group."""
+def follow_log(sock: socket.socket, group: int) -> None:
+    """Subscribe the socket to the packets that nftables logs to a group."""
     attributes = {
         _LOG_COMMAND: bytes([_LOG_BIND]),
         _LOG_MODE: struct.pack("!IBx", 2048, _LOG_COPY_PACKET),
     }
-    _ask(line, _LOG_CONFIG, struct.pack("!2xH", group), attributes)
+    _ask(sock, _LOG_CONFIG, struct.pack("!2xH", group), attributes)
 
 
 def logged_packet(message: bytes) -> bytes:
@@ -94,17 +94,17 @@ def logged_packet(message: bytes) -> bytes:
 
 
 def _ask(
-    line: socket.socket, kind: int, head: bytes, attributes: dict[int, bytes], flags: int = 0
+    sock: socket.socket, kind: int, head: bytes, attributes: dict[int, bytes], flags: int = 0
 ) -> bytes:
     body = head + b"".join(
         struct.pack("HH", len(value) + 4, key) + value + bytes(-len(value) % 4)
         for key, value in attributes.items()
     )
     flags |= _REQUEST | _ACKNOWLEDGE
-    line.send(_HEADER.pack(_HEADER.size + len(body), kind, flags, 0, 0) + body)
+    sock.send(_HEADER.pack(_HEADER.size + len(body), kind, flags, 0, 0) + body)
     answer = b""
     # The kernel has answered by the time that `send` returns.
-    while _HEADER.unpack_from(message := line.recv(8192))[1] != _ERROR:
+    while _HEADER.unpack_from(message := sock.recv(8192))[1] != _ERROR:
         answer = message[_HEADER.size :]
     if number := -struct.unpack_from("i", message, _HEADER.size)[0]:
         raise OSError(number, os.strerror(number), "netlink")

@@ -53,7 +53,7 @@ class _Ticket(Record, frozen=True, kw_only=True):
 
 
 def park(connections: list[Joined], ticket: Path, shelter: Callable[[int], None]) -> None:
-    """`shelter` moves a process to where it outlives the scheduler."""
+    """Pass the sockets to a keeper process, which `shelter` moves out of the scheduler's cgroup."""
     parked = [
         _Parked(
             ends=each.ends,
@@ -75,7 +75,7 @@ def park(connections: list[Joined], ticket: Path, shelter: Callable[[int], None]
 
 
 def collect(ticket: Path) -> list[Joined]:
-    """Nothing, if the last scheduler parked nothing or its keeper is gone."""
+    """Take the parked connections. There are none if their keeper process is gone."""
     with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as on_failure:
         found = msgspec.json.decode(ticket.read_bytes(), type=_Ticket)
         ticket.unlink()

@@ -35,7 +35,7 @@ class Poller:
 
     @contextlib.contextmanager
     def charged(self) -> Iterator[None]:
-        """For work on the VM's behalf. Nothing may be awaited inside."""
+        """Charge the block's CPU time to the VM. Nothing may be awaited inside."""
         started = time.thread_time()
         try:
             yield

@@ -20,15 +20,15 @@ _buffer = memoryview(bytearray(2**18))
 
 
 def tune(sock: socket.socket, window: int) -> None:
-    """Bounds what the kernel keeps for it. Accepted sockets take after their listener."""
+    """Bound the socket's kernel buffers. Accepted sockets inherit their listener's settings."""
     sock.setblocking(False)
     sock.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, window)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    # The guest's own probes end at us.
+    # The guest's own keep-alive probes end at the proxy.
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_SECONDS)
-    # If we die, a cut stream must not look like one that ended.
+    # If the scheduler dies, a broken stream must not look like one that ended.
     _reset_on_close(sock, True)
 
 
@@ -47,7 +47,7 @@ class Relay:
         self._sockets = (guest, server)
         self._flow = flow
         self._ended = ended
-        # The server's last words are passed on before we find that it no longer listens.
+        # The server's side is read first, so that its last bytes arrive before a write fails.
         self._open = [(server, guest), (guest, server)]
         for sock in self._sockets:
             poller.watch(sock, _EVENTS, self._pump)

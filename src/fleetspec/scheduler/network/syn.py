@@ -1,4 +1,4 @@
-"""The first packet of a guest's connection, which we hold until its outcome is known."""
+"""The first packet of a guest's connection, which the proxy keeps while it dials the server."""
 
 import ipaddress
 import socket
@@ -24,7 +24,7 @@ class Syn(NamedTuple):
 
     @classmethod
     def parse(cls, packet: bytes) -> Self | None:
-        """None unless it is whole, and TCP right after a plain IP header."""
+        """Return None unless the packet is whole, with TCP right after a plain IP header."""
         if len(packet) >= 20 + _TCP_HEADER and packet[0] == 0x45:
             start, addresses, protocol = 20, packet[12:20], packet[9]
             length = int.from_bytes(packet[2:4])

@@ -1,1 +1,1 @@
-"""Sealing, signing and checking what is saved. All of it blocks, so run it in a thread."""
+"""Seals, signs and verifies snapshots. All of this blocks, so run it in a thread."""

@@ -1,7 +1,7 @@
-"""A file of a template or an artifact, sealed to leave the host.
+"""A blob is a file of a template or an artifact, sealed to leave the host.
 
-Its key and its name follow from its digest, which only sealed parcels tell. So equal files are
-stored once, and none can be opened by anyone who does not have it already.
+Its key and its name derive from its digest, which only sealed exports hold. So equal files are
+stored once, and only someone who knows a file's digest can open its blob.
 """
 
 import hashlib

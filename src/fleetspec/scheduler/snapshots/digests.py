@@ -1,4 +1,4 @@
-"""Digests of files, and a memory of them for the large ones that seldom change."""
+"""Digests of files, and a cache of them for the large files that seldom change."""
 
 import contextlib
 import errno
@@ -30,7 +30,7 @@ def of_file(path: Path) -> str:
 
 
 def blocks(path: Path) -> Iterator[tuple[int, bytes]]:
-    """Each block that is not all zeros, with its number. Holes are not read."""
+    """Yield each block that is not all zeros, with its number. Holes are not read."""
     with open(path, "rb", buffering=0) as file:
         aligned = files.merged(
             (start - start % BLOCK, end + -end % BLOCK) for start, end in files.data_extents(file)
@@ -49,7 +49,7 @@ def of_blocks(size: int, block_digests: Iterable[tuple[int, bytes]]) -> str:
 
 
 def of_sparse(path: Path, wanted: Callable[[], bool] = lambda: True) -> str:
-    """The same whether zeros are holes or not, and as quick as the data in the file is small."""
+    """Hash a file without reading its holes. Written zeros and holes give the same digest."""
 
     def block_digests() -> Iterator[tuple[int, bytes]]:
         for number, block in blocks(path):
@@ -131,7 +131,7 @@ class Remembered:
     def of(self, path: Path) -> str:
         if digest := self._recall(path):
             return digest
-        # One at a time, so that a herd of wakes hashes their template once.
+        # Files are hashed one at a time, so that concurrent wakes hash their template once.
         with self._hashing:
             return self._recall(path) or self._learn(path)
 
@@ -172,7 +172,7 @@ class Remembered:
         return last is None or last.sound
 
     def _last_recheck(self, path: Path) -> _Recheck | None:
-        """A result ends when its file is replaced or removed."""
+        """A result lapses when its file is replaced or removed."""
         last = self._rechecks.get(str(path))
         with contextlib.suppress(FileNotFoundError):
             return last if last and last.stamp == files.stamp(path) else None

@@ -48,7 +48,7 @@ class Writer:
         self._file.close()
 
     def add(self, content: bytes) -> tuple[int, int]:
-        """Gives the frame's offset and length."""
+        """Append a frame, and return its offset and length."""
         offset = self._size
         sealed = self._cipher.encrypt(_nonce(offset), self._compressor.compress(content), None)
         self._write(_LENGTH.pack(len(sealed)))
@@ -94,9 +94,8 @@ class Reader:
             (length,) = _LENGTH.unpack(self._file.read(_LENGTH.size))
             compressed = self._cipher.decrypt(_nonce(offset), self._file.read(length), None)
         except (InvalidTag, struct.error):
-            raise OperationError(
-                "damaged", f"{self._path} does not open at byte {offset}"
-            ) from None
+            message = f"{self._path} does not open at byte {offset}"
+            raise OperationError("damaged", message) from None
         return self._decompressor.decompress(compressed)
 
 
@@ -113,7 +112,7 @@ def unseal(path: Path, key: bytes) -> Iterator[bytes]:
 
 
 def seal_small(content: bytes, key: bytes) -> bytes:
-    """One frame, in memory."""
+    """Seal one frame in memory."""
     salt = os.urandom(_SALT_LENGTH)
     cipher = AESGCM(derive(key, "small", salt))
     return _MAGIC + salt + cipher.encrypt(_nonce(0), zstandard.compress(content), None)

@@ -1,4 +1,4 @@
-"""An instance's machine id and SSH host key. They follow from its key, so nothing is stored."""
+"""Derives an instance's machine id and SSH host key from its key, so that neither is stored."""
 
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey

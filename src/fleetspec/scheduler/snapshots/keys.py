@@ -44,7 +44,7 @@ class TenantKey:
 
 
 class Keyring:
-    """A tenant's keys. The first seals what is new; all of them open what is there."""
+    """A tenant's keys. The first one seals new data, and any of them opens existing data."""
 
     def __init__(self, secrets: list[bytes]) -> None:
         keys = [TenantKey(secret) for secret in secrets]
@@ -63,17 +63,16 @@ class Keyring:
     def wraps(self, wrapped: bytes) -> bool:
         return any(wrapped.startswith(_MAGIC + key_id.encode()) for key_id in self.by_id)
 
-    def unwrap(self, wrapped: bytes, instance_id: str, place: Path | str) -> bytes:
+    def unwrap(self, wrapped: bytes, instance_id: str, source: Path | str) -> bytes:
         try:
             if not wrapped.startswith(_MAGIC):
                 raise ValueError
             content = wrapped.removeprefix(_MAGIC)
-            key = self.find(content[:_ID_LENGTH].decode(), place)
+            key = self.find(content[:_ID_LENGTH].decode(), source)
             return key.unwrap(content[_ID_LENGTH:], instance_id)
         except (InvalidTag, ValueError):
-            raise OperationError(
-                "damaged", f"{place} is missing, damaged or another instance's"
-            ) from None
+            message = f"{source} is missing, damaged or another instance's"
+            raise OperationError("damaged", message) from None
 
     def read_instance_key(self, path: Path, instance_id: str) -> bytes:
         return self.unwrap(path.read_bytes() if path.exists() else b"", instance_id, path)

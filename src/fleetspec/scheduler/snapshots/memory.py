@@ -39,7 +39,7 @@ def absorb(
 ) -> list[Extent]:
     """Merge the memory file that Firecracker just wrote with the `earlier` one into `changed`.
 
-    Gives what is then dirty. `new` and `changed` are on one file system.
+    Return the dirty extents. `new` and `changed` are on one file system.
     """
     with files.open_regular(new, "r+b") as latest:
         # Asked before any read, since a read can make a hole look like data.
@@ -71,7 +71,7 @@ def seal(layers: Layers, path: Path, key: bytes) -> frames.Sealed:
 
 
 def unseal(path: Path, key: bytes, template: Path | None, target: Path) -> list[Extent]:
-    """Build the whole memory file. Gives where it differs from the template.
+    """Build the whole memory file. Return where it differs from the template.
 
     With no `template`, the target is a cached copy of it already.
     """

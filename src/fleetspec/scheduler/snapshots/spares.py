@@ -1,4 +1,4 @@
-"""Memory files that sleeping VMs have left, made equal to their template again for the next wake.
+"""Reuses the memory files of sleeping VMs for later wakes, after resetting them to the template.
 
 A new clone shares no page cache with its template, and reading it in is most of a wake's work.
 A file that a VM has just used is cached already.
@@ -38,7 +38,7 @@ class Spares:
         self._lock = threading.Lock()
 
     def take(self, tenant: str, template: Path, target: Path) -> bool:
-        """Whether `target` is now a copy of the template."""
+        """Move a spare copy of the template to `target`, and return whether there was one."""
         with self._lock:
             fitting = [s for s in self._spares if (s.tenant, s.template) == (tenant, template)]
             if not fitting:
@@ -61,7 +61,7 @@ class Spares:
         return used.replace(self._storage.scratch_file())
 
     def renew(self, tenant: str, template: Path, path: Path, changed: list[Extent]) -> None:
-        """For a file that was set aside, once no VM maps it."""
+        """Reset a file that was set aside to its template. No VM may map it any more."""
         try:
             with open(template, "rb", buffering=0) as old, open(path, "r+b", buffering=0) as new:
                 files.copy_extents(old, new, changed)

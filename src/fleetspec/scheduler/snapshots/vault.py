@@ -1,4 +1,4 @@
-"""One instance's saved files, and the checks that stand before any of them is used."""
+"""One instance's saved files, and the checks that they must pass before use."""
 
 import functools
 import hmac
@@ -126,7 +126,7 @@ class Vault:
         disk.unseal(index, self.directory / PACKS, self.key, manifest.disk.size, target)
 
     def write_manifest(self, manifest: Manifest) -> None:
-        """The last file of a snapshot: all that it lists is durable by now."""
+        """Write the last file of a snapshot. All that it lists must be durable already."""
         content = msgspec.json.encode(manifest)
         key = self._keyring.newest
         signed = Signed(
@@ -157,9 +157,8 @@ class Vault:
             ("snapshot", manifest.id, snapshot),
         ):
             if found != wanted:
-                raise OperationError(
-                    "damaged", f"{path} belongs to the {what} {found}, not {wanted}"
-                )
+                message = f"{path} belongs to the {what} {found}, not {wanted}"
+                raise OperationError("damaged", message)
         return manifest
 
     def check_payloads(self, manifest: Manifest) -> None:
@@ -177,7 +176,7 @@ class Vault:
         self._keyring.write_instance_key(self.directory / KEY, self._instance, self.key)
 
     def _intact(self, snapshot: str) -> Manifest | None:
-        """A new checkpoint must not inherit an earlier one's damage."""
+        """Return the manifest if its files are sound, so that no new checkpoint inherits damage."""
         try:
             manifest = self.read_manifest(snapshot)
             self.check_payloads(manifest)
@@ -187,7 +186,7 @@ class Vault:
 
 
 def check_disk_in_place(path: Path, recorded: Disk, *, always: bool) -> None:
-    """Memory restored over any other disk would corrupt its file system."""
+    """Raise unless this is the recorded disk. Memory restored over another would corrupt it."""
     if not path.exists():
         raise OperationError("damaged", f"{path} is missing")
     untouched = files.stamp(path) == recorded.stamp

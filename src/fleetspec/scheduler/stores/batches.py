@@ -57,9 +57,8 @@ class Batch:
     def captures(self, paths: Mapping[str, str]) -> dict[str, Path]:
         for store in self.stores:
             if store.name not in paths:
-                raise StoreError(
-                    "invalid", store.name, "the checkpoint has no capture of it; choose a later one"
-                )
+                message = "the checkpoint has no capture of it; choose a later one"
+                raise StoreError("invalid", store.name, message)
             archive.summary(Path(paths[store.name]), self.module.FAMILY)
         return {store.name: Path(paths[store.name]) for store in self.stores}
 

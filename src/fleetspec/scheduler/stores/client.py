@@ -1,7 +1,7 @@
 """The daemon's interface to stores. A worker process does the work and loads the client libraries.
 
 Each method takes the stores of one instance, raises `StoreError` on failure, and returns within
-`seconds` plus the worker's start-up time. Each is safe to retry, even from a new process. The
+its limit plus the worker's start-up time. Each is safe to retry, even from a new process. The
 caller must not run two calls for one instance at once. Shared stores are never captured or
 restored: `grant` and `erase` change only the instance's user in them.
 """
@@ -18,6 +18,7 @@ from fleetspec.scheduler.stores.records import Access, Captured, Difference, Sto
 
 QUICK = 30.0
 BULK = 900.0
+_FIX_SECONDS = 60.0
 
 
 class Capture:
@@ -26,7 +27,7 @@ class Capture:
     def __init__(self, link: Link, stores: Sequence[Store], connection: int) -> None:
         self._link, self._stores, self._connection = link, stores, connection
 
-    async def fix(self, *, settle: float = 1, seconds: float = 60) -> list[str]:
+    async def fix(self, *, settle: float = 1) -> list[str]:
         """Fixes the point in time. The VM must be paused, as a frozen guest still receives replies.
 
         PostgreSQL takes a snapshot, and Redis and `command` stores are copied immediately. Running
@@ -34,13 +35,13 @@ class Capture:
         unfinished write. If there is one, the capture is only crash-consistent.
         """
         found = await self._link.call(
-            "fix", self._stores, seconds, parent_id=self._connection, settle=settle
+            "fix", self._stores, _FIX_SECONDS, parent_id=self._connection, settle=settle
         )
         return msgspec.convert(found or [], list[str])
 
-    async def copy(self, *, seconds: float = BULK) -> dict[str, Captured]:
+    async def copy(self) -> dict[str, Captured]:
         """Finishes the copies after the VM has resumed, and returns them by store name."""
-        found = await self._link.call("copy", self._stores, seconds, parent_id=self._connection)
+        found = await self._link.call("copy", self._stores, BULK, parent_id=self._connection)
         return msgspec.convert(found or {}, dict[str, Captured])
 
 
@@ -59,12 +60,7 @@ class Stores:
         await self._link.close()
 
     async def grant(
-        self,
-        stores: Sequence[Store],
-        password: str,
-        *,
-        keep_sessions: bool = True,
-        seconds: float = QUICK,
+        self, stores: Sequence[Store], password: str, *, keep_sessions: bool = True
     ) -> dict[str, Access]:
         """Creates missing schemas, roles and users, and replaces the instance's password.
 
@@ -73,7 +69,7 @@ class Stores:
         """
         stores = [store for store in stores if store.type != "command"]
         found = await self._link.call(
-            "grant", stores, seconds, password=password, keep_sessions=keep_sessions
+            "grant", stores, QUICK, password=password, keep_sessions=keep_sessions
         )
         return {
             s.name: access for s in stores if (access := naming.access(s, password, found[s.name]))
@@ -94,20 +90,13 @@ class Stores:
         ) as id:
             yield Capture(self._link, stores, id)
 
-    async def fingerprints(
-        self, stores: Sequence[Store], *, seconds: float = BULK
-    ) -> dict[str, str]:
+    async def fingerprints(self, stores: Sequence[Store]) -> dict[str, str]:
         """Returns fingerprints of the live data, to compare with `Captured.fingerprint`."""
-        found = await self._link.call("fingerprints", _unshared(stores), seconds)
+        found = await self._link.call("fingerprints", _unshared(stores), BULK)
         return msgspec.convert(found or {}, dict[str, str])
 
     async def stage(
-        self,
-        stores: Sequence[Store],
-        captures: Mapping[str, Path],
-        token: str,
-        *,
-        seconds: float = BULK,
+        self, stores: Sequence[Store], captures: Mapping[str, Path], token: str
     ) -> None:
         """Loads and verifies captures in a staging area, without changing the live data.
 
@@ -115,15 +104,10 @@ class Stores:
         is a random id for this restore. Data that an earlier restore staged is replaced.
         """
         paths = {name: str(path) for name, path in captures.items()}
-        await self._link.call("stage", _unshared(stores), seconds, captures=paths, token=token)
+        await self._link.call("stage", _unshared(stores), BULK, captures=paths, token=token)
 
     async def switch(
-        self,
-        stores: Sequence[Store],
-        captures: Mapping[str, Path],
-        token: str,
-        *,
-        seconds: float = BULK,
+        self, stores: Sequence[Store], captures: Mapping[str, Path], token: str
     ) -> None:
         """Revokes the instance's login and makes the staged data live. Call `grant` afterwards.
 
@@ -132,23 +116,21 @@ class Stores:
         that has already switched to this token is left unchanged.
         """
         paths = {name: str(path) for name, path in captures.items()}
-        await self._link.call("switch", _unshared(stores), seconds, captures=paths, token=token)
+        await self._link.call("switch", _unshared(stores), BULK, captures=paths, token=token)
 
-    async def discard(self, stores: Sequence[Store], *, seconds: float = BULK) -> None:
+    async def discard(self, stores: Sequence[Store]) -> None:
         """Removes staged data."""
-        await self._link.call("discard", _unshared(stores), seconds)
+        await self._link.call("discard", _unshared(stores), BULK)
 
-    async def vectors(self, store: Store, *, seconds: float = QUICK) -> list[VectorColumn]:
+    async def vectors(self, store: Store) -> list[VectorColumn]:
         """Returns the vector columns of a pgvector store, even a shared one. Others have none."""
-        found = await self._link.call("vectors", [store] * (store.type == "pgvector"), seconds)
+        found = await self._link.call("vectors", [store] * (store.type == "pgvector"), QUICK)
         return msgspec.convert(found or [], list[VectorColumn])
 
-    async def diff(
-        self, store: Store, before: Path, after: Path, *, limit: int = 50, seconds: float = BULK
-    ) -> Difference:
+    async def diff(self, store: Store, before: Path, after: Path, *, limit: int = 50) -> Difference:
         """Compares two capture files offline, and reports at most `limit` changes and tallies."""
         found = await self._link.call(
-            "diff", [store], seconds, before=str(before), after=str(after), limit=limit
+            "diff", [store], BULK, before=str(before), after=str(after), limit=limit
         )
         return msgspec.convert(found, Difference)
 

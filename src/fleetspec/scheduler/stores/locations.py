@@ -1,4 +1,4 @@
-"""Where an instance's stores are, by today's spec. No I/O."""
+"""Says where the current spec puts an instance's stores. It does no I/O."""
 
 import contextlib
 import ipaddress
@@ -17,7 +17,7 @@ from fleetspec.scheduler.system.release import Agent
 
 
 def stores(agent: Agent, row: InstanceRow) -> list[Store]:
-    """Those that hold data. A drill has none that is shared, since that would be live data."""
+    """Return the stores that hold data. A drill gets no shared one, as that has live data."""
     found = []
     for given in agent.config.group.stores if agent.config.group else ():
         if given.type == "git" or given.type == "mcp" or given.type == "vm":
@@ -44,7 +44,7 @@ def own(agent: Agent, row: InstanceRow) -> list[Store]:
 
 
 def describe(store: Store) -> str:
-    """The same for as long as it names the same data. It tells nothing of the URL."""
+    """Identify a store's data in words that are stable and reveal nothing of the URL."""
     if store.type == "command":
         return "its commands"
     server = naming.server(store)
@@ -58,26 +58,26 @@ def described(found: Iterable[Store]) -> dict[str, str]:
 
 
 def declared_pins(agent: Agent, row: InstanceRow) -> Pins:
-    """All but the tools, which only their server knows."""
+    """Return the spec's pins without the tools, which only their server knows."""
     assert agent.config.group is not None
     places = described(stores(agent, row))
     return msgspec.structs.replace(pins.declared(agent.config.group), places=places)
 
 
 def differences(agent: Agent | None, row: InstanceRow) -> list[pins.Difference]:
-    """Those that its next wake will not simply follow."""
+    """Return the changes of pins that the instance's next wake will not simply adopt."""
     if not (agent and agent.config.group and row.group) or row.state == "new":
         return []
     try:
-        today = declared_pins(agent, row)
+        current = declared_pins(agent, row)
     except OperationError:
         return []  # a bad URL, which its wake reports
-    kept = row.group.kept_against == pins.edition(today)
-    return [found for found in pins.differences(row.group.pins, today) if found.holds or kept]
+    kept = row.group.kept_against == pins.edition(current)
+    return [found for found in pins.differences(row.group.pins, current) if found.holds or kept]
 
 
 def destinations(agent: Agent, row: InstanceRow) -> Iterator[str]:
-    """In the form of `egress`. A drill has none, as it goes through `lending.proxies`."""
+    """Yield the stores' servers as `egress` rules. A drill has none, as it uses proxies."""
     with contextlib.suppress(OperationError):
         for store in stores(agent, row) if row.group and row.reason != "drill" else ():
             if store.type in DATABASES:

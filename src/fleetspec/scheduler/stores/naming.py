@@ -27,9 +27,8 @@ def is_shared(store: Store) -> bool:
     named = [any(INSTANCE in word for word in command) for command in commands]
     if any(named) and not all(named):
         # A drill would otherwise restore over the live data.
-        raise StoreError(
-            "invalid", store.name, f"only some of its commands name {INSTANCE}; put it in all"
-        )
+        message = f"only some of its commands name {INSTANCE}; put it in all"
+        raise StoreError("invalid", store.name, message)
     return not any(named)
 
 

@@ -66,9 +66,8 @@ class _Server:
         operation, arguments = request.operation, request.arguments
         if operation in ("fix", "copy"):
             return await self._continue_capture(request)
-        found = batches.by_driver(
-            request.stores
-        )  # Importing drivers does not count toward the deadline.
+        # Importing drivers does not count toward the deadline.
+        found = batches.by_driver(request.stores)
         deadline = batches.Deadline(request.seconds)
         results: Any = {}
         if operation == "connect":
@@ -86,9 +85,8 @@ class _Server:
 
     async def _continue_capture(self, request: Request) -> object:
         if (points := self._points.get(request.parent_id)) is None:
-            raise StoreError(
-                "unavailable", request.stores[0].name, "the capture expired; try again"
-            )
+            message = "the capture expired; try again"
+            raise StoreError("unavailable", request.stores[0].name, message)
         deadline = batches.Deadline(request.seconds)
         if request.operation == "copy":
             copies: dict[str, Captured] = {}

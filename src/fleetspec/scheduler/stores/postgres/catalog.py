@@ -158,10 +158,8 @@ def _listed(names: Iterable[str]) -> str:
 
 def _refuse(names: Sequence[str]) -> None:
     if names:
-        raise DriverError(
-            "failed",
-            f"a capture cannot carry {_listed(names)}. Remove that, or use a `command` store",
-        )
+        message = f"a capture cannot carry {_listed(names)}. Remove that, or use a `command` store"
+        raise DriverError("failed", message)
 
 
 def _dependency_graph(

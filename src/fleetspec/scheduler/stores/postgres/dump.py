@@ -84,9 +84,8 @@ async def load(
         )
         found = await write(session, schema, loaded[schema], None)
         if found.fingerprint != archive.summary(path, FAMILY).fingerprint:
-            raise DriverError(
-                "damaged", "what was loaded differs from the capture; choose another checkpoint"
-            )
+            message = "what was loaded differs from the capture; choose another checkpoint"
+            raise DriverError("damaged", message)
 
 
 async def _define(
@@ -98,9 +97,8 @@ async def _define(
         except sessions.ServerError as error:
             failure = sessions.translate_error(error)
             assert failure
-            raise DriverError(
-                failure.code, f"making {definition.kind} {definition.name}: {failure}"
-            ) from None
+            message = f"making {definition.kind} {definition.name}: {failure}"
+            raise DriverError(failure.code, message) from None
 
 
 async def _streamed(chunks: Iterable[bytes]) -> AsyncIterator[bytes]:

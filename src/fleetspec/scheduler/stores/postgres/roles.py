@@ -178,9 +178,8 @@ class Roles:
     async def _create_shared_role(self, shared_role: str) -> None:
         """Creates the shared role. Its grants are made only once, so later revocations last."""
         if await self._has_role(f"{await self._owner(self.schemas[0])}_k"):
-            raise DriverError(
-                "invalid", f"the schema {self.schemas[0]} is an instance's; change `schema`"
-            )
+            message = f"the schema {self.schemas[0]} is an instance's; change `schema`"
+            raise DriverError("invalid", message)
         await self._create_role(shared_role)
         schema, to = quoted(self.schemas[0]), f"TO {quoted(shared_role)}"
         await self.session.execute(

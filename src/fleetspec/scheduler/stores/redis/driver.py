@@ -144,6 +144,5 @@ async def _verify_staged(session: Session, prefix: str, batch: list[dump.Key]) -
     async for keys in dump.read(session, prefix, list(expected), payloads=False):
         found |= {key.name: (key.kind, key.persistent) for key in keys}
     if found != expected:
-        raise DriverError(
-            "damaged", "what was loaded differs from the capture; check for evictions"
-        )
+        message = "what was loaded differs from the capture; check for evictions"
+        raise DriverError("damaged", message)

@@ -48,9 +48,8 @@ async def read(
         for name, row in pairs:
             if row == b"large":
                 limit = archive.MAX_VALUE_BYTES >> 20
-                raise DriverError(
-                    "failed", f"the key {name[:100]!r} is larger than {limit} MiB; split it"
-                )
+                message = f"the key {name[:100]!r} is larger than {limit} MiB; split it"
+                raise DriverError("failed", message)
         yield [_key(name, row) for name, row in pairs if row]
         names = names[len(rows) :]
 

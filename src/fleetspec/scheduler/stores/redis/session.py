@@ -87,13 +87,11 @@ async def connected(store: Store) -> AsyncIterator[Session]:
             )
         )
         if int(info["redis_version"].partition(".")[0]) < _MIN_VERSION:
-            raise DriverError(
-                "invalid", f"the server is older than Redis {_MIN_VERSION}; upgrade it"
-            )
+            message = f"the server is older than Redis {_MIN_VERSION}; upgrade it"
+            raise DriverError("invalid", message)
         if info.get("redis_mode", info.get("server_mode")) != "standalone":
-            raise DriverError(
-                "invalid", "the server is a cluster's node or a sentinel; name a primary"
-            )
+            message = "the server is a cluster's node or a sentinel; name a primary"
+            raise DriverError("invalid", message)
         valkey = info.get("valkey_version")
         session.version = f"Valkey {valkey}" if valkey else f"Redis {info['redis_version']}"
         yield session

@@ -1,4 +1,4 @@
-"""The records in the bucket of instances that this host does not have."""
+"""Finds the bucket's records of instances that this host does not have."""
 
 import asyncio
 from collections.abc import Mapping, Set
@@ -31,10 +31,9 @@ async def search(
     expected_tenant: str = "",
     among: Set[str] | None = None,
 ) -> tuple[dict[str, Found], dict[str, OperationError]]:
-    """By id, those that open, and why others do not.
+    """Return, by id, the records that open and the errors of those that should but do not.
 
-    The records of the host `lost` and of `expected_tenant` are expected to open. With `among`, only
-    those ids are read.
+    The records of the host `lost` and of `expected_tenant` should open. `among` limits the ids.
     """
     listed = await bucket.list(records.RECORDS) if among is None else among
     ids = iter(listed - manager.database.ids())
@@ -53,7 +52,7 @@ async def search(
 
 
 def unit_of(manager: InstanceManager, row: InstanceRow, found: Mapping[str, Found]) -> str | None:
-    """A fork's is its parent's, which may be in the bucket or here."""
+    """A fork belongs to the unit of its parent, which may be in the bucket or on this host."""
     while row.forked_from and row.forked_from in found:
         row = found[row.forked_from].row
     if row.forked_from and (parent := manager.database.instance(row.forked_from)):
@@ -65,7 +64,7 @@ def unit_of(manager: InstanceManager, row: InstanceRow, found: Mapping[str, Foun
 async def _open(
     manager: InstanceManager, bucket: Bucket, instance_id: str, lost: str, expected_tenant: str
 ) -> Found | None:
-    """None if it is of a tenant that this host does not have."""
+    """Return None if the record belongs to a tenant that this host does not have."""
     entry, _ = await records.read(bucket, instance_id) or (None, None)
     for tenant, keyring in manager.registry.keyrings.items():
         is_expected = entry and (tenant == expected_tenant or entry.host == fingerprint(lost))

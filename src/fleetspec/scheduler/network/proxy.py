@@ -1,8 +1,8 @@
-"""The scheduler's sockets in one VM's namespace, where its guest asks for names and connections.
+"""The egress proxy: sockets in one VM's namespace that answer its DNS queries and connections.
 
-The namespace's rules drop each SYN and send us a copy. We dial its destination from the host, and
-then put the SYN back with a mark that has it accepted or reset. So the guest's `connect` succeeds
-only if the host's did, and while no scheduler runs, the guest just tries again.
+The namespace's rules drop each SYN and send the proxy a copy. The proxy dials the destination from
+the host, and reinjects the SYN with a mark that has it accepted or reset. So the guest's `connect`
+succeeds only if the host's did, and while no scheduler runs, the guest just tries again.
 """
 
 import asyncio
@@ -28,11 +28,11 @@ from fleetspec.scheduler.network.traffic import Flow, Traffic
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 256
-# Each takes two descriptors. Past the first total, a VM gets only a few, so that all get some.
+# A connection takes two descriptors. Once the host has CROWDED of them, a VM gets WHEN_CROWDED.
 CROWDED, WHEN_CROWDED, MAX_ON_HOST = 8192, 16, 16384
 
 _MAX_QUERIES = 64
-_MAX_COMPLAINTS = 32
+_MAX_LOGGED_DENIALS = 32
 _CONNECT_SECONDS = 30
 _GUEST_WINDOW, _SERVER_WINDOW = 2**17, 2**20
 _ONLY_PRIVATE = "a wildcard opens no private address; add the exact name to its `egress`"
@@ -45,7 +45,7 @@ class _Connection:
     syn: Syn
     deadline: asyncio.TimerHandle
     flow: Flow
-    names: list[str] = field(default_factory=list)  # that had its address when it began
+    names: list[str] = field(default_factory=list)  # those that had its address at its start
     server: socket.socket | None = None
     dialled: bool = False
     guest: socket.socket | None = None
@@ -60,7 +60,7 @@ class _Connection:
         )
 
 
-class Gate:
+class Proxy:
     _on_host: ClassVar[set[_Connection]] = set()
 
     def __init__(self, namespace: Namespace, name: str, allowed: Allowed, traffic: Traffic) -> None:
@@ -71,7 +71,7 @@ class Gate:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._queries = 0
         self.relayed: set[int] = set()  # See `Egress.relayed`.
-        self._complaints: set[str] = set()
+        self._denials: set[str] = set()
         self._names = names.Names(self._spawn)
         with contextlib.ExitStack() as stack, namespace.entered():
             self._poller = stack.enter_context(contextlib.closing(Poller()))
@@ -79,7 +79,9 @@ class Gate:
             self._resolver = stack.enter_context(_resolver())
             self._syns = stack.enter_context(_syns())
             self._returns = {
-                family: stack.enter_context(_unblocked(family, socket.SOCK_RAW, socket.IPPROTO_RAW))
+                family: stack.enter_context(
+                    _nonblocking(family, socket.SOCK_RAW, socket.IPPROTO_RAW)
+                )
                 for family in (socket.AF_INET, socket.AF_INET6)[: 1 + HAS_IPV6]
             }
             self._sockets = stack.pop_all()
@@ -98,14 +100,9 @@ class Gate:
 
     def joined(self) -> list[Joined]:
         return [
-            Joined(
-                (guest_port, str(address), port),
-                each.names,
-                each.progress,
-                (each.guest, each.server),
-            )
-            for (guest_port, address, port), each in self._connections.items()
-            if each.guest and each.server
+            Joined((guest_port, str(address), port), c.names, c.progress, (c.guest, c.server))
+            for (guest_port, address, port), c in self._connections.items()
+            if c.guest and c.server
         ]
 
     def take_over(self, joined: Joined) -> None:
@@ -130,7 +127,7 @@ class Gate:
 
     def _watch(self, sock: socket.socket, take: Callable[[], None]) -> None:
         def handle(_: int) -> None:
-            # What is lost or malformed, the guest sends again or does without.
+            # A lost or malformed packet is dropped, and the guest may send it again.
             with contextlib.suppress(OSError, ValueError):
                 take()
 
@@ -146,7 +143,7 @@ class Gate:
         datagram, asker = self._resolver.recvfrom(512)
         query = names.Query(datagram)
         if not self._allowed.name(query.name):
-            self._complain(f"the name {query.name}", "it is not in its `egress`")
+            self._log_denial(f"the name {query.name}", "it is not in its `egress`")
             self._resolver.sendto(query.answer([]), asker)
         elif self._queries < _MAX_QUERIES:
             self._queries += 1
@@ -162,7 +159,7 @@ class Gate:
             shown = addresses and [a for a in addresses if self._allowed.reveals(query.name, a)]
             if not shown:
                 why = _ONLY_PRIVATE if addresses else "the host finds no address it may reach"
-                self._complain(f"the name {query.name}", why)
+                self._log_denial(f"the name {query.name}", why)
             self._resolver.sendto(query.answer(shown), asker)
 
     def _take_syn(self) -> None:
@@ -170,16 +167,16 @@ class Gate:
         if syn is None:
             return
         if earlier := self._connections.get(syn.ends):
-            # The guest grew impatient, or our answer was lost. The copy can reach us late.
+            # The guest has repeated its SYN, or the copy of a SYN has arrived late.
             if earlier.syn.sequence == syn.sequence:
                 if earlier.dialled and not earlier.guest:
-                    self._put_back(syn, layout.ADMITTED_MARK)
+                    self._reinject(syn, layout.ADMITTED_MARK)
                 return
             self._end(earlier)  # the guest has given it up, and uses the port again
         most = MAX_CONNECTIONS if len(self._on_host) < CROWDED else WHEN_CROWDED
         if len(self._connections) >= most or len(self._on_host) >= MAX_ON_HOST:
-            self._complain("more connections", f"it has {len(self._connections)} open")
-            self._put_back(syn, layout.REFUSED_MARK)
+            self._log_denial("more connections", f"it has {len(self._connections)} open")
+            self._reinject(syn, layout.REFUSED_MARK)
             return
         connection = self._begin(syn)
         connection.names = self._names.of(syn.ends.address)
@@ -258,7 +255,7 @@ class Gate:
                 return
         except OSError as error:
             why = str(error)
-        self._complain(f"port {port} of {address}", why)
+        self._log_denial(f"port {port} of {address}", why)
         self._refuse(connection)
 
     def _dialled(self, connection: _Connection, events: int) -> None:
@@ -266,7 +263,7 @@ class Gate:
             self._refuse(connection)
         else:
             connection.dialled = True
-            self._put_back(connection.syn, layout.ADMITTED_MARK)
+            self._reinject(connection.syn, layout.ADMITTED_MARK)
 
     def _accept(self) -> None:
         guest, (_, guest_port, *_) = self._listener.accept()
@@ -318,17 +315,17 @@ class Gate:
     def _deny_hello(self, connection: _Connection, cause: str | None) -> None:
         if cause:
             why = f"{cause}; present the name that its `egress` allows there, or add a network rule"
-            self._complain(f"port {TLS_PORT} of {connection.syn.ends.address}", why)
+            self._log_denial(f"port {TLS_PORT} of {connection.syn.ends.address}", why)
         self._end(connection)
 
-    def _put_back(self, syn: Syn, mark: int) -> None:
+    def _reinject(self, syn: Syn, mark: int) -> None:
         sock = self._returns[netlink.family(syn.ends.address)]
         with contextlib.suppress(OSError):
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, mark)
             sock.sendto(syn.packet, (str(syn.ends.address), 0))
 
     def _refuse(self, connection: _Connection) -> None:
-        self._put_back(connection.syn, layout.REFUSED_MARK)
+        self._reinject(connection.syn, layout.REFUSED_MARK)
         self._end(connection)
 
     def _end(self, connection: _Connection) -> None:
@@ -338,13 +335,13 @@ class Gate:
         for sock in filter(None, (connection.guest, connection.server)):
             self._poller.discard(sock)
 
-    def _complain(self, what: str, why: str) -> None:
-        if what not in self._complaints and len(self._complaints) < _MAX_COMPLAINTS:
-            self._complaints.add(what)
+    def _log_denial(self, what: str, why: str) -> None:
+        if what not in self._denials and len(self._denials) < _MAX_LOGGED_DENIALS:
+            self._denials.add(what)
             log.info("%s was denied %s: %s", self._name, what, why)
 
 
-def _unblocked(family: int, kind: int, protocol: int = 0) -> socket.socket:
+def _nonblocking(family: int, kind: int, protocol: int = 0) -> socket.socket:
     return socket.socket(family, kind | socket.SOCK_NONBLOCK, protocol)
 
 
@@ -359,13 +356,13 @@ def _listener() -> socket.socket:
 
 
 def _resolver() -> socket.socket:
-    sock = _unblocked(socket.AF_INET, socket.SOCK_DGRAM)
+    sock = _nonblocking(socket.AF_INET, socket.SOCK_DGRAM)
     sock.setsockopt(socket.IPPROTO_IP, socket.IP_TRANSPARENT, 1)
     sock.bind((layout.HOST_ADDRESS, 53))
     return sock
 
 
 def _syns() -> socket.socket:
-    sock = _unblocked(socket.AF_NETLINK, socket.SOCK_RAW, netlink.NETFILTER)
+    sock = _nonblocking(socket.AF_NETLINK, socket.SOCK_RAW, netlink.NETFILTER)
     netlink.follow_log(sock, layout.SYN_LOG_GROUP)
     return sock
