@@ -207,7 +207,10 @@ def test_an_unchanged_agent_keeps_its_template(scheduler, monkeypatch, warm, key
     ("name", "signature"), [(ANN, "a6079edc41a52d2c"), (BOB, "22c77be695140eca")]
 )
 def test_an_unchanged_instance_is_not_backed_up_again(scheduler, monkeypatch, name, signature):
-    """1e0df9f made these. Those of 176145e differ on purpose, as its records list no blobs."""
+    """1e0df9f made these. Those of 176145e differ on purpose, as its records list no blobs.
+
+    If a new field of the row breaks this, add its name to `uploads._LATER_FIELDS`.
+    """
     monkeypatch.setattr(files, "stamp", lambda _: "a stamp")  # A real one holds an inode number.
 
     async def sign(host, instance):

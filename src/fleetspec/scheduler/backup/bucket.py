@@ -100,12 +100,12 @@ class Bucket:
 
     async def put(self, name: str, content: bytes) -> None:
         with self._explained():
-            async with asyncio.timeout(_timeout_for(len(content))):
+            async with asyncio.timeout(_timeout(len(content))):
                 await self._store.put_async(name, content)
         self.uploaded += len(content)
 
     async def swap(self, name: str, content: bytes, version: str | None) -> bool:
-        """Write only over `version`, or only a new object if that is None. Return whether it did."""
+        """Write only over `version`, or over nothing if that is None. Return whether it did."""
         from obstore.exceptions import AlreadyExistsError, PreconditionError
 
         if version and self.unquotes_etags:
@@ -123,7 +123,7 @@ class Bucket:
         with path.open("rb") as file, self._explained():
             size = os.fstat(file.fileno()).st_size
             part = max(PART_BYTES, size // _MOST_PARTS + 1)
-            async with asyncio.timeout(_timeout_for(size)):
+            async with asyncio.timeout(_timeout(size)):
                 await self._store.put_async(name, path, chunk_size=part, max_concurrency=2)
         self.uploaded += size
 
@@ -136,9 +136,7 @@ class Bucket:
                 except FileNotFoundError:
                     raise OperationError("damaged", f"{name} is missing from the bucket") from None
                 stream = found.stream(files.CHUNK)
-                while piece := await asyncio.wait_for(
-                    anext(stream, None), _timeout_for(files.CHUNK)
-                ):
+                while piece := await asyncio.wait_for(anext(stream, None), _timeout(files.CHUNK)):
                     yield bytes(piece)
 
         await files.receive(path, pieces())
@@ -234,5 +232,5 @@ def _cause(text: str) -> str:
     return "it cannot be reached; check the store, and `backup`"
 
 
-def _timeout_for(size: int) -> float:
+def _timeout(size: int) -> float:
     return 3 * _SMALL_SECONDS + size / 2**17

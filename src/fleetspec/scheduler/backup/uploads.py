@@ -31,6 +31,9 @@ AT_ONCE = 8  # instances, each of which makes its requests in order
 _FAILURES_IN_A_ROW = 5
 # Raising this has every record written once more. From edition 2 on, a record lists its blobs.
 _RECORD_EDITION = 2
+# The row's fields that are newer than that edition. A signature leaves them out while they are
+# unset, or an upgrade would back up every instance again.
+_LATER_FIELDS = ("owes_prepare",)
 
 
 class _Receipt(Record, frozen=True, kw_only=True):
@@ -134,10 +137,12 @@ class Round:
         """Return a digest of all that a recovery would restore."""
         saved = [(c.info.id, c.info.pinned) for c in self._manager.database.checkpoints(row.id)]
         settled = msgspec.structs.replace(row, used=0.0, stored_bytes=0, drill=None, problems={})
+        fields = msgspec.to_builtins(settled)
+        fields = {name: v for name, v in fields.items() if v or name not in _LATER_FIELDS}
         payloads = self._manager.storage.instances / row.id / ACTIONS
         ledger = self._manager.ledger.stamp(row.id), payloads.exists() and files.stamp(payloads)
         where = self._bucket.identity, self._name
-        return fingerprint((_RECORD_EDITION, where, settled, saved, ledger))
+        return fingerprint((_RECORD_EDITION, where, fields, saved, ledger))
 
     async def _send_blobs(self, export: Export) -> frozenset[str]:
         sources = bundles.sources(self._manager, export.bundles)
