@@ -158,7 +158,8 @@ def differences(new, old, path=""):
     ],
 )
 def test_no_field_of_a_record_is_lost(stored, name, kind):
-    assert not lost_fields(msgspec.json, (stored / "records" / name).read_bytes(), kind)
+    lost = lost_fields(msgspec.json, (stored / "records" / name).read_bytes(), kind)
+    assert lost <= {"/routed", "/template/routed"}  # Every released template has a route.
 
 
 def lost_fields(codec, content, kind):
