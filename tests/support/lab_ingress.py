@@ -24,8 +24,8 @@ def declare(lab, fleet):
     if not (secrets / "tls-cert").exists():
         for name, content in zip(("tls-cert", "tls-key"), certificates.issue(), strict=True):
             (secrets / name).write_bytes(content)
-    for name, token in TOKENS.items():
-        (secrets / f"client-{name}").write_text(f"{token}\n")
+    for name, value in TOKENS.items():
+        (secrets / f"client-{name}").write_text(f"{value}\n")
     tls = {"cert": {"file": "secrets/tls-cert"}, "key": {"file": "secrets/tls-key"}}
     fleet["ingress"] = {"port": PORT, "tls": tls}
     fleet["metrics"] = {"port": METRICS_PORT}
