@@ -17,7 +17,7 @@ def trial(gate, monkeypatch):
     gate.apply()
     for name in ("billing", "crm"):
         monkeypatch.setenv(f"FLEETSPEC_SERVICE_{name.upper()}_URL", f"{gate.url}/{name}")
-    monkeypatch.syspath_prepend(CHECKOUT / "tests/vm/actor")
+    monkeypatch.syspath_prepend(CHECKOUT / "tests/support/lab_agents/actor")
     actor = importlib.import_module("agent")
     actor.answers.clear()
 

@@ -9,7 +9,9 @@ from fleetspec.cli.main import app
 from tests.support.command import CHECKOUT
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
-OTHERS = [CHECKOUT / "CHANGELOG.md", CHECKOUT / "examples/poisoned-memory.md"]
+OTHERS = [
+    CHECKOUT / name for name in ("CHANGELOG.md", "CONTRIBUTING.md", "examples/poisoned-memory.md")
+]
 ROOT = typer.main.get_command(app)
 
 
