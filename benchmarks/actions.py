@@ -1,6 +1,10 @@
 """Critical calls to a counting server, under random scheduler kills, sleeps and rollbacks.
 
 Run it with `make bench NAME=actions`. Its last line is JSON; docs/performance.md has the method.
+
+The approver also rejects each call that is flagged as a possible repeat. Added latency is a call's
+time as the agent saw it, less the approver's time and that of a direct call, over five calls for
+each tier after one to warm up.
 """
 
 import argparse

@@ -1,6 +1,11 @@
 """`apply` against Ansible with Mitogen and rsync, on container hosts.
 
 Run it with `make bench NAME=apply`. Its last line is JSON; docs/performance.md has the method.
+
+Ansible is timed once, with fleetspec's templates, no fact gathering and one command for all
+directories. `render` is a median of three runs, and the rest are medians of five. `growth` compares
+10,000 agents on 200 hosts with 1,000 on 20, and start-up time flatters it. SSH commands are counted
+in the host's sudo log. Containers have no network delay and run no probe VM.
 """
 
 import argparse

@@ -2,6 +2,12 @@
 
 Run it with `make bench NAME=density`. Its last line is JSON; docs/performance.md has the method.
 A short trial: `python -m benchmarks.density --sleepers 200 --wakes 1 --seconds 60 --users 4`.
+
+The load generator shares the host's CPU. The host switches twice between 10 and 10,000 copies, and
+each side wakes the same ten users. The copies share blocks and a key, so they say nothing about
+storage. Only the ingress's own 429 or 503 counts as a refusal, and a cut stream is lost. `direct`
+is plain HTTP inside the VM's namespace, and `ingress` is TLS on a kept connection. Do not rely on
+the download figures: emulated AES is slow, and `direct` varies tenfold.
 """
 
 import argparse

@@ -1,6 +1,10 @@
 """Checkpoints and restores of an agent that writes to RAM, PostgreSQL and pgvector without pause.
 
 Run it with `make bench NAME=groups`. Its last line is JSON; docs/performance.md has the method.
+
+The server takes 0.1 s over each row, so a write is nearly always in flight. The separate dumps are
+not restored: their rows are counted against the facts in the restored RAM. Pauses are timed from
+the quiesce hook until requests flow again, over three checkpoints of the idle agent.
 """
 
 import argparse

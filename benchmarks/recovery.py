@@ -1,6 +1,9 @@
 """Drain a host and refill it under load; cut its power and recover; then bring it back.
 
 Run it with `make bench NAME=recovery`. Its last line is JSON; docs/performance.md has the method.
+
+`double_owners` counts the instances that both hosts would wake, after the refill and at three
+stages of the return. `lost_instances` counts those that lack a write from before their backup.
 """
 
 import argparse

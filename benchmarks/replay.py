@@ -1,6 +1,10 @@
 """Plays a stretch of real activity against VMs, and compares their time awake with `simulate`'s.
 
 Run it with `make bench NAME=replay`. Its last line is JSON; docs/performance.md has the method.
+
+It plays the first three agents whose start has a minute of idleness. A turn is one request, in
+which work is a pause and a wait is a call to a model service. Cgroups are sampled every 0.2 s. The
+simulator gets the cycle that the host recorded beforehand, over four waits of each VM.
 """
 
 import argparse

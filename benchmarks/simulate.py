@@ -1,6 +1,8 @@
 """`simulate` on real coding agents: its ratios, and how its time grows with the trace.
 
 Run it with `make bench NAME=simulate`. Its last line is JSON; docs/performance.md has the method.
+
+`tenfold_growth` compares medians of five whole commands, whose start-up time flatters the ratio.
 """
 
 import json

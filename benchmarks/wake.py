@@ -2,6 +2,10 @@
 
 Run it with `make bench NAME=wake`. Its last line is JSON; docs/performance.md has the method.
 `ARGS="--against COMMIT"` measures only `wake_over_bare`, for that commit and this tree in turns.
+
+A wake is timed on the host, 2.5 s after the sleep. A bare load is the jailer and Firecracker
+loading a cached full snapshot, up to the first reply, with its namespace and files prepared. The
+median wake has a cached memory file. The herd calls through the control socket.
 """
 
 import argparse

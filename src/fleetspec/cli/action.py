@@ -81,7 +81,10 @@ def show(
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
-    """Show an action, with its exact arguments."""
+    """Show an action, with its exact arguments.
+
+    It also prints the idempotency key that the service got.
+    """
     asking.require_text(action)
     shown = _client(fleet, key, ca, no_ssh).find(action)
     printing.print_result(as_json, _plain(shown), _described(shown))

@@ -75,7 +75,10 @@ def call(
     ] = None,
     fleet: FleetPath = HERE,
 ) -> None:
-    """Send a request, waking the agent if need be, and print the reply's body."""
+    """Send a request, waking the agent if need be, and print the reply's body.
+
+    It exits 1 for a status of 400 or more.
+    """
     headers = {}
     for line in header or ():
         key, colon, value = line.partition(":")
@@ -108,7 +111,10 @@ def exec_(
     timeout: Annotated[int, option("SECONDS", "The time limit.", min=1, max=asking.PATIENCE)] = 60,
     fleet: FleetPath = HERE,
 ) -> None:
-    """Run a command in the agent's VM, and exit with its status."""
+    """Run a command in the agent's VM, and exit with its status.
+
+    The command runs as the agent's user, without standard input. Each output is cut at 1 MiB.
+    """
     asking.require_text(*command)
     request = control.Exec(instance=name, command=tuple(command), timeout=timeout)
     result = asking.ask_owner(fleet, name, control.EXEC, request)
@@ -144,7 +150,10 @@ def logs(
 
 @commands.command()
 def sleep(name: InstanceName, fleet: FleetPath = HERE, as_json: AsJson = False) -> None:
-    """Snapshot the agent now, and end its process."""
+    """Snapshot the agent now, and end its process.
+
+    It is refused if a request is still open after 10 s.
+    """
     _report(asking.ask_owner(fleet, name, control.SLEEP, control.Target(instance=name)), as_json)
 
 
@@ -178,7 +187,10 @@ def fork(
 def erase(
     name: InstanceName, yes: Yes = False, fleet: FleetPath = HERE, as_json: AsJson = False
 ) -> None:
-    """Delete an instance's memory, disk, checkpoints, forks and key, for good."""
+    """Delete an instance's memory, disk, checkpoints, forks and key, for good.
+
+    A declared instance is then `new` again.
+    """
     from fleetspec.client import erasure, owners
 
     owners.split_name(name)

@@ -93,7 +93,11 @@ def render(
     path: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
-    """Write the files that each host would get, without its secrets."""
+    """Write the files that each host would get, without its secrets.
+
+    The next render replaces only the files that `DIR/HOST/.rendered` lists, and stops before it
+    writes if another file is in its way.
+    """
     from fleetspec import spec
     from fleetspec.placement.placement import place
     from fleetspec.render.desired import desired_hosts
@@ -122,7 +126,11 @@ def diff(
     ] = DiffFormat.text,
     as_json: AsJson = False,
 ) -> None:
-    """Show what a change does to hosts and agents. Exits 1 if a review rule fails."""
+    """Show what a change does to hosts and agents. Exits 1 if a review rule fails.
+
+    For a git revision, the spec, the lock and copied files are read as they were then. A copied
+    path that git does not hold is taken as it is now.
+    """
     from fleetspec import spec
     from fleetspec.cli import review_report
 

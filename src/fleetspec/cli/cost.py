@@ -42,7 +42,11 @@ def cost(
     path: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
-    """Show what each tenant and agent cost, from what the hosts recorded."""
+    """Show what each tenant and agent cost, from what the hosts recorded.
+
+    --tenant leaves out the storage that tenants share. JSON and CSV give times in seconds. CSV also
+    has a row for each overhead, and its notes go to standard error.
+    """
     from fleetspec.simulate import coverage, overheads, ownership, page, recorded, rents, tuning
     from fleetspec.simulate import report as reports
     from fleetspec.simulate import trace as traces

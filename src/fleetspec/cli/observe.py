@@ -91,7 +91,10 @@ def audit(
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
-    """Search who did what to which instance. No payload is opened."""
+    """Search who did what to which instance. No payload is opened.
+
+    A TIME is ISO 8601, in UTC unless it names a zone, or a duration ago.
+    """
     asking.require_text(tenant, instance, actor, action)
     if outcome not in _OUTCOMES:
         raise UsageError(f"--outcome: there is no outcome {outcome!r}; write ok or failed")

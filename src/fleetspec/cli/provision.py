@@ -37,7 +37,11 @@ def plan(
     as_json: AsJson = False,
     group: Groups = None,
 ) -> None:
-    """Ask the hosts what they have, and show what apply would change."""
+    """Ask the hosts what they have, and show what apply would change.
+
+    Its JSON lists losses under `destroys`, `expires` and `prunes`, and also has `restarts`,
+    `fell_back` and `narrowed_egress`. A saved plan is that JSON, and holds no secret.
+    """
     prepare()
     from fleetspec.cli import rollouts
 
@@ -63,7 +67,11 @@ def apply(
         ),
     ] = None,
 ) -> None:
-    """Bring the hosts to the spec, wave by wave."""
+    """Bring the hosts to the spec, wave by wave.
+
+    Without a terminal, it needs --yes. It exits 1 if any host failed, even within `max_failures`,
+    and 130 if it is interrupted. A second Ctrl-C quits at once.
+    """
     prepare()
     from fleetspec import spec
     from fleetspec.cli import rollouts
@@ -79,7 +87,11 @@ def apply(
 
 
 def verify(fleet: FleetPath = HERE, as_json: AsJson = False, group: Groups = None) -> None:
-    """Run testinfra checks against the live hosts."""
+    """Run testinfra checks against the live hosts.
+
+    Its JSON is a list of `{host, check, status, details}`. It also fails if it cannot read Debian's
+    security suite, or if the lock marks an image `undated`.
+    """
     prepare()
     from fleetspec.ssh.errors import printable
     from fleetspec.verify import suite

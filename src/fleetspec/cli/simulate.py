@@ -82,7 +82,12 @@ def simulate(
     html: saving.HtmlFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Replay a trace of activity through the idle policy, and show what suspending saves."""
+    """Replay a trace of activity through the idle policy, and show what suspending saves.
+
+    Without --policy or --agent, --idle-after is a whole policy, in which waits stay awake.
+    --wake-delay defaults to half of --cycle-cost, and --delay-budget to 1%. The page plots the
+    2,000 busiest agents, and loads nothing.
+    """
     from fleetspec.simulate import forecast, page, rents, replay, tuning
     from fleetspec.simulate import trace as traces
     from fleetspec.spec.model.quantities import parse_size

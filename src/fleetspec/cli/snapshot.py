@@ -55,7 +55,11 @@ def show(
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
-    """Verify and print a snapshot's manifest. The default is the newest checkpoint."""
+    """Verify and print a snapshot's manifest. The default is the newest checkpoint.
+
+    `group` gives each layer's version, and `note` says if stores are missing or the disk is
+    damaged.
+    """
     detail = asking.ask_owner(fleet, name, control.SHOW, _target(name, snapshot))
     created, pinned = printing.moment(detail.info.created), detail.info.pinned
     tree = {**detail.manifest, "created": created, "pinned": pinned}
@@ -110,7 +114,11 @@ def diff(
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
-    """Show what changed in each layer between two checkpoints."""
+    """Show what changed in each layer between two checkpoints.
+
+    The layers are `vm`, `files`, `models` and each store by its name. The output holds the agent's
+    data. For a `command` store, it says only whether the fingerprint changed.
+    """
     layers = tuple(layer or ())
     asking.require_text(name, old, new, *layers)
     request = control.Compare(instance=name, old=old, new=new, layers=layers, limit=limit)
@@ -144,7 +152,11 @@ def restore(
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
-    """Restore a checkpoint. The current state is checkpointed first, so you can undo this."""
+    """Restore a checkpoint. The current state is checkpointed first, so you can undo this.
+
+    With --before, an instance that has no earlier checkpoint is left alone, and the command exits
+    1. With --partial, a store that the checkpoint lacks stays as it is.
+    """
     if (snapshot is None) == (before is None):
         raise UsageError("give either a checkpoint's NAME or --before TIME; see `snapshot list`")
     from fleetspec.client import rollback
@@ -238,7 +250,10 @@ def drill(
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
-    """Restore a checkpoint into a sandbox and run its hooks. By default, the newest."""
+    """Restore a checkpoint into a sandbox and run its hooks. By default, the newest.
+
+    If the checkpoint's memory cannot run on the host, the drill starts its disk alone.
+    """
     result = asking.ask_owner(fleet, name, control.DRILL, _target(name, snapshot))
     booted, coherent = ("yes" if passed else "no" for passed in (result.booted, result.coherent))
     lines = [f"{name}: drill of {result.snapshot}: booted {booted}, coherent {coherent}"]

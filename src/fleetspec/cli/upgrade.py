@@ -19,7 +19,11 @@ def upgrade(
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
-    """Restart the instances on an earlier guest or Firecracker, each after a checkpoint."""
+    """Restart the instances on an earlier guest or Firecracker, each after a checkpoint.
+
+    A host restarts one at a time, and puts sleepers back to sleep. It skips quarantined instances,
+    and an agent's other instances after one fails. The command names those and exits 1.
+    """
     from fleetspec import spec
     from fleetspec.client import ask_hosts, restarting
     from fleetspec.spec.problems import shown, suggest
