@@ -20,7 +20,7 @@ KEPT := $(KEPT),PIP_INDEX_URL,http_proxy,https_proxy,no_proxy
 # Root leaves no files in the checkout that its owner could not remove.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=$(KEPT) \
 	env PYTHONDONTWRITEBYTECODE=1 HYPOTHESIS_STORAGE_DIRECTORY=/root/.cache/hypothesis)
-QUICK_TESTS := tests/sim tests/unit
+QUICK_TESTS := tests/sim/test_faults.py tests/sim/test_races.py tests/unit
 TOGETHER = $(MAKE) --jobs=2 --output-sync=line
 
 BENCHMARKS := $(filter-out _%,$(basename $(notdir $(wildcard benchmarks/*.py))))

@@ -1,4 +1,4 @@
-"""Runs the real scheduler, with a fault at the step named in /run/fault. It runs on the lab host.
+"""Runs the real scheduler, and kills it at the step named in /run/fault. It runs on the lab host.
 
 Each scheduler is a fork of this process, which has done the imports, so the next starts at once.
 """
@@ -13,30 +13,15 @@ FAULT = Path("/run/fault")
 LAUNCHER = Path("/etc/fleetspec/current/bin/fleetspec-host")
 
 
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def starve_vcpus():
-    """The VM has loaded and its API answers, but the guest never gets to run."""
-    for process in Path("/sys/fs/cgroup/system.slice/fleetspec-vms.service").glob(
-        "*/cgroup.freeze"
-    ):
-        if process.parent.name != "holder":
-            process.write_text("1")
-
-
-def strike(reached):
-    if FAULT.exists():
-        fault, step = FAULT.read_text().split()
-        if reached == step:
-            FAULT.unlink()
-            {"die": die, "starve": starve_vcpus}[fault]()
+def die_if_asked(step):
+    if FAULT.exists() and FAULT.read_text().strip() == step:
+        FAULT.unlink()
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 imports, _, start = LAUNCHER.read_text().rstrip().rpartition("\n")
 exec(imports)
-importlib.import_module("fleetspec.scheduler.system.failpoints").handlers.append(strike)
+importlib.import_module("fleetspec.scheduler.system.failpoints").handlers.append(die_if_asked)
 while child := os.fork():
     if os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) != -signal.SIGKILL:
         sys.exit(1)

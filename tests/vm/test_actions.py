@@ -178,7 +178,7 @@ def test_killed_at_each_step_of_an_action_it_is_sent_at_most_once(host, actor, s
     for step in ("saved", "approved", "witnessed", "recorded", "sent", "finished"):
         critical = step == "witnessed"  # no other action has that step
         path = f"/refunds/{step}" if critical else f"/quotes/{step}"
-        host.sh(f"echo die action.{step} > /run/fault")
+        host.sh(f"echo action.{step} > /run/fault")
         with contextlib.suppress(SchedulerDownError):
             tell(actor, "/begin", name=step, method="POST", path=path)
             if critical:

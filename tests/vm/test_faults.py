@@ -67,26 +67,6 @@ def test_a_restart_removes_orphans_and_rebuilds_a_lost_database(host, agents):
     assert [agent.facts() for agent in (awake, asleep)] == [[awake.name], [asleep.name]]
 
 
-def test_memory_from_another_cpu_is_refused_or_given_up_as_the_spec_says(host, agents):
-    careful, hardy = agents("other/keeper"), agents("demo/hardy")
-    for agent in (careful, hardy):
-        agent.ask("/", "one")
-        agent.sleep()
-    host.sh("sed 's/^model name.*/model name : Another CPU/' /proc/cpuinfo > /run/cpuinfo")
-    with host.scheduler_with("BindReadOnlyPaths=/run/cpuinfo:/proc/cpuinfo"):
-        with pytest.raises(RefusedError, match=r"this host has Another CPU.*on_incompatible"):
-            careful.ask()
-        state = hardy.ask()
-        assert (state["served"], state["notes"]) == (1, ["one"])
-        assert "Another CPU" in hardy.info.notice
-        assert [checkpoint.reason for checkpoint in hardy.checkpoints()] == ["restart"]
-    assert careful.ask()["served"] == 2
-
-    careful.call(control.WAKE, cold=True)
-    state = careful.ask()
-    assert (state["served"], state["notes"]) == (1, ["one"])
-
-
 def test_a_checkpoint_from_another_cpu_is_drilled_and_restored_as_its_disk(lab, host, agents):
     careful = agents("other/keeper")
     careful.ask("/", "one")

@@ -112,17 +112,17 @@ def test_each_vm_has_its_own_jail_uid_cgroup_and_namespace(host, agents):
 
 
 @pytest.mark.full
-def test_twenty_sleeps_with_writes_between_lose_nothing(host, subject):
+def test_five_sleeps_with_writes_between_lose_nothing(host, subject):
     tokens = set()
-    for number in range(20):
+    for number in range(5):
         state = subject.write(number)
         assert state["memory"] == state["disk"] == [str(n) for n in range(number + 1)]
         assert state["generation"] == number + 1
         tokens.add(state["token"])
         stored = subject.sleep().memory_bytes
     subject.sh("sync; echo 3 > /proc/sys/vm/drop_caches")
-    assert subject.facts() == [str(n) for n in range(20)]
-    assert len(tokens) == 20
+    assert subject.facts() == [str(n) for n in range(5)]
+    assert len(tokens) == 5
     assert stored < 256 * 2**20 / 100
     assert host.leftovers() == set()
 

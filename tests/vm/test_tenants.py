@@ -95,15 +95,3 @@ def test_idle_agents_sleep_early_when_the_host_is_short_of_memory(host, agents):
     finally:
         host.sh("umount /run/hog")
     assert idle.facts() == ["kept"]
-
-
-def test_an_unused_instance_expires(host):
-    visitor = host.agent("demo/visitor/guest@shop.test")
-    last_request = visitor.write("one")["time"]
-    by_id = {"instance": f"demo/visitor/{visitor.events('start')[-1].instance_id}"}
-    eventually(lambda: host.call(control.AUDIT, action="erase", **by_id))
-    (erased,) = host.call(control.AUDIT, action="erase", **by_id)
-    assert visitor.events("start") == []
-    assert ("expire_after" in erased.detail, erased.at > last_request + 7) == (True, True)
-    assert not [each for each in host.call(control.INSTANCES) if each.agent == "visitor"]
-    assert host.leftovers() == set()

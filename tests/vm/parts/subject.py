@@ -9,7 +9,6 @@ AGENT = {"image": "subject", "suspend": "manual", "env": {"MODE": "a"}, "secrets
 def declare(lab, fleet, stack):
     fleet["images"]["subject"] = lab.copy_agent("subject", start="warm")
     fleet["suspend_policies"].update(
-        impatient={"idle_after": "1h", "wake_timeout": "8s"},
         nap={"idle_after": "2s"},
         strict={"idle_after": "1h", "verify_disk": "always"},
     )
@@ -22,10 +21,8 @@ def declare(lab, fleet, stack):
         sleeper=AGENT,
         crowd={**AGENT, "count": 3},
         napper={**AGENT, "suspend": "nap"},
-        impatient={**AGENT, "suspend": "impatient"},
         strict={**AGENT, "suspend": "strict"},
         scheduled={**AGENT, "snapshots": "often"},
         visited={**AGENT, "per_user": {"max": 2}},
-        visitor={**AGENT, "per_user": {"max": 9, "expire_after": "8s"}},
     )
     demo["clients"]["kiosk"] = {"tokens": lab_ingress.token("kiosk"), "agents": ["napper"]}
