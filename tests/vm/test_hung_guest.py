@@ -8,6 +8,7 @@ from tests.support.waiting import eventually
 
 
 @pytest.mark.full
+@pytest.mark.needs("liveness", "subject")
 def test_a_hung_guest_is_replaced_while_a_sleep_waits_for_it(host, agents):
     watched = agents("demo/watched")
     watched.write("one")
