@@ -228,7 +228,7 @@ class Trial:
             self.agent.call(control.RESTORE, snapshot=self.random.choice(saved[-3:]).id)
         elif moment in ("asked", "pending"):
             steps = STEPS if moment == "asked" else STEPS[1:]
-            self.agent.host.sh(f"echo die action.{self.random.choice(steps)} > /run/fault")
+            self.agent.host.sh(f"echo action.{self.random.choice(steps)} > /run/fault")
         else:
             self.agent.host.sh(KILL)
         self.counts[fault] += 1
