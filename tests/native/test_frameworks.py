@@ -101,38 +101,40 @@ class Example:
         return self.prompts[-1]
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_it_gates_stays_awake_saves_and_reconciles(gate, name):
-    example = Example(gate, name)
-    with example.running():
-        turn = gate.pool.submit(example.ask, write("first"), ("delete_file", {"name": "first"}))
-        gate.awaiting()
-        assert len(list(gate.root.glob("holds/work-*"))) == 1
-        gate.decide("reject", "--reason", "keep it")
-        assert "wrote first" in turn.result(120) and "keep it" in turn.result()
-        assert (example.data / "first").exists() and not list(gate.root.glob("holds/*"))
-        assert [(a.what, a.tier, a.state) for a in gate.actions()] == [
-            ("write_file", "medium", "done"),
-            ("delete_file", "critical", "rejected"),
-        ]
-        with gate.undoing():
-            example.ask(write("undone"))
-        example.ask()
-        assert "You were restored" in example.last_prompt
+def check_that_it_gates_stays_awake_and_reconciles(gate, example):
+    turn = gate.pool.submit(example.ask, write("first"), ("delete_file", {"name": "first"}))
+    gate.awaiting()
+    assert len(list(gate.root.glob("holds/work-*"))) == 1
+    gate.decide("reject", "--reason", "keep it")
+    assert "wrote first" in turn.result(120) and "keep it" in turn.result()
+    assert (example.data / "first").exists() and not list(gate.root.glob("holds/*"))
+    assert [(a.what, a.tier, a.state) for a in gate.actions()] == [
+        ("write_file", "medium", "done"),
+        ("delete_file", "critical", "rejected"),
+    ]
+    with gate.undoing():
+        example.ask(write("undone"))
+    example.ask()
+    assert "You were restored" in example.last_prompt
 
-        # The gate cannot take this call, so the tool does not run.
-        with mock.patch.object(tools, "_begin", side_effect=RuntimeError("a planted fault")):
-            assert "the gateway failed" in example.ask(write("ungated"))
-        assert not (example.data / "ungated").exists()
+    # The gate cannot take this call, so the tool does not run.
+    with mock.patch.object(tools, "_begin", side_effect=RuntimeError("a planted fault")):
+        assert "the gateway failed" in example.ask(write("ungated"))
+    assert not (example.data / "ungated").exists()
 
 
 @pytest.mark.parametrize(
     ("name", "module"), [*((name, "with_{}") for name in NAMES), ("autogen", "{}_cases")]
 )
-def test_a_new_process_finishes_the_turn_and_repeats_no_tool(gate, name, module):
+def test_it_gates_and_a_new_process_finishes_the_turn_and_repeats_no_tool(gate, name, module):
+    """One process serves both halves, since a framework takes seconds to import."""
     example = Example(gate, name, module)
     with example.running():
-        example.ask(write("first"))
+        if module == "with_{}":
+            check_that_it_gates_stays_awake_and_reconciles(gate, example)
+        else:
+            example.ask(write("first"))
+        earlier = len(gate.actions())
         # The tool blocks on this pipe, and the process is killed while it does.
         subprocess.run(["mkfifo", example.data / "stuck"], check=True)
         refused = ("delete_file", {"name": "first"})
@@ -157,7 +159,7 @@ def test_a_new_process_finishes_the_turn_and_repeats_no_tool(gate, name, module)
         assert example.hook("quiesce") == "ok"
     notes = ("first", "before", "stuck", "after")
     assert [note for note in notes if (example.data / note).exists()] == ["first", "after"]
-    assert len(gate.actions()) == 5
+    assert len(gate.actions()) == earlier + 4
 
 
 @pytest.mark.parametrize("name", ["langgraph", "autogen", "agent_framework"])

@@ -123,7 +123,10 @@ class Vendor(BaseHTTPRequestHandler):
 def test_a_vendors_sdk_works_and_is_charged_what_it_used(gate, packages, program, header):
     """One process takes every step, since an SDK takes seconds to import."""
     command = [frameworks.python(), "-c", program + OBEYING, f"{gate.url}/model"]
-    environment = {"PYTHONPATH": os.fspath(frameworks.packages(packages))}
+    environment = {
+        "PYTHONPATH": os.fspath(frameworks.packages(packages)),
+        "PYTHONPYCACHEPREFIX": os.fspath(frameworks.packages("bytecode")),
+    }
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         Service(Vendor) as vendor,
