@@ -12,7 +12,7 @@ from fleetspec.cli import asking, printing, saving
 from fleetspec.cli.options import HERE, AsJson, FleetPath, flag, option
 from fleetspec.cli.simulate import print_strategies
 from fleetspec.contract import control
-from fleetspec.contract.metering import ACTIVITY_DAYS, ActivitySpan, HostUse, Period
+from fleetspec.contract.metering import ACTIVITY_DAYS, ActivityQuery, ActivitySpan, HostUse, Period
 from fleetspec.contract.wording import counted
 from fleetspec.errors import UsageError
 
@@ -155,12 +155,23 @@ def _activity(
 
     def fetch(client: "HostClient") -> list[ActivitySpan]:
         uses = (use for holder, use in active if holder == client.host.name)
-        return [span for use in uses for span in client.activity(use)]
+        return [span for use in uses for span in _spans(client, use)]
 
     holders = dict.fromkeys(source.holder for source in active)
     fetched = ask_hosts([fleet.hosts[name] for name in holders], fetch)
     answers.failures.update(fetched.failures)
     return [span for spans in fetched.results.values() for span in spans]
+
+
+def _spans(client: "HostClient", use: HostUse) -> Iterator[ActivitySpan]:
+    """Yield the spans of activity in the period that `use` covers."""
+    after: int | None = 0
+    copy = use.meter if use.copied else ""
+    while after is not None:
+        query = ActivityQuery(since=use.since, until=use.until, after=after, copy=copy)
+        page = client.call(control.ACTIVITY, query)
+        yield from page.spans
+        after = page.next
 
 
 def _bounds(hosts: Collection[HostUse]) -> tuple[str, str]:

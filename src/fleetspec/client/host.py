@@ -1,12 +1,11 @@
 """The client of one host's scheduler."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Self
 from urllib.parse import quote
 
 from fleetspec.contract import control
-from fleetspec.contract.metering import ActivityQuery, ActivitySpan, HostUse
 from fleetspec.errors import UsageError
 from fleetspec.spec import Host
 from fleetspec.ssh.connection import Connection
@@ -27,16 +26,6 @@ class HostClient(Control):
 
     def __exit__(self, *_: object) -> None:
         self._connection.close()
-
-    def activity(self, use: HostUse) -> Iterator[ActivitySpan]:
-        """Yield the spans of activity in the period that `use` covers."""
-        after: int | None = 0
-        copy = use.meter if use.copied else ""
-        while after is not None:
-            query = ActivityQuery(since=use.since, until=use.until, after=after, copy=copy)
-            page = self.call(control.ACTIVITY, query)
-            yield from page.spans
-            after = page.next
 
     def request(
         self,
