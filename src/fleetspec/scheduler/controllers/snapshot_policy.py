@@ -9,7 +9,6 @@ from fleetspec.contract.host import DrillPolicy, SnapshotPolicy
 from fleetspec.policy import checkpointing, lifetimes
 from fleetspec.policy.retention import UNDO_SECONDS, to_prune
 from fleetspec.scheduler.controllers import default_policy, scheduled_checkpoints
-from fleetspec.scheduler.inspection import drills
 from fleetspec.scheduler.lifecycle import checkpoints, retention
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.state.agenda import NEVER, NEXT_ROUND, Agenda
@@ -126,6 +125,8 @@ class Follower:
         """Drill those that were drilled longest ago, so that every instance has its turn."""
         if time.time() - max(self._drilled.values(), default=NEVER) < policy.every:
             return
+        from fleetspec.scheduler.inspection import drills  # It is not part of the core.
+
         ids = [each for each in self._drilled if each in self._manager.database.counts]
         sample = sorted(ids, key=self._drilled.__getitem__)[: math.ceil(len(ids) * policy.sample)]
         for instance in self._manager.registry.load_ids(sample):
