@@ -20,7 +20,7 @@ from pathlib import Path
 
 from benchmarks.wake import spread
 from fleetspec.contract import control
-from fleetspec.ssh.errors import RefusedError, SchedulerDownError
+from fleetspec.ssh.errors import HostError
 from tests.support import lab_host, lab_services
 from tests.support.lab import Lab
 from tests.support.lab_services import actions, decide, tell
@@ -149,7 +149,7 @@ class Trial:
             try:
                 if result := step():
                     return result
-            except (SchedulerDownError, RefusedError):
+            except HostError:  # The scheduler is down, refused, or was killed during its reply.
                 self.agent.host.client.close()
             time.sleep(0.3)
         raise TimeoutError("a call got no answer")
