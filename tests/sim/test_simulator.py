@@ -15,7 +15,7 @@ from tests.support import specs
 from tests.support.command import CHECKOUT
 
 CLERK = "sales/clerk"
-QUICK_SHARE = 120
+QUICK_SHARE = 100
 
 
 def faults(*arguments, hash_seed="0"):
