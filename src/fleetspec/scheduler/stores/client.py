@@ -18,7 +18,6 @@ from fleetspec.scheduler.stores.records import Access, Captured, Difference, Sto
 
 QUICK = 30.0
 BULK = 900.0
-_FIX_SECONDS = 60.0
 
 
 class Capture:
@@ -27,7 +26,7 @@ class Capture:
     def __init__(self, link: Link, stores: Sequence[Store], connection: int) -> None:
         self._link, self._stores, self._connection = link, stores, connection
 
-    async def fix(self, *, settle: float = 1) -> list[str]:
+    async def fix(self, *, settle: float = 1, seconds: float = 60) -> list[str]:
         """Fixes the point in time. The VM must be paused, as a frozen guest still receives replies.
 
         PostgreSQL takes a snapshot, and Redis and `command` stores are copied immediately. Running
@@ -35,7 +34,7 @@ class Capture:
         unfinished write. If there is one, the capture is only crash-consistent.
         """
         found = await self._link.call(
-            "fix", self._stores, _FIX_SECONDS, parent_id=self._connection, settle=settle
+            "fix", self._stores, seconds, parent_id=self._connection, settle=settle
         )
         return msgspec.convert(found or [], list[str])
 
