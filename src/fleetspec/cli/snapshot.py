@@ -154,8 +154,8 @@ def restore(
 ) -> None:
     """Restore a checkpoint. The current state is checkpointed first, so you can undo this.
 
-    With --before, an instance that has no earlier checkpoint is left alone, and the command exits
-    1. With --partial, a store that the checkpoint lacks stays as it is.
+    With --before, an instance that has no earlier checkpoint is left alone, and the command
+    exits 1. With --partial, a store that the checkpoint lacks stays as it is.
     """
     if (snapshot is None) == (before is None):
         raise UsageError("give either a checkpoint's NAME or --before TIME; see `snapshot list`")

@@ -182,7 +182,7 @@ class Bucket:
                 f"{self._url} does not honour conditional writes ({fault}), so two hosts could own "
                 "one instance. Use a store that does, such as Amazon S3, Cloudflare R2, "
                 "DigitalOcean Spaces, or a recent MinIO or Ceph. Google Cloud Storage does not "
-                "through its S3 API; see Backup in docs/hosts.md",
+                "through its S3 API; see Backup in docs/operations.md",
             )
         self.unquotes_etags = trial.unquotes_etags
 

@@ -1,4 +1,4 @@
-"""Each VM's network namespace, and the only way out of it. docs/network.md has the whole path."""
+"""Each VM's network namespace, and the only way out of it. See docs/architecture.md."""
 
 from fleetspec.scheduler.network.egress import Egress
 from fleetspec.scheduler.network.namespace import Namespace, build, prepare_spare
