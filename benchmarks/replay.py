@@ -17,7 +17,7 @@ from pathlib import Path
 
 from benchmarks.simulate import TRACE, require_trace, simulate
 from benchmarks.wake import ON_HOST
-from fleetspec.cli.saving import as_csv
+from fleetspec.cli.exports import as_csv
 from fleetspec.contract import control, layout
 from fleetspec.contract.metering import Period
 from fleetspec.simulate import activity, trace

@@ -114,7 +114,7 @@ class Scheduler:
 async def give_disk(host, instance, content, **fields):
     """Make a locked, new instance a stopped one, as if it had run."""
     await instance.store()
-    with host.storage.borrowed() as scratch:
+    with host.storage.temporary_directory() as scratch:
         (scratch / "disk").write_bytes(content)
         await disks.give_disk(instance, scratch / "disk")
     await force(instance, state="stopped", boot=instance.wanted_boot, **fields)

@@ -12,7 +12,7 @@ from redis import from_url
 
 from fleetspec.contract import control, layout
 from fleetspec.contract.groups import PROMPTS_ARCHIVE
-from fleetspec.placement.placement import place
+from fleetspec.placement.placer import place
 from fleetspec.render.desired import desired_hosts
 from fleetspec.spec import git
 from tests.native.bare_scheduler import Scheduler, install

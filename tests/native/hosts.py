@@ -27,9 +27,9 @@ from fleetspec.client import owners
 from fleetspec.contract import control, layout
 from fleetspec.contract.actions import Action, Intent
 from fleetspec.errors import FleetspecError
-from fleetspec.placement import custody
+from fleetspec.placement import ownership
 from fleetspec.placement.lock import Lock
-from fleetspec.placement.placement import place
+from fleetspec.placement.placer import place
 from fleetspec.render.desired import desired_hosts
 from fleetspec.rollout import transfer
 from fleetspec.scheduler.actions import payloads
@@ -150,13 +150,13 @@ class Site:
         return done
 
     def prepare(self, **states):
-        """The first pass of an apply. Gives the custody."""
+        """The first pass of an apply. Gives the ownership."""
         for name, state in states.items():
             self.spec["hosts"][name]["state"] = state
         fleet = specs.load(self.spec)
         self.placement = place(fleet, Lock(fleet.name, {}, self.placement))
         heard = {host.name: self._witness(host.name) for host in fleet.living_hosts}
-        found = custody.find(fleet, self.placement, heard)
+        found = ownership.find(fleet, self.placement, heard)
         for name, taken in found.stale.items():
             self.call(name, control.VOUCH, as_lost=True, taken=taken)
         self._install(found.held, self.placement, heard)
@@ -264,7 +264,9 @@ class Site:
     def _witness(self, name):
         host = self.schedulers[name].host
         agents = {"/".join(n): agent.config for n, agent in host.registry.as_applied.agents.items()}
-        return custody.Witness(agents, {}, host.registry.handovers.owners, host.registry.membership)
+        return ownership.HostReport(
+            agents, {}, host.registry.handovers.owners, host.registry.membership
+        )
 
     def _install(self, placement, coming=None, only=None):
         fleet = specs.load(self.spec)

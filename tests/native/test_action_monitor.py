@@ -7,7 +7,7 @@ import msgspec
 
 from fleetspec.contract import control
 from fleetspec.contract.actions import Statement
-from fleetspec.scheduler.actions import approvers, deciding, monitor
+from fleetspec.scheduler.actions import approvers, decisions, monitor
 from fleetspec.scheduler.state.ledger import Ledger
 from tests.support.ingress import until
 from tests.support.waiting import eventually
@@ -63,7 +63,7 @@ def test_a_decision_is_completed_when_its_approver_disconnects(gate, monkeypatch
         monkeypatch.setattr(Ledger, "_commit", commit_and_disconnect)
         statement = Statement(id=action.id, decision="reject")
         seats = [approvers.Seat("sales", "finance", "lead")]
-        request = asyncio.create_task(deciding.hear(gate.host, seats, statement))
+        request = asyncio.create_task(decisions.hear(gate.host, seats, statement))
         await asyncio.wait([request])
         assert request.cancelled()
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from fleetspec.scheduler.actions import guarding
+from fleetspec.scheduler.actions import tier_checkpoints
 from fleetspec.scheduler.inspection import diffs
 from fleetspec.scheduler.lifecycle import checkpoints, quarantine, restore
 from fleetspec.scheduler.system.errors import OperationError
@@ -24,7 +24,7 @@ class Reviewed:
         self.policy = gate.spec["risk_policies"]["support"]
         self.high = self.policy["tiers"]["high"]
         self.high["review"] = {"deny_paths": ["/app/**"]}
-        monkeypatch.setattr(guarding, "checkpoint", self._checkpoint)
+        monkeypatch.setattr(tier_checkpoints, "checkpoint", self._checkpoint)
         monkeypatch.setattr(checkpoints, "find", lambda _host, _instance, id: self.taken[id])
         monkeypatch.setattr(diffs, "changed_paths", self._changed_paths)
         monkeypatch.setattr(restore, "restore", self._restore)
@@ -145,7 +145,7 @@ def test_an_approved_action_does_not_run_if_its_second_checkpoint_fails(agent, g
     agent.high["approval"] = {"by": "finance"}
     reply = agent.deploy()
     gate.awaiting()
-    monkeypatch.setattr(guarding, "checkpoint", lambda *_: agent.fail_to_compare())
+    monkeypatch.setattr(tier_checkpoints, "checkpoint", lambda *_: agent.fail_to_compare())
     gate.decide("approve")
     status, answer = reply.result(30)
     assert (status, answer["error"]["type"], gate.service.effects("/deploy")) == (

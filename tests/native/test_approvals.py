@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect
 
 from fleetspec import spec
-from fleetspec.client import approving
+from fleetspec.client import approver
 from fleetspec.contract import control
 from fleetspec.contract.actions import Statement
 from fleetspec.ssh.errors import HostError
@@ -89,10 +89,10 @@ def test_nobody_else_can_approve_and_no_other_arguments_are_approved(gate, monke
     assert outsider.returncode and "there is no action" in outsider.stderr
 
     fleet = spec.load(gate.root)
-    sign, replace = approving.Signer(fleet, gate.key).sign, msgspec.structs.replace
+    sign, replace = approver.Signer(fleet, gate.key).sign, msgspec.structs.replace
     rejection = sign("alpha", replace(statement, decision="reject"))
     with monkeypatch.context() as patch:
-        patch.setattr(approving, "time", type("Then", (), {"time": lambda: time.time() - 600}))
+        patch.setattr(approver, "time", type("Then", (), {"time": lambda: time.time() - 600}))
         stale = sign("alpha", statement)
     refused = {
         "not signed by": replace(sign("alpha", statement), signature=rejection.signature),
@@ -102,7 +102,7 @@ def test_nobody_else_can_approve_and_no_other_arguments_are_approved(gate, monke
     }
     for cause, signed in refused.items():
         with pytest.raises(HostError, match=cause):
-            approving.through_ingress(fleet, fleet.hosts["alpha"], signed, gate.ca)
+            approver.through_ingress(fleet, fleet.hosts["alpha"], signed, gate.ca)
     assert (gate.actions(), gate.service.effects()) == (gate.actions("pending"), [])
 
 
@@ -158,6 +158,6 @@ def test_the_page_says_so_when_a_balancer_sends_it_to_another_host(gate):
 def test_a_decision_on_an_action_that_is_not_here_is_an_error(gate):
     fleet = spec.load(gate.root)
     statement = Statement(id="0" * 16, decision="reject", seen="pending:other")
-    signed = approving.Signer(fleet, gate.key).sign("alpha", statement)
+    signed = approver.Signer(fleet, gate.key).sign("alpha", statement)
     with pytest.raises(HostError, match="nothing was decided"):
-        approving.through_ingress(fleet, fleet.hosts["alpha"], signed, gate.ca)
+        approver.through_ingress(fleet, fleet.hosts["alpha"], signed, gate.ca)

@@ -8,8 +8,8 @@ import pytest
 from obstore.store import S3Store
 
 from fleetspec.contract import control, transit
-from fleetspec.scheduler.backup import standing
-from fleetspec.scheduler.backup.recovering import GENERATION_LEAP
+from fleetspec.scheduler.backup import membership
+from fleetspec.scheduler.backup.host_recovery import GENERATION_LEAP
 from fleetspec.scheduler.lifecycle import checkpoints, restore
 from fleetspec.ssh.errors import RefusedError
 from tests.native.hosts import CLERK
@@ -152,7 +152,7 @@ def test_after_a_boot_a_host_waits_for_the_bucket_or_an_operator(site, minio, mo
     assert site.call("alpha", control.HEALTH).standing == "member"
     for boot, reassure in (("1", control.VOUCH), ("2", control.BACK_UP)):
         (site.root / "boot").write_text(boot)
-        monkeypatch.setattr(standing, "BOOT_ID", site.root / "boot")
+        monkeypatch.setattr(membership, "BOOT_ID", site.root / "boot")
         site.restart("alpha")
         with pytest.raises(RefusedError, match="not reached the bucket since it booted"):
             site.call("alpha", control.WAKE, instance=CLERK)

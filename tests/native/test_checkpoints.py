@@ -8,7 +8,7 @@ from unittest import mock
 import msgspec
 import pytest
 
-from fleetspec.cli import asking
+from fleetspec.cli import queries
 from fleetspec.contract import control
 from fleetspec.placement import lockfile
 from fleetspec.scheduler.controllers import default_policy, snapshot_policy
@@ -243,6 +243,6 @@ def test_a_restore_from_another_kernel_offers_the_disk_alone(sites, names, words
 def test_the_operator_is_asked_unless_the_spec_has_answered(sites, setting, questions):
     site = sites({"on_incompatible": setting})
     from_another_kernel(site, [CLERK])
-    with mock.patch.object(asking, "confirm") as confirm:
+    with mock.patch.object(queries, "confirm") as confirm:
         command(site, "snapshot", "restore", CLERK, "old")
     assert (confirm.call_count, site.facts(host="alpha")) == (questions, ["then"])

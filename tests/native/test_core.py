@@ -8,7 +8,7 @@ import pytest
 
 from fleetspec.contract import control, layout
 from fleetspec.scheduler.control.calls import Calls
-from fleetspec.scheduler.control.migration_calls import TransitCalls
+from fleetspec.scheduler.control.migration_calls import MigrationCalls
 from tests.native.bare_scheduler import install
 from tests.support import specs
 from tests.support.ingress import free_port
@@ -101,4 +101,4 @@ def test_a_reload_loads_what_the_new_release_uses(tmp_path):
 def test_every_control_call_has_a_handler():
     """The server finds a handler by name only when its call arrives."""
     names = {call.name for call in vars(control).values() if isinstance(call, control.Call)}
-    assert names <= {*vars(Calls), *vars(TransitCalls)}
+    assert names <= {*vars(Calls), *vars(MigrationCalls)}

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from fleetspec.cli import cost as command
-from fleetspec.cli import printing
+from fleetspec.cli import display
 from fleetspec.contract import control
 from fleetspec.rollout import records
 from fleetspec.scheduler.state.meter import Subject
@@ -49,7 +49,7 @@ def site(sites):
 
 
 def cost(site, *options, fails=False):
-    until = printing.moment(site.began + 1000)
+    until = display.moment(site.began + 1000)
     return site.command("cost", "--until", until, *options, fails=fails)
 
 

@@ -96,7 +96,7 @@ def test_an_erasure_leaves_nothing_of_an_instance_that_was_restored(site):
 def test_a_sleeper_from_before_sslmode_and_erase_were_required_is_erased_whole(site):
     before = traces(site)
     clerk = Clerk(site, ONE).with_a_past()
-    path = clerk.scheduler.host.storage.footprints / f"{clerk.id}.json"
+    path = clerk.scheduler.host.storage.store_inventory / f"{clerk.id}.json"
     record = json.loads(path.read_text())
     for store in record["stores"].values():
         store |= {"url": store["url"].partition("?")[0], "erase": []}

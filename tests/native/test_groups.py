@@ -11,7 +11,7 @@ import pytest
 from fleetspec.contract import control
 from fleetspec.contract.groups import PROMPTS_ARCHIVE
 from fleetspec.policy import lifetimes
-from fleetspec.scheduler.actions import guarding
+from fleetspec.scheduler.actions import tier_checkpoints
 from fleetspec.scheduler.groups import copies
 from tests.native.bare_scheduler import AtStep
 from tests.native.grouped import NEW, OLD, Clerk
@@ -240,7 +240,7 @@ def test_a_tier_checkpoints_the_vm_alone_or_the_whole_group(clerk, monkeypatch):
     instance = clerk.scheduler.do(host.registry.find(ONE))
     clerk.scheduler.on(ONE, lambda _, i: i.commit(quarantined=False))  # or nothing is pruned
     _, alone, whole = (
-        clerk.scheduler.do(guarding.checkpoint(host, instance, depth))
+        clerk.scheduler.do(tier_checkpoints.checkpoint(host, instance, depth))
         for depth in ("vm", "vm", "group")
     )
     clerk.scheduler.on(ONE, lambda _, i: i.commit(quarantined=True))

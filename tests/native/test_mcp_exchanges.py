@@ -14,7 +14,7 @@ from mcp.types import ElicitResult
 from pydantic import BaseModel
 from starlette.responses import RedirectResponse, Response
 
-from fleetspec.scheduler.actions import guarding, reviewing
+from fleetspec.scheduler.actions import reviews, tier_checkpoints
 from tests.support import gateway
 from tests.support.stores import serving
 
@@ -134,9 +134,9 @@ def reviewed(tmp_path, monkeypatch):
     async def roll_back(host, _instance, action):
         await host.ledger.change(action.id, ["rolling_back"], state="rolled_back")
 
-    monkeypatch.setattr(guarding, "checkpoint", checkpoint)
-    monkeypatch.setattr(reviewing, "_changed_paths", changed_paths)
-    monkeypatch.setattr(reviewing, "roll_back", roll_back)
+    monkeypatch.setattr(tier_checkpoints, "checkpoint", checkpoint)
+    monkeypatch.setattr(reviews, "_changed_paths", changed_paths)
+    monkeypatch.setattr(reviews, "roll_back", roll_back)
     with before(tmp_path, application(asks)) as site:
         review = {"deny_paths": ["/app/**"], "otherwise": "rollback"}
         site.spec["risk_policies"]["support"]["tiers"]["medium"] = {

@@ -39,7 +39,7 @@ def apply(site, **options):
 
 def recover(site, found, *, partial=False):
     rescue = Rescue.of(found.intent.fleet, "alpha", partial=partial)
-    rescue.require_loss(found.custody)
+    rescue.require_loss(found.ownership)
     failures = rescue.refill(list(found.targets.values()), print)
     if not failures:
         passes._settle(found.targets.values(), None)
@@ -137,7 +137,7 @@ def test_draining_a_replaced_server_starts_nothing_blank_elsewhere(site):
     planning.look(site).intent.save_placement()
     replace_server(site)
     found = planning.look(site)
-    assert found.custody.held.instances == {CLERK: "alpha"}
+    assert found.ownership.held.instances == {CLERK: "alpha"}
     assert "replaced or emptied" in found.targets["alpha"].plan.refusals[0]
 
 
@@ -157,7 +157,7 @@ def test_an_interrupted_apply_does_not_make_a_new_server_look_emptied(site):
     found.intent.save_placement()
     found.storage_ids.before_rollout(found.targets.values())
     assert "beta" in lock_of(site).placement.units.values()
-    assert planning.look(site).custody.missing == {}
+    assert planning.look(site).ownership.missing == {}
 
 
 def test_other_storage_with_instances_is_refused_and_never_recovered_onto(site):

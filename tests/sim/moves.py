@@ -1,7 +1,7 @@
 """Moves a unit between simulated hosts, with the calls that `fleetspec apply` makes."""
 
 from fleetspec.contract import control
-from fleetspec.placement.placement import place
+from fleetspec.placement.placer import place
 from tests.sim import internals, releases
 from tests.support import specs
 

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from fleetspec.contract import layout
-from fleetspec.placement.placement import place
+from fleetspec.placement.placer import place
 from fleetspec.render.desired import desired_hosts
 from tests.support import specs
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 from redis import Redis
 
-from fleetspec.placement.placement import place
+from fleetspec.placement.placer import place
 from fleetspec.planning import store_checks
 from fleetspec.planning.hostplan import HostPlan
 from fleetspec.render.desired import desired_hosts

@@ -125,7 +125,10 @@ class Site:
         self._minding = host.tasks.spawn(monitor.run(host))
         ingress, self._ports = new_ingress(self.scheduler.wired), Ports(Systemd())
         self._relay = ingress._backend._relay
-        with ingress.following(host.release), self._ports.switching(ingress.doors(host.release)):
+        with (
+            ingress.following(host.release),
+            self._ports.switching(ingress.listeners(host.release)),
+        ):
             pass
 
     def force(self, **changes):

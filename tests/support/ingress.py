@@ -101,7 +101,7 @@ class Site:
                 "other": Tenant(other, [], {"app": [OTHER.encode()]}),
             },
         )
-        with self.ingress.following(release), self.ports.switching(self.ingress.doors(release)):
+        with self.ingress.following(release), self.ports.switching(self.ingress.listeners(release)):
             pass
         self.port = config.port
         self.trust = ssl.create_default_context(cafile=self.directory / layout.TLS_CERT_FILE)

@@ -6,7 +6,7 @@ import subprocess
 from urllib.parse import urlsplit
 
 from fleetspec import spec
-from fleetspec.client.approving import Signer
+from fleetspec.client.approver import Signer
 from fleetspec.contract import control
 from fleetspec.contract.actions import Query, Statement
 from tests.support import approvers

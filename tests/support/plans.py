@@ -7,7 +7,7 @@ from fleetspec import spec
 from fleetspec.contract import layout
 from fleetspec.contract.control import Health
 from fleetspec.images import pins
-from fleetspec.placement import custody
+from fleetspec.placement import ownership
 from fleetspec.planning import hostplan, observed
 from fleetspec.planning.intent import Intent
 from fleetspec.planning.release import WantedRelease
@@ -87,7 +87,7 @@ def plan_for(intent, **differences):
     host, has = intent.fleet.hosts["one"], replace(has, **differences)
     alone = {
         "fleet": intent.fleet,
-        "custody": custody.find(intent.fleet, intent.lock.placement, {}),
+        "ownership": ownership.find(intent.fleet, intent.lock.placement, {}),
     }
     return hostplan.make(
         host, desired, release, has, unresolved={}, commit=None, rolls_back=False, **alone

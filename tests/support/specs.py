@@ -16,7 +16,7 @@ from fleetspec import spec
 from fleetspec.cli.main import main
 from fleetspec.contract.host import Artifacts
 from fleetspec.images import container
-from fleetspec.placement.placement import place
+from fleetspec.placement.placer import place
 from fleetspec.render.desired import desired_hosts
 from fleetspec.spec import git
 from tests.support.command import CHECKOUT

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated
 
-from fleetspec.cli import asking, printing
+from fleetspec.cli import display, queries
 from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes, argument, flag
 from fleetspec.contract import control
 from fleetspec.errors import FleetspecError, UsageError
@@ -19,21 +19,21 @@ def accept(
     as_json: AsJson = False,
 ) -> None:
     """Let an instance keep its state under the spec's models, tools, prompts and stores."""
-    asking.require_text(name)
+    queries.require_text(name)
     if every and name.count("/") != 1:
         raise UsageError(f"{name!r} is not an agent; with --all, write TENANT/AGENT")
-    asking.confirm(f"Let {name} go on under the spec's pins, with its data as it is?", yes)
+    queries.confirm(f"Let {name} go on under the spec's pins, with its data as it is?", yes)
     failures: dict[str, FleetspecError] = {}
     if every:
-        answers = asking.ask_all(fleet, lambda client: _accept_all(client, name, failures))
+        answers = queries.ask_all(fleet, lambda client: _accept_all(client, name, failures))
         results = [accepted for found in answers.results.values() for accepted in found]
         failures.update(answers.failures)
         if not results and not failures:
             raise UsageError(f"no instance of {name} has ever run; see `fleetspec agent list`")
     else:
-        results = [asking.ask_owner(fleet, name, control.ACCEPT, control.Target(instance=name))]
-    printing.print_result(as_json, results, *map(_described, results))
-    asking.end_with(failures)
+        results = [queries.ask_owner(fleet, name, control.ACCEPT, control.Target(instance=name))]
+    display.print_result(as_json, results, *map(_described, results))
+    queries.end_with(failures)
 
 
 def _described(accepted: control.Accepted) -> str:
@@ -51,7 +51,7 @@ def _accept_all(
         if f"{info.tenant}/{info.agent}" == agent and info.state != "new":
             target = control.Target(instance=info.name)
             try:
-                results.append(client.call(control.ACCEPT, target, timeout=asking.PATIENCE))
+                results.append(client.call(control.ACCEPT, target, timeout=queries.PATIENCE))
             except RefusedError as error:
                 failures[info.name] = error
     return results

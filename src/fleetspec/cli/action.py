@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
-from fleetspec.cli import asking, printing
+from fleetspec.cli import display, queries
 from fleetspec.cli.options import HERE, AsJson, FleetPath, Limit, Yes, argument, flag, option
 from fleetspec.contract import actions, control
 from fleetspec.contract.actions import Intent, Shown
@@ -52,24 +52,24 @@ def list_actions(
     as_json: AsJson = False,
 ) -> None:
     """List the open actions. An approver without SSH sees those that wait for them."""
-    asking.require_text(name)
+    queries.require_text(name)
     query = actions.Query(instance=name, closed=closed, limit=limit + 1)
     answers = _client(fleet, key, ca, no_ssh).search(query)
     found = [shown for each in answers.results.values() for shown in each]
     found = [s for s in found if not name or f"{s.action.instance}/".startswith(f"{name}/")]
     if len(found) > limit:
-        printing.warn(f"these are the newest {limit}; raise --limit for more")
+        display.warn(f"these are the newest {limit}; raise --limit for more")
     found = sorted(found, key=lambda shown: shown.action.created)[-limit:]
     if as_json:
-        printing.print_json([_plain(shown) for shown in found])
+        display.print_json([_plain(shown) for shown in found])
     elif answers.results:
         header = ("ACTION", "ASKED", "INSTANCE", "TIER", "STATE", "WHAT", "REPEATS")
-        printing.print_table(header, (_row(shown.action) for shown in found))
-    asking.end_with(answers.failures)
+        display.print_table(header, (_row(shown.action) for shown in found))
+    queries.end_with(answers.failures)
 
 
 def _row(action: actions.Action) -> tuple[str, ...]:
-    where = (action.id, printing.moment(action.created), action.instance)
+    where = (action.id, display.moment(action.created), action.instance)
     return (*where, action.tier, action.state, action.what, action.repeats or "")
 
 
@@ -85,9 +85,9 @@ def show(
 
     It also prints the idempotency key that the service got.
     """
-    asking.require_text(action)
+    queries.require_text(action)
     shown = _client(fleet, key, ca, no_ssh).find(action)
-    printing.print_result(as_json, _plain(shown), _described(shown))
+    display.print_result(as_json, _plain(shown), _described(shown))
 
 
 def _decision_command(decision: actions.Decision) -> Callable[..., None]:
@@ -116,31 +116,31 @@ def resolve(
     """Record the outcome of an action whose outcome is unknown. Nothing is sent."""
     from fleetspec.client import HostClient
 
-    asking.require_text(action, reason)
+    queries.require_text(action, reason)
     if happened is None:
         raise UsageError(f"look for {action} at the service, then add --happened or --not-happened")
     shown = _client(fleet, None, None, True).find(action)
-    with HostClient(asking.load(fleet).hosts[shown.host]) as client:
+    with HostClient(queries.load(fleet).hosts[shown.host]) as client:
         resolution = actions.Resolution(id=action, happened=happened, reason=reason)
-        printing.say(f"{action}: {client.call(control.RESOLVE, resolution).action.detail}")
+        display.say(f"{action}: {client.call(control.RESOLVE, resolution).action.detail}")
 
 
 def _client(fleet: Path, key: Path | None, ca: Path | None, no_ssh: bool) -> "ActionClient":
     from fleetspec.client.actions import ActionClient
 
-    return ActionClient(asking.load(fleet), key, ca, ssh=not no_ssh)
+    return ActionClient(queries.load(fleet), key, ca, ssh=not no_ssh)
 
 
 def _decide(
     client: "ActionClient", action: str, decision: actions.Decision, reason: str, yes: bool
 ) -> None:
-    asking.require_text(action, reason)
+    queries.require_text(action, reason)
     _ = client.signer  # Report a missing key before prompting.
     shown = client.find(action)
     if shown.action.state not in actions.UNDECIDED:
         raise FleetspecError(f"{action} is {shown.action.state} already, so it takes no decision")
     print(_described(shown), end="\n\n", flush=True)
-    asking.confirm(f"{decision.capitalize()} {action}?", yes)
+    queries.confirm(f"{decision.capitalize()} {action}?", yes)
     statement = actions.Statement(id=action, decision=decision, seen=shown.seen, reason=reason)
     if not (decided := client.submit(shown.host, statement)):
         problem = f"{action} is for `{shown.action.approvers}` to decide"
@@ -165,11 +165,11 @@ def _described(shown: Shown) -> str:
         "what": action.what,
         "tier": action.tier,
         "state": ": ".join(filter(None, [action.state, action.detail])),
-        "asked": printing.moment(action.created),
+        "asked": display.moment(action.created),
         "checkpoint": action.checkpoint,
         "approvers": action.approvers,
         "decided by": action.decided_by,
-        "expires": undecided and action.expires and printing.moment(action.expires),
+        "expires": undecided and action.expires and display.moment(action.expires),
         "WARNING": action.repeats and f"a possible repeat of action {action.repeats}",
         "unreadable": intent and intent.unreadable,
     }

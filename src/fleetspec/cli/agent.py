@@ -6,9 +6,9 @@ from urllib.parse import unquote
 
 import typer
 
-from fleetspec.cli import accept, asking, printing, upgrade
-from fleetspec.cli.asking import InstanceName
+from fleetspec.cli import accept, display, queries, upgrade
 from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes, argument, flag, option
+from fleetspec.cli.queries import InstanceName
 from fleetspec.contract import control
 from fleetspec.errors import FleetspecError, UsageError
 
@@ -31,15 +31,15 @@ def list_(
     as_json: AsJson = False,
 ) -> None:
     """List every instance and its state."""
-    answers = asking.ask_all(fleet, lambda client: client.call(control.INSTANCES))
+    answers = queries.ask_all(fleet, lambda client: client.call(control.INSTANCES))
     found = (instance for listed in answers.results.values() for instance in listed)
     instances = sorted((i for i in found if not under or i.is_under(under)), key=lambda i: i.name)
     if as_json:
-        printing.print_json(instances)
+        display.print_json(instances)
     elif answers.results:
         header = ("INSTANCE", "HOST", "STATE", "GENERATION", "PID", "SAVED", "SINCE", "NOTE")
-        printing.print_table(header, map(_row, instances))
-    asking.end_with(answers.failures)
+        display.print_table(header, map(_row, instances))
+    queries.end_with(answers.failures)
 
 
 def _row(instance: control.InstanceInfo) -> tuple[object, ...]:
@@ -58,8 +58,8 @@ def _row(instance: control.InstanceInfo) -> tuple[object, ...]:
         instance.state,
         instance.generation,
         instance.pid or "",
-        printing.size(instance.memory_bytes) if instance.memory_bytes else "",
-        printing.moment(instance.since) if instance.since else "",
+        display.size(instance.memory_bytes) if instance.memory_bytes else "",
+        display.moment(instance.since) if instance.since else "",
         "; ".join(filter(None, notes)),
     )
 
@@ -90,9 +90,9 @@ def call(
 
     def send(client: "HostClient") -> int:
         target = path if path.startswith("/") else f"/{path}"
-        reply = client.request(name, verb, target, headers, body, timeout=asking.PATIENCE)
+        reply = client.request(name, verb, target, headers, body, timeout=queries.PATIENCE)
         if notice := reply.headers.get(control.NOTICE_HEADER):
-            printing.warn(f"{name}: {unquote(notice)}")
+            display.warn(f"{name}: {unquote(notice)}")
         last = b"\n"
         for last in reply.chunks():
             _show(last)
@@ -100,7 +100,7 @@ def call(
             print()
         return reply.status
 
-    if (status := asking.with_owner(fleet, name, send)) >= 400:
+    if (status := queries.with_owner(fleet, name, send)) >= 400:
         raise FleetspecError(f"{name} answered with status {status}")
 
 
@@ -108,20 +108,20 @@ def call(
 def exec_(
     name: InstanceName,
     command: Annotated[list[str], argument("-- CMD", "A program and its arguments.")],
-    timeout: Annotated[int, option("SECONDS", "The time limit.", min=1, max=asking.PATIENCE)] = 60,
+    timeout: Annotated[int, option("SECONDS", "The time limit.", min=1, max=queries.PATIENCE)] = 60,
     fleet: FleetPath = HERE,
 ) -> None:
     """Run a command in the agent's VM, and exit with its status.
 
     The command runs as the agent's user, without standard input. Each output is cut at 1 MiB.
     """
-    asking.require_text(*command)
+    queries.require_text(*command)
     request = control.Exec(instance=name, command=tuple(command), timeout=timeout)
-    result = asking.ask_owner(fleet, name, control.EXEC, request)
+    result = queries.ask_owner(fleet, name, control.EXEC, request)
     _show(result.stdout)
-    sys.stderr.write(printing.inert(result.stderr.decode(errors="replace")))
+    sys.stderr.write(display.inert(result.stderr.decode(errors="replace")))
     if result.truncated:
-        printing.warn(f"{name}: the output was cut at 1MiB; send it to a file to read all of it")
+        display.warn(f"{name}: the output was cut at 1MiB; send it to a file to read all of it")
     if result.timed_out:
         raise FleetspecError(f"{name}: the command was killed after {timeout}s; raise --timeout")
     raise typer.Exit(result.status)
@@ -139,11 +139,11 @@ def logs(
     """Print the agent's recent output, without waking it. An id may stand in place of the key."""
     from fleetspec.client import owners
 
-    text = owners.read_logs(asking.load(fleet), name, asking.PATIENCE)
+    text = owners.read_logs(queries.load(fleet), name, queries.PATIENCE)
     if lines:
         text = "".join(text.splitlines(keepends=True)[-lines:])
     if as_json:
-        printing.print_json({"instance": name, "text": text})
+        display.print_json({"instance": name, "text": text})
     else:
         _show(text.encode())
 
@@ -154,7 +154,7 @@ def sleep(name: InstanceName, fleet: FleetPath = HERE, as_json: AsJson = False) 
 
     It is refused if a request is still open after 10 s.
     """
-    _report(asking.ask_owner(fleet, name, control.SLEEP, control.Target(instance=name)), as_json)
+    _report(queries.ask_owner(fleet, name, control.SLEEP, control.Target(instance=name)), as_json)
 
 
 @commands.command()
@@ -168,7 +168,7 @@ def wake(
 ) -> None:
     """Wake the agent now, or start it for the first time."""
     request = control.Wake(instance=name, cold=cold)
-    _report(asking.ask_owner(fleet, name, control.WAKE, request), as_json)
+    _report(queries.ask_owner(fleet, name, control.WAKE, request), as_json)
 
 
 @commands.command()
@@ -179,8 +179,8 @@ def fork(
     as_json: AsJson = False,
 ) -> None:
     """Copy an instance with its memory and disk, and print the new ids."""
-    forks = asking.ask_owner(fleet, name, control.FORK, control.Fork(instance=name, count=count))
-    printing.print_result(as_json, forks, *(copy.name for copy in forks))
+    forks = queries.ask_owner(fleet, name, control.FORK, control.Fork(instance=name, count=count))
+    display.print_result(as_json, forks, *(copy.name for copy in forks))
 
 
 @commands.command()
@@ -194,15 +194,15 @@ def erase(
     from fleetspec.client import erasure, owners
 
     owners.split_name(name)
-    asking.confirm(f"Erase {name!r} with its checkpoints and forks, for good?", yes)
-    loaded = asking.load(fleet)
-    asking.warn_of_lost(loaded)
-    outcome = erasure.erase(loaded, name, asking.PATIENCE)
+    queries.confirm(f"Erase {name!r} with its checkpoints and forks, for good?", yes)
+    loaded = queries.load(fleet)
+    queries.warn_of_lost(loaded)
+    outcome = erasure.erase(loaded, name, queries.PATIENCE)
     erased, unreached = outcome.names, outcome.unreached
     lines = (f"erased {each}" for each in erased)
-    printing.print_result(as_json, {"erased": erased, "unreached": unreached}, *lines)
+    display.print_result(as_json, {"erased": erased, "unreached": unreached}, *lines)
     if unreached:
-        lines = (f"not reached: {printing.inert(what)}" for what in unreached)
+        lines = (f"not reached: {display.inert(what)}" for what in unreached)
         raise FleetspecError("\n".join([*lines, "Fix that, and run it again."]))
     if not erased:
         advice = "see `fleetspec agent list`"
@@ -220,24 +220,24 @@ def quarantine(
 ) -> None:
     """Stop an instance at once, refuse its traffic, and keep its memory and disk as evidence."""
     request = control.Quarantine(instance=name, release=release)
-    instance = asking.ask_owner(fleet, name, control.QUARANTINE, request)
+    instance = queries.ask_owner(fleet, name, control.QUARANTINE, request)
     state = "not quarantined, and wakes at its next request"
     if instance.quarantined:
         state = "quarantined; `snapshot list` shows the pinned evidence"
-    printing.print_result(as_json, instance, f"{name} is {state}")
+    display.print_result(as_json, instance, f"{name} is {state}")
 
 
 def _report(instance: control.InstanceInfo, as_json: bool) -> None:
     state = {
         "awake": f"awake, in generation {instance.generation}: booted and coherent",
-        "asleep": f"asleep, in {printing.size(instance.memory_bytes)} of saved memory",
+        "asleep": f"asleep, in {display.size(instance.memory_bytes)} of saved memory",
     }.get(instance.state, "not running, and has no memory to save")
-    printing.print_result(as_json, instance, f"{instance.name} is {state}")
+    display.print_result(as_json, instance, f"{instance.name} is {state}")
 
 
 def _show(output: bytes) -> None:
     """Write an agent's output unchanged, except on a terminal, which escape codes could harm."""
     if sys.stdout.isatty():
-        output = printing.inert(output.decode(errors="replace")).encode()
+        output = display.inert(output.decode(errors="replace")).encode()
     sys.stdout.buffer.write(output)
     sys.stdout.buffer.flush()

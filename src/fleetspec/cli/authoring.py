@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fleetspec.cli.display import print_json
 from fleetspec.cli.options import HERE, AsJson, FleetPath
-from fleetspec.cli.printing import print_json
 from fleetspec.contract.wording import counted
 from fleetspec.errors import UsageError
 
 if TYPE_CHECKING:
-    from fleetspec.review.review import Review, Revision
+    from fleetspec.review.comparison import Review, Revision
     from fleetspec.spec import Fleet
 
 
@@ -47,7 +47,7 @@ def init(directory: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 def validate(path: FleetPath = HERE, as_json: AsJson = False) -> None:
     """Check the spec and that it fits its hosts, reporting every error."""
     from fleetspec import images, spec
-    from fleetspec.placement.placement import place
+    from fleetspec.placement.placer import place
 
     try:
         revision = _revision(spec.load(path))
@@ -99,7 +99,7 @@ def render(
     writes if another file is in its way.
     """
     from fleetspec import spec
-    from fleetspec.placement.placement import place
+    from fleetspec.placement.placer import place
     from fleetspec.render.desired import desired_hosts
     from fleetspec.render.output import write_tree
 
@@ -177,7 +177,7 @@ def lock(
     from fleetspec import images, spec
     from fleetspec.placement import lockfile
     from fleetspec.placement.lock import lock_lines
-    from fleetspec.review.review import Revision
+    from fleetspec.review.comparison import Revision
 
     if names and not update:
         raise UsageError(f"{names[0]}: give --update to pin it anew, or name a fleet with -f")
@@ -220,7 +220,7 @@ def lock(
 def _revision(fleet: "Fleet", *, join_conflicts: bool = False) -> "Revision":
     from fleetspec import images
     from fleetspec.placement.lockfile import read_lock
-    from fleetspec.review.review import Revision
+    from fleetspec.review.comparison import Revision
 
     found = read_lock(fleet, join_conflicts=join_conflicts)
     pins = images.pins.held(fleet, found.inputs if found else {})
@@ -230,7 +230,7 @@ def _revision(fleet: "Fleet", *, join_conflicts: bool = False) -> "Revision":
 def _review(against: str, now: "Revision") -> "Review":
     from fleetspec import spec
     from fleetspec.placement.lock import FILE_NAME
-    from fleetspec.review.review import review
+    from fleetspec.review.comparison import review
     from fleetspec.spec.files import find_files
     from fleetspec.spec.history import fleet_at
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fleetspec.cli import asking
+from fleetspec.cli import queries
 from fleetspec.cli.options import HERE, FleetPath, Yes, argument
 from fleetspec.contract import control, transit
 from fleetspec.errors import UsageError
@@ -14,9 +14,9 @@ def forget_bucket(
     fleet: FleetPath = HERE,
 ) -> None:
     """Tell the hosts that an earlier backup bucket is empty, so that erasures stop listing it."""
-    asking.confirm("Have you deleted all of the fleet's objects from that bucket?", yes)
+    queries.confirm("Have you deleted all of the fleet's objects from that bucket?", yes)
     request = transit.EarlierBucket(identity=identity)
-    answers = asking.ask_all(fleet, lambda client: client.call(control.FORGET_BUCKET, request))
+    answers = queries.ask_all(fleet, lambda client: client.call(control.FORGET_BUCKET, request))
     hosts = [name for name, knew in answers.results.items() if knew]
     for name in hosts:
         print(f"{name}: forgot the bucket")
@@ -25,4 +25,4 @@ def forget_bucket(
             f"no host remembers a bucket with the id {identity[:40]!r}; "
             "give the id that `fleetspec agent erase` prints"
         )
-    asking.end_with(answers.failures)
+    queries.end_with(answers.failures)

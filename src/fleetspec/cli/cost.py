@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fleetspec.cli import asking, printing, saving
+from fleetspec.cli import display, exports, queries
 from fleetspec.cli.options import HERE, AsJson, FleetPath, flag, option
 from fleetspec.cli.simulate import print_strategies
 from fleetspec.contract import control
@@ -38,7 +38,7 @@ def cost(
     trace: Annotated[
         Path | None, option("FILE", "Also write the activity, for `simulate`.")
     ] = None,
-    html: saving.HtmlFile = None,
+    html: exports.HtmlFile = None,
     path: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
@@ -53,11 +53,11 @@ def cost(
 
     if as_csv and as_json:
         raise UsageError("--csv and --json both print the report; choose one")
-    saving.require_apart(fleet=path, trace=trace, html=html)
-    period, fleet = _period(since, until), asking.load(path)
-    answers = asking.ask_living(fleet, lambda client: client.call(control.USE, period))
+    exports.require_apart(fleet=path, trace=trace, html=html)
+    period, fleet = _period(since, until), queries.load(path)
+    answers = queries.ask_living(fleet, lambda client: client.call(control.USE, period))
     if not answers.results:
-        return asking.end_with(answers.failures)
+        return queries.end_with(answers.failures)
     covered = coverage.of(fleet, answers.results, answers.failures)
     uses = [use for host in covered.uses for use in host.agents]
     _require_tenant(tenant, {*fleet.tenants, *(use.tenant for use in uses)})
@@ -98,32 +98,32 @@ def cost(
     report.notes += _verdict(owned, report.money)
 
     if trace:
-        saving.write(trace, saving.as_csv(traces.lines(records.trace())))
+        exports.write(trace, exports.as_csv(traces.lines(records.trace())))
     if html:
-        saving.write(html, page.render(report))
+        exports.write(html, page.render(report))
     if as_json:
         missing = {"missing_prices": rents.missing(fleet.prices)}
-        printing.print_json(_json(report, covered, answers, owned) | missing)
+        display.print_json(_json(report, covered, answers, owned) | missing)
     elif as_csv:
         heads = ("tenant", "agent", *report.figures(report.outcome))
         rows = [tuple(row.values()) for row in _agents(report)]
         for name, each in extra.items():
             figures = report.figures(each.outcome, each.outcome)
             rows.append(("", f"({overheads.LABELS[name]})", *figures.values()))
-        print(saving.as_csv([heads, *rows]), end="")
-        printing.warn("\n".join(report.notes))
+        print(exports.as_csv([heads, *rows]), end="")
+        display.warn("\n".join(report.notes))
     else:
-        print(printing.table(("TENANT", "AGENT", *report.headings), _table(report)), end="\n\n")
+        print(display.table(("TENANT", "AGENT", *report.headings), _table(report)), end="\n\n")
         headings, *lines = report.overhead_table()
-        print(printing.table(headings, lines), end="\n\n")
+        print(display.table(headings, lines), end="\n\n")
         print_strategies(report)
-    return asking.end_with(answers.failures)
+    return queries.end_with(answers.failures)
 
 
 def _period(since: str, until: str | None) -> Period:
     period = Period(
-        since=printing.parse_moment(since, "--since"),
-        until=printing.parse_moment(until, "--until") if until else None,
+        since=display.parse_moment(since, "--since"),
+        until=display.parse_moment(until, "--until") if until else None,
     )
     if period.since >= min(time.time(), period.until or time.time()):
         raise UsageError("--since: it is not before the period's end; choose an earlier time")
@@ -176,14 +176,14 @@ def _spans(client: "HostClient", use: HostUse) -> Iterator[ActivitySpan]:
 
 def _bounds(hosts: Collection[HostUse]) -> tuple[str, str]:
     since, until = min(host.since for host in hosts), max(host.until for host in hosts)
-    return printing.moment(since), printing.moment(until)
+    return display.moment(since), display.moment(until)
 
 
 def _covered(covered: "Coverage") -> Iterator[str]:
     since, until = _bounds(covered.uses)
     yield f"From {since} to {until}, on {counted(len(covered.uses), 'host')}."
     for use in covered.retired:
-        yield f"The drained host {use.host} is counted until {printing.moment(use.until)}."
+        yield f"The drained host {use.host} is counted until {display.moment(use.until)}."
     yield from (f"Not whole: {gap}." for gap in covered.gaps)
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fleetspec.cli import asking, buckets, printing, provision
+from fleetspec.cli import buckets, display, provision, queries
 from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes, argument, flag
 from fleetspec.contract import control, transit
 from fleetspec.contract.wording import counted
@@ -53,9 +53,9 @@ def reboot(
         before = reboots.read_boot(connection)
         stakes = reboots.stakes(loaded, Control(connection).call(control.INSTANCES))
         print(f"{name}: {outlook(before, stakes)}", flush=True)
-        asking.confirm(f"Reboot {name}?", yes)
+        queries.confirm(f"Reboot {name}?", yes)
         for line in reboots.put_to_sleep(connection, force=force):
-            printing.warn(f"not saved: {line}")
+            display.warn(f"not saved: {line}")
         reboots.begin(connection)
     print(f"{name} is rebooting", flush=True)
     if wait:
@@ -64,15 +64,17 @@ def reboot(
 
 def backup(fleet: FleetPath = HERE, as_json: AsJson = False) -> None:
     """Have every host bring its backup up to date now."""
-    answers = asking.ask_all(fleet, lambda c: c.call(control.BACK_UP, timeout=24 * asking.PATIENCE))
+    answers = queries.ask_all(
+        fleet, lambda c: c.call(control.BACK_UP, timeout=24 * queries.PATIENCE)
+    )
     if as_json:
-        printing.print_json(answers.results)
+        display.print_json(answers.results)
     for name, status in answers.results.items():
         if status.failure:
-            answers.failures[name] = FleetspecError(printing.inert(f"{name}: {status.failure}"))
+            answers.failures[name] = FleetspecError(display.inert(f"{name}: {status.failure}"))
         elif not as_json:
             print(f"{name}: backed up")
-    asking.end_with(answers.failures)
+    queries.end_with(answers.failures)
 
 
 def recover(
@@ -102,25 +104,25 @@ def recover(
     finally:
         if rescue.reports:
             rows = map(_recovered, sorted(rescue.reports, key=lambda each: each.instance))
-            printing.print_table(("INSTANCE", "HOST", "SAVED", "AGE", "NOTES"), rows)
+            display.print_table(("INSTANCE", "HOST", "SAVED", "AGE", "NOTES"), rows)
 
 
 def prune_backups(yes: Yes = False, fleet: FleetPath = HERE) -> None:
     """Delete the backups of instances that were given up, with --partial or --forget."""
     from fleetspec import spec
-    from fleetspec.client import pruning
+    from fleetspec.client import orphans
 
     loaded = spec.load(fleet)
-    found = pruning.find(loaded, asking.PATIENCE)
+    found = orphans.find(loaded, queries.PATIENCE)
     backups = sorted((b for own in found.values() for b in own), key=lambda b: b.instance)
     if not backups:
         return print("no backup is of an instance that was given up")
-    rows = ((each.instance, each.id, printing.moment(each.last_used)) for each in backups)
-    printing.print_table(("INSTANCE", "ID", "LAST USED"), rows)
-    asking.confirm(f"Delete {counted(len(backups), 'backup')} from the bucket, for good?", yes)
-    answers = pruning.prune(loaded, found, asking.PATIENCE)
+    rows = ((each.instance, each.id, display.moment(each.last_used)) for each in backups)
+    display.print_table(("INSTANCE", "ID", "LAST USED"), rows)
+    queries.confirm(f"Delete {counted(len(backups), 'backup')} from the bucket, for good?", yes)
+    answers = orphans.prune(loaded, found, queries.PATIENCE)
     print(f"deleted {counted(sum(map(len, answers.results.values())), 'backup')}")
-    return asking.end_with(answers.failures)
+    return queries.end_with(answers.failures)
 
 
 def _recovered(report: transit.Recovered) -> tuple[str, ...]:
@@ -132,7 +134,7 @@ def _recovered(report: transit.Recovered) -> tuple[str, ...]:
         f"actions of unknown outcome: {report.unknown}": report.unknown,
     }
     saved = report.saved
-    when = (printing.moment(saved), printing.age(time.time() - saved)) if saved else ("-", "-")
+    when = (display.moment(saved), display.age(time.time() - saved)) if saved else ("-", "-")
     return (report.instance, report.host, *when, "; ".join(filter(notes.get, notes)))
 
 

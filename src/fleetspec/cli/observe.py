@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from fleetspec.cli import asking, printing
+from fleetspec.cli import display, queries
 from fleetspec.cli.options import HERE, AsJson, FleetPath, Limit, option
 from fleetspec.contract import control
 from fleetspec.contract.risk import TIERS
@@ -17,8 +17,8 @@ _STATES: tuple[control.State, ...] = ("awake", "waking", "asleep", "stopped", "n
 _BUDGETED: dict[str, Callable[[int], str]] = {
     "instances": str,
     "awake": str,
-    "memory": printing.size,
-    "storage": printing.size,
+    "memory": display.size,
+    "storage": display.size,
 }
 _OUTCOMES: dict[str | None, control.Outcome | None] = {None: None, "ok": "ok", "failed": "failed"}
 
@@ -30,37 +30,37 @@ def register(app: typer.Typer) -> None:
 
 def status(fleet: FleetPath = HERE, as_json: AsJson = False) -> None:
     """Show each host, and what needs attention. Exits 1 if a host does not answer."""
-    answers = asking.ask_all(fleet, lambda client: client.call(control.STATUS))
+    answers = queries.ask_all(fleet, lambda client: client.call(control.STATUS))
     hosts = list(answers.results.values())
     if as_json:
         failed = {host: str(error) for host, error in answers.failures.items()}
-        printing.print_json({"hosts": hosts, "failed": failed})
+        display.print_json({"hosts": hosts, "failed": failed})
     elif hosts:
         notes = [f"PROBLEM  {host.host}: {text}" for host in hosts for text in host.problems]
         notes += [f"warning  {host.host}: {text}" for host in hosts for text in host.warnings]
         states = (state.upper() for state in _STATES)
         heads = ("HOST", "RELEASE", "FIRECRACKER", *states, "FREE", "MEMORY FREE")
         heads += ("BACKUP BEHIND",) * any(host.backup for host in hosts)
-        printing.print_table(heads, (_row(host)[: len(heads)] for host in hosts))
+        display.print_table(heads, (_row(host)[: len(heads)] for host in hosts))
         if tenants := list(_tenant_rows(hosts)):
             print()
-            printing.print_table(("TENANT", *(key.upper() for key in _BUDGETED)), tenants)
+            display.print_table(("TENANT", *(key.upper() for key in _BUDGETED)), tenants)
         if notes or not answers.failures:
-            print("\n" + printing.inert("\n".join(notes) or "Nothing needs attention."))
-    asking.end_with(answers.failures)
+            print("\n" + display.inert("\n".join(notes) or "Nothing needs attention."))
+    queries.end_with(answers.failures)
 
 
 def _row(host: control.HostStatus) -> tuple[object, ...]:
     counts = (host.instances.get(state, 0) for state in _STATES)
     release = host.health.digest[:12]
-    free = map(printing.size, (host.free_bytes, host.available_memory_bytes))
+    free = map(display.size, (host.free_bytes, host.available_memory_bytes))
     return (host.host, release, host.firecracker_version, *counts, *free, _behind(host))
 
 
 def _behind(host: control.HostStatus) -> str:
     if host.backup is None:
         return "-"
-    return "none yet" if host.backup.behind is None else printing.age(host.backup.behind)
+    return "none yet" if host.backup.behind is None else display.age(host.backup.behind)
 
 
 def _tenant_rows(hosts: list[control.HostStatus]) -> Iterator[tuple[str, ...]]:
@@ -95,7 +95,7 @@ def audit(
 
     A TIME is ISO 8601, in UTC unless it names a zone, or a duration ago.
     """
-    asking.require_text(tenant, instance, actor, action)
+    queries.require_text(tenant, instance, actor, action)
     if outcome not in _OUTCOMES:
         raise UsageError(f"--outcome: there is no outcome {outcome!r}; write ok or failed")
     wanted = next((name for name in TIERS if name == tier), None)
@@ -108,31 +108,31 @@ def audit(
         action=action,
         outcome=_OUTCOMES[outcome],
         tier=wanted,
-        since=printing.parse_moment(since, "--since") if since else None,
-        until=printing.parse_moment(until, "--until") if until else None,
+        since=display.parse_moment(since, "--since") if since else None,
+        until=display.parse_moment(until, "--until") if until else None,
         limit=limit + 1,  # the extra one tells whether there are more
     )
     if instance and instance.count("/") > 1:
         # A host that the instance has left knows it only by its id.
         newest = control.AuditQuery(instance=instance, limit=1)
-        known = asking.ask_all(fleet, lambda client: client.call(control.AUDIT, newest)).results
+        known = queries.ask_all(fleet, lambda client: client.call(control.AUDIT, newest)).results
         last_events = (event for found in known.values() for event in found)
         latest = max(last_events, key=lambda event: event.at, default=None)
         query = msgspec.structs.replace(query, instance_id=(latest and latest.instance_id) or None)
-    answers = asking.ask_all(fleet, lambda client: client.call(control.AUDIT, query))
+    answers = queries.ask_all(fleet, lambda client: client.call(control.AUDIT, query))
     events = sorted((e for found in answers.results.values() for e in found), key=lambda e: e.at)
     if len(events) > limit:
-        printing.warn(f"these are the newest {limit}; raise --limit or narrow the search for more")
+        display.warn(f"these are the newest {limit}; raise --limit or narrow the search for more")
     events = events[-limit:]
     if as_json:
-        printing.print_json(events)
+        display.print_json(events)
     elif answers.results:
         header = ("TIME", "HOST", "ACTOR", "ACTION", "INSTANCE", "OUTCOME", "DETAIL")
-        printing.print_table(header, map(_event_row, events))
-    asking.end_with(answers.failures)
+        display.print_table(header, map(_event_row, events))
+    queries.end_with(answers.failures)
 
 
 def _event_row(event: control.AuditEvent) -> tuple[str, ...]:
     detail = f"{event.tier}: {event.detail}" if event.tier else event.detail
-    when = printing.moment(event.at)
+    when = display.moment(event.at)
     return (when, event.host, event.actor, event.action, event.instance, event.outcome, detail)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from fleetspec.cli import printing
+from fleetspec.cli import display
 from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes, argument, flag, option
 
 Groups = Annotated[
@@ -99,7 +99,7 @@ def verify(fleet: FleetPath = HERE, as_json: AsJson = False, group: Groups = Non
     results = suite.verify(fleet, group or ())
     statuses = [result.status for result in results]
     if as_json:
-        printing.print_json(results)
+        display.print_json(results)
     else:
         width = max((len(result.host) for result in results), default=0)
         for result in results:

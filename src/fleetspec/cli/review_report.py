@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from fleetspec.contract.wording import counted, one_line
 from fleetspec.review.changes import Change, Kind
-from fleetspec.review.review import Review
+from fleetspec.review.comparison import Review
 from fleetspec.spec.model.quantities import format_duration
 from fleetspec.spec.problems import abridged
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from fleetspec import images, spec
-from fleetspec.cli import asking, plan_report, printing
+from fleetspec.cli import display, plan_report, queries
 from fleetspec.errors import CHANGES_PENDING, FleetspecError
 from fleetspec.planning import permission, planfile
 from fleetspec.planning.intent import Intent
@@ -29,7 +29,7 @@ def plan(path: Path, groups: Sequence[str], *, out: Path | None, check: bool, as
     with session.surveyed(intent, to_apply=False) as survey:
         document = survey.document()
     if as_json:
-        printing.print_json(document)
+        display.print_json(document)
     else:
         print(plan_report.plan_text(document))
     plans = document.hosts.values()
@@ -57,7 +57,7 @@ def apply(
     with session.surveyed(intent, to_apply=True, rescued=lost, refilled=living) as survey:
         targets = survey.targets
         if rescue:
-            rescue.require_loss(survey.custody)
+            rescue.require_loss(survey.ownership)
         for line in images.omissions(intent.fleet):
             print(line, file=sys.stderr)
         _say(plan_report.plan_text(survey.document()))
@@ -66,9 +66,9 @@ def apply(
         permission.check_permitted(targets, earlier, rollback, allow_destroy)
         survey.storage_ids.require_recorded(targets.values())
         if not yes and (rescue or any(target.plan.has_changes for target in targets.values())):
-            asking.confirm("Apply this plan?")
+            queries.confirm("Apply this plan?")
         session.build_artifacts(survey, _say)
-        intent.save_placement(survey.custody.moves)
+        intent.save_placement(survey.ownership.moves)
         survey.storage_ids.before_rollout(targets.values())
 
         def prepare() -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple, TypeVar
 
 import typer
 
-from fleetspec.cli import printing, saving
+from fleetspec.cli import display, exports
 from fleetspec.cli.options import HERE, AsJson, argument, flag, option, warn_of_unread_files
 from fleetspec.contract.wording import counted
 from fleetspec.errors import UsageError
@@ -79,7 +79,7 @@ def simulate(
     decimal: Annotated[
         Decimal | None, typer.Option(help="The trace's decimal mark, if that is in doubt.")
     ] = None,
-    html: saving.HtmlFile = None,
+    html: exports.HtmlFile = None,
     as_json: AsJson = False,
 ) -> None:
     """Replay a trace of activity through the idle policy, and show what suspending saves.
@@ -92,7 +92,7 @@ def simulate(
     from fleetspec.simulate import trace as traces
     from fleetspec.spec.model.quantities import parse_size
 
-    saving.require_apart(trace=trace, html=html)
+    exports.require_apart(trace=trace, html=html)
     budget = _parsed("--delay-budget", _budget, delay_budget or _USUAL_BUDGET)
     given = {"idle_after": idle_after, "waiting_after": waiting_after}
     assumed = forecast.Assumptions(
@@ -131,13 +131,13 @@ def simulate(
     if budget and (tune or delay_budget):
         more["recommended"] = _recommend(report, budget, subjects.values())
     if html:
-        saving.write(html, page.render(report))
+        exports.write(html, page.render(report))
     if as_json:
         agents = [
             {"agent": name, **report.figures(*line), **_mean_cycle([subjects[name]])}
             for name, line in report.agents.items()
         ]
-        printing.print_json({**report.as_json(), **more, "agents": agents})
+        display.print_json({**report.as_json(), **more, "agents": agents})
     else:
         print_strategies(report)
 
@@ -146,8 +146,8 @@ def print_strategies(report: "Report") -> None:
     from fleetspec.simulate.report import LABELS
 
     rows = ((LABELS[name], *report.cells(outcome)) for name, outcome in report.strategies.items())
-    printing.print_table(("STRATEGY", *report.headings), rows)
-    print("\n" + printing.inert("\n".join(report.notes)))
+    display.print_table(("STRATEGY", *report.headings), rows)
+    print("\n" + display.inert("\n".join(report.notes)))
 
 
 def _fleet(path: Path | None) -> "Fleet | None":

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fleetspec.cli import asking, printing
-from fleetspec.cli.asking import InstanceName
+from fleetspec.cli import display, queries
 from fleetspec.cli.options import HERE, AsJson, FleetPath, argument, flag, option
+from fleetspec.cli.queries import InstanceName
 from fleetspec.contract import control
 from fleetspec.errors import FleetspecError, UsageError
 
@@ -28,20 +28,20 @@ def register(app: typer.Typer) -> None:
 
 
 def _target(name: str, snapshot: str | None) -> control.SnapshotTarget:
-    asking.require_text(name, snapshot)
+    queries.require_text(name, snapshot)
     return control.SnapshotTarget(instance=name, snapshot=snapshot)
 
 
 @commands.command("list")
 def list_(name: InstanceName, fleet: FleetPath = HERE, as_json: AsJson = False) -> None:
     """List the checkpoints, oldest first, and the sleep snapshot if there is one."""
-    snapshots = asking.ask_owner(fleet, name, control.SNAPSHOTS, control.Target(instance=name))
-    printing.print_result(as_json, snapshots, printing.table(_COLUMNS, map(_row, snapshots)))
+    snapshots = queries.ask_owner(fleet, name, control.SNAPSHOTS, control.Target(instance=name))
+    display.print_result(as_json, snapshots, display.table(_COLUMNS, map(_row, snapshots)))
 
 
 def _row(info: control.SnapshotInfo) -> tuple[object, ...]:
     drilled = "" if info.drill is None else "passed" if info.drill.coherent else "FAILED"
-    taken, stored = printing.moment(info.created), printing.size(info.stored_bytes)
+    taken, stored = display.moment(info.created), display.size(info.stored_bytes)
     pinned = "yes" if info.pinned else ""
     reason = f"{info.reason} (cut of {len(info.cut.members)})" if info.cut else info.reason
     what = (info.id, info.name or "", info.kind, taken, reason, info.consistency)
@@ -60,10 +60,10 @@ def show(
     `group` gives each layer's version, and `note` says if stores are missing or the disk is
     damaged.
     """
-    detail = asking.ask_owner(fleet, name, control.SHOW, _target(name, snapshot))
-    created, pinned = printing.moment(detail.info.created), detail.info.pinned
+    detail = queries.ask_owner(fleet, name, control.SHOW, _target(name, snapshot))
+    created, pinned = display.moment(detail.info.created), detail.info.pinned
     tree = {**detail.manifest, "created": created, "pinned": pinned}
-    printing.print_result(as_json, detail, *_tree_lines(tree))
+    display.print_result(as_json, detail, *_tree_lines(tree))
 
 
 def _tree_lines(tree: dict[str, object]) -> Iterator[str]:
@@ -84,22 +84,22 @@ def create(
     as_json: AsJson = False,
 ) -> None:
     """Take a checkpoint of memory, disk and stores. A sleeping instance stays asleep."""
-    asking.require_text(*names, label)
+    queries.require_text(*names, label)
     if len(names) == 1:
-        infos = [asking.ask_owner(fleet, names[0], control.CHECKPOINT, _target(names[0], label))]
+        infos = [queries.ask_owner(fleet, names[0], control.CHECKPOINT, _target(names[0], label))]
     else:
         from fleetspec.client import cuts
 
-        with cuts.connected(asking.load(fleet), names) as owners:
+        with cuts.connected(queries.load(fleet), names) as owners:
             infos = cuts.create(owners, label)
     if as_json:
-        printing.print_json(infos if len(names) > 1 else infos[0])
+        display.print_json(infos if len(names) > 1 else infos[0])
         return
     for info in infos:
         called = f"{info.name} ({info.id})" if info.name else info.id
-        stored = printing.size(info.stored_bytes)
+        stored = display.size(info.stored_bytes)
         how = f"{info.consistency}-consistent, stored in {stored}{', pinned' * info.pinned}"
-        printing.say(f"{info.instance}: checkpoint {called}, {how}")
+        display.say(f"{info.instance}: checkpoint {called}, {how}")
 
 
 @commands.command()
@@ -120,15 +120,15 @@ def diff(
     data. For a `command` store, it says only whether the fingerprint changed.
     """
     layers = tuple(layer or ())
-    asking.require_text(name, old, new, *layers)
+    queries.require_text(name, old, new, *layers)
     request = control.Compare(instance=name, old=old, new=new, layers=layers, limit=limit)
-    found = asking.ask_owner(fleet, name, control.DIFF, request)
-    printing.print_result(as_json, found, *_diff_lines(found))
+    found = queries.ask_owner(fleet, name, control.DIFF, request)
+    display.print_result(as_json, found, *_diff_lines(found))
 
 
 def _diff_lines(diff: control.Diff) -> Iterator[str]:
     for mark, info in (("---", diff.old), ("+++", diff.new)):
-        yield f"{mark} {info.name or info.id}, taken {printing.moment(info.created)}"
+        yield f"{mark} {info.name or info.id}, taken {display.moment(info.created)}"
     for layer in diff.layers:
         yield f"\n{layer.name}: {layer.summary}"
         yield from ("  " + line.replace("\n", " ") for line in layer.changes)
@@ -163,23 +163,23 @@ def restore(
 
     def run(options: "Options") -> tuple[list["Outcome"], dict[str, FleetspecError]]:
         if before is None:
-            return rollback.to_named(asking.load(fleet), _target(name, snapshot), options), {}
+            return rollback.to_named(queries.load(fleet), _target(name, snapshot), options), {}
         return _restore_all(fleet, name, moment, options)
 
-    moment = 0.0 if before is None else printing.parse_moment(before, "--before")
+    moment = 0.0 if before is None else display.parse_moment(before, "--before")
     if not (yes or dry_run):
         planned, _ = run(rollback.Options(dry_run=True, alone=alone, partial=partial))
         yes = _ask_for_disk_only(planned)
     outcomes, failures = run(rollback.Options(dry_run, alone, partial, allow_disk_only=yes))
-    printing.print_result(as_json, outcomes, *_restore_lines(outcomes, dry_run))
+    display.print_result(as_json, outcomes, *_restore_lines(outcomes, dry_run))
     problems = {o.instance: f"{o.instance}: {o.problem}" for o in outcomes if o.problem}
-    asking.end_with({**failures, **problems})
+    queries.end_with({**failures, **problems})
 
 
 def _restore_lines(outcomes: list["Outcome"], dry_run: bool) -> Iterator[str]:
     for outcome in outcomes:
         if outcome.snapshot and outcome.taken:
-            what = f"{outcome.snapshot}, taken {printing.moment(outcome.taken)}"
+            what = f"{outcome.snapshot}, taken {display.moment(outcome.taken)}"
             if outcome.memory_refused:
                 what += f", with its disk alone ({outcome.memory_refused})"
             if outcome.undo:
@@ -194,7 +194,7 @@ def _ask_for_disk_only(planned: list["Outcome"]) -> bool:
         first, others = affected[0], len(affected) - 1
         who = f"{first.instance} and {others} more" if others else first.instance
         problem = f"The saved memory of {who} cannot be restored: {first.memory_refused}."
-        asking.confirm(printing.inert(f"{problem} Restore the disk alone?"))
+        queries.confirm(display.inert(f"{problem} Restore the disk alone?"))
     return bool(affected)
 
 
@@ -205,7 +205,7 @@ def _restore_all(
 
     if "/" not in name:
         raise UsageError(f"{name!r} is not an agent; write TENANT/AGENT")
-    answers = asking.ask_all(
+    answers = queries.ask_all(
         fleet, lambda client: rollback.to_before(client, name, before, options)
     )
     outcomes = [outcome for found in answers.results.values() for outcome in found]
@@ -222,9 +222,9 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check the signature and read every byte of one snapshot, or of all."""
-    results = asking.ask_owner(fleet, name, control.VERIFY, _target(name, snapshot))
+    results = queries.ask_owner(fleet, name, control.VERIFY, _target(name, snapshot))
     rows = ((result.snapshot, result.problem or "sound") for result in results)
-    printing.print_result(as_json, results, printing.table(("ID", "RESULT"), rows))
+    display.print_result(as_json, results, display.table(("ID", "RESULT"), rows))
     if damaged := [result.snapshot for result in results if result.problem]:
         raise FleetspecError(f"{name}: cannot be restored as saved: {', '.join(damaged)}")
 
@@ -237,9 +237,9 @@ def pin(
     fleet: FleetPath = HERE,
 ) -> None:
     """Keep a checkpoint whatever the policy says."""
-    asking.require_text(snapshot)
+    queries.require_text(snapshot)
     request = control.Pin(instance=name, snapshot=snapshot, pinned=not remove)
-    info = asking.ask_owner(fleet, name, control.PIN, request)
+    info = queries.ask_owner(fleet, name, control.PIN, request)
     print(f"{name}: {snapshot} is {'pinned' if info.pinned else 'no longer pinned'}")
 
 
@@ -254,11 +254,11 @@ def drill(
 
     If the checkpoint's memory cannot run on the host, the drill starts its disk alone.
     """
-    result = asking.ask_owner(fleet, name, control.DRILL, _target(name, snapshot))
+    result = queries.ask_owner(fleet, name, control.DRILL, _target(name, snapshot))
     booted, coherent = ("yes" if passed else "no" for passed in (result.booted, result.coherent))
     lines = [f"{name}: drill of {result.snapshot}: booted {booted}, coherent {coherent}"]
     if result.coherent and result.detail:
         lines.append(f"{name}: {result.detail}")
-    printing.print_result(as_json, result, *lines)
+    display.print_result(as_json, result, *lines)
     if not result.coherent:
-        raise FleetspecError(printing.inert(f"{name}: {result.detail}"))
+        raise FleetspecError(display.inert(f"{name}: {result.detail}"))

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated
 
-from fleetspec.cli import asking, printing
+from fleetspec.cli import display, queries
 from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes, argument
 from fleetspec.contract.wording import counted
 from fleetspec.errors import FleetspecError, UsageError
@@ -25,35 +25,35 @@ def upgrade(
     and an agent's other instances after one fails. The command names those and exits 1.
     """
     from fleetspec import spec
-    from fleetspec.client import ask_hosts, restarting
+    from fleetspec.client import ask_hosts, restarts
     from fleetspec.spec.problems import shown, suggest
 
     loaded = spec.load(fleet)
     known = {*loaded.tenants, *(agent.id for agent in loaded.agents())}
     if under and "/".join(under.split("/")[:2]) not in known:
         raise UsageError(f"there is no tenant or agent {shown(under)}; {suggest(under, known)}")
-    found = asking.ask_living(loaded, lambda client: restarting.outdated(client, under))
+    found = queries.ask_living(loaded, lambda client: restarts.outdated(client, under))
     if count := sum(map(len, found.results.values())):
-        asking.confirm(f"Restart {counted(count, 'instance')}? They keep only their disks.", yes)
+        queries.confirm(f"Restart {counted(count, 'instance')}? They keep only their disks.", yes)
     restarted: list[str] = []
     failed: dict[str, str] = {}
 
     def restart(client: "HostClient") -> None:
         instances = found.results[client.host.name]
-        for name, failure in restarting.restart(client, instances, asking.PATIENCE + 60):
+        for name, failure in restarts.restart(client, instances, queries.PATIENCE + 60):
             if failure:
                 failed[name] = failure
                 continue
             restarted.append(name)
             if not as_json:
-                print(printing.inert(f"restarted {name}"), flush=True)
+                print(display.inert(f"restarted {name}"), flush=True)
 
     done = ask_hosts([loaded.hosts[host] for host, own in found.results.items() if own], restart)
     if as_json:
-        printing.print_json({"restarted": sorted(restarted), "failed": failed})
+        display.print_json({"restarted": sorted(restarted), "failed": failed})
     elif not count and found.results:
         print("No instance runs on an earlier guest or Firecracker.")
-    problems = [printing.inert(f"{name}: {why}") for name, why in sorted(failed.items())]
+    problems = [display.inert(f"{name}: {why}") for name, why in sorted(failed.items())]
     problems += map(str, (found.failures | done.failures).values())
     if problems:
         raise FleetspecError("\n".join([*problems, "Fix that, and run this command again."]))

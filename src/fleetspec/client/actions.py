@@ -3,7 +3,7 @@
 import functools
 from pathlib import Path
 
-from fleetspec.client import approving
+from fleetspec.client import approver
 from fleetspec.client.fleet import Answers, ask_hosts
 from fleetspec.client.host import HostClient
 from fleetspec.contract import control
@@ -20,8 +20,8 @@ class ActionClient:
         self._over_ssh: set[str] = set()
 
     @functools.cached_property
-    def signer(self) -> approving.Signer:
-        return approving.Signer(self._fleet, self._key)
+    def signer(self) -> approver.Signer:
+        return approver.Signer(self._fleet, self._key)
 
     def search(self, query: Query) -> Answers[list[Shown]]:
         guarded = (t for t in self._fleet.tenants.values() if t.approvers)
@@ -57,6 +57,6 @@ class ActionClient:
     def submit(self, name: str, statement: Statement) -> list[Shown]:
         host, signed = self._fleet.hosts[name], self.signer.sign(name, statement)
         if name not in self._over_ssh:
-            return approving.through_ingress(self._fleet, host, signed, self._ca)
+            return approver.through_ingress(self._fleet, host, signed, self._ca)
         with HostClient(host) as client:
             return client.call(control.APPROVER, signed)

@@ -8,7 +8,7 @@ from fleetspec.client.fleet import Answer, ask_hosts
 from fleetspec.client.host import HostClient
 from fleetspec.contract import control, layout, users
 from fleetspec.errors import FleetspecError, UsageError
-from fleetspec.placement import lockfile, placement
+from fleetspec.placement import lockfile, placer
 from fleetspec.spec import Fleet
 from fleetspec.ssh.errors import HostError, RefusedError
 
@@ -33,7 +33,7 @@ def connect_to_owner(fleet: Fleet, name: str) -> HostClient:
     """Look a declared instance up in the lock file, and ask the hosts about any other."""
     tenant, agent_name, key = split_name(name)
     lock, agent = lockfile.read_lock(fleet), f"{tenant}/{agent_name}"
-    placed = lock.placement if lock else placement.place(fleet)
+    placed = lock.placement if lock else placer.place(fleet)
     owners, living = placed.units, {host.name: host for host in fleet.living_hosts}
     # A fork is on its parent's host, whatever the shard of its own key.
     shard = f"{agent}/{users.shard_key(key)}" if key else ""

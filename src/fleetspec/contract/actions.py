@@ -96,7 +96,7 @@ class Action(Record, frozen=True, kw_only=True):
     spares_callers: bool = False
 
     @property
-    def is_witnessed(self) -> bool:
+    def is_replicated(self) -> bool:
         """Whether, with `backup`, the action is replicated to the bucket before it is sent."""
         return self.tier in ("high", "critical") or self.approvers is not None
 

@@ -7,7 +7,7 @@ import msgspec
 
 from fleetspec.contract import layout, users
 from fleetspec.contract.groups import GroupConfig
-from fleetspec.contract.record import Record as Record
+from fleetspec.contract.record import Record
 from fleetspec.contract.risk import Approvers, RiskPolicy, ServiceConfig, WebhookFormat
 
 FORMAT = 1

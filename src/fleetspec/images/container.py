@@ -10,9 +10,9 @@ from pathlib import Path
 from fleetspec.contract import layout
 from fleetspec.contract.host import fingerprint
 from fleetspec.errors import FleetspecError
-from fleetspec.images import archive, layers, oci_archive, registry, squashfs, tools, unpacking
+from fleetspec.images import archive, extraction, layers, oci_archive, registry, squashfs, tools
+from fleetspec.images.extraction import ImageError
 from fleetspec.images.manifests import Contents, Process
-from fleetspec.images.unpacking import ImageError
 from fleetspec.spec.fleet import Image
 from fleetspec.spec.oci import Archived
 
@@ -103,7 +103,7 @@ def _signal_number(written: str) -> int:
         number = int(name)
     if not 1 <= number <= _REAL_TIME_SIGNALS["RTMAX"]:
         raise ImageError(
-            f"its STOPSIGNAL {unpacking.quoted(written)} is not a signal; "
+            f"its STOPSIGNAL {extraction.quoted(written)} is not a signal; "
             "build it with one such as SIGTERM"
         )
     return number
@@ -117,12 +117,12 @@ def _expand(contents: Contents, directory: Path) -> list[Path]:
     if len(digests) > MAX_LAYERS:
         raise ImageError(f"it has more than {MAX_LAYERS} layers; build it with fewer")
     directory.mkdir()
-    tars, room = [], unpacking.MAX_BYTES
+    tars, room = [], extraction.MAX_BYTES
     for number, (opener, digest) in enumerate(zip(contents.layers, digests, strict=True), start=1):
         tars.append(directory / f"{number}.tar")
         found = None
-        with contextlib.suppress(*unpacking.DAMAGE), opener() as layer:
-            found = unpacking.expand(layer, tars[-1], room)
+        with contextlib.suppress(*extraction.DAMAGE), opener() as layer:
+            found = extraction.expand(layer, tars[-1], room)
         if found != digest:
             raise ImageError(f"layer {number} does not match its digest; get the image again")
         room -= tars[-1].stat().st_size

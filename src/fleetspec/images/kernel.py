@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fleetspec.errors import FleetspecError
-from fleetspec.images import unpacking
+from fleetspec.images import extraction
 
 _DEPENDS = re.compile(rb"\0depends=([\w,-]*)\0")
 _CONSOLE = (5, 1)
@@ -23,9 +23,9 @@ def unpack(bzimage: Path, target: Path) -> None:
     payload = image[start : start + length]
     # The kernel's build appends the unpacked size, except to gzip, which ends with it already.
     packed = io.BytesIO(payload if payload.startswith(b"\x1f\x8b") else payload[:-4])
-    if not unpacking.is_compressed(packed):
+    if not extraction.is_compressed(packed):
         raise FleetspecError(f"{bzimage.name}: compressed in an unknown way; upgrade fleetspec")
-    unpacking.expand(packed, target, unpacking.MAX_BYTES)
+    extraction.expand(packed, target, extraction.MAX_BYTES)
 
 
 def modules(directory: Path, wanted: Sequence[str]) -> dict[str, bytes]:

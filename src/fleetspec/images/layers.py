@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fleetspec.images import archive, unpacking
-from fleetspec.images.unpacking import ImageError, quoted
+from fleetspec.images import archive, extraction
+from fleetspec.images.extraction import ImageError, quoted
 
 MAX_DEPTH = 256
 _MAX_LINKS = 40
@@ -40,8 +40,8 @@ def flatten(target: Path, layers: Iterable[Path], added: Mapping[str, archive.Fi
             tree.layer += 1
             try:
                 size = _complete(path)
-                tree.lay(stack.enter_context(unpacking.opened(path)), size)
-            except unpacking.DAMAGE as error:
+                tree.lay(stack.enter_context(extraction.opened(path)), size)
+            except extraction.DAMAGE as error:
                 raise ImageError(
                     f"layer {tree.layer} is not a whole tar ({error}); build the image again"
                 ) from None
@@ -80,11 +80,11 @@ class _Tree:
     def _count(self, member: tarfile.TarInfo) -> None:
         self.entries += 1
         self.bytes += member.size  # a sparse file is larger than its place in the tar
-        if self.bytes > unpacking.MAX_BYTES:
-            raise unpacking.too_large()
-        if self.entries > unpacking.MAX_ENTRIES:
+        if self.bytes > extraction.MAX_BYTES:
+            raise extraction.too_large()
+        if self.entries > extraction.MAX_ENTRIES:
             raise ImageError(
-                f"it holds more than {unpacking.MAX_ENTRIES:,} files; make the image smaller"
+                f"it holds more than {extraction.MAX_ENTRIES:,} files; make the image smaller"
             )
 
     def _add(self, member: tarfile.TarInfo, tar: tarfile.TarFile) -> None:

@@ -7,7 +7,7 @@ from typing import IO, Annotated, TypeVar
 
 import msgspec
 
-from fleetspec.images.unpacking import ImageError, quoted
+from fleetspec.images.extraction import ImageError, quoted
 
 T = TypeVar("T")
 Digest = Annotated[str, msgspec.Meta(pattern=r"^sha256:[0-9a-f]{64}\Z")]

@@ -19,9 +19,9 @@ from typing import IO
 import msgspec
 
 from fleetspec.contract.host import fingerprint
-from fleetspec.images import cache, manifests, unpacking
+from fleetspec.images import cache, extraction, manifests
+from fleetspec.images.extraction import ImageError, quoted
 from fleetspec.images.manifests import Config, Contents, Descriptor, ImageManifest
-from fleetspec.images.unpacking import ImageError, quoted
 from fleetspec.spec.oci import Archived
 
 MAX_MANIFESTS = 1000
@@ -93,12 +93,12 @@ def _images(source: Archived, scratch: Path) -> Iterator[list[_Found]]:
     path, expanded = source.path, scratch / "archive.tar"
     try:
         with path.open("rb") as file:
-            if unpacking.is_compressed(file):
-                unpacking.expand(file, expanded, unpacking.MAX_BYTES)
+            if extraction.is_compressed(file):
+                extraction.expand(file, expanded, extraction.MAX_BYTES)
                 path = expanded
-        with unpacking.opened(path) as tar:
+        with extraction.opened(path) as tar:
             yield _Archive(tar).images()
-    except unpacking.DAMAGE as error:
+    except extraction.DAMAGE as error:
         raise ImageError(f"it is not a whole tar archive ({error}); {_SAVE}") from None
     expanded.unlink(missing_ok=True)
 
@@ -109,7 +109,7 @@ class _Archive:
         self.members: dict[str, tarfile.TarInfo] = {}
         self.manifests = 0
         for count, member in enumerate(tar):
-            if count >= unpacking.MAX_ENTRIES or member.size < 0:
+            if count >= extraction.MAX_ENTRIES or member.size < 0:
                 raise EOFError("its entries do not end")
             self.members[posixpath.normpath(member.name)] = member
 
@@ -160,7 +160,7 @@ class _Archive:
 
     def read(self, name: str) -> bytes:
         with self.open(name) as file:
-            return file.read(unpacking.MAX_READ)
+            return file.read(extraction.MAX_READ)
 
 
 def _blob(descriptor: Descriptor) -> str:

@@ -13,7 +13,7 @@ from fleetspec.contract.groups import PROMPTS_ARCHIVE
 from fleetspec.errors import FleetspecError
 from fleetspec.images import archive, tools
 from fleetspec.images.archive import Entry, File, Link
-from fleetspec.images.unpacking import quoted
+from fleetspec.images.extraction import quoted
 from fleetspec.spec import secrets
 from fleetspec.spec.git import GitError, Repository, run_git
 

@@ -15,9 +15,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fleetspec.contract.wording import one_line
-from fleetspec.images import manifests, tools, unpacking
+from fleetspec.images import extraction, manifests, tools
+from fleetspec.images.extraction import ImageError
 from fleetspec.images.manifests import Config, Contents, Descriptor, ImageManifest
-from fleetspec.images.unpacking import ImageError
 from fleetspec.spec import secrets
 from fleetspec.spec.oci import Published
 
@@ -98,10 +98,10 @@ class _Registry:
             manifest = manifests.decode(raw, ImageManifest, "manifest", digest)
             if manifest.config:
                 if (
-                    sum(layer.size for layer in manifest.layers or ()) > unpacking.MAX_BYTES
-                    or manifest.config.size > unpacking.MAX_READ
+                    sum(layer.size for layer in manifest.layers or ()) > extraction.MAX_BYTES
+                    or manifest.config.size > extraction.MAX_READ
                 ):
-                    raise unpacking.too_large()
+                    raise extraction.too_large()
                 return digest, manifest
             if not manifest.manifests:
                 break
@@ -136,7 +136,7 @@ class _Registry:
                 password = self.login.partition(b":")[2].decode(errors="replace")
                 raise _explained(error.output, (encoded, password), self.why_no_login) from None
             output.seek(0)
-            return output.read(unpacking.MAX_READ)
+            return output.read(extraction.MAX_READ)
 
 
 def _copy_authority(ca: Path, target: Path) -> None:

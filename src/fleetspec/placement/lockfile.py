@@ -18,7 +18,7 @@ from fleetspec.placement.lock import (
     pinned_inputs,
     without_markers,
 )
-from fleetspec.placement.placement import place
+from fleetspec.placement.placer import place
 from fleetspec.spec import Fleet, Position, Problem, SpecError
 from fleetspec.spec.problems import abridged, shown, suggest
 from fleetspec.spec.text import read_text

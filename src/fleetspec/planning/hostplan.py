@@ -13,7 +13,7 @@ from fleetspec.contract.lifetimes import Lifetime
 from fleetspec.contract.record import Record
 from fleetspec.errors import FleetspecError
 from fleetspec.images import fallback
-from fleetspec.placement.custody import Custody
+from fleetspec.placement.ownership import Ownership
 from fleetspec.planning import losses, preflight
 from fleetspec.planning.history import Commit, holder_name
 from fleetspec.planning.observed import Observed
@@ -145,7 +145,7 @@ def make(
     commit: Commit | None,
     rolls_back: bool,
     fleet: Fleet,
-    custody: Custody,
+    ownership: Ownership,
 ) -> HostPlan:
     python = preflight.PYTHONS.get(observed.machine.system)
     needed = artifacts(desired, python) if python else ()
@@ -167,8 +167,8 @@ def make(
     manifest = observed.manifest
     edits = differences(full_listing(manifest), observed.listing) if manifest else {}
     was = _applied(desired, release, observed, edits)
-    changes = compare({host.name: was}, {host.name: desired}, custody.held, fleet)
-    instances = losses.without(instances, observed.agents, custody.stale.get(host.name, {}))
+    changes = compare({host.name: was}, {host.name: desired}, ownership.held, fleet)
+    instances = losses.without(instances, observed.agents, ownership.stale.get(host.name, {}))
     doomed = losses.doomed(instances, list(desired.agents.values()))
     destroys = tuple(instance.name for instance in doomed)
     plan = msgspec.structs.replace(

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from fleetspec import images
 from fleetspec.errors import FleetspecError, UsageError
 from fleetspec.placement import lockfile
-from fleetspec.placement.custody import Custody, Move
 from fleetspec.placement.lock import Lock
+from fleetspec.placement.ownership import Move, Ownership
 from fleetspec.placement.waves import Wave, waves
 from fleetspec.planning import history
 from fleetspec.render.desired import DesiredHost, desired_hosts
@@ -50,13 +50,13 @@ class Intent:
         desired, commit = render(lock.placement), history.commit_of(fleet.directory)
         return cls(fleet, tuple(groups), found, lock, desired, commit, locked, render)
 
-    def desired_under(self, custody: Custody) -> Mapping[str, DesiredHost]:
+    def desired_under(self, ownership: Ownership) -> Mapping[str, DesiredHost]:
         """Until a move is made, its source stays the owner, and its target is only made ready."""
-        if not custody.moves:
+        if not ownership.moves:
             return self.desired
         placement = self.lock.placement
-        coming = placement.with_owners({move.unit: move.target for move in custody.moves})
-        return self.render(custody.held, coming=coming)
+        coming = placement.with_owners({move.unit: move.target for move in ownership.moves})
+        return self.render(ownership.held, coming=coming)
 
     @property
     def host_names(self) -> list[str]:

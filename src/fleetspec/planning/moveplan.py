@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 
 from fleetspec.contract.wording import counted
-from fleetspec.placement.custody import Custody, Move
+from fleetspec.placement.ownership import Move, Ownership
 from fleetspec.planning.hostplan import HostPlan
 from fleetspec.planning.observed import Observed
 from fleetspec.spec import Fleet
@@ -13,7 +13,7 @@ from fleetspec.spec import Fleet
 def add(
     plan: HostPlan,
     observed: Observed,
-    custody: Custody,
+    ownership: Ownership,
     fleet: Fleet,
     *,
     heard: Collection[str],
@@ -24,9 +24,9 @@ def add(
         return plan
     host, health = plan.host, observed.health
     lines, warnings, refusals = [], [], []
-    own = (move for move in custody.moves if host in (move.source, move.target))
+    own = (move for move in ownership.moves if host in (move.source, move.target))
     for (what, source, target), count in Counter(map(_move_kind, own)).items():
-        if what not in custody.held.instances:
+        if what not in ownership.held.instances:
             what = f"{counted(count, 'shard')} of {what}"
         if source in rescued:
             lines.append(f"recover {what} from the backup of {source}")
@@ -37,18 +37,18 @@ def add(
             warnings.append(f"{what} is down until `fleetspec host recover {source}`")
         else:
             warnings.append(f"{what} stays on {source} until one apply reaches it and {target}")
-    for unit, hosts in custody.contested.items():
+    for unit, hosts in ownership.contested.items():
         if host in hosts:
             refusals.append(
                 f"{' and '.join(hosts)} both have {unit}; declare the wrong one lost, or give up "
                 f"its copy with a line `blank {unit} HOST` in fleet.lock"
             )
     if health and health.standing != "member":
-        lines += _rejoining_steps(health.standing, len(custody.stale.get(host, ())))
+        lines += _rejoining_steps(health.standing, len(ownership.stale.get(host, ())))
         unheard = [each.name for each in fleet.living_hosts if each.name not in heard]
         if unheard and health.standing == "lost":
             refusals.append(f"it was declared lost, so this apply must also reach {unheard[0]}")
-    elif health and health.unsettled and not custody.moves:
+    elif health and health.unsettled and not ownership.moves:
         lines.append("finish an earlier move")
     return plan.amended(
         pending=bool(lines), moves=tuple(lines), warnings=warnings, refusals=refusals

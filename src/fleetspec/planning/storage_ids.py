@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from fleetspec.contract.wording import counted
 from fleetspec.errors import UsageError
-from fleetspec.placement import custody, lockfile
+from fleetspec.placement import lockfile, ownership
 from fleetspec.placement.lock import FILE_NAME, FORGOTTEN
 from fleetspec.planning import losses
 from fleetspec.planning.hostsurvey import HostSurvey
@@ -41,7 +41,12 @@ class StorageIds:
         return frozenset(units)
 
     def add_to_plan(
-        self, target: HostSurvey, found: custody.Custody, heard: Collection[str], *, recover: bool
+        self,
+        target: HostSurvey,
+        found: ownership.Ownership,
+        heard: Collection[str],
+        *,
+        recover: bool,
     ) -> None:
         """With `recover`, what the host lacks comes from the bucket. Otherwise it is refused."""
         storage, missing = target.observed.storage, found.missing.get(target.name, ())

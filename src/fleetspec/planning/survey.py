@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from fleetspec.placement import custody
-from fleetspec.placement.custody import Custody, Witness
+from fleetspec.placement import ownership
+from fleetspec.placement.ownership import HostReport, Ownership
 from fleetspec.placement.waves import Wave
 from fleetspec.planning import (
     history,
@@ -41,7 +41,7 @@ class Survey(Generic[Surveyed]):
     to_apply: bool
     rescued: Collection[str] = ()  # the lost hosts that are being recovered
     refilled: Collection[str] = ()  # the hosts to recover onto, if their storage was replaced
-    custody: Custody = field(init=False)
+    ownership: Ownership = field(init=False)
     storage_ids: StorageIds = field(init=False)
 
     def __post_init__(self) -> None:
@@ -53,8 +53,8 @@ class Survey(Generic[Surveyed]):
         seen = {name: each.observed for name, each in self.targets.items() if not each.error}
         heard = {n: _witness(has, self.storage_ids.lacking(n, has)) for n, has in seen.items()}
         placement = intent.lock.placement
-        self.custody = custody.find(fleet, placement, heard, recovering=bool(self.rescued))
-        desired = intent.desired_under(self.custody)
+        self.ownership = ownership.find(fleet, placement, heard, recovering=bool(self.rescued))
+        desired = intent.desired_under(self.ownership)
         self.secrets = intent.secrets(required=self.to_apply, desired=desired, known=self.secrets)
         # The host that had a weak key may be the very one that a recovery replaces.
         judged = {} if self.rescued or self.refilled else self.secrets
@@ -64,11 +64,11 @@ class Survey(Generic[Surveyed]):
             target.desired = desired[target.name]
             alone = self._plan_alone(target)
             target.plan = moveplan.add(
-                alone, target.observed, self.custody, fleet, heard=heard, rescued=self.rescued
+                alone, target.observed, self.ownership, fleet, heard=heard, rescued=self.rescued
             )
             if alone.before:  # Otherwise the machine is unfit, or is not this host.
                 recover = target.name in self.refilled
-                self.storage_ids.add_to_plan(target, self.custody, heard, recover=recover)
+                self.storage_ids.add_to_plan(target, self.ownership, heard, recover=recover)
                 noted = notices.add(target.plan, target.desired, target.observed)
                 target.plan = noted.amended(refusals=credentials.refusals(target.desired.secrets))
                 target.plan = self._with_stored_state(target, run)
@@ -111,7 +111,7 @@ class Survey(Generic[Surveyed]):
             commit=ours,
             rolls_back=bool(ours and theirs and history.is_older(fleet.directory, ours, theirs)),
             fleet=fleet,
-            custody=self.custody,
+            ownership=self.ownership,
         )
 
     def _with_stored_state(self, target: Surveyed, run: Run) -> HostPlan:
@@ -121,7 +121,7 @@ class Survey(Generic[Surveyed]):
         stored = []
         if observed.storage.has_instances and (plan.switch or plan.unconfirmed or shortened):
             stored = inventory.read(target, (n for each in shortened for n in each.names), run)
-            stale = self.custody.stale.get(target.name, {})
+            stale = self.ownership.stale.get(target.name, {})
             stored = losses.without(stored, observed.agents, stale)
             doomed = {instance.name for instance in losses.doomed(stored, agents)}
             stored = [instance for instance in stored if instance.name not in doomed]
@@ -129,9 +129,9 @@ class Survey(Generic[Surveyed]):
         return plan.amended(refusals=tenant_keys.refusals(stored, target.desired, self.secrets))
 
 
-def _witness(observed: Observed, lacks: frozenset[str]) -> Witness:
+def _witness(observed: Observed, lacks: frozenset[str]) -> HostReport:
     agents = {f"{agent.tenant}/{agent.name}": agent for agent in observed.agents}
     routes, health = observed.config.routes if observed.config else {}, observed.health
     if health is None:
-        return Witness(agents, routes, lacks=lacks)
-    return Witness(agents, routes, health.handovers, health.standing, lacks)
+        return HostReport(agents, routes, lacks=lacks)
+    return HostReport(agents, routes, health.handovers, health.standing, lacks)

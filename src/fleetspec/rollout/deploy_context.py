@@ -34,7 +34,7 @@ def _plan_alone(connector: FleetConnector) -> Target:
     obstacles = [*plan.errors, *plan.refusals]
     if plan.losses or plan.rolls_back_from:
         obstacles.append("this destroys state or rolls back; use `fleetspec apply`")
-    if plan.moves or any(name in (move.source, move.target) for move in survey.custody.moves):
+    if plan.moves or any(name in (move.source, move.target) for move in survey.ownership.moves):
         obstacles.append("instances change hosts; use `fleetspec apply`")
     if obstacles:
         raise HostError(name, "\n".join(obstacles))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from fleetspec.contract import control, transit
-from fleetspec.placement.custody import Move
+from fleetspec.placement.ownership import Move
 from fleetspec.planning.survey import Survey
 from fleetspec.rollout import records, session, transfer
 from fleetspec.rollout.recovery import Rescue
@@ -31,7 +31,7 @@ def run(
     tried: dict[Move, str | None] = {}
     while not rollout.stopped_because:
         healthy = {n: each for n, each in survey.targets.items() if n not in rollout.reasons}
-        moves = [m for m in survey.custody.moves if m.target in healthy and m not in tried]
+        moves = [m for m in survey.ownership.moves if m.target in healthy and m not in tried]
         made = transfer.carry_out((m for m in moves if m.source in healthy), healthy, interrupted)
         if rescue and rescue.hosts and not tried and not interrupted():
             lost = (move for move in moves if move.source in rescue.hosts)
@@ -42,7 +42,7 @@ def run(
         elif None in made.values():
             rollout = _next_pass(survey, rollout, prepare)
         else:
-            if not survey.custody.moves:
+            if not survey.ownership.moves:
                 _settle(healthy.values(), rollout)
             for name, reason in records.carry(healthy.values()).items():
                 rollout.fail(name, reason)
@@ -74,7 +74,7 @@ def _vouch(survey: Survey[Target]) -> None:
     for name, target in survey.targets.items():
         health = target.observed.health if target.plan.has_changes else None
         if health and health.standing != "member":
-            taken = dict(survey.custody.stale.get(name, {}))
+            taken = dict(survey.ownership.stale.get(name, {}))
             request = transit.Vouch(as_lost=health.standing == "lost", taken=taken)
             try:
                 with target.scheduler() as scheduler:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from fleetspec.contract import control, transit
 from fleetspec.engine import runner
 from fleetspec.errors import FleetspecError, UsageError
-from fleetspec.placement.custody import Custody, Move
+from fleetspec.placement.ownership import Move, Ownership
 from fleetspec.rollout.target import Target
 from fleetspec.rollout.transfer import STEP_SECONDS
 from fleetspec.spec import Fleet
@@ -50,8 +50,8 @@ class Rescue:
             )
         return cls(lost, tuple(each for each in named if each not in lost), partial)
 
-    def require_loss(self, custody: Custody) -> None:
-        if not self.hosts and custody.missing.keys().isdisjoint(self.living):
+    def require_loss(self, ownership: Ownership) -> None:
+        if not self.hosts and ownership.missing.keys().isdisjoint(self.living):
             subject = f"{self.living[0]} is not" if len(self.living) == 1 else "no host is"
             raise UsageError(
                 f"{subject} declared lost, or answers with replaced storage; once you are sure "

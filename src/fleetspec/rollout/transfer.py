@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 
 from fleetspec.contract import control, transit
 from fleetspec.engine import runner
-from fleetspec.placement.custody import Move
+from fleetspec.placement.ownership import Move
 from fleetspec.rollout.target import Target
 from fleetspec.ssh.control import Control
 from fleetspec.ssh.errors import HostError, RefusedError

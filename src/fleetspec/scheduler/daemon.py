@@ -50,13 +50,13 @@ class Listeners:
             from fleetspec.scheduler import ingress_backend
 
             self._ingress = ingress_backend.new_ingress(self._scheduler)
-        doors = self._exporter.doors(new)
+        listeners = self._exporter.listeners(new)
         with contextlib.ExitStack() as stack:
             if self._ingress:
                 is_reload = new is not self._scheduler.manager.release
                 stack.enter_context(self._ingress.following(new, is_reload=is_reload))
-                doors = self._ingress.doors(new) + doors
-            with self._ports.switching(doors):
+                listeners = self._ingress.listeners(new) + listeners
+            with self._ports.switching(listeners):
                 yield
 
     async def finish(self) -> None:

@@ -44,12 +44,12 @@ class LocalBackend:
             raise NotAnApprover(str(error)) from None
 
     async def answer_approver(self, token: bytes, body: bytes) -> list[Shown]:
-        from fleetspec.scheduler.actions import approvers, deciding
+        from fleetspec.scheduler.actions import approvers, decisions
 
         try:
             if not token:
                 return await self._calls.approver(approvers.read_signed(body))
             seats = approvers.by_token(self._manager.release, token)
-            return await deciding.hear(self._manager, seats, approvers.read(body))
+            return await decisions.hear(self._manager, seats, approvers.read(body))
         except approvers.Stranger as error:
             raise NotAnApprover(str(error)) from None

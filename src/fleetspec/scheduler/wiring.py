@@ -88,7 +88,7 @@ class Scheduler:
 
     def _load_for_stored_state(self) -> None:
         storage, counts = self.manager.storage, self.manager.database.counts
-        if counts.has_seen_group or storage.footprints.exists():
+        if counts.has_seen_group or storage.store_inventory.exists():
             self._load_groups()
         if self.manager.ledger.open or counts.waiting:
             self._load_actions()

@@ -14,8 +14,8 @@ from fleetspec.simulate.report import Line, Report
 from fleetspec.simulate.trace import Span, Trace
 from fleetspec.spec import Agent, Fleet
 from fleetspec.spec.model.tenants import DEFAULT_SUSPEND, Blueprint
+from fleetspec.spec.policies import suspend_policies
 from fleetspec.spec.problems import shown, suggest
-from fleetspec.spec.resolve_policies import suspend_policies
 
 _USUAL = Blueprint()
 

@@ -21,8 +21,8 @@ from fleetspec.spec.hosts import (
 from fleetspec.spec.model import images as model
 from fleetspec.spec.model.document import Document
 from fleetspec.spec.oci import Archived, Published, split_archive
+from fleetspec.spec.policies import resolve_policies
 from fleetspec.spec.problems import SpecError
-from fleetspec.spec.resolve_policies import resolve_policies
 from fleetspec.spec.safety import check_safety
 from fleetspec.spec.services import webhook_secrets
 from fleetspec.spec.shape import Report, check_shape

@@ -1,6 +1,6 @@
 """The Firecracker releases that fleetspec knows."""
 
-from fleetspec.policy.restoring import release_number
+from fleetspec.policy.compatibility import release_number
 
 DEFAULT_VERSION = "1.16.2"
 OLDEST_USABLE = (1, 12, 0)

@@ -11,7 +11,7 @@ from fleetspec.spec.groups import check_prefixes, resolve_stores
 from fleetspec.spec.hosts import select_hosts
 from fleetspec.spec.model import tenants as model
 from fleetspec.spec.model.quantities import format_size
-from fleetspec.spec.resolve_policies import Policies, default_snapshots
+from fleetspec.spec.policies import Policies, default_snapshots
 from fleetspec.spec.services import approver_secrets, service_secrets
 from fleetspec.spec.tree import KeyPath
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from fleetspec.cli import asking
+from fleetspec.cli import queries
 from fleetspec.errors import FleetspecError, UsageError
 
 
@@ -20,7 +20,7 @@ def type_answer(monkeypatch):
 @pytest.mark.parametrize("answer", [b"y\n", b" YES \n"])
 def test_the_question_goes_to_stderr_and_yes_goes_on(type_answer, capsys, answer):
     type_answer(answer)
-    asking.confirm("Erase it?")
+    queries.confirm("Erase it?")
     assert capsys.readouterr() == ("", "Erase it? [y/N]: ")
 
 
@@ -28,11 +28,11 @@ def test_the_question_goes_to_stderr_and_yes_goes_on(type_answer, capsys, answer
 def test_any_other_answer_ends_the_command(type_answer, answer):
     type_answer(answer)
     with pytest.raises(FleetspecError, match="Nothing was changed"):
-        asking.confirm("Erase it?")
+        queries.confirm("Erase it?")
 
 
 def test_without_a_terminal_only_the_flag_confirms(monkeypatch):
     monkeypatch.setattr(sys, "stdin", None)
-    asking.confirm("Erase it?", yes=True)
+    queries.confirm("Erase it?", yes=True)
     with pytest.raises(UsageError, match="add --yes"):
-        asking.confirm("Erase it?")
+        queries.confirm("Erase it?")

@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from fleetspec.cli import printing
+from fleetspec.cli import display
 from fleetspec.errors import UsageError
 from tests.support.command import fleetspec
 
@@ -14,28 +14,28 @@ NOON = 1_798_200_000
     ["2026-12-25T12:00:00Z", "2026-12-25 12:00", "2026-12-25T13:00+01:00", " 2026-12-25 12:00 UTC"],
 )
 def test_a_time_is_utc_unless_it_says_otherwise(text):
-    assert printing.parse_moment(text, "--since") == NOON
-    assert printing.moment(NOON) == "2026-12-25T12:00:00Z"
+    assert display.parse_moment(text, "--since") == NOON
+    assert display.moment(NOON) == "2026-12-25T12:00:00Z"
 
 
 @pytest.mark.parametrize("text", ["2h", "2h ago", "120m"])
 def test_a_duration_is_that_long_ago(text):
     before = time.time()
-    assert before <= printing.parse_moment(text, "--since") + 7200 <= time.time()
+    assert before <= display.parse_moment(text, "--since") + 7200 <= time.time()
 
 
 @pytest.mark.parametrize("text", ["01/02/2026", "yesterday", "", "30"])
 def test_an_unclear_time_is_refused(text):
     with pytest.raises(UsageError, match=r"--before: .* is not a time"):
-        printing.parse_moment(text, "--before")
+        display.parse_moment(text, "--before")
 
 
 def test_text_keeps_its_layout_and_joiners_but_cannot_control_the_terminal():
-    assert printing.inert("a\tb\u200d\n\x1b[2J\r\x9b\u202ec") == "a\tb\u200d\n [2J   c"
+    assert display.inert("a\tb\u200d\n\x1b[2J\r\x9b\u202ec") == "a\tb\u200d\n [2J   c"
 
 
 def test_a_table_cell_cannot_move_the_cursor_or_start_a_row(capsys):
-    printing.print_table(("A", "B"), [("x\x1b[2J\ny", "")])
+    display.print_table(("A", "B"), [("x\x1b[2J\ny", "")])
     assert capsys.readouterr().out == "A        B\nx [2J y  -\n"
 
 

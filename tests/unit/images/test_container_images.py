@@ -10,9 +10,9 @@ import pytest
 from fleetspec import images, spec
 from fleetspec.contract import layout
 from fleetspec.errors import FleetspecError, UsageError
-from fleetspec.images import container, unpacking
+from fleetspec.images import container, extraction
 from fleetspec.images import registry as registries
-from fleetspec.images.unpacking import ImageError
+from fleetspec.images.extraction import ImageError
 from fleetspec.spec.oci import Published
 from tests.support import oci
 from tests.support.image_fleets import Fleet, versioned
@@ -275,7 +275,7 @@ def test_an_image_needs_a_command_from_one_side(fleet):
 
 
 def test_an_image_over_the_limit_is_refused_before_it_is_fetched(registry, fleet, monkeypatch):
-    monkeypatch.setattr(unpacking, "MAX_BYTES", 10)
+    monkeypatch.setattr(extraction, "MAX_BYTES", 10)
     assert "make the image smaller" in fleet.uses(registry.app, registry=LOGIN).refusal()
 
 

@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetspec.images import layers, squashfs, unpacking
+from fleetspec.images import extraction, layers, squashfs
 from fleetspec.images.archive import File
-from fleetspec.images.unpacking import ImageError
+from fleetspec.images.extraction import ImageError
 from tests.support.oci import compressed, directory, entry, hard_link, symlink, tar_of
 
 # cap_net_bind_service and cap_dac_override: its bytes are no UTF-8, and hold a line feed.
@@ -150,8 +150,8 @@ def test_a_bad_layer_is_refused(layer, message):
 
 
 def test_limits_count_over_all_layers(monkeypatch):
-    monkeypatch.setattr(unpacking, "MAX_ENTRIES", 3)
-    monkeypatch.setattr(unpacking, "MAX_BYTES", 10)
+    monkeypatch.setattr(extraction, "MAX_ENTRIES", 3)
+    monkeypatch.setattr(extraction, "MAX_BYTES", 10)
     with pytest.raises(ImageError, match="more than 3 files"):
         flattened([entry("a/b")], [entry("c/d")])
     with pytest.raises(ImageError, match="make the image smaller"):
@@ -161,14 +161,14 @@ def test_limits_count_over_all_layers(monkeypatch):
 @pytest.mark.parametrize("how", ["gzip", "zstd"])
 def test_decompression_stops_at_the_limit(tmp_path, how):
     with pytest.raises(ImageError, match="make the image smaller"):
-        unpacking.expand(io.BytesIO(compressed(bytes(2**23), how)), tmp_path / "out", 2**21)
+        extraction.expand(io.BytesIO(compressed(bytes(2**23), how)), tmp_path / "out", 2**21)
     assert (tmp_path / "out").stat().st_size <= 2**21
 
 
 def test_zstd_is_read_across_frames_and_skippable_ones(tmp_path):
     skippable = b"\x50\x2a\x4d\x18\x02\0\0\0.."
     frames = skippable + compressed(b"one ", "zstd") + skippable + compressed(b"two", "zstd")
-    unpacking.expand(io.BytesIO(frames), tmp_path / "out", 2**20)
+    extraction.expand(io.BytesIO(frames), tmp_path / "out", 2**20)
     assert (tmp_path / "out").read_bytes() == b"one two"
 
 

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fleetspec.placement import custody, lockfile
-from fleetspec.placement.custody import Move, Witness
+from fleetspec.placement import lockfile, ownership
 from fleetspec.placement.lock import Lock, format_lock, parse_lock
-from fleetspec.placement.placement import place
+from fleetspec.placement.ownership import HostReport, Move
+from fleetspec.placement.placer import place
 from fleetspec.render.desired import desired_hosts
-from fleetspec.review.review import Revision, review
+from fleetspec.review.comparison import Revision, review
 from tests.support.specs import ARTIFACTS, document, host, image_names, load, run, write
 
 CLERK = "sales/clerk"
@@ -36,7 +36,7 @@ def desired(fleet, placement, coming=None):
 
 def witnesses(fleet, lock):
     return {
-        n: Witness(h.agents, h.config.routes) for n, h in desired(fleet, lock.placement).items()
+        n: HostReport(h.agents, h.config.routes) for n, h in desired(fleet, lock.placement).items()
     }
 
 
@@ -87,7 +87,7 @@ def test_what_is_forgotten_starts_blank_and_is_not_moved():
     fleet = fleet_of(p="lost", q="active")
     for earlier in (before, locked(fleet, before)):
         wanted = locked(fleet, lockfile.forget(earlier, ["p"])).placement
-        assert custody.find(fleet, wanted, {"q": Witness({})}).moves == ()
+        assert ownership.find(fleet, wanted, {"q": HostReport({})}).moves == ()
 
 
 def test_a_silent_source_keeps_its_instance_whether_the_lock_or_a_peer_names_it():
@@ -95,8 +95,8 @@ def test_a_silent_source_keeps_its_instance_whether_the_lock_or_a_peer_names_it(
     before = locked(fleet)
     drained = locked(fleet_of(p="draining", q="active"), before).placement
     edited = before.placement.with_owners({CLERK: "q"})
-    for wanted, heard in ((drained, Witness({})), (edited, witnesses(fleet, before)["q"])):
-        found = custody.find(fleet, wanted, {"q": heard})
+    for wanted, heard in ((drained, HostReport({})), (edited, witnesses(fleet, before)["q"])):
+        found = ownership.find(fleet, wanted, {"q": heard})
         assert (found.moves, found.held.units) == ((Move(CLERK, "p", "q"),), {CLERK: "p"})
 
 
@@ -104,15 +104,15 @@ def test_an_interrupted_move_is_taken_up_where_it_stopped():
     fleet = fleet_of(p="draining", q="active")
     before = locked(fleet_of(p="active"))
     wanted, had = locked(fleet, before).placement, witnesses(fleet, before)["p"].agents
-    ceded, taken = Witness(had, {}, {CLERK: "q"}), Witness({}, {}, {CLERK: "q"})
+    ceded, taken = HostReport(had, {}, {CLERK: "q"}), HostReport({}, {}, {CLERK: "q"})
     for heard, moves in (
-        ({"p": Witness(had), "q": Witness({})}, [Move(CLERK, "p", "q")]),
-        ({"p": ceded, "q": Witness({})}, [Move(CLERK, "p", "q", ceded=True)]),
+        ({"p": HostReport(had), "q": HostReport({})}, [Move(CLERK, "p", "q")]),
+        ({"p": ceded, "q": HostReport({})}, [Move(CLERK, "p", "q", ceded=True)]),
         ({"p": ceded}, [Move(CLERK, "p", "q", ceded=True)]),
         ({"p": ceded, "q": taken}, []),
     ):
-        assert list(custody.find(fleet, wanted, heard).moves) == moves
-    assert custody.find(fleet, wanted, {"p": Witness(had), "q": taken}).contested == {
+        assert list(ownership.find(fleet, wanted, heard).moves) == moves
+    assert ownership.find(fleet, wanted, {"p": HostReport(had), "q": taken}).contested == {
         CLERK: ("p", "q")
     }
 
@@ -123,7 +123,7 @@ def test_an_interrupted_move_is_taken_up_where_it_stopped():
 )
 def test_a_moving_shard_is_not_named_like_an_instance(agent, what):
     fleet, before = fleet_of(agent, p="draining", q="active"), locked(fleet_of(agent, p="active"))
-    found = custody.find(fleet, locked(fleet, before).placement, witnesses(fleet, before))
+    found = ownership.find(fleet, locked(fleet, before).placement, witnesses(fleet, before))
     assert found.moves[0].what == what
 
 

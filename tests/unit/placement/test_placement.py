@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fleetspec.contract.users import SHARDS
 from fleetspec.placement.lock import Lock, format_lock, parse_lock
-from fleetspec.placement.placement import place
+from fleetspec.placement.placer import place
 from fleetspec.placement.waves import waves
 from fleetspec.spec import SpecError
 from tests.support.specs import document, host, load

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from fleetspec.contract import layout
-from fleetspec.placement.placement import place
+from fleetspec.placement.placer import place
 from fleetspec.planning import preflight
 from fleetspec.render.desired import desired_hosts
 from tests.support import specs

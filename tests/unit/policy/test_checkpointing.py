@@ -5,7 +5,7 @@ import hashlib
 
 import pytest
 
-from fleetspec.policy.checkpointing import History, is_due
+from fleetspec.policy.checkpoint_schedule import History, is_due
 
 HOUR, DAY = 3600, 86400
 UPGRADE = 1000 * DAY

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from fleetspec.cli.review_report import as_markdown, as_text
 from fleetspec.contract.risk import TIERS
 from fleetspec.review import risk
-from fleetspec.review.review import Revision, review
+from fleetspec.review.comparison import Revision, review
 from fleetspec.spec.model.policies import RiskPolicy
 from tests.support.command import CHECKOUT
 from tests.support.specs import ARTIFACTS, document, host, image_names, load

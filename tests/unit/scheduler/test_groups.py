@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from fleetspec.contract.groups import Embedding, Pins, Prompts
 from fleetspec.guest import survey, trees
-from fleetspec.placement.placement import place
+from fleetspec.placement.placer import place
 from fleetspec.policy import pins
 from fleetspec.review.changes import compare
 from fleetspec.scheduler.groups.barrier import Barrier

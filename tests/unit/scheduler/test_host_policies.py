@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from fleetspec.contract.host import SuspendPolicy
-from fleetspec.policy import idle, restoring
+from fleetspec.policy import compatibility, idle
 from fleetspec.scheduler.lifecycle.slots import Slots
 from fleetspec.scheduler.vm import api
 
@@ -36,7 +36,7 @@ def test_an_agent_sleeps_at_its_threshold_or_never():
     [("1.12.1", 3 * GIB, True), ("1.14.1", 3 * GIB + 1, False), ("1.14.2", 8 * GIB, True)],
 )
 def test_large_guests_take_full_snapshots_on_releases_that_corrupt_diffs(version, memory, sound):
-    assert restoring.diff_snapshots_are_sound(version, memory) == sound
+    assert compatibility.diff_snapshots_are_sound(version, memory) == sound
 
 
 @pytest.mark.parametrize(

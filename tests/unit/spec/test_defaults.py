@@ -11,10 +11,10 @@ import pytest
 
 from fleetspec import spec
 from fleetspec.contract.host import Retention, SnapshotPolicy
-from fleetspec.placement.placement import place
+from fleetspec.placement.placer import place
 from fleetspec.render.desired import HostState
 from fleetspec.review.changes import compare
-from fleetspec.review.review import Revision, review
+from fleetspec.review.comparison import Revision, review
 from fleetspec.spec.starter import NOTES_AGENT
 from tests.support.command import CHECKOUT
 from tests.support.specs import ARTIFACTS, clerk, desired, document, host, image_names, load

@@ -95,7 +95,7 @@ class Signatures:
         self._waiting += 1
         try:
             async with self._verifying:
-                with self._manager.storage.borrowed() as scratch:
+                with self._manager.storage.temporary_directory() as scratch:
                     (scratch / "signers").write_text(f"approver {signed.key}\n")
                     (scratch / "signature").write_text(signed.signature, errors="replace")
                     command = ["ssh-keygen", "-Y", "verify", "-f", "signers", "-I", "approver"]

@@ -42,7 +42,7 @@ class Reply(Record, frozen=True, kw_only=True):
     body: bytes
 
 
-class Errand(Protocol):
+class AgentCall(Protocol):
     instance: Instance
     attempt: Attempt
     abandoned: bool

@@ -8,7 +8,7 @@ import math
 import time
 
 from fleetspec.contract.actions import UNDECIDED, UNSENT, Action
-from fleetspec.scheduler.actions import announcements, book, reviewing
+from fleetspec.scheduler.actions import announcements, book, reviews
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.system.errors import OperationError
@@ -118,9 +118,7 @@ def follow_up(manager: InstanceManager, action: Action) -> None:
     if instance := book.instance_of(manager, action):
         rolls_back = action.state == "rolling_back"
         manager.tasks.spawn(
-            reviewing.roll_back(manager, instance, action)
-            if rolls_back
-            else rouse(manager, instance)
+            reviews.roll_back(manager, instance, action) if rolls_back else rouse(manager, instance)
         )
 
 

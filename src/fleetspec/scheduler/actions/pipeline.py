@@ -14,8 +14,8 @@ import msgspec
 from fleetspec.contract.actions import UNSENT, Action, Intent, State
 from fleetspec.contract.risk import RiskPolicy, Tier, TierName
 from fleetspec.policy import intents, risk, sameness
-from fleetspec.scheduler.actions import book, guarding, payloads, repeats, reviewing
-from fleetspec.scheduler.actions.errand import Denied, Errand, Interrupted, Reply
+from fleetspec.scheduler.actions import book, payloads, repeats, reviews, tier_checkpoints
+from fleetspec.scheduler.actions.errand import AgentCall, Denied, Interrupted, Reply
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.system import failpoints
@@ -39,7 +39,7 @@ class Send(Protocol):
 
 
 async def perform(
-    manager: InstanceManager, errand: Errand, intent: Intent, send: Send, key: str | None = None
+    manager: InstanceManager, errand: AgentCall, intent: Intent, send: Send, key: str | None = None
 ) -> Reply | None:
     """Return a recorded reply, or None if `send` has passed one on."""
     action = await clear(manager, errand, intent, key)
@@ -48,7 +48,7 @@ async def perform(
         return None
     if released := await release(manager, errand, action, intent):
         await _send(manager, errand.instance, released, send)
-    action = await reviewing.conclude(manager, errand, action.id)
+    action = await reviews.conclude(manager, errand, action.id)
     if released and action.state == "done":
         return None
     if action.state == "done" and action.sent is None and action.repeats:
@@ -57,7 +57,7 @@ async def perform(
 
 
 async def clear(
-    manager: InstanceManager, errand: Errand, intent: Intent, key: str | None = None
+    manager: InstanceManager, errand: AgentCall, intent: Intent, key: str | None = None
 ) -> Action | TierName:
     """Return the call's row in the ledger, adding it if new. A plain call gets only its tier."""
     row, attempt = errand.instance.row, errand.attempt
@@ -95,7 +95,7 @@ async def clear(
 
 
 async def release(
-    manager: InstanceManager, errand: Errand, action: Action, intent: Intent
+    manager: InstanceManager, errand: AgentCall, action: Action, intent: Intent
 ) -> Action | None:
     """Wait for approval, and record the dispatch. Return None if the action must not be sent."""
     while (now := manager.ledger.get(action.id)) and now.state == "pending":
@@ -105,7 +105,7 @@ async def release(
     await errand.until_asked(coherent=now.tier != "low")
     if (now := await _checkpoint_again(manager, errand, now)) is None:
         return None
-    while now.is_witnessed and not await _replicated(manager, errand.instance, now):
+    while now.is_replicated and not await _replicated(manager, errand.instance, now):
         await asyncio.sleep(_REPLICATION_PAUSE)
         if (now := manager.ledger.get(action.id)) is None or now.state != "approved":
             return None
@@ -150,14 +150,14 @@ async def examine(size: int, work: Callable[[], _Result]) -> _Result:
 
 
 async def _checkpoint_again(
-    manager: InstanceManager, errand: Errand, action: Action
+    manager: InstanceManager, errand: AgentCall, action: Action
 ) -> Action | None:
     """A review must not see, or undo, what the agent did while it waited for an approval."""
     tier = _policy(manager, errand.instance).tiers.get(action.tier, Tier())
     if action.approvers is None or tier.review is None or tier.checkpoint == "none":
         return action
     try:
-        saved = await guarding.checkpoint(manager, errand.instance, tier.checkpoint)
+        saved = await tier_checkpoints.checkpoint(manager, errand.instance, tier.checkpoint)
     except (OperationError, OSError) as error:
         detail = f"it could not be saved first: {describe(error)}"
         await book.move(manager, action, ["approved"], "failed", detail)
@@ -191,7 +191,7 @@ def _policy(manager: InstanceManager, instance: Instance) -> RiskPolicy:
 
 
 async def _open(
-    manager: InstanceManager, errand: Errand, action: Action, intent: Intent, tier: Tier
+    manager: InstanceManager, errand: AgentCall, action: Action, intent: Intent, tier: Tier
 ) -> Action:
     def changed(**changes: object) -> Action:
         return msgspec.structs.replace(action, **changes)
@@ -216,7 +216,7 @@ async def _open(
     try:
         manager.require_space("an action", manager.reserve() // 2)
         if tier.checkpoint != "none":
-            saved = await guarding.checkpoint(manager, errand.instance, tier.checkpoint)
+            saved = await tier_checkpoints.checkpoint(manager, errand.instance, tier.checkpoint)
             detail = f"after checkpoint {saved}"
             action = changed(checkpoint=saved, frozen_at=errand.instance.frozen_at, detail=detail)
         await payloads.save(manager, errand.instance, action.id, intent)
@@ -264,7 +264,7 @@ def _still_holds(
 
 
 async def _send(manager: InstanceManager, instance: Instance, action: Action, send: Send) -> None:
-    reviewed = reviewing.rules(manager, instance, action) is not None
+    reviewed = reviews.rules(manager, instance, action) is not None
     try:
         reply = await send(action.key or action.id, withhold=reviewed)
     except Denied as error:
@@ -288,16 +288,16 @@ async def finish(
             await payloads.save(manager, instance, action.id, reply)
     except (OperationError, OSError) as error:
         detail = f"its reply was not kept: {describe(error)}"
-    reviewed = reviewing.rules(manager, instance, action) is not None
+    reviewed = reviews.rules(manager, instance, action) is not None
     state: State = "executed" if reviewed else "done"
     ended = await book.move(manager, action, ["dispatching"], state, detail)
     failpoints.reach("action.finished")
-    if ended and ended.is_witnessed and manager.hooks.backup:
+    if ended and ended.is_replicated and manager.hooks.backup:
         manager.tasks.spawn(manager.hooks.backup.replicate(instance, ended))
 
 
 async def _send_plainly(
-    manager: InstanceManager, errand: Errand, intent: Intent, tier: TierName, send: Send
+    manager: InstanceManager, errand: AgentCall, intent: Intent, tier: TierName, send: Send
 ) -> None:
     if errand.attempt.offset is not None:
         raise Denied("reply_lost", "the rest of the reply is lost")

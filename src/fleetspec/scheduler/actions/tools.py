@@ -9,8 +9,8 @@ from fleetspec.contract.actions import Action, Intent
 from fleetspec.contract.record import Record
 from fleetspec.contract.wire import Head
 from fleetspec.policy import intents
-from fleetspec.scheduler.actions import book, payloads, pipeline, repeats, reviewing
-from fleetspec.scheduler.actions.errand import ABANDONED, Denied, Errand, Reply
+from fleetspec.scheduler.actions import book, payloads, pipeline, repeats, reviews
+from fleetspec.scheduler.actions.errand import ABANDONED, AgentCall, Denied, Reply
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 
 _MOST_RECALLED = 200
@@ -31,7 +31,7 @@ class _End(Record, frozen=True, kw_only=True):
     result: msgspec.Raw = msgspec.Raw(b"null")
 
 
-async def answer(manager: InstanceManager, errand: Errand, route: str, body: bytes) -> Reply:
+async def answer(manager: InstanceManager, errand: AgentCall, route: str, body: bytes) -> Reply:
     try:
         match errand.attempt.method, route:
             case "POST", "/begin":
@@ -47,7 +47,7 @@ async def answer(manager: InstanceManager, errand: Errand, route: str, body: byt
     return Reply(head=_JSON, body=msgspec.json.encode(said))
 
 
-async def _begin(manager: InstanceManager, errand: Errand, asked: _Begin) -> dict[str, object]:
+async def _begin(manager: InstanceManager, errand: AgentCall, asked: _Begin) -> dict[str, object]:
     instance, given = errand.instance, bytes(asked.arguments)
     if instance.row.sandboxed or instance.row.reason == "drill":
         return {"run": True}  # A sandbox reaches nothing, and exists to be tried out.
@@ -71,7 +71,7 @@ async def _begin(manager: InstanceManager, errand: Errand, asked: _Begin) -> dic
 
 
 async def _replayed(
-    manager: InstanceManager, errand: Errand, intent: Intent, key: str
+    manager: InstanceManager, errand: AgentCall, intent: Intent, key: str
 ) -> Action | None:
     """Find the action that an earlier process began for this call of a saved conversation."""
     row = errand.instance.row
@@ -81,27 +81,27 @@ async def _replayed(
         ran = earlier.sent and earlier.state != "failed" and earlier.call != errand.attempt.id
         if ours and ran and not manager.ledger.is_undone(earlier, earlier.sent):
             await book.lose_track(manager, earlier, "its agent started again before it had ended")
-            return await reviewing.conclude(manager, errand, earlier.id)
+            return await reviews.conclude(manager, errand, earlier.id)
     return None
 
 
-def _recorded(manager: InstanceManager, errand: Errand, action: Action) -> dict[str, object]:
+def _recorded(manager: InstanceManager, errand: AgentCall, action: Action) -> dict[str, object]:
     result = pipeline.outcome(manager, errand.instance, action).body
     return {"run": False, "id": action.id, "result": msgspec.Raw(result)}
 
 
-async def _end(manager: InstanceManager, errand: Errand, told: _End) -> dict[str, object]:
+async def _end(manager: InstanceManager, errand: AgentCall, told: _End) -> dict[str, object]:
     action, instance = manager.ledger.get(told.id), errand.instance
     # A fork ends the tool that its parent had begun.
     if action and action.in_guest and action.instance_id == instance.row.id:
         if action.state == "dispatching":
             result = bytes(told.result) if len(told.result) <= payloads.MAX_REPLY_BYTES else b"null"
             await pipeline.finish(manager, instance, action, Reply(head=_JSON, body=result))
-        await reviewing.conclude(manager, errand, action.id)
+        await reviews.conclude(manager, errand, action.id)
     return {}
 
 
-def _undone(manager: InstanceManager, errand: Errand) -> list[dict[str, object]]:
+def _undone(manager: InstanceManager, errand: AgentCall) -> list[dict[str, object]]:
     instance, found = errand.instance, []
     for action in reversed(manager.ledger.latest(instance.row.id, _MOST_RECALLED)):
         happened = action.sent and action.state != "failed"

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from fleetspec.contract.host import fingerprint
-from fleetspec.scheduler.backup import forsaken, records
+from fleetspec.scheduler.backup import abandoned, records
 from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.migration import exports
@@ -28,7 +28,7 @@ _UNNAMED = "a bucket"
 class Erasures:
     def __init__(self, manager: InstanceManager) -> None:
         self._manager, self._root = manager, manager.storage.root / "buckets"
-        self.origins: dict[str, forsaken.Origin] = {}  # of the records that have been read
+        self.origins: dict[str, abandoned.Origin] = {}  # of the records that have been read
 
     def remember(self, bucket: Bucket) -> None:
         """Record a bucket's address, before any backup is written to it."""
@@ -59,7 +59,7 @@ class Erasures:
                 await records.erase(bucket, path.name, int(path.read_bytes()))
                 path.unlink()
         if markers := _read(directory.glob(f"{_NAMED}{'?' * 16}")):
-            await forsaken.erase_earlier(
+            await abandoned.erase_earlier(
                 manager, bucket, lambda name: markers.get(_marker(name), 0), self.origins
             )
             # A later erasure of the same name may have replaced a file meanwhile.

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import msgspec
 
 from fleetspec.contract.actions import Action
-from fleetspec.contract.host import Record, fingerprint
+from fleetspec.contract.host import fingerprint
+from fleetspec.contract.record import Record
 from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.snapshots import frames
 from fleetspec.scheduler.state.rows import InstanceRow

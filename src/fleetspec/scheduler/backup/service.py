@@ -11,14 +11,14 @@ import msgspec
 
 from fleetspec.contract.actions import Action
 from fleetspec.contract.control import Erased
-from fleetspec.contract.host import Record
+from fleetspec.contract.record import Record
 from fleetspec.contract.transit import POLL_SECONDS, BackupStatus
-from fleetspec.scheduler.backup import forsaken, records, uploads
+from fleetspec.scheduler.backup import abandoned, records, uploads
 from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.backup.collector import Collector
 from fleetspec.scheduler.backup.erasures import Erasures
+from fleetspec.scheduler.backup.membership import Membership
 from fleetspec.scheduler.backup.records import Contents
-from fleetspec.scheduler.backup.standing import Membership
 from fleetspec.scheduler.lifecycle import garbage
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
@@ -57,7 +57,7 @@ class Backup:
         self._tried = 0.0
         self.is_wanted = False  # A round is wanted before `every` is up.
         self.busy = asyncio.Lock()
-        self.standing = Membership(manager)
+        self.membership = Membership(manager)
         manager.hooks.backup = self
         manager.hooks.reload.append(self.following)
         with self.following(manager.release):
@@ -106,7 +106,7 @@ class Backup:
     async def ask_standing(self) -> None:
         with contextlib.suppress(OperationError):  # the next round reports it
             if self._bucket:
-                await self.standing.ask(self._bucket)
+                await self.membership.ask(self._bucket)
 
     async def watch_forever(self) -> None:
         while True:
@@ -132,7 +132,7 @@ class Backup:
             try:
                 bucket = await self.bucket()
                 progress = msgspec.structs.replace(self._progress, began=began)
-                await self.standing.ask(bucket)
+                await self.membership.ask(bucket)
                 manager.registry.require_membership()
                 await self._erasures.finish(bucket)
                 await uploads.Round(manager, bucket, self._collector).run()
@@ -162,7 +162,7 @@ class Backup:
         keys = instance.vault().key, exports.wrapped_key(instance)
         await records.change(bucket, manager.release.host.host, row, keys, edit)
         # A recovery declares the loss and then reads the records, so one side sees the other.
-        await self.standing.ask(bucket)
+        await self.membership.ask(bucket)
         manager.registry.require_membership()
 
     async def before_erase(self, row: InstanceRow) -> None:
@@ -185,7 +185,7 @@ class Backup:
         try:
             if self._bucket:
                 self._manager.registry.require_membership()
-                erased = await forsaken.erase_named(self._manager, self._bucket, name)
+                erased = await abandoned.erase_named(self._manager, self._bucket, name)
         except OperationError as error:
             erased = Erased(names=(), unreached=(f"any given-up backup of it ({error})",))
         earlier = self._erasures.unreached(self._bucket)

@@ -10,7 +10,8 @@ import msgspec
 
 from fleetspec.contract.actions import UNSENT
 from fleetspec.contract.control import FOR_BACKUP
-from fleetspec.contract.host import Record, fingerprint
+from fleetspec.contract.host import fingerprint
+from fleetspec.contract.record import Record
 from fleetspec.scheduler.backup import collector, records, salvage
 from fleetspec.scheduler.backup.bucket import PART_BYTES, Bucket
 from fleetspec.scheduler.backup.records import BLOBS, RECORDS, USES, Contents
@@ -149,7 +150,7 @@ class Round:
         if not sources.keys() <= self._needed:
             await collector.claim(self._bucket, self._name, set(sources))
         for name in sources.keys() - self._blobs:
-            with self._manager.storage.borrowed() as scratch:
+            with self._manager.storage.temporary_directory() as scratch:
                 await asyncio.to_thread(blobs.seal, *sources[name], scratch / name)
                 await self._bucket.upload(f"{BLOBS}/{name}", scratch / name)
             self._blobs.add(name)

@@ -38,7 +38,7 @@ def routes(manager: InstanceManager) -> list[web.RouteDef]:
     """These routes copy a host's records of cost to another host."""
 
     async def send(request: web.Request) -> web.StreamResponse:
-        with manager.storage.borrowed() as scratch:
+        with manager.storage.temporary_directory() as scratch:
             path = await export(manager, request.query.get("name", ""), scratch)
             return await downloads.send(request, path)
 
@@ -47,7 +47,7 @@ def routes(manager: InstanceManager) -> list[web.RouteDef]:
         manager.require_space(
             "another host's records", manager.reserve() + (request.content_length or 0)
         )
-        with manager.storage.borrowed() as scratch:
+        with manager.storage.temporary_directory() as scratch:
             await files.receive(scratch / "meter.db", request.content.iter_any())
             await manager.metering.meter.keep_copy(name, scratch / "meter.db")
         return web.Response(body=b"{}")

@@ -34,7 +34,7 @@ from fleetspec.scheduler.system.errors import OperationError, harmless
 if TYPE_CHECKING:
     from fleetspec.scheduler.actions.approvers import Signatures
     from fleetspec.scheduler.backup.service import Backup
-    from fleetspec.scheduler.control.migration_calls import TransitCalls
+    from fleetspec.scheduler.control.migration_calls import MigrationCalls
     from fleetspec.scheduler.groups.cuts import Cuts
     from fleetspec.scheduler.migration.source import Departures
 
@@ -60,10 +60,10 @@ class Calls:
         return call
 
     @functools.cached_property
-    def _transit(self) -> TransitCalls:
-        from fleetspec.scheduler.control.migration_calls import TransitCalls
+    def _transit(self) -> MigrationCalls:
+        from fleetspec.scheduler.control.migration_calls import MigrationCalls
 
-        return TransitCalls(self._manager, self._load())
+        return MigrationCalls(self._manager, self._load())
 
     @property
     def _departures(self) -> Departures:
@@ -86,7 +86,7 @@ class Calls:
 
     async def reload(self, _: control.Nothing) -> control.Health:
         if "_transit" in vars(self):
-            await self._departures.let_go()  # Any migration lock is an earlier apply's.
+            await self._departures.unlock()  # Any migration lock is an earlier apply's.
         await reload.reload(self._manager, self._current)
         return reports.health(self._manager, self._runtime)
 
@@ -217,7 +217,7 @@ class Calls:
     async def cut(self, step: control.CutStep) -> control.CutProgress:
         session = await self._cuts.advance(step)
         return control.CutProgress(
-            reached=session.gates.reached,
+            reached=session.barrier.reached,
             done=session.ended,
             checkpoints=tuple(map(snapshot_info, session.checkpoints)),
             restored=tuple(self._restored(*done) for done in session.restored),
@@ -273,19 +273,19 @@ class Calls:
         return await drills.drill(self._manager, await self._find(target.instance), target.snapshot)
 
     async def approver(self, signed: actions.Signed) -> list[actions.Shown]:
-        from fleetspec.scheduler.actions import deciding
+        from fleetspec.scheduler.actions import decisions
 
-        return await deciding.hear(self._manager, *await self._signatures.open(signed))
+        return await decisions.hear(self._manager, *await self._signatures.open(signed))
 
     async def resolve(self, resolution: actions.Resolution) -> actions.Shown:
-        from fleetspec.scheduler.actions import deciding
+        from fleetspec.scheduler.actions import decisions
 
-        return await deciding.resolve(self._manager, resolution)
+        return await decisions.resolve(self._manager, resolution)
 
     async def actions(self, query: actions.Query) -> list[actions.Shown]:
-        from fleetspec.scheduler.actions import deciding
+        from fleetspec.scheduler.actions import decisions
 
-        return deciding.search(self._manager, query)
+        return decisions.search(self._manager, query)
 
     def _restored(self, instance: Instance, snapshot: str, undo: str | None) -> control.Restored:
         info = reports.instance(self._manager, instance.row)

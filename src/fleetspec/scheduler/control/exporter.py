@@ -15,7 +15,7 @@ from fleetspec.contract.control import HostStatus, State
 from fleetspec.scheduler.control import reports
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.system import metrics
-from fleetspec.scheduler.system.ports import Door
+from fleetspec.scheduler.system.ports import Listener
 from fleetspec.scheduler.system.release import Release
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -39,9 +39,9 @@ class Exporter:
         self._gauges.register(self)
         ProcessCollector(registry=self._gauges)
 
-    def doors(self, release: Release) -> list[Door]:
+    def listeners(self, release: Release) -> list[Listener]:
         config = release.host.metrics
-        return [Door("metrics", config.address, config.port, self._welcome)] if config else []
+        return [Listener("metrics", config.address, config.port, self._welcome)] if config else []
 
     def collect(self) -> Iterator[Metric]:
         manager = self._manager

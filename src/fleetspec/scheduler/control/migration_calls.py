@@ -7,7 +7,7 @@ from aiohttp import web
 
 from fleetspec.contract import transit
 from fleetspec.contract.control import Erased, Nothing, Target
-from fleetspec.scheduler.backup import forsaken, recovering, standing
+from fleetspec.scheduler.backup import abandoned, host_recovery, membership
 from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.backup.service import Backup
 from fleetspec.scheduler.control import downloads
@@ -19,14 +19,14 @@ from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.scheduler.telemetry import audit
 
 
-class TransitCalls:
+class MigrationCalls:
     def __init__(self, manager: InstanceManager, backup: Backup) -> None:
         self._manager, self._backup = manager, backup
         self.departures = source.Departures(manager)
 
     async def depart(self, departure: transit.Departure) -> list[str]:
         self._manager.registry.require_membership()
-        work = self.departures.hold if departure.final else self.departures.prepare
+        work = self.departures.lock if departure.final else self.departures.prepare
         return await work(departure.unit)
 
     async def pack(self, landing: transit.Landing) -> list[transit.Shipment]:
@@ -41,7 +41,9 @@ class TransitCalls:
 
     async def receive_cargo(self, request: web.Request) -> web.StreamResponse:
         names = (request.query[name] for name in ("unit", "instance", "item"))
-        await files.receive(destination.place_of(self._manager, *names), request.content.iter_any())
+        await files.receive(
+            destination.incoming_path(self._manager, *names), request.content.iter_any()
+        )
         return web.Response(body=b"{}")
 
     async def land(self, landing: transit.Landing) -> Nothing:
@@ -49,7 +51,7 @@ class TransitCalls:
         return Nothing()
 
     async def cede(self, cession: transit.Cession) -> Nothing:
-        await self.departures.cede(cession.unit, cession.to)
+        await self.departures.transfer(cession.unit, cession.to)
         return Nothing()
 
     async def take(self, request: transit.Unit) -> Nothing:
@@ -57,7 +59,7 @@ class TransitCalls:
         return Nothing()
 
     async def let_go(self, request: transit.Unit) -> Nothing:
-        await self.departures.let_go(request.unit)
+        await self.departures.unlock(request.unit)
         return Nothing()
 
     async def settle(self, _: Nothing) -> Nothing:
@@ -95,23 +97,25 @@ class TransitCalls:
 
     async def given_up(self, _: Nothing) -> list[transit.GivenUp]:
         async with self._backup.busy:
-            return await forsaken.find(self._manager, await self._bucket_as_member())
+            return await abandoned.find(self._manager, await self._bucket_as_member())
 
     async def prune_backups(self, pruning: transit.Pruning) -> list[transit.GivenUp]:
         async with self._backup.busy:
-            return await forsaken.erase(self._manager, await self._bucket_as_member(), pruning.ids)
+            return await abandoned.erase(self._manager, await self._bucket_as_member(), pruning.ids)
 
     async def fence(self, loss: transit.Loss) -> Nothing:
         async with self._manager.audit.operation(None, "fence") as entry:
             entry.detail = f"{loss.host} is declared lost"
-            await standing.declare_lost(await self._backup.bucket(), loss.host)
+            await membership.declare_lost(await self._backup.bucket(), loss.host)
         return Nothing()
 
     async def recover(self, recovery: transit.Recovery) -> list[transit.Recovered]:
         # A backup round during the recovery would give up the blobs that it has claimed.
         async with self._backup.busy, self._manager.audit.operation(None, "recover") as entry:
             await self._backup.finish_erasures()  # so that nothing erased comes back
-            found = await recovering.recover(self._manager, await self._backup.bucket(), recovery)
+            found = await host_recovery.recover(
+                self._manager, await self._backup.bucket(), recovery
+            )
             entry.detail = f"{sum(not each.failure for each in found)} from {recovery.host}"
         return found
 
@@ -129,14 +133,14 @@ class TransitCalls:
             for row in manager.database.instances() if is_lost else ():
                 # A recovery that failed halfway may have taken its record.
                 async with manager.lock(manager.registry.load(row)) as instance:
-                    await instance.commit(tenure=destination.next_tenure(row.tenure))
-            self._backup.standing.vouch()
+                    await instance.commit(tenure=destination.next_epoch(row.tenure))
+            self._backup.membership.vouch()
         return Nothing()
 
     async def _bucket_as_member(self) -> Bucket:
         """A host that was declared lost is wrong about what it owns."""
         bucket = await self._backup.bucket()
-        await self._backup.standing.ask(bucket)
+        await self._backup.membership.ask(bucket)
         self._manager.registry.require_membership()
         return bucket
 

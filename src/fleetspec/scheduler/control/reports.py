@@ -148,7 +148,7 @@ def status(manager: InstanceManager, runtime: str) -> HostStatus:
     problems += map(scrubber.shared_problem, manager.digests.damaged())
     problems += displacement.problems(manager)
     problems += manager.tasks.problems()
-    if storage.footprints.exists():
+    if storage.store_inventory.exists():
         from fleetspec.scheduler.groups import store_inventory
 
         if unerased := len(store_inventory.unerased(manager)):

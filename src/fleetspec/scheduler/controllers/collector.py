@@ -18,7 +18,7 @@ from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.state.agenda import NEVER, NEXT_ROUND, Agenda
 from fleetspec.scheduler.state.rows import InstanceRow
-from fleetspec.scheduler.system import applying
+from fleetspec.scheduler.system import apply_lock
 from fleetspec.scheduler.system.errors import logged
 
 log = logging.getLogger(__name__)
@@ -96,7 +96,7 @@ def collect_shared(manager: InstanceManager) -> None:
             # An unreadable record raises, because its artifacts are then unknown.
             template = templates.read(directory)
             needed |= {template.firecracker, template.guest, template.image}
-    if applying.holder() is not None:
+    if apply_lock.holder() is not None:
         return  # `apply` pushes artifacts before any release names them.
     needed.update(_named_by_releases())
     # This process imports packages late, from artifacts that no release may name any more.

@@ -5,8 +5,8 @@ import time
 
 import msgspec
 
-from fleetspec.contract.host import Record
-from fleetspec.policy import checkpointing
+from fleetspec.contract.record import Record
+from fleetspec.policy import checkpoint_schedule
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.system import files
 
@@ -39,7 +39,7 @@ def record_adoptions(manager: InstanceManager) -> dict[tuple[str, str], float]:
 
 def shortage(manager: InstanceManager, tenant: str) -> str | None:
     """Say why the tenant's default checkpoints are paused, if they are."""
-    why = checkpointing.shortage(
+    why = checkpoint_schedule.shortage(
         manager.database.counts.stored_bytes[tenant],
         manager.registry.tenant(tenant).budget.storage,
         manager.storage.free_and_total()[0],

@@ -5,7 +5,7 @@ import time
 
 from fleetspec.contract import guest
 from fleetspec.contract.host import SuspendPolicy
-from fleetspec.policy import idle, restoring
+from fleetspec.policy import compatibility, idle
 from fleetspec.scheduler.lifecycle import activity, handshake, sleep, usage
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
@@ -90,12 +90,12 @@ class IdleMonitor:
         return idle.while_waiting(policy) if self._instance.awaited else policy
 
     async def _correct_clock(self, read: float, asked: float) -> None:
-        manager, vm, margin = self._manager, self._vm, restoring.CLOCK_TOLERANCE / 2
+        manager, vm, margin = self._manager, self._vm, compatibility.CLOCK_TOLERANCE / 2
         before, vm.guest_time = vm.guest_time, read
         if self._instance.is_locked or asked - margin <= read <= time.time() + margin:
             return
         async with manager.lock(self._instance) as locked:
             await vm.link.call(guest.CLOCK, guest.Clock(now=time.time()), _ANSWER_SECONDS)
             vm.guest_time = None
-            if restoring.ran_backwards(before if before is not None else asked, read):
+            if compatibility.ran_backwards(before if before is not None else asked, read):
                 await handshake.report_clock(manager, locked, "wall clock", asked - read)

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 import msgspec
 
 from fleetspec.contract import guest
-from fleetspec.contract.host import AgentConfig, Record
+from fleetspec.contract.host import AgentConfig
+from fleetspec.contract.record import Record
 from fleetspec.policy import cron
 from fleetspec.scheduler.lifecycle import agent_output, old_supervisors
 from fleetspec.scheduler.lifecycle.instance import Instance

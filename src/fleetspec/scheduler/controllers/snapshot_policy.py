@@ -6,7 +6,7 @@ import math
 import time
 
 from fleetspec.contract.host import DrillPolicy, SnapshotPolicy
-from fleetspec.policy import checkpointing, lifetimes
+from fleetspec.policy import checkpoint_schedule, lifetimes
 from fleetspec.policy.retention import UNDO_SECONDS, to_prune
 from fleetspec.scheduler.controllers import default_policy, scheduled_checkpoints
 from fleetspec.scheduler.lifecycle import checkpoints, retention
@@ -89,8 +89,8 @@ class Follower:
             if every is None or row.owes_restore:
                 return False
             times = (row.created, row.since, row.checkpointed)
-            history = checkpointing.History(row.id, row.state, *times)
-            return checkpointing.is_due(history, every, now, adopted)
+            history = checkpoint_schedule.History(row.id, row.state, *times)
+            return checkpoint_schedule.is_due(history, every, now, adopted)
 
         if not (every and is_due(row, NEVER)):
             return NEVER

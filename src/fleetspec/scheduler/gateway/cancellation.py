@@ -9,7 +9,7 @@ import msgspec
 from fleetspec.contract.actions import UNSENT, Action, Intent
 from fleetspec.contract.record import Record
 from fleetspec.scheduler.actions import book, payloads
-from fleetspec.scheduler.actions.errand import Denied, Errand
+from fleetspec.scheduler.actions.errand import AgentCall, Denied
 from fleetspec.scheduler.gateway import mcp
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 
@@ -36,7 +36,7 @@ class Cancellations:
         # The request of each action, so that its payload is read only once.
         self._requests: OrderedDict[str, str] = OrderedDict()
 
-    def why(self, call: Errand, intent: Intent) -> str | None:
+    def why(self, call: AgentCall, intent: Intent) -> str | None:
         """Return a reason if this request was cancelled."""
         if intent.kind != "mcp" or (number := mcp.request_id(intent.body)) is None:
             return None
@@ -44,7 +44,7 @@ class Cancellations:
         # A later request may use the same id.
         return _WHY if cancelled is not None and call.attempt.began <= cancelled else None
 
-    async def withdraw_named(self, call: Errand, intent: Intent) -> None:
+    async def withdraw_named(self, call: AgentCall, intent: Intent) -> None:
         """Raise Denied for a cancelled request. A cancellation withdraws what it names."""
         if self.why(call, intent):
             raise Denied("not_run", _WHY)
@@ -55,7 +55,7 @@ class Cancellations:
                 if action.state in UNSENT and self._request_of(call, action) == name:
                     await book.move(self._manager, action, UNSENT, "withdrawn", _WHY)
 
-    def _request_of(self, call: Errand, action: Action) -> str:
+    def _request_of(self, call: AgentCall, action: Action) -> str:
         if action.id not in self._requests:
             intent, name = payloads.load(self._manager, call.instance, action.id, Intent), ""
             if intent and intent.kind == "mcp":
@@ -72,7 +72,7 @@ def _cancelled_id(body: bytes) -> str | int | None:
     return message.params.request if message.method == "notifications/cancelled" else None
 
 
-def _name(call: Errand, intent: Intent, number: str | int | None) -> str:
+def _name(call: AgentCall, intent: Intent, number: str | int | None) -> str:
     """The name is a digest, since the guest chooses how long an id is."""
     session = dict(intent.headers).get(mcp.SESSION)
     parts = (call.instance.row.id, intent.service, session, str(number))

@@ -21,7 +21,7 @@ _LOCK_SECONDS = 120
 
 @dataclass
 class Session:
-    gates: Barrier
+    barrier: Barrier
     ended: bool = False
     checkpoints: list[Manifest] = field(default_factory=list)
     restored: list[tuple[Instance, str, str | None]] = field(default_factory=list)
@@ -35,7 +35,7 @@ class Cuts:
     async def advance(self, step: CutStep) -> Session:
         """Let the members pass the steps that all hosts have reached, and wait for the next."""
         session = self._sessions.get(step.cut.id) or self._begin(step)
-        barrier, loop = session.gates, asyncio.get_running_loop()
+        barrier, loop = session.barrier, asyncio.get_running_loop()
         barrier.open(step.passed)
         deadline = loop.time() + min(_POLL_SECONDS, step.lease / 4)
         while not session.ended and loop.time() < deadline:
@@ -48,7 +48,7 @@ class Cuts:
 
     def abandon(self, cut: Cut) -> None:
         if session := self._sessions.get(cut.id):
-            session.gates.fail(OperationError("conflict", "the cut was given up"))
+            session.barrier.fail(OperationError("conflict", "the cut was given up"))
 
     def _begin(self, step: CutStep) -> Session:
         if step.passed:
@@ -70,10 +70,10 @@ class Cuts:
                 parts = (self._take_part(step, session, n, each) for n, each in enumerate(members))
                 await asyncio.gather(*parts)
         except OperationError as error:
-            session.gates.fail(error)
+            session.barrier.fail(error)
         finally:
             session.ended = True
-            session.gates.announce()
+            session.barrier.announce()
             forget = self._sessions.pop
             asyncio.get_running_loop().call_later(_LONGEST_LEASE, forget, step.cut.id)
 
@@ -98,7 +98,7 @@ class Cuts:
     async def _take_part(
         self, step: CutStep, session: Session, number: int, member: LockedInstance
     ) -> None:
-        manager, participant = self._manager, Member(step.cut, session.gates, number)
+        manager, participant = self._manager, Member(step.cut, session.barrier, number)
         try:
             if step.restore is None:
                 saved = await checkpoints.create(
@@ -119,7 +119,7 @@ class Cuts:
         except Exception as error:
             text, name = describe(error), member.row.name
             code = error.code if isinstance(error, OperationError) else "failed"
-            session.gates.fail(OperationError(code, text if name in text else f"{name}: {text}"))
+            session.barrier.fail(OperationError(code, text if name in text else f"{name}: {text}"))
 
 
 def _checkpoint_of(manager: InstanceManager, member: Instance, cut: str) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from fleetspec.contract.host import Record
+from fleetspec.contract.record import Record
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.stores import locations, naming
@@ -60,7 +60,7 @@ async def write_tombstone(manager: InstanceManager, instance_id: str) -> None:
     """Mark the instance's data for erasure, which is retried from the time its row is gone."""
     with contextlib.suppress(FileNotFoundError):
         _path(manager, instance_id, _LIVE).rename(_path(manager, instance_id, _TOMBSTONE))
-        await asyncio.to_thread(files.sync, manager.storage.footprints)
+        await asyncio.to_thread(files.sync, manager.storage.store_inventory)
 
 
 async def erase(manager: InstanceManager, instance_id: str) -> list[str]:
@@ -91,7 +91,7 @@ async def erase(manager: InstanceManager, instance_id: str) -> list[str]:
 
 def unerased(manager: InstanceManager) -> list[str]:
     """Return the ids of erased instances whose data may still be in a store."""
-    marked = (path.stem for path in manager.storage.footprints.glob(f"*{_TOMBSTONE}"))
+    marked = (path.stem for path in manager.storage.store_inventory.glob(f"*{_TOMBSTONE}"))
     return [name for name in marked if manager.database.instance(name) is None]
 
 
@@ -122,7 +122,7 @@ def _as_declared_now(manager: InstanceManager, inventory: _Inventory, store: Sto
 
 
 def _path(manager: InstanceManager, instance_id: str, suffix: str) -> Path:
-    return manager.storage.footprints / f"{instance_id}{suffix}"
+    return manager.storage.store_inventory / f"{instance_id}{suffix}"
 
 
 def _read(path: Path) -> _Inventory | None:

@@ -159,5 +159,5 @@ def _restorable(agent: Agent, row: InstanceRow, then: Layers | None) -> list[Sto
 async def _unsealed(
     manager: InstanceManager, instance: Instance, manifest: Manifest
 ) -> AsyncIterator[dict[str, Path]]:
-    with manager.storage.borrowed() as scratch:
+    with manager.storage.temporary_directory() as scratch:
         yield await asyncio.to_thread(store_capture.unseal, instance.vault(), manifest, scratch)

@@ -21,7 +21,7 @@ from fleetspec.scheduler.ingress.throttle import Throttle
 from fleetspec.scheduler.relay.forwarding import Exchange, Interrupted
 from fleetspec.scheduler.system import logs, metrics
 from fleetspec.scheduler.system.errors import OperationError
-from fleetspec.scheduler.system.ports import Door
+from fleetspec.scheduler.system.ports import Listener
 from fleetspec.scheduler.system.release import Release
 
 log = logging.getLogger(__name__)
@@ -77,12 +77,14 @@ class Ingress:
         self._logged: dict[tuple[str, str], float] = {}
         self._stop_by: float | None = None
 
-    def doors(self, release: Release) -> list[Door]:
+    def listeners(self, release: Release) -> list[Listener]:
         config, peers = release.host.ingress, release.host.peers
-        doors = [Door("ingress", config.address, config.port, self._welcome)] if config else []
+        listeners = (
+            [Listener("ingress", config.address, config.port, self._welcome)] if config else []
+        )
         if peers:
-            doors.append(Door("ingress", None, peers.port, self._welcome_peer, "peer_port"))
-        return doors
+            listeners.append(Listener("ingress", None, peers.port, self._welcome_peer, "peer_port"))
+        return listeners
 
     @contextlib.contextmanager
     def following(self, release: Release, *, is_reload: bool = True) -> Iterator[None]:

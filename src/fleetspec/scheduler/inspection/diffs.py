@@ -56,7 +56,7 @@ async def _unsealed(
     manager: InstanceManager, instance: Instance, old: str, new: str, request: Compare
 ) -> AsyncIterator["_Comparison"]:
     manager.require_space("a diff", manager.reserve() // 2)
-    with manager.storage.borrowed() as scratch:
+    with manager.storage.temporary_directory() as scratch:
         async with manager.lock_to_save(instance):
             vault = instance.vault()
             pair = (vault.read_manifest(old), vault.read_manifest(new))

@@ -38,7 +38,7 @@ async def drill(manager: InstanceManager, instance: Instance, wanted: str | None
 async def _try_out(manager: InstanceManager, instance: Instance, snapshot: str) -> tuple[bool, str]:
     """Return whether the checkpoint booted, and why it is not coherent."""
     sandboxes: list[Instance] = []
-    with manager.storage.borrowed() as scratch:
+    with manager.storage.temporary_directory() as scratch:
         try:
             async with manager.lock_to_save(instance):
                 origin = await asyncio.to_thread(forks.unpack, manager, instance, snapshot, scratch)

@@ -55,7 +55,7 @@ async def fork(
     async with manager.audit.operation(parent, "fork") as entry:
         manager.require_space("a new instance (`storage.reserve`)", manager.reserve())
         usage.require_growth(manager, parent.row.tenant, count)
-        with manager.storage.borrowed() as scratch:
+        with manager.storage.temporary_directory() as scratch:
             async with manager.lock_to_save(parent) as locked:
                 origin = await _capture(manager, locked, scratch)
             forks = [create(manager, parent, origin, "fork", sandbox=sandbox) for _ in range(count)]

@@ -8,7 +8,7 @@ import time
 from typing import TYPE_CHECKING
 
 from fleetspec.contract import guest
-from fleetspec.policy import restoring
+from fleetspec.policy import compatibility
 from fleetspec.scheduler.lifecycle import (
     agent_output,
     memory_loss,
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _THAW_SECONDS = 600
 # The guest's clock is behind by however long the call took to arrive.
-_CLOCK_ERROR = restoring.CLOCK_TOLERANCE * 0.7
+_CLOCK_ERROR = compatibility.CLOCK_TOLERANCE * 0.7
 
 
 def secrets(manager: InstanceManager, instance: Instance) -> dict[str, bytes]:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from fleetspec.contract.guest import Reason
 from fleetspec.contract.host import Boot
 from fleetspec.contract.manifest import Manifest, Template
-from fleetspec.policy import restoring
+from fleetspec.policy import compatibility
 from fleetspec.scheduler.lifecycle import garbage, handshake, verification
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
 from fleetspec.scheduler.lifecycle.running_vm import Pages, RunningVm, drives
@@ -128,7 +128,7 @@ async def load(
     if thaw:
         await handshake.thaw(manager, instance, vm)
     vm.last_busy = time.monotonic()
-    if restoring.ran_backwards(source.uptime, uptime):
+    if compatibility.ran_backwards(source.uptime, uptime):
         await handshake.report_clock(manager, instance, "monotonic clock", source.uptime - uptime)
     garbage.sweep(manager, instance)
 

@@ -10,9 +10,10 @@ from typing import Literal, Self
 import msgspec
 
 from fleetspec.contract import layout
-from fleetspec.contract.host import Limits, Record
+from fleetspec.contract.host import Limits
 from fleetspec.contract.manifest import Template
-from fleetspec.policy import restoring
+from fleetspec.contract.record import Record
+from fleetspec.policy import compatibility
 from fleetspec.scheduler.lifecycle.callers import Callers
 from fleetspec.scheduler.snapshots import memory
 from fleetspec.scheduler.state.rows import InstanceRow
@@ -184,7 +185,7 @@ class RunningVm:
 
 
 def may_diff(storage: Storage, firecracker_version: str, memory_size: int) -> bool:
-    sound = restoring.diff_snapshots_are_sound(firecracker_version, memory_size)
+    sound = compatibility.diff_snapshots_are_sound(firecracker_version, memory_size)
     return sound and storage.exact_holes
 
 

@@ -73,7 +73,7 @@ async def obtain(
                 return found
         async with manager.audit.operation(instance, "bake") as entry:
             jail = manager.vmm.jail(instance.row.id)
-            with manager.storage.borrowed() as directory:
+            with manager.storage.temporary_directory() as directory:
                 bake = _Bake(manager, host, instance, agent, jail, directory)
                 try:
                     await asyncio.to_thread(bake.prepare, disk_size)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from fleetspec.contract.control import Verified
 from fleetspec.contract.manifest import Manifest
-from fleetspec.policy import restoring
+from fleetspec.policy import compatibility
 from fleetspec.scheduler.lifecycle import templates
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
 from fleetspec.scheduler.snapshots.vault import Vault, check_disk_in_place, distrust
@@ -80,7 +80,7 @@ def incompatibility(manager: InstanceManager, manifest: Manifest) -> str | None:
         return None
     if not (manager.storage.artifacts / template.firecracker).is_dir():
         return f"it needs {template.firecracker}, which is no longer installed"
-    return restoring.incompatibility(template.platform, manager.vmm.platform)
+    return compatibility.incompatibility(template.platform, manager.vmm.platform)
 
 
 def recorded_digest(instance: Instance) -> str | None:

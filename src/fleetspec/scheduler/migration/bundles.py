@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from fleetspec.contract.host import Record
+from fleetspec.contract.record import Record
 from fleetspec.scheduler.lifecycle import templates
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.snapshots import blobs

@@ -41,7 +41,7 @@ def staging(manager: InstanceManager, unit: str) -> Path:
     return manager.storage.arriving / fingerprint(unit)
 
 
-def place_of(manager: InstanceManager, unit: str, instance_id: str, item: str) -> Path:
+def incoming_path(manager: InstanceManager, unit: str, instance_id: str, item: str) -> Path:
     """Return where to store an incoming blob, or an incoming file of an instance."""
     if exports.ID.fullmatch(instance_id) and exports.FILE.fullmatch(item):
         return staging(manager, unit) / instance_id / item
@@ -112,7 +112,7 @@ async def land(manager: InstanceManager, landing: Landing) -> None:
                 export,
                 head,
                 restored=row.sleep is not None and row.sleep == row.restored,
-                tenure=next_tenure(row.tenure),
+                tenure=next_epoch(row.tenure),
                 # The replies that it waits for stay behind, so it must ask again.
                 interrupted=row.interrupted or len(row.awaited_calls) > undecided,
             )
@@ -120,7 +120,7 @@ async def land(manager: InstanceManager, landing: Landing) -> None:
         await mark_complete(manager, landing.unit, landing.instances)
 
 
-def next_tenure(earlier: int) -> int:
+def next_epoch(earlier: int) -> int:
     """Return a higher ownership epoch. As a time, it also outranks unrecorded changes of owner."""
     return max(earlier + 1, int(time.time()))
 
@@ -142,7 +142,7 @@ async def check(manager: InstanceManager, unit: str, export: Export) -> Manifest
         return verification.verified(manager, instance, vault, export.head) if export.head else None
 
     try:
-        with manager.storage.borrowed() as scratch:
+        with manager.storage.temporary_directory() as scratch:
             return await asyncio.to_thread(unpack, scratch)
     except OperationError:
         # The next attempt must copy the files again.

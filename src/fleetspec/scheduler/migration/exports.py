@@ -9,8 +9,8 @@ import msgspec
 
 from fleetspec.contract.actions import Action
 from fleetspec.contract.control import FOR_BACKUP, FOR_MOVE, SnapshotInfo
-from fleetspec.contract.host import Record
 from fleetspec.contract.manifest import Platform
+from fleetspec.contract.record import Record
 from fleetspec.policy.timeline import Restore
 from fleetspec.scheduler.groups import store_inventory
 from fleetspec.scheduler.lifecycle import checkpoints, garbage

@@ -19,7 +19,7 @@ from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.migration import bundles, exports
 from fleetspec.scheduler.snapshots import blobs
 from fleetspec.scheduler.state.rows import InstanceRow
-from fleetspec.scheduler.system import applying, failpoints, files
+from fleetspec.scheduler.system import apply_lock, failpoints, files
 from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.scheduler.telemetry import anonymization, audit
 
@@ -49,17 +49,17 @@ class Departures:
 
     async def prepare(self, unit: str) -> list[str]:
         """Checkpoint a unit's instances as they run, to leave little to copy under the lock."""
-        await self.let_go(unit)
+        await self.unlock(unit)
         members = [instance for instance in self._members(unit) if instance.stored]
         for instance in members:
             async with self._manager.lock_to_save(instance) as locked:
                 await exports.bring_up_to_date(self._manager, locked, FOR_MOVE)
         return [instance.row.id for instance in members]
 
-    async def hold(self, unit: str) -> list[str]:
+    async def lock(self, unit: str) -> list[str]:
         """Lock a unit's instances, so that requests wait, and save them for the last time."""
-        await self.let_go(unit)
-        if (operator := applying.holder()) is None:
+        await self.unlock(unit)
+        if (operator := apply_lock.holder()) is None:
             raise OperationError("conflict", "only `fleetspec apply` moves instances")
         members, lock = self._members(unit), _MigrationLock()
         self._locked[unit], self._manager.registry.migrating[unit] = lock, lock.ended
@@ -98,7 +98,7 @@ class Departures:
     async def cargo(self, instance_id: str, item: str) -> AsyncIterator[Path]:
         """Yield a sealed file that a shipment lists."""
         if item in self._blobs:
-            with self._manager.storage.borrowed() as scratch:
+            with self._manager.storage.temporary_directory() as scratch:
                 await asyncio.to_thread(blobs.seal, *self._blobs[item], scratch / item)
                 yield scratch / item
         elif exports.ID.fullmatch(instance_id) and exports.FILE.fullmatch(item):
@@ -106,7 +106,7 @@ class Departures:
         else:
             raise OperationError("unknown", "no shipment lists that; apply again")
 
-    async def cede(self, unit: str, to: str) -> None:
+    async def transfer(self, unit: str, to: str) -> None:
         manager = self._manager
         async with self._transferring, manager.ledger.frozen():
             lock = self._lock_of(unit)
@@ -120,7 +120,7 @@ class Departures:
                 raise OperationError("unavailable", message)
             await give_away(manager, {unit: to})
 
-    async def let_go(self, unit: str | None = None) -> None:
+    async def unlock(self, unit: str | None = None) -> None:
         """End the migration lock of one unit, or by default of all units."""
         for name, lock in list(self._locked.items()):
             if unit in (None, name):
@@ -162,7 +162,7 @@ class Departures:
             await exports.bring_up_to_date(manager, instance, FOR_MOVE)
 
     async def _unlock_later(self, unit: str, lock: _MigrationLock, operator: bytes) -> None:
-        while not lock.ending.is_set() and applying.holder() == operator:
+        while not lock.ending.is_set() and apply_lock.holder() == operator:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(lock.ending.wait(), _POLL_SECONDS)
         async with self._transferring:

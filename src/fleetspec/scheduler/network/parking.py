@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from fleetspec.contract.host import Record
+from fleetspec.contract.record import Record
 
 _KEEP_SECONDS = 180
 _PIDFD_GETFD = 438

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from fleetspec.contract import instance_keys
-from fleetspec.contract.host import Record
+from fleetspec.contract.record import Record
 from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.scheduler.system.release import Agent, Release

@@ -8,8 +8,9 @@ import msgspec
 from fleetspec.contract.control import DrillResult, SnapshotInfo
 from fleetspec.contract.groups import Pins
 from fleetspec.contract.guest import Reason
-from fleetspec.contract.host import Boot, Record
+from fleetspec.contract.host import Boot
 from fleetspec.contract.manifest import Manifest
+from fleetspec.contract.record import Record
 
 # An earlier scheduler must be able to read these rows after a rollback, so add no kind.
 ProblemKind = Literal["wake", "sleep", "checkpoint", "drill", "key", "update"]

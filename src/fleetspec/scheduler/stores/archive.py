@@ -13,7 +13,7 @@ from typing import Self
 
 import msgspec
 
-from fleetspec.contract.host import Record
+from fleetspec.contract.record import Record
 from fleetspec.scheduler.stores.driver import DriverError
 from fleetspec.scheduler.stores.records import Captured
 

@@ -11,7 +11,7 @@ import aiohttp
 import msgspec
 
 from fleetspec import __version__
-from fleetspec.contract.host import Record
+from fleetspec.contract.record import Record
 from fleetspec.scheduler.stores import comparing
 from fleetspec.scheduler.stores.records import Difference, StoreError
 from fleetspec.scheduler.system.errors import UNTRUSTED, describe, harmless

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from fleetspec.contract.control import RefusalCode
-from fleetspec.contract.host import Record
+from fleetspec.contract.record import Record
 from fleetspec.scheduler.system.errors import OperationError
 
 StoreType = Literal["postgres", "pgvector", "redis", "command"]

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from fleetspec.contract.control import RefusalCode
-from fleetspec.contract.host import Record
+from fleetspec.contract.record import Record
 from fleetspec.scheduler.stores.records import Store
 
 MAX_LINE_BYTES = 16 << 20

@@ -20,7 +20,7 @@ _Address = tuple[str, int]
 
 
 @dataclass(frozen=True)
-class Door:
+class Listener:
     setting: str  # the spec's key for it
     address: str | None  # None: every address
     port: int
@@ -32,17 +32,17 @@ class Ports:
     def __init__(self, systemd: Systemd) -> None:
         self._systemd = systemd
         self._sockets = {_bound_to(listener): listener for listener in systemd.parked}
-        self._served: dict[_Address, Door] = {}
+        self._served: dict[_Address, Listener] = {}
         self._stopped = False
 
     @contextlib.contextmanager
-    def switching(self, doors: list[Door]) -> Iterator[None]:
+    def switching(self, listeners: list[Listener]) -> Iterator[None]:
         """Bind the ports on entry, and serve them once the block has succeeded."""
-        wanted = {_address_of(door): door for door in doors}
+        wanted = {_address_of(listener): listener for listener in listeners}
         with contextlib.ExitStack() as undo:
             new = {
-                address: undo.enter_context(self._bind(address, door))
-                for address, door in wanted.items()
+                address: undo.enter_context(self._bind(address, listener))
+                for address, listener in wanted.items()
                 if address not in self._sockets
             }
             yield
@@ -64,9 +64,9 @@ class Ports:
         for listener in self._sockets.values():
             asyncio.get_running_loop().remove_reader(listener)
 
-    def _bind(self, address: _Address, door: Door) -> socket.socket:
+    def _bind(self, address: _Address, listener: Listener) -> socket.socket:
         # Moving to another address on the same port would collide with our own listener.
-        ours = [old for (_, port), old in self._sockets.items() if port == door.port]
+        ours = [old for (_, port), old in self._sockets.items() if port == listener.port]
         for old in ours:
             old.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         try:
@@ -80,13 +80,13 @@ class Ports:
         except OSError as error:
             cause = {
                 errno.EADDRINUSE: "another program has the port; stop it, or change "
-                f"`{door.setting}.{door.port_key}`",
+                f"`{listener.setting}.{listener.port_key}`",
                 errno.EADDRNOTAVAIL: "this host does not have that address; change "
-                f"`{door.setting}.address`",
+                f"`{listener.setting}.address`",
             }.get(error.errno or 0, describe(error))
-            where = f"port {door.port} of {door.address or 'every address'}"
+            where = f"port {listener.port} of {listener.address or 'every address'}"
             raise OperationError(
-                "conflict", f"{door.setting} cannot listen on {where}: {cause}"
+                "conflict", f"{listener.setting} cannot listen on {where}: {cause}"
             ) from None
 
     def _watch(self, address: _Address) -> None:
@@ -115,9 +115,9 @@ class Ports:
             listener.shutdown(socket.SHUT_RDWR)  # at once, whoever else still holds it
 
 
-def _address_of(door: Door) -> _Address:
+def _address_of(listener: Listener) -> _Address:
     everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
-    return str(ipaddress.ip_address(door.address or everywhere)), door.port
+    return str(ipaddress.ip_address(listener.address or everywhere)), listener.port
 
 
 def _bound_to(listener: socket.socket) -> _Address:

@@ -28,7 +28,7 @@ class Storage:
         self.artifacts = Path(layout.artifacts_dir(path))
         self.templates = self.root / "templates"
         self.instances = self.root / "instances"
-        self.footprints = self.root / "stores"
+        self.store_inventory = self.root / "stores"
         self.refresh_tokens = self.root / "refresh-tokens"
         self.arriving = self.root / "arriving"
         self.departed = self.root / "departed"
@@ -65,7 +65,7 @@ class Storage:
         return self._scratch / f"{new_id()}.spare"
 
     @contextlib.contextmanager
-    def borrowed(self) -> Iterator[Path]:
+    def temporary_directory(self) -> Iterator[Path]:
         """Yield a scratch directory, and discard it afterwards."""
         directory = self.scratch()
         try:

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from fleetspec.contract.host import Limits
-from fleetspec.policy.restoring import release_number
+from fleetspec.policy.compatibility import release_number
 from fleetspec.scheduler.system.errors import OperationError, harmless
 
 # Inside the jail.

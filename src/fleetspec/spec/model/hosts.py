@@ -8,7 +8,7 @@ from pydantic import model_validator
 
 from fleetspec.contract import layout
 from fleetspec.contract.host import KEEP_ALIVE_SECONDS
-from fleetspec.policy.restoring import release_number
+from fleetspec.policy.compatibility import release_number
 from fleetspec.spec import releases
 from fleetspec.spec.model.base import REQUIRED, Section, Table, scalar, setting
 from fleetspec.spec.model.quantities import (

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from fleetspec.contract.host import Record
+from fleetspec.contract.record import Record
 from fleetspec.scheduler.stores.driver import DriverError
 from fleetspec.scheduler.stores.naming import quoted
 from fleetspec.scheduler.stores.postgres.objects import QUERY

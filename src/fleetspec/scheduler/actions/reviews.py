@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from fleetspec.contract.actions import Action
 from fleetspec.contract.risk import Review, Tier
 from fleetspec.policy import review
-from fleetspec.scheduler.actions import book, guarding
-from fleetspec.scheduler.actions.errand import Denied, Errand
+from fleetspec.scheduler.actions import book, tier_checkpoints
+from fleetspec.scheduler.actions.errand import AgentCall, Denied
 from fleetspec.scheduler.inspection import diffs
 from fleetspec.scheduler.lifecycle import checkpoints, restore
 from fleetspec.scheduler.lifecycle.instance import Instance
@@ -25,7 +25,7 @@ def rules(manager: InstanceManager, instance: Instance, action: Action) -> Revie
     return policy.tiers.get(action.tier, Tier()).review if policy and action.checkpoint else None
 
 
-async def conclude(manager: InstanceManager, errand: Errand, action_id: str) -> Action:
+async def conclude(manager: InstanceManager, errand: AgentCall, action_id: str) -> Action:
     """Continue an action's review from its recorded state, and return the action at the end."""
     while action := manager.ledger.get(action_id):
         if action.state == "executed":
@@ -59,7 +59,7 @@ async def roll_back(manager: InstanceManager, instance: Instance, action: Action
     await book.move(manager, action, ["rolling_back"], "rolled_back", action.detail)
 
 
-async def _review(manager: InstanceManager, errand: Errand, action: Action) -> None:
+async def _review(manager: InstanceManager, errand: AgentCall, action: Action) -> None:
     instance, limits = errand.instance, rules(manager, errand.instance, action)
     if limits is None or manager.ledger.is_undone(action, action.sent):
         await book.move(manager, action, ["executed"], "done", "there was nothing left to review")
@@ -95,7 +95,7 @@ async def _changed_paths(
     manager: InstanceManager, instance: Instance, action: Action
 ) -> Mapping[str, str]:
     assert action.checkpoint is not None
-    after = await guarding.checkpoint(manager, instance, "vm")
+    after = await tier_checkpoints.checkpoint(manager, instance, "vm")
     return await diffs.changed_paths(manager, instance, action.checkpoint, after)
 
 

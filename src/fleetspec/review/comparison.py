@@ -9,7 +9,7 @@ import msgspec
 
 from fleetspec.contract.host import Artifacts
 from fleetspec.placement.lock import FILE_NAME, Lock, pinned_inputs
-from fleetspec.placement.placement import place
+from fleetspec.placement.placer import place
 from fleetspec.placement.waves import Wave, waves
 from fleetspec.render.desired import DesiredHost, desired_hosts
 from fleetspec.review.changes import Change, compare, differing, earlier_name

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
-from fleetspec.cli import printing
+from fleetspec.cli import display
 from fleetspec.cli.options import argument
 from fleetspec.contract.control import Call, Reply, Request
 from fleetspec.errors import FleetspecError, UsageError
@@ -52,7 +52,7 @@ def ask_living(loaded: "Fleet", ask: Callable[["HostClient"], _Answer]) -> "Answ
 
 def warn_of_lost(loaded: "Fleet") -> None:
     if lost := [host.name for host in loaded.hosts.values() if host.state == "lost"]:
-        printing.warn(f"not asked, as declared lost: {', '.join(lost)}")
+        display.warn(f"not asked, as declared lost: {', '.join(lost)}")
 
 
 def end_with(failures: Mapping[str, FleetspecError | str]) -> None:

@@ -15,7 +15,7 @@ from fleetspec.spec import Fleet
 
 
 @dataclass(frozen=True)
-class Witness:
+class HostReport:
     """One host's report of who owns which units."""
 
     agents: Mapping[str, AgentConfig]
@@ -41,7 +41,7 @@ class Move:
 
 
 @dataclass(frozen=True)
-class Custody:
+class Ownership:
     held: Placement  # the placement before the moves
     moves: tuple[Move, ...]
     stale: Mapping[str, Mapping[str, str]]  # a returned host's units that others own, by host
@@ -50,8 +50,8 @@ class Custody:
 
 
 def find(
-    fleet: Fleet, wanted: Placement, reports: Mapping[str, Witness], *, recovering: bool = False
-) -> Custody:
+    fleet: Fleet, wanted: Placement, reports: Mapping[str, HostReport], *, recovering: bool = False
+) -> Ownership:
     claims, reported, ceded = _collate(fleet, reports)
     living, moves, contested = {host.name for host in fleet.living_hosts}, [], {}
     unreached = fleet.hosts.keys() - reports.keys()
@@ -89,13 +89,13 @@ def find(
                 moves.append(Move(unit, possible[0], target))
     held = wanted.with_owners({move.unit: move.source for move in moves})
     moves = [replace(move, is_shard=move.unit in wanted.shards) for move in sorted(moves)]
-    return Custody(
+    return Ownership(
         held, tuple(moves), dict(stale), contested, {h: tuple(u) for h, u in missing.items()}
     )
 
 
 def _collate(
-    fleet: Fleet, reports: Mapping[str, Witness]
+    fleet: Fleet, reports: Mapping[str, HostReport]
 ) -> tuple[dict[str, list[str]], dict[str, set[str]], dict[str, Move]]:
     """Return each unit's claimants, its owners according to other hosts, and its last transfer."""
     renames = Renames(fleet)
@@ -113,7 +113,7 @@ def _collate(
     return claims, reported, ceded
 
 
-def _configured_owners(host: str, report: Witness) -> Iterator[tuple[str, str]]:
+def _configured_owners(host: str, report: HostReport) -> Iterator[tuple[str, str]]:
     for name, route in report.routes.items():
         yield from route.units(name).items()
     for name, agent in report.agents.items():

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from fleetspec.contract import transit
-from fleetspec.contract.host import Record
+from fleetspec.contract.record import Record
 from fleetspec.scheduler.backup import records
 from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.lifecycle import shutdown

@@ -83,7 +83,7 @@ async def _fetch(
     manager: InstanceManager, bucket: Bucket, unit: str, found: Found, lost: str
 ) -> Recovered:
     here, prefix = manager.release.host.host, records.objects_of(found.row.id)
-    row = msgspec.structs.replace(found.row, tenure=destination.next_tenure(found.tenure))
+    row = msgspec.structs.replace(found.row, tenure=destination.next_epoch(found.tenure))
     # From here on the lost host can record nothing, and so sends no critical action.
     contents = await records.change(bucket, here, row, found.keys, lambda same: same)
     if contents.export is None:
@@ -102,7 +102,7 @@ async def _fetch(
     for item in {*items, *(name for name in present if name.startswith(garbage.ACTIONS))}:
         if item in present or item.isalnum():
             name = f"{records.BLOBS if item.isalnum() else prefix}/{item}"
-            await bucket.download(name, destination.place_of(manager, unit, row.id, item))
+            await bucket.download(name, destination.incoming_path(manager, unit, row.id, item))
     head = await destination.check(manager, unit, export)
     saved, now = head.created if head else 0.0, time.time()
     known = _merged(export.actions, contents.actions)
