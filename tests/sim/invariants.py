@@ -97,7 +97,10 @@ def _check(sim, history, instance, name):
             saved = sim.call(control.SNAPSHOTS, instance=name) if info else ()
             if entry.detail not in [each.name for each in saved]:
                 yield "lost_writes", f"the checkpoint {entry.detail} of {name} is gone"
-    for entry in history.acknowledged("quarantine", instance):
+    for entry in history.of("quarantine", instance):
+        # A quarantine that could keep no checkpoint still tells its caller that it is in force.
+        if not (entry.operation.succeeded or "is stopped, but" in str(entry.operation.error)):
+            continue
         undone = history.may_undo("release", entry) or history.may_undo("erase", entry)
         if not (is_excused or undone or (info and info.quarantined)):
             yield "lost_writes", f"the quarantine of {name} is gone"
