@@ -53,6 +53,8 @@ def test_the_readme_lists_every_page():
 def test_the_manual_stays_short():
     """The generated reference does not count."""
     written = (
-        page.read_text().partition("\n## Keys\n")[0] for page in PAGES if page.stem != "commands"
+        page.read_text().partition("\n## Keys\n")[0]
+        for page in (*PAGES, CHECKOUT / "CONTRIBUTING.md")
+        if page.stem != "commands"
     )
     assert sum(len(text.split()) for text in written) <= 20_000
