@@ -29,8 +29,8 @@ async def door_to(owner, secrets=(OLD,), owners_secrets=(OLD,)):
         {"demo": secrets},
         OperationError("misdirected", "", owner="owner"),
     )
-    doors = door.ingress.doors
-    door.ingress.doors = lambda release: doors(release)[:1]  # one machine has the port once
+    doors = door.ingress.listeners
+    door.ingress.listeners = lambda release: doors(release)[:1]  # one machine has the port once
     door.reload()
     async with door.session:
         yield door
