@@ -1,4 +1,4 @@
-"""A real guest on a volume that runs out. tests/native/test_shedding.py has the other cases."""
+"""A real guest on a volume that runs out. tests/sim/test_pressure.py has the other cases."""
 
 import pytest
 
