@@ -23,6 +23,8 @@ INTERRUPTED = 130
 
 
 def plan(path: Path, groups: Sequence[str], *, out: Path | None, check: bool, as_json: bool) -> int:
+    if out:
+        planfile.require_writable(out)
     intent = Intent.of(spec.load(path), groups)
     for line in images.omissions(intent.fleet):
         print(line, file=sys.stderr)

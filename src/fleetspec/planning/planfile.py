@@ -1,6 +1,8 @@
 """A plan as a document: what `plan --json` prints and `plan --out` saves. It holds no secret."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -33,20 +35,37 @@ def encode(plan: Plan) -> bytes:
     return msgspec.json.format(msgspec.json.encode(plan)) + b"\n"
 
 
+def require_writable(path: Path) -> None:
+    with _draft_of(path) as draft:
+        if draft != path:
+            draft.touch()
+
+
 def write(plan: Plan, path: Path) -> None:
-    if path.is_file() and path.stat().st_size and b"fleetspec-plan" not in _head(path):
-        raise UsageError(f"{path} exists and is not a plan; name another file")
-    if path.exists() and not path.is_file():
-        path.write_bytes(encode(plan))
-        return
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
+    with _draft_of(path) as draft:
         draft.write_bytes(encode(plan))
-        draft.replace(path)
+        if draft != path:
+            draft.replace(path)
+
+
+@contextlib.contextmanager
+def _draft_of(path: Path) -> Iterator[Path]:
+    """Yield a temporary name beside `path`, or `path` itself if it is a device or a pipe."""
+    try:
+        if path.is_dir():
+            raise UsageError(f"cannot write {path} (Is a directory); name another file")
+        if path.is_file() and path.stat().st_size and b"fleetspec-plan" not in _head(path):
+            raise UsageError(f"{path} exists and is not a plan; name another file")
+        if path.exists() and not path.is_file():
+            yield path
+            return
+        draft = path.with_name(f".{path.name}.{os.getpid()}")
+        try:
+            yield draft
+        finally:
+            draft.unlink(missing_ok=True)
     except OSError as error:
         raise UsageError(f"cannot write {path} ({error.strerror}); name another file") from None
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def read(path: Path) -> Plan:
