@@ -100,7 +100,21 @@ def _decision_command(decision: actions.Decision) -> Callable[..., None]:
         no_ssh: NoSsh = False,
         fleet: FleetPath = HERE,
     ) -> None:
-        _decide(_client(fleet, key, ca, no_ssh), action, decision, reason, yes)
+        client = _client(fleet, key, ca, no_ssh)
+        queries.require_text(action, reason)
+        _ = client.signer  # Report a missing key before prompting.
+        shown = client.find(action)
+        if shown.action.state not in actions.UNDECIDED:
+            raise FleetspecError(
+                f"{action} is {shown.action.state} already, so it takes no decision"
+            )
+        print(_described(shown), end="\n\n", flush=True)
+        queries.confirm(f"{decision.capitalize()} {action}?", yes)
+        statement = actions.Statement(id=action, decision=decision, seen=shown.seen, reason=reason)
+        if not (decided := client.submit(shown.host, statement)):
+            problem = f"{action} is for `{shown.action.approvers}` to decide"
+            raise FleetspecError(f"{problem}, and your key is not listed there")
+        print(f"{action}: {decided[0].action.state.replace('_', ' ')}")
 
     return decide
 
@@ -129,23 +143,6 @@ def _client(fleet: Path, key: Path | None, ca: Path | None, no_ssh: bool) -> "Ac
     from fleetspec.client.actions import ActionClient
 
     return ActionClient(queries.load(fleet), key, ca, ssh=not no_ssh)
-
-
-def _decide(
-    client: "ActionClient", action: str, decision: actions.Decision, reason: str, yes: bool
-) -> None:
-    queries.require_text(action, reason)
-    _ = client.signer  # Report a missing key before prompting.
-    shown = client.find(action)
-    if shown.action.state not in actions.UNDECIDED:
-        raise FleetspecError(f"{action} is {shown.action.state} already, so it takes no decision")
-    print(_described(shown), end="\n\n", flush=True)
-    queries.confirm(f"{decision.capitalize()} {action}?", yes)
-    statement = actions.Statement(id=action, decision=decision, seen=shown.seen, reason=reason)
-    if not (decided := client.submit(shown.host, statement)):
-        problem = f"{action} is for `{shown.action.approvers}` to decide"
-        raise FleetspecError(f"{problem}, and your key is not listed there")
-    print(f"{action}: {decided[0].action.state.replace('_', ' ')}")
 
 
 def _plain(shown: Shown) -> dict[str, object]:

@@ -6,10 +6,11 @@ from urllib.parse import unquote
 
 import typer
 
-from fleetspec.cli import accept, display, queries, upgrade
+from fleetspec.cli import display, queries
 from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes, argument, flag, option
 from fleetspec.cli.queries import InstanceName
 from fleetspec.contract import control
+from fleetspec.contract.wording import counted
 from fleetspec.errors import FleetspecError, UsageError
 
 if TYPE_CHECKING:
@@ -19,8 +20,6 @@ commands = typer.Typer(help="Talk to instances, and put them to sleep.", no_args
 
 
 def register(app: typer.Typer) -> None:
-    commands.command()(accept.accept)
-    commands.command()(upgrade.upgrade)
     app.add_typer(commands, name="agent")
 
 
@@ -225,6 +224,101 @@ def quarantine(
     if instance.quarantined:
         state = "quarantined; `snapshot list` shows the pinned evidence"
     display.print_result(as_json, instance, f"{name} is {state}")
+
+
+@commands.command()
+def accept(
+    name: Annotated[str, argument("ID", "An instance, or TENANT/AGENT with --all.")],
+    every: Annotated[bool, flag("--all", "Every instance of the agent.")] = False,
+    yes: Yes = False,
+    fleet: FleetPath = HERE,
+    as_json: AsJson = False,
+) -> None:
+    """Let an instance keep its state under the spec's models, tools, prompts and stores."""
+    queries.require_text(name)
+    if every and name.count("/") != 1:
+        raise UsageError(f"{name!r} is not an agent; with --all, write TENANT/AGENT")
+    queries.confirm(f"Let {name} go on under the spec's pins, with its data as it is?", yes)
+    failures: dict[str, FleetspecError] = {}
+    if every:
+        answers = queries.ask_all(fleet, lambda client: _accept_all(client, name, failures))
+        results = [accepted for found in answers.results.values() for accepted in found]
+        failures.update(answers.failures)
+        if not results and not failures:
+            raise UsageError(f"no instance of {name} has ever run; see `fleetspec agent list`")
+    else:
+        results = [queries.ask_owner(fleet, name, control.ACCEPT, control.Target(instance=name))]
+    display.print_result(as_json, results, *map(_accepted_line, results))
+    queries.end_with(failures)
+
+
+def _accepted_line(accepted: control.Accepted) -> str:
+    what = "; ".join(accepted.changes) or "nothing, as its pins are current"
+    return f"{accepted.instance}: accepted {what}"
+
+
+def _accept_all(
+    client: "HostClient", agent: str, failures: dict[str, FleetspecError]
+) -> list[control.Accepted]:
+    from fleetspec.client import RefusedError
+
+    results = []
+    for info in client.call(control.INSTANCES):
+        if f"{info.tenant}/{info.agent}" == agent and info.state != "new":
+            target = control.Target(instance=info.name)
+            try:
+                results.append(client.call(control.ACCEPT, target, timeout=queries.PATIENCE))
+            except RefusedError as error:
+                failures[info.name] = error
+    return results
+
+
+@commands.command()
+def upgrade(
+    under: Annotated[
+        str | None, argument("[TENANT[/AGENT[/KEY]]]", "Only these instances.")
+    ] = None,
+    yes: Yes = False,
+    fleet: FleetPath = HERE,
+    as_json: AsJson = False,
+) -> None:
+    """Restart the instances on an earlier guest or Firecracker, each after a checkpoint.
+
+    A host restarts one at a time, and puts sleepers back to sleep. It skips quarantined instances,
+    and an agent's other instances after one fails. The command names those and exits 1.
+    """
+    from fleetspec.client import ask_hosts, restarts
+    from fleetspec.spec.problems import shown, suggest
+
+    loaded = queries.load(fleet)
+    known = {*loaded.tenants, *(agent.id for agent in loaded.agents())}
+    if under and "/".join(under.split("/")[:2]) not in known:
+        raise UsageError(f"there is no tenant or agent {shown(under)}; {suggest(under, known)}")
+    found = queries.ask_living(loaded, lambda client: restarts.outdated(client, under))
+    if count := sum(map(len, found.results.values())):
+        queries.confirm(f"Restart {counted(count, 'instance')}? They keep only their disks.", yes)
+    restarted: list[str] = []
+    failed: dict[str, str] = {}
+
+    def restart(client: "HostClient") -> None:
+        instances = found.results[client.host.name]
+        for name, failure in restarts.restart(client, instances, queries.PATIENCE + 60):
+            if failure:
+                failed[name] = failure
+                continue
+            restarted.append(name)
+            if not as_json:
+                print(display.inert(f"restarted {name}"), flush=True)
+
+    done = ask_hosts([loaded.hosts[host] for host, own in found.results.items() if own], restart)
+    if as_json:
+        display.print_json({"restarted": sorted(restarted), "failed": failed})
+    elif not count and found.results:
+        print("No instance runs on an earlier guest or Firecracker.")
+    problems = [display.inert(f"{name}: {why}") for name, why in sorted(failed.items())]
+    problems += map(str, (found.failures | done.failures).values())
+    if problems:
+        raise FleetspecError("\n".join([*problems, "Fix that, and run this command again."]))
 
 
 def _report(instance: control.InstanceInfo, as_json: bool) -> None:

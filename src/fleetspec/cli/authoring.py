@@ -2,15 +2,14 @@
 
 import dataclasses
 import enum
-import sys
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fleetspec.cli.display import print_json
-from fleetspec.cli.options import HERE, AsJson, FleetPath
+from fleetspec.cli.display import print_json, warn
+from fleetspec.cli.options import HERE, AsJson, FleetPath, argument, flag, option
 from fleetspec.contract.wording import counted
 from fleetspec.errors import UsageError
 
@@ -58,8 +57,7 @@ def validate(path: FleetPath = HERE, as_json: AsJson = False) -> None:
             print_json({"valid": False, "problems": problems})
         raise
     fleet = revision.fleet
-    for line in images.omissions(fleet, most=None):
-        print(line, file=sys.stderr)
+    warn(*images.omissions(fleet, most=None))
     counts = {
         "host": len(fleet.hosts),
         "tenant": len(fleet.tenants),
@@ -89,7 +87,7 @@ def schema(
 
 
 def render(
-    out: Annotated[Path, typer.Option("--out", metavar="DIR", help="Gets a directory per host.")],
+    out: Annotated[Path, option("DIR", "Gets a directory per host.")],
     path: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
@@ -114,12 +112,7 @@ def render(
 
 
 def diff(
-    against: Annotated[
-        str,
-        typer.Option(
-            "--against", metavar="REF_OR_DIR", help="A git revision, or another copy of the fleet."
-        ),
-    ],
+    against: Annotated[str, option("REF_OR_DIR", "A git revision, or another copy of the fleet.")],
     path: FleetPath = HERE,
     output: Annotated[
         DiffFormat, typer.Option("--format", help="Markdown suits a pull request comment.")
@@ -148,28 +141,25 @@ def diff(
 def lock(
     names: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="[NAME]...", help="With --update: only these images or groups, or `guest`."
-        ),
+        argument("[NAME]...", "With --update: only these images or groups, or `guest`."),
     ] = None,
     path: FleetPath = HERE,
     update: Annotated[
-        bool, typer.Option("--update", help="Renew Debian packages, tags, archives and git refs.")
+        bool, flag("--update", "Renew Debian packages, tags, archives and git refs.")
     ] = False,
     locked: Annotated[
-        bool, typer.Option("--locked", help="Write nothing; exit 2 if the lock is out of date.")
+        bool, flag("--locked", "Write nothing; exit 2 if the lock is out of date.")
     ] = False,
     forget: Annotated[
         list[str] | None,
-        typer.Option(
-            "--forget",
-            metavar="NAME",
-            help="Place this instance or agent, or all on this host, afresh. "
+        option(
+            "NAME",
+            "Place this instance or agent, or all on this host, afresh. "
             "What lands on another host, or on replaced storage, starts blank.",
         ),
     ] = None,
     rebalance: Annotated[
-        bool, typer.Option("--rebalance", help="Propose moves that even out the hosts' load.")
+        bool, flag("--rebalance", "Propose moves that even out the hosts' load.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -184,8 +174,7 @@ def lock(
     if update and locked:
         raise UsageError("--update writes the lock, which --locked forbids; give one of them")
     now = _revision(spec.load(path), join_conflicts=not locked)
-    for line in images.omissions(now.fleet):
-        print(line, file=sys.stderr)
+    warn(*images.omissions(now.fleet))
     joined = lockfile.has_conflicts(now.fleet)
     file, kept = lockfile.lock_path(now.fleet), now.lock
     if forget:

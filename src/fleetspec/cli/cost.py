@@ -111,7 +111,7 @@ def cost(
             figures = report.figures(each.outcome, each.outcome)
             rows.append(("", f"({overheads.LABELS[name]})", *figures.values()))
         print(exports.as_csv([heads, *rows]), end="")
-        display.warn("\n".join(report.notes))
+        display.warn(*report.notes)
     else:
         print(display.table(("TENANT", "AGENT", *report.headings), _table(report)), end="\n\n")
         headings, *lines = report.overhead_table()

@@ -39,8 +39,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     print(table(header, rows))
 
 
-def warn(text: str) -> None:
-    print(inert(text), file=sys.stderr)
+def warn(*lines: str) -> None:
+    for line in lines:
+        print(inert(line), file=sys.stderr)
 
 
 def size(count: float) -> str:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fleetspec.cli import buckets, display, provision, queries
-from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes, argument, flag
+from fleetspec.cli import display, provision, queries
+from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes, argument, flag, option
 from fleetspec.contract import control, transit
 from fleetspec.contract.wording import counted
 from fleetspec.errors import FleetspecError, UsageError
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def register(app: typer.Typer) -> None:
     commands = typer.Typer(help="Maintain a host.", no_args_is_help=True)
-    for command in (reboot, backup, recover, prune_backups, buckets.forget_bucket):
+    for command in (reboot, backup, recover, prune_backups, forget_bucket):
         commands.command()(command)
     app.add_typer(commands, name="host")
 
@@ -30,19 +30,18 @@ def reboot(
         bool, flag("--force", "Also if an agent cannot be saved. It loses its memory.")
     ] = False,
     wait: Annotated[
-        int, typer.Option(min=0, metavar="SECONDS", help="For the host's return. 0 does not wait.")
+        int, option("SECONDS", "For the host's return. 0 does not wait.", min=0)
     ] = 1200,
     fleet: FleetPath = HERE,
 ) -> None:
     """Put a host's agents to sleep, reboot it, and wait until it serves again."""
-    from fleetspec import spec
     from fleetspec.rollout import reboots
     from fleetspec.rollout.hostlock import HostLock
     from fleetspec.spec.problems import suggest
     from fleetspec.ssh.connection import Connection
     from fleetspec.ssh.control import Control
 
-    loaded = spec.load(fleet)
+    loaded = queries.load(fleet)
     if (host := loaded.hosts.get(name)) is None:
         raise UsageError(f"there is no host {name[:100]!r}; {suggest(name, loaded.hosts)}")
     if host.state == "lost":
@@ -91,12 +90,11 @@ def recover(
 ) -> None:
     """Apply the spec, and restore from the bucket what a lost host or replaced storage had."""
     provision.prepare()
-    from fleetspec import spec
     from fleetspec.cli import rollouts
     from fleetspec.planning.intent import Intent
     from fleetspec.rollout.recovery import Rescue
 
-    loaded = spec.load(fleet)
+    loaded = queries.load(fleet)
     rescue = Rescue.of(loaded, name, partial=partial)
     intent = Intent.of(loaded, (), locked=locked)
     try:
@@ -109,10 +107,9 @@ def recover(
 
 def prune_backups(yes: Yes = False, fleet: FleetPath = HERE) -> None:
     """Delete the backups of instances that were given up, with --partial or --forget."""
-    from fleetspec import spec
     from fleetspec.client import orphans
 
-    loaded = spec.load(fleet)
+    loaded = queries.load(fleet)
     found = orphans.find(loaded, queries.PATIENCE)
     backups = sorted((b for own in found.values() for b in own), key=lambda b: b.instance)
     if not backups:
@@ -123,6 +120,26 @@ def prune_backups(yes: Yes = False, fleet: FleetPath = HERE) -> None:
     answers = orphans.prune(loaded, found, queries.PATIENCE)
     print(f"deleted {counted(sum(map(len, answers.results.values())), 'backup')}")
     return queries.end_with(answers.failures)
+
+
+def forget_bucket(
+    identity: Annotated[str, argument("ID", "The bucket's id, as `agent erase` prints it.")],
+    yes: Yes = False,
+    fleet: FleetPath = HERE,
+) -> None:
+    """Tell the hosts that an earlier backup bucket is empty, so that erasures stop listing it."""
+    queries.confirm("Have you deleted all of the fleet's objects from that bucket?", yes)
+    request = transit.EarlierBucket(identity=identity)
+    answers = queries.ask_all(fleet, lambda client: client.call(control.FORGET_BUCKET, request))
+    hosts = [name for name, knew in answers.results.items() if knew]
+    for name in hosts:
+        print(f"{name}: forgot the bucket")
+    if not (hosts or answers.failures):
+        raise UsageError(
+            f"no host remembers a bucket with the id {identity[:40]!r}; "
+            "give the id that `fleetspec agent erase` prints"
+        )
+    queries.end_with(answers.failures)
 
 
 def _recovered(report: transit.Recovered) -> tuple[str, ...]:

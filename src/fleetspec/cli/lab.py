@@ -4,12 +4,12 @@ import enum
 import os
 import shlex
 import signal
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from fleetspec.cli.display import warn
 from fleetspec.cli.options import argument, option
 
 Directory = Annotated[Path, argument("DIR", "The lab's directory.")]
@@ -47,13 +47,7 @@ def up(
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
-    started = lab.up(
-        directory,
-        hosts=hosts,
-        kind=kind.value,
-        distro=distro.value,
-        progress=lambda message: print(message, file=sys.stderr),
-    )
+    started = lab.up(directory, hosts=hosts, kind=kind.value, distro=distro.value, progress=warn)
     for host in started.hosts:
         print(f"{host.name} is up at {host.address}, port {host.port}")
     print(f"Next: fleetspec apply -f {shlex.quote(str(directory))}")

@@ -21,7 +21,7 @@ def flag(name: str, help: str) -> object:
     return typer.Option(name, help=help)
 
 
-def warn_of_unread_files(path: Path | None) -> Path | None:
+def _warn_of_unread_files(path: Path | None) -> Path | None:
     from fleetspec.spec.files import unread_warnings
     from fleetspec.spec.model.document import Document
 
@@ -30,17 +30,12 @@ def warn_of_unread_files(path: Path | None) -> Path | None:
     return path
 
 
-FleetPath = Annotated[
-    Path,
-    typer.Option(
-        "-f",
-        "--fleet",
-        envvar="FLEETSPEC_FLEET",
-        metavar="PATH",
-        callback=warn_of_unread_files,
-        help="The fleet: a YAML file, or a directory of them.",
-    ),
-]
+def fleet_option(help: str) -> object:
+    settings = {"envvar": "FLEETSPEC_FLEET", "callback": _warn_of_unread_files}
+    return option("PATH", help, "-f", "--fleet", **settings)
+
+
+FleetPath = Annotated[Path, fleet_option("The fleet: a YAML file, or a directory of them.")]
 Limit = Annotated[int, option("N", "Only the newest N.", min=1, max=99_999)]
 AsJson = Annotated[bool, flag("--json", "Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]

@@ -1,7 +1,7 @@
 """Plans and outcomes as text."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import get_args
 
 from fleetspec.contract.wording import counted
@@ -9,6 +9,7 @@ from fleetspec.planning import losses
 from fleetspec.planning.hostplan import HostPlan
 from fleetspec.planning.planfile import Plan
 from fleetspec.rollout.waves import Outcome, Rollout
+from fleetspec.spec.problems import abridged
 from fleetspec.ssh.errors import printable
 
 # The limit for each kind of harmless change. Restarts and losses are always listed in full.
@@ -24,7 +25,7 @@ def plan_text(plan: Plan) -> str:
     for host in plan.hosts.values():
         for warning in host.warnings:
             warned[printable(warning)].append(host.host)
-    lines += [f"warning: {_few(hosts)}: {warning}" for warning, hosts in warned.items()]
+    lines += [f"warning: {abridged(hosts, 6)}: {warning}" for warning, hosts in warned.items()]
     if len(plan.waves) > 1:
         lines.append("Waves: " + " -> ".join(f"[{', '.join(wave)}]" for wave in plan.waves))
     lines.append(_totals(plan.hosts.values()))
@@ -82,19 +83,13 @@ def _details(host: HostPlan) -> Iterator[str]:
         yield "finish an earlier apply: its release has not passed the health gate"
 
 
-def _capped(lines: Iterable[str]) -> list[str]:
-    listed = list(lines)
-    if len(listed) <= MAX_LISTED + 1:
-        return listed
-    return [*listed[:MAX_LISTED], f"... and {len(listed) - MAX_LISTED} more (--json lists all)"]
+def _capped(lines: Sequence[str]) -> Sequence[str]:
+    if len(lines) <= MAX_LISTED + 1:
+        return lines
+    return [*lines[:MAX_LISTED], f"... and {len(lines) - MAX_LISTED} more (--json lists all)"]
 
 
-def _few(names: list[str]) -> str:
-    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
-
-
-def _totals(hosts: Iterable[HostPlan]) -> str:
-    plans = list(hosts)
+def _totals(plans: Collection[HostPlan]) -> str:
     states: list[str] = [plan.state for plan in plans]
     fallen = sum(sum(plan.fell_back.values()) for plan in plans)
     fell_back = f" Instances that fell back: {fallen}." if fallen else ""

@@ -59,10 +59,9 @@ def apply(
     ] = False,
     allow_destroy: Annotated[
         list[str] | None,
-        typer.Option(
-            "--allow-destroy",
-            metavar="NAME",
-            help="Allow erasing, expiring or pruning this instance, or those of TENANT/AGENT. "
+        option(
+            "NAME",
+            "Allow erasing, expiring or pruning this instance, or those of TENANT/AGENT. "
             "May be repeated.",
         ),
     ] = None,

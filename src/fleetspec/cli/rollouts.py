@@ -26,8 +26,7 @@ def plan(path: Path, groups: Sequence[str], *, out: Path | None, check: bool, as
     if out:
         planfile.require_writable(out)
     intent = Intent.of(spec.load(path), groups)
-    for line in images.omissions(intent.fleet):
-        print(line, file=sys.stderr)
+    display.warn(*images.omissions(intent.fleet))
     with session.surveyed(intent, to_apply=False) as survey:
         document = survey.document()
     if as_json:
@@ -60,8 +59,7 @@ def apply(
         targets = survey.targets
         if rescue:
             rescue.require_loss(survey.ownership)
-        for line in images.omissions(intent.fleet):
-            print(line, file=sys.stderr)
+        display.warn(*images.omissions(intent.fleet))
         _say(plan_report.plan_text(survey.document()))
         for warning in permission.check_named(targets, allow_destroy):
             _say(f"warning: {warning}")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple, TypeVar
 import typer
 
 from fleetspec.cli import display, exports
-from fleetspec.cli.options import HERE, AsJson, argument, flag, option, warn_of_unread_files
+from fleetspec.cli.options import HERE, AsJson, argument, flag, fleet_option, option
 from fleetspec.contract.wording import counted
 from fleetspec.errors import UsageError
 
@@ -50,14 +50,7 @@ def simulate(
     trace: Annotated[Path, argument("TRACE", "CSV of agent,start_s,end_s,state; or -.")],
     fleet: Annotated[
         Path | None,
-        typer.Option(
-            "-f",
-            "--fleet",
-            envvar="FLEETSPEC_FLEET",
-            callback=warn_of_unread_files,
-            metavar="PATH",
-            help="For its policies, sizes and prices. By default, the one here, if any.",
-        ),
+        fleet_option("For its policies, sizes and prices. By default, the one here, if any."),
     ] = None,
     policy: Annotated[str | None, option("NAME", "A suspend policy, built in or not.")] = None,
     agent: Annotated[str | None, option("TENANT/AGENT", "Take its policy and size.")] = None,

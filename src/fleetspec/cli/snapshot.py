@@ -18,8 +18,7 @@ if TYPE_CHECKING:
 
 commands = typer.Typer(help="Take, check and restore checkpoints.", no_args_is_help=True)
 
-Snapshot = Annotated[str, argument("NAME", "A snapshot's name or id.")]
-AnySnapshot = Annotated[str | None, argument("[NAME]", "A snapshot's name or id.")]
+Snapshot = Annotated[str | None, argument("[NAME]", "A snapshot's name or id.")]
 _COLUMNS = ("ID", "NAME", "KIND", "TAKEN", "REASON", "CONSISTENCY", "STORED", "PINNED", "DRILL")
 
 
@@ -50,10 +49,7 @@ def _row(info: control.SnapshotInfo) -> tuple[object, ...]:
 
 @commands.command()
 def show(
-    name: InstanceName,
-    snapshot: AnySnapshot = None,
-    fleet: FleetPath = HERE,
-    as_json: AsJson = False,
+    name: InstanceName, snapshot: Snapshot = None, fleet: FleetPath = HERE, as_json: AsJson = False
 ) -> None:
     """Verify and print a snapshot's manifest. The default is the newest checkpoint.
 
@@ -139,7 +135,7 @@ def _diff_lines(diff: control.Diff) -> Iterator[str]:
 @commands.command()
 def restore(
     name: InstanceName,
-    snapshot: AnySnapshot = None,
+    snapshot: Snapshot = None,
     before: Annotated[
         str | None, option("TIME", "Restore each instance of TENANT/AGENT to before this time.")
     ] = None,
@@ -216,10 +212,7 @@ def _restore_all(
 
 @commands.command()
 def verify(
-    name: InstanceName,
-    snapshot: AnySnapshot = None,
-    fleet: FleetPath = HERE,
-    as_json: AsJson = False,
+    name: InstanceName, snapshot: Snapshot = None, fleet: FleetPath = HERE, as_json: AsJson = False
 ) -> None:
     """Check the signature and read every byte of one snapshot, or of all."""
     results = queries.ask_owner(fleet, name, control.VERIFY, _target(name, snapshot))
@@ -232,7 +225,7 @@ def verify(
 @commands.command()
 def pin(
     name: InstanceName,
-    snapshot: Snapshot,
+    snapshot: Annotated[str, argument("NAME", "A snapshot's name or id.")],
     remove: Annotated[bool, flag("--remove", "Remove the pin.")] = False,
     fleet: FleetPath = HERE,
 ) -> None:
@@ -245,10 +238,7 @@ def pin(
 
 @commands.command()
 def drill(
-    name: InstanceName,
-    snapshot: AnySnapshot = None,
-    fleet: FleetPath = HERE,
-    as_json: AsJson = False,
+    name: InstanceName, snapshot: Snapshot = None, fleet: FleetPath = HERE, as_json: AsJson = False
 ) -> None:
     """Restore a checkpoint into a sandbox and run its hooks. By default, the newest.
 
