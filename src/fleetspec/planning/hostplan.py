@@ -205,13 +205,10 @@ def make(
         start=tuple(unit for unit in KEPT_RUNNING if unit not in observed.active_units),
         unconfirmed=bool(observed.release) and not observed.confirmed,
     )
-    plan = msgspec.structs.replace(
-        plan,
-        scheduler=_scheduler(plan, desired, release, observed, edits),
-        drift=tuple(_drift(plan, observed, edits)) if observed.release else (),
-    )
-    work = plan.packages, plan.directories, pushes, plan.links, plan.start, plan.scheduler, destroys
-    return plan.amended(pending=any(work))
+    scheduler = _scheduler(plan, desired, release, observed, edits)
+    drift = tuple(_drift(plan, observed, edits)) if observed.release else ()
+    work = plan.packages, plan.directories, pushes, plan.links, plan.start, scheduler, destroys
+    return plan.amended(pending=any(work), scheduler=scheduler, drift=drift)
 
 
 def _mismatches(

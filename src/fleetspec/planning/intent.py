@@ -19,6 +19,7 @@ from fleetspec.spec.secrets import SecretError, resolve
 
 # Each secret's value, or the error that reading it gave.
 Secrets = Mapping[SecretRef, bytes | SecretError]
+DesiredHosts = Mapping[str, DesiredHost]
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Intent:
     groups: tuple[str, ...]  # those selected; empty for all
     found_lock: Lock | None
     lock: Lock
-    desired: Mapping[str, DesiredHost]
+    desired: DesiredHosts
     commit: history.Commit | None
     locked: bool
     render: Callable[..., dict[str, DesiredHost]]
@@ -50,7 +51,7 @@ class Intent:
         desired, commit = render(lock.placement), history.commit_of(fleet.directory)
         return cls(fleet, tuple(groups), found, lock, desired, commit, locked, render)
 
-    def desired_under(self, ownership: Ownership) -> Mapping[str, DesiredHost]:
+    def desired_under(self, ownership: Ownership) -> DesiredHosts:
         """Until a move is made, its source stays the owner, and its target is only made ready."""
         if not ownership.moves:
             return self.desired
@@ -87,11 +88,7 @@ class Intent:
         return total.hexdigest()[:32]
 
     def secrets(
-        self,
-        *,
-        required: bool,
-        desired: Mapping[str, DesiredHost] | None = None,
-        known: Secrets | None = None,
+        self, *, required: bool, desired: DesiredHosts | None = None, known: Secrets | None = None
     ) -> Secrets:
         """Read the selected hosts' secrets, each once."""
         found = dict(known or {})

@@ -61,12 +61,11 @@ def read(
     except ValueError as error:
         message = f"an instance's files are damaged ({error}); see `fleetspec snapshot verify`"
         raise HostError(target.name, message) from None
-    return _instances(target.name, entries, target.observed.instances or [])
+    return _instances(target, entries)
 
 
-def _instances(
-    host: str, entries: list[_Entry], listed: list[InstanceInfo]
-) -> list[StoredInstance]:
+def _instances(target: HostSurvey, entries: list[_Entry]) -> list[StoredInstance]:
+    listed = target.observed.instances or []
     rows = _rows_of(listed) | {entry.id: entry.row for entry in entries if entry.row}
     names = {id_: instance_name(f"{row.tenant}/{row.agent}", row.key) for id_, row in rows.items()}
     found = (
@@ -76,7 +75,7 @@ def _instances(
             tenant=row.tenant,
             agent=row.agent,
             key=row.key,
-            host=host,
+            host=target.name,
             state=row.state,
             forked_from=names.get(row.forked_from, row.forked_from) if row.forked_from else None,
             quarantined=row.quarantined,

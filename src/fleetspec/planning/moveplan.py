@@ -6,23 +6,17 @@ from collections.abc import Collection, Iterator
 from fleetspec.contract.wording import counted
 from fleetspec.placement.ownership import Move, Ownership
 from fleetspec.planning.hostplan import HostPlan
-from fleetspec.planning.observed import Observed
-from fleetspec.spec import Fleet
+from fleetspec.planning.hostsurvey import HostSurvey
 
 
 def add(
-    plan: HostPlan,
-    observed: Observed,
-    ownership: Ownership,
-    fleet: Fleet,
-    *,
-    heard: Collection[str],
-    rescued: Collection[str],
+    surveyed: HostSurvey, ownership: Ownership, *, heard: Collection[str], rescued: Collection[str]
 ) -> HostPlan:
     """`heard` are the hosts that were examined, and `rescued` the lost ones being recovered."""
+    plan, fleet = surveyed.plan, surveyed.intent.fleet
     if plan.errors:
         return plan
-    host, health = plan.host, observed.health
+    host, health = plan.host, surveyed.observed.health
     lines, warnings, refusals = [], [], []
     own = (move for move in ownership.moves if host in (move.source, move.target))
     for (what, source, target), count in Counter(map(_move_kind, own)).items():

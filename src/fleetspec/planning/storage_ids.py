@@ -6,12 +6,14 @@ from collections.abc import Collection, Iterable, Iterator
 
 from fleetspec.contract.wording import counted
 from fleetspec.errors import UsageError
-from fleetspec.placement import lockfile, ownership
+from fleetspec.placement import lockfile
 from fleetspec.placement.lock import FILE_NAME, FORGOTTEN
+from fleetspec.placement.ownership import Ownership
 from fleetspec.planning import losses
 from fleetspec.planning.hostsurvey import HostSurvey
 from fleetspec.planning.intent import Intent
 from fleetspec.planning.observed import Observed
+from fleetspec.spec.problems import abridged
 
 
 class StorageIds:
@@ -41,12 +43,7 @@ class StorageIds:
         return frozenset(units)
 
     def add_to_plan(
-        self,
-        target: HostSurvey,
-        found: ownership.Ownership,
-        heard: Collection[str],
-        *,
-        recover: bool,
+        self, target: HostSurvey, found: Ownership, heard: Collection[str], *, recover: bool
     ) -> None:
         """With `recover`, what the host lacks comes from the bucket. Otherwise it is refused."""
         storage, missing = target.observed.storage, found.missing.get(target.name, ())
@@ -149,11 +146,10 @@ def _accepted(targets: Iterable[HostSurvey]) -> list[HostSurvey]:
 
 def _no_state(target: HostSurvey, missing: tuple[str, ...], *, alone: bool) -> str:
     agents = sorted(set(map(losses.agent_of, missing)))
-    more = f" and {len(agents) - 3} more" if agents[3:] else ""
     command = f"fleetspec host recover {target.name}" if alone else "fleetspec host recover"
     recovery = f"bring the state back from the bucket with `{command}`, "
     return (
-        f"its storage was replaced or emptied, so {', '.join(agents[:3])}{more} would start blank; "
+        f"its storage was replaced or emptied, so {abridged(agents, 3)} would start blank; "
         f"mount the original volume at {target.host.storage.path}, "
         f"{recovery if target.intent.fleet.backup else ''}"
         f"or give the state up with `fleetspec lock --forget {target.name}`"

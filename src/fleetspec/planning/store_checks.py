@@ -5,7 +5,8 @@ Servers are tried from the host, since their names, authorities and access rules
 
 import contextlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -13,11 +14,12 @@ import msgspec
 from fleetspec import resources
 from fleetspec.contract import store_urls
 from fleetspec.contract.groups import DATABASES, secret_path
+from fleetspec.contract.layout import INSTANCE_ID_LENGTH
 from fleetspec.contract.wording import one_line
-from fleetspec.planning import store_overlaps
 from fleetspec.planning.hostplan import HostPlan
 from fleetspec.planning.intent import Secrets
 from fleetspec.render.desired import DesiredHost
+from fleetspec.spec.context import INSTANCE
 from fleetspec.ssh.connection import Result
 
 # The program is the first line of its input, and the stores follow. No secret is an argument.
@@ -33,6 +35,23 @@ class _Store(NamedTuple):
     place: str
     secret: str  # the path of its URL in the release
     url: str | None  # None if this machine cannot read the secret
+
+
+class _Place(NamedTuple):
+    label: str
+    tenant: str
+    server: store_urls.Server
+    name: str  # the schema or the prefix, with the tenant filled in
+
+    @property
+    def is_redis(self) -> bool:
+        return self.server.scheme.startswith("redis")
+
+    @property
+    def space(self) -> tuple[str, int, str]:
+        """The scope in which its name is unique. Redis's channels span its databases."""
+        host, port = self.server.host.rstrip("."), self.server.port
+        return host, port, "" if self.is_redis else self.server.database
 
 
 def add(
@@ -62,7 +81,7 @@ def add(
             (refused if verdict == "unsafe" else unchecked).setdefault(why, []).extend(labels)
     refusals = [f"{_named(labels)}: {one_line(why)}" for why, labels in refused.items()]
     everywhere = (store for desired in fleet.values() for store in _stores(desired, secrets))
-    refusals += store_overlaps.find(_places(stores), _places(everywhere))
+    refusals += _overlaps(_places(stores), _places(everywhere))
     warnings = [f"not checked: {_named(own)}: {one_line(why)}" for why, own in unchecked.items()]
     return plan.amended(refusals=refusals, warnings=warnings)
 
@@ -78,14 +97,45 @@ def _stores(desired: DesiredHost, secrets: Secrets) -> Iterator[_Store]:
                 yield _Store(label, agent.tenant, store.type, store.place, path, url)
 
 
-def _places(stores: Iterable[_Store]) -> list[store_overlaps.Place]:
+def _places(stores: Iterable[_Store]) -> list[_Place]:
     places = []
     for store in stores:
         with contextlib.suppress(store_urls.BadUrl):  # It is reported above.
             server = store_urls.server(store.type, store.url or "")
             name = store.place.replace("{tenant}", store.tenant)
-            places.append(store_overlaps.Place(store.label, store.tenant, server, name))
+            places.append(_Place(store.label, store.tenant, server, name))
     return places
+
+
+def _overlaps(places: Iterable[_Place], among: Sequence[_Place]) -> Iterator[str]:
+    """Refuse each shared place that overlaps another tenant's, or an instance's own.
+
+    Places with `{instance}` never meet each other, since each holds a random id of a fixed length.
+    The spec cannot find the others, because only the secret URLs tell which stores share a server.
+    """
+    for place in places:
+        if INSTANCE in place.name:
+            continue
+        others = (o for o in among if o.space == place.space and _overlap(place, o))
+        if other := next(others, None):
+            word = "prefix" if place.is_redis else "schema"
+            yield (
+                f"the store {place.label}: its shared {word} overlaps that of {other.label} on the "
+                f'same server; give it a `{word}` of its own, such as "shared_{{tenant}}'
+                f'{":" * place.is_redis}"'
+            )
+
+
+def _overlap(shared: _Place, other: _Place) -> bool:
+    head, is_own, _ = other.name.partition(INSTANCE)
+    if not is_own and other.tenant == shared.tenant:
+        return False  # `shared: true` asks for this.
+    if not shared.is_redis:
+        return shared.name == other.name
+    if not shared.name.startswith(head):
+        return head.startswith(shared.name)
+    rest = shared.name.removeprefix(head)[:INSTANCE_ID_LENGTH]
+    return not is_own or bool(re.fullmatch("[0-9a-f]*", rest))
 
 
 def _question(store_type: str, url: str) -> str:

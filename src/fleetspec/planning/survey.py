@@ -62,11 +62,9 @@ class Survey(Generic[Surveyed]):
 
         def plan(target: Surveyed, run: Run) -> None:
             target.desired = desired[target.name]
-            alone = self._plan_alone(target)
-            target.plan = moveplan.add(
-                alone, target.observed, self.ownership, fleet, heard=heard, rescued=self.rescued
-            )
-            if alone.before:  # Otherwise the machine is unfit, or is not this host.
+            target.plan = self._plan_alone(target)
+            target.plan = moveplan.add(target, self.ownership, heard=heard, rescued=self.rescued)
+            if target.plan.before:  # Otherwise the machine is unfit, or is not this host.
                 recover = target.name in self.refilled
                 self.storage_ids.add_to_plan(target, self.ownership, heard, recover=recover)
                 noted = notices.add(target.plan, target.desired, target.observed)
