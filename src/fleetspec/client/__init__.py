@@ -2,16 +2,6 @@
 
 from fleetspec.client.fleet import Answers, ask_hosts
 from fleetspec.client.host import HostClient
-from fleetspec.ssh.control import Response
-from fleetspec.ssh.errors import HostError, NotProvisionedError, RefusedError, UnreachableError
+from fleetspec.ssh.errors import RefusedError, UnreachableError
 
-__all__ = [
-    "Answers",
-    "HostClient",
-    "HostError",
-    "NotProvisionedError",
-    "RefusedError",
-    "Response",
-    "UnreachableError",
-    "ask_hosts",
-]
+__all__ = ["Answers", "HostClient", "RefusedError", "UnreachableError", "ask_hosts"]

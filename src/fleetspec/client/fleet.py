@@ -1,7 +1,6 @@
 """Sends one request to many hosts in parallel."""
 
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -24,18 +23,15 @@ class Answers(Generic[Answer]):
 
 
 def ask_hosts(hosts: Iterable[Host], ask: Callable[[HostClient], Answer]) -> Answers[Answer]:
-    waiting = deque(hosts)
-    names = [host.name for host in waiting]
+    asked = list(hosts)
+    names = [host.name for host in asked]
+    waiting = iter(asked)  # The threads share it, so each host is asked once.
     results: dict[str, Answer] = {}
     failures: dict[str, FleetspecError] = {}
     bugs: list[Exception] = []
 
     def work() -> None:
-        while True:
-            try:
-                host = waiting.popleft()
-            except IndexError:
-                return
+        for host in waiting:
             try:
                 with HostClient(host) as client:
                     results[host.name] = ask(client)

@@ -5,7 +5,6 @@ The check always uses a new connection, which proves that the host still accepts
 
 import contextlib
 import time
-from collections.abc import Iterator
 
 import msgspec
 
@@ -56,9 +55,8 @@ def record_commit(target: Target) -> None:
     """A host that needs no change still learns of a newer commit, so it can refuse older ones."""
     applied = target.observed.applied
     if target.intent.commit and (applied is None or applied.commit != target.intent.commit):
-        target.connector.change(
-            _confirmation(target, applied.at if applied else target.host_time())
-        )
+        at = applied.at if applied else target.host_time()
+        target.connector.change(_confirmation(target, at))
 
 
 def _confirmation(target: Target, at: float) -> list[str]:
@@ -68,18 +66,14 @@ def _confirmation(target: Target, at: float) -> list[str]:
     return script("release", "confirm", record.decode())
 
 
-@contextlib.contextmanager
-def _new_connection(target: Target) -> Iterator[Connection]:
+def _new_connection(target: Target) -> Connection:
+    with contextlib.suppress(HostError):
+        return Connection(target.host)
+    time.sleep(1)  # One dropped attempt is not worth a revert.
     try:
-        connection = Connection(target.host)
-    except HostError:
-        time.sleep(1)  # One dropped attempt is not worth a revert.
-        try:
-            connection = Connection(target.host)
-        except HostError as error:
-            raise HostError(target.name, f"a new SSH connection failed: {error.problem}") from None
-    with connection:
-        yield connection
+        return Connection(target.host)
+    except HostError as error:
+        raise HostError(target.name, f"a new SSH connection failed: {error.problem}") from None
 
 
 def _check(target: Target, connection: Connection) -> None:

@@ -47,11 +47,8 @@ def stakes(fleet: Fleet, instances: Iterable[control.InstanceInfo]) -> Stakes:
     cold = {agent.id for agent in fleet.agents() if agent.on_incompatible == "cold_boot"}
     with_memory = [each for each in instances if each.state in ("awake", "waking", "asleep")]
     cold_booted = sum(f"{each.tenant}/{each.agent}" in cold for each in with_memory)
-    return Stakes(
-        awake=sum(each.state != "asleep" for each in with_memory),
-        cold_booted=cold_booted,
-        refused=len(with_memory) - cold_booted,
-    )
+    awake = sum(each.state != "asleep" for each in with_memory)
+    return Stakes(awake, cold_booted, refused=len(with_memory) - cold_booted)
 
 
 def put_to_sleep(connection: Connection, *, force: bool) -> list[str]:

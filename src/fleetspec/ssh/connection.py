@@ -129,10 +129,8 @@ class Command:
 
     def _timed_out(self) -> errors.DeadlineError:
         self.close()
-        return errors.DeadlineError(
-            self._connection.host.name,
-            f"no answer within {self._limit:g} s; look at the host's load, then try again",
-        )
+        problem = f"no answer within {self._limit:g} s; look at the host's load, then try again"
+        return errors.DeadlineError(self._connection.host.name, problem)
 
 
 class Connection:
@@ -164,9 +162,8 @@ class Connection:
         return all(transport.is_active() for transport in self._transports)
 
     def lost(self) -> errors.UnreachableError:
-        return errors.UnreachableError(
-            self.host.name, "the SSH connection broke; check the network, then try again"
-        )
+        problem = "the SSH connection broke; check the network, then try again"
+        return errors.UnreachableError(self.host.name, problem)
 
     def start(self, argv: Sequence[str], timeout: float) -> Command:
         """Start `argv` as root. Secrets go to its input, never into `argv`."""
@@ -206,9 +203,8 @@ class Connection:
     def _start_error(self, result: Result) -> errors.HostError:
         said = errors.printable(result.stderr) or f"exit status {result.status}"
         if self.user == "root":
-            return errors.HostError(
-                self.host.name, f"root cannot run commands ({said}); set `ssh.user` to one who can"
-            )
+            problem = f"root cannot run commands ({said}); set `ssh.user` to one who can"
+            return errors.HostError(self.host.name, problem)
         rule = f"{self.user} ALL=(ALL) NOPASSWD: ALL"
         if "must have a tty" in said:
             problem, rule = "sudo has `requiretty` set", f"Defaults:{self.user} !requiretty"
@@ -230,9 +226,8 @@ class Connection:
             self._transports.append(self._connect())
             with contextlib.suppress(paramiko.ChannelException):
                 return self._transports[-1].open_session(timeout=START_SECONDS)
-        raise errors.HostError(
-            self.host.name, "sshd refuses every session; raise `MaxSessions` in its sshd_config"
-        )
+        problem = "sshd refuses every session; raise `MaxSessions` in its sshd_config"
+        raise errors.HostError(self.host.name, problem)
 
     def _connect(self) -> paramiko.Transport:
         transport = None
