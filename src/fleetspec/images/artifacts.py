@@ -34,14 +34,13 @@ def artifact_names(fleet: Fleet, pins: Pins | None = None) -> tuple[Artifacts, d
 
 
 def build(
-    fleet: Fleet, name: str, progress: cache.Progress | None = None, pins: Pins | None = None
+    fleet: Fleet, name: str, progress: cache.Progress = cache.silent, pins: Pins | None = None
 ) -> Path:
     """Return the path of an artifact's tar, and build it unless it is in the cache."""
 
     def make(target: Path) -> None:
         subject, builder = _builder(fleet, name, pins or {})
-        if progress:
-            progress(f"Building {subject}")
+        progress(f"Building {subject}")
         builder(target)
         # This raises if an input changed during the build, so that the name fits the content.
         _builder(fleet, name, pins or {})
@@ -49,14 +48,11 @@ def build(
     return cache.entry("artifacts", f"{name}.tar", make)
 
 
-def _guest_versions(fleet: Fleet, pins: Pins) -> dict[str, str]:
-    return packages.versions(pins, packages.guest_key(fleet))
-
-
 def _common(fleet: Fleet, pins: Pins) -> Artifacts:
+    versions = packages.versions(pins, packages.guest_key(fleet))
     return Artifacts(
         firecracker=firecracker.name(fleet.firecracker.version, fleet.firecracker.sha256),
-        guest=guest.name(fleet.guest.revision, _guest_versions(fleet, pins)),
+        guest=guest.name(fleet.guest.revision, versions),
         scheduler=scheduler.name(),
         libraries=scheduler.libraries_name(),
         stores=scheduler.clients_name("stores"),
@@ -82,7 +78,7 @@ def _builder(fleet: Fleet, name: str, pins: Pins) -> tuple[str, Callable[[Path],
         )
     if name == common.guest:
         mirror, revision = fleet.guest.mirror, fleet.guest.revision
-        versions = _guest_versions(fleet, pins)
+        versions = packages.versions(pins, packages.guest_key(fleet))
         builder = partial(guest.build, mirror=mirror, revision=revision, versions=versions)
         return "the guest's kernel and system drive", builder
     if name == common.scheduler:

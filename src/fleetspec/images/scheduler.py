@@ -10,7 +10,6 @@ from fleetspec.images import archive, sources, tools
 from fleetspec.images.archive import File
 
 _PARTS = ("contract", "policy", "scheduler")
-_REQUIREMENTS = "requirements/host.txt"
 # Up to the C library of Debian 12, the oldest supported host.
 _PLATFORMS = (
     *(f"manylinux_2_{minor}_x86_64" for minor in range(36, 16, -1)),
@@ -27,7 +26,7 @@ def build(target: Path) -> None:
 
 
 def libraries_name() -> str:
-    return f"libraries-{_digest(_REQUIREMENTS)}"
+    return f"libraries-{_digest('requirements/host.txt')}"
 
 
 def clients_name(kind: str) -> str:
@@ -39,7 +38,7 @@ def _digest(requirements: str) -> str:
     return fingerprint((resources.shipped(requirements).read_text().split(), _PLATFORMS))
 
 
-def build_libraries(target: Path, python: str, requirements: str = _REQUIREMENTS) -> None:
+def build_libraries(target: Path, python: str, requirements: str) -> None:
     wheels = target.parent / "wheels"
     doing = f"fetch the scheduler's libraries for Python {python}"
     download_wheels(wheels, resources.shipped(requirements), python, doing=doing)

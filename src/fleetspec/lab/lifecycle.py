@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import os
 import secrets
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -118,13 +117,7 @@ def _remove(lab: Lab) -> list[Path]:
     if lab.kind == "container":
         container.remove(lab)
     kept = fleet.remove(lab)
-    for path in lab.files():
-        if path.is_dir():
-            shutil.rmtree(path)
-        else:
-            path.unlink()
-    # Last, so that an interrupted removal can be repeated.
-    lab.forget()
+    lab.delete()
     return kept
 
 

@@ -1,6 +1,7 @@
 """The record of a lab. It is written before anything is made, so `down` can find all of it."""
 
 import os
+import shutil
 from pathlib import Path
 from typing import Literal
 
@@ -60,13 +61,15 @@ class Lab(Record, frozen=True, kw_only=True):
             os.fsync(file.fileno())
         partial.rename(self.home / _FILE)
 
-    def forget(self) -> None:
+    def delete(self) -> None:
+        """Remove the lab's home. The record goes last, so an interrupted removal can resume."""
+        for path in list(self.home.iterdir()):
+            if path.is_dir():
+                shutil.rmtree(path)
+            elif path.name != _FILE:
+                path.unlink()
         (self.home / _FILE).unlink()
         self.home.rmdir()
-
-    def files(self) -> list[Path]:
-        """List the contents of the lab's home, except this record."""
-        return [path for path in self.home.iterdir() if path.name != _FILE]
 
 
 def find(directory: Path) -> Lab | None:
