@@ -92,9 +92,8 @@ def _unexpected(error: Exception) -> DriverError:
     if isinstance(error, probe.Unsafe):
         return DriverError("invalid", str(error))
     if isinstance(error, ImportError):
-        return DriverError(
-            "failed", f"this host lacks the library {error.name}; run `fleetspec apply`"
-        )
+        message = f"this host lacks the library {error.name}; run `fleetspec apply`"
+        return DriverError("failed", message)
     if isinstance(error, OSError):
         return DriverError("failed", describe(error))
     where = traceback.extract_tb(error.__traceback__)[-1]

@@ -104,7 +104,9 @@ class Link:
         """Returns the operation's result. With no stores, it returns None and starts no worker."""
         if not stores:
             return None
-        request = self._request(operation, stores, seconds, parent_id, arguments)
+        request = self._request(
+            operation, stores, seconds, arguments=arguments, parent_id=parent_id
+        )
         if parent_id:
             return await self._capture_workers[parent_id].ask(request)
         async with self._worker() as worker:
@@ -118,7 +120,7 @@ class Link:
         if not stores:
             yield 0
             return
-        request = self._request(operation, stores, seconds, 0, arguments)
+        request = self._request(operation, stores, seconds, arguments=arguments)
         async with self._worker() as worker:
             self._capture_workers[request.id] = worker
             try:
@@ -137,22 +139,12 @@ class Link:
             await worker.reader
 
     def _request(
-        self,
-        operation: Operation,
-        stores: Sequence[Store],
-        seconds: float,
-        parent_id: int,
-        arguments: dict[str, object],
+        self, operation: Operation, stores: Sequence[Store], seconds: float, **fields: Any
     ) -> Request:
         if self.blocked_reason:
             raise StoreError("unavailable", stores[0].name, self.blocked_reason)
         return Request(
-            id=next(self._ids),
-            operation=operation,
-            seconds=seconds,
-            stores=tuple(stores),
-            arguments=arguments,
-            parent_id=parent_id,
+            id=next(self._ids), operation=operation, seconds=seconds, stores=tuple(stores), **fields
         )
 
     @contextlib.asynccontextmanager

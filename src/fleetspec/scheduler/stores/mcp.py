@@ -69,12 +69,7 @@ class _TransientFailure(_BadResponse):
 
 
 async def list_tools(
-    name: str,
-    url: str,
-    headers: Mapping[str, str],
-    bearer: str | None = None,
-    *,
-    seconds: float = 10,
+    name: str, url: str, headers: Mapping[str, str], bearer: str | None = None, seconds: float = 10
 ) -> Tools:
     """Lists the tools of the store `name`. It follows no redirect, which could leak the headers."""
     headers = {**headers, "Accept": "application/json, text/event-stream"}

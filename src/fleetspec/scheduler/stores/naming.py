@@ -135,7 +135,6 @@ def misfits(columns: list[VectorColumn], dimensions: int, metric: str) -> list[s
         if others := [str(d) for d in column.dimensions if d != dimensions]:
             found.append(f"{column.name} has {' and '.join(others)} dimensions, not {dimensions}")
         if column.metrics and metric not in column.metrics:
-            found.append(
-                f"{column.name} is indexed by {' and '.join(column.metrics)}, not {metric}"
-            )
+            metrics = " and ".join(column.metrics)
+            found.append(f"{column.name} is indexed by {metrics}, not {metric}")
     return found

@@ -10,20 +10,10 @@ from fleetspec.scheduler.stores.records import Store
 
 MAX_LINE_BYTES = 16 << 20
 
-Operation = Literal[
-    "grant",
-    "erase",
-    "fingerprints",
-    "vectors",
-    "stage",
-    "switch",
-    "discard",
-    "connect",
-    "fix",
-    "copy",
-    "diff",
-    "cancel",
-]
+_Upkeep = Literal["grant", "erase", "fingerprints", "vectors", "diff"]
+_CaptureStep = Literal["connect", "fix", "copy"]
+_RestoreStep = Literal["stage", "switch", "discard"]
+Operation = Literal[_Upkeep, _CaptureStep, _RestoreStep, "cancel"]
 
 
 class Request(Record, frozen=True, kw_only=True):

@@ -4,17 +4,20 @@ A schema's comment holds the token of the restore that loaded it. The comment is
 rows and survives the rename, so after a crash the database itself shows the restore's progress.
 """
 
+import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from fleetspec.scheduler.stores import archive, naming
+from fleetspec.scheduler.stores import archive, naming, probe
 from fleetspec.scheduler.stores.driver import DriverError
 from fleetspec.scheduler.stores.naming import quoted
-from fleetspec.scheduler.stores.postgres import catalog, dump, safety, sessions, vectors
+from fleetspec.scheduler.stores.postgres import catalog, dump, sessions, vectors
 from fleetspec.scheduler.stores.postgres.point import Point
 from fleetspec.scheduler.stores.postgres.roles import Roles
 from fleetspec.scheduler.stores.records import Store, VectorColumn
+from fleetspec.scheduler.system.errors import describe
 
 FAMILY = dump.FAMILY
 diff = dump.diff
@@ -32,6 +35,9 @@ _LEFTOVERS = """
 SELECT nspname FROM pg_namespace
 WHERE starts_with(nspname, $1) AND pg_get_userbyid(nspowner) = $2
 """
+# Trying logins takes several connections and leaves a line in the server's log.
+_RECHECK_SECONDS = 3600
+_passed_until: dict[probe.Endpoint, float] = {}
 
 
 class Driver:
@@ -43,7 +49,7 @@ class Driver:
 
     async def grant(self, password: str, keep_sessions: bool) -> list[str]:
         async with _roles(self._stores) as roles:
-            await safety.require(roles.session, self._stores[0])
+            await _require_isolation(roles.session, self._stores[0])
             await roles.provision()
             if not keep_sessions:
                 await roles.fence()
@@ -77,14 +83,12 @@ class Driver:
             if not await _has_token(roles, roles.schemas, token):
                 await self._stage(roles, captures, token)
                 await roles.fence()
-                await roles.session.execute(
-                    "".join(
-                        f"ALTER SCHEMA {quoted(live)} RENAME TO {quoted(_staged(live) + '_old')};"
-                        f"ALTER SCHEMA {quoted(_staged(live))} RENAME TO {quoted(live)};"
-                        for live in roles.schemas
-                    )
-                    + f"ALTER ROLE {quoted(roles.agent)} RESET ALL"
+                renames = "".join(
+                    f"ALTER SCHEMA {quoted(live)} RENAME TO {quoted(_staged(live) + '_old')};"
+                    f"ALTER SCHEMA {quoted(_staged(live))} RENAME TO {quoted(live)};"
+                    for live in roles.schemas
                 )
+                await roles.session.execute(f"{renames}ALTER ROLE {quoted(roles.agent)} RESET ALL")
                 async with roles.as_agent() as session:
                     await session.execute(_UNLINK_LARGE_OBJECTS)
             await _drop_leftovers(roles)
@@ -101,10 +105,9 @@ class Driver:
         if await _has_token(roles, sources, token):
             return
         await _drop_leftovers(roles)
+        owner = quoted(roles.agent)
         for schema in sources:
-            await roles.session.execute(
-                f"CREATE SCHEMA {quoted(schema)} AUTHORIZATION {quoted(roles.agent)}"
-            )
+            await roles.session.execute(f"CREATE SCHEMA {quoted(schema)} AUTHORIZATION {owner}")
         async with roles.as_agent() as session:
             await session.execute("BEGIN")
             await dump.load(session, sources, await roles.extension_schemas())
@@ -144,6 +147,21 @@ async def _as_agent(stores: Sequence[Store]) -> AsyncIterator[sessions.Session]:
         yield session
 
 
+async def _require_isolation(session: sessions.Session, store: Store) -> None:
+    """Raises `Unsafe` unless the server isolates agents. `session` must be the operator's."""
+    if await session.fetchval(probe.PUBLIC_MAY_CREATE):
+        raise probe.Unsafe(probe.OPEN_SCHEMA)
+    endpoint = naming.endpoint(store)
+    if time.monotonic() >= _passed_until.get(endpoint, 0):
+        operator = await session.fetchval("SELECT session_user")
+        try:
+            await asyncio.to_thread(probe.require_passwords, endpoint, naming.user(store), operator)
+        except OSError as error:
+            message = f"PostgreSQL's logins could not be checked: {describe(error)}; try again"
+            raise DriverError("unavailable", message) from None
+        _passed_until[endpoint] = time.monotonic() + _RECHECK_SECONDS
+
+
 def _staged(schema: str) -> str:
     return naming.STAGING + naming.tag(schema)
 
@@ -160,7 +178,6 @@ async def _drop_leftovers(roles: Roles) -> None:
     """Drops staging schemas, and the old schemas that a switch replaced."""
     await roles.end_sessions(roles.maintenance_role)  # A worker that died may have left a session.
     if leftovers := await roles.session.fetch(_LEFTOVERS, naming.STAGING, roles.agent):
+        schemas = ", ".join(quoted(row[0]) for row in leftovers)
         async with roles.as_agent() as session:
-            await session.execute(
-                f"DROP SCHEMA {', '.join(quoted(s[0]) for s in leftovers)} CASCADE"
-            )
+            await session.execute(f"DROP SCHEMA {schemas} CASCADE")

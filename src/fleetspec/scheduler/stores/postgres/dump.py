@@ -21,41 +21,32 @@ _CONTENTS, _TABLE, _ROWS = b"C", b"T", b"R"
 _UNNAMED = ("part", "not null")  # Only some server versions generate names for these kinds.
 
 
-class _Copier:
-    def __init__(self, writer: archive.Writer) -> None:
-        self.writer = writer
-        self.fingerprint = archive.Fingerprint()
-        self.rows = 0
+async def write(
+    session: Session, schema: str, contents: Contents, path: Path | None, version: str = ""
+) -> Captured:
+    fingerprint, count = archive.Fingerprint(), 0
 
-    async def take(self, table: str, data: bytes) -> None:
+    async def take(table: str, data: bytes) -> None:
         """Records one chunk of COPY output, which always consists of whole rows."""
+        nonlocal count
         rows = bytes(data).split(b"\n")[:-1]
         if len(data) > archive.MAX_VALUE_BYTES and max(map(len, rows)) > archive.MAX_VALUE_BYTES:
             limit = archive.MAX_VALUE_BYTES >> 20
             raise DriverError("failed", f"a row of {table} is larger than {limit} MiB; split it")
-        self.writer.add(_ROWS, data)
-        self.fingerprint.add(f"rows {table}".encode(), rows)
-        self.rows += len(rows)
+        writer.add(_ROWS, data)
+        fingerprint.add(f"rows {table}".encode(), rows)
+        count += len(rows)
 
-
-async def write(
-    session: Session, schema: str, contents: Contents, path: Path | None, version: str = ""
-) -> Captured:
     with archive.Writer(path, FAMILY) as writer:
-        copier = _Copier(writer)
         writer.add(_CONTENTS, msgspec.json.encode(contents))
         named = (d for d in contents.definitions if d.kind not in _UNNAMED)
-        copier.fingerprint.add(
-            b"objects", (f"{d.kind}\0{d.name}\0{d.shape}".encode() for d in named)
-        )
+        fingerprint.add(b"objects", (f"{d.kind}\0{d.name}\0{d.shape}".encode() for d in named))
         for table in contents.tables:
             writer.add(_TABLE, msgspec.json.encode(table))
-            await session.copy_from_table(
-                table.name, schema_name=schema, output=functools.partial(copier.take, table.name)
-            )
-        tables = counted(len(contents.tables), "table")
-        size = f"{tables}, {counted(copier.rows, 'row')}"
-        return writer.finish(str(copier.fingerprint), copier.rows, f"{version}: {size}")
+            output = functools.partial(take, table.name)
+            await session.copy_from_table(table.name, schema_name=schema, output=output)
+        size = f"{counted(len(contents.tables), 'table')}, {counted(count, 'row')}"
+        return writer.finish(str(fingerprint), count, f"{version}: {size}")
 
 
 async def load(
@@ -139,9 +130,8 @@ def _entries(path: Path) -> Iterator[comparing.Entry]:
         for row in (row for chunk in chunks for row in chunk.split(b"\n")[:-1]):
             values = row.split(b"\t")
             key = b"\t".join(values[place] for place in places) if places else row
-            yield comparing.Entry(
-                subject, "row", key, row, functools.partial(_show_row, table, values)
-            )
+            show = functools.partial(_show_row, table, values)
+            yield comparing.Entry(subject, "row", key, row, show)
 
 
 def _show_definition(definition: Definition) -> tuple[str, dict[str, str]]:

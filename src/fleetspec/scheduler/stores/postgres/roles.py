@@ -84,20 +84,14 @@ class Roles:
 
         That role can log in only while this connects, so the agent's SQL cannot take it over.
         """
-        maintenance_role, password = quoted(self.maintenance_role), os.urandom(24).hex()
-        async_commit = "SET LOCAL synchronous_commit = off"
+        role, password = self.maintenance_role, os.urandom(24).hex()
+        alter_role = f"SET LOCAL synchronous_commit = off; ALTER ROLE {quoted(role)}"
         async with contextlib.AsyncExitStack() as stack:
-            async with _login_locks.setdefault(self.maintenance_role, asyncio.Lock()):
-                setup = f"{async_commit}; ALTER ROLE {maintenance_role} RESET ALL"
-                await self._allow_login(self.maintenance_role, password, setup, iterations=1)
-                session = await stack.enter_async_context(
-                    sessions.connected(
-                        self._stores[0], user=self.maintenance_role, password=password
-                    )
-                )
-                await self.session.execute(
-                    f"{async_commit}; ALTER ROLE {maintenance_role} NOLOGIN PASSWORD NULL"
-                )
+            async with _login_locks.setdefault(role, asyncio.Lock()):
+                await self._allow_login(role, password, f"{alter_role} RESET ALL", iterations=1)
+                connection = sessions.connected(self._stores[0], user=role, password=password)
+                session = await stack.enter_async_context(connection)
+                await self.session.execute(f"{alter_role} NOLOGIN PASSWORD NULL")
             await session.execute(f"SET ROLE {quoted(self.agent)}")
             yield session
 
@@ -107,9 +101,8 @@ class Roles:
         both = f"{quoted(self.agent)}, {quoted(self.maintenance_role)}"
         async with self.as_agent() as session:
             if self._shared_role:
-                await session.execute(
-                    f"RESET ROLE; REASSIGN OWNED BY {both} TO {quoted(self._shared_role)}"
-                )
+                heir = quoted(self._shared_role)
+                await session.execute(f"RESET ROLE; REASSIGN OWNED BY {both} TO {heir}")
             else:
                 await session.execute(f"RESET ROLE; DROP OWNED BY {both} CASCADE")
         await self.end_sessions(self.maintenance_role)

@@ -70,9 +70,8 @@ async def connected(store: Store, **login: str) -> AsyncIterator[Session]:
         raise DriverError("invalid", message) from None
     except asyncpg.UndefinedObjectError as error:
         # asyncpg sends every URL parameter that it does not know to the server as a setting.
-        raise DriverError(
-            "invalid", f"PostgreSQL: {error.message}; take it out of the `url`"
-        ) from None
+        message = f"PostgreSQL: {error.message}; take it out of the `url`"
+        raise DriverError("invalid", message) from None
     except OSError as error:
         if "rejected SSL upgrade" in str(error):
             raise DriverError("invalid", probe.NO_TLS) from None
@@ -80,9 +79,8 @@ async def connected(store: Store, **login: str) -> AsyncIterator[Session]:
         raise DriverError("unavailable", message) from None
     try:
         if session.get_server_version().major < _MIN_VERSION:
-            raise DriverError(
-                "invalid", f"the server is older than PostgreSQL {_MIN_VERSION}; upgrade it"
-            )
+            message = f"the server is older than PostgreSQL {_MIN_VERSION}; upgrade it"
+            raise DriverError("invalid", message)
         yield session
     finally:
         session.terminate()  # this rolls back, and never waits for a server that hangs
@@ -115,9 +113,8 @@ def translate_error(error: Exception) -> DriverError | None:
     if lost or state.startswith(_TRANSIENT) or "tuple concurrently" in detail:
         return DriverError("unavailable", f"PostgreSQL: {detail}; try again")
     if state.startswith(("28", "3D", "42501")):
-        return DriverError(
-            "failed", f"PostgreSQL: {detail}; check the `url` and its rights in docs/stores.md"
-        )
+        message = f"PostgreSQL: {detail}; check the `url` and its rights in docs/stores.md"
+        return DriverError("failed", message)
     return DriverError("failed", f"PostgreSQL: {detail}") if state else None
 
 
@@ -131,7 +128,5 @@ def verifier(password: str, iterations: int = 4096) -> str:
     salted = hashlib.pbkdf2_hmac("sha256", password.encode(), salt, iterations)
     stored = hashlib.sha256(hmac.digest(salted, b"Client Key", "sha256")).digest()
     parts = (salt, stored, hmac.digest(salted, b"Server Key", "sha256"))
-    text = "SCRAM-SHA-256${}:{}${}:{}".format(
-        iterations, *(base64.b64encode(p).decode() for p in parts)
-    )
-    return literal(text)
+    encoded = (base64.b64encode(part).decode() for part in parts)
+    return literal("SCRAM-SHA-256${}:{}${}:{}".format(iterations, *encoded))

@@ -53,9 +53,8 @@ class Driver:
                 *(f"+{name}" for name in _COMMANDS.split()),
                 f"+select|{naming.server(self._store).database}",
             )
-            await session.call_optional(
-                "ACL", "SETUSER", user, "+client|setinfo"
-            )  # new in Redis 7.2
+            # Only Redis 7.2 and later have this command.
+            await session.call_optional("ACL", "SETUSER", user, "+client|setinfo")
             if not keep_sessions:
                 await session.call("CLIENT", "KILL", "USER", user)
             await session.call_optional("ACL", "SAVE")
@@ -87,15 +86,10 @@ class Driver:
             # The keys are listed first, so that the script does not block the server for a scan.
             async for keys in session.scan(prefix):
                 await session.call("SADD", f"{stage}live", *keys)
-            marks = (
-                f"{stage}names",
-                f"{stage}live",
-                f"{stage}token",
-                f"{self._staging_prefix}token",
-            )
-            if not await session.call(
-                "EVAL", scripts.SWITCH, 4, *marks, f"{stage}key:", prefix, token
-            ):
+            marks = [f"{stage}{name}" for name in ("names", "live", "token")]
+            marks.append(f"{self._staging_prefix}token")
+            arguments = (f"{stage}key:", prefix, token)
+            if not await session.call("EVAL", scripts.SWITCH, len(marks), *marks, *arguments):
                 await session.delete(stage)
                 message = "the server evicted some staged keys; give it more memory, and try again"
                 raise DriverError("unavailable", message)

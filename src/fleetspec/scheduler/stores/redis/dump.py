@@ -56,9 +56,8 @@ async def read(
 
 def _key(name: bytes, row: bytes) -> Key:
     kind, expiry, digest, persistent, length, rest = row.split(b" ", 5)
-    return Key(
-        name, kind, int(expiry), digest, persistent, rest[: int(length)], rest[int(length) :]
-    )
+    preview, payload = rest[: int(length)], rest[int(length) :]
+    return Key(name, kind, int(expiry), digest, persistent, preview, payload)
 
 
 def batches(path: Path) -> Iterator[list[Key]]:
@@ -108,17 +107,14 @@ class Point:
             names.update(key.removeprefix(prefix.encode()) for key in keys)
             if len(names) > MAX_KEYS:
                 raise DriverError("failed", f"it has more than {MAX_KEYS:,} keys; delete some")
-        fingerprint, count = archive.Fingerprint(), 0
+        fingerprint, count, is_kept = archive.Fingerprint(), 0, self._path is not None
         with archive.Writer(self._path, FAMILY) as writer:
-            async for batch in read(
-                self._session, prefix, sorted(names), payloads=bool(self._path)
-            ):
+            async for batch in read(self._session, prefix, sorted(names), payloads=is_kept):
                 writer.add(_KEYS, msgspec.msgpack.encode(batch))
                 # The fingerprint omits keys that expire, as they may be gone at a comparison.
                 persistent = (key for key in batch if key.expiry < 0 and key.persistent)
-                fingerprint.add(
-                    b"keys", (b"%s %s %s" % (k.kind, k.persistent, k.name) for k in persistent)
-                )
+                items = (b"%s %s %s" % (key.kind, key.persistent, key.name) for key in persistent)
+                fingerprint.add(b"keys", items)
                 count += len(batch)
             version = f"{self._session.version}: {counted(count, 'key')}"
             return writer.finish(str(fingerprint), count, version)

@@ -52,11 +52,9 @@ class Session:
 
     async def scan(self, prefix: str) -> AsyncIterator[list[bytes]]:
         """Yields batches of the keys with this prefix. A key may appear twice."""
-        cursor = None
+        cursor, pattern = None, glob(prefix)
         while cursor != b"0":
-            cursor, keys = await self.call(
-                "SCAN", cursor or 0, "MATCH", glob(prefix), "COUNT", 1000
-            )
+            cursor, keys = await self.call("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000)
             if keys:
                 yield keys
 
@@ -81,11 +79,8 @@ async def connected(store: Store) -> AsyncIterator[Session]:
     connection = pool.make_connection()  # type: ignore[no-untyped-call]
     try:
         session = Session(connection)
-        info = dict(
-            re.findall(
-                r"(\w+):(.*)\r", (await session.call("INFO", "server")).decode(errors="replace")
-            )
-        )
+        report = (await session.call("INFO", "server")).decode(errors="replace")
+        info = dict(re.findall(r"(\w+):(.*)\r", report))
         if int(info["redis_version"].partition(".")[0]) < _MIN_VERSION:
             message = f"the server is older than Redis {_MIN_VERSION}; upgrade it"
             raise DriverError("invalid", message)
@@ -111,9 +106,8 @@ def _client_url(store: Store) -> str:
 def translate_error(error: Exception) -> DriverError | None:
     detail = str(error).rstrip(".")
     if isinstance(error, exceptions.AuthenticationError | exceptions.NoPermissionError):
-        return DriverError(
-            "failed", f"Redis: {detail}; check the `url` and its rights in docs/stores.md"
-        )
+        message = f"Redis: {detail}; check the `url` and its rights in docs/stores.md"
+        return DriverError("failed", message)
     if "CERTIFICATE_VERIFY_FAILED" in detail:
         return DriverError("unavailable", f"Redis: {UNTRUSTED}")
     transient = exceptions.ConnectionError | exceptions.TimeoutError | exceptions.ReadOnlyError
@@ -125,8 +119,6 @@ def translate_error(error: Exception) -> DriverError | None:
             "the server does not read the capture's format; restore on the same kind of server, "
             "of the same version or a later one",
         )
-    return (
-        DriverError("failed", f"Redis: {detail}")
-        if isinstance(error, exceptions.RedisError)
-        else None
-    )
+    if isinstance(error, exceptions.RedisError):
+        return DriverError("failed", f"Redis: {detail}")
+    return None
