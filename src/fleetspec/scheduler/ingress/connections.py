@@ -129,14 +129,8 @@ class Connections:
     def may_soon_ask(self) -> bool:
         """Whether any caller has only just connected, or only just had a reply."""
         now = time.monotonic()
-        return any(
-            now - since < seconds
-            for waiting, seconds in (
-                (self._strangers, _ARRIVING_SECONDS),
-                (self._idle, _BUSY_SECONDS),
-            )
-            for since in waiting.values()
-        )
+        is_arriving = any(now - since < _ARRIVING_SECONDS for since in self._strangers.values())
+        return is_arriving or any(now - since < _BUSY_SECONDS for since in self._idle.values())
 
     async def dismiss_all(self) -> None:
         for connection in (*self._strangers, *self._idle):

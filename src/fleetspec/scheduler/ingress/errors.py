@@ -35,15 +35,12 @@ class Rejection(Exception):
         return cls(error, detail=str(refused))
 
     def response(self) -> web.Response:
-        body = {"error": self.error, "message": self.message}
+        body = msgspec.json.encode({"error": self.error, "message": self.message})
         headers = {control.REFUSED_HEADER: self.error, hdrs.SERVER: "fleetspec"}
         if self.status in (429, 503):
             headers[hdrs.RETRY_AFTER] = _RETRY_SECONDS
         if self.status == 401:
             headers[hdrs.WWW_AUTHENTICATE] = "Bearer"
         return web.Response(
-            status=self.status,
-            body=msgspec.json.encode(body),
-            content_type="application/json",
-            headers=headers,
+            status=self.status, body=body, content_type="application/json", headers=headers
         )

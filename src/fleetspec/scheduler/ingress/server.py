@@ -95,9 +95,8 @@ class Ingress:
         in_use = self._certificate.expires if self._certificate else None
         if is_reload and certificate and in_use != certificate.expires < time.time():
             day = time.strftime("%Y-%m-%d", time.gmtime(certificate.expires))
-            raise OperationError(
-                "invalid", f"`ingress.tls.cert` expired on {day}; give a current one"
-            )
+            message = f"`ingress.tls.cert` expired on {day}; give a current one"
+            raise OperationError("invalid", message)
         yield
         self._clients, self._certificate = clients, certificate
         if config:
@@ -160,7 +159,7 @@ class Ingress:
         except Exception:
             log.exception("the ingress failed")
             rejection = Rejection("interrupted")
-        self._report(rejection, request, client, address)
+        self._report(rejection, request.remote or "", client, address)
         response = rejection.response()
         is_stranger = client is None or rejection.status == 401
         # An unread body would be taken for the next request.
@@ -205,11 +204,7 @@ class Ingress:
             self._visits.discard(visit)
 
     def _report(
-        self,
-        rejection: Rejection,
-        request: web.BaseRequest,
-        client: Client | None,
-        address: Address | None,
+        self, rejection: Rejection, remote: str, client: Client | None, address: Address | None
     ) -> None:
         tenant = client.tenant if client else ""
         metrics.REFUSALS.labels(tenant, rejection.error).inc()
@@ -219,7 +214,7 @@ class Ingress:
             return
         self._logged[kind] = now
         name, detail = self._backend.conceal(address.name if address else "", str(rejection))
-        peer = (request.remote or "").removeprefix("::ffff:")
+        peer = remote.removeprefix("::ffff:")
         about = logs.fields(
             action="request",
             outcome="failed",

@@ -12,9 +12,9 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from fleetspec.scheduler.ingress.errors import Rejection
+from fleetspec.scheduler.system.recency import remember
 
 FREE_GUESSES = 20
 SECONDS_PER_GUESS = 1.0
@@ -23,9 +23,6 @@ MAX_VALID_PAIRS = 16384
 
 _WRONG_TOKENS_KEPT = 8
 _IPV6_PREFIX_BYTES = 8  # One machine can use every address of a /64.
-
-_Key = TypeVar("_Key")
-_Value = TypeVar("_Value")
 
 
 @dataclass
@@ -58,9 +55,9 @@ class Throttle:
             if is_guess:
                 failures.paid_until = max(failures.paid_until, now) + SECONDS_PER_GUESS
                 failures.wrong.append(digest)
-                _keep(self._failures, source, failures, MAX_ADDRESSES)
+                remember(self._failures, source, failures, MAX_ADDRESSES)
             raise
-        _keep(self._valid, (source, digest), None, MAX_VALID_PAIRS)
+        remember(self._valid, (source, digest), None, MAX_VALID_PAIRS)
 
 
 def _source(remote: str | None) -> bytes:
@@ -69,10 +66,3 @@ def _source(remote: str | None) -> bytes:
     address = ipaddress.ip_address(remote)
     address = getattr(address, "ipv4_mapped", None) or address
     return address.packed[:_IPV6_PREFIX_BYTES]
-
-
-def _keep(table: OrderedDict[_Key, _Value], key: _Key, value: _Value, most: int) -> None:
-    table[key] = value
-    table.move_to_end(key)
-    if len(table) > most:
-        table.popitem(last=False)

@@ -7,15 +7,16 @@ import re
 import socket
 import struct
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import dnslib  # type: ignore[import-untyped]
 
 from fleetspec.policy import egress
 from fleetspec.policy.egress import Address
 from fleetspec.scheduler.network import netlink
+from fleetspec.scheduler.system.recency import remember
 
 MAX_REMEMBERED = 1024  # names, and addresses of names
 
@@ -28,9 +29,6 @@ _LOOKUPS_AT_ONCE = 4
 _MAX_RECORDS = 8
 _LABEL = re.compile(rb"[A-Za-z0-9_-]{1,63}")
 _RECORDS = {dnslib.QTYPE.A: (4, dnslib.A), dnslib.QTYPE.AAAA: (6, dnslib.AAAA)}
-
-_Key = TypeVar("_Key")
-_Value = TypeVar("_Value")
 
 
 class Query:
@@ -69,15 +67,15 @@ class Names:
     def __init__(self, spawn: Callable[..., asyncio.Task[list[Address] | None]]) -> None:
         self._spawn = spawn
         self._turn = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
-        self._cache: dict[str, tuple[float, asyncio.Task[list[Address] | None]]] = {}
-        self._told: dict[tuple[Address, str], float] = {}
+        self._cache = OrderedDict[str, tuple[float, asyncio.Task[list[Address] | None]]]()
+        self._told = OrderedDict[tuple[Address, str], float]()
 
     async def look_up(self, name: str) -> list[Address] | None:
         """Return the name's addresses that are not always denied, or None if the resolver fails."""
         asked, lookup = self._cache.get(name, (0.0, None))
         if lookup is None or (lookup.done() and time.monotonic() - asked > _CACHE_SECONDS):
             lookup = self._spawn(self._resolve(name))
-            _remember(self._cache, name, (time.monotonic(), lookup))
+            remember(self._cache, name, (time.monotonic(), lookup), MAX_REMEMBERED)
         return await asyncio.shield(lookup)
 
     def of(self, address: Address) -> list[str]:
@@ -88,7 +86,7 @@ class Names:
         async with self._turn:
             found = await asyncio.get_running_loop().run_in_executor(threads(), ask_host, name)
         for address in found or ():
-            _remember(self._told, (address, name), time.monotonic())
+            remember(self._told, (address, name), time.monotonic(), MAX_REMEMBERED)
         if found is None:
             self._cache.pop(name, None)
         return found
@@ -105,13 +103,6 @@ def ask_host(name: str) -> list[Address] | None:
         return [address for address in addresses if reachable(address)]
     except OSError as error:
         return [] if error.errno in (socket.EAI_NONAME, socket.EAI_NODATA) else None
-
-
-def _remember(table: dict[_Key, _Value], key: _Key, value: _Value) -> None:
-    table.pop(key, None)
-    table[key] = value
-    if len(table) > MAX_REMEMBERED:
-        del table[next(iter(table))]
 
 
 @functools.cache

@@ -54,15 +54,10 @@ class _Ticket(Record, frozen=True, kw_only=True):
 
 def park(connections: list[Joined], ticket: Path, shelter: Callable[[int], None]) -> None:
     """Pass the sockets to a keeper process, which `shelter` moves out of the scheduler's cgroup."""
-    parked = [
-        _Parked(
-            ends=each.ends,
-            names=each.names,
-            progress=each.progress,
-            sockets=[(sock.fileno(), _inode(sock)) for sock in each.sockets],
-        )
-        for each in connections
-    ]
+    parked = []
+    for ends, names, progress, sockets in connections:
+        numbers = [(sock.fileno(), os.fstat(sock.fileno()).st_ino) for sock in sockets]
+        parked.append(_Parked(ends=ends, names=names, progress=progress, sockets=numbers))
     keeper = subprocess.Popen(
         ["sleep", str(_KEEP_SECONDS)],
         pass_fds=[descriptor for each in parked for descriptor, _ in each.sockets],
@@ -100,7 +95,3 @@ def _take(keeper: int, descriptor: int, inode: int) -> socket.socket:
     sock = socket.socket(fileno=copy)
     sock.setblocking(False)
     return sock
-
-
-def _inode(sock: socket.socket) -> int:
-    return os.fstat(sock.fileno()).st_ino

@@ -53,11 +53,8 @@ class _Connection:
 
     @property
     def progress(self) -> Progress:
-        return Progress(
-            used_at=self.flow.used_at,
-            awaits_reply=self.flow.awaits_reply,
-            owes_hello=self.owes_hello,
-        )
+        flow, owes_hello = self.flow, self.owes_hello
+        return Progress(used_at=flow.used_at, awaits_reply=flow.awaits_reply, owes_hello=owes_hello)
 
 
 class Proxy:
@@ -78,11 +75,10 @@ class Proxy:
             self._listener = stack.enter_context(_listener())
             self._resolver = stack.enter_context(_resolver())
             self._syns = stack.enter_context(_syns())
+            families = (socket.AF_INET, socket.AF_INET6)[: 1 + HAS_IPV6]
+            raw = (socket.SOCK_RAW, socket.IPPROTO_RAW)
             self._returns = {
-                family: stack.enter_context(
-                    _nonblocking(family, socket.SOCK_RAW, socket.IPPROTO_RAW)
-                )
-                for family in (socket.AF_INET, socket.AF_INET6)[: 1 + HAS_IPV6]
+                each: stack.enter_context(_nonblocking(each, *raw)) for each in families
             }
             self._sockets = stack.pop_all()
         self._watch(self._listener, self._accept)

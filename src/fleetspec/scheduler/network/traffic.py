@@ -71,9 +71,8 @@ class _TlsTurns:
         self._ticket_bytes: int | None = None
 
     def has_message(self, data: memoryview, now: float, *, from_guest: bool) -> bool:
-        records, judge = (
-            (self._guest, self._is_request) if from_guest else (self._server, self._is_reply)
-        )
+        records = self._guest if from_guest else self._server
+        judge = self._is_request if from_guest else self._is_reply
         verdicts = [
             judge(length, now) if kind == tls.APPLICATION_DATA else kind == tls.HANDSHAKE
             for kind, length in records.feed(data)

@@ -100,15 +100,11 @@ class Relay:
     ) -> web.StreamResponse:
         """`target` is the path and query, which are sent as they stand."""
         assert row.boot is not None
-        port = row.boot.port
-        url = URL.build(
-            scheme="http", host=layout.GUEST_ADDRESS, port=port, path=target, encoded=True
-        )
-        silence = _SILENT_SECONDS + vm.callers.patience
+        host, port, callers = layout.GUEST_ADDRESS, row.boot.port, vm.callers
+        url = URL.build(scheme="http", host=host, port=port, path=target, encoded=True)
+        silence = _SILENT_SECONDS + callers.patience
         timeout = aiohttp.ClientTimeout(sock_connect=30, sock_read=silence)
-        way = Way(
-            self._session, url, timeout, sending=vm.callers.still_sending, notice=_notice(row)
-        )
+        way = Way(self._session, url, timeout, sending=callers.still_sending, notice=_notice(row))
         try:
             async with _until_cut(vm.callers):
                 with _line_to(vm.callers):
