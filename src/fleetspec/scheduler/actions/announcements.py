@@ -35,9 +35,8 @@ def message(manager: InstanceManager, action: Action) -> Message:
     alert = manager.alerts.message(manager.release, event, action.instance, text)
     names = ("id", "tier", "approvers", "expires", "repeats")
     fields = {**alert.fields, **{name: getattr(action, name) for name in names}}
-    fields["what"] = manager.audit.pseudonyms.conceal(
-        action.what, action.instance, action.instance_id
-    )
+    pseudonyms = manager.audit.pseudonyms
+    fields["what"] = pseudonyms.conceal(action.what, action.instance, action.instance_id)
     if door := manager.release.host.ingress:
         fields["page"] = {"port": door.port, "path": PAGE_PATH}
     return Message(alert.text, alert.source, fields, is_failure=False)
@@ -60,9 +59,8 @@ async def announce(manager: InstanceManager, action: Action) -> None:
             if failure is None or action.id not in failures:
                 said = f"{action.id} to {action.approvers}: {failure or 'delivered'}"
                 entry = audit.Entry(said, "failed" if failure else "ok", action.tier)
-                manager.audit.record(
-                    manager.database.instance(action.instance_id), "announce", entry
-                )
+                row = manager.database.instance(action.instance_id)
+                manager.audit.record(row, "announce", entry)
             if failure is None:
                 await manager.ledger.change(action.id, [action.state], announced=True)
                 break

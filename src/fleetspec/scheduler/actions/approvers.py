@@ -36,9 +36,7 @@ class Stranger(OperationError):
 def check_tokens(release: Release) -> None:
     """Raise if an approver's token is shared with another person, a client or an agent."""
     others = {t.strip() for x in release.tenants.values() for ts in x.tokens.values() for t in ts}
-    others |= {
-        value.strip() for agent in release.agents.values() for value in agent.secrets.values()
-    }
+    others |= {s.strip() for agent in release.agents.values() for s in agent.secrets.values()}
     owners: dict[bytes, str] = {}
     for name, tenant in release.tenants.items():
         for (group, member), token in tenant.approver_tokens.items():

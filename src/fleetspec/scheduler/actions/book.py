@@ -17,11 +17,6 @@ APPROVED_SECONDS = 3600
 _AUDITED_AS_OK: tuple[State, ...] = ("pending", "approved", "dispatching", "executed", "done")
 
 
-def instance_of(manager: InstanceManager, action: Action) -> Instance | None:
-    row = manager.database.instance(action.instance_id)
-    return manager.registry.load(row) if row else None
-
-
 async def enter(manager: InstanceManager, action: Action) -> Action:
     async def add() -> Action:
         await manager.ledger.add(action)
@@ -61,15 +56,10 @@ async def lose_track(manager: InstanceManager, action: Action, why: str) -> None
 
 
 def note_call(
-    manager: InstanceManager,
-    instance: Instance,
-    tier: TierName,
-    detail: str,
-    *,
-    failed: bool = False,
+    manager: InstanceManager, instance: Instance, tier: TierName, text: str, *, failed: bool = False
 ) -> None:
     """Audit a call that has no row in the ledger."""
-    entry = audit.Entry(harmless(detail), "failed" if failed else "ok", tier)
+    entry = audit.Entry(harmless(text), "failed" if failed else "ok", tier)
     manager.audit.record(instance.row, "call", entry)
 
 

@@ -32,9 +32,8 @@ async def hear(manager: InstanceManager, seats: list[Seat], statement: Statement
         return members.get((action.tenant, action.approvers or ""))
 
     if statement.id is None:
-        waiting = (
-            a for a in manager.ledger.open.values() if a.state in UNDECIDED and member_for(a)
-        )
+        undecided = (action for action in manager.ledger.open.values() if action.state in UNDECIDED)
+        waiting = filter(member_for, undecided)
         return [_brief(manager, action) for action in sorted(waiting, key=lambda a: a.created)]
     action = manager.ledger.get(statement.id)
     if action is None or (member := member_for(action)) is None:
@@ -59,9 +58,8 @@ async def resolve(manager: InstanceManager, resolution: actions.Resolution) -> S
     detail = _with_reason(verdict, resolution.reason)
     state: actions.State = "done" if resolution.happened else "failed"
     if (moved := await book.move(manager, action, ["unknown"], state, detail)) is None:
-        raise OperationError(
-            "conflict", f"{action.id} is {action.state}; only an unknown one is resolved"
-        )
+        message = f"{action.id} is {action.state}; only an unknown one is resolved"
+        raise OperationError("conflict", message)
     return _brief(manager, moved)
 
 
@@ -74,9 +72,8 @@ async def _decide(
         state = "expired" if late else action.state
         raise OperationError("conflict", f"{action.id} is {state} already, so it takes no decision")
     if approves and (shown.intent is None or statement.seen != shown.seen):
-        raise OperationError(
-            "conflict", f"{action.id} is not what you were shown; look at it again"
-        )
+        message = f"{action.id} is not what you were shown; look at it again"
+        raise OperationError("conflict", message)
     detail = _with_reason(f"by {member}", statement.reason)
     if action.state == "pending":
         changes = {"decided_by": member, "expires": time.time() + book.APPROVED_SECONDS}
@@ -101,6 +98,6 @@ def _brief(manager: InstanceManager, action: Action) -> Shown:
 
 
 def _whole(manager: InstanceManager, action: Action) -> Shown:
-    instance = book.instance_of(manager, action)
-    intent = payloads.load(manager, instance, action.id, Intent) if instance else None
+    instance = manager.registry.load_id(action.instance_id)
+    intent = payloads.load(instance, action.id, Intent) if instance else None
     return msgspec.structs.replace(_brief(manager, action), intent=intent)

@@ -115,11 +115,11 @@ async def rouse(manager: InstanceManager, instance: Instance) -> None:
 
 def follow_up(manager: InstanceManager, action: Action) -> None:
     """Roll back or wake an action's agent, after a decision or an expiry."""
-    if instance := book.instance_of(manager, action):
-        rolls_back = action.state == "rolling_back"
-        manager.tasks.spawn(
-            reviews.roll_back(manager, instance, action) if rolls_back else rouse(manager, instance)
-        )
+    if instance := manager.registry.load_id(action.instance_id):
+        if action.state == "rolling_back":
+            manager.tasks.spawn(reviews.roll_back(manager, instance, action))
+        else:
+            manager.tasks.spawn(rouse(manager, instance))
 
 
 async def forget_calls(manager: InstanceManager, instance: Instance, before: float) -> None:

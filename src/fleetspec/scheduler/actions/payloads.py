@@ -11,7 +11,6 @@ from fleetspec.contract.actions import Intent
 from fleetspec.scheduler.actions.errand import Reply
 from fleetspec.scheduler.lifecycle import garbage
 from fleetspec.scheduler.lifecycle.instance import Instance
-from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.snapshots import frames
 from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.errors import OperationError
@@ -21,9 +20,7 @@ MAX_REPLY_BYTES = 2**20
 _Payload = TypeVar("_Payload", Intent, Reply)
 
 
-async def save(
-    manager: InstanceManager, instance: Instance, action_id: str, payload: Intent | Reply
-) -> None:
+async def save(instance: Instance, action_id: str, payload: Intent | Reply) -> None:
     vault, path = instance.vault(), _path(instance, action_id, type(payload))
 
     def seal() -> None:
@@ -37,9 +34,7 @@ async def save(
     await asyncio.to_thread(seal)
 
 
-def load(
-    manager: InstanceManager, instance: Instance, action_id: str, kind: type[_Payload]
-) -> _Payload | None:
+def load(instance: Instance, action_id: str, kind: type[_Payload]) -> _Payload | None:
     try:
         sealed = frames.unseal(_path(instance, action_id, kind), instance.vault().key)
         return msgspec.msgpack.decode(b"".join(sealed), type=kind)

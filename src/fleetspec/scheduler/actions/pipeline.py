@@ -53,7 +53,7 @@ async def perform(
         return None
     if action.state == "done" and action.sent is None and action.repeats:
         action = await _settled(manager, action.repeats)
-    return outcome(manager, errand.instance, action)
+    return outcome(errand.instance, action)
 
 
 async def clear(
@@ -114,7 +114,7 @@ async def release(
     tier = await examine(len(intent.body), lambda: risk.classify(policy, intent))
     if manager.ledger.is_closing:
         await asyncio.Event().wait()  # The next scheduler sends the action.
-    is_same = _is_same(manager, errand.instance, now, intent)
+    is_same = _is_same(errand.instance, now, intent)
     if not is_same or not _still_holds(manager, now, policy, intent, tier):
         await book.move(manager, now, UNSENT, "withdrawn", "the call or the spec changed meanwhile")
         return None
@@ -124,7 +124,7 @@ async def release(
     return released
 
 
-def outcome(manager: InstanceManager, instance: Instance, action: Action) -> Reply:
+def outcome(instance: Instance, action: Action) -> Reply:
     """Return the reply to an action that has ended, or raise Denied with the reason."""
     about = f"action {action.id} ({action.what})"
     if action.state in ("unknown", "interrupted", "dispatching"):
@@ -139,7 +139,7 @@ def outcome(manager: InstanceManager, instance: Instance, action: Action) -> Rep
     if action.sent is None or action.state == "failed":
         message = f"{about} did not run ({action.state}): {action.detail}"
         raise Denied("rejected" if action.state in ("rejected", "expired") else "not_run", message)
-    if reply := payloads.load(manager, instance, action.id, Reply):
+    if reply := payloads.load(instance, action.id, Reply):
         return reply
     raise Denied("reply_lost", f"{about} has happened, but its reply was not kept")
 
@@ -200,9 +200,10 @@ async def _open(
     verbatim = await examine(len(intent.body), lambda: intents.verbatim_fingerprints(intent))
     alike = repeats.alike(manager, action, verbatim) if guarded or action.key else []
     earlier, reviewed = repeats.equal(action, alike), tier.review is not None
-    if not action.in_guest and (
-        first := repeats.retried(manager, errand.instance, action, earlier, reviewed=reviewed)
-    ):
+    first = None
+    if not action.in_guest:
+        first = repeats.retried(manager.ledger, errand.instance, action, earlier, reviewed=reviewed)
+    if first:
         detail = f"answered from {first.id}, which has the same idempotency key"
         return await book.enter(manager, changed(state="done", repeats=first.id, detail=detail))
     if guarded and not tier.approval:
@@ -219,7 +220,7 @@ async def _open(
             saved = await tier_checkpoints.checkpoint(manager, errand.instance, tier.checkpoint)
             detail = f"after checkpoint {saved}"
             action = changed(checkpoint=saved, frozen_at=errand.instance.frozen_at, detail=detail)
-        await payloads.save(manager, errand.instance, action.id, intent)
+        await payloads.save(errand.instance, action.id, intent)
     except (OperationError, OSError) as error:
         detail = harmless(f"it could not be saved first: {describe(error)}")
         return await book.enter(manager, changed(state="failed", detail=detail))
@@ -238,11 +239,11 @@ async def _open(
     return action
 
 
-def _is_same(manager: InstanceManager, instance: Instance, action: Action, intent: Intent) -> bool:
+def _is_same(instance: Instance, action: Action, intent: Intent) -> bool:
     """Whether the service gets what was sealed, which another release may have read otherwise."""
     if action.digest == intent.digest:
         return True
-    sealed = None if action.in_guest else payloads.load(manager, instance, action.id, Intent)
+    sealed = None if action.in_guest else payloads.load(instance, action.id, Intent)
     if sealed is None:
         return False
     as_read = msgspec.structs.replace(intent, tool=sealed.tool, unreadable=sealed.unreadable)
@@ -264,7 +265,7 @@ def _still_holds(
 
 
 async def _send(manager: InstanceManager, instance: Instance, action: Action, send: Send) -> None:
-    reviewed = reviews.rules(manager, instance, action) is not None
+    reviewed = reviews.rules(instance, action) is not None
     try:
         reply = await send(action.key or action.id, withhold=reviewed)
     except Denied as error:
@@ -285,10 +286,10 @@ async def finish(
     detail = f"status {reply.head.status}" if reply and not action.in_guest else ""
     try:
         if reply:
-            await payloads.save(manager, instance, action.id, reply)
+            await payloads.save(instance, action.id, reply)
     except (OperationError, OSError) as error:
         detail = f"its reply was not kept: {describe(error)}"
-    reviewed = reviews.rules(manager, instance, action) is not None
+    reviewed = reviews.rules(instance, action) is not None
     state: State = "executed" if reviewed else "done"
     ended = await book.move(manager, action, ["dispatching"], state, detail)
     failpoints.reach("action.finished")

@@ -7,6 +7,7 @@ from fleetspec.scheduler.actions import payloads
 from fleetspec.scheduler.actions.errand import Reply
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
+from fleetspec.scheduler.state.ledger import Ledger
 from fleetspec.scheduler.state.rows import InstanceRow
 
 _CAME_TO_NOTHING: tuple[State, ...] = ("failed", "rejected", "expired", "withdrawn")
@@ -38,23 +39,18 @@ def equal(action: Action, earlier: list[Action]) -> list[Action]:
 
 
 def retried(
-    manager: InstanceManager,
-    instance: Instance,
-    action: Action,
-    earlier: list[Action],
-    *,
-    reviewed: bool,
+    ledger: Ledger, instance: Instance, action: Action, earlier: list[Action], *, reviewed: bool
 ) -> Action | None:
     """Return the attempt under the same idempotency key that succeeded, or is being sent."""
     for each in earlier if action.key else ():
         if each.key != action.key or action.created - each.created > _KEY_SECONDS:
             continue
-        first = manager.ledger.get(each.repeats) if each.repeats and not each.sent else each
+        first = ledger.get(each.repeats) if each.repeats and not each.sent else each
         if first is None or (each.sent is None and each.state != "done"):
             continue
         if first.state == "dispatching" and not reviewed:
             return first
-        reply = payloads.load(manager, instance, first.id, Reply) if first.state == "done" else None
+        reply = payloads.load(instance, first.id, Reply) if first.state == "done" else None
         if reply and reply.head.status < 400:
             return first
     return None

@@ -19,7 +19,7 @@ from fleetspec.scheduler.system.tasks import uninterrupted
 _SERVED = "a rollback would undo the work of requests that it has served since"
 
 
-def rules(manager: InstanceManager, instance: Instance, action: Action) -> Review | None:
+def rules(instance: Instance, action: Action) -> Review | None:
     agent = instance.declared
     policy = agent and agent.config.risk
     return policy.tiers.get(action.tier, Tier()).review if policy and action.checkpoint else None
@@ -60,7 +60,7 @@ async def roll_back(manager: InstanceManager, instance: Instance, action: Action
 
 
 async def _review(manager: InstanceManager, errand: AgentCall, action: Action) -> None:
-    instance, limits = errand.instance, rules(manager, errand.instance, action)
+    instance, limits = errand.instance, rules(errand.instance, action)
     if limits is None or manager.ledger.is_undone(action, action.sent):
         await book.move(manager, action, ["executed"], "done", "there was nothing left to review")
         return

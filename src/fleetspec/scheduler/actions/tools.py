@@ -53,7 +53,7 @@ async def _begin(manager: InstanceManager, errand: AgentCall, asked: _Begin) -> 
         return {"run": True}  # A sandbox reaches nothing, and exists to be tried out.
     intent = await pipeline.examine(len(given), lambda: intents.of_tool(asked.tool, given))
     if asked.key and (earlier := await _replayed(manager, errand, intent, asked.key)):
-        return _recorded(manager, errand, earlier)
+        return _recorded(errand, earlier)
     action = await pipeline.clear(manager, errand, intent, asked.key)
     if not isinstance(action, Action):
         book.note_call(manager, instance, action, intent.what)
@@ -67,7 +67,7 @@ async def _begin(manager: InstanceManager, errand: AgentCall, asked: _Begin) -> 
         raise Denied("rolled_back", f"action {action.id} ({action.what}) was rolled back: {why}")
     if action.state == "dispatching":
         return {"run": True, "id": action.id}
-    return _recorded(manager, errand, action)
+    return _recorded(errand, action)
 
 
 async def _replayed(
@@ -85,8 +85,8 @@ async def _replayed(
     return None
 
 
-def _recorded(manager: InstanceManager, errand: AgentCall, action: Action) -> dict[str, object]:
-    result = pipeline.outcome(manager, errand.instance, action).body
+def _recorded(errand: AgentCall, action: Action) -> dict[str, object]:
+    result = pipeline.outcome(errand.instance, action).body
     return {"run": False, "id": action.id, "result": msgspec.Raw(result)}
 
 
@@ -102,22 +102,17 @@ async def _end(manager: InstanceManager, errand: AgentCall, told: _End) -> dict[
 
 
 def _undone(manager: InstanceManager, errand: AgentCall) -> list[dict[str, object]]:
-    instance, found = errand.instance, []
-    for action in reversed(manager.ledger.latest(instance.row.id, _MOST_RECALLED)):
+    ledger, instance, found = manager.ledger, errand.instance, []
+    for action in reversed(ledger.latest(instance.row.id, _MOST_RECALLED)):
         happened = action.sent and action.state != "failed"
-        if action.state == "unknown" or (
-            happened and manager.ledger.is_undone(action, action.sent)
-        ):
-            intent = payloads.load(manager, instance, action.id, Intent)
-            reply = payloads.load(manager, instance, action.id, Reply)
+        if action.state == "unknown" or (happened and ledger.is_undone(action, action.sent)):
+            intent = payloads.load(instance, action.id, Intent)
+            reply = payloads.load(instance, action.id, Reply)
             fields = ("id", "what", "tier", "state", "detail", "sent", "in_guest")
-            found.append(
-                {name: getattr(action, name) for name in fields}
-                | {
-                    "arguments": _text(intent.body or intent.query.encode()) if intent else "",
-                    "result": _text(reply.body) if reply else None,
-                }
-            )
+            shown = {name: getattr(action, name) for name in fields}
+            shown["arguments"] = _text(intent.body or intent.query.encode()) if intent else ""
+            shown["result"] = _text(reply.body) if reply else None
+            found.append(shown)
     return found
 
 

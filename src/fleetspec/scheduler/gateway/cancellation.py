@@ -2,7 +2,6 @@
 
 import hashlib
 from collections import OrderedDict
-from typing import TypeVar
 
 import msgspec
 
@@ -12,11 +11,10 @@ from fleetspec.scheduler.actions import book, payloads
 from fleetspec.scheduler.actions.errand import AgentCall, Denied
 from fleetspec.scheduler.gateway import mcp
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
+from fleetspec.scheduler.system.recency import remember
 
 _MOST_REMEMBERED = 4096
 _WHY = "its agent cancelled it"
-
-_Value = TypeVar("_Value")
 
 
 class _Parameters(Record, frozen=True):
@@ -50,17 +48,17 @@ class Cancellations:
             raise Denied("not_run", _WHY)
         if (number := _cancelled_id(intent.body)) is not None:
             name = _name(call, intent, number)
-            _remember(self._cancelled, name, call.attempt.began)
+            remember(self._cancelled, name, call.attempt.began, _MOST_REMEMBERED)
             for action in self._manager.ledger.open_of(call.instance.row.id):
                 if action.state in UNSENT and self._request_of(call, action) == name:
                     await book.move(self._manager, action, UNSENT, "withdrawn", _WHY)
 
     def _request_of(self, call: AgentCall, action: Action) -> str:
         if action.id not in self._requests:
-            intent, name = payloads.load(self._manager, call.instance, action.id, Intent), ""
+            intent, name = payloads.load(call.instance, action.id, Intent), ""
             if intent and intent.kind == "mcp":
                 name = _name(call, intent, mcp.request_id(intent.body))
-            _remember(self._requests, action.id, name)
+            remember(self._requests, action.id, name, _MOST_REMEMBERED)
         return self._requests[action.id]
 
 
@@ -77,10 +75,3 @@ def _name(call: AgentCall, intent: Intent, number: str | int | None) -> str:
     session = dict(intent.headers).get(mcp.SESSION)
     parts = (call.instance.row.id, intent.service, session, str(number))
     return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
-
-
-def _remember(table: OrderedDict[str, _Value], key: str, value: _Value) -> None:
-    table[key] = value
-    table.move_to_end(key)
-    if len(table) > _MOST_REMEMBERED:
-        table.popitem(last=False)

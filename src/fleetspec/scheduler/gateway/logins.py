@@ -136,18 +136,13 @@ class Logins:
 async def _request(config: OAuthConfig, secrets: Mapping[str, str]) -> _Issued:
     kind = "refresh_token" if config.refresh_token else "client_credentials"
     form = {**config.parameters, "grant_type": kind, "client_id": config.client_id, **secrets}
-    headers = {"Accept": "application/json"}
+    url, headers = config.token_url, {"Accept": "application/json"}
     if config.client_secret and config.client_auth == "basic":
         login = ":".join(quote_plus(form.pop(key)) for key in ("client_id", "client_secret"))
         headers["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
     try:
         async with aiohttp.request(
-            "POST",
-            config.token_url,
-            data=form,
-            headers=headers,
-            timeout=_TIMEOUT,
-            allow_redirects=False,
+            "POST", url, data=form, headers=headers, timeout=_TIMEOUT, allow_redirects=False
         ) as response:
             content = b""
             async for piece in response.content.iter_any():

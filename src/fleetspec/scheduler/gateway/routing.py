@@ -4,10 +4,11 @@ import functools
 import logging
 import re
 
-from fleetspec.contract import risk
+from fleetspec.contract.actions import Intent
+from fleetspec.contract.risk import GATE, ServiceConfig
 from fleetspec.policy import intents
 from fleetspec.scheduler.actions import pipeline, tools
-from fleetspec.scheduler.actions.errand import Denied, Reply
+from fleetspec.scheduler.actions.errand import Denied
 from fleetspec.scheduler.gateway import answers, mcp
 from fleetspec.scheduler.gateway.call import Call
 from fleetspec.scheduler.gateway.upstream import Upstream
@@ -28,35 +29,31 @@ async def answer(manager: InstanceManager, upstream: Upstream, call: Call, body:
     service = agent.config.services.get(name) if agent else None
     request_id = mcp.request_id(body) if service and service.kind == "mcp" else None
     try:
-        if name == risk.GATE:
+        if name == GATE:
             return call.finish(await tools.answer(manager, call, rest, body))
         if service is None:
             raise Denied("no_such_service", f"this agent has no service {harmless(name, 80)!r}")
-        reply = await _call_service(manager, upstream, call, name, service, rest, body)
+        intent = await _intent(call, name, service, rest, body)
+        key = intents.idempotency_key(call.instance.row.id, name, service, call.attempt.headers)
+        send = functools.partial(upstream.send, call, intent)
+        reply = await pipeline.perform(manager, call, intent, send, key)
         if reply and request_id is not None:
             reply = mcp.readdressed(reply, request_id)
         return call.finish(reply)
     except Denied as error:
         denied = error
     except Exception as error:
-        log.error(
-            "%s: %s", call.instance.row.name, error, exc_info=not isinstance(error, OperationError)
-        )
+        is_unexpected = not isinstance(error, OperationError)
+        log.error("%s: %s", call.instance.row.name, error, exc_info=is_unexpected)
         denied = Denied("unknown_outcome", "the gateway failed; the host's journal says why")
     if call.is_under_way:
         return call.finish(broken=True)
     return call.finish(answers.denial(denied, request_id))
 
 
-async def _call_service(
-    manager: InstanceManager,
-    upstream: Upstream,
-    call: Call,
-    name: str,
-    service: risk.ServiceConfig,
-    target: str,
-    body: bytes,
-) -> Reply | None:
+async def _intent(
+    call: Call, name: str, service: ServiceConfig, target: str, body: bytes
+) -> Intent:
     row, attempt = call.instance.row, call.attempt
     if row.sandboxed or row.reason == "drill":
         raise Denied("forbidden", "a sandbox reaches no service")
@@ -69,6 +66,4 @@ async def _call_service(
         raise Denied("invalid", f"the call cannot be sent: {error}") from None
     if service.kind == "mcp":
         mcp.refuse_standing(intent)
-    key = intents.idempotency_key(row.id, name, service, attempt.headers)
-    send = functools.partial(upstream.send, call, intent)
-    return await pipeline.perform(manager, call, intent, send, key)
+    return intent

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import socket
 import time
+from asyncio import StreamReader, StreamWriter
 from dataclasses import dataclass, field
 
 import msgspec
@@ -33,6 +34,8 @@ FINISH_SECONDS = 20
 
 _ARRIVING_SECONDS = 120
 _MOST_CONNECTIONS = 2 * MOST_CALLS
+
+_Tasks = set[asyncio.Task[None]]
 
 
 @dataclass
@@ -73,7 +76,7 @@ class Gateway:
         self._manager.tasks.spawn(self._listen(instance, vm, listener))
 
     async def _listen(self, instance: Instance, vm: RunningVm, listener: socket.socket) -> None:
-        serving: set[asyncio.Task[None]] = set()
+        serving: _Tasks = set()
         accepting = asyncio.create_task(self._accept(instance, vm, listener, serving))
         while not (await asyncio.wait([vm.process.ended], timeout=UNHEARD_SECONDS / 4))[0]:
             for call in list(self._open(instance).calls.values()):
@@ -94,11 +97,7 @@ class Gateway:
             self._tidy(instance)
 
     async def _accept(
-        self,
-        instance: Instance,
-        vm: RunningVm,
-        listener: socket.socket,
-        serving: set[asyncio.Task[None]],
+        self, instance: Instance, vm: RunningVm, listener: socket.socket, serving: _Tasks
     ) -> None:
         loop, due = asyncio.get_running_loop(), 0.0
         while True:
@@ -131,9 +130,7 @@ class Gateway:
         finally:
             writer.close()
 
-    async def _find(
-        self, instance: Instance, attempt: Attempt, reader: asyncio.StreamReader
-    ) -> Call:
+    async def _find(self, instance: Instance, attempt: Attempt, reader: StreamReader) -> Call:
         own = self._open(instance)
         fits = len(own.calls) < MOST_CALLS and own.body_bytes + attempt.length <= MOST_BODY_BYTES
         if known := own.calls.get(attempt.id):
@@ -169,11 +166,7 @@ class Gateway:
             self._drop(call)
 
     async def _converse(
-        self,
-        call: Call,
-        offset: int | None,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
+        self, call: Call, offset: int | None, reader: StreamReader, writer: StreamWriter
     ) -> None:
         call.attach(writer)
         delivering = self._manager.tasks.spawn(call.deliver(writer, offset))
@@ -210,6 +203,6 @@ class Gateway:
             del self._by_instance[instance.row.id]
 
 
-async def _skip(reader: asyncio.StreamReader, length: int) -> None:
+async def _skip(reader: StreamReader, length: int) -> None:
     while length:
         length -= len(await reader.readexactly(min(length, 2**16)))

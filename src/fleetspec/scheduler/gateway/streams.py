@@ -18,6 +18,8 @@ _MOST_FAILURES = 3
 _BLANK_LINE = re.compile(rb"(?>\r\n|\n|\r){2}")
 _BROKEN = (aiohttp.ClientError, OSError, Denied)
 
+_Resume = Callable[[str], mcp.Exchange]
+
 
 @dataclass(frozen=True)
 class Event:
@@ -43,11 +45,7 @@ class Event:
 
 
 async def until_result(
-    first: aiohttp.ClientResponse,
-    resume: Callable[[str], mcp.Exchange],
-    *,
-    most_bytes: int,
-    silent_seconds: float,
+    first: aiohttp.ClientResponse, resume: _Resume, most_bytes: int, silent_seconds: float
 ) -> AsyncGenerator[Event]:
     """A server may close the stream at any event, and go on when it is given that event's id."""
     exchange: mcp.Exchange = contextlib.nullcontext(first)

@@ -5,7 +5,7 @@ import functools
 import logging
 import re
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping
 
 import aiohttp
 from multidict import CIMultiDict
@@ -70,7 +70,8 @@ class Upstream:
                 call.begin(_head(response, intent, service, mask), withhold=withhold)
                 is_stream = response.ok and response.content_type == streams.CONTENT_TYPE
                 if is_stream and service.kind == "mcp" and mcp.awaits_result(intent):
-                    await _pass_on_events(response, resume, call, mask, key, withhold=withhold)
+                    events = streams.until_result(response, resume, MAX_REPLY_BYTES, SILENT_SECONDS)
+                    await _pass_on_events(events, call, mask, key, withhold=withhold)
                 else:
                     await _pass_on(response, call, mask, meter)
         except _NOT_SENT as error:
@@ -177,18 +178,9 @@ async def _pass_on(
 
 
 async def _pass_on_events(
-    response: aiohttp.ClientResponse,
-    resume: Callable[[str], mcp.Exchange],
-    call: Call,
-    mask: Mask,
-    key: str,
-    *,
-    withhold: bool,
+    events: AsyncGenerator[streams.Event], call: Call, mask: Mask, key: str, *, withhold: bool
 ) -> None:
     """Only the result is withheld, since a tool may wait for the answer to a question."""
-    events = streams.until_result(
-        response, resume, most_bytes=MAX_REPLY_BYTES, silent_seconds=SILENT_SECONDS
-    )
     async with contextlib.aclosing(events):
         async for event in events:
             # With an event's id, the client could fetch a withheld result from the server.
