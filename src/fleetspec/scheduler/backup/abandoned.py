@@ -51,9 +51,8 @@ async def erase_named(manager: InstanceManager, bucket: Bucket, name: str) -> Er
     _require_no_outage(unreadable)
 
     def is_meant(row: InstanceRow) -> bool:
-        return name in leftovers.names_of(manager, row) and (
-            is_removed or _owns(manager, row, found)
-        )
+        has_name = name in leftovers.names_of(manager, row)
+        return has_name and (is_removed or _owns(manager, row, found))
 
     erased = await _erase_families(manager, bucket, found, is_meant)
     doubts = (
@@ -149,11 +148,8 @@ async def _search(manager: InstanceManager, bucket: Bucket) -> list[Found]:
     found, _ = await record_search.search(manager, bucket)
     # Halfway through its arrival, a unit is this host's and its instances are not.
     async with manager.reload_lock:
-        return [
-            each
-            for each in found.values()
-            if manager.database.instance(each.row.id) is None and _owns(manager, each.row, found)
-        ]
+        absent = (each for each in found.values() if manager.database.instance(each.row.id) is None)
+        return [each for each in absent if _owns(manager, each.row, found)]
 
 
 def _owns(manager: InstanceManager, row: InstanceRow, found: Mapping[str, Found]) -> bool:

@@ -20,6 +20,7 @@ from fleetspec.scheduler.system.errors import UNTRUSTED, OperationError, harmles
 from fleetspec.scheduler.system.release import Release
 
 if TYPE_CHECKING:
+    from obstore import ObjectMeta, PutMode
     from obstore.store import S3Config, S3Store
 
 PART_BYTES = 8 * 2**20
@@ -111,10 +112,9 @@ class Bucket:
         if version and self.unquotes_etags:
             version = version.strip('"')
         with self._explained(), contextlib.suppress(AlreadyExistsError, PreconditionError):
+            mode: PutMode = "create" if version is None else {"e_tag": version}
             async with asyncio.timeout(_SMALL_SECONDS):
-                await self._store.put_async(
-                    name, content, mode="create" if version is None else {"e_tag": version}
-                )
+                await self._store.put_async(name, content, mode=mode)
             self.uploaded += len(content)
             return True
         return False
@@ -143,21 +143,22 @@ class Bucket:
 
     async def list(self, directory: str) -> set[str]:
         """Return the names of the objects below a directory, relative to it."""
-        names: set[str] = set()
-        with self._explained():
-            pages = self._store.list_async(directory, chunk_size=1000)
-            while page := await asyncio.wait_for(anext(pages, None), _SMALL_SECONDS):
-                names.update(each["path"].removeprefix(f"{directory}/") for each in page)
-        return names
+        prefix = f"{directory}/"
+        return {each["path"].removeprefix(prefix) async for each in self._objects(directory)}
 
     async def size(self) -> int:
         """Return the bytes of all the fleet's objects."""
         total = 0
-        with self._explained():
-            pages = self._store.list_async(chunk_size=1000)
-            while page := await asyncio.wait_for(anext(pages, None), _SMALL_SECONDS):
-                total += sum(each["size"] for each in page)
+        async for each in self._objects(None):
+            total += each["size"]
         return total
+
+    async def _objects(self, directory: str | None) -> AsyncIterator["ObjectMeta"]:
+        with self._explained():
+            pages = self._store.list_async(directory, chunk_size=1000)
+            while page := await asyncio.wait_for(anext(pages, None), _SMALL_SECONDS):
+                for each in page:
+                    yield each
 
     async def delete(self, name: str) -> None:
         with self._explained(), contextlib.suppress(FileNotFoundError):

@@ -34,9 +34,8 @@ async def recover(manager: InstanceManager, bucket: Bucket, recovery: Recovery) 
     """
     wanted = [unit for unit in recovery.units if not manager.registry.owns(unit)]
     found, unreadable = await record_search.search(manager, bucket, recovery.host)
-    reports = [
-        _failed(manager, f"the instance {each}", str(why)) for each, why in unreadable.items()
-    ]
+    here = manager.release.host.host
+    reports = [_failed(here, f"the instance {each}", str(why)) for each, why in unreadable.items()]
     if not all(recovery.partial and _is_lasting(why) for why in unreadable.values()):
         return reports  # An unreadable record could belong to any unit.
     by_unit = _by_unit(manager, found)
@@ -47,7 +46,7 @@ async def recover(manager: InstanceManager, bucket: Bucket, recovery: Recovery) 
                 outcomes.append(await _fetch(manager, bucket, unit, each, recovery.host))
                 ready.append(each.row.id)
             except (OperationError, OSError) as error:
-                outcomes.append(_failed(manager, each.row.name, describe(error)))
+                outcomes.append(_failed(here, each.row.name, describe(error)))
                 can_take = can_take and recovery.partial and _is_lasting(error)
         if can_take:
             await destination.mark_complete(manager, unit, ready)
@@ -87,9 +86,8 @@ async def _fetch(
     # From here on the lost host can record nothing, and so sends no critical action.
     contents = await records.change(bucket, here, row, found.keys, lambda same: same)
     if contents.export is None:
-        blank = Export(
-            fleet=manager.release.host.fleet, platform=manager.vmm.platform, row=row, head=None
-        )
+        fleet, platform = manager.release.host.fleet, manager.vmm.platform
+        blank = Export(fleet=fleet, platform=platform, row=row, head=None)
         sealed = exports.seal(blank, found.keys[0])
     elif stored := await bucket.get(f"{prefix}/{contents.export}", salvage.EXPORT_SECONDS):
         sealed = stored.content
@@ -171,5 +169,5 @@ def _without_backup(manager: InstanceManager, unit: str) -> list[Recovered]:
     return [] if is_shard else [Recovered(instance=unit, host=manager.release.host.host)]
 
 
-def _failed(manager: InstanceManager, name: str, why: str) -> Recovered:
-    return Recovered(instance=name, host=manager.release.host.host, failure=harmless(why))
+def _failed(here: str, name: str, why: str) -> Recovered:
+    return Recovered(instance=name, host=here, failure=harmless(why))

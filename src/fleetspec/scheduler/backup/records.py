@@ -92,12 +92,11 @@ async def change(
             raise Superseded(row.name)
         contents = edit(contents_of(entry, keys[0]) if entry else Contents(row=row))
         sealed = frames.seal_small(msgspec.msgpack.encode(contents), keys[0])
-        owner, tenant = fingerprint(host), fingerprint(row.tenant)
         listed = entry.blobs if entry else frozenset()
         new = Entry(
             tenure=row.tenure,
-            host=owner,
-            tenant=tenant,
+            host=fingerprint(host),
+            tenant=fingerprint(row.tenant),
             key=keys[1],
             contents=sealed,
             blobs=listed if blobs is None else blobs,

@@ -97,9 +97,8 @@ class Backup:
         if self._progress.bucket != bucket.identity:
             await bucket.require_conditional_writes()
             self._erasures.remember(bucket)
-            self._save_progress(
-                _Progress(bucket=bucket.identity, unquotes_etags=bucket.unquotes_etags)
-            )
+            tested = _Progress(bucket=bucket.identity, unquotes_etags=bucket.unquotes_etags)
+            self._save_progress(tested)
         bucket.unquotes_etags = self._progress.unquotes_etags
         return bucket
 

@@ -17,7 +17,7 @@ from fleetspec.scheduler.system.errors import OperationError
 
 
 @contextlib.asynccontextmanager
-async def proxies(manager: InstanceManager, drill: Instance) -> AsyncIterator[None]:
+async def proxies(drill: Instance) -> AsyncIterator[None]:
     """A drill reaches its stores through proxies, so its parent can keep its password."""
     async with contextlib.AsyncExitStack() as stack:
         for store in locations.stores(drill.agent, drill.row):

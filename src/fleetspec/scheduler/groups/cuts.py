@@ -107,13 +107,9 @@ class Cuts:
                 session.checkpoints.append(saved)
             else:
                 wanted = _checkpoint_of(manager, member, step.restore)
+                allowed = {"partial": step.partial, "disk_only": step.allow_disk_only}
                 done = await restore.restore(
-                    manager,
-                    member,
-                    wanted,
-                    partial=step.partial,
-                    disk_only=step.allow_disk_only,
-                    participant=participant,
+                    manager, member, wanted, participant=participant, **allowed
                 )
                 session.restored.append((member, *done))
         except Exception as error:

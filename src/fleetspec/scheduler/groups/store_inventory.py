@@ -34,9 +34,8 @@ async def record(manager: InstanceManager, row: InstanceRow, stores: list[Store]
     path = _path(manager, row.id, _LIVE)
     known = _read(path)
     current = {f"{store.name}: {locations.describe(store)}": store for store in stores}
-    inventory = _Inventory(
-        agent=(row.tenant, row.agent), stores={**(known.stores if known else {}), **current}
-    )
+    earlier = known.stores if known else {}
+    inventory = _Inventory(agent=(row.tenant, row.agent), stores=earlier | current)
     if stores and inventory != known:
         await asyncio.to_thread(_write, path, inventory)
 

@@ -25,7 +25,6 @@ from fleetspec.scheduler.system.errors import OperationError, harmless
 
 _SAME = "no change"
 _NO_GROUP = Layers(stores={}, pins=Pins(), epoch=0)
-_Pair = tuple[Manifest, Manifest]
 
 
 async def compare(manager: InstanceManager, instance: Instance, request: Compare) -> Diff:
@@ -36,7 +35,8 @@ async def compare(manager: InstanceManager, instance: Instance, request: Compare
     new = checkpoints.find(manager, instance, request.new).info
     async with manager.audit.operation(instance, "diff") as entry:
         entry.detail = f"{old.id} {new.id}"
-        async with _unsealed(manager, instance, old.id, new.id, request) as job:
+        by_id = msgspec.structs.replace(request, old=old.id, new=new.id)
+        async with _unsealed(manager, instance, by_id) as job:
             found = [await job.layer(name) for name in job.names]
     return Diff(old=old, new=new, layers=tuple(found))
 
@@ -46,34 +46,29 @@ async def changed_paths(
 ) -> dict[str, str]:
     """Describe each path that differs, in its newest form. This locks as `compare` does."""
     request = Compare(instance=instance.row.name, old=old, new=new, layers=("files",))
-    async with _unsealed(manager, instance, old, new, request) as job:
+    async with _unsealed(manager, instance, request) as job:
         then, now = await job.listings()
     return {path: text for path, text in (then | now).items() if then.get(path) != now.get(path)}
 
 
 @contextlib.asynccontextmanager
 async def _unsealed(
-    manager: InstanceManager, instance: Instance, old: str, new: str, request: Compare
+    manager: InstanceManager, instance: Instance, request: Compare
 ) -> AsyncIterator["_Comparison"]:
     manager.require_space("a diff", manager.reserve() // 2)
     with manager.storage.temporary_directory() as scratch:
         async with manager.lock_to_save(instance):
-            vault = instance.vault()
-            pair = (vault.read_manifest(old), vault.read_manifest(new))
-            job = _Comparison(manager, instance, pair, scratch, request)
+            job = _Comparison(manager, instance, scratch, request)
             await asyncio.to_thread(job.unseal)
         yield job
 
 
 class _Comparison:
     def __init__(
-        self,
-        manager: InstanceManager,
-        instance: Instance,
-        pair: _Pair,
-        scratch: Path,
-        request: Compare,
+        self, manager: InstanceManager, instance: Instance, scratch: Path, request: Compare
     ) -> None:
+        vault = instance.vault()
+        pair = (vault.read_manifest(request.old), vault.read_manifest(request.new))
         self._manager, self._instance, self._pair = manager, instance, pair
         self._scratch, self._limit = scratch, request.limit
         self._old, self._new = (manifest.group or _NO_GROUP for manifest in pair)

@@ -106,16 +106,11 @@ async def land(manager: InstanceManager, landing: Landing) -> None:
             )
         if landing.final:
             undecided = sum(action.state in UNDECIDED for action in export.actions)
-            await make_ready(
-                manager,
-                landing.unit,
-                export,
-                head,
-                restored=row.sleep is not None and row.sleep == row.restored,
-                tenure=next_epoch(row.tenure),
-                # The replies that it waits for stay behind, so it must ask again.
-                interrupted=row.interrupted or len(row.awaited_calls) > undecided,
-            )
+            # The replies that it waits for stay behind, so it must ask again.
+            interrupted = row.interrupted or len(row.awaited_calls) > undecided
+            also = {"tenure": next_epoch(row.tenure), "interrupted": interrupted}
+            restored = row.sleep is not None and row.sleep == row.restored
+            await make_ready(manager, landing.unit, export, head, restored=restored, **also)
     if landing.final:
         await mark_complete(manager, landing.unit, landing.instances)
 

@@ -63,12 +63,11 @@ async def bring_up_to_date(manager: InstanceManager, instance: LockedInstance, r
 async def pack(manager: InstanceManager, instance: Instance, reason: str) -> Export:
     row, vault = instance.row, instance.vault()
     saved, head = manager.database.checkpoints(row.id), _newest(manager, row, reason)
+    ledger_since = row.ledger_since or manager.ledger.origin
     export = Export(
         fleet=manager.release.host.fleet,
         platform=manager.vmm.platform,
-        row=msgspec.structs.replace(
-            row, used=instance.used, ledger_since=row.ledger_since or manager.ledger.origin
-        ),
+        row=msgspec.structs.replace(row, used=instance.used, ledger_since=ledger_since),
         head=head.id if head else None,
         checkpoints=tuple(saved),
         actions=manager.ledger.all_of(row.id),

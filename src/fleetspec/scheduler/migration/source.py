@@ -66,10 +66,8 @@ class Departures:
         try:
             locked = await lock.locks.enter_async_context(self._manager.lock_many(members))
             lock.instances = {instance.row.id: instance for instance in locked if instance.stored}
-            outcomes = await asyncio.gather(
-                *map(self._stop, lock.instances.values()), return_exceptions=True
-            )
-            for failure in filter(None, outcomes):
+            stops = map(self._stop, lock.instances.values())
+            for failure in filter(None, await asyncio.gather(*stops, return_exceptions=True)):
                 raise failure
             lock.is_complete = True
         except BaseException:
