@@ -254,7 +254,7 @@ class Site:
             action = Action(
                 **ids, **about, state=state, approvers="f" * (tier == "critical") or None
             )
-            await payloads.save(here, found, action.id, intent)
+            await payloads.save(found, action.id, intent)
             if witnessed:
                 await here.hooks.backup.replicate(found, action)
             return await here.ledger.add(action)

@@ -80,7 +80,7 @@ def test_the_ledger_and_its_payloads_open(scheduler):
     assert [each.state for each in (done, *others)] == ["done", "pending", "dispatching"]
 
     async def load(host, instance):
-        bodies = [payloads.load(host, instance, done.id, kind).body for kind in (Intent, Reply)]
+        bodies = [payloads.load(instance, done.id, kind).body for kind in (Intent, Reply)]
         return bodies, host.ledger.tokens_today("sales"), len(host.ledger.restores(instance.row.id))
 
     assert scheduler.on(ANN, load) == ([b"planted arguments", b"the reply"], 1234, 1)
