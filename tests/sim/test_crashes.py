@@ -164,7 +164,11 @@ def test_an_upgrade_that_rolls_back(sim, number):
     reply = sim.request(CLERK)
     assert (reply.image, reply.disk, sim.info(CLERK).fell_back) == ("web", ["first"], True)
     if FAILED_UPGRADE[number] == "restart.signalled":  # Its process ended before the crash.
+        assert reply.memory == set()
+        assert "memory was lost" in reply.notice and checkpoints(sim)[0].id in reply.notice
         sim.call(control.RESTORE, instance=CLERK, snapshot=checkpoints(sim)[0].id)
+    else:
+        assert reply.notice is None
     assert sim.request(CLERK).memory == {"first"}
 
 

@@ -143,6 +143,40 @@ def test_a_new_scheduler_restarts_an_old_guest_only_if_a_secret_changed_too(
     assert (secrets_of_process(sim), reasons(sim)) == ({"TOKEN": token}, restarts)
 
 
+@either_revision
+def test_a_scheduler_that_dies_after_the_stop_signal_still_tells_of_the_lost_memory(
+    start, revision
+):
+    sim = start(revision)
+    sim.crash_at("restart.signalled")
+    rotate(sim)
+    reply = sim.request(CLERK)
+    assert (reply.memory, reply.disk) == (set(), ["a fact"])
+    assert "is from before" in reply.notice
+
+
+def test_a_rollback_to_the_disk_alone_says_so(start):
+    sim = start()
+    sim.machine(CLERK).die()
+    sim.advance(1)
+    sim.guests.failing_images.add("next")
+    sim.apply(spec(secrets=TOKEN, image="next"))
+    reply = sim.request(CLERK)
+    assert (reply.image, reply.memory, reply.disk) == ("web", set(), ["a fact"])
+    assert "only the disk was restored" in reply.notice
+
+
+def test_a_rollback_brings_back_a_notice_that_no_caller_has_had(start):
+    sim = start()
+    sim.machine(CLERK).crash_agent()
+    sim.advance(5)
+    sim.guests.failing_images.add("next")
+    sim.apply(spec(secrets=TOKEN, image="next"))
+    reply = sim.request(CLERK)
+    assert (reply.image, reply.memory) == ("web", set())
+    assert "memory was lost (the agent's process ended" in reply.notice
+
+
 def test_a_crash_is_lost_memory_and_alerts_only_once_in_a_while(start):
     sim = start(hooks={"verify": ["check"]})
     sim.machine(CLERK).crash_agent(-9, out_of_memory=True)

@@ -119,11 +119,10 @@ async def _displace(
         cut = counted(instance.working_requests, "open request")
         await sleep.sleep(manager, locked, vm, cause)
         text = f"the host ran {cause} and put the agent to sleep, cutting its connections and {cut}"
-        earlier, generation = instance.row.notice, instance.row.generation + 1
         # A notice that no caller has had yet, such as one of lost memory, must still reach them.
-        untold = earlier.text if earlier and earlier.generation == generation else ""
+        untold = instance.row.untold_notice or ""
         told = "; ".join(dict.fromkeys(filter(None, (*untold.split("; "), text))))
-        await locked.commit_or_retry(notice=Notice.now(told, generation))
+        await locked.commit_or_retry(notice=Notice.now(told, instance.row.generation + 1))
     manager.audit.record(instance.row, "displace", audit.Entry(text, "failed"))
     manager.alert("agent displaced", instance.row.name, text)
 

@@ -112,8 +112,9 @@ async def commit(
         changes = await unpack(manager, instance, manifest, None if why else "restore")
         failpoints.reach("restore.unpacked")
         if why:
-            notice = Notice.now(f"only the disk was restored: {why}", instance.row.generation + 1)
-            changes |= {"boot": instance.wanted_boot, "notice": notice}
+            text = f"only the disk was restored: {why}"
+            also["notice"] = Notice.now(text, instance.row.generation + 1)  # No caller may drop it.
+            changes["boot"] = instance.wanted_boot
         else:
             changes["restored"] = changes["sleep"]
         changes |= {"group": group, "awaited_calls": (), "owes_restore": None}

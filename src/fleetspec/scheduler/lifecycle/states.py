@@ -69,6 +69,7 @@ class Changes(Fields, total=False):
     sleep_bytes: int
     owes_prepare: bool
     restored: str
+    trial_notice: str | None
     owes_restore: None
     awaited_calls: tuple[str, ...]
     interrupted: bool

@@ -76,9 +76,11 @@ async def give_up_memory(
     row, agent = instance.row, instance.agent
 
     def on_trial(checkpoint: str) -> states.Changes:
-        trial = row.trial or (checkpoint if row.boot != agent.config.boot else None)
-        problems = row.problems_without("update")
-        return {"boot": agent.config.boot, "trial": trial, "rejected": None, "problems": problems}
+        boot, problems = agent.config.boot, row.problems_without("update")
+        changes: states.Changes = {"boot": boot, "rejected": None, "problems": problems}
+        if row.boot != boot and not row.trial:
+            changes |= {"trial": checkpoint, "trial_notice": row.untold_notice}
+        return changes
 
     await _restart(manager, instance, agent, cause, on_trial, as_is=as_is, with_signal=with_signal)
 
@@ -91,8 +93,11 @@ async def roll_back(manager: InstanceManager, instance: LockedInstance, failure:
         entry.detail = f"to {trial}: {failure}"
         saved = await verification.read_verified(manager, instance, trial)
         await instance.end_vm()
+        # The restart's notice is void, but a loss from before the checkpoint must still be told.
+        untold = instance.row.trial_notice
+        notice = Notice.now(untold, instance.row.generation + 1) if untold else None
         kept: states.Changes = {"boot": saved.boot, "trial": None, "rejected": failed}
-        await restore.commit(manager, instance, saved, new_id(), **(kept | {"notice": None}))
+        await restore.commit(manager, instance, saved, new_id(), **(kept | {"notice": notice}))
     await _reject(manager, instance, failed, failure)
 
 
@@ -119,11 +124,13 @@ async def fresh_template(manager: InstanceManager, instance: Instance, agent: Ag
     return await templates.obtain(manager, instance, agent, size, warm=False)
 
 
-async def stop_agent(manager: InstanceManager, instance: LockedInstance) -> str:
+async def stop_agent(
+    manager: InstanceManager, instance: LockedInstance, checkpoint: str | None = None
+) -> str:
     """Send the agent its stop signal, end its VM, and describe how the agent ended.
 
     A sleeper is woken for the signal, and gets no request. A failure does not hold up the restart,
-    which the caller commits.
+    which the caller commits. `checkpoint` holds the memory, unless the instance is a new fork.
     """
     if instance.vm is None and instance.row.sleep is None:
         return "the agent was not running"
@@ -135,7 +142,7 @@ async def stop_agent(manager: InstanceManager, instance: LockedInstance) -> str:
     try:
         if instance.vm is None:
             await loader.load_sleep(manager, instance, "wake", require_compatible, thaw=False)
-        return _OUTCOMES[await _signal(manager, instance)]
+        return _OUTCOMES[await _signal(manager, instance, checkpoint)]
     except (OperationError, OSError) as error:
         instance.refuse_if_quarantined()
         return f"the agent was not stopped in order: {describe(error)}"
@@ -144,7 +151,9 @@ async def stop_agent(manager: InstanceManager, instance: LockedInstance) -> str:
             await instance.end_vm()
 
 
-async def _signal(manager: InstanceManager, instance: Instance) -> bool | None:
+async def _signal(
+    manager: InstanceManager, instance: LockedInstance, checkpoint: str | None
+) -> bool | None:
     vm = instance.vm
     assert vm is not None
     instance.refuse_if_quarantined()
@@ -153,7 +162,11 @@ async def _signal(manager: InstanceManager, instance: Instance) -> bool | None:
     # An agent that was quiesced writes nothing until `after_restore` has run.
     hooks = Hooks(after_restore=instance.agent.config.hooks.after_restore)
     thaw, stop = guest.Release(hooks=hooks, health=None), guest.Stop(seconds=_GRACE_SECONDS)
-    if (await vm.link.call(guest.RELEASE, thaw, _ANSWER_SECONDS)).revision:
+    thawed = await vm.link.call(guest.RELEASE, thaw, _ANSWER_SECONDS)
+    if checkpoint:  # If the restart is never committed, this is the only record of the loss.
+        text = f"memory was lost (stopped for a restart); checkpoint {checkpoint} is from before"
+        await instance.commit_or_retry(notice=Notice.now(text, instance.row.generation))
+    if thawed.revision:
         in_time: bool | None = (await vm.link.call(guest.STOP, stop, _ANSWER_SECONDS)).in_time
     else:
         in_time = await old_supervisors.stop(instance, vm, _GRACE_SECONDS)
@@ -180,7 +193,7 @@ async def _restart(
         text = f"restarted from its disk because {cause}; checkpoint {saved.id} is from before"
         entry.detail = text
         if with_signal:
-            entry.detail += f"; {await stop_agent(manager, instance)}"
+            entry.detail += f"; {await stop_agent(manager, instance, saved.id)}"
         notice = Notice.now(text, instance.row.generation + 1)
         await instance.transition("restart", **(changes_for(saved.id) | {"notice": notice}))
 

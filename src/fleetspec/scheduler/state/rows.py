@@ -73,6 +73,7 @@ class InstanceRow(Record, frozen=True, kw_only=True):
     stored_bytes: int = 0  # all its files, as last measured
     quarantined: bool = False
     trial: str | None = None  # the checkpoint to go back to, until a new boot has come up once
+    trial_notice: str | None = None  # what no caller had been told yet at that checkpoint
     rejected: Boot | None = None  # the boot that it failed on
     group: GroupState | None = None
     # By store, the schemas that follow `public` on the search path in the guest's PostgreSQL URL.
@@ -115,6 +116,12 @@ class InstanceRow(Record, frozen=True, kw_only=True):
     @property
     def name(self) -> str:
         return instance_name(self.tenant, self.agent, self.key)
+
+    @property
+    def untold_notice(self) -> str | None:
+        """The notice that waits for the callers of its next VM."""
+        notice = self.notice
+        return notice.text if notice and notice.generation == self.generation + 1 else None
 
     def problems_without(self, *kinds: ProblemKind) -> dict[ProblemKind, str]:
         return {kind: text for kind, text in self.problems.items() if kind not in kinds}
