@@ -54,11 +54,8 @@ def _wrong_kind(rule: RiskRule, services: Sequence[tuple[str, str]]) -> str | No
 
 
 def _repeated_base(rule: RiskRule, services: Sequence[tuple[str, str]]) -> str | None:
-    repeated = [
-        _overlap(url, rule.path or "")
-        for kind, url in services
-        if kind != "mcp" and rule.kind in (None, kind)
-    ]
+    urls = (url for kind, url in services if kind != "mcp" and rule.kind in (None, kind))
+    repeated = [_overlap(url, rule.path or "") for url in urls]
     if repeated and all(repeated):
         return f"its `path` is what follows the service's URL; leave out `{repeated[0]}`"
     return None

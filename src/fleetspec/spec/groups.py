@@ -78,9 +78,8 @@ def _service(
     context: Context, tenant: str, name: str, at: KeyPath
 ) -> tuple[Service, KeyPath] | None:
     names = context.report.source.names
-    context.expect(
-        name, names("services") | names("tenants", tenant, "services"), "services", (*at, "service")
-    )
+    known = names("services") | names("tenants", tenant, "services")
+    context.expect(name, known, "services", (*at, "service"))
     found = services.find(context, tenant, name)
     if found and found[0].kind != "mcp":
         context.report.add(found[1], f"a group reads the tools of `{name}`; give it `kind: mcp`")

@@ -52,11 +52,8 @@ class _Checkout:
         self.mirror = scratch / "tree"
         self.cwd = directory
         unknown = f"--against: {revision} is no fleet on disk, and"
-        top = self.git(
-            "rev-parse",
-            "--show-toplevel",
-            failure=f"{unknown} {directory} is not in a git repository; name an earlier copy",
-        )
+        untracked = f"{unknown} {directory} is not in a git repository; name an earlier copy"
+        top = self.git("rev-parse", "--show-toplevel", failure=untracked)
         self.cwd = Path(top.removesuffix("\n"))
         tree = self.git(
             *("rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{tree}}"),

@@ -74,10 +74,8 @@ def resolve_hosts(context: Context) -> Mapping[str, Host]:
                 "list each server once",
             )
         if not host.usable_disk:
-            report.add(
-                ("hosts", name, "capacity", "disk"),
-                f"`storage.reserve` leaves {name} no disk; lower it, or raise the capacity",
-            )
+            message = f"`storage.reserve` leaves {name} no disk; lower it, or raise the capacity"
+            report.add(("hosts", name, "capacity", "disk"), message)
         hosts.append((name, host))
     return frozen(hosts)
 

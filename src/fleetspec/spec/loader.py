@@ -7,6 +7,7 @@ from pathlib import Path
 from fleetspec.contract.layout import ALERT_WEBHOOK_FILE
 from fleetspec.spec import private_files
 from fleetspec.spec.context import Context, frozen
+from fleetspec.spec.conversion import by_name
 from fleetspec.spec.feasibility import check_feasibility
 from fleetspec.spec.files import read_source
 from fleetspec.spec.fleet import DebianRecipe, Fleet, Image
@@ -58,12 +59,13 @@ def load(
     users = ((a.tenant, a.consistency_group) for t in tenants.values() for a in t.agents.values())
     alerts = document.alerts
     webhook = webhook_secrets(context, alerts, ("alerts",), ALERT_WEBHOOK_FILE) if alerts else {}
-    fleet = Fleet(
-        name=document.name,
+    keys = document.backup.secrets if document.backup else {}
+    fleet = by_name(
+        Fleet,
+        document,
         path=path,
         directory=directory,
         firecracker=resolve_firecracker(context),
-        guest=document.guest,
         hosts=hosts,
         rollout=resolve_rollout(context, hosts),
         alert_secrets=frozen(webhook.items()),
@@ -74,12 +76,7 @@ def load(
         tenants=tenants,
         ingress=resolve_ingress(context),
         metrics=resolve_metrics(context, hosts),
-        backup=document.backup,
-        backup_keys=tuple(
-            context.secret_text(secret, ("backup", key))
-            for key, secret in (document.backup.secrets if document.backup else {}).items()
-        ),
-        prices=document.prices,
+        backup_keys=tuple(context.secret_text(s, ("backup", key)) for key, s in keys.items()),
         suspend_policies=policies.suspend,
         source=source,
     )
@@ -138,25 +135,22 @@ def _oci(
 
 
 def _recipe(context: Context, name: str, given: model.Debian, private: set[Path]) -> DebianRecipe:
-    copy = []
+    copy, from_fleet = [], []
     left_out: set[Path] = set()
     for written, destination in given.files.items():
         local = context.locate_input(context.local_path(written))
         if not os.path.exists(local):
-            context.report.add(
-                ("images", name, "debian", "copy", written),
-                f"`{written}` does not exist; paths start at the fleet's directory",
-            )
+            message = f"`{written}` does not exist; paths start at the fleet's directory"
+            context.report.add(("images", name, "debian", "copy", written), message)
         copy.append((local, destination))
+        from_fleet.append(os.path.relpath(context.local_path(written), context.directory))
         left_out |= private_files.within(private, context.local_path(written), local)
-    packages = tuple(sorted(set(given.packages)))
-    return DebianRecipe(
-        packages,
-        tuple(copy),
-        given.suite,
-        given.mirror,
-        given.revision,
-        context.directory,
-        tuple(os.path.relpath(context.local_path(w), context.directory) for w in given.files),
-        frozenset(left_out),
+    return by_name(
+        DebianRecipe,
+        given,
+        packages=tuple(sorted(set(given.packages))),
+        copy=tuple(copy),
+        fleet_directory=context.directory,
+        from_fleet=tuple(from_fleet),
+        withheld=frozenset(left_out),
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 from fleetspec.spec.secrets import SecretRef
 
 _ARCHIVE = re.compile(r"(?:(?:docker|oci)-archive:)?([^:]+)(?::(.+))?")
+_ARCHIVE_PATH = re.compile(r"^[./~]|\.(?:tgz|tar(?:\.(?:gz|zst|xz|bz2))?)$")
 _DOCKER_HUB = "docker.io"
 
 
@@ -47,8 +48,6 @@ class Published:
 def split_archive(reference: str) -> tuple[str, str | None] | None:
     """Return the path and the tag, if the reference names an archive."""
     found = _ARCHIVE.fullmatch(reference)
-    if found and (
-        found.start(1) or re.search(r"^[./~]|\.(?:tgz|tar(?:\.(?:gz|zst|xz|bz2))?)$", found[1])
-    ):
+    if found and (found.start(1) or _ARCHIVE_PATH.search(found[1])):
         return found[1], found[2]
     return None

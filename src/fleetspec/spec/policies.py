@@ -81,20 +81,16 @@ def _check_risk(context: Context, name: str, policy: model.RiskPolicy) -> None:
     if report.is_damaged(*at):
         return
     if "critical" in policy.tiers and not policy.tiers["critical"].approval:
-        report.add(
-            (*at, "tiers", "critical"),
-            "the critical tier has no `approval`; add one, such as approval: {by: APPROVERS}",
-        )
+        message = "the critical tier has no `approval`; add one, such as approval: {by: APPROVERS}"
+        report.add((*at, "tiers", "critical"), message)
     uses = [((*at, "rules", index), rule.tier) for index, rule in enumerate(policy.rules)]
     for place, tier in [((*at, "default"), policy.default), *uses]:
         if tier not in policy.tiers:
             report.add(place, f"the tier `{tier}` is used but not defined; add it under `tiers`")
-    services = report.source.names("services").union(
-        *(report.source.names("tenants", tenant, "services") for tenant in context.document.tenants)
-    )
-    declared = list(context.document.services.items())
-    for tenant in context.document.tenants.values():
-        declared += tenant.services.items()
+    services, declared = report.source.names("services"), list(context.document.services.items())
+    for tenant, given in context.document.tenants.items():
+        services |= report.source.names("tenants", tenant, "services")
+        declared += given.services.items()
     for index, rule in enumerate(policy.rules):
         reached = [(each.kind, each.url) for key, each in declared if rule.service in (None, key)]
         if cause := dead_rules.cause(rule, policy.rules[:index], reached):

@@ -69,9 +69,8 @@ class _Builder:
             if isinstance(event, events.DocumentStartEvent):
                 node = self.node(next(self.events), 0)
                 if root is not None and node is not None:
-                    raise self.fatal(
-                        event, "a second document starts here; remove `---`, or use another file"
-                    )
+                    message = "a second document starts here; remove `---`, or use another file"
+                    raise self.fatal(event, message)
                 root = root if node is None else node
         return root, self.problems
 
@@ -132,9 +131,8 @@ class _Builder:
         text: str = event.value
         plain = not event.style
         if len(text) > MAX_SCALAR_LENGTH:
-            raise self.fatal(
-                event, f"this value is longer than {MAX_SCALAR_LENGTH:,} characters; use a file"
-            )
+            message = f"this value is longer than {MAX_SCALAR_LENGTH:,} characters; use a file"
+            raise self.fatal(event, message)
         if not text.isascii() or "\0" in text:
             if "\0" in text:
                 raise self.fatal(event, "this escape names no usable character; remove it")
@@ -174,9 +172,8 @@ class _Builder:
                 has_merge = True
                 for other in value if isinstance(value, Items) else [value]:
                     if not isinstance(other, Map):
-                        raise self.fatal(
-                            event, "`<<` merges only mappings; give it an alias of one"
-                        )
+                        message = "`<<` merges only mappings; give it an alias of one"
+                        raise self.fatal(event, message)
                     merged.append(other)
             elif key in mapping:
                 first = mapping.positions[key].line

@@ -37,20 +37,19 @@ def _parts(node: Any) -> Iterator[Schema]:
 
 def markdown() -> str:
     schema = Document.model_json_schema(schema_generator=_Generator)
-    sections = {"Document": schema}
+    sections = {**schema["$defs"], "Document": schema}
     order = ["Document"]
     lines = ["## Keys"]
     for name in order:  # grows as sections refer to others
         section = sections[name]
         lines += ["", f"### {name}", "", section["description"], ""]
         lines += ["| Key | Type | Default | Meaning |", "|---|---|---|---|"]
-        inherited = schema["$defs"]["Blueprint"]["properties"] if name == "Agent" else {}
+        inherited = sections["Blueprint"]["properties"] if name == "Agent" else {}
         for key, field in section["properties"].items():
             if key not in inherited:
                 lines.append(_row(key, field, key in section.get("required", ())))
             for referred in _references(field):
-                if referred not in sections:
-                    sections[referred] = schema["$defs"][referred]
+                if referred not in order:
                     order.append(referred)
     return "\n".join(lines) + "\n"
 

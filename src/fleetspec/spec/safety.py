@@ -133,17 +133,14 @@ def _check_egress(context: Context, agent: Agent) -> None:
     """Only a rule for the service alone is refused. Under a wider one, the host denies it."""
     for name, service in agent.services.items():
         for rule in agent.egress:
-            if egress.parse(rule) == _rule_for(service.url.replace(TENANT, agent.tenant)):
+            host, port = egress.endpoint(service.url.replace(TENANT, agent.tenant))
+            target = host if isinstance(host, str) else ipaddress.ip_network(host)
+            if egress.parse(rule) == egress.Rule(target, port):
                 context.report.add(
                     _place_of_rule(context, agent, rule),
                     f"`{rule}` would let {agent.id} call its service `{name}` with no tier, "
                     "approval or ledger; remove the rule, as the gateway needs none",
                 )
-
-
-def _rule_for(url: str) -> egress.Rule:
-    host, port = egress.endpoint(url)
-    return egress.Rule(host if isinstance(host, str) else ipaddress.ip_network(host), port)
 
 
 def _place_of_rule(context: Context, agent: Agent, rule: str) -> KeyPath:

@@ -87,9 +87,8 @@ def _from_file(reference: SecretRef) -> bytes:
         with (reference.directory / os.path.expanduser(reference.source[0])).open("rb") as file:
             return file.read(MAX_SECRET_BYTES + 1)
     except OSError as error:
-        raise _error(
-            reference, f"cannot be read ({error.strerror}); put it there, or fix the path"
-        ) from None
+        complaint = f"cannot be read ({error.strerror}); put it there, or fix the path"
+        raise _error(reference, complaint) from None
 
 
 def _from_command(reference: SecretRef) -> bytes:

@@ -41,22 +41,16 @@ class _Settings:
         return _Settings(self.values | own, self.origins | origins, self.intact and intact)
 
 
+@dataclass
 class TenantResolver:
-    def __init__(
-        self,
-        context: Context,
-        hosts: Mapping[str, Host],
-        images: Mapping[str, Image],
-        policies: Policies,
-    ) -> None:
-        self.context = context
-        self.report = context.report
-        self.document = context.document
-        self.hosts = hosts
-        self.images = images
-        self.policies = policies
-        self.defaults = _Settings(dict(model.Agent()))
-        self.broken = _Settings(self.defaults.values, intact=False)
+    context: Context
+    hosts: Mapping[str, Host]
+    images: Mapping[str, Image]
+    policies: Policies
+
+    def __post_init__(self) -> None:
+        self.report, self.document = self.context.report, self.context.document
+        self.defaults = dict(model.Agent())
         self.blueprints: dict[str, _Settings] = {}
         self.selections: dict[object, tuple[str, ...]] = {}
         self.instances = 0
@@ -65,9 +59,8 @@ class TenantResolver:
         check_prefixes(self.context)
         for name in self.document.blueprints:
             self.blueprint(name, ())
-        return frozen(
-            (name, self.tenant(name, given)) for name, given in self.document.tenants.items()
-        )
+        tenants = self.document.tenants
+        return frozen((name, self.tenant(name, given)) for name, given in tenants.items())
 
     def blueprint(self, name: str, chain: tuple[str, ...]) -> _Settings:
         if name not in self.blueprints:
@@ -76,7 +69,7 @@ class TenantResolver:
         return self.blueprints[name]
 
     def settings(self, given: model.Blueprint, at: KeyPath, chain: tuple[str, ...]) -> _Settings:
-        base = self.broken if given.extends else self.defaults
+        base = _Settings(self.defaults, intact=not given.extends)
         place = (*at, "extends")
         if given.extends in chain:
             cycle = " -> ".join((*chain[chain.index(given.extends) :], given.extends))

@@ -97,9 +97,7 @@ class SnapshotPolicy(Section):
 
 
 def _store_url(value: object) -> Secret | str:
-    if isinstance(value, str):
-        return value
-    return Secret.model_validate(value)
+    return value if isinstance(value, str) else Secret.model_validate(value)
 
 
 StoreUrl = Annotated[Secret | str, PlainValidator(_store_url, json_schema_input_type=Secret | str)]

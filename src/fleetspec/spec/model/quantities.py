@@ -96,13 +96,8 @@ def parse_integer(text: str, least: int, most: int) -> int:
 
 
 def whole(least: int, most: int) -> GetPydanticSchema:
-    return scalar(
-        lambda text: parse_integer(text, least, most),
-        "integer",
-        type="integer",
-        minimum=least,
-        maximum=most,
-    )
+    parse = functools.partial(parse_integer, least=least, most=most)
+    return scalar(parse, "integer", type="integer", minimum=least, maximum=most)
 
 
 def _guest_size(text: str) -> int:
