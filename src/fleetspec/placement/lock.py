@@ -16,6 +16,7 @@ STORAGE_ID = r"[0-9a-f]{16}"
 FORGOTTEN = "forgotten"
 
 _HEADER = "# Written by fleetspec. Commit it: it says which host holds each instance's state.\n"
+_KINDS = ("format", "fleet", "input", "place", "shard", "from", "blank", "storage")
 _NAME = r"[a-z0-9][a-z0-9_.-]*"
 _ANCESTOR = re.compile(r"^\|{7}.*?^={7}$", re.MULTILINE | re.DOTALL)
 _MARKER = re.compile(r"^(?:<{7}|={7}|>{7})(?: .*)?$", re.MULTILINE)
@@ -72,18 +73,15 @@ def pinned_inputs(
 
 
 def lock_lines(lock: Lock) -> list[str]:
-    pasts = {"from": lock.placement.origins, "blank": lock.placement.abandoned}
-    return sorted(
-        [
-            f"fleet {lock.fleet}",
-            f"format {FORMATS[-1]}",
-            *(f"{k} {unit} {','.join(hosts)}" for k in pasts for unit, hosts in pasts[k].items()),
-            *(f"input {name} {artifact}" for name, artifact in lock.inputs.items()),
-            *(f"place {name} {host}" for name, host in lock.placement.instances.items()),
-            *(f"shard {name} {host}" for name, host in lock.placement.shards.items()),
-            *(f"storage {host} {found}" for host, found in lock.storage.items()),
-        ]
-    )
+    placed = lock.placement
+    lines = [f"fleet {lock.fleet}", f"format {FORMATS[-1]}"]
+    lines += (f"from {unit} {','.join(hosts)}" for unit, hosts in placed.origins.items())
+    lines += (f"blank {unit} {','.join(hosts)}" for unit, hosts in placed.abandoned.items())
+    lines += (f"input {name} {artifact}" for name, artifact in lock.inputs.items())
+    lines += (f"place {name} {host}" for name, host in placed.instances.items())
+    lines += (f"shard {name} {host}" for name, host in placed.shards.items())
+    lines += (f"storage {host} {found}" for host, found in lock.storage.items())
+    return sorted(lines)
 
 
 def format_lock(lock: Lock) -> str:
@@ -97,10 +95,7 @@ def without_markers(text: str) -> str:
 
 
 def parse_lock(text: str, file: str) -> Lock:
-    tables: dict[str, dict[str, str]] = {
-        kind: {}
-        for kind in ("format", "fleet", "input", "place", "shard", "from", "blank", "storage")
-    }
+    tables: dict[str, dict[str, str]] = {kind: {} for kind in _KINDS}
     positions: dict[str, Position] = {}
     problems = []
     for number, line in enumerate(text.split("\n"), start=1):

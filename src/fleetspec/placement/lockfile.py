@@ -77,10 +77,9 @@ def require_current(fleet: Fleet, current: Lock | None, wanted: Lock) -> None:
         return
     state = "does not exist"
     if current:
-        entries = sorted(
-            {line.split()[1] for line in {*lock_lines(current)} ^ {*lock_lines(wanted)}},
-            key=lambda entry: (entry.startswith("debian-"), entry),  # packages are many
-        )
+        changed = {line.split()[1] for line in {*lock_lines(current)} ^ {*lock_lines(wanted)}}
+        # Packages come last, because they are many.
+        entries = sorted(changed, key=lambda entry: (entry.startswith("debian-"), entry))
         state = f"is out of date ({abridged(entries, 3)})"
     raise UsageError(
         f"{lock_path(fleet)}: {state}, and --locked forbids writing it; "

@@ -52,14 +52,12 @@ class Ownership:
 def find(
     fleet: Fleet, wanted: Placement, reports: Mapping[str, HostReport], *, recovering: bool = False
 ) -> Ownership:
-    claims, reported, ceded = _collate(fleet, reports)
+    renames = Renames(fleet)
+    claims, reported, ceded = _collate(renames, reports)
     living, moves, contested = {host.name for host in fleet.living_hosts}, [], {}
     unreached = fleet.hosts.keys() - reports.keys()
     stale: dict[str, dict[str, str]] = defaultdict(dict)
-    renames = Renames(fleet)
-    lacks = {
-        host: {renames.unit(unit) for unit in report.lacks} for host, report in reports.items()
-    }
+    lacks = {host: set(map(renames.unit, report.lacks)) for host, report in reports.items()}
     missing = defaultdict(list)
     for unit, target in wanted.units.items():
         given_up = wanted.abandoned.get(unit, ())
@@ -89,16 +87,14 @@ def find(
                 moves.append(Move(unit, possible[0], target))
     held = wanted.with_owners({move.unit: move.source for move in moves})
     moves = [replace(move, is_shard=move.unit in wanted.shards) for move in sorted(moves)]
-    return Ownership(
-        held, tuple(moves), dict(stale), contested, {h: tuple(u) for h, u in missing.items()}
-    )
+    gone = {host: tuple(units) for host, units in missing.items()}
+    return Ownership(held, tuple(moves), dict(stale), contested, gone)
 
 
 def _collate(
-    fleet: Fleet, reports: Mapping[str, HostReport]
+    renames: Renames, reports: Mapping[str, HostReport]
 ) -> tuple[dict[str, list[str]], dict[str, set[str]], dict[str, Move]]:
     """Return each unit's claimants, its owners according to other hosts, and its last transfer."""
-    renames = Renames(fleet)
     claims, reported, ceded = defaultdict(list), defaultdict(set), {}
     for host, report in reports.items():
         handovers = {renames.unit(unit): to for unit, to in report.handovers.items()}

@@ -132,9 +132,8 @@ class _Placer:
                 shape = (selection, agent.vcpus, agent.memory, agent.disk)
                 if shape not in suitable:
                     hosts = (self.fleet.hosts[name] for name in tenant.hosts)
-                    suitable[shape] = tuple(
-                        h.name for h in hosts if h.state == "active" and h.can_run(agent)
-                    )
+                    active = (host for host in hosts if host.state == "active")
+                    suitable[shape] = tuple(host.name for host in active if host.can_run(agent))
                 share = agent.per_user.max / SHARDS if agent.per_user else 1
                 memory = math.ceil(agent.memory * share)
                 stored = memory + math.ceil(agent.disk * share)
@@ -207,11 +206,9 @@ class _Placer:
         for entry in full:
             heapq.heappush(queue, entry)
         if placed < len(need.unplaced) and need.hosts not in self.problems:
-            agent = need.agent
-            self.problems[need.hosts] = Problem(
-                self.fleet.position("tenants", agent.tenant, "agents", agent.name, "count"),
-                self.why_no_room(need, len(need.unplaced) - placed),
-            )
+            at = ("tenants", need.agent.tenant, "agents", need.agent.name, "count")
+            message = self.why_no_room(need, len(need.unplaced) - placed)
+            self.problems[need.hosts] = Problem(self.fleet.position(*at), message)
 
     def why_no_room(self, need: _Need, left: int) -> str:
         agent = need.agent

@@ -53,16 +53,13 @@ def _check(root: Path, wanted: Collection[str], recorded: set[str] | None) -> No
         return
     ours = set() if recorded is None else {*recorded, RECORD}
     paths = {*wanted, *ours, RECORD}
-    for directory in (str(root), *(f"{root}/{name}" for name in _directories(paths))):
-        if os.path.islink(directory) or (
-            os.path.exists(directory) and not os.path.isdir(directory)
-        ):
-            raise _in_the_way(directory)
+    for path in (str(root), *(f"{root}/{name}" for name in _directories(paths))):
+        if os.path.islink(path) or (os.path.exists(path) and not os.path.isdir(path)):
+            raise _in_the_way(path)
     for name in paths:
         path = f"{root}/{name}"
-        if os.path.lexists(path) and (
-            name not in ours or os.path.islink(path) or os.path.isdir(path)
-        ):
+        is_foreign = name not in ours
+        if os.path.lexists(path) and (is_foreign or os.path.islink(path) or os.path.isdir(path)):
             raise _in_the_way(path)
 
 

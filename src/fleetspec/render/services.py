@@ -80,10 +80,7 @@ def approvers(tenant: Tenant) -> dict[str, risk.Approvers]:
 def _plain(value: object, tenant: str) -> Any:
     """Convert a value to JSON's types, and fill in the tenant's name."""
     if isinstance(value, Section):
-        value = {
-            field.alias or name: getattr(value, name)
-            for name, field in type(value).model_fields.items()
-        }
+        value = dict(value)
     if isinstance(value, Mapping):
         return {key: _plain(item, tenant) for key, item in value.items() if item is not None}
     if isinstance(value, tuple):

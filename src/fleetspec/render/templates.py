@@ -1,5 +1,7 @@
 """Renders the shipped templates. Equal inputs are rendered once, however many agents share them."""
 
+import functools
+
 import jinja2
 
 from fleetspec import resources
@@ -20,7 +22,7 @@ class Templates:
             auto_reload=False,
         )
         self._vm_files: dict[str, dict[str, bytes]] = {}
-        self._runtimes: dict[tuple[str, Artifacts], tuple[str, dict[str, bytes]]] = {}
+        self.runtime = functools.cache(self._runtime)
 
     def vm_files(self, boot: Boot, egress: tuple[str, ...], limits: Limits) -> dict[str, bytes]:
         key = fingerprint((boot, egress, limits))
@@ -29,23 +31,17 @@ class Templates:
             self._vm_files[key] = {name: self._render(name, **variables) for name in _VM_FILES}
         return self._vm_files[key]
 
-    def runtime(self, storage: str, artifacts: Artifacts) -> tuple[str, dict[str, bytes]]:
+    def _runtime(self, storage: str, artifacts: Artifacts) -> tuple[str, dict[str, bytes]]:
         """Return the digest of the units and the launcher, and those files by release path."""
-        if (storage, artifacts) not in self._runtimes:
-            units = {
-                f"systemd/{unit}": self._render(unit, storage=storage) for unit in layout.UNITS
-            }
+        units = {f"systemd/{unit}": self._render(unit, storage=storage) for unit in layout.UNITS}
 
-            def with_launcher(digest: str) -> dict[str, bytes]:
-                launcher = self._render(
-                    _LAUNCHER_TEMPLATE, storage=storage, artifacts=artifacts, runtime=digest
-                )
-                return {**units, layout.LAUNCHER: launcher}
+        def with_launcher(digest: str) -> dict[str, bytes]:
+            variables = {"storage": storage, "artifacts": artifacts, "runtime": digest}
+            return {**units, layout.LAUNCHER: self._render(_LAUNCHER_TEMPLATE, **variables)}
 
-            # The launcher holds the digest, so the digest is of a launcher that holds none.
-            digest = fingerprint(with_launcher(""))
-            self._runtimes[storage, artifacts] = digest, with_launcher(digest)
-        return self._runtimes[storage, artifacts]
+        # The launcher holds the digest, so the digest is of a launcher that holds none.
+        digest = fingerprint(with_launcher(""))
+        return digest, with_launcher(digest)
 
     def _render(self, name: str, **variables: object) -> bytes:
         template = self._environment.get_template(f"{name}.j2")

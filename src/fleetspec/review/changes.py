@@ -174,20 +174,19 @@ def _agents_changes(
             if before[earlier] != new:
                 yield from _agent_changes(host, before[earlier], new, moving)
     for name, old in sorted(before.items()):
-        keys = successors[name].keys if name in successors else ()
+        successor = successors.get(name)
+        keys = successor.keys if successor else ()
         kept = set(_names(name, (alias for key in keys for alias in instance_keys.aliases(key))))
         units = {unit: renames.unit(unit) for unit in _owned_units(host, name, old)}
         staying = [unit for unit, now in units.items() if not (now in leaving and now in moving)]
         lost = () if old.per_user else tuple(u for u in staying if u not in kept)
-        loses_users = (
-            old.per_user and staying and not (name in successors and successors[name].per_user)
-        )
+        loses_users = old.per_user and staying and not (successor and successor.per_user)
         if not (lost or loses_users):
             continue
         elsewhere = sorted({leaving[units[unit]] for unit in lost if units[unit] in leaving})
         reasons = (f"starts blank on {', '.join(elsewhere)}",) if elsewhere else ()
         yield Change("destroyed", host, name, lost, reasons)
-        if old.protect or (name in successors and successors[name].protect):
+        if old.protect or (successor and successor.protect):
             yield Change("refused", host, name, lost, (_PROTECTED,))
 
 
@@ -264,9 +263,8 @@ def _update_reasons(old: AgentConfig, new: AgentConfig) -> Iterator[str]:
         elif key == "snapshots":
             yield "snapshots: " + " -> ".join(map(retention.describe_snapshots, (was, wanted)))
         elif key == "egress":
-            yield "egress " + " ".join(
-                f"{'+' if rule in wanted else '-'}{rule}" for rule in sorted({*was} ^ {*wanted})
-            )
+            rules = sorted({*was} ^ {*wanted})
+            yield "egress " + " ".join(f"{'+' if rule in wanted else '-'}{rule}" for rule in rules)
         elif key == "group":
             yield from _group_reasons(was, wanted)
         elif key == "secrets":

@@ -115,11 +115,8 @@ def _as_pinned(old: Revision, new: Revision) -> Artifacts:
 
 def _findings(fleet: Fleet, flags: list[Flag]) -> Iterator[Finding]:
     for name, rule in fleet.review.items():
-        matched = [
-            flag
-            for flag in flags
-            if flag.name == rule.flag and (not rule.tenants or flag.tenant in rule.tenants)
-        ]
+        named = (flag for flag in flags if flag.name == rule.flag)
+        matched = [flag for flag in named if not rule.tenants or flag.tenant in rule.tenants]
         if rule.level == "off" or (rule.over and _affected(matched) <= rule.over):
             continue
         for flag in matched:
@@ -173,18 +170,16 @@ def _unrendered(tenant: Tenant) -> dict[str, object]:
 
 
 def _settings(old: Fleet, new: Fleet) -> Iterator[str]:
-    for name, host in new.hosts.items():
-        if name in old.hosts and (keys := differing(_access(old.hosts[name]), _access(host))):
-            yield f"host {name}: {', '.join(keys)}"
+    kept = [(old.hosts[name], host) for name, host in new.hosts.items() if name in old.hosts]
+    for was, now in kept:
+        if keys := differing(_access(was), _access(now)):
+            yield f"host {now.name}: {', '.join(keys)}"
     for name in sorted(old.tenants.keys() ^ new.tenants.keys()):
         yield f"tenant {name}: {'added' if name in new.tenants else 'removed'}"
     for name, tenant in new.tenants.items():
         if name in old.tenants and tenant.hosts != old.tenants[name].hosts:
             yield f"tenant {name}: the hosts that new instances may go to"
-    if old.prices != new.prices or any(
-        host.price_month != old.hosts.get(name, host).price_month
-        for name, host in new.hosts.items()
-    ):
+    if old.prices != new.prices or any(was.price_month != now.price_month for was, now in kept):
         yield "prices"
     if old.rollout != new.rollout:
         yield "rollout"

@@ -116,10 +116,8 @@ def _weakened(old: Agent, new: Agent) -> Iterator[str]:
         if layer == "models":
             lost = [name for name, pin in was.models if pin and not getattr(now.models, name)]
         else:
-            lost = [store.type for store in getattr(was, layer)]
-            for store in getattr(now, layer):
-                if store.type in lost:
-                    lost.remove(store.type)
+            had, has = ([store.type for store in getattr(group, layer)] for group in (was, now))
+            lost = [kind for kind in had if has.count(kind) < had.count(kind)]
         yield from (f"{layer} no longer covers {name}" for name in lost)
 
 
