@@ -230,9 +230,8 @@ class AgentConfig(Record, frozen=True, kw_only=True):
         """Return the part of the agent's route that this file on `host` shows."""
         if self.per_user is None:
             return Route(owners=dict.fromkeys(self.keys, host))
-        return Route(
-            per_user=True, owners=dict(zip(users.SHARD_KEYS, self.per_user.owners, strict=True))
-        )
+        owners = dict(zip(users.SHARD_KEYS, self.per_user.owners, strict=True))
+        return Route(per_user=True, owners=owners)
 
     def unit(self, key: str) -> str:
         """Return the unit that moves between hosts: the instance itself, or its shard."""

@@ -109,9 +109,8 @@ class RiskPolicy(Record, frozen=True, kw_only=True):
 
     @property
     def longest_wait(self) -> float:
-        return max(
-            (tier.approval.within for tier in self.tiers.values() if tier.approval), default=0
-        )
+        approvals = (tier.approval for tier in self.tiers.values() if tier.approval)
+        return max((approval.within for approval in approvals), default=0)
 
     def asked_about(self, tier: TierName) -> Approval | None:
         """Return the approval that decides on a breach of the tier's review."""

@@ -37,12 +37,8 @@ def server(store_type: str, url: str) -> Server:
         # These parameters would connect the host to a different database than the guest.
         overrides = {"host", "port", "db", "dbname", "database"} & parameters(url).keys()
         host = parts.hostname or ""
-        if (
-            parts.scheme in schemes
-            and host
-            and database
-            and not (overrides or set(host) & set(",%"))
-        ):
+        is_one_host = host and not set(host) & set(",%")
+        if parts.scheme in schemes and is_one_host and database and not overrides:
             return Server(parts.scheme, host, port, database)
     except ValueError:
         pass  # The ValueError's message may quote the password.

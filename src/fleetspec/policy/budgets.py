@@ -57,11 +57,6 @@ def is_out_of_memory(available: int, total: int) -> bool:
 
 def sleep_order(awake: Iterable[Awake]) -> list[str]:
     """Return the ids of the agents that may be put to sleep early, the longest idle first."""
-    idle = (
-        each
-        for each in awake
-        if each.policy.idle_after is not None
-        and not each.open_requests
-        and each.idle_for >= LEAST_IDLE_SECONDS
-    )
+    free = (each for each in awake if each.policy.idle_after is not None and not each.open_requests)
+    idle = (each for each in free if each.idle_for >= LEAST_IDLE_SECONDS)
     return [each.id for each in sorted(idle, key=lambda each: -each.idle_for)]

@@ -23,9 +23,8 @@ def covers_path(glob: str, path: str) -> bool:
         if part == "**":
             reached = set(range(min(reached, default=len(segments) + 1), len(segments) + 1))
         else:
-            reached = {
-                n + 1 for n in reached if n < len(segments) and fnmatchcase(segments[n], part)
-            }
+            unfinished = reached - {len(segments)}
+            reached = {n + 1 for n in unfinished if fnmatchcase(segments[n], part)}
     return len(segments) in reached
 
 

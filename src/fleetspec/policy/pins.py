@@ -42,9 +42,8 @@ def differences(saved: Pins, current: Pins) -> list[Difference]:
     """List the pins that changed. A pin that only one side has is no difference."""
     found = []
     if saved.embedding and current.embedding and saved.embedding != current.embedding:
-        found.append(
-            Difference("models", f"embedding {saved.embedding} -> {current.embedding}", True)
-        )
+        text = f"embedding {saved.embedding} -> {current.embedding}"
+        found.append(Difference("models", text, True))
     if saved.chat and current.chat and saved.chat != current.chat:
         found.append(Difference("models", f"chat {saved.chat} -> {current.chat}", False))
     for name, then in saved.prompts.items():

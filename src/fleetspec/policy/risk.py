@@ -56,8 +56,7 @@ def _by_rules(
             possible.append(rule.tier)
         if match == _Match.YES:
             return max(possible, key=TIERS.index)
-    possible.append(policy.default)
-    return max(possible, key=TIERS.index)
+    return max([*possible, policy.default], key=TIERS.index)
 
 
 def precautions(policy: RiskPolicy, intent: Intent, tier: TierName) -> Tier:

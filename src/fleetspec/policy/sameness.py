@@ -49,7 +49,5 @@ def _part(part: bytes, depth: int) -> object:
     if nested is None:
         return part
     content_type = nested[0].partition(b":")[2].decode().strip()
-    return [
-        head.replace(nested[0], nested[1]),
-        without_boundaries(content_type, content, depth + 1),
-    ]
+    inner = without_boundaries(content_type, content, depth + 1)
+    return [head.replace(nested[0], nested[1]), inner]

@@ -23,9 +23,8 @@ class Overhead(NamedTuple):
     @property
     def costs(self) -> Outcome:
         """The costs alone, because an overhead's time is not part of the agents' time awake."""
-        return Outcome(
-            running_cost=self.outcome.running_cost, storage_cost=self.outcome.storage_cost
-        )
+        whole = self.outcome
+        return Outcome(running_cost=whole.running_cost, storage_cost=whole.storage_cost)
 
 
 def of(hosts: Collection[HostUse], tenant: str | None, rents: Rents | None) -> dict[str, Overhead]:

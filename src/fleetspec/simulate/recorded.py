@@ -45,35 +45,23 @@ class Records:
 
     def trace(self) -> Trace:
         """Return the activity as a trace whose clock starts at the first span."""
-        instances = {
-            f"{name}/{instance}": spans
-            for name, own in self._spans.items()
-            for instance, spans in own.items()
-        }
-        first = min((span.start for spans in instances.values() for span in spans), default=0.0)
-        measured = {
-            f"{name}/{instance}": cycle
-            for name, own in self._spans.items()
-            if (cycle := _measured(self._uses.get(name, ())))
-            for instance in own
-        }
-        flat = {
-            name: activity.without_overlap(
-                Span(round(start - first, 3), round(end - first, 3), state)
-                for start, end, state in spans
-            )
-            for name, spans in instances.items()
-        }
+        instances = (spans for own in self._spans.values() for spans in own.values())
+        first = min((span.start for spans in instances for span in spans), default=0.0)
+        flat, measured = {}, {}
+        for name, own in self._spans.items():
+            cycle = _measured(self._uses.get(name, ()))
+            for instance, spans in own.items():
+                flat[f"{name}/{instance}"] = activity.without_overlap(
+                    Span(round(start - first, 3), round(end - first, 3), state)
+                    for start, end, state in spans
+                )
+                if cycle:
+                    measured[f"{name}/{instance}"] = cycle
         return Trace(flat, measured)
 
     def _line(self, use: AgentUse) -> Line:
-        outcome = Outcome(
-            present=use.present,
-            awake=use.awake,
-            snapshot_work=min(use.awake, use.delay + use.sleeping + use.checkpointing),
-            wakes=use.wakes,
-            delay=use.delay,
-        )
+        work = min(use.awake, use.delay + use.sleeping + use.checkpointing)
+        outcome = Outcome(use.present, use.awake, work, wakes=use.wakes, delay=use.delay)
         always_on = Outcome(present=use.present, awake=use.present)
         size = Size(use.vcpus, use.memory)
         return Line(

@@ -62,15 +62,11 @@ class Report:
 
     def overhead_table(self) -> list[tuple[str, ...]]:
         """Return the headings, followed by the rows."""
-        rows = [("OVERHEAD", "AWAKE", "MEAN SIZE", "COST")] + [
-            (
-                overheads.LABELS[name],
-                duration(each.outcome.awake) if each.outcome.awake else "-",
-                f"{each.mean_bytes / GIB:,.2f}GiB" if each.mean_bytes else "-",
-                self.money(each.outcome.cost),
-            )
-            for name, each in self.overheads.items()
-        ]
+        rows = [("OVERHEAD", "AWAKE", "MEAN SIZE", "COST")]
+        for name, (outcome, mean_bytes) in self.overheads.items():
+            awake = duration(outcome.awake) if outcome.awake else "-"
+            size = f"{mean_bytes / GIB:,.2f}GiB" if mean_bytes else "-"
+            rows.append((overheads.LABELS[name], awake, size, self.money(outcome.cost)))
         return [row if self.priced else row[:-1] for row in rows]
 
     @property

@@ -24,15 +24,11 @@ class Choice(NamedTuple):
 
 def frontier(simulator: Simulator, subjects: Iterable[Subject]) -> list[Choice]:
     """Return the policies that no other beats in both delay and cost, by increasing delay."""
-    alike = _pooled(subjects)
-    policies = (
-        SuspendPolicy(idle_after=idle, waiting_after=waiting)
-        for idle, waiting in itertools.product(THRESHOLDS, repeat=2)
-    )
-    tried = [
-        Choice(policy, sum((simulator.under(policy, one) for one in alike), Outcome()))
-        for policy in policies
-    ]
+    alike, tried = _pooled(subjects), []
+    for idle, waiting in itertools.product(THRESHOLDS, repeat=2):
+        policy = SuspendPolicy(idle_after=idle, waiting_after=waiting)
+        outcomes = (simulator.under(policy, one) for one in alike)
+        tried.append(Choice(policy, sum(outcomes, Outcome())))
     best, lowest = [], (math.inf, math.inf)
     for choice in sorted(tried, key=lambda one: (one.outcome.delay, _expense(one.outcome))):
         if _expense(choice.outcome) < lowest:
