@@ -45,7 +45,7 @@ async def lease(scheduler, name):
 
 async def read_cargo(scheduler, instance_id, item):
     """Return a file that a move sends, which the control socket would stream."""
-    async with scheduler.calls._departures.cargo(instance_id, item) as path:
+    async with scheduler.calls._transit.departures.cargo(instance_id, item) as path:
         return path.read_bytes()
 
 

@@ -43,10 +43,8 @@ def routes(manager: InstanceManager) -> list[web.RouteDef]:
             return await downloads.send(request, path)
 
     async def receive(request: web.Request) -> web.StreamResponse:
-        name = request.query.get("name", "")
-        manager.require_space(
-            "another host's records", manager.reserve() + (request.content_length or 0)
-        )
+        name, size = request.query.get("name", ""), request.content_length or 0
+        manager.require_space("another host's records", manager.reserve() + size)
         with manager.storage.temporary_directory() as scratch:
             await files.receive(scratch / "meter.db", request.content.iter_any())
             await manager.metering.meter.keep_copy(name, scratch / "meter.db")
@@ -68,10 +66,5 @@ async def export(manager: InstanceManager, name: str, scratch: Path) -> Path:
 async def _moves(manager: InstanceManager, since: float) -> list[tuple[str, float]]:
     """Read the audit trail, which also has the moves that an earlier fleetspec made."""
     await manager.database.settled()
-    return [
-        (action, event.at)
-        for action in ("arrive", "depart")
-        for event in manager.database.events(
-            AuditQuery(action=action, since=since, limit=_MOST_MOVES)
-        )
-    ]
+    queries = (AuditQuery(action=a, since=since, limit=_MOST_MOVES) for a in ("arrive", "depart"))
+    return [(event.action, event.at) for q in queries for event in manager.database.events(q)]

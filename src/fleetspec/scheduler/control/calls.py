@@ -36,7 +36,6 @@ if TYPE_CHECKING:
     from fleetspec.scheduler.backup.service import Backup
     from fleetspec.scheduler.control.migration_calls import MigrationCalls
     from fleetspec.scheduler.groups.cuts import Cuts
-    from fleetspec.scheduler.migration.source import Departures
 
 _LONGEST_EXEC = 3600
 _MOST_EVENTS = 100_000
@@ -55,7 +54,8 @@ class Calls:
         """The calls that are not defined here are those for moves and backups."""
 
         async def call(request: Any) -> Any:
-            return await getattr(self._transit, name)(request)
+            reply = await getattr(self._transit, name)(request)
+            return control.Nothing() if reply is None else reply
 
         return call
 
@@ -64,10 +64,6 @@ class Calls:
         from fleetspec.scheduler.control.migration_calls import MigrationCalls
 
         return MigrationCalls(self._manager, self._load())
-
-    @property
-    def _departures(self) -> Departures:
-        return self._transit.departures
 
     @functools.cached_property
     def _cuts(self) -> Cuts:
@@ -86,7 +82,7 @@ class Calls:
 
     async def reload(self, _: control.Nothing) -> control.Health:
         if "_transit" in vars(self):
-            await self._departures.unlock()  # Any migration lock is an earlier apply's.
+            await self._transit.departures.unlock()  # Any migration lock is an earlier apply's.
         await reload.reload(self._manager, self._current)
         return reports.health(self._manager, self._runtime)
 
@@ -138,9 +134,8 @@ class Calls:
 
     async def exec(self, request: control.Exec) -> control.ExecResult:
         if not request.command or not 0 < request.timeout <= _LONGEST_EXEC:
-            raise OperationError(
-                "invalid", f"give a command, and a timeout of up to {_LONGEST_EXEC} s"
-            )
+            message = f"give a command, and a timeout of up to {_LONGEST_EXEC} s"
+            raise OperationError("invalid", message)
         manager, instance = self._manager, await self._find(request.instance)
         async with (
             displacement.inspecting(instance),
@@ -256,9 +251,8 @@ class Calls:
                 ids = [checkpoints.find(manager, instance, target.snapshot).info.id]
             results = await asyncio.to_thread(verification.examine, manager, instance, ids)
             damaged = [result.snapshot for result in results if result.problem]
-            entry.detail = " ".join(
-                [f"{len(results) - len(damaged)} of {len(results)} sound", *damaged]
-            )
+            summary = f"{len(results) - len(damaged)} of {len(results)} sound"
+            entry.detail = " ".join([summary, *damaged])
             entry.outcome = "failed" if damaged else "ok"
         return results
 

@@ -41,41 +41,34 @@ class MigrationCalls:
 
     async def receive_cargo(self, request: web.Request) -> web.StreamResponse:
         names = (request.query[name] for name in ("unit", "instance", "item"))
-        await files.receive(
-            destination.incoming_path(self._manager, *names), request.content.iter_any()
-        )
+        path = destination.incoming_path(self._manager, *names)
+        await files.receive(path, request.content.iter_any())
         return web.Response(body=b"{}")
 
-    async def land(self, landing: transit.Landing) -> Nothing:
+    async def land(self, landing: transit.Landing) -> None:
         await destination.land(self._manager, landing)
-        return Nothing()
 
-    async def cede(self, cession: transit.Cession) -> Nothing:
+    async def cede(self, cession: transit.Cession) -> None:
         await self.departures.transfer(cession.unit, cession.to)
-        return Nothing()
 
-    async def take(self, request: transit.Unit) -> Nothing:
+    async def take(self, request: transit.Unit) -> None:
         await destination.take(self._manager, request.unit)
-        return Nothing()
 
-    async def let_go(self, request: transit.Unit) -> Nothing:
+    async def let_go(self, request: transit.Unit) -> None:
         await self.departures.unlock(request.unit)
-        return Nothing()
 
-    async def settle(self, _: Nothing) -> Nothing:
+    async def settle(self, _: Nothing) -> None:
         manager = self._manager
         await destination.settle(manager)
         for directory in (manager.storage.arriving, manager.storage.departed):
             manager.storage.discard(directory)
         self._backup.is_wanted = True
-        return Nothing()
 
     async def erase_copies(self, target: Target) -> Erased:
         local = await leftovers.erase(self._manager, target.instance)
         remote = await self._backup.erase_given_up(target.instance)
-        return Erased(
-            names=local.names + remote.names, unreached=local.unreached + remote.unreached
-        )
+        names, unreached = local.names + remote.names, local.unreached + remote.unreached
+        return Erased(names=names, unreached=unreached)
 
     async def forget_bucket(self, bucket: transit.EarlierBucket) -> bool:
         async with self._backup.busy:
@@ -84,9 +77,8 @@ class MigrationCalls:
             self._manager.audit.record(None, "forget-bucket", audit.Entry(bucket.identity))
         return is_known
 
-    async def check_backup(self, _: Nothing) -> Nothing:
+    async def check_backup(self, _: Nothing) -> None:
         await self._backup.bucket()
-        return Nothing()
 
     async def back_up(self, _: Nothing) -> transit.BackupStatus:
         await self._backup.bucket()
@@ -103,23 +95,21 @@ class MigrationCalls:
         async with self._backup.busy:
             return await abandoned.erase(self._manager, await self._bucket_as_member(), pruning.ids)
 
-    async def fence(self, loss: transit.Loss) -> Nothing:
+    async def fence(self, loss: transit.Loss) -> None:
         async with self._manager.audit.operation(None, "fence") as entry:
             entry.detail = f"{loss.host} is declared lost"
             await membership.declare_lost(await self._backup.bucket(), loss.host)
-        return Nothing()
 
     async def recover(self, recovery: transit.Recovery) -> list[transit.Recovered]:
         # A backup round during the recovery would give up the blobs that it has claimed.
         async with self._backup.busy, self._manager.audit.operation(None, "recover") as entry:
             await self._backup.finish_erasures()  # so that nothing erased comes back
-            found = await host_recovery.recover(
-                self._manager, await self._backup.bucket(), recovery
-            )
+            bucket = await self._backup.bucket()
+            found = await host_recovery.recover(self._manager, bucket, recovery)
             entry.detail = f"{sum(not each.failure for each in found)} from {recovery.host}"
         return found
 
-    async def vouch(self, vouch: transit.Vouch) -> Nothing:
+    async def vouch(self, vouch: transit.Vouch) -> None:
         """A returned host gives up what others now own, and is trusted with the rest."""
         manager = self._manager
         async with self._backup.busy, manager.audit.operation(None, "vouch") as entry:
@@ -135,7 +125,6 @@ class MigrationCalls:
                 async with manager.lock(manager.registry.load(row)) as instance:
                     await instance.commit(tenure=destination.next_epoch(row.tenure))
             self._backup.membership.vouch()
-        return Nothing()
 
     async def _bucket_as_member(self) -> Bucket:
         """A host that was declared lost is wrong about what it owns."""

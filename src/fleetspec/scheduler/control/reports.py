@@ -2,8 +2,10 @@
 
 import asyncio
 import collections
+import functools
 import time
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from fleetspec import __version__
 from fleetspec.contract.actions import UNDECIDED
@@ -16,9 +18,8 @@ from fleetspec.contract.control import (
     TenantStatus,
 )
 from fleetspec.policy import budgets
-from fleetspec.scheduler.control import versions
 from fleetspec.scheduler.controllers import default_policy, scrubber
-from fleetspec.scheduler.lifecycle import displacement, reconciliation, usage
+from fleetspec.scheduler.lifecycle import displacement, reconciliation, templates, usage
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.lifecycle.registry import EXCLUSIONS
@@ -54,15 +55,16 @@ def instance(manager: InstanceManager, row: InstanceRow) -> InstanceInfo:
     problems = [text for kind, text in row.problems.items() if kind not in stale]
     unfinished = row.awaited_cut or (row.group and row.group.switch and row.group.switch.checkpoint)
     if loaded and loaded in manager.registry.unsaved:
-        problems.append(
-            f"its last change is unsaved, and is retried: {manager.registry.unsaved[loaded]}"
-        )
+        why = manager.registry.unsaved[loaded]
+        problems.append(f"its last change is unsaved, and is retried: {why}")
     if unfinished and "wake" not in row.problems:
         problems.append(f"its restore to {unfinished} is not finished; `agent wake` says why")
     if agent is None:
         problems.append("no longer in the spec; `apply --allow-destroy` removes it")
     elif row.tenant_key and row.tenant_key not in manager.registry.keyrings[row.tenant].by_id:
         problems.append("under a key that its tenant no longer has; add that key to `key`")
+    guest, artifacts = _guest_of(manager, row), manager.release.host.artifacts
+    current = (artifacts.guest, artifacts.firecracker)
     return InstanceInfo(
         name=row.name,
         tenant=row.tenant,
@@ -87,8 +89,8 @@ def instance(manager: InstanceManager, row: InstanceRow) -> InstanceInfo:
         quarantined=row.quarantined,
         pins_differ=tuple(map(str, locations.differences(agent, row))),
         waiting=state == "asleep" and bool(row.awaited_calls),
-        guest=versions.guest_of(manager, row),
-        outdated=versions.is_outdated(manager, row),
+        guest=guest,
+        outdated=guest is not None and (guest, row.firecracker) != current,
     )
 
 
@@ -126,20 +128,17 @@ def snapshots(manager: InstanceManager, subject: Instance) -> list[SnapshotInfo]
 
 def status(manager: InstanceManager, runtime: str) -> HostStatus:
     """Only the rows that have something to report are read."""
-    counts, storage = manager.database.counts, manager.storage
-    ids = counts.noteworthy | manager.registry.misfits
+    counts, storage, registry = manager.database.counts, manager.storage, manager.registry
+    ids = counts.noteworthy | registry.misfits
     rows = filter(None, map(manager.database.instance, ids))
-    loaded = list(manager.registry.loaded.values())
-    told = {row.id: row for row in rows} | {
-        i.row.id: i.row for i in loaded if i.row.problems or i in manager.registry.unsaved
-    }
+    loaded = list(registry.loaded.values())
+    told = {row.id: row for row in rows}
+    told |= {i.row.id: i.row for i in loaded if i.row.problems or i in registry.unsaved}
     listed = [instance(manager, row) for row in told.values() if not row.scratch]
     free = storage.free_and_total()[0]
     available, total = manager.vmm.memory()
     tenants = tuple(
-        TenantStatus(
-            name=name, usage=usage.of(manager, name), budget=manager.registry.tenant(name).budget
-        )
+        TenantStatus(name=name, usage=usage.of(manager, name), budget=registry.tenant(name).budget)
         for name in sorted(manager.release.tenants)
     )
     problems = _grouped((info, info.problem) for info in listed)
@@ -158,8 +157,8 @@ def status(manager: InstanceManager, runtime: str) -> HostStatus:
     open_actions = collections.Counter(action.state for action in manager.ledger.open.values())
     if unknown := open_actions["unknown"]:
         problems.append(f"actions of unknown outcome: {unknown}; see `fleetspec action list`")
-    if manager.registry.membership in EXCLUSIONS:
-        problems.append(EXCLUSIONS[manager.registry.membership])
+    if registry.membership in EXCLUSIONS:
+        problems.append(EXCLUSIONS[registry.membership])
     backup = manager.hooks.backup.status() if manager.hooks.backup else None
     if backup and backup.failure:
         problems.append(f"its backup is behind: {backup.failure}")
@@ -252,3 +251,18 @@ def _near_limits(manager: InstanceManager, tenants: Iterable[TenantStatus]) -> I
         used, per_user = manager.database.counts.originals[name], agent.config.per_user
         if per_user and used >= per_user.max * _NEARLY:
             yield f"{'/'.join(name)} has {used} of the {per_user.max} users that fit its `max` here"
+
+
+def _guest_of(manager: InstanceManager, row: InstanceRow) -> str | None:
+    """The guest's artifact. An instance without memory has none: it starts on the host's."""
+    if row.state not in ("awake", "asleep") or row.template is None:
+        return None
+    try:
+        return _guest_of_template(manager.storage.templates / row.template)
+    except (OSError, ValueError):
+        return None  # Its next wake reports the damaged template.
+
+
+@functools.lru_cache(maxsize=1024)
+def _guest_of_template(directory: Path) -> str:
+    return templates.read(directory).guest

@@ -54,17 +54,13 @@ def application(manager: InstanceManager, relay: Relay | None, calls: Calls) -> 
             target = quote(target, safe=_URL_CHARACTERS)
             return await relay.forward(Exchange(request), instance.row, vm, target)
 
-    async def carry_cargo(request: web.Request) -> web.StreamResponse:
-        method: Handler = calls.receive_cargo if request.method == "PUT" else calls.send_cargo
-        return await method(request)
-
     app = web.Application(middlewares=[_refusals], client_max_size=_MOST_BYTES)
     for call in vars(control).values():
         if isinstance(call, control.Call):
             app.router.add_post(call.path, _handler(call, calls))
     app.router.add_route("*", control.CALL_PATH, call_agent)
-    app.router.add_get(transit.CARGO_PATH, carry_cargo)
-    app.router.add_put(transit.CARGO_PATH, carry_cargo)
+    app.router.add_get(transit.CARGO_PATH, calls.send_cargo)
+    app.router.add_put(transit.CARGO_PATH, calls.receive_cargo)
     app.router.add_routes(accounts.routes(manager))
     return app
 
