@@ -58,6 +58,5 @@ def shortages(manager: InstanceManager) -> list[str]:
 
 
 def _agents(manager: InstanceManager) -> list[tuple[str, str]]:
-    return [
-        name for name, agent in manager.release.agents.items() if agent.config.snapshots.implicit
-    ]
+    agents = manager.release.agents
+    return [name for name, agent in agents.items() if agent.config.snapshots.implicit]

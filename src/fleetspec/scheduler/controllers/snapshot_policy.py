@@ -5,15 +5,16 @@ import logging
 import math
 import time
 
-from fleetspec.contract.host import DrillPolicy, SnapshotPolicy
+from fleetspec.contract.host import AgentConfig, DrillPolicy, SnapshotPolicy
 from fleetspec.policy import checkpoint_schedule, lifetimes
 from fleetspec.policy.retention import UNDO_SECONDS, to_prune
-from fleetspec.scheduler.controllers import default_policy, scheduled_checkpoints
+from fleetspec.scheduler.controllers import default_policy
 from fleetspec.scheduler.lifecycle import checkpoints, retention
+from fleetspec.scheduler.lifecycle.instance import LockedInstance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.state.agenda import NEVER, NEXT_ROUND, Agenda
 from fleetspec.scheduler.state.rows import InstanceRow
-from fleetspec.scheduler.system.errors import logged
+from fleetspec.scheduler.system.errors import OperationError, logged
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +102,7 @@ class Follower:
             with logged(log):
                 async with self._manager.lock_to_save(self._manager.registry.load(row)) as locked:
                     if is_due(locked.row, time.time()):
-                        await scheduled_checkpoints.take(self._manager, locked)
+                        await _take_scheduled(self._manager, locked)
         return max(row.checkpointed, row.created) + every
 
     async def _prune(self, row: InstanceRow) -> float:
@@ -135,3 +136,33 @@ class Follower:
 
     def _is_short(self) -> bool:
         return self.policy.implicit and bool(default_policy.shortage(self._manager, self._tenant))
+
+
+async def _take_scheduled(manager: InstanceManager, instance: LockedInstance) -> None:
+    """A checkpoint that fails or is not quiesced is alerted once, however often that happens."""
+    earlier = instance.row.problems.get("checkpoint", "")
+    if report := await _attempt(manager, instance):
+        event, text = report
+        if earlier.partition(":")[0] != text.partition(":")[0]:
+            manager.alert(event, instance.row.name, text)
+        await instance.set_problem("checkpoint", text)
+
+
+async def _attempt(manager: InstanceManager, instance: LockedInstance) -> tuple[str, str] | None:
+    """Return the alert's event and the problem's text, if there is something to report."""
+    try:
+        saved = await checkpoints.create(manager, instance, "scheduled")
+    except OperationError as error:
+        return "checkpoint failed", f"a scheduled checkpoint failed: {error}"
+    config = instance.agent.config
+    # An instance without memory has nothing to quiesce, and that loss was reported already.
+    if saved.consistency == "crash" and saved.template and _expects_quiescing(config):
+        cause = saved.note or "it has no `quiesce` hook or callback"
+        remedy = "fix that, or set `consistency: crash`" if config.group else "fix that"
+        text = f"its last scheduled checkpoint is only crash-consistent: {cause}; {remedy}"
+        return "checkpoint not quiesced", text
+    return None
+
+
+def _expects_quiescing(config: AgentConfig) -> bool:
+    return config.group.consistency == "application" if config.group else bool(config.hooks.quiesce)

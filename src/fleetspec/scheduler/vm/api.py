@@ -23,9 +23,8 @@ _MAX_ANSWER = 65536
 
 
 def load_request(version: str) -> dict[str, object]:
-    tracking = (
-        "track_dirty_pages" if release_number(version) >= (1, 13) else "enable_diff_snapshots"
-    )
+    is_recent = release_number(version) >= (1, 13)
+    tracking = "track_dirty_pages" if is_recent else "enable_diff_snapshots"
     return {
         "snapshot_path": VMSTATE,
         "mem_backend": {"backend_type": "File", "backend_path": MEMORY},
@@ -107,9 +106,8 @@ class Api:
             async with asyncio.timeout(timeout):
                 status, answer = await self._exchange(head.encode() + content)
         except TimeoutError:
-            raise OperationError(
-                "failed", f"Firecracker did not answer {path} in {timeout} s"
-            ) from None
+            message = f"Firecracker did not answer {path} in {timeout} s"
+            raise OperationError("failed", message) from None
         except (OSError, ValueError):
             raise OperationError("failed", f"Firecracker ended during {method} {path}") from None
         if not status.startswith(b"2"):

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import subprocess
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -100,18 +101,16 @@ class Jail:
 
     async def launch(self, launch: Launch) -> Process:
         if not (_CGROUPS / "holder").exists():
-            raise OperationError(
-                "unavailable", f"{layout.VMS_UNIT} is not running; run `fleetspec apply`"
-            )
+            message = f"{layout.VMS_UNIT} is not running; run `fleetspec apply`"
+            raise OperationError("unavailable", message)
         os.mkfifo(self.directory / "console")
         self._open_console()
         pid = await namespaces.in_own_thread(lambda: self._run_jailer(launch))
         try:
             return Process(pid)
         except ProcessLookupError:
-            raise OperationError(
-                "failed", f"Firecracker ended at once: {self.last_words()}"
-            ) from None
+            message = f"Firecracker ended at once: {self.last_words()}"
+            raise OperationError("failed", message) from None
 
     def adopt(self) -> Process | None:
         with contextlib.suppress(OSError, ValueError):
@@ -204,7 +203,7 @@ class Jail:
             return []
 
     async def _empty_cgroup(self) -> None:
-        deadline = asyncio.get_running_loop().time() + _DYING_SECONDS
+        deadline = time.monotonic() + _DYING_SECONDS
         while True:
             try:
                 self._cgroup.rmdir()  # refused while any process is left in it
@@ -212,11 +211,9 @@ class Jail:
             except FileNotFoundError:
                 return
             except OSError:
-                if asyncio.get_running_loop().time() > deadline:
-                    message = (
-                        f"its earlier VM does not die; look at the processes in {self._cgroup}"
-                    )
-                    raise OperationError("unavailable", message) from None
+                if time.monotonic() > deadline:
+                    text = f"its earlier VM does not die; look at the processes in {self._cgroup}"
+                    raise OperationError("unavailable", text) from None
                 (self._cgroup / "cgroup.kill").write_bytes(b"1")
                 await asyncio.sleep(0.02)
 

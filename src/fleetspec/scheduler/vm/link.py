@@ -49,8 +49,8 @@ class SupervisorLink:
     async def call(self, call: Call[Request, Reply], args: Request, timeout: float) -> Reply:
         """Ask, and ask again on each new connection. The guest carries a call out only once."""
         call_id = os.urandom(8).hex()
-        message = {"id": call_id, "generation": self._generation, "op": call.name, "args": args}
-        line = msgspec.json.encode(message) + b"\n"
+        request = {"id": call_id, "generation": self._generation, "op": call.name, "args": args}
+        line = msgspec.json.encode(request) + b"\n"
         answered: asyncio.Future[guest.Answer | None] = asyncio.get_running_loop().create_future()
         self._pending[call_id] = (line, answered)
         try:
@@ -60,24 +60,21 @@ class SupervisorLink:
                 answer = None if self._closed else await answered
         except TimeoutError:
             self.disconnect()  # in case it is the connection that is stuck
-            message_text = f"the guest did not answer `{call.name}` in {timeout:.0f} s"
-            raise OperationError("unavailable", message_text) from None
+            message = f"the guest did not answer `{call.name}` in {timeout:.0f} s"
+            raise OperationError("unavailable", message) from None
         finally:
             del self._pending[call_id]
         if answer is None:
-            raise OperationError(
-                "unavailable", f"the VM ended during `{call.name}`: {self.why_ended()}"
-            )
+            message = f"the VM ended during `{call.name}`: {self.why_ended()}"
+            raise OperationError("unavailable", message)
         if answer.error is not None:
-            raise OperationError(
-                "failed", f"`{call.name}` failed in the guest: {harmless(answer.error)}"
-            )
+            message = f"`{call.name}` failed in the guest: {harmless(answer.error)}"
+            raise OperationError("failed", message)
         try:
             return msgspec.json.decode(answer.result, type=call.reply)
         except (ValueError, RecursionError):
-            raise OperationError(
-                "failed", f"the guest's answer to `{call.name}` is malformed"
-            ) from None
+            message = f"the guest's answer to `{call.name}` is malformed"
+            raise OperationError("failed", message) from None
 
     def disconnect(self) -> None:
         """Drop the connection. The guest opens another, on which pending calls are repeated."""
