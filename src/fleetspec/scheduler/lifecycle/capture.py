@@ -13,7 +13,8 @@ from fleetspec.contract.manifest import Manifest
 from fleetspec.scheduler.lifecycle import agent_output, handshake, memory_loss
 from fleetspec.scheduler.lifecycle.hooks import Description
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
-from fleetspec.scheduler.lifecycle.running_vm import RunningVm, Snapshot
+from fleetspec.scheduler.lifecycle.running_vm import RunningVm
+from fleetspec.scheduler.snapshots.memory import Layers
 from fleetspec.scheduler.snapshots.vault import Payloads
 from fleetspec.scheduler.system import failpoints
 from fleetspec.scheduler.system.errors import OperationError
@@ -53,16 +54,12 @@ async def freeze(
     if interrupted:
         note = note or f"{interrupted} requests were still open"
     consistency: Consistency = "application" if frozen.quiesced and not note else "crash"
-    return {
-        "consistency": consistency,
-        "note": note,
-        "template": vm.pages.template,
-        "guest_uptime": frozen.monotonic,
-    }
+    template, uptime = vm.pages.template, frozen.monotonic
+    return {"consistency": consistency, "note": note, "template": template, "guest_uptime": uptime}
 
 
-async def take(manager: InstanceManager, vm: RunningVm) -> Snapshot:
-    """Pause the VM and snapshot it."""
+async def take(manager: InstanceManager, vm: RunningVm) -> tuple[Layers, bytes]:
+    """Pause the VM, and return its memory and its device state."""
     await vm.api.pause()
     vm.in_snapshot = True
     failpoints.reach("capture.paused")

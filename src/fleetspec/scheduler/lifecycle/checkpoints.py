@@ -200,7 +200,7 @@ async def _from_vm(
         described = await capture.freeze(manager, instance, vm, abruptly=stores.is_abrupt)
         stores.require_quiet(described)
         await participant.wait_for_all()
-        taken = await capture.take(manager, vm)
+        layers, vmstate = await capture.take(manager, vm)
         await asyncio.to_thread(files.clone, instance.disk, disk)
         await stores.fix()
         moment = time.time()
@@ -210,8 +210,7 @@ async def _from_vm(
         await capture.resume(manager, instance, vm)
     paused = time.monotonic() - frozen_at
     # Requests are admitted again while the slow part runs.
-    seal = instance.vault().seal_memory
-    payloads = await asyncio.to_thread(seal, snapshot, taken.layers, taken.vmstate)
+    payloads = await asyncio.to_thread(instance.vault().seal_memory, snapshot, layers, vmstate)
     return payloads, {**described, "created": moment}, paused
 
 

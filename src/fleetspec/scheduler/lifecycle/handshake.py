@@ -9,12 +9,7 @@ from typing import TYPE_CHECKING
 
 from fleetspec.contract import guest
 from fleetspec.policy import compatibility
-from fleetspec.scheduler.lifecycle import (
-    agent_output,
-    memory_loss,
-    network_policy,
-    stale_secrets,
-)
+from fleetspec.scheduler.lifecycle import agent_output, memory_loss, network_policy, stale_secrets
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
 from fleetspec.scheduler.snapshots import identity

@@ -153,14 +153,12 @@ def announce_vm(manager: InstanceManager, instance: Instance, vm: RunningVm, sin
 async def _load_paused(
     manager: InstanceManager, instance: LockedInstance, jail: Jail, source: Source, reason: Reason
 ) -> RunningVm:
-    row, template = instance.row, source.template
+    row, template, generation = instance.row, source.template, instance.row.generation + 1
     launch, held = _prepare_launch(manager, instance, jail, source), instance.held_callers
     # Unsealing waits mostly for the disk and the launch for the kernel, so they overlap.
     filling = asyncio.create_task(asyncio.to_thread(source.fill))
     try:
-        machine = await manager.vmm.launch(
-            jail, launch, template.firecracker_version, row.generation + 1
-        )
+        machine = await manager.vmm.launch(jail, launch, template.firecracker_version, generation)
         failpoints.reach("wake.jailed")
     finally:
         inherited = await filling

@@ -142,9 +142,8 @@ async def unpack(
         state = Disk(size=manifest.disk.size, digest=manifest.disk.digest, stamp=files.stamp(disk))
         fields = {"id": snapshot, "kind": "sleep", "reason": reason, "parent": manifest.id}
         described = {**capture.described_by(manifest), "boot": manifest.boot, "disk": state}
-        vault.write_manifest(
-            capture.new_manifest(manager, instance, payloads, **fields, **described)
-        )
+        asleep = capture.new_manifest(manager, instance, payloads, **fields, **described)
+        vault.write_manifest(asleep)
         return changes | {
             "sleep": snapshot,
             "sleep_bytes": payloads.stored_bytes,

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
@@ -47,12 +46,6 @@ class Pages(Record, frozen=True, kw_only=True):
     # False from just before a snapshot until its pages are safe. Firecracker forgets what was
     # dirty at each one, so after an interruption only a full snapshot is right.
     complete: bool = True
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    layers: memory.Layers
-    vmstate: bytes
 
 
 def drives(
@@ -138,8 +131,8 @@ class RunningVm:
             await self.api.limit(limits)
             self.record_template(limits=limits)
 
-    async def snapshot(self, storage: Storage) -> Snapshot:
-        """The VM must be paused."""
+    async def snapshot(self, storage: Storage) -> tuple[memory.Layers, bytes]:
+        """Return its memory and its device state. The VM must be paused."""
         pages, jail, process = self.pages, self.jail, self.process
         template = pages.template
         diff = pages.complete and may_diff(storage, template.firecracker_version, template.memory)
@@ -171,7 +164,7 @@ class RunningVm:
             changed=changed,
             dirty=dirty,
         )
-        return Snapshot(layers, read_vmstate(written))
+        return layers, read_vmstate(written)
 
     async def end(self) -> None:
         self.egress.close()

@@ -147,11 +147,11 @@ async def _save(
     described = await capture.freeze(manager, instance, vm)
     vm.egress.hang_up()  # Otherwise the agent would wake to connections that are silently dead.
     paused_at = time.monotonic()
-    taken = await capture.take(manager, vm)
+    layers, vmstate = await capture.take(manager, vm)
     awaited |= instance.awaited
 
     def seal() -> int:
-        payloads = vault.seal_memory(snapshot, taken.layers, taken.vmstate)
+        payloads = vault.seal_memory(snapshot, layers, vmstate)
         files.sync(disk)  # Firecracker syncs it too, but only logs a failure.
         failpoints.reach("sleep.sealed")
         digest = digests.of_sparse(disk) if hash_now else None

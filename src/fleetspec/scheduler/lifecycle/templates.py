@@ -48,14 +48,8 @@ async def obtain(
 ) -> Template:
     """Find an undamaged template, or bake one in the jail of this instance, which has no VM."""
     host, boot = manager.release.host, agent.config.boot
-    inputs = [
-        boot.image,
-        disk_size,
-        msgspec.json.decode(agent.vm),
-        host.artifacts.guest,
-        host.artifacts.firecracker,
-        manager.vmm.platform,
-    ]
+    inputs = [boot.image, disk_size, msgspec.json.decode(agent.vm)]
+    inputs += [host.artifacts.guest, host.artifacts.firecracker, manager.vmm.platform]
     if warm:
         # Its instances share the memory of a running process, so they must trust each other.
         inputs += [agent.config.tenant, boot, agent.config.persist, agent.config.hooks.quiesce]

@@ -58,9 +58,8 @@ def seal(disk: Path, index: Path, pack: Path, key: bytes, earlier_index: Path | 
         sealed_index = frames.seal(index, key, _framed(entries(writer)))
         sealed_pack = writer.finish()
     listed = ((entry.number, entry.digest) for entry in _entries(index, key))
-    return SealedDisk(
-        digests.of_blocks(disk.stat().st_size, listed), sealed_index, sealed_pack, used
-    )
+    whole = digests.of_blocks(disk.stat().st_size, listed)
+    return SealedDisk(whole, sealed_index, sealed_pack, used)
 
 
 def unseal(index: Path, packs: Path, key: bytes, size: int, target: Path) -> None:

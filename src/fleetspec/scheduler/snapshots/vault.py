@@ -43,9 +43,8 @@ def artifact(snapshot: str, name: str) -> str:
 
 def peek(directory: Path, snapshot: str) -> Manifest:
     """Read a manifest without its key: good for an index, never for a restore."""
-    signed = msgspec.json.decode(
-        (directory / artifact(snapshot, MANIFEST)).read_bytes(), type=Signed
-    )
+    path = directory / artifact(snapshot, MANIFEST)
+    signed = msgspec.json.decode(path.read_bytes(), type=Signed)
     return msgspec.json.decode(signed.manifest, type=Manifest)
 
 
@@ -106,9 +105,8 @@ class Vault:
         )
         files.sync(self.directory / PACKS)
         known = (earlier.artifacts if earlier else {}) | {f"{PACKS}/{snapshot}": sealed.pack.sha256}
-        artifacts = {
-            f"{PACKS}/{pack}": known[f"{PACKS}/{pack}"] for pack in sorted(sealed.packs_used)
-        }
+        packs = (f"{PACKS}/{pack}" for pack in sorted(sealed.packs_used))
+        artifacts = {name: known[name] for name in packs}
         artifacts[artifact(snapshot, DISK_INDEX)] = sealed.index.sha256
         state = Disk(size=source.stat().st_size, digest=sealed.digest)
         return state, Payloads(artifacts, sealed.index.size + sealed.pack.size)

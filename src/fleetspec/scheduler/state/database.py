@@ -1,11 +1,11 @@
 """Instances, the index of checkpoints, and the audit trail."""
 
 import logging
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
+from weakref import WeakSet
 
 import msgspec
 
@@ -65,13 +65,10 @@ class Watcher(Protocol):
 
 class Database(Sqlite):
     def __init__(self, path: Path) -> None:
-        super().__init__(
-            path, _MIGRATIONS, "and the scheduler rebuilds it from the instances' files"
-        )
+        if_damaged = "and the scheduler rebuilds it from the instances' files"
+        super().__init__(path, _MIGRATIONS, if_damaged)
         # By agent. Those under None watch every instance.
-        self.watchers = defaultdict[tuple[str, str] | None, weakref.WeakSet[Watcher]](
-            weakref.WeakSet
-        )
+        self.watchers = defaultdict[tuple[str, str] | None, WeakSet[Watcher]](WeakSet)
 
     def _load(self) -> None:
         self._writer.executescript(_ADDITIONS)
@@ -170,12 +167,8 @@ class Database(Sqlite):
         await self._commit([("DELETE FROM checkpoints WHERE id = ?", (one,)) for one in ids])
 
     async def forget_instance(self, instance_id: str) -> None:
-        await self._commit(
-            [
-                ("DELETE FROM checkpoints WHERE instance = ?", (instance_id,)),
-                ("DELETE FROM instances WHERE id = ?", (instance_id,)),
-            ]
-        )
+        both = ("DELETE FROM checkpoints WHERE instance = ?", "DELETE FROM instances WHERE id = ?")
+        await self._commit([(sql, (instance_id,)) for sql in both])
         self.counts.remove(instance_id)
 
     async def forget_events(self, before: float) -> None:

@@ -61,9 +61,8 @@ class Ledger(Sqlite):
 
         `since` is given for an instance whose rows came from another host.
         """
-        return moment >= max(
-            self.origin if since is None else since, time.time() - (KEPT_DAYS - 1) * _DAY
-        )
+        began = self.origin if since is None else since
+        return moment >= max(began, time.time() - (KEPT_DAYS - 1) * _DAY)
 
     def get(self, action_id: str) -> Action | None:
         return self.open.get(action_id) or next(iter(self._actions("id = ?", action_id)), None)
@@ -160,10 +159,8 @@ class Ledger(Sqlite):
         """Delete an instance's rows. The caller holds the ledger's lock."""
         if not (self.latest(instance_id, 1) or self.restores(instance_id)):
             return
-        tables = ("actions", "restores")
-        await self._commit(
-            [(f"DELETE FROM {table} WHERE instance_id = ?", (instance_id,)) for table in tables]
-        )
+        both = (f"DELETE FROM {table} WHERE instance_id = ?" for table in ("actions", "restores"))
+        await self._commit([(sql, (instance_id,)) for sql in both])
         for action_id in self._open_by_instance.pop(instance_id, {}):
             del self.open[action_id]
         self._announce(instance_id)

@@ -205,10 +205,10 @@ class Meter(Sqlite):
                 path.unlink()
 
     async def use(self, period: metering.Period) -> metering.HostUse:
-        return await _use(self._path, period, self.began, time.time())
+        return await _use(self.path, period, self.began, time.time())
 
     async def activity(self, query: metering.ActivityQuery) -> metering.ActivityPage:
-        path = self.path_of_copy(query.copy) if query.copy else self._path
+        path = self.path_of_copy(query.copy) if query.copy else self.path
         until = time.time() if query.until is None else query.until
         rows = await _read(path, _PAGE, since=query.since, until=until, after=query.after)
         return metering.ActivityPage(

@@ -105,13 +105,8 @@ class InstanceRow(Record, frozen=True, kw_only=True):
 
     @property
     def checkpoints_in_use(self) -> set[str | None]:
-        switch = self.group.switch if self.group else None
-        return {
-            self.trial,
-            self.awaited_cut,
-            self.owes_restore,
-            switch.checkpoint if switch else None,
-        }
+        switching_to = self.group.switch.checkpoint if self.group and self.group.switch else None
+        return {self.trial, self.awaited_cut, self.owes_restore, switching_to}
 
     @property
     def name(self) -> str:
@@ -135,10 +130,10 @@ class CheckpointRow(Record, frozen=True, kw_only=True):
     prompts: tuple[str, ...] = ()  # the artifacts of its `git` stores
 
     @classmethod
-    def of(cls, manifest: Manifest, *, pinned: bool = False) -> "CheckpointRow":
+    def of(cls, manifest: Manifest) -> "CheckpointRow":
         return cls(
             instance_id=manifest.instance,
-            info=snapshot_info(manifest, pinned=pinned),
+            info=snapshot_info(manifest),
             template=manifest.template.id if manifest.template else None,
             artifacts=tuple(manifest.artifacts),
             prompts=manifest.group.pins.artifacts if manifest.group else (),
@@ -149,7 +144,7 @@ def instance_name(tenant: str, agent: str, key: str) -> str:
     return f"{tenant}/{agent}/{key}" if key else f"{tenant}/{agent}"
 
 
-def snapshot_info(manifest: Manifest, *, pinned: bool = False) -> SnapshotInfo:
+def snapshot_info(manifest: Manifest) -> SnapshotInfo:
     return SnapshotInfo(
         id=manifest.id,
         name=manifest.name,
@@ -160,7 +155,6 @@ def snapshot_info(manifest: Manifest, *, pinned: bool = False) -> SnapshotInfo:
         generation=manifest.generation,
         consistency=manifest.consistency,
         stored_bytes=manifest.stored_bytes,
-        pinned=pinned,
         under_default=manifest.under_default,
         cut=manifest.cut,
     )

@@ -16,7 +16,7 @@ _Result = TypeVar("_Result")
 class Sqlite:
     def __init__(self, path: Path, migrations: Sequence[str], if_damaged: str) -> None:
         """Migration N takes the file from version N to N + 1. Released ones never change."""
-        self._path = path
+        self.path = path
         self._thread = ThreadPoolExecutor(1)
         try:
             self._writer = sqlite3.connect(path, check_same_thread=False)
@@ -57,12 +57,12 @@ class Sqlite:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, work)
         except sqlite3.Error as error:
-            raise OperationError("failed", f"{self._path}: {error}") from None
+            raise OperationError("failed", f"{self.path}: {error}") from None
 
     def _migrate(self, migrations: Sequence[str]) -> None:
         (version,) = self._writer.execute("PRAGMA user_version").fetchone()
         if version > len(migrations):
-            message = f"{self._path} is from a later fleetspec; apply with that release or a newer"
+            message = f"{self.path} is from a later fleetspec; apply with that release or a newer"
             raise OperationError("conflict", message)
         for number, script in enumerate(migrations[version:], start=version + 1):
             self._writer.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")

@@ -85,9 +85,8 @@ class Ports:
                 f"`{listener.setting}.address`",
             }.get(error.errno or 0, describe(error))
             where = f"port {listener.port} of {listener.address or 'every address'}"
-            raise OperationError(
-                "conflict", f"{listener.setting} cannot listen on {where}: {cause}"
-            ) from None
+            message = f"{listener.setting} cannot listen on {where}: {cause}"
+            raise OperationError("conflict", message) from None
 
     def _watch(self, address: _Address) -> None:
         if address in self._sockets and not self._stopped:

@@ -67,9 +67,8 @@ def load(directory: Path) -> Release:
 def _load(directory: Path) -> Release:
     config = _decode(directory / layout.HOST_FILE, HostConfig)
     if config.format > host.FORMAT:
-        raise OperationError(
-            "invalid", f"{directory} is from a later fleetspec; apply with that one"
-        )
+        message = f"{directory} is from a later fleetspec; apply with that one"
+        raise OperationError("invalid", message)
     agents = {}
     for path in directory.glob(f"{layout.agent_dir('*', '*')}/{layout.AGENT_FILE}"):
         agent = _decode(path, AgentConfig)

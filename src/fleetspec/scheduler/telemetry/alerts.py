@@ -26,11 +26,10 @@ class Alerts:
         for pause in _PAUSES:
             await asyncio.sleep(pause)
             failure = await release.alert_webhook.post(message)
-            self.undelivered = (
-                failure and f"an alert was not delivered ({failure}); check `alerts.webhook`"
-            )
             if failure is None:
+                self.undelivered = None
                 return
+            self.undelivered = f"an alert was not delivered ({failure}); check `alerts.webhook`"
         log.error("%s", self.undelivered)
 
     def message(self, release: Release, event: str, instance: str, detail: str) -> Message:
@@ -40,11 +39,6 @@ class Alerts:
         instance = self._pseudonyms.alias(instance)
         source = f"{config.fleet}/{config.host}"
         about = "" if instance == WHOLE_HOST else f"{instance}: "
-        fields = {
-            "fleet": config.fleet,
-            "host": config.host,
-            "instance": instance,
-            "event": event,
-            "detail": detail,
-        }
+        place = {"fleet": config.fleet, "host": config.host, "instance": instance}
+        fields = place | {"event": event, "detail": detail}
         return Message(f"{source}: {about}{event}: {detail}", source, fields)

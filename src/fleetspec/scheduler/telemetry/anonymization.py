@@ -28,14 +28,10 @@ async def catch_up(audit: Audit) -> None:
 async def purge(audit: Audit, ledger: Ledger) -> list[str]:
     """Catch up, clear deleted rows from the databases' logs, and describe what is left."""
     await catch_up(audit)
-    databases = {
-        audit.registry.storage.database: audit.registry.database,
-        audit.registry.storage.ledger: ledger,
-    }
     return [
-        f"its rows in {path}-wal, until the program that is reading that database has ended"
-        for path, database in databases.items()
-        if not await database.empty_log()
+        f"its rows in {each.path}-wal, until the program that is reading that database has ended"
+        for each in (audit.registry.database, ledger)
+        if not await each.empty_log()
     ]
 
 

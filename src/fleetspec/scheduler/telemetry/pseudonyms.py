@@ -118,13 +118,11 @@ class Pseudonyms:
         """Only the scheduler's own thread may read the rows. To any other, every key is unknown."""
         if threading.current_thread() is not self._thread:
             return {}
-        stored = (
-            self._database.named(tenant, agent, k) for k in keys if not users.why_not_a_key(k)
-        )
+        valid = (key for key in keys if not users.why_not_a_key(key))
+        stored = (self._database.named(tenant, agent, key) for key in valid)
         rows = (*self._loaded_rows(), *filter(None, stored))
-        return {
-            r.key: r.id for r in rows if (r.tenant, r.agent) == (tenant, agent) and r.key in keys
-        }
+        of_agent = (row for row in rows if (row.tenant, row.agent) == (tenant, agent))
+        return {row.key: row.id for row in of_agent if row.key in keys}
 
 
 def split(name: str) -> tuple[str, str, str]:
