@@ -20,7 +20,9 @@ KEPT := $(KEPT),PIP_INDEX_URL,http_proxy,https_proxy,no_proxy
 # Root leaves no files in the checkout that its owner could not remove.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=$(KEPT) \
 	env PYTHONDONTWRITEBYTECODE=1 HYPOTHESIS_STORAGE_DIRECTORY=/root/.cache/hypothesis)
-QUICK_TESTS := tests/sim/test_faults.py tests/sim/test_races.py tests/unit
+QUICK_TESTS := tests/sim/test_faults.py tests/sim/test_races.py \
+	tests/sim/test_simulator.py::test_the_quick_share_of_schedules_breaks_no_rule \
+	$(addprefix tests/unit/,contract engine placement planning policy review rollout)
 TOGETHER = $(MAKE) --jobs=2 --output-sync=line
 
 BENCHMARKS := $(filter-out _%,$(basename $(notdir $(wildcard benchmarks/*.py))))
@@ -40,8 +42,7 @@ help:
 demo: bytecode lab-tools
 	@$(AS_ROOT) $(BIN)/python scripts/demo.py
 
-check:
-	@$(TOGETHER) bytecode check-tools
+check: bytecode
 	@$(TOGETHER) lint quick
 
 test test-full:
@@ -53,7 +54,7 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-quick: .venv/installed check-tools
+quick: .venv/installed
 	$(BIN)/pytest -q $(QUICK_TESTS) -n 2 --dist loadfile
 
 # Root may not write it, and without it each of the tests' commands would compile the package.
