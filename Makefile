@@ -42,7 +42,8 @@ help:
 demo: bytecode lab-tools
 	@$(AS_ROOT) $(BIN)/python scripts/demo.py
 
-check: bytecode
+check:
+	@$(TOGETHER) bytecode check-tools
 	@$(TOGETHER) lint quick
 
 test test-full:

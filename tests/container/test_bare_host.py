@@ -79,6 +79,7 @@ def test_a_wrong_checksum_is_refused(bare):
     assert "ab" * 32 in fails(bare, "apply", "--yes")
 
 
+@pytest.mark.full
 def test_a_host_without_kvm_is_refused(bare):
     with bare.edit() as fleet:
         fleet["hosts"][HOST]["kvm"] = True

@@ -67,6 +67,7 @@ def test_the_guest_has_a_kernel_and_a_precompiled_python(fleet, tmp_path):
     assert modules.index("vsock.ko") < modules.index("vmw_vsock_virtio_transport.ko")
 
 
+@pytest.mark.full
 def test_an_image_has_its_packages_its_files_and_nothing_of_the_builder(fleet, tmp_path):
     ((name, image),) = fleet.images.items()
     ((source, destination),) = image.debian.copy

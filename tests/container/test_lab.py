@@ -74,6 +74,7 @@ class TestARunningLab:
         assert host.check_output("ip -4 route show default; ip -6 route show default") == ""
         assert host.check_output("systemctl is-system-running") == "running"
 
+    @pytest.mark.full
     def test_ops_can_install_what_a_host_needs(self, pair):
         install = f"apt-get update && apt-get install -y {' '.join(layout.PACKAGES)}"
         pair.ssh("lab-1", f"su ops -c \"sudo -n sh -c '{install}'\"")
@@ -100,6 +101,7 @@ class TestARunningLab:
         client = subprocess.check_output(ssh, text=True, timeout=60).split()[0]
         assert client == pair.record.host("lab-1").address
 
+    @pytest.mark.full
     def test_only_a_lab_host_may_get_the_fallback_firecracker(self, pair):
         """lab-2 passes for a server while its login key is in the usual place instead."""
         keys, usual = f"/{rootfs.AUTHORIZED_KEYS}", ".ssh/authorized_keys"
