@@ -8,7 +8,7 @@ from pyinfra.operations import systemd
 
 from fleetspec.contract import layout
 from fleetspec.engine import operations
-from fleetspec.rollout import health_check, recovery
+from fleetspec.rollout import health_check, recovery, tryouts
 from fleetspec.rollout.deploy_context import current_target
 
 target = current_target()
@@ -19,6 +19,8 @@ if plan.switch:
     release = f"{target.release.digest[:12]}-{secrets.token_hex(3)}"
     name = step("upload", "sending the release")
     operations.staged_release(name=name, release=release, contents=target.release, storage=storage)
+
+    operations.call(name="try-out", function=partial(tryouts.before_switch, target, release))
 
     name = step("switch", "making it current")
     target.progress.switched = True

@@ -52,6 +52,37 @@ groups:
         annotations:
           summary: "{{ $labels.tenant }}/{{ $labels.agent }} lost memory. Run `fleetspec audit --action lose-memory`."
 
+      - alert: FleetspecAgentsCrashLooping
+        expr: max_over_time(fleetspec_crash_looping_instances[2m]) > 0
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: "Agents on {{ $labels.instance }} keep crashing. Run `fleetspec status`."
+
+      - alert: FleetspecAgentRestarting
+        expr: increase(fleetspec_agent_restarts_total[15m]) > 3
+        labels: {severity: ticket}
+        annotations:
+          summary: "The {{ $labels.side }} side of {{ $labels.tenant }}/{{ $labels.agent }} restarts often. Run `fleetspec status`."
+
+      - alert: FleetspecAgentOutOfMemory
+        expr: |
+          increase(fleetspec_agent_out_of_memory_kills_total[15m]) > 0
+            or (
+              fleetspec_agent_out_of_memory_kills_total
+                unless last_over_time(fleetspec_agent_out_of_memory_kills_total[5m] offset 15m)
+            )
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.tenant }}/{{ $labels.agent }} ran out of memory. Raise its `memory`."
+
+      - alert: FleetspecAgentDiskFull
+        expr: fleetspec_full_disk_instances > 0
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: "An agent on {{ $labels.instance }} has a full disk. Run `fleetspec status`."
+
       - alert: FleetspecOutcomeUnknown
         expr: fleetspec_open_actions{state="unknown"} > 0
         labels: {severity: ticket}

@@ -70,7 +70,7 @@ def test_the_guest_has_a_kernel_and_a_precompiled_python(fleet, tmp_path):
 @pytest.mark.full
 def test_an_image_has_its_packages_its_files_and_nothing_of_the_builder(fleet, tmp_path):
     ((name, image),) = fleet.images.items()
-    ((source, destination),) = image.debian.copy
+    ((source, destination),) = ((each.source, each.destination) for each in image.debian.copy)
     (source / "__pycache__").mkdir()
     (source / "private.txt").touch(0o600)
     pins = images.pins.resolve(fleet, {})

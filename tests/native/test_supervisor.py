@@ -15,7 +15,15 @@ from pathlib import Path
 
 import pytest
 
-from fleetspec.guest import connections, filesystem, identity, image, processes, supervisor
+from fleetspec.guest import (
+    connections,
+    filesystem,
+    identity,
+    image,
+    main_process,
+    processes,
+    supervisor,
+)
 from fleetspec.scheduler.lifecycle import old_supervisors
 from tests.support.waiting import eventually
 
@@ -40,8 +48,8 @@ signal.signal(signal.SIGQUIT, end)
 if "callback" in sys.argv:
     sdk.after_restore(lambda: events.append(sdk.reason()))
 if "adapter" in sys.argv:
-    from fleetspec.guest.adapters.turns import FairSemaphore
-    FairSemaphore()
+    from fleetspec.guest.adapters.turns import Turns
+    Turns()
 sdk.verify(lambda: events.append("verify"))
 
 class Handler(BaseHTTPRequestHandler):
@@ -66,20 +74,25 @@ class Guest:
         self._patch(supervisor, "_ADDRESS", "127.0.0.1")
         left_out = {
             identity: ("set_clock", "reseed", "point_at_resolver"),
-            filesystem: ("mount_root",),
+            filesystem: ("mount_root", "is_full"),
             processes: ("thaw",),
             connections: ("reset_outside",),
         }
         for module, names in left_out.items():
             for name in names:
                 self._patch(module, name, lambda *_: None)
-        for name in ("spawn", "members", "kill_all"):
+        for name in ("spawn_main", "spawn_command", "members", "kill_all"):
             self._patch(processes, name, getattr(self, name))
+        self._patch(processes, "kill_main", self.kill_all)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
+        self.declared_port = None
         self.supervisor = supervisor.Supervisor()
 
-    def spawn(self, program, stderr):
+    def spawn_command(self, program, beside):
+        return self.spawn_main(program, subprocess.PIPE)
+
+    def spawn_main(self, program, stderr=subprocess.STDOUT):
         options = {"stdout": subprocess.PIPE, "stderr": stderr, "start_new_session": True}
         self.started.append(
             subprocess.Popen(program.command, env=program.env, cwd=self.shared, **options)
@@ -106,7 +119,7 @@ class Guest:
         command = command or [sys.executable, "agent.py", *words]
         program = image.Program(command, {"PORT": str(self.port)}, "/", image.User(), **settings)
         self._patch(image, "program", lambda _: program)
-        boot = {"image": "", "env": {}, "port": self.port}
+        boot = {"image": "", "env": {}, "port": self.declared_port or self.port}
         self.call("prepare", boot=boot, persist=None, identity=None)
 
     def hand_over(self, reason, **secrets):
@@ -196,6 +209,53 @@ def test_a_crash_is_announced_and_reported_once_after_verify(guest):
     state = guest.ask()
     assert (state["pid"] != pid, state["events"]) == (True, ["verify"])
     assert guest.release()["exits"] == []
+
+
+def test_an_agent_that_cannot_start_is_crash_looping_until_it_stays_up(guest, monkeypatch):
+    monkeypatch.setattr(main_process, "STEADY_SECONDS", 1)
+    script = f"test -e fixed || {{ echo no database; exit 3; }}; exec {sys.executable} agent.py"
+    guest.hand_over("start")
+    guest.prepare(command=["sh", "-c", script])
+    released = guest.call("release", hooks={}, health=None)
+    assert released["crash_looping"] and "no database" in released["failure"]
+    assert [each["status"] for each in released["trouble"]["failed_starts"]] == [3, 3]
+    (guest.shared / "fixed").touch()
+    eventually(guest.supervisor._needs_attention)
+    assert not guest.release()["crash_looping"]
+    assert not guest.supervisor._needs_attention()
+
+
+def test_an_agent_that_keeps_crashing_after_its_start_is_crash_looping(guest):
+    guest.start()
+    for crashes in (1, 2, 3):
+        os.kill(guest.ask()["pid"], signal.SIGKILL)
+        eventually(guest.supervisor._needs_attention)
+        released = guest.call("release", hooks={}, health=None)
+        assert (len(released["exits"]), released["crash_looping"]) == (1, crashes == 3)
+
+
+@pytest.mark.parametrize("is_fixed", [False, True])
+def test_the_exposed_port_is_found_unless_the_spec_names_one(guest, monkeypatch, is_fixed):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        guest.declared_port = closed.getsockname()[1]
+        monkeypatch.setattr(image, "DEFAULT_PORT", guest.declared_port)
+        monkeypatch.setattr(supervisor, "START_SECONDS", 1 if is_fixed else 60)
+        guest.hand_over("start")
+        guest.prepare(exposed=(guest.port, 65535))
+        released = guest.call("release", hooks={}, health=None, fixed_port=is_fixed)
+    assert released["port"] == (None if is_fixed else guest.port)
+    assert (f"port {guest.declared_port}" in str(released["failure"])) == is_fixed
+
+
+def test_the_images_health_check_must_pass_unless_the_spec_has_health(guest, monkeypatch):
+    check = image.HealthCheck(["sh", "-c", "echo warming up; exit 1"], 60)
+    guest.hand_over("start")
+    guest.prepare(health_check=check)
+    monkeypatch.setattr(supervisor, "START_SECONDS", 0)
+    failure = "the image's HEALTHCHECK ended with status 1: warming up"
+    eventually(lambda: failure in guest.call("release", hooks={}, health=None)["failure"])
+    assert guest.call("release", hooks={}, health="/")["failure"] is None
 
 
 BEFORE = {"TOKEN": "1", "FLEETSPEC_MEMORY_URL": "1", "FLEETSPEC_CHAT_MODEL": "1"}

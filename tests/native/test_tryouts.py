@@ -1,7 +1,6 @@
 """The health gate's scratch instances, on a scheduler whose guest is a stand-in."""
 
 import logging
-import os
 from types import SimpleNamespace
 
 import msgspec
@@ -12,7 +11,7 @@ from fleetspec.contract.host import Hooks
 from fleetspec.rollout import tryouts as gate
 from fleetspec.scheduler.inspection import tryouts
 from fleetspec.scheduler.lifecycle import activity, handshake, loader, templates
-from fleetspec.scheduler.system.errors import OperationError
+from fleetspec.scheduler.system.errors import OperationError, SilentGuestError
 from fleetspec.ssh.errors import HostError
 from tests.native.hosts import CLERK, allowed_destinations
 
@@ -57,7 +56,7 @@ class Guest:
         await instance.set_problem("wake", self.failure)
 
     async def observe(self, host, instance, run, interval):
-        instance.append_log(f"Traceback: planted-words {SECRET}\n")
+        instance.log.append(f"Traceback: planted-words {SECRET}\n")
 
 
 @pytest.fixture
@@ -145,32 +144,14 @@ def test_dialling_excuses_no_agent_that_has_no_egress(site_with, guest):
         pass_gate(site_with({}))
 
 
-@pytest.mark.parametrize("is_on_this_release", [True, False])
-def test_an_agent_that_needs_its_own_files_is_excused_by_an_instance_that_runs(
-    site_with, guest, is_on_this_release
-):
-    site, guest.failure = site_with({}), "booted but not coherent"
-    site.start()
-
-    async def run(host, instance):
-        instance.vm = running_vm(is_ready=True)
-        since = os.stat(host.release.directory).st_ctime + (1 if is_on_this_release else -1)
-        await instance.commit(since=since)
-        return instance
-
-    running = site.schedulers["alpha"].on(CLERK, run)
-    result = site.call("alpha", control.TRY_OUT, tenant="sales", agent="clerk")
-    running.vm = None
-    assert result.verdict == ("unproven" if is_on_this_release else "failed")
-
-
 def test_an_image_that_boots_no_guest_fails_but_a_full_host_does_not(site_with, guest):
     site = site_with(EGRESS)
     guest.bake_error = OperationError("unavailable", "there is no room")
     assert "is unproven: there is no room" in pass_gate(site)
-    guest.bake_error = OperationError("failed", "the guest did not boot")
-    with pytest.raises(HostError, match="the guest did not boot"):
-        pass_gate(site)
+    for error in (OperationError("failed", "no boot"), SilentGuestError("unavailable", "it ended")):
+        guest.bake_error = error
+        with pytest.raises(HostError, match=str(error)):
+            pass_gate(site)
 
 
 def test_each_changed_way_of_starting_is_tried_once(site_with):
@@ -193,11 +174,14 @@ def test_each_changed_way_of_starting_is_tried_once(site_with):
     assert names == ["offline", "checked", "verified", "bare"]
 
 
-def test_a_warm_agent_that_relies_on_a_callback_is_tried_again_on_a_new_guest(site_with):
+def test_each_template_is_baked_again_for_a_new_guest(site_with):
     fresh = site_with({}).schedulers["alpha"].host.release.agents["sales", "clerk"].config
+    twin = msgspec.structs.replace(fresh, boot=msgspec.structs.replace(fresh.boot, env={"A": "b"}))
     warm = msgspec.structs.replace(fresh, boot=msgspec.structs.replace(fresh.boot, start="warm"))
     hooked = msgspec.structs.replace(warm, hooks=Hooks(after_restore=("true",)))
-    agents = [fresh, warm, hooked]
+    agents = [fresh, twin, warm, hooked]
     assert gate.changed(agents, agents) == []
-    assert gate.changed(agents, agents, new_guest=True) == [warm]
+    assert gate.changed(agents, agents, new_templates=True) == [fresh, warm, hooked]
     assert gate.changed([warm], [hooked]) == [warm]
+    online = msgspec.structs.replace(warm, egress=("api.example:443",))
+    assert gate.changed([online], [warm]) == [online]

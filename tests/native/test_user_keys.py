@@ -166,7 +166,7 @@ def test_alerts_and_approval_notices_name_a_user_by_id(sites):
 def test_agent_logs_takes_the_name_in_an_alert_and_prefers_a_key_to_an_id(site):
     def log_as(name, text):
         async def append(_, instance):
-            instance.append_log(text)
+            instance.log.append(text)
 
         instance_id = site.start(name)
         site.schedulers["alpha"].on(name, append)

@@ -27,6 +27,7 @@ class Behaviour:
     revision: int = 1  # Of the supervisor in templates that are baked from here on.
     failing_hooks: set = field(default_factory=set)  # quiesce, after_restore or verify
     failing_images: set = field(default_factory=set)  # Their agent never listens.
+    crashing_images: set = field(default_factory=set)  # Their agent exits on a disk with facts.
     unbootable_images: set = field(default_factory=set)  # Their kernel panics.
     has_callbacks: bool = False  # The agent registers `after_restore` with the SDK.
     hook_output: str = ""  # What a failing hook prints.
@@ -67,6 +68,7 @@ class Guest:
         self._kernel, self._behaviour = kernel, behaviour
         self._memory, self._disk, self.image = memory, disk, image
         self.hung = False
+        self.trouble = guest.Trouble()  # Set this to have the next sample report it.
         self.holds = 0  # Set this to keep the agent busy.
         self.calls = []  # The names of the calls that it has carried out.
         self.state = memory.read(0) or {
@@ -167,9 +169,14 @@ class Guest:
         rereads = args.hooks.after_restore or self._behaviour.has_callbacks
         if state["generation"] and (rereads or state["agent_secrets"] is None):
             state["agent_secrets"] = state["secrets"]
-        failure = None
+        failure, looping = None, {}
         if self.image in self._behaviour.failing_images:
             failure = "port 8080 does not answer"
+        if self.image in self._behaviour.crashing_images and self.facts_on_disk():
+            self.log("cannot read the facts\nfleetspec: the agent ended with status 3")
+            trouble = guest.Trouble(failed_starts=(guest.Exit(status=3),) * 2)
+            failure = "nothing listens on port 8080"
+            looping = {"crash_looping": True, "trouble": trouble}
         while state["owed"] and not failure:
             failure = self._hook(state["owed"][0], getattr(args.hooks, state["owed"][0]))
             if not failure:
@@ -184,11 +191,14 @@ class Guest:
             revision=1,
             exits=tuple(guest.Exit(**fields) for fields in exits),
             stale=tuple(stale),
+            **looping,
         )
 
     def _activity(self, _):
         now = self._kernel.wall_time()
-        return guest.Activity(cpu_seconds=0, holds=self.holds, now=now, log=self._take_log())
+        trouble, self.trouble = self.trouble, guest.Trouble(disk_full=self.trouble.disk_full)
+        log = self._take_log()
+        return guest.Activity(cpu_seconds=0, holds=self.holds, now=now, log=log, trouble=trouble)
 
     def _exec(self, args):
         """It knows `echo`, `true` and the scripts for old supervisors. Anything else fails."""

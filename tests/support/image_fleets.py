@@ -5,7 +5,7 @@ import tarfile
 
 from fleetspec import images, spec
 from fleetspec.contract import layout
-from fleetspec.images import agent
+from fleetspec.images import archive, local_files
 from fleetspec.planning.intent import Intent
 from tests.support.oci import archive_of, entry, tar_of
 from tests.support.specs import document, run, write
@@ -65,5 +65,5 @@ def fleet_copying(directory, copy, key="secrets/sales", agents=None):
 
 
 def files(directory):
-    entries = agent._copied(spec.load(directory).images["web"].debian)
-    return {name for name, entry in entries.items() if isinstance(entry, agent.archive.File)}
+    entries = local_files.entries(spec.load(directory).images["web"].debian.copy)
+    return {name for name, entry in entries.items() if isinstance(entry, archive.File)}

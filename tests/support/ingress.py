@@ -26,6 +26,7 @@ from fleetspec.scheduler.system.release import Tenant
 from fleetspec.scheduler.system.systemd import Systemd
 from fleetspec.scheduler.telemetry import audit
 from fleetspec.scheduler.telemetry.pseudonyms import Pseudonyms
+from fleetspec.scheduler.telemetry.tallies import Tally
 from tests.support import certificates
 
 WEB, NEXT, KIOSK, OTHER = (f"planted-token-of-{name}" for name in ("web", "next", "kiosk", "other"))
@@ -55,7 +56,8 @@ class Site:
         self.membership, self.peers, self.peer_keys = "member", None, {}
         nothing = SimpleNamespace(named=lambda *_: None, counts=InstanceCounts())
         self.pseudonyms = Pseudonyms(nothing, lambda: self.release, list)
-        self.registry = self.audit = self  # This object stands for the manager and its parts.
+        self.tally = Tally()
+        self.registry = self.audit = self.tallies = self  # It stands for the manager's parts.
         self.ingress = Ingress(LocalBackend(SimpleNamespace(manager=self, calls=None), self.relay))
         self.install(*certificates.issue())
 
@@ -77,8 +79,11 @@ class Site:
         self.open += 1
         callers = self.callers = Callers(socket)
         callers.cut = self.vm_ended
-        yield SimpleNamespace(callers=callers)
+        yield SimpleNamespace(callers=callers, port=None)
         self.open -= 1
+
+    def for_requests(self, _):
+        return self.tally
 
     def install(self, certificate, key):
         (self.directory / layout.TLS_CERT_FILE).parent.mkdir(parents=True, exist_ok=True)

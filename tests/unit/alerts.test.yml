@@ -37,6 +37,14 @@ tests:
       - {series: 'fleetspec_ingress_certificate_expiry_timestamp_seconds{instance="good"}', values: 0x40}
       - {series: 'fleetspec_open_actions{instance="bad", state="unknown"}', values: 1x40}
       - {series: 'fleetspec_open_actions{instance="good", state="pending"}', values: 1x40}
+      - {series: 'fleetspec_crash_looping_instances{instance="bad"}', values: 0x30 1 0 1 1 0 1 1 1 0 1}
+      - {series: 'fleetspec_crash_looping_instances{instance="good"}', values: 0x38 1 0}
+      - {series: 'fleetspec_agent_restarts_total{instance="bad"}', values: 0+1x40}
+      - {series: 'fleetspec_agent_restarts_total{instance="good"}', values: 1x35 2x4}
+      - {series: 'fleetspec_agent_out_of_memory_kills_total{instance="bad"}', values: _x35 1x5}
+      - {series: 'fleetspec_agent_out_of_memory_kills_total{instance="good"}', values: 1x40}
+      - {series: 'fleetspec_full_disk_instances{instance="bad"}', values: 1x40}
+      - {series: 'fleetspec_full_disk_instances{instance="good"}', values: 0x38 1 1}
     promql_expr_test:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 40m
@@ -47,6 +55,10 @@ tests:
           - {labels: '{alertname="FleetspecStorageInReserve", instance="bad"}', value: 1}
           - {labels: '{alertname="FleetspecProblems", instance="bad"}', value: 1}
           - {labels: '{alertname="FleetspecMemoryLost", instance="bad"}', value: 2}
+          - {labels: '{alertname="FleetspecAgentsCrashLooping", instance="bad"}', value: 1}
+          - {labels: '{alertname="FleetspecAgentRestarting", instance="bad"}', value: 1}
+          - {labels: '{alertname="FleetspecAgentOutOfMemory", instance="bad"}', value: 1}
+          - {labels: '{alertname="FleetspecAgentDiskFull", instance="bad"}', value: 1}
           - {labels: '{alertname="FleetspecOutcomeUnknown", instance="bad"}', value: 1}
           - {labels: '{alertname="FleetspecWakesSlow", instance="bad"}', value: 1}
           - {labels: '{alertname="FleetspecTenantLimited", instance="bad"}', value: 1}

@@ -21,7 +21,7 @@ def test_nothing_of_a_guest_is_swapped_or_merged(host, subject):
 
 @pytest.mark.full
 @pytest.mark.needs("notes")
-def test_an_image_that_cannot_start_fails_the_apply_and_the_host_goes_back(lab, host):
+def test_an_image_that_cannot_start_fails_the_apply_and_the_host_is_not_switched(lab, host):
     before = host.sh(f"readlink {layout.CURRENT}")
     with lab.restoring_fleet():
         with lab.edit() as fleet:
@@ -34,7 +34,7 @@ def test_an_image_that_cannot_start_fails_the_apply_and_the_host_goes_back(lab, 
     assert "demo/a-online is unproven: it did not start without its egress" in done.stdout
     assert "a scratch instance of demo/b-broken did not start" in done.stderr
     assert "planted-x" in done.stderr
-    assert "back on its previous release" in done.stderr
+    assert "its configuration was not switched" in done.stderr
     assert host.sh(f"readlink {layout.CURRENT}") == before
     kept = host.sh("journalctl -u fleetspec-scheduler -o cat") + str(host.call(control.AUDIT))
     assert "planted-x" not in kept

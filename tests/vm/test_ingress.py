@@ -130,4 +130,4 @@ def test_a_reload_takes_a_new_certificate_and_refuses_a_bad_one(app, lab, host):
         reload(*new)
         assert served() == new[0]
     finally:
-        reload(*old)
+        reload(*(each.removesuffix(b"\n") for each in old))  # as `apply` wrote them

@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 import typer
 
-from fleetspec.cli import display, queries
+from fleetspec.cli import diagnosis, display, queries
 from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes, argument, flag, option
 from fleetspec.cli.queries import InstanceName
 from fleetspec.contract import control
@@ -44,6 +44,7 @@ def list_(
 def _row(instance: control.InstanceInfo) -> tuple[object, ...]:
     notes = (
         "quarantined" if instance.quarantined else None,
+        "canary" if instance.canary else None,
         "waits on a service or a person" if instance.waiting else None,
         "its pins differ from the spec's" if instance.pins_differ else None,
         instance.problem,
@@ -94,7 +95,7 @@ def call(
             display.warn(f"{name}: {unquote(notice)}")
         last = b"\n"
         for last in reply.chunks():
-            _show(last)
+            display.write_output(last)
         if sys.stdout.isatty() and not last.endswith(b"\n"):
             print()
         return reply.status
@@ -117,7 +118,7 @@ def exec_(
     queries.require_text(*command)
     request = control.Exec(instance=name, command=tuple(command), timeout=timeout)
     result = queries.ask_owner(fleet, name, control.EXEC, request)
-    _show(result.stdout)
+    display.write_output(result.stdout)
     sys.stderr.write(display.inert(result.stderr.decode(errors="replace")))
     if result.truncated:
         display.warn(f"{name}: the output was cut at 1MiB; send it to a file to read all of it")
@@ -126,25 +127,8 @@ def exec_(
     raise typer.Exit(result.status)
 
 
-@commands.command()
-def logs(
-    name: InstanceName,
-    lines: Annotated[
-        int | None, option("N", "Only the last N lines.", "--lines", "-n", min=1)
-    ] = None,
-    fleet: FleetPath = HERE,
-    as_json: AsJson = False,
-) -> None:
-    """Print the agent's recent output, without waking it. An id may stand in place of the key."""
-    from fleetspec.client import owners
-
-    text = owners.read_logs(queries.load(fleet), name, queries.PATIENCE)
-    if lines:
-        text = "".join(text.splitlines(keepends=True)[-lines:])
-    if as_json:
-        display.print_json({"instance": name, "text": text})
-    else:
-        _show(text.encode())
+commands.command()(diagnosis.show)
+commands.command()(diagnosis.logs)
 
 
 @commands.command()
@@ -327,11 +311,3 @@ def _report(instance: control.InstanceInfo, as_json: bool) -> None:
         "asleep": f"asleep, in {display.size(instance.memory_bytes)} of saved memory",
     }.get(instance.state, "not running, and has no memory to save")
     display.print_result(as_json, instance, f"{instance.name} is {state}")
-
-
-def _show(output: bytes) -> None:
-    """Write an agent's output unchanged, except on a terminal, which escape codes could harm."""
-    if sys.stdout.isatty():
-        output = display.inert(output.decode(errors="replace")).encode()
-    sys.stdout.buffer.write(output)
-    sys.stdout.buffer.flush()

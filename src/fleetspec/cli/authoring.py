@@ -34,11 +34,22 @@ def register(app: typer.Typer) -> None:
         app.command()(command)
 
 
-def init(directory: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
-    """Write a small fleet to start from. It overwrites nothing."""
+def init(
+    directory: Annotated[
+        Path | None, argument("[DIR]", "With --from, this directory by default.")
+    ] = None,
+    source: Annotated[
+        Path | None,
+        option("DIR", "A project with a Dockerfile, requirements.txt or package.json.", "--from"),
+    ] = None,
+) -> None:
+    """Write a small fleet to start from, or one around your project. It overwrites nothing."""
     from fleetspec.spec.starter import write_starter
 
-    for file in write_starter(directory):
+    if directory is None and source is None:
+        raise UsageError("name the directory for the new fleet, as in `fleetspec init my-fleet`")
+    directory = directory or HERE
+    for file in write_starter(directory, source):
         print(f"wrote {file}")
     print(f"Put your server in {directory / 'fleet.yaml'}, then run `fleetspec plan` there.")
 

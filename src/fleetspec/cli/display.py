@@ -76,3 +76,11 @@ def parse_moment(text: str, option: str) -> float:
 def age(seconds: float) -> str:
     minutes, rest = divmod(max(0, round(seconds)), 60)
     return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{rest:02}s"
+
+
+def write_output(output: bytes) -> None:
+    """Write an agent's output unchanged, except on a terminal, which escape codes could harm."""
+    if sys.stdout.isatty():
+        output = inert(output.decode(errors="replace")).encode()
+    sys.stdout.buffer.write(output)
+    sys.stdout.buffer.flush()

@@ -34,7 +34,14 @@ def reboot(
     ] = 1200,
     fleet: FleetPath = HERE,
 ) -> None:
-    """Put a host's agents to sleep, reboot it, and wait until it serves again."""
+    """Put a host's agents to sleep, reboot it, and wait until it serves again.
+
+    It takes the host's lock, says how many instances would lose their memory to a new kernel, and
+    asks. That count assumes that the newest kernel in `/boot` will boot. The command then puts
+    every agent to sleep: open requests get 10 s, and new ones get 503. If one cannot be saved,
+    nothing is rebooted unless you give `--force`. If no reboot follows within two minutes, the host
+    serves again. Agents that were awake wake by themselves afterwards.
+    """
     from fleetspec.rollout import reboots
     from fleetspec.rollout.hostlock import HostLock
     from fleetspec.spec.problems import suggest

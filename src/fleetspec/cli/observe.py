@@ -7,11 +7,13 @@ from typing import Annotated
 import msgspec
 import typer
 
-from fleetspec.cli import display, queries
+from fleetspec.cli import diagnosis, display, queries
 from fleetspec.cli.options import HERE, AsJson, FleetPath, Limit, option
 from fleetspec.contract import control
+from fleetspec.contract.releases import SideReport
 from fleetspec.contract.risk import TIERS
 from fleetspec.errors import UsageError
+from fleetspec.policy import releases
 
 _STATES: tuple[control.State, ...] = ("awake", "waking", "asleep", "stopped", "new")
 _BUDGETED: dict[str, Callable[[int], str]] = {
@@ -20,6 +22,7 @@ _BUDGETED: dict[str, Callable[[int], str]] = {
     "memory": display.size,
     "storage": display.size,
 }
+_SIDE_HEADS = ("AGENT", "SIDE", "SEEN", "FAILED", "REQUESTS", "ERRORS", "CRASHES", "P50", "P95")
 _OUTCOMES: dict[str | None, control.Outcome | None] = {None: None, "ok": "ok", "failed": "failed"}
 
 
@@ -45,6 +48,10 @@ def status(fleet: FleetPath = HERE, as_json: AsJson = False) -> None:
         if tenants := list(_tenant_rows(hosts)):
             print()
             display.print_table(("TENANT", *(key.upper() for key in _BUDGETED)), tenants)
+        if sides := releases.merged(side for host in hosts for side in host.canaries):
+            print()
+            display.print_table(_SIDE_HEADS, map(_side_row, sides))
+        diagnosis.print_crashed(hosts)
         if notes or not answers.failures:
             print("\n" + display.inert("\n".join(notes) or "Nothing needs attention."))
     queries.end_with(answers.failures)
@@ -55,6 +62,14 @@ def _row(host: control.HostStatus) -> tuple[object, ...]:
     release = host.health.digest[:12]
     free = map(display.size, (host.free_bytes, host.available_memory_bytes))
     return (host.host, release, host.firecracker_version, *counts, *free, _behind(host))
+
+
+def _side_row(side: SideReport) -> tuple[object, ...]:
+    errors = f"{side.errors} ({side.errors / side.requests:.1%})" if side.requests else "0"
+    bounds = (releases.latency_bound(side, share) for share in (0.5, 0.95))
+    latencies = (f"{seconds * 1000:.0f}ms" if seconds else "" for seconds in bounds)
+    counts = (side.instances, side.failed_instances, side.requests, errors, side.crashes)
+    return (side.agent, side.side, *counts, *latencies)
 
 
 def _behind(host: control.HostStatus) -> str:

@@ -69,19 +69,14 @@ def ask_owner(fleet: Fleet, name: str, ask: Callable[[HostClient], Answer]) -> A
             return ask(client)
 
 
-def read_logs(fleet: Fleet, name: str, timeout: float) -> str:
-    """Read the log. `name` may be TENANT/AGENT/ID, as in an alert; then every host is asked."""
-
-    def ask(client: HostClient) -> str:
-        return client.call(control.LOGS, control.Target(instance=name), timeout=timeout).text
-
-    try:
-        return ask_owner(fleet, name, ask)
-    except FleetspecError:
-        if layout.could_be_instance_id(split_name(name)[2]):
-            for text in ask_hosts(fleet.living_hosts, ask).results.values():
-                return text
-        raise
+def ask_by_name_or_id(fleet: Fleet, name: str, ask: Callable[[HostClient], Answer]) -> Answer:
+    """Ask the owner. `name` may be TENANT/AGENT/ID, as in an alert; then every host is asked."""
+    if layout.could_be_instance_id(split_name(name)[2]):
+        query = control.LogQuery(instance=name)
+        for host in ask_hosts(fleet.living_hosts, lambda c: c.call(control.LOGS, query)).results:
+            with HostClient(fleet.hosts[host]) as client:
+                return ask(client)
+    return ask_owner(fleet, name, ask)
 
 
 def _follow(fleet: Fleet, name: str, hosts: list[str]) -> HostClient:

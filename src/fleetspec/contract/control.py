@@ -12,6 +12,7 @@ import msgspec
 from fleetspec.contract import actions, metering, transit, tryout
 from fleetspec.contract.host import Budget
 from fleetspec.contract.record import Record
+from fleetspec.contract.releases import SideReport
 from fleetspec.contract.risk import TierName
 
 CALL_PATH = "/v1/call"
@@ -67,6 +68,18 @@ class Health(Record, frozen=True, kw_only=True):
     standing: transit.Standing = "member"
     handovers: dict[str, str] = msgspec.field(default_factory=dict)  # units' owners, after moves
     unsettled: bool = False  # a move is not cleaned up yet
+    tries_staged: bool = False  # It can try out an agent of a release that it does not serve.
+
+
+class Crashes(Record, frozen=True, kw_only=True):
+    """What has gone wrong in an instance's guest."""
+
+    restarts: int = 0  # of its main process or its VM, other than those that were asked for
+    exit_status: int | None = None  # the last one; negative for a signal, and None if the VM ended
+    out_of_memory_kills: int = 0  # of any of its processes
+    last_at: float | None = None  # of a restart or a kill
+    looping: bool = False
+    disk_full: bool = False
 
 
 class InstanceInfo(Record, frozen=True, kw_only=True):
@@ -95,6 +108,8 @@ class InstanceInfo(Record, frozen=True, kw_only=True):
     waiting: bool = False  # it fell asleep on a call to the gateway
     guest: str | None = None  # the artifact that its memory runs on
     outdated: bool = False  # its guest or its Firecracker is not the host's current one
+    canary: bool = False
+    crashes: Crashes = Crashes()
 
     def is_under(self, name: str) -> bool:
         """Return whether `name` is this instance, its agent or its tenant."""
@@ -117,6 +132,12 @@ class TenantStatus(Record, frozen=True, kw_only=True):
     budget: Budget
 
 
+class CrashReport(Record, frozen=True, kw_only=True):
+    instance: str
+    crashes: Crashes
+    last_output: str
+
+
 class HostStatus(Record, frozen=True, kw_only=True):
     host: str
     health: Health
@@ -130,6 +151,11 @@ class HostStatus(Record, frozen=True, kw_only=True):
     available_memory_bytes: int = 0
     open_actions: dict[actions.State, int] = msgspec.field(default_factory=dict)
     backup: transit.BackupStatus | None = None
+    canaries: tuple[SideReport, ...] = ()  # both sides of each agent that has a canary
+    crashed: tuple[CrashReport, ...] = ()  # the latest of each agent
+    more_crashed: int = 0
+    crash_looping: int = 0  # instances
+    full_disks: int = 0
 
 
 class Target(Record, frozen=True, kw_only=True):
@@ -153,8 +179,14 @@ class ExecResult(Record, frozen=True, kw_only=True):
     timed_out: bool = False
 
 
+class LogQuery(Target, frozen=True, kw_only=True):
+    after: str = ""  # the cursor of an earlier reply
+
+
 class Logs(Record, frozen=True, kw_only=True):
     text: str
+    times: tuple[float | None, ...] = ()  # of each line; None where the log has none
+    cursor: str = ""
 
 
 class Fork(Target, frozen=True, kw_only=True):
@@ -347,6 +379,7 @@ HEALTH = Call("health", Nothing, Health)
 RELOAD = Call("reload", Nothing, Health)  # refused whole when the release cannot be served
 PROBE = Call("probe", Nothing, Probed)
 TRY_OUT = Call("try_out", tryout.Tryout, tryout.TriedOut)
+SIDES = Call("sides", Nothing, list[SideReport])
 CLOSE = Call("close", Close, dict[str, str])  # the agents that could not be saved, and why
 STATUS = Call("status", Nothing, HostStatus)
 AUDIT = Call("audit", AuditQuery, list[AuditEvent])
@@ -357,7 +390,7 @@ INSTANCE = Call("instance", Target, InstanceInfo)
 SLEEP = Call("sleep", Target, InstanceInfo)
 WAKE = Call("wake", Wake, InstanceInfo)
 EXEC = Call("exec", Exec, ExecResult)
-LOGS = Call("logs", Target, Logs)
+LOGS = Call("logs", LogQuery, Logs)
 FORK = Call("fork", Fork, list[InstanceInfo])
 ERASURE = Call("erasure", Target, Erased)
 ERASE_COPIES = Call("erase_copies", Target, Erased)  # on a host that no longer owns it

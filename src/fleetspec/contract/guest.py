@@ -4,7 +4,7 @@ A sleeping guest keeps the supervisor that it was born with, so these only ever 
 fields. A guest may answer anything at all; every answer is checked against its type.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -17,6 +17,8 @@ MAX_ANSWER_BYTES = 4 * 2**20
 Reason = Literal["start", "wake", "restore", "fork", "drill"]
 # The id of the one message that answers no call: the guest has news for the next `release`.
 ATTENTION = "attention"
+# In a log, this gives the time of the lines that follow. The first supervisor writes none.
+TIME_MARK = r"\x1e([0-9]{1,11}\.[0-9]{3}) "
 
 
 class Answer(Record, frozen=True, kw_only=True):
@@ -73,11 +75,20 @@ class Prepare(Record, frozen=True, kw_only=True):
 class Release(Record, frozen=True, kw_only=True):
     hooks: Hooks
     health: str | None
+    fixed_port: bool = False  # The spec names the default port, so the image's EXPOSE is not tried.
 
 
 class Exit(Record, frozen=True, kw_only=True):
-    status: int  # negative for a signal
+    status: Annotated[int, msgspec.Meta(ge=-255, le=255)]  # negative for a signal
     out_of_memory: bool = False
+
+
+class Trouble(Record, frozen=True, kw_only=True):
+    """What has gone wrong since the guest's last report."""
+
+    failed_starts: tuple[Exit, ...] = ()  # exits before the agent was ready
+    out_of_memory_kills: Annotated[int, msgspec.Meta(ge=0, le=10**6)] = 0  # of any process
+    disk_full: bool = False
 
 
 class Released(Record, frozen=True, kw_only=True):
@@ -86,6 +97,9 @@ class Released(Record, frozen=True, kw_only=True):
     revision: int = 0
     exits: tuple[Exit, ...] = ()  # of the agent's main process, since the last `release`
     stale: tuple[str, ...] = ()  # the secrets that only a restart would bring to the agent
+    port: Annotated[int, msgspec.Meta(ge=1, le=65535)] | None = None  # where the agent answered
+    crash_looping: bool = False
+    trouble: Trouble | None = None
 
 
 class Stop(Record, frozen=True, kw_only=True):
@@ -116,6 +130,7 @@ class Activity(Record, frozen=True, kw_only=True):
     log: str
     work: int = 0  # holds that give way to a wait on the gateway
     calls: int = 0  # gateway calls whose reply is not complete
+    trouble: Trouble | None = None
 
 
 class Freeze(Record, frozen=True, kw_only=True):

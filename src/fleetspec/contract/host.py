@@ -1,7 +1,7 @@
 """The files of a release: what `apply` tells a host. Sizes are bytes, durations seconds."""
 
 import hashlib
-from typing import Literal
+from typing import Literal, Self
 
 import msgspec
 
@@ -14,6 +14,7 @@ FORMAT = 1
 # Longer than the 600 s for which common load balancers keep an idle connection.
 KEEP_ALIVE_SECONDS = 620
 UNRESPONSIVE_SECONDS = 180.0
+DEFAULT_PORT = 8080
 
 
 def fingerprint(value: object) -> str:
@@ -138,7 +139,7 @@ class Boot(Record, frozen=True, kw_only=True):
     command: tuple[str, ...]  # empty: the image's own
     env: dict[str, str] = msgspec.field(default_factory=dict)
     workdir: str = "/"  # empty: the image's own
-    port: int = 8080
+    port: int = DEFAULT_PORT
     vcpus: int = 1
     memory: int
     disk: int
@@ -191,6 +192,19 @@ class Limits(Record, frozen=True, kw_only=True):
     network_throughput: int = 128 * 2**20
 
 
+class Canary(Record, frozen=True, kw_only=True):
+    """Another way to start an agent, for some of its instances."""
+
+    boot: Boot
+    share: float = 0.0
+    keys: tuple[str, ...] = ()
+
+    def includes(self, key: str) -> bool:
+        """A key's place depends on the key alone, so a larger share keeps all of a smaller one."""
+        digest = hashlib.sha256(b"canary\0" + key.encode()).digest()
+        return key in self.keys or int.from_bytes(digest[:6]) < self.share * 2**48
+
+
 class AgentConfig(Record, frozen=True, kw_only=True):
     format: int = FORMAT
     tenant: str
@@ -213,11 +227,23 @@ class AgentConfig(Record, frozen=True, kw_only=True):
     group: GroupConfig | None = None
     services: dict[str, ServiceConfig] = msgspec.field(default_factory=dict)
     risk: RiskPolicy | None = None
+    canary: Canary | None = None
+    fixed_port: bool = False  # The spec names the default port, which overrules an image's EXPOSE.
+
+    @property
+    def sides(self) -> tuple[Self, ...]:
+        """The agent as its stable instances run it, and then as its canary's do."""
+        canary = (msgspec.structs.replace(self, boot=self.canary.boot),) if self.canary else ()
+        return (self, *canary)
+
+    def boot_of(self, key: str) -> Boot:
+        return self.canary.boot if self.canary and self.canary.includes(key) else self.boot
 
     @property
     def artifacts(self) -> tuple[str, ...]:
         stores = self.group.stores if self.group else ()
-        return (self.boot.image, *(store.prompts.artifact for store in stores if store.prompts))
+        images = (side.boot.image for side in self.sides)
+        return (*images, *(store.prompts.artifact for store in stores if store.prompts))
 
     def owner(self, key: str) -> str | None:
         """Return the host of a user's instance."""

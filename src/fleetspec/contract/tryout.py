@@ -8,6 +8,8 @@ from fleetspec.contract.record import Record
 class Tryout(Record, frozen=True, kw_only=True):
     tenant: str
     agent: str
+    canary: bool = False
+    staged: str | None = None  # the name of a release that the host does not serve yet
 
 
 class TriedOut(Record, frozen=True, kw_only=True):

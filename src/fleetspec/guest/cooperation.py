@@ -1,10 +1,10 @@
-"""The supervisor's side of the SDK: holds, callbacks and the readiness check."""
+"""The supervisor's side of the SDK: holds and callbacks."""
 
 import contextlib
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 MAX_HOLD_SECONDS = 3600
@@ -59,10 +59,12 @@ def reseed(directory: Path, timeout: float) -> str | None:
     return None
 
 
-def forget_ended(directory: Path) -> None:
+def forget_ended(directory: Path, own_ids: Callable[[], set[str]]) -> None:
     """Remove the sockets, whose names begin with a process id, of the processes that have ended."""
-    for name in os.listdir(directory):
-        if not os.path.exists(f"/proc/{name.partition('-')[0]}"):
+    names = os.listdir(directory)
+    alive = own_ids() if names else set()
+    for name in names:
+        if name.partition("-")[0] not in alive:
             with contextlib.suppress(OSError):
                 os.unlink(directory / name)
 
@@ -86,43 +88,3 @@ def _ask_each(directory: Path, question: str, timeout: float) -> Iterator[str]:
             except OSError as error:
                 answer = str(error)
         yield answer
-
-
-def _status_line(address: str, port: int, request: str) -> str:
-    """Send a request and return the status line, or "" if the server hangs up without one."""
-    with socket.socket() as connection:
-        connection.settimeout(10)
-        connection.connect((address, port))
-        line = b""
-        with contextlib.suppress(ConnectionError), connection.makefile("rb") as lines:
-            connection.sendall(
-                f"{request}\r\nHost: localhost\r\nConnection: close\r\n\r\n".encode()
-            )
-            line = lines.readline(200)
-            connection.settimeout(1)
-            with contextlib.suppress(TimeoutError):
-                lines.read(65536)
-    return line.decode(errors="replace").strip()
-
-
-def _why_no_http(address: str, port: int) -> str | None:
-    """OPTIONS comes first because it runs none of the agent's GET handlers."""
-    status = _status_line(address, port, "OPTIONS /fleetspec-ready HTTP/1.1")
-    status = status or _status_line(address, port, "GET /fleetspec-ready HTTP/1.1")
-    if not status.startswith("HTTP/"):
-        return f"port {port} is open, but does not answer HTTP"
-    if status.split()[1:2] == ["502"]:
-        return f"port {port} is open, but the proxy there has no server behind it (502)"
-    return None
-
-
-def why_not_ready(address: str, port: int, health: str | None) -> str | None:
-    try:
-        if health is None:
-            return _why_no_http(address, port)
-        status = _status_line(address, port, f"GET {health} HTTP/1.0")
-    except ConnectionRefusedError:
-        return f"nothing listens on port {port} (listen on all addresses, not only on loopback)"
-    except OSError as error:
-        return f"port {port} does not answer: {error}"
-    return None if status.partition(" ")[2].startswith("2") else f"GET {health} gave {status!r}"

@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import struct
+import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 
@@ -20,7 +21,9 @@ SHARED = Path("/run/agent/fleetspec")
 _DATA = ("/data", "/home", "/root")
 _DEVICE = "/dev/vdc"
 _DISK = Path("/mnt/disk")
+_BUSYBOX = "/usr/bin/busybox"
 _BLOCK = 4096
+_FULL_BYTES = 4 * 2**20  # A disk with less room counts as full.
 _BIND_TREE = 0x1000 | 0x4000
 _DETACH = 0x2
 _NO_ATIME = 0x400
@@ -45,6 +48,8 @@ def mount_root(
     _mount_overlay(upper, work, list(_DATA) if persist is None else persist, user)
     if persist is None:
         copy_volumes(program.volumes)
+    if not recorded("identity"):
+        name_localhost()
 
 
 def fit_to_image(
@@ -109,6 +114,7 @@ def throwaway_root(user: User) -> Iterator[None]:
     """Mount the agent's root with its changes in memory, leaving the disk untouched."""
     _mount("tmpfs", _DISK, "tmpfs", 0)
     _mount_overlay(_DISK / "upper", _DISK / "work", ["/data"], user, run="/mnt/disk/run")
+    name_localhost()
     try:
         yield
     finally:
@@ -125,9 +131,11 @@ def _mount_overlay(
         directory.mkdir(parents=True, exist_ok=True)
     _mount("overlay", ROOT, "overlay", 0, f"lowerdir={IMAGE},upperdir={upper},workdir={work}")
     _mount("/opt/fleetspec", sdk, "", _BIND_TREE)
-    for name, source in {"dev": "/dev", "proc": "/proc", "sys": "/sys", "run": run}.items():
+    for name, source in {"dev": "/dev", "sys": "/sys", "run": run}.items():
         (ROOT / name).mkdir(exist_ok=True)
         _mount(source, ROOT / name, "", _BIND_TREE)
+    (ROOT / "proc").mkdir(exist_ok=True)  # Each PID namespace mounts its own.
+    copy_run_directory(IMAGE / "run", Path(run))
     for path in ("/etc", "/tmp", *persist):
         inside = _inside(ROOT, path)
         if not os.path.lexists(inside):
@@ -137,6 +145,23 @@ def _mount_overlay(
             elif path in persist:
                 os.chown(inside, user.uid, user.gid)
     os.chown(run, user.uid, user.gid)
+
+
+def copy_run_directory(source: Path, target: Path) -> None:
+    """Copy what the image has in /run, such as /run/postgresql, which a mount would hide."""
+    for entry in source.iterdir() if source.is_dir() and not source.is_symlink() else ():
+        if entry.name != SHARED.name:
+            subprocess.run([_BUSYBOX, "cp", "-a", entry, target], check=True)
+
+
+def name_localhost() -> None:
+    """Let an agent that starts before its instance has an identity resolve `localhost`."""
+    replace(ROOT / "etc/hosts", "127.0.0.1 localhost\n::1 localhost\n")
+
+
+def is_full() -> bool:
+    space = os.statvfs(_DISK)
+    return space.f_bavail * space.f_frsize < _FULL_BYTES or not space.f_favail
 
 
 def _transfer_ownership(kept: list[Path], earlier: int, user: User) -> None:

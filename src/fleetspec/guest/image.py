@@ -1,4 +1,4 @@
-"""Reads a container image's settings: its command, environment, user, volumes and stop signal."""
+"""Reads a container image's settings, such as its command, environment and user."""
 
 import json
 import signal
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 IMAGE = Path("/mnt/image")
+DEFAULT_PORT = 8080
 
 _SETTINGS = ".fleetspec-image.json"
 
@@ -20,6 +21,12 @@ class User:
 
 
 @dataclass(frozen=True)
+class HealthCheck:
+    command: list[str]
+    timeout: float
+
+
+@dataclass(frozen=True)
 class Program:
     command: list[str]
     env: dict[str, str]
@@ -27,6 +34,15 @@ class Program:
     user: User
     volumes: tuple[str, ...] = ()
     stop_signal: int = signal.SIGTERM
+    exposed: tuple[int, ...] = ()
+    health_check: HealthCheck | None = None
+    is_container: bool = False
+
+    def ports(self, declared: int) -> list[int]:
+        """Where to look for the agent, unless the spec names its port."""
+        if declared != DEFAULT_PORT or declared in self.exposed or not self.exposed:
+            return [declared]
+        return [declared, min(self.exposed)]
 
 
 def program(boot: dict[str, Any], image: Path = IMAGE) -> Program:
@@ -39,6 +55,9 @@ def program(boot: dict[str, Any], image: Path = IMAGE) -> Program:
         user=_user(own["user"], image) if own.get("user") else User(),
         volumes=tuple(own.get("volumes", ())),
         stop_signal=own.get("stop_signal", signal.SIGTERM),
+        exposed=tuple(own.get("exposed", ())),
+        health_check=HealthCheck(**own["health_check"]) if own.get("health_check") else None,
+        is_container=bool(own),
     )
 
 

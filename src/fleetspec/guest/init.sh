@@ -4,7 +4,7 @@ set -e
 busybox=/usr/bin/busybox
 $busybox mount -t tmpfs -o mode=755 tmpfs /run
 $busybox mount -t cgroup2 cgroup2 /sys/fs/cgroup
-$busybox mkdir -p /dev/pts /dev/shm /sys/fs/cgroup/agent
+$busybox mkdir -p /dev/pts /dev/shm /sys/fs/cgroup/agent/main
 $busybox mount -t devpts -o gid=5,mode=620,ptmxmode=666 devpts /dev/pts
 $busybox mount -t tmpfs tmpfs /dev/shm
 $busybox ln -s /proc/self/fd /dev/fd
@@ -13,6 +13,8 @@ $busybox ln -s /proc/self/fd/1 /dev/stdout
 $busybox ln -s /proc/self/fd/2 /dev/stderr
 $busybox mount -t squashfs -o ro /dev/vdb /mnt/image
 
+# A warm template has this name until an instance gets its own.
+echo localhost > /proc/sys/kernel/hostname
 # A closed connection would hold its port for a minute of the guest's time, through any sleep.
 echo 0 > /proc/sys/net/ipv4/tcp_max_tw_buckets
 # As in a container, an image's user may listen on any port.

@@ -6,19 +6,19 @@ import re
 import select
 import signal
 import subprocess
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fleetspec.guest.filesystem import ROOT
+from fleetspec.guest import namespaces
 from fleetspec.guest.image import Program
 
 OUTPUT_LIMIT = 2**20
-LOG_LIMIT = 2**18
 
 _CGROUP = "/sys/fs/cgroup/agent"
+_MAIN = f"{_CGROUP}/main"  # the main process and its descendants, without hooks and commands
 _FREEZE_SECONDS = 20
+_SIGTIMEDWAIT = b"128 "  # on x86-64
 
 
 @dataclass
@@ -28,6 +28,10 @@ class Finished:
     stderr: bytes
     truncated: bool = False
     timed_out: bool = False
+
+    @property
+    def last_words(self) -> str:
+        return (self.stderr or self.stdout)[-300:].decode(errors="replace").strip() or "no output"
 
 
 def freeze() -> None:
@@ -44,27 +48,57 @@ def thaw() -> None:
 
 
 def kill_all() -> None:
-    _write(f"{_CGROUP}/cgroup.kill", b"1")
-    while b"populated 1" in _read(f"{_CGROUP}/cgroup.events"):
-        time.sleep(0.01)
+    _kill(_CGROUP)
+
+
+def kill_main() -> None:
+    _kill(_MAIN)
 
 
 def members() -> Iterator[int]:
-    with open(f"{_CGROUP}/cgroup.procs", "rb") as pids:
-        yield from map(int, pids)
+    for cgroup in (_MAIN, _CGROUP):
+        with open(f"{cgroup}/cgroup.procs", "rb") as pids:
+            yield from map(int, pids)
+
+
+def own_ids() -> set[str]:
+    """The ids by which the processes know themselves, which differ in a PID namespace."""
+    return {_status(pid).get("NSpid", "").rpartition("\t")[2] for pid in members()}
+
+
+def handles(pid: int, number: int) -> bool:
+    """Whether a process catches a signal, blocks it to read it later, or now waits for signals."""
+    status = _status(pid)
+    mask = int(status.get("SigCgt", "0"), 16) | int(status.get("SigBlk", "0"), 16)
+    with contextlib.suppress(OSError):
+        return bool(mask >> number - 1 & 1) or _read(f"/proc/{pid}/syscall")[:4] == _SIGTIMEDWAIT
+    return False
 
 
 def cpu_seconds() -> float:
     return int(_read(f"{_CGROUP}/cpu.stat").split()[1]) / 1e6
 
 
-def spawn(program: Program, stderr: int) -> subprocess.Popen[bytes]:
+def spawn_main(program: Program) -> subprocess.Popen[bytes]:
+    """Start the main process. That of a container image is process 1, as s6-overlay requires."""
+    with namespaces.for_child(None, as_first=program.is_container) as neighbour:
+        return _spawn(program, subprocess.STDOUT, _MAIN, neighbour)
+
+
+def spawn_command(program: Program, beside: int | None) -> subprocess.Popen[bytes]:
+    with namespaces.for_child(beside, as_first=False) as neighbour:
+        return _spawn(program, subprocess.PIPE, _CGROUP, neighbour)
+
+
+def _spawn(
+    program: Program, stderr: int, cgroup: str, neighbour: int | None
+) -> subprocess.Popen[bytes]:
     command, workdir, user = program.command, program.workdir, program.user
 
     def enter() -> None:
-        _write(f"{_CGROUP}/cgroup.procs", b"0")
+        _write(f"{cgroup}/cgroup.procs", b"0")
         _write("/proc/self/oom_score_adj", b"0")
-        os.chroot(ROOT)
+        namespaces.enter(neighbour)
         os.chdir(workdir)
         if user.uid or user.gid:
             for output in (1, 2):
@@ -89,10 +123,10 @@ def spawn(program: Program, stderr: int) -> subprocess.Popen[bytes]:
         raise OSError(f"cannot run {command[0]}: {error.strerror}") from None
 
 
-def run(program: Program, timeout: float) -> Finished:
+def run(program: Program, timeout: float, beside: int | None) -> Finished:
     """Run a command to its end. A child that it leaves in the background is not waited for."""
     try:
-        process = spawn(program, subprocess.PIPE)
+        process = spawn_command(program, beside)
     except OSError as error:
         return Finished(127, b"", f"{error}\n".encode())
     assert process.stdout and process.stderr
@@ -129,120 +163,30 @@ def _collect(pid: int, output: dict[int, bytearray], deadline: float) -> bool:
         os.close(ended)
 
 
-class Log:
-    """Buffers the agent's latest output until the host collects it."""
-
-    def __init__(self) -> None:
-        self._text = bytearray()
-        self._dropped = 0
-        self._lock = threading.Lock()
-
-    def add(self, text: bytes) -> None:
-        with self._lock:
-            self._text += text
-            excess = max(0, len(self._text) - LOG_LIMIT)
-            self._dropped += excess
-            del self._text[:excess]
-
-    def note(self, text: str) -> None:
-        self.add(f"fleetspec: {text}\n".encode())
-
-    def tail(self) -> str:
-        return self._text[-600:].decode(errors="replace").strip()
-
-    def take(self) -> str:
-        with self._lock:
-            text = self._text.decode(errors="replace")
-            if self._dropped:
-                text = f"fleetspec: {self._dropped} bytes of output were dropped\n{text}"
-            self._text.clear()
-            self._dropped = 0
-        return text
-
-
-class Agent:
-    """Runs the agent's main process, and restarts it whenever it ends."""
-
-    def __init__(
-        self, program: Callable[[], Program], log: Log, on_exit: Callable[[int, bool], None]
-    ) -> None:
-        """`on_exit` is given the status, and whether the kernel killed it for lack of memory."""
-        self._program = program
-        self.exits = 0
-        self._log = log
-        self._on_exit = on_exit
-        self._process: subprocess.Popen[bytes] | None = None
-        self._starting = threading.Lock()
-        self._stopped = threading.Event()
-        self._restart_thread = threading.Thread(target=self._keep_running, daemon=True)
-        self._restart_thread.start()
-
-    def stop(self, number: int, seconds: float) -> bool:
-        """Signal the main process, then the remaining ones. Return False if any was killed."""
-        deadline = time.monotonic() + seconds
-        with self._starting:
-            self._stopped.set()
-        if self._process is not None:
-            self._process.send_signal(number)
-        self._restart_thread.join(seconds)
-        if not self._restart_thread.is_alive():
-            # A shell that wraps the real program ends without passing the signal on.
-            for pid in members():
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, number)
-        while (remaining := list(members())) and time.monotonic() < deadline:
-            time.sleep(0.02)
-        kill_all()
-        return not remaining
-
-    def _keep_running(self) -> None:
-        delay = 1.0
-        while True:
-            started = time.monotonic()
-            ending = self._run_once()
-            if self._stopped.is_set():
-                self._log.note(f"{ending}, for a restart")
-                return
-            delay = 1.0 if time.monotonic() - started > 60 else min(30.0, delay * 2)
-            self._log.note(f"{ending}; starting the agent again in {delay:.0f} s")
-            self.exits += 1
-            if self._stopped.wait(delay):
-                return
-
-    def _run_once(self) -> str:
-        kills = _out_of_memory_kills()
-        with self._starting:
-            if self._stopped.is_set():
-                return "the agent was not started"
-            try:
-                process = self._process = spawn(self._program(), subprocess.STDOUT)
-            except OSError as error:
-                return str(error)
-        copier = threading.Thread(target=self._copy_output, args=(process,), daemon=True)
-        copier.start()
-        status = process.wait()
-        if not self._stopped.is_set():
-            was_killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL)
-            self._on_exit(status, was_killed and _out_of_memory_kills() > kills)
-        copier.join(1)
-        return f"the agent ended with status {status}"
-
-    def _copy_output(self, process: subprocess.Popen[bytes]) -> None:
-        assert process.stdout
-        with process.stdout as pipe:
-            while chunk := os.read(pipe.fileno(), 65536):
-                self._log.add(chunk)
-
-
 def protect_supervisor() -> None:
     """Exempt the supervisor from the out-of-memory killer, which then picks an agent's process."""
     _write("/proc/self/oom_score_adj", b"-1000")
 
 
-def _out_of_memory_kills() -> int:
+def out_of_memory_kills() -> int:
     with open("/proc/vmstat", "rb") as counters:
         found = re.search(rb"^oom_kill (\d+)", counters.read(), re.MULTILINE)
     return int(found[1]) if found else 0
+
+
+def _kill(cgroup: str) -> None:
+    _write(f"{cgroup}/cgroup.kill", b"1")
+    while b"populated 1" in _read(f"{cgroup}/cgroup.events"):
+        time.sleep(0.01)
+
+
+def _status(pid: int) -> dict[str, str]:
+    """The fields of a process's status, or none if it has ended."""
+    try:
+        lines = _read(f"/proc/{pid}/status").decode(errors="replace").splitlines()
+    except OSError:
+        return {}
+    return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
 
 
 def _read(path: str) -> bytes:

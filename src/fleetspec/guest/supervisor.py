@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import gc
 import os
-import subprocess
 import threading
 import time
 from collections.abc import Callable
@@ -19,16 +18,18 @@ from fleetspec.guest import (
     identity,
     image,
     processes,
+    readiness,
     survey,
     thrashing,
     trees,
 )
 from fleetspec.guest.channel import Channel, Message
 from fleetspec.guest.filesystem import SHARED
+from fleetspec.guest.log import Log
+from fleetspec.guest.main_process import MainProcess
 
 HOOK_SECONDS = 60
 START_SECONDS = 180
-START_ATTEMPTS = 2
 REHEARSAL_SECONDS = 20
 REVISION = 1
 
@@ -45,14 +46,18 @@ class Supervisor:
         self._generation = 0
         self._boot: Message | None = None
         self._declared: image.Program | None = None
-        self._agent: processes.Agent | None = None
-        self._log = processes.Log()
+        self._agent: MainProcess | None = None
+        self._log = Log()
         self._values: dict[str, str] = {}
         self._secrets: dict[str, bytes] = {}
         self._pending_steps: list[str] = []  # these must pass before the agent is coherent
         self._known_credentials: dict[str, bytes] = {}  # as the agent's process last read them
         self._was_ready = False
         self._exits: list[Message] = []  # exits not yet reported to the host
+        self._failed_starts: list[Message] = []  # likewise, of a process that was never ready
+        self._reported_kills = 0  # by the kernel, for lack of memory
+        self._has_recovered = False  # from a crash loop, and the host has not been told
+        self._port: int | None = None  # on which the agent was last found ready
         self._last_due_time = 0.0
         self._open_calls = 0
         self._state_lock = threading.Lock()
@@ -70,7 +75,7 @@ class Supervisor:
             "tree": trees.receive,
             "survey": survey.Survey().next_page,
         }
-        self.channel = Channel(self.carry_out, self.is_slow, lambda: bool(self._exits))
+        self.channel = Channel(self.carry_out, self.is_slow, self._needs_attention)
 
     def carry_out(self, call: Message) -> Any:
         generation, operation = call["generation"], call["op"]
@@ -134,10 +139,10 @@ class Supervisor:
         with (
             filesystem.throwaway_root(program.user),
             contextlib.suppress(OSError),  # a command that cannot run is reported at its start
-            processes.spawn(program, subprocess.STDOUT) as agent,
+            processes.spawn_main(program) as agent,
         ):
             while agent.poll() is None and time.monotonic() < deadline:
-                if cooperation.why_not_ready(_ADDRESS, args["port"], None) is None:
+                if readiness.find_port(_ADDRESS, program.ports(args["port"]), None)[1] is None:
                     break
                 time.sleep(0.1)
             processes.kill_all()
@@ -153,6 +158,7 @@ class Supervisor:
                 )
                 identity.point_at_resolver()
                 self._boot, self._declared = args["boot"], program
+                self._reported_kills = processes.out_of_memory_kills()
                 self._chown_secrets()
                 if "FLEETSPEC_GATEWAY_URL" in args["boot"]["env"]:
                     self._start_gateway_proxy()
@@ -164,16 +170,27 @@ class Supervisor:
         with self._state_lock:
             processes.thaw()
             if self._agent is None and self._boot is not None:
-                self._agent = processes.Agent(self._program_to_start, self._log, self._record_exit)
+                self._agent = MainProcess(
+                    self._program_to_start, self._log, self._record_exit, self._record_recovery
+                )
                 self._pending_steps = ["ready", "verify"] if self._generation else ["ready"]
-            exits = [self._exits.pop(0) for _ in range(len(self._exits))]
+            exits, self._has_recovered = _drained(self._exits), False
             if exits:
                 earlier = [step for step in self._pending_steps if step not in ("ready", "verify")]
                 self._pending_steps = [*earlier, "ready", "verify"]
             stale = self._stale_credentials(args["hooks"])
-            # Skip the health check if credentials are stale, since it might never pass.
-            failure = self._run_pending_steps(args["hooks"], None if stale else args["health"])
-        return {"failure": failure, "revision": REVISION, "exits": exits, "stale": stale}
+            # Skip the health checks if credentials are stale, since they might never pass.
+            failure = self._run_pending_steps(args, checks_health=not stale)
+            is_looping = self._agent is not None and self._agent.is_crash_looping
+            return {
+                "failure": failure,
+                "revision": REVISION,
+                "exits": exits,
+                "stale": stale,
+                "port": None if args.get("fixed_port") else self._port,
+                "crash_looping": is_looping and self._pending_steps[:1] == ["ready"],
+                "trouble": self._trouble() if failure or exits else None,
+            }
 
     def stop(self, args: Message) -> Message:
         """End the agent as a container runtime would. A later `release` starts it again."""
@@ -202,6 +219,7 @@ class Supervisor:
             "work": cooperation.count_holds(_HOLDS, work=True),
             "calls": self._open_calls,
             "now": time.time(),
+            "trouble": self._trouble(),
             "log": self._log.take(),
         }
 
@@ -227,7 +245,7 @@ class Supervisor:
                 self._queue_after_restore()
                 failure = self._run_hook("quiesce", command)
             processes.freeze()
-            cooperation.forget_ended(_GENERATORS)
+            cooperation.forget_ended(_GENERATORS, processes.own_ids)
             os.sync()
         return {
             "quiesced": quiesces and failure is None,
@@ -240,16 +258,16 @@ class Supervisor:
         if "after_restore" not in self._pending_steps:
             self._pending_steps = ["after_restore", *self._pending_steps]
 
-    def _run_pending_steps(self, hooks: Message, health: str | None) -> str | None:
+    def _run_pending_steps(self, args: Message, *, checks_health: bool) -> str | None:
         """Run the pending steps in order. Stop at the first failure, and return its message."""
         while self._pending_steps:
             step = self._pending_steps[0]
             if step == "ready":
-                failure = self._await_ready(health)
+                failure = self._await_ready(args, checks_health)
             elif step == "reseed":
                 failure = cooperation.reseed(_GENERATORS, HOOK_SECONDS)
             else:
-                failure = self._run_hook(step, hooks.get(step))
+                failure = self._run_hook(step, args["hooks"].get(step))
             if failure:
                 return failure
             self._pending_steps = self._pending_steps[1:]
@@ -267,11 +285,31 @@ class Supervisor:
 
     def _record_exit(self, status: int, out_of_memory: bool) -> None:
         self._known_credentials = _credentials(self._secrets)
-        if self._was_ready:  # a failed start loses no state, so it is not reported
+        ending = {"status": status, "out_of_memory": out_of_memory}
+        if self._was_ready:
             self._was_ready = False
             identity.publish({"reason": "start"})
-            self._exits.append({"status": status, "out_of_memory": out_of_memory})
+            self._exits.append(ending)
             self.channel.announce()
+        else:  # A failed start loses no state, so its report can wait.
+            self._failed_starts.append(ending)
+
+    def _record_recovery(self) -> None:
+        self._has_recovered = not self._was_ready
+        self.channel.announce()
+
+    def _needs_attention(self) -> bool:
+        return bool(self._exits) or self._has_recovered
+
+    def _trouble(self) -> Message | None:
+        if self._boot is None:
+            return None
+        earlier, self._reported_kills = self._reported_kills, processes.out_of_memory_kills()
+        return {
+            "failed_starts": _drained(self._failed_starts),
+            "out_of_memory_kills": self._reported_kills - earlier,
+            "disk_full": filesystem.is_full(),
+        }
 
     def _program_to_start(self) -> image.Program:
         self._known_credentials = _credentials(self._secrets)
@@ -300,7 +338,8 @@ class Supervisor:
                 os.chown(SHARED / "secrets" / name, user.uid, user.gid)
 
     def _run(self, command: list[str], timeout: float) -> processes.Finished:
-        return processes.run(dataclasses.replace(self._program(), command=command), timeout)
+        program, agent = dataclasses.replace(self._program(), command=command), self._agent
+        return processes.run(program, timeout, agent.pid if agent else None)
 
     def _run_hook(self, hook: str, command: list[str] | None) -> str | None:
         if command:
@@ -309,19 +348,32 @@ class Supervisor:
             if done.timed_out:
                 return f"the {hook} hook ran for more than {HOOK_SECONDS} s"
             if done.status:
-                said = (done.stderr or done.stdout)[-300:].decode(errors="replace").strip()
-                return f"the {hook} hook ended with status {done.status}: {said or 'no output'}"
+                return f"the {hook} hook ended with status {done.status}: {done.last_words}"
         return cooperation.call_back(_CALLBACKS, hook, HOOK_SECONDS)
 
-    def _await_ready(self, health: str | None) -> str | None:
-        assert self._boot is not None and self._agent is not None
-        deadline = time.monotonic() + START_SECONDS
-        while failure := cooperation.why_not_ready(_ADDRESS, self._boot["port"], health):
-            if self._agent.exits >= START_ATTEMPTS or time.monotonic() > deadline:
+    def _await_ready(self, args: Message, checks_health: bool) -> str | None:
+        assert self._boot and self._agent and self._declared
+        declared, deadline = self._boot["port"], time.monotonic() + START_SECONDS
+        ports = [declared] if args.get("fixed_port") else self._declared.ports(declared)
+        health = args["health"] if checks_health else None
+        check = self._declared.health_check if checks_health and not health else None
+        while True:
+            (port, failure), pause = readiness.find_port(_ADDRESS, ports, health), 0.05
+            if check and not failure:
+                failure, pause = readiness.why_unhealthy(check, self._run), 1.0
+            if not failure:
+                break
+            if self._agent.is_crash_looping or time.monotonic() > deadline:
                 return f"{failure}; its last output: {self._log.tail() or 'none'}"
-            time.sleep(0.05)
-        self._agent.exits, self._was_ready = 0, True
+            time.sleep(pause)
+        self._agent.note_ready()
+        self._port, self._was_ready = port, True
         return None
+
+
+def _drained(reports: list[Message]) -> list[Message]:
+    """Empty a list to which another thread appends."""
+    return [reports.pop(0) for _ in range(len(reports))]
 
 
 def _credentials(secrets: dict[str, bytes]) -> dict[str, bytes]:

@@ -9,16 +9,17 @@ from fleetspec.contract import layout
 from fleetspec.contract.host import Artifacts
 from fleetspec.errors import FleetspecError
 from fleetspec.images import (
-    agent,
     cache,
     container,
+    docker_build,
     firecracker,
     guest,
     packages,
     prompts,
+    recipe,
     scheduler,
 )
-from fleetspec.images.pins import Pins, digest_of, image_key
+from fleetspec.images.pins import Pins, base_key, digest_of, image_key
 from fleetspec.spec import Fleet, Image, git, releases
 
 
@@ -63,7 +64,10 @@ def _common(fleet: Fleet, pins: Pins) -> Artifacts:
 def _image(image: Image, pins: Pins) -> tuple[str, Callable[[Path], None]]:
     if image.debian:
         versions = packages.versions(pins, packages.image_key(image.debian))
-        return agent.name(image, versions), partial(agent.build, image=image, versions=versions)
+        return recipe.name(image, versions), partial(recipe.build, image=image, versions=versions)
+    if image.build:
+        bases = {base: digest_of(pins, base_key(image, base)) for base in image.build.bases}
+        return docker_build.name(image, bases), partial(docker_build.build, image=image, pins=bases)
     pin = digest_of(pins, image_key(image))
     return container.name(image, pin), partial(container.build, image=image, pin=pin)
 

@@ -4,7 +4,7 @@ import contextlib
 import json
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from fleetspec.contract import layout
@@ -12,14 +12,15 @@ from fleetspec.contract.host import fingerprint
 from fleetspec.errors import FleetspecError
 from fleetspec.images import archive, extraction, layers, oci_archive, registry, squashfs, tools
 from fleetspec.images.extraction import ImageError
-from fleetspec.images.manifests import Contents, Process
+from fleetspec.images.manifests import Contents, HealthCheck, Process
 from fleetspec.spec.fleet import Image
-from fleetspec.spec.oci import Archived
+from fleetspec.spec.oci import Archived, Published
 
 MAX_LAYERS = 256
 # Raising this renames every container image, which restarts their agents.
 _RECIPE = 1
 _SETTINGS_FORMAT = 1
+_HEALTH_CHECK_SECONDS = 30  # Docker's default
 _GUEST_MOUNTS = ("dev", "proc", "run", "sys")
 # Linux's numbers, from 1. The machine that builds an image may number its own differently.
 _SIGNALS = (
@@ -39,30 +40,40 @@ def name(image: Image, pin: str) -> str:
     return f"image-{fingerprint(('oci', _RECIPE, pin, bool(image.command)))}"
 
 
-def look_up(image: Image) -> str:
-    assert image.oci
-    with _naming(image):
-        if isinstance(image.oci, Archived):
-            return oci_archive.look_up(image.oci)
-        return registry.look_up(image.oci)
+def look_up(image: Image, source: Archived | Published) -> str:
+    with naming(image, source.reference):
+        if isinstance(source, Archived):
+            return oci_archive.look_up(source)
+        return registry.look_up(source)
 
 
 def build(target: Path, image: Image, pin: str) -> None:
     source, scratch = image.oci, target.parent
     assert source and pin
-    tools.require("tar2sqfs")
-    flat, drive, expanded = scratch / "flat.tar", scratch / layout.IMAGE_DRIVE, scratch / "layers"
     fetched = (
         oci_archive.fetched(source, pin, scratch)
         if isinstance(source, Archived)
         else registry.fetched(source, pin, scratch)
     )
-    with _naming(image):
-        with fetched as contents:
-            settings = _settings(contents.config.config or Process(), image)
-            tars = _expand(contents, expanded)
-        layers.flatten(flat, tars, {layout.IMAGE_SETTINGS: archive.File(settings)})
+    with naming(image, source.reference):
+        convert(target, image, fetched)
+
+
+def convert(
+    target: Path,
+    image: Image,
+    fetched: contextlib.AbstractContextManager[Contents],
+    check: Callable[[Path], None] = lambda _: None,
+) -> None:
+    """Write the artifact of a container image. `check` is given each layer, as a tar."""
+    tools.require("tar2sqfs")
+    flat, drive = target.parent / "flat.tar", target.parent / layout.IMAGE_DRIVE
+    with fetched as contents:
+        settings = _settings(contents.config.config or Process(), image)
+        tars = _expand(contents, target.parent / "layers")
+    layers.flatten(flat, tars, {layout.IMAGE_SETTINGS: archive.File(settings)})
     for tar in tars:
+        check(tar)
         tar.unlink()
     squashfs.pack(drive, flat)
     archive.write_artifact(target, {layout.IMAGE_DRIVE: archive.File(drive)})
@@ -83,8 +94,23 @@ def _settings(process: Process, image: Image) -> bytes:
         "user": process.user or "",
         "volumes": _volumes(process),
         "stop_signal": _signal_number(process.stop_signal or "SIGTERM"),
+        "exposed": _exposed(process),
+        "health_check": _health_check(process.healthcheck or HealthCheck()),
     }
     return json.dumps(settings).encode() + b"\n"
+
+
+def _exposed(process: Process) -> list[int]:
+    ports = (re.fullmatch(r"([0-9]{1,5})(?:/tcp)?", port) for port in process.exposed_ports or ())
+    return sorted(int(port[1]) for port in ports if port and 0 < int(port[1]) < 2**16)
+
+
+def _health_check(check: HealthCheck) -> dict[str, object] | None:
+    kind, *words = check.test or ["NONE"]
+    if kind not in ("CMD", "CMD-SHELL") or not words:
+        return None
+    command = words if kind == "CMD" else ["/bin/sh", "-c", *words]
+    return {"command": command, "timeout": max(0, check.timeout) / 1e9 or _HEALTH_CHECK_SECONDS}
 
 
 def _volumes(process: Process) -> list[str]:
@@ -130,9 +156,9 @@ def _expand(contents: Contents, directory: Path) -> list[Path]:
 
 
 @contextlib.contextmanager
-def _naming(image: Image) -> Iterator[None]:
-    assert image.oci
+def naming(image: Image, source: str) -> Iterator[None]:
+    """Put the image's name and its source before the message of an ImageError."""
     try:
         yield
     except ImageError as error:
-        raise FleetspecError(f"images.{image.name}: {image.oci.reference}: {error}") from None
+        raise FleetspecError(f"images.{image.name}: {source}: {error}") from None

@@ -16,9 +16,14 @@ _WITHOUT_DOCUMENTATION = (
     "path-include=/usr/share/man/man[1-9]",
 )
 _APT_SETTINGS = "etc/apt/apt.conf.d/99builder"
-_FORGET_THE_BUILDER = (
+FORGET_THE_BUILDER = (
     f'cd "$1" && rm -f etc/hostname etc/resolv.conf etc/apt/sources.list {_APT_SETTINGS}'
 )
+
+
+def mode() -> str:
+    # As root, `unshare` keeps the build's mounts in a namespace that ends with it.
+    return f"--mode={'unshare' if os.geteuid() == 0 else 'auto'}"
 
 
 def install(
@@ -33,12 +38,11 @@ def install(
 ) -> None:
     """Install a system into `target`: a tar if it is named so, else a directory."""
     options = (
-        # As root, this mode keeps the build's mounts in a namespace that ends with it.
-        f"--mode={'unshare' if os.geteuid() == 0 else 'auto'}",
+        mode(),
         f"--variant={variant}",
         *(f"--dpkgopt={option}" for option in _WITHOUT_DOCUMENTATION),
         *options,
-        f"--customize-hook={_FORGET_THE_BUILDER}",
+        f"--customize-hook={FORGET_THE_BUILDER}",
     )
     _mmdebstrap(target, suite, mirror, packages, doing, *options)
 

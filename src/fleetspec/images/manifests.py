@@ -34,6 +34,11 @@ class ImageManifest(msgspec.Struct, frozen=True):
     layers: list[Descriptor] | None = None
 
 
+class HealthCheck(msgspec.Struct, frozen=True, rename="pascal"):
+    test: list[str] | None = None
+    timeout: int = 0  # in nanoseconds
+
+
 class Process(msgspec.Struct, frozen=True, rename="pascal"):
     entrypoint: list[str] | None = None
     cmd: list[str] | None = None
@@ -42,6 +47,8 @@ class Process(msgspec.Struct, frozen=True, rename="pascal"):
     user: str | None = None
     volumes: dict[str, object] | None = None
     stop_signal: str | None = None
+    exposed_ports: dict[str, object] | None = None
+    healthcheck: HealthCheck | None = None
 
 
 class RootFs(msgspec.Struct, frozen=True):

@@ -57,9 +57,10 @@ def look_up(source: Archived) -> str:
 
 
 @contextlib.contextmanager
-def fetched(source: Archived, pin: str, scratch: Path) -> Iterator[Contents]:
+def fetched(source: Archived, pin: str | None, scratch: Path) -> Iterator[Contents]:
+    """Without a pin, the archive must hold one image."""
     with _images(source, scratch) as images:
-        pinned = next((image for image in images if image.id == pin), None)
+        pinned = next((i for i in images if i.id == pin), None) if pin else _chosen(images, None)
         if pinned is None:
             raise ImageError(
                 f"the archive no longer holds the pinned image {pin}; "

@@ -10,7 +10,7 @@ import datetime
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from fleetspec.images import agent, apt, guest
+from fleetspec.images import apt, guest, recipe
 from fleetspec.images.cache import Progress
 from fleetspec.spec.fleet import DebianRecipe, Fleet, Image
 
@@ -56,9 +56,9 @@ def guest_key(fleet: Fleet) -> str:
     return f"debian-guest-{guest.layer_name(fleet.guest.revision, {})[:8]}"
 
 
-def image_key(recipe: DebianRecipe) -> str:
+def image_key(debian: DebianRecipe) -> str:
     """The key depends on the recipe alone, so that renaming an image restarts nothing."""
-    return f"debian-{agent.layer_name(recipe, {})[:8]}"
+    return f"debian-{recipe.layer_name(debian, {})[:8]}"
 
 
 def versions(pins: Pins, key: str) -> dict[str, str]:
@@ -73,9 +73,9 @@ def package_sets(fleet: Fleet) -> list[PackageSet]:
     key = guest_key(fleet)
     sets = {key: PackageSet(key, (GUEST,), guest.SUITE, fleet.guest.mirror, guest.PACKAGES)}
     for image in fleet.images.values():
-        if recipe := image.debian:
-            key, wanted = image_key(recipe), ("?essential", *recipe.packages)
-            known = sets.get(key) or PackageSet(key, (), recipe.suite, recipe.mirror, wanted)
+        if debian := image.debian:
+            key, wanted = image_key(debian), ("?essential", *debian.packages)
+            known = sets.get(key) or PackageSet(key, (), debian.suite, debian.mirror, wanted)
             handles, images = (*known.handles, image.name), (*known.images, image)
             sets[key] = replace(known, handles=handles, images=images)
     return list(sets.values())
@@ -86,7 +86,7 @@ def held(fleet: Fleet, recorded: Pins) -> dict[str, str]:
     pins: dict[str, str] = {}
     for each in package_sets(fleet):
         date = each.date(recorded)
-        if not date and any(agent.name(image, {}) in recorded.values() for image in each.images):
+        if not date and any(recipe.name(image, {}) in recorded.values() for image in each.images):
             date = _UNDATED
         pins |= each.lines(date, versions(recorded, each.key))
     return pins

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from urllib.parse import quote
 
+from fleetspec.contract.host import fingerprint
 from fleetspec.errors import FleetspecError, UsageError
 from fleetspec.images import container, packages, prompts
 from fleetspec.spec import Fleet, Image
@@ -43,6 +44,10 @@ class _Input:
 
 def image_key(image: Image) -> str:
     return f"oci/{image.name}"
+
+
+def base_key(image: Image, base: Published) -> str:
+    return f"base/{image.name}-{fingerprint(base.reference)[:8]}"
 
 
 def digest_of(pins: Pins, key: str) -> str:
@@ -95,15 +100,20 @@ def _has_moved(each: _Input, digest: str) -> bool:
 
 def _inputs(fleet: Fleet) -> Iterator[_Input]:
     for image in fleet.images.values():
-        if image.oci:
+        sources: dict[str, Archived | Published] = (
+            {image_key(image): image.oci} if image.oci else {}
+        )
+        if image.build:
+            sources = {base_key(image, base): base for base in image.build.bases}
+        for key, source in sources.items():
             yield _Input(
-                image_key(image),
+                key,
                 (image.name,),
-                image.oci.reference.partition("@sha256:")[0],
+                source.reference.partition("@sha256:")[0],
                 r"sha256:[0-9a-f]{64}",
-                partial(container.look_up, image),
-                given=image.oci.digest if isinstance(image.oci, Published) else "",
-                is_local=isinstance(image.oci, Archived),
+                partial(container.look_up, image, source),
+                given=source.digest if isinstance(source, Published) else "",
+                is_local=isinstance(source, Archived),
             )
     for key, repository in fleet.repositories.items():
         yield _Input(

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fleetspec.contract.wording import one_line
-from fleetspec.images import extraction, manifests, tools
+from fleetspec.images import archive, extraction, manifests, tools
 from fleetspec.images.extraction import ImageError
 from fleetspec.images.manifests import Config, Contents, Descriptor, ImageManifest
 from fleetspec.spec import secrets
@@ -23,6 +23,7 @@ from fleetspec.spec.oci import Published
 
 ANSWER_SECONDS = 120
 _MAX_INDEXES = 4  # one inside another
+_UNDATED = "1970-01-01T00:00:00Z"
 _NEEDS_LOGIN = "unauthorized|authenticat|denied|username/password"
 _REMEDIES = {
     "x509|certificate": "give the certificate of the registry's authority as `registry.ca`",
@@ -52,6 +53,27 @@ def look_up(source: Published) -> str:
 
 @contextlib.contextmanager
 def fetched(source: Published, pin: str, scratch: Path) -> Iterator[Contents]:
+    with _downloaded(source, pin, scratch) as (config, _, layers):
+        yield Contents(config, [functools.partial(io.FileIO, layer) for layer in layers])
+
+
+def save(source: Published, pin: str, target: Path, tag: str) -> None:
+    """Write the pinned image as an archive that a build engine can load."""
+    with _downloaded(source, pin, target.parent) as (_, raw, layers):
+        config = json.loads(raw)
+        # The history is optional, but buildah cannot build on an image that has none.
+        config["history"] = config.get("history") or [{"created": _UNDATED} for _ in layers]
+        listed = {"Config": "config.json", "RepoTags": [tag], "Layers": [p.name for p in layers]}
+        documents = {"config.json": config, "manifest.json": [listed]}
+        files = {name: archive.File(json.dumps(each).encode()) for name, each in documents.items()}
+        archive.write(target, files | {layer.name: archive.File(layer) for layer in layers})
+
+
+@contextlib.contextmanager
+def _downloaded(
+    source: Published, pin: str, scratch: Path
+) -> Iterator[tuple[Config, bytes, list[Path]]]:
+    """Yield the image's configuration, both checked and as it came, and its layers' files."""
     registry, directory = _Registry(source), scratch / "blobs"
     digest, manifest = registry.image_in(registry.inspect(f"{source.repository}@{pin}"), pin)
     assert manifest.config
@@ -64,10 +86,8 @@ def fetched(source: Published, pin: str, scratch: Path) -> Iterator[Contents]:
     def blob(descriptor: Descriptor) -> Path:
         return directory / descriptor.digest.removeprefix("sha256:")
 
-    yield Contents(
-        _config(blob(manifest.config).read_bytes(), manifest.config),
-        [functools.partial(io.FileIO, blob(layer)) for layer in manifest.layers or ()],
-    )
+    raw = blob(manifest.config).read_bytes()
+    yield _config(raw, manifest.config), raw, list(map(blob, manifest.layers or ()))
     shutil.rmtree(directory)
 
 

@@ -37,7 +37,7 @@ def merge(target: Path, layer: Path, entries: Mapping[str, Entry]) -> None:
         members.pop("", None)
         added = _place(entries, members)
         for name, member in members.items():
-            if name in added or member.isdev():
+            if name in added or member.isdev() or name.startswith("dev/"):  # The guest has its own.
                 continue
             if member.islnk():
                 member.linkname = _plain(member.linkname)

@@ -87,10 +87,10 @@ def run(
     return output
 
 
-def excerpt(output: str) -> str:
+def excerpt(output: str, most: int = _REPORTED_LINES) -> str:
     """Return the last lines of a log, indented to follow a message."""
     lines = [line.rstrip() for line in output.splitlines() if line.strip()]
-    return "".join(f"\n  {line}" for line in lines[-_REPORTED_LINES:])
+    return "".join(f"\n  {line}" for line in lines[-most:])
 
 
 def _end_with_children(process: "subprocess.Popen[bytes]") -> None:

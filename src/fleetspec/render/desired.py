@@ -155,16 +155,24 @@ def _backup(given: Backup) -> contract.BackupConfig:
 
 def _agent_config(fleet: Fleet, agent: Agent, images: Mapping[str, str]) -> AgentConfig:
     """Return the settings that are the same on every host, with no instances."""
-    image, group = fleet.images[agent.image], groups.config(agent, images)
-    env = dict(agent.env) | groups.environment(group) | services.environment(agent)
-    from_image = {"command": image.command, "workdir": image.workdir, "start": image.start}
+    group, canary = groups.config(agent, images), agent.canary
+
+    def boot(name: str, own_env: Mapping[str, str]) -> contract.Boot:
+        image = fleet.images[name]
+        env = dict(own_env) | groups.environment(group) | services.environment(agent)
+        from_image = {"command": image.command, "workdir": image.workdir, "start": image.start}
+        return by_name(contract.Boot, agent, image=images[name], env=env, **from_image)
+
     return by_name(
         AgentConfig,
         agent,
         format=contract.FORMAT,
         keys=(),
         per_user=None,
-        boot=by_name(contract.Boot, agent, image=images[agent.image], env=env, **from_image),
+        boot=boot(agent.image, agent.env),
+        canary=by_name(contract.Canary, canary, boot=boot(canary.image, canary.env))
+        if canary
+        else None,
         secrets=tuple(agent.secrets),
         group=group,
         services=services.services(agent),
@@ -238,8 +246,11 @@ def _add_clients(host: DesiredHost, tenant: Tenant) -> dict[str, contract.Client
 
 
 def _agent_file(config: AgentConfig) -> File:
-    """The default `unresponsive_after` is omitted, so specs without the key keep their bytes."""
+    """Later keys are omitted at their defaults, so specs without them keep their bytes."""
     fields = msgspec.to_builtins(config, order="deterministic")
+    for key in ("canary", "fixed_port"):
+        if not fields[key]:
+            del fields[key]
     if config.suspend.unresponsive_after == contract.UNRESPONSIVE_SECONDS:
         del fields["suspend"]["unresponsive_after"]
     return _json(fields)

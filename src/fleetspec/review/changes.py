@@ -7,7 +7,8 @@ from typing import Literal
 
 from fleetspec.contract import instance_keys
 from fleetspec.contract.groups import GroupConfig, StoreConfig
-from fleetspec.contract.host import AgentConfig, Boot, HostConfig, TenantConfig
+from fleetspec.contract.host import AgentConfig, Boot, Canary, HostConfig, TenantConfig
+from fleetspec.contract.wording import counted
 from fleetspec.placement.lock import Placement
 from fleetspec.placement.renames import Renames
 from fleetspec.policy import pins
@@ -219,8 +220,10 @@ def _agent_changes(
         if retention.expires_sooner(old.per_user.expire_after, expiry):
             reason = f"`expire_after: {_idle(expiry)}` would erase idle users, and {_PROTECTED}"
             yield Change("refused", host, name, kept, (reason,))
-    if old.boot != new.boot:
-        yield Change("restarted", host, name, kept, tuple(_restart_reasons(old, new)))
+    if reasons := tuple(_restart_reasons(old, new)):
+        keys = [key for key in new.keys if key in had and old.boot_of(had[key]) != new.boot_of(key)]
+        kind: Kind = "restarted" if keys or not kept else "updated"
+        yield Change(kind, host, name, _names(name, keys) or kept, reasons)
     if reasons := tuple(_update_reasons(old, new)):
         yield Change("updated", host, name, kept, reasons)
 
@@ -230,8 +233,27 @@ def _names(agent: str, keys: Iterable[str]) -> tuple[str, ...]:
 
 
 def _restart_reasons(old: AgentConfig, new: AgentConfig) -> Iterator[str]:
+    yield from _boot_reasons(old.boot, new.boot, new)
+    was, now = old.canary, new.canary
+    if was and now is None:
+        is_promoted = was.boot == new.boot
+        yield "the canary is promoted" if is_promoted else "the canary's members leave it"
+    elif now and was != now:
+        members = _members(now)
+        if was and _members(was) != members:
+            members = f"{_members(was)} -> {members}"
+        reasons = _boot_reasons(was.boot if was else old.boot, now.boot, new)
+        yield f"canary ({members}): {', '.join(reasons) or 'other members'}"
+
+
+def _members(canary: Canary) -> str:
+    share = [f"{canary.share * 100:g}%"] if canary.share else []
+    return " and ".join(share + [counted(len(canary.keys), "key")] * bool(canary.keys))
+
+
+def _boot_reasons(old: Boot, new: Boot, agent: AgentConfig) -> Iterator[str]:
     for key in Boot.__struct_fields__:
-        was, wanted = getattr(old.boot, key), getattr(new.boot, key)
+        was, wanted = getattr(old, key), getattr(new, key)
         if was == wanted:
             continue
         if key in ("memory", "disk"):
@@ -240,8 +262,8 @@ def _restart_reasons(old: AgentConfig, new: AgentConfig) -> Iterator[str]:
             yield f"{key} {was} -> {wanted}"
         elif key == "env":
             yield f"env {' '.join(differing(was, wanted))}"
-        elif key == "image" and new.persist is not None:
-            yield f"new image (deletes {retention.deleted_files(new.persist)})"
+        elif key == "image" and agent.persist is not None:
+            yield f"new image (deletes {retention.deleted_files(agent.persist)})"
         else:
             yield f"new {key}"
 
@@ -249,7 +271,7 @@ def _restart_reasons(old: AgentConfig, new: AgentConfig) -> Iterator[str]:
 def _update_reasons(old: AgentConfig, new: AgentConfig) -> Iterator[str]:
     for key in AgentConfig.__struct_fields__:
         was, wanted = getattr(old, key), getattr(new, key)
-        if was == wanted or key in ("name", "keys", "boot"):
+        if was == wanted or key in ("name", "keys", "boot", "canary"):
             continue
         if key == "suspend" and was.idle_after != wanted.idle_after:
             yield f"suspend: idle_after {_idle(was.idle_after)} -> {_idle(wanted.idle_after)}"
@@ -258,6 +280,8 @@ def _update_reasons(old: AgentConfig, new: AgentConfig) -> Iterator[str]:
         elif key == "per_user" and was and wanted and was.expire_after != wanted.expire_after:
             expiry = " -> ".join(_idle(each.expire_after) for each in (was, wanted))
             yield f"per_user: unused instances are erased after {expiry}"
+        elif key == "fixed_port":
+            yield "port"
         elif key == "persist":
             yield "persist: " + " -> ".join(map(retention.describe_persist, (was, wanted)))
         elif key == "snapshots":

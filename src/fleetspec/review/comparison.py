@@ -16,7 +16,6 @@ from fleetspec.review.changes import Change, compare, differing, earlier_name
 from fleetspec.review.flags import Flag, find_flags, paired_agents
 from fleetspec.spec import Agent, Fleet, Host, Image, Tenant
 from fleetspec.spec.fleet import instance_name
-from fleetspec.spec.oci import Published
 from fleetspec.spec.problems import abridged
 
 _OURS = ("guest", "libraries", "scheduler")  # the inputs that come with fleetspec
@@ -32,7 +31,7 @@ class Revision:
     artifacts: Artifacts
     images: Mapping[str, str]
     pins: Mapping[str, str] = field(default_factory=dict)  # SOURCE@DIGEST, by name in the lock
-    # What `copy` puts into the images that changed: by image, a description of each path.
+    # The local files of the images that changed: by image, a description of each path.
     files: Mapping[str, Mapping[str, bytes]] = field(default_factory=dict)
 
 
@@ -197,6 +196,8 @@ def _sources(old: Revision, new: Revision) -> Iterator[str]:
             then, given = (_registry(each) for each in (old.fleet.images[name], image))
             if then and given and (keys := differing(then, given)):
                 yield f"image {name}: {', '.join(keys)}"
+            if keys := differing(_build_steps(old.fleet.images[name]), _build_steps(image)):
+                yield f"image {name}: {', '.join(keys)}"
 
 
 def _changed_files(old: Revision, new: Revision) -> Iterator[str]:
@@ -210,12 +211,22 @@ def _changed_files(old: Revision, new: Revision) -> Iterator[str]:
 
 
 def _registry(image: Image) -> dict[str, object]:
-    if not isinstance(source := image.oci, Published):
+    if not image.published:
         return {}
+    source = image.published[0]
     return {
         "the registry's login": source.login,
         "registry.ca": source.ca and source.ca.name,  # the rest differs between checkouts
         "registry.insecure": source.insecure,
+    }
+
+
+def _build_steps(image: Image) -> dict[str, object]:
+    return {
+        "build.args": dict(image.build.args) if image.build else {},
+        "build.target": image.build and image.build.target,
+        "debian.run": image.debian.run if image.debian else (),
+        "build_secrets": dict(image.build_secrets),
     }
 
 

@@ -12,7 +12,7 @@ from fleetspec.contract import control, layout
 from fleetspec.contract.lifetimes import EARLIER_LIFETIMES_FILE
 from fleetspec.engine.scripts import script
 from fleetspec.planning.history import Applied
-from fleetspec.rollout import tryouts
+from fleetspec.rollout import agent_check, tryouts
 from fleetspec.rollout.target import Target
 from fleetspec.ssh.connection import Connection
 from fleetspec.ssh.control import JOURNAL, Control, actor
@@ -25,7 +25,8 @@ PROBE_SECONDS = 900
 def confirm(target: Target) -> None:
     with _new_connection(target) as connection:
         _check(target, connection)
-        _try_changed_agents(target, connection)
+        tryouts.after_switch(target, Control(connection))
+        agent_check.require_healthy(target, Control(connection))
         target.progress.invocation = _invocation(connection)
         target.progress.passed_at = now = target.host_time()
         target.connector.change(_confirmation(target, now), connection=connection)
@@ -36,6 +37,7 @@ def check_after_soak(target: Target) -> None:
         if target.progress.invocation and _invocation(connection) != target.progress.invocation:
             raise HostError(target.name, f"the scheduler died during the soak; see {JOURNAL}")
         _check(target, connection)
+        agent_check.require_healthy(target, Control(connection))
 
 
 def retire_previous(target: Target) -> None:
@@ -93,16 +95,6 @@ def _check(target: Target, connection: Connection) -> None:
         raise HostError(target.name, f"the probe VM failed: {error.problem}") from None
     slept, woke = probed.sleep_seconds, probed.wake_seconds
     target.say("probe", f"slept in {slept:.2f} s, woke in {woke:.2f} s")
-
-
-def _try_changed_agents(target: Target, connection: Connection) -> None:
-    if target.host.kvm:
-        # The agents of a release that never passed its gate have proven nothing.
-        proven = target.observed.agents if target.observed.confirmed else ()
-        before, wanted = target.observed.config, target.desired.config
-        new_guest = before is None or before.artifacts.guest != wanted.artifacts.guest
-        agents = tryouts.changed(target.desired.agents.values(), proven, new_guest=new_guest)
-        tryouts.run(target.name, Control(connection), agents, target.say)
 
 
 def _invocation(connection: Connection) -> bytes:

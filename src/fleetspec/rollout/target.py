@@ -1,11 +1,12 @@
 """One host in one run: its plan, the connection to it, and the progress of its apply."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from fleetspec import images
+from fleetspec.contract.host import AgentConfig
 from fleetspec.engine.connector import FleetConnector
 from fleetspec.errors import FleetspecError
 from fleetspec.planning.hostsurvey import HostSurvey
@@ -24,6 +25,7 @@ class Progress:
     invocation: bytes = b""  # systemd's id of the scheduler process that passed the health check
     passed_at: float | None = None  # when it passed, by the host's clock
     vouched: bool = False
+    tried: Sequence[AgentConfig] = ()  # the agents that were proven before the switch
 
     def step(self, stage: str, text: str) -> str:
         """Announce an operation, and return its name for pyinfra."""

@@ -28,8 +28,8 @@ class LocalBackend:
         audit.actor.set(f"client:{client}")
         instance = await self._manager.registry.route(address.tenant, address.agent, address.key)
         async with self._manager.lease(instance) as vm:
-            row = instance.row
-            yield lambda exchange, target: self._relay.forward(exchange, row, vm, target)
+            row, tally = instance.row, self._manager.tallies.for_requests(instance)
+            yield lambda exchange, target: self._relay.forward(exchange, row, vm, target, tally)
 
     def conceal(self, name: str, text: str) -> tuple[str, str]:
         pseudonyms = self._manager.audit.pseudonyms

@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple
 
 from fleetspec.contract import layout, risk
 from fleetspec.spec.fleet import Fleet, Tenant
-from fleetspec.spec.oci import Published
 from fleetspec.spec.secrets import SecretRef
 
 MIN_LENGTH = 32
@@ -34,8 +33,8 @@ def operator_credentials(fleet: Fleet) -> Iterator[Credential]:
         yield Credential("the ingress's private key", fleet.ingress.tls[1])
     yield from (Credential("a key of the backup's bucket", key) for key in fleet.backup_keys)
     for image in fleet.images.values():
-        if isinstance(image.oci, Published) and image.oci.login:
-            yield Credential(f"the registry password of the image {image.name}", image.oci.login[1])
+        if image.published and (login := image.published[0].login):
+            yield Credential(f"the registry password of the image {image.name}", login[1])
     for repository in fleet.repositories.values():
         if isinstance(repository.url, SecretRef):
             yield Credential("the URL of a git store", repository.url)

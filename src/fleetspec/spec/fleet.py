@@ -7,6 +7,7 @@ from typing import Literal
 
 from fleetspec.contract.host import Hooks, Limits, SnapshotPolicy, SuspendPolicy
 from fleetspec.contract.risk import WebhookFormat
+from fleetspec.spec.dockerfile import Dockerfile
 from fleetspec.spec.git import Repository
 from fleetspec.spec.groups import GroupStore
 from fleetspec.spec.model.hosts import Backup, Capacity, Guest, Metrics, Prices, Stage, Storage
@@ -65,28 +66,66 @@ class Host:
 
 
 @dataclass(frozen=True)
+class Copy:
+    """A local file or directory that a build takes."""
+
+    source: Path
+    destination: str  # A final `/` means inside.
+    # For ignore files: the fleet's directory, and the path from it to the source.
+    fleet_directory: Path = field(compare=False)
+    from_fleet: str = field(compare=False)
+    # The real paths in it that no build gets, such as secrets and the fleet's own files.
+    withheld: frozenset[Path] = field(compare=False)
+
+
+@dataclass(frozen=True)
 class DebianRecipe:
-    packages: tuple[str, ...]
-    copy: tuple[tuple[Path, str], ...]  # (a local file or directory, its path in the image)
+    packages: tuple[str, ...]  # with those that `pip` and `npm` need
+    pip: tuple[Copy, ...]  # the requirements file, and then the files that it names
+    npm: tuple[Copy, ...]  # package.json, and then the other files that npm reads
+    copy: tuple[Copy, ...]
+    run: tuple[str, ...]
     suite: str
     mirror: str | None
     revision: str
-    # For ignore files: the fleet's directory, and the path from it to each source in `copy`.
-    fleet_directory: Path = field(default=Path(), compare=False)
-    from_fleet: tuple[str, ...] = field(default=(), compare=False)
-    # The real paths of the secrets and the fleet's own files in copied directories.
-    withheld: frozenset[Path] = field(default=frozenset(), compare=False)
+
+
+@dataclass(frozen=True)
+class DockerBuild:
+    context: Copy
+    dockerfile: Dockerfile
+    engine_ignores: str  # the lines of an ignore file that only build engines know
+    target: str | None
+    args: Mapping[str, str]
+    bases: tuple[Published, ...]
 
 
 @dataclass(frozen=True)
 class Image:
     name: str
+    build: DockerBuild | None
     debian: DebianRecipe | None
     oci: Archived | Published | None
+    build_secrets: Mapping[str, SecretRef]
     command: tuple[str, ...]  # empty: the container image's own
     env: Mapping[str, str]
     workdir: str  # empty: the container image's own
     start: Literal["fresh", "warm"]
+
+    @property
+    def published(self) -> tuple[Published, ...]:
+        """What it takes from registries."""
+        if self.build:
+            return self.build.bases
+        return (self.oci,) if isinstance(self.oci, Published) else ()
+
+
+@dataclass(frozen=True)
+class Canary:
+    image: str
+    env: Mapping[str, str]  # the agent's, over that image's
+    share: float
+    keys: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -94,11 +133,13 @@ class Agent:
     tenant: str
     name: str
     image: str
+    canary: Canary | None
     count: int | None
     vcpus: int
     memory: int
     disk: int
     port: int
+    fixed_port: bool  # The spec names the default port.
     health: str | None
     env: Mapping[str, str]  # over the image's
     secrets: Mapping[str, SecretRef]

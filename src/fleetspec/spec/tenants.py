@@ -4,14 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fleetspec.contract.host import Hooks, Limits
+from fleetspec.contract.host import DEFAULT_PORT, Hooks, Limits
 from fleetspec.spec.context import TENANT, Context, frozen, written
-from fleetspec.spec.fleet import Agent, Client, Host, Image, Tenant
+from fleetspec.spec.fleet import Agent, Canary, Client, Host, Image, Tenant
 from fleetspec.spec.groups import check_prefixes, resolve_stores
 from fleetspec.spec.hosts import select_hosts
 from fleetspec.spec.model import tenants as model
 from fleetspec.spec.model.quantities import format_size
 from fleetspec.spec.policies import Policies, default_snapshots
+from fleetspec.spec.problems import shown
 from fleetspec.spec.services import approver_secrets, service_secrets
 from fleetspec.spec.tree import KeyPath
 
@@ -92,6 +93,10 @@ class TenantResolver:
         for key, section, known in references:
             if name := getattr(given, key):
                 self.context.look_up(section, known, name, (*at, key))
+        if given.canary:
+            self.context.look_up(
+                "images", self.images, given.canary.image, (*at, "canary", "image")
+            )
         return base.overridden(given, at, intact=not self.report.is_damaged(*at))
 
     def tenant(self, name: str, given: model.Tenant) -> Tenant:
@@ -133,14 +138,11 @@ class TenantResolver:
         del values["extends"]
         if values["image"] is None and settings.intact:
             self.report.add(at, f"{tenant}/{name} has no `image`; name one of `images`")
-        image = self.images.get(values["image"])
-        env = {**(image.env if image else {}), **values["env"]}
-        for variable in env.keys() & values["secrets"].keys():
-            _, place = values["secrets"][variable]
-            self.report.add(place, f"`{variable}` is in both `env` and `secrets`; keep one")
         services = self.document.services | owner.services if values["services"] else {}
         values.update(
-            env=frozen((key, value.replace(TENANT, tenant)) for key, value in env.items()),
+            env=self.environment(tenant, values["image"], settings),
+            canary=self.canary(tenant, settings) if values["canary"] else None,
+            fixed_port="port" in settings.origins and values["port"] == DEFAULT_PORT,
             secrets=frozen(
                 (key, self.context.secret(secret, place, tenant))
                 for key, (secret, place) in values["secrets"].items()
@@ -165,6 +167,28 @@ class TenantResolver:
             limit = f"{model.MAX_INSTANCES:,}"
             self.report.add(at, f"the fleet has over {limit} instances; split it, or lower `count`")
         return agent
+
+    def environment(self, tenant: str, image: str, settings: _Settings) -> Mapping[str, str]:
+        env = {**(self.images[image].env if image in self.images else {}), **settings.values["env"]}
+        for variable, (_, place) in settings.values["secrets"].items():
+            if variable in env:
+                self.report.add(place, f"`{variable}` is in both `env` and `secrets`; keep one")
+        return frozen((key, value.replace(TENANT, tenant)) for key, value in env.items())
+
+    def canary(self, tenant: str, settings: _Settings) -> Canary:
+        values, at = settings.values, settings.origins["canary"]
+        given: model.Canary = values["canary"]
+        if given.image == values["image"]:
+            message = f"the agent already has the image `{given.image}`; remove `canary`"
+            self.report.add((*at, "image"), message)
+        if count := values["count"]:
+            for key in sorted(set(given.keys) - set(map(str, range(1, count + 1)))):
+                message = f"there is no instance {shown(key)}; write numbers from 1 to {count}"
+                self.report.add((*at, "keys"), message)
+        elif settings.intact and not values["per_user"]:
+            self.report.add(at, "a canary needs several instances; add `per_user` or `count`")
+        env = self.environment(tenant, given.image, settings)
+        return Canary(given.image, env, given.share or 0.0, tuple(sorted(set(given.keys))))
 
     def check_services(self, agent: Agent, settings: _Settings, at: KeyPath) -> None:
         names, used = self.report.source.names, settings.values["services"]

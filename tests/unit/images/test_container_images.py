@@ -239,6 +239,8 @@ def test_the_drive_says_how_to_run_the_image(registry, fleet):
     process = {"Entrypoint": ["run"], "Cmd": ["a b"], "Env": ["A=b=c", "EMPTY=", "UNSET"]}
     volumes = {"/state/": {}, "srv/../srv/db": {}, "/run/lock": {}, "/": {}}
     process |= {"Volumes": volumes, "StopSignal": "SIGQUIT"}
+    process |= {"ExposedPorts": {"443/tcp": {}, "80": {}, "53/udp": {}}}
+    process |= {"Healthcheck": {"Test": ["CMD", "probe", "a b"]}}
     content = versioned("1", compression="zstd", User="app:9", WorkingDir="srv", **process)
     fleet.uses(registry.push("process:1", content), registry=LOGIN)
     assert json.loads(fleet.built(layout.IMAGE_SETTINGS)) == {
@@ -249,6 +251,8 @@ def test_the_drive_says_how_to_run_the_image(registry, fleet):
         "user": "app:9",
         "volumes": ["/srv/db", "/state"],
         "stop_signal": 3,
+        "exposed": [80, 443],
+        "health_check": {"command": ["probe", "a b"], "timeout": 30},
     }
     boot = fleet.intent().desired["alpha"].agents["sales/clerk"].boot
     assert (boot.command, boot.workdir, boot.env) == ((), "", {})

@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from fleetspec import spec
-from fleetspec.images import agent, sources
+from fleetspec.images import recipe, sources
 from tests.support import command
 from tests.support.image_fleets import files, fleet_copying
 from tests.support.revisions import changes, commit, git
@@ -122,10 +122,10 @@ def test_build_output_that_the_earlier_lock_covers_is_no_change(tmp_path):
 def test_init_keeps_clutter_out_of_images(tmp_path):
     run("init", tmp_path)
     (image,) = spec.load(tmp_path).images.values()
-    before = agent.name(image, {})
+    before = recipe.name(image, {})
     for name in ("__pycache__/agent.pyc", ".DS_Store", ".env", ".venv/bin/python"):
         write(tmp_path, "", f"notes/{name}")
-    assert agent.name(image, {}) == before
+    assert recipe.name(image, {}) == before
 
 
 def test_the_schedulers_bundle_holds_no_bytecode(tmp_path, monkeypatch):

@@ -27,6 +27,7 @@ OPERATOR_ONLY = (
     *("Capacity.*", "Storage.overcommit", "ReviewRule.*", "Prices.*", "Host.price_month"),
     # These are inputs of builds. Hosts get the artifacts.
     *("Guest.*", "Debian.*", "Registry.*", "Firecracker.archive", "Firecracker.sha256"),
+    *("Build.*", "Image.build_secrets"),
     # These only decide what validation accepts.
     *("Document.version", "Firecracker.allow_unsupported", "Store.shared", "*.insecure"),
 )
@@ -39,6 +40,9 @@ VALUES = [
 EDITS = {
     "Agent.extends": {"extends": "guide"},
     "Agent.image": {"image": "shell"},
+    "Canary.image": {"image": "third"},
+    "Canary.share": {"share": "25%"},
+    "Canary.keys": {"keys": ["2"]},
     "Agent.suspend": {"suspend": "batch"},
     "Agent.persist": {"persist": ["/other"]},
     "Agent.risk": {"risk": "careful"},
@@ -87,6 +91,9 @@ def full_fleet():
     tenant["approvers"]["keepers"] = copy.deepcopy(tenant["approvers"]["curators"])
     tenant["agents"]["guide"]["services"].append("crm")
     tenant["agents"]["sweeper"]["limits"] = {}
+    fleet["images"]["third"] = {"oci": "images.example/third:1"}
+    canary = {"image": "shell", "share": "10%"}
+    tenant["agents"]["crowd"] = {"image": "guide", "count": "2", "canary": canary}
     return fleet
 
 

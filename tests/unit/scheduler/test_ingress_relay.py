@@ -15,7 +15,7 @@ from fleetspec.scheduler.ingress import server
 from fleetspec.scheduler.relay import forwarding
 from fleetspec.scheduler.relay.websocket import Frames
 from fleetspec.scheduler.state.rows import Notice
-from fleetspec.scheduler.system.errors import OperationError
+from fleetspec.scheduler.system.errors import CrashLoopError, OperationError
 from tests.support.ingress import AGENT, NEXT, free_port, head, until, with_site
 
 PIECE, PIECES = os.urandom(2**16), 1024
@@ -172,6 +172,15 @@ async def test_a_request_is_sent_once_and_the_error_says_whether_it_arrived(site
     site.agent_port = free_port()
     status, answer = await site.ask()
     assert (status, answer["error"]) == (503, "unavailable")
+    assert (site.tally.requests, site.tally.errors) == (3, 3)
+
+
+@with_site
+async def test_a_caller_learns_of_a_crash_loop_and_of_no_other_detail(site):
+    site.refusal = CrashLoopError("unavailable", "planted-detail")
+    status, answer = await site.ask()
+    assert (status, answer["error"], "planted" in answer["message"]) == (503, "unavailable", False)
+    assert "crash-looping" in answer["message"]
 
 
 @with_site

@@ -227,4 +227,4 @@ def test_an_images_user_is_read_as_container_runtimes_read_it(tmp_path, written,
     settings = {"command": ["own"], "env": {"A": "1", "B": "1"}, "workdir": "/w", "user": written}
     (tmp_path / ".fleetspec-image.json").write_text(json.dumps(settings))
     program = image.program({"command": [], "env": {"B": "2"}, "workdir": ""}, tmp_path)
-    assert program == image.Program(["own"], {"A": "1", "B": "2"}, "/w", user)
+    assert program == image.Program(["own"], {"A": "1", "B": "2"}, "/w", user, is_container=True)

@@ -34,7 +34,7 @@ _FAILURES_IN_A_ROW = 5
 _RECORD_EDITION = 2
 # The row's fields that are newer than that edition. A signature leaves them out while they are
 # unset, or an upgrade would back up every instance again.
-_LATER_FIELDS = ("owes_prepare",)
+_LATER_FIELDS = ("crashes", "owes_prepare", "trial_notice")
 
 
 class _Receipt(Record, frozen=True, kw_only=True):

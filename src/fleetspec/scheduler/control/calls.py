@@ -16,7 +16,8 @@ import msgspec
 
 from fleetspec.contract import actions, control, guest, tryout
 from fleetspec.contract.metering import ActivityPage, ActivityQuery, HostUse, Period
-from fleetspec.scheduler.control import accounts, reports
+from fleetspec.contract.releases import SideReport
+from fleetspec.scheduler.control import accounts, crash_reports, reports
 from fleetspec.scheduler.controllers import reload
 from fleetspec.scheduler.lifecycle import (
     activity,
@@ -94,13 +95,20 @@ class Calls:
     async def try_out(self, request: tryout.Tryout) -> tryout.TriedOut:
         from fleetspec.scheduler.inspection import tryouts
 
-        return await tryouts.try_out(self._manager, request)
+        agent = await tryouts.candidate(self._manager, self._current, request)
+        if request.staged and agent.config.group:
+            self._load()  # The release that is being served may have no use for groups.
+        return await tryouts.try_out(self._manager, agent)
+
+    async def sides(self, _: control.Nothing) -> list[SideReport]:
+        return reports.sides(self._manager, self._manager.release.agents.values())
 
     async def close(self, request: control.Close) -> dict[str, str]:
         return await shutdown.for_reboot(self._manager, force=request.force)
 
     async def status(self, _: control.Nothing) -> control.HostStatus:
-        return reports.status(self._manager, self._runtime)
+        status = reports.status(self._manager, self._runtime)
+        return crash_reports.with_output(self._manager, status)
 
     async def audit(self, query: control.AuditQuery) -> list[control.AuditEvent]:
         if not 1 <= query.limit <= _MOST_EVENTS:
@@ -118,7 +126,8 @@ class Calls:
         return await reports.instances(self._manager)
 
     async def instance(self, target: control.Target) -> control.InstanceInfo:
-        return reports.instance(self._manager, (await self._find(target.instance)).row)
+        instance = await self._manager.registry.find_by_name_or_id(target.instance)
+        return reports.instance(self._manager, instance.row)
 
     async def sleep(self, target: control.Target) -> control.InstanceInfo:
         instance = await self._find(target.instance)
@@ -147,12 +156,12 @@ class Calls:
             entry.detail = f"{harmless(request.command[0], 200)}: status {result.status}"
             return result
 
-    async def logs(self, target: control.Target) -> control.Logs:
-        instance = await self._manager.registry.find_by_name_or_id(target.instance)
+    async def logs(self, query: control.LogQuery) -> control.Logs:
+        instance = await self._manager.registry.find_by_name_or_id(query.instance)
         if (vm := instance.vm) and vm.has_booted and not vm.draining:
             with contextlib.suppress(OperationError):
                 await activity.observe(self._manager, instance, vm, 1.0)
-        return control.Logs(text=instance.read_log())
+        return instance.log.read(query.after)
 
     async def fork(self, fork: control.Fork) -> list[control.InstanceInfo]:
         forks = await self._manager.fork(await self._find(fork.instance), fork.count)

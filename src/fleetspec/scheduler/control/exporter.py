@@ -98,6 +98,8 @@ def gauges(status: HostStatus, storage_bytes: int, reserve_bytes: int) -> Iterat
     for name, meaning, value in (
         ("problems", "What `fleetspec status` lists as problems.", len(status.problems)),
         ("warnings", "What `fleetspec status` lists as warnings.", len(status.warnings)),
+        ("crash_looping_instances", "Instances that keep crashing.", status.crash_looping),
+        ("full_disk_instances", "Instances whose own disk is full.", status.full_disks),
         ("storage_size_bytes", "The size of the storage volume.", storage_bytes),
         ("storage_free_bytes", "Free space on it.", status.free_bytes),
         ("storage_reserve_bytes", "With less free, new instances are refused.", reserve_bytes),

@@ -17,9 +17,11 @@ from fleetspec.contract.control import (
     State,
     TenantStatus,
 )
+from fleetspec.contract.releases import SideReport
 from fleetspec.policy import budgets
+from fleetspec.scheduler.control import crash_reports
 from fleetspec.scheduler.controllers import default_policy, scrubber
-from fleetspec.scheduler.lifecycle import displacement, reconciliation, templates, usage
+from fleetspec.scheduler.lifecycle import crashes, displacement, reconciliation, templates, usage
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.lifecycle.registry import EXCLUSIONS
@@ -27,6 +29,7 @@ from fleetspec.scheduler.snapshots import vault
 from fleetspec.scheduler.state.rows import InstanceRow, instance_name, snapshot_info
 from fleetspec.scheduler.stores import locations
 from fleetspec.scheduler.system.errors import harmless
+from fleetspec.scheduler.system.release import Agent
 
 _NOTICE_SECONDS = 7 * 86400
 _LINES_PER_AGENT = 5
@@ -41,6 +44,7 @@ def health(manager: InstanceManager, runtime: str) -> Health:
         standing=manager.registry.membership,
         handovers=manager.registry.handovers.owners,
         unsettled=_is_unsettled(manager),
+        tries_staged=True,
     )
 
 
@@ -59,6 +63,8 @@ def instance(manager: InstanceManager, row: InstanceRow) -> InstanceInfo:
         problems.append(f"its last change is unsaved, and is retried: {why}")
     if unfinished and "wake" not in row.problems:
         problems.append(f"its restore to {unfinished} is not finished; `agent wake` says why")
+    if row.crashes and row.crashes.disk_full:
+        problems.append(crashes.FULL_DISK)
     if agent is None:
         problems.append("no longer in the spec; `apply --allow-destroy` removes it")
     elif row.tenant_key and row.tenant_key not in manager.registry.keyrings[row.tenant].by_id:
@@ -91,6 +97,8 @@ def instance(manager: InstanceManager, row: InstanceRow) -> InstanceInfo:
         waiting=state == "asleep" and bool(row.awaited_calls),
         guest=guest,
         outdated=guest is not None and (guest, row.firecracker) != current,
+        canary=bool(agent and agent.side == "canary"),
+        crashes=crashes.current(row),
     )
 
 
@@ -112,6 +120,7 @@ async def instances(manager: InstanceManager) -> list[InstanceInfo]:
                     host=manager.release.host.host,
                     state="new",
                     protected=agent.config.protect,
+                    canary=bool(agent.config.canary and agent.config.canary.includes(key)),
                 )
     return [found[name] for name in sorted(found)]
 
@@ -192,6 +201,8 @@ def status(manager: InstanceManager, runtime: str) -> HostStatus:
         warnings.append(f"{storage.root} does not keep 4 KiB holes, so snapshots are full; use XFS")
     if rotating := sum(reconciliation.has_older_key(manager, row) for row in told.values()):
         warnings.append(f"{rotating} instances are still being moved to their tenant's newest key")
+    crashed, more_crashed = crash_reports.latest(listed)
+    with_canary = (agent for agent in manager.release.agents.values() if agent.canary)
     return HostStatus(
         host=manager.release.host.host,
         health=health(manager, runtime),
@@ -205,7 +216,31 @@ def status(manager: InstanceManager, runtime: str) -> HostStatus:
         available_memory_bytes=available,
         open_actions=dict(open_actions),
         backup=backup,
+        canaries=tuple(sides(manager, with_canary)),
+        crashed=crashed,
+        more_crashed=more_crashed,
+        crash_looping=sum(info.crashes.looping for info in listed),
+        full_disks=sum(info.crashes.disk_full for info in listed),
     )
+
+
+def sides(manager: InstanceManager, agents: Iterable[Agent]) -> list[SideReport]:
+    restarting = collections.Counter(
+        (each.row.tenant, each.row.agent, agent.side)
+        for each in manager.registry.loaded.values()
+        if (agent := each.declared) and not each.row.scratch and _is_restarting(each)
+    )
+    return [
+        manager.tallies.report(side, restarting[side.config.tenant, side.config.name, side.side])
+        for agent in agents
+        for side in filter(None, (agent, agent.canary))
+    ]
+
+
+def _is_restarting(instance: Instance) -> bool:
+    row, is_queued = instance.row, instance.vm is not None and instance.vm.outdated
+    has_changed = row.trial or row.boot not in (None, instance.wanted_boot)
+    return (is_queued or instance.is_locked) and bool(has_changed)
 
 
 def _is_unsettled(manager: InstanceManager) -> bool:

@@ -52,7 +52,8 @@ def application(manager: InstanceManager, relay: Relay | None, calls: Calls) -> 
         instance = await manager.registry.find(name, new_user=True)
         async with manager.lease(instance) as vm:
             target = quote(target, safe=_URL_CHARACTERS)
-            return await relay.forward(Exchange(request), instance.row, vm, target)
+            tally = manager.tallies.for_requests(instance)
+            return await relay.forward(Exchange(request), instance.row, vm, target, tally)
 
     app = web.Application(middlewares=[_refusals], client_max_size=_MOST_BYTES)
     for call in vars(control).values():

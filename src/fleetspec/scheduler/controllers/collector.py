@@ -88,9 +88,12 @@ def collect_shared(manager: InstanceManager) -> None:
             manager.storage.discard(directory)
     if any(manager.storage.arriving.glob("*")):
         return  # No row names the templates of arriving instances yet.
-    needed = manager.database.shared_files()
+    needed, keys = manager.database.shared_files(), templates.keys_in_use(manager)
     for directory in manager.storage.templates.iterdir():
-        if directory.name not in needed and time.time() - directory.stat().st_mtime > _GRACE:
+        # The next new user of an agent must not wait for a bake, however rare users are.
+        is_next = directory.name.partition("-")[0] in keys and templates.is_own(directory)
+        is_kept = directory.name in needed or is_next
+        if not is_kept and time.time() - directory.stat().st_mtime > _GRACE:
             manager.storage.discard(directory)
         elif directory.name in needed or (directory / templates.RECORD).exists():
             # An unreadable record raises, because its artifacts are then unknown.

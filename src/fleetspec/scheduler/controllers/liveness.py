@@ -69,7 +69,7 @@ class LivenessMonitor:
     async def _probe(self, instance: Instance, vm: RunningVm) -> None:
         with contextlib.suppress(OperationError):  # A refusal is an answer too.
             seen = await vm.link.call(guest.ACTIVITY, Nothing(), _PROBE_SECONDS)
-            memory_loss.take_log_unlocked(self._manager, instance, vm, seen.log)
+            memory_loss.take_activity(self._manager, instance, vm, seen)
 
     async def _replace(self, instance: Instance, vm: RunningVm, limit: float) -> None:
         """Kill the VM, which cuts its requests and fails any operation that waits for it."""

@@ -4,7 +4,7 @@ import msgspec
 from aiohttp import hdrs, web
 
 from fleetspec.contract import control
-from fleetspec.scheduler.system.errors import OperationError
+from fleetspec.scheduler.system.errors import CrashLoopError, OperationError
 
 _ERRORS = {
     "invalid": (400, "the request is malformed, or its headers are too large"),
@@ -18,6 +18,7 @@ _ERRORS = {
     "unavailable": (503, "the agent cannot take requests now; this one did not reach it"),
     "restarting": (503, "the host restarted before the reply; the agent may have acted"),
 }
+_CRASH_LOOP = "the agent is crash-looping; this request did not reach it"
 _RETRY_SECONDS = "2"
 
 
@@ -32,7 +33,8 @@ class Rejection(Exception):
     @classmethod
     def of(cls, refused: OperationError) -> "Rejection":
         error = refused.code if refused.code in _ERRORS else "unavailable"
-        return cls(error, detail=str(refused))
+        message = _CRASH_LOOP if isinstance(refused, CrashLoopError) else ""
+        return cls(error, message, detail=str(refused))
 
     def response(self) -> web.Response:
         body = msgspec.json.encode({"error": self.error, "message": self.message})

@@ -1,60 +1,100 @@
-"""Starts a changed agent once for the health check, and throws the instance away.
+"""Starts a changed agent once before users meet it, and leaves its templates ready for them.
 
 The instance is a drill with a blank disk and no stores, so it has no egress, services or schedule,
 and uses none of its tenant's budget. Many sound agents cannot start like that. A failure therefore
 counts against the agent only if it did not try to use what the instance lacks.
 """
 
+import asyncio
 import contextlib
+import re
 from pathlib import Path
 
 import msgspec
 
-from fleetspec.contract import guest, layout
-from fleetspec.contract.control import Nothing
+from fleetspec.contract import layout
 from fleetspec.contract.tryout import TriedOut, Tryout
-from fleetspec.policy.warm import why_a_callback_is_needed
 from fleetspec.scheduler.lifecycle import activity, capacity, disks, loader, templates
+from fleetspec.scheduler.lifecycle.agent_output import masked
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
 from fleetspec.scheduler.state.rows import GroupState
 from fleetspec.scheduler.stores import locations
-from fleetspec.scheduler.system.errors import OperationError, describe
+from fleetspec.scheduler.system import release
+from fleetspec.scheduler.system.errors import OperationError, SilentGuestError, describe
 from fleetspec.scheduler.system.release import Agent
 from fleetspec.scheduler.system.storage import new_id
 
 PROCESSES = Path("/proc")
 
-_ANSWER_SECONDS = 60
 _OUTPUT_CHARACTERS = 2000
 # The instance's log is erased with it, and the reply carries the end of that log instead.
-_LOG_POINTER = " (see `fleetspec agent logs`)"
+_LOG_POINTER = re.compile(r" \(see `fleetspec agent logs`\)|; see `fleetspec agent logs`")
 
 
-async def try_out(manager: InstanceManager, request: Tryout) -> TriedOut:
+async def candidate(manager: InstanceManager, current: Path, request: Tryout) -> Agent:
+    """Find the agent to try, in the release that is being served or in a staged one."""
+    source = manager.release
+    if request.staged:
+        if not re.fullmatch(r"[\w-]+", request.staged):
+            raise OperationError("invalid", "that is not the name of a release")
+        source = await asyncio.to_thread(release.load, current.resolve().with_name(request.staged))
+    agent = source.agents.get((request.tenant, request.agent))
+    if agent and request.canary:
+        agent = agent.canary
+    if agent is None or request.tenant not in manager.release.tenants:
+        raise OperationError("unknown", f"{request.tenant}/{request.agent} is not on this host")
+    return agent
+
+
+async def try_out(manager: InstanceManager, agent: Agent) -> TriedOut:
+    config, registry = agent.config, manager.registry
     key = f"tryout-{new_id()[:8]}"
-    instance = manager.registry.create(
-        request.tenant, request.agent, key, scratch=True, reason="drill"
-    )
-    agent = instance.agent
+    instance = registry.create(config.tenant, config.name, key, scratch=True, reason="drill")
+    registry.candidates[instance.row.id] = agent
     async with manager.audit.operation(None, "try-out") as entry:
         try:
             async with manager.lock(instance) as locked:
                 result = await _judge(manager, locked, agent)
-                has_run = instance.vm is not None
-                refusal = await _missing_callback(agent, instance)
+                if result.verdict != "failed" and locked.vm:
+                    result = await _bake_the_rest(manager, locked, agent) or result
         finally:
-            await manager.erase(instance)
-        if refusal:
-            result = TriedOut(verdict="failed", cause=refusal)
-        elif result.verdict == "failed" and has_run and await _runs_for_real(manager, agent):
-            cause = "it starts on an existing instance's disk, but not on a blank one"
-            result = TriedOut(verdict="unproven", cause=cause)
+            try:
+                await manager.erase(instance)
+            finally:
+                del registry.candidates[instance.row.id]
         # The cause can quote the agent, so it stays out of the journal too.
-        entry.detail = f"{request.tenant}/{request.agent}: {result.verdict}"
+        entry.detail = f"{config.tenant}/{config.name}: {result.verdict}"
         entry.outcome = "failed" if result.verdict == "failed" else "ok"
     return result
+
+
+async def _bake_the_rest(
+    manager: InstanceManager, instance: LockedInstance, agent: Agent
+) -> TriedOut | None:
+    """Bake the other templates that users will need. Return a verdict if that gives a surer one.
+
+    A warm agent's new users start from its warm template. Its existing instances restart from a
+    fresh one, and so do those that enter or leave a canary later.
+    """
+    config, counts = agent.config, manager.database.counts
+    names = (config.name, *config.renamed_from)
+    has_restarts = config.canary or any(counts.of_agent[config.tenant, name] for name in names)
+    sides = [side for side in (agent, agent.stable) if side and side.config.boot.start == "warm"]
+    wanted = [(side, False) for side in sides if has_restarts]
+    if needs_network := config.boot.start == "warm" and bool(config.egress):
+        wanted.append((agent, True))
+    if not wanted:
+        return None
+    await instance.end_vm()
+    try:
+        async with capacity.reserve(manager, instance):
+            for side, warm in wanted:
+                await templates.obtain(manager, instance, side, config.boot.disk, warm=warm)
+    except (OperationError, OSError) as error:
+        return _failure(instance, agent, describe(error), lacks_room=_lacks_room(error))
+    return TriedOut(verdict="coherent") if needs_network else None
 
 
 async def _judge(manager: InstanceManager, instance: LockedInstance, agent: Agent) -> TriedOut:
@@ -63,21 +103,31 @@ async def _judge(manager: InstanceManager, instance: LockedInstance, agent: Agen
         failure = instance.row.problems.get("wake")
     except (OperationError, OSError) as error:
         failure = describe(error)
-        lacks_room = isinstance(error, OSError) or error.code in ("unavailable", "limited")
-        # A full host must still take the apply that frees it.
-        if lacks_room and not (instance.vm and instance.vm.has_booted):
-            return TriedOut(verdict="unproven", cause=_masked(agent, failure))
+        if _lacks_room(error) and not (instance.vm and instance.vm.has_booted):
+            return _failure(instance, agent, failure, lacks_room=True)
     if failure is None:
         return TriedOut(verdict="coherent")
-    failure = failure.replace(_LOG_POINTER, "")
     if vm := instance.vm:
         if lacked := _lacked(agent, instance, vm):
             cause = f"it did not start without {lacked}, which a scratch instance lacks"
             return TriedOut(verdict="unproven", cause=cause)
         with contextlib.suppress(OperationError):
             await activity.observe(manager, instance, vm, 1.0)  # collects its log
-    output = _masked(agent, instance.read_log())[-_OUTPUT_CHARACTERS:]
-    return TriedOut(verdict="failed", cause=_masked(agent, failure), output=output)
+    return _failure(instance, agent, failure)
+
+
+def _lacks_room(error: OperationError | OSError) -> bool:
+    if isinstance(error, SilentGuestError):
+        return False
+    return isinstance(error, OSError) or error.code in ("unavailable", "limited")
+
+
+def _failure(instance: Instance, agent: Agent, cause: str, *, lacks_room: bool = False) -> TriedOut:
+    cause = masked(agent, _LOG_POINTER.sub("", cause))
+    if lacks_room:  # A full host must still take the apply that frees it.
+        return TriedOut(verdict="unproven", cause=cause)
+    output = masked(agent, instance.log.read().text)[-_OUTPUT_CHARACTERS:]
+    return TriedOut(verdict="failed", cause=cause, output=output)
 
 
 async def _start(manager: InstanceManager, instance: LockedInstance, agent: Agent) -> None:
@@ -94,15 +144,6 @@ async def _start(manager: InstanceManager, instance: LockedInstance, agent: Agen
         template = await templates.obtain(manager, instance, agent, config.boot.disk, warm=warm)
         await disks.give_disk(instance, manager.storage.templates / template.id / layout.DISK)
         await loader.load_template(manager, instance, "drill", template, config.boot)
-
-
-async def _missing_callback(agent: Agent, instance: Instance) -> str | None:
-    """Return the refusal that a warm bake would give. An agent with egress started without one."""
-    refusal = why_a_callback_is_needed(agent.config)
-    if refusal is None or (vm := instance.admitting()) is None:
-        return None
-    registered = await vm.link.call(guest.CALLBACKS, Nothing(), _ANSWER_SECONDS)
-    return None if registered.after_restore else refusal
 
 
 def _lacked(agent: Agent, instance: Instance, vm: RunningVm) -> str | None:
@@ -127,23 +168,3 @@ def _sent_ipv4(vm: RunningVm) -> bool:
         return False  # The VM has ended, which no lack of a network explains.
     names, counts = (line.split() for line in lines if line.startswith("Ip:"))
     return int(counts[names.index("InReceives")]) > 0
-
-
-async def _runs_for_real(manager: InstanceManager, agent: Agent) -> bool:
-    """Whether an instance that was awake has come up on this release, with its own files."""
-    staged = manager.release.directory.stat().st_ctime
-    for instance in list(manager.registry.loaded.values()):
-        if instance.row.scratch or instance.declared is not agent:
-            continue
-        await instance.unlocked()
-        row = instance.row
-        if instance.admitting() and row.boot == agent.config.boot and row.since > staged:
-            return True
-    return False
-
-
-def _masked(agent: Agent, text: str) -> str:
-    values = (value.strip().decode(errors="replace") for value in agent.secrets.values())
-    for value in sorted(filter(None, values), key=len, reverse=True):
-        text = text.replace(value, "[secret]")
-    return text

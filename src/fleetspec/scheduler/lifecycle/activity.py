@@ -24,7 +24,7 @@ async def observe(
 ) -> guest.Activity:
     """Ask the guest what it has been doing, and collect its log."""
     seen = await vm.link.call(guest.ACTIVITY, Nothing(), _ANSWER_SECONDS)
-    memory_loss.take_log_unlocked(manager, instance, vm, seen.log)
+    memory_loss.take_activity(manager, instance, vm, seen)
     now = time.monotonic()
     then, used = vm.cpu_sample or (now, seen.cpu_seconds)
     # Over a very short time, one timer tick would look like work.

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.system.errors import harmless
+from fleetspec.scheduler.system.release import Agent
 from fleetspec.scheduler.vm.jail import Jail
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ _STEP = "(?:quiesce|after_restore|verify|reseed)"
 _CAUSE = re.compile(
     rf"the {_STEP} hook (?:ran for more than \d{{1,4}} s|ended with status \d{{1,3}})"
     rf"|the {_STEP} callback failed(?:: (?:it returned False|its process ended|timed out)\Z)?"
+    r"|the image's HEALTHCHECK (?:ran for more than \d{1,6} s|ended with status \d{1,3})"
     r"|nothing listens on port \d{1,5} \(listen on all addresses, not only on loopback\)"
     r"|port \d{1,5} does not answer"
     r"|port \d{1,5} is open, but does not answer HTTP"
@@ -53,8 +55,17 @@ def keep(manager: InstanceManager, instance: Instance, text: str) -> str:
     row = instance.row
     if row.scratch and row.forked_from and (parent := manager.database.instance(row.forked_from)):
         instance, text = manager.registry.load(parent), f"in {row.key}: {text}"
-    instance.append_log(f"fleetspec: {harmless(text, _LONGEST_FAILURE)}\n")
+    instance.log.append(f"fleetspec: {harmless(text, _LONGEST_FAILURE)}\n")
     return "see `fleetspec agent logs`"
+
+
+def masked(agent: Agent | None, text: str) -> str:
+    """Hide the agent's secrets in output that an operator did not ask for."""
+    secrets = agent.secrets.values() if agent else ()
+    values = (value.strip().decode(errors="replace") for value in secrets)
+    for value in sorted(filter(None, values), key=len, reverse=True):
+        text = text.replace(value, "[secret]")
+    return text
 
 
 def stored_note(note: str | None) -> str | None:

@@ -8,8 +8,15 @@ import time
 from typing import TYPE_CHECKING
 
 from fleetspec.contract import guest
+from fleetspec.contract.control import Nothing
 from fleetspec.policy import compatibility
-from fleetspec.scheduler.lifecycle import agent_output, memory_loss, network_policy, stale_secrets
+from fleetspec.scheduler.lifecycle import (
+    agent_output,
+    crashes,
+    memory_loss,
+    network_policy,
+    stale_secrets,
+)
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
 from fleetspec.scheduler.snapshots import identity
@@ -81,7 +88,7 @@ async def thaw(
     vm.is_prepared = True
     await manager.hooks.groups.before_thaw(instance, vm)
     await network_policy.apply(manager, instance, vm)
-    request = guest.Release(hooks=config.hooks, health=config.health)
+    request = guest.Release(hooks=config.hooks, health=config.health, fixed_port=config.fixed_port)
     thawed = await vm.link.call(guest.RELEASE, request, _THAW_SECONDS)
     is_old = was_awake and not thawed.revision
     if is_old and await stale_secrets.needs_after_restore(manager, instance, vm):
@@ -91,8 +98,12 @@ async def thaw(
         await memory_loss.take_log(manager, instance, vm, frozen.log)
         thawed = await vm.link.call(guest.RELEASE, request, _THAW_SECONDS)
     failpoints.reach("wake.released")
-    vm.revision, failure = thawed.revision, thawed.failure
+    vm.revision, vm.port, failure = thawed.revision, thawed.port, thawed.failure
     await memory_loss.report_exits(manager, instance, vm, thawed.exits)
+    await crashes.record(manager, instance, vm, thawed.trouble, looping=thawed.crash_looping)
+    if thawed.trouble:  # `status` must have the agent's last output as soon as it has the crash.
+        seen = await vm.link.call(guest.ACTIVITY, Nothing(), _THAW_SECONDS)
+        memory_loss.take_activity(manager, instance, vm, seen)
     was_stale, vm.stale = vm.stale, await stale_secrets.find(manager, instance, vm, thawed)
     if vm.stale and not was_stale:
         vm.outdated = True
@@ -107,6 +118,10 @@ async def thaw(
     problem = None
     if failure is not None:
         problem = f"booted but not coherent: {agent_output.report(manager, instance, failure)}"
+    if thawed.crash_looping:
+        problem = crashes.describe_loop(instance)
+    if (agent := instance.declared) and agent.config.boot == row.boot and not row.scratch:
+        manager.tallies.of(agent).note_start(row.id, problem, lasts=thawed.crash_looping)
     await instance.set_problem("wake", problem)
 
 

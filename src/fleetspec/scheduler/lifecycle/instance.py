@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import os
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Unpack
@@ -20,6 +19,7 @@ from fleetspec.scheduler.snapshots.keys import Keyring
 from fleetspec.scheduler.snapshots.vault import Vault
 from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow, ProblemKind
 from fleetspec.scheduler.system import files
+from fleetspec.scheduler.system.agent_log import AgentLog
 from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.scheduler.system.release import Agent
 from fleetspec.scheduler.system.tasks import uninterrupted
@@ -30,10 +30,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 ROW_FILE = "instance.json"
-LOG_FILE = "agent.log"
-EARLIER_LOG_FILE = "agent.log.1"
-
-_LOG_BYTES = 2**20
 
 
 class Instance:
@@ -43,6 +39,7 @@ class Instance:
         self, registry: Registry, row: InstanceRow, directory: Path, *, stored: bool
     ) -> None:
         self.directory = directory
+        self.log = AgentLog(directory)
         self.stored = stored  # An instance has no row and no files until its first start.
         self.erased = False  # It was erased, or it moved to the host `moved_to`.
         self.moved_to: str | None = None
@@ -145,20 +142,6 @@ class Instance:
     async def unlocked(self) -> None:
         while self.is_locked:
             await self.next_change()
-
-    def append_log(self, text: str) -> None:
-        if not text:
-            return
-        with contextlib.suppress(OSError):  # A full disk must not stop an agent.
-            with open(self.directory / LOG_FILE, "ab") as file:
-                file.write(text.encode(errors="replace")[-_LOG_BYTES:])
-                full = file.tell() >= _LOG_BYTES
-            if full:
-                os.replace(self.directory / LOG_FILE, self.directory / EARLIER_LOG_FILE)
-
-    def read_log(self) -> str:
-        paths = (self.directory / name for name in (EARLIER_LOG_FILE, LOG_FILE))
-        return "".join(path.read_text("utf-8", "replace") for path in paths if path.exists())
 
     def copy_row(self) -> None:
         """Write the row beside the manifests, so that a lost database can be rebuilt."""

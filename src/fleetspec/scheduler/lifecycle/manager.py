@@ -42,6 +42,7 @@ from fleetspec.scheduler.system.tasks import Tasks, uninterrupted
 from fleetspec.scheduler.telemetry.alerts import Alerts
 from fleetspec.scheduler.telemetry.audit import Audit
 from fleetspec.scheduler.telemetry.metering import Metering
+from fleetspec.scheduler.telemetry.tallies import Tallies
 from fleetspec.scheduler.vm.vmm import Firecracker, Vmm
 
 _MIB = 2**20
@@ -63,6 +64,7 @@ class InstanceManager:
         self.metering = Metering(self.registry)
         self.audit = Audit(self.registry, self.tasks, self.metering)
         self.alerts = Alerts(self.audit.pseudonyms)
+        self.tallies = Tallies()
         self.hooks = Hooks()
         self.slots = Slots(os.cpu_count() or 1)
         self.reload_lock = asyncio.Lock()

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import re
-import time
 from typing import TYPE_CHECKING
 
 from fleetspec.contract import guest
-from fleetspec.scheduler.lifecycle import agent_output
+from fleetspec.scheduler.lifecycle import agent_output, crashes
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
 from fleetspec.scheduler.state.rows import Notice
@@ -17,7 +16,6 @@ from fleetspec.scheduler.telemetry.audit import Entry
 if TYPE_CHECKING:
     from fleetspec.scheduler.lifecycle.manager import InstanceManager
 
-_ALERT_EVERY_SECONDS = 600
 _LOGGED_EXIT = re.compile(r"fleetspec: the agent ended with status (-?\d{1,3}); starting the agent")
 
 
@@ -27,7 +25,8 @@ async def lose_memory(manager: InstanceManager, instance: LockedInstance, cause:
     row = instance.row
     text = f"memory was lost ({cause}); the agent starts again from its disk"
     notice, problems = Notice.now(text, row.generation + 1), row.problems_without("wake", "sleep")
-    await instance.commit_or_retry("lose-memory", notice=notice, problems=problems)
+    counted = crashes.after(manager, instance, [None])
+    await instance.commit_or_retry("lose-memory", notice=notice, problems=problems, crashes=counted)
     manager.audit.record(row, "lose-memory", Entry(cause, "failed"))
     if not row.scratch:
         manager.alert("memory lost", row.name, cause)
@@ -50,37 +49,36 @@ async def report_exits(
     """Report that the supervisor restarted the agent's process, in a VM that runs on."""
     if not exits:
         return
-    row, cause = instance.row, _describe(exits[-1])
+    row, cause = instance.row, crashes.describe(exits[-1])
     text = f"memory was lost ({cause}); the agent started again from its disk"
     generation = row.generation + (row.state != "awake")  # The next callers must be told.
-    await instance.commit_or_retry(notice=Notice.now(text, generation))
+    counted = crashes.after(manager, instance, [ending.status for ending in exits])
+    await instance.commit_or_retry(notice=Notice.now(text, generation), crashes=counted)
     manager.audit.record(row, "lose-memory", Entry(cause, "failed"))
-    # An agent that keeps crashing must not flood the webhook.
-    now = time.monotonic()
-    if not row.scratch and now >= vm.next_crash_alert:
-        vm.next_crash_alert = now + _ALERT_EVERY_SECONDS
-        manager.alert("memory lost", row.name, cause)
+    crashes.alert(manager, instance, vm, "memory lost", cause)
 
 
 async def take_log(
     manager: InstanceManager, instance: LockedInstance, vm: RunningVm, log: str
 ) -> None:
     """Keep the lines that a guest has handed over, and report an exit that only they tell of."""
-    instance.append_log(log)
+    instance.log.append(log)
     await report_exits(manager, instance, vm, _logged_exits(vm, log))
 
 
-def take_log_unlocked(
-    manager: InstanceManager, instance: Instance, vm: RunningVm, log: str
+def take_activity(
+    manager: InstanceManager, instance: Instance, vm: RunningVm, seen: guest.Activity
 ) -> None:
-    """Do what `take_log` does, but leave the report to a task that waits for the lock."""
+    """Keep the log, and leave any report to a task that waits for the lock."""
 
     async def report_later() -> None:
         async with manager.lock(instance) as locked:
             await report_exits(manager, locked, vm, exits)
+            await crashes.record(manager, locked, vm, seen.trouble)
 
-    instance.append_log(log)
-    if exits := _logged_exits(vm, log):
+    instance.log.append(seen.log)
+    exits = _logged_exits(vm, seen.log)
+    if exits or crashes.is_news(instance, seen.trouble):
         manager.tasks.spawn(report_later())
 
 
@@ -88,10 +86,3 @@ def _logged_exits(vm: RunningVm, log: str) -> tuple[guest.Exit, ...]:
     """A supervisor of revision 0 reports an exit only in the agent's log."""
     statuses = () if vm.revision else _LOGGED_EXIT.findall(log)
     return tuple(guest.Exit(status=int(status)) for status in statuses)
-
-
-def _describe(ending: guest.Exit) -> str:
-    if ending.out_of_memory:
-        return "the agent's process ran out of memory; raise its `memory`"
-    how = f"by signal {-ending.status}" if ending.status < 0 else f"with status {ending.status}"
-    return f"the agent's process ended {how}; see `fleetspec agent logs`"

@@ -31,11 +31,16 @@ EXCLUSIONS: dict[transit.Standing, str] = {
 
 
 def declared_in(release: Release, row: InstanceRow) -> Agent | None:
-    """The agent under which a release declares an instance."""
+    """The agent under which a release declares an instance, on the side that the instance is on."""
     agent = release.agents.get((row.tenant, row.agent))
-    if agent and (row.forked_from or row.scratch):
+    is_copy = row.forked_from or row.scratch
+    if agent is None or not (is_copy or agent.config.declares(row.key, release.host.host)):
+        return None
+    if (canary := agent.config.canary) is None:
         return agent
-    return agent if agent and agent.config.declares(row.key, release.host.host) else None
+    if is_copy:  # It stays on the side of the instance whose memory it has.
+        return agent.canary if row.boot and row.boot.image == canary.boot.image else agent
+    return agent.canary if canary.includes(row.key) else agent
 
 
 class Registry:
@@ -50,6 +55,7 @@ class Registry:
         # By agent: the terms that its rows were checked against, and the rows changed since.
         self.fit_checks: dict[tuple[str, str], tuple[object, Agenda]] = {}
         self.migrating: dict[str, asyncio.Event] = {}  # units whose lookups wait for the event
+        self.candidates: dict[str, Agent] = {}  # what each try-out's instance starts, by its id
         self._paused: dict[tuple[str, str], asyncio.Event] = {}  # the same for whole agents
         self._probe_keys = Keyring([os.urandom(32).hex().encode()])
         self.serve(release)
@@ -80,7 +86,9 @@ class Registry:
             raise OperationError("unavailable", EXCLUSIONS[self.membership])
 
     def declared(self, row: InstanceRow) -> Agent | None:
-        return self.release.probe if row.tenant == PROBE_TENANT else declared_in(self.release, row)
+        if row.tenant == PROBE_TENANT:
+            return self.release.probe
+        return self.candidates.get(row.id) or declared_in(self.release, row)
 
     def agent(self, row: InstanceRow) -> Agent:
         if agent := self.declared(row):

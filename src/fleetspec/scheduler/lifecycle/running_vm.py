@@ -79,7 +79,8 @@ class RunningVm:
         self.revision: int | None = None  # of its supervisor, once that has thawed the agent
         self.stale: str | None = None  # the secrets that its process must restart for
         self.on_stale: Callable[[], None] = lambda: None
-        self.next_crash_alert = 0.0
+        self.port: int | None = None  # where its supervisor found the agent, if it says
+        self.next_alerts: dict[str, float] = {}  # when each event may be sent again
         self.last_busy = time.monotonic()
         self.cpu_sample: tuple[float, float] | None = None  # when, and seconds used by then
         self.began_waiting: asyncio.Future[None] = asyncio.Future()  # for the idle monitor

@@ -5,7 +5,7 @@ from typing import Literal, TypedDict
 
 import msgspec
 
-from fleetspec.contract.control import DrillResult
+from fleetspec.contract.control import Crashes, DrillResult
 from fleetspec.contract.guest import Reason
 from fleetspec.contract.host import Boot
 from fleetspec.scheduler.state.rows import GroupState, InstanceRow, Notice, ProblemKind, State
@@ -54,6 +54,7 @@ class Fields(TypedDict, total=False):
     secret_digests: dict[str, str]
     extension_schemas: dict[str, tuple[str, ...]]
     drill: DrillResult
+    crashes: Crashes
     notice: Notice | None
     problems: dict[ProblemKind, str]
 

@@ -47,19 +47,7 @@ async def obtain(
     manager: InstanceManager, instance: Instance, agent: Agent, disk_size: int, *, warm: bool
 ) -> Template:
     """Find an undamaged template, or bake one in the jail of this instance, which has no VM."""
-    host, boot = manager.release.host, agent.config.boot
-    inputs = [boot.image, disk_size, msgspec.json.decode(agent.vm)]
-    inputs += [host.artifacts.guest, host.artifacts.firecracker, manager.vmm.platform]
-    if warm:
-        # Its instances share the memory of a running process, so they must trust each other.
-        inputs += [agent.config.tenant, boot, agent.config.persist, agent.config.hooks.quiesce]
-        inputs += agent.config.egress  # The agent may hold what it fetched as it started.
-        inputs.append(bool(agent.config.hooks.after_restore))
-    else:
-        inputs.append(_rehearsal(boot))
-    key = fingerprint(inputs)
-    # A warm template whose agent has no `after_restore` serves that agent's one instance alone.
-    own_key = fingerprint([key, agent.config.name])
+    host, (key, own_key) = manager.release.host, keys(manager, agent, disk_size, warm=warm)
     objection = why_a_callback_is_needed(agent.config)
     async with manager.template_locks.setdefault(key, asyncio.Lock()):
         for wanted in (key, own_key) if warm and not objection else (key,):
@@ -78,6 +66,40 @@ async def obtain(
                     return await asyncio.to_thread(bake.publish, name)
                 finally:
                     await jail.remove()
+
+
+def keys(manager: InstanceManager, agent: Agent, disk_size: int, *, warm: bool) -> tuple[str, str]:
+    """Return how a template's name begins if agents may share it, and if it is this agent's own.
+
+    A warm template whose agent has no `after_restore` serves that agent's one instance alone.
+    """
+    artifacts, boot = manager.release.host.artifacts, agent.config.boot
+    inputs = [boot.image, disk_size, msgspec.json.decode(agent.vm)]
+    inputs += [artifacts.guest, artifacts.firecracker, manager.vmm.platform]
+    if warm:
+        # Its instances share the memory of a running process, so they must trust each other.
+        inputs += [agent.config.tenant, boot, agent.config.persist, agent.config.hooks.quiesce]
+        inputs += agent.config.egress  # The agent may hold what it fetched as it started.
+        inputs.append(bool(agent.config.hooks.after_restore))
+    else:
+        inputs.append(_rehearsal(boot))
+    key = fingerprint(inputs)
+    return key, fingerprint([key, agent.config.name])
+
+
+def keys_in_use(manager: InstanceManager) -> set[str]:
+    """The keys of the templates from which the release's agents start."""
+    return {
+        key
+        for agent in manager.release.agents.values()
+        for side in filter(None, (agent, agent.canary))
+        for warm in {False, side.config.boot.start == "warm"}
+        for key in keys(manager, side, side.config.boot.disk, warm=warm)
+    }
+
+
+def is_own(directory: Path) -> bool:
+    return not (directory / FOREIGN).exists()
 
 
 def verify(manager: InstanceManager, template: Template, *, afresh: bool = False) -> None:
@@ -102,7 +124,7 @@ def _rehearsal(boot: Boot) -> guest.Rehearse:
 
 def _find(manager: InstanceManager, key: str) -> Template | None:
     for directory in sorted(manager.storage.templates.glob(f"{key}-*")):
-        if (directory / FOREIGN).exists():
+        if not is_own(directory):
             continue
         try:
             os.utime(directory)  # The collector spares what was used lately.
@@ -239,7 +261,7 @@ class _Bake:
         config = self.agent.config
         prepare = guest.Prepare(boot=config.boot, persist=config.persist, identity=None)
         await vm.link.call(guest.PREPARE, prepare, _WARM_UP_SECONDS)
-        start = guest.Release(hooks=Hooks(), health=config.health)
+        start = guest.Release(hooks=Hooks(), health=config.health, fixed_port=config.fixed_port)
         if failure := (await vm.link.call(guest.RELEASE, start, _WARM_UP_SECONDS)).failure:
             why = agent_output.report(self.manager, self.instance, failure)
             raise OperationError("failed", f"the agent did not start for its warm template: {why}")

@@ -172,7 +172,7 @@ async def _signal(
         in_time = await old_supervisors.stop(instance, vm, _GRACE_SECONDS)
     failpoints.reach("restart.signalled")
     synced = await vm.link.call(guest.FREEZE, guest.Freeze(abruptly=True), _ANSWER_SECONDS)
-    instance.append_log(synced.log)  # The exit that it logs is no crash.
+    instance.log.append(synced.log)  # The exit that it logs is no crash.
     return in_time
 
 
@@ -209,6 +209,7 @@ async def _reject(
     )
     problems = {**row.problems_without("wake"), "update": text}
     await instance.commit(rejected=failed, problems=problems)
+    manager.tallies.of(instance.agent).note_start(row.id, failure, lasts=True)
     manager.alert("update failed", row.name, text)
 
 

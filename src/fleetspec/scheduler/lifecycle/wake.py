@@ -24,7 +24,7 @@ from fleetspec.scheduler.lifecycle import (
 )
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
-from fleetspec.scheduler.system.errors import OperationError
+from fleetspec.scheduler.system.errors import CrashLoopError, OperationError
 
 if TYPE_CHECKING:
     from fleetspec.scheduler.lifecycle.manager import InstanceManager
@@ -42,8 +42,9 @@ async def for_request(
     if not (to_inspect and vm and vm.has_booted and not vm.outdated):
         vm = await bring_up(manager, instance)
     if not (to_inspect or vm.is_ready):
-        name = instance.row.name
-        raise OperationError(
+        name, crashes = instance.row.name, instance.row.crashes
+        manager.tallies.of(instance.agent).note_request(None)
+        raise (CrashLoopError if crashes and crashes.looping else OperationError)(
             "unavailable",
             f"{name} is {instance.row.problems.get('wake', 'not coherent')}; "
             f"look with `fleetspec agent logs {name}` or `agent exec`, or restore a checkpoint",

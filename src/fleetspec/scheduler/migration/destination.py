@@ -20,7 +20,7 @@ from fleetspec.scheduler.lifecycle import (
     shutdown,
     verification,
 )
-from fleetspec.scheduler.lifecycle.instance import LOG_FILE, Instance
+from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.migration import bundles, exports
 from fleetspec.scheduler.migration.exports import Export
@@ -165,7 +165,7 @@ async def make_ready(
         changes["state"] = "asleep" if changes["sleep"] else "stopped"
         changes |= {"since": head.created, "restored": changes["sleep"] if restored else None}
     row = msgspec.structs.replace(instance.row, **(changes | also))
-    (instance.directory / LOG_FILE).write_text(export.log, errors="replace")
+    instance.log.path.write_text(export.log, errors="replace")
     ready = msgspec.msgpack.encode(msgspec.structs.replace(export, row=row, manifests={}, log=""))
     await asyncio.to_thread(files.replace, instance.directory / _READY, ready)
 

@@ -89,7 +89,7 @@ async def pack(manager: InstanceManager, instance: Instance, reason: str) -> Exp
             files=tuple(sorted(name for name in names if (instance.directory / name).exists())),
             bundles=bundles.describe(manager, row, saved),
             inventory=store_inventory.export(manager, row.id),
-            log=instance.read_log() if reason == FOR_MOVE else "",
+            log=instance.log.marked() if reason == FOR_MOVE else "",
         )
 
     return await asyncio.to_thread(read)

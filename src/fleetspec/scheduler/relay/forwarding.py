@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import re
 import socket
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from fleetspec.scheduler.lifecycle.running_vm import RunningVm
 from fleetspec.scheduler.relay import websocket
 from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.system.errors import OperationError, describe, harmless
+from fleetspec.scheduler.telemetry.tallies import Tally
 
 BUFFER_BYTES = 2**16
 STALL_SECONDS = 60
@@ -51,10 +53,11 @@ class Exchange:
         self.sent = False
         self.stalled = False  # the caller stopped sending its body
         self.response: web.StreamResponse | None = None  # once set, it is too late for a refusal
+        self.answered_at = 0.0
 
     def answering(self, response: web.StreamResponse) -> None:
         """This is called just before the reply's headers go out."""
-        self.response = response
+        self.response, self.answered_at = response, time.monotonic()
 
 
 @dataclass(frozen=True)
@@ -96,11 +99,25 @@ class Relay:
         await self._session.close()
 
     async def forward(
-        self, exchange: Exchange, row: InstanceRow, vm: RunningVm, target: str
+        self, exchange: Exchange, row: InstanceRow, vm: RunningVm, target: str, tally: Tally
     ) -> web.StreamResponse:
         """`target` is the path and query, which are sent as they stand."""
+        began = time.monotonic()
+        try:
+            return await self._forward(exchange, row, vm, target)
+        except OperationError:
+            if not exchange.stalled:
+                tally.note_request(None)
+            raise
+        finally:
+            if exchange.response is not None:
+                tally.note_request(exchange.response.status, exchange.answered_at - began)
+
+    async def _forward(
+        self, exchange: Exchange, row: InstanceRow, vm: RunningVm, target: str
+    ) -> web.StreamResponse:
         assert row.boot is not None
-        host, port, callers = layout.GUEST_ADDRESS, row.boot.port, vm.callers
+        host, port, callers = layout.GUEST_ADDRESS, vm.port or row.boot.port, vm.callers
         url = URL.build(scheme="http", host=host, port=port, path=target, encoded=True)
         silence = _SILENT_SECONDS + callers.patience
         timeout = aiohttp.ClientTimeout(sock_connect=30, sock_read=silence)

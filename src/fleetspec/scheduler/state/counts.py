@@ -71,7 +71,7 @@ class InstanceCounts:
         if row.interrupted and row.state == "asleep":
             self.interrupted.add(row.id)
         behind = row.awaited_cut or (row.group and (row.group.kept_against or row.group.switch))
-        if row.problems or row.notice or row.quarantined or behind:
+        if row.problems or row.notice or row.quarantined or row.crashes or behind:
             self.noteworthy.add(row.id)
 
     def remove(self, instance_id: str) -> None:

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 import msgspec
 
-from fleetspec.contract.control import DrillResult, SnapshotInfo
+from fleetspec.contract.control import Crashes, DrillResult, SnapshotInfo
 from fleetspec.contract.groups import Pins
 from fleetspec.contract.guest import Reason
 from fleetspec.contract.host import Boot
@@ -89,6 +89,7 @@ class InstanceRow(Record, frozen=True, kw_only=True):
     # Keyed digests of the secrets in a guest whose supervisor is too old to compare them itself.
     secret_digests: dict[str, str] | None = None
     drill: DrillResult | None = None
+    crashes: Crashes | None = None
     notice: Notice | None = None
     problems: dict[ProblemKind, str] = msgspec.field(default_factory=dict)
 

@@ -19,6 +19,14 @@ class OperationError(Exception):
         self.code: RefusalCode = code
 
 
+class SilentGuestError(OperationError):
+    """A guest did not answer a call, or its VM ended first."""
+
+
+class CrashLoopError(OperationError):
+    """A request was refused because its agent keeps crashing."""
+
+
 @contextlib.contextmanager
 def logged(log: logging.Logger) -> Iterator[None]:
     """Log an operation's failure instead of raising it, for work that nobody waits for."""

@@ -23,6 +23,16 @@ OPERATION_SECONDS = _histogram(
     "How long the operations that succeeded took.",
     ("tenant", "action"),
 )
+RESTARTS = _counter(
+    "fleetspec_agent_restarts",
+    "Times that an agent's process or VM ended by itself.",
+    ("tenant", "agent", "side"),
+)
+OUT_OF_MEMORY_KILLS = _counter(
+    "fleetspec_agent_out_of_memory_kills",
+    "Processes that a guest's kernel killed for lack of memory.",
+    ("tenant", "agent", "side"),
+)
 REPLIES = _counter(
     "fleetspec_ingress_replies",
     "Requests that an agent answered, by the class of its status.",

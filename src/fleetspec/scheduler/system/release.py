@@ -2,7 +2,7 @@
 
 import functools
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,6 +11,7 @@ import msgspec
 from fleetspec.contract import groups, host, layout, risk
 from fleetspec.contract.host import AgentConfig, HostConfig, JailerConfig, TenantConfig
 from fleetspec.contract.probe import PROBE_BOOT
+from fleetspec.contract.releases import Side
 from fleetspec.scheduler.system.errors import OperationError, describe
 from fleetspec.scheduler.system.webhook import Webhook
 
@@ -32,6 +33,18 @@ class Agent:
     # Each service's headers, which no guest is given either.
     credentials: dict[str, dict[str, str]] = field(repr=False, default_factory=dict)
     oauth: dict[str, dict[str, str]] = field(repr=False, default_factory=dict)  # by service
+    stable: "Agent | None" = field(repr=False, default=None)  # only of a canary
+
+    @functools.cached_property
+    def canary(self) -> "Agent | None":
+        """The agent as its canary's members run it."""
+        if self.config.canary is None or self.stable:
+            return None
+        return replace(self, config=self.config.sides[1], stable=self)
+
+    @property
+    def side(self) -> Side:
+        return "canary" if self.stable else "stable"
 
 
 @dataclass(frozen=True)

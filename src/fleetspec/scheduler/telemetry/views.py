@@ -5,7 +5,7 @@ from typing import Protocol
 
 from fleetspec.scheduler.state.database import Database
 from fleetspec.scheduler.state.rows import InstanceRow
-from fleetspec.scheduler.system.release import Release
+from fleetspec.scheduler.system.release import Agent, Release
 from fleetspec.scheduler.system.storage import Storage
 
 
@@ -14,6 +14,9 @@ class InstanceView(Protocol):
 
     @property
     def row(self) -> InstanceRow: ...
+
+    @property
+    def declared(self) -> Agent | None: ...
 
     @property
     def is_running(self) -> bool: ...

@@ -11,7 +11,7 @@ import msgspec
 
 from fleetspec.contract import guest
 from fleetspec.contract.control import Call, Reply, Request
-from fleetspec.scheduler.system.errors import OperationError, harmless
+from fleetspec.scheduler.system.errors import OperationError, SilentGuestError, harmless
 
 # Pauses after a new connection or an unasked message, so that a flood costs the host little.
 _THROTTLE = 0.02
@@ -61,12 +61,12 @@ class SupervisorLink:
         except TimeoutError:
             self.disconnect()  # in case it is the connection that is stuck
             message = f"the guest did not answer `{call.name}` in {timeout:.0f} s"
-            raise OperationError("unavailable", message) from None
+            raise SilentGuestError("unavailable", message) from None
         finally:
             del self._pending[call_id]
         if answer is None:
             message = f"the VM ended during `{call.name}`: {self.why_ended()}"
-            raise OperationError("unavailable", message)
+            raise SilentGuestError("unavailable", message)
         if answer.error is not None:
             message = f"`{call.name}` failed in the guest: {harmless(answer.error)}"
             raise OperationError("failed", message)

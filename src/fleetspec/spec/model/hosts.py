@@ -163,7 +163,13 @@ class Host(Section):
 
 
 class Stage(Section):
-    """One group's turn in a rollout."""
+    """One group's turn in a rollout.
+
+    A host fails if a changed agent or canary does: if a fifth of the instances that started on it
+    do not come up or are crash-looping, or if, after 10 requests, its share of errors is 25 points
+    above that of the stable side or of the time before. Sleepers meet a change only when they wake,
+    so give a stage a `soak` in which users come.
+    """
 
     group: Name = setting(REQUIRED, "The group's name.")
     batch: Batch = setting("100%", "Hosts in each wave. A percentage rounds down, to at least one.")
@@ -207,7 +213,14 @@ class Metrics(Section):
 
 
 class Backup(Section):
-    """S3-compatible storage for checkpoints."""
+    """S3-compatible storage for checkpoints.
+
+    The store must allow get, put, list and delete, and honour `If-Match` and `If-None-Match` on
+    writes, which each host tests. MinIO is tested. Amazon S3, Cloudflare R2, DigitalOcean Spaces
+    and Ceph should work, but are untested. Google Cloud Storage does not, because S3 clients cannot
+    send its conditions. A versioned bucket keeps erased data, so have it expire old versions and
+    unfinished uploads.
+    """
 
     url: Annotated[str, scalar(lambda text: parse_url(text, ("s3",)), "URL")] = setting(
         REQUIRED, "`s3://BUCKET/PREFIX`."

@@ -1,10 +1,10 @@
 """Agents' images."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, GetPydanticSchema, model_validator
 
-from fleetspec.spec.model.base import Many, Section, Table, setting
+from fleetspec.spec.model.base import REQUIRED, Many, Section, Table, setting
 from fleetspec.spec.model.quantities import Flag
 from fleetspec.spec.model.secret import Secret
 from fleetspec.spec.model.words import (
@@ -15,6 +15,7 @@ from fleetspec.spec.model.words import (
     LocalPath,
     Mirror,
     Text,
+    Variable,
     matching,
 )
 
@@ -38,24 +39,80 @@ OciReference = Annotated[
 Login = Annotated[
     str, matching(r"[!-9;-~]{1,256}", "user name", "write it without `:` or spaces", echo=False)
 ]
+StageName = Annotated[
+    str, matching(r"[A-Za-z][A-Za-z0-9_.-]{0,127}", "stage name", "write the name after `AS`")
+]
 
 
 class Debian(Section):
-    """An image built from Debian packages and local files."""
+    """An image built from Debian packages and local files, in the order of these keys.
+
+    `pip`, `npm` and `run` use the image's own programs. They get this machine's network, proxies,
+    certificate authorities, pip index and `NPM_CONFIG_REGISTRY`, and none of its other variables.
+    Local files that the requirements or `package.json` name come along. Versions that those files
+    leave open are chosen at the build, so pin them there. For a package with C code and no wheel,
+    add `build-essential` and `python3-dev`. Editable installs, npm workspaces and other tools' lock
+    files are refused. The commands run in a chroot, which does not confine root, so build as
+    another user unless you trust every dependency.
+    """
 
     packages: Many[Package] = setting([], "Packages to install.")
+    pip: LocalPath | None = setting(
+        None, "A `requirements.txt`, which the image's own pip installs. It brings Python."
+    )
+    npm: LocalPath | None = setting(
+        None,
+        "A `package.json`, installed into `/node_modules` by the lock file beside it. It brings "
+        "Node. `devDependencies` are installed only for a recipe with `run`.",
+    )
     files: Table[LocalPath, CopyTarget] = setting(
         {},
         "Local files or directories, each with its path in the image. A final `/` means inside.",
         alias="copy",
     )
+    run: Many[Text] = setting([], "Shell commands. They run as root, in the image's `workdir`.")
     suite: Suite = setting("trixie", "The Debian release.")
     mirror: Mirror | None = setting(None, "The Debian mirror to build from.")
     revision: Text = setting("", "Any text. Change it to rebuild with the newest packages.")
 
 
+class Build(Section):
+    """An image built from a Dockerfile.
+
+    The engine is the first installed of buildah, podman and Docker, or the one that
+    `FLEETSPEC_BUILD_ENGINE` names. It keeps the layers, under images named `localhost/fleetspec-*`,
+    which you may remove. fleetspec fetches the base images, so they must be in a registry. buildah
+    and podman run each step in a chroot, with this machine's network: build only Dockerfiles that
+    you trust.
+    """
+
+    context: LocalPath = setting(REQUIRED, "The folder whose files the Dockerfile may copy.")
+    dockerfile: LocalPath | None = setting(
+        None, "By default the `Dockerfile` or `Containerfile` in that folder."
+    )
+    target: StageName | None = setting(None, "The stage to build. By default the last.")
+    args: Table[Variable, Text] = setting({}, "Values for `ARG`. The image may keep them.")
+
+
+def _folder_alone(value: Any) -> Any:
+    return {"context": value} if isinstance(value, str) else value
+
+
+FolderOrBuild = Annotated[
+    Build,
+    BeforeValidator(_folder_alone),
+    GetPydanticSchema(
+        None, lambda schema, of: {"anyOf": [{"type": "string", "title": "path"}, of(schema)]}
+    ),
+]
+
+
 class Registry(Section):
-    """How to reach an image's registry. The default login is docker's or podman's."""
+    """How to reach an image's registry. The default login is docker's or podman's.
+
+    Registries default to Docker Hub, and credential helpers are asked too. skopeo applies your
+    proxies, mirrors and signature policy. Write `NAME@sha256:DIGEST` for a fixed image.
+    """
 
     username: Login | None = setting(None, "The user to log in as.")
     password: Secret | None = setting(None, "That user's password or token.")
@@ -72,13 +129,32 @@ class Registry(Section):
 
 
 class Image(Section):
-    """An agent's read-only file system, from either `debian` or `oci`."""
+    """An agent's read-only file system, from one of `build`, `debian` and `oci`.
 
+    A container image must offer linux/amd64, and needs a command, its own or the spec's. Its layers
+    may be plain, gzip or zstd. Its devices are dropped, as are extended attributes other than
+    capabilities and `user.`.
+
+    An archive is in Docker's or OCI's format, compressed or not, and need not be committed. `docker
+    export` does not write one. Its path starts with `.`, `/`, `~`, `docker-archive:` or
+    `oci-archive:`, or ends in `.tar`, and holds no colon. `./all.tar:app:1.4` picks one image.
+
+    A build secret has at least 8 characters. A build that leaves one in any layer fails.
+    """
+
+    build: FolderOrBuild | None = setting(None, "A folder with a Dockerfile.")
     debian: Debian | None = setting(None, "A build from Debian packages. It needs `command`.")
     oci: OciReference | None = setting(
         None, "A container image: `REGISTRY/NAME:TAG`, or an archive as `./PATH[:TAG]`."
     )
-    registry: Registry | None = setting(None, "How to reach the `oci` image's registry.")
+    registry: Registry | None = setting(
+        None, "How to reach the registry of the `oci` image, or of the Dockerfile's base images."
+    )
+    build_secrets: Table[Variable, Secret] = setting(
+        {},
+        "Secrets for the build alone: `RUN --mount=type=secret,id=NAME` in a Dockerfile, "
+        "and environment variables of `pip`, `npm` and `run`.",
+    )
     command: Command | None = setting(
         None, "The program that serves HTTP, and its arguments. Replaces ENTRYPOINT and CMD."
     )
@@ -94,8 +170,13 @@ class Image(Section):
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        if (self.debian is None) == (self.oci is None):
-            raise ValueError("needs exactly one source; give either `debian` or `oci`")
+        if [self.build, self.debian, self.oci].count(None) != 2:
+            raise ValueError("needs exactly one source; give one of `build`, `debian` and `oci`")
+        runs = self.build or (
+            self.debian and (self.debian.pip or self.debian.npm or self.debian.run)
+        )
+        if self.build_secrets and not runs:
+            raise ValueError("has `build_secrets`, but its build runs no command; remove them")
         if self.debian and self.registry:
             raise ValueError("is built from `debian`, which uses no `registry`; remove that")
         if self.debian and not self.command:

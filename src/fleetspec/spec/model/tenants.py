@@ -4,10 +4,21 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, model_validator
 
+from fleetspec.contract import users
+from fleetspec.contract.host import DEFAULT_PORT
 from fleetspec.contract.risk import WebhookFormat
 from fleetspec.policy.intents import HOP_BY_HOP
 from fleetspec.spec.model.base import REQUIRED, Many, OneOrMany, Section, Table, setting
-from fleetspec.spec.model.quantities import Count, Flag, GuestSize, Interval, Port, Size, whole
+from fleetspec.spec.model.quantities import (
+    Count,
+    Flag,
+    GuestSize,
+    Interval,
+    Port,
+    Sample,
+    Size,
+    whole,
+)
 from fleetspec.spec.model.secret import Secret
 from fleetspec.spec.model.words import (
     Command,
@@ -41,7 +52,20 @@ _CREDENTIAL_HEADERS = {"authorization", "proxy-authorization", "cookie", "x-api-
 
 
 class OAuth(Section):
-    """An OAuth 2 client. Hosts obtain its access tokens, and renew them before they expire."""
+    """An OAuth 2 client. Hosts obtain its access tokens, and renew them before they expire.
+
+    - Each host gets a token at its first call, and another within a minute of the expiry, or after
+      five minutes if none is stated. After a 401 it gets one for a later call, at most every 10 s.
+      It never repeats the refused call.
+    - A call keeps the token that it began with, so an MCP stream that breaks after the expiry
+      cannot be resumed.
+    - If the host cannot get a token, the call is not sent. The agent gets a 502 with the cause,
+      which the journal also has.
+    - A host stores a refresh token that the server replaces, and uses it until the spec gives
+      another. Hosts do not share it, and backups do not hold it. If each use revokes the last
+      token, keep the service's agents on one host.
+    - A consistency group's `mcp` store cannot use a service with `oauth`.
+    """
 
     token_url: Url = setting(REQUIRED, "The token endpoint.")
     client_id: Text = setting(REQUIRED, "The client's id.")
@@ -126,6 +150,34 @@ class PerUser(Section):
     expire_after: Interval | None = setting(None, "Erase an instance unused for this long.")
 
 
+def _key(text: str) -> str:
+    if why := users.why_not_a_key(text):
+        raise ValueError(f"{why}; write a user's key, or an instance's number")
+    return text
+
+
+class Canary(Section):
+    """Another image for some of an agent's instances. They restart on it with their files.
+
+    A key's membership depends on its SHA-256 alone, so it is the same on every host. A fork stays
+    on its parent's side. `status` counts from the last change of either side, or from the
+    scheduler's start. An error is a reply of 500 or more, or none. Latency is the time to the
+    reply's headers, without any wake, rounded up by at most 42%.
+    """
+
+    image: Name = setting(REQUIRED, "One of `images`.")
+    share: Sample | None = setting(None, "This share of the keys. A larger one keeps its members.")
+    keys: Many[Annotated[Text, AfterValidator(_key)]] = setting(
+        [], "These users' keys, or numbers of instances, as well."
+    )
+
+    @model_validator(mode="after")
+    def _has_members(self) -> Self:
+        if not (self.share or self.keys):
+            raise ValueError("has no members; give `share`, such as 10%, or `keys`")
+        return self
+
+
 def _fast_enough(size: int) -> int:
     if size < 2**16:
         raise ValueError("is too little for a guest to work with; write 64KiB or more")
@@ -148,14 +200,21 @@ class Blueprint(Section):
 
     extends: Name | None = setting(None, "A blueprint to start from.")
     image: Name | None = setting(None, "One of `images`. Every agent needs one.")
+    canary: Canary | None = setting(None, "A new image, for some instances first.")
     count: Annotated[int, whole(1, MAX_INSTANCES)] | None = setting(
         None, "Makes the instances `TENANT/AGENT/1` and up, in place of `TENANT/AGENT`."
     )
     vcpus: Annotated[int, whole(1, 32)] = setting(1, "Virtual CPUs.")
     memory: GuestSize = setting("256MiB", "Memory, in whole MiB.")
     disk: GuestSize = setting("2GiB", "The sparse, writable disk. It can grow but not shrink.")
-    port: Port = setting(8080, "Where the agent serves HTTP.")
-    health: HttpPath | None = setting(None, "A path that answers once the agent is ready.")
+    port: Port = setting(
+        DEFAULT_PORT,
+        "Where the agent serves HTTP. If this is left out, and a container image exposes only "
+        "other ports, the lowest of those is tried too.",
+    )
+    health: HttpPath | None = setting(
+        None, "A path that answers once the agent is ready. It replaces an image's HEALTHCHECK."
+    )
     env: Table[EnvName, Text] = setting({}, "Environment variables. `FLEETSPEC_*` is reserved.")
     secrets: Table[Variable, Secret] = setting({}, "Secrets to hand to the guest, by name.")
     persist: Many[PersistPath] | None = setting(
@@ -173,7 +232,13 @@ class Blueprint(Section):
     per_user: PerUser | None = setting(None, "One instance for each user, in place of `count`.")
     egress: Many[Egress] = setting([], "Names or networks that it may connect to.")
     limits: Limits = setting({}, "Its disk and network rates.")
-    wake: Many[Cron] = setting([], "When to wake it, in UTC.")
+    wake: Many[Cron] = setting(
+        [],
+        "When to wake it, in UTC. Each due time wakes every instance once, two at a time, and "
+        "runs `after_restore` with the reason `schedule`. A time that cannot be delivered is "
+        "retried each minute, and only the last missed one is made up. A new schedule skips "
+        "earlier times.",
+    )
     services: Many[Name] = setting([], "The services it may call. It needs `risk`.")
     risk: Name | None = setting(None, "One of `risk_policies`, or `standard`.")
     consistency_group: Name | None = setting(None, "One of `consistency_groups`.")
@@ -225,7 +290,15 @@ class Approver(Section):
 
 
 class Notify(Section):
-    """A webhook that receives notifications."""
+    """A webhook that receives notifications.
+
+    The `slack` format has `text`, `fleet`, `host`, `instance`, `event` and `detail`. An approval
+    adds `id`, `tier`, `what`, `approvers`, `expires`, `repeats` and `page`. `teams` posts an
+    Adaptive Card to a workflow, whose history alone shows a failure. `discord` posts a code block.
+    `pagerduty` triggers an Events API v2 `error`, or `warning` for an approval, with the fields in
+    `custom_details`. Equal messages join one incident. Markup and mentions are disabled, and long
+    text loses its middle.
+    """
 
     webhook: Secret = setting(REQUIRED, "The URL to post to.")
     format: WebhookFormat = setting(

@@ -1,0 +1,20 @@
+// The boxed agent's twin in Node, with a dependency and a worker that would outlive it.
+const fs = require("node:fs");
+const ms = require("ms");
+
+const version = Number(fs.readFileSync("version", "utf8"));
+console.log(`starting version ${version}`);
+for (const [file, why] of [["broken", "image is broken"], ["/data/crash", "agent was told to crash"]]) {
+  if (fs.existsSync(file)) {
+    console.log(`the node ${why}`);
+    process.exit(3);
+  }
+}
+require("node:child_process").spawn("sleep", [String(ms("1d"))], { detached: true, stdio: "ignore" });
+
+require("node:http").createServer(async (request, response) => {
+  let fact = "";
+  for await (const piece of request) fact += piece;
+  fs.appendFileSync("/data/facts", fact && `${fact} `, { flush: true });
+  response.end(JSON.stringify({ version, facts: fs.readFileSync("/data/facts", "utf8").trim() }));
+}).listen(process.env.PORT);
