@@ -11,7 +11,8 @@ CHECK_PACKAGES := curl debian-archive-keyring docker-registry gpg gpg-agent open
 	nginx-light prometheus shellcheck skopeo squashfs-tools-ng xz-utils zstd
 LAB_PACKAGES := apt-utils debian-archive-keyring e2fsprogs iproute2 mmdebstrap qemu-system-x86 \
 	squashfs-tools-ng systemd-container xfsprogs zstd
-TEST_PACKAGES := $(CHECK_PACKAGES) $(LAB_PACKAGES) busybox-static chromium nftables socat
+TEST_PACKAGES := $(CHECK_PACKAGES) $(LAB_PACKAGES) buildah busybox-static chromium nftables socat
+FULL_PACKAGES := podman uidmap
 BENCH_PACKAGES := rsync
 
 KEPT := FLEETSPEC_CONDA_CHANNEL,FLEETSPEC_DEBIAN_MIRROR,FLEETSPEC_LAB_FIRECRACKER
@@ -35,7 +36,7 @@ MAKEFLAGS += --no-print-directory
 help:
 	@echo "make demo           start a lab, apply it, and watch an agent sleep and wake"
 	@echo "make check          lint, types, and the quickest tests (about a minute)"
-	@echo "make test           every test that needs no lab, and each operation once on a lab"
+	@echo "make test           the tests that need no lab, and each of a host's operations once on a lab"
 	@echo "make test-full      the same, with every lab test"
 	@echo "make bench NAME=x   run benchmarks/x.py with ARGS; its last line is JSON"
 
@@ -47,6 +48,7 @@ check:
 	@$(TOGETHER) lint quick
 
 test test-full:
+	@$(if $(filter test-full,$@),$(APT) $(FULL_PACKAGES))
 	@AS_ROOT="$(AS_ROOT)" scripts/test-stages $(if $(filter test-full,$@),--full)
 
 lint: .venv/installed
@@ -69,7 +71,8 @@ endif
 endif
 
 bench: bytecode lab-tools $(if $(filter apply,$(NAME)),.venv/bench-installed) \
-		$(if $(filter groups recovery,$(NAME)),store-servers)
+		$(if $(filter groups recovery,$(NAME)),store-servers) \
+		$(if $(filter release,$(NAME)),test-tools)
 	@$(AS_ROOT) $(BIN)/python -m benchmarks.$(NAME) $(ARGS)
 
 store-servers framework-envs: .venv/installed

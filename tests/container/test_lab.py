@@ -159,6 +159,7 @@ def test_down_finds_a_lab_whose_directory_was_deleted(directory):
     assert "the lab is gone" in fleetspec("lab", "down", directory).stdout
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", ["container", "vm"])
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_up_leaves_nothing(directory, kind, ending):

@@ -18,6 +18,8 @@ from tests.container.harness import on_host
 from tests.support.lab import Lab
 from tests.support.waiting import eventually, fails
 
+pytestmark = pytest.mark.full
+
 HOST = "lab-1"
 _ports = itertools.count(2200)
 

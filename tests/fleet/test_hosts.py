@@ -16,6 +16,8 @@ from tests.support.lab_services import actions, answer, awaiting, decide, tell
 from tests.support.services import Service
 from tests.support.waiting import eventually, fails
 
+pytestmark = pytest.mark.full
+
 ACTOR, USER = "demo/actor", "demo/users/ann"
 NAMES = [ACTOR, USER]
 
@@ -70,7 +72,6 @@ def write_through_each_ingress(members):
     assert [member.names() for member in members] == [set(NAMES), set()]
 
 
-@pytest.mark.full
 def test_a_drain_under_load_loses_nothing_even_if_its_apply_is_killed(members, service):
     leaving, staying = members
     write_through_each_ingress(members)
@@ -98,7 +99,6 @@ def test_a_drain_under_load_loses_nothing_even_if_its_apply_is_killed(members, s
     assert not any(each.problem for each in actor.call(control.VERIFY, snapshot="early"))
 
 
-@pytest.mark.full
 def test_a_lost_host_is_recovered_elsewhere_and_stays_out_when_it_returns(members, service):
     lost, survivor = members
     write_through_each_ingress(members)

@@ -123,8 +123,13 @@ def check_that_it_gates_stays_awake_and_reconciles(gate, example):
     assert not (example.data / "ungated").exists()
 
 
+def case(name, *more):
+    """OpenHands is by far the slowest to import."""
+    return pytest.param(name, *more, marks=[pytest.mark.full] * (name == "openhands"))
+
+
 @pytest.mark.parametrize(
-    ("name", "module"), [*((name, "with_{}") for name in NAMES), ("autogen", "{}_cases")]
+    ("name", "module"), [*(case(name, "with_{}") for name in NAMES), ("autogen", "{}_cases")]
 )
 def test_it_gates_and_a_new_process_finishes_the_turn_and_repeats_no_tool(gate, name, module):
     """One process serves both halves, since a framework takes seconds to import."""
@@ -209,7 +214,7 @@ def test_the_postgres_checkpointer_outlives_its_connection(gate):
 
 
 @pytest.mark.parametrize(
-    ("name", "more"), [("openhands", {"name": "task"}), ("agent_framework", {})]
+    ("name", "more"), [case("openhands", {"name": "task"}), ("agent_framework", {})]
 )
 def test_a_sub_agent_passes_the_gate(gate, name, more):
     example = Example(gate, name, "{}_cases")

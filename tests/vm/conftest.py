@@ -19,13 +19,15 @@ HERE = Path(__file__).parent
 SECOND_HOST = {
     f"test_{name}.py"
     for name in (
+        "actions",
         "changes",
         "container_image",
         "faults",
         "groups",
         "hooks",
+        "isolation",
         "obvious_spec",
-        "tenants",
+        "tutorial",
     )
 }
 SHARED_LAB = pytest.StashKey()
@@ -96,6 +98,12 @@ class Site(contextlib.ExitStack):
     def discard(self):
         """Have the next test file start on a host that was reset and provisioned again."""
         self._lab = None
+
+    def bare(self):
+        """Reset the host, for a test that applies a fleet of its own."""
+        self.discard()
+        self.close()
+        return self._shared.only(self._host, reset=True)
 
     def _provision(self):
         self.close()

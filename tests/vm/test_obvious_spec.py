@@ -12,7 +12,7 @@ from tests.support import lab_stores
 from tests.support.waiting import eventually
 from tests.vm.parts import assistant
 
-pytestmark = pytest.mark.needs("assistant")
+pytestmark = [pytest.mark.full, pytest.mark.needs("assistant")]
 
 ANN = "demo/assistant/ann@example.com"
 # Longer than the default `idle_after`, which is 30 s.
@@ -66,7 +66,6 @@ def test_a_conversation_outlasts_a_sleep_new_code_and_a_rotated_secret(lab, app,
     assert lab.run("plan", "--check").returncode == 0
 
 
-@pytest.mark.full
 def test_a_background_job_finishes_before_its_agent_sleeps(lab, app, agents):
     bob = agents("demo/assistant/bob@example.com")
     with slow_api(lab) as replied:
@@ -76,7 +75,6 @@ def test_a_background_job_finishes_before_its_agent_sleeps(lab, app, agents):
         eventually(lambda: app.ask(bob.name, "/chat")["messages"] == ["the findings"])
 
 
-@pytest.mark.full
 def test_a_rotated_secret_alone_reaches_the_agent_and_then_it_sleeps_by_itself(lab, app, agents):
     eve = agents("demo/assistant/eve@example.com")
     version = app.ask(eve.name, "/chat", "hello")["version"]
