@@ -32,6 +32,7 @@ class Disk:
     def _mount(self, upper, work, *_):
         options = f"lowerdir={self.image},upperdir={upper},workdir={work}"
         filesystem._mount("overlay", self.root, "overlay", 0, options)
+        (self.root / "etc").mkdir(exist_ok=True)
 
     def unmount(self):
         if os.path.ismount(self.root):
@@ -105,7 +106,7 @@ def test_a_written_persist_keeps_only_its_paths(disk):
     disk.boot({})
     disk.write("app/chat.db", "data/notes")
     disk.boot({}, persist=["/data"])
-    assert disk.sh("find . -type f") == ["./data/notes"]
+    assert disk.sh("find . -type f | sort") == ["./data/notes", "./etc/hosts"]
 
 
 @pytest.mark.parametrize("path", ["app/main.py", "app/run", "etc/nginx/site", "app/package.json"])

@@ -173,7 +173,7 @@ def test_agent_logs_takes_the_name_in_an_alert_and_prefers_a_key_to_an_id(site):
         return instance_id
 
     ann = log_as(ANN, "from ann")
-    assert site.command("agent", "logs", f"{CLERK}/{ann}").stdout.strip() == "from ann"
+    assert site.command("agent", "logs", f"{CLERK}/{ann}").stdout.endswith("Z from ann")
     site.command("agent", "logs", f"sales/other/{ann}", fails=True)
     site.command("agent", "logs", f"{CLERK}/{'0' * 16}", fails=True)
     log_as(f"{CLERK}/{ann}", "from a user whose key is that id")
