@@ -17,6 +17,7 @@ BENCH_PACKAGES := rsync
 
 KEPT := FLEETSPEC_CONDA_CHANNEL,FLEETSPEC_DEBIAN_MIRROR,FLEETSPEC_LAB_FIRECRACKER
 KEPT := $(KEPT),FLEETSPEC_TEST_FRAMEWORKS,FLEETSPEC_TEST_LAB,FLEETSPEC_TEST_STORES
+KEPT := $(KEPT),FLEETSPEC_TEST_TOOLS
 KEPT := $(KEPT),PIP_INDEX_URL,http_proxy,https_proxy,no_proxy
 # Root leaves no files in the checkout that its owner could not remove.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=$(KEPT) \
@@ -31,7 +32,7 @@ BENCHMARKS := $(filter-out _%,$(basename $(notdir $(wildcard benchmarks/*.py))))
 export PATH := $(PATH):/usr/sbin:/sbin
 MAKEFLAGS += --no-print-directory
 .PHONY: help demo check test test-full bench lint quick bytecode check-tools lab-tools test-tools \
-	store-servers framework-envs
+	store-servers framework-envs operator-tools
 
 help:
 	@echo "make demo           start a lab, apply it, and watch an agent sleep and wake"
@@ -75,7 +76,7 @@ bench: bytecode lab-tools $(if $(filter apply,$(NAME)),.venv/bench-installed) \
 		$(if $(filter release,$(NAME)),test-tools)
 	@$(AS_ROOT) $(BIN)/python -m benchmarks.$(NAME) $(ARGS)
 
-store-servers framework-envs: .venv/installed
+store-servers framework-envs operator-tools: .venv/installed
 	@$(AS_ROOT) scripts/$@ > /dev/null
 
 check-tools:

@@ -8,7 +8,7 @@ from pyinfra.operations import systemd
 
 from fleetspec.contract import layout
 from fleetspec.engine import operations
-from fleetspec.rollout import health_check, recovery, tryouts
+from fleetspec.rollout import fleet_deploys, health_check, recovery, tryouts
 from fleetspec.rollout.deploy_context import current_target
 
 target = current_target()
@@ -45,6 +45,7 @@ if plan.recovers:
     operations.call(name=name, function=partial(recovery.fence_earlier_machine, target))
 
 if plan.has_changes:
+    fleet_deploys.run(target, "after")
     name = step("gate", "checking over a new connection")
     operations.call(name=name, function=partial(health_check.confirm, target))
 

@@ -39,3 +39,6 @@ review:
   review_weakened:
     flag: review_weakened
     message: This change relaxes the rules that check it.
+  deploy_changed:
+    flag: deploy_changed
+    message: This code runs on the operator's machine, and as root on hosts.

@@ -22,6 +22,7 @@ SECOND_HOST = {
         "actions",
         "changes",
         "container_image",
+        "encrypted_storage",
         "faults",
         "groups",
         "hooks",

@@ -15,6 +15,7 @@ from fleetspec.errors import UsageError
 
 if TYPE_CHECKING:
     from fleetspec.review.comparison import Review, Revision
+    from fleetspec.review.environments import Comparison
     from fleetspec.spec import Fleet
 
 
@@ -55,13 +56,41 @@ def init(
 
 
 def validate(path: FleetPath = HERE, as_json: AsJson = False) -> None:
-    """Check the spec and that it fits its hosts, reporting every error."""
+    """Check the spec, that it fits its hosts, and its `tests`. It reports every error.
+
+    Every command that reads the spec refuses the following by file and line. Only the older side of
+    a `diff` may have them, so that the change that fixes one can be reviewed.
+
+    Stores: one whose `schema`, `prefix` or commands lack `{instance}`, unless it has `shared:
+    true`, with which all agents and tenants that have the same server and place share its data;
+    `shared: true` together with `{instance}`; a `command` store that is not shared and has no
+    `erase`.
+
+    Access: an `egress` rule for the host and port of one of the agent's `services`, which the host
+    also denies under a wider rule; an agent's secret with the same source as a tenant's key, a
+    client's or an approver's token, a service's or a store's credential, a webhook, the bucket's
+    keys, the ingress's key, a registry's password or a storage passphrase; an empty `agents` of a
+    client, `hosts.group` of a tenant or `tenants` of a review rule, which you leave out to mean
+    all.
+
+    Plain text away from loopback, unless the section has `insecure: true`: an `ingress` without
+    `tls`; `metrics`; an `http://` service with credentials, classifier or `backup.endpoint`. A
+    webhook and a `git` store's secret `url` are checked in this way when they are read.
+
+    What hosts could not carry out: `clients`, or an approver's `token`, without `ingress`; a group
+    of approvers with no members; a tier with a `review` but no `checkpoint`, or with `otherwise:
+    ask` and nobody to ask; an agent with a `risk` policy on port 7411, or with two services whose
+    names differ only in `-` and `_`; a service in use whose `url` has a query or a fragment, or
+    that sets a header twice or one such as `Host`.
+    """
     from fleetspec import images, spec
     from fleetspec.placement.placer import place
+    from fleetspec.review.explanations import require_passing_tests
 
     try:
         revision = _revision(spec.load(path))
         placement = place(revision.fleet, revision.lock)
+        require_passing_tests(revision.fleet)
     except spec.SpecError as error:
         if as_json:
             problems = [{**p.position._asdict(), "message": p.message} for p in error.problems]
@@ -74,9 +103,9 @@ def validate(path: FleetPath = HERE, as_json: AsJson = False) -> None:
         "tenant": len(fleet.tenants),
         "agent": sum(1 for _ in fleet.agents()),
         "instance": len(placement.instances),
-    }
+    } | ({"passing test": len(fleet.tests)} if fleet.tests else {})
     if as_json:
-        totals = {f"{noun}s": number for noun, number in counts.items()}
+        totals = {f"{noun.split()[-1]}s": number for noun, number in counts.items()}
         print_json({"valid": True, "problems": [], "fleet": fleet.name, **totals, "refused": []})
         return
     print(f"{fleet.name} is valid: {', '.join(counted(n, noun) for noun, n in counts.items())}")
@@ -98,7 +127,10 @@ def schema(
 
 
 def render(
-    out: Annotated[Path, option("DIR", "Gets a directory per host.")],
+    out: Annotated[Path | None, option("DIR", "Gets a directory per host.")] = None,
+    resolved: Annotated[
+        bool, flag("--spec", "Print the spec with its includes and variables resolved instead.")
+    ] = False,
     path: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
@@ -111,7 +143,13 @@ def render(
     from fleetspec.placement.placer import place
     from fleetspec.render.desired import desired_hosts
     from fleetspec.render.output import write_tree
+    from fleetspec.spec import printing
 
+    if resolved == bool(out):
+        raise UsageError("give --out DIR for the hosts' files, or --spec for the resolved spec")
+    if out is None:
+        root = spec.load(path).source.root
+        return print_json(root) if as_json else print(printing.as_yaml(root), end="")
     now = _revision(spec.load(path))
     hosts = desired_hosts(now.fleet, place(now.fleet, now.lock), now.artifacts, now.images)
     write_tree(out, {name: host.files for name, host in hosts.items()})
@@ -120,10 +158,13 @@ def render(
     else:
         files = sum(len(host.files) for host in hosts.values())
         print(f"wrote {counted(files, 'file')} for {counted(len(hosts), 'host')} to {out}")
+    return None
 
 
 def diff(
-    against: Annotated[str, option("REF_OR_DIR", "A git revision, or another copy of the fleet.")],
+    against: Annotated[
+        str, option("REF_OR_DIR", "A git revision, a copy of the fleet, or another environment.")
+    ],
     path: FleetPath = HERE,
     output: Annotated[
         DiffFormat, typer.Option("--format", help="Markdown suits a pull request comment.")
@@ -134,12 +175,20 @@ def diff(
 
     For a git revision, the spec, the lock and copied files are read as they were then. A copied
     path that git does not hold is taken as it is now.
+
+    A fleet with another name and no server in common is another environment. `diff` then lists
+    each key and image that differs, and applies no rule.
     """
     from fleetspec import spec
     from fleetspec.cli import review_report
+    from fleetspec.review.environments import Comparison
 
     result = _review(against, _revision(spec.load(path)))
-    if as_json or output is DiffFormat.json:
+    as_json = as_json or output is DiffFormat.json
+    if isinstance(result, Comparison):
+        text = review_report.of_environments(result, markdown=output is DiffFormat.markdown)
+        return print_json(result) if as_json else print(text)
+    if as_json:
         print_json({**dataclasses.asdict(result), "failed": result.failed})
     elif output is DiffFormat.markdown:
         print(review_report.as_markdown(result))
@@ -147,6 +196,7 @@ def diff(
         print(review_report.as_text(result))
     if result.failed:
         raise typer.Exit(1)
+    return None
 
 
 def lock(
@@ -174,7 +224,18 @@ def lock(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Record placement and the digests of inputs in fleet.lock."""
+    """Record placement and the digests of inputs in fleet.lock.
+
+    The lines `fleet NAME` and `format 3` identify that file. Formats 1 and 2 are still read. `input
+    NAME VALUE` pins an artifact, a container image (`oci/IMAGE`), a base image (`base/IMAGE-ID`), a
+    promoted image (`promoted/IMAGE`), a Debian package (`debian-ID/PACKAGE`) or a commit
+    (`git/ID`).
+
+    `place INSTANCE HOST` and `shard TENANT/AGENT/NN HOST` name the one owner. `from INSTANCE HOSTS`
+    names earlier owners, so that the instance does not start blank while one of them is
+    unreachable. `blank INSTANCE HOSTS` records state that was given up. `storage HOST ID`
+    identifies the host's volume, or says `forgotten` after `--forget` or `host remove`.
+    """
     from fleetspec import images, spec
     from fleetspec.placement import lockfile
     from fleetspec.placement.lock import lock_lines
@@ -227,9 +288,10 @@ def _revision(fleet: "Fleet", *, join_conflicts: bool = False) -> "Revision":
     return Revision(fleet, found, *images.artifact_names(fleet, pins), pins)
 
 
-def _review(against: str, now: "Revision") -> "Review":
+def _review(against: str, now: "Revision") -> "Review | Comparison":
     from fleetspec import spec
     from fleetspec.placement.lock import FILE_NAME
+    from fleetspec.review import environments
     from fleetspec.review.comparison import review
     from fleetspec.spec.files import find_files
     from fleetspec.spec.history import fleet_at
@@ -237,7 +299,10 @@ def _review(against: str, now: "Revision") -> "Review":
     if not against:
         raise UsageError("--against: is empty; name a git revision or a directory")
     if find_files(Path(against)):
-        return review(*_with_files(_revision(spec.load(against, as_baseline=True)), now))
+        other = _revision(spec.load(against, as_baseline=True))
+        if environments.are_environments(other.fleet, now.fleet):
+            return environments.compare(other, now)
+        return review(*_with_files(other, now))
     with fleet_at(now.fleet, against, FILE_NAME) as earlier:
         if earlier is None:
             return review(None, now)

@@ -6,25 +6,30 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fleetspec.cli import display, provision, queries
+from fleetspec.cli import completion, display, inventory, provision, queries
 from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes, argument, flag, option
+from fleetspec.cli.progress import Reporter
 from fleetspec.contract import control, transit
 from fleetspec.contract.wording import counted
 from fleetspec.errors import FleetspecError, UsageError
 
 if TYPE_CHECKING:
     from fleetspec.rollout.reboots import Boot, Stakes
+    from fleetspec.spec import Fleet, Host
+
+
+HostName = Annotated[str, argument("HOST", "A host of the fleet.", completion.hosts)]
 
 
 def register(app: typer.Typer) -> None:
     commands = typer.Typer(help="Maintain a host.", no_args_is_help=True)
-    for command in (reboot, backup, recover, prune_backups, forget_bucket):
+    for command in (inventory.scan, reboot, remove, backup, recover, prune_backups, forget_bucket):
         commands.command()(command)
     app.add_typer(commands, name="host")
 
 
 def reboot(
-    name: Annotated[str, argument("HOST", "A host of the fleet.")],
+    name: HostName,
     yes: Yes = False,
     force: Annotated[
         bool, flag("--force", "Also if an agent cannot be saved. It loses its memory.")
@@ -44,21 +49,19 @@ def reboot(
     """
     from fleetspec.rollout import reboots
     from fleetspec.rollout.hostlock import HostLock
-    from fleetspec.spec.problems import suggest
     from fleetspec.ssh.connection import Connection
     from fleetspec.ssh.control import Control
 
     loaded = queries.load(fleet)
-    if (host := loaded.hosts.get(name)) is None:
-        raise UsageError(f"there is no host {name[:100]!r}; {suggest(name, loaded.hosts)}")
-    if host.state == "lost":
-        raise UsageError(f"{name} is declared lost; set its `state` back, and apply first")
+    host = _living(loaded, name)
     with contextlib.ExitStack() as stack:
         connection = stack.enter_context(Connection(host))
         stack.callback(HostLock(connection).release)
         before = reboots.read_boot(connection)
         stakes = reboots.stakes(loaded, Control(connection).call(control.INSTANCES))
         print(f"{name}: {outlook(before, stakes)}", flush=True)
+        if reboots.stays_locked(host):
+            print(f"Its storage will be locked until you run `fleetspec apply --limit {name}`.")
         queries.confirm(f"Reboot {name}?", yes)
         for line in reboots.put_to_sleep(connection, force=force):
             display.warn(f"not saved: {line}")
@@ -66,6 +69,21 @@ def reboot(
     print(f"{name} is rebooting", flush=True)
     if wait:
         print(f"{name} is back, on the kernel {reboots.await_return(host, before, wait).kernel}")
+
+
+def remove(name: HostName, yes: Yes = False, fleet: FleetPath = HERE) -> None:
+    """Uninstall fleetspec from a host that holds no agent's state. Drain the host first.
+
+    It removes the units, releases, secrets, artifacts, the built-in firewall, and all in the
+    storage directory, which includes the host's audit trail. Debian's packages, an encrypted volume
+    (now empty) and the work of your own deploys stay. Then delete the host from the spec.
+    """
+    from fleetspec.rollout import removal
+
+    loaded = queries.load(fleet)
+    question = f"Uninstall fleetspec from {name}, with its audit trail and any firewall of ours?"
+    removal.remove(loaded, _living(loaded, name), lambda: queries.confirm(question, yes))
+    print(f"{name}: removed; delete it from the spec, or the next apply installs it again")
 
 
 def backup(fleet: FleetPath = HERE, as_json: AsJson = False) -> None:
@@ -105,7 +123,9 @@ def recover(
     rescue = Rescue.of(loaded, name, partial=partial)
     intent = Intent.of(loaded, (), locked=locked)
     try:
-        raise typer.Exit(rollouts.apply(intent, yes=yes, rescue=rescue))
+        raise typer.Exit(
+            rollouts.apply(intent, None, Reporter(as_json=False), yes=yes, rescue=rescue)
+        )
     finally:
         if rescue.reports:
             rows = map(_recovered, sorted(rescue.reports, key=lambda each: each.instance))
@@ -147,6 +167,16 @@ def forget_bucket(
             "give the id that `fleetspec agent erase` prints"
         )
     queries.end_with(answers.failures)
+
+
+def _living(loaded: "Fleet", name: str) -> "Host":
+    from fleetspec.spec.problems import suggest
+
+    if (host := loaded.hosts.get(name)) is None:
+        raise UsageError(f"there is no host {name[:100]!r}; {suggest(name, loaded.hosts)}")
+    if host.state == "lost":
+        raise UsageError(f"{name} is declared lost; set its `state` back, and apply first")
+    return host
 
 
 def _recovered(report: transit.Recovered) -> tuple[str, ...]:

@@ -13,25 +13,31 @@ from fleetspec.cli import (
     agent,
     authoring,
     cost,
+    explain,
     host,
+    images,
+    inventory,
     lab,
     observe,
     provision,
     simulate,
     snapshot,
 )
+from fleetspec.cli.options import Verbose
 from fleetspec.errors import FleetspecError
 
 app = typer.Typer(
     help="Provision Firecracker hosts from a spec, and run agents that sleep when idle.",
     epilog="Exit status: 0 done, 1 failed, 2 bad spec or usage, 3 changes pending, 4 host locked.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for commands in (authoring, simulate, provision, observe, cost, agent, snapshot, action, host, lab):
+for commands in (
+    *(authoring, explain, inventory, simulate, provision, images),
+    *(observe, cost, agent, snapshot, action, host, lab),
+):
     commands.register(app)
 
 
@@ -46,6 +52,7 @@ def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
+    _: Verbose = False,
 ) -> None:
     pass
 

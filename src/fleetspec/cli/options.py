@@ -1,6 +1,8 @@
 """Options that many commands share."""
 
+import logging
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,8 +11,8 @@ import typer
 HERE = Path(".")
 
 
-def argument(metavar: str, help: str) -> object:
-    return typer.Argument(metavar=metavar, help=help)
+def argument(metavar: str, help: str, complete: Callable[..., list[str]] | None = None) -> object:
+    return typer.Argument(metavar=metavar, help=help, autocompletion=complete)
 
 
 def option(metavar: str, help: str, *names: str, **settings: Any) -> object:
@@ -21,13 +23,22 @@ def flag(name: str, help: str) -> object:
     return typer.Option(name, help=help)
 
 
-def _warn_of_unread_files(path: Path | None) -> Path | None:
-    from fleetspec.spec.files import unread_warnings
-    from fleetspec.spec.model.document import Document
+def _warn_of_unread_files(context: typer.Context, path: Path | None) -> Path | None:
+    if context.resilient_parsing:  # A shell is completing the line.
+        return path
+    from fleetspec.spec import unread_files
 
-    for warning in unread_warnings(path, Document.model_fields) if path else ():
+    for warning in unread_files.warnings(path) if path else ():
         print(warning, file=sys.stderr)
     return path
+
+
+def _show_what_runs(asked: bool) -> bool:
+    if asked and not (logger := logging.getLogger("fleetspec")).handlers:
+        logger.addHandler(handler := logging.StreamHandler())
+        handler.setFormatter(logging.Formatter("+ %(message)s"))
+        logger.setLevel(logging.INFO)
+    return asked
 
 
 def fleet_option(help: str) -> object:
@@ -39,3 +50,9 @@ FleetPath = Annotated[Path, fleet_option("The fleet: a YAML file, or a directory
 Limit = Annotated[int, option("N", "Only the newest N.", min=1, max=99_999)]
 AsJson = Annotated[bool, flag("--json", "Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
+Verbose = Annotated[
+    bool,
+    typer.Option(
+        "--verbose", "-v", callback=_show_what_runs, help="Show what runs, on standard error."
+    ),
+]

@@ -1,10 +1,11 @@
 """Plans and outcomes as text."""
 
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import get_args
 
-from fleetspec.contract.wording import counted
+from fleetspec.contract.wording import counted, inert
 from fleetspec.planning import losses
 from fleetspec.planning.hostplan import HostPlan
 from fleetspec.planning.planfile import Plan
@@ -16,11 +17,12 @@ from fleetspec.ssh.errors import printable
 MAX_LISTED = 20
 
 
-def plan_text(plan: Plan) -> str:
+def plan_text(plan: Plan, diffs: Mapping[str, Sequence[str]] | None = None) -> str:
     lines = []
     for host in plan.hosts.values():
         lines.append(f"{host.host} (group {host.group}): {_headline(host)}")
         lines += [f"  {printable(line)}" for line in _details(host)]
+        lines += [textwrap.indent(inert(diff), "    ") for diff in (diffs or {}).get(host.host, ())]
     warned = defaultdict(list)
     for host in plan.hosts.values():
         for warning in host.warnings:
@@ -44,6 +46,9 @@ def _details(host: HostPlan) -> Iterator[str]:
     if host.rolls_back_from:
         yield f"! it has the newer commit {host.rolls_back_from}; this needs --rollback"
     yield from _capped([f"drift: {what}" for what in host.drift])
+    yield from (f"deploy {title}" for title in host.deploys)
+    if host.deploys_changed and not host.deploys:
+        yield "its deploys have changed, and have no pending operation"
     if host.packages:
         yield f"install {', '.join(host.packages)}"
     if host.marks_storage and not host.first:

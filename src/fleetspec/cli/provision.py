@@ -1,17 +1,37 @@
 """The commands `plan`, `apply` and `verify`."""
 
 import atexit
+import contextlib
 import gc
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fleetspec.cli import display
-from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes, argument, flag, option
+from fleetspec.cli import completion, display
+from fleetspec.cli.options import HERE, AsJson, FleetPath, Verbose, Yes, argument, flag, option
+from fleetspec.cli.progress import Reporter
+from fleetspec.errors import FleetspecError
 
 Groups = Annotated[
-    list[str] | None, option("GROUP", "Only this group's hosts. May be repeated.", "--group")
+    list[str] | None,
+    option(
+        "GROUP",
+        "Only this group's hosts. May be repeated.",
+        "--group",
+        autocompletion=completion.groups,
+    ),
+]
+Hosts = Annotated[
+    list[str] | None,
+    option(
+        "PATTERN",
+        "Only these hosts, groups or globs, with commas between them. `!NAME` leaves one out.",
+        "--limit",
+        "-l",
+        autocompletion=completion.hosts_and_groups,
+    ),
 ]
 Locked = Annotated[bool, flag("--locked", "Refuse to run if fleet.lock would change.")]
 
@@ -36,16 +56,29 @@ def plan(
     check: Annotated[bool, flag("--check", "Exit 3 if changes are pending.")] = False,
     as_json: AsJson = False,
     group: Groups = None,
+    limit: Hosts = None,
+    diff: Annotated[
+        bool, flag("--diff", "Show changed lines, also of `env`, but not of private files.")
+    ] = False,
+    _: Verbose = False,
 ) -> None:
     """Ask the hosts what they have, and show what apply would change.
 
     Its JSON lists losses under `destroys`, `expires` and `prunes`, and also has `restarts`,
-    `fell_back` and `narrowed_egress`. A saved plan is that JSON, and holds no secret.
+    `fell_back`, `narrowed_egress` and `deploys`. A saved plan is that JSON, and holds no secret.
+    `--diff` adds `diffs`, which is not saved. `plan` runs the code of the fleet's own deploys, and
+    skips their commands.
     """
     prepare()
+    from fleetspec import spec
     from fleetspec.cli import rollouts
+    from fleetspec.planning import planfile
+    from fleetspec.planning.intent import Intent
 
-    raise typer.Exit(rollouts.plan(fleet, group or (), out=out, check=check, as_json=as_json))
+    if out:
+        planfile.require_writable(out)
+    intent = Intent.of(spec.load(fleet), group or (), limit or ())
+    raise typer.Exit(rollouts.plan(intent, out=out, check=check, diff=diff, as_json=as_json))
 
 
 def apply(
@@ -53,6 +86,7 @@ def apply(
     fleet: FleetPath = HERE,
     yes: Yes = False,
     group: Groups = None,
+    limit: Hosts = None,
     locked: Locked = False,
     rollback: Annotated[
         bool, flag("--rollback", "Allow a commit older than the hosts have.")
@@ -65,11 +99,17 @@ def apply(
             "May be repeated.",
         ),
     ] = None,
+    as_json: Annotated[bool, flag("--json", "Print one JSON event on each line.")] = False,
+    _: Verbose = False,
 ) -> None:
     """Bring the hosts to the spec, wave by wave.
 
     Without a terminal, it needs --yes. It exits 1 if any host failed, even within `max_failures`,
     and 130 if it is interrupted. A second Ctrl-C quits at once.
+
+    Each JSON event has `event` and `time`. They are `plan` (with `plan`), `message` (`text`),
+    `step` (`host`, `stage`, `text`), `waiting` (`seconds`, `uploads`), `summary` (`outcomes`,
+    `reasons`, `stopped_because`, `seconds`), and at a failure `error` (`message`, `status`).
     """
     prepare()
     from fleetspec import spec
@@ -77,16 +117,32 @@ def apply(
     from fleetspec.planning import permission, planfile
     from fleetspec.planning.intent import Intent
 
-    saved = planfile.read(plan_file) if plan_file else None
-    intent = Intent.of(spec.load(fleet), group or (saved.groups if saved else ()), locked=locked)
-    if saved:
-        permission.check_same_spec(saved, intent, plan_file)
-    names = allow_destroy or ()
-    raise typer.Exit(rollouts.apply(intent, saved, yes=yes, rollback=rollback, allow_destroy=names))
+    reporter, names = Reporter(as_json=as_json), allow_destroy or ()
+    try:
+        saved = planfile.read(plan_file) if plan_file else None
+        selection = (
+            (saved.groups, saved.limit) if saved and not (group or limit) else (group, limit)
+        )
+        intent = Intent.of(spec.load(fleet), selection[0] or (), selection[1] or (), locked=locked)
+        if saved:
+            permission.check_same_spec(saved, intent, plan_file)
+        status = rollouts.apply(
+            intent, saved, reporter, yes=yes, rollback=rollback, allow_destroy=names
+        )
+    except FleetspecError as error:
+        reporter.event("error", None, message=str(error), status=error.exit_status)
+        raise
+    raise typer.Exit(status)
 
 
-def verify(fleet: FleetPath = HERE, as_json: AsJson = False, group: Groups = None) -> None:
-    """Run testinfra checks against the live hosts.
+def verify(
+    fleet: FleetPath = HERE,
+    as_json: AsJson = False,
+    group: Groups = None,
+    limit: Hosts = None,
+    _: Verbose = False,
+) -> None:
+    """Run fleetspec's testinfra checks, and the fleet's own `checks`, against the live hosts.
 
     Its JSON is a list of `{host, check, status, details}`. It also fails if it cannot read Debian's
     security suite, or if the lock marks an image `undated`.
@@ -95,14 +151,16 @@ def verify(fleet: FleetPath = HERE, as_json: AsJson = False, group: Groups = Non
     from fleetspec.ssh.errors import printable
     from fleetspec.verify import suite
 
-    results = suite.verify(fleet, group or ())
+    with contextlib.redirect_stdout(sys.stderr):  # The fleet's deploys may print.
+        results = suite.verify(fleet, group or (), limit or ())
     statuses = [result.status for result in results]
     if as_json:
         display.print_json(results)
     else:
         width = max((len(result.host) for result in results), default=0)
         for result in results:
-            print(f"{result.host:<{width}}  {result.status:<7}  {result.check.replace('_', ' ')}")
+            check = result.check if "." in result.check else result.check.replace("_", " ")
+            print(f"{result.host:<{width}}  {result.status:<7}  {printable(check)}")
             for detail in result.details:
                 print(f"{'':<{width + 11}}  {printable(detail)}")
         print(", ".join(f"{statuses.count(s)} {s}" for s in ("passed", "failed", "skipped")))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
-from fleetspec.cli import display
+from fleetspec.cli import completion, display
 from fleetspec.cli.options import argument
 from fleetspec.contract.control import Call, Reply, Request
 from fleetspec.errors import FleetspecError, UsageError
@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 # The first start on a host bakes a template, and saving a large disk takes long.
 PATIENCE = 3600
 
-InstanceName = Annotated[str, argument("ID", "An instance: TENANT/AGENT or TENANT/AGENT/KEY.")]
+InstanceName = Annotated[
+    str, argument("ID", "An instance: TENANT/AGENT or TENANT/AGENT/KEY.", completion.instances)
+]
 
 _Answer = TypeVar("_Answer")
 

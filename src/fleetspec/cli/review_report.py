@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from fleetspec.contract.wording import counted, one_line
 from fleetspec.review.changes import Change, Kind
 from fleetspec.review.comparison import Review
+from fleetspec.review.environments import Comparison
 from fleetspec.spec.model.quantities import format_duration
 from fleetspec.spec.problems import abridged
 
@@ -48,6 +49,20 @@ def as_markdown(review: Review) -> str:
                 break
             lines.append(line)
     return "\n".join(lines)
+
+
+def of_environments(comparison: Comparison, *, markdown: bool) -> str:
+    theirs, ours = comparison.against, comparison.fleet
+    lines = []
+    for each in comparison.differences:
+        if each.against is None or each.fleet is None:
+            lines.append(f"{each.key}: only in {ours if each.fleet else theirs}")
+        else:
+            lines.append(f"{each.key}: {each.against} in {theirs}, {each.fleet} in {ours}")
+    title = f"{ours} and {theirs}: {counted(len(lines), 'difference')}"
+    if markdown:
+        return "\n".join([f"### {_escape(title)}", "", *(f"- {_escape(line)}" for line in lines)])
+    return "\n".join([title, *(f"  {one_line(line)}" for line in lines)])
 
 
 def _summary(review: Review) -> str:

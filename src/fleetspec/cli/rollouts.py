@@ -1,38 +1,44 @@
 """Runs `plan` and `apply`, and prints their progress. Import it only after gevent's patch."""
 
 import contextlib
-import functools
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
-from fleetspec import images, spec
+import msgspec
+
+from fleetspec import images
 from fleetspec.cli import display, plan_report, queries
+from fleetspec.cli.progress import Reporter
+from fleetspec.engine import runner
 from fleetspec.errors import CHANGES_PENDING, FleetspecError
-from fleetspec.planning import permission, planfile
+from fleetspec.planning import file_diffs, permission, planfile
 from fleetspec.planning.intent import Intent
-from fleetspec.rollout import passes, session
+from fleetspec.rollout import fleet_deploys, passes, session
 from fleetspec.rollout.recovery import Rescue
 from fleetspec.rollout.target import Progress, Target
+from fleetspec.rollout.waves import Rollout
+from fleetspec.ssh.errors import HostError
 
 INTERRUPTED = 130
 
 
-def plan(path: Path, groups: Sequence[str], *, out: Path | None, check: bool, as_json: bool) -> int:
-    if out:
-        planfile.require_writable(out)
-    intent = Intent.of(spec.load(path), groups)
+def plan(intent: Intent, *, out: Path | None, check: bool, diff: bool, as_json: bool) -> int:
     display.warn(*images.omissions(intent.fleet))
-    with session.surveyed(intent, to_apply=False) as survey:
-        document = survey.document()
+    # The fleet's own deploys may print.
+    with contextlib.redirect_stdout(sys.stderr), session.surveyed(intent, to_apply=False) as survey:
+        document, targets = survey.document(), survey.targets
+        found = runner.in_parallel(_changed_lines, targets.values()) if diff else []
+        diffs = dict(zip(targets, found, strict=False))
     if as_json:
-        display.print_json(document)
+        display.print_json(msgspec.to_builtins(document) | ({"diffs": diffs} if diff else {}))
     else:
-        print(plan_report.plan_text(document))
+        print(plan_report.plan_text(document, diffs))
     plans = document.hosts.values()
     if out and not any(each.refusals for each in plans):
         planfile.write(document, out)
@@ -43,9 +49,17 @@ def plan(path: Path, groups: Sequence[str], *, out: Path | None, check: bool, as
     return CHANGES_PENDING if check and any(each.has_changes for each in plans) else 0
 
 
+def _changed_lines(target: Target) -> list[str]:
+    if not target.plan.has_changes:
+        return []
+    run = target.connector.connection.run
+    return [*file_diffs.of_release(target, run), *fleet_deploys.changed_lines(target)]
+
+
 def apply(
     intent: Intent,
-    earlier: planfile.Plan | None = None,
+    earlier: planfile.Plan | None,
+    reporter: Reporter,
     *,
     yes: bool,
     rollback: bool = False,
@@ -53,54 +67,77 @@ def apply(
     rescue: Rescue | None = None,
 ) -> int:
     """With `rescue`, also restore from the bucket what lost hosts or replaced storage had."""
-    started = time.monotonic()
+    started, say = time.monotonic(), reporter.say
     lost, living = (rescue.hosts, rescue.living) if rescue else ((), ())
-    with session.surveyed(intent, to_apply=True, rescued=lost, refilled=living) as survey:
-        targets = survey.targets
+    with (
+        contextlib.redirect_stdout(sys.stderr),  # The fleet's own deploys may print.
+        session.surveyed(intent, to_apply=True, rescued=lost, refilled=living) as survey,
+    ):
+        targets, document = survey.targets, survey.document()
         if rescue:
             rescue.require_loss(survey.ownership)
         display.warn(*images.omissions(intent.fleet))
-        _say(plan_report.plan_text(survey.document()))
+        reporter.event("plan", plan_report.plan_text(document), plan=document)
         for warning in permission.check_named(targets, allow_destroy):
-            _say(f"warning: {warning}")
+            say(f"warning: {warning}")
         permission.check_permitted(targets, earlier, rollback, allow_destroy)
         survey.storage_ids.require_recorded(targets.values())
         if not yes and (rescue or any(target.plan.has_changes for target in targets.values())):
             queries.confirm("Apply this plan?")
-        session.build_artifacts(survey, _say)
-        intent.save_placement(survey.ownership.moves)
-        survey.storage_ids.before_rollout(targets.values())
 
         def prepare() -> None:
             ending = "Apply again to finish."
             permission.check_permitted(targets, None, rollback, allow_destroy, ending)
-            session.build_artifacts(survey, _say)
+            session.build_artifacts(survey, say)
 
-        with _deferred_interrupt() as interrupted:
-            _show_progress(targets, interrupted.is_set)
-            rollout = passes.run(survey, rescue, prepare, _say, interrupted.is_set)
+        def plan_again(target: Target) -> None:
+            shown = target.plan
+            session.look_again(survey, target)
+            if unseen := set(target.plan.restarts) - set(shown.restarts):
+                problem = f"its deploys have run, and {min(unseen)} would now restart"
+                raise HostError(target.name, f"{problem}; apply again to see that plan")
+            ending = "Only its `before` deploys have run."
+            permission.check_permitted({target.name: target}, None, rollback, allow_destroy, ending)
+            survey.storage_ids.before_rollout([target])
+
+        with reporter.working(lambda: _uploads(targets)):
+            session.build_artifacts(survey, say)
+            intent.save_placement(survey.ownership.moves)
+            survey.storage_ids.before_rollout(targets.values())
+            with _deferred_interrupt() as interrupted:
+                reporter.width = max(map(len, targets), default=0)
+                for name, target in targets.items():
+                    target.progress = Progress(partial(reporter.step, name), interrupted.is_set)
+                    target.progress.plan_again = partial(plan_again, target)
+                rollout = passes.run(survey, rescue, prepare, say, interrupted.is_set)
     for line in survey.storage_ids.after_rollout():
-        _say(line)
-    summary = plan_report.summary(rollout, time.monotonic() - started)
-    if rollout.stopped_because == "interrupted":
+        say(line)
+    return _conclude(rollout, reporter, time.monotonic() - started)
+
+
+def _conclude(rollout: Rollout, reporter: Reporter, seconds: float) -> int:
+    summary = plan_report.summary(rollout, seconds)
+    is_interrupted = rollout.stopped_because == "interrupted"
+    if "not attempted" in rollout.outcomes.values() and not is_interrupted:
+        summary += f"\nThe rollout stopped: {rollout.stopped_because}."
+    keys = {key: getattr(rollout, key) for key in ("outcomes", "reasons", "stopped_because")}
+    line = None if is_interrupted or rollout.reasons else summary
+    reporter.event("summary", line, **keys, seconds=round(seconds, 1))
+    if is_interrupted:
         print(f"{summary}\nInterrupted; apply again to finish.", file=sys.stderr)
         return INTERRUPTED
-    if "not attempted" in rollout.outcomes.values():
-        summary += f"\nThe rollout stopped: {rollout.stopped_because}."
     if rollout.reasons:
         raise FleetspecError(summary)
-    _say(summary)
     return 0
 
 
-def _show_progress(targets: Mapping[str, Target], should_stop: Callable[[], bool]) -> None:
-    width = max(map(len, targets), default=0)
-
-    def report(host: str, stage: str, text: str) -> None:
-        _say(f"{host:<{width}}  {stage:<9}  {text}")
-
-    for name, target in targets.items():
-        target.progress = Progress(functools.partial(report, name), should_stop)
+def _uploads(targets: Mapping[str, Target]) -> dict[str, float]:
+    files = {name: target.connector.upload for name, target in targets.items()}
+    return {
+        name: file.tell() / os.fstat(file.fileno()).st_size
+        for name, file in files.items()
+        if file and not file.closed
+    }
 
 
 @contextlib.contextmanager
@@ -121,9 +158,3 @@ def _deferred_interrupt() -> Iterator[threading.Event]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-
-
-def _say(text: str) -> None:
-    # A closed pipe must not stop an apply halfway through a host.
-    with contextlib.suppress(BrokenPipeError):
-        print(text, flush=True)

@@ -14,6 +14,8 @@ WebhookFormat = Literal["slack", "teams", "discord", "pagerduty"]
 DOOR_PORT = 7411
 DOOR = f"http://127.0.0.1:{DOOR_PORT}"
 GATE = "-"
+# In place of a service's name, among the credentials. No service can have this name.
+CLASSIFIER = "_classifier"
 GATEWAY_VARIABLE = "FLEETSPEC_GATEWAY_URL"
 
 
@@ -102,10 +104,17 @@ class Rule(Record, frozen=True, kw_only=True):
     when: dict[str, Condition] = msgspec.field(default_factory=dict)
 
 
+class Classifier(Record, frozen=True, kw_only=True):
+    url: str
+    timeout: float
+    token: str | None = None  # its file's name among the credentials of CLASSIFIER
+
+
 class RiskPolicy(Record, frozen=True, kw_only=True):
     tiers: dict[TierName, Tier]
     default: TierName
     rules: tuple[Rule, ...] = ()
+    classifier: Classifier | None = None
 
     @property
     def longest_wait(self) -> float:

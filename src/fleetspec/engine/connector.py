@@ -7,7 +7,10 @@ uploads through a world-readable temporary file. This one uses fleetspec's own c
 import contextlib
 import functools
 import io
+import logging
 import os
+import re
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Protocol
@@ -26,6 +29,7 @@ from pyinfra.connectors.util import (
     write_stdin,
 )
 
+from fleetspec.contract.wording import one_line
 from fleetspec.errors import FleetspecError
 from fleetspec.ssh.errors import HostError, printable
 
@@ -34,7 +38,10 @@ if TYPE_CHECKING:
     from fleetspec.spec import Fleet, Host
     from fleetspec.ssh.connection import Connection, Result
 
+log = logging.getLogger(__name__)
+
 COMMAND_SECONDS = 1800
+_LONGEST_LOG_LINE = 400
 
 
 @functools.cache
@@ -63,16 +70,20 @@ class FleetConnector(BaseConnector):
     connection: "Connection"
     lock: Lock | None = None  # while it is set, commands run only if the host still holds it
     last_error = ""  # the end of the last failed command's error output
+    secrets: tuple[str, ...] = ()  # of the fleet's own deploys
+    upload: IO[bytes] | None = None  # the latest artifact, which is open while it is sent
 
     @staticmethod
-    def make_names_data(name: str | None) -> Iterator[tuple[str, dict[str, str], list[str]]]:
+    def make_names_data(name: str | None) -> Iterator[tuple[str, dict[str, Any], list[str]]]:
+        from fleetspec.spec.deploys import host_data
+
         path = name or os.environ.get("FLEETSPEC_FLEET", ".")
         try:
             fleet = fleet_at(path)
         except FleetspecError as error:
             raise InventoryError(str(error)) from None
         for host in fleet.living_hosts:
-            yield host.name, {"fleet": path}, [host.group]
+            yield host.name, {"fleet": path, **host_data(fleet, host)}, [host.group]
 
     def connect(self) -> None:
         from fleetspec.ssh.connection import Connection
@@ -92,14 +103,26 @@ class FleetConnector(BaseConnector):
         stdin: bytes | IO[bytes] = b"",
         timeout: float = COMMAND_SECONDS,
         connection: "Connection | None" = None,
+        shown: str = "",
     ) -> "Result":
+        if log.isEnabledFor(logging.INFO):
+            is_script = argv[:2] == ["bash", "-c"] and len(argv) > 3
+            shown = shown or shlex.join(argv[3:] if is_script else argv)
+            log.info("%s: %s", self.host.name, one_line(self.masked(shown))[:_LONGEST_LOG_LINE])
         fenced = self.lock.fenced(argv) if self.lock else argv
         with as_pyinfra_error(OSError):
             result = (connection or self.connection).run(fenced, stdin=stdin, timeout=timeout)
         if result.status:
-            lines = printable(result.stderr).splitlines()
+            lines = self.masked(printable(result.stderr)).splitlines()
             self.last_error = "; ".join(lines[-4:]) or f"exit status {result.status}"
         return result
+
+    def masked(self, text: str) -> str:
+        parts = {part for secret in self.secrets for part in (secret, *secret.splitlines())}
+        for part in sorted(filter(str.strip, parts), key=len, reverse=True):
+            for spelling in (part, shlex.quote(part)[1:-1] if "'" in part else part):
+                text = text.replace(spelling, "[secret]")
+        return text
 
     def change(self, argv: list[str], **options: Any) -> str:
         """Run a command that changes the host and must succeed, and return its output."""
@@ -127,7 +150,9 @@ class FleetConnector(BaseConnector):
         if control.get("_stdin"):
             write_stdin(control["_stdin"], stdin)  # type: ignore[no-untyped-call]
         timeout = control.get("_timeout") or COMMAND_SECONDS
-        result = self.run([shell, "-c", line.get_raw_value()], stdin.getvalue(), timeout)
+        argv = [shell, "-c", line.get_raw_value()]
+        shown = re.sub(r"(?s)^bash -c '.*' (?=fleetspec-)", "", str(command))
+        result = self.run(argv, stdin.getvalue(), timeout, shown=shown)
         lines = [
             OutputLine(name, text)
             for name, data in (("stdout", result.stdout), ("stderr", result.stderr))

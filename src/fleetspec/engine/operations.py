@@ -22,7 +22,9 @@ UPLOAD_SECONDS = 4 * 3600
 Commands = Generator[PyinfraCommand, None, None]
 
 
-class _Call(PyinfraCommand):
+class Call(PyinfraCommand):
+    """Calls a function, whose errors reach the operator without a traceback."""
+
     def __init__(self, function: Callable[[], object]) -> None:
         super().__init__()
         self._function = function
@@ -38,7 +40,7 @@ class _Call(PyinfraCommand):
         return True
 
 
-class Script(_Call):
+class Script(Call):
     """Runs a script of shell/. Unlike a StringCommand it streams bytes, and never shows them."""
 
     def __init__(self, *words: str, stdin: Callable[[], bytes | Path] = bytes) -> None:
@@ -52,6 +54,7 @@ class Script(_Call):
             change(argv, stdin=source)
         else:
             with source.open("rb") as file:
+                self._connector.upload = file
                 change(argv, stdin=file, timeout=UPLOAD_SECONDS)
 
 
@@ -125,4 +128,4 @@ def scheduler(digest: str, reloaded: bool = False, restarted: bool = False) -> C
 @operation(is_idempotent=False)
 def call(function: Callable[[], object]) -> Commands:
     """Call a function. The stock `python.call` would turn its error into a traceback."""
-    yield _Call(function)
+    yield Call(function)

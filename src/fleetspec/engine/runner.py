@@ -18,7 +18,7 @@ from pyinfra.api.exceptions import DeployError, PyinfraError
 from pyinfra.api.host import Host as PyinfraHost
 from pyinfra.api.inventory import Inventory
 from pyinfra.api.state import State, StateStage
-from pyinfra.context import ctx_config, ctx_host, ctx_state
+from pyinfra.context import ctx_config, ctx_host, ctx_inventory, ctx_state
 
 from fleetspec.engine.connector import FleetConnector, as_pyinfra_error
 from fleetspec.resources import shipped
@@ -27,6 +27,7 @@ from fleetspec.ssh.errors import HostError
 
 DEPLOYS = ("packages", "storage", "artifacts", "units", "release", "finish")
 PARALLEL = 64
+OWN_DEPLOY = "own deploy"  # the key in a host's `connector_data`, while one runs
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -37,20 +38,45 @@ class _Inventory(Inventory):
         self.hosts = {name: PyinfraHost(name, self, [], FleetConnector) for name in names}
 
 
+class _State(State):
+    """Hosts may be in different deploys of the fleet's own, so this asks the current host."""
+
+    @property
+    def cwd(self) -> str | None:  # type: ignore[override]
+        return getattr(_own_deploy(), "folder", None)
+
+    @property
+    def current_exec_filename(self) -> str | None:  # type: ignore[override]
+        return getattr(_own_deploy(), "file", None)
+
+    def set_op_data_for_host(self, host: PyinfraHost, op_hash: str, op_data: Any) -> None:
+        if running := host.connector_data.get(OWN_DEPLOY):
+            running.watch(self.get_op_meta(op_hash), op_data)
+        super().set_op_data_for_host(host, op_hash, op_data)
+
+
+def _own_deploy() -> Any:
+    host = ctx_host.get()  # type: ignore[no-untyped-call]
+    return host and host.connector_data.get(OWN_DEPLOY)
+
+
 def start(hosts: list[Host]) -> dict[str, FleetConnector]:
     """Return a connector for each host. pyinfra's state is process-wide, so call this once."""
     pyinfra.logger.addHandler(logging.NullHandler())
     pyinfra.logger.propagate = False
     names = [host.name for host in hosts]
     inventory = _Inventory((names, {}))  # type: ignore[no-untyped-call]
-    config = Config(PARALLEL=1)  # type: ignore[no-untyped-call]
-    state = State(inventory, config, check_for_changes=False)
+    config = Config(PARALLEL=PARALLEL)  # type: ignore[no-untyped-call]
+    state = _State(inventory, config, check_for_changes=False)
     state.set_stage(StateStage.Execute)
     state.is_executing = True
     ctx_state.set(state)  # type: ignore[no-untyped-call]
+    ctx_inventory.set(inventory)  # type: ignore[no-untyped-call]
     connectors: dict[str, Any] = {name: inventory.hosts[name].connector for name in names}
-    for host in hosts:
+    for number, host in enumerate(hosts):
         connectors[host.name].fleet_host = host
+        # pyinfra would take all hosts' nth operations for one, and mix their names and settings.
+        inventory.hosts[host.name].loop_position.append(number)
     return connectors
 
 

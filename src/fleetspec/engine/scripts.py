@@ -26,6 +26,8 @@ def _source(name: str) -> str:
         "ACTOR_HEADER": f"{control.ACTOR_HEADER}: {quote(actor(), safe='@')}",
         "APPLIED": APPLIED,
         "DIGEST_KEY": DIGEST_KEY,
+        "FIREWALL_RULES": "/etc/fleetspec-firewall.nft",
+        "FIREWALL_UNIT": "fleetspec-firewall.service",
         "GUARD_SCRIPT": "/run/fleetspec-revert.sh",
         "GUARD_UNIT": "fleetspec-revert.service",
         "MANIFEST": MANIFEST,

@@ -15,6 +15,7 @@ from fleetspec.images import (
     firecracker,
     guest,
     packages,
+    promoted,
     prompts,
     recipe,
     scheduler,
@@ -62,6 +63,8 @@ def _common(fleet: Fleet, pins: Pins) -> Artifacts:
 
 
 def _image(image: Image, pins: Pins) -> tuple[str, Callable[[Path], None]]:
+    if image.is_promoted:
+        return promoted.name(image, pins), partial(promoted.never_build, image=image)
     if image.debian:
         versions = packages.versions(pins, packages.image_key(image.debian))
         return recipe.name(image, versions), partial(recipe.build, image=image, versions=versions)

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import os
 import shutil
@@ -9,6 +10,10 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from fleetspec.errors import FleetspecError
+
+WORK = ".work"  # in each section, for unfinished entries
 
 Progress = Callable[[str], None]
 
@@ -28,11 +33,14 @@ def entry(section: str, name: str, build: Callable[[Path], None]) -> Path:
     That path's parent is scratch space, removed afterwards.
     """
     path = root() / section / name
+    _claim(root())
     if path.exists():
+        with contextlib.suppress(OSError):  # The cache may be read-only.
+            os.utime(path)  # `cache prune` removes what was used longest ago.
         return path
     # Private, because the lab's root file systems hold set-uid programs.
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    work = path.parent / ".work" / name
+    work = path.parent / WORK / name
     work.mkdir(parents=True, exist_ok=True)
     with _locked(work):
         if path.exists():
@@ -47,6 +55,31 @@ def entry(section: str, name: str, build: Callable[[Path], None]) -> Path:
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
     return path
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Keep other processes out of the cache, or raise if one has used it and is still running."""
+    descriptor = _claim(root())
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise FleetspecError(
+            f"{root()}: another fleetspec command uses it; wait for that"
+        ) from None
+    else:
+        yield
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+
+
+@functools.cache
+def _claim(directory: Path) -> int:
+    """Take a shared lock until this process ends, since it may need its entries until then."""
+    directory.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(directory, os.O_RDONLY)
+    fcntl.flock(descriptor, fcntl.LOCK_SH)
+    return descriptor
 
 
 def sha256(path: Path) -> str:

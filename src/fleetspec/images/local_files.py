@@ -12,6 +12,7 @@ from fleetspec.errors import UsageError
 from fleetspec.images import sources
 from fleetspec.images.archive import Directory, Entry, File
 from fleetspec.images.ignores import Ignores
+from fleetspec.spec.files import LOCK_FILE
 from fleetspec.spec.fleet import Copy, Fleet, Image
 
 _WITHHELD = "secrets, .git and the fleet's own files"
@@ -78,8 +79,16 @@ def _filter(copy: Copy, left_out: _LeftOut) -> Callable[[Path], bool]:
         if path.name == ".git" or path in copy.withheld:
             left_out["`npm` installs it" if path.name == "node_modules" else _WITHHELD].add(path)
             return False
-        if file := ignores.leaves_out(path, stat.S_ISDIR(path.lstat().st_mode)):
+        is_directory = stat.S_ISDIR(path.lstat().st_mode)
+        if is_directory and _is_another_fleet(path, copy):
+            left_out["another fleet, which may hold secrets"].add(path)
+            return False
+        if file := ignores.leaves_out(path, is_directory):
             left_out[f"listed in {file}"].add(path)
         return not file
 
     return keeps
+
+
+def _is_another_fleet(directory: Path, copy: Copy) -> bool:
+    return (directory / LOCK_FILE).exists() and not copy.fleet_directory.is_relative_to(directory)

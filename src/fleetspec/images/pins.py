@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 from fleetspec.contract.host import fingerprint
 from fleetspec.errors import FleetspecError, UsageError
-from fleetspec.images import container, packages, prompts
+from fleetspec.images import container, packages, promoted, prompts
 from fleetspec.spec import Fleet, Image
 from fleetspec.spec.git import COMMIT
 from fleetspec.spec.oci import Archived, Published
@@ -57,7 +57,7 @@ def digest_of(pins: Pins, key: str) -> str:
 def held(fleet: Fleet, recorded: Pins) -> dict[str, str]:
     """Return the pins that the lock and the spec already determine, without any lookup."""
     pins = {each.key: each.pin(each.held(recorded)) for each in _inputs(fleet)}
-    return pins | packages.held(fleet, recorded)
+    return pins | promoted.held(fleet, recorded) | packages.held(fleet, recorded)
 
 
 def resolve(fleet: Fleet, recorded: Pins, update: Collection[str] | None = None) -> dict[str, str]:
@@ -84,7 +84,7 @@ def resolve(fleet: Fleet, recorded: Pins, update: Collection[str] | None = None)
                 f"to use it, run `fleetspec lock --update {each.handles[0]}`"
             )
         pins[each.key] = each.pin(digest)
-    return pins | packages.resolve(fleet, recorded, asked, _say)
+    return pins | promoted.held(fleet, recorded) | packages.resolve(fleet, recorded, asked, _say)
 
 
 def _say(text: str) -> None:

@@ -1,6 +1,7 @@
 """Runs the programs that builds and labs need."""
 
 import contextlib
+import logging
 import os
 import shutil
 import signal
@@ -11,6 +12,8 @@ from pathlib import Path
 from typing import IO
 
 from fleetspec.errors import FleetspecError
+
+log = logging.getLogger(__name__)
 
 DEADLINE = 3600.0
 _GRACE = 10.0
@@ -62,12 +65,13 @@ def run(
 ) -> str:
     """Run a program to its end and return what it printed. `doing` completes "cannot ..."."""
     require(str(command[0]))
-    with tempfile.TemporaryFile() as log:
+    log.info("running %s, to %s", Path(command[0]).name, doing)
+    with tempfile.TemporaryFile() as written:
         process = subprocess.Popen(
             [str(word) for word in command],
             stdin=stdin or subprocess.DEVNULL,
-            stdout=stdout or log,
-            stderr=log,
+            stdout=stdout or written,
+            stderr=written,
             env=env,
             cwd=cwd,
             start_new_session=True,
@@ -78,8 +82,8 @@ def run(
             outcome = f"did not finish in {DEADLINE:.0f}s"
         finally:
             _end_with_children(process)
-        log.seek(0)
-        output = log.read().decode(errors="replace")
+        written.seek(0)
+        output = written.read().decode(errors="replace")
     if process.returncode != 0:
         raise ToolError(
             f"cannot {doing}: {Path(command[0]).name} {outcome}; {remedy}{excerpt(output)}", output

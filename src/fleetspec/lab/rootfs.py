@@ -24,8 +24,8 @@ _INSTALLED = (
     "systemd-sysv",
     "udev",
 )
-# rsync is the floor that `apply` is measured against.
-_INSTALLABLE = (*layout.PACKAGES, "rsync")
+# rsync is the floor that `apply` is measured against, and the rest are for encrypted storage.
+_INSTALLABLE = (*layout.PACKAGES, "rsync", "cryptsetup-bin", "xfsprogs")
 _APT_SOURCE = "srv/packages"
 _ROOT_DISK_SIZE = "4G"
 

@@ -26,6 +26,7 @@ class Applied(Record, frozen=True, kw_only=True):
     commit: Commit | None
     actor: str
     at: float  # when it passed, by the host's clock
+    deploys: str = ""  # the digest of the fleet's own, which ran before it passed
 
 
 def _git(directory: Path, *arguments: str) -> str | None:

@@ -62,7 +62,12 @@ class HostPlan(Record, frozen=True, kw_only=True):
     secrets_not_compared: tuple[str, ...] = ()
     sleepers_on_older_firecracker: int = 0
 
-    # What the deploys do, in order.
+    # The fleet's own deploys.
+    deploys: tuple[str, ...] = ()  # their pending operations
+    deploys_changed: bool = False
+    awaits_deploys: bool = False  # The rest is planned only once those of `before` have run.
+
+    # What fleetspec's deploys do, in order.
     packages: tuple[str, ...] = ()
     directories: dict[str, str] = msgspec.field(default_factory=dict)  # to the mode
     marks_storage: bool = False  # with a new id

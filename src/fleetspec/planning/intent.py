@@ -7,12 +7,15 @@ from dataclasses import dataclass, replace
 
 from fleetspec import images
 from fleetspec.errors import FleetspecError, UsageError
+from fleetspec.images import promoted
 from fleetspec.placement import lockfile
 from fleetspec.placement.lock import Lock
 from fleetspec.placement.ownership import Move, Ownership
+from fleetspec.placement.selection import select
 from fleetspec.placement.waves import Wave, waves
 from fleetspec.planning import history
 from fleetspec.render.desired import DesiredHost, desired_hosts
+from fleetspec.review import explanations
 from fleetspec.spec import Fleet, SecretRef
 from fleetspec.spec.problems import suggest
 from fleetspec.spec.secrets import SecretError, resolve
@@ -32,24 +35,34 @@ class Intent:
     commit: history.Commit | None
     locked: bool
     render: Callable[..., dict[str, DesiredHost]]
+    limit: tuple[str, ...] = ()  # patterns of hosts and groups, which narrow `groups`
 
     @classmethod
-    def of(cls, fleet: Fleet, groups: Sequence[str], *, locked: bool = False) -> "Intent":
+    def of(
+        cls, fleet: Fleet, groups: Sequence[str], limit: Sequence[str] = (), *, locked: bool = False
+    ) -> "Intent":
         """Unless `locked`, this looks up the pins that the lock lacks."""
         known = {host.group for host in fleet.hosts.values()}
         for group in groups:
             if group not in known:
                 raise UsageError(f"--group {group!r} matches no host; {suggest(group, known)}")
+        if limit and not any(
+            fleet.hosts[name].group in (groups or known)
+            for name in select(fleet.living_hosts, limit)
+        ):
+            raise UsageError("no host matches both --group and --limit; give one of them")
+        explanations.require_passing_tests(fleet)
         found = lockfile.read_lock(fleet)
         settle = images.pins.held if locked else images.pins.resolve
         pins = settle(fleet, found.inputs if found else {})
+        _require_promotions(fleet, pins)
         artifacts, image_names = images.artifact_names(fleet, pins)
         lock = lockfile.next_lock(fleet, found, artifacts, image_names, pins)
         if locked:
             lockfile.require_current(fleet, found, lock)
         render = functools.partial(desired_hosts, fleet, artifacts=artifacts, images=image_names)
         desired, commit = render(lock.placement), history.commit_of(fleet.directory)
-        return cls(fleet, tuple(groups), found, lock, desired, commit, locked, render)
+        return cls(fleet, tuple(groups), found, lock, desired, commit, locked, render, tuple(limit))
 
     def desired_under(self, ownership: Ownership) -> DesiredHosts:
         """Until a move is made, its source stays the owner, and its target is only made ready."""
@@ -63,7 +76,11 @@ class Intent:
     def host_names(self) -> list[str]:
         """The selected hosts' names, in the order of the rollout."""
         chosen = (wave for wave in waves(self.fleet) if wave.group in (self.groups or [wave.group]))
-        return [name for wave in chosen for name in wave.hosts]
+        names = [name for wave in chosen for name in wave.hosts]
+        if not self.limit:
+            return names
+        selected = select(self.fleet.living_hosts, self.limit)
+        return [name for name in names if name in selected]
 
     def waves(self, busy: Collection[str]) -> list[Wave]:
         """Each group starts with a wave numbered 0: its hosts that need no change."""
@@ -83,6 +100,7 @@ class Intent:
             host = self.fleet.hosts[name]
             references = sorted((path, str(ref)) for path, ref in desired.secrets.items())
             total.update(repr((name, host.address, host.ssh.port, references)).encode())
+            total.update(host.deploys.digest.encode())
             for path, file in sorted(desired.files.items()):
                 total.update(f"{path} {file.mode} {len(file.content)}\n".encode() + file.content)
         return total.hexdigest()[:32]
@@ -93,7 +111,8 @@ class Intent:
         """Read the selected hosts' secrets, each once."""
         found = dict(known or {})
         for name in self.host_names:
-            for reference in (desired or self.desired)[name].secrets.values():
+            released, deploys = (desired or self.desired)[name], self.fleet.hosts[name].deploys
+            for reference in (*released.secrets.values(), *deploys.secrets.values()):
                 if reference not in found:
                     try:
                         found[reference] = resolve(reference)
@@ -113,3 +132,12 @@ class Intent:
         lock = replace(self.lock, placement=replace(self.lock.placement, origins=origins))
         if lock != self.found_lock:
             lockfile.write_lock(self.fleet, lock)
+
+
+def _require_promotions(fleet: Fleet, pins: Mapping[str, str]) -> None:
+    for name in sorted(fleet.images_in_use) if fleet.promote_from else ():
+        if not promoted.digest(name, pins):
+            raise UsageError(
+                f"{fleet.position('promote_from')}: the image {name} has not been promoted; "
+                "run `fleetspec promote`"
+            )

@@ -20,7 +20,9 @@ def check_same_spec(earlier: planfile.Plan, intent: Intent, plan_file: Path | No
         changed = f"the spec, its inputs or fleetspec changed since {plan_file} was saved"
         raise FleetspecError(f"{changed}; {planfile.AGAIN}")
     if unplanned := [name for name in intent.host_names if name not in earlier.hosts]:
-        raise UsageError(f"{plan_file} does not cover {unplanned[0]}; leave out --group")
+        raise UsageError(
+            f"{plan_file} does not cover {unplanned[0]}; leave out --group and --limit"
+        )
 
 
 def check_named(targets: Mapping[str, HostSurvey], allow_destroy: Sequence[str]) -> list[str]:

@@ -27,6 +27,7 @@ class Plan(_Header, frozen=True, kw_only=True):
     fleet: str
     spec: str  # a digest of what the spec asks of every host
     groups: tuple[str, ...]  # as given to --group
+    limit: tuple[str, ...] = ()  # as given to --limit
     waves: tuple[tuple[str, ...], ...]
     hosts: dict[str, HostPlan]
 
@@ -99,6 +100,7 @@ def staleness(saved: HostPlan, now: HostPlan) -> str | None:
         return f"it has neither what the plan found nor what the plan makes; {AGAIN}"
     unplanned = now.effects - saved.effects if now.switch else set()
     unplanned -= {f"secret {path}" for path in saved.secrets_not_compared}
+    unplanned |= {f"deploy {title}" for title in now.deploys if title not in saved.deploys}
     unplanned |= {f"destroy {name}" for name in now.destroys if name not in saved.destroys}
     unplanned |= {f"expire {name}" for name in set(now.expires).difference(saved.expires)}
     unplanned |= {

@@ -141,7 +141,10 @@ class StorageIds:
 
 def _accepted(targets: Iterable[HostSurvey]) -> list[HostSurvey]:
     """Return the hosts whose storage the apply takes as it is."""
-    return [target for target in targets if not (target.plan.errors or target.plan.recovers)]
+    plans = ((target, target.plan) for target in targets)
+    return [
+        each for each, plan in plans if not (plan.errors or plan.recovers or plan.awaits_deploys)
+    ]
 
 
 def _no_state(target: HostSurvey, missing: tuple[str, ...], *, alone: bool) -> str:

@@ -85,6 +85,7 @@ class Survey(Generic[Surveyed]):
             fleet=self.intent.fleet.name,
             spec=self.intent.digest,
             groups=self.intent.groups,
+            limit=self.intent.limit,
             waves=tuple(wave.hosts for wave in self.waves() if wave.number),
             hosts={name: target.plan for name, target in self.targets.items()},
         )

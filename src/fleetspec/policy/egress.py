@@ -15,6 +15,7 @@ Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 Resolved = Callable[[str], list[Address] | None]
 
 TLS_PORT = 443
+UNDECLARED = "it is not in its `egress`"
 
 _LABEL = r"[A-Za-z0-9_](?:[A-Za-z0-9_-]{0,61}[A-Za-z0-9_])?"
 DNS_NAME = rf"{_LABEL}(?:\.{_LABEL}){{0,15}}\.?"
@@ -160,7 +161,7 @@ class Allowed:
 
         networks = [network for network in self._networks(port) if address in network]
         if not (networks or any(self.name(name, port) for name in names)):
-            return Verdict("it is not in its `egress`")
+            return Verdict(UNDECLARED)
         exact = [name for name in names if name in self.exact_names(port)]
         services = [host for host, service_port in self._services if service_port == port]
         if found := [host for host in services if is_there(host)]:

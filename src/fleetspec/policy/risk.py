@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from decimal import Decimal
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 from urllib.parse import unquote
 
 import msgspec
@@ -26,8 +27,19 @@ class _Match(enum.IntEnum):
     YES = 2
 
 
+class Verdict(NamedTuple):
+    tier: TierName
+    # The numbers, from 0, of the rules that may match, and of the first that certainly does.
+    possible: tuple[int, ...] = ()
+    certain: int | None = None
+
+
 def classify(policy: RiskPolicy, intent: Intent) -> TierName:
-    """Return the highest tier among the first certain match and the possible matches before it."""
+    return judge(policy, intent).tier
+
+
+def judge(policy: RiskPolicy, intent: Intent) -> Verdict:
+    """Find the highest tier among the first certain match and the possible matches before it."""
     found = functools.cache(lambda: arguments.of(intent))
     if not intents.is_upkeep(intent):
         return _by_rules(policy, intent, found)
@@ -39,24 +51,34 @@ def classify(policy: RiskPolicy, intent: Intent) -> TierName:
         if any(found()[0].answered(name) for name in rule.when)
     }
     calls = [msgspec.structs.replace(intent, tool=tool) for tool in tools]
-    tiers: list[TierName] = ["low", *(_by_rules(policy, call, found) for call in calls)]
-    return max(tiers, key=TIERS.index)
+    verdicts = [Verdict("low"), *(_by_rules(policy, call, found) for call in calls)]
+    return max(verdicts, key=lambda verdict: TIERS.index(verdict.tier))
+
+
+def at_least(policy: RiskPolicy, tier: TierName, other: TierName) -> TierName:
+    """Raise a tier to the other one, or to the next that the policy defines."""
+    if TIERS.index(other) <= TIERS.index(tier):
+        return tier
+    return next(each for each in TIERS[TIERS.index(other) :] if each in policy.tiers)
 
 
 def _by_rules(
     policy: RiskPolicy, intent: Intent, found: Callable[[], list[arguments.Arguments]]
-) -> TierName:
-    possible: list[TierName] = []
-    for rule in policy.rules:
+) -> Verdict:
+    possible, certain = [], None
+    for number, rule in enumerate(policy.rules):
         match = _matches_target(rule, intent)
         for name, condition in rule.when.items() if match and not intent.unreadable else ():
             absent = _if_absent(rule, condition, intent)
             match = min(match, _agreed({_meets(condition, name, each, absent) for each in found()}))
-        if match:
-            possible.append(rule.tier)
         if match == _Match.YES:
-            return max(possible, key=TIERS.index)
-    return max([*possible, policy.default], key=TIERS.index)
+            certain = number
+            break
+        if match:
+            possible.append(number)
+    tiers = [policy.rules[number].tier for number in possible]
+    tiers.append(policy.default if certain is None else policy.rules[certain].tier)
+    return Verdict(max(tiers, key=TIERS.index), tuple(possible), certain)
 
 
 def precautions(policy: RiskPolicy, intent: Intent, tier: TierName) -> Tier:

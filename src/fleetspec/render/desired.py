@@ -251,6 +251,8 @@ def _agent_file(config: AgentConfig) -> File:
     for key in ("canary", "fixed_port"):
         if not fields[key]:
             del fields[key]
+    if config.risk and not config.risk.classifier:
+        del fields["risk"]["classifier"]
     if config.suspend.unresponsive_after == contract.UNRESPONSIVE_SECONDS:
         del fields["suspend"]["unresponsive_after"]
     return _json(fields)

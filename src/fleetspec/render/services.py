@@ -57,7 +57,10 @@ def _oauth(given: OAuth, tenant: str) -> risk.OAuthConfig:
 def policy(agent: Agent) -> risk.RiskPolicy | None:
     if agent.risk is None:
         return None
-    return msgspec.convert(_plain(agent.risk, agent.tenant), risk.RiskPolicy)
+    fields = _plain(agent.risk, agent.tenant)
+    if classifier := agent.risk.classifier:
+        fields["classifier"]["token"] = agent.risk_name if classifier.bearer else None
+    return msgspec.convert(fields, risk.RiskPolicy)
 
 
 def approvers(tenant: Tenant) -> dict[str, risk.Approvers]:

@@ -12,6 +12,7 @@ from fleetspec.placement.lock import FILE_NAME, Lock, pinned_inputs
 from fleetspec.placement.placer import place
 from fleetspec.placement.waves import Wave, waves
 from fleetspec.render.desired import DesiredHost, desired_hosts
+from fleetspec.review import deploys
 from fleetspec.review.changes import Change, compare, differing, earlier_name
 from fleetspec.review.flags import Flag, find_flags, paired_agents
 from fleetspec.spec import Agent, Fleet, Host, Image, Tenant
@@ -82,6 +83,7 @@ def review(old: Revision | None, new: Revision) -> Review:
     if old:
         changes = _merged([*changes, *_unrendered_changes(old.fleet, new.fleet, before, after)])
     touched = {name for name, host in after.items() if host != before.get(name)}
+    touched |= deploys.changed_hosts(old.fleet if old else None, new.fleet)
     flags = find_flags(old.fleet if old else None, new.fleet, changes)
     return Review(
         fleet=new.fleet.name,
@@ -182,6 +184,8 @@ def _settings(old: Fleet, new: Fleet) -> Iterator[str]:
         yield "prices"
     if old.rollout != new.rollout:
         yield "rollout"
+    if tests := differing(old.tests, new.tests):
+        yield f"tests: {', '.join(tests)}"
     if rules := differing(old.review, new.review):
         yield f"review: {', '.join(rules)}"
 

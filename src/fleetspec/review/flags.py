@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fleetspec.contract.groups import DATABASES
 from fleetspec.policy import egress
-from fleetspec.review import retention, risk
+from fleetspec.review import deploys, retention, risk
 from fleetspec.review.changes import Change, earlier_name
 from fleetspec.spec import Agent, Fleet
 from fleetspec.spec.model.policies import LAYERS, FlagName, ReviewRule, Store
@@ -43,6 +43,7 @@ def find_flags(old: Fleet | None, new: Fleet, changes: Iterable[Change]) -> list
         flags.update(Flag(name, agent.id, detail, size) for name, detail in _of_agent(was, agent))
     if old:
         flags.update(_of_fleet(old, new), _of_clients(old, new))
+    flags.update(Flag("deploy_changed", "deploys", each) for each in deploys.changes(old, new))
     return sorted(flags)
 
 
@@ -79,6 +80,9 @@ def _of_agent(old: Agent | None, new: Agent) -> Iterator[tuple[FlagName, str]]:
         if store.given.has_one_place and _place(was) != _place(store.given):
             detail = f"all instances share {store.name}, and it is never restored or erased"
             yield "store_shared", detail
+    asked, asks = (each and each.risk and each.risk.classifier for each in (old, new))
+    if asks and not (asked and asked.url == asks.url):
+        yield "egress_widened", "its calls are now shown to a classifier"
     if old is None:
         return
     yield from (("risk_lowered", detail) for detail in risk.lowered(old.risk, new.risk))
@@ -145,6 +149,9 @@ def _of_fleet(old: Fleet, new: Fleet) -> Iterator[Flag]:
                 if before[group].members.get(member) != person:
                     detail = f"{member} is new, or has a new key or token"
                     yield Flag("risk_lowered", f"{name}/approvers.{group}", detail)
+    for name, test in old.tests.items():
+        if new.tests.get(name) != test:
+            yield Flag("review_weakened", "tests", f"the test {name} is removed or changed")
     for name, rule in old.review.items():
         if rule.level != "off" and _is_laxer(rule, new.review.get(name)):
             yield Flag("review_weakened", "review", f"the rule {name} is removed or relaxed")

@@ -19,6 +19,8 @@ def lowered(old: RiskPolicy | None, new: RiskPolicy | None) -> Iterator[str]:
     if new is None:
         yield "it no longer has a risk policy"
         return
+    if old.classifier and not (new.classifier and new.classifier.url == old.classifier.url):
+        yield "its classifier is removed or replaced"
     for name in old.tiers.keys() & new.tiers.keys():
         for loss in _lost_precautions(old.tiers[name], new.tiers[name]):
             yield f"the {name} tier {loss}"

@@ -6,13 +6,15 @@ from fleetspec.engine import facts, operations, runner
 from fleetspec.engine.connector import FleetConnector, fleet_at
 from fleetspec.planning.intent import Intent, Secrets
 from fleetspec.planning.survey import Survey
-from fleetspec.rollout import session
+from fleetspec.rollout import fleet_deploys, session
 from fleetspec.rollout.target import Target
 from fleetspec.ssh.errors import HostError
 
 
 def deploy(target: Target) -> None:
     target.connector.host.connector_data["target"] = target
+    if fleet_deploys.run(target, "before") or target.plan.awaits_deploys:
+        target.progress.plan_again()
     runner.deploy(target.connector)
 
 
@@ -27,6 +29,8 @@ def _plan_alone(connector: FleetConnector) -> Target:
     """Plan a host for the stock command. Only operations write, so `--dry` changes nothing."""
     name, path = connector.host.name, connector.host.data.fleet
     intent, secrets = _load(path)
+    if intent.fleet.hosts[name].deploys.every:
+        raise HostError(name, "the spec gives it `deploys` of its own; use `fleetspec apply`")
     target = Target(intent, name, connector)
     survey = Survey(intent, {name: target}, secrets, to_apply=True)
     session.look(survey)

@@ -64,7 +64,8 @@ def record_commit(target: Target) -> None:
 def _confirmation(target: Target, at: float) -> list[str]:
     applied = target.observed.applied
     commit = target.intent.commit or (applied.commit if applied else None)
-    record = msgspec.json.encode(Applied(commit=commit, actor=actor(), at=at))
+    deploys = target.host.deploys.digest
+    record = msgspec.json.encode(Applied(commit=commit, actor=actor(), at=at, deploys=deploys))
     return script("release", "confirm", record.decode())
 
 

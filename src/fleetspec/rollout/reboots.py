@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from fleetspec.contract import control
 from fleetspec.spec import Fleet, Host
+from fleetspec.spec.model.deploys import ENCRYPTED_STORAGE
 from fleetspec.ssh import errors
 from fleetspec.ssh.connection import Connection
 from fleetspec.ssh.control import Control
@@ -77,6 +78,12 @@ def begin(connection: Connection) -> None:
             )
 
 
+def stays_locked(host: Host) -> bool:
+    """Whether only an apply can unlock the host's storage after a boot."""
+    is_encrypted = any(each.name == ENCRYPTED_STORAGE for each in host.deploys.before)
+    return is_encrypted and host.deploys.data.get("storage_unlock") != "boot"
+
+
 def await_return(host: Host, before: Boot, seconds: float) -> Boot:
     """Wait until the host has booted again and its scheduler answers."""
     deadline, state = time.monotonic() + seconds, "it has not gone down yet"
@@ -85,7 +92,8 @@ def await_return(host: Host, before: Boot, seconds: float) -> Boot:
         try:
             with Connection(host) as connection:
                 if (boot := read_boot(connection)).id != before.id:
-                    Control(connection).call(control.HEALTH)
+                    if not stays_locked(host):
+                        Control(connection).call(control.HEALTH)
                     return boot
         except errors.HostError as error:
             state = error.problem

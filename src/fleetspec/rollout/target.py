@@ -8,6 +8,7 @@ from pathlib import Path
 from fleetspec import images
 from fleetspec.contract.host import AgentConfig
 from fleetspec.engine.connector import FleetConnector
+from fleetspec.engine.own_deploys import Change
 from fleetspec.errors import FleetspecError
 from fleetspec.planning.hostsurvey import HostSurvey
 from fleetspec.ssh.control import Control
@@ -26,6 +27,8 @@ class Progress:
     passed_at: float | None = None  # when it passed, by the host's clock
     vouched: bool = False
     tried: Sequence[AgentConfig] = ()  # the agents that were proven before the switch
+    deployed: set[str] = field(default_factory=set)  # the stages of the fleet's own deploys
+    plan_again: Callable[[], None] = lambda: None  # after those of `before` have changed the host
 
     def step(self, stage: str, text: str) -> str:
         """Announce an operation, and return its name for pyinfra."""
@@ -40,6 +43,7 @@ class Target(HostSurvey):
     connector: FleetConnector
     progress: Progress = field(default_factory=Progress)
     tars: dict[str, Path] = field(default_factory=dict)  # the artifacts that are already built
+    deploy_changes: Sequence[Change] = ()  # what the fleet's own deploys would do
 
     def scheduler(self) -> contextlib.AbstractContextManager[Control]:
         return contextlib.closing(Control(self.connector.connection))

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, TypeVar
@@ -11,7 +11,7 @@ from fleetspec.spec.model.base import Section
 from fleetspec.spec.model.document import Document
 from fleetspec.spec.model.secret import Secret
 from fleetspec.spec.problems import MAX_SHOWN, suggest
-from fleetspec.spec.secrets import SecretRef
+from fleetspec.spec.secrets import Outputs, SecretRef
 from fleetspec.spec.shape import Report
 from fleetspec.spec.tree import KeyPath
 
@@ -26,6 +26,7 @@ class Context:
     report: Report
     directory: Path
     locate_input: Callable[[Path], Path]
+    outputs: Outputs = field(default_factory=dict)
 
     def local_path(self, written: str) -> Path:
         return Path(os.path.normpath(self.directory / os.path.expanduser(written)))
@@ -50,6 +51,9 @@ class Context:
             tuple(word.replace(TENANT, tenant) for word in words),
             self.directory,
             self.report.source.position(*at),
+            within=(secret.directory or "").replace(TENANT, tenant),
+            key=(secret.field or "").replace(TENANT, tenant),
+            outputs=self.outputs,
         )
 
     def secret_text(self, secret: Secret, at: KeyPath, tenant: str = TENANT) -> SecretRef:

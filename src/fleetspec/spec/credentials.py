@@ -32,6 +32,9 @@ def operator_credentials(fleet: Fleet) -> Iterator[Credential]:
     if fleet.ingress and fleet.ingress.tls:
         yield Credential("the ingress's private key", fleet.ingress.tls[1])
     yield from (Credential("a key of the backup's bucket", key) for key in fleet.backup_keys)
+    passphrases = (host.deploys.secrets.get("storage_key") for host in fleet.hosts.values())
+    for passphrase in dict.fromkeys(filter(None, passphrases)):
+        yield Credential("the passphrase of a host's storage", passphrase)
     for image in fleet.images.values():
         if image.published and (login := image.published[0].login):
             yield Credential(f"the registry password of the image {image.name}", login[1])

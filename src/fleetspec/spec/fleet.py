@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from fleetspec.contract.host import Hooks, Limits, SnapshotPolicy, SuspendPolicy
+from fleetspec.contract.host import Hooks, Limits, SnapshotPolicy, SuspendPolicy, fingerprint
 from fleetspec.contract.risk import WebhookFormat
 from fleetspec.spec.dockerfile import Dockerfile
 from fleetspec.spec.git import Repository
 from fleetspec.spec.groups import GroupStore
+from fleetspec.spec.model.expectations import Test
 from fleetspec.spec.model.hosts import Backup, Capacity, Guest, Metrics, Prices, Stage, Storage
 from fleetspec.spec.model.policies import ConsistencyGroup, ReviewRule, RiskPolicy
 from fleetspec.spec.model.tenants import Approvers, Budget, PerUser, Service
@@ -38,6 +39,31 @@ class Ssh:
 
 
 @dataclass(frozen=True)
+class Deploy:
+    name: str  # its path from the fleet's directory, or a built-in one's name
+    path: Path = field(compare=False)
+    files: Mapping[str, str]  # the digests of the files beside it, its own included
+
+
+@dataclass(frozen=True)
+class Deploys:
+    before: tuple[Deploy, ...] = ()
+    after: tuple[Deploy, ...] = ()
+    data: Mapping[str, str] = field(default_factory=dict)
+    secrets: Mapping[str, SecretRef] = field(default_factory=dict)
+
+    @property
+    def every(self) -> tuple[Deploy, ...]:
+        return (*self.before, *self.after)
+
+    @property
+    def digest(self) -> str:
+        """This is empty for a host without deploys."""
+        stages = [[(d.name, dict(d.files)) for d in own] for own in (self.before, self.after)]
+        return fingerprint((stages, dict(self.data), list(self.secrets))) if self.every else ""
+
+
+@dataclass(frozen=True)
 class Host:
     name: str
     address: str
@@ -52,6 +78,7 @@ class Host:
     kvm: bool
     state: Literal["active", "draining", "lost"]
     price_month: float | None = None
+    deploys: Deploys = field(default_factory=Deploys)
 
     @property
     def usable_disk(self) -> int:
@@ -71,7 +98,7 @@ class Copy:
 
     source: Path
     destination: str  # A final `/` means inside.
-    # For ignore files: the fleet's directory, and the path from it to the source.
+    # For ignore files: the fleet's or the included directory, and the path from it to the source.
     fleet_directory: Path = field(compare=False)
     from_fleet: str = field(compare=False)
     # The real paths in it that no build gets, such as secrets and the fleet's own files.
@@ -102,6 +129,8 @@ class DockerBuild:
 
 @dataclass(frozen=True)
 class Image:
+    """An image has one of `build`, `debian` and `oci`, or none if it is promoted."""
+
     name: str
     build: DockerBuild | None
     debian: DebianRecipe | None
@@ -111,6 +140,10 @@ class Image:
     env: Mapping[str, str]
     workdir: str  # empty: the container image's own
     start: Literal["fresh", "warm"]
+
+    @property
+    def is_promoted(self) -> bool:
+        return not (self.build or self.debian or self.oci)
 
     @property
     def published(self) -> tuple[Published, ...]:
@@ -157,6 +190,7 @@ class Agent:
     services: Mapping[str, Service]
     service_secrets: Mapping[str, SecretRef]  # by path in a release
     risk: RiskPolicy | None
+    risk_name: str | None
     consistency_group: ConsistencyGroup | None
     stores: tuple[GroupStore, ...]  # of that group
 
@@ -217,7 +251,10 @@ class Fleet:
     alert_secrets: Mapping[str, SecretRef]  # by path in a release
     alert_format: WebhookFormat
     review: Mapping[str, ReviewRule]
+    checks: Mapping[str, str]  # each file's digest, by its path from the fleet's directory
+    tests: Mapping[str, Test]
     images: Mapping[str, Image]
+    promote_from: Path | None
     repositories: Mapping[str, Repository]  # of the `git` stores in use, by `git_key`
     tenants: Mapping[str, Tenant]
     ingress: Ingress | None
@@ -231,6 +268,11 @@ class Fleet:
     def agents(self) -> Iterator[Agent]:
         for tenant in self.tenants.values():
             yield from tenant.agents.values()
+
+    @property
+    def images_in_use(self) -> set[str]:
+        canaries = (agent.canary.image for agent in self.agents() if agent.canary)
+        return {*(agent.image for agent in self.agents()), *canaries}
 
     @property
     def renames(self) -> dict[str, str]:

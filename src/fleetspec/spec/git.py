@@ -15,6 +15,7 @@ from fleetspec.errors import FleetspecError, UsageError
 from fleetspec.spec.context import TENANT, Context, frozen
 from fleetspec.spec.groups import named_stores
 from fleetspec.spec.model.policies import ConsistencyGroup, Store
+from fleetspec.spec.model.secret import Secret
 from fleetspec.spec.secrets import SecretRef
 
 COMMIT = r"[0-9a-f]{40}|[0-9a-f]{64}"
@@ -71,9 +72,14 @@ class Repository:
 
 def git_key(store: Store, tenant: str) -> str:
     """Return the key of a tenant's `git` store in `Fleet.repositories`, the lock and `images`."""
-    url = store.url if isinstance(store.url, str) else store.url and dict(store.url)
+    url = store.url if isinstance(store.url, str) else store.url and _as_written(store.url)
     written = repr((url, store.ref or "HEAD"))
     return f"git/{fingerprint(written.replace(TENANT, tenant))}"
+
+
+def _as_written(secret: Secret) -> dict[str, object]:
+    """Keys in the lock depend on this form, which has `directory` and `field` only if given."""
+    return {key: value for key, value in secret if value or key in ("env", "file", "command")}
 
 
 def artifact_name(key: str, commit: str) -> str:

@@ -110,6 +110,7 @@ class _Checkout:
         for directory in {*path.parents, *Path(os.path.realpath(path)).parents}:
             self.extract(directory / files.GIT_IGNORE)
             self.extract(directory / files.DOCKER_IGNORE)
+            self.extract(directory / files.IGNORE_FILE)
         is_submodule = path.is_dir() and not any(path.iterdir())
         if (path.exists() and not is_submodule) or not path.is_relative_to(self.mirror):
             return path

@@ -8,6 +8,7 @@ from typing import Any
 from fleetspec.spec import releases
 from fleetspec.spec.context import Context, frozen, written
 from fleetspec.spec.conversion import by_name
+from fleetspec.spec.deploys import DeployResolver
 from fleetspec.spec.fleet import Firecracker, Host, Ingress, Ssh
 from fleetspec.spec.model import hosts as model
 from fleetspec.spec.model.tenants import Selector
@@ -46,7 +47,7 @@ def resolve_hosts(context: Context) -> Mapping[str, Host]:
         report.add(("hosts",), "the fleet has no hosts; add one under `hosts`")
     groups = {model.DEFAULT_GROUP: model.Group(), **document.groups}
     usual_price = document.prices.host_month if document.prices else None
-    hosts = []
+    hosts, deploys = [], DeployResolver(context)
     endpoints: dict[object, str] = {}
     for name, given in document.hosts.items():
         group = context.look_up("groups", groups, given.group, ("hosts", name, "group"))
@@ -65,6 +66,7 @@ def resolve_hosts(context: Context) -> Mapping[str, Host]:
             ssh_as_written=frozen(ssh.items()),
             storage=document.storage.model_copy(update=written(group.storage, given.storage)),
             price_month=usual_price if given.price_month is None else given.price_month,
+            deploys=deploys.of_host(name),
         )
         endpoint = (host.address.lower(), host.ssh.port or 22, host.ssh.jump)
         if endpoints.setdefault(endpoint, name) != name and not report.is_damaged("hosts"):

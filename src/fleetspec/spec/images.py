@@ -21,20 +21,22 @@ _PIP_PACKAGES = ("ca-certificates", "python3", "python3-pip")
 _NPM_PACKAGES = ("ca-certificates", "nodejs", "npm")
 
 
-def resolve_images(context: Context, path: Path, *, as_baseline: bool) -> Mapping[str, Image]:
-    """`path` is the fleet's file or directory."""
-    resolver = _Resolver(context, path, as_baseline)
+def resolve_images(context: Context, *, as_baseline: bool) -> Mapping[str, Image]:
+    resolver = _Resolver(context, as_baseline)
     images = context.document.images
     return frozen((name, resolver.image(name, given)) for name, given in images.items())
 
 
 class _Resolver:
-    def __init__(self, context: Context, path: Path, is_baseline: bool) -> None:
-        self.context, self.path, self.is_baseline = context, path, is_baseline
+    def __init__(self, context: Context, is_baseline: bool) -> None:
+        self.context, self.is_baseline = context, is_baseline
         self.report = context.report
 
     def image(self, name: str, given: model.Image) -> Image:
         at, secrets = ("images", name), given.build_secrets
+        workdir = given.workdir or ("/" if given.debian else "")
+        if self.context.document.promote_from:  # The other fleet builds it.
+            given, secrets = given.model_copy(update=dict.fromkeys(("build", "debian", "oci"))), {}
         return Image(
             name=name,
             build=self._build(at, given.build, given.registry) if given.build else None,
@@ -46,7 +48,7 @@ class _Resolver:
             ),
             command=given.command or (),
             env=frozen(given.env.items()),
-            workdir=given.workdir or ("/" if given.debian else ""),
+            workdir=workdir,
             start=given.start,
         )
 
@@ -119,7 +121,7 @@ class _Resolver:
             self._exists(place, written)
             copy = self._copy(place, path, destination, written)
             if npm:  # Modules that were installed for this machine would hide the image's own.
-                modules = self.context.directory / npm[0].from_fleet / "../node_modules"
+                modules = npm[0].fleet_directory / npm[0].from_fleet / "../node_modules"
                 inside = private_files.within([private_files.real(modules)], path, copy.source)
                 copy = replace(copy, withheld=copy.withheld | inside)
             copies.append(copy)
@@ -156,11 +158,12 @@ class _Resolver:
     def _exists(self, at: KeyPath, written: str) -> bool:
         exists = os.path.exists(self.context.locate_input(self.context.local_path(written)))
         if not exists:
-            self.report.add(at, f"`{written}` does not exist; paths start at the fleet's directory")
+            self.report.add(at, f"`{written}` does not exist from the fleet's directory; fix it")
         return exists
 
     def _copy(self, at: KeyPath, path: Path, destination: str, written: str = "") -> Copy:
-        directory, source = self.context.directory, self.context.locate_input(path)
+        directory = self.report.source.bases[self.report.source.position(*at).file]
+        source = self.context.locate_input(path)
         from_fleet = os.path.relpath(path, directory)
         if not self.is_baseline:
             self._refuse_secret(at, private_files.real(path), written or from_fleet)
@@ -184,4 +187,4 @@ class _Resolver:
 
     @functools.cached_property
     def _own_files(self) -> set[Path]:
-        return private_files.own_files(self.path, self.context.directory)
+        return private_files.own_files(self.context)

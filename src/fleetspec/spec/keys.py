@@ -14,7 +14,7 @@ _MOST_HOMES = 3
 
 
 def keys_at(path: KeyPath) -> list[str]:
-    return list(_fields(_sections()[_place(path)]))
+    return list(_fields(sections()[_place(path)]))
 
 
 def homes_of(key: str, near: KeyPath) -> list[str]:
@@ -25,7 +25,7 @@ def homes_of(key: str, near: KeyPath) -> list[str]:
         return sum(place[:length] == here[:length] for length in range(1, len(here) + 1))
 
     # A secret's `env` and `command` are not the ones that anybody misplaces.
-    homes = [at for at, kind in _sections().items() if kind is not Secret and key in _fields(kind)]
+    homes = [at for at, kind in sections().items() if kind is not Secret and key in _fields(kind)]
     most = max(map(shared, homes), default=0)
     closest = sorted((place for place in homes if shared(place) == most), key=len)
     return [".".join(place) for place in closest[:_MOST_HOMES]]
@@ -35,12 +35,13 @@ def _place(path: KeyPath) -> Place:
     place: Place = ()
     for part in path:
         if isinstance(part, str):
-            place += (part if place in _sections() else "NAME",)
+            place += (part if place in sections() else "NAME",)
     return place
 
 
 @functools.cache
-def _sections() -> dict[Place, type[Section]]:
+def sections() -> dict[Place, type[Section]]:
+    """Return the kind of section that the models allow at each place."""
     return dict(_walk(Document, ()))
 
 

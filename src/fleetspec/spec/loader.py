@@ -6,8 +6,8 @@ from pathlib import Path
 from fleetspec.contract.layout import ALERT_WEBHOOK_FILE
 from fleetspec.spec.context import Context, frozen
 from fleetspec.spec.conversion import by_name
+from fleetspec.spec.deploys import check_unused, resolve_checks
 from fleetspec.spec.feasibility import check_feasibility
-from fleetspec.spec.files import read_source
 from fleetspec.spec.fleet import Fleet
 from fleetspec.spec.git import resolve_repositories
 from fleetspec.spec.hosts import (
@@ -24,6 +24,7 @@ from fleetspec.spec.problems import SpecError
 from fleetspec.spec.safety import check_safety
 from fleetspec.spec.services import webhook_secrets
 from fleetspec.spec.shape import Report, check_shape
+from fleetspec.spec.source import read_source
 from fleetspec.spec.tenants import TenantResolver
 
 
@@ -32,17 +33,19 @@ def load(
 ) -> Fleet:
     """Read a fleet, touching no secret and no network. Raises SpecError or UsageError.
 
-    `locate_input` may put another path in place of one that an image copies. A baseline is the
+    `locate_input` may put another path in place of one that the spec names. A baseline is the
     older side of a diff. It may be unsafe or infeasible, so that its fix can be reviewed.
     """
     path = Path(path)
-    source, problems = read_source(path, Document.model_fields, as_baseline=as_baseline)
+    source, problems = read_source(
+        path, Document.model_fields, locate_input, as_baseline=as_baseline
+    )
     report = Report(source, problems)
     document = check_shape(report)
     directory = (path if path.is_dir() else path.parent).resolve()
     context = Context(document, report, directory, locate_input)
     hosts = resolve_hosts(context)
-    images = resolve_images(context, path, as_baseline=as_baseline)
+    images = resolve_images(context, as_baseline=as_baseline)
     policies = resolve_policies(context)
     tenants = TenantResolver(context, hosts, images, policies).resolve()
     users = ((a.tenant, a.consistency_group) for t in tenants.values() for a in t.agents.values())
@@ -60,7 +63,10 @@ def load(
         alert_secrets=frozen(webhook.items()),
         alert_format=alerts.format if alerts else "slack",
         review=policies.review,
+        checks=resolve_checks(context),
+        tests=frozen(document.tests.items()),
         images=images,
+        promote_from=context.local_path(document.promote_from) if document.promote_from else None,
         repositories=resolve_repositories(context, users),
         tenants=tenants,
         ingress=resolve_ingress(context),
@@ -72,6 +78,7 @@ def load(
     if not as_baseline:
         check_safety(context, fleet)
         check_feasibility(context, fleet)
+        check_unused(context, hosts)
     if report.problems:
         raise SpecError(report.problems)
     return fleet

@@ -8,11 +8,13 @@ import msgspec
 
 from fleetspec import resources
 from fleetspec.contract import host as contract
+from fleetspec.contract.risk import TierName
 from fleetspec.spec import dead_rules
 from fleetspec.spec.context import Context, frozen, written
-from fleetspec.spec.files import read_source
 from fleetspec.spec.model import policies as model
 from fleetspec.spec.model.document import Document
+from fleetspec.spec.source import read_source
+from fleetspec.spec.tree import KeyPath
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,9 @@ def _check_risk(context: Context, name: str, policy: model.RiskPolicy) -> None:
     if "critical" in policy.tiers and not policy.tiers["critical"].approval:
         message = "the critical tier has no `approval`; add one, such as approval: {by: APPROVERS}"
         report.add((*at, "tiers", "critical"), message)
+    uses: list[tuple[KeyPath, TierName]]
     uses = [((*at, "rules", index), rule.tier) for index, rule in enumerate(policy.rules)]
+    uses += [((*at, "classifier"), "critical")] if policy.classifier else []
     for place, tier in [((*at, "default"), policy.default), *uses]:
         if tier not in policy.tiers:
             report.add(place, f"the tier `{tier}` is used but not defined; add it under `tiers`")

@@ -27,10 +27,11 @@ def secret_files(context: Context) -> set[Path]:
     return {real(context.directory / os.path.expanduser(file)) for file in written}
 
 
-def own_files(path: Path, directory: Path) -> set[Path]:
+def own_files(context: Context) -> set[Path]:
+    directory, bases = context.directory, context.report.source.bases
     tenants = (f for f in find_files(directory) if f.is_relative_to(directory / TENANTS_DIR))
-    beside = (directory / LOCK_FILE, directory / IGNORE_FILE)
-    return set(map(real, (*find_files(path), *tenants, *beside)))
+    ignore_files = (base / IGNORE_FILE for base in {directory, *bases.values()})
+    return set(map(real, (*map(Path, bases), *tenants, directory / LOCK_FILE, *ignore_files)))
 
 
 def within(files: Iterable[Path], written: Path, located: Path) -> set[Path]:

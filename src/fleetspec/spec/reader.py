@@ -20,7 +20,7 @@ MAX_VALUES = 1_000_000
 MAX_SCALAR_LENGTH = 65_536
 MAX_EXPANDED_TEXT = 64 * 2**20
 
-_NULLS = frozenset({"", "~", "null", "Null", "NULL"})
+NULLS = frozenset({"", "~", "null", "Null", "NULL"})
 _TAGS = {None, *(f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "bool", "map", "seq"))}
 _QUOTES = "\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb"
 _DASHES = "\u2010-\u2015\u2212"
@@ -141,7 +141,7 @@ class _Builder:
                 self.problems.append(Problem(self.position(event), message))
             elif plain and (pasted := _PASTED.search(text)):
                 self.problems.append(Problem(self.position(event), _retype(pasted[0])))
-        return None if plain and text in _NULLS and event.tag is None else text
+        return None if plain and text in NULLS and event.tag is None else text
 
     def sequence(self, depth: int) -> Items:
         items = Items()
@@ -226,6 +226,8 @@ def _explain(error: Exception, lines: list[str], reached: Position) -> Problem:
         advice = "a colon touches a comma or a bracket; put a space after it, or quote the text"
     elif "node content" in said and re.search(r"[\[,] *:", lines[line - 1]):
         advice = "text in brackets starts with a colon; quote it"
+    elif "flow" in said and "${var." in lines[line - 1]:
+        advice = 'inside `{ }` or `[ ]`, a variable needs quotes; write "${var.NAME}"'
     elif "flow" in said:
         line, advice = opened, "a `{` or `[` is not closed, or lacks a comma; check its entries"
     elif "simple key" in said:

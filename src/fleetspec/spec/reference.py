@@ -9,6 +9,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from fleetspec.spec.model.document import Document
 
 Schema = dict[str, Any]
+_WITH_A_VARIABLE = {"type": "string", "pattern": r"\$\{var\."}
 
 
 class _Generator(GenerateJsonSchema):
@@ -23,8 +24,22 @@ def json_schema() -> Schema:
     for part in _parts(schema):
         if "patternProperties" in part:  # pydantic would let a name that does not match pass
             part["additionalProperties"] = False
+    for part in [each for each in _parts(schema) if _is_one_value(each)]:
+        described: Schema = {
+            key: part.pop(key) for key in ("description", "default") if key in part
+        }
+        own = dict(part)
+        part.clear()
+        part.update(described, anyOf=[own, _WITH_A_VARIABLE])
     schema["patternProperties"] = {"^x-": {"description": "Ignored: a place for YAML anchors."}}
     return {"$schema": _Generator.schema_dialect, **schema, "title": "fleetspec"}
+
+
+def _is_one_value(part: Schema) -> bool:
+    """Whether the part allows only some text, so that it would refuse a variable."""
+    return part.get("type") in ("integer", "number", "boolean") or any(
+        isinstance(part.get(key), kind) for key, kind in (("pattern", str), ("enum", list))
+    )
 
 
 def _parts(node: Any) -> Iterator[Schema]:

@@ -10,7 +10,6 @@ from fleetspec.spec.groups import named_stores
 from fleetspec.spec.model.base import Section
 from fleetspec.spec.model.tenants import Blueprint, Service
 from fleetspec.spec.problems import Problem
-from fleetspec.spec.secrets import SecretRef
 from fleetspec.spec.transport import is_cleartext, is_loopback
 from fleetspec.spec.tree import KeyPath
 
@@ -102,6 +101,11 @@ def _check_urls(context: Context) -> None:
                     f"the credential of the service `{at[-1]}` would cross the network "
                     f"unencrypted; use https://, {_OR_INSECURE}",
                 )
+    for name, policy in document.risk_policies.items():
+        classifier, at = policy.classifier, ("risk_policies", name, "classifier")
+        if classifier and is_cleartext(classifier.url) and not classifier.insecure:
+            message = "agents' calls would cross the network unencrypted to the classifier"
+            report.add((*at, "url"), f"{message}; use https://, {_OR_INSECURE}")
     backup = document.backup
     plain = backup and not backup.insecure and is_cleartext(backup.endpoint or "")
     if plain and not report.is_damaged("backup"):
@@ -113,15 +117,10 @@ def _check_urls(context: Context) -> None:
 
 
 def _check_secrets(context: Context, fleet: Fleet) -> None:
-    def source(reference: SecretRef) -> object:
-        if reference.kind == "file":
-            return context.local_path(reference.source[0])
-        return reference.kind, reference.source
-
-    reserved = {source(each.reference): each for each in operator_credentials(fleet)}
+    reserved = {each.reference.origin: each for each in operator_credentials(fleet)}
     for agent in fleet.agents():
         for name, reference in agent.secrets.items():
-            if found := reserved.get(source(reference)):
+            if found := reserved.get(reference.origin):
                 message = (
                     f"the secret `{name}` is {found.what} ({found.reference.position}), which no "
                     "guest may hold; remove it, or give the agent a secret of its own"

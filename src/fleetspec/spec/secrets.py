@@ -3,6 +3,7 @@
 import contextlib
 import hmac
 import json
+import logging
 import os
 import subprocess
 from dataclasses import dataclass, field
@@ -11,8 +12,13 @@ from typing import Literal
 
 from fleetspec.contract import layout
 from fleetspec.errors import FleetspecError
-from fleetspec.spec.problems import Position
+from fleetspec.spec.problems import Position, SpecError
+from fleetspec.spec.reader import parse
+from fleetspec.spec.text import MAX_FILE_BYTES, decode
 from fleetspec.spec.transport import is_cleartext
+from fleetspec.spec.tree import Map
+
+log = logging.getLogger(__name__)
 
 MAX_SECRET_BYTES = 64 * 2**10
 COMMAND_TIMEOUT = 120
@@ -20,6 +26,10 @@ COMMAND_TIMEOUT = 120
 
 class SecretError(FleetspecError):
     """A secret cannot be read."""
+
+
+# What each command has printed or why it failed, by its directory and its words.
+Outputs = dict[tuple[str, ...], bytes | str]
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,17 @@ class SecretRef:
     derived: str = ""  # if set, the value is an HMAC of this purpose, keyed by the secret
     needs_tls: bool = False  # it is a URL, and its section does not say `insecure`
     is_text: bool = False  # it is re-encoded as UTF-8, and loses all final line endings
+    within: str = ""  # where a command runs, from the fleet's directory
+    key: str = ""  # if set, the source is a YAML document, and this is the secret's key in it
+    outputs: Outputs = field(default_factory=dict, compare=False, repr=False)  # one per fleet
+
+    @property
+    def origin(self) -> tuple[object, ...]:
+        """What decides its value, however that is then used."""
+        if self.kind == "file":
+            path = self.directory / os.path.expanduser(self.source[0])
+            return self.kind, os.path.normpath(path), self.key
+        return self.kind, self.source, self.within, self.key
 
     def __str__(self) -> str:
         # A command's arguments may themselves be sensitive.
@@ -44,6 +65,8 @@ def resolve(reference: SecretRef) -> bytes:
     """Return the secret without one final line ending, so that all kinds of source agree."""
     read = {"env": _from_env, "file": _from_file, "command": _from_command}[reference.kind]
     value = read(reference)
+    if reference.key:
+        value = _value_in(reference, value)
     if len(value) > MAX_SECRET_BYTES:
         raise _error(reference, f"is over {MAX_SECRET_BYTES >> 10}KiB; check the reference")
     if reference.is_text:
@@ -85,28 +108,53 @@ def _from_env(reference: SecretRef) -> bytes:
 def _from_file(reference: SecretRef) -> bytes:
     try:
         with (reference.directory / os.path.expanduser(reference.source[0])).open("rb") as file:
-            return file.read(MAX_SECRET_BYTES + 1)
+            return file.read((MAX_FILE_BYTES if reference.key else MAX_SECRET_BYTES) + 1)
     except OSError as error:
         complaint = f"cannot be read ({error.strerror}); put it there, or fix the path"
         raise _error(reference, complaint) from None
 
 
 def _from_command(reference: SecretRef) -> bytes:
+    command = (reference.within, *reference.source)
+    if command not in reference.outputs:
+        reference.outputs[command] = _run(reference)
+    if isinstance(output := reference.outputs[command], str):
+        raise _error(reference, output)
+    return output
+
+
+def _run(reference: SecretRef) -> bytes | str:
+    """Return the command's output, or a complaint."""
+    log.info("running %s, for a secret", reference.source[0])
     try:
         result = subprocess.run(
             reference.source,
-            cwd=reference.directory,
+            cwd=reference.directory / os.path.expanduser(reference.within),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             timeout=COMMAND_TIMEOUT,
         )
     except OSError as error:
-        complaint = f"cannot be run ({error.strerror}); install the program, or fix its name"
+        return f"cannot be run ({error.strerror}); install the program, or fix its name"
     except subprocess.TimeoutExpired:
-        complaint = f"did not come within {COMMAND_TIMEOUT}s; run the command yourself to see why"
-    else:
-        if result.returncode == 0:
-            return result.stdout
-        complaint = f"failed with status {result.returncode}; run the command yourself to see why"
-    raise _error(reference, complaint)
+        return f"did not come within {COMMAND_TIMEOUT}s; run the command yourself to see why"
+    if result.returncode:
+        return f"failed with status {result.returncode}; run the command yourself to see why"
+    return result.stdout
+
+
+def _value_in(reference: SecretRef, document: bytes) -> bytes:
+    try:
+        node, problems = parse(decode(document, ""), "")
+    except SpecError as error:
+        node, problems = None, list(error.problems)
+    if problems or len(document) > MAX_FILE_BYTES:
+        line = f" at line {problems[0].position.line}" if problems else ""
+        raise _error(reference, f"cannot be read as YAML or JSON{line}; fix it, or remove `field`")
+    is_flat = isinstance(node, Map) and reference.key in node
+    for key in [reference.key] if is_flat else reference.key.split("."):
+        node = node.get(key) if isinstance(node, Map) else None
+    if not isinstance(node, str):
+        raise _error(reference, f"has no value under `{reference.key}`; correct `field`")
+    return node.encode()

@@ -40,6 +40,16 @@ def service_secrets(context: Context, tenant: str, names: Iterable[str]) -> Mapp
     )
 
 
+def classifier_secrets(context: Context, tenant: str, policy: str | None) -> dict[str, SecretRef]:
+    """Return the token of a risk policy's classifier, if it has one, by path in a release."""
+    given = context.document.risk_policies.get(policy or "")
+    if not (policy and given and given.classifier and given.classifier.bearer):
+        return {}
+    at = ("risk_policies", policy, "classifier", "bearer")
+    path = risk.credential_path(tenant, risk.CLASSIFIER, policy)
+    return {path: context.secret_text(given.classifier.bearer, at, tenant)}
+
+
 def webhook_secrets(
     context: Context, notify: Notify, at: KeyPath, path: str, tenant: str = TENANT
 ) -> dict[str, SecretRef]:

@@ -39,7 +39,10 @@ class Report:
         self._damaged: set[KeyPath] = set()
 
     def add(self, path: KeyPath, message: str) -> None:
-        self.problems.append(Problem(self.source.position(*path), message))
+        position = self.source.position(*path)
+        if note := self.source.notes.get(position):
+            message += f" ({note})"
+        self.problems.append(Problem(position, message))
 
     def mark_damaged(self, path: KeyPath) -> None:
         self._damaged.update(path[:length] for length in range(len(path) + 1))

@@ -13,7 +13,7 @@ from fleetspec.spec.model import tenants as model
 from fleetspec.spec.model.quantities import format_size
 from fleetspec.spec.policies import Policies, default_snapshots
 from fleetspec.spec.problems import shown
-from fleetspec.spec.services import approver_secrets, service_secrets
+from fleetspec.spec.services import approver_secrets, classifier_secrets, service_secrets
 from fleetspec.spec.tree import KeyPath
 
 MAX_EXTENDS = 16
@@ -153,7 +153,11 @@ class TenantResolver:
             limits=Limits(**dict(values["limits"])),
             egress=tuple(sorted(set(values["egress"]))),
             services=frozen((key, services[key]) for key in values["services"] if key in services),
-            service_secrets=service_secrets(self.context, tenant, values["services"]),
+            service_secrets={
+                **service_secrets(self.context, tenant, values["services"]),
+                **classifier_secrets(self.context, tenant, values["risk"]),
+            },
+            risk_name=values["risk"],
             risk=self.policies.risk.get(values["risk"]),
             consistency_group=self.document.consistency_groups.get(values["consistency_group"]),
             stores=resolve_stores(self.context, tenant, values["consistency_group"]),

@@ -1,6 +1,8 @@
 """A parsed spec: mappings and lists that remember where each entry was written."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeAlias
 
 from fleetspec.spec.problems import Position
@@ -19,12 +21,19 @@ class Map(dict[str, Node]):
         self[key] = value
         self.positions[key] = position
 
+    def copy(self) -> "Map":
+        copied = Map()
+        copied.update(self)
+        copied.positions.update(self.positions)
+        return copied
+
 
 class Items(list[Node]):
     __slots__ = ("positions",)
 
-    def __init__(self) -> None:
-        self.positions: list[Position] = []
+    def __init__(self, nodes: Iterable[Node] = (), positions: Iterable[Position] = ()) -> None:
+        super().__init__(nodes)
+        self.positions = list(positions)
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,8 @@ class Source:
 
     root: Map
     start: Position
+    bases: Mapping[str, Path]  # for each file, where its author's relative paths started
+    notes: Mapping[Position, str]  # for each line with a variable, where that is set
 
     def position(self, *path: str | int) -> Position:
         """Return the position of the path, or else of the nearest entry that would hold it."""

@@ -161,6 +161,11 @@ class Connection:
     def alive(self) -> bool:
         return all(transport.is_active() for transport in self._transports)
 
+    @property
+    def host_key(self) -> str:
+        key = self._transports[0].get_remote_server_key()
+        return f"{key.get_name()} {key.get_base64()}"
+
     def lost(self) -> errors.UnreachableError:
         problem = "the SSH connection broke; check the network, then try again"
         return errors.UnreachableError(self.host.name, problem)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import http.client
 import io
+import logging
 import socket
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,6 +16,8 @@ from fleetspec.contract import control, layout
 from fleetspec.ssh import errors
 from fleetspec.ssh.connection import CHUNK, Command, Connection
 from fleetspec.ssh.route import local_user
+
+log = logging.getLogger(__name__)
 
 NOT_PROVISIONED = 69
 RELAY = (
@@ -111,6 +114,7 @@ class Control:
         *,
         timeout: float = 120,
     ) -> control.Reply:
+        log.info("%s: asking the scheduler: %s", self._host, call.name)
         body = msgspec.json.encode(call.request() if request is None else request)
         headers = {"Content-Type": "application/json"}
         response = self.send("POST", call.path, headers, body, timeout)

@@ -21,7 +21,11 @@ class DeadlineError(HostError):
 
 
 class UnknownHostKeyError(HostError):
-    """No key is on record for the host."""
+    """No key is on record for the host. `key` is the one that it shows, or None for a jump host."""
+
+    def __init__(self, host: str, problem: str, key: str | None = None) -> None:
+        super().__init__(host, problem)
+        self.key = key
 
 
 class ChangedHostKeyError(HostError):

@@ -89,6 +89,7 @@ def _check_host_key(host: str, hop: Hop, key: paramiko.PKey) -> None:
         host,
         f"unknown host key: {hop} shows {shown}; compare that with the server's console "
         f"(`ssh-keygen -lf /etc/ssh/ssh_host_*_key.pub`), then {remedy}",
+        None if hop.is_jump else line,
     )
 
 

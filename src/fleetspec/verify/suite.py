@@ -44,12 +44,27 @@ class _Backend(BaseBackend):  # type: ignore[misc]
         return self.result(result.status, line.encode(), stdout, stderr)
 
 
-def verify(path: Path, groups: Sequence[str]) -> list[Result]:
-    intent = Intent.of(spec.load(path), groups)
+def verify(path: Path, groups: Sequence[str], limit: Sequence[str] = ()) -> list[Result]:
+    intent = Intent.of(spec.load(path), groups, limit)
     checks = for_fleet(intent.fleet, intent.lock.inputs)
     with surveyed(intent, to_apply=False) as survey:
-        results = runner.in_parallel(lambda t: list(_check(t, checks)), survey.targets.values())
-    return [result for own in results for result in own]
+        targets = survey.targets.values()
+        found = runner.in_parallel(lambda target: list(_check(target, checks)), targets)
+        results = [result for own in found for result in own]
+        hosts = {each.name: _testinfra(each) for each in targets if each.connector.host.connected}
+        if intent.fleet.checks and hosts:
+            from fleetspec.verify import own_checks
+
+            results += (Result(**each._asdict()) for each in own_checks.run(intent.fleet, hosts))
+    order = {name: number for number, name in enumerate(survey.targets)}
+    return sorted(results, key=lambda result: order.get(result.host, len(order)))
+
+
+def _testinfra(target: Target) -> Host:
+    backend = _Backend(target.connector.connection)
+    host = Host(backend)
+    backend.set_host(host)
+    return host
 
 
 def _check(target: Target, checks: Sequence[Check]) -> Iterator[Result]:
@@ -57,15 +72,14 @@ def _check(target: Target, checks: Sequence[Check]) -> Iterator[Result]:
         status = status if details else "passed"
         return Result(host=target.name, check=check, status=status, details=tuple(details))
 
-    yield outcome("reachable_and_fit_to_be_a_host", target.plan.errors)
-    if target.plan.errors:
+    errors = target.plan.warnings if target.plan.awaits_deploys else target.plan.errors
+    yield outcome("reachable_and_fit_to_be_a_host", errors)
+    if errors:
         return
     if not target.observed.release:
         yield outcome("provisioned", [f"this host is not provisioned; {REMEDY}"])
         return
-    backend = _Backend(target.connector.connection)
-    host = Host(backend)
-    backend.set_host(host)
+    host = _testinfra(target)
     for check in checks:
         try:
             yield outcome(check.__name__, list(check(host, target)))

@@ -28,6 +28,9 @@ OPERATOR_ONLY = (
     # These are inputs of builds. Hosts get the artifacts.
     *("Guest.*", "Debian.*", "Registry.*", "Firecracker.archive", "Firecracker.sha256"),
     *("Build.*", "Image.build_secrets"),
+    # These say which files make up the spec, and which code runs beside fleetspec's.
+    *("Document.include", "Document.vars", "Document.promote_from", "Document.checks", "Deploys.*"),
+    *("Test.*", "Call.*"),
     # These only decide what validation accepts.
     *("Document.version", "Firecracker.allow_unsupported", "Store.shared", "*.insecure"),
 )
@@ -91,6 +94,7 @@ def full_fleet():
     tenant["approvers"]["keepers"] = copy.deepcopy(tenant["approvers"]["curators"])
     tenant["agents"]["guide"]["services"].append("crm")
     tenant["agents"]["sweeper"]["limits"] = {}
+    fleet["risk_policies"]["careful"]["classifier"] = {"url": "https://judge.example"}
     fleet["images"]["third"] = {"oci": "images.example/third:1"}
     canary = {"image": "shell", "share": "10%"}
     tenant["agents"]["crowd"] = {"image": "guide", "count": "2", "canary": canary}

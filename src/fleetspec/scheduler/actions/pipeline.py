@@ -14,7 +14,14 @@ import msgspec
 from fleetspec.contract.actions import UNSENT, Action, Intent, State
 from fleetspec.contract.risk import RiskPolicy, Tier, TierName
 from fleetspec.policy import intents, risk, sameness
-from fleetspec.scheduler.actions import book, payloads, repeats, reviews, tier_checkpoints
+from fleetspec.scheduler.actions import (
+    book,
+    classifier,
+    payloads,
+    repeats,
+    reviews,
+    tier_checkpoints,
+)
 from fleetspec.scheduler.actions.errand import AgentCall, Denied, Interrupted, Reply
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
@@ -65,6 +72,7 @@ async def clear(
         return action
     policy = _policy(manager, errand.instance)
     tier = await examine(len(intent.body), lambda: risk.classify(policy, intent))
+    tier = await classifier.raised(manager, errand.instance, policy, intent, tier)
     if risk.is_plain(policy, intent, tier):
         return tier
     if attempt.origin != row.id:
@@ -112,6 +120,8 @@ async def release(
         await errand.until_asked(coherent=now.tier != "low")
     policy = _policy(manager, errand.instance)
     tier = await examine(len(intent.body), lambda: risk.classify(policy, intent))
+    if policy.classifier:  # It was asked once, when the action was opened.
+        tier = risk.at_least(policy, tier, now.tier)
     if manager.ledger.is_closing:
         await asyncio.Event().wait()  # The next scheduler sends the action.
     is_same = _is_same(errand.instance, now, intent)

@@ -33,6 +33,7 @@ class Agent:
     # Each service's headers, which no guest is given either.
     credentials: dict[str, dict[str, str]] = field(repr=False, default_factory=dict)
     oauth: dict[str, dict[str, str]] = field(repr=False, default_factory=dict)  # by service
+    classifier_token: str | None = field(repr=False, default=None)
     stable: "Agent | None" = field(repr=False, default=None)  # only of a canary
 
     @functools.cached_property
@@ -122,6 +123,7 @@ def _load(directory: Path) -> Release:
 
 def _agent(release: Path, directory: Path, config: AgentConfig) -> Agent:
     secrets = release / layout.agent_secrets_dir(config.tenant, config.name)
+    token = config.risk.classifier.token if config.risk and config.risk.classifier else None
     return Agent(
         config=config,
         jailer=_decode(directory / layout.JAILER_FILE, JailerConfig),
@@ -139,6 +141,7 @@ def _agent(release: Path, directory: Path, config: AgentConfig) -> Agent:
             for name, given in config.services.items()
             if given.oauth
         },
+        classifier_token=token and _credential(release, config, risk.CLASSIFIER, token),
     )
 
 

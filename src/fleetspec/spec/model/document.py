@@ -2,7 +2,9 @@
 
 from typing import Annotated
 
-from fleetspec.spec.model.base import REQUIRED, Many, Section, Table, scalar, setting
+from fleetspec.spec.model.base import REQUIRED, Many, OneOrMany, Section, Table, scalar, setting
+from fleetspec.spec.model.deploys import Deploys
+from fleetspec.spec.model.expectations import Test
 from fleetspec.spec.model.hosts import (
     Backup,
     Firecracker,
@@ -25,7 +27,7 @@ from fleetspec.spec.model.policies import (
     SuspendPolicy,
 )
 from fleetspec.spec.model.tenants import Blueprint, Notify, Service, Tenant
-from fleetspec.spec.model.words import HostName, Name
+from fleetspec.spec.model.words import HostName, LocalPath, Name, Text
 from fleetspec.spec.problems import shown
 
 VERSION = 1
@@ -40,13 +42,28 @@ def _version(text: str) -> int:
 
 
 class Document(Section):
-    """A fleet. Its sections may be spread over several files."""
+    """A fleet. Its sections may be spread over several files.
+
+    An included folder is read as a fleet's own is, with its `tenants/` and `.fleetspecignore`.
+    Relative paths and secrets' commands start at that folder, or at an included file's own. A file
+    that two includes reach is read once. Includes may nest 16 deep, and reach 10,000 files.
+
+    `${var.NAME}` works in any value, and the key then gives the result its type. It needs quotes
+    inside `{ }` and `[ ]`, and `$${var.` is that text itself. A variable is one value, and may use
+    others. One that an included file sets is a default, which the including files may override.
+    A missing or unused variable is an error.
+    """
 
     version: Annotated[int, scalar(_version, "integer", type="integer", const=VERSION)] = setting(
         REQUIRED, "The format's version: 1."
     )
     name: Name = setting(
         REQUIRED, "The fleet's name. Snapshots are bound to it, so it cannot change."
+    )
+    include: OneOrMany[LocalPath] = setting([], "More files or folders of the spec, or globs.")
+    vars: Table[Text, Text | None] = setting({}, "Values for `${var.NAME}`.")
+    promote_from: LocalPath | None = setting(
+        None, "Another fleet. This one then builds no image, and runs those that `promote` pins."
     )
     firecracker: Firecracker = setting({}, "The Firecracker release to run.")
     guest: Guest = setting({}, "How the guest system is built.")
@@ -57,6 +74,11 @@ class Document(Section):
     rollout: Many[Stage] = setting(
         [], "Every group with hosts, in order. By default each is one wave, in order of name."
     )
+    deploys: Deploys = setting({}, "Your own pyinfra deploys, for all hosts.")
+    checks: Many[LocalPath] = setting(
+        [], "testinfra files for `verify`. Their tests get `host`, as root, and `host_data`."
+    )
+    tests: Table[Name, Test] = setting({}, "What the policies must decide, by name.")
     alerts: Notify | None = setting(None, "Where hosts report failures.")
     review: Table[Name, ReviewRule] = setting({}, "Rules for `diff`, by name.")
     images: Table[Name, Image] = setting({}, "The images that agents run.")

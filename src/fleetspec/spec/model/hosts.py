@@ -11,6 +11,7 @@ from fleetspec.contract.host import KEEP_ALIVE_SECONDS
 from fleetspec.policy.compatibility import release_number
 from fleetspec.spec import releases
 from fleetspec.spec.model.base import REQUIRED, Section, Table, scalar, setting
+from fleetspec.spec.model.deploys import Deploys
 from fleetspec.spec.model.quantities import (
     Batch,
     Count,
@@ -103,7 +104,14 @@ class Guest(Section):
 
 
 class Ssh(Section):
-    """How to reach a host. Key by key, a host overrides its group, and a group the fleet."""
+    """How to reach a host. Key by key, a host overrides its group, and a group the fleet.
+
+    Settings that are left out come from `ssh -G`, including certificates, jump hosts and
+    `ProxyCommand`. Keys, including security keys, may be in ssh-agent. An unknown or changed host
+    key is always an error. A jump host's key must be in `known_hosts`, and its user defaults to
+    `ssh.user`. sudo must not have `requiretty`. Passwords, host certificates, post-quantum key
+    exchange, ChaCha20 and UMAC are not supported. fleetspec never changes sshd.
+    """
 
     user: User | None = setting(None, "Root, or a user with passwordless sudo.")
     port: Port | None = setting(None, "The SSH port.")
@@ -130,6 +138,7 @@ class Group(Section):
     ssh: Ssh = setting({}, "Overrides the fleet's `ssh`.")
     storage: Storage = setting({}, "Overrides the fleet's `storage`.")
     labels: Table[Label, Text] = setting({}, "Labels for all its hosts.")
+    deploys: Deploys = setting({}, "Additions to the fleet's `deploys`.")
 
 
 class Capacity(Section):
@@ -152,6 +161,7 @@ class Host(Section):
     labels: Table[Label, Text] = setting({}, "Labels by which tenants select hosts.")
     ssh: Ssh = setting({}, "Overrides the group's `ssh`.")
     storage: Storage = setting({}, "Overrides the group's `storage`.")
+    deploys: Deploys = setting({}, "Additions to the group's `deploys`.")
     host_key: PublicKey | None = setting(None, "Its public SSH key, in place of `known_hosts`.")
     kvm: Flag = setting(True, "`false` provisions a host that boots no guests.")
     price_month: Price | None = setting(None, "Overrides `prices.host_month`.")

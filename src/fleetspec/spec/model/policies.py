@@ -19,7 +19,7 @@ from fleetspec.spec.model.quantities import (
     whole,
 )
 from fleetspec.spec.model.secret import Secret
-from fleetspec.spec.model.words import Command, Name, Text, parse_url
+from fleetspec.spec.model.words import Command, Name, Text, Url, parse_url
 
 LAYERS = ("memory", "vector_index", "prompts", "tools", "models")
 FlagName = Literal[
@@ -36,6 +36,7 @@ FlagName = Literal[
     "retention_shortened",
     "protection_removed",
     "review_weakened",
+    "deploy_changed",
 ]
 # For each type of store: the keys it needs, and those it may have.
 _STORE_KEYS: dict[str, tuple[set[str], set[str]]] = {
@@ -258,6 +259,23 @@ class RiskRule(Section):
     when: Table[Text, Condition] = setting({}, "Tests of arguments, by name; `a.b` is nested.")
 
 
+class Classifier(Section):
+    """A service of your own that may raise a call's tier, and can never lower it.
+
+    The host posts JSON with `fleet`, `tenant`, `agent`, `instance`, `kind`, `service`, `method`,
+    `path`, `query`, `tool`, the rules' `tier`, and `body` as text or else `body_base64`. It sends
+    no header of the call. The answer is `{"tier": "high"}`, and a tier that the policy lacks
+    becomes the next higher one. After any other answer, a redirect or none in time, the call is
+    critical, and `audit` says why. The host does not ask about calls that are critical already, or
+    MCP's own reads.
+    """
+
+    url: Url = setting(REQUIRED, "Where to post each call.")
+    bearer: Secret | None = setting(None, "A bearer token.")
+    timeout: Interval = setting("5s", "How long it may take to answer.")
+    insecure: Flag = setting(False, "Allow an http:// URL away from loopback.")
+
+
 class RiskPolicy(Section):
     """How an agent's actions are classified and guarded."""
 
@@ -266,10 +284,29 @@ class RiskPolicy(Section):
     )
     default: TierName = setting("critical", "The tier of a call that no rule matches.")
     rules: Many[RiskRule] = setting([], "The first rule that matches a call decides its tier.")
+    classifier: Classifier | None = setting(None, "A second opinion. It needs a `critical` tier.")
 
 
 class ReviewRule(Section):
-    """A rule makes `diff` warn or fail. One with a built-in rule's name overrides its keys."""
+    """A rule makes `diff` warn or fail. One with a built-in rule's name overrides its keys.
+
+    - `refused`: `apply` would refuse the change, whatever the rule says.
+    - `destroyed`: an instance loses its state. `restarted`: its image, command, size, port or `env`
+      changes.
+    - `host_removed`, `protection_removed`: a host, or `protect`, is removed.
+    - `egress_widened`: an agent gains a destination or service. `egress_open`: that destination is
+      wider than an IPv4 /8 or IPv6 /16.
+    - `store_shared`: a store becomes shared, or a shared one moves.
+    - `client_widened`: a client is new, or gains agents.
+    - `risk_lowered`: a call may get a lower tier, a tier loses a precaution, an approver is added,
+      or a classifier is removed.
+    - `consistency_weakened`: a group, store, model pin or `quiesce` hook is dropped, or a group
+      becomes `crash`.
+    - `retention_shortened`: checkpoints or backups become rarer, or `keep`, `expire_after` or
+      `persist` keeps less.
+    - `review_weakened`: a rule or a test is removed or relaxed.
+    - `deploy_changed`: a file or a setting of the fleet's own deploys or checks changes.
+    """
 
     flag: FlagName | None = setting(None, "The kind of change. A new rule needs it.")
     level: Literal["fail", "warn", "off"] = setting("warn", "`fail` makes `diff` exit 1.")

@@ -91,7 +91,7 @@ def _storage_path(text: str) -> str:
     return path
 
 
-def _local_path(text: str) -> str:
+def parse_local_path(text: str) -> str:
     if not text or not text.isprintable() or len(text) > 1024:
         raise ValueError("is not a usable path; write one on a single line")
     return text
@@ -123,6 +123,17 @@ def _egress(text: str) -> str:
     if what:
         raise ValueError(f"{shown(text)} is {what}, which is always denied; remove it")
     return f"[{target}]:{port}" if ":" in str(target) else f"{target}:{port}"
+
+
+def parse_destination(text: str) -> str:
+    """Unlike a rule, a destination is one name or address, and may be one that is always denied."""
+    try:
+        target, _ = egress.parse(text)
+    except ValueError as error:
+        raise ValueError(f"{shown(text)} {error}") from None
+    if "*" in text or (not isinstance(target, str) and target.num_addresses > 1):
+        raise ValueError(f"{shown(text)} is not one destination; name one host or address")
+    return text
 
 
 def _command(value: Any) -> Any:
@@ -178,7 +189,7 @@ GuestPath = Annotated[str, scalar(_guest_path, "absolute path")]
 CopyTarget = Annotated[str, scalar(_copy_target, "absolute path")]
 PersistPath = Annotated[str, scalar(_persist_path, "absolute path")]
 StoragePath = Annotated[str, scalar(_storage_path, "absolute path")]
-LocalPath = Annotated[str, scalar(_local_path, "path")]
+LocalPath = Annotated[str, scalar(parse_local_path, "path")]
 Url = Annotated[str, scalar(parse_url, "URL")]
 Mirror = Annotated[str, scalar(lambda text: parse_url(text, ("https", "http", "file")), "URL")]
 Egress = Annotated[str, scalar(_egress, "destination:port")]

@@ -1,0 +1,1 @@
+"""Exchanges hosts with other tools' inventories, and with the hosts themselves."""

@@ -1,0 +1,23 @@
+"""Ansible, OpenTofu, sops and actionlint, as their makers released them."""
+
+import functools
+import os
+import subprocess
+
+from tests.support.command import CHECKOUT
+
+
+@functools.cache
+def _directory():
+    return subprocess.check_output([CHECKOUT / "scripts/operator-tools"], text=True).strip()
+
+
+def environment(home):
+    """Variables with which the tools are found, keep their files in `home`, and call nobody."""
+    return {
+        "PATH": f"{os.environ['PATH']}:{_directory()}",
+        "ANSIBLE_HOME": str(home / ".ansible"),
+        "CHECKPOINT_DISABLE": "1",
+        "SOPS_DISABLE_VERSION_CHECK": "1",
+        "LC_ALL": "C.UTF-8",
+    }
