@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from fleetspec.contract import layout
+from fleetspec.policy.egress import FORBIDDEN
 from fleetspec.resources import shipped
 
 AGENT_TEMPLATE = "{{ item | to_json(indent=2) }}\n"
@@ -34,13 +35,13 @@ class Ansible:
             tasks.append(
                 {
                     "template": {"src": f"{source}/{name}.j2", "dest": destination, "mode": "0644"},
-                    "vars": {"boot": "{{ item.boot }}"},
+                    "vars": {key: f"{{{{ item.{key} }}}}" for key in ("boot", "egress", "limits")},
                     "loop": "{{ agents }}",
                     "loop_control": {"label": "{{ item.name }}"},
                 }
             )
         constants = {k: v for k, v in vars(layout).items() if k.isupper()}
-        variables = {"agents": agents, "layout": constants}
+        variables = {"agents": agents, "layout": constants, "forbidden": FORBIDDEN}
         play = {"hosts": "all", "gather_facts": False, "vars": variables, "tasks": tasks}
         (directory / "play.json").write_text(json.dumps([play]))
         (directory / "hosts").write_text(f"{host} ansible_python_interpreter=/usr/bin/python3\n")

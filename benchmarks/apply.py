@@ -2,15 +2,19 @@
 
 Run it with `make bench NAME=apply`. Its last line is JSON; docs/performance.md has the method.
 
-Ansible is timed once, with fleetspec's templates, no fact gathering and one command for all
-directories. `render` is a median of three runs, and the rest are medians of five. `growth` compares
-10,000 agents on 200 hosts with 1,000 on 20, and start-up time flatters it. SSH commands are counted
-in the host's sudo log. Containers have no network delay and run no probe VM.
+The agents are in 200 included files, each with a tenant. Ansible is timed once, on a sample of the
+agents, with fleetspec's templates, no fact gathering and one command for all directories; the
+speed-ups compare it with fleetspec on a fleet of that size. `render` is a median of three runs, and
+the rest are medians of five. `growth` compares 10,000 agents on 200 hosts with 1,000 on 20, and
+start-up time flatters it. SSH commands are counted in the host's sudo log. Containers run no probe
+VM. For the delayed figure, a relay holds each host's SSH traffic for 25 ms in each direction.
 """
 
 import argparse
+import contextlib
 import json
 import os
+import secrets
 import shutil
 import statistics
 import subprocess
@@ -22,11 +26,15 @@ from pathlib import Path
 from benchmarks._ansible import Ansible
 from tests.support.command import fleetspec
 from tests.support.lab import Lab
+from tests.support.relay import Relay
 from tests.support.sessions import ssh_commands_of
+from tests.support.specs import write
 
 HOST = "lab-1"
 RSYNC_TARGET = "/srv/by-rsync"
 RUNS = 5
+FILES = 200
+DELAY = 0.025  # in each direction
 
 
 def seconds(action):
@@ -48,63 +56,82 @@ def agents(count):
 
 
 def declare(lab, count):
+    """Spread the agents over up to FILES included files."""
+    shutil.rmtree(lab.directory / "teams", ignore_errors=True)
+    names = list(agents(count))
+    for number in range(min(FILES, count)):
+        key = lab.directory / f"secrets/team-{number}"
+        if not key.exists():
+            key.write_text(secrets.token_hex(32))
+        lines = ["tenants:", f"  team-{number}:", f"    key: {{file: ../secrets/{key.name}}}"]
+        lines += ["    agents:"]
+        for name in names[number::FILES]:
+            lines += [f"      {name}:", "        image: notes", f"        env: {{NAME: {name}}}"]
+        write(lab.directory, "\n".join(lines) + "\n", f"teams/{number}.yaml")
     with lab.edit() as fleet:
-        fleet["storage"] = {"overcommit": 1000}
-        fleet["tenants"]["demo"]["agents"] = agents(count)
+        fleet.pop("tenants", None)
+        fleet.update(include=["./teams"], storage={"overcommit": 1000})
 
 
-def one_host(work, count):
-    with Lab.running(work / "one", kind="container") as lab:
+def against_rsync(lab, work, count, runs):
+    def apply():
+        lab.run("apply", "--yes")
 
-        def apply():
-            lab.run("apply", "--yes")
-
-        def start_from_one_agent():
-            declare(lab, 1)
-            apply()
-            declare(lab, count)
-
-        lab.ssh(HOST, "apt-get -q update && apt-get -qy install rsync")
+    def start_from_one_agent():
         declare(lab, 1)
         apply()
-        commands_for_one = ssh_commands_of(lab, HOST, apply)
-        figures = {"apply_first_s": median(apply, start_from_one_agent)}
-        figures["apply_noop_s"] = median(apply)
-        figures["ssh_commands_noop"] = ssh_commands_of(lab, HOST, apply)
-        figures["ssh_commands_noop_one_agent"] = commands_for_one
-        report("fleetspec", figures)
+        declare(lab, count)
 
-        lab.run("render", "--out", work / "rendered")
-        tree = work / "rendered" / HOST / "agents"
-        figures["files"] = sum(path.is_file() for path in tree.rglob("*"))
+    figures = {"apply_first_s": median(apply, start_from_one_agent, runs)}
+    figures["apply_noop_s"] = median(apply, runs=runs)
+    figures["ssh_commands_noop"] = ssh_commands_of(lab, HOST, apply)
+    lab.run("render", "--out", work / "rendered")
+    tree = work / "rendered" / HOST / "agents"
+    figures["files"] = sum(path.is_file() for path in tree.rglob("*"))
 
-        def rsync():
-            shell = f"ssh -F {lab.ssh_config}"
-            source, target = f"{tree}/", f"{HOST}:{RSYNC_TARGET}"
-            subprocess.run(["rsync", "-a", "--delete", "-e", shell, source, target], check=True)
+    def rsync():
+        shell = f"ssh -F {lab.ssh_config}"
+        source, target = f"{tree}/", f"{HOST}:{RSYNC_TARGET}"
+        subprocess.run(["rsync", "-a", "--delete", "-e", shell, source, target], check=True)
 
-        figures["rsync_first_s"] = median(rsync, lambda: lab.ssh(HOST, f"rm -rf {RSYNC_TARGET}"))
-        figures["rsync_noop_s"] = median(rsync)
-
-        ansible = Ansible(work / "ansible", lab, HOST, tree)
-        figures["ansible_first_s"] = seconds(lambda: ansible.play(expect_changes=True))
-        report("Ansible, first", {"seconds": figures["ansible_first_s"]})
-        figures["ansible_noop_s"] = seconds(lambda: ansible.play(expect_changes=False))
-        lab.ssh(HOST, f"diff -r {ansible.TARGET} /etc/fleetspec/current/agents")
+    figures["rsync_first_s"] = median(rsync, lambda: lab.ssh(HOST, f"rm -rf {RSYNC_TARGET}"), runs)
+    figures["rsync_noop_s"] = median(rsync, runs=runs)
+    report(f"{count} agents", figures)
     return figures
 
 
-def many_hosts(work, count):
-    with Lab.running(work / "many", kind="container", hosts=count) as lab:
-        with lab.edit() as fleet:
-            fleet["groups"] = {"first": {}}
-            fleet["hosts"][HOST]["group"] = "first"
-        declare(lab, 50 * count)
+def one_host(work, size):
+    with Lab.running(work / "one", kind="container") as lab:
+        lab.ssh(HOST, "apt-get -q update && apt-get -qy install rsync")
+        figures = against_rsync(lab, work, size.agents, size.runs)
+        sample = against_rsync(lab, work, size.sample, size.runs)
+        ansible = Ansible(work / "ansible", lab, HOST, work / "rendered" / HOST / "agents")
+        sample["ansible_first_s"] = seconds(lambda: ansible.play(expect_changes=True))
+        sample["ansible_noop_s"] = seconds(lambda: ansible.play(expect_changes=False))
+        lab.ssh(HOST, f"diff -r {ansible.TARGET} /etc/fleetspec/current/agents")
+    return figures | {f"sample_{key}": value for key, value in sample.items()}
+
+
+def many_hosts(work, size):
+    with (
+        Lab.running(work / "many", kind="container", hosts=size.hosts) as lab,
+        contextlib.ExitStack() as relays,
+    ):
+
+        def noops(prefix):
+            return {
+                f"{prefix}_{name}_s": median(lambda a=a: lab.run("apply", *a), runs=size.runs)
+                for name, a in (("one_host", ["--limit", HOST]), ("all_hosts", []))
+            }
+
+        declare(lab, size.agents)
         lab.run("apply", "--yes")
-        return {
-            "noop_one_host_s": median(lambda: lab.run("apply", "--yes", "--group", "first")),
-            "noop_all_hosts_s": median(lambda: lab.run("apply", "--yes")),
-        }
+        figures = noops("noop")
+        with lab.edit() as fleet:
+            for host in fleet["hosts"].values():
+                relay = relays.enter_context(Relay(host["address"], connections=-1, delay=DELAY))
+                host.update(address="127.0.0.1", ssh={"port": relay.port})
+        return figures | noops("delayed_noop")
 
 
 def render_seconds(work, agent_count, host_count):
@@ -136,23 +163,27 @@ def rounded(figures):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--agents", type=int, default=1000)
+    parser.add_argument("--agents", type=int, default=10_000)
+    parser.add_argument("--sample", type=int, default=1000, help="agents for Ansible")
+    parser.add_argument("--runs", type=int, default=RUNS)
     parser.add_argument("--hosts", type=int, default=20)
     size = parser.parse_args()
     os.environ.pop("FLEETSPEC_TEST_LAB", None)
     with tempfile.TemporaryDirectory(prefix="fleetspec-bench-") as directory:
         work = Path(directory)
-        measured = {"agents": size.agents, "hosts": size.hosts}
-        measured |= one_host(work, size.agents) | many_hosts(work, size.hosts)
-        measured["render_s"] = render_seconds(work, size.agents, size.hosts)
-        measured["render_tenfold_s"] = render_seconds(work, 10 * size.agents, 10 * size.hosts)
+        measured = {"agents": size.agents, "sample": size.sample, "hosts": size.hosts}
+        measured |= one_host(work, size) | many_hosts(work, size)
+        measured["render_s"] = render_seconds(work, size.agents // 10, size.hosts)
+        measured["render_tenfold_s"] = render_seconds(work, size.agents, 10 * size.hosts)
     ratios = {
-        "speedup_first": measured["ansible_first_s"] / measured["apply_first_s"],
-        "speedup_noop": measured["ansible_noop_s"] / measured["apply_noop_s"],
+        "speedup_first": measured["sample_ansible_first_s"] / measured["sample_apply_first_s"],
+        "speedup_noop": measured["sample_ansible_noop_s"] / measured["sample_apply_noop_s"],
         "growth": measured["render_tenfold_s"] / measured["render_s"],
         "first_over_rsync": measured["apply_first_s"] / measured["rsync_first_s"],
         "noop_over_rsync": measured["apply_noop_s"] / measured["rsync_noop_s"],
         "noop_all_hosts_over_one": measured["noop_all_hosts_s"] / measured["noop_one_host_s"],
+        "noop_all_hosts_over_one_delayed": measured["delayed_noop_all_hosts_s"]
+        / measured["delayed_noop_one_host_s"],
     }
     print(json.dumps(rounded(ratios | measured)))
 

@@ -1,14 +1,20 @@
 """A TCP relay on loopback to a lab host's sshd, for cutting an operator off."""
 
 import contextlib
+import queue
 import socket
 import threading
+import time
 
 
 class Relay:
-    """Passes on the first `connections`. Later ones are dropped, or held in silence."""
+    """Passes on the first `connections`. Later ones are dropped, or held in silence.
 
-    def __init__(self, address, *, connections, hold=False):
+    `delay` is added to each direction, and does not limit the throughput.
+    """
+
+    def __init__(self, address, *, connections, hold=False, delay=0):
+        self._delay = delay
         self.turned_away = threading.Event()
         self._address, self._left, self._hold = address, connections, hold
         self._flowing = threading.Event()
@@ -45,12 +51,23 @@ class Relay:
                 self._left -= 1
                 server = socket.create_connection((self._address, 22))
                 self._sockets.append(server)
+                for each in (client, server):
+                    each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 for ends in ((client, server), (server, client)):
                     threading.Thread(target=self._pump, args=ends, daemon=True).start()
 
     def _pump(self, source, sink):
+        pieces = queue.Queue(256)
+        threading.Thread(target=self._deliver, args=(pieces, sink), daemon=True).start()
         with contextlib.suppress(OSError):
             while data := source.recv(65536):
+                pieces.put((time.monotonic() + self._delay, data))
+        pieces.put(None)
+
+    def _deliver(self, pieces, sink):
+        with contextlib.suppress(OSError):
+            for due, data in iter(pieces.get, None):
+                time.sleep(max(0, due - time.monotonic()))
                 self._flowing.wait()
                 sink.sendall(data)
         self._flowing.wait()

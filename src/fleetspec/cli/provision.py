@@ -42,8 +42,8 @@ def register(app: typer.Typer) -> None:
 
 
 def prepare() -> None:
-    # Most objects come from the imports and last to the end, so collecting finds little.
-    gc.set_threshold(50_000)
+    # Most objects last to the end of the command, so collecting finds little.
+    gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)
     from fleetspec.engine.gevent_patch import patch
 

@@ -21,13 +21,14 @@ class Templates:
             keep_trailing_newline=True,
             auto_reload=False,
         )
-        self._vm_files: dict[str, dict[str, bytes]] = {}
+        self._vm_files: dict[object, dict[str, bytes]] = {}
         self.runtime = functools.cache(self._runtime)
 
     def vm_files(self, boot: Boot, egress: tuple[str, ...], limits: Limits) -> dict[str, bytes]:
-        key = fingerprint((boot, egress, limits))
+        key = (boot.vcpus, boot.memory, egress, limits)
         if key not in self._vm_files:
-            variables = {"boot": boot, "egress": egress, "limits": limits, "forbidden": FORBIDDEN}
+            size = {"vcpus": boot.vcpus, "memory": boot.memory}
+            variables = {"boot": size, "egress": egress, "limits": limits, "forbidden": FORBIDDEN}
             self._vm_files[key] = {name: self._render(name, **variables) for name in _VM_FILES}
         return self._vm_files[key]
 

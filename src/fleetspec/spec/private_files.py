@@ -53,7 +53,8 @@ def _named(value: object) -> Iterator[str]:
         if value.key:
             yield value.key
     elif isinstance(value, BaseModel):
-        yield from _named(vars(value))
+        yield from _named([getattr(value, key) for key in value.model_fields_set])
     elif isinstance(value, dict | list | tuple):
         for each in value.values() if isinstance(value, dict) else value:
-            yield from _named(each)
+            if not isinstance(each, str):
+                yield from _named(each)
