@@ -9,7 +9,7 @@ import pytest
 from fleetspec import images
 from fleetspec.contract import layout
 from fleetspec.errors import FleetspecError
-from tests.support import oci, releases
+from tests.support import docker, oci, releases
 from tests.support.image_fleets import Fleet
 from tests.support.specs import document, write
 
@@ -26,13 +26,22 @@ EXPOSE 8000 53/udp
 HEALTHCHECK --timeout=5s CMD test -e /installed
 CMD ["serve"]
 """
-ENGINES = ["buildah", pytest.param("podman", marks=pytest.mark.full)]
+ENGINES = [
+    "buildah",
+    *(pytest.param(name, marks=pytest.mark.full) for name in ("podman", "docker")),
+]
 
 
 @pytest.fixture(scope="module")
 def registry():
     with oci.registry() as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def docker_daemon():
+    with docker.daemon() as variables:
+        yield variables
 
 
 class Project(Fleet):
@@ -57,6 +66,9 @@ def project(request, tmp_path, registry, monkeypatch, empty_cache):
     settings.write_text(f'[storage]\ndriver = "vfs"\n{places}\n')
     monkeypatch.setenv("CONTAINERS_STORAGE_CONF", str(settings))
     monkeypatch.setenv("FLEETSPEC_BUILD_ENGINE", request.param)
+    if request.param == "docker":
+        for name, value in request.getfixturevalue("docker_daemon").items():
+            monkeypatch.setenv(name, value)
     monkeypatch.setenv("BUILD_TOKEN", SECRET)
     monkeypatch.setattr(images.packages, "resolve", lambda *_: {})  # The guest is not built here.
     yield Project(tmp_path / "fleet", releases.push_base(registry, oci.entry("base", b"1")))

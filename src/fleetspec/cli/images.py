@@ -31,6 +31,7 @@ def promote(
     check and the soak, and have no instance that is failing on it. The pin is the SHA-256 of the
     image's drive. A machine that lacks those bytes fetches them from a host of either fleet. Those
     hosts delete images that they no longer use, so apply before the other fleet moves on.
+    Only the other fleet's `verify` checks the image for security updates.
     """
     from fleetspec import images
     from fleetspec.images import promoted

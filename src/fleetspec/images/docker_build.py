@@ -25,8 +25,13 @@ ENGINE_VARIABLE = "FLEETSPEC_BUILD_ENGINE"
 _RECIPE = 1
 # A chroot needs no container runtime or network set-up. Docker's format keeps HEALTHCHECK.
 _WITHOUT_A_DAEMON = ("--layers", "--isolation=chroot", "--format=docker", "--pull=never")
-_OPTIONS = {"buildah": _WITHOUT_A_DAEMON, "podman": _WITHOUT_A_DAEMON, "docker": ()}
-_STEP = re.compile(r"^(?:\[\d+/\d+\] )?(?:STEP|Step) \d+/\d+ ?: (.*)\n", re.MULTILINE)
+_OPTIONS = {
+    "buildah": _WITHOUT_A_DAEMON,
+    "podman": _WITHOUT_A_DAEMON,
+    "docker": ("--progress=plain", "--network=host"),
+}
+_STEP = re.compile(r"^(?:\[\d+/\d+\] )?STEP \d+/\d+: (.*)\n", re.MULTILINE)
+_BUILDKIT_FAILURE = re.compile(r"^(#\d+) ERROR", re.MULTILINE)
 
 
 def name(image: Image, pins: Mapping[Published, str]) -> str:
@@ -60,7 +65,7 @@ def build(target: Path, image: Image, pins: Mapping[Published, str]) -> None:
         output = error.output
         for reference, local in bases.items():
             output = output.replace(local, reference)
-        *_, step, said = ["the build", output] if not _STEP.search(output) else _STEP.split(output)
+        step, said = _failed_step(output)
         raise hidden.failure(f"{given.dockerfile.name}: {step}", said or output) from None
     with tempfile.TemporaryDirectory(dir=scratch) as directory:
         saved = Archived(tag, engine.save(tag, Path(directory)), None)
@@ -68,9 +73,22 @@ def build(target: Path, image: Image, pins: Mapping[Published, str]) -> None:
             with container.naming(image, given.dockerfile.name):
                 fetched = oci_archive.fetched(saved, None, scratch)
                 container.convert(target, image, fetched, hidden.refuse_in)
-        except LeakError:
+        except LeakError as error:
             engine.run("rmi", tag)  # A later build must not reuse the layer with the secret.
+            if engine.program == "docker":
+                raise LeakError(
+                    f"{error}. Clear Docker's copy with `docker builder prune`"
+                ) from None
             raise
+
+
+def _failed_step(output: str) -> tuple[str, str]:
+    """Return the instruction that failed, and what it printed."""
+    if found := _BUILDKIT_FAILURE.search(output):
+        title, *lines = re.findall(rf"(?m)^{found[1]} (?!sha256:)(?:\[.*?\] |[\d.]+ )?(.*)", output)
+        return title, "\n".join(line for line in lines if line != title)
+    *_, step, said = ["the build", *_STEP.split(output)]
+    return step, said
 
 
 class _Engine:
@@ -79,8 +97,8 @@ class _Engine:
         chosen = os.environ.get(ENGINE_VARIABLE)
         if chosen and chosen not in _OPTIONS:
             raise UsageError(f"{ENGINE_VARIABLE} names no engine; use {', '.join(_OPTIONS)}")
-        self._program = chosen or next(filter(shutil.which, _OPTIONS), "")
-        if not self._program:
+        self.program = chosen or next(filter(shutil.which, _OPTIONS), "")
+        if not self.program:
             raise FleetspecError(
                 f"images.{image.name}: a Dockerfile needs buildah, podman or Docker; "
                 "on Debian, run: sudo apt-get install buildah"
@@ -96,7 +114,7 @@ class _Engine:
             saved = Path(directory, "base.tar")
             with container.naming(self._image, source.reference):
                 registry.save(source, pin, saved, tag)
-            if self._program == "buildah":
+            if self.program == "buildah":
                 self.run("pull", f"docker-archive:{saved}")
             else:
                 self.run("load", f"--input={saved}")
@@ -104,11 +122,11 @@ class _Engine:
 
     def build(self, tag: str, context: Path, options: list[str], env: Mapping[str, str]) -> None:
         common = ("build", "--platform=linux/amd64", "--force-rm", f"--tag={tag}")
-        self.run(*common, *_OPTIONS[self._program], *options, str(context), env=env)
+        self.run(*common, *_OPTIONS[self.program], *options, str(context), env=env)
 
     def save(self, tag: str, directory: Path) -> Path:
         # The path is relative, because buildah would end it at a colon.
-        if self._program == "buildah":
+        if self.program == "buildah":
             self.run("push", tag, "docker-archive:image.tar", cwd=directory)
         else:
             self.run("save", "--output=image.tar", tag, cwd=directory)
@@ -118,11 +136,12 @@ class _Engine:
         self, *arguments: str, env: Mapping[str, str] | None = None, cwd: Path | None = None
     ) -> None:
         tools.run(
-            self._program,
+            self.program,
             *arguments,
             doing=f"build images.{self._image.name}",
-            remedy=f"check that {self._program} works, or name another in {ENGINE_VARIABLE}",
-            env={**os.environ, **(env or {})},
+            remedy=f"check that {self.program} works, or name another in {ENGINE_VARIABLE}",
+            # Docker's older builder would ignore the ignore file, and has no secrets.
+            env={**os.environ, "DOCKER_BUILDKIT": "1", **(env or {})},
             cwd=cwd,
         )
 

@@ -81,9 +81,9 @@ class Build(Section):
 
     The engine is the first installed of buildah, podman and Docker, or the one that
     `FLEETSPEC_BUILD_ENGINE` names. It keeps the layers, under images named `localhost/fleetspec-*`,
-    which you may remove. fleetspec fetches the base images, so they must be in a registry. buildah
-    and podman run each step in a chroot, with this machine's network: build only Dockerfiles that
-    you trust.
+    which you may remove. fleetspec fetches the base images, so they must be in a registry. Steps
+    get this machine's network, and buildah and podman run them in a chroot: build only Dockerfiles
+    that you trust. Docker needs BuildKit.
     """
 
     context: LocalPath = setting(REQUIRED, "The folder whose files the Dockerfile may copy.")
