@@ -208,6 +208,8 @@ def test_a_crash_is_announced_and_reported_once_after_verify(guest):
     assert guest.release()["exits"] == [{"status": -9, "out_of_memory": False}]
     state = guest.ask()
     assert (state["pid"] != pid, state["events"]) == (True, ["verify"])
+    assert len(guest.release()["exits"]) == 1 and guest.supervisor._needs_attention()
+    guest.call("acknowledge")
     assert guest.release()["exits"] == []
 
 
@@ -232,6 +234,7 @@ def test_an_agent_that_keeps_crashing_after_its_start_is_crash_looping(guest):
         eventually(guest.supervisor._needs_attention)
         released = guest.call("release", hooks={}, health=None)
         assert (len(released["exits"]), released["crash_looping"]) == (1, crashes == 3)
+        guest.call("acknowledge")
 
 
 @pytest.mark.parametrize("is_fixed", [False, True])

@@ -13,7 +13,7 @@ from fleetspec.contract.control import ExecResult, Nothing
 
 PAGE = 4096
 PAGES = 8  # Whatever the spec declares. Page 0 is the supervisor's, and the others hold facts.
-_REVISION_1_CALLS = ("stop", "schedule", "callbacks")
+_REVISION_1_CALLS = ("stop", "schedule", "callbacks", "acknowledge")
 
 
 class GuestError(Exception):
@@ -183,16 +183,20 @@ class Guest:
                 del state["owed"][0]
         if not state["revision"]:
             return guest.Released(failure=failure)
-        exits, state["exits"] = state["exits"], []
         held, given = state["agent_secrets"], state["secrets"]
         stale = [] if held is None else [n for n in held | given if held.get(n) != given.get(n)]
         return guest.Released(
             failure=failure,
             revision=1,
-            exits=tuple(guest.Exit(**fields) for fields in exits),
+            exits=tuple(guest.Exit(**fields) for fields in state["exits"]),
+            repeats_exits=True,
             stale=tuple(stale),
             **looping,
         )
+
+    def _acknowledge(self, _):
+        self.state["exits"] = []
+        return Nothing()
 
     def _activity(self, _):
         now = self._kernel.wall_time()

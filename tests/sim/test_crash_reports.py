@@ -64,3 +64,13 @@ def test_the_end_of_a_vm_is_a_restart_and_a_cold_start_is_none(sim):
     sim.machine(CLERK).die()
     sim.advance(1)
     assert (sim.info(CLERK).crashes.restarts, sim.info(CLERK).crashes.exit_status) == (1, None)
+
+
+def test_lost_memory_is_reported_although_the_scheduler_dies_as_it_hears_of_it(sim):
+    sim.crash_at("wake.released")
+    sim.machine(CLERK).crash_agent(-9)
+    sim.advance(10)
+    assert "memory was lost" in sim.request(CLERK).notice
+    sim.crash()
+    sim.advance(10)
+    assert sim.call(control.INSTANCE, instance=CLERK).crashes.restarts == 1

@@ -96,6 +96,7 @@ class Released(Record, frozen=True, kw_only=True):
     # The supervisor's revision. Revision 0 lacks the fields below, and the calls marked with 1.
     revision: int = 0
     exits: tuple[Exit, ...] = ()  # of the agent's main process, since the last `release`
+    repeats_exits: bool = False  # It reports them again until `acknowledge`.
     stale: tuple[str, ...] = ()  # the secrets that only a restart would bring to the agent
     port: Annotated[int, msgspec.Meta(ge=1, le=65535)] | None = None  # where the agent answered
     crash_looping: bool = False
@@ -168,6 +169,7 @@ CLOCK = Call("clock", Clock, Uptime)
 REHEARSE = Call("rehearse", Rehearse, Nothing)  # fill the page cache of a fresh template
 PREPARE = Call("prepare", Prepare, Nothing)  # mount the disk and take an identity
 RELEASE = Call("release", Release, Released)  # thaw or start the agent, and run its hooks
+ACKNOWLEDGE = Call("acknowledge", Nothing, Nothing)  # the reported exits are committed
 ACTIVITY = Call("activity", Nothing, Activity)
 EXEC = Call("exec", Exec, ExecResult)
 FREEZE = Call("freeze", Freeze, Frozen)  # quiesce, freeze and sync

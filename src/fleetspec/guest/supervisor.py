@@ -33,6 +33,7 @@ START_SECONDS = 180
 REHEARSAL_SECONDS = 20
 REVISION = 1
 
+_MOST_EXITS = 1000  # An earlier scheduler acknowledges none.
 _ADDRESS = os.environ.get("fs_address", "")  # noqa: SIM112 (from the kernel's command line)
 _SDK = "/run/fleetspec/python"
 _HOLDS = SHARED / "holds"
@@ -54,7 +55,10 @@ class Supervisor:
         self._known_credentials: dict[str, bytes] = {}  # as the agent's process last read them
         self._was_ready = False
         self._exits: list[Message] = []  # exits not yet reported to the host
-        self._failed_starts: list[Message] = []  # likewise, of a process that was never ready
+        self._reported_exits: list[Message] = []  # The host may have died before it saved them.
+        self._failed_starts: list[
+            Message
+        ] = []  # unreported exits of a process that was never ready
         self._reported_kills = 0  # by the kernel, for lack of memory
         self._has_recovered = False  # from a crash loop, and the host has not been told
         self._port: int | None = None  # on which the agent was last found ready
@@ -66,6 +70,7 @@ class Supervisor:
             "rehearse": self.rehearse,
             "prepare": self.prepare,
             "release": self.release,
+            "acknowledge": self.acknowledge,
             "activity": self.activity,
             "exec": self.exec,
             "freeze": self.freeze,
@@ -175,6 +180,7 @@ class Supervisor:
                 )
                 self._pending_steps = ["ready", "verify"] if self._generation else ["ready"]
             exits, self._has_recovered = _drained(self._exits), False
+            self._reported_exits = [*self._reported_exits, *exits][-_MOST_EXITS:]
             if exits:
                 earlier = [step for step in self._pending_steps if step not in ("ready", "verify")]
                 self._pending_steps = [*earlier, "ready", "verify"]
@@ -185,12 +191,17 @@ class Supervisor:
             return {
                 "failure": failure,
                 "revision": REVISION,
-                "exits": exits,
+                "exits": self._reported_exits,
+                "repeats_exits": True,
                 "stale": stale,
                 "port": None if args.get("fixed_port") else self._port,
                 "crash_looping": is_looping and self._pending_steps[:1] == ["ready"],
                 "trouble": self._trouble() if failure or exits else None,
             }
+
+    def acknowledge(self, args: Message) -> Message:
+        self._reported_exits = []
+        return {}
 
     def stop(self, args: Message) -> Message:
         """End the agent as a container runtime would. A later `release` starts it again."""
@@ -299,7 +310,7 @@ class Supervisor:
         self.channel.announce()
 
     def _needs_attention(self) -> bool:
-        return bool(self._exits) or self._has_recovered
+        return bool(self._exits or self._reported_exits) or self._has_recovered
 
     def _trouble(self) -> Message | None:
         if self._boot is None:

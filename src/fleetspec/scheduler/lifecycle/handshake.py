@@ -100,6 +100,8 @@ async def thaw(
     failpoints.reach("wake.released")
     vm.revision, vm.port, failure = thawed.revision, thawed.port, thawed.failure
     await memory_loss.report_exits(manager, instance, vm, thawed.exits)
+    if thawed.exits and thawed.repeats_exits:
+        await vm.link.call(guest.ACKNOWLEDGE, Nothing(), _THAW_SECONDS)
     await crashes.record(manager, instance, vm, thawed.trouble, looping=thawed.crash_looping)
     if thawed.trouble:  # `status` must have the agent's last output as soon as it has the crash.
         seen = await vm.link.call(guest.ACTIVITY, Nothing(), _THAW_SECONDS)
