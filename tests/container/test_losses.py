@@ -18,17 +18,18 @@ STORAGE = "/var/lib/fleetspec"
 PLANT = f"""
 import asyncio, pathlib, sys
 from fleetspec.scheduler.lifecycle import disks
-from fleetspec.scheduler.lifecycle.host import Host
+from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.system import release
 
 async def plant():
-    host = Host(release.load(pathlib.Path("{CURRENT}")), "")
-    instance = await host.registry.find(sys.argv[1], new_user=True)
-    await instance.store()
-    (disk := host.storage.scratch() / "disk").write_bytes(b"remembered")
-    await disks.give_disk(host, instance, disk)
-    instance.used = 1.0
-    await instance.commit(state="stopped", boot=instance.wanted_boot)
+    manager = InstanceManager(release.load(pathlib.Path("{CURRENT}")))
+    instance = await manager.registry.find(sys.argv[1], new_user=True)
+    async with manager.lock(instance) as locked:
+        await locked.store()
+        (disk := manager.storage.scratch() / "disk").write_bytes(b"remembered")
+        await disks.give_disk(locked, disk)
+        locked.used = 1.0
+        await locked.commit(state="stopped", boot=locked.wanted_boot)
 
 asyncio.run(plant())
 """
