@@ -198,7 +198,8 @@ def test_no_field_of_a_bucket_record_or_of_an_export_is_lost(stored, scheduler):
 def test_an_unchanged_agent_keeps_its_template(scheduler, monkeypatch, warm, key):
     """176145e made the first key. 1e0df9f made the second, which also covers `after_restore`."""
     host = scheduler.host
-    host.vmm.platform = Platform(architecture="x86_64", cpu="a cpu", kernel="6.12")
+    platform = Platform(architecture="x86_64", cpu="a cpu", kernel="6.12")
+    monkeypatch.setattr(type(host.vmm), "platform", platform)
     monkeypatch.setattr(templates, "_find", lambda _, wanted: wanted)
     agent = host.release.agents["sales", "clerk"]
     assert scheduler.do(templates.obtain(host, None, agent, 2**31, warm=warm)) == key

@@ -387,6 +387,7 @@ USE = Call("use", metering.Period, metering.HostUse)
 ACTIVITY = Call("activity", metering.ActivityQuery, metering.ActivityPage)
 INSTANCES = Call("instances", Nothing, list[InstanceInfo])
 INSTANCE = Call("instance", Target, InstanceInfo)
+STRANDED = Call("stranded", Nothing, dict[str, str])  # sleepers whose memory cannot run, and why
 SLEEP = Call("sleep", Target, InstanceInfo)
 WAKE = Call("wake", Wake, InstanceInfo)
 EXEC = Call("exec", Exec, ExecResult)

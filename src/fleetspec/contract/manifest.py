@@ -12,12 +12,14 @@ from fleetspec.contract.record import Record
 FORMAT = 1
 
 
-class Platform(Record, frozen=True, kw_only=True):
-    """Saved memory can be restored only on a host where all of these fields are the same."""
+class Platform(Record, frozen=True, kw_only=True, omit_defaults=True):
+    """What saved memory depends on. `policy/compatibility.py` decides where it can be restored."""
 
     architecture: str
     cpu: str
-    kernel: str
+    kernel: str  # In a manifest, this is the kernel under which the snapshot was taken.
+    # The CPUID bits that KVM offered the guest, by register. It is empty if they are unknown.
+    features: dict[str, int] = msgspec.field(default_factory=dict)
 
 
 class Template(Record, frozen=True, kw_only=True):

@@ -129,6 +129,9 @@ class Calls:
         instance = await self._manager.registry.find_by_name_or_id(target.instance)
         return reports.instance(self._manager, instance.row)
 
+    async def stranded(self, _: control.Nothing) -> dict[str, str]:
+        return await reports.stranded(self._manager)
+
     async def sleep(self, target: control.Target) -> control.InstanceInfo:
         instance = await self._find(target.instance)
         await self._manager.sleep(instance)

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextlib
 import functools
 import time
 from collections.abc import Iterable, Iterator
@@ -21,7 +22,14 @@ from fleetspec.contract.releases import SideReport
 from fleetspec.policy import budgets
 from fleetspec.scheduler.control import crash_reports
 from fleetspec.scheduler.controllers import default_policy, scrubber
-from fleetspec.scheduler.lifecycle import crashes, displacement, reconciliation, templates, usage
+from fleetspec.scheduler.lifecycle import (
+    crashes,
+    displacement,
+    reconciliation,
+    templates,
+    usage,
+    verification,
+)
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.lifecycle.registry import EXCLUSIONS
@@ -123,6 +131,24 @@ async def instances(manager: InstanceManager) -> list[InstanceInfo]:
                     canary=bool(agent.config.canary and agent.config.canary.includes(key)),
                 )
     return [found[name] for name in sorted(found)]
+
+
+async def stranded(manager: InstanceManager) -> dict[str, str]:
+    """Return the sleepers whose memory cannot run on this host, and why."""
+    sleepers = []
+    for row in manager.database.instances():
+        if row.sleep and not row.scratch:
+            sleepers.append((row.name, manager.storage.instances / row.id, row.sleep))
+            await asyncio.sleep(0)
+
+    def examine() -> Iterator[tuple[str, str]]:
+        for name, directory, snapshot in sleepers:
+            # It has woken since, or it is damaged, which its next wake reports.
+            with contextlib.suppress(OSError, ValueError):
+                if why := verification.incompatibility(manager, vault.peek(directory, snapshot)):
+                    yield name, why
+
+    return await asyncio.to_thread(lambda: dict(examine()))
 
 
 def snapshots(manager: InstanceManager, subject: Instance) -> list[SnapshotInfo]:

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from fleetspec.contract.guest import Reason
 from fleetspec.contract.host import Boot
 from fleetspec.contract.manifest import Manifest, Template
@@ -163,6 +165,8 @@ async def _load_paused(
     finally:
         inherited = await filling
     failpoints.reach("wake.unsealed")
+    platform = compatibility.after_load(template.platform, manager.vmm.platform)
+    template = msgspec.structs.replace(template, platform=platform)
     pages = Pages(template=template, loaded=str(source.memory), inherited=inherited)
     vm = RunningVm(manager.vmm, machine, pages, held)
     if source.is_sleep:  # No other VM maps this file.

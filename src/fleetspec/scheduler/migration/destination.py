@@ -12,6 +12,7 @@ from fleetspec.contract.actions import UNDECIDED
 from fleetspec.contract.host import fingerprint
 from fleetspec.contract.manifest import Manifest
 from fleetspec.contract.transit import Landing, Shipment
+from fleetspec.policy import compatibility
 from fleetspec.scheduler.groups import store_inventory
 from fleetspec.scheduler.lifecycle import (
     pin_markers,
@@ -96,7 +97,8 @@ async def land(manager: InstanceManager, landing: Landing) -> None:
         export = expected(manager, landing.unit, instance_id)
         row, head = export.row, await check(manager, landing.unit, export)
         why = head and verification.incompatibility(manager, head)
-        was_usable = head and head.template and head.template.platform == export.platform
+        saved = head.template if head else None
+        was_usable = saved and not compatibility.incompatibility(saved.platform, export.platform)
         config = manager.release.agents[row.tenant, row.agent].config
         if why and was_usable and config.on_incompatible == "refuse":
             raise OperationError(

@@ -1,7 +1,6 @@
 """The lifecycle's interface to virtual machines, and its implementation with Firecracker."""
 
 import asyncio
-import os
 import subprocess
 import time
 from pathlib import Path
@@ -11,7 +10,7 @@ from fleetspec.contract.manifest import Platform
 from fleetspec.scheduler import network
 from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.scheduler.system.storage import Storage
-from fleetspec.scheduler.vm import api
+from fleetspec.scheduler.vm import api, platform
 from fleetspec.scheduler.vm.jail import Jail, Launch, Process
 from fleetspec.scheduler.vm.link import SupervisorLink
 
@@ -43,7 +42,8 @@ class Vm:
 class Vmm(Protocol):
     """All that the lifecycle asks of the machine. The simulator in tests/sim has a fake."""
 
-    platform: Platform
+    @property
+    def platform(self) -> Platform: ...
 
     def jail(self, instance_id: str) -> Jail: ...
 
@@ -72,7 +72,13 @@ class Vmm(Protocol):
 class Firecracker:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self.platform = _current_platform()
+        self._platform = platform.current()
+
+    @property
+    def platform(self) -> Platform:
+        if not self._platform.features:  # At a boot, KVM's module may load after the scheduler.
+            self._platform = platform.current()
+        return self._platform
 
     def jail(self, instance_id: str) -> Jail:
         return Jail(self._storage, instance_id)
@@ -121,13 +127,3 @@ class Firecracker:
         lines = Path("/proc/meminfo").read_bytes().split(b"\n", 3)[:3]
         sizes = {name: int(kib) * 1024 for name, kib, _ in map(bytes.split, lines)}
         return sizes[b"MemAvailable:"], sizes[b"MemTotal:"]
-
-
-def _current_platform() -> Platform:
-    """Describe the CPU and the kernel that saved memory must be compatible with."""
-    first_cpu = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
-    lines = (line.partition(":") for line in first_cpu.splitlines())
-    fields = {name.strip(): value.strip() for name, _, value in lines}
-    numbers = "-".join(fields.get(name, "?") for name in ("cpu family", "model", "stepping"))
-    cpu, system = f"{fields.get('model name', 'unknown')} ({numbers})", os.uname()
-    return Platform(architecture=system.machine, cpu=cpu, kernel=system.release)
