@@ -43,6 +43,15 @@ class StorageContents:
 
 
 @dataclass(frozen=True)
+class Tuning:
+    kernel: str = ""  # as `uname -r` prints it
+    is_virtual: bool = False
+    cgroup_options: frozenset[str] = frozenset()
+    nx_huge_pages: str = ""  # KVM's parameter
+    cpu_flaws: dict[str, str] = field(default_factory=dict)  # what the kernel says of each
+
+
+@dataclass(frozen=True)
 class Machine:
     system: str  # ID and VERSION_ID of os-release
     architecture: str
@@ -60,6 +69,7 @@ class Machine:
     in_the_way: str  # a file where the storage directory should be
     foreign: str  # something in the storage directory, when that is not ours
     lab: bool = False  # `fleetspec lab up` made it
+    tuning: Tuning = field(default_factory=Tuning)
 
 
 @dataclass(frozen=True)
@@ -196,6 +206,13 @@ def _machine(lines: _Lines) -> Machine:
         in_the_way=lines.text("in_the_way"),
         foreign=lines.text("foreign"),
         lab=lines.flag("lab"),
+        tuning=Tuning(
+            kernel=lines.text("kernel"),
+            is_virtual=lines.flag("virtual"),
+            cgroup_options=frozenset(lines.text("cgroup_options").split(",")),
+            nx_huge_pages=lines.text("nx_huge_pages"),
+            cpu_flaws=dict(line.partition(" ")[::2] for line in lines.every["cpu_flaw"]),
+        ),
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fleetspec.contract import layout
 from fleetspec.contract.host import HostConfig
-from fleetspec.planning.observed import Machine
+from fleetspec.planning.observed import Machine, Tuning
 
 # The supported systems, and the Python that each one ships.
 PYTHONS = {"debian 12": "3.11", "debian 13": "3.13", "ubuntu 24.04": "3.12"}
@@ -18,7 +18,7 @@ def problems(machine: Machine, config: HostConfig, *, pushes_artifacts: bool) ->
     if machine.system not in PYTHONS:
         yield (
             f"it runs {machine.system or 'an unknown system'}; "
-            "install Debian 12, Debian 13 or Ubuntu 24.04"
+            "install Debian 12, Debian 13 or Ubuntu 24.04 (which is untested)"
         )
     if machine.architecture != "x86_64":
         yield f"its architecture is {machine.architecture}; use an x86_64 server"
@@ -103,7 +103,12 @@ def _volatile_storage(machine: Machine, storage: str) -> Iterator[str]:
 
 
 def warnings(machine: Machine, config: HostConfig) -> Iterator[str]:
-    """Limits of the file system and the CPU, which no setting of fleetspec's can lift."""
+    """Limits of the system, its storage and the CPU, which no setting of fleetspec's can lift."""
+    if machine.system.startswith("ubuntu "):
+        yield (
+            "fleetspec is untested on Ubuntu; try this host with agents that you can lose, "
+            "or install Debian 13"
+        )
     if machine.reflinks is False:
         yield (
             f"{config.storage} ({machine.filesystem}) has no reflinks, so wakes, checkpoints and "
@@ -111,3 +116,36 @@ def warnings(machine: Machine, config: HostConfig) -> Iterator[str]:
         )
     if machine.smt:
         yield "SMT is on, so tenants share cores and their side channels; boot with `nosmt`"
+    if config.kvm:
+        yield from _old_microcode(machine.tuning)
+        yield from _slow_vm_creation(machine.tuning)
+
+
+def _old_microcode(tuning: Tuning) -> Iterator[str]:
+    """Only the kernel's own verdicts count, because fleetspec has no list of current revisions."""
+    flaws = tuning.cpu_flaws
+    unfixed = sorted(name for name, state in flaws.items() if "no microcode" in state.lower())
+    if not unfixed and not flaws.get("old_microcode", "").startswith("Vulnerable"):
+        return
+    effect = f", so it lacks the fix for {', '.join(unfixed)}" if unfixed else ""
+    remedy = (
+        "ask the provider of this virtual machine to update it"
+        if tuning.is_virtual
+        else "install intel-microcode or amd64-microcode, or newer firmware, and reboot"
+    )
+    yield f"the CPU's microcode is old{effect}; {remedy}"
+
+
+def _slow_vm_creation(tuning: Tuning) -> Iterator[str]:
+    """For each new VM, KVM in Linux 6.1 moves a thread between cgroups, under a slow global lock.
+
+    `favordynmods` makes that lock quick. `nx_huge_pages=never` does without the thread, and so
+    without the defence against iTLB multihit, with which a guest could halt an affected host.
+    """
+    is_cured = "favordynmods" in tuning.cgroup_options or tuning.nx_huge_pages == "never"
+    if is_cured or not tuning.kernel.startswith("6.1."):
+        return
+    remedy = "run `mount -o remount,favordynmods /sys/fs/cgroup` at each boot"
+    if tuning.cpu_flaws.get("itlb_multihit") == "Not affected":
+        remedy += ", or boot with `kvm.nx_huge_pages=never`, as this CPU has no iTLB multihit flaw"
+    yield f"Linux 6.1 is slow to create VMs, which delays every wake; {remedy}"

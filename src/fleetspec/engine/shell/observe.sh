@@ -23,6 +23,17 @@ machine() {
     dpkg-query -W -f 'package ${db:Status-Status} ${Package}\n' $PACKAGES
 }
 
+tuning() {
+    local file state
+    first_line kernel /proc/sys/kernel/osrelease
+    first_line nx_huge_pages /sys/module/kvm/parameters/nx_huge_pages
+    say cgroup_options "$(findmnt -rn -o OPTIONS -M /sys/fs/cgroup | tail -n 1)"
+    grep -qw hypervisor /proc/cpuinfo && say virtual yes
+    for file in /sys/devices/system/cpu/vulnerabilities/*; do
+        read -r state <"$file" && say cpu_flaw "${file##*/} $state"
+    done
+}
+
 volume() {
     local nearest=$storage type options device
     until [ -e "$nearest" ]; do nearest=$(dirname "$nearest"); done
@@ -97,6 +108,7 @@ exec 2>/dev/null
 [ -e "$STEP_LOCK" ] && exec 8<"$STEP_LOCK" && flock --shared --wait 120 8
 apply_lock_is_held && say locked_by "$(sed -n 2p "$APPLY_LOCK")"
 machine
+tuning
 volume
 contents
 for name in "$@"; do artifact "$name"; done
