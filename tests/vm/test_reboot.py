@@ -55,7 +55,7 @@ def test_a_reboot_says_its_cost_first_and_loses_no_memory(lab, host, agents, pai
     assert host.call(control.CLOSE) == {}
     with pytest.raises(RefusedError, match="this host is going down"):
         asleep.facts()
-    said = lab.run("host", "reboot", host.name, "--yes", "--wait", PATIENCE).stdout
+    said = lab.run("host", "reboot", host.name, "--wait", PATIENCE).stdout
     host.disconnect()
     assert "so none loses its memory" in said
     assert reboots.read_boot(host.client._connection).id != boot.id

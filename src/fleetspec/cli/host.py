@@ -1,24 +1,18 @@
 """`fleetspec host`: maintenance."""
 
-import contextlib
 import time
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from fleetspec.cli import completion, display, inventory, provision, queries
-from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes, argument, flag, option
+from fleetspec.cli import display, inventory, provision, queries
+from fleetspec.cli.host_names import HostName, named_host
+from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes, argument, flag
 from fleetspec.cli.progress import Reporter
+from fleetspec.cli.reboot import reboot
 from fleetspec.contract import control, transit
 from fleetspec.contract.wording import counted
 from fleetspec.errors import FleetspecError, UsageError
-
-if TYPE_CHECKING:
-    from fleetspec.rollout.reboots import Boot, Stakes
-    from fleetspec.spec import Fleet, Host
-
-
-HostName = Annotated[str, argument("HOST", "A host of the fleet.", completion.hosts)]
 
 
 def register(app: typer.Typer) -> None:
@@ -26,49 +20,6 @@ def register(app: typer.Typer) -> None:
     for command in (inventory.scan, reboot, remove, backup, recover, prune_backups, forget_bucket):
         commands.command()(command)
     app.add_typer(commands, name="host")
-
-
-def reboot(
-    name: HostName,
-    yes: Yes = False,
-    force: Annotated[
-        bool, flag("--force", "Also if an agent cannot be saved. It loses its memory.")
-    ] = False,
-    wait: Annotated[
-        int, option("SECONDS", "For the host's return. 0 does not wait.", min=0)
-    ] = 1200,
-    fleet: FleetPath = HERE,
-) -> None:
-    """Put a host's agents to sleep, reboot it, and wait until it serves again.
-
-    It takes the host's lock, says how many instances would lose their memory to a new kernel, and
-    asks. That count assumes that the newest kernel in `/boot` will boot. The command then puts
-    every agent to sleep: open requests get 10 s, and new ones get 503. If one cannot be saved,
-    nothing is rebooted unless you give `--force`. If no reboot follows within two minutes, the host
-    serves again. Agents that were awake wake by themselves afterwards.
-    """
-    from fleetspec.rollout import reboots
-    from fleetspec.rollout.hostlock import HostLock
-    from fleetspec.ssh.connection import Connection
-    from fleetspec.ssh.control import Control
-
-    loaded = queries.load(fleet)
-    host = _living(loaded, name)
-    with contextlib.ExitStack() as stack:
-        connection = stack.enter_context(Connection(host))
-        stack.callback(HostLock(connection).release)
-        before = reboots.read_boot(connection)
-        stakes = reboots.stakes(loaded, Control(connection).call(control.INSTANCES))
-        print(f"{name}: {outlook(before, stakes)}", flush=True)
-        if reboots.stays_locked(host):
-            print(f"Its storage will be locked until you run `fleetspec apply --limit {name}`.")
-        queries.confirm(f"Reboot {name}?", yes)
-        for line in reboots.put_to_sleep(connection, force=force):
-            display.warn(f"not saved: {line}")
-        reboots.begin(connection)
-    print(f"{name} is rebooting", flush=True)
-    if wait:
-        print(f"{name} is back, on the kernel {reboots.await_return(host, before, wait).kernel}")
 
 
 def remove(name: HostName, yes: Yes = False, fleet: FleetPath = HERE) -> None:
@@ -82,7 +33,7 @@ def remove(name: HostName, yes: Yes = False, fleet: FleetPath = HERE) -> None:
 
     loaded = queries.load(fleet)
     question = f"Uninstall fleetspec from {name}, with its audit trail and any firewall of ours?"
-    removal.remove(loaded, _living(loaded, name), lambda: queries.confirm(question, yes))
+    removal.remove(loaded, named_host(loaded, name), lambda: queries.confirm(question, yes))
     print(f"{name}: removed; delete it from the spec, or the next apply installs it again")
 
 
@@ -169,16 +120,6 @@ def forget_bucket(
     queries.end_with(answers.failures)
 
 
-def _living(loaded: "Fleet", name: str) -> "Host":
-    from fleetspec.spec.problems import suggest
-
-    if (host := loaded.hosts.get(name)) is None:
-        raise UsageError(f"there is no host {name[:100]!r}; {suggest(name, loaded.hosts)}")
-    if host.state == "lost":
-        raise UsageError(f"{name} is declared lost; set its `state` back, and apply first")
-    return host
-
-
 def _recovered(report: transit.Recovered) -> tuple[str, ...]:
     notes = {
         f"not recovered: {report.failure}": report.failure,
@@ -190,20 +131,3 @@ def _recovered(report: transit.Recovered) -> tuple[str, ...]:
     saved = report.saved
     when = (display.moment(saved), display.age(time.time() - saved)) if saved else ("-", "-")
     return (report.instance, report.host, *when, "; ".join(filter(notes.get, notes)))
-
-
-def outlook(boot: "Boot", stakes: "Stakes") -> str:
-    first = f"awake instances to put to sleep: {stakes.awake}."
-    if boot.newest_kernel == boot.kernel:
-        return f"{first} The kernel stays {boot.kernel}, so none loses its memory."
-    change = (
-        f"The kernel goes from {boot.kernel} to {boot.newest_kernel}."
-        if boot.newest_kernel
-        else f"/boot does not show whether the kernel stays {boot.kernel}."
-    )
-    return (
-        f"{first} {change}\n"
-        f"Instances that lose their memory to a new kernel: {stakes.cold_booted + stakes.refused}\n"
-        f"  {stakes.cold_booted} start from their disks (`on_incompatible: cold_boot`)\n"
-        f"  {stakes.refused} refuse to wake until `fleetspec agent wake --cold`, or the old kernel"
-    )

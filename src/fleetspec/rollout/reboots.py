@@ -1,11 +1,15 @@
-"""Reboots one host: counts what a new kernel would cost, reboots, and waits for the host."""
+"""The steps of a reboot: count what a new kernel would cost, save the agents, reboot and wait."""
 
 import contextlib
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import msgspec
+
 from fleetspec.contract import control
+from fleetspec.engine.scripts import script
+from fleetspec.rollout import kernel_updates
 from fleetspec.spec import Fleet, Host
 from fleetspec.spec.model.deploys import ENCRYPTED_STORAGE
 from fleetspec.ssh import errors
@@ -15,10 +19,13 @@ from fleetspec.ssh.control import Control
 _SAVING_SECONDS = 3600
 _PAUSE_SECONDS = 3
 _NAMED = 10
-_BOOT = (
-    "cat /proc/sys/kernel/random/boot_id; uname -r; "
-    "ls /boot 2>&- | sed -n 's/^vmlinuz-//p' | sort -V | tail -n 1"
-)
+
+
+class Mark(msgspec.Struct, frozen=True):
+    """What a reboot of a group leaves on each of its hosts until it has finished."""
+
+    boot: str  # the id of the boot that is to end
+    stranded: int | None  # how many sleepers may be stranded afterwards; None allows any number
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,9 @@ class Boot:
     id: str
     kernel: str
     newest_kernel: str | None = None  # the one that a boot loader picks unless told otherwise
+    uptime: float = 0.0
+    wants_reboot: bool = False  # An update has asked for one.
+    mark: Mark | None = None
 
 
 @dataclass(frozen=True)
@@ -38,10 +48,27 @@ class Stakes:
 
 
 def read_boot(connection: Connection) -> Boot:
-    words = errors.printable(connection.run(["sh", "-c", _BOOT]).stdout).splitlines()
-    if len(words) < 2:
+    said = errors.printable(connection.run(script("reboot", "boot")).stdout)
+    lines = [line.partition(" ")[::2] for line in said.splitlines()]
+    facts = dict(lines)
+    if not facts.keys() >= {"id", "kernel", "uptime"}:
         raise errors.HostError(connection.host.name, "cannot tell its kernel; check `uname -r`")
-    return Boot(*words[:3])
+    installed = (file.removeprefix("vmlinuz-") for name, file in lines if name == "installed")
+    return Boot(
+        id=facts["id"],
+        kernel=facts["kernel"],
+        newest_kernel=kernel_updates.newest(installed),
+        uptime=float(facts["uptime"]),
+        wants_reboot="wants_reboot" in facts,
+        mark=_decoded(facts.get("mark", "")),
+    )
+
+
+def _decoded(mark: str) -> Mark | None:
+    try:
+        return msgspec.json.decode(mark, type=Mark)
+    except msgspec.DecodeError:
+        return None
 
 
 def stakes(fleet: Fleet, instances: Iterable[control.InstanceInfo]) -> Stakes:
