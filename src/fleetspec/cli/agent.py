@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 import typer
 
-from fleetspec.cli import diagnosis, display, queries
+from fleetspec.cli import diagnosis, display, queries, wake
 from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes, argument, flag, option
 from fleetspec.cli.queries import InstanceName
 from fleetspec.contract import control
@@ -137,21 +137,11 @@ def sleep(name: InstanceName, fleet: FleetPath = HERE, as_json: AsJson = False) 
 
     It is refused if a request is still open after 10 s.
     """
-    _report(queries.ask_owner(fleet, name, control.SLEEP, control.Target(instance=name)), as_json)
+    target = control.Target(instance=name)
+    wake.report(queries.ask_owner(fleet, name, control.SLEEP, target), as_json)
 
 
-@commands.command()
-def wake(
-    name: InstanceName,
-    cold: Annotated[
-        bool, flag("--cold", "Take a checkpoint, then start from the disk alone.")
-    ] = False,
-    fleet: FleetPath = HERE,
-    as_json: AsJson = False,
-) -> None:
-    """Wake the agent now, or start it for the first time."""
-    request = control.Wake(instance=name, cold=cold)
-    _report(queries.ask_owner(fleet, name, control.WAKE, request), as_json)
+commands.command()(wake.wake)
 
 
 @commands.command()
@@ -272,12 +262,9 @@ def upgrade(
     and an agent's other instances after one fails. The command names those and exits 1.
     """
     from fleetspec.client import ask_hosts, restarts
-    from fleetspec.spec.problems import shown, suggest
 
     loaded = queries.load(fleet)
-    known = {*loaded.tenants, *(agent.id for agent in loaded.agents())}
-    if under and "/".join(under.split("/")[:2]) not in known:
-        raise UsageError(f"there is no tenant or agent {shown(under)}; {suggest(under, known)}")
+    queries.require_known(loaded, under)
     found = queries.ask_living(loaded, lambda client: restarts.outdated(client, under))
     if count := sum(map(len, found.results.values())):
         queries.confirm(f"Restart {counted(count, 'instance')}? They keep only their disks.", yes)
@@ -303,11 +290,3 @@ def upgrade(
     problems += map(str, (found.failures | done.failures).values())
     if problems:
         raise FleetspecError("\n".join([*problems, "Fix that, and run this command again."]))
-
-
-def _report(instance: control.InstanceInfo, as_json: bool) -> None:
-    state = {
-        "awake": f"awake, in generation {instance.generation}: booted and coherent",
-        "asleep": f"asleep, in {display.size(instance.memory_bytes)} of saved memory",
-    }.get(instance.state, "not running, and has no memory to save")
-    display.print_result(as_json, instance, f"{instance.name} is {state}")

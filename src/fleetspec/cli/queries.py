@@ -63,6 +63,15 @@ def end_with(failures: Mapping[str, FleetspecError | str]) -> None:
         raise FleetspecError("\n".join(map(str, failures.values())))
 
 
+def require_known(loaded: "Fleet", under: str | None) -> None:
+    """Raise unless `under` is empty, or names a tenant, an agent or one of its instances."""
+    from fleetspec.spec.problems import shown, suggest
+
+    known = {*loaded.tenants, *(agent.id for agent in loaded.agents())}
+    if under and "/".join(under.split("/")[:2]) not in known:
+        raise UsageError(f"there is no tenant or agent {shown(under)}; {suggest(under, known)}")
+
+
 def require_text(*values: str | None) -> None:
     for value in filter(None, values):
         try:

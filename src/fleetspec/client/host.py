@@ -27,6 +27,10 @@ class HostClient(Control):
     def __exit__(self, *_: object) -> None:
         self._connection.close()
 
+    def channel(self) -> Control:
+        """Return a client for another thread, which shares this one's connection."""
+        return Control(self._connection)
+
     def request(
         self,
         instance: str,
