@@ -13,11 +13,12 @@ import msgspec
 from fleetspec.contract.record import Record
 from fleetspec.errors import UsageError
 from fleetspec.inventory.listing import Settings
-from fleetspec.inventory.spec_files import SpecFile, replace_file
+from fleetspec.inventory.spec_files import SpecFile
 from fleetspec.spec.files import find_files
 from fleetspec.spec.model.document import Document
 from fleetspec.spec.model.hosts import DEFAULT_GROUP
 from fleetspec.spec.problems import SpecError
+from fleetspec.spec.replacing import replace_file
 from fleetspec.spec.source import read_source
 from fleetspec.spec.tree import Map, Source
 

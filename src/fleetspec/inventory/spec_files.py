@@ -2,14 +2,13 @@
 
 import io
 import json
-import os
 import re
-import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
-from ruamel.yaml.comments import CommentedMap
+from ruamel.yaml.comments import Comment, CommentedMap, CommentedSeq, LineCol
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.resolver import VersionedResolver
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
@@ -18,6 +17,7 @@ from ruamel.yaml.util import load_yaml_guess_indent
 from fleetspec.errors import UsageError
 from fleetspec.spec import variables
 from fleetspec.spec.reader import NULLS, is_garbled, parse
+from fleetspec.spec.replacing import replace_file
 from fleetspec.spec.text import UNDECODED, read_text
 
 
@@ -49,6 +49,7 @@ class SpecFile:
             self._head = re.split(r"(?m)^---", text)[0] if self._yaml.explicit_start else ""
             self._head = text if document is None else self._head
             self._document = document or CommentedMap()
+            _keep_anchors(self._document)
             is_faithful = UNDECODED not in text and (
                 document is None or parse(self._text(), "")[0] == parse(text, "")[0]
             )
@@ -62,27 +63,33 @@ class SpecFile:
 
     def set(self, path: tuple[str, ...], value: Any) -> None:
         """Set a key, and make the mappings above it."""
-        node = self._document
-        for key in path[:-1]:
-            inner = node.get(key)
-            is_inherited = key not in dict(node.non_merged_items())
-            if not isinstance(inner, CommentedMap):
-                node[key] = CommentedMap()
-            elif is_inherited or (inner.anchor.value and node is not self._document):
-                node[key] = CommentedMap(inner.items())  # Other entries share the anchored one.
-            node = node[key]
-        node[path[-1]] = _written(value, flow=len(path) > 2)
+        self._unshared(path[:-1])[path[-1]] = _written(value, flow=len(path) > 2)
 
     def remove(self, path: tuple[str, ...]) -> None:
-        node = self._document
-        for key in path[:-1]:
-            node = node[key]
-        del node[path[-1]]
+        """Remove a key of a nested mapping, also if `<<` supplies it."""
+        *above, key = path
+        node = self._unshared(above)
+        if any(key in merged for merged in node.merge):
+            node = _write_out(self._unshared(above[:-1]), above[-1])
+        del node[key]
 
     def save(self) -> None:
         text = self._text()
         text = text.replace("\n", "\r\n") if b"\r" in self._bytes else text
         replace_file(self.path, text.encode(json.detect_encoding(self._bytes)))
+
+    def _unshared(self, path: Sequence[str]) -> CommentedMap:
+        """Return the mapping at a path, made or copied so that an edit of it reaches no other."""
+        node: CommentedMap = self._document
+        for key in path:
+            inner = node.get(key)
+            is_inherited = key not in dict(node.non_merged_items())
+            if not isinstance(inner, CommentedMap):
+                node[key] = CommentedMap()
+            elif is_inherited or (inner.anchor.value and node is not self._document):
+                _write_out(node, key)
+            node = node[key]
+        return node
 
     def _text(self) -> str:
         self._yaml.dump(self._document, buffer := io.StringIO())
@@ -90,16 +97,49 @@ class SpecFile:
         return text if text.startswith(self._head) else f"{self._head.rstrip()}\n{text}".lstrip()
 
 
-def replace_file(path: Path, content: bytes) -> None:
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_bytes(content)
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def _keep_anchors(node: Any) -> None:
+    """The library would drop the anchor of a mapping or a list that no alias uses."""
+    if isinstance(node, CommentedMap | CommentedSeq) and not node.anchor.always_dump:
+        node.anchor.always_dump = bool(node.anchor.value)
+        for inner in node.values() if isinstance(node, CommentedMap) else node:
+            _keep_anchors(inner)
+
+
+def _write_out(parent: CommentedMap, key: str) -> CommentedMap:
+    """Replace a mapping with a copy that has no anchor and no `<<`, and return the copy."""
+    copy: CommentedMap = _copied(parent[key], _is_written_at(parent, key))
+    parent[key] = copy
+    return copy
+
+
+def _copied(node: Any, takes_comments: bool) -> Any:
+    """Anchored values inside the node stay shared, until an edit goes into them too."""
+
+    def inner(value: Any, is_here: bool) -> Any:
+        is_nested = isinstance(value, CommentedMap | CommentedSeq) and not value.anchor.value
+        return _copied(value, takes_comments and is_here) if is_nested else value
+
+    copy: Any
+    if isinstance(node, CommentedMap):
+        copy = CommentedMap((key, inner(node[key], _is_written_at(node, key))) for key in node)
+    else:
+        copy = CommentedSeq(inner(value, True) for value in node)
+    if node.fa.flow_style():
+        copy.fa.set_flow_style()
+    # The original is now written where it is next used, and its comments must not go with it.
+    for attribute in (Comment.attrib, LineCol.attrib) if takes_comments else ():
+        if hasattr(node, attribute):
+            setattr(copy, attribute, getattr(node, attribute))
+            delattr(node, attribute)
+    return copy
+
+
+def _is_written_at(parent: CommentedMap, key: str) -> bool:
+    """Whether the text of a nested value follows this key. That of an alias comes earlier."""
+    place, start = (parent.lc.data or {}).get(key), getattr(parent[key], "lc", None)
+    if not place or not start or start.line is None:
+        return False
+    return [start.line, start.col] > list(place[:2])
 
 
 def _written(value: Any, *, flow: bool) -> Any:

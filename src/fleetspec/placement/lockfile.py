@@ -21,6 +21,7 @@ from fleetspec.placement.lock import (
 from fleetspec.placement.placer import place
 from fleetspec.spec import Fleet, Position, Problem, SpecError
 from fleetspec.spec.problems import abridged, shown, suggest
+from fleetspec.spec.replacing import replace_file
 from fleetspec.spec.text import read_text
 
 
@@ -88,16 +89,7 @@ def require_current(fleet: Fleet, current: Lock | None, wanted: Lock) -> None:
 
 
 def write_lock(fleet: Fleet, lock: Lock) -> None:
-    path = lock_path(fleet).resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(format_lock(lock))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    replace_file(lock_path(fleet), format_lock(lock).encode())
 
 
 def record_storage(fleet: Fleet, host: str, storage_id: str) -> None:
