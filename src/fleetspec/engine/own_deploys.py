@@ -6,7 +6,6 @@ A dry run is a real run in which each command is skipped. So, unlike in `pyinfra
 
 import contextlib
 import functools
-import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -22,14 +21,12 @@ from pyinfra.api.util import get_file_io, get_file_path
 from pyinfra.context import ctx_config, ctx_host
 
 from fleetspec.contract.wording import one_line
-from fleetspec.engine import runner
+from fleetspec.engine import operation_subjects, runner
 from fleetspec.engine.connector import FleetConnector
 from fleetspec.errors import FleetspecError
 from fleetspec.spec.fleet import Deploy
 from fleetspec.ssh.errors import HostError, UnreachableError
 
-# Other arguments of an operation may be secret.
-_SUBJECT = re.compile(r"(?:dest|path|packages|service|key|user|group)=(.*)", re.DOTALL)
 _ORDERING = {"_run_once": False, "_serial": False, "_parallel": runner.PARALLEL}  # the defaults
 
 
@@ -54,6 +51,7 @@ class _Skipped(PyinfraCommand):
 class _Run:
     deploy: Deploy
     report: Callable[[Change], None]
+    masked: Callable[[str], str]
     is_dry: bool
     file: str  # the deploy's, or the one that it is including
     current: str = ""  # the title of the latest operation
@@ -68,12 +66,13 @@ class _Run:
 
     def watch(self, meta: Any, operation: Any) -> None:
         """pyinfra has made an operation, and is about to run it."""
-        subjects = (found[1] for each in meta.args if (found := _SUBJECT.fullmatch(each)))
-        what = " ".join([min(meta.names), *subjects])
+        generate = operation.command_generator
+        # pyinfra records the arguments only of an operation that was given no name.
+        subjects = operation_subjects.subjects(generate, self.masked) if meta.args else []
+        what = self.masked(" ".join([min(meta.names), *subjects]))  # A cut secret would not match.
         title = self.current = one_line(f"{self.place(traceback.extract_stack())}: {what}")[:200]
         if ordering := [key for key in _ORDERING if meta.global_arguments[key] != _ORDERING[key]]:
             raise FleetspecError(f"`{ordering[0]}` is not carried out; use `rollout` and `batch`")
-        generate = operation.command_generator
         if self.is_dry:
             operation.global_arguments["_retries"] = 0
         wrapper = self._skipped if self.is_dry else self._announced
@@ -103,10 +102,23 @@ def describe(connector: FleetConnector, data: Mapping[str, object], group: str) 
         host.inventory.groups[group].append(host)
 
 
+def add_secrets(connector: FleetConnector, secrets: Mapping[str, str]) -> None:
+    """Add secrets to a host's `host.data`, and mask them in all that is said about it."""
+    connector.host.inventory.host_data[connector.host.name].update(secrets)
+    # An error such as KeyError quotes its value with escapes.
+    connector.secrets = (*secrets.values(), *(repr(text)[1:-1] for text in secrets.values()))
+
+
 def run(
-    connector: FleetConnector, deploy: Deploy, report: Callable[[Change], None], *, dry: bool
+    connector: FleetConnector,
+    deploy: Deploy,
+    report: Callable[[Change], None],
+    *,
+    dry: bool,
+    stopped_by: tuple[type[Exception], ...] = (),
 ) -> None:
-    host, running = connector.host, _Run(deploy, report, dry, str(deploy.path))
+    """Raise HostError if the deploy fails. `report` may raise one of `stopped_by` to end it."""
+    host, running = connector.host, _Run(deploy, report, connector.masked, dry, str(deploy.path))
     pyinfra.local.include = _include  # The stock one works only under the stock command.
     if deploy.files and running.folder not in sys.path:
         sys.path.append(running.folder)
@@ -115,6 +127,8 @@ def run(
     try:
         with ctx_host.use(host), ctx_config.use(host.state.config.copy()):
             _execute(running.file)
+    except stopped_by:
+        raise
     except (Exception, SystemExit) as error:
         raise _explained(connector, running, error) from None
     finally:
@@ -150,7 +164,7 @@ def _compiled(file: str) -> CodeType:
     return compile(Path(file).read_bytes(), file, "exec")
 
 
-def _explained(connector: FleetConnector, running: _Run, error: BaseException) -> Exception:
+def _explained(connector: FleetConnector, running: _Run, error: BaseException) -> HostError:
     name, place = connector.host.name, running.place(traceback.extract_tb(error.__traceback__))
     kind = HostError
     if isinstance(error, NestedOperationError):
@@ -159,11 +173,10 @@ def _explained(connector: FleetConnector, running: _Run, error: BaseException) -
         kind = UnreachableError if isinstance(error, UnreachableError) else HostError
         return kind(name, connector.masked(f"deploy {place}: {error.problem}"))
     elif isinstance(error, FleetspecError):
-        if not error.args:
-            return error  # The operator has interrupted the apply.
-        return HostError(name, f"deploy {place}: {error}")
+        cause = str(error) or type(error).__name__
+        return HostError(name, connector.masked(f"deploy {place}: {cause}"))
     elif isinstance(error, PyinfraError):
         kind, problem = BlockedError, f"{place}: {connector.last_error or error}"
     else:
         problem = f"{place}: {type(error).__name__}: {error}"
-    return kind(name, connector.masked(f"deploy {one_line(problem)}; fix that, and run this again"))
+    return kind(name, f"deploy {one_line(connector.masked(problem))}; fix that, and run this again")

@@ -11,8 +11,7 @@ from fleetspec.engine import own_deploys
 from fleetspec.engine.own_deploys import BlockedError, Change
 from fleetspec.planning import file_diffs
 from fleetspec.planning.intent import Secrets
-from fleetspec.rollout.target import Target
-from fleetspec.spec.deploys import host_data
+from fleetspec.rollout.target import Interrupted, Target
 
 DRIFT = "its deploys have work to do, although they have not changed"
 
@@ -30,9 +29,7 @@ def add_to_plan(target: Target, secrets: Secrets) -> None:
         return
     values = {name: secrets[reference] for name, reference in deploys.secrets.items()}
     texts = {n: v.decode(errors="replace") for n, v in values.items() if isinstance(v, bytes)}
-    target.connector.secrets = tuple(texts.values())
-    data = host_data(target.intent.fleet, target.host) | texts
-    own_deploys.describe(target.connector, data, target.host.group)
+    own_deploys.add_secrets(target.connector, texts)
     unread = (value for value in values.values() if not isinstance(value, bytes))
     warnings = [f"its deploys are not planned: {error}" for error in unread]
     before, after = ([], []) if warnings else _dry_runs(target, warnings)
@@ -43,7 +40,7 @@ def add_to_plan(target: Target, secrets: Secrets) -> None:
         # The deploys may mend what is wrong, so the host is planned once they have run.
         warnings += (f"checked again after its deploys: {error}" for error in plan.errors)
         plan = msgspec.structs.replace(plan, errors=(), awaits_deploys=True)
-    titles = tuple(target.connector.masked(each.title) for each in target.deploy_changes)
+    titles = tuple(each.title for each in target.deploy_changes)
     target.plan = plan.amended(
         pending=bool(titles) or is_changed,
         warnings=warnings,
@@ -59,11 +56,13 @@ def run(target: Target, stage: Literal["before", "after"]) -> bool:
 
     def announce(change: Change) -> None:
         changes.append(change)
-        target.progress.step("deploy", target.connector.masked(change.title))
+        target.progress.step("deploy", change.title)
 
     if stage not in target.progress.deployed:  # An apply that moves instances has several passes.
         for deploy in getattr(target.host.deploys, stage):
-            own_deploys.run(target.connector, deploy, announce, dry=False)
+            own_deploys.run(
+                target.connector, deploy, announce, dry=False, stopped_by=(Interrupted,)
+            )
         target.progress.deployed.add(stage)
     return bool(changes)
 

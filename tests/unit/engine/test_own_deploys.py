@@ -6,11 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from fleetspec import spec
-from fleetspec.engine import runner
+from fleetspec.engine import own_deploys, runner
 from fleetspec.planning.hostplan import HostPlan
 from fleetspec.planning.intent import Intent
 from fleetspec.rollout import fleet_deploys
 from fleetspec.rollout.target import Interrupted, Target
+from fleetspec.spec.deploys import host_data
 from fleetspec.spec.secrets import resolve
 from fleetspec.ssh.connection import Result
 from fleetspec.ssh.errors import HostError
@@ -21,6 +22,13 @@ HEADER = "from pyinfra import host, local\nfrom pyinfra.operations import files,
 TUNE = """\
 made = files.template(src="templates/motd.j2", dest=f"{host.data.top}/motd")
 server.shell(name="count", commands=[f"echo >> {host.data.top}/count"], _if=made.did_change)
+"""
+OWN_OPERATION = """\
+from pyinfra.api import operation
+from pyinfra.operations import pip
+@operation()
+def own(key, user):
+    yield "true"
 """
 
 
@@ -45,6 +53,7 @@ def planned(tmp_path, monkeypatch):
         host = fleet.hosts["alpha"]
         connector = runner.start([host])["alpha"]
         connector.connection, connector.host.connected = SimpleNamespace(run=run_here), True
+        own_deploys.describe(connector, host_data(fleet, host), host.group)
         target = Target(Intent(fleet, *[None] * 7), "alpha", connector)
         target.observed = SimpleNamespace(
             applied=applied and SimpleNamespace(deploys=host.deploys.digest)
@@ -92,6 +101,34 @@ def test_a_diff_hides_secrets_and_private_files(planned, content):
     code = f"import io\nfiles.put(src=io.StringIO({text}), dest=host.data.top + '/f', {mode})"
     (line,) = fleet_deploys.changed_lines(planned(code))
     assert line.endswith("so its lines are not shown")
+
+
+@pytest.mark.parametrize(
+    ("code", "title"),
+    [
+        ("own(key='planted', user='planted')", "own"),
+        ("server.shell('user=planted true')", "server.shell"),
+        ("pip.packages(packages=['tqdm', 'git+file://planted@/a'], pip='true')", "packages tqdm"),
+        ("files.directory(f'{host.data.top}/{host.data.token}')", "/[secret]"),
+        ("server.shell(name='.' * 150 + host.data.token, commands='true')", ".[secret]"),
+    ],
+)
+def test_a_title_shows_no_argument_that_may_be_secret(planned, code, title):
+    (shown,) = titles(planned(OWN_OPERATION + code))
+    assert shown.endswith(title) and "planted" not in shown
+
+
+@pytest.mark.parametrize("error", ["ValueError", "KeyError", "FleetspecError"])
+def test_an_error_shows_no_secret(planned, monkeypatch, error):
+    monkeypatch.setenv("TOKEN", "planted  with\ttwo gaps")
+    with pytest.raises(HostError, match=r"\[secret\]") as raised:
+        planned(f"from fleetspec.errors import *\nraise {error}(host.data.token)")
+    assert "planted" not in str(raised.value)
+
+
+def test_an_error_without_a_message_is_no_interrupt(planned):
+    with pytest.raises(HostError, match=r"\.py:4: UsageError"):
+        planned("from fleetspec.errors import UsageError\nraise UsageError")
 
 
 @pytest.mark.parametrize(
