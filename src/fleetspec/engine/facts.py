@@ -6,12 +6,10 @@ from pyinfra.api.exceptions import PyinfraError
 from pyinfra.api.facts import FactBase
 
 from fleetspec.contract.control import Health
+from fleetspec.engine import observation
 from fleetspec.engine.connector import FleetConnector
 from fleetspec.engine.scripts import script
 from fleetspec.planning import observed
-from fleetspec.ssh.errors import HostError
-
-OBSERVE_SECONDS = 300
 
 
 class HostState(FactBase[observed.Observed | None]):
@@ -22,7 +20,7 @@ class HostState(FactBase[observed.Observed | None]):
     """
 
     def command(self, storage: str, artifacts: list[str]) -> str:
-        return shlex.join(script("observe", storage, *artifacts))
+        return shlex.join(observation.command(storage, artifacts))
 
     def process(self, output: list[str]) -> observed.Observed | None:
         return observed.parse(output)
@@ -52,13 +50,11 @@ def observe(connector: FleetConnector, storage: str, artifacts: list[str]) -> ob
     # The script waits until no step holds the host's step lock, so it must not run as one.
     lock, connector.lock = connector.lock, None
     try:
-        found = connector.host.get_fact(HostState, storage, artifacts, _timeout=OBSERVE_SECONDS)
+        found = connector.host.get_fact(HostState, storage, artifacts, _timeout=observation.SECONDS)
     except PyinfraError:
         found = None
     finally:
         connector.lock = lock
     if found is None:
-        cause = connector.last_error or "the answer was cut short"
-        problem = f"cannot be examined ({cause}); is it Debian or Ubuntu?"
-        raise HostError(connector.host.name, problem)
+        raise observation.failure(connector.host.name, connector.last_error)
     return found

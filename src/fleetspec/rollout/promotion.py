@@ -1,4 +1,4 @@
-"""Promotes images: finds those that another fleet has proven, and fetches their very bytes."""
+"""Promotes images: finds those that another fleet has proven, and fetches them by digest."""
 
 import contextlib
 import hashlib
@@ -9,11 +9,10 @@ from pathlib import Path
 
 from fleetspec import spec
 from fleetspec.contract import layout
-from fleetspec.engine.scripts import script
+from fleetspec.engine import observation
 from fleetspec.errors import FleetspecError, UsageError
 from fleetspec.images import archive, cache, promoted
 from fleetspec.placement import lockfile
-from fleetspec.planning import observed
 from fleetspec.planning.observed import Observed
 from fleetspec.spec import Fleet, Host
 from fleetspec.ssh.connection import Connection
@@ -57,10 +56,7 @@ def prove(source: Fleet, images: Collection[str], say: Say) -> dict[str, Proof]:
     proofs: dict[str, Proof] = {}
     for host in sorted(source.living_hosts, key=lambda each: not each.kvm):
         with Connection(host) as connection:
-            command = script("observe", host.storage.path, *filter(None, artifacts.values()))
-            has = observed.parse(printable(connection.run(command, timeout=300).stdout).split("\n"))
-            if has is None:
-                raise HostError(host.name, "its answer was cut short; run this again")
+            has = observation.observe(connection, filter(None, artifacts.values()))
             for name, artifact in artifacts.items():
                 if _runs(source, host, has, name, artifact) and name not in proofs:
                     proofs[name] = Proof(artifact, _digest(connection, artifact), host)

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from fleetspec.engine import observation
 from fleetspec.engine.scripts import script
 from fleetspec.placement import lockfile
 from fleetspec.placement.lock import FORGOTTEN
-from fleetspec.planning import observed
 from fleetspec.planning.observed import Observed
 from fleetspec.rollout.hostlock import HostLock
 from fleetspec.spec import Fleet, Host
@@ -26,8 +26,7 @@ def remove(fleet: Fleet, host: Host, confirm: Callable[[], None]) -> None:
     with Connection(host) as connection:
         held = HostLock(connection)
         try:
-            said = connection.run(script("observe", host.storage.path), timeout=300).stdout
-            _require_empty(fleet, host, observed.parse(printable(said).split("\n")))
+            _require_empty(fleet, host, observation.observe(connection))
             confirm()
             command = held.fenced(script("uninstall", host.storage.path))
             if (result := connection.run(command, timeout=_SECONDS)).status:
@@ -39,12 +38,10 @@ def remove(fleet: Fleet, host: Host, confirm: Callable[[], None]) -> None:
         lockfile.write_lock(fleet, replace(lock, storage={**lock.storage, host.name: FORGOTTEN}))
 
 
-def _require_empty(fleet: Fleet, host: Host, has: Observed | None) -> None:
+def _require_empty(fleet: Fleet, host: Host, has: Observed) -> None:
     def refuse(problem: str) -> HostError:
         return HostError(host.name, f"{problem}. Nothing was removed.")
 
-    if has is None:
-        raise refuse("its answer was cut short; run this again")
     applied, storage = has.manifest or has.config, host.storage.path
     if applied and (applied.fleet, applied.host) != (fleet.name, host.name):
         raise refuse(f"it is the host {applied.host!r} of {applied.fleet!r}; check the address")

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from fleetspec import resources
@@ -55,29 +55,24 @@ def host_data(fleet: Fleet, host: Host) -> dict[str, object]:
 
 def resolve_checks(context: Context) -> Mapping[str, str]:
     """Return the digest of each file of checks, by its path from the fleet's directory."""
-    return {
-        os.path.normpath(written): _sha256(file)
+    return _digests(
+        (os.path.normpath(written), file)
         for index, written in enumerate(context.document.checks)
         if (file := _existing(context, written, ("checks", index)))
-    }
+    )
 
 
 class DeployResolver:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._files_beside = functools.cache(self._digests)
+        self._files_beside = functools.cache(self._digest_folder)
 
     def of_host(self, name: str) -> Deploys:
-        context, document = self._context, self._context.document
-        host = document.hosts[name]
-        layers: dict[KeyPath, model.Deploys] = {("deploys",): document.deploys}
-        if group := document.groups.get(host.group):
-            layers["groups", host.group, "deploys"] = group.deploys
-        layers["hosts", name, "deploys"] = host.deploys
+        context = self._context
         data: dict[str, str] = {}
         secrets = {}
         stages: dict[str, list[Deploy | None]] = {"before": [], "after": []}
-        for at, given in layers.items():
+        for at, given in _layers(context, name).items():
             self._check_data(at, given)
             data |= given.data
             for key, secret in given.secrets.items():
@@ -103,15 +98,15 @@ class DeployResolver:
         name = os.path.normpath(written)
         return Deploy(name, file, self._files_beside(os.path.dirname(name))) if file else None
 
-    def _digests(self, folder: str) -> Mapping[str, str]:
+    def _digest_folder(self, folder: str) -> Mapping[str, str]:
         """Return the digest of each file that a deploy in this folder may be expected to read."""
         top = self._context.locate_input(self._context.local_path(folder or "."))
         paths = [*top.glob("*.py"), *(p for name in _FOLDERS for p in (top / name).rglob("*"))]
-        return {
-            os.path.join(folder, path.relative_to(top)): _sha256(path)
+        return _digests(
+            (os.path.join(folder, path.relative_to(top)), path)
             for path in sorted(paths)
             if path.is_file() and "__pycache__" not in path.parts
-        }
+        )
 
     def _check_data(self, at: KeyPath, given: model.Deploys) -> None:
         report = self._context.report
@@ -139,15 +134,23 @@ class DeployResolver:
 
 def check_unused(context: Context, hosts: Mapping[str, Host]) -> None:
     """Refuse `data` and `secrets` that no deploy could read."""
-    document = context.document
     if any(host.deploys.every for host in hosts.values()) or context.report.problems:
         return
-    layers: dict[KeyPath, model.Deploys] = {(): document.deploys}
-    layers |= {("groups", name): group.deploys for name, group in document.groups.items()}
-    layers |= {("hosts", name): host.deploys for name, host in document.hosts.items()}
-    for at, given in layers.items():
+    for at, given in _layers(context).items():
         if given.data or given.secrets:
-            context.report.add((*at, "deploys"), "no deploy reads this; add `before` or `after`")
+            context.report.add(at, "no deploy reads this; add `before` or `after`")
+
+
+def _layers(context: Context, host: str | None = None) -> dict[KeyPath, model.Deploys]:
+    """Return the `deploys` sections by their place, widest first: all, or those of one host."""
+    document = context.document
+    hosts = [host] if host else list(document.hosts)
+    groups = {document.hosts[host].group} & document.groups.keys() if host else document.groups
+    return {
+        ("deploys",): document.deploys,
+        **{("groups", name, "deploys"): document.groups[name].deploys for name in groups},
+        **{("hosts", name, "deploys"): document.hosts[name].deploys for name in hosts},
+    }
 
 
 def _existing(context: Context, written: str, at: KeyPath) -> Path | None:
@@ -158,6 +161,9 @@ def _existing(context: Context, written: str, at: KeyPath) -> Path | None:
     return path
 
 
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _digests(files: Iterable[tuple[str, Path]]) -> dict[str, str]:
+    digests = {}
+    for name, path in files:
+        with path.open("rb") as file:
+            digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return digests
