@@ -9,9 +9,10 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import Comment, CommentedMap, CommentedSeq, LineCol
-from ruamel.yaml.error import YAMLError
+from ruamel.yaml.error import CommentMark, YAMLError
 from ruamel.yaml.resolver import VersionedResolver
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
+from ruamel.yaml.tokens import CommentToken
 from ruamel.yaml.util import load_yaml_guess_indent
 
 from fleetspec.errors import UsageError
@@ -37,6 +38,7 @@ class SpecFile:
         self.path, self._yaml = path, YAML()
         self._yaml.Resolver, self._yaml.preserve_quotes = _TextResolver, True
         self._yaml.width = 2**16
+        self._tail = ""  # the comments that followed a removed last key
         self._bytes = path.read_bytes() if path.exists() else b""
         text = read_text(path) if path.exists() else ""
         try:
@@ -71,12 +73,31 @@ class SpecFile:
         node = self._unshared(above)
         if any(key in merged for merged in node.merge):
             node = _write_out(self._unshared(above[:-1]), above[-1])
+        # The library keeps the comment lines below a value with that value.
+        if (comment := node.ca.items.pop(key, [None] * 3)[2]) is not None:
+            self._put_below(path, comment.value.partition("\n")[2])
         del node[key]
+        if not node and not node.fa.flow_style():
+            # After a comment, the library would write `{}` where it cannot be parsed.
+            node.ca.comment = None
+            self._unshared(above[:-1]).ca.items.get(above[-1], [None] * 4)[2:] = None, None
 
     def save(self) -> None:
         text = self._text()
         text = text.replace("\n", "\r\n") if b"\r" in self._bytes else text
         replace_file(self.path, text.encode(json.detect_encoding(self._bytes)))
+
+    def _put_below(self, path: tuple[str, ...], lines: str) -> None:
+        """Put comment lines above whatever follows a key."""
+        comment = CommentToken(lines, CommentMark(0))
+        for depth in reversed(range(len(path))) if lines else ():
+            node = self._unshared(path[:depth])
+            keys = [key for key, _ in node.non_merged_items()]
+            if later := keys[keys.index(path[depth]) + 1 :]:
+                comments = node.ca.items.setdefault(later[0], [None] * 4)
+                comments[1] = [comment, *(comments[1] or ())]
+                return
+        self._tail = lines + self._tail
 
     def _unshared(self, path: Sequence[str]) -> CommentedMap:
         """Return the mapping at a path, made or copied so that an edit of it reaches no other."""
@@ -93,7 +114,7 @@ class SpecFile:
 
     def _text(self) -> str:
         self._yaml.dump(self._document, buffer := io.StringIO())
-        text = buffer.getvalue()
+        text = buffer.getvalue() + self._tail
         return text if text.startswith(self._head) else f"{self._head.rstrip()}\n{text}".lstrip()
 
 

@@ -64,3 +64,23 @@ hosts:
     kept, _, spare = written.partition("  b:\n")
     assert kept == text.partition("  b:\n")[0].replace(" &a\n    group: web", "")
     assert "#" not in spare and values(written)["hosts"]["b"] == values(text)["hosts"]["b"]
+
+
+@pytest.mark.parametrize(
+    "after",
+    ["    # Its key.\n    host_key: x\n", "\n  # The spare.\n  b: {}\n", "# The end.\n"],
+    ids=["key", "host", "file"],
+)
+def test_the_comments_below_a_removed_key_stay(tmp_path, after):
+    before = "hosts:\n  a:\n    address: 192.0.2.1\n"
+    text = f"{before}    group: web  # for now\n{after}"
+    written = edited(tmp_path / "hosts.yaml", text, lambda f: f.remove(("hosts", "a", "group")))
+    assert written == before + after
+
+
+def test_a_mapping_that_loses_its_only_key_is_left_empty(tmp_path):
+    text = "hosts:\n  a:\n    ssh:\n      # Moved.\n      port: 2222\n  # The spare.\n  b: {}\n"
+    path = ("hosts", "a", "ssh", "port")
+    written = edited(tmp_path / "hosts.yaml", text, lambda file: file.remove(path))
+    assert values(written) == {"hosts": {"a": {"ssh": {}}, "b": {}}}
+    assert written.endswith("  # The spare.\n  b: {}\n")
