@@ -32,7 +32,7 @@ class FakeVmm:
         await _blocking_call()
         (jail.root / RAM).mkdir()
         machine = Machine(self._hardware, jail.id, jail.root, launch.inputs, generation)
-        if "--config-file" in launch.arguments:
+        if launch.config_file:
             machine.boot()
         vm = Vm(jail, machine, generation)
         await _blocking_call()
@@ -84,8 +84,14 @@ class Jail:
     def favoured(self):
         return contextlib.nullcontext()
 
-    def last_words(self):
-        return (self.machine and self.machine.console[-600:]) or "it printed nothing"
+    def creating_vm(self):
+        return contextlib.nullcontext()
+
+    async def limit_memory(self, limit):
+        await _blocking_call()
+
+    def last_words(self, length=600):
+        return (self.machine and self.machine.console[-length:]) or "it printed nothing"
 
     def why_ended(self):
         if "Kernel panic" in self.last_words():

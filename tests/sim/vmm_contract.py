@@ -41,7 +41,7 @@ class Rig:
         config["machine-config"]["track_dirty_pages"] = True
         _give(jail.root / layout.VM_FILE, json.dumps(config).encode())
         inputs = {name: self._guest / name for name in (layout.KERNEL, layout.INITRD)}
-        return await self._launch(jail, inputs, 0, ("--config-file", layout.VM_FILE))
+        return await self._launch(jail, inputs, 0, layout.VM_FILE)
 
     async def launch_for_load(self, generation):
         jail = await self._fresh_jail()
@@ -75,7 +75,7 @@ class Rig:
         await jail.make_fresh()
         return jail
 
-    async def _launch(self, jail, inputs, generation, arguments=()):
+    async def _launch(self, jail, inputs, generation, config_file=None):
         probe, system = self._release.probe, self._guest / layout.SYSTEM_DRIVE
         drives = {layout.SYSTEM_DRIVE: system, layout.IMAGE_DRIVE: system, layout.DISK: self._disk}
         launch = Launch(
@@ -84,7 +84,7 @@ class Rig:
             uid=_UID,
             inputs=inputs | drives,
             rules=probe.network,
-            arguments=arguments,
+            config_file=config_file,
         )
         return await self.vmm.launch(jail, launch, self.version, generation)
 

@@ -292,4 +292,4 @@ def test_a_guest_that_floods_its_console_and_control_channel_hurts_only_itself(
     cgroup = f"/sys/fs/cgroup/{layout.VMS_CGROUP}/{info.id}"
     cpu, memory, peak = host.sh(f"cd {cgroup}; cat cpu.max memory.max memory.peak").splitlines()
     assert cpu == "150000 100000" and int(peak) <= int(memory) < 2**29
-    caller.sleep()  # with its console's pipe still full
+    caller.sleep()

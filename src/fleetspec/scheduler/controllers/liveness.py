@@ -75,8 +75,8 @@ class LivenessMonitor:
         """Kill the VM, which cuts its requests and fails any operation that waits for it."""
         manager, generation = self._manager, instance.row.generation
         cause = f"its guest did not answer for {limit:g} s, so its VM was killed"
-        evidence = f"{cause}; its console said: {vm.jail.last_words()}"
-        vm.killed_because = f"{cause}; {agent_output.keep(manager, instance, evidence)}"
+        where = agent_output.keep_console(manager, instance, vm.jail, f"{cause};")
+        vm.killed_because = f"{cause}; {where}"
         vm.link.why_ended = lambda: cause
         vm.require_handshake()
         vm.process.kill()

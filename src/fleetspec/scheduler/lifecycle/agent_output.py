@@ -29,6 +29,7 @@ _CAUSE = re.compile(
 )
 _HEALTH = re.compile(r"GET \S+ gave (?:.HTTP/1\.[01] (\d{3}))?")
 _LONGEST_FAILURE = 4000
+_LONGEST_HEADING = 400
 
 
 def cause_of(failure: str) -> str:
@@ -46,8 +47,12 @@ def report(manager: InstanceManager, instance: Instance, failure: str) -> str:
 
 def report_end(manager: InstanceManager, instance: Instance, jail: Jail) -> str:
     """Log an ended VM's console, to which the agent can write, and return a cause that is safe."""
-    where = keep(manager, instance, f"the VM ended, and its console said: {jail.last_words()}")
-    return f"{jail.why_ended()} ({where})"
+    return f"{jail.why_ended()} ({keep_console(manager, instance, jail, 'the VM ended, and')})"
+
+
+def keep_console(manager: InstanceManager, instance: Instance, jail: Jail, heading: str) -> str:
+    said = jail.last_words(_LONGEST_FAILURE - _LONGEST_HEADING)
+    return keep(manager, instance, f"{heading} its console said: {said}")
 
 
 def keep(manager: InstanceManager, instance: Instance, text: str) -> str:

@@ -133,10 +133,7 @@ async def repeat(manager: InstanceManager, instance: LockedInstance, vm: Running
     vm.enter("booting")
     vm.draining = False
     try:
-        try:
-            await vm.api.resume_if_paused()
-        finally:
-            vm.in_snapshot = False
+        await vm.resume()
         with vm.jail.favoured():
             await greet(manager, instance, vm)
         await thaw(manager, instance, vm, was_awake=True)

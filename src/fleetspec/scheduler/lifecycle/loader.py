@@ -174,7 +174,8 @@ async def _load_paused(
     try:
         try:
             with jail.favoured():
-                await vm.api.load()
+                async with jail.creating_vm():
+                    await vm.api.load()
         except OperationError as error:
             raise OperationError("failed", f"{error}: {jail.last_words()}") from None
         vm.record_pages()

@@ -9,7 +9,7 @@ from typing import Literal, Self
 import msgspec
 
 from fleetspec.contract import layout
-from fleetspec.contract.host import Limits
+from fleetspec.contract.host import JailerConfig, Limits
 from fleetspec.contract.manifest import Template
 from fleetspec.contract.record import Record
 from fleetspec.policy import compatibility
@@ -148,6 +148,8 @@ class RunningVm:
         try:
             # Firecracker would merge into a file left by an interrupted attempt.
             new.unlink(missing_ok=True)
+            if not in_ram:
+                await jail.limit_memory(limit_during_snapshot(template.jailer, template.memory))
             await self.api.snapshot(RAM if in_ram else ".", diff=diff)
             dirty = await asyncio.to_thread(
                 memory.absorb, new, changed, earlier, pages.dirty, diff=diff
@@ -167,6 +169,14 @@ class RunningVm:
         )
         return layers, read_vmstate(written)
 
+    async def resume(self) -> None:
+        """Let the guest run if it is paused, and take back the memory that a snapshot was lent."""
+        try:
+            await self.api.resume_if_paused()
+        finally:
+            self.in_snapshot = False
+        await self.jail.limit_memory(_memory_limit(self.pages.template.jailer))
+
     async def end(self) -> None:
         self.egress.close()
         self._hang_up()
@@ -181,6 +191,15 @@ class RunningVm:
 def may_diff(storage: Storage, firecracker_version: str, memory_size: int) -> bool:
     sound = compatibility.diff_snapshots_are_sound(firecracker_version, memory_size)
     return sound and storage.exact_holes
+
+
+def limit_during_snapshot(jailer: JailerConfig, memory_size: int) -> int:
+    """A snapshot is charged to the VM until it is on disk, and can be as large as its RAM."""
+    return _memory_limit(jailer) + memory_size
+
+
+def _memory_limit(jailer: JailerConfig) -> int:
+    return int(jailer.cgroups["memory.max"])
 
 
 def _tmpfs_holes_are_exact() -> bool:

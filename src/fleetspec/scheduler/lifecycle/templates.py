@@ -194,6 +194,7 @@ class _Bake:
             raise
         await vm.api.pause()
         version, memory = self.host.firecracker_version, config.boot.memory
+        await self.jail.limit_memory(running_vm.limit_during_snapshot(self.agent.jailer, memory))
         await vm.api.snapshot(diff=running_vm.may_diff(manager.storage, version, memory))
         vm.process.kill()
         await asyncio.wait([vm.process.ended])
@@ -252,7 +253,7 @@ class _Bake:
             uid=uid,
             inputs=self._drives(self.directory) | kernel,
             rules=agent.network,
-            arguments=("--config-file", layout.VM_FILE),
+            config_file=layout.VM_FILE,
         )
         return await self.manager.vmm.launch(self.jail, launch, host.firecracker_version, 0)
 

@@ -76,9 +76,12 @@ class Api:
     async def resume(self) -> None:
         await self._request("PATCH", "/vm", {"state": "Resumed"})
 
-    async def resume_if_paused(self) -> None:
+    async def is_paused(self) -> bool:
         # This waits behind a snapshot that an earlier scheduler began.
-        if b'"Paused"' in await self._request("GET", "/", None, _SNAPSHOT_SECONDS):
+        return b'"Paused"' in await self._request("GET", "/", None, _SNAPSHOT_SECONDS)
+
+    async def resume_if_paused(self) -> None:
+        if await self.is_paused():
             await self.resume()
 
     async def limit(self, limits: Limits) -> None:

@@ -17,12 +17,15 @@ from fleetspec.scheduler import network
 from fleetspec.scheduler.system import files, namespaces
 from fleetspec.scheduler.system.errors import OperationError, harmless
 from fleetspec.scheduler.system.storage import Storage
+from fleetspec.scheduler.vm import timer_thread
+from fleetspec.scheduler.vm.console import Console
 
 # A tmpfs in each jail, for small diffs. It counts against the VM's memory limit.
 RAM = "ram"
 RAM_BYTES = 64 * 2**20
 
 _CGROUPS = Path("/sys/fs/cgroup", layout.VMS_CGROUP)
+_CONSOLE = "console"
 _JAILER_SECONDS = 120
 _DYING_SECONDS = 120
 _USUAL_WEIGHT, _FAVOURED_WEIGHT = b"100", b"5000"
@@ -41,7 +44,7 @@ class Launch:
     inputs: dict[str, Path]  # by their name in the jail
     rules: bytes  # for nftables, in a new network namespace
     namespace: network.Namespace | None = None  # an existing one to join instead
-    arguments: tuple[str, ...] = ()
+    config_file: str | None = None  # With one, Firecracker boots a guest at once.
 
 
 class Process:
@@ -80,8 +83,7 @@ class Jail:
         self._storage = storage
         self._id = instance_id
         self._cgroup = _CGROUPS / instance_id
-        self._console = -1
-        self._said = b""
+        self._console = Console()
         # Working files go in `directory`, where the VM cannot reach them.
         self.directory = storage.jails / instance_id
         self.root = self.directory / "root"
@@ -103,8 +105,8 @@ class Jail:
         if not (_CGROUPS / "holder").exists():
             message = f"{layout.VMS_UNIT} is not running; run `fleetspec apply`"
             raise OperationError("unavailable", message)
-        os.mkfifo(self.directory / "console")
-        self._open_console()
+        os.mkfifo(self.directory / _CONSOLE)
+        self._console.open(self.directory / _CONSOLE)
         pid = await namespaces.in_own_thread(lambda: self._run_jailer(launch))
         try:
             return Process(pid)
@@ -115,7 +117,7 @@ class Jail:
     def adopt(self) -> Process | None:
         with contextlib.suppress(OSError, ValueError):
             if (pid := self._recorded_pid()) in self._pids():
-                self._open_console()
+                self._console.open(self.directory / _CONSOLE)
                 return Process(pid)
         return None
 
@@ -136,32 +138,45 @@ class Jail:
         """Move a process into the VM's cgroup, so that it ends with the VM and not with us."""
         (self._cgroup / "cgroup.procs").write_text(str(pid))
 
-    def last_words(self) -> str:
+    def creating_vm(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """Enclose the one request in which Firecracker creates its VM."""
+        return timer_thread.adopted_by(self._cgroup)
+
+    async def limit_memory(self, limit: int) -> None:
+        # Lowering the limit returns only once the kernel has reclaimed the difference.
+        with contextlib.suppress(OSError):  # it has ended
+            await asyncio.to_thread((self._cgroup / "memory.max").write_text, str(limit))
+
+    def last_words(self, length: int = 600) -> str:
         """Return the end of what Firecracker and the guest's console printed.
 
         Once an agent has run in the VM, this may hold its output, and belongs in its log alone.
         """
-        with contextlib.suppress(OSError):  # a read empties the pipe, so the end is kept
-            self._said = (self._said + os.read(self._console, 65536))[-2048:]
-        text = " ".join(self._said.decode(errors="replace").split())
-        return harmless(text[-600:]) or "it printed nothing"
+        text = " ".join(self._console.tail().decode(errors="replace").split())
+        return harmless(text[-length:], length) or "it printed nothing"
 
     def why_ended(self) -> str:
         """Return a cause that repeats nothing from the console."""
-        self.last_words()
-        found = (cause for sign, cause in _ENDINGS.items() if sign in self._said)
+        events = self._memory_events()
+        if events.get("oom_kill") and events.get("oom"):
+            return "the host's kernel killed it at its cgroup's memory limit"
+        if events.get("oom_kill"):
+            return "the host's kernel killed it, because the host ran out of memory"
+        said = self._console.tail()
+        found = (cause for sign, cause in _ENDINGS.items() if sign in said)
         return next(found, "Firecracker exited or was killed")
 
     async def remove(self) -> None:
         await self._empty_cgroup()
-        if self._console >= 0:
-            os.close(self._console)
-            self._console = -1
+        self._console.close()
         self._storage.discard(self.directory)
 
-    def _open_console(self) -> None:
-        # Nobody drains it, so the pipe's size bounds what a guest can make the host keep.
-        self._console = os.open(self.directory / "console", os.O_RDWR | os.O_NONBLOCK)
+    def _memory_events(self) -> dict[str, int]:
+        try:
+            lines = (self._cgroup / "memory.events").read_text().splitlines()
+        except OSError:
+            return {}
+        return {name: int(count) for name, count in map(str.split, lines)}
 
     def _run_jailer(self, launch: Launch) -> int:
         if launch.namespace:
@@ -178,8 +193,8 @@ class Jail:
             done = subprocess.run(
                 jailer_command(launch, self._id, self._storage.jail_base),
                 stdin=subprocess.DEVNULL,
-                stdout=self._console,
-                stderr=self._console,
+                stdout=self._console.descriptor,
+                stderr=self._console.descriptor,
                 env={},
                 umask=0o022,
                 start_new_session=True,
@@ -233,6 +248,7 @@ def jailer_command(launch: Launch, instance_id: str, base: Path) -> list[str]:
         ("--new-pid-ns", "--"),
         ("--api-sock", layout.API_SOCKET),
         ("--level", "Warn"),
+        ("--config-file", launch.config_file) if launch.config_file else (),
     ]
     words = [word for option in options for word in option]
-    return [str(launch.firecracker / layout.JAILER), *words, *launch.arguments]
+    return [str(launch.firecracker / layout.JAILER), *words]

@@ -87,6 +87,18 @@ class Firecracker:
         return Jail.existing(self._storage)
 
     async def launch(self, jail: Jail, launch: Launch, version: str, generation: int) -> Vm:
+        if not launch.config_file:
+            return await self._start(jail, launch, version, generation)
+        async with jail.creating_vm():
+            vm = await self._start(jail, launch, version, generation)
+            try:
+                async with asyncio.timeout(_API_SECONDS):
+                    await vm.api.is_paused()  # It answers once it has created the VM.
+            except (OperationError, TimeoutError):
+                raise _not_started(jail) from None
+        return vm
+
+    async def _start(self, jail: Jail, launch: Launch, version: str, generation: int) -> Vm:
         process = await jail.launch(launch)
         try:
             link = SupervisorLink(jail.supervisor_socket, launch.uid, generation)
@@ -97,7 +109,7 @@ class Firecracker:
         deadline = time.monotonic() + _API_SECONDS
         while not vm.api.is_listening():
             if process.ended.done() or time.monotonic() > deadline:
-                raise OperationError("failed", f"Firecracker did not start: {jail.last_words()}")
+                raise _not_started(jail)
             await asyncio.sleep(0.003)
         return vm
 
@@ -127,3 +139,7 @@ class Firecracker:
         lines = Path("/proc/meminfo").read_bytes().split(b"\n", 3)[:3]
         sizes = {name: int(kib) * 1024 for name, kib, _ in map(bytes.split, lines)}
         return sizes[b"MemAvailable:"], sizes[b"MemTotal:"]
+
+
+def _not_started(jail: Jail) -> OperationError:
+    return OperationError("failed", f"Firecracker did not start: {jail.last_words()}")
