@@ -8,7 +8,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from fleetspec import spec
 from fleetspec.contract import layout
+from fleetspec.policy.compatibility import kvm_clock_stands_still
 from fleetspec.policy.egress import FORBIDDEN
 from fleetspec.resources import shipped
 
@@ -42,6 +44,9 @@ class Ansible:
             )
         constants = {k: v for k, v in vars(layout).items() if k.isupper()}
         variables = {"agents": agents, "layout": constants, "forbidden": FORBIDDEN}
+        variables["kvm_clock"] = kvm_clock_stands_still(
+            spec.load(lab.directory).firecracker.version
+        )
         play = {"hosts": "all", "gather_facts": False, "vars": variables, "tasks": tasks}
         (directory / "play.json").write_text(json.dumps([play]))
         (directory / "hosts").write_text(f"{host} ansible_python_interpreter=/usr/bin/python3\n")

@@ -61,7 +61,8 @@ def desired_hosts(
 
     With `coming`, hosts also get all that they need to take their instances under that placement.
     """
-    templates, placements = Templates(), [placement, *filter(None, [coming])]
+    templates = Templates(fleet.firecracker.version)
+    placements = [placement, *filter(None, [coming])]
     hosts = {name: _bare_host(fleet, h, artifacts, templates) for name, h in fleet.hosts.items()}
     for tenant in fleet.tenants.values():
         weights = [Counter[str]() for _ in placements]  # an instance weighs SHARDS

@@ -7,6 +7,7 @@ import jinja2
 from fleetspec import resources
 from fleetspec.contract import layout
 from fleetspec.contract.host import Artifacts, Boot, Limits, fingerprint
+from fleetspec.policy import compatibility
 from fleetspec.policy.egress import FORBIDDEN
 
 _LAUNCHER_TEMPLATE = "fleetspec-host"
@@ -14,7 +15,8 @@ _VM_FILES = (layout.JAILER_FILE, layout.VM_FILE, layout.NETWORK_FILE)
 
 
 class Templates:
-    def __init__(self) -> None:
+    def __init__(self, firecracker_version: str) -> None:
+        self._kvm_clock = compatibility.kvm_clock_stands_still(firecracker_version)
         self._environment = jinja2.Environment(
             loader=jinja2.FileSystemLoader(resources.shipped("templates")),
             undefined=jinja2.StrictUndefined,
@@ -29,6 +31,7 @@ class Templates:
         if key not in self._vm_files:
             size = {"vcpus": boot.vcpus, "memory": boot.memory}
             variables = {"boot": size, "egress": egress, "limits": limits, "forbidden": FORBIDDEN}
+            variables["kvm_clock"] = self._kvm_clock
             self._vm_files[key] = {name: self._render(name, **variables) for name in _VM_FILES}
         return self._vm_files[key]
 

@@ -67,7 +67,7 @@ def test_a_wildcard_matches_whole_labels(labels):
 
 
 def test_the_rendered_rules_show_what_is_declared_and_what_is_always_denied():
-    files = Templates().vm_files(PROBE_BOOT, ("*.cdn.example:443",), Limits())
+    files = Templates("1.16.2").vm_files(PROBE_BOOT, ("*.cdn.example:443",), Limits())
     assert b"\n#   *.cdn.example:443\n" in files[layout.NETWORK_FILE]
     assert b"169.254.0.0/16, fe80::/10 (link-local)" in files[layout.NETWORK_FILE]
 

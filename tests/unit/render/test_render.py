@@ -9,8 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fleetspec.contract import layout
-from fleetspec.contract.host import AgentConfig, HostConfig, JailerConfig
+from fleetspec.contract.host import AgentConfig, HostConfig, JailerConfig, Limits
+from fleetspec.render.desired import PROBE_BOOT
 from fleetspec.render.shares import divide_budget
+from fleetspec.render.templates import Templates
 from fleetspec.spec.model.tenants import Budget
 from tests.support.command import CHECKOUT, fleetspec
 from tests.support.specs import desired, document, run, shared, tree, write
@@ -29,6 +31,7 @@ def test_a_release_holds_what_the_scheduler_reads():
     agent = decoded("agents/sales/clerk/agent.json", AgentConfig)
     assert (agent.keys, agent.secrets, agent.boot.image) == (("1", "2"), ("TOKEN",), "image-web")
     assert decoded("agents/sales/clerk/vm.json", dict)["machine-config"]["mem_size_mib"] == 512
+    assert b" clocksource=kvm-clock " in alpha.files["agents/sales/clerk/vm.json"].content
     assert decoded("probe/jailer.json", JailerConfig).parent_cgroup == layout.VMS_CGROUP
     assert {f"systemd/{unit}" for unit in layout.UNITS} <= alpha.files.keys()
     assert alpha.files[layout.LAUNCHER].mode == 0o755
@@ -38,6 +41,23 @@ def test_a_release_holds_what_the_scheduler_reads():
         "secrets/tenants/sales/agents/clerk/TOKEN": "env T",
         "secrets/tenants/sales/keys/0": "env SALES_KEY",
     }
+
+
+@pytest.mark.parametrize(
+    ("version", "clock"),
+    [
+        ("1.12.1", "tsc tsc=reliable"),
+        ("1.14.3", "tsc tsc=reliable"),
+        ("1.14.4", "kvm-clock"),
+        ("1.15.0", "tsc tsc=reliable"),
+        ("1.15.1", "kvm-clock"),
+        ("1.16.2", "kvm-clock"),
+    ],
+)
+def test_a_guest_gets_a_clock_that_stands_still_in_its_sleep_and_no_amx(version, clock):
+    files = Templates(version).vm_files(PROBE_BOOT, (), Limits())
+    machine = msgspec.json.decode(files[layout.VM_FILE])
+    assert f" clocksource={clock} clearcpuid=amx_tile " in machine["boot-source"]["boot_args"]
 
 
 def test_a_host_gets_nothing_of_a_tenant_that_it_does_not_serve():
