@@ -1,9 +1,12 @@
-"""Which Firecracker a lab names: the official release, or a stand-in for an offline `vm` lab."""
+"""Which Firecracker a lab names: the official release, a given archive, or an offline stand-in."""
 
 import gzip
 import os
+import re
+import tarfile
 import time
 import zipfile
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +17,8 @@ from fleetspec.spec import releases
 
 VARIABLE = "FLEETSPEC_LAB_FIRECRACKER"
 
+_GIVEN = re.compile(r"(?P<path>.+)@sha256:(?P<sha256>[0-9a-fA-F]{64})")
+_PROGRAM = re.compile(r"(?:\./)?release-v(\d+\.\d+\.\d+)-x86_64/firecracker-v\1-x86_64")
 _PATIENCE = 5.0
 _REMEMBER_SECONDS = 24 * 3600
 
@@ -33,8 +38,13 @@ class Release:
 
 def choose(kind: Kind, progress: cache.Progress) -> Release:
     choice = os.environ.get(VARIABLE) or "auto"
+    if given := _GIVEN.fullmatch(choice):
+        return from_archive(Path(given["path"]), given["sha256"].lower())
     if choice not in ("auto", "official", "fallback"):
-        raise UsageError(f"{VARIABLE}={choice}: unknown value; use auto, official or fallback")
+        raise UsageError(
+            f"{VARIABLE}={choice}: unknown value; "
+            "use auto, official, fallback, or an archive's PATH@sha256:CHECKSUM"
+        )
     version = releases.DEFAULT_VERSION
     url, sha256 = releases.official_url(version), releases.CHECKSUMS[version]["x86_64"]
     if choice == "official":
@@ -50,6 +60,28 @@ def choose(kind: Kind, progress: cache.Progress) -> Release:
             ) from None
     if choice == "official" or (choice == "auto" and obtainable(url, sha256)):
         return Release(version)
+    return stand_in(progress)
+
+
+def from_archive(path: Path, sha256: str) -> Release:
+    """The names in a release archive give its version."""
+    if not path.is_file():
+        raise UsageError(f"{path}: no such file; correct {VARIABLE}")
+    download.verify(path, sha256, str(path))
+    try:
+        with tarfile.open(path) as release:
+            program = next(filter(None, map(_PROGRAM.fullmatch, release.getnames())), None)
+    except (tarfile.TarError, EOFError, zlib.error):
+        program = None
+    if program is None:
+        raise UsageError(
+            f"{path}: not a Firecracker release for x86_64; name a .tgz that holds "
+            f"{firecracker.member_name('firecracker', 'VERSION')}"
+        )
+    return Release(program[1], path.resolve())
+
+
+def stand_in(progress: cache.Progress = cache.silent) -> Release:
     progress(f"Using a third party's copy of Firecracker {fallback.VERSION}, fit for labs only")
     name = f"firecracker-v{fallback.VERSION}-x86_64.tgz"
     return Release(fallback.VERSION, cache.entry("lab", name, _repack_fallback))

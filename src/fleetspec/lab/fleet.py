@@ -14,7 +14,7 @@ from fleetspec.images import cache
 from fleetspec.lab import access, container, rootfs, state, vm
 from fleetspec.lab.firecracker import Release
 from fleetspec.lab.state import PRIVATE, Lab
-from fleetspec.spec import starter
+from fleetspec.spec import releases, starter
 
 _FLEET = "fleet.yaml"
 _LOCK = "fleet.lock"
@@ -113,11 +113,10 @@ def remove(lab: Lab) -> list[Path]:
 def _spec(lab: Lab, release: Release) -> str:
     firecracker = f'  version: "{release.version}"\n'
     if release.archive:
+        firecracker += f'  archive: {_ARCHIVE}\n  sha256: "{cache.sha256(release.archive)}"\n'
+    if flaw := releases.flaw(release.version):
         firecracker += (
-            "  # Out of support, and a third party's copy: never use it outside a lab.\n"
-            f"  archive: {_ARCHIVE}\n"
-            f'  sha256: "{cache.sha256(release.archive)}"\n'
-            "  allow_unsupported: true\n"
+            f"  # Never use this release outside a lab. It {flaw}.\n  allow_unsupported: true\n"
         )
     hosts, is_vm = "", lab.kind == "vm"
     for host in lab.hosts:

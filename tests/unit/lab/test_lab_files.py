@@ -12,6 +12,7 @@ from fleetspec import lab as labs
 from fleetspec import spec
 from fleetspec.errors import FleetspecError, UsageError
 from fleetspec.images import archive, cache, fallback
+from fleetspec.images.firecracker import member_name
 from fleetspec.lab import access, firecracker, fleet, processes, state
 from fleetspec.spec import releases
 from fleetspec.spec.fleet import Firecracker
@@ -168,6 +169,28 @@ def test_the_variable_gives_a_container_lab_the_fallback_with_no_download(offlin
     monkeypatch.setenv(firecracker.VARIABLE, "fallback")
     assert firecracker.choose("container", cache.silent).version == fallback.VERSION
     assert offline.requests == []
+
+
+def name_archive(monkeypatch, path, sha256=None):
+    monkeypatch.setenv(firecracker.VARIABLE, f"{path}@sha256:{sha256 or cache.sha256(path)}")
+
+
+def test_any_release_archive_is_taken_by_path_and_checksum(tmp_path, monkeypatch, offline):
+    path = tmp_path / "my@build.tgz"
+    archive.write(path, {member_name("firecracker", "1.17.0"): archive.File(b"a program")})
+    name_archive(monkeypatch, path)
+    assert firecracker.choose("container", cache.silent) == firecracker.Release("1.17.0", path)
+    assert offline.requests == []
+    name_archive(monkeypatch, path, "ab" * 32)
+    with pytest.raises(FleetspecError, match="checksum"):
+        firecracker.choose("vm", cache.silent)
+    path.write_text("a page that says 404")
+    name_archive(monkeypatch, path)
+    with pytest.raises(FleetspecError, match="not a Firecracker release"):
+        firecracker.choose("vm", cache.silent)
+    path.unlink()
+    with pytest.raises(FleetspecError, match="no such file"):
+        firecracker.choose("vm", cache.silent)
 
 
 @pytest.mark.parametrize(("more", "is_fallback"), [([], True), (["LICENSE"], False)])
