@@ -20,6 +20,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 os.environ.pop("FLEETSPEC_FLEET", None)
+os.environ.pop("FLEETSPEC_ARTIFACTS", None)
+os.environ["FLEETSPEC_NO_UPDATE_CHECK"] = "1"  # or `plan` would ask Debian's mirror
 # A bucket client without a key asks a metadata service. This port refuses it, unless a test has a
 # mock. The other variables would name a container's service, which is asked first.
 _NO_METADATA = socket.socket()

@@ -2,7 +2,9 @@
 
 import hashlib
 import subprocess
+import tempfile
 from email.utils import formatdate
+from pathlib import Path
 
 KERNEL = "linux-image-cloud-amd64"
 # Each package's own fields. Add a name here if a test's spec needs it.
@@ -29,12 +31,27 @@ class Signer:
 
     def publish(self, archive, suite, versions):
         """Write a suite that offers these packages."""
-        directory = archive / "dists" / suite
-        listing = "".join(
-            f"Package: {name}\nArchitecture: amd64\nVersion: {version}\n{PACKAGES[name]}"
-            f"Filename: pool/{name}.deb\nSize: 1\n\n"
+        stanzas = (
+            f"{_control(name, version, PACKAGES[name])}Filename: pool/{name}.deb\nSize: 1\n"
             for name, version in versions.items()
-        ).encode()
+        )
+        self._publish(archive, suite, stanzas)
+
+    def publish_real(self, archive, suite, versions):
+        """The same, with packages that can be unpacked. Each has its version in /NAME.
+
+        As in Debian, KERNEL depends on a package whose name changes with its version.
+        """
+        fields = {name: PACKAGES[name] for name in versions}
+        if KERNEL in versions:
+            image = f"linux-image-{versions[KERNEL]}-cloud-amd64"
+            versions = {**versions, image: versions[KERNEL]}
+            fields |= {KERNEL: f"Depends: {image} (= {versions[KERNEL]})\n", image: fields[KERNEL]}
+        stanzas = (_pack(archive, name, versions[name], fields[name]) for name in versions)
+        self._publish(archive, suite, stanzas)
+
+    def _publish(self, archive, suite, stanzas):
+        directory, listing = archive / "dists" / suite, "\n".join([*stanzas, ""]).encode()
         (directory / "main/binary-amd64").mkdir(parents=True, exist_ok=True)
         (directory / "main/binary-amd64/Packages").write_bytes(listing)
         (directory / "Release").write_text(
@@ -57,3 +74,23 @@ class Signer:
     def _gpg(self, *arguments):
         command = ["gpg", "--homedir", self._home, "--batch", "--yes", *arguments]
         subprocess.run(command, check=True, capture_output=True)
+
+
+def _control(name, version, fields):
+    return f"Package: {name}\nArchitecture: amd64\nVersion: {version}\n{fields}"
+
+
+def _pack(archive, name, version, fields):
+    """Write a package into the archive's pool, and return its stanza for the index."""
+    control = _control(name, version, fields)
+    relative = f"pool/{hashlib.sha256(control.encode()).hexdigest()}.deb"
+    (archive / "pool").mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as tree:
+        Path(tree, "DEBIAN").mkdir()
+        Path(tree, "DEBIAN/control").write_text(control)
+        Path(tree, name).write_text(version)
+        command = ["dpkg-deb", "--nocheck", "-Zgzip", "--build", tree, archive / relative]
+        subprocess.run(command, check=True, capture_output=True)
+    content = (archive / relative).read_bytes()
+    digest = hashlib.sha256(content).hexdigest()
+    return f"{control}Filename: {relative}\nSize: {len(content)}\nSHA256: {digest}\n"

@@ -15,6 +15,7 @@ def serving(pages):
         def do_GET(self):
             requests.append(self.path)
             self.send_response(200 if self.path in pages else 404)
+            self.send_header("Content-Length", str(len(pages.get(self.path, b""))))
             self.end_headers()
             self.wfile.write(pages.get(self.path, b""))
 

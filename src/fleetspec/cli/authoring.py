@@ -229,7 +229,8 @@ def lock(
     The lines `fleet NAME` and `format 3` identify that file. Formats 1 and 2 are still read. `input
     NAME VALUE` pins an artifact, a container image (`oci/IMAGE`), a base image (`base/IMAGE-ID`), a
     promoted image (`promoted/IMAGE`), a Debian package (`debian-ID/PACKAGE`) or a commit
-    (`git/ID`).
+    (`git/ID`). A build installs exactly those Debian packages, and fails if the mirror no longer
+    has one. Looking them up needs apt; without it, commit the lock that `build` writes elsewhere.
 
     `place INSTANCE HOST` and `shard TENANT/AGENT/NN HOST` name the one owner. `from INSTANCE HOSTS`
     names earlier owners, so that the instance does not start blank while one of them is

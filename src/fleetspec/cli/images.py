@@ -1,5 +1,6 @@
-"""The commands `promote` and `cache prune`."""
+"""The commands `build`, `promote` and `cache prune`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,10 +12,52 @@ from fleetspec.errors import UsageError
 
 
 def register(app: typer.Typer) -> None:
+    app.command()(build)
     app.command()(promote)
     commands = typer.Typer(help="Manage this machine's cache of builds.", no_args_is_help=True)
     commands.command()(prune)
     app.add_typer(commands, name="cache")
+
+
+def build(
+    out: Annotated[Path, option("DIR", "A new or empty folder.")],
+    fleet: FleetPath = HERE,
+    locked: Annotated[bool, flag("--locked", "Refuse to run if fleet.lock would change.")] = False,
+    _: Verbose = False,
+) -> None:
+    """Build all of a fleet's artifacts into a folder, for `apply --artifacts` on another machine.
+
+    Run it on x86-64 Debian, such as in CI, for operators on macOS or Arm. Both machines need the
+    same commit and the same version of fleetspec. It contacts no host, and reads only the secrets
+    of builds, registries and git stores. It leaves out promoted images, which come from hosts.
+
+    The folder gets `NAME.tar` for each artifact, `SHA256SUMS`, and a copy of fleet.lock. Like
+    `lock`, this command first pins what the lock lacks. A machine without apt cannot pin Debian
+    packages, so its operator commits that copy. Like `plan`, it notes packages that are behind.
+
+    The digests reveal damage, not forgery. Hosts run what is in the folder as root, so take it only
+    from a build that you trust.
+    """
+    from fleetspec.images import bundle, updates
+    from fleetspec.images.supply import Supply
+    from fleetspec.placement import lockfile
+    from fleetspec.planning import hostplan
+    from fleetspec.planning.intent import Intent
+
+    bundle.require_empty(out)
+    intent = Intent.of(queries.load(fleet), (), locked=locked)
+    supply = Supply(intent.fleet, intent.lock.inputs)
+    names = supply.without_promoted(hostplan.possible_artifacts(intent.desired.values()))
+    tars = supply.get(names, lambda text: print(text, flush=True))
+    intent.save_placement()
+    bundle.write(out, tars, lockfile.lock_path(intent.fleet))
+    if intent.found_lock:
+        behind = updates.notices(intent.fleet, intent.found_lock.inputs)
+        display.warn(*(f"note: {notice}" for notice in behind))
+    size = display.size(sum(tar.stat().st_size for tar in tars.values()))
+    print(f"wrote {counted(len(tars), 'artifact')} ({size}) to {out}")
+    if intent.lock != intent.found_lock:
+        print("fleet.lock has changed; commit the copy in that folder")
 
 
 def promote(

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import gc
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -60,6 +61,14 @@ def plan(
     diff: Annotated[
         bool, flag("--diff", "Show changed lines, also of `env`, but not of private files.")
     ] = False,
+    no_update_check: Annotated[
+        bool,
+        typer.Option(
+            "--no-update-check",
+            envvar="FLEETSPEC_NO_UPDATE_CHECK",
+            help="Do not ask the Debian mirror for later versions.",
+        ),
+    ] = False,
     _: Verbose = False,
 ) -> None:
     """Ask the hosts what they have, and show what apply would change.
@@ -68,6 +77,13 @@ def plan(
     `fell_back`, `narrowed_egress` and `deploys`. A saved plan is that JSON, and holds no secret.
     `--diff` adds `diffs`, which is not saved. `plan` runs the code of the fleet's own deploys, and
     skips their commands.
+
+    It notes, on standard error and under the unsaved key `updates`, where the guest's kernel or the
+    Debian packages in fleet.lock are behind the mirror. Such a note is no change. The mirror gets
+    10 s, and its answer is kept for 6 hours, or its failure for one.
+
+    It warns of a host with SMT, without reflinks, or with Ubuntu, which is untested; of microcode
+    that the host's kernel calls old; and of Linux 6.1 without a cure for its slow VM creation.
     """
     prepare()
     from fleetspec import spec
@@ -78,7 +94,10 @@ def plan(
     if out:
         planfile.require_writable(out)
     intent = Intent.of(spec.load(fleet), group or (), limit or ())
-    raise typer.Exit(rollouts.plan(intent, out=out, check=check, diff=diff, as_json=as_json))
+    status = rollouts.plan(
+        intent, out=out, check=check, diff=diff, as_json=as_json, check_updates=not no_update_check
+    )
+    raise typer.Exit(status)
 
 
 def apply(
@@ -99,6 +118,9 @@ def apply(
             "May be repeated.",
         ),
     ] = None,
+    artifacts: Annotated[
+        Path | None, option("DIR", "Build nothing, and push what `fleetspec build` wrote there.")
+    ] = None,
     as_json: Annotated[bool, flag("--json", "Print one JSON event on each line.")] = False,
     _: Verbose = False,
 ) -> None:
@@ -106,6 +128,12 @@ def apply(
 
     Without a terminal, it needs --yes. It exits 1 if any host failed, even within `max_failures`,
     and 130 if it is interrupted. A second Ctrl-C quits at once.
+
+    The guest and `debian` and `build` images are built only on x86-64 Linux. If a host needs one
+    that this machine can neither build nor find in its cache, `apply` stops before it builds or
+    changes anything. With `--artifacts`, each artifact must be in that folder under the name that
+    the plan gives it, and match its SHA-256 there. FLEETSPEC_ARTIFACTS names such a folder too,
+    also for `plan` and `host recover`.
 
     Each JSON event has `event` and `time`. They are `plan` (with `plan`), `message` (`text`),
     `step` (`host`, `stage`, `text`), `waiting` (`seconds`, `uploads`), `summary` (`outcomes`,
@@ -124,6 +152,7 @@ def apply(
             (saved.groups, saved.limit) if saved and not (group or limit) else (group, limit)
         )
         intent = Intent.of(spec.load(fleet), selection[0] or (), selection[1] or (), locked=locked)
+        intent = replace(intent, prebuilt=artifacts)
         if saved:
             permission.check_same_spec(saved, intent, plan_file)
         status = rollouts.apply(
@@ -145,7 +174,7 @@ def verify(
     """Run fleetspec's testinfra checks, and the fleet's own `checks`, against the live hosts.
 
     Its JSON is a list of `{host, check, status, details}`. It also fails if it cannot read Debian's
-    security suite, or if the lock marks an image `undated`.
+    security suite, or if the lock marks an image `undated`. A machine without apt skips that suite.
     """
     prepare()
     from fleetspec.ssh.errors import printable

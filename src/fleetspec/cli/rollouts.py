@@ -17,6 +17,7 @@ from fleetspec.cli import display, plan_report, queries
 from fleetspec.cli.progress import Reporter
 from fleetspec.engine import runner
 from fleetspec.errors import CHANGES_PENDING, FleetspecError
+from fleetspec.images import updates
 from fleetspec.planning import file_diffs, permission, planfile
 from fleetspec.planning.intent import Intent
 from fleetspec.rollout import fleet_deploys, passes, session
@@ -28,17 +29,28 @@ from fleetspec.ssh.errors import HostError
 INTERRUPTED = 130
 
 
-def plan(intent: Intent, *, out: Path | None, check: bool, diff: bool, as_json: bool) -> int:
+def plan(
+    intent: Intent, *, out: Path | None, check: bool, diff: bool, as_json: bool, check_updates: bool
+) -> int:
     display.warn(*images.omissions(intent.fleet))
     # The fleet's own deploys may print.
     with contextlib.redirect_stdout(sys.stderr), session.surveyed(intent, to_apply=False) as survey:
         document, targets = survey.document(), survey.targets
         found = runner.in_parallel(_changed_lines, targets.values()) if diff else []
         diffs = dict(zip(targets, found, strict=False))
+    if not as_json:
+        print(plan_report.plan_text(document, diffs), flush=True)  # The mirror may take a moment.
+    # The versions that the lock lacks have just been looked up, so they are current.
+    locked = intent.found_lock.inputs if intent.found_lock else {}
+    behind = updates.notices(intent.fleet, locked) if check_updates else []
     if as_json:
-        display.print_json(msgspec.to_builtins(document) | ({"diffs": diffs} if diff else {}))
-    else:
-        print(plan_report.plan_text(document, diffs))
+        unsaved = ({"diffs": diffs} if diff else {}) | ({"updates": behind} if behind else {})
+        display.print_json(msgspec.to_builtins(document) | unsaved)
+    display.warn(*(f"note: {notice}" for notice in behind))
+    try:
+        intent.supply.require(_pushes(document))
+    except FleetspecError as error:
+        display.warn(f"warning: `apply` would stop: {error}")
     plans = document.hosts.values()
     if out and not any(each.refusals for each in plans):
         planfile.write(document, out)
@@ -47,6 +59,11 @@ def plan(intent: Intent, *, out: Path | None, check: bool, diff: bool, as_json: 
     if problems:
         raise FleetspecError("\n".join(problems))
     return CHANGES_PENDING if check and any(each.has_changes for each in plans) else 0
+
+
+def _pushes(document: planfile.Plan) -> list[str]:
+    changing = (each for each in document.hosts.values() if each.has_changes)
+    return list(dict.fromkeys(name for each in changing for name in each.pushes))
 
 
 def _changed_lines(target: Target) -> list[str]:
@@ -82,6 +99,7 @@ def apply(
             say(f"warning: {warning}")
         permission.check_permitted(targets, earlier, rollback, allow_destroy)
         survey.storage_ids.require_recorded(targets.values())
+        intent.supply.require(_pushes(document))
         if not yes and (rescue or any(target.plan.has_changes for target in targets.values())):
             queries.confirm("Apply this plan?")
 

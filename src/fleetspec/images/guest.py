@@ -13,6 +13,7 @@ from fleetspec.images.archive import Directory, Entry, File, Link
 
 # Raise this with any change below that should reach hosts which have the artifact already.
 _RECIPE = 1
+HANDLE = "guest"  # for `lock --update`
 SUITE = "trixie"
 PACKAGES = ("python3", "busybox-static")
 KERNEL_PACKAGE = "linux-image-cloud-amd64"
@@ -32,11 +33,15 @@ _LINKS = {"bin": "usr/bin", "lib": "usr/lib", "lib64": "usr/lib64", "usr/bin/sh"
 _UNUSED = ("usr/share/man", "usr/share/locale", "usr/share/info", "usr/lib/x86_64-linux-gnu/gconv")
 
 # This fetches only the kernel's package. Its dependencies serve systems that boot from disk.
+# The lock names the metapackage, which has the kernel's version.
 _FETCH_KERNEL = f"""
 set -e
 export APT_CONFIG="$MMDEBSTRAP_APT_CONFIG"
 cd "$1/.."
-apt-get download $(apt-cache depends {KERNEL_PACKAGE} | sed -n 's/.*Depends: linux-/linux-/p')
+version=$(apt-cache show --no-all-versions {KERNEL_PACKAGE} | sed -n 's/^Version: //p')
+for name in $(apt-cache depends {KERNEL_PACKAGE} | sed -n 's/.*Depends: linux-/linux-/p'); do
+    apt-get download "$name=$version"
+done
 for package in linux-*.deb; do dpkg-deb --extract "$package" kernel; done
 """
 
@@ -48,14 +53,14 @@ def name(revision: str, versions: Mapping[str, str]) -> str:
 
 def have_same_packages(one: str, other: str) -> bool:
     """Return whether two guests, given by name, differ at most in fleetspec's own code."""
-    return one.split("-")[1] == other.split("-")[1]
+    return one.split("-")[1:2] == other.split("-")[1:2]
 
 
 def build(target: Path, mirror: str | None, revision: str, versions: Mapping[str, str]) -> None:
     tools.require("mmdebstrap", "tar2sqfs")
     scratch = target.parent
     layer = f"guest-{layer_name(revision, versions)}"
-    parts = cache.entry("layers", layer, lambda directory: _build_debian_parts(directory, mirror))
+    parts = cache.entry("layers", layer, lambda path: _build_debian_parts(path, mirror, versions))
     code = scratch / "root" / _CODE
     for relative in sources.package_files("guest"):
         (code / relative).parent.mkdir(parents=True, exist_ok=True)
@@ -82,16 +87,22 @@ def layer_name(revision: str, versions: Mapping[str, str]) -> str:
     return fingerprint((*inputs, *sorted(versions.items())))
 
 
-def _build_debian_parts(directory: Path, mirror: str | None) -> None:
-    root, unpacked = directory.parent / "root", directory.parent / "kernel"
+def fetch_packages(scratch: Path, mirror: str | None, versions: Mapping[str, str]) -> None:
+    """Unpack the system into `scratch/root`, and the kernel's package into `scratch/kernel`."""
     debian.extract(
-        root,
+        scratch / "root",
         suite=SUITE,
         mirror=mirror,
         packages=PACKAGES,
         hook=_FETCH_KERNEL,
         doing="fetch the guest's kernel and system",
+        locked=debian.Locked(HANDLE, versions),
     )
+
+
+def _build_debian_parts(directory: Path, mirror: str | None, versions: Mapping[str, str]) -> None:
+    root, unpacked = directory.parent / "root", directory.parent / "kernel"
+    fetch_packages(directory.parent, mirror, versions)
     (directory / "modules").mkdir(parents=True)
     kernel.unpack(_only(unpacked, "boot/vmlinuz-*"), directory / layout.KERNEL)
     drivers = kernel.modules(_only(unpacked, "usr/lib/modules/*"), _MODULES)

@@ -1,8 +1,9 @@
 """The Debian packages of the guest and of each image, as the lock records them.
 
 A package set has the line `KEY SUITE@DATE`, and a line `KEY/PACKAGE VERSION` for each package.
-The versions are part of the names of its layer and its artifacts. A build is therefore reused
-only for the same versions, and an update that finds nothing new restarts nothing.
+A build installs exactly those versions, and they are part of the names of its layer and its
+artifacts. So a name means the same packages on every machine, and an update that finds nothing new
+restarts nothing.
 """
 
 import contextlib
@@ -10,11 +11,11 @@ import datetime
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from fleetspec.errors import FleetspecError
 from fleetspec.images import apt, guest, recipe
 from fleetspec.images.cache import Progress
 from fleetspec.spec.fleet import DebianRecipe, Fleet, Image
 
-GUEST = "guest"
 # The date of an image that was built before the lock recorded versions. It keeps its name.
 _UNDATED = "undated"
 
@@ -34,8 +35,20 @@ class PackageSet:
     def subject(self) -> str:
         return f"the image {', '.join(self.handles)}" if self.images else "the guest"
 
+    @property
+    def remedy(self) -> str:
+        return f"run `fleetspec lock --update {self.handles[0]}` and apply"
+
     def date(self, pins: Pins) -> str:
         return pins.get(self.key, "").rpartition("@")[2]
+
+    def is_unrecorded(self, pins: Pins) -> bool:
+        return self.date(pins) == _UNDATED
+
+    def movable(self, pins: Pins) -> dict[str, str]:
+        """Return the locked versions, except those that the spec holds with `NAME=VERSION`."""
+        locked = versions(pins, self.key).items()
+        return {name: each for name, each in locked if f"{name}={each}" not in self.wanted}
 
     def look_up(self, index: apt.Index) -> dict[str, str]:
         doing = f"look up the Debian packages of {self.subject}"
@@ -71,7 +84,7 @@ def versions(pins: Pins, key: str) -> dict[str, str]:
 
 def package_sets(fleet: Fleet) -> list[PackageSet]:
     key = guest_key(fleet)
-    sets = {key: PackageSet(key, (GUEST,), guest.SUITE, fleet.guest.mirror, guest.PACKAGES)}
+    sets = {key: PackageSet(key, (guest.HANDLE,), guest.SUITE, fleet.guest.mirror, guest.PACKAGES)}
     for image in fleet.images.values():
         if debian := image.debian:
             key, wanted = image_key(debian), ("?essential", *debian.packages)
@@ -103,6 +116,7 @@ def resolve(fleet: Fleet, recorded: Pins, update: Collection[str], say: Progress
             if not date or any(handle in update for handle in each.handles):
                 source, name = (each.suite, each.mirror), ", ".join(each.handles)
                 if source not in indexes:
+                    _require_apt(each)
                     indexes[source] = stack.enter_context(apt.index(apt.sources(*source)))
                 before = found
                 found = each.look_up(indexes[source])
@@ -118,10 +132,19 @@ def resolve(fleet: Fleet, recorded: Pins, update: Collection[str], say: Progress
 def pending_updates(fleet: Fleet, pins: Pins) -> Iterator[str]:
     """Describe each package set that lacks a security update, with the next step."""
     for each in package_sets(fleet):
-        name = each.subject
-        remedy = f"run `fleetspec lock --update {each.handles[0]}` and apply"
-        if each.date(pins) == _UNDATED:
+        name, remedy = each.subject, each.remedy
+        if each.is_unrecorded(pins):
             yield f"the lock does not record the package versions of {name}; {remedy}"
         elif newer := apt.security_updates(each.suite, each.mirror, versions(pins, each.key)):
             listed = ", ".join(f"{package} {version}" for package, version in newer.items())
             yield f"{name}, from {each.date(pins)}, lacks security updates ({listed}); {remedy}"
+
+
+def _require_apt(each: PackageSet) -> None:
+    if not apt.is_installed():
+        raise FleetspecError(
+            f"cannot look up the Debian packages of {each.subject}: this machine has no apt; "
+            "run `fleetspec build --out DIR` on x86-64 Debian, such as in CI, after any "
+            "`fleetspec lock --update` there. Then copy DIR/fleet.lock beside the spec, and run "
+            "`fleetspec apply --artifacts DIR` here"
+        )

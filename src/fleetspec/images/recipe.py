@@ -48,6 +48,7 @@ def build(target: Path, image: Image, versions: Mapping[str, str]) -> None:
         mirror=recipe.mirror,
         packages=recipe.packages,
         doing=f"install the packages of images.{image.name}",
+        locked=debian.Locked(image.name, versions),
     )
     named = layer_name(recipe, versions)
     layer = cache.entry("layers", f"packages-{named}.tar", install)

@@ -10,9 +10,11 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from fleetspec.contract.wording import one_line
 from fleetspec.images import archive, extraction, manifests, tools
@@ -139,8 +141,7 @@ class _Registry:
         with (
             tempfile.TemporaryDirectory() as certificates,
             tempfile.TemporaryFile() as output,
-            # The login stays in memory, so it is on no disk and in no command line.
-            open(os.memfd_create("login"), "w+b", buffering=0) as authfile,
+            _login_file() as (authfile, path),
         ):
             if self.source.ca:
                 _copy_authority(self.source.ca, Path(certificates, "ca.crt"))
@@ -149,7 +150,7 @@ class _Registry:
             if self.login:
                 logins = {"auths": {self.source.registry: {"auth": encoded}}}
                 authfile.write(json.dumps(logins).encode())
-                options.append(f"--{prefix}authfile=/dev/stdin")
+                options.append(f"--{prefix}authfile={path}")
             try:
                 tools.run("skopeo", *arguments, *options, stdin=authfile, stdout=output, doing="")
             except tools.ToolError as error:
@@ -157,6 +158,21 @@ class _Registry:
                 raise _explained(error.output, (encoded, password), self.why_no_login) from None
             output.seek(0)
             return output.read(extraction.MAX_READ)
+
+
+@contextlib.contextmanager
+def _login_file() -> Iterator[tuple[IO[bytes], str]]:
+    """Yield a file for skopeo's standard input, and the path at which skopeo finds it.
+
+    The login is in no command line. On Linux it is on no disk either. Other systems have no files
+    in memory, so they get a temporary one that only its owner can read.
+    """
+    if sys.platform == "linux":
+        with open(os.memfd_create("login"), "w+b", buffering=0) as in_memory:
+            yield in_memory, "/dev/stdin"
+    else:
+        with tempfile.NamedTemporaryFile(buffering=0) as private:
+            yield private, private.name
 
 
 def _copy_authority(ca: Path, target: Path) -> None:

@@ -3,13 +3,14 @@
 import contextlib
 import logging
 import os
+import platform
 import shutil
 import signal
 import subprocess
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from fleetspec.errors import FleetspecError
 
@@ -20,8 +21,10 @@ _GRACE = 10.0
 _REPORTED_LINES = 12
 
 _DEBIAN_PACKAGES = {
+    "apt-cache": "apt",
     "apt-config": "apt",
     "apt-ftparchive": "apt-utils",
+    "apt-get": "apt",
     "debugfs": "e2fsprogs",
     "ip": "iproute2",
     "mke2fs": "e2fsprogs",
@@ -43,6 +46,30 @@ class ToolError(FleetspecError):
         self.output = output
 
 
+class Needs(NamedTuple):
+    """What a build needs of this machine."""
+
+    programs: tuple[str, ...] = ()
+    is_native: bool = False  # It runs the guest's own programs, which are for x86-64 Linux.
+
+
+def obstacle(needs: Needs) -> str:
+    """Say why this machine cannot do such a build, and what to do instead, or return nothing."""
+    elsewhere = (
+        "`fleetspec build --out DIR` on x86-64 Debian, such as in CI, "
+        "and then `fleetspec apply --artifacts DIR` here"
+    )
+    system, machine = platform.system(), platform.machine()
+    if needs.is_native and (system, machine) != ("Linux", "x86_64"):
+        here = f"{'macOS' if system == 'Darwin' else system} on {machine}"
+        return f"that needs x86-64 Linux, and this machine is {here}; run {elsewhere}"
+    try:
+        require(*needs.programs)
+    except FleetspecError as error:
+        return f"{error}\nOr run {elsewhere}."
+    return ""
+
+
 def require(*programs: str) -> None:
     """Name every missing program at once, before any slow work."""
     missing = [program for program in programs if shutil.which(program) is None]
@@ -62,9 +89,11 @@ def run(
     cwd: Path | None = None,
     stdin: IO[bytes] | None = None,
     stdout: IO[bytes] | None = None,
+    timeout: float | None = None,
 ) -> str:
     """Run a program to its end and return what it printed. `doing` completes "cannot ..."."""
     require(str(command[0]))
+    seconds = DEADLINE if timeout is None else timeout
     log.info("running %s, to %s", Path(command[0]).name, doing)
     with tempfile.TemporaryFile() as written:
         process = subprocess.Popen(
@@ -77,9 +106,9 @@ def run(
             start_new_session=True,
         )
         try:
-            outcome = f"exited with status {process.wait(DEADLINE)}"
+            outcome = f"exited with status {process.wait(seconds)}"
         except subprocess.TimeoutExpired:
-            outcome = f"did not finish in {DEADLINE:.0f}s"
+            outcome = f"did not finish in {seconds:.0f}s"
         finally:
             _end_with_children(process)
         written.seek(0)

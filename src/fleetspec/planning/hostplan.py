@@ -131,6 +131,12 @@ def artifacts(desired: DesiredHost, python: str) -> tuple[str, ...]:
     return (*(layout.libraries_artifact(name, python) for name in by_python), *desired.artifacts)
 
 
+def possible_artifacts(hosts: Iterable[DesiredHost]) -> list[str]:
+    """Name what these hosts may need, whichever of the supported systems they run."""
+    pythons = preflight.PYTHONS.values()
+    return sorted({name for host in hosts for each in pythons for name in artifacts(host, each)})
+
+
 def unit_links() -> dict[str, str]:
     links = {}
     for unit in layout.UNITS:

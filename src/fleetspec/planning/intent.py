@@ -2,12 +2,15 @@
 
 import functools
 import hashlib
+import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from fleetspec import images
 from fleetspec.errors import FleetspecError, UsageError
-from fleetspec.images import promoted
+from fleetspec.images import bundle, promoted
+from fleetspec.images.supply import Supply
 from fleetspec.placement import lockfile
 from fleetspec.placement.lock import Lock
 from fleetspec.placement.ownership import Move, Ownership
@@ -36,6 +39,7 @@ class Intent:
     locked: bool
     render: Callable[..., dict[str, DesiredHost]]
     limit: tuple[str, ...] = ()  # patterns of hosts and groups, which narrow `groups`
+    prebuilt: Path | None = None  # a folder of artifacts, to use in place of building them
 
     @classmethod
     def of(
@@ -63,6 +67,12 @@ class Intent:
         render = functools.partial(desired_hosts, fleet, artifacts=artifacts, images=image_names)
         desired, commit = render(lock.placement), history.commit_of(fleet.directory)
         return cls(fleet, tuple(groups), found, lock, desired, commit, locked, render, tuple(limit))
+
+    @property
+    def supply(self) -> Supply:
+        inherited = os.environ.get(bundle.VARIABLE)
+        folder = self.prebuilt or (Path(inherited) if inherited else None)
+        return Supply(self.fleet, self.lock.inputs, folder)
 
     def desired_under(self, ownership: Ownership) -> DesiredHosts:
         """Until a move is made, its source stays the owner, and its target is only made ready."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from fleetspec.contract import groups, layout
 from fleetspec.contract.host import AgentConfig, HostConfig
+from fleetspec.images import guest
 from fleetspec.planning.hostplan import HostPlan
 from fleetspec.planning.observed import Observed
 from fleetspec.policy import egress
@@ -32,7 +33,23 @@ def add(plan: HostPlan, desired: DesiredHost, observed: Observed) -> HostPlan:
         if not agent.hooks.after_restore and (changed := _changed_secrets(plan, old, agent)):
             why = f"secret {' '.join(changed)} (unless it has an `after_restore` callback)"
             restarts[name] = ", ".join(filter(None, (restarts.get(name), why)))
-    return plan.amended(restarts=restarts, fell_back=fell_back, narrowed_egress=tuple(narrowed))
+    return plan.amended(
+        restarts=restarts,
+        fell_back=fell_back,
+        narrowed_egress=tuple(narrowed),
+        warnings=_earlier_guests(desired, observed),
+    )
+
+
+def _earlier_guests(desired: DesiredHost, observed: Observed) -> Iterator[str]:
+    """An apply restarts no instance for a new guest, because that would cost it its memory."""
+    wanted = desired.config.artifacts.guest
+    guests = {instance.guest for instance in observed.instances or () if instance.guest}
+    if not all(guest.have_same_packages(name, wanted) for name in guests):
+        yield (
+            "instances that are awake or asleep keep an earlier guest kernel or system; "
+            "after any apply, move them with `fleetspec agent upgrade`"
+        )
 
 
 def _changed_secrets(plan: HostPlan, old: AgentConfig, new: AgentConfig) -> list[str]:

@@ -4,7 +4,6 @@ import contextlib
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 
-from fleetspec import images
 from fleetspec.engine import facts, own_deploys, runner
 from fleetspec.errors import FleetspecError, HostLockedError
 from fleetspec.images import promoted
@@ -96,7 +95,7 @@ def build_artifacts(survey: Survey[Target], say: Callable[[str], None]) -> None:
     for image in fleet.images.values():
         if image.is_promoted and promoted.name(image, pins) in names:
             promotion.fetch(fleet, image.name, pins, promotion.holders(fleet), say)
-    tars = {name: images.build(fleet, name, say, pins) for name in names}
+    tars = intent.supply.get(names, say)
     for target in changing:
         target.tars = {name: tars[name] for name in target.plan.pushes}
         needed = SPARE_BYTES + sum(tar.stat().st_size for tar in target.tars.values())

@@ -10,7 +10,7 @@ from testinfra.host import Host
 from fleetspec.contract import control, layout
 from fleetspec.contract.wording import counted
 from fleetspec.errors import FleetspecError
-from fleetspec.images import guest, packages
+from fleetspec.images import apt, guest, packages
 from fleetspec.rollout.target import Target
 from fleetspec.spec import Fleet
 from fleetspec.ssh.control import Control
@@ -120,9 +120,10 @@ def for_fleet(fleet: Fleet, pins: packages.Pins) -> tuple[Check, ...]:
     def guests_have_their_security_updates(host: Host, target: Target) -> Findings:
         if not target.host.kvm:
             raise Skipped("kvm is false")
-        with asking:
-            findings = pending()
-        yield from findings
+        if apt.is_installed():
+            with asking:
+                findings = pending()
+            yield from findings
         current = target.desired.config.artifacts.guest
         guests = (instance.guest for instance in target.observed.instances or ())
         if count := sum(not guest.have_same_packages(name, current) for name in guests if name):
@@ -130,6 +131,8 @@ def for_fleet(fleet: Fleet, pins: packages.Pins) -> tuple[Check, ...]:
                 f"an earlier guest kernel or system is in the memory of "
                 f"{counted(count, 'instance')}; apply, and run `fleetspec agent upgrade`"
             )
+        elif not apt.is_installed():
+            raise Skipped("this machine has no apt; `fleetspec build` checks on one that has")
 
     return (
         packages_are_installed,

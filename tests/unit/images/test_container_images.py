@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
@@ -128,6 +129,12 @@ def test_the_password_is_in_no_command_line_file_or_error(registry, fleet, tmp_p
     monkeypatch.setenv("REGISTRY_PASSWORD", "planted-wrong")
     error = fleet.uses(registry.app, registry=LOGIN).refusal()
     assert "`registry.password`" in error and "planted" not in error
+
+
+def test_a_mac_logs_in_without_a_file_in_memory(registry, fleet, monkeypatch):
+    monkeypatch.setattr(registries, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.delattr(os, "memfd_create")
+    assert "input oci/web " in fleet.uses(registry.app, registry=LOGIN).lock()
 
 
 @pytest.mark.parametrize("place", ["config.json", "containers/auth.json"])

@@ -65,3 +65,13 @@ def test_wide_egress_rules_are_listed_when_they_or_the_scheduler_are_new():
     assert f"egress 0.0.0.0/0:443 of {CLERK} does not open 10.0.0.0/8" in text_of(upgrade)
     assert plan_for({}, agent).narrowed_egress == upgrade.narrowed_egress
     assert plan_for(agent, agent).narrowed_egress == ()
+
+
+@pytest.mark.parametrize(
+    ("guest", "warns"), [("guest-0-code", True), ("guest-1-othercode", False), (None, False)]
+)
+def test_instances_on_earlier_guest_packages_get_a_warning_and_no_change(guest, warns):
+    about = {"name": CLERK, "tenant": "sales", "agent": "clerk", "key": "", "host": "alpha"}
+    text = text_of(plan_for({}, {}, instances=[InstanceInfo(**about, state="asleep", guest=guest)]))
+    assert ("move them with `fleetspec agent upgrade`" in text) == warns
+    assert text.endswith("No changes.")
