@@ -6,9 +6,21 @@ from ruamel.yaml import YAML
 
 from tests.support.command import CHECKOUT
 
+WORKFLOW = CHECKOUT / "inventories/github-review.yml.example"
+
 
 def test_the_workflow_needs_nothing_that_a_fork_lacks():
-    text = (CHECKOUT / "inventories/github-review.yml.example").read_text()
+    text = WORKFLOW.read_text()
     assert not re.findall(r"\$\{\{[^}]*\b(?:vars|secrets)\b", text)
-    (variable,) = re.findall(r'pipx install "\$\{(\w+):\?', text)
+    (variable,) = set(re.findall(r'pipx install "\$\{(\w+):\?', text))
     assert variable in YAML(typ="safe").load(text)["env"]
+
+
+def test_no_pull_request_builds_what_hosts_run_and_the_build_can_write_nothing():
+    workflow = YAML(typ="safe").load(WORKFLOW.read_text())
+    job = workflow["jobs"]["artifacts"]
+    assert job["if"] == "github.event_name != 'pull_request'"
+    assert set(workflow["on"]) == {"pull_request", "push", "workflow_dispatch"}
+    assert job.get("permissions", workflow["permissions"]) == {"contents": "read"}
+    *_, build, upload = job["steps"]
+    assert build["run"] == f"fleetspec build --out {upload['with']['path']}"
