@@ -50,8 +50,8 @@ class Supply:
             listed = [f"{self._builder(name).subject} ({name})" for name in absent]
             raise FleetspecError(
                 f"{bundle.directory} lacks {abridged(listed, _NAMED)}, so it was built from other "
-                "files, another fleet.lock or another version of fleetspec; commit your changes, "
-                "and run `fleetspec build --out DIR` on that commit with this version"
+                "files, another fleet.lock or another version of fleetspec; commit or ignore what "
+                "`git status` lists, and run `fleetspec build` on that commit with this version"
             )
 
     def _require_buildable(self, names: Collection[str]) -> None:
