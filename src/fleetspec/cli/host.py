@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from fleetspec.cli import display, inventory, provision, queries
+from fleetspec.cli.bench import bench
 from fleetspec.cli.host_names import HostName, named_host
 from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes, argument, flag
 from fleetspec.cli.progress import Reporter
@@ -17,7 +18,8 @@ from fleetspec.errors import FleetspecError, UsageError
 
 def register(app: typer.Typer) -> None:
     commands = typer.Typer(help="Maintain a host.", no_args_is_help=True)
-    for command in (inventory.scan, reboot, remove, backup, recover, prune_backups, forget_bucket):
+    maintenance = (inventory.scan, bench, reboot, remove)
+    for command in (*maintenance, backup, recover, prune_backups, forget_bucket):
         commands.command()(command)
     app.add_typer(commands, name="host")
 

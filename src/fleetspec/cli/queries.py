@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from fleetspec.cli import completion, display
-from fleetspec.cli.options import argument
+from fleetspec.cli.options import HERE, argument
 from fleetspec.contract.control import Call, Reply, Request
 from fleetspec.errors import FleetspecError, UsageError
 
@@ -29,6 +29,18 @@ def load(fleet: Path) -> "Fleet":
     from fleetspec import spec
 
     return spec.load(fleet)
+
+
+def load_if_any(path: Path | None) -> "Fleet | None":
+    """Load the fleet. Without -f, YAML files here that are not a fleet are ignored."""
+    from fleetspec import spec
+
+    try:
+        return spec.load(path or HERE)
+    except UsageError:
+        if path or any(HERE.glob("fleet.*ml")) or (HERE / "fleet.lock").exists():
+            raise
+        return None
 
 
 def with_owner(fleet: Path, name: str, ask: Callable[["HostClient"], _Answer]) -> _Answer:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple, TypeVar
 
 import typer
 
-from fleetspec.cli import display, exports
-from fleetspec.cli.options import HERE, AsJson, argument, flag, fleet_option, option
+from fleetspec.cli import display, exports, queries
+from fleetspec.cli.options import AsJson, argument, flag, fleet_option, option
 from fleetspec.contract.wording import counted
 from fleetspec.errors import UsageError
 
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from fleetspec.contract.host import SuspendPolicy
     from fleetspec.simulate.replay import Subject
     from fleetspec.simulate.report import Report
-    from fleetspec.spec import Fleet
 
 _USUAL_BUDGET = "1%"
 _Value = TypeVar("_Value")
@@ -64,6 +63,9 @@ def simulate(
     snapshot_size: Annotated[
         str | None, option("SIZE", "What a sleeper stores. By default, all its memory.")
     ] = None,
+    bench: Annotated[
+        Path | None, option("FILE", "Take cycles and snapshot sizes from `host bench --out`.")
+    ] = None,
     tune: Annotated[bool, flag("--tune", "Recommend thresholds.")] = False,
     delay_budget: Annotated[
         str | None,
@@ -80,16 +82,19 @@ def simulate(
     Without --policy or --agent, --idle-after is a whole policy, in which waits stay awake.
     --wake-delay defaults to half of --cycle-cost, and --delay-budget to 1%. The page plots the
     2,000 busiest agents, and loads nothing.
+
+    The figures of --bench outrank the trace's, and the other flags outrank both. An agent that was
+    not measured gets those of the measured one with the most similar memory.
     """
-    from fleetspec.simulate import forecast, page, rents, replay, tuning
+    from fleetspec.simulate import benchmarks, forecast, page, rents, replay, tuning
     from fleetspec.simulate import trace as traces
     from fleetspec.spec.model.quantities import parse_size
 
-    exports.require_apart(trace=trace, html=html)
+    exports.require_apart(trace=trace, bench=bench, html=html)
     budget = _parsed("--delay-budget", _budget, delay_budget or _USUAL_BUDGET)
     given = {"idle_after": idle_after, "waiting_after": waiting_after}
     assumed = forecast.Assumptions(
-        fleet=_fleet(fleet),
+        fleet=queries.load_if_any(fleet),
         agent=agent,
         policy=policy,
         thresholds={
@@ -100,6 +105,7 @@ def simulate(
         snapshot_size=_parsed("--snapshot-size", parse_size, snapshot_size or None),
         cycle_cost=_parsed("--cycle-cost", _seconds, cycle_cost),
         wake_delay=_parsed("--wake-delay", _seconds, wake_delay),
+        bench=benchmarks.read(bench) if bench else None,
     )
     played = traces.read(trace, decimal.value if decimal else None)
     subjects, prices = assumed.subjects(played), assumed.fleet.prices if assumed.fleet else None
@@ -107,7 +113,9 @@ def simulate(
     report = forecast.forecast(f"What suspending saves on {trace.name}", simulator, subjects)
     policies = list(dict.fromkeys(subject.policy for subject in subjects.values()))
     report.notes += _described(report, policies, subjects.values())
-    if cycle_cost is None and (unmeasured := len(subjects.keys() - played.cycles.keys())):
+    if cycle_cost is None and assumed.bench:
+        report.notes.append(f"That cycle was measured on {assumed.bench.host}.")
+    elif cycle_cost is None and (unmeasured := len(subjects.keys() - played.cycles.keys())):
         report.notes.append(
             f"For {counted(unmeasured, 'agent')}, that cycle is estimated from the snapshot's size."
         )
@@ -141,18 +149,6 @@ def print_strategies(report: "Report") -> None:
     rows = ((LABELS[name], *report.cells(outcome)) for name, outcome in report.strategies.items())
     display.print_table(("STRATEGY", *report.headings), rows)
     print("\n" + display.inert("\n".join(report.notes)))
-
-
-def _fleet(path: Path | None) -> "Fleet | None":
-    """Load the fleet. Without -f, YAML files here that are not a fleet are ignored."""
-    from fleetspec import spec
-
-    try:
-        return spec.load(path or HERE)
-    except UsageError:
-        if path or any(HERE.glob("fleet.*ml")) or (HERE / "fleet.lock").exists():
-            raise
-        return None
 
 
 def _described(

@@ -9,7 +9,7 @@ from typing import Generic, Literal, TypeVar
 
 import msgspec
 
-from fleetspec.contract import actions, metering, transit, tryout
+from fleetspec.contract import actions, bench, metering, transit, tryout
 from fleetspec.contract.host import Budget
 from fleetspec.contract.record import Record
 from fleetspec.contract.releases import SideReport
@@ -379,6 +379,7 @@ HEALTH = Call("health", Nothing, Health)
 RELOAD = Call("reload", Nothing, Health)  # refused whole when the release cannot be served
 PROBE = Call("probe", Nothing, Probed)
 TRY_OUT = Call("try_out", tryout.Tryout, tryout.TriedOut)
+BENCH = Call("bench", bench.Request, bench.Figures)
 SIDES = Call("sides", Nothing, list[SideReport])
 CLOSE = Call("close", Close, dict[str, str])  # the agents that could not be saved, and why
 STATUS = Call("status", Nothing, HostStatus)

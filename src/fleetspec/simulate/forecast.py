@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from fleetspec.contract.bench import Results
 from fleetspec.contract.host import SuspendPolicy
 from fleetspec.errors import UsageError
-from fleetspec.simulate import activity, cycles, report
+from fleetspec.simulate import activity, benchmarks, cycles, report
 from fleetspec.simulate.cycles import Cycle
 from fleetspec.simulate.outcome import Size
 from fleetspec.simulate.replay import ALWAYS_ON, Simulator, Subject
@@ -31,6 +32,7 @@ class Assumptions:
     snapshot_size: int | None = None
     cycle_cost: float | None = None
     wake_delay: float | None = None
+    bench: Results | None = None
 
     def subjects(self, trace: Trace) -> dict[str, Subject]:
         """A name such as TENANT/AGENT/ID is taken for that agent of the fleet."""
@@ -47,7 +49,7 @@ class Assumptions:
         for name, spans in sorted(trace.spans.items()):
             agent = agents.get(self.agent or "/".join(name.split("/")[:2]))
             policy = named or (agent.suspend if agent else usual)
-            subjects[name] = self._subject(spans, policy, agent, trace.cycles.get(name))
+            subjects[name] = self._subject(name, spans, policy, agent, trace.cycles.get(name))
         return subjects
 
     def _named(self, name: str) -> SuspendPolicy:
@@ -58,10 +60,20 @@ class Assumptions:
         return policies[name]
 
     def _subject(
-        self, spans: list[Span], policy: SuspendPolicy, agent: Agent | None, measured: Cycle | None
+        self,
+        name: str,
+        spans: list[Span],
+        policy: SuspendPolicy,
+        agent: Agent | None,
+        measured: Cycle | None,
     ) -> Subject:
         like = agent or _USUAL
-        snapshot = like.memory if self.snapshot_size is None else self.snapshot_size
+        snapshot = like.memory
+        if self.bench:
+            agent_id = agent.id if agent else "/".join(name.split("/")[:2])
+            figures = benchmarks.closest(self.bench, agent_id, like.memory)
+            snapshot, measured = figures.snapshot_bytes, benchmarks.cycle(figures)
+        snapshot = snapshot if self.snapshot_size is None else self.snapshot_size
         return Subject(
             activity=activity.of(spans),
             policy=SuspendPolicy(

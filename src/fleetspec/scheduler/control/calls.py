@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from fleetspec.contract import actions, control, guest, tryout
+from fleetspec.contract import actions, bench, control, guest, tryout
 from fleetspec.contract.metering import ActivityPage, ActivityQuery, HostUse, Period
 from fleetspec.contract.releases import SideReport
 from fleetspec.scheduler.control import accounts, crash_reports, reports
@@ -99,6 +99,11 @@ class Calls:
         if request.staged and agent.config.group:
             self._load()  # The release that is being served may have no use for groups.
         return await tryouts.try_out(self._manager, agent)
+
+    async def bench(self, request: bench.Request) -> bench.Figures:
+        from fleetspec.scheduler.inspection.bench import measure
+
+        return await measure(self._manager, request)
 
     async def sides(self, _: control.Nothing) -> list[SideReport]:
         return reports.sides(self._manager, self._manager.release.agents.values())
