@@ -38,9 +38,9 @@ def require_apart(**paths: Path | None) -> None:
             raise UsageError(f"--{name}: {path} is also the {other}; choose another file")
 
 
-def write(path: Path, text: str) -> None:
-    """Replace the file atomically."""
-    content = text.encode(errors="replace")
+def write(path: Path, text: str | bytes, *, private: bool = False) -> None:
+    """Replace the file atomically. Only its owner can read a private one."""
+    content = text.encode(errors="replace") if isinstance(text, str) else text
     try:
         if path.exists() and not path.is_file():
             path.write_bytes(content)  # such as /dev/stdout
@@ -48,6 +48,8 @@ def write(path: Path, text: str) -> None:
         target = path.resolve()
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".fleetspec-") as beside:
             Path(beside, "new").write_bytes(content)
+            if private:
+                Path(beside, "new").chmod(0o600)
             os.replace(Path(beside, "new"), target)
     except OSError as error:
         raise UsageError(f"{path}: cannot write it ({error.strerror}); choose another") from None

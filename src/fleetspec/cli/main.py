@@ -13,6 +13,7 @@ from fleetspec.cli import (
     agent,
     authoring,
     cost,
+    doctor,
     explain,
     host,
     images,
@@ -36,7 +37,7 @@ app = typer.Typer(
 )
 for commands in (
     *(authoring, explain, inventory, simulate, provision, images),
-    *(observe, cost, agent, snapshot, action, host, lab),
+    *(doctor, observe, cost, agent, snapshot, action, host, lab),
 ):
     commands.register(app)
 

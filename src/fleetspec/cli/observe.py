@@ -2,18 +2,24 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import typer
 
-from fleetspec.cli import diagnosis, display, queries
-from fleetspec.cli.options import HERE, AsJson, FleetPath, Limit, option
+from fleetspec.cli import diagnosis, display, exports, host_names, queries
+from fleetspec.cli.options import HERE, AsJson, FleetPath, Limit, flag, option
+from fleetspec.cli.provision import Hosts
 from fleetspec.contract import control
 from fleetspec.contract.releases import SideReport
 from fleetspec.contract.risk import TIERS
-from fleetspec.errors import UsageError
+from fleetspec.contract.wording import counted
+from fleetspec.errors import FleetspecError, UsageError
 from fleetspec.policy import releases
+
+if TYPE_CHECKING:
+    from fleetspec.spec import Fleet, Host
 
 _STATES: tuple[control.State, ...] = ("awake", "waking", "asleep", "stopped", "new")
 _BUDGETED: dict[str, Callable[[int], str]] = {
@@ -31,9 +37,41 @@ def register(app: typer.Typer) -> None:
     app.command()(audit)
 
 
-def status(fleet: FleetPath = HERE, as_json: AsJson = False) -> None:
-    """Show each host, and what needs attention. Exits 1 if a host does not answer."""
-    answers = queries.ask_all(fleet, lambda client: client.call(control.STATUS))
+def status(
+    limit: Hosts = None,
+    bundle: Annotated[
+        Path | None, option("FILE", "Instead, write a .tar.gz for a bug report.")
+    ] = None,
+    agent_output: Annotated[
+        bool, flag("--agent-output", "With --bundle: add failing agents' logs, with users' data.")
+    ] = False,
+    fleet: FleetPath = HERE,
+    as_json: AsJson = False,
+) -> None:
+    """Show each host, and what needs attention. Exits 1 if a host does not answer.
+
+    A bundle has the versions, the resolved spec and the lock. For each host, it has facts about the
+    machine, the units, the scheduler's last 3,000 journal entries, the kernel's warnings, the
+    status, and 200 instances, with the failing ones among them. Of a hung or crashed guest's
+    console, it has only the kernel's complaints and function names. What could not be had is
+    printed and listed in `missing.txt`, and the command then exits 1. The beginning of a file is
+    cut to keep it within 1 MiB, and all within 32 MiB.
+
+    Every secret that the host or this machine has is masked, if it has four characters or more.
+    Ids stand for users' keys. The bundle leaves out agents' output, callers' addresses, the paths
+    of calls, all of a URL but its server, and the spec's variables, `env` values, commands'
+    arguments and other free text. It keeps the names of hosts, tenants, agents and operators, and
+    the hosts' addresses.
+    """
+    from fleetspec.client import ask_hosts
+
+    if agent_output and not bundle:
+        raise UsageError("--agent-output goes only with --bundle FILE")
+    loaded = queries.load(fleet)
+    chosen = host_names.limited(loaded, limit)
+    if bundle:
+        return _write_bundle(bundle, loaded, chosen, agent_output=agent_output, as_json=as_json)
+    answers = ask_hosts(chosen, lambda client: client.call(control.STATUS))
     hosts = list(answers.results.values())
     if as_json:
         failed = {host: str(error) for host, error in answers.failures.items()}
@@ -54,7 +92,22 @@ def status(fleet: FleetPath = HERE, as_json: AsJson = False) -> None:
         diagnosis.print_crashed(hosts)
         if notes or not answers.failures:
             print("\n" + display.inert("\n".join(notes) or "Nothing needs attention."))
-    queries.end_with(answers.failures)
+    return queries.end_with(answers.failures)
+
+
+def _write_bundle(
+    path: Path, loaded: "Fleet", hosts: "list[Host]", *, agent_output: bool, as_json: bool
+) -> None:
+    from fleetspec.troubleshooting import bug_report
+
+    report = bug_report.gather(loaded, hosts, agent_output=agent_output)
+    exports.write(path, content := report.archive(), private=True)
+    summary = {"bundle": str(path), "files": sorted(report.files), "missing": report.gaps}
+    size = f"{counted(len(report.files), 'file')}, {display.size(len(content))}"
+    advice = "It has agents' output, so read it" if agent_output else "Look through it"
+    display.print_result(as_json, summary, f"Wrote {path} ({size}). {advice} before you share it.")
+    if report.gaps:
+        raise FleetspecError(display.inert("\n  ".join(["The bundle lacks:", *report.gaps])))
 
 
 def _row(host: control.HostStatus) -> tuple[object, ...]:

@@ -1,14 +1,14 @@
 """The client of one host's scheduler."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Self
 from urllib.parse import quote
 
 from fleetspec.contract import control
 from fleetspec.errors import UsageError
 from fleetspec.spec import Host
-from fleetspec.ssh.connection import Connection
+from fleetspec.ssh.connection import Connection, Result
 from fleetspec.ssh.control import Control, Response
 
 TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -26,6 +26,10 @@ class HostClient(Control):
 
     def __exit__(self, *_: object) -> None:
         self._connection.close()
+
+    def run(self, argv: Sequence[str], *, stdin: bytes = b"", timeout: float = 120) -> Result:
+        """Run a program on the host, as root."""
+        return self._connection.run(argv, stdin=stdin, timeout=timeout)
 
     def channel(self) -> Control:
         """Return a client for another thread, which shares this one's connection."""

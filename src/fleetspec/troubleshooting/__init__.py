@@ -1,0 +1,1 @@
+"""Finds what is wrong with the operator's machine, and gathers what a bug report needs."""
