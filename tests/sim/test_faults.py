@@ -60,6 +60,18 @@ def test_a_move_and_an_erasure_of_a_forked_user_both_finish(simulate, user):
     sim.begin_call(control.RELOAD).result(120)
 
 
+def test_a_migration_lock_that_is_asked_for_twice_at_once_is_released(simulate):
+    sim = simulate(spec({"clerk": {}}))
+    sim.write(CLERK, "a fact")
+    with sim.operator():
+        sim.call(control.DEPART, unit=CLERK, final=True)
+        repeats = [sim.begin_call(control.DEPART, unit=CLERK, final=True) for _ in range(2)]
+        for repeat in repeats:
+            repeat.result(120)
+        sim.call(control.LET_GO, unit=CLERK)
+        assert sim.begin_request(CLERK).result(120).memory == {"a fact"}
+
+
 def test_a_quarantine_that_cannot_be_saved_stays_in_force_and_is_retried(simulate):
     sim = simulate(spec({"clerk": {}}))
     instance_id = sim.write(CLERK, "a fact").instance_id

@@ -58,7 +58,8 @@ class Departures:
 
     async def lock(self, unit: str) -> list[str]:
         """Lock a unit's instances, so that requests wait, and save them for the last time."""
-        await self.unlock(unit)
+        while unit in self._locked:  # Another call may have locked it again during the wait.
+            await self.unlock(unit)
         if (operator := apply_lock.holder()) is None:
             raise OperationError("conflict", "only `fleetspec apply` moves instances")
         members, lock = self._members(unit), _MigrationLock()
