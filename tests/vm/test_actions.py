@@ -8,11 +8,13 @@ import pytest
 
 from fleetspec.contract import control
 from fleetspec.ssh.errors import SchedulerDownError
+from tests.native.test_classifier import Judge
 from tests.support import lab_services
 from tests.support.lab_services import KEY, actions, answer, awaiting, decide, tell
-from tests.support.services import CREDENTIAL, script
+from tests.support.services import CREDENTIAL, Service, script
 from tests.support.tools import Crm
 from tests.support.waiting import eventually
+from tests.vm.parts import classifier
 
 pytestmark = pytest.mark.needs("actions")
 
@@ -195,3 +197,37 @@ def test_killed_at_each_step_of_an_action_it_is_sent_at_most_once(host, actor, s
         "sent": (424, "unknown", 1),
         "finished": (200, "done", 1),
     }
+
+
+@pytest.mark.full
+@pytest.mark.needs("classifier")
+def test_a_classifier_raises_a_tier_and_its_failure_makes_a_call_critical(
+    lab, host, agents, service
+):
+    agent, read = agents("demo/judged"), {"method": "GET", "path": "/orders"}
+
+    def reads():
+        return sum(request.path == "/api/orders" for request in service.got)
+
+    with Service(Judge) as judge, lab_services.forwarded(lab, classifier.PORT, judge.url):
+        judge.answer = 200, b'{"tier": "low"}'
+        assert (tell(agent, "/call", **read)["status"], actions(agent)) == (200, [])
+        wanted = {"instance": agent.name, "path": "/orders", "tier": "low"}
+        assert judge.got[0].items() >= wanted.items()
+        assert judge.got[0]["authorization"] == f"Bearer {classifier.TOKEN}"
+
+        judge.answer = 200, b'{"tier": "medium"}'
+        assert tell(agent, "/call", **read)["status"] == 200
+        (raised,) = actions(agent)
+        assert raised.tier == "medium"
+        assert [saved.id for saved in agent.checkpoints()] == [raised.checkpoint]
+
+    # The classifier is gone. The call waits for a person, and its agent may sleep meanwhile.
+    tell(agent, "/begin", name="read", **read)
+    held = awaiting(agent)
+    agent.sleep()
+    assert (held.tier, reads()) == ("critical", 2)
+    decide(host, held)
+    assert (answer(agent, "read")["status"], reads()) == (200, 3)
+    causes = [event.detail for event in agent.events("call")]
+    assert any("critical, because the classifier is out of reach" in cause for cause in causes)
