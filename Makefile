@@ -11,7 +11,8 @@ CHECK_PACKAGES := curl debian-archive-keyring docker-registry gpg gpg-agent open
 	nginx-light prometheus shellcheck skopeo squashfs-tools-ng xz-utils zstd
 LAB_PACKAGES := apt-utils debian-archive-keyring e2fsprogs iproute2 mmdebstrap qemu-system-x86 \
 	squashfs-tools-ng systemd-container xfsprogs zstd
-TEST_PACKAGES := $(CHECK_PACKAGES) $(LAB_PACKAGES) buildah busybox-static chromium nftables socat
+TEST_PACKAGES := $(CHECK_PACKAGES) $(LAB_PACKAGES) buildah busybox-static chromium kmod nftables \
+	socat
 FULL_PACKAGES := podman uidmap
 BENCH_PACKAGES := rsync
 
@@ -73,7 +74,7 @@ endif
 
 bench: bytecode lab-tools $(if $(filter apply,$(NAME)),.venv/bench-installed) \
 		$(if $(filter groups recovery,$(NAME)),store-servers) \
-		$(if $(filter release,$(NAME)),test-tools)
+		$(if $(filter release soak,$(NAME)),test-tools)
 	@$(AS_ROOT) $(BIN)/python -m benchmarks.$(NAME) $(ARGS)
 
 store-servers framework-envs operator-tools: .venv/installed
