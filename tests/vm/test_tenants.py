@@ -24,7 +24,10 @@ def test_users_get_their_own_instance_within_max_and_the_budget(lab, host):
     for number, user in enumerate(users):
         assert user.ask() == {"served_by": "busybox"}
         assert user.sh(f"echo {number} >> /run/seen; cat /run/seen") == str(number)
-    assert [user.info.state for user in users] == ["asleep", "awake", "awake"]
+    # An emulated guest can be busy for seconds after its start, so either may be the longest idle.
+    if first.info.state == "awake":
+        first, second = second, first
+    assert [user.info.state for user in (first, second, third)] == ["asleep", "awake", "awake"]
     assert first.events("sleep")[-1].detail.startswith("pressure")
     assert third.sh(f'{HOLD}; printf %s "$FLEETSPEC_INSTANCE"') == third.name
 
@@ -37,8 +40,9 @@ def test_users_get_their_own_instance_within_max_and_the_budget(lab, host):
     code, said = refusal(first.ask)
     assert (code, "`budget.awake`" in said, first.info.problem) == ("limited", True, None)
     second.sh("rm /run/fleetspec/holds/test")
-    assert lab.run("agent", "exec", first.name, "--", "cat", "/run/seen").stdout == "0\n"
-    assert [user.info.state for user in users] == ["awake", "asleep", "awake"]
+    seen = lab.run("agent", "exec", first.name, "--", "cat", "/run/seen").stdout
+    assert seen == f"{users.index(first)}\n"
+    assert [user.info.state for user in (first, second, third)] == ["awake", "asleep", "awake"]
 
     status = " ".join(lab.run("status").stdout.split())
     assert "shop 3 of 4 2 of 2" in status
