@@ -9,7 +9,7 @@ import pytest
 from fleetspec import images, spec
 from fleetspec.contract import layout
 from fleetspec.errors import FleetspecError
-from fleetspec.images import packages
+from fleetspec.images import apt, packages
 from tests.support.command import fleetspec
 
 # Prints each module that Python had to compile because its .pyc was missing or stale.
@@ -68,12 +68,15 @@ def test_the_guest_has_a_kernel_and_a_precompiled_python(fleet, tmp_path):
 
 
 @pytest.mark.full
-def test_an_image_has_its_packages_its_files_and_nothing_of_the_builder(fleet, tmp_path):
+def test_an_image_has_its_locked_packages_its_files_and_nothing_of_the_builder(fleet, tmp_path):
     ((name, image),) = fleet.images.items()
     ((source, destination),) = ((each.source, each.destination) for each in image.debian.copy)
     (source / "__pycache__").mkdir()
     (source / "private.txt").touch(0o600)
-    pins = images.pins.resolve(fleet, {})
+    # These are the versions before any security update, so the mirror has later ones of some.
+    _, locked = packages.package_sets(fleet)
+    with apt.index(apt.sources(locked.suite, None)[:1]) as without_updates:
+        pins = locked.lines("2020-01-01", locked.look_up(without_updates))
     artifact = unpack(fleet, images.artifact_names(fleet, pins)[1][name], tmp_path / "image", pins)
     root = unsquash(artifact / layout.IMAGE_DRIVE)
 
@@ -88,6 +91,7 @@ def test_an_image_has_its_packages_its_files_and_nothing_of_the_builder(fleet, t
     assert compiled_on_import(root, "json") == ["/usr/lib/python3.13/json/decoder.py"]
     assert not (root / "etc/resolv.conf").exists()
     assert not (root / "etc/hostname").exists()
+    assert not list(root.glob("etc/apt/preferences.d/*"))
 
 
 @pytest.mark.full

@@ -35,5 +35,7 @@ def test_a_sleeper_on_an_earlier_guest_restarts_on_the_current_one(lab, host, ag
         )
         assert "restart" in [checkpoint.reason for checkpoint in agent.checkpoints()]
         assert agent.sh("cat /data/note") == "kept"
+        # The spec still has the first guest, so for a plan it is now the instance that differs.
+        assert "move them with `fleetspec agent upgrade`" in lab.run("plan").stdout
     finally:
         rename(renamed, earlier.guest)
