@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 
+from fleetspec.client import restarts
 from fleetspec.contract import control
 from fleetspec.images import packages
 from fleetspec.scheduler.lifecycle import templates, wake
@@ -73,6 +74,20 @@ def test_a_failure_spares_the_agents_other_instances(site, cold_starts):
     assert "the guest did not boot" in said
     assert "sales/clerk/3: it was not tried, because sales/clerk/2 failed" in said
     assert cold_starts.keys == []
+
+
+def test_a_failure_spares_the_hosts_of_later_waves(site, cold_starts):
+    site.spec |= {"groups": {"default": {}}, "rollout": [{"group": "default", "batch": 1}]}
+    cold_starts.broken.add("2")
+    outdated = restarts.outdated
+    # Only alpha has instances, so beta is made to list the same ones.
+    with (
+        site.connect("alpha") as alpha,
+        mock.patch.object(restarts, "outdated", return_value=outdated(alpha, None)),
+    ):
+        done = site.command("agent", "upgrade", "--yes", fails=True)
+    assert done.stdout == "Wave 1 of 2 (default): alpha\n"
+    assert "The upgrade stopped: 1 failed in group default" in str(done.exception)
 
 
 def test_a_misspelt_agent_is_not_taken_for_an_upgraded_one(site):

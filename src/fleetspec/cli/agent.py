@@ -260,33 +260,32 @@ def upgrade(
 
     A host restarts one at a time, and puts sleepers back to sleep. It skips quarantined instances,
     and an agent's other instances after one fails. The command names those and exits 1.
+
+    Hosts go in the waves of the spec's `rollout`, and a wave soaks before the next starts. A host
+    fails if it does not answer, or if an instance does not restart, or afterwards crash-loops or is
+    not coherent. Once a group exceeds `max_failures`, no later wave starts.
     """
-    from fleetspec.client import ask_hosts, restarts
+    from fleetspec.client import restarts
+    from fleetspec.client.upgrade_waves import UpgradeWaves
 
     loaded = queries.load(fleet)
     queries.require_known(loaded, under)
     found = queries.ask_living(loaded, lambda client: restarts.outdated(client, under))
     if count := sum(map(len, found.results.values())):
         queries.confirm(f"Restart {counted(count, 'instance')}? They keep only their disks.", yes)
-    restarted: list[str] = []
-    failed: dict[str, str] = {}
 
-    def restart(client: "HostClient") -> None:
-        instances = found.results[client.host.name]
-        for name, failure in restarts.restart(client, instances, queries.PATIENCE + 60):
-            if failure:
-                failed[name] = failure
-                continue
-            restarted.append(name)
-            if not as_json:
-                print(display.inert(f"restarted {name}"), flush=True)
+    def say(text: str) -> None:
+        print(display.inert(text), file=sys.stderr if as_json else sys.stdout, flush=True)
 
-    done = ask_hosts([loaded.hosts[host] for host, own in found.results.items() if own], restart)
+    moved = UpgradeWaves(loaded, found, say, timeout=queries.PATIENCE + 60)
+    moved.run()
     if as_json:
-        display.print_json({"restarted": sorted(restarted), "failed": failed})
+        display.print_json({"restarted": sorted(moved.restarted), "failed": moved.failed})
     elif not count and found.results:
         print("No instance runs on an earlier guest or Firecracker.")
-    problems = [display.inert(f"{name}: {why}") for name, why in sorted(failed.items())]
-    problems += map(str, (found.failures | done.failures).values())
+    problems = [display.inert(f"{name}: {why}") for name, why in sorted(moved.failed.items())]
+    problems += map(str, moved.host_failures.values())
+    if moved.stopped_because:
+        problems.append(f"The upgrade stopped: {moved.stopped_because}.")
     if problems:
         raise FleetspecError("\n".join([*problems, "Fix that, and run this command again."]))
