@@ -74,7 +74,9 @@ class World:
             "ip address add 2001:db8::$n/64 dev in nodad; done"
         )
         rules = directory / "rules"
-        rules.write_bytes(Templates("1.16.2").vm_files(PROBE_BOOT, (), Limits())[layout.NETWORK_FILE])
+        rules.write_bytes(
+            Templates("1.16.2").vm_files(PROBE_BOOT, (), Limits())[layout.NETWORK_FILE]
+        )
         vm = self.start(*self.host.enter, *STAND_INS, "vm", rules)
         self.vm, self.guest = Place(vm.pid), Place(int(vm.stdout.readline()))
         self.start_scheduler()

@@ -65,7 +65,9 @@ def test_it_takes_half_of_the_spare_memory_and_puts_no_real_instance_to_sleep(si
 
 def test_an_agent_that_does_not_start_is_named_with_its_cause(sim):
     sim.guests.failing_images.add("web")
-    with pytest.raises(OperationError, match=r"cannot measure sales/clerk: .*port 8080 does not answer"):
+    with pytest.raises(
+        OperationError, match=r"cannot measure sales/clerk: .*port 8080 does not answer"
+    ):
         sim.call(control.BENCH, **ASKED)
 
 

@@ -48,7 +48,7 @@ def surveyed(
 
 def look(survey: Survey[Target]) -> None:
     """Observe the hosts and plan each. A host that cannot be planned has the error in its plan."""
-    artifacts = _artifacts(survey.intent)
+    artifacts = hostplan.possible_artifacts(survey.intent.desired.values())
 
     def observe(target: Target) -> None:
         progress = target.progress
@@ -63,7 +63,7 @@ def look(survey: Survey[Target]) -> None:
 
 def look_again(survey: Survey[Target], target: Target) -> None:
     """Plan a host anew in mid-rollout, since its own deploys may have changed anything."""
-    _observe(target, _artifacts(survey.intent))
+    _observe(target, hostplan.possible_artifacts(survey.intent.desired.values()))
     ownership, plan = survey.ownership, survey.planner()
     if survey.ownership.moves != ownership.moves:
         survey.ownership = ownership
@@ -72,14 +72,6 @@ def look_again(survey: Survey[Target], target: Target) -> None:
     if target.plan.errors:
         raise HostError(target.name, "\n".join(target.plan.errors))
     target.plan = target.plan.amended(pending=True)
-
-
-def _artifacts(intent: Intent) -> list[str]:
-    pythons = preflight.PYTHONS.values()
-    hosts = intent.desired.values()
-    return sorted(
-        {name for h in hosts for python in pythons for name in hostplan.artifacts(h, python)}
-    )
 
 
 def _observe(target: Target, artifacts: list[str]) -> None:
