@@ -40,7 +40,10 @@ def up(
     ] = Kind.VM,
     distro: Annotated[Distro, typer.Option(help="What the hosts run.")] = Distro.DEBIAN_13,
 ) -> None:
-    """Start bare hosts, and write a fleet for them in DIR."""
+    """Start bare hosts, and write a fleet for them in DIR.
+
+    A failure removes what the command made. Several labs can run at once.
+    """
     from fleetspec import lab
 
     # These signals then clean up, as Ctrl-C does.
@@ -70,7 +73,10 @@ def ssh(
 
 
 def down(directory: Directory) -> None:
-    """Remove the lab's hosts and disks, and its fleet unless you edited that."""
+    """Remove the lab's hosts and disks, and its fleet unless you edited that.
+
+    Run it also after `kill -9` of `lab up`, or a reboot. It works even if DIR is gone.
+    """
     from fleetspec import lab
 
     kept = lab.down(directory)

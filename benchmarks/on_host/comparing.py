@@ -1,0 +1,57 @@
+"""Runs the scheduler, and compares the memory that each wake builds with a full snapshot.
+
+It appends a JSON line for each wake to RESULTS.
+"""
+
+import json
+import os
+from pathlib import Path
+
+import installed
+
+from fleetspec.contract import layout
+from fleetspec.scheduler.lifecycle import loader, running_vm
+from fleetspec.scheduler.system import files
+from fleetspec.scheduler.vm import api
+
+RESULTS = Path("/run/compared.jsonl")
+FULL = Path(layout.DEFAULT_STORAGE, "full-snapshot")
+
+snapshot, announce_vm = running_vm.RunningVm.snapshot, loader.announce_vm
+device_pages = set()
+
+
+async def snapshot_thrice(vm, storage):
+    """A paused guest writes nothing, so the last diff holds the pages that any snapshot touches."""
+    taken, written = await snapshot(vm, storage), vm.jail.root / api.NEW_MEMORY
+    await vm.api.snapshot(diff=False)
+    written.replace(FULL)
+    await vm.api.snapshot(diff=True)
+    with written.open("rb") as diff:
+        for start, end in files.data_extents(diff):
+            device_pages.update(range(start, end, files.PAGE))
+    return taken
+
+
+def differing(one, other):
+    for start in range(0, os.fstat(one.fileno()).st_size, files.CHUNK):
+        left, right = one.read(files.CHUNK), other.read(files.CHUNK)
+        for at in range(0, len(left), files.PAGE) if left != right else ():
+            if left[at : at + files.PAGE] != right[at : at + files.PAGE]:
+                yield start + at
+
+
+def compare_and_announce(manager, instance, vm, since):
+    if FULL.exists():
+        with FULL.open("rb") as full, open(vm.pages.loaded, "rb") as built:
+            pages = set(differing(full, built))
+        with RESULTS.open("a") as results:
+            line = {"devices": len(pages & device_pages), "others": sorted(pages - device_pages)}
+            print(json.dumps(line), file=results)
+        FULL.unlink()
+        device_pages.clear()
+    announce_vm(manager, instance, vm, since)
+
+
+running_vm.RunningVm.snapshot, loader.announce_vm = snapshot_thrice, compare_and_announce
+exec((installed.RELEASE / layout.LAUNCHER).read_text())
