@@ -62,6 +62,26 @@ def test_a_reboot_says_its_cost_first_and_loses_no_memory(lab, host, agents, pai
     assert_all_is_as_before(host, awake, asleep)
 
 
+def test_a_groups_reboot_that_was_killed_goes_on_without_a_second_boot(lab, host, pair):
+    group = spec.load(lab.directory).hosts[host.name].group
+    command = ("host", "reboot", "--group", group)
+    boot = reboots.read_boot(host.client._connection)
+    assert f"{host.name}: " in lab.run(*command, "--patch", "--dry-run").stdout
+    with lab.start(*command) as first:
+        has_booted = any("back, on the kernel" in line for line in first.stdout)
+        first.kill()
+        assert has_booted, first.stderr.read()
+    host.disconnect()
+    rebooted = reboots.read_boot(host.client._connection)
+    assert rebooted.mark.boot == boot.id != rebooted.id
+
+    said = lab.run(*command).stdout
+    assert f"rebooted earlier: {host.name}\n" in said and "Rebooted 0 of 1 host" in said
+    after = reboots.read_boot(host.client._connection)
+    assert (after.id, after.mark) == (rebooted.id, None)
+    assert_all_is_as_before(host, *pair)
+
+
 def test_an_ordinary_shutdown_puts_agents_to_sleep(lab, host, pair):
     boot = reboots.read_boot(host.client._connection)
     reboots.begin(host.client._connection)
