@@ -61,7 +61,7 @@ def test_memory_from_the_oldest_release_and_an_earlier_kernel_still_runs(lab, ho
 
     earlier = kernels.running(lab, host.name)
     host.disconnect()
-    said = lab.run("host", "reboot", "--group", "east", "--patch").stdout
+    said = lab.run("host", "reboot", "--group", "east", "--patch", "--yes").stdout
     later = kernels.running(lab, host.name)
     assert f"The kernel goes from {earlier} to {later}, so none loses its memory." in said
     assert (sleeper.facts(), runner.facts()) == (["one", "two"], ["awake"])

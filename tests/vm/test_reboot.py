@@ -55,7 +55,7 @@ def test_a_reboot_says_its_cost_first_and_loses_no_memory(lab, host, agents, pai
     assert host.call(control.CLOSE) == {}
     with pytest.raises(RefusedError, match="this host is going down"):
         asleep.facts()
-    said = lab.run("host", "reboot", host.name, "--wait", PATIENCE).stdout
+    said = lab.run("host", "reboot", host.name, "--yes", "--wait", PATIENCE).stdout
     host.disconnect()
     assert "so none loses its memory" in said
     assert reboots.read_boot(host.client._connection).id != boot.id
@@ -64,7 +64,7 @@ def test_a_reboot_says_its_cost_first_and_loses_no_memory(lab, host, agents, pai
 
 def test_a_groups_reboot_that_was_killed_goes_on_without_a_second_boot(lab, host, pair):
     group = spec.load(lab.directory).hosts[host.name].group
-    command = ("host", "reboot", "--group", group)
+    command = ("host", "reboot", "--group", group, "--yes")
     boot = reboots.read_boot(host.client._connection)
     assert f"{host.name}: " in lab.run(*command, "--patch", "--dry-run").stdout
     with lab.start(*command) as first:

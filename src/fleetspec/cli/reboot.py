@@ -43,8 +43,8 @@ def reboot(
 ) -> None:
     """Put a host's agents to sleep, reboot it, and wait until it serves again.
 
-    It takes the host's lock, and says what the reboot does to memory. It asks only if instances
-    would lose theirs, which a later patch of the same kernel series does not cause. It assumes that
+    It takes the host's lock, says what the reboot does to memory, and asks. Instances keep their
+    memory under a later patch of the same kernel series. The count of losses assumes that
     the newest kernel in `/boot` will boot. The command then puts every agent to sleep: open
     requests get 10 s, and new ones get 503. If one cannot be saved, nothing is rebooted unless you
     give `--force`. If no reboot follows within two minutes, the host serves again. Agents that were
@@ -89,7 +89,7 @@ def reboot(
         print(_outlook(host), flush=True)
         if dry_run:
             return None
-        queries.confirm(f"Reboot {name}?", yes or not host.at_stake)
+        queries.confirm(f"Reboot {name}?", yes)
         host.unmark()
         host.go_down(force=force)
         print(f"{name} is rebooting", flush=True)
@@ -115,7 +115,8 @@ def _reboot_in_waves(run: "RebootWaves", *, dry_run: bool, yes: bool) -> None:
     at_stake = sum(run.hosts[name].at_stake for name in run.due)
     hosts, instances = counted(len(run.due), "host"), counted(at_stake, "instance")
     sys.stdout.flush()
-    queries.confirm(f"Reboot {hosts}, and lose the memory of {instances}?", yes or not at_stake)
+    loss = f", and lose the memory of {instances}" if at_stake else ""
+    queries.confirm(f"Reboot {hosts}{loss}?", yes or not run.due)
     try:
         run.run()
     except KeyboardInterrupt:

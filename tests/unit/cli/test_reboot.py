@@ -121,9 +121,9 @@ class Site(dict):
         rollout = [{"group": "eu", **stage}]
         specs.write(self.directory, specs.document(hosts=hosts, groups={"eu": {}}, rollout=rollout))
 
-    def reboot(self, *options):
+    def reboot(self, *options, yes=True):
         self.log.clear()
-        return specs.run("host", "reboot", *options, "-f", self.directory)
+        return specs.run("host", "reboot", *options, *["--yes"] * yes, "-f", self.directory)
 
     def soak(self, seconds):
         self.log.append(f"soak {seconds:g}")
@@ -163,18 +163,19 @@ def test_patching_installs_just_before_each_reboot_and_skips_hosts_with_nothing_
 
 
 @pytest.mark.parametrize("target", [["a"], ["--group", "eu"]])
-def test_it_asks_before_it_installs_a_kernel_that_loses_memory(site, target):
+def test_it_asks_first_and_says_whether_the_kernel_loses_memory(site, target):
+    assert (site.reboot(*target, yes=False).returncode, site.log) == (2, [])
     site["a"].offered = NEXT_SERIES
-    asked = site.reboot(*target, "--patch")
+    asked = site.reboot(*target, "--patch", yes=False)
     assert (asked.returncode, site.log) == (2, [])
     assert "lose their memory to a new kernel: 1\n" in asked.stdout
-    assert (site.reboot(*target, "--patch", "--yes").returncode, site.log) == (0, ["patch a", "a"])
+    assert (site.reboot(*target, "--patch").returncode, site.log) == (0, ["patch a", "a"])
 
 
 def test_a_kernel_that_appears_after_the_survey_is_not_booted_unasked(site):
     site.roll_out(batch=1, soak="1s")
     site.soak = lambda _: site["b"].installed.append(NEXT_SERIES)
-    done = site.reboot("--group", "eu", "--yes")
+    done = site.reboot("--group", "eu")
     assert site.log == ["a"]
     assert "b: not rebooted, as the kernel" in done.stderr
 
