@@ -15,9 +15,10 @@ tcp_ports, udp_ports = (
 optional_operations.install("iproute2", "nftables", "socat")
 ssh = host.get_fact(optional_operations.Sshd)
 # An open tunnel would pass the test of the new rules, and stay shut after the next reboot.
-if ssh.tunnel and not udp_ports:
+if ssh.tunnel and not set(udp_ports) & set(ssh.udp_ports):
     problem = f"SSH arrives through {ssh.tunnel}; put that tunnel's port in `firewall_udp_ports`"
-    raise HostError(host.name, problem)
+    listening = ", ".join(map(str, sorted(set(ssh.udp_ports)))) or "none"
+    raise HostError(host.name, f"{problem} (UDP ports that listen: {listening})")
 
 tcp_ports = sorted({*ssh.ports, *host.data.ports.values(), *tcp_ports})
 opened = [*map(str, tcp_ports), *(f"{port}/udp" for port in udp_ports)]

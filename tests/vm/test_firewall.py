@@ -56,6 +56,9 @@ def test_it_refuses_to_shut_the_tunnel_that_the_operator_comes_through(lab):
     (host,) = lab.hosts
     said = fails(lab, "apply", "--yes")
     assert "SSH arrives through tunnel0; put that tunnel's port in `firewall_udp_ports`" in said
+    with lab.edit() as fleet:
+        fleet["deploys"]["data"] = {"firewall_udp_ports": PORT + 1}
+    assert f"UDP ports that listen: {PORT})" in fails(lab, "apply", "--yes")
     assert not lab_firewall.is_on(lab, host)
 
     with lab.edit() as fleet:

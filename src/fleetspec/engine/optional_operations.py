@@ -36,6 +36,7 @@ table inet fleetspec_firewall {{
 class SshAccess(NamedTuple):
     ports: list[int]
     tunnel: str  # the interface, if this connection arrives through a tunnel
+    udp_ports: list[int]  # those on which the host listens
 
 
 class Sshd(FactBase[SshAccess]):
@@ -47,7 +48,8 @@ class Sshd(FactBase[SshAccess]):
     def process(self, output: list[str]) -> SshAccess:
         lines = [line.partition(" ")[::2] for line in output]
         tunnel = "".join(value for name, value in lines if name == "tunnel")
-        return SshAccess([int(value) for name, value in lines if name == "port"], tunnel)
+        tcp, udp = ([int(n) for name, n in lines if name == kind] for kind in ("port", "udp"))
+        return SshAccess(tcp, tunnel, udp)
 
 
 class FirewallDigest(FactBase[str]):

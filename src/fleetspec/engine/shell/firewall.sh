@@ -27,6 +27,7 @@ access() {
         # This is the link type of WireGuard and of tun devices.
         [ "$(cat "/sys/class/net/$device/type" 2>/dev/null)" != 65534 ] || echo "tunnel $device"
     done
+    ss -Hlun | sed -nE 's/^(\S+\s+){3}\S*:([0-9]+)\s.*/udp \2/p'
 }
 
 digest() {
