@@ -129,7 +129,8 @@ def test_a_restore_goes_back_in_memory_and_on_disk_and_can_be_undone(lab, subjec
     reasons = [s["reason"] for s in lab.json("snapshot", "list", subject.name)]
     assert reasons == ["asked", "before-restore", "before-restore"]
     shown = lab.run("snapshot", "show", subject.name, "good").stdout
-    assert all(word in shown for word in ("tenant: demo", "firecracker_version: 1.12.1", "cpu: "))
+    release = f"firecracker_version: {subject.host.call(control.STATUS).firecracker_version}"
+    assert all(word in shown for word in ("tenant: demo", release, "cpu: "))
     assert "sound" in lab.run("snapshot", "verify", subject.name, "good").stdout
     with pytest.raises(RefusedError, match="already has a checkpoint good"):
         subject.checkpoint("good")
