@@ -30,6 +30,7 @@ _OPTIONS = {
     "podman": _WITHOUT_A_DAEMON,
     "docker": ("--progress=plain", "--network=host"),
 }
+ENGINES = tuple(_OPTIONS)  # in order of preference
 _STEP = re.compile(r"^(?:\[\d+/\d+\] )?STEP \d+/\d+: (.*)\n", re.MULTILINE)
 _BUILDKIT_FAILURE = re.compile(r"^(#\d+) ERROR", re.MULTILINE)
 
@@ -95,9 +96,9 @@ class _Engine:
     def __init__(self, image: Image) -> None:
         self._image = image
         chosen = os.environ.get(ENGINE_VARIABLE)
-        if chosen and chosen not in _OPTIONS:
-            raise UsageError(f"{ENGINE_VARIABLE} names no engine; use {', '.join(_OPTIONS)}")
-        self.program = chosen or next(filter(shutil.which, _OPTIONS), "")
+        if chosen and chosen not in ENGINES:
+            raise UsageError(f"{ENGINE_VARIABLE} names no engine; use {', '.join(ENGINES)}")
+        self.program = chosen or next(filter(shutil.which, ENGINES), "")
         if not self.program:
             raise FleetspecError(
                 f"images.{image.name}: a Dockerfile needs buildah, podman or Docker; "

@@ -20,7 +20,6 @@ SUBORDINATE_IDS = (Path("/etc/subuid"), Path("/etc/subgid"))
 APPARMOR_RESTRICTION = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
 
 _BUILD_PROGRAMS = ("mmdebstrap", "tar2sqfs", "apt-get", "apt-cache", "apt-config", "dpkg")
-_ENGINES = ("buildah", "podman", "docker")
 _ANSWER_SECONDS = 30
 
 
@@ -111,12 +110,13 @@ def _namespaces(level: Level) -> Finding:
 
 def _engine(image: str) -> Finding:
     name, variable = "container engine", docker_build.ENGINE_VARIABLE
-    program = os.environ.get(variable) or next(filter(shutil.which, _ENGINES), None)
+    engines = docker_build.ENGINES
+    program = os.environ.get(variable) or next(filter(shutil.which, engines), None)
     if program is None:
         text = f"the Dockerfile of images.{image} needs buildah, podman or Docker"
         return Finding(name, "problem", f"{text}; on Debian, run: sudo apt-get install buildah")
-    if program not in _ENGINES:
-        return Finding(name, "problem", f"{variable} names no engine; use {', '.join(_ENGINES)}")
+    if program not in engines:
+        return Finding(name, "problem", f"{variable} names no engine; use {', '.join(engines)}")
     try:
         remedy = f"fix that, or name another engine in {variable}"
         tools.run(program, "info", doing=f"use {program}", remedy=remedy, timeout=_ANSWER_SECONDS)
