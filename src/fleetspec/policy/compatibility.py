@@ -64,8 +64,9 @@ def _lost_features(taken_on: Platform, here: Platform) -> list[str]:
     return [
         _FEATURE_NAMES.get((register, bit), f"CPUID {register} bit {bit}")
         for register, bits in taken_on.features.items()
+        if (lost := bits & ~here.features.get(register, 0))
         for bit in range(32)
-        if (bits & ~here.features.get(register, 0)) >> bit & 1
+        if lost >> bit & 1
     ]
 
 
