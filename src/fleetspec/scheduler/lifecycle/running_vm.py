@@ -170,7 +170,7 @@ class RunningVm:
         return layers, read_vmstate(written)
 
     async def resume(self) -> None:
-        """Let the guest run if it is paused, and take back the memory that a snapshot was lent."""
+        """Let the guest run if it is paused, and undo any rise of its memory limit."""
         try:
             await self.api.resume_if_paused()
         finally:

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 _TAIL_BYTES = 16384  # A kernel's panic fits, with its stack trace.
-# One read empties the pipe, and the rest after it bounds the work that a guest can cause.
+# One read empties the pipe, and the pause after it bounds the work that a guest can cause.
 _PIPE_BYTES = 65536
 _REST_SECONDS = 0.25
 

@@ -26,7 +26,7 @@ async def adopted_by(cgroup: Path) -> AsyncIterator[None]:
         yield
         threads = [pid for pid in _kernel_threads() - before if _is_timer(pid)]
     if len(threads) == 1:
-        # A move waits for every CPU, which can take longer than the rest of a wake.
+        # Changing a thread's cgroup waits for every CPU, which can take longer than a wake.
         asyncio.get_running_loop().run_in_executor(None, _move, threads[0], cgroup)
     else:
         # Another VM's thread would keep this cgroup from being removed.
