@@ -26,7 +26,7 @@ for _ in range(2):
 
 
 @pytest.mark.full
-def test_the_host_is_provisioned(lab):
+def test_the_host_is_provisioned(lab, host):
     server = lab.testinfra(lab.hosts[0])
     for unit in layout.UNITS:
         assert server.run(f"systemctl is-active {unit} && systemctl is-enabled {unit}").succeeded
@@ -34,7 +34,8 @@ def test_the_host_is_provisioned(lab):
     assert (server.file(STORAGE).mode, server.file(STORAGE).user) == (0o700, "root")
     assert server.file(layout.CONTROL_SOCKET).mode == 0o600
     assert server.file(f"{layout.CURRENT}/{layout.tenant_keys_dir('demo')}/0").mode == 0o600
-    assert "v1.12.1" in server.check_output(f"{STORAGE}/artifacts/firecracker-*/jailer --version")
+    jailer = server.check_output(f"{STORAGE}/artifacts/firecracker-*/jailer --version")
+    assert f"v{host.call(control.STATUS).firecracker_version}" in jailer
     assert lab.run("verify").returncode == 0
 
 
