@@ -18,7 +18,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from benchmarks.wake import spread
+from benchmarks._host import spread
 from fleetspec.contract import control
 from fleetspec.ssh.errors import HostError
 from tests.support import lab_host, lab_services

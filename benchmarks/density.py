@@ -18,7 +18,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from benchmarks.wake import ON_HOST, spread
+from benchmarks._host import ON_HOST, spread
 from tests.support import lab_host, lab_ingress
 from tests.support.lab import Lab
 

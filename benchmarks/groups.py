@@ -15,7 +15,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.wake import spread
+from benchmarks._host import spread
 from fleetspec.contract import control
 from tests.support import lab_host, lab_stores
 from tests.support.lab import Lab

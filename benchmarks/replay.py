@@ -15,8 +15,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks._host import ON_HOST
 from benchmarks.simulate import TRACE, require_trace, simulate
-from benchmarks.wake import ON_HOST
 from fleetspec.cli.exports import as_csv
 from fleetspec.contract import control, layout
 from fleetspec.contract.metering import Period

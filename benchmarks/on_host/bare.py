@@ -16,9 +16,7 @@ import time
 from pathlib import Path
 
 RELEASE = Path("/etc/fleetspec/current")
-AGENT = RELEASE / "agents/demo/notes"
 HOST = json.loads((RELEASE / "host.json").read_text())
-BOOT = json.loads((AGENT / "agent.json").read_text())["boot"]
 ARTIFACTS = Path(HOST["storage"], "artifacts")
 WORK = Path(HOST["storage"], "bench")
 ROOT = WORK / "firecracker/bare/root"
@@ -44,6 +42,12 @@ def sh(line):
 
 
 class Bare:
+    def __init__(self, agent, target, *preparations):
+        """The first reply is to `target`. A guest gets `preparations` before its snapshot."""
+        self._agent = RELEASE / "agents" / agent
+        self._boot = json.loads((self._agent / "agent.json").read_text())["boot"]
+        self._target, self._preparations = target, preparations
+
     def __enter__(self):
         shutil.rmtree(WORK, ignore_errors=True)
         WORK.mkdir()
@@ -57,7 +61,7 @@ class Bare:
             f"ip neighbour add {GUEST} lladdr 06:00:64:7f:ff:fe dev tap0 nud permanent"
         )
         # Copies, so that linking them changes no stamp of the scheduler's.
-        for name in (HOST["artifacts"]["guest"], BOOT["image"]):
+        for name in (HOST["artifacts"]["guest"], self._boot["image"]):
             sh(f"cp --reflink=auto {ARTIFACTS / name}/[!S]* {WORK}/")
         sh(f"cd {WORK}; truncate -s 2G blank.ext4; mke2fs -q -t ext4 -b 4096 blank.ext4")
         return self
@@ -69,18 +73,20 @@ class Bare:
     def boot(self):
         """Seconds from the jailer's start to the agent's first reply. Leaves a full snapshot."""
         self._prepare("blank.ext4", "vmlinux", "initrd")
-        shutil.copy(AGENT / "vm.json", ROOT)
+        shutil.copy(self._agent / "vm.json", ROOT)
         with self._listener() as listener, self._jailer("--config-file", "vm.json") as started:
             line = listener.accept()[0].makefile("rwb", buffering=0)
             for op, args in (
-                ("prepare", {"boot": BOOT, "persist": ["/data"], "identity": None}),
+                ("prepare", {"boot": self._boot, "persist": ["/data"], "identity": None}),
                 ("release", {"hooks": {}, "health": None}),
             ):
                 call = {"id": op, "generation": 0, "op": op, "args": args}
                 line.write(json.dumps(call).encode() + b"\n")
                 assert "error" not in (answer := json.loads(line.readline())), answer
-            self._ask_agent()
+            self._ask_agent(self._target)
             booted = time.monotonic() - started
+            for target in self._preparations:
+                self._ask_agent(target)
             self._full_snapshot()
         for name in ("state.new", "mem.new", "disk.ext4"):
             (ROOT / name).replace(WORK / name.removesuffix(".new"))
@@ -97,7 +103,7 @@ class Bare:
                     self._api("PUT", "/snapshot/load", load)
                     break
                 time.sleep(0.003)
-            self._ask_agent()
+            self._ask_agent(self._target)
             return time.monotonic() - started, self._full_snapshot()
 
     def _full_snapshot(self):
@@ -142,6 +148,6 @@ class Bare:
         status, answer = exchange(ROOT / "api.sock", method, target, body)
         assert status == 204, answer
 
-    def _ask_agent(self):
-        status, answer = exchange((GUEST, 8080), "POST", "/", b"a note")
-        assert status == 200 and json.loads(answer)["notes"], answer
+    def _ask_agent(self, target):
+        status, answer = exchange((GUEST, 8080), "POST", target, b"a note")
+        assert status == 200 and json.loads(answer), answer

@@ -10,27 +10,29 @@ from pathlib import Path
 import installed
 
 from fleetspec.contract import layout
-from fleetspec.scheduler.lifecycle import loader, running_vm
+from fleetspec.scheduler.lifecycle import loader, vm_memory
 from fleetspec.scheduler.system import files
 from fleetspec.scheduler.vm import api
 
 RESULTS = Path("/run/compared.jsonl")
 FULL = Path(layout.DEFAULT_STORAGE, "full-snapshot")
 
-snapshot, announce_vm = running_vm.RunningVm.snapshot, loader.announce_vm
+take, announce_vm = vm_memory.VmMemory.take, loader.announce_vm
 device_pages = set()
 
 
-async def snapshot_thrice(vm, storage):
+async def snapshot_thrice(memory, storage):
     """A paused guest writes nothing, so the last diff holds the pages that any snapshot touches."""
-    taken, written = await snapshot(vm, storage), vm.jail.root / api.NEW_MEMORY
+    vm, taken = memory._vm, await take(memory, storage)
+    written, aside = vm.jail.root / api.NEW_MEMORY, taken.memory.with_name("taken")
+    taken.memory.replace(aside)
     await vm.api.snapshot(diff=False)
     written.replace(FULL)
     await vm.api.snapshot(diff=True)
     with written.open("rb") as diff:
         for start, end in files.data_extents(diff):
             device_pages.update(range(start, end, files.PAGE))
-    return taken
+    return taken._replace(memory=aside)
 
 
 def differing(one, other):
@@ -43,7 +45,7 @@ def differing(one, other):
 
 def compare_and_announce(manager, instance, vm, since):
     if FULL.exists():
-        with FULL.open("rb") as full, open(vm.pages.loaded, "rb") as built:
+        with FULL.open("rb") as full, open(vm.memory.pages.loaded, "rb") as built:
             pages = set(differing(full, built))
         with RESULTS.open("a") as results:
             line = {"devices": len(pages & device_pages), "others": sorted(pages - device_pages)}
@@ -53,5 +55,5 @@ def compare_and_announce(manager, instance, vm, since):
     announce_vm(manager, instance, vm, since)
 
 
-running_vm.RunningVm.snapshot, loader.announce_vm = snapshot_thrice, compare_and_announce
+vm_memory.VmMemory.take, loader.announce_vm = snapshot_thrice, compare_and_announce
 exec((installed.RELEASE / layout.LAUNCHER).read_text())

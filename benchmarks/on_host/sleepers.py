@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from fleetspec.scheduler.lifecycle.instance import ROW_FILE
 from fleetspec.scheduler.snapshots import vault
 from fleetspec.scheduler.snapshots.keys import Keyring
+from fleetspec.scheduler.snapshots.layers import LAYERS
 from fleetspec.scheduler.state.database import Database
 from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.system import files, release
@@ -44,7 +45,7 @@ class Original:
     def copy(self, instances, key, uid):
         row = replace(self.row, id=new_id(), key=key, uid=uid)
         directory = instances / row.id
-        for name in ("", vault.PACKS, vault.SNAPSHOTS, f"{vault.SNAPSHOTS}/{row.sleep}"):
+        for name in ("", vault.PACKS, LAYERS, vault.SNAPSHOTS, f"{vault.SNAPSHOTS}/{row.sleep}"):
             os.mkdir(f"{directory}/{name}")
         self.keyring.write_instance_key(directory / vault.KEY, row.id, self.vault.key)
         for name in self.manifest.artifacts:

@@ -63,7 +63,7 @@ def herd(instances):
 
 def against_bare(runs, boots):
     samples = {"boot": [], "full": [], "bare": [], "warm": {}}
-    with Bare() as bare:
+    with Bare("demo/warm", "/") as bare:
         start("demo/warm")
         # The two take turns, so that a change in the machine's load affects both alike.
         for run in range(runs):
@@ -78,23 +78,11 @@ def against_bare(runs, boots):
     return samples
 
 
-def everything(runs, boots, herd_size):
-    samples = against_bare(runs, boots) | {"fresh": {}, "large": {}}
-    start("demo/notes")
-    for _ in range(runs):
-        cycle("demo/notes", samples["fresh"])
-    control("sleep", instance="demo/notes")
-    # Incompressible, and on a tmpfs, so that it is memory.
-    fill = ["dd", "if=/dev/urandom", "of=/run/ballast", "bs=1M", "count=64"]
-    start("demo/large")
-    assert control("exec", instance="demo/large", command=fill, timeout=600)["status"] == 0
-    for _ in range(min(runs, 3)):
-        cycle("demo/large", samples["large"])
-    control("sleep", instance="demo/large")
-    samples["herd"] = herd([f"demo/herd/{n}" for n in range(1, herd_size + 1)])
-    return samples
+def with_herd(runs, boots, herd_size):
+    samples = against_bare(runs, boots)
+    return samples | {"herd": herd([f"demo/herd/{n}" for n in range(1, herd_size + 1)])}
 
 
 if __name__ == "__main__":
-    measure = {"everything": everything, "against_bare": against_bare}[sys.argv[1]]
+    measure = {"with_herd": with_herd, "against_bare": against_bare}[sys.argv[1]]
     print(json.dumps(measure(*map(int, sys.argv[2:]))))

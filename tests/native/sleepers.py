@@ -8,7 +8,8 @@ import msgspec
 from fleetspec.contract import control
 from fleetspec.contract.manifest import Disk, Template
 from fleetspec.scheduler.lifecycle import capture, templates
-from fleetspec.scheduler.snapshots import digests, memory
+from fleetspec.scheduler.snapshots import digests
+from fleetspec.scheduler.snapshots.overlay import Overlay
 from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.storage import new_id
 from tests.native.bare_scheduler import force
@@ -22,7 +23,8 @@ def put_to_sleep(site, name=CLERK, *, consistency="application", note=None, **pl
         template = _template(host, instance, platform)
         base = host.storage.templates / template.id / "memory"
         vault, snapshot, disk = instance.vault(), new_id(), instance.disk
-        payloads = vault.seal_memory(snapshot, memory.Layers(base, base, [], base, []), b"state")
+        layer = vault.layers.seal(Overlay(base, None, []), [(0, files.PAGE)], files.PAGE)
+        payloads = vault.seal_vmstate(snapshot, b"state", (layer,))
         in_place = Disk(
             size=disk.stat().st_size, digest=digests.of_sparse(disk), stamp=files.stamp(disk)
         )

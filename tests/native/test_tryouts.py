@@ -61,15 +61,11 @@ class Guest:
 
 @pytest.fixture
 def guest(tmp_path, monkeypatch):
-    async def end(*_):
-        pass
-
     guest = Guest(tmp_path / "proc")
     monkeypatch.setattr(tryouts, "PROCESSES", guest.root)
     monkeypatch.setattr(templates, "obtain", guest.obtain)
     monkeypatch.setattr(loader, "load_template", guest.load)
     monkeypatch.setattr(activity, "observe", guest.observe)
-    monkeypatch.setattr("fleetspec.scheduler.lifecycle.sleep.end_keeping_spare", end)
     return guest
 
 

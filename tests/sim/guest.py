@@ -33,6 +33,7 @@ class Behaviour:
     hook_output: str = ""  # What a failing hook prints.
     due_times: list = field(default_factory=list)  # Those of schedules that reached a guest.
     ignores_stop: bool = False
+    reports_free_pages: bool = False  # The pages of an agent that has ended go back to the host.
     calls: list = field(default_factory=list)  # The names of the calls that all guests have had.
 
 
@@ -43,6 +44,7 @@ class Memory:
         self._descriptor = descriptor
         self._written = {}
         self.dirty = set()
+        self.freed = set()
 
     def page(self, number):
         if number in self._written or self._descriptor is None:
@@ -57,6 +59,12 @@ class Memory:
         assert len(self._written[number]) <= PAGE, "the fake guest's memory is full"
         self._written[number] = self._written[number].ljust(PAGE, b"\0")
         self.dirty.add(number)
+        self.freed.discard(number)
+
+    def free(self, number):
+        """Give a page back to the host. It becomes zeros, and is not marked dirty."""
+        self._written[number] = bytes(PAGE)
+        self.freed.add(number)
 
 
 def _decode(content):
@@ -260,7 +268,10 @@ class Guest:
 
     def _forget(self):
         for page in range(1, PAGES):
-            self._memory.write(page, None)
+            if self._behaviour.reports_free_pages:
+                self._memory.free(page)
+            else:
+                self._memory.write(page, None)
 
     def _take_log(self):
         log, self.state["log"] = self.state["log"], ""

@@ -4,8 +4,12 @@ import contextlib
 from types import SimpleNamespace
 from unittest import mock
 
+from fleetspec.policy import compaction
+from fleetspec.scheduler.lifecycle import sleep
+from fleetspec.scheduler.lifecycle.checkpoints import prune
 from fleetspec.scheduler.lifecycle.templates import FOREIGN
 from fleetspec.scheduler.network.traffic import Traffic
+from fleetspec.scheduler.snapshots.vault import peek
 from fleetspec.scheduler.system import failpoints, files, release
 from fleetspec.scheduler.system.errors import OperationError as Refused
 from fleetspec.scheduler.system.storage import Storage
@@ -26,6 +30,8 @@ __all__ = [
     "api",
     "failpoints",
     "files",
+    "peek",
+    "prune",
     "release",
 ]
 
@@ -56,6 +62,18 @@ async def write_cargo(scheduler, unit, instance_id, item, content):
     query = {"unit": unit, "instance": instance_id, "item": item}
     request = SimpleNamespace(query=query, content=SimpleNamespace(iter_any=pieces))
     await scheduler.calls.receive_cargo(request)
+
+
+async def reserve(scheduler):
+    return scheduler.manager.reserve()
+
+
+def trusting_layers_for(seconds):
+    return mock.patch.object(sleep, "_TRUST_SECONDS", seconds)
+
+
+def compacting_beyond(layers):
+    return mock.patch.object(compaction, "MOST_LAYERS", layers)
 
 
 def without_gateway_socket():

@@ -8,7 +8,7 @@ import os
 
 from fleetspec.contract import layout
 from tests.sim.guest import PAGE, PAGES, Guest, Memory
-from tests.sim.internals import api
+from tests.sim.internals import RAM, api
 
 MIB = 2**20
 GIB = 2**30
@@ -52,11 +52,12 @@ class Machine:
         self.id, self.root, self.generation = instance_id, root, generation
         self.pid = next(self._world.pids)
         self.alive, self.paused = True, True
-        self.guest = None
+        self.guest = self.memory = None
         self.console = ""
         self.memory_bytes = 0
         # The scheduler writes a small diff to RAM and a large one to disk. Both must be tried.
         self.private_bytes = self._world.kernel.random.choice((MIB, 64 * MIB))
+        self.overflows_ram = False  # Its diff holds more freed pages than the tmpfs can.
         self.written_bytes = 0
         self.limits = None
         self.destinations = None  # What its egress allows, or None if that is closed.
@@ -101,14 +102,17 @@ class Machine:
     def snapshot(self, directory, *, diff):
         """Like Firecracker, write into an existing file, and forget which pages were dirty."""
         self.guest.flush()
-        pages, self._memory.dirty = self._memory.dirty, set()
+        pages, self.memory.dirty = self.memory.dirty, set()
         self._hardware.require_storage()
+        if directory == RAM and self.overflows_ram:
+            self.memory.dirty = pages
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         saved = {"memory_bytes": self.memory_bytes, "hung": self._hung_for_good}
         (self.root / directory / api.NEW_VMSTATE).write_text(json.dumps(saved))
         target = os.open(self.root / directory / api.NEW_MEMORY, os.O_WRONLY | os.O_CREAT, 0o600)
         os.ftruncate(target, PAGES * PAGE)
         for number in pages if diff else range(PAGES):
-            os.pwrite(target, self._memory.page(number), number * PAGE)
+            os.pwrite(target, self.memory.page(number), number * PAGE)
         os.close(target)
 
     def hang(self, last_words="", seconds=None):
@@ -151,7 +155,7 @@ class Machine:
 
     def _start(self, memory, size):
         world, hardware = self._world, self._hardware
-        self._memory, self.memory_bytes = memory, size
+        self.memory, self.memory_bytes = memory, size
         disk = self._files[layout.DISK]
         self.guest = Guest(world.kernel, world.behaviour, memory, disk, self._image)
         # A guest that has the host to itself may declare more memory than the host has.

@@ -6,7 +6,7 @@ import random
 from dataclasses import dataclass
 
 from fleetspec.contract import control, users
-from tests.sim import invariants, releases
+from tests.sim import internals, invariants, releases
 from tests.sim.machine import GIB
 from tests.sim.operation import PATIENCE_SECONDS
 from tests.sim.simulation import Simulation
@@ -19,7 +19,8 @@ FALLIBLE = (
     *("wake.verified", "wake.jailed", "wake.unsealed", "wake.loaded"),
     *("capture.frozen", "capture.paused", "capture.taken", "sleep.sealed", "sleep.signed"),
     *("checkpoint.cloned", "checkpoint.sealed", "checkpoint.signed"),
-    *("restore.saved", "restore.unpacked"),
+    *("restore.saved", "restore.unpacked", "capture.layered", "sleep.patched"),
+    *("compaction.merged", "compaction.placed", "compaction.signed"),
 )
 FAILPOINTS = (
     *FALLIBLE,
@@ -86,7 +87,9 @@ def spec(clerk="clerk", image="web"):
         "crowd": {"count": 3, "suspend": "brief", "image": "warm"},
     }
     agents["crowd"]["hooks"] = {"quiesce": ["true"], "after_restore": ["true"]}
-    document = specs.document(agents, suspend_policies={"brief": {"idle_after": "5s"}})
+    # Some wakes find a ready file, and the others unseal their layers.
+    brief = {"idle_after": "5s", "ready_for": "1s"}
+    document = specs.document(agents, suspend_policies={"brief": brief})
     web = document["images"]["web"]
     document["images"] |= {"next": web, "broken": web, "warm": web | {"start": "warm"}}
     return document
@@ -107,7 +110,13 @@ class Schedule:
         self._serial = 0
 
     def play(self):
+        # A schedule is too short to grow a chain of the usual length.
+        with internals.compacting_beyond(self.random.choice((1, 2, 8))):
+            return self._play()
+
+    def _play(self):
         sim, choose = self.sim, self.random
+        sim.guests.reports_free_pages = choose.random() < 0.5
         sim.guests.revision = choose.choice((0, 1, 1, 1))
         sim.guests.failing_images.add("broken")
         sim.host.hardware.total_memory = choose.choice((1, 8, 8)) * GIB

@@ -16,14 +16,16 @@ def named(prefix, *names):
 
 
 CAPTURE = named("capture", "frozen", "paused", "taken")
-UNTIL_ASLEEP = [*CAPTURE, *named("sleep", "sealed", "signed")]
-SLEEP = [*UNTIL_ASLEEP, *named("sleep", "committed", "ended")]
+UNTIL_ASLEEP = [*CAPTURE, "capture.layered", *named("sleep", "sealed", "signed")]
+SLEEP = [*UNTIL_ASLEEP, *named("sleep", "committed", "patched", "ended")]
 UNTIL_SPENT = named("wake", "verified", "jailed", "unsealed", "loaded")
 GREETING = [*UNTIL_SPENT, *named("wake", "spent", "resumed", "greeted")]
 WAKE = [*GREETING, "wake.released"]
 SEALING = named("checkpoint", "sealed", "signed", "committed")
-CHECKPOINT = [*CAPTURE, "checkpoint.cloned", "wake.greeted", "wake.released", *SEALING]
-UNTIL_RESTORED = [*SLEEP, *SEALING, *named("restore", "saved", "unpacked")]
+CHECKPOINT = [*CAPTURE, "checkpoint.cloned", "wake.greeted", "wake.released", "capture.layered"]
+CHECKPOINT += SEALING
+LAST_SLEEP = [step for step in SLEEP if step != "sleep.patched"]  # It keeps no ready file.
+UNTIL_RESTORED = [*LAST_SLEEP, *SEALING, *named("restore", "saved", "unpacked")]
 RESTORE = [*UNTIL_RESTORED, "restore.committed", *WAKE]
 FORK = [*CHECKPOINT, *WAKE, "fork.started"]
 UPGRADE = [*SEALING, *GREETING, "restart.signalled", *WAKE]
@@ -49,7 +51,8 @@ def sim(simulate):
     assert {machine.id for machine in sim.host.hardware.machines} == awake
     assert {path.name for path in storage.glob("jails/*/*")} == awake
     assert {path.name for path in storage.glob("instances/*")} == {info.id for info in instances}
-    assert list(storage.glob("scratch/*")) == []
+    ready = {f"ready-{info.id}" for info in instances if info.state == "asleep"}
+    assert {path.name for path in storage.glob("scratch/*")} <= ready
     for info in instances:
         assert len(list(storage.glob(f"instances/{info.id}/disk-*"))) == 1
         saved = sim.call(control.VERIFY, instance=info.name)
@@ -73,11 +76,12 @@ def facts(sim):
 
 
 def test_no_failpoint_is_left_out():
-    """The tests of actions, moves and stores kill the scheduler at the other failpoints."""
+    """The tests of actions, layers, moves and stores kill the scheduler at the other failpoints."""
     sources = Path(fleetspec.__file__).parent.glob("scheduler/**/*.py")
     names = {name for path in sources for name in re.findall(r'reach\("(.+?)"', path.read_text())}
     assert names == {
-        *(*RESTORE, *FORK, *FAILED_UPGRADE, *ERASE),
+        *(*SLEEP, *RESTORE, *FORK, *FAILED_UPGRADE, *ERASE),
+        *named("compaction", "merged", "placed", "signed"),
         *named("action", "saved", "approved", "witnessed", "recorded", "sent", "finished"),
         *named("move", "held", "ceded", "taken", "placed"),
         *named("stores", "fixed", "staged", "switched", "revoking"),

@@ -6,8 +6,8 @@ import os
 
 from fleetspec.contract import layout
 from fleetspec.contract.manifest import Platform
-from tests.sim.guest import GuestError
-from tests.sim.internals import RAM, Refused, Traffic
+from tests.sim.guest import PAGE, PAGES, GuestError
+from tests.sim.internals import RAM, Refused, Traffic, files
 from tests.sim.machine import Machine
 
 PLATFORM = Platform(architecture="x86_64", cpu="Simulated (6-1-1)", kernel="6.1.0")
@@ -118,6 +118,7 @@ class Process:
     def __init__(self, machine):
         self.machine = machine
         self.pid, self.ram = machine.pid, machine.root / RAM
+        self.memory = GuestMemory(machine)
         self.ended = asyncio.create_task(self._await_end())
 
     def kill(self):
@@ -137,6 +138,21 @@ class Process:
     async def _await_end(self):
         await self.machine.until(lambda: False)
         await _blocking_call()
+
+
+class GuestMemory:
+    def __init__(self, machine):
+        self._machine = machine
+
+    def regions(self):
+        return [(2**30, (0, PAGES * PAGE))]
+
+    def touched(self, regions):
+        return [extent for _, extent in regions]
+
+    def freed(self, regions):
+        numbers = self._machine.memory.freed if regions else ()
+        return files.merged((number * PAGE, (number + 1) * PAGE) for number in numbers)
 
 
 class Api:

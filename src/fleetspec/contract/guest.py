@@ -13,6 +13,7 @@ from fleetspec.contract.host import Boot, Hooks
 from fleetspec.contract.record import Record
 
 MAX_ANSWER_BYTES = 4 * 2**20
+MAX_UNUSED = 16384
 
 Reason = Literal["start", "wake", "restore", "fork", "drill"]
 # The id of the one message that answers no call: the guest has news for the next `release`.
@@ -137,6 +138,7 @@ class Activity(Record, frozen=True, kw_only=True):
 class Freeze(Record, frozen=True, kw_only=True):
     quiesce: tuple[str, ...] = ()
     abruptly: bool = False  # with no hook and no callback
+    trim: bool = False  # The host can free the disk's unused blocks.
 
 
 class Frozen(Record, frozen=True, kw_only=True):
@@ -144,6 +146,8 @@ class Frozen(Record, frozen=True, kw_only=True):
     failure: str | None
     monotonic: float
     log: str
+    # Ranges of its disk that hold nothing. It leaves them unused until `trimmed` or `handover`.
+    unused: Annotated[tuple[tuple[int, int], ...], msgspec.Meta(max_length=MAX_UNUSED)] = ()
 
 
 class TreePiece(Record, frozen=True, kw_only=True):
@@ -173,6 +177,7 @@ ACKNOWLEDGE = Call("acknowledge", Nothing, Nothing)  # the reported exits are co
 ACTIVITY = Call("activity", Nothing, Activity)
 EXEC = Call("exec", Exec, ExecResult)
 FREEZE = Call("freeze", Freeze, Frozen)  # quiesce, freeze and sync
+TRIMMED = Call("trimmed", Nothing, Nothing)  # the `unused` ranges are freed
 STOP = Call("stop", Stop, Stopped)  # 1: signal the agent, and wait for it to end
 SCHEDULE = Call("schedule", Schedule, Scheduled)  # 1: tell the agent of a due time
 CALLBACKS = Call("callbacks", Nothing, Callbacks)  # 1: what the agent registered with the SDK

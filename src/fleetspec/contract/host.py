@@ -13,6 +13,7 @@ from fleetspec.contract.risk import Approvers, RiskPolicy, ServiceConfig, Webhoo
 FORMAT = 1
 # Longer than the 600 s for which common load balancers keep an idle connection.
 KEEP_ALIVE_SECONDS = 620
+READY_SECONDS = 3600.0
 UNRESPONSIVE_SECONDS = 180.0
 DEFAULT_PORT = 8080
 
@@ -158,6 +159,7 @@ class SuspendPolicy(Record, frozen=True, kw_only=True):
     wake_timeout: float = 30.0
     verify_disk: Literal["changed", "always"] = "changed"
     unresponsive_after: float | None = UNRESPONSIVE_SECONDS  # None: a hung guest is left running
+    ready_for: float = READY_SECONDS
 
 
 class Retention(Record, frozen=True, kw_only=True):

@@ -9,7 +9,7 @@ from fleetspec.contract.groups import Layers
 from fleetspec.contract.host import Boot, JailerConfig, Limits
 from fleetspec.contract.record import Record
 
-FORMAT = 1
+FORMAT = 2  # Format 1 has no `memory`. Its one layer is the file `memory` beside the manifest.
 
 
 class Platform(Record, frozen=True, kw_only=True, omit_defaults=True):
@@ -25,7 +25,7 @@ class Platform(Record, frozen=True, kw_only=True, omit_defaults=True):
 class Template(Record, frozen=True, kw_only=True):
     """A VM stopped before it had any identity. Instances start from it and differ from it."""
 
-    format: int = FORMAT
+    format: int = 1
     id: str
     image: str
     guest: str
@@ -45,6 +45,18 @@ class Disk(Record, frozen=True, kw_only=True):
     stamp: str | None = None  # of a disk left in place: any write changes it
 
 
+class MemoryLayer(Record, frozen=True, kw_only=True):
+    """A sealed file of the pages that differ from the template and from the layers before it."""
+
+    file: str  # under the instance's directory
+    sha256: str
+    size: int
+    holds: int  # bytes of memory
+    covers: int  # bytes of memory that it and the layers before it hold, each page counted once
+    stamp: str  # of the file when it was last known to be sound
+    checked: float  # when that was
+
+
 class Manifest(Record, frozen=True, kw_only=True):
     format: int = FORMAT
     id: str
@@ -62,10 +74,12 @@ class Manifest(Record, frozen=True, kw_only=True):
     note: str | None = None
     boot: Boot
     template: Template | None  # None when only the disk was saved
+    memory: tuple[MemoryLayer, ...] = ()  # the oldest first; `artifacts` lists them too
+    working_set: tuple[tuple[int, int], ...] = ()  # the memory that its last wake touched
     guest_uptime: float = 0.0
     disk: Disk
     artifacts: dict[str, str]  # SHA-256, by path under the instance's directory
-    stored_bytes: int  # what this snapshot added
+    stored_bytes: int  # what a checkpoint added to the earlier ones, or all that a sleep needs
     group: Layers | None = None
     cut: Cut | None = None
     under_default: bool = False  # taken under the implicit snapshot policy

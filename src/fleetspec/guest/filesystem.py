@@ -14,13 +14,13 @@ from pathlib import Path, PurePosixPath
 from fleetspec.guest.image import IMAGE, Program, User
 
 ROOT = Path("/mnt/agent")
+DISK = Path("/mnt/disk")
 # The agent sees this as /run/fleetspec.
 SHARED = Path("/run/agent/fleetspec")
 
 # Without `persist`, these always exist, and no image replaces a file that the agent wrote in them.
 _DATA = ("/data", "/home", "/root")
 _DEVICE = "/dev/vdc"
-_DISK = Path("/mnt/disk")
 _BUSYBOX = "/usr/bin/busybox"
 _BLOCK = 4096
 _FULL_BYTES = 4 * 2**20  # A disk with less room counts as full.
@@ -38,7 +38,7 @@ def mount_root(
 ) -> None:
     """Mount the disk. It may have been swapped for another since this kernel booted."""
     _mount_disk()
-    upper, work, user = _DISK / "upper", _DISK / "work", program.user
+    upper, work, user = DISK / "upper", DISK / "work", program.user
     upper.mkdir(exist_ok=True)
     if recorded("image") != image:
         fit_to_image(upper, persist, program, note)
@@ -98,27 +98,27 @@ def _inside(top: Path, path: str) -> Path:
 def mount_changes() -> Path:
     """Mount the disk with no image under it. Return the directory of the agent's changes."""
     _mount_disk()
-    return _DISK / "upper"
+    return DISK / "upper"
 
 
 def _mount_disk() -> None:
     with open(_DEVICE, "rb") as device:
         fcntl.ioctl(device, _BLKFLSBUF)
         blocks = device.seek(0, os.SEEK_END) // _BLOCK
-    _mount(_DEVICE, _DISK, "ext4", _NO_ATIME, "noinit_itable,errors=remount-ro")
+    _mount(_DEVICE, DISK, "ext4", _NO_ATIME, "noinit_itable,errors=remount-ro")
     _grow(blocks)
 
 
 @contextlib.contextmanager
 def throwaway_root(user: User) -> Iterator[None]:
     """Mount the agent's root with its changes in memory, leaving the disk untouched."""
-    _mount("tmpfs", _DISK, "tmpfs", 0)
-    _mount_overlay(_DISK / "upper", _DISK / "work", ["/data"], user, run="/mnt/disk/run")
+    _mount("tmpfs", DISK, "tmpfs", 0)
+    _mount_overlay(DISK / "upper", DISK / "work", ["/data"], user, run="/mnt/disk/run")
     name_localhost()
     try:
         yield
     finally:
-        for mount in (ROOT, _DISK):
+        for mount in (ROOT, DISK):
             if _libc.umount2(bytes(mount), _DETACH) != 0:
                 raise OSError(f"cannot unmount {mount}: {os.strerror(ctypes.get_errno())}")
 
@@ -160,7 +160,7 @@ def name_localhost() -> None:
 
 
 def is_full() -> bool:
-    space = os.statvfs(_DISK)
+    space = os.statvfs(DISK)
     return space.f_bavail * space.f_frsize < _FULL_BYTES or not space.f_favail
 
 
@@ -191,7 +191,7 @@ def keep_only(directory: Path, kept: list[Path]) -> None:
 def recorded(name: str) -> str:
     """Read a note that the supervisor keeps on the disk, outside the agent's root."""
     try:
-        return (_DISK / name).read_text()
+        return (DISK / name).read_text()
     except FileNotFoundError:
         return ""
 
@@ -199,7 +199,7 @@ def recorded(name: str) -> str:
 def record(name: str, value: str) -> None:
     # The changes that the note records must reach the disk before the note does.
     os.sync()
-    replace(_DISK / name, value)
+    replace(DISK / name, value)
 
 
 def replace(path: Path | str, content: str | bytes, mode: int = 0o644) -> None:
@@ -214,7 +214,7 @@ def replace(path: Path | str, content: str | bytes, mode: int = 0o644) -> None:
 
 
 def _grow(blocks: int) -> None:
-    descriptor = os.open(_DISK, os.O_RDONLY)
+    descriptor = os.open(DISK, os.O_RDONLY)
     try:
         fcntl.ioctl(descriptor, _EXT4_IOC_RESIZE_FS, struct.pack("Q", blocks))
     finally:

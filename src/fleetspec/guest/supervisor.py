@@ -22,6 +22,7 @@ from fleetspec.guest import (
     survey,
     thrashing,
     trees,
+    trimming,
 )
 from fleetspec.guest.channel import Channel, Message
 from fleetspec.guest.filesystem import SHARED
@@ -64,6 +65,7 @@ class Supervisor:
         self._port: int | None = None  # on which the agent was last found ready
         self._last_due_time = 0.0
         self._open_calls = 0
+        self._trimmer = trimming.Trimmer(filesystem.DISK)
         self._state_lock = threading.Lock()
         self._operations: dict[str, Callable[..., Any]] = {
             "clock": self.clock,
@@ -74,6 +76,7 @@ class Supervisor:
             "activity": self.activity,
             "exec": self.exec,
             "freeze": self.freeze,
+            "trimmed": self.trimmed,
             "stop": self.stop,
             "schedule": self.schedule,
             "callbacks": self.callbacks,
@@ -102,6 +105,7 @@ class Supervisor:
 
     def handover(self, generation: int, args: Message) -> Message:
         clocks = self.clock(args)
+        self._trimmer.release()
         identity.reseed(binascii.a2b_base64(args["entropy"]))
         values = {"instance": args["instance"], "instance_id": args["instance_id"]}
         if values != self._values:
@@ -161,6 +165,7 @@ class Supervisor:
                 filesystem.mount_root(
                     args["boot"]["image"], args["persist"], program, self._log.note
                 )
+                self._trimmer.start()
                 identity.point_at_resolver()
                 self._boot, self._declared = args["boot"], program
                 self._reported_kills = processes.out_of_memory_kills()
@@ -173,6 +178,7 @@ class Supervisor:
 
     def release(self, args: Message) -> Message:
         with self._state_lock:
+            self._trimmer.release()  # A freeze that the host gave up on may have ended late.
             processes.thaw()
             if self._agent is None and self._boot is not None:
                 self._agent = MainProcess(
@@ -258,12 +264,18 @@ class Supervisor:
             processes.freeze()
             cooperation.forget_ended(_GENERATORS, processes.own_ids)
             os.sync()
+            unused = self._trimmer.hold_unused() if args.get("trim") else []
         return {
+            "unused": unused,
             "quiesced": quiesces and failure is None,
             "failure": failure,
             "monotonic": time.monotonic(),
             "log": self._log.take(),
         }
+
+    def trimmed(self, args: Message) -> Message:
+        self._trimmer.finish()
+        return {}
 
     def _queue_after_restore(self) -> None:
         if "after_restore" not in self._pending_steps:

@@ -81,5 +81,10 @@ def diff_snapshots_are_sound(firecracker_version: str, memory: int) -> bool:
     return memory <= 3 * _GIB or release_number(firecracker_version) >= (1, 14, 2)
 
 
+def reports_free_pages(firecracker_version: str) -> bool:
+    """From 1.14 on, a guest can give the memory that it has freed back to its host."""
+    return release_number(firecracker_version) >= (1, 14)
+
+
 def ran_backwards(earlier: float, later: float) -> bool:
     return later < earlier - CLOCK_TOLERANCE

@@ -256,6 +256,8 @@ def _agent_file(config: AgentConfig) -> File:
         del fields["risk"]["classifier"]
     if config.suspend.unresponsive_after == contract.UNRESPONSIVE_SECONDS:
         del fields["suspend"]["unresponsive_after"]
+    if config.suspend.ready_for == contract.READY_SECONDS:
+        del fields["suspend"]["ready_for"]
     return _json(fields)
 
 

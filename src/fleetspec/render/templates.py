@@ -16,7 +16,10 @@ _VM_FILES = (layout.JAILER_FILE, layout.VM_FILE, layout.NETWORK_FILE)
 
 class Templates:
     def __init__(self, firecracker_version: str) -> None:
-        self._kvm_clock = compatibility.kvm_clock_stands_still(firecracker_version)
+        self._abilities = {
+            "kvm_clock": compatibility.kvm_clock_stands_still(firecracker_version),
+            "reports_free_pages": compatibility.reports_free_pages(firecracker_version),
+        }
         self._environment = jinja2.Environment(
             loader=jinja2.FileSystemLoader(resources.shipped("templates")),
             undefined=jinja2.StrictUndefined,
@@ -31,7 +34,7 @@ class Templates:
         if key not in self._vm_files:
             size = {"vcpus": boot.vcpus, "memory": boot.memory}
             variables = {"boot": size, "egress": egress, "limits": limits, "forbidden": FORBIDDEN}
-            variables["kvm_clock"] = self._kvm_clock
+            variables |= self._abilities
             self._vm_files[key] = {name: self._render(name, **variables) for name in _VM_FILES}
         return self._vm_files[key]
 

@@ -48,9 +48,9 @@ def test_the_database_and_a_checkpoint_open_whole(stored):
     vault = Vault(stored / INSTANCE, "tiny", "demo", Keyring([b"a key for this test alone"]))
     manifest = vault.read_manifest(checkpoint.info.id)
     vault.check_payloads(manifest)
-    template, memory, disk = (stored / name for name in ("template", "memory", "disk"))
-    template.write_bytes(bytes(8192))
-    vault.unseal_memory(manifest.id, template, memory)
+    memory, disk = stored / "memory", stored / "disk"
+    memory.write_bytes(bytes(8192))
+    vault.unseal_memory(manifest, memory)
     vault.unseal_disk(manifest, disk)
     assert memory.read_bytes() == bytes(4096) + b"m" * 4096
     assert (disk.read_bytes(), vault.unseal_vmstate(manifest.id)) == (b"d" * 4096, b"vm state")

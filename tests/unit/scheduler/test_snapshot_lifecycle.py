@@ -1,4 +1,4 @@
-"""Any order of writes, sleeps, checkpoints, restores and prunings gives back the right bytes.
+"""Any order of writes, sleeps, checkpoints, merges, restores and prunings keeps the right bytes.
 
 The files are real, and memory changes arrive as Firecracker delivers them: as sparse diffs.
 """
@@ -12,7 +12,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from fleetspec.scheduler.snapshots import digests, disk, memory
+from fleetspec.scheduler.snapshots import digests, disk, memory, overlay
+from fleetspec.scheduler.snapshots.layers import LayerStore
+from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.files import PAGE
 from fleetspec.scheduler.system.storage import new_id
 
@@ -22,6 +24,11 @@ TEMPLATE = b"".join(bytes([number % 3]) * PAGE for number in range(PAGES))
 
 # Few values, so that pages often return to zeros or to what the template has.
 values = st.integers(0, 3)
+
+
+def differences(then, now):
+    pages = ((start, start + PAGE) for start in range(0, len(now), PAGE))
+    return files.merged(page for page in pages if then[slice(*page)] != now[slice(*page)])
 
 
 class Lifecycle(RuleBasedStateMachine):
@@ -34,12 +41,15 @@ class Lifecycle(RuleBasedStateMachine):
         self.template.write_bytes(TEMPLATE)
         self.disk.write_bytes(bytes(BLOCKS * digests.BLOCK))
         self.checkpoints, self.parent = {}, None
-        self.start(self.template, [])
+        self.store = LayerStore(self.root, KEY)
+        self.start(self.template, [], ())
 
-    def start(self, loaded, inherited):
-        self.loaded, self.inherited = loaded, inherited
+    def start(self, loaded, inherited, chain):
+        self.inherited, self.chain = inherited, chain
+        self.overlay = overlay.Overlay(loaded, None, [])
         self.ram = bytearray(loaded.read_bytes())
-        self.written, self.dirty, self.changed = set(), [], None
+        self.sealed = bytes(self.ram)
+        self.written, self.freed = set(), set()
 
     def capture(self, diff, place):
         new, changed = self.root / place / "new", self.root / place / "changed"
@@ -47,26 +57,44 @@ class Lifecycle(RuleBasedStateMachine):
             file.truncate(len(self.ram))
             for page in self.written if diff else range(PAGES):
                 os.pwrite(file.fileno(), self.ram[page * PAGE : (page + 1) * PAGE], page * PAGE)
-        self.dirty = memory.absorb(new, changed, self.changed, self.dirty, diff=diff)
-        self.written, self.changed = set(), changed
-        sealed = self.root / new_id()
-        layers = memory.Layers(self.template, self.loaded, self.inherited, changed, self.dirty)
-        memory.seal(layers, sealed, KEY)
-        return sealed
+        freed = files.merged((page * PAGE, (page + 1) * PAGE) for page in self.freed)
+        fresh = overlay.absorb(self.overlay, new, changed, freed, diff=diff)
+        assert fresh == differences(self.sealed, self.ram)
+        dirty = files.merged([*self.overlay.dirty, *fresh])
+        self.overlay = overlay.Overlay(self.overlay.loaded, changed, dirty)
+        covers = files.size_of(files.merged([*self.inherited, *dirty]))
+        self.chain = (*self.chain, self.store.seal(self.overlay, fresh, covers))
+        self.written, self.sealed = set(), bytes(self.ram)
+        return self.chain
 
-    def wake(self, sealed, expected):
+    def wake(self, chain, expected):
         loaded = self.root / new_id()
-        self.start(loaded, memory.unseal(sealed, KEY, self.template, loaded))
+        files.clone(self.template, loaded)
+        covered = memory.unseal([self.store.file(layer.file) for layer in chain], loaded)
+        self.start(loaded, covered, chain)
         assert self.ram == expected
-        stored = {page for start, end in self.inherited for page in range(start, end, PAGE)}
-        pages = range(0, len(TEMPLATE), PAGE)
-        assert stored == {p for p in pages if expected[p : p + PAGE] != TEMPLATE[p : p + PAGE]}
+        assert files.size_of(covered) == chain[-1].covers
+
+    @precondition(lambda self: len(self.chain) > 1)
+    @rule(choice=st.integers(0, 9))
+    def merge(self, choice):
+        first, draft = choice % (len(self.chain) - 1), self.root / "draft"
+        merged = self.store.adopt(self.store.merge(self.chain[first:], draft), draft)
+        assert first or merged.holds == merged.covers
+        self.chain = (*self.chain[:first], merged)
+
+    @rule(first=st.integers(0, PAGES - 1), count=st.sampled_from([1, 40]))
+    def free_memory(self, first, count):
+        for page in range(first, min(PAGES, first + count)):
+            self.ram[page * PAGE : (page + 1) * PAGE] = bytes(PAGE)
+            self.freed.add(page)
 
     @rule(first=st.integers(0, PAGES - 1), count=st.sampled_from([1, 2, 280]), value=values)
     def write_memory(self, first, count, value):
         for page in range(first, min(PAGES, first + count)):
             self.ram[page * PAGE : (page + 1) * PAGE] = bytes([value]) * PAGE
             self.written.add(page)
+            self.freed.discard(page)
 
     @rule(block=st.integers(0, BLOCKS - 1), value=values)
     def write_disk(self, block, value):

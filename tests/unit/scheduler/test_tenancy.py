@@ -15,11 +15,8 @@ from fleetspec.contract.host import Budget, SuspendPolicy
 from fleetspec.guest import image
 from fleetspec.policy import budgets, cron, idle
 from fleetspec.scheduler.lifecycle.slots import FairSemaphore
-from fleetspec.scheduler.snapshots.spares import Spares
 from fleetspec.scheduler.state.database import Database
 from fleetspec.scheduler.state.rows import InstanceRow
-from fleetspec.scheduler.system import files
-from fleetspec.scheduler.system.storage import Storage
 
 NAP, NEVER = SuspendPolicy(idle_after=600), SuspendPolicy(idle_after=None)
 
@@ -189,25 +186,6 @@ def test_a_schedule_says_when_it_was_last_due(lines, due):
     saturday_noon = datetime(2026, 12, 26, 12, tzinfo=UTC).timestamp()
     expected = due and datetime.fromisoformat(f"{due}Z").timestamp()
     assert cron.last_due(lines, saturday_noon) == expected
-
-
-def test_a_spare_equals_its_template_and_stays_with_its_tenant(tmp_path):
-    spares = Spares(Storage(str(tmp_path)))
-    template, used, target = (tmp_path / name for name in ("template", "used", "target"))
-    template.write_bytes(b"template")
-
-    def leave(stamp=None):
-        used.write_bytes(b"teSECRte")
-        if spare := spares.set_aside(used, stamp or files.stamp(used), [(2, 6)]):
-            spares.renew("ours", template, spare, [(2, 6)])
-        return spare
-
-    leave()
-    assert not spares.take("theirs", template, target)
-    assert spares.take("ours", template, target) and target.read_bytes() == b"template"
-    assert leave("written to while its VM ran") is None
-    leave().write_bytes(b"tampered with")
-    assert not spares.take("ours", template, target)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import msgspec
 
 from fleetspec.contract import layout
 from fleetspec.contract.host import AgentConfig, HostConfig
-from fleetspec.scheduler.lifecycle import garbage, sleep, templates, usage
+from fleetspec.scheduler.lifecycle import compaction, garbage, sleep, templates, usage
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.state.agenda import NEVER, NEXT_ROUND, Agenda
@@ -61,6 +61,7 @@ async def _tidy(manager: InstanceManager, row: InstanceRow) -> float:
                 await manager.hooks.groups.finish_restore(locked)
         next_expiry = drop_old_payloads(manager, instance)
         await sleep.hash_disk(manager, instance)
+        await compaction.compact(manager, instance)
         await usage.account(manager, instance)
         if not (instance.vm or (instance.row.group and instance.row.group.switch)):
             due = next_expiry

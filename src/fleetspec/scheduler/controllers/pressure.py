@@ -15,7 +15,6 @@ from fleetspec.scheduler.lifecycle import capacity, displacement, sleep, usage
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
-from fleetspec.scheduler.snapshots import spares
 from fleetspec.scheduler.state.rows import Notice
 from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.scheduler.telemetry import audit
@@ -43,8 +42,7 @@ class Relief:
     async def evict_idle(self) -> None:
         """Put idle agents to sleep when guests have grown, or a budget was lowered."""
         manager = self._manager
-        is_cramped = manager.storage.free_and_total()[0] < manager.reserve()
-        manager.spares.drop(older_than=0 if is_cramped else spares.KEPT_SECONDS)
+        manager.ready.prune(manager.reserve())
         while budgets.is_short_of_memory(*manager.vmm.memory()):
             if not await capacity.evict_one(manager, manager.registry.running()):
                 break

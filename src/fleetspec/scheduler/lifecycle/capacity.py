@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import TYPE_CHECKING
 
 from fleetspec.policy import budgets
@@ -22,28 +22,32 @@ PATIENCE_SECONDS = 5
 _LOOK_SECONDS = 0.5
 _QUEUE_SECONDS = 0.05
 
+# Why an instance cannot start now, and the instances whose sleep would help.
+_Shortage = tuple[OperationError, list[Instance]]
+
 
 @contextlib.asynccontextmanager
 async def reserve(manager: InstanceManager, instance: Instance) -> AsyncIterator[None]:
     """Reserve an instance's memory while the block starts its VM, waiting for room if need be."""
-    wanted, timeout = instance.wanted_boot.memory, instance.agent.config.suspend.wake_timeout
+    wanted, tenant = instance.wanted_boot.memory, instance.row.tenant
     displacement.require_room(manager, instance, wanted)
-    returns, started = displacement.cause(instance) == displacement.MEMORY, time.monotonic()
-    while True:
-        if shortage := _shortage(manager, instance, wanted, returns=returns):
-            refusal, others = shortage
-            waited = time.monotonic() - started
-            if waited > timeout:
-                raise refusal
-            if not await evict_one(manager, others):
-                if waited > PATIENCE_SECONDS and not any(other.is_locked for other in others):
-                    raise refusal
-                await asyncio.sleep(_LOOK_SECONDS)
-        elif _must_queue(manager, wanted):
-            await asyncio.sleep(_QUEUE_SECONDS)
-            started = time.monotonic()  # The wakes ahead of it have timeouts of their own.
-        else:
-            break
+    returns = displacement.cause(instance) == displacement.MEMORY
+
+    def over_budget() -> _Shortage | None:
+        return _budget_shortage(manager, instance, wanted)
+
+    def over_either() -> _Shortage | None:
+        return over_budget() or _memory_shortage(manager, instance, wanted, returns=returns)
+
+    # A tenant waits for its own budget first, so that it keeps no other from the host's memory.
+    async with manager.slots.for_budget[tenant].turn(tenant) as since:
+        await _make_room(manager, instance, over_budget, since)
+        async with manager.slots.for_memory.turn(tenant) as since:
+            await _make_room(manager, instance, over_either, since)
+            while _must_queue(manager, wanted):
+                await asyncio.sleep(_QUEUE_SECONDS)
+                # The wakes ahead of it have timeouts of their own.
+                await _make_room(manager, instance, over_either, time.monotonic())
     manager.registry.require_membership()
     if time.monotonic() < manager.closed_until:
         raise OperationError("unavailable", "this host is going down; try again when it is back")
@@ -57,7 +61,11 @@ async def reserve(manager: InstanceManager, instance: Instance) -> AsyncIterator
 def has_room(manager: InstanceManager, instance: Instance) -> bool:
     """Whether a displaced instance can wake without putting another to sleep."""
     returns = displacement.cause(instance) == displacement.MEMORY
-    return _shortage(manager, instance, instance.wanted_boot.memory, returns=returns) is None
+    wanted = instance.wanted_boot.memory
+    return not (
+        _budget_shortage(manager, instance, wanted)
+        or _memory_shortage(manager, instance, wanted, returns=returns)
+    )
 
 
 async def evict_one(manager: InstanceManager, among: Iterable[Instance]) -> bool:
@@ -69,10 +77,20 @@ async def evict_one(manager: InstanceManager, among: Iterable[Instance]) -> bool
     return False
 
 
-def _shortage(
-    manager: InstanceManager, instance: Instance, wanted: int, *, returns: bool
-) -> tuple[OperationError, list[Instance]] | None:
-    """Say why an instance cannot start now, and list those whose sleep would help."""
+async def _make_room(
+    manager: InstanceManager, instance: Instance, find: Callable[[], _Shortage | None], since: float
+) -> None:
+    while shortage := find():
+        (refusal, others), waited = shortage, time.monotonic() - since
+        if waited > instance.agent.config.suspend.wake_timeout:
+            raise refusal
+        if not await evict_one(manager, others):
+            if waited > PATIENCE_SECONDS and not any(other.is_locked for other in others):
+                raise refusal
+            await asyncio.sleep(_LOOK_SECONDS)
+
+
+def _budget_shortage(manager: InstanceManager, instance: Instance, wanted: int) -> _Shortage | None:
     row = instance.row
     if row.reason != "drill":
         if not instance.stored:
@@ -81,7 +99,13 @@ def _shortage(
         if limit := budgets.limit_on_waking(budget, usage.of(manager, row.tenant), wanted):
             refusal = usage.spent(row.tenant, limit, "try again when one of its agents is idle")
             return refusal, list(usage.up(manager, row.tenant))
-    running = manager.registry.running()
+    return None
+
+
+def _memory_shortage(
+    manager: InstanceManager, instance: Instance, wanted: int, *, returns: bool
+) -> _Shortage | None:
+    row, running = instance.row, manager.registry.running()
     # A guest that has the host to itself may declare more memory than the host has.
     needed = (wanted if running else 0) + (displacement.promised_memory(manager) if returns else 0)
     if (running or returns) and budgets.is_short_of_memory(*manager.vmm.memory(), needed):

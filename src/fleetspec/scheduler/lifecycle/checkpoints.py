@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import re
 import time
 from pathlib import Path
@@ -14,7 +15,14 @@ from fleetspec.contract.control import FOR_MOVE, VM_ALONE, SnapshotInfo
 from fleetspec.contract.host import SnapshotPolicy
 from fleetspec.contract.manifest import Manifest
 from fleetspec.policy import retention
-from fleetspec.scheduler.lifecycle import capture, garbage, pin_markers, usage, verification
+from fleetspec.scheduler.lifecycle import (
+    capture,
+    compaction,
+    garbage,
+    pin_markers,
+    usage,
+    verification,
+)
 from fleetspec.scheduler.lifecycle.hooks import ALONE, Description, Participant, StoreCapture
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
@@ -105,7 +113,10 @@ async def create(
             fields = {"id": snapshot, "kind": "checkpoint", "name": name, "reason": reason}
             described |= {"disk": state, "cut": participant.cut, "under_default": policy.implicit}
             payloads = memory + blocks + outside
-            manifest = capture.new_manifest(manager, instance, payloads, **fields, **described)
+            earlier = manager.database.checkpoints(instance.row.id)
+            counted = {file for checkpoint in earlier for file in checkpoint.artifacts}
+            described |= fields
+            manifest = capture.new_manifest(manager, instance, payloads, counted, **described)
             saved = CheckpointRow.of(manifest)
             if saved.info.pinned:
                 await asyncio.to_thread(pin_markers.write, vault.path(snapshot), saved.info)
@@ -124,6 +135,7 @@ async def create(
         if manifest.group and paused:
             entry.detail += f"; paused {paused:.3f} s"
     await instance.set_problem("checkpoint", None)
+    manager.tasks.spawn(compaction.compact(manager, instance))
     manager.tasks.spawn(usage.account(manager, instance))
     return manifest
 
@@ -193,6 +205,7 @@ async def _from_vm(
     participant: Participant,
 ) -> tuple[Payloads, Description, float]:
     """Seal a running VM's memory and clone its disk. Also return how long the agent was frozen."""
+    taken = None
     try:
         await capture.drain(instance, vm)
         await participant.wait_for_all()
@@ -200,7 +213,7 @@ async def _from_vm(
         described = await capture.freeze(manager, instance, vm, abruptly=stores.is_abrupt)
         stores.require_quiet(described)
         await participant.wait_for_all()
-        layers, vmstate = await capture.take(manager, vm)
+        taken = await capture.take(manager, vm)
         await asyncio.to_thread(files.clone, instance.disk, disk)
         await stores.fix()
         moment = time.time()
@@ -208,10 +221,13 @@ async def _from_vm(
         await participant.wait_for_all()
     finally:
         await capture.resume(manager, instance, vm)
-    paused = time.monotonic() - frozen_at
-    # Requests are admitted again while the slow part runs.
-    payloads = await asyncio.to_thread(instance.vault().seal_memory, snapshot, layers, vmstate)
-    return payloads, {**described, "created": moment}, paused
+        resumed_at = time.monotonic()
+        # Requests are admitted again while the slow part runs.
+        if taken:
+            await vm.memory.absorb(taken)
+    await vm.memory.check_layers(instance.vault().layers, since=math.inf)
+    payloads = await capture.seal(instance, vm, snapshot, taken)
+    return payloads, {**described, "created": moment}, resumed_at - frozen_at
 
 
 async def _pass_barriers(
@@ -237,4 +253,4 @@ def _from_sleep(
         if not salvage:
             raise
         return NO_PAYLOADS, {**_DISK_ALONE, "note": f"the disk alone: {error}"}
-    return vault.copy_memory(asleep, snapshot), capture.described_by(asleep)
+    return vault.share_memory(asleep, snapshot), capture.described_by(asleep)

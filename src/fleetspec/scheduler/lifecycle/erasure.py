@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fleetspec.contract.control import Erased
-from fleetspec.scheduler.lifecycle import sleep
 from fleetspec.scheduler.lifecycle.instance import ROW_FILE, Instance, LockedInstance
 from fleetspec.scheduler.snapshots.vault import KEY
 from fleetspec.scheduler.system import failpoints, files
@@ -56,7 +55,8 @@ async def erase(
     if not row.scratch:
         manager.registry.require_membership()  # Its stores and backup may be another host's by now.
     async with manager.audit.operation(instance, "erase") as entry:
-        await sleep.end_keeping_spare(manager, instance)
+        await instance.end_vm()
+        await asyncio.to_thread(manager.ready.erase, row.id)
         await groups.before_erase(row)
         if backup:
             await backup.before_erase(row)

@@ -7,7 +7,9 @@ import os
 from typing import TYPE_CHECKING
 
 from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.snapshots.layers import LAYERS, Chain
 from fleetspec.scheduler.snapshots.vault import PACKS, SNAPSHOTS
+from fleetspec.scheduler.system.errors import OperationError
 
 if TYPE_CHECKING:
     from fleetspec.scheduler.lifecycle.manager import InstanceManager
@@ -16,9 +18,17 @@ DISK_PREFIX = "disk-"
 ACTIONS = "actions"  # the directory that holds actions' sealed arguments and replies
 
 
+def live_layers(instance: Instance) -> Chain:
+    """Return the layers of its present memory. It raises if a sleeper's manifest is damaged."""
+    if instance.row.sleep:
+        return instance.vault().read_manifest(instance.row.sleep).memory
+    return instance.vm.memory.pages.layers if instance.vm else ()
+
+
 def sweep(manager: InstanceManager, instance: Instance) -> None:
-    """Discard an instance's spent, pruned and unfinished snapshots, and its old disks."""
+    """Discard an instance's spent, pruned and unfinished snapshots, and old layers and disks."""
     row = instance.row
+    manager.ready.drop(row.id, unless=row.sleep)
     needed = {row.disk, f"{SNAPSHOTS}/{row.sleep}"}
     for checkpoint in manager.database.checkpoints(row.id):
         needed |= {f"{SNAPSHOTS}/{checkpoint.info.id}", *checkpoint.artifacts}
@@ -28,5 +38,8 @@ def sweep(manager: InstanceManager, instance: Instance) -> None:
             present = []  # Its own disk is missing, so any other may be the only copy.
         for part in (SNAPSHOTS, PACKS):
             present += [f"{part}/{name}" for name in os.listdir(instance.directory / part)]
+        with contextlib.suppress(FileNotFoundError, OperationError):  # In doubt, every layer stays.
+            needed.update(layer.file for layer in live_layers(instance))
+            present += [f"{LAYERS}/{name}" for name in os.listdir(instance.directory / LAYERS)]
         for name in set(present) - needed:
             manager.storage.discard(instance.directory / name)

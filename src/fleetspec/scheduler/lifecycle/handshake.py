@@ -137,6 +137,7 @@ async def repeat(manager: InstanceManager, instance: LockedInstance, vm: Running
         with vm.jail.favoured():
             await greet(manager, instance, vm)
         await thaw(manager, instance, vm, was_awake=True)
+        await vm.memory.restore_limit()
     except OperationError as error:
         await instance.set_problem("wake", str(error))
         raise

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,15 +19,21 @@ from fleetspec.contract.manifest import Manifest, Template
 from fleetspec.policy import compatibility
 from fleetspec.scheduler.lifecycle import garbage, handshake, verification
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
-from fleetspec.scheduler.lifecycle.running_vm import Pages, RunningVm, drives
+from fleetspec.scheduler.lifecycle.running_vm import RunningVm, drives
+from fleetspec.scheduler.lifecycle.vm_memory import Pages
+from fleetspec.scheduler.snapshots.layers import Chain
 from fleetspec.scheduler.snapshots.vault import Vault
-from fleetspec.scheduler.system import failpoints, files
+from fleetspec.scheduler.system import failpoints, files, readahead
 from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.scheduler.vm import api
 from fleetspec.scheduler.vm.jail import Jail, Launch
 
 if TYPE_CHECKING:
     from fleetspec.scheduler.lifecycle.manager import InstanceManager
+
+# What a guest touches this soon after a load is read ahead at its next one.
+_WORKING_SET_SECONDS = 10
+_KERNEL = ((16 * 2**20, 48 * 2**20),)  # A guest needs this first, if nothing more is known.
 
 
 @dataclass(frozen=True)
@@ -42,21 +47,31 @@ class Source:
     fill: Callable[[], list[files.Extent]] = list
     uptime: float = 0.0
     is_sleep: bool = False  # It is the instance's own sleep snapshot, which the load spends.
+    layers: Chain = ()  # of that sleep snapshot, which the VM's next one builds on
 
 
 def from_snapshot(
     manager: InstanceManager, vault: Vault, manifest: Manifest, directory: Path
 ) -> Source:
-    template, memory = manifest.template, directory / api.MEMORY
+    template, memory, is_sleep = manifest.template, directory / api.MEMORY, manifest.kind == "sleep"
     assert template is not None
-    base = manager.storage.templates / template.id / api.MEMORY
-    is_spare = manager.spares.take(manifest.tenant, base, memory)
-    if not is_spare:
+    vmstate, layers = vault.unseal_vmstate(manifest.id), manifest.memory if is_sleep else ()
+    covered = manager.ready.take(manifest.instance, manifest.id, memory) if is_sleep else None
+    if covered is None:
         memory.touch()
         memory.chmod(0o444)
-    fill = functools.partial(vault.unseal_memory, manifest.id, None if is_spare else base, memory)
-    vmstate, is_sleep = vault.unseal_vmstate(manifest.id), manifest.kind == "sleep"
-    return Source(template, manifest.boot, memory, vmstate, fill, manifest.guest_uptime, is_sleep)
+        # No VM gets these layers unless `fill` has authenticated them.
+        layers = tuple(msgspec.structs.replace(layer, checked=time.time()) for layer in layers)
+
+    def fill() -> list[files.Extent]:
+        if covered is None:
+            files.clone(manager.storage.templates / template.id / api.MEMORY, memory)
+        # A clone starts with nothing cached, and a guest faults its pages in one at a time.
+        readahead.fetch(memory, manifest.working_set or _KERNEL)
+        return vault.unseal_memory(manifest, memory) if covered is None else covered
+
+    uptime = manifest.guest_uptime
+    return Source(template, manifest.boot, memory, vmstate, fill, uptime, is_sleep, layers)
 
 
 async def load_template(
@@ -82,23 +97,30 @@ async def load_sleep(
     thaw: bool = True,
 ) -> None:
     """Load the instance's sleep snapshot, unless it is damaged or `check` raises."""
-    vault, snapshot, name = instance.vault(), instance.row.sleep, instance.row.name
+    vault, snapshot = instance.vault(), instance.row.sleep
     assert snapshot is not None
 
     def provide(directory: Path) -> Source:
-        try:
-            check(manifest := verification.verified(manager, instance, vault, snapshot))
-            return from_snapshot(manager, vault, manifest, directory)
-        except OperationError as error:
-            if error.code != "damaged":
-                raise
-            raise OperationError(
-                "damaged",
-                f"{name} was not woken: {error}. Put the file back, restore a checkpoint, "
-                f"or start from its disk with `fleetspec agent wake --cold {name}`",
-            ) from None
+        check(manifest := verification.verified(manager, instance, vault, snapshot, to_wake=True))
+        return from_snapshot(manager, vault, manifest, directory)
 
-    await load(manager, instance, reason, lambda at: asyncio.to_thread(provide, at), thaw=thaw)
+    with _advising_on_damage(instance):
+        await load(manager, instance, reason, lambda at: asyncio.to_thread(provide, at), thaw=thaw)
+
+
+@contextlib.contextmanager
+def _advising_on_damage(instance: Instance) -> Iterator[None]:
+    try:
+        yield
+    except OperationError as error:
+        if error.code != "damaged" or instance.vm:
+            raise
+        name = instance.row.name
+        raise OperationError(
+            "damaged",
+            f"{name} was not woken: {error}. Put the file back, restore a checkpoint, "
+            f"or start from its disk with `fleetspec agent wake --cold {name}`",
+        ) from None
 
 
 async def load(
@@ -139,7 +161,10 @@ def announce_vm(manager: InstanceManager, instance: Instance, vm: RunningVm, sin
     """Start metering a new or adopted VM, watch for its exit, and run the `vm_started` hooks."""
 
     async def await_exit() -> None:
-        await asyncio.wait([vm.process.ended])
+        await asyncio.wait([vm.process.ended], timeout=_WORKING_SET_SECONDS)
+        if not vm.process.ended.done():
+            await vm.memory.working_set()
+            await asyncio.wait([vm.process.ended])
         manager.metering.mark(instance)
         if instance.row.state == "awake":
             with contextlib.suppress(OperationError):  # It was erased.
@@ -167,10 +192,14 @@ async def _load_paused(
     failpoints.reach("wake.unsealed")
     platform = compatibility.after_load(template.platform, manager.vmm.platform)
     template = msgspec.structs.replace(template, platform=platform)
-    pages = Pages(template=template, loaded=str(source.memory), inherited=inherited)
+    pages = Pages(
+        template=template,
+        loaded=str(source.memory),
+        loaded_stamp=files.stamp(source.memory) if source.is_sleep else None,
+        inherited=inherited,
+        layers=source.layers,
+    )
     vm = RunningVm(manager.vmm, machine, pages, held)
-    if source.is_sleep:  # No other VM maps this file.
-        vm.memory_stamp = files.stamp(source.memory)
     try:
         try:
             with jail.favoured():
@@ -178,7 +207,7 @@ async def _load_paused(
                     await vm.api.load()
         except OperationError as error:
             raise OperationError("failed", f"{error}: {jail.last_words()}") from None
-        vm.record_pages()
+        vm.memory.record(regions=machine.process.memory.regions())
         failpoints.reach("wake.loaded")
         instance.refuse_if_quarantined()
         # This commit spends the snapshot, because old memory would corrupt a newer disk.

@@ -1,7 +1,8 @@
 """The manager through which every change to an instance goes.
 
 Locks are taken in one order: the reload lock, a save slot, instance locks (several only through
-`lock_many`), a wake slot or a template's lock, and last the ledger's lock.
+`lock_many`), a turn in the wake queues, a wake slot or a template's lock, and last the ledger's
+lock.
 """
 
 import asyncio
@@ -31,7 +32,7 @@ from fleetspec.scheduler.lifecycle.registry import EXCLUSIONS, Registry
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
 from fleetspec.scheduler.lifecycle.slots import Slots
 from fleetspec.scheduler.snapshots.digests import Remembered
-from fleetspec.scheduler.snapshots.spares import Spares
+from fleetspec.scheduler.snapshots.ready import ReadyFiles
 from fleetspec.scheduler.state.database import Database
 from fleetspec.scheduler.state.ledger import Ledger
 from fleetspec.scheduler.stores.client import Stores
@@ -58,7 +59,7 @@ class InstanceManager:
         self.registry = Registry(release, self.storage, self.database)
         self.vmm = vmm(self.storage)
         self.digests = Remembered(self.storage.root)
-        self.spares = Spares(self.storage)
+        self.ready = ReadyFiles(self.storage)
         self.stores = Stores(lambda: self.storage.store_clients(self.release.host.artifacts.stores))
         self.tasks = Tasks()
         self.metering = Metering(self.registry)

@@ -60,7 +60,7 @@ def _allow(manager: InstanceManager, instance: Instance, vm: RunningVm) -> None:
 
 async def _limit_later(manager: InstanceManager, instance: Instance, vm: RunningVm) -> None:
     agent = instance.declared
-    if agent and (instance.is_locked or agent.config.limits != vm.pages.template.limits):
+    if agent and (instance.is_locked or agent.config.limits != vm.memory.template.limits):
         async with manager.lock(instance):
             if instance.vm is vm:
                 await vm.limit(instance.agent.config.limits)

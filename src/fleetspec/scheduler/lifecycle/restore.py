@@ -138,7 +138,7 @@ async def unpack(
         changes: states.Changes = {"disk": disk.name, "parent": manifest.id}
         if reason is None or manifest.template is None:
             return changes
-        payloads = vault.copy_memory(manifest, snapshot)
+        payloads = vault.share_memory(manifest, snapshot)
         state = Disk(size=manifest.disk.size, digest=manifest.disk.digest, stamp=files.stamp(disk))
         fields = {"id": snapshot, "kind": "sleep", "reason": reason, "parent": manifest.id}
         described = {**capture.described_by(manifest), "boot": manifest.boot, "disk": state}
@@ -146,7 +146,7 @@ async def unpack(
         vault.write_manifest(asleep)
         return changes | {
             "sleep": snapshot,
-            "sleep_bytes": payloads.stored_bytes,
+            "sleep_bytes": asleep.stored_bytes,
             "boot": manifest.boot,
             "template": manifest.template.id,
             "firecracker": manifest.template.firecracker,

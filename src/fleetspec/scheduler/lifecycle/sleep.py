@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import time
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from fleetspec.contract.manifest import Disk
-from fleetspec.scheduler.lifecycle import capture, displacement, memory_loss, usage
+from fleetspec.scheduler.lifecycle import (
+    capture,
+    compaction,
+    displacement,
+    garbage,
+    memory_loss,
+    ready_files,
+    usage,
+)
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
 from fleetspec.scheduler.snapshots import digests
@@ -19,7 +27,6 @@ from fleetspec.scheduler.system import failpoints, files
 from fleetspec.scheduler.system.errors import OperationError, describe
 from fleetspec.scheduler.system.storage import new_id
 from fleetspec.scheduler.system.tasks import uninterrupted
-from fleetspec.scheduler.vm import api
 
 if TYPE_CHECKING:
     from fleetspec.scheduler.lifecycle.manager import InstanceManager
@@ -28,6 +35,10 @@ FOR_SHUTDOWN = "shutdown"
 
 # With less free space, a snapshot would likely fail after the pause, and the next would be full.
 _LEAST_SPACE = 32 * 2**20
+# A sleep builds on an untouched layer without hashing it, if it was found sound this recently.
+_TRUST_SECONDS = 86400
+# After a sleep for these reasons, the snapshot is not woken here soon, or there is no room.
+_NOT_KEPT_READY = (FOR_SHUTDOWN, "quarantine", "restore", *displacement.CAUSES)
 
 
 async def on_request(manager: InstanceManager, instance: LockedInstance) -> None:
@@ -60,7 +71,7 @@ async def _sleep(
             manager.require_space("saving an agent", _LEAST_SPACE)
             paused_at = await _save(manager, instance, vm, snapshot, reason)
         except Exception as error:
-            manager.storage.discard(instance.vault().path(snapshot))
+            garbage.sweep(manager, instance)
             await capture.resume(manager, instance, vm)
             await instance.set_problem("sleep", f"cannot sleep: {describe(error)}")
             raise
@@ -70,9 +81,13 @@ async def _sleep(
                 _hold_callers(instance, vm)
             entry.detail = f"{reason}; paused {time.monotonic() - paused_at:.3f} s"
         finally:
-            await end_keeping_spare(manager, instance)
+            if reason in _NOT_KEPT_READY:
+                await instance.end_vm()
+            else:
+                await ready_files.end_vm_keeping_memory(manager, instance, vm)
         failpoints.reach("sleep.ended")
     manager.tasks.spawn(hash_disk(manager, instance))
+    manager.tasks.spawn(compaction.compact(manager, instance))
     manager.tasks.spawn(usage.account(manager, instance))
 
 
@@ -90,20 +105,6 @@ async def stop(
         if vm.phase != "booting":
             raise
     return await memory_loss.lose_memory(manager, instance, "its guest did not answer")
-
-
-async def end_keeping_spare(manager: InstanceManager, instance: LockedInstance) -> None:
-    """End the instance's VM, and keep its cached memory file for the tenant's next wake."""
-    if (vm := instance.vm) is None:
-        return
-    vm.process.kill()
-    pages, spare, spares = vm.pages, None, manager.spares
-    with contextlib.suppress(OSError):
-        spare = spares.set_aside(Path(pages.loaded), vm.memory_stamp, pages.inherited)
-    await instance.end_vm()
-    if spare:
-        base = manager.storage.templates / pages.template.id / api.MEMORY
-        await asyncio.to_thread(spares.renew, instance.row.tenant, base, spare, pages.inherited)
 
 
 async def hash_disk(manager: InstanceManager, instance: Instance) -> None:
@@ -143,24 +144,29 @@ async def _save(
 ) -> float:
     vault, disk = instance.vault(), instance.disk
     hash_now = instance.agent.config.suspend.verify_disk == "always"
+    vm.draining = True
+    since = math.inf if hash_now else time.time() - _TRUST_SECONDS
+    await vm.memory.check_layers(vault.layers, since=since)
     awaited = set(instance.awaited)
     described = await capture.freeze(manager, instance, vm)
     vm.egress.hang_up()  # Otherwise the agent would wake to connections that are silently dead.
     paused_at = time.monotonic()
-    layers, vmstate = await capture.take(manager, vm)
+    taken = await capture.take(manager, vm)
     awaited |= instance.awaited
+    await vm.memory.absorb(taken)
+    payloads = await capture.seal(instance, vm, snapshot, taken)
 
-    def seal() -> int:
-        payloads = vault.seal_memory(snapshot, layers, vmstate)
+    def sign() -> int:
         files.sync(disk)  # Firecracker syncs it too, but only logs a failure.
         failpoints.reach("sleep.sealed")
         digest = digests.of_sparse(disk) if hash_now else None
         in_place = Disk(size=disk.stat().st_size, digest=digest, stamp=files.stamp(disk))
         fields = {"id": snapshot, "kind": "sleep", "reason": reason, "disk": in_place, **described}
-        vault.write_manifest(capture.new_manifest(manager, instance, payloads, **fields))
-        return payloads.stored_bytes
+        manifest = capture.new_manifest(manager, instance, payloads, **fields)
+        vault.write_manifest(manifest)
+        return manifest.stored_bytes
 
-    stored = await asyncio.to_thread(seal)
+    stored = await asyncio.to_thread(sign)
     failpoints.reach("sleep.signed")
     await instance.transition(
         "sleep",

@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections import Counter, deque
+import time
+from collections import Counter, defaultdict, deque
 from collections.abc import AsyncIterator
 
 # Saves and chores yield to wakes for at most these seconds, so that a busy host still does them.
@@ -53,12 +54,31 @@ class FairSemaphore:
             (event.clear if busy else event.set)()
 
 
+class WakeQueue:
+    """Wakes that may have to wait for room. Only the first few look for it."""
+
+    def __init__(self, slots: int) -> None:
+        self._turns = FairSemaphore(slots)
+        self._last_served = 0.0
+
+    @contextlib.asynccontextmanager
+    async def turn(self, tenant: str) -> AsyncIterator[float]:
+        """Yield when the wake's timeout starts. Time in a queue that moves does not count."""
+        arrived = time.monotonic()
+        async with self._turns.take(tenant):
+            yield max(arrived, self._last_served)
+            self._last_served = time.monotonic()
+
+
 class Slots:
     def __init__(self, cpus: int) -> None:
         self._wakes = FairSemaphore(max(3, cpus))
         self._saves = FairSemaphore(max(3, cpus // 4))
-        self._evictions = FairSemaphore(max(3, cpus // 4))
+        self._evictions = FairSemaphore(evictions := max(3, cpus // 4))
+        self.for_memory = WakeQueue(evictions)
+        self.for_budget: dict[str, WakeQueue] = defaultdict(lambda: WakeQueue(evictions))
         self.hashing = asyncio.Semaphore(1)
+        self.compacting = asyncio.Semaphore(1)
 
     def wake(self, tenant: str) -> contextlib.AbstractAsyncContextManager[None]:
         return self._wakes.take(tenant)

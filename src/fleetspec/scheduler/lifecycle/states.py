@@ -44,6 +44,7 @@ class Fields(TypedDict, total=False):
     checkpointed: float
     scratch: bool
     stored_bytes: int
+    sleep_bytes: int
     quarantined: bool
     trial: str | None
     rejected: Boot | None
@@ -67,7 +68,6 @@ class Changes(Fields, total=False):
     template: str
     firecracker: str
     sleep: str
-    sleep_bytes: int
     owes_prepare: bool
     restored: str
     trial_notice: str | None

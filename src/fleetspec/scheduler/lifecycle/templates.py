@@ -18,7 +18,7 @@ from fleetspec.contract.control import Nothing
 from fleetspec.contract.host import Boot, Hooks, HostConfig, Limits, fingerprint
 from fleetspec.contract.manifest import Template
 from fleetspec.policy.warm import why_a_callback_is_needed
-from fleetspec.scheduler.lifecycle import agent_output, running_vm
+from fleetspec.scheduler.lifecycle import agent_output, running_vm, vm_memory
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.snapshots import digests
 from fleetspec.scheduler.system import files
@@ -194,8 +194,8 @@ class _Bake:
             raise
         await vm.api.pause()
         version, memory = self.host.firecracker_version, config.boot.memory
-        await self.jail.limit_memory(running_vm.limit_during_snapshot(self.agent.jailer, memory))
-        await vm.api.snapshot(diff=running_vm.may_diff(manager.storage, version, memory))
+        await self.jail.limit_memory(vm_memory.limit_during_snapshot(self.agent.jailer, memory))
+        await vm.api.snapshot(diff=vm_memory.may_diff(manager.storage, version, memory))
         vm.process.kill()
         await asyncio.wait([vm.process.ended])
         return shareable
@@ -208,7 +208,7 @@ class _Bake:
             open(directory / api.MEMORY, "wb", buffering=0) as memory,
         ):
             files.copy_sparse(snapshot, memory, _SMALLEST_HOLE)
-        _give(directory / api.VMSTATE, running_vm.read_vmstate(self.jail.root))
+        _give(directory / api.VMSTATE, vm_memory.read_vmstate(self.jail.root))
         own = [api.MEMORY, api.VMSTATE, layout.DISK]
         for file in own:
             os.chown(directory / file, 0, 0)

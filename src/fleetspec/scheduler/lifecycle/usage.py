@@ -40,7 +40,7 @@ def up(manager: InstanceManager, tenant: str) -> Iterator[Instance]:
 
 
 def memory_of(instance: Instance) -> int:
-    return instance.vm.pages.template.memory if instance.vm else instance.reserved_memory
+    return instance.vm.memory.template.memory if instance.vm else instance.reserved_memory
 
 
 def require_quota(manager: InstanceManager, instance: Instance) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 from typing import TYPE_CHECKING
 
 from fleetspec.contract.control import Verified
@@ -19,16 +20,26 @@ if TYPE_CHECKING:
     from fleetspec.scheduler.lifecycle.manager import InstanceManager
 
 
-def verified(manager: InstanceManager, instance: Instance, vault: Vault, snapshot: str) -> Manifest:
-    """Return a snapshot's manifest, or raise if its signature, its owner or a digest is wrong."""
+def verified(
+    manager: InstanceManager,
+    instance: Instance,
+    vault: Vault,
+    snapshot: str,
+    *,
+    to_wake: bool = False,
+) -> Manifest:
+    """Return a snapshot's manifest, or raise if its signature, its owner or a digest is wrong.
+
+    A wake does not hash untouched layers: it either leaves them unread, or authenticates each byte
+    as it unseals them.
+    """
     manifest = vault.read_manifest(snapshot)
-    vault.check_payloads(manifest)
-    _ = vault.key  # This raises if the instance's key is damaged.
+    always = manifest.kind == "sleep" and instance.agent.config.suspend.verify_disk == "always"
+    manifest = vault.check_payloads(manifest, since=0 if to_wake and not always else math.inf)
     if manifest.template and not incompatibility(manager, manifest):
         templates.verify(manager, manifest.template)
     manager.hooks.groups.verify(manifest)
     if manifest.kind == "sleep":
-        always = instance.agent.config.suspend.verify_disk == "always"
         check_disk_in_place(instance.disk, manifest.disk, always=always)
     return manifest
 

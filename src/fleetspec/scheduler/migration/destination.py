@@ -25,6 +25,7 @@ from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.migration import bundles, exports
 from fleetspec.scheduler.migration.exports import Export
+from fleetspec.scheduler.snapshots.layers import LAYERS
 from fleetspec.scheduler.snapshots.vault import KEY, MANIFEST, PACKS, SNAPSHOTS
 from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.system import failpoints, files
@@ -65,7 +66,7 @@ async def expect(manager: InstanceManager, shipment: Shipment) -> list[str]:
     def prepare() -> list[str]:
         (directory.parent / _COMPLETE).unlink(missing_ok=True)
         directory.mkdir(parents=True, exist_ok=True)
-        for part in (SNAPSHOTS, PACKS, f"../{BLOBS}"):
+        for part in (SNAPSHOTS, PACKS, LAYERS, f"../{BLOBS}"):
             (directory / part).mkdir(exist_ok=True)
         files.replace(directory / KEY, shipment.key)
         files.replace(directory / _EXPECTED, msgspec.msgpack.encode(export), durable=False)

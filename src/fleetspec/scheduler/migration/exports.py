@@ -19,14 +19,15 @@ from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.migration import bundles
 from fleetspec.scheduler.migration.bundles import Bundle
 from fleetspec.scheduler.snapshots import frames
+from fleetspec.scheduler.snapshots.layers import LAYERS
 from fleetspec.scheduler.snapshots.vault import KEY, MANIFEST, PACKS, SNAPSHOTS
 from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow
 from fleetspec.scheduler.system.errors import OperationError
 
-FORMAT = 1
+FORMAT = 2  # Format 1 has no layers.
 ID = re.compile(r"[0-9a-f]{16}")
 FILE = re.compile(
-    rf"(({SNAPSHOTS}/{ID.pattern}|{PACKS}|{garbage.ACTIONS})/|tools-)\w[\w.-]*", re.ASCII
+    rf"(({SNAPSHOTS}/{ID.pattern}|{PACKS}|{LAYERS}|{garbage.ACTIONS})/|tools-)\w[\w.-]*", re.ASCII
 )
 
 

@@ -197,6 +197,7 @@ async def finish(manager: InstanceManager) -> None:
             manager.storage.discard(aside)
             (manager.storage.instances / row.id).rename(aside)
             await asyncio.to_thread(files.sync, manager.storage.instances)
+        manager.ready.drop(row.id)
         store_inventory.forget(manager, row.id)
         await manager.ledger.drop(row.id)
         await manager.database.forget_instance(row.id)

@@ -2,6 +2,7 @@
 
 import functools
 import hmac
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ import msgspec
 from fleetspec.contract.manifest import FORMAT, Disk, Manifest, Signed
 from fleetspec.scheduler.snapshots import digests, disk, frames, memory
 from fleetspec.scheduler.snapshots.keys import Keyring
+from fleetspec.scheduler.snapshots.layers import Chain, LayerStore
 from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.errors import OperationError
 
@@ -18,20 +20,22 @@ KEY = "key"
 SNAPSHOTS = "snapshots"
 PACKS = "packs"
 MANIFEST = "manifest.json"
-MEMORY = "memory"
+MEMORY = "memory"  # the one layer of a manifest in format 1
 VMSTATE = "vmstate"
 DISK_INDEX = "disk-index"
 
 
 @dataclass(frozen=True)
 class Payloads:
-    """Files for a manifest to list, and the bytes that storing them took."""
+    """Files for a manifest to list, and the bytes that storing them took, apart from layers."""
 
     artifacts: dict[str, str]
     stored_bytes: int
+    memory: Chain = ()
 
     def __add__(self, other: "Payloads") -> "Payloads":
-        return Payloads(self.artifacts | other.artifacts, self.stored_bytes + other.stored_bytes)
+        stored = self.stored_bytes + other.stored_bytes
+        return Payloads(self.artifacts | other.artifacts, stored, self.memory + other.memory)
 
 
 NO_PAYLOADS = Payloads({}, 0)
@@ -60,6 +64,10 @@ class Vault:
     def key(self) -> bytes:
         return self._keyring.read_instance_key(self.directory / KEY, self._instance)
 
+    @property
+    def layers(self) -> LayerStore:
+        return LayerStore(self.directory, self.key)
+
     def create(self) -> None:
         for name in (SNAPSHOTS, PACKS):
             (self.directory / name).mkdir(parents=True)
@@ -69,21 +77,16 @@ class Vault:
     def path(self, snapshot: str, name: str = "") -> Path:
         return self.directory / artifact(snapshot, name)
 
-    def seal_memory(self, snapshot: str, layers: memory.Layers, vmstate: bytes) -> Payloads:
+    def seal_vmstate(self, snapshot: str, vmstate: bytes, chain: Chain) -> Payloads:
         self.path(snapshot).mkdir(exist_ok=True)
-        sealed = {
-            MEMORY: memory.seal(layers, self.path(snapshot, MEMORY), self.key),
-            VMSTATE: frames.seal(self.path(snapshot, VMSTATE), self.key, [vmstate]),
-        }
-        return Payloads(
-            {artifact(snapshot, name): payload.sha256 for name, payload in sealed.items()},
-            sum(payload.size for payload in sealed.values()),
-        )
+        sealed = frames.seal(self.path(snapshot, VMSTATE), self.key, [vmstate])
+        return Payloads({artifact(snapshot, VMSTATE): sealed.sha256}, sealed.size, chain)
 
-    def copy_memory(self, source: Manifest, snapshot: str) -> Payloads:
+    def share_memory(self, source: Manifest, snapshot: str) -> Payloads:
+        """Give a new snapshot the memory and the device state of another."""
         self.path(snapshot).mkdir(exist_ok=True)
-        payloads = NO_PAYLOADS
-        for name in (MEMORY, VMSTATE):
+        payloads = Payloads({}, 0, source.memory)
+        for name in (VMSTATE,) if source.memory else (MEMORY, VMSTATE):
             copy = self.path(snapshot, name)
             files.clone(self.path(source.id, name), copy)
             files.sync(copy)
@@ -111,10 +114,11 @@ class Vault:
         state = Disk(size=source.stat().st_size, digest=sealed.digest)
         return state, Payloads(artifacts, sealed.index.size + sealed.pack.size)
 
-    def unseal_memory(
-        self, snapshot: str, template: Path | None, target: Path
-    ) -> list[files.Extent]:
-        return memory.unseal(self.path(snapshot, MEMORY), self.key, template, target)
+    def unseal_memory(self, manifest: Manifest, target: Path) -> list[files.Extent]:
+        """Write the memory over a copy of its template, and return where the two differ."""
+        chain = [self.layers.file(layer.file) for layer in manifest.memory]
+        only = memory.LayerFile(self.path(manifest.id, MEMORY), self.key)
+        return memory.unseal(chain or [only], target)
 
     def unseal_vmstate(self, snapshot: str) -> bytes:
         return b"".join(frames.unseal(self.path(snapshot, VMSTATE), self.key))
@@ -127,9 +131,8 @@ class Vault:
         """Write the last file of a snapshot. All that it lists must be durable already."""
         content = msgspec.json.encode(manifest)
         key = self._keyring.newest
-        signed = Signed(
-            format=FORMAT, key=key.id, signature=key.sign(content), manifest=msgspec.Raw(content)
-        )
+        signature, raw = key.sign(content), msgspec.Raw(content)
+        signed = Signed(format=manifest.format, key=key.id, signature=signature, manifest=raw)
         files.replace(self.path(manifest.id, MANIFEST), msgspec.json.encode(signed))
         files.sync(self.directory / SNAPSHOTS)
 
@@ -137,13 +140,15 @@ class Vault:
         path = self.path(snapshot, MANIFEST)
         try:
             signed = msgspec.json.decode(path.read_bytes(), type=Signed)
-            if signed.format != FORMAT:
+            if not 1 <= signed.format <= FORMAT:
                 raise ValueError(f"format {signed.format} is not one that this fleetspec knows")
             content = bytes(signed.manifest)
             expected = self._keyring.find(signed.key, path).sign(content)
             if not hmac.compare_digest(expected.encode(), signed.signature.encode()):
                 raise OperationError("damaged", f"{path} does not match its signature")
             manifest = msgspec.json.decode(content, type=Manifest)
+            if manifest.format != signed.format:
+                raise ValueError("it gives two formats")
         except FileNotFoundError:
             raise OperationError("damaged", f"{path} is missing") from None
         except ValueError as error:
@@ -159,9 +164,11 @@ class Vault:
                 raise OperationError("damaged", message)
         return manifest
 
-    def check_payloads(self, manifest: Manifest) -> None:
-        for name, digest in manifest.artifacts.items():
-            digests.require(self.directory / name, digest)
+    def check_payloads(self, manifest: Manifest, *, since: float = math.inf) -> Manifest:
+        """Hash its files. `since` spares untouched layers that were found sound after that time."""
+        self._check_own_files(manifest)
+        chain = self.layers.check(manifest.memory, since=since)
+        return msgspec.structs.replace(manifest, memory=chain)
 
     def rekey(self, snapshots: list[str]) -> None:
         """Put everything under the tenant's newest key. No payload is rewritten."""
@@ -174,13 +181,19 @@ class Vault:
         self._keyring.write_instance_key(self.directory / KEY, self._instance, self.key)
 
     def _intact(self, snapshot: str) -> Manifest | None:
-        """Return the manifest if its files are sound, so that no new checkpoint inherits damage."""
+        """Return the manifest if its disk is sound, so that no new checkpoint inherits damage."""
         try:
             manifest = self.read_manifest(snapshot)
-            self.check_payloads(manifest)
+            self._check_own_files(manifest)
         except OperationError:
             return None
         return manifest
+
+    def _check_own_files(self, manifest: Manifest) -> None:
+        layers = {layer.file for layer in manifest.memory}
+        for name, digest in manifest.artifacts.items():
+            if name not in layers:
+                digests.require(self.directory / name, digest)
 
 
 def check_disk_in_place(path: Path, recorded: Disk, *, always: bool) -> None:

@@ -1,7 +1,9 @@
 """Durable writes, sparse files and copy-on-write clones."""
 
 import asyncio
+import bisect
 import contextlib
+import ctypes
 import errno
 import fcntl
 import os
@@ -17,6 +19,13 @@ Extent = tuple[int, int]  # start and end, in bytes
 
 _FICLONE = 0x40049409
 _NO_REFLINKS = (errno.EOPNOTSUPP, errno.ENOTTY, errno.EXDEV, errno.EINVAL)
+_PUNCH_HOLE = 0x3  # with KEEP_SIZE, which it requires
+# A smaller hole costs more in extents than it saves.
+_SMALLEST_HOLE = 2**16
+_ZEROS = bytes(CHUNK)
+
+_fallocate = ctypes.CDLL(None).fallocate
+_fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 
 
 def sync(path: Path) -> None:
@@ -71,8 +80,29 @@ def write_at(file: BinaryIO, data: bytes | memoryview, offset: int) -> None:
         data, offset = data[written:], offset + written
 
 
+def write_sparsely(file: BinaryIO, data: bytes | memoryview, offset: int) -> None:
+    """Write data inside a file, and leave a hole in place of a long run of zeros."""
+    is_blank = len(data) >= _SMALLEST_HOLE and _ZEROS.startswith(data)
+    if not (is_blank and punch(file, (offset, offset + len(data)))):
+        write_at(file, data, offset)
+
+
+def punch(file: BinaryIO, extent: Extent) -> bool:
+    """Turn an extent into a hole, and return whether the file system could."""
+    return not _fallocate(file.fileno(), _PUNCH_HOLE, extent[0], extent[1] - extent[0])
+
+
 def read_at(file: BinaryIO, extent: Extent) -> bytes:
     return os.pread(file.fileno(), extent[1] - extent[0], extent[0])
+
+
+def read_into(file: BinaryIO, extents: Iterable[Extent], buffer: memoryview) -> None:
+    """Read extents into a buffer, one after another."""
+    descriptor, position = file.fileno(), 0
+    for start, end in extents:
+        if os.preadv(descriptor, [buffer[position : position + end - start]], start) < end - start:
+            raise OSError(errno.EIO, f"a file ends before byte {end}")
+        position += end - start
 
 
 def stamp(path: Path) -> str:
@@ -134,6 +164,35 @@ def without(extents: list[Extent], removed: list[Extent]) -> list[Extent]:
     return result
 
 
+def within(extents: list[Extent], bounds: list[Extent]) -> list[Extent]:
+    """Keep what lies inside the bounds. Both lists must be sorted and merged."""
+    return without(extents, without(extents, bounds))
+
+
+def near(extents: list[Extent], wanted: Extent) -> list[Extent]:
+    """Return the few of many sorted and merged extents that may overlap the wanted one."""
+    first = bisect.bisect_left(extents, (wanted[0], 0))
+    return extents[max(0, first - 1) : bisect.bisect_left(extents, (wanted[1], 0))]
+
+
+def size_of(extents: Iterable[Extent]) -> int:
+    return sum(end - start for start, end in extents)
+
+
+def batches(extents: Iterable[Extent]) -> Iterator[list[Extent]]:
+    """Cut and group extents, so that each group holds at most CHUNK bytes."""
+    batch: list[Extent] = []
+    size = 0
+    for start, end in chunks(extents):
+        if size + end - start > CHUNK:
+            yield batch
+            batch, size = [], 0
+        batch.append((start, end))
+        size += end - start
+    if batch:
+        yield batch
+
+
 def chunks(extents: Iterable[Extent], size: int = CHUNK) -> Iterator[Extent]:
     for start, end in extents:
         for offset in range(start, end, size):
@@ -143,6 +202,12 @@ def chunks(extents: Iterable[Extent], size: int = CHUNK) -> Iterator[Extent]:
 def copy_extents(source: BinaryIO, target: BinaryIO, extents: Iterable[Extent]) -> None:
     for chunk in chunks(extents):
         write_at(target, read_at(source, chunk), chunk[0])
+
+
+def patch(source: BinaryIO, target: BinaryIO, extents: Iterable[Extent]) -> None:
+    """Copy extents over the target's, with holes for zeros."""
+    for chunk in chunks(extents):
+        write_sparsely(target, read_at(source, chunk), chunk[0])
 
 
 def copy_sparse(source: BinaryIO, target: BinaryIO, gap: int = 0) -> None:

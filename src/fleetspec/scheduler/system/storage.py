@@ -61,8 +61,8 @@ class Storage:
         directory.mkdir()
         return directory
 
-    def scratch_file(self) -> Path:
-        return self._scratch / f"{new_id()}.spare"
+    def scratch_file(self, name: str) -> Path:
+        return self._scratch / name
 
     @contextlib.contextmanager
     def temporary_directory(self) -> Iterator[Path]:

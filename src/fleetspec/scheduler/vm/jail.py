@@ -19,6 +19,7 @@ from fleetspec.scheduler.system.errors import OperationError, harmless
 from fleetspec.scheduler.system.storage import Storage
 from fleetspec.scheduler.vm import timer_thread
 from fleetspec.scheduler.vm.console import Console
+from fleetspec.scheduler.vm.guest_memory import GuestMemory
 
 # A tmpfs in each jail, for small diffs. It counts against the VM's memory limit.
 RAM = "ram"
@@ -53,6 +54,7 @@ class Process:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.ram = Path(f"/proc/{pid}/root/{RAM}")
+        self.memory = GuestMemory(pid)
         self._descriptor = os.pidfd_open(pid)
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[None] = self._loop.create_future()
@@ -64,7 +66,7 @@ class Process:
                 signal.pidfd_send_signal(self._descriptor, signal.SIGKILL)
 
     def private_bytes(self) -> int:
-        """Return how much memory the VM has written to, which bounds the size of a diff."""
+        """Return how much memory the VM has written to, and has not given back."""
         status = Path(f"/proc/{self.pid}/status").read_bytes()
         return sum(int(kib) * 1024 for kib in re.findall(rb"(?:RssAnon|VmSwap):\s+(\d+)", status))
 

@@ -61,10 +61,13 @@ class SuspendPolicy(Section):
     )
     wake_timeout: Interval = setting("30s", "How long a wake may take.")
     verify_disk: Literal["changed", "always"] = setting(
-        "changed", "Hash the disk before a wake only if its file changed, or every time."
+        "changed", "Hash the disk and memory at a wake only if their files changed, or every time."
     )
     unresponsive_after: UnresponsiveAfter = setting(
         "3m", "A guest that has not answered for this long is replaced from its disk. At least 30s."
+    )
+    ready_for: Duration = setting(
+        "1h", "Keep a sleeper's memory unsealed for this long, so that it wakes sooner. 0s: never."
     )
 
 

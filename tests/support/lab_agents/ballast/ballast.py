@@ -1,5 +1,6 @@
-"""Adds a heap and a file to examples/chat, and a route that changes them and gives checksums."""
+"""Adds a heap and a file to examples/chat, and routes that change, check and free them."""
 
+import mmap
 import os
 import random
 import re
@@ -11,7 +12,8 @@ from main import app, sql
 BLOCK = 2**20
 PAGE = 4096
 FILE = Path("/data/ballast")
-heap = []
+SCRATCH = Path("/data/scratch")
+heap, served = [], []
 
 
 def available():
@@ -33,10 +35,10 @@ def checksums(blocks):
 @app.post("/grow")
 async def grow(mib: int, spare_mib: int):
     """Grow the heap to this size, or until only the spare memory is left."""
-    noise = os.urandom(BLOCK)
     while len(heap) < mib and available() > spare_mib * BLOCK:
-        heap.append(bytearray(noise[len(heap) :] + noise[: len(heap)]))
-    FILE.write_bytes(noise[: 64 * PAGE])
+        heap.append(mmap.mmap(-1, BLOCK, mmap.MAP_PRIVATE))  # malloc might keep what is freed
+        heap[-1].write(os.urandom(BLOCK))
+    FILE.write_bytes(os.urandom(64 * PAGE))
     return checksums([zlib.crc32(block) for block in heap])
 
 
@@ -55,3 +57,28 @@ async def change(seed: int):
         file.write(generator.randbytes(PAGE))
     sql("INSERT INTO messages VALUES ('user', ?)", str(seed))
     return {"found": found, "left": checksums(blocks)}
+
+
+@app.post("/touch")
+async def touch():
+    """Serve a typical request: store a row, and change one block of the heap."""
+    sql("INSERT INTO messages VALUES ('user', 'hello')")
+    served.append(len(served))
+    if heap:
+        heap[len(served) % len(heap)][:] = os.urandom(BLOCK)
+    return {"blocks": len(heap), "served": len(served)}
+
+
+@app.post("/write")
+async def write(mib: int):
+    noise = os.urandom(BLOCK)
+    with SCRATCH.open("wb") as file:
+        file.writelines([noise] * mib)
+    return {}
+
+
+@app.post("/free")
+async def free():
+    heap.clear()
+    SCRATCH.unlink(missing_ok=True)
+    return {}
