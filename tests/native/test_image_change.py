@@ -23,7 +23,7 @@ class Disk:
         self.notes = []
         for directory in (self.root, self.disk / "upper", self.disk / "work"):
             directory.mkdir(parents=True)
-        for name, value in {"IMAGE": self.image, "ROOT": self.root, "_DISK": self.disk}.items():
+        for name, value in {"IMAGE": self.image, "ROOT": self.root, "DISK": self.disk}.items():
             monkeypatch.setattr(filesystem, name, value)
         monkeypatch.setattr(filesystem, "_mount_disk", lambda: None)
         monkeypatch.setattr(filesystem, "_mount_overlay", self._mount)

@@ -22,9 +22,12 @@ SECRET = "planted-secret-value"
 
 
 def running_vm(**fields):
+    async def end():
+        """There is no process to kill."""
+
     process = SimpleNamespace(pid=1, ended=SimpleNamespace(done=lambda: False))
     return SimpleNamespace(
-        process=process, has_booted=True, draining=False, outdated=False, **fields
+        process=process, has_booted=True, draining=False, outdated=False, end=end, **fields
     )
 
 
