@@ -17,7 +17,6 @@ def declare(lab, fleet):
     fleet["images"]["ballast"] = {
         "debian": {"pip": "./ballast/requirements.txt", "copy": {"./ballast": "/app"}},
         "command": ["uvicorn", "--app-dir=/app", "--host=0.0.0.0", "--port=8080", "ballast:app"],
-        "start": "warm",
     }
     policies = fleet.setdefault("suspend_policies", {})
     policies["laden"] = {"idle_after": "6h", "wake_timeout": "120s"}
@@ -26,7 +25,6 @@ def declare(lab, fleet):
         "per_user": {"max": 10},
         "suspend": "laden",
         "snapshots": "none",
-        "hooks": {"after_restore": ["true"]},
     }
 
 
