@@ -137,10 +137,14 @@ async def a_snapshot_keeps_memory(rig, vm):
     await rig.save(vm)
     vm = await rig.launch_for_load(1)
     await vm.api.load()
+    memory, whole = vm.process.memory, [(0, rig.memory.stat().st_size)]
+    regions = memory.regions()
+    assert (files.merged(extent for _, extent in regions), memory.freed(regions)) == (whole, [])
     with _refused("unavailable"):
         await _uptime(vm, seconds=1)  # A loaded VM is paused.
     await vm.api.resume()
     assert await _hand_over(vm) > before
+    assert files.within(memory.touched(regions), whole)
     return vm
 
 

@@ -1,6 +1,6 @@
 """The vm lab that tests/vm and tests/fleet share. It runs the command from a wheel, as users do.
 
-`python -m tests.support.shared_lab DIR` starts one in DIR/lab, with its command in DIR/venv/bin.
+`python -m tests.support.shared_lab DIR HOSTS` starts one in DIR/lab. Its command is in DIR/venv.
 """
 
 import contextlib
@@ -32,6 +32,6 @@ def attach_logs(report, lab):
 
 
 if __name__ == "__main__":
-    work = Path(sys.argv[1])
+    work, hosts = Path(sys.argv[1]), sys.argv[2]
     program = wheel.install(work)
-    command.fleetspec("lab", "up", work / "lab", "--hosts", 2, timeout=1800, program=program)
+    command.fleetspec("lab", "up", work / "lab", "--hosts", hosts, timeout=1800, program=program)
