@@ -26,6 +26,9 @@ async def snapshot_thrice(memory, storage):
     vm, taken = memory._vm, await take(memory, storage)
     written, aside = vm.jail.root / api.NEW_MEMORY, taken.memory.with_name("taken")
     taken.memory.replace(aside)
+    # A page that the guest has given back is zeros here, and may hold anything after the wake.
+    for start, end in vm.process.memory.freed(memory.pages.regions):
+        device_pages.update(range(start, end, files.PAGE))
     await vm.api.snapshot(diff=False)
     written.replace(FULL)
     await vm.api.snapshot(diff=True)
