@@ -44,8 +44,10 @@ async def reserve(manager: InstanceManager, instance: Instance) -> AsyncIterator
         await _make_room(manager, instance, over_budget, since)
         async with manager.slots.for_memory.turn(tenant) as since:
             await _make_room(manager, instance, over_either, since)
+            pause = _QUEUE_SECONDS
             while _must_queue(manager, wanted):
-                await asyncio.sleep(_QUEUE_SECONDS)
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, _LOOK_SECONDS)  # Looking takes CPU from the wakes ahead.
                 # The wakes ahead of it have timeouts of their own.
                 await _make_room(manager, instance, over_either, time.monotonic())
     manager.registry.require_membership()
