@@ -43,6 +43,22 @@ def test_an_action_is_withdrawn_when_its_agent_stops(gate):
     assert gate.awaiting("withdrawn").detail == "its agent lost its memory"
 
 
+def test_an_action_that_arrives_before_its_instances_row_stays_pending(gate):
+    gate.begin(*REFUND)
+    ids = dict.fromkeys(["id", "call", "instance_id"], "a" * 16)
+    arrived = msgspec.structs.replace(gate.awaiting(), announced=True, **ids)
+    (directory := gate.host.storage.instances / arrived.instance_id).mkdir()
+
+    async def adopt():
+        await gate.host.ledger.adopt(arrived.instance_id, [arrived], [])
+        await monitor._look_at(gate.host, arrived)
+        return gate.host.ledger.open.get(arrived.id)
+
+    assert gate.scheduler.do(adopt()) == arrived
+    directory.rmdir()
+    eventually(lambda: arrived.id not in gate.host.ledger.open)
+
+
 def test_an_action_is_withdrawn_when_a_restore_undoes_it(gate):
     with gate.undoing():
         gate.begin(*REFUND)

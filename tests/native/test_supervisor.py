@@ -23,6 +23,7 @@ from fleetspec.guest import (
     main_process,
     processes,
     supervisor,
+    trimming,
 )
 from fleetspec.scheduler.lifecycle import old_supervisors
 from tests.support.waiting import eventually
@@ -77,6 +78,7 @@ class Guest:
             filesystem: ("mount_root", "is_full"),
             processes: ("thaw",),
             connections: ("reset_outside",),
+            trimming.Trimmer: ("start",),
         }
         for module, names in left_out.items():
             for name in names:

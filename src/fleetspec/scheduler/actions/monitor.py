@@ -132,6 +132,8 @@ async def forget_calls(manager: InstanceManager, instance: Instance, before: flo
 async def _look_at(manager: InstanceManager, action: Action) -> float:
     """Close an action or move it on, if that is due. Return when to look at it again."""
     now, row = time.time(), manager.database.instance(action.instance_id)
+    if row is None and (manager.storage.instances / action.instance_id).exists():
+        return now + _LONGEST_WAIT  # It is arriving from another host, and its row comes last.
     overdue = action.expires is not None and now > action.expires
     if row is None or row.state == "stopped":
         await _give_up(manager, action, "its agent lost its memory")
