@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from fleetspec.policy import budgets
 from fleetspec.scheduler.lifecycle import activity, displacement, sleep, usage
 from fleetspec.scheduler.lifecycle.instance import Instance
+from fleetspec.scheduler.lifecycle.slots import Turn
 from fleetspec.scheduler.system.errors import OperationError
 
 if TYPE_CHECKING:
@@ -40,16 +41,17 @@ async def reserve(manager: InstanceManager, instance: Instance) -> AsyncIterator
         return over_budget() or _memory_shortage(manager, instance, wanted, returns=returns)
 
     # A tenant waits for its own budget first, so that it keeps no other from the host's memory.
-    async with manager.slots.for_budget[tenant].turn(tenant) as since:
-        await _make_room(manager, instance, over_budget, since)
-        async with manager.slots.for_memory.turn(tenant) as since:
-            await _make_room(manager, instance, over_either, since)
+    async with manager.slots.for_budget[tenant].turn(tenant) as turn:
+        await _make_room(manager, instance, over_budget, turn)
+        async with manager.slots.for_memory.turn(tenant) as turn:
+            await _make_room(manager, instance, over_either, turn)
             pause = _QUEUE_SECONDS
-            while _must_queue(manager, wanted):
+            # Room goes to the earliest turn, whichever wake made it.
+            while not turn.is_first or _must_queue(manager, wanted):
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, _LOOK_SECONDS)  # Looking takes CPU from the wakes ahead.
-                # The wakes ahead of it have timeouts of their own.
-                await _make_room(manager, instance, over_either, time.monotonic())
+                turn.since = time.monotonic()  # The wakes ahead of it have timeouts of their own.
+                await _make_room(manager, instance, over_either, turn)
     manager.registry.require_membership()
     if time.monotonic() < manager.closed_until:
         raise OperationError("unavailable", "this host is going down; try again when it is back")
@@ -80,14 +82,14 @@ async def evict_one(manager: InstanceManager, among: Iterable[Instance]) -> bool
 
 
 async def _make_room(
-    manager: InstanceManager, instance: Instance, find: Callable[[], _Shortage | None], since: float
+    manager: InstanceManager, instance: Instance, find: Callable[[], _Shortage | None], turn: Turn
 ) -> None:
     while shortage := find():
-        (refusal, others), waited = shortage, time.monotonic() - since
-        if waited > instance.agent.config.suspend.wake_timeout:
+        refusal, others = shortage
+        if turn.waited > instance.agent.config.suspend.wake_timeout:
             raise refusal
         if not await evict_one(manager, others):
-            if waited > PATIENCE_SECONDS and not any(other.is_locked for other in others):
+            if turn.waited > PATIENCE_SECONDS and not any(other.is_locked for other in others):
                 raise refusal
             await asyncio.sleep(_LOOK_SECONDS)
 

@@ -55,19 +55,38 @@ class FairSemaphore:
 
 
 class WakeQueue:
-    """Wakes that may have to wait for room. Only the first few look for it."""
+    """Wakes that may have to wait for room. Only the first few have a turn, and look for it."""
 
     def __init__(self, slots: int) -> None:
-        self._turns = FairSemaphore(slots)
-        self._last_served = 0.0
+        self._slots = FairSemaphore(slots)
+        self.turns: list[Turn] = []  # the earliest first
+        self.last_served = 0.0
 
     @contextlib.asynccontextmanager
-    async def turn(self, tenant: str) -> AsyncIterator[float]:
-        """Yield when the wake's timeout starts. Time in a queue that moves does not count."""
-        arrived = time.monotonic()
-        async with self._turns.take(tenant):
-            yield max(arrived, self._last_served)
-            self._last_served = time.monotonic()
+    async def turn(self, tenant: str) -> AsyncIterator["Turn"]:
+        turn = Turn(self)
+        async with self._slots.take(tenant):
+            self.turns.append(turn)
+            try:
+                yield turn
+                self.last_served = time.monotonic()
+            finally:
+                self.turns.remove(turn)
+
+
+class Turn:
+    def __init__(self, queue: WakeQueue) -> None:
+        self._queue = queue
+        self.since = time.monotonic()
+
+    @property
+    def is_first(self) -> bool:
+        return self._queue.turns[0] is self
+
+    @property
+    def waited(self) -> float:
+        """The seconds for which it has waited while its queue stood still."""
+        return time.monotonic() - max(self.since, self._queue.last_served)
 
 
 class Slots:

@@ -1,24 +1,22 @@
 """A running VM's memory in files: the one that it has mapped, under the pages changed since."""
 
 import contextlib
-import functools
 import itertools
-import operator
 import os
 import re
-import struct
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 from fleetspec.scheduler.system import files
-from fleetspec.scheduler.system.files import PAGE, Extent
+from fleetspec.scheduler.system.files import CHUNK, PAGE, Extent
 from fleetspec.scheduler.system.workers import Workers
 
 Batch = tuple[BinaryIO, list[Extent]]  # extents, and the file to read them from
 
-_RUN = re.compile(b"\1+")
+_UNEQUAL = re.compile(b"\0+")
 
 
 @dataclass(frozen=True)
@@ -51,8 +49,9 @@ def absorb(
         # Asked before any read, since a read can make a hole look like data.
         written = files.merged([*files.data_extents(latest), *freed]) if diff else whole
         # A page can be dirty and unchanged: KVM marks those that it had to read from the disk.
+        comparer = _Comparer(latest)
         with before.batches(files.within(written, whole)) as batches, Workers() as workers:
-            found = workers.map(functools.partial(_differing, latest), batches)
+            found = workers.map(comparer.differing, batches)
             unknown = [] if before.changed else before.dirty
             fresh = files.merged(itertools.chain(unknown, *found))
         if diff and before.changed == changed:
@@ -69,25 +68,25 @@ def absorb(
     return fresh
 
 
-def _differing(latest: BinaryIO, batch: Batch) -> list[Extent]:
-    earlier, extents = batch
-    now, then = bytearray(size := files.size_of(extents)), bytearray(size)
-    files.read_into(latest, extents, memoryview(now))
-    files.read_into(earlier, extents, memoryview(then))
-    if now == then:
-        return []
-    pages = _splitter(size // PAGE).unpack
-    differs = bytes(map(operator.ne, pages(now), pages(then)))
-    found, first = [], 0
-    for start, end in extents:
-        origin, last = start - first * PAGE, first + (end - start) // PAGE
-        for run in _RUN.finditer(differs, first, last):
-            found.append((origin + run.start() * PAGE, origin + run.end() * PAGE))
-        first = last
-    return found
+class _Comparer(threading.local):
+    """Each thread has its own buffers and reuses them, since new memory costs more than a read."""
 
+    def __init__(self, latest: BinaryIO) -> None:
+        self._latest = latest
+        self._now, self._then = bytearray(CHUNK), memoryview(bytearray(CHUNK))
+        self._pages_then = [self._then[start : start + PAGE] for start in range(0, CHUNK, PAGE)]
 
-@functools.cache
-def _splitter(count: int) -> struct.Struct:
-    """Return a format that cuts a buffer into its pages, with no loop in Python."""
-    return struct.Struct(f"{PAGE}s" * count)
+    def differing(self, batch: Batch) -> list[Extent]:
+        earlier, extents = batch
+        files.read_into(self._latest, extents, memoryview(self._now))
+        files.read_into(earlier, extents, self._then)
+        # This compares each page in place, with no loop in Python.
+        starts = range(0, files.size_of(extents), PAGE)
+        equal = bytes(map(self._now.startswith, self._pages_then, starts))
+        found, first = [], 0
+        for start, end in extents:
+            origin, last = start - first * PAGE, first + (end - start) // PAGE
+            for run in _UNEQUAL.finditer(equal, first, last):
+                found.append((origin + run.start() * PAGE, origin + run.end() * PAGE))
+            first = last
+        return found
