@@ -25,12 +25,11 @@ ENGINE_VARIABLE = "FLEETSPEC_BUILD_ENGINE"
 _RECIPE = 1
 # A chroot needs no container runtime or network set-up. Docker's format keeps HEALTHCHECK.
 _WITHOUT_A_DAEMON = ("--layers", "--isolation=chroot", "--format=docker", "--pull=never")
-_OPTIONS = {
+_OPTIONS = {  # by engine, in order of preference
     "buildah": _WITHOUT_A_DAEMON,
     "podman": _WITHOUT_A_DAEMON,
     "docker": ("--progress=plain", "--network=host"),
 }
-ENGINES = tuple(_OPTIONS)  # in order of preference
 _STEP = re.compile(r"^(?:\[\d+/\d+\] )?STEP \d+/\d+: (.*)\n", re.MULTILINE)
 _BUILDKIT_FAILURE = re.compile(r"^(#\d+) ERROR", re.MULTILINE)
 
@@ -83,6 +82,19 @@ def build(target: Path, image: Image, pins: Mapping[Published, str]) -> None:
             raise
 
 
+def choose_engine(image: str) -> str:
+    """Return the engine that the operator named, or else the first that is installed."""
+    named = os.environ.get(ENGINE_VARIABLE)
+    if named and named not in _OPTIONS:
+        raise UsageError(f"{ENGINE_VARIABLE} names no engine; use {', '.join(_OPTIONS)}")
+    if program := named or next(filter(shutil.which, _OPTIONS), None):
+        return program
+    raise FleetspecError(
+        f"images.{image}: a Dockerfile needs buildah, podman or Docker; "
+        "on Debian, run: sudo apt-get install buildah"
+    )
+
+
 def _failed_step(output: str) -> tuple[str, str]:
     """Return the instruction that failed, and what it printed."""
     if found := _BUILDKIT_FAILURE.search(output):
@@ -95,15 +107,7 @@ def _failed_step(output: str) -> tuple[str, str]:
 class _Engine:
     def __init__(self, image: Image) -> None:
         self._image = image
-        chosen = os.environ.get(ENGINE_VARIABLE)
-        if chosen and chosen not in ENGINES:
-            raise UsageError(f"{ENGINE_VARIABLE} names no engine; use {', '.join(ENGINES)}")
-        self.program = chosen or next(filter(shutil.which, ENGINES), "")
-        if not self.program:
-            raise FleetspecError(
-                f"images.{image.name}: a Dockerfile needs buildah, podman or Docker; "
-                "on Debian, run: sudo apt-get install buildah"
-            )
+        self.program = choose_engine(image.name)
 
     def base(self, source: Published, pin: str) -> str:
         """Give the engine a pinned base image unless it has it, and return its name there."""

@@ -109,16 +109,10 @@ def _namespaces(level: Level) -> Finding:
 
 
 def _engine(image: str) -> Finding:
-    name, variable = "container engine", docker_build.ENGINE_VARIABLE
-    engines = docker_build.ENGINES
-    program = os.environ.get(variable) or next(filter(shutil.which, engines), None)
-    if program is None:
-        text = f"the Dockerfile of images.{image} needs buildah, podman or Docker"
-        return Finding(name, "problem", f"{text}; on Debian, run: sudo apt-get install buildah")
-    if program not in engines:
-        return Finding(name, "problem", f"{variable} names no engine; use {', '.join(engines)}")
+    name = "container engine"
     try:
-        remedy = f"fix that, or name another engine in {variable}"
+        program = docker_build.choose_engine(image)
+        remedy = f"fix that, or name another engine in {docker_build.ENGINE_VARIABLE}"
         tools.run(program, "info", doing=f"use {program}", remedy=remedy, timeout=_ANSWER_SECONDS)
     except FleetspecError as error:
         return Finding(name, "problem", str(error))
