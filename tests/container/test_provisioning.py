@@ -229,6 +229,7 @@ def test_on_a_terminal_it_asks(lab):
         assert (result.returncode, has(lab, CANARY, mark)) == (status, status == 0)
 
 
+@pytest.mark.full
 def test_the_deploys_run_under_the_stock_pyinfra_command(lab):
     mark = revise(lab)
     lab.ssh("lab-2", f"dpkg --remove nftables; rm -r {ARTIFACTS}/firecracker-*")
