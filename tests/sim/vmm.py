@@ -81,8 +81,13 @@ class Jail:
             await _blocking_call()
         self._storage.discard(self.directory)
 
-    def favoured(self):
-        return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def favoured(self, at_most=None):
+        self._hardware.favoured.append(self.id)
+        try:
+            yield
+        finally:
+            self._hardware.favoured.remove(self.id)
 
     def creating_vm(self):
         return contextlib.nullcontext()

@@ -124,13 +124,15 @@ class Jail:
         return None
 
     @contextlib.contextmanager
-    def favoured(self) -> Iterator[None]:
+    def favoured(self, at_most: float | None = None) -> Iterator[None]:
         """Give this VM more of the CPU, so that a crowded host still wakes it in time."""
         self._weigh(_FAVOURED_WEIGHT)
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._weigh, _USUAL_WEIGHT)
+            if at_most is not None:
+                timer = asyncio.get_running_loop().call_later(at_most, self._weigh, _USUAL_WEIGHT)
+                stack.callback(timer.cancel)
             yield
-        finally:
-            self._weigh(_USUAL_WEIGHT)
 
     def _weigh(self, weight: bytes) -> None:
         with contextlib.suppress(OSError):  # it has ended

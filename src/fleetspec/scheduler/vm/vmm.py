@@ -107,10 +107,11 @@ class Firecracker:
             raise
         vm = Vm(jail, process, version, link)
         deadline = time.monotonic() + _API_SECONDS
-        while not vm.api.is_listening():
-            if process.ended.done() or time.monotonic() > deadline:
-                raise _not_started(jail)
-            await asyncio.sleep(0.003)
+        with jail.favoured():
+            while not vm.api.is_listening():
+                if process.ended.done() or time.monotonic() > deadline:
+                    raise _not_started(jail)
+                await asyncio.sleep(0.003)
         return vm
 
     def adopt(self, jail: Jail, uid: int, version: str, generation: int) -> Vm | None:
