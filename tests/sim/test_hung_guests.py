@@ -47,6 +47,17 @@ def assert_spared(sim):
     assert sim.request(CLERK).memory == {"a fact"}
 
 
+def test_a_guest_is_not_replaced_while_the_host_starves_it(start):
+    sim, starved = start()
+    sim.host.hardware.starved_share = 0.95
+    starved.hang()
+    sim.advance(1800)
+    assert starved.alive and sim.events("lose-memory") == []
+    sim.host.hardware.starved_share = 0.5
+    sim.advance(300)
+    assert_replaced(sim, starved)
+
+
 def test_the_console_reaches_the_log_and_nothing_else(start):
     sim, hung = start()
     hung.hang("a user's private words")

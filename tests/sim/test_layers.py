@@ -331,13 +331,10 @@ def test_a_herd_that_outlasts_the_wake_timeout_is_answered_and_lets_others_in(si
     assert sim.violations() == []
 
 
-def test_a_waking_vm_is_favoured_until_its_hooks_have_run(sim):
+def test_a_woken_vm_is_favoured_through_its_first_reply_and_not_for_long(sim):
     """Otherwise each wake of a herd starves the ones before it."""
     sim.write(CLERK, "one")
     sim.call(control.SLEEP, instance=CLERK)
-    seen = []
-    for step in ("wake.resumed", "wake.greeted", "wake.released"):
-        sim.at(step, lambda host: seen.append(list(host.hardware.favoured)))
+    sim.advance(60)
     sim.request(CLERK)
-    assert seen == [[sim.machine(CLERK).id]] * 3
-    assert sim.host.hardware.favoured == []
+    assert 5 < sim.host.hardware.favoured_until[sim.machine(CLERK).id] - sim.kernel.now <= 10

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 
 from fleetspec.contract import layout
@@ -82,12 +83,16 @@ class Jail:
         self._storage.discard(self.directory)
 
     @contextlib.contextmanager
-    def favoured(self, at_most=None):
-        self._hardware.favoured.append(self.id)
+    def favoured(self, *, lingering=0):
+        kernel, favoured = self._hardware.world.kernel, self._hardware.favoured_until
+        favoured[self.id] = math.inf
         try:
             yield
         finally:
-            self._hardware.favoured.remove(self.id)
+            favoured[self.id] = kernel.now + lingering
+
+    def starved_seconds(self):
+        return self._hardware.starved_share * self._hardware.world.kernel.now
 
     def creating_vm(self):
         return contextlib.nullcontext()

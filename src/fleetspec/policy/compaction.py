@@ -6,7 +6,7 @@ from fleetspec.contract.manifest import MemoryLayer
 
 MOST_LAYERS = 8
 # Below this, rewriting a chain costs more than its superseded pages do.
-_LEAST_WASTE = 8 * 2**20
+_LEAST_WASTE = 4 * 2**20
 
 
 def first_to_merge(chain: Sequence[MemoryLayer]) -> int | None:

@@ -1,4 +1,4 @@
-"""A jail's CPU weight, in a directory that stands for its cgroup."""
+"""A jail's CPU weight and pressure, in a directory that stands for its cgroup."""
 
 import asyncio
 from types import SimpleNamespace
@@ -20,23 +20,32 @@ def jail(tmp_path, weight):
     return jails.Jail(SimpleNamespace(jails=tmp_path / "jails"), "vm")
 
 
-def test_a_vm_is_favoured_no_longer_than_the_limit(jail, weight):
-    async def outlast():
-        with jail.favoured(at_most=0):
-            before = weight()
-            await asyncio.sleep(0.01)
-            return before, weight()
+@pytest.mark.parametrize(("lingering", "later"), [(0, 100), (3600, 1000)])
+def test_a_vm_stays_favoured_only_as_long_as_asked(jail, weight, lingering, later):
+    async def favour():
+        with jail.favoured(lingering=lingering):
+            during = weight()
+        await asyncio.sleep(0.01)
+        return during, weight()
 
-    assert asyncio.run(outlast()) == (5000, 100)
+    assert asyncio.run(favour()) == (1000, later)
 
 
-def test_a_limit_ends_with_its_block(jail, weight):
+def test_the_end_of_one_favour_does_not_end_the_next(jail, weight):
     async def twice():
-        with jail.favoured(at_most=0):
+        with jail.favoured():
             pass
-        between = weight()
         with jail.favoured():
             await asyncio.sleep(0.01)
-            return between, weight()
+            return weight()
 
-    assert asyncio.run(twice()) == (100, 5000)
+    assert asyncio.run(twice()) == 1000
+
+
+def test_a_vm_is_starved_while_none_of_its_threads_runs(jail, tmp_path):
+    assert jail.starved_seconds() == 0
+    (tmp_path / "vm/cpu.pressure").write_text(
+        "some avg10=23.26 avg60=21.70 avg300=20.23 total=246730493\n"
+        "full avg10=19.68 avg60=18.28 avg300=17.06 total=204500000\n"
+    )
+    assert jail.starved_seconds() == 204.5

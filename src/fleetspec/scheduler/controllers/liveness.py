@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 _CHECK_SECONDS = 35
 # A probe must go unanswered through this many waits, which add up to `unresponsive_after`.
 _WAITS = 6
+_STARVED_SHARE = 0.75
 _PROBE_SECONDS = 86400
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 60, 3600
 
@@ -55,13 +56,15 @@ class LivenessMonitor:
         probe = self._manager.tasks.spawn(self._probe(instance, vm))
         unanswered, seconds = 0, limit / _WAITS
         while unanswered < _WAITS:
-            began = time.monotonic()
+            began, starved = time.monotonic(), vm.jail.starved_seconds()
             await asyncio.wait([probe], timeout=seconds)
             if probe.done() or _is_excused(instance, vm):
                 return False
-            # A wait that ends late shows that the scheduler or the host stalled, not the guest.
-            if time.monotonic() - began < seconds * 1.25:
-                unanswered += 1
+            # The guest is not at fault if the scheduler stalled, or if the host gave it no CPU.
+            is_late = time.monotonic() - began >= seconds * 1.25
+            if is_late or vm.jail.starved_seconds() - starved > seconds * _STARVED_SHARE:
+                continue
+            unanswered += 1
             if unanswered == _WAITS // 2:
                 vm.link.disconnect()  # If only the connection is stuck, the next gets the probe.
         return True

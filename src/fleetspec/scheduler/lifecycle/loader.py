@@ -33,8 +33,8 @@ if TYPE_CHECKING:
 
 # What a guest touches this soon after a load is read ahead at its next one.
 _WORKING_SET_SECONDS = 10
-# Later wakes must not starve an agent's hooks, and a slow agent must not starve its neighbours.
-_FAVOURED_THAW_SECONDS = 10
+# For this long, later wakes do not slow a woken agent's hooks and its first reply.
+_FAVOURED_SECONDS = 10
 _KERNEL = ((16 * 2**20, 48 * 2**20),)  # A guest needs this first, if nothing more is known.
 
 
@@ -147,13 +147,12 @@ async def load(
             raise
         announce_vm(manager, instance, vm, began)
         failpoints.reach("wake.spent")
-        with jail.favoured():
+        with jail.favoured(lingering=_FAVOURED_SECONDS):
             await vm.api.resume()
             failpoints.reach("wake.resumed")
             uptime = await handshake.greet(manager, instance, vm)
     if thaw:
-        with jail.favoured(at_most=_FAVOURED_THAW_SECONDS):
-            await handshake.thaw(manager, instance, vm)
+        await handshake.thaw(manager, instance, vm)
     vm.last_busy = time.monotonic()
     if compatibility.ran_backwards(source.uptime, uptime):
         await handshake.report_clock(manager, instance, "monotonic clock", source.uptime - uptime)

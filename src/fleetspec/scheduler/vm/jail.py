@@ -29,7 +29,8 @@ _CGROUPS = Path("/sys/fs/cgroup", layout.VMS_CGROUP)
 _CONSOLE = "console"
 _JAILER_SECONDS = 120
 _DYING_SECONDS = 120
-_USUAL_WEIGHT, _FAVOURED_WEIGHT = b"100", b"5000"
+# A crowded host must wake a VM in time, and yet a herd of wakes must not stop those that are awake.
+_USUAL_WEIGHT, _FAVOURED_WEIGHT = b"100", b"1000"
 _ENDINGS = {
     b"deadlocked on memory": "its guest ran out of memory",
     b"the supervisor ended": "its guest's supervisor ended",
@@ -86,6 +87,7 @@ class Jail:
         self._id = instance_id
         self._cgroup = _CGROUPS / instance_id
         self._console = Console()
+        self._lingering: asyncio.TimerHandle | None = None
         # Working files go in `directory`, where the VM cannot reach them.
         self.directory = storage.jails / instance_id
         self.root = self.directory / "root"
@@ -124,15 +126,27 @@ class Jail:
         return None
 
     @contextlib.contextmanager
-    def favoured(self, at_most: float | None = None) -> Iterator[None]:
-        """Give this VM more of the CPU, so that a crowded host still wakes it in time."""
+    def favoured(self, *, lingering: float = 0) -> Iterator[None]:
+        """Give this VM more of the CPU, during the block and for some seconds after it."""
+        self._cancel_lingering()
         self._weigh(_FAVOURED_WEIGHT)
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._weigh, _USUAL_WEIGHT)
-            if at_most is not None:
-                timer = asyncio.get_running_loop().call_later(at_most, self._weigh, _USUAL_WEIGHT)
-                stack.callback(timer.cancel)
+        try:
             yield
+        finally:
+            loop = asyncio.get_running_loop()
+            self._lingering = loop.call_later(lingering, self._weigh, _USUAL_WEIGHT)
+
+    def starved_seconds(self) -> float:
+        """Return how long the VM has had work and no CPU, or 0 if the kernel does not count."""
+        try:
+            pressure = (self._cgroup / "cpu.pressure").read_text()
+        except OSError:
+            return 0
+        return int(pressure.rpartition("total=")[2]) / 10**6
+
+    def _cancel_lingering(self) -> None:
+        if self._lingering:
+            self._lingering.cancel()
 
     def _weigh(self, weight: bytes) -> None:
         with contextlib.suppress(OSError):  # it has ended
@@ -171,6 +185,7 @@ class Jail:
         return next(found, "Firecracker exited or was killed")
 
     async def remove(self) -> None:
+        self._cancel_lingering()  # The instance's next VM has the same cgroup.
         await self._empty_cgroup()
         self._console.close()
         self._storage.discard(self.directory)
