@@ -14,13 +14,14 @@ from fleetspec.scheduler.system import failpoints, files, release
 from fleetspec.scheduler.system.errors import OperationError as Refused
 from fleetspec.scheduler.system.storage import Storage
 from fleetspec.scheduler.vm import api, link
-from fleetspec.scheduler.vm.jail import RAM, Launch
+from fleetspec.scheduler.vm.jail import RAM, CpuTime, Launch
 from fleetspec.scheduler.vm.vmm import Firecracker
 from fleetspec.scheduler.wiring import Scheduler
 
 __all__ = [
     "FOREIGN",
     "RAM",
+    "CpuTime",
     "Firecracker",
     "Launch",
     "Refused",

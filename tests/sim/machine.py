@@ -23,8 +23,8 @@ class Hardware:
         self.other_memory = 0  # What processes other than VMs use.
         self.total_storage = self.free_storage = 100 * GIB
         self.machines = []  # The live ones.
-        self.favoured_until = {}  # by id, for VMs with more CPU weight than the others
-        self.starved_share = 0  # of the time, for which each VM waits for a CPU
+        # The shares of the time for which each VM runs, and for which it waits for a CPU.
+        self.used_share = self.starved_share = 0
 
     def used_memory(self):
         """A guest uses all the memory that it declares, from the moment that it is loaded."""

@@ -331,10 +331,18 @@ def test_a_herd_that_outlasts_the_wake_timeout_is_answered_and_lets_others_in(si
     assert sim.violations() == []
 
 
-def test_a_woken_vm_is_favoured_through_its_first_reply_and_not_for_long(sim):
-    """Otherwise each wake of a herd starves the ones before it."""
-    sim.write(CLERK, "one")
-    sim.call(control.SLEEP, instance=CLERK)
-    sim.advance(60)
-    sim.request(CLERK)
-    assert 5 < sim.host.hardware.favoured_until[sim.machine(CLERK).id] - sim.kernel.now <= 10
+def test_queued_wakes_wait_a_bounded_time_for_woken_vms_that_are_busy(simulate):
+    """Otherwise a herd fills the host with guests that are all half awake."""
+    sim = simulate(specs.document({"clerk": {"per_user": {"max": 200}, "memory": "128MiB"}}))
+    users = [f"{CLERK}/user-{number}" for number in range(24)]
+
+    def herd(used_share):
+        for user in users:
+            sim.request(user)
+            sim.call(control.SLEEP, instance=user)
+        sim.host.hardware.used_share, began = used_share, sim.kernel.now
+        for request in [sim.begin_request(user) for user in users]:
+            request.result()
+        return sim.kernel.now - began
+
+    assert 2 < herd(used_share=1) / herd(used_share=0.1) < 4

@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-import math
 import os
 
 from fleetspec.contract import layout
 from fleetspec.contract.manifest import Platform
 from tests.sim.guest import PAGE, PAGES, GuestError
-from tests.sim.internals import RAM, Refused, Traffic, files
+from tests.sim.internals import RAM, CpuTime, Refused, Traffic, files
 from tests.sim.machine import Machine
 
 PLATFORM = Platform(architecture="x86_64", cpu="Simulated (6-1-1)", kernel="6.1.0")
@@ -82,17 +81,12 @@ class Jail:
             await _blocking_call()
         self._storage.discard(self.directory)
 
-    @contextlib.contextmanager
-    def favoured(self, *, lingering=0):
-        kernel, favoured = self._hardware.world.kernel, self._hardware.favoured_until
-        favoured[self.id] = math.inf
-        try:
-            yield
-        finally:
-            favoured[self.id] = kernel.now + lingering
+    def favoured(self):
+        return contextlib.nullcontext()
 
-    def starved_seconds(self):
-        return self._hardware.starved_share * self._hardware.world.kernel.now
+    def cpu_time(self):
+        hardware, now = self._hardware, self._hardware.world.kernel.now
+        return CpuTime(hardware.used_share * now, hardware.starved_share * now)
 
     def creating_vm(self):
         return contextlib.nullcontext()

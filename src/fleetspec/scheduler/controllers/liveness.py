@@ -56,13 +56,13 @@ class LivenessMonitor:
         probe = self._manager.tasks.spawn(self._probe(instance, vm))
         unanswered, seconds = 0, limit / _WAITS
         while unanswered < _WAITS:
-            began, starved = time.monotonic(), vm.jail.starved_seconds()
+            began, starved = time.monotonic(), vm.jail.cpu_time().starved
             await asyncio.wait([probe], timeout=seconds)
             if probe.done() or _is_excused(instance, vm):
                 return False
             # The guest is not at fault if the scheduler stalled, or if the host gave it no CPU.
             is_late = time.monotonic() - began >= seconds * 1.25
-            if is_late or vm.jail.starved_seconds() - starved > seconds * _STARVED_SHARE:
+            if is_late or vm.jail.cpu_time().starved - starved > seconds * _STARVED_SHARE:
                 continue
             unanswered += 1
             if unanswered == _WAITS // 2:

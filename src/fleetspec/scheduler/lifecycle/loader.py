@@ -33,8 +33,9 @@ if TYPE_CHECKING:
 
 # What a guest touches this soon after a load is read ahead at its next one.
 _WORKING_SET_SECONDS = 10
-# For this long, later wakes do not slow a woken agent's hooks and its first reply.
-_FAVOURED_SECONDS = 10
+# A woken VM is looked at this often, each time for a quarter of the time that its load took.
+_SETTLING_LOOKS = 12
+_BUSY_SHARE = 0.5
 _KERNEL = ((16 * 2**20, 48 * 2**20),)  # A guest needs this first, if nothing more is known.
 
 
@@ -135,8 +136,9 @@ async def load(
 ) -> None:
     """`provide` is given the jail's working directory, which lasts as long as the VM."""
     began = time.time()
-    async with manager.slots.wake(instance.row.tenant):
-        jail = manager.vmm.jail(instance.row.id)
+    async with contextlib.AsyncExitStack() as slot:
+        await slot.enter_async_context(manager.slots.wake(instance.row.tenant))
+        admitted, jail = time.monotonic(), manager.vmm.jail(instance.row.id)
         await jail.make_fresh()
         try:
             source = await provide(jail.directory)
@@ -147,16 +149,36 @@ async def load(
             raise
         announce_vm(manager, instance, vm, began)
         failpoints.reach("wake.spent")
-        with jail.favoured(lingering=_FAVOURED_SECONDS):
-            await vm.api.resume()
-            failpoints.reach("wake.resumed")
-            uptime = await handshake.greet(manager, instance, vm)
+        slot.enter_context(jail.favoured())
+        await vm.api.resume()
+        failpoints.reach("wake.resumed")
+        uptime = await handshake.greet(manager, instance, vm)
+        look = (time.monotonic() - admitted) / 4
+        manager.tasks.spawn(_keep_slot_while_busy(manager, vm, slot.pop_all(), look))
     if thaw:
         await handshake.thaw(manager, instance, vm)
     vm.last_busy = time.monotonic()
     if compatibility.ran_backwards(source.uptime, uptime):
         await handshake.report_clock(manager, instance, "monotonic clock", source.uptime - uptime)
     garbage.sweep(manager, instance)
+
+
+async def _keep_slot_while_busy(
+    manager: InstanceManager, vm: RunningVm, slot: contextlib.AsyncExitStack, look: float
+) -> None:
+    """Let a woken VM run its hooks and give its first reply, before a queued wake competes.
+
+    Otherwise a herd fills the host with guests that are all half awake. A VM that only waits for
+    I/O gives way at once.
+    """
+    async with slot:
+        for _ in range(_SETTLING_LOOKS):
+            if not manager.slots.has_queued_wakes:
+                return
+            before = sum(vm.jail.cpu_time())
+            await asyncio.wait([vm.process.ended], timeout=look)
+            if vm.process.ended.done() or sum(vm.jail.cpu_time()) - before < look * _BUSY_SHARE:
+                return
 
 
 def announce_vm(manager: InstanceManager, instance: Instance, vm: RunningVm, since: float) -> None:

@@ -99,6 +99,10 @@ class Slots:
         self.hashing = asyncio.Semaphore(1)
         self.compacting = asyncio.Semaphore(1)
 
+    @property
+    def has_queued_wakes(self) -> bool:
+        return not self._wakes.none_waiting.is_set()
+
     def wake(self, tenant: str) -> contextlib.AbstractAsyncContextManager[None]:
         return self._wakes.take(tenant)
 

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from fleetspec.contract import layout
 from fleetspec.contract.host import JailerConfig
@@ -29,7 +30,7 @@ _CGROUPS = Path("/sys/fs/cgroup", layout.VMS_CGROUP)
 _CONSOLE = "console"
 _JAILER_SECONDS = 120
 _DYING_SECONDS = 120
-# A crowded host must wake a VM in time, and yet a herd of wakes must not stop those that are awake.
+# With a larger ratio, a herd of wakes would starve the VMs that are awake.
 _USUAL_WEIGHT, _FAVOURED_WEIGHT = b"100", b"1000"
 _ENDINGS = {
     b"deadlocked on memory": "its guest ran out of memory",
@@ -47,6 +48,13 @@ class Launch:
     rules: bytes  # for nftables, in a new network namespace
     namespace: network.Namespace | None = None  # an existing one to join instead
     config_file: str | None = None  # With one, Firecracker boots a guest at once.
+
+
+class CpuTime(NamedTuple):
+    """The seconds for which a VM has run, and for which it has had work and no CPU."""
+
+    used: float
+    starved: float
 
 
 class Process:
@@ -87,7 +95,6 @@ class Jail:
         self._id = instance_id
         self._cgroup = _CGROUPS / instance_id
         self._console = Console()
-        self._lingering: asyncio.TimerHandle | None = None
         # Working files go in `directory`, where the VM cannot reach them.
         self.directory = storage.jails / instance_id
         self.root = self.directory / "root"
@@ -126,27 +133,27 @@ class Jail:
         return None
 
     @contextlib.contextmanager
-    def favoured(self, *, lingering: float = 0) -> Iterator[None]:
-        """Give this VM more of the CPU, during the block and for some seconds after it."""
-        self._cancel_lingering()
+    def favoured(self) -> Iterator[None]:
+        """Give this VM more of the CPU, so that a crowded host still wakes it in time."""
         self._weigh(_FAVOURED_WEIGHT)
         try:
             yield
         finally:
-            loop = asyncio.get_running_loop()
-            self._lingering = loop.call_later(lingering, self._weigh, _USUAL_WEIGHT)
+            self._weigh(_USUAL_WEIGHT)
 
-    def starved_seconds(self) -> float:
-        """Return how long the VM has had work and no CPU, or 0 if the kernel does not count."""
+    def cpu_time(self) -> CpuTime:
+        used, starved = (
+            self._count("cpu.stat", "usage_usec "),
+            self._count("cpu.pressure", "total="),
+        )
+        return CpuTime(used / 10**6, starved / 10**6)
+
+    def _count(self, file: str, label: str) -> int:
+        """Return the last number with this label, or 0 if the VM has ended or none is kept."""
         try:
-            pressure = (self._cgroup / "cpu.pressure").read_text()
+            return int((self._cgroup / file).read_text().rpartition(label)[2].split()[0])
         except OSError:
             return 0
-        return int(pressure.rpartition("total=")[2]) / 10**6
-
-    def _cancel_lingering(self) -> None:
-        if self._lingering:
-            self._lingering.cancel()
 
     def _weigh(self, weight: bytes) -> None:
         with contextlib.suppress(OSError):  # it has ended
@@ -185,7 +192,6 @@ class Jail:
         return next(found, "Firecracker exited or was killed")
 
     async def remove(self) -> None:
-        self._cancel_lingering()  # The instance's next VM has the same cgroup.
         await self._empty_cgroup()
         self._console.close()
         self._storage.discard(self.directory)
