@@ -60,7 +60,7 @@ def _draft_of(path: Path) -> Iterator[Path]:
         if path.exists() and not path.is_file():
             yield path
             return
-        draft = path.with_name(f".{path.name}.{os.getpid()}")
+        draft = path.with_name(f".fleetspec-plan.{os.getpid()}")
         try:
             yield draft
         finally:

@@ -11,7 +11,7 @@ PLAN = planfile.Plan(
 )
 
 
-@pytest.mark.parametrize("name", ["", "absent/plan", "file/plan", "x" * 250, "x" * 300], ids=len)
+@pytest.mark.parametrize("name", ["", "absent/plan", "file/plan", "x" * 300], ids=len)
 def test_an_unwritable_path_is_refused_with_its_cause_and_a_remedy(tmp_path, name):
     (tmp_path / "file").touch()
     refusal = r"cannot write .* \(.+\); name another file"
@@ -22,8 +22,9 @@ def test_an_unwritable_path_is_refused_with_its_cause_and_a_remedy(tmp_path, nam
     assert list(tmp_path.iterdir()) == [tmp_path / "file"]
 
 
-def test_checking_a_path_leaves_no_file_and_keeps_an_earlier_plan(tmp_path):
-    path = tmp_path / "plan"
+@pytest.mark.parametrize("name", ["plan", "x" * 255], ids=len)
+def test_checking_a_path_leaves_no_file_and_keeps_an_earlier_plan(tmp_path, name):
+    path = tmp_path / name
     planfile.require_writable(path)
     assert not list(tmp_path.iterdir())
     planfile.write(PLAN, path)
