@@ -33,8 +33,8 @@ if TYPE_CHECKING:
 
 # What a guest touches this soon after a load is read ahead at its next one.
 _WORKING_SET_SECONDS = 10
-# A woken VM is looked at this often, each time for a quarter of the time that its load took.
-_SETTLING_LOOKS = 12
+# The most samples of a woken VM's CPU time. Each lasts a quarter as long as its load did.
+_BUSY_SAMPLES = 12
 _BUSY_SHARE = 0.5
 _KERNEL = ((16 * 2**20, 48 * 2**20),)  # A guest needs this first, if nothing more is known.
 
@@ -153,8 +153,8 @@ async def load(
         await vm.api.resume()
         failpoints.reach("wake.resumed")
         uptime = await handshake.greet(manager, instance, vm)
-        look = (time.monotonic() - admitted) / 4
-        manager.tasks.spawn(_keep_slot_while_busy(manager, vm, slot.pop_all(), look))
+        interval = (time.monotonic() - admitted) / 4
+        manager.tasks.spawn(_keep_slot_while_busy(manager, vm, slot.pop_all(), interval))
     if thaw:
         await handshake.thaw(manager, instance, vm)
     vm.last_busy = time.monotonic()
@@ -164,20 +164,20 @@ async def load(
 
 
 async def _keep_slot_while_busy(
-    manager: InstanceManager, vm: RunningVm, slot: contextlib.AsyncExitStack, look: float
+    manager: InstanceManager, vm: RunningVm, slot: contextlib.AsyncExitStack, interval: float
 ) -> None:
     """Let a woken VM run its hooks and give its first reply, before a queued wake competes.
 
     Otherwise a herd fills the host with guests that are all half awake. A VM that only waits for
-    I/O gives way at once.
+    I/O gives up the slot after one interval.
     """
     async with slot:
-        for _ in range(_SETTLING_LOOKS):
+        for _ in range(_BUSY_SAMPLES):
             if not manager.slots.has_queued_wakes:
                 return
             before = sum(vm.jail.cpu_time())
-            await asyncio.wait([vm.process.ended], timeout=look)
-            if vm.process.ended.done() or sum(vm.jail.cpu_time()) - before < look * _BUSY_SHARE:
+            await asyncio.wait([vm.process.ended], timeout=interval)
+            if vm.process.ended.done() or sum(vm.jail.cpu_time()) - before < interval * _BUSY_SHARE:
                 return
 
 

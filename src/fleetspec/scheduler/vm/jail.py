@@ -142,10 +142,8 @@ class Jail:
             self._weigh(_USUAL_WEIGHT)
 
     def cpu_time(self) -> CpuTime:
-        used, starved = (
-            self._count("cpu.stat", "usage_usec "),
-            self._count("cpu.pressure", "total="),
-        )
+        used = self._count("cpu.stat", "usage_usec ")
+        starved = self._count("cpu.pressure", "total=")  # of its last line, `full`
         return CpuTime(used / 10**6, starved / 10**6)
 
     def _count(self, file: str, label: str) -> int:
