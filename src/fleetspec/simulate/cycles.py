@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-# In bytes a second. This is the worst case: all memory has changed, and no ready file is kept.
+# Speeds in bytes a second. The estimate assumes that all memory changed and no ready file is kept.
 _SEAL_SPEED = 350 * 2**20
 _UNSEAL_SPEED = 890 * 2**20
 # However small the snapshot is, a VM must be stopped or started, and its hooks must run.

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 # What a guest touches this soon after a load is read ahead at its next one.
 _WORKING_SET_SECONDS = 10
-# The most samples of a woken VM's CPU time. Each lasts a quarter as long as its load did.
+# A busy VM keeps its wake slot for at most this many intervals, each a quarter of its load's time.
 _BUSY_SAMPLES = 12
 _BUSY_SHARE = 0.5
 _KERNEL = ((16 * 2**20, 48 * 2**20),)  # A guest needs this first, if nothing more is known.
