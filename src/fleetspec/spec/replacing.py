@@ -8,7 +8,7 @@ from pathlib import Path
 def replace_file(path: Path, content: bytes) -> None:
     """The file keeps its mode, and a link to it stays a link."""
     path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft = path.with_name(f".{path.name[:40]}.{os.getpid()}")
     try:
         with draft.open("wb") as file:
             if path.exists():
