@@ -3,25 +3,15 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from fleetspec.contract import control
 from tests.support.lab_host import STORAGE
 from tests.support.waiting import eventually, fails
-from tests.vm.parts import WEBHOOK_PORT
 
 pytestmark = pytest.mark.needs("subject")
 
 IDENTITY = "cat /etc/machine-id /proc/sys/kernel/hostname /etc/ssh/ssh_host_ed25519_key.pub"
-WEBHOOK = f"""
-import http.server
-class Hook(http.server.BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers["Content-Length"]))
-        open("/run/alerts", "ab").write(body + b"\\n")
-        self.send_response(204)
-        self.end_headers()
-http.server.HTTPServer(("127.0.0.1", {WEBHOOK_PORT}), Hook).serve_forever()
-"""
 
 
 def test_forks_share_a_past_and_nothing_after_it(lab, host, subject):
@@ -65,35 +55,27 @@ def test_forks_share_a_past_and_nothing_after_it(lab, host, subject):
 
 @pytest.mark.full
 def test_a_drill_tells_booted_from_coherent_and_raises_the_alarm(lab, host, subject):
-    host.sh(
-        "cat > /run/hook.py; rm -f /run/alerts; systemd-run --collect -u hook python3 /run/hook.py",
-        input=WEBHOOK,
-    )
-    try:
-        subject.write("clean")
-        subject.checkpoint("clean")
-        subject.write("poison")
-        subject.checkpoint("poisoned")
-        asleep = subject.sleep()
+    host.sh("rm -f /run/alerts")
+    subject.write("clean")
+    subject.checkpoint("clean")
+    subject.write("poison")
+    subject.checkpoint("poisoned")
+    asleep = subject.sleep()
 
-        assert "booted yes, coherent no" in fails(lab, "snapshot", "drill", subject.name)
-        assert "the verify callback failed" in lab.run("status").stdout
-        eventually(lambda: "drill failed" in host.sh("cat /run/alerts 2>&-; true"))
-        alerts = map(json.loads, host.sh("cat /run/alerts").splitlines())
-        assert [a["instance"] for a in alerts if a["event"] == "drill failed"] == [subject.name]
+    assert "booted yes, coherent no" in fails(lab, "snapshot", "drill", subject.name)
+    assert "the verify callback failed" in lab.run("status").stdout
+    eventually(lambda: "drill failed" in host.sh("cat /run/alerts 2>&-; true"))
+    alerts = map(json.loads, host.sh("cat /run/alerts").splitlines())
+    assert [a["instance"] for a in alerts if a["event"] == "drill failed"] == [subject.name]
 
-        passed = subject.call(control.DRILL, snapshot="clean")
-        assert (passed.booted, passed.coherent) == (True, True)
-        assert [c.drill.coherent for c in subject.checkpoints()] == [True, False]
-        assert subject.info == asleep
+    passed = subject.call(control.DRILL, snapshot="clean")
+    assert (passed.booted, passed.coherent) == (True, True)
+    assert [c.drill.coherent for c in subject.checkpoints()] == [True, False]
+    # A merge of its layers changes its size.
+    assert replace(subject.info, memory_bytes=asleep.memory_bytes) == asleep
 
-        host.sh(f"truncate -s -1 {subject.directory}/snapshots/{passed.snapshot}/memory")
-        damaged = subject.call(control.DRILL, snapshot="clean")
-        assert (damaged.booted, damaged.coherent, "/memory" in damaged.detail) == (
-            False,
-            False,
-            True,
-        )
-        assert host.leftovers() == set()
-    finally:
-        host.sh("systemctl stop hook")
+    layer = subject.manifest(passed.snapshot)["memory"][-1]["file"]
+    host.sh(f"truncate -s -1 {subject.directory}/{layer}")
+    damaged = subject.call(control.DRILL, snapshot="clean")
+    assert (damaged.booted, damaged.coherent) == (False, False) and layer in damaged.detail
+    assert host.leftovers() == set()

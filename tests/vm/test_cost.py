@@ -46,8 +46,11 @@ def test_cost_follows_an_agent_through_a_wait_a_restart_and_its_erasure(
     seconds = {"working": 0, "waiting": 0}
     for row in rows:
         seconds[row["state"]] += float(row["end_s"]) - float(row["start_s"])
-    assert seconds["working"] > 2.9 and seconds["waiting"] > 1, rows
-    assert sum(seconds.values()) > 6.5, rows
+    assert seconds["working"] > 2.9 and sum(seconds.values()) > 6.5, rows
+    # In a trace, work outranks a wait, and a slow guest can look busy all through one.
+    spans = host.call(control.ACTIVITY, since=start.at).spans
+    (wait,) = [s for s in spans if (s.instance, s.state) == (instance, "waiting")]
+    assert wait.end - wait.start > 3.9
 
 
 def test_a_drill_and_the_templates_are_counted_as_overheads(lab, subject):

@@ -28,7 +28,7 @@ for _ in range(2):
 @pytest.mark.full
 def test_the_host_is_provisioned(lab, host):
     server = lab.testinfra(lab.hosts[0])
-    for unit in layout.UNITS:
+    for unit in layout.ENABLED_UNITS:
         assert server.run(f"systemctl is-active {unit} && systemctl is-enabled {unit}").succeeded
     assert all(server.package(name).is_installed for name in layout.PACKAGES)
     assert (server.file(STORAGE).mode, server.file(STORAGE).user) == (0o700, "root")

@@ -32,7 +32,7 @@ def test_a_benchmark_leaves_the_host_as_it_was_and_simulate_takes_it(lab, host, 
     options = ("--instances", 2, "--cycles", 3, "--out", out)
     print(lab.run("host", "bench", host.name, *options).stdout)
     measured = {each["agent"]: each for each in json.loads(out.read_text())["agents"]}
-    assert measured.keys() == {"demo/chat", "demo/crowd"}
+    assert measured.keys() >= {"demo/chat", "demo/crowd"}  # Other tests may have added agents.
     for figures in measured.values():
         assert 2**20 < figures["density"]["awake_bytes"] < figures["memory"]
         assert 0 < figures["snapshot_bytes"] < figures["density"]["asleep_bytes"]

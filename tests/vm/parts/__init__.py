@@ -12,9 +12,27 @@ from tests.support.lab_host import TOKEN
 
 WEBHOOK_PORT = 9099
 SECRETS = {"API_TOKEN": {"file": "secrets/token"}}
+# Alerts go to /run/alerts. An undelivered one would be a problem in every later test's `status`.
+_RECEIVER = rf"""
+cat > /usr/local/bin/alerts << 'END'
+#!/bin/sh
+while read -r name value && [ -n "$value" ]; do
+    [ "$name" != Content-Length: ] || length=${{value%?}}
+done
+printf '%s\n' "$(head -c "$length")" >> /run/alerts
+printf 'HTTP/1.0 204 No Content\r\n\r\n'
+END
+chmod +x /usr/local/bin/alerts
+cd /etc/systemd/system
+printf '[Socket]\nListenStream=127.0.0.1:{WEBHOOK_PORT}\nAccept=yes\n' > alerts.socket
+printf '[Service]\nExecStart=/usr/local/bin/alerts\nStandardInput=socket\n' > alerts@.service
+mkdir -p sockets.target.wants && ln -sf ../alerts.socket sockets.target.wants/
+systemctl start alerts.socket
+"""
 
 
 def declare_all(lab, stack, names):
+    lab.ssh(lab.hosts[0], "sh -e", input=_RECEIVER)
     secrets = lab.directory / "secrets"
     (secrets / "token").write_text(TOKEN)
     (secrets / "webhook").write_text(f"http://127.0.0.1:{WEBHOOK_PORT}/hook")
