@@ -17,6 +17,9 @@ $busybox mount -t squashfs -o ro /dev/vdb /mnt/image
 echo localhost > /proc/sys/kernel/hostname
 # A closed connection would hold its port for a minute of the guest's time, through any sleep.
 echo 0 > /proc/sys/net/ipv4/tcp_max_tw_buckets
+# TCP sends smaller packets as round trips grow. Here each packet costs CPU time, so that would
+# lengthen the round trip further, and a large reply would slow down until its end.
+echo 44 > /proc/sys/net/ipv4/tcp_min_tso_segs
 # As in a container, an image's user may listen on any port.
 echo 0 > /proc/sys/net/ipv4/ip_unprivileged_port_start
 # The link has two ends with fixed addresses, so IPv6 has nothing to discover.
