@@ -1,0 +1,42 @@
+"""Clients for fleetspec's API, and for the agents behind it.
+
+    with Client("https://host-1:8443", "shop", token) as fleet:
+        ann = fleet.create("assistant", "ann")
+        fleet.call(ann, "/chat", json={"text": "Hello"})
+
+Each change carries an idempotency key, so it is repeated safely after a failure. A request for an
+agent is repeated only if the agent surely did not get it.
+"""
+
+from fleetspec_client.asynchronous import AsyncClient
+from fleetspec_client.errors import ApiError, MissingHostsError
+from fleetspec_client.records import (
+    Action,
+    Checkpoint,
+    Event,
+    Instance,
+    InstanceUsage,
+    Log,
+    MissingHost,
+    Restored,
+    TenantUsage,
+    Token,
+)
+from fleetspec_client.synchronous import Client
+
+__all__ = [
+    "Action",
+    "ApiError",
+    "AsyncClient",
+    "Checkpoint",
+    "Client",
+    "Event",
+    "Instance",
+    "InstanceUsage",
+    "Log",
+    "MissingHost",
+    "MissingHostsError",
+    "Restored",
+    "TenantUsage",
+    "Token",
+]
