@@ -23,7 +23,7 @@ review:
     message: Every user of the agent can read and change this data.
   client_widened:
     flag: client_widened
-    message: A token can call more agents than before.
+    message: A token can do more than before.
   risk_lowered:
     flag: risk_lowered
     message: Some actions get fewer precautions.

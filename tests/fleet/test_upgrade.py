@@ -3,7 +3,7 @@
 import pytest
 
 from fleetspec.contract import control, layout
-from tests.support import command, lab_host, lab_services, released, wheel
+from tests.support import command, lab_host, lab_ingress, lab_services, released, wheel
 from tests.support.lab import Lab
 from tests.support.lab_services import KEY, actions, answer, tell
 from tests.support.waiting import eventually
@@ -30,6 +30,8 @@ def host(lab):
             "subject": {"image": "subject", "count": 2, "suspend": "manual", "secrets": secrets},
             "waiter": lab_services.declare(lab, fleet) | {"suspend": "patient"},
         }
+        lab_ingress.declare(lab, fleet)
+        del fleet["operators"], fleet["tenants"]["demo"]["clients"]["backend"]
     lab.run("apply", "--yes")
     host = lab_host.Host(lab)
     yield host
@@ -60,7 +62,8 @@ def test_a_runner_a_sleeper_a_checkpoint_and_an_approval_outlast_an_upgrade(lab,
     assert "Agents to restart: 0. To destroy: 0." in lab.run("apply", "--yes").stdout
     assert lab.run("plan", "--check").returncode == 0
     assert (runner.facts(), runner.info.pid) == (["awake"], pid)
-    assert sleeper.facts() == ["one", "two"]
+    with lab_ingress.connected(lab) as app:
+        assert app.ask(sleeper.name)["memory"] == sleeper.facts() == ["one", "two"]
     assert [(each.name, each.pinned) for each in sleeper.checkpoints()] == [("early", True)]
     assert host.sh(f"cat /sys/fs/cgroup/{layout.VMS_CGROUP}/memory.swap.max") == "0"
     assert host.sh(f"grep -rl {lab_host.TOKEN} {layout.CONFIG_ROOT}; true") == ""

@@ -35,7 +35,6 @@ from fleetspec.rollout import transfer
 from fleetspec.scheduler.actions import payloads
 from fleetspec.scheduler.control import server
 from fleetspec.scheduler.lifecycle import network_policy
-from fleetspec.scheduler.relay.forwarding import Relay
 from fleetspec.scheduler.system.storage import new_id
 from fleetspec.ssh.control import Control
 from fleetspec.ssh.errors import HostError
@@ -80,16 +79,14 @@ class _Line:
 class Served(Scheduler):
     async def _begin(self):
         await super()._begin()
-        self._relay = Relay()
         self._runner = web.AppRunner(
-            server.application(self.host, self._relay, self._calls), shutdown_timeout=0.1
+            server.application(self.host, self._calls), shutdown_timeout=0.1
         )
         await self._runner.setup()
         await web.UnixSite(self._runner, f"{self.directory}.sock").start()
 
     def close(self):
         self.do(self._runner.cleanup())
-        self.do(self._relay.close())
         super().close()
 
 

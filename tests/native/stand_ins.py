@@ -60,7 +60,7 @@ async def scheduler(pid, ticket):
     A URL in a line is a service, and a word that starts with @ is a host of the fleet.
     The line `?` asks how many connections await a reply.
     """
-    egress = network.Egress(network.Namespace(int(pid)), Path(ticket))
+    egress = network.Egress(network.Namespace.of_process(int(pid)), Path(ticket))
     while line := await asyncio.to_thread(sys.stdin.readline):
         words = line.split()
         if words == ["?"]:

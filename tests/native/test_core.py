@@ -11,22 +11,23 @@ from fleetspec.scheduler.control.calls import Calls
 from fleetspec.scheduler.control.migration_calls import MigrationCalls
 from tests.native.bare_scheduler import install
 from tests.support import specs
-from tests.support.ingress import free_port
+from tests.support.workers import free_port
 
 PROGRAM = """
 import asyncio, json, os, sys
 from pathlib import Path
+from unittest import mock
 from fleetspec.contract import control
 from fleetspec.scheduler import daemon
 
 async def main(current, *later):
     scheduler = daemon.Scheduler(current, "runtime")
     manager = scheduler.manager
-    listeners = daemon.Listeners(scheduler, daemon.Ports(daemon.Systemd()), "runtime")
-    manager.hooks.reload.append(listeners.following)
-    with listeners.following(manager.release):
-        await scheduler.start()
-    daemon.server.application(manager, None, scheduler.calls)
+    daemon.layout.INGRESS_SOCKET = "link.sock"
+    os.chdir(current.parent)
+    systemd = mock.Mock(daemon.Systemd, parked=[])
+    await daemon.Listeners(scheduler, systemd, "runtime").start_scheduler()
+    daemon.server.application(manager, scheduler.calls)
     for release in later:
         current.rename(current.with_name("old"))
         release.rename(current)
@@ -45,7 +46,16 @@ async def main(current, *later):
 asyncio.run(main(*map(Path, sys.argv[1:])))
 """
 OPTIONAL = (
-    *("ingress", "gateway", "actions", "backup", "relay", "migration", "inspection", "groups"),
+    *(
+        "ingress",
+        "gateway",
+        "actions",
+        "backup",
+        "applications",
+        "migration",
+        "inspection",
+        "groups",
+    ),
     *("stores.postgres", "stores.redis", "stores.command", "stores.mcp", "stores.worker"),
 )
 

@@ -12,7 +12,7 @@ import asyncio, sys
 from fleetspec.scheduler import network
 
 async def main():
-    egress = network.Egress(network.Namespace(int(sys.argv[1])))
+    egress = network.Egress(network.Namespace.of_process(int(sys.argv[1])))
     egress.relayed.add({PROXY})
     while await asyncio.to_thread(sys.stdin.readline):
         egress.allow("demo/drill", ())

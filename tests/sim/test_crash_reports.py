@@ -3,7 +3,7 @@
 import pytest
 
 from fleetspec.contract import control, guest
-from fleetspec.scheduler.system.errors import CrashLoopError
+from fleetspec.scheduler.system.errors import OperationError
 from tests.sim.scenarios import CLERK, spec
 
 
@@ -22,10 +22,9 @@ def test_a_crash_loop_is_told_to_callers_and_ends_when_the_agent_starts(sim):
     sim.guests.crashing_images.add("web")
     sim.machine(CLERK).crash_agent(-9, out_of_memory=True)
     sim.advance(5)
-    with pytest.raises(
-        CrashLoopError, match="crash-looping: the agent's process ended with status 3"
-    ):
+    with pytest.raises(OperationError, match=r"crash-looping: .* ended with status 3") as refusal:
         sim.request(CLERK)
+    assert refusal.value.for_applications.startswith("the agent is crash-looping;")
     sim.crash()
     status = sim.call(control.STATUS)
     (report,) = status.crashed

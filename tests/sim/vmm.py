@@ -237,6 +237,8 @@ class Link:
 
 
 class Namespace:
+    cookie = 1
+
     def __init__(self, machine):
         self.machine = machine
 

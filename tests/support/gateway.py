@@ -16,17 +16,15 @@ from ruamel.yaml import YAML
 
 from fleetspec.contract import control, layout
 from fleetspec.guest.services import Door
+from fleetspec.scheduler import daemon
 from fleetspec.scheduler.actions import monitor
-from fleetspec.scheduler.ingress_backend import new_ingress
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
-from fleetspec.scheduler.system.ports import Ports
-from fleetspec.scheduler.system.systemd import Systemd
 from tests.native.bare_scheduler import Scheduler, force, install
-from tests.support import approvers, certificates, specs
+from tests.support import approvers, certificates, specs, workers
 from tests.support.command import CHECKOUT
-from tests.support.ingress import free_port
 from tests.support.services import CREDENTIAL, Service
 from tests.support.waiting import eventually
+from tests.support.workers import free_port
 
 CLIENT_TOKEN = "planted-token-of-an-application"
 RULES = [
@@ -123,13 +121,10 @@ class Site:
         for hook in host.hooks.vm_started:
             hook(instance, instance.vm)
         self._minding = host.tasks.spawn(monitor.run(host))
-        ingress, self._ports = new_ingress(self.scheduler.wired), Ports(Systemd())
-        self._relay = ingress._backend._relay
-        with (
-            ingress.following(host.release),
-            self._ports.switching(ingress.listeners(host.release)),
-        ):
-            pass
+        self._listeners = daemon.Listeners(self.scheduler.wired, workers.FakeSystemd(), "runtime")
+        with workers.link_socket() as self._link, self._listeners.following(host.release):
+            _, self._working = workers.start_worker(self._link)
+        await self._listeners.ingress.require_serving()
 
     def force(self, **changes):
         self.scheduler.on("sales/clerk", lambda _, instance: force(instance, **changes))
@@ -141,10 +136,11 @@ class Site:
 
     async def _end(self):
         self._minding.cancel()
-        await self._relay.close()
+        await workers.stop_worker(self._working, self._link)
+        self._listeners.ingress.close()
         for client in self._gateway._upstream._clients.values():
             await client.close()
-        with self._ports.switching([]):
+        with self._listeners.ports.switching([]):
             pass
 
     def _count(self, calls):

@@ -7,6 +7,7 @@ import functools
 import inspect
 import socket
 import ssl
+import time
 from types import SimpleNamespace
 from unittest import mock
 
@@ -14,28 +15,25 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from fleetspec.contract import layout
+from fleetspec.contract import control, layout
 from fleetspec.contract.host import Client, IngressConfig, TenantConfig
-from fleetspec.scheduler.ingress.server import Ingress
-from fleetspec.scheduler.ingress_backend import LocalBackend
+from fleetspec.ingress.throttle import Throttle
+from fleetspec.scheduler import network
+from fleetspec.scheduler.ingress.service import IngressService
 from fleetspec.scheduler.lifecycle.callers import Callers
-from fleetspec.scheduler.relay.forwarding import Relay
+from fleetspec.scheduler.lifecycle.hooks import Hooks
 from fleetspec.scheduler.state.counts import InstanceCounts
 from fleetspec.scheduler.system.ports import Ports
 from fleetspec.scheduler.system.release import Tenant
-from fleetspec.scheduler.system.systemd import Systemd
+from fleetspec.scheduler.system.tasks import Tasks
 from fleetspec.scheduler.telemetry import audit
 from fleetspec.scheduler.telemetry.pseudonyms import Pseudonyms
 from fleetspec.scheduler.telemetry.tallies import Tally
-from tests.support import certificates
+from tests.support import certificates, workers
+from tests.support.workers import free_port
 
 WEB, NEXT, KIOSK, OTHER = (f"planted-token-of-{name}" for name in ("web", "next", "kiosk", "other"))
 AGENT = "/v1/agents/demo/notes/-"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 async def until(condition):
@@ -46,40 +44,57 @@ async def until(condition):
 
 class Site:
     def __init__(self, directory):
-        self.directory, self.port = directory, free_port()
-        self.relay, self.ports = Relay(), Ports(Systemd())
+        self.directory, self.port, self.systemd = directory, free_port(), workers.FakeSystemd()
         self.awake = asyncio.Event()
         self.awake.set()
         self.refusal, self.routed, self.woken, self.open = None, [], 0, 0
-        self.vm_ended, self.notice = asyncio.Future(), None
+        with socket.socket() as line:
+            here = {"socket": socket.socket, "cookie": network.cookie_of(line)}
+        self.callers, self.notice = Callers(SimpleNamespace(**here)), None
         self.session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
-        self.membership, self.peers, self.peer_keys = "member", None, {}
+        self.peers, self.peer_keys = None, {}
         nothing = SimpleNamespace(named=lambda *_: None, counts=InstanceCounts())
         self.pseudonyms = Pseudonyms(nothing, lambda: self.release, list)
-        self.tally = Tally()
+        self.tally, self.tasks, self.hooks, self.now = Tally(), Tasks(), Hooks(), time.monotonic
         self.registry = self.audit = self.tallies = self  # It stands for the manager's parts.
-        self.ingress = Ingress(LocalBackend(SimpleNamespace(manager=self, calls=None), self.relay))
+        self.ports, self.throttle = Ports(self.systemd), Throttle(lambda: self.now())
+        with workers.link_socket() as self._link:
+            self.service = IngressService(self, self, self.ports, self.systemd, "runtime")
+        self.worker, self._working = workers.start_worker(self._link, throttle=self.throttle)
         self.install(*certificates.issue())
+
+    async def aclose(self):
+        await self.session.close()
+        await workers.stop_worker(self._working, self._link)
+        self.service.close()
+        with self.ports.switching([]):
+            pass
 
     async def agent(self, request):
         return web.json_response({"path": request.raw_path, "headers": dict(request.headers)})
 
-    async def route(self, *address):
+    async def health(self, _):
+        return control.Health(version="", digest="", runtime="")
+
+    async def route(self, *address, **_):
         self.routed.append((*address, audit.actor.get()))
         if self.refusal:
             raise self.refusal
+        notice = self.notice if self.notice and self.notice.generation == 2 else None
         boot = SimpleNamespace(port=self.agent_port)
-        row = SimpleNamespace(name="/".join(address), boot=boot, generation=2, notice=self.notice)
-        return SimpleNamespace(row=row)
+        return SimpleNamespace(
+            row=SimpleNamespace(id="0" * 16, agent=address[1], boot=boot, current_notice=notice)
+        )
 
-    @contextlib.asynccontextmanager
-    async def lease(self, *_):
+    async def admit(self, _):
         await self.awake.wait()
         self.woken += 1
+        return SimpleNamespace(callers=self.callers, port=None)
+
+    @contextlib.contextmanager
+    def count_request(self, *_):
         self.open += 1
-        callers = self.callers = Callers(socket)
-        callers.cut = self.vm_ended
-        yield SimpleNamespace(callers=callers, port=None)
+        yield
         self.open -= 1
 
     def for_requests(self, _):
@@ -90,14 +105,17 @@ class Site:
         (self.directory / layout.TLS_CERT_FILE).write_bytes(certificate)
         (self.directory / layout.TLS_KEY_FILE).write_bytes(key)
 
-    def reload(self, web=(WEB, NEXT), address="127.0.0.1", port=None, **settings):
+    async def reload(self, web=(WEB, NEXT), address="127.0.0.1", port=None, **settings):
         clients = {"web": Client(tokens=len(web)), "kiosk": Client(tokens=1, agents=("guide",))}
         tokens = {"web": [f"{token}\n".encode() for token in web], "kiosk": [KIOSK.encode()]}
         other = TenantConfig(clients={"app": Client(tokens=1)})
         config = IngressConfig(address=address, port=port or self.port, tls=True, **settings)
         release = self.release = SimpleNamespace(
             directory=self.directory,
-            host=SimpleNamespace(ingress=config, peers=self.peers, routes={}),
+            host=SimpleNamespace(
+                host="here", ingress=config, peers=self.peers, routes={}, operators={}
+            ),
+            operator_tokens={},
             agents={},
             tenants={},
             peer_keys=self.peer_keys,
@@ -106,8 +124,9 @@ class Site:
                 "other": Tenant(other, [], {"app": [OTHER.encode()]}),
             },
         )
-        with self.ingress.following(release), self.ports.switching(self.ingress.listeners(release)):
+        with self.service.following(release, is_reload=True) as own, self.ports.switching(own):
             pass
+        await self.service.require_serving()
         self.port = config.port
         self.trust = ssl.create_default_context(cafile=self.directory / layout.TLS_CERT_FILE)
 
@@ -148,12 +167,10 @@ def with_site(test):
         server = await asyncio.get_running_loop().create_server(agent, "127.0.0.1", 0)
         site.agent_port = server.sockets[0].getsockname()[1]
         with mock.patch.object(layout, "GUEST_ADDRESS", "127.0.0.1"):
-            site.reload()
-            async with site.session, asyncio.timeout(60):
+            await site.reload()
+            async with contextlib.aclosing(site), asyncio.timeout(60):
                 await test(site, **arguments)
         server.close()
-        with site.ports.switching([]):
-            await site.relay.close()
 
     @functools.wraps(test)
     def wrapper(tmp_path, **arguments):

@@ -24,7 +24,7 @@ AGENTS = Path(__file__).with_name("lab_agents")
 # The artifacts, the templates and their digests are caches, and take minutes to make again.
 _RESET = f"""
 set -e
-systemctl stop {layout.SOCKET_UNIT} {layout.SCHEDULER_UNIT} 2>&- || true
+systemctl stop {layout.SOCKET_UNIT} {layout.SCHEDULER_UNIT} {layout.INGRESS_UNIT} 2>&- || true
 rm -rf {layout.CONFIG_ROOT} /run/systemd/system/fleetspec-*.d /run/fault
 if [ -n "$(find /etc/systemd/system -name 'fleetspec-*' -print -delete)" ]; then
     systemctl daemon-reload

@@ -35,9 +35,7 @@ class Member(lab_host.Host):
 
 def declare(lab, fleet):
     """Add an ingress and a backup. Return an agent that keeps facts and calls services."""
-    fleet["tenants"]["other"] = {}
     lab_ingress.declare(lab, fleet)
-    del fleet["tenants"]["other"]
     for name, value in (("id", Minio.ACCESS_KEY), ("secret", OPERATOR_PASSWORD)):
         (lab.directory / "secrets" / name).write_text(value)
     fleet["backup"] = {

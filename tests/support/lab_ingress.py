@@ -9,17 +9,16 @@ import subprocess
 import urllib.request
 
 from tests.support import certificates
-from tests.support.ingress import free_port
 from tests.support.waiting import eventually
+from tests.support.workers import free_port
 
 PORT, METRICS_PORT = 8443, 9464
-TOKENS = {
-    name: f"planted-client-token-5f2c9a71-{name}" for name in ("web", "web-next", "kiosk", "other")
-}
+_CALLERS = ("web", "web-next", "kiosk", "other", "backend", "viewer")
+TOKENS = {name: f"planted-client-token-5f2c9a71-{name}" for name in _CALLERS}
 
 
 def declare(lab, fleet):
-    """Add the ingress with TLS, the metrics page, and clients for `demo` and `other`."""
+    """Add the ingress with TLS, the metrics page, a viewer, and clients of two tenants."""
     secrets = lab.directory / "secrets"
     if not (secrets / "tls-cert").exists():
         for name, content in zip(("tls-cert", "tls-key"), certificates.issue(), strict=True):
@@ -29,8 +28,13 @@ def declare(lab, fleet):
     tls = {"cert": {"file": "secrets/tls-cert"}, "key": {"file": "secrets/tls-key"}}
     fleet["ingress"] = {"port": PORT, "tls": tls}
     fleet["metrics"] = {"port": METRICS_PORT}
-    fleet["tenants"]["demo"]["clients"] = {"web": {"tokens": [token("web"), token("web-next")]}}
-    fleet["tenants"]["other"]["clients"] = {"app": {"tokens": token("other")}}
+    fleet["operators"] = {"on-call": {"role": "viewer", "token": token("viewer")}}
+    fleet["tenants"]["demo"]["clients"] = {
+        "web": {"tokens": [token("web"), token("web-next")]},
+        "backend": {"tokens": token("backend"), "scopes": ["call", "read", "manage"]},
+    }
+    if "other" in fleet["tenants"]:
+        fleet["tenants"]["other"]["clients"] = {"app": {"tokens": token("other")}}
 
 
 def token(name):

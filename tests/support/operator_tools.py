@@ -1,4 +1,4 @@
-"""Ansible, OpenTofu, sops and actionlint, as their makers released them."""
+"""Ansible, OpenTofu, sops, actionlint and Node, as their makers released them."""
 
 import functools
 import os
@@ -12,10 +12,14 @@ def _directory():
     return subprocess.check_output([CHECKOUT / "scripts/operator-tools"], text=True).strip()
 
 
-def environment(home):
+def program(name):
+    return f"{_directory()}/{name}"
+
+
+def environment(home, *, first=False):
     """Variables with which the tools are found, keep their files in `home`, and call nobody."""
     return {
-        "PATH": f"{os.environ['PATH']}:{_directory()}",
+        "PATH": ":".join([os.environ["PATH"], _directory()][:: -1 if first else 1]),
         "ANSIBLE_HOME": str(home / ".ansible"),
         "CHECKPOINT_DISABLE": "1",
         "SOPS_DISABLE_VERSION_CHECK": "1",

@@ -115,7 +115,7 @@ def desired(content, lock=None):
 
 def run(*arguments):
     """Run the command in this process, which is much quicker than starting one."""
-    out, err = io.StringIO(), io.StringIO()
+    out, err = io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True), io.StringIO()
     with (
         mock.patch.object(sys, "argv", ["fleetspec", *map(str, arguments)]),
         contextlib.redirect_stdout(out),
@@ -123,7 +123,8 @@ def run(*arguments):
         pytest.raises(SystemExit) as ended,
     ):
         main()
-    return subprocess.CompletedProcess(arguments, ended.value.code, out.getvalue(), err.getvalue())
+    printed = out.buffer.getvalue().decode()
+    return subprocess.CompletedProcess(arguments, ended.value.code, printed, err.getvalue())
 
 
 def tree(directory):

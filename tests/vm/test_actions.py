@@ -59,8 +59,9 @@ def test_a_langgraph_agent_reads_edits_sleeps_on_its_refund_and_finishes(
     refund = awaiting(agent)
     eventually(lambda: agent.info.state == "asleep" and host.leftovers() == set(), 240)
     assert (agent.info.pid, agent.info.waiting, service.effects()) == (None, True, [])
+    host.restart_scheduler()
     assert not reply.done()
-    assert [hook["id"] for hook in service.bodies("/hook")] == [refund.id]
+    assert {hook["id"] for hook in service.bodies("/hook")} == {refund.id}
     shown = lab.run("action", "approve", refund.id, "--yes", "--key", KEY).stdout
     assert '{"amount": 20}' in shown
     assert reply.result(240) == "order 7\n | wrote 8 | refund 1"

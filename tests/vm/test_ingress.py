@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import http.client
 import json
 import os
 import shlex
@@ -17,6 +16,7 @@ import pytest
 
 from fleetspec.contract import control, layout
 from fleetspec.ssh.errors import RefusedError
+from fleetspec_client import Client
 from tests.support import certificates, prometheus
 from tests.support.lab_host import SCHEDULER
 from tests.support.lab_ingress import TOKENS
@@ -51,6 +51,14 @@ def test_each_user_has_an_agent_that_only_its_tenant_reaches(app, host, agents):
     assert 'fleetspec_ingress_replies_total{agent="visited",status="2xx",tenant="demo"}' in page
     assert 'action="start",agent="visited",outcome="ok",tenant="demo"}' in page
     assert 'fleetspec_tenant_usage_instances{tenant="demo"}' in page and "@x" not in page
+
+    ca = str(host.lab.directory / "secrets/tls-cert")
+    with Client(f"https://127.0.0.1:{app.port}", "demo", TOKENS["backend"], ca=ca) as client:
+        assert [each.key for each in client.instances(agent="visited")] == keys
+        assert client.sleep(first.info.id).state == "asleep"
+    processes = f"/sys/fs/cgroup/system.slice/{layout.INGRESS_UNIT}/cgroup.procs"
+    statuses = f"grep -hE '^(Uid|CapPrm)' $(sed 's|.*|/proc/&/status|' {processes})"
+    assert set(host.sh(statuses).split()) == {"Uid:", str(layout.INGRESS_UID), "CapPrm:", "0" * 16}
 
 
 @pytest.mark.full
@@ -94,6 +102,7 @@ def test_requests_are_answered_through_a_suspend_a_restart_and_a_crash(app, host
         try:
             subject.call(control.SLEEP)
             stream = app.send(subject.name, "/events?100000")
+            began = time.monotonic()
             assert stream.readline() == b"data: 0\n"
             lingering = pool.submit(app.ask, subject.name, "/linger", "2")
             time.sleep(0.5)
@@ -104,11 +113,27 @@ def test_requests_are_answered_through_a_suspend_a_restart_and_a_crash(app, host
             enough.set()
         writing.result()
         lingering.result()
-    with pytest.raises(http.client.IncompleteRead):
-        stream.read()
     host.sh(f"systemctl kill --kill-whom=main --signal=KILL {SCHEDULER}")
     host.client.close()
     assert app.ask(subject.name)["disk"] == written
+    # It sends five events a second, so the last of these came after both restarts.
+    for number in range(1, 5 * int(time.monotonic() - began + 2)):
+        assert (stream.readline(), stream.readline()) == (b"\n", b"data: %d\n" % number)
+    stream.close()
+
+
+@pytest.mark.full
+def test_a_large_reply_keeps_its_large_packets_after_back_pressure(app, host, subject):
+    def received():
+        counters = host.sh(f"grep {layout.TAP}: /proc/{subject.info.pid}/net/dev")
+        return list(map(int, counters.partition(":")[2].split()[:2]))
+
+    with app.send(subject.name, f"/zeros?{2**25}") as reply:
+        time.sleep(10)
+        before = received()
+        assert len(reply.read()) == 2**25
+    size, packets = (now - then for now, then in zip(received(), before, strict=True))
+    assert size / packets > 2**14
 
 
 @pytest.mark.full

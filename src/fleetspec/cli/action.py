@@ -142,7 +142,7 @@ def resolve(
 def _client(fleet: Path, key: Path | None, ca: Path | None, no_ssh: bool) -> "ActionClient":
     from fleetspec.client.actions import ActionClient
 
-    return ActionClient(queries.load(fleet), key, ca, ssh=not no_ssh)
+    return ActionClient(queries.reach(fleet), key, ca, ssh=not no_ssh)
 
 
 def _plain(shown: Shown) -> dict[str, object]:
@@ -177,7 +177,7 @@ def _described(shown: Shown) -> str:
 
 def _request(intent: Intent | None) -> list[str]:
     if intent is None:
-        return ["(its arguments are no longer kept)"]
+        return ["(its arguments are no longer kept, or not shown to a viewer)"]
     if intent.kind == "guest":
         return [intent.tool or "", "", *_body(intent).split("\n")]
     target = f"{intent.path or '/'}{'?' * bool(intent.query)}{intent.query}"

@@ -14,7 +14,7 @@ from fleetspec.contract.wording import counted
 from fleetspec.errors import FleetspecError, UsageError
 
 if TYPE_CHECKING:
-    from fleetspec.client import HostClient
+    from fleetspec.client import Scheduler
 
 commands = typer.Typer(help="Talk to instances, and put them to sleep.", no_args_is_help=True)
 
@@ -88,7 +88,7 @@ def call(
     body = None if data is None else data.encode(errors="surrogateescape")
     verb = (method or ("GET" if body is None else "POST")).upper()
 
-    def send(client: "HostClient") -> int:
+    def send(client: "Scheduler") -> int:
         target = path if path.startswith("/") else f"/{path}"
         reply = client.request(name, verb, target, headers, body, timeout=queries.PATIENCE)
         if notice := reply.headers.get(control.NOTICE_HEADER):
@@ -168,7 +168,7 @@ def erase(
 
     owners.split_name(name)
     queries.confirm(f"Erase {name!r} with its checkpoints and forks, for good?", yes)
-    loaded = queries.load(fleet)
+    loaded = queries.reach(fleet)
     queries.warn_of_lost(loaded)
     outcome = erasure.erase(loaded, name, queries.PATIENCE)
     erased, unreached = outcome.names, outcome.unreached
@@ -179,7 +179,7 @@ def erase(
         raise FleetspecError("\n".join([*lines, "Fix that, and run it again."]))
     if not erased:
         advice = "see `fleetspec agent list`"
-        if loaded.backup and len(loaded.living_hosts) < len(loaded.hosts):
+        if getattr(loaded, "backup", None) and len(loaded.living_hosts) < len(loaded.hosts):
             advice += ". If it was on a lost host, run `fleetspec host recover` and erase it again"
         raise UsageError(f"there is no instance {name!r}; {advice}")
 
@@ -232,7 +232,7 @@ def _accepted_line(accepted: control.Accepted) -> str:
 
 
 def _accept_all(
-    client: "HostClient", agent: str, failures: dict[str, FleetspecError]
+    client: "Scheduler", agent: str, failures: dict[str, FleetspecError]
 ) -> list[control.Accepted]:
     from fleetspec.client import RefusedError
 

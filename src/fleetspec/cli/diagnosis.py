@@ -14,7 +14,7 @@ from fleetspec.cli.queries import InstanceName
 from fleetspec.contract import control
 
 if TYPE_CHECKING:
-    from fleetspec.client import HostClient
+    from fleetspec.client import Scheduler
 
 _SHOWN_LINES = 20
 _POLL_SECONDS = 1
@@ -33,12 +33,12 @@ def show(name: InstanceName, fleet: FleetPath = HERE, as_json: AsJson = False) -
     """
     from fleetspec.client import owners
 
-    def ask(client: "HostClient") -> tuple[list[_Line], control.InstanceInfo]:
+    def ask(client: "Scheduler") -> tuple[list[_Line], control.InstanceInfo]:
         # Reading the log also collects the guest's latest report.
         lines = list(_lines(_read(client, name)))[-_SHOWN_LINES:]
         return lines, client.call(control.INSTANCE, control.Target(instance=name))
 
-    lines, info = owners.ask_by_name_or_id(queries.load(fleet), name, ask)
+    lines, info = owners.ask_by_name_or_id(queries.reach(fleet), name, ask)
     if as_json:
         output = "".join(line.text for line in lines)
         display.print_json({**msgspec.structs.asdict(info), "last_output": output})
@@ -81,7 +81,7 @@ def logs(
     start = display.parse_moment(since, "--since") if since else None
     printer = _Printer(as_json=as_json, with_times=not no_times)
 
-    def print_all(client: "HostClient") -> None:
+    def print_all(client: "Scheduler") -> None:
         read = _read(client, name)
         wanted = [line for line in _lines(read) if start is None or (line.at or 0) >= start]
         wanted = wanted[-lines:] if lines else wanted
@@ -95,7 +95,7 @@ def logs(
             read = _read(client, name, read.cursor)
             printer.print(list(_lines(read)))
 
-    owners.ask_by_name_or_id(queries.load(fleet), name, print_all)
+    owners.ask_by_name_or_id(queries.reach(fleet), name, print_all)
 
 
 def print_crashed(hosts: Sequence[control.HostStatus]) -> None:
@@ -135,7 +135,7 @@ class _Printer:
             display.write_output(text.encode())
 
 
-def _read(client: "HostClient", name: str, cursor: str = "") -> control.Logs:
+def _read(client: "Scheduler", name: str, cursor: str = "") -> control.Logs:
     query = control.LogQuery(instance=name, after=cursor)
     return client.call(control.LOGS, query, timeout=queries.PATIENCE)
 

@@ -63,15 +63,17 @@ def status(
     arguments and other free text. It keeps the names of hosts, tenants, agents and operators, and
     the hosts' addresses.
     """
-    from fleetspec.client import ask_hosts
+    from fleetspec.client import ask_schedulers
 
     if agent_output and not bundle:
         raise UsageError("--agent-output goes only with --bundle FILE")
-    loaded = queries.load(fleet)
-    chosen = host_names.limited(loaded, limit)
-    if bundle:
-        return _write_bundle(bundle, loaded, chosen, agent_output=agent_output, as_json=as_json)
-    answers = ask_hosts(chosen, lambda client: client.call(control.STATUS))
+    if bundle or limit:
+        chosen = host_names.limited(loaded := queries.load(fleet), limit)
+        if bundle:
+            return _write_bundle(bundle, loaded, chosen, agent_output=agent_output, as_json=as_json)
+        answers = ask_schedulers(chosen, lambda client: client.call(control.STATUS))
+    else:
+        answers = queries.ask_all(fleet, lambda client: client.call(control.STATUS))
     hosts = list(answers.results.values())
     if as_json:
         failed = {host: str(error) for host, error in answers.failures.items()}
@@ -149,7 +151,7 @@ def _tenant_rows(hosts: list[control.HostStatus]) -> Iterator[tuple[str, ...]]:
 def audit(
     tenant: Annotated[str | None, option("NAME", "Only this tenant.")] = None,
     instance: Annotated[str | None, option("ID", "An instance, or TENANT/AGENT for all.")] = None,
-    actor: Annotated[str | None, option("WHO", "USER@MACHINE, or scheduler.")] = None,
+    actor: Annotated[str | None, option("WHO", "USER@MACHINE, operator:NAME or scheduler.")] = None,
     action: Annotated[str | None, option("WHAT", "Such as wake or restore.")] = None,
     outcome: Annotated[str | None, option("ok|failed", "Only this outcome.")] = None,
     tier: Annotated[str | None, option("|".join(TIERS), "Only actions of this risk tier.")] = None,

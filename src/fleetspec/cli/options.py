@@ -1,6 +1,7 @@
 """Options that many commands share."""
 
 import logging
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -23,13 +24,16 @@ def flag(name: str, help: str) -> object:
     return typer.Option(name, help=help)
 
 
-def _warn_of_unread_files(context: typer.Context, path: Path | None) -> Path | None:
+def _check_fleet(context: typer.Context, path: Path | None) -> Path | None:
     if context.resilient_parsing:  # A shell is completing the line.
         return path
     from fleetspec.spec import unread_files
 
     for warning in unread_files.warnings(path) if path else ():
         print(warning, file=sys.stderr)
+    source = context.get_parameter_source("fleet")
+    if path == HERE and os.environ.get("FLEETSPEC_URL") and source and source.name != "DEFAULT":
+        return Path.cwd()  # Only a fleet that was not named gives way to the URL.
     return path
 
 
@@ -42,7 +46,7 @@ def _show_what_runs(asked: bool) -> bool:
 
 
 def fleet_option(help: str) -> object:
-    settings = {"envvar": "FLEETSPEC_FLEET", "callback": _warn_of_unread_files}
+    settings = {"envvar": "FLEETSPEC_FLEET", "callback": _check_fleet}
     return option("PATH", help, "-f", "--fleet", **settings)
 
 

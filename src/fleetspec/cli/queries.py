@@ -1,5 +1,6 @@
 """Helpers with which commands query the hosts and prompt the operator."""
 
+import os
 import select
 import sys
 from collections.abc import Callable, Mapping
@@ -12,7 +13,7 @@ from fleetspec.contract.control import Call, Reply, Request
 from fleetspec.errors import FleetspecError, UsageError
 
 if TYPE_CHECKING:
-    from fleetspec.client import Answers, HostClient
+    from fleetspec.client import Answers, AnyFleet, HostClient, Scheduler
     from fleetspec.spec import Fleet
 
 # The first start on a host bakes a template, and saving a large disk takes long.
@@ -28,7 +29,21 @@ _Answer = TypeVar("_Answer")
 def load(fleet: Path) -> "Fleet":
     from fleetspec import spec
 
+    if os.environ.get("FLEETSPEC_URL") and fleet == HERE:
+        problem = "this command needs the spec, and does not work through FLEETSPEC_URL"
+        raise UsageError(f"{problem}; unset that, or name the fleet with -f")
     return spec.load(fleet)
+
+
+def reach(fleet: Path) -> "AnyFleet":
+    """Return the fleet of a day-to-day command: the one at FLEETSPEC_URL, or else the spec's."""
+    if not os.environ.get("FLEETSPEC_URL"):
+        return load(fleet)
+    from fleetspec.client.remote import RemoteFleet
+
+    if fleet != HERE:
+        raise UsageError(f"both FLEETSPEC_URL and {fleet} name a fleet; unset or drop one of them")
+    return RemoteFleet.from_environment()
 
 
 def load_if_any(path: Path | None) -> "Fleet | None":
@@ -43,18 +58,21 @@ def load_if_any(path: Path | None) -> "Fleet | None":
         return None
 
 
-def with_owner(fleet: Path, name: str, ask: Callable[["HostClient"], _Answer]) -> _Answer:
+def with_owner(fleet: Path, name: str, ask: Callable[["Scheduler"], _Answer]) -> _Answer:
     from fleetspec.client import owners
 
-    return owners.ask_owner(load(fleet), name, ask)
+    return owners.ask_owner(reach(fleet), name, ask)
 
 
 def ask_owner(fleet: Path, name: str, call: Call[Request, Reply], request: Request) -> Reply:
     return with_owner(fleet, name, lambda client: client.call(call, request, timeout=PATIENCE + 60))
 
 
-def ask_all(fleet: Path, ask: Callable[["HostClient"], _Answer]) -> "Answers[_Answer]":
-    return ask_living(load(fleet), ask)
+def ask_all(fleet: Path, ask: Callable[["Scheduler"], _Answer]) -> "Answers[_Answer]":
+    from fleetspec.client import ask_schedulers
+
+    warn_of_lost(reached := reach(fleet))
+    return ask_schedulers(reached.living_hosts, ask)
 
 
 def ask_living(loaded: "Fleet", ask: Callable[["HostClient"], _Answer]) -> "Answers[_Answer]":
@@ -64,8 +82,8 @@ def ask_living(loaded: "Fleet", ask: Callable[["HostClient"], _Answer]) -> "Answ
     return ask_hosts(loaded.living_hosts, ask)
 
 
-def warn_of_lost(loaded: "Fleet") -> None:
-    if lost := [host.name for host in loaded.hosts.values() if host.state == "lost"]:
+def warn_of_lost(loaded: "AnyFleet") -> None:
+    if lost := sorted(loaded.hosts.keys() - {host.name for host in loaded.living_hosts}):
         display.warn(f"not asked, as declared lost: {', '.join(lost)}")
 
 

@@ -85,6 +85,11 @@ def simulate(
 
     The figures of --bench outrank the trace's, and the other flags outrank both. An agent that was
     not measured gets those of the measured one with the most similar memory.
+
+    Spreadsheets' files work: any usual separator, decimal commas, UTF-8, UTF-16 or UTF-32, extra
+    columns, remarks, and up to 50 lines above the header. Names that differ only in spacing or
+    accents' encoding are one agent. A code page, a row of totals or an ambiguous number is refused
+    by its line.
     """
     from fleetspec.simulate import benchmarks, forecast, page, rents, replay, tuning
     from fleetspec.simulate import trace as traces

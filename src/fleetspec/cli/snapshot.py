@@ -86,7 +86,7 @@ def create(
     else:
         from fleetspec.client import cuts
 
-        with cuts.connected(queries.load(fleet), names) as owners:
+        with cuts.connected(queries.reach(fleet), names) as owners:
             infos = cuts.create(owners, label)
     if as_json:
         display.print_json(infos if len(names) > 1 else infos[0])
@@ -159,7 +159,7 @@ def restore(
 
     def run(options: "Options") -> tuple[list["Outcome"], dict[str, FleetspecError]]:
         if before is None:
-            return rollback.to_named(queries.load(fleet), _target(name, snapshot), options), {}
+            return rollback.to_named(queries.reach(fleet), _target(name, snapshot), options), {}
         return _restore_all(fleet, name, moment, options)
 
     moment = 0.0 if before is None else display.parse_moment(before, "--before")

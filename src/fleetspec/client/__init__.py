@@ -1,7 +1,17 @@
-"""The hosts' control API, called over SSH."""
+"""The hosts' control API, called over SSH or through the ingress."""
 
-from fleetspec.client.fleet import Answers, ask_hosts
+from fleetspec.client.fleet import Answers, AnyFleet, ask_hosts, ask_schedulers
 from fleetspec.client.host import HostClient
+from fleetspec.client.schedulers import Scheduler
 from fleetspec.ssh.errors import RefusedError, UnreachableError
 
-__all__ = ["Answers", "HostClient", "RefusedError", "UnreachableError", "ask_hosts"]
+__all__ = [
+    "Answers",
+    "AnyFleet",
+    "HostClient",
+    "RefusedError",
+    "Scheduler",
+    "UnreachableError",
+    "ask_hosts",
+    "ask_schedulers",
+]

@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 
 from fleetspec.client import approver
-from fleetspec.client.fleet import Answers, ask_hosts
+from fleetspec.client.fleet import Answers, AnyFleet, ask_schedulers
 from fleetspec.client.host import HostClient
 from fleetspec.contract import control
 from fleetspec.contract.actions import Query, Shown, Statement
@@ -15,20 +15,32 @@ from fleetspec.spec import Fleet
 class ActionClient:
     """Asks each host over SSH, and at its ingress if that fails."""
 
-    def __init__(self, fleet: Fleet, key: Path | None, ca: Path | None, *, ssh: bool) -> None:
+    def __init__(self, fleet: AnyFleet, key: Path | None, ca: Path | None, *, ssh: bool) -> None:
         self._fleet, self._key, self._ca, self._ssh = fleet, key, ca, ssh
         self._over_ssh: set[str] = set()
 
     @functools.cached_property
     def signer(self) -> approver.Signer:
-        return approver.Signer(self._fleet, self._key)
+        return approver.Signer(self._spec, self._key)
+
+    @property
+    def _spec(self) -> Fleet:
+        if isinstance(self._fleet, Fleet):
+            return self._fleet
+        raise UsageError(
+            "approvers sign for the spec; unset FLEETSPEC_URL, or use the approval page"
+        )
 
     def search(self, query: Query) -> Answers[list[Shown]]:
+        if not isinstance(self._fleet, Fleet):
+            return ask_schedulers(
+                self._fleet.living_hosts, lambda c: c.call(control.ACTIONS, query)
+            )
         guarded = (t for t in self._fleet.tenants.values() if t.approvers)
         with_approvers = {host for tenant in guarded for host in tenant.hosts}
         with_approvers &= {host.name for host in self._fleet.living_hosts}
         hosts = self._fleet.living_hosts if self._ssh else ()
-        answers = ask_hosts(hosts, lambda client: client.call(control.ACTIONS, query))
+        answers = ask_schedulers(hosts, lambda client: client.call(control.ACTIONS, query))
         self._over_ssh = set(answers.results)
         if self._ssh and not self._fleet.ingress:
             return answers
@@ -55,8 +67,8 @@ class ActionClient:
         raise UsageError(f"there is no action {action_id!r} for you; see `fleetspec action list`")
 
     def submit(self, name: str, statement: Statement) -> list[Shown]:
-        host, signed = self._fleet.hosts[name], self.signer.sign(name, statement)
+        host, signed = self._spec.hosts[name], self.signer.sign(name, statement)
         if name not in self._over_ssh:
-            return approver.through_ingress(self._fleet, host, signed, self._ca)
+            return approver.through_ingress(self._spec, host, signed, self._ca)
         with HostClient(host) as client:
             return client.call(control.APPROVER, signed)

@@ -6,25 +6,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from fleetspec.client.host import HostClient
+from fleetspec.client.fleet import AnyFleet
 from fleetspec.client.owners import connect_to_owner
+from fleetspec.client.schedulers import Scheduler
 from fleetspec.contract import control
 from fleetspec.errors import FleetspecError, UsageError
-from fleetspec.spec import Fleet
 
 # The names of the cut's members on each host.
-Owners = Mapping[HostClient, Sequence[str]]
+Owners = Mapping[Scheduler, Sequence[str]]
 
 
 @contextlib.contextmanager
-def connected(fleet: Fleet, members: Sequence[str]) -> Iterator[Owners]:
+def connected(fleet: AnyFleet, members: Sequence[str]) -> Iterator[Owners]:
     if len(members) > control.MAX_CUT_MEMBERS:
         raise UsageError(f"a cut has up to {control.MAX_CUT_MEMBERS} instances; name fewer")
     if twice := [name for name in members if members.count(name) > 1]:
         raise UsageError(f"{twice[0]} is named twice; name each instance once")
     with contextlib.ExitStack() as stack:
-        clients: dict[str, HostClient] = {}
-        owners: dict[HostClient, list[str]] = {}
+        clients: dict[str, Scheduler] = {}
+        owners: dict[Scheduler, list[str]] = {}
         for name in members:
             client = stack.enter_context(connect_to_owner(fleet, name))
             owners.setdefault(clients.setdefault(client.host.name, client), []).append(name)
@@ -51,12 +51,12 @@ def _coordinate(owners: Owners, **settings: Any) -> list[control.CutProgress]:
     cut, passed = control.Cut(id=os.urandom(8).hex(), members=members), 0
     progress = dict.fromkeys(owners, control.CutProgress())
 
-    def ask(client: HostClient) -> None:
+    def ask(client: Scheduler) -> None:
         if not progress[client].done:
             step = control.CutStep(cut=cut, here=tuple(owners[client]), passed=passed, **settings)
             progress[client] = client.call(control.CUT, step, timeout=step.lease)
 
-    def abandon(client: HostClient) -> None:
+    def abandon(client: Scheduler) -> None:
         with contextlib.suppress(FleetspecError):  # the host also abandons it when its lease ends
             client.call(control.ABANDON, cut, timeout=5)
 

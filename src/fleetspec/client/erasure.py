@@ -3,23 +3,25 @@
 from collections import defaultdict
 
 from fleetspec.client import owners
-from fleetspec.client.fleet import ask_hosts
+from fleetspec.client.fleet import AnyFleet, ask_schedulers
 from fleetspec.contract import control
 from fleetspec.spec import Fleet
 
 
-def erase(fleet: Fleet, name: str, timeout: float) -> control.Erased:
+def erase(fleet: AnyFleet, name: str, timeout: float) -> control.Erased:
     """Erase the instance, then its old copies. They stay if the owner refuses or is unreachable."""
     target = control.Target(instance=name)
-    own = ask_hosts(fleet.living_hosts, lambda c: c.call(control.ERASURE, target, timeout=timeout))
+    own = ask_schedulers(
+        fleet.living_hosts, lambda c: c.call(control.ERASURE, target, timeout=timeout)
+    )
     failed = {host: error for host, error in own.failures.items() if not owners.lacks_it(error)}
     obstacles = [str(error) for error in failed.values()]
     if obstacles and not own.results:
         return control.Erased(names=(), unreached=tuple(obstacles))
-    if not own.results and _is_protected(fleet, name):
+    if not own.results and isinstance(fleet, Fleet) and _is_protected(fleet, name):
         return control.Erased(names=())
     others = (host for host in fleet.living_hosts if host.name not in failed)
-    copies = ask_hosts(others, lambda c: c.call(control.ERASE_COPIES, target, timeout=timeout))
+    copies = ask_schedulers(others, lambda c: c.call(control.ERASE_COPIES, target, timeout=timeout))
     obstacles += map(str, copies.failures.values())
     results = [*own.results.items(), *copies.results.items()]
     # Every host reports an earlier bucket, so each thing is listed once, with its hosts.

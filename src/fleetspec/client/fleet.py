@@ -6,12 +6,17 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from fleetspec.client.host import HostClient
+from fleetspec.client.remote import RemoteFleet, RemoteHost
+from fleetspec.client.schedulers import Named, Scheduler
 from fleetspec.errors import FleetspecError
-from fleetspec.spec import Host
+from fleetspec.spec import Fleet, Host
 
 PARALLEL = 32
 
 Answer = TypeVar("Answer")
+_Host = TypeVar("_Host", bound=Named)
+
+AnyFleet = Fleet | RemoteFleet
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,31 @@ class Answers(Generic[Answer]):
     failures: dict[str, FleetspecError]
 
 
+def connect(host: Host | RemoteHost) -> Scheduler:
+    return host if isinstance(host, RemoteHost) else HostClient(host)
+
+
+def ask_schedulers(
+    hosts: Iterable[Host | RemoteHost], ask: Callable[[Scheduler], Answer]
+) -> Answers[Answer]:
+    def connect_and_ask(host: Host | RemoteHost) -> Answer:
+        with connect(host) as client:
+            return ask(client)
+
+    return _in_parallel(hosts, connect_and_ask)
+
+
 def ask_hosts(hosts: Iterable[Host], ask: Callable[[HostClient], Answer]) -> Answers[Answer]:
+    """Like `ask_schedulers`, for work that needs SSH."""
+
+    def connect_and_ask(host: Host) -> Answer:
+        with HostClient(host) as client:
+            return ask(client)
+
+    return _in_parallel(hosts, connect_and_ask)
+
+
+def _in_parallel(hosts: Iterable[_Host], ask: Callable[[_Host], Answer]) -> Answers[Answer]:
     asked = list(hosts)
     names = [host.name for host in asked]
     waiting = iter(asked)  # The threads share it, so each host is asked once.
@@ -33,8 +62,7 @@ def ask_hosts(hosts: Iterable[Host], ask: Callable[[HostClient], Answer]) -> Ans
     def work() -> None:
         for host in waiting:
             try:
-                with HostClient(host) as client:
-                    results[host.name] = ask(client)
+                results[host.name] = ask(host)
             except FleetspecError as error:
                 failures[host.name] = error
             except Exception as error:

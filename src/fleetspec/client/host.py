@@ -1,17 +1,14 @@
 """The client of one host's scheduler."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Self
 from urllib.parse import quote
 
+from fleetspec.client.schedulers import checked_headers
 from fleetspec.contract import control
-from fleetspec.errors import UsageError
 from fleetspec.spec import Host
 from fleetspec.ssh.connection import Connection, Result
 from fleetspec.ssh.control import Control, Response
-
-TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
 class HostClient(Control):
@@ -46,13 +43,7 @@ class HostClient(Control):
         timeout: float = 300,
     ) -> Response:
         """Send a request to an agent. Its errors are returned, and a scheduler's refusal raises."""
-        if not TOKEN.fullmatch(method):
-            raise UsageError(f"{method!r} is no HTTP method; use one such as GET or POST")
-        sent = {}
-        for name, value in (headers or {}).items():
-            if not TOKEN.fullmatch(name) or re.search(r"[\r\n\0]", value):
-                raise UsageError(f"the header {name!r} cannot be sent; write `Name: one line`")
-            sent[name] = value.encode(errors="surrogateescape").decode("latin-1")
+        sent = checked_headers(method, headers or {})
         sent[control.INSTANCE_HEADER] = quote(instance, errors="surrogateescape")
         sent[control.TARGET_HEADER] = quote(target, errors="surrogateescape")
         response = self.send(method, control.CALL_PATH, sent, body, timeout)

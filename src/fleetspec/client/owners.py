@@ -4,8 +4,10 @@ import contextlib
 import difflib
 from collections.abc import Callable
 
-from fleetspec.client.fleet import Answer, ask_hosts
+from fleetspec.client.fleet import Answer, AnyFleet, ask_hosts, ask_schedulers, connect
 from fleetspec.client.host import HostClient
+from fleetspec.client.remote import RemoteFleet
+from fleetspec.client.schedulers import Scheduler
 from fleetspec.contract import control, layout, users
 from fleetspec.errors import FleetspecError, UsageError
 from fleetspec.placement import lockfile, placer
@@ -29,9 +31,11 @@ def lacks_it(failure: FleetspecError) -> bool:
     return isinstance(failure, RefusedError) and failure.code in ("unknown", "misdirected")
 
 
-def connect_to_owner(fleet: Fleet, name: str) -> HostClient:
+def connect_to_owner(fleet: AnyFleet, name: str) -> Scheduler:
     """Look a declared instance up in the lock file, and ask the hosts about any other."""
     tenant, agent_name, key = split_name(name)
+    if isinstance(fleet, RemoteFleet):
+        return _search(fleet, name)
     lock, agent = lockfile.read_lock(fleet), f"{tenant}/{agent_name}"
     placed = lock.placement if lock else placer.place(fleet)
     owners, living = placed.units, {host.name: host for host in fleet.living_hosts}
@@ -57,7 +61,7 @@ def connect_to_owner(fleet: Fleet, name: str) -> HostClient:
     raise UsageError(f"there is no instance {name}; if it is new, run `fleetspec apply`, or {hint}")
 
 
-def ask_owner(fleet: Fleet, name: str, ask: Callable[[HostClient], Answer]) -> Answer:
+def ask_owner(fleet: AnyFleet, name: str, ask: Callable[[Scheduler], Answer]) -> Answer:
     """Ask the owner. If the instance moved while the request waited, ask the new owner."""
     try:
         with connect_to_owner(fleet, name) as client:
@@ -69,17 +73,31 @@ def ask_owner(fleet: Fleet, name: str, ask: Callable[[HostClient], Answer]) -> A
             return ask(client)
 
 
-def ask_by_name_or_id(fleet: Fleet, name: str, ask: Callable[[HostClient], Answer]) -> Answer:
+def ask_by_name_or_id(fleet: AnyFleet, name: str, ask: Callable[[Scheduler], Answer]) -> Answer:
     """Ask the owner. `name` may be TENANT/AGENT/ID, as in an alert; then every host is asked."""
     if layout.could_be_instance_id(split_name(name)[2]):
         query = control.LogQuery(instance=name)
-        for host in ask_hosts(fleet.living_hosts, lambda c: c.call(control.LOGS, query)).results:
-            with HostClient(fleet.hosts[host]) as client:
+        found = ask_schedulers(fleet.living_hosts, lambda c: c.call(control.LOGS, query))
+        for host in found.results:
+            with connect(fleet.hosts[host]) as client:
                 return ask(client)
     return ask_owner(fleet, name, ask)
 
 
-def _follow(fleet: Fleet, name: str, hosts: list[str]) -> HostClient:
+def _search(fleet: RemoteFleet, name: str) -> Scheduler:
+    """Without a lock file, every host is asked. A user's first call may go to any of them."""
+    target = control.Target(instance=name)
+    answers = ask_schedulers(fleet.living_hosts, lambda c: c.call(control.INSTANCE, target))
+    for host in sorted(answers.results, key=lambda each: not answers.results[each].declared):
+        return fleet.hosts[host]
+    refusals = {host: e for host, e in answers.failures.items() if isinstance(e, RefusedError)}
+    if silent := [error for error in answers.failures.values() if not lacks_it(error)]:
+        raise FleetspecError("\n".join(map(str, silent)))
+    named = (error.owner for error in refusals.values() if error.owner in fleet.hosts)
+    return fleet.hosts[next(named, None) or next(iter(fleet.hosts))]
+
+
+def _follow(fleet: Fleet, name: str, hosts: list[str]) -> Scheduler:
     """Try the earlier owners too, because the lock file may record a move that is still pending."""
     earlier = [fleet.hosts[host] for host in hosts if host in fleet.hosts]
     if len(earlier) > 1:
@@ -97,7 +115,7 @@ def _has(client: HostClient, name: str) -> bool:
     return is_member and client.call(control.INSTANCE, control.Target(instance=name)).declared
 
 
-def _connect(fleet: Fleet, name: str, host: str) -> HostClient:
-    if fleet.hosts[host].state == "lost":
+def _connect(fleet: AnyFleet, name: str, host: str) -> Scheduler:
+    if isinstance(fleet, Fleet) and fleet.hosts[host].state == "lost":
         raise FleetspecError(f"{name} was on {host}, which is lost; run `fleetspec host recover`")
-    return HostClient(fleet.hosts[host])
+    return connect(fleet.hosts[host])

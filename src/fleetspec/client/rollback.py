@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 
 from fleetspec.client import cuts
-from fleetspec.client.host import HostClient
+from fleetspec.client.fleet import AnyFleet
 from fleetspec.client.owners import connect_to_owner
+from fleetspec.client.schedulers import Scheduler
 from fleetspec.contract import control
 from fleetspec.errors import FleetspecError
-from fleetspec.spec import Fleet
 from fleetspec.ssh.errors import HostError
 
 _RESTORE_SECONDS = 3600
@@ -31,7 +31,7 @@ class Options:
     allow_disk_only: bool = False
 
 
-def to_named(fleet: Fleet, target: control.SnapshotTarget, options: Options) -> list[Outcome]:
+def to_named(fleet: AnyFleet, target: control.SnapshotTarget, options: Options) -> list[Outcome]:
     """Restore a checkpoint. If it is part of a cut, restore all members, unless `alone` is set."""
     with connect_to_owner(fleet, target.instance) as client:
         info = client.call(control.SHOW, target).info
@@ -57,7 +57,7 @@ def to_named(fleet: Fleet, target: control.SnapshotTarget, options: Options) -> 
         ) from None
 
 
-def to_before(client: HostClient, name: str, before: float, options: Options) -> list[Outcome]:
+def to_before(client: Scheduler, name: str, before: float, options: Options) -> list[Outcome]:
     """Restore each instance to before a time. One that fails keeps its state; the rest go on."""
     outcomes = []
     for instance in client.call(control.INSTANCES):
@@ -81,21 +81,19 @@ def to_before(client: HostClient, name: str, before: float, options: Options) ->
     return outcomes
 
 
-def _part_of(client: HostClient, name: str, cut: control.Cut) -> control.SnapshotInfo:
+def _part_of(client: Scheduler, name: str, cut: control.Cut) -> control.SnapshotInfo:
     for info in client.call(control.SNAPSHOTS, control.Target(instance=name)):
         if info.cut and info.cut.id == cut.id:
             return info
     raise FleetspecError(f"{name} no longer has its checkpoint of that cut")
 
 
-def _plan(client: HostClient, name: str, info: control.SnapshotInfo) -> Outcome:
+def _plan(client: Scheduler, name: str, info: control.SnapshotInfo) -> Outcome:
     detail = client.call(control.SHOW, control.SnapshotTarget(instance=name, snapshot=info.id))
     return Outcome(name, info.name or info.id, info.created, memory_refused=detail.memory_refused)
 
 
-def _restore(
-    client: HostClient, name: str, info: control.SnapshotInfo, options: Options
-) -> Outcome:
+def _restore(client: Scheduler, name: str, info: control.SnapshotInfo, options: Options) -> Outcome:
     planned = _plan(client, name, info)
     if options.dry_run:
         return planned

@@ -16,6 +16,7 @@ from fleetspec.contract.releases import SideReport
 from fleetspec.contract.risk import TierName
 
 CALL_PATH = "/v1/call"
+URL_CHARACTERS = "/?%:@!$&'()*+,;=[]"  # These need no escape in a target.
 # All percent-encoded.
 INSTANCE_HEADER = "Fleetspec-Instance"
 TARGET_HEADER = "Fleetspec-Target"
@@ -23,12 +24,16 @@ ACTOR_HEADER = "Fleetspec-Actor"
 NOTICE_HEADER = "Fleetspec-Notice"
 # Marks an answer as the scheduler's refusal, not the agent's own error.
 REFUSED_HEADER = "Fleetspec-Refused"
+# Its value where the ingress passes a Refusal on to an operator or to a peer.
+BY_SCHEDULER = "scheduler"
 
 # The reason of a checkpoint that a tier took of a VM, without its consistency group.
 VM_ALONE = "action-vm"
 # The reasons of checkpoints that carry an instance to another host, or to the bucket.
 FOR_MOVE = "move"
 FOR_BACKUP = "backup"
+# The reason of a checkpoint that an agent took of itself.
+BY_AGENT = "agent"
 
 MAX_FORKS = 64
 MAX_CUT_MEMBERS = 32
@@ -38,6 +43,7 @@ MAX_DIFF_LINES = 10_000
 State = Literal["new", "waking", "awake", "asleep", "stopped"]
 RefusalCode = Literal[
     "invalid",
+    "unauthorized",  # to an approver
     "unknown",
     "misdirected",  # another host has the instance
     "conflict",
@@ -345,6 +351,7 @@ class AuditEvent(Record, frozen=True, kw_only=True):
     detail: str = ""
     seconds: float = 0.0
     tier: TierName | None = None
+    approval: tuple[str, actions.State] | None = None  # an action's id, and its new state
 
 
 # How long a host that was closed for a reboot waits for it.
@@ -377,6 +384,7 @@ class Call(Generic[Request, Reply]):
 
 HEALTH = Call("health", Nothing, Health)
 RELOAD = Call("reload", Nothing, Health)  # refused whole when the release cannot be served
+CHECK_INGRESS = Call("check_ingress", Nothing, Nothing)  # waits until its workers serve
 PROBE = Call("probe", Nothing, Probed)
 TRY_OUT = Call("try_out", tryout.Tryout, tryout.TriedOut)
 BENCH = Call("bench", bench.Request, bench.Figures)

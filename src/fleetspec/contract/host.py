@@ -6,6 +6,7 @@ from typing import Literal, Self
 import msgspec
 
 from fleetspec.contract import layout, users
+from fleetspec.contract.access import DEFAULT_RATE, Role, Scope
 from fleetspec.contract.groups import GroupConfig
 from fleetspec.contract.record import Record
 from fleetspec.contract.risk import Approvers, RiskPolicy, ServiceConfig, WebhookFormat
@@ -59,6 +60,13 @@ class Budget(Record, frozen=True, kw_only=True):
 class Client(Record, frozen=True, kw_only=True):
     tokens: int  # the number of tokens
     agents: tuple[str, ...] = ()  # empty: all of the tenant's
+    scopes: tuple[Scope, ...] = ("call",)
+    rate: int = DEFAULT_RATE
+
+
+class Operator(Record, frozen=True, kw_only=True):
+    role: Role
+    tenants: tuple[str, ...] = ()  # empty: all
 
 
 class TenantConfig(Record, frozen=True, kw_only=True):
@@ -83,6 +91,8 @@ class Route(Record, frozen=True, kw_only=True):
 class PeerConfig(Record, frozen=True, kw_only=True):
     port: int
     addresses: dict[str, str]  # of the hosts that it may forward to
+    # The other hosts of each tenant, and of each operator under `access.operator_realm`.
+    realms: dict[str, tuple[str, ...]] = msgspec.field(default_factory=dict)
 
 
 class BackupConfig(Record, frozen=True, kw_only=True):
@@ -119,6 +129,7 @@ class HostConfig(Record, frozen=True, kw_only=True):
     tenants: dict[str, TenantConfig] = msgspec.field(default_factory=dict)  # if not default
     routes: dict[str, Route] = msgspec.field(default_factory=dict)  # by TENANT/AGENT
     peers: PeerConfig | None = None
+    operators: dict[str, Operator] = msgspec.field(default_factory=dict)
     backup: BackupConfig | None = None
     alert_format: WebhookFormat = "slack"
     # The `address` and `peer_address` of every host, as names or IP addresses. It is empty
@@ -186,6 +197,28 @@ class PerUser(Record, frozen=True, kw_only=True):
     owners: tuple[str, ...]  # the host of each shard
 
 
+class Size(Record, frozen=True, kw_only=True):
+    vcpus: int
+    memory: int
+    disk: int
+
+
+class OnDemand(Record, frozen=True, kw_only=True):
+    """What an application may choose. Such an agent also has `per_user`, which places it."""
+
+    images: dict[str, Boot] = msgspec.field(default_factory=dict)
+    sizes: dict[str, Size] = msgspec.field(default_factory=dict)
+    max_lifetime: float | None = None
+
+
+class Choices(Record, frozen=True, kw_only=True):
+    """What an application chose for an instance."""
+
+    image: str | None = None
+    size: str | None = None
+    env: dict[str, str] = msgspec.field(default_factory=dict)
+
+
 class Limits(Record, frozen=True, kw_only=True):
     """The most that one VM may use each second."""
 
@@ -231,6 +264,8 @@ class AgentConfig(Record, frozen=True, kw_only=True):
     risk: RiskPolicy | None = None
     canary: Canary | None = None
     fixed_port: bool = False  # The spec names the default port, which overrules an image's EXPOSE.
+    on_demand: OnDemand | None = None
+    self_service: tuple[Literal["checkpoint", "fork"], ...] = ()
 
     @property
     def sides(self) -> tuple[Self, ...]:
@@ -241,10 +276,21 @@ class AgentConfig(Record, frozen=True, kw_only=True):
     def boot_of(self, key: str) -> Boot:
         return self.canary.boot if self.canary and self.canary.includes(key) else self.boot
 
+    def boot_with(self, choices: Choices) -> Boot:
+        """A choice that the spec no longer allows gives way to the agent's own setting."""
+        allowed = self.on_demand or OnDemand()
+        boot = allowed.images.get(choices.image or "", self.boot)
+        if size := allowed.sizes.get(choices.size or ""):
+            boot = msgspec.structs.replace(boot, **msgspec.structs.asdict(size))
+        if self.on_demand and choices.env:  # A warm template's process has its environment already.
+            boot = msgspec.structs.replace(boot, env=choices.env | boot.env, start="fresh")
+        return boot
+
     @property
     def artifacts(self) -> tuple[str, ...]:
         stores = self.group.stores if self.group else ()
-        images = (side.boot.image for side in self.sides)
+        images = [side.boot.image for side in self.sides]
+        images += (boot.image for boot in (self.on_demand or OnDemand()).images.values())
         return (*images, *(store.prompts.artifact for store in stores if store.prompts))
 
     def owner(self, key: str) -> str | None:

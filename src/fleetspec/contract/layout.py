@@ -6,6 +6,7 @@ CONFIG_ROOT = "/etc/fleetspec"
 RELEASES = f"{CONFIG_ROOT}/releases"
 CURRENT = f"{CONFIG_ROOT}/current"
 CONTROL_SOCKET = "/run/fleetspec/control.sock"
+INGRESS_SOCKET = "/run/fleetspec/ingress.sock"
 APPLY_LOCK = "/run/fleetspec-apply.lock"
 DEFAULT_STORAGE = "/var/lib/fleetspec"
 # In the storage directory. It has a directory for each release, which that release links to.
@@ -14,7 +15,11 @@ RELEASE_SECRETS = "release-secrets"
 SCHEDULER_UNIT = "fleetspec-scheduler.service"
 SOCKET_UNIT = "fleetspec-scheduler.socket"
 VMS_UNIT = "fleetspec-vms.service"
-UNITS = (VMS_UNIT, SOCKET_UNIT, SCHEDULER_UNIT)
+INGRESS_UNIT = "fleetspec-ingress.service"
+ENABLED_UNITS = (VMS_UNIT, SOCKET_UNIT, SCHEDULER_UNIT)
+UNITS = (*ENABLED_UNITS, INGRESS_UNIT)  # The scheduler starts the ingress where a spec has one.
+# Above every range that systemd and useradd hand out. VMs get the uids after it.
+INGRESS_UID = 1_900_000_000
 VMS_CGROUP = f"system.slice/{VMS_UNIT}"
 PACKAGES = ("ca-certificates", "e2fsprogs", "nftables", "python3", "socat")
 
@@ -79,6 +84,16 @@ def agent_dir(tenant: str, agent: str) -> str:
 def client_tokens_dir(tenant: str, client: str) -> str:
     """This directory holds the client's tokens, in the files `0`, `1` and so on."""
     return f"secrets/tenants/{tenant}/clients/{client}"
+
+
+def operator_tokens_dir(operator: str) -> str:
+    """This directory holds the digests of the operator's tokens, in numbered files."""
+    return f"secrets/operators/{operator}"
+
+
+def size_dir(size: str) -> str:
+    """Below an agent's directory, this has VM_FILE and JAILER_FILE for an `on_demand` size."""
+    return f"sizes/{size}"
 
 
 def could_be_instance_id(text: str) -> bool:

@@ -195,6 +195,11 @@ def undone() -> list[dict[str, Any]]:
     return cast(list[dict[str, Any]], _Request().send("GET", "/undone", None)["actions"])
 
 
+def ask(path: str) -> Any:
+    """Make a request that has no arguments."""
+    return _Request().send("POST", path, {})
+
+
 def _is_ungated() -> bool:
     return "FLEETSPEC_GATEWAY_URL" not in os.environ and os.environ.get("FLEETSPEC_UNGATED") == "1"
 

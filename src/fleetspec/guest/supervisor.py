@@ -37,6 +37,7 @@ REVISION = 1
 _MOST_EXITS = 1000  # An earlier scheduler acknowledges none.
 _ADDRESS = os.environ.get("fs_address", "")  # noqa: SIM112 (from the kernel's command line)
 _SDK = "/run/fleetspec/python"
+_NODE_SDK = f"{_SDK}/fleetspec/guest/node"
 _HOLDS = SHARED / "holds"
 _CALLBACKS = SHARED / "callbacks"
 _GENERATORS = SHARED / "generators"
@@ -411,6 +412,7 @@ def _credentials(secrets: dict[str, bytes]) -> dict[str, bytes]:
 def _with_environment(program: image.Program, overrides: dict[str, str]) -> image.Program:
     env = {"PATH": _PATH, "HOME": program.user.home, **program.env}
     env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), _SDK]))
+    env["NODE_PATH"] = ":".join(filter(None, [env.get("NODE_PATH"), _NODE_SDK]))
     return dataclasses.replace(program, env=env | overrides)
 
 

@@ -57,7 +57,7 @@ def package_files(*parts: str) -> dict[str, File]:
         name: File(entry.content)  # an installer may not keep modes, so none count
         for part in ("__init__.py", *parts)
         for name, entry in scan(resources.PACKAGE / part, f"fleetspec/{part}").items()
-        if isinstance(entry, File) and name.endswith((".py", ".sh", ".html"))
+        if isinstance(entry, File) and name.endswith((".py", ".sh", ".html", ".js", ".ts", ".json"))
     }
 
 

@@ -129,14 +129,14 @@ class _Placer:
         for tenant in self.fleet.tenants.values():
             selection = selections.setdefault(tenant.hosts, len(selections))
             for agent in tenant.agents.values():
-                shape = (selection, agent.vcpus, agent.memory, agent.disk)
+                shape = (selection, size := agent.largest)
                 if shape not in suitable:
                     hosts = (self.fleet.hosts[name] for name in tenant.hosts)
                     active = (host for host in hosts if host.state == "active")
                     suitable[shape] = tuple(host.name for host in active if host.can_run(agent))
                 share = agent.per_user.max / SHARDS if agent.per_user else 1
-                memory = math.ceil(agent.memory * share)
-                stored = memory + math.ceil(agent.disk * share)
+                memory = math.ceil(size.memory * share)
+                stored = memory + math.ceil(size.disk * share)
                 resident = memory if agent.suspend.idle_after is None else 0
                 yield _Need(agent, suitable[shape], stored, resident, memory)
 

@@ -1,6 +1,7 @@
 """Finds the weak or reused secrets that an apply would bring to the fleet for the first time."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from fleetspec.planning.intent import Secrets
 from fleetspec.planning.observed import Observed
@@ -19,7 +20,9 @@ class CredentialChecks:
 
     def refusals(self, wanted: Mapping[str, SecretRef]) -> list[str]:
         """Return the refusals for a host that would get these secrets."""
-        references = set(wanted.values())
+        references = {
+            replace(each, derived="") if each.derived else each for each in wanted.values()
+        }
         return [message for reference, message in self._unsafe if reference in references]
 
     def _is_deployed(self, directory: str, value: bytes) -> bool:

@@ -138,10 +138,11 @@ def possible_artifacts(hosts: Iterable[DesiredHost]) -> list[str]:
 
 
 def unit_links() -> dict[str, str]:
-    links = {}
-    for unit in layout.UNITS:
+    links = {
+        f"{UNIT_DIRECTORY}/{unit}": f"{layout.CURRENT}/systemd/{unit}" for unit in layout.UNITS
+    }
+    for unit in layout.ENABLED_UNITS:
         wanted_by = "sockets.target" if unit.endswith(".socket") else "multi-user.target"
-        links[f"{UNIT_DIRECTORY}/{unit}"] = f"{layout.CURRENT}/systemd/{unit}"
         links[f"{UNIT_DIRECTORY}/{wanted_by}.wants/{unit}"] = f"{UNIT_DIRECTORY}/{unit}"
     return links
 
@@ -342,7 +343,15 @@ def _scheduler(
         return "restart"
     if plan.switch or plan.unconfirmed or health.digest != release.digest:
         return "reload"
-    return None
+    return "reload" if layout.INGRESS_UNIT in _stopped_units(observed) else None
+
+
+def _stopped_units(observed: Observed) -> list[str]:
+    """The ingress is missing only where the host's release has both its unit and a use for it."""
+    has_unit = f"systemd/{layout.INGRESS_UNIT}" in observed.listing
+    is_used = has_unit and observed.config and observed.config.ingress
+    wanted = layout.UNITS if is_used else layout.ENABLED_UNITS
+    return [unit for unit in wanted if unit not in observed.active_units]
 
 
 def _drift(plan: HostPlan, observed: Observed, edits: Mapping[str, str]) -> Iterator[str]:
@@ -362,6 +371,6 @@ def _drift(plan: HostPlan, observed: Observed, edits: Mapping[str, str]) -> Iter
     for path in sorted(plan.directories.keys() & observed.directories.keys()):
         yield f"{path} has another mode or owner"
     for link in plan.links:
-        unit = link.rpartition("/")[2]
-        yield f"{unit} is disabled" if ".wants/" in link else f"{link} is not our link"
-    yield from (f"{unit} is stopped" for unit in layout.UNITS if unit not in observed.active_units)
+        if f"systemd/{(unit := link.rpartition('/')[2])}" in observed.listing:
+            yield f"{unit} is disabled" if ".wants/" in link else f"{link} is not our link"
+    yield from (f"{unit} is stopped" for unit in _stopped_units(observed))

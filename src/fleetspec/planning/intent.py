@@ -122,7 +122,11 @@ class Intent:
         found = dict(known or {})
         for name in self.host_names:
             released, deploys = (desired or self.desired)[name], self.fleet.hosts[name].deploys
-            for reference in (*released.secrets.values(), *deploys.secrets.values()):
+            # A host gets only digests of these, but the tokens themselves are checked for strength.
+            tokens = (
+                t for each in released.config.operators for t in self.fleet.operators[each].tokens
+            )
+            for reference in (*released.secrets.values(), *deploys.secrets.values(), *tokens):
                 if reference not in found:
                     try:
                         found[reference] = resolve(reference)

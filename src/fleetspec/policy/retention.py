@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from fleetspec.contract.control import FOR_BACKUP, FOR_MOVE, VM_ALONE, SnapshotInfo
+from fleetspec.contract.control import BY_AGENT, FOR_BACKUP, FOR_MOVE, VM_ALONE, SnapshotInfo
 from fleetspec.contract.host import Retention, SnapshotPolicy
 
 _DAY = 86400
@@ -53,7 +53,7 @@ def counts_as_history(reason: str, policy: SnapshotPolicy) -> bool:
 
 def _least_seconds(info: SnapshotInfo, policy: SnapshotPolicy) -> float:
     # An operator who wrote no `keep` does not expect a manual checkpoint to go the same day.
-    manual = policy.implicit and info.reason == "asked"
+    manual = policy.implicit and info.reason in ("asked", BY_AGENT)
     return UNDO_SECONDS if manual or info.reason in UNDO_REASONS else 0
 
 

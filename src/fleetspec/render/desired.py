@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from fleetspec.contract import access, layout
 from fleetspec.contract import host as contract
-from fleetspec.contract import layout
 from fleetspec.contract.groups import secret_path
 from fleetspec.contract.host import AgentConfig, Artifacts, HostConfig, Route, TenantConfig
 from fleetspec.contract.probe import PROBE_BOOT
@@ -64,6 +64,7 @@ def desired_hosts(
     templates = Templates(fleet.firecracker.version)
     placements = [placement, *filter(None, [coming])]
     hosts = {name: _bare_host(fleet, h, artifacts, templates) for name, h in fleet.hosts.items()}
+    hosts_by_tenant, realms = dict[str, set[str]](), dict[str, set[str]]()
     for tenant in fleet.tenants.values():
         weights = [Counter[str]() for _ in placements]  # an instance weighs SHARDS
         routes = {}
@@ -82,19 +83,31 @@ def desired_hosts(
         budgets = [shares.divide_budget(tenant.budget, weight) for weight in weights]
         for host in dict.fromkeys(host for each in budgets for host in each):
             _add_tenant(hosts[host], tenant, shares.largest(b.get(host, {}) for b in budgets))
-        for host in peers.forwarding_hosts(fleet, tenant, routes):
-            _add_forwarding(hosts[host], tenant, routes)
-    return {name: _finished(fleet, desired) for name, desired in hosts.items()}
+        own = hosts_by_tenant[tenant.name] = peers.hosts_of(tenant, routes)
+        if fleet.ingress and tenant.clients and routes and len(own) > 1:
+            realms[tenant.name] = own
+            for host in sorted(own):
+                _add_forwarding(hosts[host], tenant, routes)
+    for name, operator in fleet.operators.items():
+        own = set(hosts)
+        if operator.tenants:
+            own = set[str]().union(*(hosts_by_tenant[each] for each in operator.tenants))
+        if len(own) > 1:
+            realms[access.operator_realm(name)] = own
+        for host in own:
+            hosts[host].config.operators[name] = by_name(contract.Operator, operator)
+            hosts[host].secrets.update(peers.operator_secrets(name, operator))
+    return {name: _finished(fleet, desired, realms) for name, desired in hosts.items()}
 
 
-def _finished(fleet: Fleet, host: DesiredHost) -> DesiredHost:
+def _finished(fleet: Fleet, host: DesiredHost, realms: Mapping[str, set[str]]) -> DesiredHost:
     """Add the settings that depend on all of the host's agents, and the host's own file."""
     config, artifacts = host.config, host.config.artifacts
     if not any(groups.needs_clients(agent.group) for agent in host.agents.values()):
         artifacts = msgspec.structs.replace(artifacts, stores="")
     if not fleet.backup:
         artifacts = msgspec.structs.replace(artifacts, bucket="")
-    others, addresses = peers.config(fleet, config), _fleet_addresses(fleet, host)
+    others, addresses = peers.config(fleet, config.host, realms), _fleet_addresses(fleet, host)
     config = msgspec.structs.replace(
         config, artifacts=artifacts, peers=others, fleet_addresses=addresses
     )
@@ -164,12 +177,17 @@ def _agent_config(fleet: Fleet, agent: Agent, images: Mapping[str, str]) -> Agen
         from_image = {"command": image.command, "workdir": image.workdir, "start": image.start}
         return by_name(contract.Boot, agent, image=images[name], env=env, **from_image)
 
+    on_demand = None
+    if given := agent.on_demand:
+        boots = {name: boot(name, env) for name, env in given.images.items()}
+        on_demand = by_name(contract.OnDemand, given, images=boots, sizes=dict(given.sizes))
     return by_name(
         AgentConfig,
         agent,
         format=contract.FORMAT,
         keys=(),
         per_user=None,
+        on_demand=on_demand,
         boot=boot(agent.image, agent.env),
         canary=by_name(contract.Canary, canary, boot=boot(canary.image, canary.env))
         if canary
@@ -214,6 +232,11 @@ def _add_agent(host: DesiredHost, agent: Agent, config: AgentConfig, templates: 
     host.files[f"{directory}/{layout.AGENT_FILE}"] = _agent_file(config)
     for name, content in templates.vm_files(config.boot, config.egress, config.limits).items():
         host.files[f"{directory}/{name}"] = File(content)
+    for size in config.on_demand.sizes if config.on_demand else ():
+        boot = config.boot_with(contract.Choices(size=size))
+        sized = templates.vm_files(boot, config.egress, config.limits)
+        for name in (layout.JAILER_FILE, layout.VM_FILE):
+            host.files[f"{directory}/{layout.size_dir(size)}/{name}"] = File(sized[name])
     host.secrets.update(agent.service_secrets)
     for name, reference in agent.secrets.items():
         host.secrets[f"{layout.agent_secrets_dir(agent.tenant, agent.name)}/{name}"] = reference
@@ -249,7 +272,7 @@ def _add_clients(host: DesiredHost, tenant: Tenant) -> dict[str, contract.Client
 def _agent_file(config: AgentConfig) -> File:
     """Later keys are omitted at their defaults, so specs without them keep their bytes."""
     fields = msgspec.to_builtins(config, order="deterministic")
-    for key in ("canary", "fixed_port"):
+    for key in ("canary", "fixed_port", "on_demand", "self_service"):
         if not fields[key]:
             del fields[key]
     if config.risk and not config.risk.classifier:

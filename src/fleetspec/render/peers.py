@@ -1,17 +1,16 @@
-"""Renders what a tenant's hosts need to forward requests to each other."""
+"""Renders what the hosts of a tenant, or of an operator, need to forward requests to each other."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from fleetspec.contract import layout
-from fleetspec.contract.host import HostConfig, PeerConfig, Route
-from fleetspec.spec import Fleet, SecretRef, Tenant
+from fleetspec.contract import access, layout
+from fleetspec.contract.host import PeerConfig, Route
+from fleetspec.spec import Fleet, Operator, SecretRef, Tenant
 
 
-def forwarding_hosts(fleet: Fleet, tenant: Tenant, routes: Mapping[str, Route]) -> list[str]:
-    """Return the tenant's hosts, if it has clients and more than one host."""
-    hosts = set(tenant.hosts).union(*(route.owners.values() for route in routes.values()))
-    return sorted(hosts) if fleet.ingress and tenant.clients and routes and len(hosts) > 1 else []
+def hosts_of(tenant: Tenant, routes: Mapping[str, Route]) -> set[str]:
+    """Hosts that own nothing are included, as a move makes them owners before a release does."""
+    return set(tenant.hosts).union(*(route.owners.values() for route in routes.values()))
 
 
 def secrets(tenant: Tenant) -> dict[str, SecretRef]:
@@ -22,13 +21,20 @@ def secrets(tenant: Tenant) -> dict[str, SecretRef]:
     }
 
 
-def config(fleet: Fleet, host: HostConfig) -> PeerConfig | None:
-    routes = host.routes
-    if not (routes and fleet.ingress):
+def operator_secrets(name: str, operator: Operator) -> dict[str, SecretRef]:
+    """A digest recognises the token, and is also the peer key of the operator's hosts."""
+    return {
+        f"{layout.operator_tokens_dir(name)}/{index}": replace(token, derived=access.TOKEN_PURPOSE)
+        for index, token in enumerate(operator.tokens)
+    }
+
+
+def config(fleet: Fleet, host: str, realms: Mapping[str, Collection[str]]) -> PeerConfig | None:
+    """`realms` has the hosts of each tenant and operator that has several."""
+    own = {realm: hosts for realm, hosts in realms.items() if host in hosts}
+    if not (own and fleet.ingress):
         return None
-    # Hosts that own nothing are included, as a move makes them owners before a release does.
-    tenants = {fleet.tenants[name.partition("/")[0]].hosts for name in routes}
-    others = set[str]().union(*tenants, *(route.owners.values() for route in routes.values()))
-    hosts = (fleet.hosts[name] for name in sorted(others - {host.host}))
-    addresses = {peer.name: peer.peer_address for peer in hosts if peer.state != "lost"}
-    return PeerConfig(port=fleet.ingress.peer_port, addresses=addresses)
+    living = {peer.name: peer.peer_address for peer in fleet.living_hosts if peer.name != host}
+    others = {realm: tuple(filter(hosts.__contains__, living)) for realm, hosts in own.items()}
+    addresses = {name: living[name] for name in sorted(set[str]().union(*others.values()))}
+    return PeerConfig(port=fleet.ingress.peer_port, addresses=addresses, realms=others)

@@ -7,7 +7,15 @@ from typing import Literal
 
 from fleetspec.contract import instance_keys
 from fleetspec.contract.groups import GroupConfig, StoreConfig
-from fleetspec.contract.host import AgentConfig, Boot, Canary, HostConfig, TenantConfig
+from fleetspec.contract.host import (
+    AgentConfig,
+    Boot,
+    Canary,
+    Choices,
+    HostConfig,
+    OnDemand,
+    TenantConfig,
+)
 from fleetspec.contract.wording import counted
 from fleetspec.placement.lock import Placement
 from fleetspec.placement.renames import Renames
@@ -126,7 +134,7 @@ def _host_changes(host: str, old: HostConfig, new: HostConfig) -> Iterator[Chang
         reasons.append(f"state {old.state} -> {new.state}")
     if old.kvm != new.kvm:
         reasons.append(f"kvm {str(old.kvm).lower()} -> {str(new.kvm).lower()}")
-    sections = ("ingress", "metrics", "backup", "routes", "peers")
+    sections = ("ingress", "metrics", "backup", "routes", "peers", "operators")
     reasons += (key for key in sections if getattr(old, key) != getattr(new, key))
     if old.alert_format != new.alert_format:
         reasons.append(f"alerts.format {old.alert_format} -> {new.alert_format}")
@@ -234,6 +242,7 @@ def _names(agent: str, keys: Iterable[str]) -> tuple[str, ...]:
 
 def _restart_reasons(old: AgentConfig, new: AgentConfig) -> Iterator[str]:
     yield from _boot_reasons(old.boot, new.boot, new)
+    yield from _choice_reasons(old, new)
     was, now = old.canary, new.canary
     if was and now is None:
         is_promoted = was.boot == new.boot
@@ -244,6 +253,19 @@ def _restart_reasons(old: AgentConfig, new: AgentConfig) -> Iterator[str]:
             members = f"{_members(was)} -> {members}"
         reasons = _boot_reasons(was.boot if was else old.boot, now.boot, new)
         yield f"canary ({members}): {', '.join(reasons) or 'other members'}"
+
+
+def _choice_reasons(old: AgentConfig, new: AgentConfig) -> Iterator[str]:
+    """Name the restarts of instances whose application chose an image or a size."""
+    allowed, own = old.on_demand or OnDemand(), set(_boot_reasons(old.boot, new.boot, new))
+    choices = {f"image {name}": Choices(image=name) for name in allowed.images}
+    choices |= {f"size {name}": Choices(size=name) for name in allowed.sizes}
+    for what, chosen in choices.items():
+        reasons = list(_boot_reasons(old.boot_with(chosen), new.boot_with(chosen), new))
+        if set(reasons) - own:
+            yield f"those of the {what}: {', '.join(reasons)}"
+    if old.on_demand and not new.on_demand:
+        yield "those with an `env` of their own lose it"
 
 
 def _members(canary: Canary) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from fleetspec.contract.access import ROLES
 from fleetspec.contract.groups import DATABASES
 from fleetspec.policy import egress
 from fleetspec.review import deploys, retention, risk
@@ -42,7 +43,7 @@ def find_flags(old: Fleet | None, new: Fleet, changes: Iterable[Change]) -> list
         size = agent.per_user.max if agent.per_user else agent.count or 1
         flags.update(Flag(name, agent.id, detail, size) for name, detail in _of_agent(was, agent))
     if old:
-        flags.update(_of_fleet(old, new), _of_clients(old, new))
+        flags.update(_of_fleet(old, new), _of_clients(old, new), _of_operators(old, new))
     flags.update(Flag("deploy_changed", "deploys", each) for each in deploys.changes(old, new))
     return sorted(flags)
 
@@ -162,6 +163,9 @@ def _of_clients(old: Fleet, new: Fleet) -> Iterator[Flag]:
     for tenant in old.tenants.keys() & new.tenants.keys():
         for name, client in new.tenants[tenant].clients.items():
             was = old.tenants[tenant].clients.get(name)
+            if scopes := sorted(set(client.scopes) - set(was.scopes if was else ["call"])):
+                detail = f"gains the scope {', '.join(scopes)}"
+                yield Flag("client_widened", f"{tenant}/clients.{name}", detail)
             if was and not was.agents:
                 continue
             earlier = (f"{tenant}/{agent}" for agent in (was.agents if was else ()))
@@ -170,6 +174,16 @@ def _of_clients(old: Fleet, new: Fleet) -> Iterator[Flag]:
             if gained or not client.agents:
                 detail = f"may now call {', '.join(gained) or f'every agent of {tenant}'}"
                 yield Flag("client_widened", f"{tenant}/clients.{name}", detail)
+
+
+def _of_operators(old: Fleet, new: Fleet) -> Iterator[Flag]:
+    for name, now in new.operators.items():
+        if was := old.operators.get(name):
+            is_wider = bool(was.tenants) and not set(now.tenants or [""]) <= set(was.tenants)
+            if not (is_wider or ROLES.index(now.role) > ROLES.index(was.role)):
+                continue
+        detail = f"is now {now.role} of {', '.join(now.tenants) or 'every tenant'}"
+        yield Flag("client_widened", f"operators.{name}", detail)
 
 
 def _is_laxer(old: ReviewRule, new: ReviewRule | None) -> bool:

@@ -84,6 +84,8 @@ def _check(target: Target, connection: Connection) -> None:
     health = scheduler.call(control.HEALTH, timeout=HEALTH_SECONDS)
     if (health.digest, health.runtime) != (target.release.digest, target.desired.config.runtime):
         raise HostError(target.name, f"the scheduler serves another release; see {JOURNAL}")
+    if target.desired.config.ingress:
+        scheduler.call(control.CHECK_INGRESS)
     if target.desired.config.backup:
         scheduler.call(control.CHECK_BACKUP)
     if not target.host.kvm:

@@ -99,9 +99,9 @@ def holders(fleet: Fleet) -> Iterator[Host]:
 def _runs(source: Fleet, host: Host, has: Observed, image: str, artifact: str) -> bool:
     """Whether the host runs the image. Raises if it should, and does not run it well."""
     users = {
-        agent.id: "stable" if agent.image == image else "canary"
+        agent.id: "canary" if agent.canary and agent.canary.image == image else "stable"
         for agent in source.agents()
-        if image in (agent.image, agent.canary and agent.canary.image)
+        if image in agent.images
     }
     agents = {name: a for a in has.agents if (name := f"{a.tenant}/{a.name}") in users}
     if not agents:

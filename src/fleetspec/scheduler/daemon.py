@@ -25,7 +25,7 @@ from fleetspec.scheduler.system.systemd import Systemd
 from fleetspec.scheduler.wiring import Scheduler
 
 if TYPE_CHECKING:
-    from fleetspec.scheduler.ingress.server import Ingress
+    from fleetspec.scheduler.ingress.service import IngressService
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +33,21 @@ _FINISH_SECONDS = 20
 
 
 class Listeners:
-    """The host's TCP ports. The ingress is loaded with the first release that has one."""
+    """The host's TCP ports. The ingress's side is loaded with the first release that has one."""
 
-    def __init__(self, scheduler: Scheduler, ports: Ports, runtime: str) -> None:
-        self._scheduler, self._ports = scheduler, ports
-        self._exporter = Exporter(scheduler.manager, runtime)
-        self._ingress: Ingress | None = None
+    def __init__(self, scheduler: Scheduler, systemd: Systemd, runtime: str) -> None:
+        self._scheduler, self._systemd, self._runtime = scheduler, systemd, runtime
+        self.ports, self._exporter = Ports(systemd), Exporter(scheduler.manager, runtime)
+        self.ingress: IngressService | None = None
+        scheduler.manager.hooks.reload.append(self.following)
+
+    async def start_scheduler(self) -> None:
+        current = self._scheduler.manager.release
+        if ingress := self._load_ingress(current):
+            await ingress.collect_claims()
+        with self.following(current):
+            gc.freeze()  # What was imported never becomes garbage, and walking it delays wakes.
+            await self._scheduler.start()
 
     @contextlib.contextmanager
     def following(self, new: release.Release) -> Iterator[None]:
@@ -46,23 +55,22 @@ class Listeners:
             from fleetspec.scheduler.actions import approvers
 
             approvers.check_tokens(new)
-        if self._ingress is None and (new.host.ingress or new.host.peers):
-            from fleetspec.scheduler import ingress_backend
-
-            self._ingress = ingress_backend.new_ingress(self._scheduler)
         listeners = self._exporter.listeners(new)
         with contextlib.ExitStack() as stack:
-            if self._ingress:
+            if ingress := self._load_ingress(new):
                 is_reload = new is not self._scheduler.manager.release
-                stack.enter_context(self._ingress.following(new, is_reload=is_reload))
-                listeners = self._ingress.listeners(new) + listeners
-            with self._ports.switching(listeners):
+                listeners += stack.enter_context(ingress.following(new, is_reload=is_reload))
+            with self.ports.switching(listeners):
                 yield
 
-    async def finish(self) -> None:
-        self._ports.stop_accepting()
-        if self._ingress:
-            await self._ingress.finish()
+    def _load_ingress(self, new: release.Release) -> "IngressService | None":
+        if self.ingress is None and new.host.ingress:
+            from fleetspec.scheduler.ingress.service import IngressService
+
+            manager, calls = self._scheduler.manager, self._scheduler.calls
+            self.ingress = IngressService(manager, calls, self.ports, self._systemd, self._runtime)
+            calls.require_ingress = self.ingress.require_serving
+        return self.ingress
 
 
 def main(runtime: str) -> None:
@@ -86,14 +94,11 @@ async def _serve(runtime: str, journal: logs.JournalHandler) -> None:
     scheduler = Scheduler(Path(layout.CURRENT), runtime)
     manager = scheduler.manager
     journal.conceal = manager.audit.pseudonyms.conceal
-    listeners = Listeners(scheduler, Ports(systemd), runtime)
-    manager.hooks.reload.append(listeners.following)
-    with listeners.following(manager.release):
-        gc.freeze()  # What was imported never becomes garbage, and walking it delays wakes.
-        await scheduler.start()
+    listeners = Listeners(scheduler, systemd, runtime)
+    await listeners.start_scheduler()
 
     runner = web.AppRunner(
-        server.application(manager, None, scheduler.calls),
+        server.application(manager, scheduler.calls),
         access_log=None,
         auto_decompress=False,
         shutdown_timeout=_FINISH_SECONDS,
@@ -107,13 +112,15 @@ async def _serve(runtime: str, journal: logs.JournalHandler) -> None:
     await stopping.wait()
     manager.ledger.is_closing = True
     sending = asyncio.create_task(scheduler.gateway.finish()) if scheduler.gateway else None
-    for instance in list(manager.registry.loaded.values()):
-        if instance.held_callers:  # no reply can come in time
-            instance.held_callers.hang_up()
-            instance.held_callers = None
-    # Operators' calls end first, so that no application queues behind a slow one.
-    await asyncio.wait([asyncio.create_task(runner.cleanup())], timeout=_FINISH_SECONDS)
-    await listeners.finish()
+    # Leases are still granted meanwhile, so that no application queues behind a slow call.
+    calls = [
+        runner.cleanup(),
+        *([listeners.ingress.finish_questions()] if listeners.ingress else []),
+    ]
+    await asyncio.wait(map(asyncio.create_task, calls), timeout=_FINISH_SECONDS)
+    listeners.ports.stop_accepting()
+    if listeners.ingress:
+        await listeners.ingress.finish()
     if sending:
         await sending
     if manager.database.counts.may_run and await systemd.is_shutting_down():

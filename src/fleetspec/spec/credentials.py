@@ -28,6 +28,9 @@ class Credential(NamedTuple):
 def operator_credentials(fleet: Fleet) -> Iterator[Credential]:
     for tenant in fleet.tenants.values():
         yield from _of_tenant(tenant)
+    for name, operator in fleet.operators.items():
+        what, directory = f"the token of the operator {name}", layout.operator_tokens_dir(name)
+        yield from (Credential(what, token, "token", directory, what) for token in operator.tokens)
     yield from (Credential("the webhook for alerts", s) for s in fleet.alert_secrets.values())
     if fleet.ingress and fleet.ingress.tls:
         yield Credential("the ingress's private key", fleet.ingress.tls[1])

@@ -5,7 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from fleetspec.contract.host import Hooks, Limits, SnapshotPolicy, SuspendPolicy, fingerprint
+from fleetspec.contract.access import Role, Scope
+from fleetspec.contract.host import (
+    Hooks,
+    Limits,
+    Size,
+    SnapshotPolicy,
+    SuspendPolicy,
+    fingerprint,
+)
 from fleetspec.contract.risk import WebhookFormat
 from fleetspec.spec.dockerfile import Dockerfile
 from fleetspec.spec.git import Repository
@@ -85,11 +93,8 @@ class Host:
         return max(0, self.capacity.disk - self.storage.reserve.of(self.capacity.disk))
 
     def can_run(self, agent: "Agent") -> bool:
-        return (
-            agent.vcpus <= self.capacity.vcpus
-            and agent.memory <= self.capacity.memory
-            and agent.disk <= self.capacity.disk
-        )
+        size, has = agent.largest, self.capacity
+        return size.vcpus <= has.vcpus and size.memory <= has.memory and size.disk <= has.disk
 
 
 @dataclass(frozen=True)
@@ -162,6 +167,13 @@ class Canary:
 
 
 @dataclass(frozen=True)
+class OnDemand:
+    images: Mapping[str, Mapping[str, str]]  # the agent's `env` over each image's
+    sizes: Mapping[str, Size]
+    max_lifetime: float | None
+
+
+@dataclass(frozen=True)
 class Agent:
     tenant: str
     name: str
@@ -183,7 +195,9 @@ class Agent:
     on_incompatible: Literal["refuse", "cold_boot"]
     protect: bool
     renamed_from: tuple[str, ...]
-    per_user: PerUser | None
+    per_user: PerUser | None  # also of an `on_demand` agent
+    on_demand: OnDemand | None
+    self_service: tuple[Literal["checkpoint", "fork"], ...]
     egress: tuple[str, ...]
     limits: Limits
     wake: tuple[str, ...]
@@ -197,6 +211,17 @@ class Agent:
     @property
     def id(self) -> str:
         return f"{self.tenant}/{self.name}"
+
+    @property
+    def images(self) -> set[str]:
+        others = self.on_demand.images if self.on_demand else ()
+        return {self.image, *others, *([self.canary.image] if self.canary else ())}
+
+    @property
+    def largest(self) -> Size:
+        """The most of each resource that one of its instances may have."""
+        sizes = (self, *(self.on_demand.sizes.values() if self.on_demand else ()))
+        return Size(**{key: max(getattr(s, key) for s in sizes) for key in Size.__struct_fields__})
 
     @property
     def group_secrets(self) -> dict[str, SecretRef]:
@@ -214,6 +239,15 @@ class Agent:
 class Client:
     tokens: tuple[SecretRef, ...]
     agents: tuple[str, ...]
+    scopes: tuple[Scope, ...]
+    rate: int
+
+
+@dataclass(frozen=True)
+class Operator:
+    role: Role
+    tokens: tuple[SecretRef, ...]
+    tenants: tuple[str, ...]  # empty: all
 
 
 @dataclass(frozen=True)
@@ -257,6 +291,7 @@ class Fleet:
     promote_from: Path | None
     repositories: Mapping[str, Repository]  # of the `git` stores in use, by `git_key`
     tenants: Mapping[str, Tenant]
+    operators: Mapping[str, Operator]
     ingress: Ingress | None
     metrics: Metrics | None
     backup: Backup | None
@@ -271,8 +306,7 @@ class Fleet:
 
     @property
     def images_in_use(self) -> set[str]:
-        canaries = (agent.canary.image for agent in self.agents() if agent.canary)
-        return {*(agent.image for agent in self.agents()), *canaries}
+        return {image for agent in self.agents() for image in agent.images}
 
     @property
     def renames(self) -> dict[str, str]:

@@ -19,6 +19,7 @@ from fleetspec.spec.hosts import (
 )
 from fleetspec.spec.images import resolve_images
 from fleetspec.spec.model.document import Document
+from fleetspec.spec.operators import resolve_operators
 from fleetspec.spec.policies import resolve_policies
 from fleetspec.spec.problems import SpecError
 from fleetspec.spec.safety import check_safety
@@ -69,6 +70,7 @@ def load(
         promote_from=context.local_path(document.promote_from) if document.promote_from else None,
         repositories=resolve_repositories(context, users),
         tenants=tenants,
+        operators=resolve_operators(context),
         ingress=resolve_ingress(context),
         metrics=resolve_metrics(context, hosts),
         backup_keys=tuple(context.secret_text(s, ("backup", key)) for key, s in keys.items()),

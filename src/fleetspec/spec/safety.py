@@ -66,6 +66,8 @@ def _check_empty_lists(context: Context) -> None:
         for client_name, client in tenant.clients.items():
             at = ("tenants", name, "clients", client_name)
             check(client, at, "agents", f"every agent of {name}", "name one, remove the client")
+    for name, operator in context.document.operators.items():
+        check(operator, ("operators", name), "tenants", "every tenant", "name one")
     for name, rule in context.document.review.items():
         check(rule, ("review", name), "tenants", "every tenant", "name one")
 

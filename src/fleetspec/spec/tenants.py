@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fleetspec.contract.host import DEFAULT_PORT, Hooks, Limits
+from fleetspec.contract.host import DEFAULT_PORT, Hooks, Limits, Size
 from fleetspec.spec.context import TENANT, Context, frozen, written
-from fleetspec.spec.fleet import Agent, Canary, Client, Host, Image, Tenant
+from fleetspec.spec.fleet import Agent, Canary, Client, Host, Image, OnDemand, Tenant
 from fleetspec.spec.groups import check_prefixes, resolve_stores
 from fleetspec.spec.hosts import select_hosts
 from fleetspec.spec.model import tenants as model
@@ -17,6 +17,8 @@ from fleetspec.spec.services import approver_secrets, classifier_secrets, servic
 from fleetspec.spec.tree import KeyPath
 
 MAX_EXTENDS = 16
+
+_MULTIPLES = ("count", "per_user", "on_demand")  # the ways to have several instances
 
 
 @dataclass
@@ -37,8 +39,8 @@ class _Settings:
             own["secrets"] = self.values["secrets"] | placed
         for key in own.keys() & {"hooks", "limits"}:
             own[key] = self.values[key].model_copy(update=written(own[key]))
-        if given.count or given.per_user:
-            own |= {"count": given.count, "per_user": given.per_user}
+        if any(getattr(given, key) for key in _MULTIPLES):
+            own |= {key: getattr(given, key) for key in _MULTIPLES}
         return _Settings(self.values | own, self.origins | origins, self.intact and intact)
 
 
@@ -81,8 +83,11 @@ class TenantResolver:
             "blueprints", self.document.blueprints, given.extends, place
         ):
             base = self.blueprint(given.extends, chain)
-        if given.count and given.per_user:
-            self.report.add((*at, "count"), "`count` and `per_user` exclude each other; keep one")
+        if len(ways := [key for key in _MULTIPLES if getattr(given, key)]) > 1:
+            message = f"`{ways[0]}` and `{ways[1]}` exclude each other; keep one"
+            self.report.add((*at, ways[0]), message)
+        for image in given.on_demand.images if given.on_demand else ():
+            self.context.look_up("images", self.images, image, (*at, "on_demand", "images"))
         references: tuple[tuple[str, str, Mapping[str, object]], ...] = (
             ("image", "images", self.images),
             ("suspend", "suspend_policies", self.policies.suspend),
@@ -129,7 +134,10 @@ class TenantResolver:
         if not given.tokens:
             self.report.add(at, "the list of tokens is empty; give at least one")
         tokens = (self.context.secret_text(t, (*at, n), tenant) for n, t in enumerate(given.tokens))
-        return Client(tuple(tokens), tuple(sorted(set(given.agents))))
+        if not given.scopes:
+            self.report.add((*at[:-1], "scopes"), "the list of scopes is empty; give at least one")
+        agents, scopes = tuple(sorted(set(given.agents))), tuple(sorted(set(given.scopes)))
+        return Client(tuple(tokens), agents, scopes, given.rate)
 
     def agent(self, tenant: str, owner: model.Tenant, name: str, hosts: Sequence[str]) -> Agent:
         at = ("tenants", tenant, "agents", name)
@@ -142,6 +150,9 @@ class TenantResolver:
         values.update(
             env=self.environment(tenant, values["image"], settings),
             canary=self.canary(tenant, settings) if values["canary"] else None,
+            per_user=values["per_user"] or values["on_demand"],
+            on_demand=self.on_demand(tenant, settings) if values["on_demand"] else None,
+            self_service=tuple(sorted(set(values["self_service"]))),
             fixed_port="port" in settings.origins and values["port"] == DEFAULT_PORT,
             secrets=frozen(
                 (key, self.context.secret(secret, place, tenant))
@@ -189,10 +200,25 @@ class TenantResolver:
             for key in sorted(set(given.keys) - set(map(str, range(1, count + 1)))):
                 message = f"there is no instance {shown(key)}; write numbers from 1 to {count}"
                 self.report.add((*at, "keys"), message)
+        elif values["on_demand"]:
+            self.report.add(
+                at, "applications choose an image; list it in `on_demand.images` instead"
+            )
         elif settings.intact and not values["per_user"]:
             self.report.add(at, "a canary needs several instances; add `per_user` or `count`")
         env = self.environment(tenant, given.image, settings)
         return Canary(given.image, env, given.share or 0.0, tuple(sorted(set(given.keys))))
+
+    def on_demand(self, tenant: str, settings: _Settings) -> OnDemand:
+        values = settings.values
+        given: model.OnDemand = values["on_demand"]
+        names = filter(None, {values["image"], *given.images})
+        sizes = (
+            (name, Size(**{key: amount or values[key] for key, amount in size}))
+            for name, size in given.sizes.items()
+        )
+        images = frozen((name, self.environment(tenant, name, settings)) for name in names)
+        return OnDemand(images, frozen(sizes), given.max_lifetime)
 
     def check_services(self, agent: Agent, settings: _Settings, at: KeyPath) -> None:
         names, used = self.report.source.names, settings.values["services"]
@@ -205,6 +231,9 @@ class TenantResolver:
                 self.report.add(place, f"{agent.id} has services but no risk policy; add `risk`")
         if not settings.intact:
             return
+        if agent.self_service and not settings.values["risk"]:
+            message = f"{agent.id} asks through the gateway, which needs a policy; add `risk`"
+            self.report.add(settings.origins["self_service"], message)
         approvers = names("tenants", agent.tenant, "approvers")
         for tier in agent.risk.tiers.values() if agent.risk else ():
             if tier.approval and tier.approval.by not in approvers:
@@ -223,7 +252,7 @@ class TenantResolver:
         cause = "none has its vcpus, memory and disk together"
         for resource, spell in (("memory", format_size), ("vcpus", str), ("disk", format_size)):
             most, largest = max((getattr(host.capacity, resource), host.name) for host in hosts)
-            if (wanted := getattr(agent, resource)) > most:
+            if (wanted := getattr(agent.largest, resource)) > most:
                 asked = f"it asks for {spell(wanted)} of {resource}"
                 cause = f"{asked} and the largest, {largest}, has {spell(most)}"
                 at = settings.origins.get(resource, at)
@@ -259,9 +288,9 @@ class TenantResolver:
                 "raise it, or lower `count`",
             )
         for agent in agents.values():
-            if budget.memory is not None and agent.memory > budget.memory:
+            if budget.memory is not None and agent.largest.memory > budget.memory:
                 self.report.add(
                     (*at, "memory"),
                     f"{agent.id} could never wake within this budget; "
-                    f"raise it to at least {format_size(agent.memory)}",
+                    f"raise it to at least {format_size(agent.largest.memory)}",
                 )

@@ -32,11 +32,11 @@ def packages_are_installed(host: Host, target: Target) -> Findings:
 
 
 def units_are_enabled_and_running(host: Host, target: Target) -> Findings:
-    for unit in layout.UNITS:
+    for unit in layout.UNITS if target.desired.config.ingress else layout.ENABLED_UNITS:
         properties = host.service(unit).systemd_properties
         if properties.get("ActiveState") != "active":
             yield f"{unit} is not running; {REMEDY}"
-        if properties.get("UnitFileState") != "enabled":
+        if unit in layout.ENABLED_UNITS and properties.get("UnitFileState") != "enabled":
             yield f"{unit} would not start at boot; {REMEDY}"
 
 

@@ -10,7 +10,7 @@ def test_a_host_that_refuses_to_erase_its_copies_is_reported(monkeypatch):
             Answers({}, {"alpha": RefusedError("alpha", "invalid", "the request is malformed")}),
         ]
     )
-    monkeypatch.setattr(erasure, "ask_hosts", lambda hosts, ask: next(answers))
+    monkeypatch.setattr(erasure, "ask_schedulers", lambda hosts, ask: next(answers))
     erased = erasure.erase(load(document()), "sales/clerk", timeout=1)
     assert erased.names == ("sales/clerk",)
     assert erased.unreached == ("alpha: the request is malformed",)

@@ -50,6 +50,10 @@ EDITS = {
     "Agent.persist": {"persist": ["/other"]},
     "Agent.risk": {"risk": "careful"},
     "Client.agents": {"agents": ["sweeper"]},
+    "Operator.tenants": {"tenants": ["tours"]},
+    "Client.scopes": {"scopes": ["read"]},
+    "Agent.self_service": {"self_service": ["fork"]},
+    "OnDemand.images": {"images": ["third"]},
     "Metrics.address": {"address": "::1"},
     "Selector.group": {"group": "east"},
     "Approval.by": {"by": "keepers"},
@@ -98,6 +102,9 @@ def full_fleet():
     fleet["images"]["third"] = {"oci": "images.example/third:1"}
     canary = {"image": "shell", "share": "10%"}
     tenant["agents"]["crowd"] = {"image": "guide", "count": "2", "canary": canary}
+    on_demand = {"max": "9", "sizes": {"large": {"vcpus": "2"}}}
+    tenant["agents"]["box"] = {"image": "guide", "on_demand": on_demand}
+    fleet["operators"] = {"night": {"role": "viewer", "token": {"env": "NIGHT"}}}
     return fleet
 
 

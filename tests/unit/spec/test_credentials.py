@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -49,11 +50,15 @@ def fleet_with(keys=("SALES",)):
     }
     content = document({"clerk": {"secrets": {"API": {"env": "API"}}}}, tenant=tenant, ingress={})
     content["tenants"]["other"] = {"key": {"env": "OTHER"}, "agents": {"bot": {"image": "web"}}}
+    content["operators"] = {"night": {"role": "viewer", "token": {"env": "NIGHT"}}}
     return content
 
 
 def values_of(wanted, given):
-    return {ref: given.get(ref.source[0], strong(ref.source)) for ref in wanted.secrets.values()}
+    """A host gets a digest of an operator's token, and `plan` reads the token too."""
+    sent = wanted.secrets.values()
+    references = (*sent, *(replace(ref, derived="") for ref in sent))
+    return {ref: given.get(ref.source[0], strong(ref.source)) for ref in references}
 
 
 def host_with(**given):
@@ -77,7 +82,10 @@ def test_strong_and_distinct_values_pass():
 
 @pytest.mark.parametrize(
     ("name", "what"),
-    [("SALES", "tenant sales"), ("WEB", "client sales/web"), ("ANN", "approver sales/ops/ann")],
+    [
+        *(("SALES", "tenant sales"), ("WEB", "client sales/web")),
+        *(("ANN", "approver sales/ops/ann"), ("NIGHT", "operator night")),
+    ],
 )
 def test_a_weak_value_is_refused_unless_a_host_has_it(name, what):
     new_host = SimpleNamespace(listing={}, digest_key=None)

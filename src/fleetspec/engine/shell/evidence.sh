@@ -35,7 +35,7 @@ case $1 in
         systemctl show --all 'fleetspec-*' -p Id,LoadState,ActiveState,SubState,Result,NRestarts \
             -p ExecMainStatus,ActiveEnterTimestamp,MemoryCurrent,TasksCurrent,DropInPaths
         ;;
-    journal) journalctl --no-pager --utc -q -o short-iso-precise -n 3000 -u "$SCHEDULER_UNIT" ;;
+    journal) journalctl --no-pager --utc -q -o short-iso-precise -n 3000 -u "$SCHEDULER_UNIT" -u "$INGRESS_UNIT" ;;
     kernel)
         # A firewall logs the addresses of callers.
         set -o pipefail

@@ -130,6 +130,8 @@ load() {
         echo "the scheduler did not load the release: ${answer:-it gave no answer}" >&2
         return 1
     fi
+    # It finishes its requests while their scheduler runs. The next scheduler starts its own.
+    systemctl stop "$INGRESS_UNIT" 2>/dev/null || true
     systemctl daemon-reload
     forbid_swap
     [ -S "$CONTROL_SOCKET" ] || systemctl restart "$SOCKET_UNIT"

@@ -30,7 +30,7 @@ class Seat(NamedTuple):
 
 class Stranger(OperationError):
     def __init__(self, message: str) -> None:
-        super().__init__("invalid", message)
+        super().__init__("unauthorized", message)
 
 
 def check_tokens(release: Release) -> None:

@@ -67,4 +67,5 @@ def _report(manager: InstanceManager, action: Action) -> None:
     words = [f"{action.id} {action.what}", action.state.replace("_", " "), action.detail]
     outcome = audit.Entry(": ".join(filter(None, words)), tier=action.tier)
     outcome.outcome = "ok" if action.state in _AUDITED_AS_OK else "failed"
+    outcome.approval = (action.id, action.state) if action.approvers else None
     manager.audit.record(manager.database.instance(action.instance_id), "action", outcome)

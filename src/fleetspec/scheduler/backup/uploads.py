@@ -34,7 +34,10 @@ _FAILURES_IN_A_ROW = 5
 _RECORD_EDITION = 2
 # The row's fields that are newer than that edition. A signature leaves them out while they are
 # unset, or an upgrade would back up every instance again.
-_LATER_FIELDS = ("crashes", "owes_prepare", "trial_notice")
+_LATER_FIELDS = (
+    *("crashes", "owes_prepare", "trial_notice"),
+    *("held_in", "labels", "choices", "expires"),
+)
 
 
 class _Receipt(Record, frozen=True, kw_only=True):

@@ -6,7 +6,6 @@ A call imports the packages outside the core that it needs, so that other hosts 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -50,6 +49,7 @@ class Calls:
         self._manager, self._load = manager, load
         self._current, self._runtime = current, runtime
         self._find = manager.registry.find
+        self.require_ingress: Callable[[], Awaitable[None]] | None = None
 
     def __getattr__(self, name: str) -> Callable[[Any], Awaitable[Any]]:
         """The calls that are not defined here are those for moves and backups."""
@@ -86,6 +86,11 @@ class Calls:
             await self._transit.departures.unlock()  # Any migration lock is an earlier apply's.
         await reload.reload(self._manager, self._current)
         return reports.health(self._manager, self._runtime)
+
+    async def check_ingress(self, _: control.Nothing) -> control.Nothing:
+        if self.require_ingress and self._manager.release.host.ingress:
+            await self.require_ingress()
+        return control.Nothing()
 
     async def probe(self, _: control.Nothing) -> control.Probed:
         from fleetspec.scheduler.inspection import probe
@@ -166,9 +171,7 @@ class Calls:
 
     async def logs(self, query: control.LogQuery) -> control.Logs:
         instance = await self._manager.registry.find_by_name_or_id(query.instance)
-        if (vm := instance.vm) and vm.has_booted and not vm.draining:
-            with contextlib.suppress(OperationError):
-                await activity.observe(self._manager, instance, vm, 1.0)
+        await activity.collect_log(self._manager, instance)
         return instance.log.read(query.after)
 
     async def fork(self, fork: control.Fork) -> list[control.InstanceInfo]:
@@ -177,10 +180,7 @@ class Calls:
 
     async def erasure(self, target: control.Target) -> control.Erased:
         instance = await self._find(target.instance)
-        agent = instance.declared
-        if agent and agent.config.protect and instance.row.key in agent.config.keys:
-            message = f"{instance.row.name} has `protect: true`; remove that and apply first"
-            raise OperationError("conflict", message)
+        instance.refuse_if_protected()
         return await self._manager.erase(instance)
 
     async def quarantine(self, request: control.Quarantine) -> control.InstanceInfo:

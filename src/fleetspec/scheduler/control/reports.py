@@ -182,6 +182,7 @@ def status(manager: InstanceManager, runtime: str) -> HostStatus:
     problems += map(scrubber.shared_problem, manager.digests.damaged())
     problems += displacement.problems(manager)
     problems += manager.tasks.problems()
+    problems += (problem for hook in manager.hooks.problems for problem in hook())
     if storage.store_inventory.exists():
         from fleetspec.scheduler.groups import store_inventory
 

@@ -1,10 +1,8 @@
 """Serves the control calls over HTTP."""
 
-from __future__ import annotations
-
 import logging
-from typing import TYPE_CHECKING, Any
-from urllib.parse import quote, unquote
+from typing import Any
+from urllib.parse import unquote
 
 import msgspec
 from aiohttp import web
@@ -17,15 +15,12 @@ from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.system.errors import OperationError, describe, harmless
 from fleetspec.scheduler.telemetry import audit
 
-if TYPE_CHECKING:
-    from fleetspec.scheduler.relay.forwarding import Relay
-
 log = logging.getLogger(__name__)
 
 _MOST_BYTES = 2**28  # An instance's export holds its whole ledger.
-_URL_CHARACTERS = "/?%:@!$&'()*+,;=[]"
 _STATUS: dict[control.RefusalCode, int] = {
     "invalid": 400,
+    "unauthorized": 401,
     "unknown": 404,
     "conflict": 409,
     "misdirected": 421,
@@ -37,23 +32,11 @@ _STATUS: dict[control.RefusalCode, int] = {
 }
 
 
-def application(manager: InstanceManager, relay: Relay | None, calls: Calls) -> web.Application:
-    """Without a relay, the first `agent call` makes one."""
-
+def application(manager: InstanceManager, calls: Calls) -> web.Application:
     async def call_agent(request: web.Request) -> web.StreamResponse:
-        from fleetspec.scheduler.relay.forwarding import Exchange, Relay
+        from fleetspec.scheduler.control import agent_calls
 
-        nonlocal relay
-        relay = relay or Relay()
-        target = unquote(request.headers.get(control.TARGET_HEADER, "/"))
-        if not target.startswith("/"):
-            raise OperationError("invalid", f"the path {target[:80]!r} must start with /")
-        name = unquote(request.headers.get(control.INSTANCE_HEADER, ""))
-        instance = await manager.registry.find(name, new_user=True)
-        async with manager.lease(instance) as vm:
-            target = quote(target, safe=_URL_CHARACTERS)
-            tally = manager.tallies.for_requests(instance)
-            return await relay.forward(Exchange(request), instance.row, vm, target, tally)
+        return await agent_calls.relay(manager, request)
 
     app = web.Application(middlewares=[_refusals], client_max_size=_MOST_BYTES)
     for call in vars(control).values():

@@ -41,6 +41,7 @@ async def collect_forever(manager: InstanceManager) -> None:
         await agenda.visit(time.time(), functools.partial(_tidy, manager))
         with logged(log):
             await manager.database.forget_events(time.time() - AUDIT_DAYS * 86400)
+            await manager.database.forget_old_receipts()
             await manager.ledger.forget_old()
             await manager.metering.meter.forget_old()
         try:

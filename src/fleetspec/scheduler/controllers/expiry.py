@@ -1,4 +1,4 @@
-"""Erases instances that have not been used for their agent's `expire_after`."""
+"""Erases instances that are unused for their agent's `expire_after`, or past their lifetime."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,21 @@ async def expire_forever(manager: InstanceManager) -> None:
                 due[name] = time.monotonic() + min(_LONGEST_PAUSE, after / 10)
                 work = functools.partial(expire, manager, agent.config)
                 manager.tasks.start_round(f"expiry of {'/'.join(name)}", work)
+        if ended := manager.database.counts.past_lifetime(time.time()):
+            work = functools.partial(_end_lifetimes, manager, ended)
+            manager.tasks.start_round("erasure of instances past their lifetime", work)
         await asyncio.sleep(_TICK_SECONDS)
+
+
+async def _end_lifetimes(manager: InstanceManager, ids: list[str]) -> None:
+    for instance in manager.registry.load_ids(ids):
+        with contextlib.suppress(OperationError):  # It is quarantined, or was erased meanwhile.
+            has_ended = functools.partial(_is_past_lifetime, instance)
+            await manager.erase(instance, "its lifetime ended", only_if=has_ended)
+
+
+def _is_past_lifetime(instance: Instance) -> bool:
+    return instance.row.expires is not None and instance.row.expires <= time.time()
 
 
 async def expire(manager: InstanceManager, agent: AgentConfig) -> None:

@@ -33,6 +33,8 @@ async def reload(manager: InstanceManager, current: Path) -> None:
             network_policy.update(manager, instance)
             reconciliation.refresh(manager, instance)
         await reconciliation.find_misfits(manager)
+        for finish in manager.hooks.reloaded:
+            await finish()
 
 
 async def _leave_dropped_keys(manager: InstanceManager, new: Release) -> None:

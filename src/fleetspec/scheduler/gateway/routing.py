@@ -9,7 +9,8 @@ from fleetspec.contract.risk import GATE, ServiceConfig
 from fleetspec.policy import intents
 from fleetspec.scheduler.actions import pipeline, tools
 from fleetspec.scheduler.actions.errand import Denied
-from fleetspec.scheduler.gateway import answers, mcp
+from fleetspec.scheduler.applications.receipts import Receipts
+from fleetspec.scheduler.gateway import answers, mcp, self_service
 from fleetspec.scheduler.gateway.call import Call
 from fleetspec.scheduler.gateway.upstream import Upstream
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
@@ -21,7 +22,9 @@ log = logging.getLogger(__name__)
 _TARGET = re.compile(r"/([^/?]*)(.*)", re.DOTALL)
 
 
-async def answer(manager: InstanceManager, upstream: Upstream, call: Call, body: bytes) -> None:
+async def answer(
+    manager: InstanceManager, upstream: Upstream, receipts: Receipts, call: Call, body: bytes
+) -> None:
     audit.actor.set("agent")
     agent = call.instance.declared
     match = _TARGET.fullmatch(call.attempt.target)
@@ -29,6 +32,8 @@ async def answer(manager: InstanceManager, upstream: Upstream, call: Call, body:
     service = agent.config.services.get(name) if agent else None
     request_id = mcp.request_id(body) if service and service.kind == "mcp" else None
     try:
+        if name == GATE and rest in self_service.ROUTES:
+            return call.finish(await self_service.answer(manager, receipts, call, rest))
         if name == GATE:
             return call.finish(await tools.answer(manager, call, rest, body))
         if service is None:

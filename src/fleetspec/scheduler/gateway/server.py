@@ -14,6 +14,7 @@ from fleetspec.contract.actions import UNSENT
 from fleetspec.contract.wire import Attempt
 from fleetspec.scheduler.actions import book, monitor
 from fleetspec.scheduler.actions.errand import ABANDONED, Denied
+from fleetspec.scheduler.applications.receipts import Receipts
 from fleetspec.scheduler.gateway import answers, routing
 from fleetspec.scheduler.gateway.call import Call
 from fleetspec.scheduler.gateway.cancellation import Cancellations
@@ -49,6 +50,7 @@ class Gateway:
         self._manager = manager
         self._upstream = Upstream(manager)
         self._cancellations = Cancellations(manager)
+        self._receipts = Receipts(manager)
         self._by_instance: dict[str, _OpenCalls] = {}
 
     async def finish(self) -> None:
@@ -159,7 +161,7 @@ class Gateway:
 
     async def _answer(self, own: _OpenCalls, call: Call, body: bytes) -> None:
         try:
-            await routing.answer(self._manager, self._upstream, call, body)
+            await routing.answer(self._manager, self._upstream, self._receipts, call, body)
         finally:
             own.body_bytes -= len(body)
         if call.abandoned:

@@ -1,1 +1,1 @@
-"""Serves applications' requests to agents."""
+"""The scheduler's side of the ingress: its unit, its settings, and its workers' leases."""

@@ -12,6 +12,7 @@ from fleetspec.policy import idle
 from fleetspec.scheduler.lifecycle import memory_loss
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
+from fleetspec.scheduler.system.errors import OperationError
 
 if TYPE_CHECKING:
     from fleetspec.scheduler.lifecycle.manager import InstanceManager
@@ -39,6 +40,13 @@ async def observe(
     busy = idle.is_busy(unasked) or _did_io(instance, vm, within=interval)
     manager.metering.looked(instance, span, busy=busy)
     return seen
+
+
+async def collect_log(manager: InstanceManager, instance: Instance) -> None:
+    """Fetch a running guest's latest output and report, if it answers."""
+    if (vm := instance.vm) and vm.has_booted and not vm.draining:
+        with contextlib.suppress(OperationError):
+            await observe(manager, instance, vm, 1.0)
 
 
 def idle_seconds(instance: Instance, vm: RunningVm) -> float:

@@ -64,12 +64,12 @@ def keep(manager: InstanceManager, instance: Instance, text: str) -> str:
     return "see `fleetspec agent logs`"
 
 
-def masked(agent: Agent | None, text: str) -> str:
-    """Hide the agent's secrets in output that an operator did not ask for."""
+def masked(agent: Agent | None, text: str, *, keep_lines: bool = False) -> str:
+    """Hide the agent's secrets in its output."""
     secrets = agent.secrets.values() if agent else ()
     values = (value.strip().decode(errors="replace") for value in secrets)
     for value in sorted(filter(None, values), key=len, reverse=True):
-        text = text.replace(value, "[secret]")
+        text = text.replace(value, "[secret]" + "\n" * value.count("\n") * keep_lines)
     return text
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from fleetspec.contract.control import FOR_MOVE, VM_ALONE, SnapshotInfo
+from fleetspec.contract.control import BY_AGENT, FOR_MOVE, VM_ALONE, SnapshotInfo
 from fleetspec.contract.host import SnapshotPolicy
 from fleetspec.contract.manifest import Manifest
 from fleetspec.policy import retention
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 _NAME = re.compile(r"(?![0-9a-f]{16}\Z)[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 # A spent storage budget stops checkpoints for these reasons, but none before a restart or restore.
-_OPTIONAL = ("asked", "scheduled", "action", VM_ALONE)
+_OPTIONAL = ("asked", "scheduled", "action", BY_AGENT, VM_ALONE)
 # These save the present before it is replaced or examined, so they take even a damaged disk.
 _AS_IS = ("before-restore", "quarantine")
 _DISK_ALONE = {"consistency": "crash", "template": None}

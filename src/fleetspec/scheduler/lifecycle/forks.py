@@ -108,6 +108,9 @@ def create(
         sandboxed=sandbox or row.sandboxed,
         group=row.group and GroupState(tolerated=row.group.tolerated),
         former_agents=row.former_agents,
+        labels=row.labels,
+        choices=row.choices,
+        expires=row.expires,
         generation=origin.manifest.generation,
     )
 

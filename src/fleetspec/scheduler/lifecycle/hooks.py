@@ -134,5 +134,9 @@ class Hooks:
         self.backup: BackupHooks | None = None
         # Each is called for a new or adopted VM, before it is resumed. Actions listen from here.
         self.vm_started: list[Callable[[Instance, RunningVm], None]] = []
+        # Each is called once at a start, when the VMs are adopted and nothing has touched them.
+        self.vms_adopted: list[Callable[[], None]] = []
+        self.reloaded: list[Callable[[], Awaitable[None]]] = []  # A reload ends by awaiting these.
+        self.problems: list[Callable[[], list[str]]] = []  # for `status`
         # Each is entered before a new release is served, and may refuse it. It is left afterwards.
         self.reload: list[Callable[[Release], contextlib.AbstractContextManager[None]]] = []

@@ -117,6 +117,12 @@ class Instance:
             remedy = "`fleetspec agent quarantine --release` ends that"
             raise OperationError("quarantined", f"{self.row.name} is quarantined; {remedy}")
 
+    def refuse_if_protected(self) -> None:
+        agent = self.declared
+        if agent and agent.config.protect and self.row.key in agent.config.keys:
+            message = f"{self.row.name} has `protect: true`; remove that and apply first"
+            raise OperationError("conflict", message)
+
     def refuse_if_gone(self) -> None:
         if self.moved_to:
             message = f"{self.row.name} has moved to the host {self.moved_to}"

@@ -10,7 +10,7 @@ import contextlib
 import os
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import cast
 
 from fleetspec.contract import transit
@@ -26,6 +26,7 @@ from fleetspec.scheduler.lifecycle import (
     sleep,
     wake,
 )
+from fleetspec.scheduler.lifecycle.callers import Callers
 from fleetspec.scheduler.lifecycle.hooks import Hooks
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
 from fleetspec.scheduler.lifecycle.registry import EXCLUSIONS, Registry
@@ -109,12 +110,20 @@ class InstanceManager:
     async def lease(
         self, instance: Instance, *, to_inspect: bool = False, as_use: bool = True
     ) -> AsyncIterator[RunningVm]:
-        """Keep an instance awake for one request. The lock is taken only to wake it.
+        """Keep an instance awake for one request."""
+        vm = await self.admit(instance, to_inspect=to_inspect, as_use=as_use)
+        with self.count_request(instance, vm.callers, as_use=as_use):
+            yield vm
 
-        `to_inspect` admits an operator to an agent that is not coherent. `as_use` restarts the
-        time that `expire_after` counts.
+    async def admit(
+        self, instance: Instance, *, to_inspect: bool = False, as_use: bool = True
+    ) -> RunningVm:
+        """Return a VM that takes a request, which must be counted before the next await.
+
+        The lock is taken only to wake it. `to_inspect` admits an operator to an agent that is not
+        coherent. `as_use` restarts the time that `expire_after` counts.
         """
-        risk = instance.agent.config.risk
+        self.registry.agent(instance.row)  # It raises if the spec no longer has the instance.
         if as_use:
             instance.used = time.time()
         while (vm := instance.admitting()) is None:
@@ -125,15 +134,23 @@ class InstanceManager:
                 instance.refuse_if_quarantined()
                 break
             await instance.next_change()
-        vm.callers.begin_request()
-        vm.callers.patience = risk.longest_wait if risk else 0.0
+        return vm
+
+    @contextlib.contextmanager
+    def count_request(
+        self, instance: Instance, callers: Callers, *, as_use: bool = True
+    ) -> Iterator[None]:
+        risk = instance.declared.config.risk if instance.declared else None
+        callers.begin_request()
+        callers.patience = risk.longest_wait if risk else 0.0
         self.metering.mark(instance)
         try:
-            yield vm
+            yield
         finally:
-            vm.callers.end_request()
+            callers.end_request()
             self.metering.mark(instance)
-            (instance.vm or vm).last_busy = time.monotonic()  # It may have slept meanwhile.
+            if instance.vm:
+                instance.vm.last_busy = time.monotonic()
             if not instance.is_locked:
                 instance.release_callers()
             if as_use:

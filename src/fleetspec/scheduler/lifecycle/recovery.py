@@ -39,6 +39,8 @@ async def recover(manager: InstanceManager) -> None:
     for instance in instances:
         if instance.row.state == "awake" and not instance.row.scratch:
             _adopt(manager, instance)
+    for hook in manager.hooks.vms_adopted:
+        hook()
     adopted = {instance.row.id for instance in instances if instance.vm}
     for orphan in sorted(manager.vmm.jails() - adopted):
         try:

@@ -36,6 +36,8 @@ def declared_in(release: Release, row: InstanceRow) -> Agent | None:
     is_copy = row.forked_from or row.scratch
     if agent is None or not (is_copy or agent.config.declares(row.key, release.host.host)):
         return None
+    if row.choices and agent.config.on_demand:
+        return agent.chosen(row.choices)
     if (canary := agent.config.canary) is None:
         return agent
     if is_copy:  # It stays on the side of the instance whose memory it has.
@@ -135,16 +137,40 @@ class Registry:
         row = InstanceRow(id=new_id(), tenant=tenant, agent=agent, key=key, **blank, **fields)
         return self._add(row, stored=False)
 
-    async def route(self, tenant: str, agent: str, key: str) -> Instance:
-        """Find the instance that an application's request is for."""
+    async def route(
+        self, tenant: str, agent: str, key: str, *, to_forks: bool = False, to_create: bool = False
+    ) -> Instance:
+        """Find the instance that a request is for. Only `to_create` makes an `on_demand` one."""
         self.require_membership()
-        instance = await self._find(tenant, agent, key, new_user=True)
+        if to_forks and key.startswith("fork-") and not self.database.named(tenant, agent, key):
+            # A fork lives with its parent, whichever host has the shard of its key.
+            raise OperationError("unknown", "there is no such fork here")
+        instance = await self._find(tenant, agent, key, new_user=True, on_demand=to_create)
         if instance.declared is None:
             raise self._not_here(tenant, agent, key)
-        if instance.agent.config.per_user and instance.row.forked_from:
+        if instance.agent.config.per_user and instance.row.forked_from and not to_forks:
             # Otherwise a user could pick a fork's key, and be given another user's memory.
             raise OperationError("conflict", "this key names a copy that only operators may call")
         return instance
+
+    def with_id(self, tenant: str, agents: Collection[str], instance_id: str) -> Instance | None:
+        """Find an instance of this tenant, and of one of `agents` unless that is empty."""
+        instance = self.loaded.get(instance_id) or self.load_id(instance_id)
+        if instance is None or instance.erased or instance.row.scratch or not instance.declared:
+            return None
+        is_own = instance.row.tenant == tenant and (not agents or instance.row.agent in agents)
+        return instance if is_own else None
+
+    async def by_id(self, tenant: str, agents: Collection[str], instance_id: str) -> Instance:
+        """Like `with_id`, but it waits for a rename or a move, and raises."""
+        self.require_membership()
+        while instance := self.with_id(tenant, agents, instance_id):
+            unit = self.unit_of(instance.row) if self.migrating else None
+            pause = self.migrating.get(unit or "") or self._paused.get((tenant, instance.row.agent))
+            if pause is None:
+                return instance
+            await pause.wait()
+        raise OperationError("unknown", "there is no instance with that id here")
 
     async def find(self, name: str, *, new_user: bool = False) -> Instance:
         """`new_user` accepts a per-user instance that does not exist yet."""
@@ -175,7 +201,9 @@ class Registry:
             self._paused = earlier
             resumed.set()
 
-    async def _find(self, tenant: str, name: str, key: str, *, new_user: bool) -> Instance:
+    async def _find(
+        self, tenant: str, name: str, key: str, *, new_user: bool, on_demand: bool = False
+    ) -> Instance:
         if key and (why := users.why_not_a_key(key)):
             raise OperationError("invalid", why)
         while resumed := self._pause_of(tenant, name, key):
@@ -191,7 +219,7 @@ class Registry:
             row = instance.row
             if not instance.erased and (row.key, row.agent, row.tenant) == (key, name, tenant):
                 return instance
-        if agent.config.per_user and not new_user:
+        if agent.config.per_user and not (on_demand if agent.config.on_demand else new_user):
             raise self._not_here(tenant, name, key)
         return self.create(tenant, name, key)
 

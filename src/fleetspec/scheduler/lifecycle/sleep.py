@@ -153,6 +153,7 @@ async def _save(
     paused_at = time.monotonic()
     taken = await capture.take(manager, vm)
     awaited |= instance.awaited
+    held_in = vm.callers.namespace.cookie if awaited and vm.callers.open else None
     await vm.memory.absorb(taken)
     payloads = await capture.seal(instance, vm, snapshot, taken)
 
@@ -176,6 +177,7 @@ async def _save(
         problems=instance.row.problems_without("sleep"),
         notice=vm.callers.notice_after_sleep(instance.row),
         awaited_calls=tuple(sorted(awaited)),
+        held_in=held_in,
         interrupted=reason in (FOR_SHUTDOWN, *displacement.CAUSES),
     )
     return paused_at

@@ -7,7 +7,7 @@ import msgspec
 
 from fleetspec.contract.control import Crashes, DrillResult
 from fleetspec.contract.guest import Reason
-from fleetspec.contract.host import Boot
+from fleetspec.contract.host import Boot, Choices
 from fleetspec.scheduler.state.rows import GroupState, InstanceRow, Notice, ProblemKind, State
 from fleetspec.scheduler.system.errors import OperationError
 
@@ -58,6 +58,9 @@ class Fields(TypedDict, total=False):
     crashes: Crashes
     notice: Notice | None
     problems: dict[ProblemKind, str]
+    labels: dict[str, str]
+    choices: Choices | None
+    expires: float | None
 
 
 class Changes(Fields, total=False):
@@ -73,6 +76,7 @@ class Changes(Fields, total=False):
     trial_notice: str | None
     owes_restore: None
     awaited_calls: tuple[str, ...]
+    held_in: int | None
     interrupted: bool
 
 
@@ -85,7 +89,12 @@ def after(row: InstanceRow, event: Event, changes: Changes) -> InstanceRow:
     if row.state not in allowed:
         raise OperationError("conflict", f"{row.name} is {row.state}, so it cannot {event}")
     assert ("sleep" in changes) == (state == "asleep")
-    implied: dict[str, object] = {"sleep": None, "sleep_bytes": 0, "since": time.time()}
+    implied: dict[str, object] = {
+        "sleep": None,
+        "sleep_bytes": 0,
+        "held_in": None,
+        "since": time.time(),
+    }
     if state == "awake":
         implied |= {"generation": row.generation + 1, "awaited_calls": (), "interrupted": False}
     return msgspec.structs.replace(row, state=state, **{**implied, **changes})

@@ -44,16 +44,19 @@ def memory_of(instance: Instance) -> int:
 
 
 def require_quota(manager: InstanceManager, instance: Instance) -> None:
-    """Raise unless `per_user.max` and the budget allow this instance, which has no row yet."""
+    """Raise unless the agent's `max` and the budget allow this instance, which has no row yet."""
     row, config = instance.row, instance.agent.config
-    if config.per_user and not row.scratch:
-        starting = sum(i.row.agent == row.agent and not i.stored for i in up(manager, row.tenant))
-        stored = manager.database.counts.originals[row.tenant, row.agent]
+    counts, key = manager.database.counts, "on_demand" if config.on_demand else "per_user"
+    # Forks count against `on_demand.max`, but not as users.
+    if config.per_user and (config.on_demand or not row.scratch):
+        others = (each for each in up(manager, row.tenant) if each.row.agent == row.agent)
+        starting = sum(bool(config.on_demand) if i.row.scratch else not i.stored for i in others)
+        stored = (counts.of_agent if config.on_demand else counts.originals)[row.tenant, row.agent]
         if stored + starting >= config.per_user.max:
             raise OperationError(
                 "limited",
                 f"{row.tenant}/{row.agent} has all {config.per_user.max} instances that this host "
-                "may have; raise `per_user.max`, or erase some",
+                f"may have; raise `{key}.max`, or erase some",
             )
     # The spec's own instances were counted against the budget when it was validated.
     require_growth(manager, row.tenant, 0 if row.key in config.keys else 1)

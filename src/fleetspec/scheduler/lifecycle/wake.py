@@ -24,7 +24,7 @@ from fleetspec.scheduler.lifecycle import (
 )
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
-from fleetspec.scheduler.system.errors import CrashLoopError, OperationError
+from fleetspec.scheduler.system.errors import OperationError
 
 if TYPE_CHECKING:
     from fleetspec.scheduler.lifecycle.manager import InstanceManager
@@ -44,11 +44,14 @@ async def for_request(
     if not (to_inspect or vm.is_ready):
         name, crashes = instance.row.name, instance.row.crashes
         manager.tallies.of(instance.agent).note_request(None)
-        raise (CrashLoopError if crashes and crashes.looping else OperationError)(
+        error = OperationError(
             "unavailable",
             f"{name} is {instance.row.problems.get('wake', 'not coherent')}; "
             f"look with `fleetspec agent logs {name}` or `agent exec`, or restore a checkpoint",
         )
+        if crashes and crashes.looping:
+            error.for_applications = "the agent is crash-looping; this request did not reach it"
+        raise error
     return vm
 
 

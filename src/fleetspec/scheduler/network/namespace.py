@@ -25,11 +25,14 @@ HAS_IPV6 = os.path.exists("/proc/sys/net/ipv6")
 
 _TUNSETIFF, _TUNSETPERSIST, _TUNSETOWNER = 0x400454CA, 0x400454CB, 0x400454CC
 _TAP_FLAGS = 0x0002 | 0x1000 | 0x4000  # IFF_TAP, IFF_NO_PI, IFF_VNET_HDR
+_SIOCGSKNS, _SO_NETNS_COOKIE = 0x894C, 71
 _IPV4_SETTINGS = {
     # All namespaces share one table of neighbours, which a guest could fill by asking.
     "conf/all/arp_ignore": 8,
     # Each refusal is told at once, so that nothing in the guest waits for a timeout.
     "icmp_ratemask": 0,
+    # Packets to the guest stay at 64 KiB however slow it is, as guest/init.sh keeps those from it.
+    "tcp_min_tso_segs": 44,
 }
 _IPV6_SETTINGS = {
     "conf/lo/disable_ipv6": 0,
@@ -66,11 +69,29 @@ async def prepare_spare(rules: bytes) -> None:
             _spare.append(await namespaces.in_own_thread(lambda: _prepare(rules)))
 
 
-class Namespace:
-    """The namespace of a running VM."""
+def cookie_of(line: socket.socket) -> int:
+    """Return a number for the socket's namespace, which no other has until the next boot."""
+    return int.from_bytes(line.getsockopt(socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8), "little")
 
-    def __init__(self, pid: int) -> None:
-        self._descriptor = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
+
+class Namespace:
+    """The namespace of a running VM, or of the requests that wait for its next one."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    @classmethod
+    def of_process(cls, pid: int) -> "Namespace":
+        return cls(os.open(f"/proc/{pid}/ns/net", os.O_RDONLY))
+
+    @classmethod
+    def of_socket(cls, line: socket.socket) -> "Namespace":
+        return cls(fcntl.ioctl(line, _SIOCGSKNS))
+
+    @functools.cached_property
+    def cookie(self) -> int:
+        with self.socket() as line:
+            return cookie_of(line)
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:

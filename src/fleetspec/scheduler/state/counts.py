@@ -1,5 +1,6 @@
 """Counts of the instances, kept as rows change, so that no budget or report reads them all."""
 
+import math
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -39,6 +40,8 @@ class InstanceCounts:
         self.without_digests: set[str] = set()  # those whose `secret_digests` are not recorded
         self.shared_files: Counter[str] = Counter()  # the users of each template and artifact
         self._last_used: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)  # no forks
+        self._expiries: dict[str, float] = {}
+        self._first_expiry = math.inf  # or earlier, if that instance has changed since
 
     def __contains__(self, instance_id: str) -> bool:
         return instance_id in self._entries
@@ -64,6 +67,9 @@ class InstanceCounts:
         self._count(entry, 1)
         if not entry.is_fork:
             self._last_used[row.tenant, row.agent][row.id] = row.last_used
+        if row.expires is not None:
+            self._expiries[row.id] = row.expires
+            self._first_expiry = min(self._first_expiry, row.expires)
         if row.secret_digests is None:
             self.without_digests.add(row.id)
         if row.awaited_calls and row.state == "asleep":
@@ -78,6 +84,7 @@ class InstanceCounts:
         for ids in (self.noteworthy, self.may_run, self.waiting, self.interrupted):
             ids.discard(instance_id)
         self.without_digests.discard(instance_id)
+        self._expiries.pop(instance_id, None)
         if entry := self._entries.pop(instance_id, None):
             self._count(entry, -1)
             self._last_used[entry.tenant, entry.agent].pop(instance_id, None)
@@ -88,6 +95,12 @@ class InstanceCounts:
 
     def unused_since(self, tenant: str, agent: str, moment: float) -> list[str]:
         return [each for each, used in self._last_used[tenant, agent].items() if used < moment]
+
+    def past_lifetime(self, now: float) -> list[str]:
+        if now < self._first_expiry:
+            return []
+        self._first_expiry = min(self._expiries.values(), default=math.inf)
+        return [each for each, expires in self._expiries.items() if expires <= now]
 
     def _count(self, entry: _Entry, sign: int) -> None:
         self.states[entry.state] += sign

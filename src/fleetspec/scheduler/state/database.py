@@ -1,6 +1,8 @@
 """Instances, the index of checkpoints, and the audit trail."""
 
+import asyncio
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -9,16 +11,15 @@ from weakref import WeakSet
 
 import msgspec
 
+from fleetspec.contract import layout
+from fleetspec.contract.api import RECEIPT_SECONDS
 from fleetspec.contract.control import AuditEvent, AuditQuery
 from fleetspec.scheduler.state.counts import InstanceCounts
-from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow
+from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow, ReceiptRow
 from fleetspec.scheduler.state.sqlite import Sqlite, Statement
 from fleetspec.scheduler.system.errors import OperationError
 
 log = logging.getLogger(__name__)
-
-# Above every range that systemd and useradd hand out.
-FIRST_UID = 1_900_000_000
 
 _MIGRATIONS = (
     """
@@ -47,6 +48,11 @@ _ADDITIONS = f"""
     CREATE TABLE IF NOT EXISTS forgotten (id TEXT PRIMARY KEY);
     CREATE TRIGGER IF NOT EXISTS note_forgotten AFTER DELETE ON instances
         BEGIN INSERT OR IGNORE INTO forgotten VALUES (old.id); END;
+    CREATE TABLE IF NOT EXISTS receipts (
+        key TEXT PRIMARY KEY, instance TEXT NOT NULL, at REAL NOT NULL, row BLOB NOT NULL);
+    CREATE INDEX IF NOT EXISTS receipts_by_instance ON receipts (instance);
+    CREATE TRIGGER IF NOT EXISTS forget_receipts AFTER DELETE ON instances
+        BEGIN DELETE FROM receipts WHERE instance = old.id; END;
 """
 _IS_STORED = "EXISTS (SELECT 1 FROM instances WHERE id = ?)"
 
@@ -69,11 +75,12 @@ class Database(Sqlite):
         super().__init__(path, _MIGRATIONS, if_damaged)
         # By agent. Those under None watch every instance.
         self.watchers = defaultdict[tuple[str, str] | None, WeakSet[Watcher]](WeakSet)
+        self.event_recorded = asyncio.Event()  # It is set, and replaced, for each audit event.
 
     def _load(self) -> None:
         self._writer.executescript(_ADDITIONS)
         highest = self._reader.execute("SELECT max(uid) FROM instances").fetchone()[0]
-        self._last_uid: int = highest or FIRST_UID
+        self._last_uid: int = highest or layout.INGRESS_UID
         self.counts = InstanceCounts()
         for row in self.instances():
             self.counts.enter(row)
@@ -89,12 +96,12 @@ class Database(Sqlite):
         where = "WHERE tenant = ? AND agent = ? AND key = ?"
         return next(self._instances(where, tenant, agent, key), None)
 
-    def instances_of(self, tenant: str, agent: str) -> Iterator[InstanceRow]:
-        return self._paged("tenant = ?1 AND agent = ?2 AND key {} ?3", tenant, agent)
+    def instances_of(self, tenant: str, agent: str, first_key: str = "") -> Iterator[InstanceRow]:
+        return self._paged("tenant = ?1 AND agent = ?2 AND key {} ?3", tenant, agent, first_key)
 
     def instances(self) -> Iterator[InstanceRow]:
         """Yield every row, in the order of tenant, agent and key."""
-        return self._paged("(tenant, agent, key) {} (?1, ?2, ?3)", "", "")
+        return self._paged("(tenant, agent, key) {} (?1, ?2, ?3)", "", "", "")
 
     def shared_files(self) -> set[str]:
         """Return the names of the templates and artifacts that instances and checkpoints need."""
@@ -148,6 +155,33 @@ class Database(Sqlite):
             msgspec.structs.asdict(query) | {"key": parts[-1] or None},
         ).fetchall()
         return [_event(row) for (row,) in reversed(rows)]
+
+    def last_event(self) -> int:
+        return self._reader.execute("SELECT max(rowid) FROM audit").fetchall()[0][0] or 0
+
+    def events_after(self, number: int, tenant: str) -> tuple[dict[int, AuditEvent], int]:
+        """Return the tenant's among the next page of events, by number, and that page's end."""
+        end = min(number + 10 * _PAGE, self.last_event())
+        where = "rowid > ? AND rowid <= ? AND +tenant = ? ORDER BY rowid"
+        return self._numbered_events(where, number, end, tenant), end
+
+    def receipt(self, key: str) -> ReceiptRow | None:
+        found = self._reader.execute("SELECT row FROM receipts WHERE key = ?", (key,)).fetchall()
+        return msgspec.json.decode(found[0][0], type=ReceiptRow) if found else None
+
+    async def save_receipt(self, key: str, instance_id: str, row: ReceiptRow) -> None:
+        """A reply may hold a user's key, so none is saved for an instance that is gone."""
+        sql = f"INSERT OR REPLACE INTO receipts SELECT ?, ?, ?, ? WHERE ? = '' OR {_IS_STORED}"
+        values = (key, instance_id, time.time(), _encode(row), instance_id, instance_id)
+        await self._commit([(sql, values)])
+
+    async def forget_receipt(self, key: str) -> None:
+        await self._commit([("DELETE FROM receipts WHERE key = ?", (key,))])
+
+    async def forget_old_receipts(self) -> None:
+        await self._commit(
+            [("DELETE FROM receipts WHERE at < ?", (time.time() - RECEIPT_SECONDS,))]
+        )
 
     async def save(self, *rows: InstanceRow | CheckpointRow) -> None:
         """Write the rows in one transaction, which is on the disk when this returns."""
@@ -213,15 +247,17 @@ class Database(Sqlite):
             await self._commit(statements, "NORMAL")
         except OperationError as error:
             log.error("an audit event is only in this journal: %s", error)
+        self.event_recorded.set()
+        self.event_recorded = asyncio.Event()
 
     def _numbered_events(self, where: str, *values: object) -> dict[int, AuditEvent]:
         rows = self._reader.execute(f"SELECT rowid, row FROM audit WHERE {where}", values)
         return {number: _event(row) for number, row in rows.fetchall()}
 
-    def _paged(self, condition: str, tenant: str, agent: str) -> Iterator[InstanceRow]:
+    def _paged(self, condition: str, tenant: str, agent: str, key: str) -> Iterator[InstanceRow]:
         """Read a page at a time, so that the caller may wait between rows."""
         where = f"WHERE {condition} ORDER BY tenant, agent, key LIMIT {_PAGE}"
-        page = list(self._instances(where.format(">="), tenant, agent, ""))
+        page = list(self._instances(where.format(">="), tenant, agent, key))
         while page:
             yield from page
             last = page[-1]

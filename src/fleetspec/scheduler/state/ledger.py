@@ -1,6 +1,7 @@
 """Stores agents' actions on outside services, in a file of its own that no restore touches."""
 
 import asyncio
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -79,8 +80,12 @@ class Ledger(Sqlite):
         where = "family = ? AND fingerprint = ? ORDER BY created DESC LIMIT 200"
         return self._actions(where, family, fingerprint)
 
-    def latest(self, instance_id: str, limit: int) -> list[Action]:
-        return self._actions("instance_id = ? ORDER BY created DESC LIMIT ?", instance_id, limit)
+    def latest(
+        self, instance_id: str, limit: int, before: tuple[float, str] | None = None
+    ) -> list[Action]:
+        """`before` is the time and the id of an action."""
+        where = "instance_id = ? AND (created, id) < (?, ?) ORDER BY created DESC, id DESC LIMIT ?"
+        return self._actions(where, instance_id, *(before or (math.inf, "")), limit)
 
     def all_of(self, instance_id: str) -> tuple[Action, ...]:
         return tuple(self._actions("instance_id = ? ORDER BY created, id", instance_id))

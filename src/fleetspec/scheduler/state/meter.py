@@ -51,6 +51,11 @@ _OVERHEADS = "kind IN ('shared', 'bucket', 'drill', 'review')"
 _LEVELS = "kind IN ('kept', 'snapshots', 'shared', 'bucket')"
 _ACTIVITY = "kind IN ('working', 'busy', 'waiting')"
 _WITHIN = "ended > :since AND began < :until"
+_OF_INSTANCE = """
+    SELECT total((ended - max(began, :since)) * (kind = 'awake')),
+        count(*) FILTER (WHERE kind = 'wake' AND began >= :since)
+    FROM spans WHERE kind IN ('awake', 'wake') AND ended > :since AND instance = :instance
+"""
 _TOTALS = f"""
     SELECT tenant, agent, vcpus, memory,
         total(seconds * instances), total(seconds * (kind = 'awake')),
@@ -206,6 +211,10 @@ class Meter(Sqlite):
 
     async def use(self, period: metering.Period) -> metering.HostUse:
         return await _use(self.path, period, self.began, time.time())
+
+    async def use_of_instance(self, instance_id: str, since: float) -> tuple[float, int]:
+        """Return the seconds that it was awake, and the number of its wakes."""
+        return tuple((await _read(self.path, _OF_INSTANCE, instance=instance_id, since=since))[0])
 
     async def activity(self, query: metering.ActivityQuery) -> metering.ActivityPage:
         path = self.path_of_copy(query.copy) if query.copy else self.path

@@ -5,10 +5,11 @@ from typing import Literal, Self
 
 import msgspec
 
+from fleetspec.contract.api import Answer
 from fleetspec.contract.control import Crashes, DrillResult, SnapshotInfo
 from fleetspec.contract.groups import Pins
 from fleetspec.contract.guest import Reason
-from fleetspec.contract.host import Boot
+from fleetspec.contract.host import Boot, Choices
 from fleetspec.contract.manifest import Manifest
 from fleetspec.contract.record import Record
 
@@ -80,6 +81,7 @@ class InstanceRow(Record, frozen=True, kw_only=True):
     extension_schemas: dict[str, tuple[str, ...]] = msgspec.field(default_factory=dict)
     awaited_cut: str | None = None  # the checkpoint that it went back to, until its cut has too
     awaited_calls: tuple[str, ...] = ()  # to the gateway, as it fell asleep
+    held_in: int | None = None  # the cookie of the namespace with the requests open in that sleep
     interrupted: bool = False  # put to sleep by a shutdown or a move, so it wakes afterwards
     tenure: int = 0  # its ownership epoch, which rises at each move
     ledger_since: float | None = None  # after a move, since when its ledger is complete
@@ -92,6 +94,10 @@ class InstanceRow(Record, frozen=True, kw_only=True):
     crashes: Crashes | None = None
     notice: Notice | None = None
     problems: dict[ProblemKind, str] = msgspec.field(default_factory=dict)
+    # An application sets these three.
+    labels: dict[str, str] = msgspec.field(default_factory=dict)
+    choices: Choices | None = None
+    expires: float | None = None
 
     @property
     def last_used(self) -> float:
@@ -112,6 +118,11 @@ class InstanceRow(Record, frozen=True, kw_only=True):
     @property
     def name(self) -> str:
         return instance_name(self.tenant, self.agent, self.key)
+
+    @property
+    def current_notice(self) -> Notice | None:
+        """Every caller of the generation that lost memory or went back in time is told."""
+        return self.notice if self.notice and self.notice.generation == self.generation else None
 
     @property
     def untold_notice(self) -> str | None:
@@ -139,6 +150,11 @@ class CheckpointRow(Record, frozen=True, kw_only=True):
             artifacts=tuple(manifest.artifacts),
             prompts=manifest.group.pins.artifacts if manifest.group else (),
         )
+
+
+class ReceiptRow(Record, frozen=True, kw_only=True):
+    request: str  # a digest
+    answer: Answer | None = None  # None until the work has ended
 
 
 def instance_name(tenant: str, agent: str, key: str) -> str:

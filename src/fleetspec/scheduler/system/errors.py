@@ -17,14 +17,18 @@ class OperationError(Exception):
         super().__init__(message)
         self.owner = owner  # the host to ask instead
         self.code: RefusalCode = code
+        self.for_applications = ""  # The message itself may name the host's files.
+
+    @classmethod
+    def public(cls, code: RefusalCode, message: str) -> "OperationError":
+        """Return an error whose message an application may read."""
+        error = cls(code, message)
+        error.for_applications = message
+        return error
 
 
 class SilentGuestError(OperationError):
     """A guest did not answer a call, or its VM ended first."""
-
-
-class CrashLoopError(OperationError):
-    """A request was refused because its agent keeps crashing."""
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The TCP ports that the scheduler listens on. They change together or not at all."""
+"""The TCP ports that the scheduler binds. They change together or not at all."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ class Listener:
     setting: str  # the spec's key for it
     address: str | None  # None: every address
     port: int
-    welcome: Callable[[socket.socket], None]
+    welcome: Callable[[socket.socket], None] | None = None  # None: another process accepts
     port_key: str = "port"
 
 
@@ -56,7 +56,11 @@ class Ports:
                 self._systemd.park(listener)
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 0)
             listener.setblocking(False)
+            asyncio.get_running_loop().remove_reader(listener)
             self._watch(address)
+
+    def socket_of(self, listener: Listener) -> socket.socket:
+        return self._sockets[_address_of(listener)]
 
     def stop_accepting(self) -> None:
         """Leave new callers queued in the kernel for the next scheduler."""
@@ -89,11 +93,12 @@ class Ports:
             raise OperationError("conflict", message) from None
 
     def _watch(self, address: _Address) -> None:
-        if address in self._sockets and not self._stopped:
+        if address in self._sockets and self._served[address].welcome and not self._stopped:
             asyncio.get_running_loop().add_reader(self._sockets[address], self._accept, address)
 
     def _accept(self, address: _Address) -> None:
-        listener = self._sockets[address]
+        listener, welcome = self._sockets[address], self._served[address].welcome
+        assert welcome is not None
         for _ in range(_ACCEPTED_AT_ONCE):
             try:
                 connection = listener.accept()[0]
@@ -105,7 +110,7 @@ class Ports:
                 loop.remove_reader(listener)
                 loop.call_later(1, self._watch, address)
                 return
-            self._served[address].welcome(connection)
+            welcome(connection)
 
     def _close(self, address: _Address) -> None:
         with self._sockets.pop(address) as listener, contextlib.suppress(OSError):

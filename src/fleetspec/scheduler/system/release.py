@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from fleetspec.contract import groups, host, layout, risk
-from fleetspec.contract.host import AgentConfig, HostConfig, JailerConfig, TenantConfig
+from fleetspec.contract.host import AgentConfig, Choices, HostConfig, JailerConfig, TenantConfig
 from fleetspec.contract.probe import PROBE_BOOT
 from fleetspec.contract.releases import Side
 from fleetspec.scheduler.system.errors import OperationError, describe
@@ -35,6 +35,9 @@ class Agent:
     oauth: dict[str, dict[str, str]] = field(repr=False, default_factory=dict)  # by service
     classifier_token: str | None = field(repr=False, default=None)
     stable: "Agent | None" = field(repr=False, default=None)  # only of a canary
+    # The jailer's and Firecracker's settings for each size of an `on_demand` agent.
+    sizes: dict[str, tuple[JailerConfig, bytes]] = field(repr=False, default_factory=dict)
+    origin: "Agent | None" = field(repr=False, default=None)  # only of a result of `chosen`
 
     @functools.cached_property
     def canary(self) -> "Agent | None":
@@ -42,6 +45,16 @@ class Agent:
         if self.config.canary is None or self.stable:
             return None
         return replace(self, config=self.config.sides[1], stable=self)
+
+    @functools.cached_property
+    def sorted_keys(self) -> list[str]:
+        return sorted(self.config.keys)
+
+    def chosen(self, choices: Choices) -> "Agent":
+        """The agent as an instance with these choices runs it."""
+        jailer, vm = self.sizes.get(choices.size or "", (self.jailer, self.vm))
+        config = msgspec.structs.replace(self.config, boot=self.config.boot_with(choices))
+        return replace(self, config=config, jailer=jailer, vm=vm, origin=self)
 
     @property
     def side(self) -> Side:
@@ -68,6 +81,7 @@ class Release:
     alert_webhook: Webhook | None
     callers: dict[str, Tenant]  # `tenants`, and without keys those that it only forwards for
     peer_keys: dict[str, list[bytes]] = field(repr=False)  # by tenant, newest first
+    operator_tokens: dict[str, list[bytes]] = field(repr=False)  # their digests
     backup_keys: tuple[str, ...] = field(repr=False)
 
 
@@ -113,6 +127,10 @@ def _load(directory: Path) -> Release:
         tenants=tenants,
         callers=tenants | forwarded,
         peer_keys={name: _numbered(directory / layout.peer_keys_dir(name)) for name in routed},
+        operator_tokens={
+            name: _numbered(directory / layout.operator_tokens_dir(name))
+            for name in config.operators
+        },
         backup_keys=tuple(
             _one_line(directory / path, f"`backup.{Path(path).name}`")
             for path in (config.backup.key_files if config.backup else ())
@@ -124,10 +142,13 @@ def _load(directory: Path) -> Release:
 def _agent(release: Path, directory: Path, config: AgentConfig) -> Agent:
     secrets = release / layout.agent_secrets_dir(config.tenant, config.name)
     token = config.risk.classifier.token if config.risk and config.risk.classifier else None
+    sizes = config.on_demand.sizes if config.on_demand else ()
+    jailer, vm = _machine(directory)
     return Agent(
         config=config,
-        jailer=_decode(directory / layout.JAILER_FILE, JailerConfig),
-        vm=(directory / layout.VM_FILE).read_bytes(),
+        jailer=jailer,
+        vm=vm,
+        sizes={size: _machine(directory / layout.size_dir(size)) for size in sizes},
         network=(directory / layout.NETWORK_FILE).read_bytes(),
         secrets={name: (secrets / name).read_bytes() for name in config.secrets},
         group_secrets={
@@ -143,6 +164,11 @@ def _agent(release: Path, directory: Path, config: AgentConfig) -> Agent:
         },
         classifier_token=token and _credential(release, config, risk.CLASSIFIER, token),
     )
+
+
+def _machine(directory: Path) -> tuple[JailerConfig, bytes]:
+    jailer = _decode(directory / layout.JAILER_FILE, JailerConfig)
+    return jailer, (directory / layout.VM_FILE).read_bytes()
 
 
 def _tokens(directory: Path, tenant: str, config: TenantConfig) -> dict[str, list[bytes]]:

@@ -1,6 +1,7 @@
 """What systemd hands to the scheduler, and what the scheduler tells it."""
 
 import asyncio
+import functools
 import os
 import socket
 import subprocess
@@ -35,12 +36,23 @@ class Systemd:
 
     async def is_shutting_down(self) -> bool:
         """Return whether the whole host is stopping, and not just this unit."""
-        command = ["systemctl", "is-system-running"]
-        try:
-            done = await asyncio.to_thread(subprocess.run, command, capture_output=True, timeout=10)
-        except (OSError, subprocess.TimeoutExpired):
-            return False
-        return done.stdout.strip() == b"stopping"
+        return await _systemctl("is-system-running") == ["stopping"]
+
+    async def is_active(self, unit: str) -> bool:
+        return await _systemctl("is-active", unit) == ["active"]
+
+    async def is_being_stopped(self, unit: str) -> bool:
+        """Return whether the unit's job is a stop, and not a restart."""
+        return "stop" in await _systemctl("list-jobs", "--no-legend", unit)
+
+    async def start(self, unit: str) -> None:
+        await _systemctl("start", "--no-block", unit)
+
+    async def restart(self, unit: str) -> None:
+        await _systemctl("restart", "--no-block", unit)
+
+    async def stop(self, unit: str) -> None:
+        await _systemctl("stop", unit, seconds=35)
 
     async def ask_for_time_forever(self) -> None:
         while True:
@@ -59,6 +71,15 @@ class Systemd:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notify:
                 notify.connect(self._address)
                 socket.send_fds(notify, [message.encode()], [each.fileno() for each in passed])
+
+
+async def _systemctl(*words: str, seconds: float = 10) -> list[str]:
+    """Return the words that it prints, or none if it fails to run."""
+    run = functools.partial(subprocess.run, capture_output=True, text=True, timeout=seconds)
+    try:
+        return (await asyncio.to_thread(run, ["systemctl", *words])).stdout.split()
+    except (OSError, subprocess.TimeoutExpired):
+        return []
 
 
 def _name(listener: socket.socket) -> str:

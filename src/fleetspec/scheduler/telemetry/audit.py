@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from fleetspec.contract.actions import State
 from fleetspec.contract.control import AuditEvent, Outcome
 from fleetspec.contract.risk import TierName
 from fleetspec.scheduler.state.rows import InstanceRow
@@ -27,6 +28,7 @@ class Entry:
     detail: str = ""
     outcome: Outcome = "ok"
     tier: TierName | None = None
+    approval: tuple[str, State] | None = None
 
 
 class Audit:
@@ -56,6 +58,7 @@ class Audit:
             detail=self.pseudonyms.conceal(entry.detail, name, instance_id),
             seconds=round(seconds, 4),
             tier=entry.tier,
+            approval=entry.approval,
         )
         level = logging.INFO if entry.outcome == "ok" else logging.WARNING
         anonymous = self.pseudonyms.anonymous(event)

@@ -73,7 +73,7 @@ class Tallies:
         )
 
     def _period(self, agent: Agent) -> _Period:
-        config = (agent.stable or agent).config
+        config = (agent.stable or agent.origin or agent).config
         name, boots = (
             (config.tenant, config.name),
             (config.boot, config.canary and config.canary.boot),

@@ -121,7 +121,7 @@ class Firecracker:
         return None
 
     def namespace(self, vm: Vm) -> network.Namespace:
-        return network.Namespace(vm.process.pid)
+        return network.Namespace.of_process(vm.process.pid)
 
     def egress(self, namespace: network.Namespace, ticket: Path | None) -> network.Egress:
         return network.Egress(namespace, ticket)

@@ -26,7 +26,7 @@ from fleetspec.spec.model.policies import (
     SnapshotPolicy,
     SuspendPolicy,
 )
-from fleetspec.spec.model.tenants import Blueprint, Notify, Service, Tenant
+from fleetspec.spec.model.tenants import Blueprint, Notify, Operator, Service, Tenant
 from fleetspec.spec.model.words import HostName, LocalPath, Name, Text
 from fleetspec.spec.problems import shown
 
@@ -84,6 +84,7 @@ class Document(Section):
     images: Table[Name, Image] = setting({}, "The images that agents run.")
     blueprints: Table[Name, Blueprint] = setting({}, "Settings that agents can extend.")
     tenants: Table[Name, Tenant] = setting({}, "The owners of agents.")
+    operators: Table[Name, Operator] = setting({}, "People who work with a token, by name.")
     suspend_policies: Table[Name, SuspendPolicy] = setting({}, "Additions to the built-in ones.")
     snapshot_policies: Table[Name, SnapshotPolicy] = setting({}, "Additions to the built-in ones.")
     services: Table[Name, Service] = setting({}, "Services for any tenant, by name.")

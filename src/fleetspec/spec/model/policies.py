@@ -108,7 +108,34 @@ StoreUrl = Annotated[Secret | str, PlainValidator(_store_url, json_schema_input_
 
 
 class Store(Section):
-    """Where a layer of an agent's state lives."""
+    """Where a layer of an agent's state lives. [Stores](stores.md) has the servers' requirements.
+
+    **`git`.** Your machine fetches the `ref`, by default `HEAD`, and pins its commit until
+    `lock --update`. A `url` with a password must be a secret. Submodules and links that leave the
+    tree are refused, and Git LFS is not applied.
+
+    **`mcp`.** The tools' names and schemas are pinned, but not their descriptions. The host lists
+    them over streamable HTTP, and follows no redirect.
+
+    **`command`.** The programs run as root on the host, without a shell and with only `PATH` and
+    `LC_ALL`. Install them on every host, where they must reach the same data. `capture` writes the
+    instance's contents to standard output while the VM is paused, and `restore` replaces them from
+    standard input. `fingerprint` prints the same bytes for the same contents, and `erase` deletes
+    them. Each takes `{instance}`, must accept an empty or new instance, and must be safe to repeat.
+    Status 75 means "try again", and errors quote the end of standard error. A restore is first
+    rehearsed under a scratch id.
+
+    **Databases.**
+
+    - PostgreSQL URLs may have `connect_timeout` and `sslrootcert=system`; keep-alive parameters are
+      ignored. Redis's `ssl_cert_reqs` needs `sslmode=prefer`.
+    - Aggregates, range types, extended statistics, text search objects and ambiguous names fail a
+      capture.
+    - A vector column's dimensions are its declared ones, or those of its first 1,000 vectors. Its
+      metric is that of its indexes.
+    - A shared schema's role is once granted `CREATE`, and reading and writing of the tables that
+      exist then. Two layers may name one schema.
+    """
 
     type: Literal["postgres", "pgvector", "redis", "git", "mcp", "command", "vm"] = setting(
         REQUIRED, "The kind of store."
@@ -247,7 +274,21 @@ class Condition(Section):
 
 
 class RiskRule(Section):
-    """A rule assigns a tier to the calls that match all its other keys."""
+    """A rule assigns a tier to the calls that match all its other keys.
+
+    A doubt can only raise a tier. A call that servers could read in several ways gets the highest
+    tier of any reading, and one that cannot be parsed gets at least `default`. These are doubts:
+
+    - a deeper path than `/quotes/*`; `/quotes/**` is any depth, and `/quotes**` includes `/quotes`;
+    - a tool that matches `search_*` but also says that it writes, such as `search_replace`;
+    - a value inside a list, a JSON string or `items[0][amount]`;
+    - a missing argument for `min`, `max` or `equals: false`, and another spelling of a boolean.
+
+    `false`, `f`, `no`, `n`, `off`, `0` and `null` count as false. A missing number is no doubt in a
+    read or model call that the rule does not name. A separate elicitation answer gets the highest
+    tier of the tools whose rules read its fields. `validate` refuses a path that repeats the end of
+    the service's `url`; for a real `/api/api/x`, write `/[a]pi/x`.
+    """
 
     tier: TierName = setting(REQUIRED, "The tier of the matching calls.")
     service: Name | None = setting(None, "The service called.")
@@ -300,7 +341,7 @@ class ReviewRule(Section):
     - `egress_widened`: an agent gains a destination or service. `egress_open`: that destination is
       wider than an IPv4 /8 or IPv6 /16.
     - `store_shared`: a store becomes shared, or a shared one moves.
-    - `client_widened`: a client is new, or gains agents.
+    - `client_widened`: a client or an operator is new, or gains agents, scopes, a role or tenants.
     - `risk_lowered`: a call may get a lower tier, a tier loses a precaution, an approver is added,
       or a classifier is removed.
     - `consistency_weakened`: a group, store, model pin or `quiesce` hook is dropped, or a group

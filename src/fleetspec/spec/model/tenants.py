@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, model_validator
 
 from fleetspec.contract import users
+from fleetspec.contract.access import DEFAULT_RATE, Role, Scope
 from fleetspec.contract.host import DEFAULT_PORT
 from fleetspec.contract.risk import WebhookFormat
 from fleetspec.policy.intents import HOP_BY_HOP
@@ -144,10 +145,40 @@ class Hooks(Section):
 
 
 class PerUser(Section):
-    """One instance for each user, made on that user's first request."""
+    """One instance for each user, made on that user's first request.
+
+    A key is 1 to 256 bytes of UTF-8 without NUL, compared byte for byte, so `Ann` and `ann` are two
+    users. The first byte of its SHA-256, modulo 64, picks its shard. Each shard has a host and a
+    share of `max`, so one host can be full before the total is reached. Forks do not count towards
+    `max`. An agent cannot change between `count` and `per_user`.
+    """
 
     max: Annotated[int, whole(1, 10**7)] = setting(REQUIRED, "The maximum number of instances.")
     expire_after: Interval | None = setting(None, "Erase an instance unused for this long.")
+
+
+class InstanceSize(Section):
+    """A size that an application may choose. What it leaves out is the agent's own."""
+
+    vcpus: Annotated[int, whole(1, 32)] | None = setting(None, "Virtual CPUs.")
+    memory: GuestSize | None = setting(None, "Memory, in whole MiB.")
+    disk: GuestSize | None = setting(None, "The writable disk.")
+
+
+class OnDemand(PerUser):
+    """Instances that applications create through the [API](api.md). No request creates one.
+
+    They are placed by the shard of their key, and their forks count against `max`. Hosts need room
+    for `max` of the largest size. An instance whose image or size leaves the spec restarts on the
+    agent's own. `apply` tries out only the agent's own, so the first instance of another waits for
+    its template. An instance with its own `env` starts `fresh`.
+    """
+
+    max_lifetime: Interval | None = setting(
+        None, "Erase a new instance after this long, or sooner if its application asks."
+    )
+    images: Many[Name] = setting([], "Other `images` that an application may choose.")
+    sizes: Table[Name, InstanceSize] = setting({}, "Sizes that it may choose, by name.")
 
 
 def _key(text: str) -> str:
@@ -230,6 +261,7 @@ class Blueprint(Section):
     )
     protect: Flag = setting(False, "Stop `apply` from destroying instances or shortening expiry.")
     per_user: PerUser | None = setting(None, "One instance for each user, in place of `count`.")
+    on_demand: OnDemand | None = setting(None, "Instances made through the API, likewise.")
     egress: Many[Egress] = setting([], "Names or networks that it may connect to.")
     limits: Limits = setting({}, "Its disk and network rates.")
     wake: Many[Cron] = setting(
@@ -241,6 +273,9 @@ class Blueprint(Section):
     )
     services: Many[Name] = setting([], "The services it may call. It needs `risk`.")
     risk: Name | None = setting(None, "One of `risk_policies`, or `standard`.")
+    self_service: Many[Literal["checkpoint", "fork"]] = setting(
+        [], "What the agent may [do to itself](api.md#from-inside-a-guest). It needs `risk`."
+    )
     consistency_group: Name | None = setting(None, "One of `consistency_groups`.")
 
 
@@ -274,6 +309,35 @@ class Client(Section):
         REQUIRED, "Its token of 32 or more random characters, or two while rotating."
     )
     agents: Many[Name] = setting([], "Limits it to these agents. Leave it out to allow all.")
+    scopes: Many[Scope] = setting(
+        ["call"],
+        "`call` sends requests to agents. In the [API](api.md), `read` looks at instances and "
+        "their logs, and `manage` creates, changes and erases them.",
+    )
+    rate: Annotated[int, whole(1, 10**6)] = setting(
+        DEFAULT_RATE, "The requests that it may send each host in a second."
+    )
+
+
+class Operator(Section):
+    """A person who runs day-to-day commands [without SSH](api.md#operators). It needs `ingress`.
+
+    - A `viewer` runs `status`, `audit`, `agent list`, `show` and `logs`, `snapshot list` and
+      `show`, and `action list` and `show` without the arguments. In the API, it has `read`.
+    - An `operator` also runs `agent call`, `sleep`, `wake`, `fork` and `quarantine`, and `snapshot
+      create`, `restore`, `verify`, `pin` and `drill`, and has all of the API but deletions and
+      tokens.
+    - An `admin` also runs `agent exec`, `erase`, `accept` and `quarantine --release`, and `snapshot
+      diff`, and deletes through the API.
+
+    Hosts store only a digest of the token, and logs come with the agent's secrets masked.
+    """
+
+    role: Role = setting(REQUIRED, "What the person may do.")
+    token: OneOrMany[Secret] = setting(
+        REQUIRED, "The token of 32 or more random characters, or two while rotating."
+    )
+    tenants: Many[Name] = setting([], "Limits the person to these. Leave it out to allow all.")
 
 
 class Approver(Section):

@@ -1,0 +1,103 @@
+"""The API's routes. The server and the OpenAPI document both read this table."""
+
+import functools
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fleetspec.api import instances, owners
+from fleetspec.contract import api
+from fleetspec.contract.api import Answer, Operation
+
+OPENAPI_PATH = "/v1/openapi.json"
+# These serve the command line and other hosts, and change with fleetspec's version.
+HOSTS_PATH = "/v1/hosts"
+CONTROL_PATH = "/v1/hosts/{host}/control/{call}"
+ORDER_PATH = "/v1/hosts/orders"
+
+_TENANT = "/v1/tenants/{tenant}"
+_INSTANCES = f"{_TENANT}/instances"
+_INSTANCE = f"{_INSTANCES}/{{id}}"
+
+ERASE = Operation("erase", "erase", api.Input, api.Instance)
+MINT = Operation("mint_token", "mint", api.NewToken, api.Token)
+EVENTS = Operation("stream_events", "read", api.Input, api.Event)
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str
+    operation: Operation[Any, Any]
+    summary: str
+    statuses: tuple[int, ...] = (200,)  # 202 answers `Prefer: respond-async`
+    handler: Callable[[owners.Session, Any], Awaitable[Answer]] | None = None  # or else the owner
+
+    @functools.cached_property
+    def pattern(self) -> re.Pattern[str]:
+        return pattern_of(self.path)
+
+    @property
+    def takes_body(self) -> bool:
+        """Otherwise its input comes from the path and the query."""
+        return self.method in ("POST", "PATCH")
+
+    @property
+    def takes_receipt(self) -> bool:
+        return self.method != "GET"
+
+
+def pattern_of(path: str) -> re.Pattern[str]:
+    return re.compile(re.sub(r"\{(\w+)\}", r"(?P<\1>[\\w.-]{1,253})", path), re.ASCII)
+
+
+ROUTES = (
+    Route(
+        *("GET", _INSTANCES, api.LIST),
+        "List the instances on all hosts, by agent and key",
+        handler=instances.list_instances,
+    ),
+    Route(
+        *("POST", _INSTANCES, api.CREATE),
+        "Create and start an instance. One that exists with the same settings is woken, with 200",
+        (200, 201, 202),
+        instances.create,
+    ),
+    Route("GET", _INSTANCE, api.READ, "Read an instance, without waking it"),
+    Route("PATCH", _INSTANCE, api.UPDATE, "Change an instance's labels or lifetime"),
+    Route(
+        *("DELETE", _INSTANCE, ERASE),
+        "Erase an instance for good, with its checkpoints, forks, stores and backup",
+        (204,),
+        instances.erase,
+    ),
+    Route("POST", f"{_INSTANCE}/sleep", api.SLEEP, "Put an instance to sleep", (200, 202)),
+    Route("POST", f"{_INSTANCE}/wake", api.WAKE, "Wake an instance", (200, 202)),
+    Route("POST", f"{_INSTANCE}/fork", api.FORK, "Copy an instance, with its memory", (201, 202)),
+    Route("GET", f"{_INSTANCE}/checkpoints", api.CHECKPOINTS, "List an instance's checkpoints"),
+    Route("POST", f"{_INSTANCE}/checkpoints", api.CHECKPOINT, "Take a checkpoint", (201, 202)),
+    Route(
+        *("DELETE", f"{_INSTANCE}/checkpoints/{{checkpoint}}", api.DELETE_CHECKPOINT),
+        "Delete a checkpoint that a caller or the agent asked for",
+    ),
+    Route("POST", f"{_INSTANCE}/restore", api.RESTORE, "Go back to a checkpoint", (200, 202)),
+    Route("GET", f"{_INSTANCE}/logs", api.LOGS, "Read the agent's output, without waking it"),
+    Route("GET", f"{_INSTANCE}/usage", api.USAGE, "Read what an instance has used"),
+    Route("GET", f"{_INSTANCE}/actions", api.ACTIONS, "List an instance's risky actions"),
+    Route(
+        *("POST", f"{_INSTANCE}/tokens", MINT),
+        "Mint a short-lived token with which a browser calls this instance alone",
+        (201,),
+        instances.mint,
+    ),
+    Route(
+        *("GET", f"{_TENANT}/usage", api.TENANT_USAGE),
+        "Read the tenant's usage",
+        handler=instances.tenant_usage,
+    ),
+    Route(
+        *("GET", f"{_TENANT}/events", EVENTS),
+        "Stream events. `Last-Event-ID` resumes, and the event `host` says if a host is missing",
+    ),
+)

@@ -1,0 +1,121 @@
+"""Finds a request's route, checks its token against that route, and answers."""
+
+import asyncio
+
+import msgspec
+from aiohttp import hdrs, web
+
+from fleetspec.api import inputs, openapi, operators, owners, routes
+from fleetspec.api.events import EventStream
+from fleetspec.api.owners import Hosts, Session
+from fleetspec.api.routes import Route
+from fleetspec.contract import api, control
+from fleetspec.contract.access import Access, Permission
+from fleetspec.relay.forwarding import Exchange
+from fleetspec.relay.rejections import RefusedError, Rejection
+
+_PREFIXES = ("/v1/tenants", routes.OPENAPI_PATH, routes.HOSTS_PATH)
+_CONTROL = routes.pattern_of(routes.CONTROL_PATH)
+_HEADERS: dict[str, str] = {hdrs.SERVER: "fleetspec", hdrs.CACHE_CONTROL: "no-store"}
+_MOST_INNER_BYTES = 2**19
+# The words of these refusals name nothing but the tenant's own instances and settings.
+_TOLD = ("invalid", "unknown", "conflict", "limited")
+
+
+def serves(raw_path: str) -> bool:
+    return raw_path.startswith(_PREFIXES)
+
+
+async def answer(
+    exchange: Exchange, access: Access, hosts: Hosts, *, is_from_peer: bool
+) -> web.StreamResponse:
+    request = exchange.request
+    path = request.raw_path.partition("?")[0]
+    if path.startswith(routes.HOSTS_PATH):
+        try:
+            body = await _answer_inner(exchange, path, access, hosts, is_from_peer=is_from_peer)
+            return _respond(exchange, 200, body)
+        except RefusedError as error:
+            refused = {control.REFUSED_HEADER: control.BY_SCHEDULER}
+            return _respond(exchange, 409, msgspec.json.encode(error.refused), refused)
+    if (request.method, path) == (hdrs.METH_GET, routes.OPENAPI_PATH):
+        return _respond(exchange, 200, openapi.document())
+    route, in_path = _find(request.method, path)
+    tenant, instance = in_path.pop("tenant"), in_path.pop("id", "")
+    _authorize(access, tenant, route.operation.permission)
+    given = await inputs.parse(request, route, in_path)
+    receipt = inputs.receipt(request, access, given) if route.takes_receipt else None
+    wait = 202 not in route.statuses or inputs.waits(request)
+    session, exchange.sent = Session(hosts, access, tenant, instance, receipt, wait), True
+    try:
+        if route.operation is routes.EVENTS:
+            return await EventStream(session, exchange).run()
+        if route.handler:
+            work = route.handler(session, given)
+        else:
+            work = owners.order_at_owner(session, route.operation, given)
+        done = await (asyncio.shield(work) if route.takes_receipt else work)
+    except RefusedError as error:
+        raise _for_application(error) from None
+    return _respond(exchange, done.status, done.body)
+
+
+def _find(method: str, path: str) -> tuple[Route, dict[str, str]]:
+    found = {
+        route.method: (route, m) for route in routes.ROUTES if (m := route.pattern.fullmatch(path))
+    }
+    if method in found:
+        return found[method][0], found[method][1].groupdict()
+    if not found:
+        raise Rejection("unknown", "there is no such route; see /v1/openapi.json")
+    rejection = Rejection("unsupported")
+    rejection.headers[hdrs.ALLOW] = ", ".join(found)
+    raise rejection
+
+
+def _authorize(access: Access, tenant: str, permission: Permission | None) -> None:
+    if not access.reaches(tenant):
+        raise Rejection.for_tenant(access)
+    if permission and permission not in access.permissions:
+        raise Rejection.for_permission(access, permission)
+
+
+async def _answer_inner(
+    exchange: Exchange, path: str, access: Access, hosts: Hosts, *, is_from_peer: bool
+) -> bytes:
+    request = exchange.request
+    if is_from_peer and (request.method, path) == (hdrs.METH_POST, routes.ORDER_PATH):
+        body = await inputs.read_body(request, _MOST_INNER_BYTES)
+        order = msgspec.json.decode(body, type=api.Order)
+        _authorize(access, order.tenant, api.OPERATIONS[order.operation].permission)
+        limits = {"agents": access.agents, "instance": access.instance or order.instance}
+        order, exchange.sent = msgspec.structs.replace(order, **limits), True
+        return msgspec.json.encode(await hosts.order(hosts.here, order))
+    if access.role is None:
+        raise Rejection("forbidden", "this needs the token of one of the `operators`")
+    if (request.method, path) == (hdrs.METH_GET, routes.HOSTS_PATH):
+        return msgspec.json.encode(sorted([hosts.here, *hosts.others]))
+    if request.method == hdrs.METH_POST and (match := _CONTROL.fullmatch(path)):
+        body, exchange.sent = await inputs.read_body(request, _MOST_INNER_BYTES), True
+        return await operators.answer(hosts, access, match["host"], match["call"], body)
+    raise Rejection("unknown", "there is no such route; use the hosts' version of fleetspec")
+
+
+def _for_application(error: RefusedError) -> Rejection:
+    refused = error.refused
+    kind = {"misdirected": "unknown", "damaged": "failed"}.get(refused.code, refused.code)
+    message = refused.public or (refused.message if refused.code in _TOLD else "")
+    if kind == "unavailable" and not message:
+        message = "the instance or its host cannot do this now; try again, or read its logs"
+    return Rejection(kind, message, detail=refused.message)
+
+
+def _respond(
+    exchange: Exchange, status: int, body: bytes, headers: dict[str, str] | None = None
+) -> web.Response:
+    kind = {"Content-Type": "application/json"} if body else {}
+    response = web.Response(
+        status=status, body=body, headers={**_HEADERS, **kind, **(headers or {})}
+    )
+    exchange.answering(response)
+    return response

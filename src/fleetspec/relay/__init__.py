@@ -1,0 +1,1 @@
+"""What the scheduler and the ingress both need: their link, and the relaying of HTTP."""

@@ -1,0 +1,25 @@
+import contextlib
+
+import pytest
+
+from tests.support.live_fleet import LiveFleet
+from tests.support.shop import document
+
+
+@pytest.fixture
+def start():
+    with contextlib.ExitStack() as stack:
+        yield lambda spec=None, **options: stack.enter_context(
+            LiveFleet(spec or document(), **options)
+        )
+
+
+@pytest.fixture
+def fleet(start):
+    """Two hosts."""
+    return start()
+
+
+@pytest.fixture
+def single(start):
+    return start(document(hosts=("alpha",)))
