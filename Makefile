@@ -74,7 +74,7 @@ endif
 
 bench: bytecode lab-tools $(if $(filter apply,$(NAME)),.venv/bench-installed) \
 		$(if $(filter groups recovery,$(NAME)),store-servers) \
-		$(if $(filter release soak,$(NAME)),test-tools)
+		$(if $(filter ingress release soak,$(NAME)),test-tools)
 	@$(AS_ROOT) $(BIN)/python -m benchmarks.$(NAME) $(ARGS)
 
 store-servers framework-envs operator-tools: .venv/installed

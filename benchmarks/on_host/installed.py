@@ -4,4 +4,4 @@ from pathlib import Path
 
 RELEASE = Path("/etc/fleetspec/current")
 
-exec((RELEASE / "bin/fleetspec-host").read_text().partition("\nfrom fleetspec")[0])
+exec((RELEASE / "bin/fleetspec-host").read_text().partition("\nif sys.argv")[0])

@@ -58,7 +58,7 @@ class Direct(Through):
     """Plain HTTP from inside the VM's namespace. The agent closes each connection."""
 
     def __init__(self, pid):
-        self.prefix, self.headers, self.namespace = "", {}, network.Namespace(pid)
+        self.prefix, self.headers, self.namespace = "", {}, network.Namespace.of_process(pid)
 
     def ask(self, path):
         self.line = http.client.HTTPConnection(layout.GUEST_ADDRESS)
