@@ -45,6 +45,7 @@ def guard_is_done(lab):
     return lab.ssh(CANARY, "systemctl is-active fleetspec-revert", check=False).returncode != 0
 
 
+@pytest.mark.full
 def test_waves_go_by_group_and_batch_and_hosts_in_a_wave_go_together(lab):
     revise(lab)
     said = apply(lab).stdout

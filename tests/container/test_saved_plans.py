@@ -26,6 +26,7 @@ def saved(lab, tmp_path):
     return tmp_path / "plan", mark
 
 
+@pytest.mark.full
 def test_a_saved_plan_is_tied_to_the_spec_survives_a_kill_and_is_not_applied_twice(lab, saved):
     plan, mark = saved
     with lab.restoring_fleet():

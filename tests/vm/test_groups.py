@@ -77,6 +77,7 @@ def steady(text):
     return [" ".join(VARYING.sub("*", line).split()) for line in text.splitlines() if line.strip()]
 
 
+@pytest.mark.full
 def test_the_page_on_a_poisoned_memory(lab, stores, agent):
     for day, fact in {"sunday": CLEAN, "monday": POISON, "tuesday": "we close at six"}.items():
         agent.write(fact)
