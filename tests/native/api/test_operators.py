@@ -46,6 +46,16 @@ def test_an_operator_works_on_any_host_and_the_audit_names_the_person(fleet, run
     assert (actors["fork"], actors["erase"]) == ("operator:operator", "operator:admin")
 
 
+def test_a_fork_is_called_whichever_host_has_the_shard_of_its_name(fleet, run, user):
+    run("OPERATOR", "agent", "call", user, "--data", "one")
+    config, owners = fleet.host.manager.release.agents["sales", "notes"].config, set()
+    while owners != set(fleet.hosts):
+        fork = run("OPERATOR", "agent", "fork", user).strip()
+        assert json.loads(run("OPERATOR", "agent", "call", fork))["notes"] == ["one"]
+        owners.add(config.owner(fork.rpartition("/")[2]))
+        run("ADMIN", "agent", "erase", fork, "--yes")
+
+
 def test_a_viewer_finds_why_an_agent_crashed_and_can_change_nothing(fleet, run, user):
     beta = fleet.hosts["beta"]
     machine = beta.machine(beta.call(control.WAKE, instance=user).id)

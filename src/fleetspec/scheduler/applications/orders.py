@@ -80,7 +80,9 @@ class Orders:
                 manager.release.host,
             )
             row = manager.database.named(order.tenant, named.agent, named.key)
-            return bool(agent and (row or agent.config.declares(named.key, here.host)))
+            if row or named.key.startswith("fork-"):  # A fork's shard says nothing of its host.
+                return bool(agent and row)
+            return bool(agent and agent.config.declares(named.key, here.host))
         return bool(manager.registry.with_id(order.tenant, order.agents, order.instance))
 
     async def _change(
