@@ -65,7 +65,7 @@ def one_host(tmp_path_factory):
 
 def plant(lab, name):
     launcher = lab.ssh(HOST, f"cat {CURRENT}/bin/fleetspec-host").stdout
-    program = launcher.partition("from fleetspec")[0] + PLANT
+    program = launcher.partition("if sys.argv")[0] + PLANT
     lab.ssh(HOST, f"systemctl stop {SCHEDULER} && python3 -IS - {name}", input=program)
     lab.ssh(HOST, f"systemctl start {SCHEDULER}")
 

@@ -54,7 +54,7 @@ def stateful(lab):
         }
     apply(lab, *ONLY_CANARY)
     launcher = lab.ssh(CANARY, f"cat {CURRENT}/bin/fleetspec-host").stdout
-    planting = launcher.partition("from fleetspec")[0] + PLANT
+    planting = launcher.partition("if sys.argv")[0] + PLANT
     lab.ssh(CANARY, f"systemctl stop {SCHEDULER} && python3 -IS -", input=planting)
     lab.ssh(CANARY, f"systemctl start {SCHEDULER}")
     yield lab
