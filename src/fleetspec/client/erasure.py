@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from fleetspec.client import owners
 from fleetspec.client.fleet import AnyFleet, ask_schedulers
-from fleetspec.contract import control
+from fleetspec.contract import control, users
 from fleetspec.spec import Fleet
 
 
@@ -38,4 +38,4 @@ def _is_protected(fleet: Fleet, name: str) -> bool:
     """Check `protect` here too, because a lost owner cannot refuse the erasure."""
     tenant, agent_name, key = owners.split_name(name)
     agent = fleet.tenants[tenant].agents.get(agent_name) if tenant in fleet.tenants else None
-    return bool(agent and agent.protect and not agent.per_user and not key.startswith("fork-"))
+    return bool(agent and agent.protect and not agent.per_user and not users.is_fork_key(key))

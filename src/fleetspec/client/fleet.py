@@ -15,6 +15,7 @@ PARALLEL = 32
 
 Answer = TypeVar("Answer")
 _Host = TypeVar("_Host", bound=Named)
+_Client = TypeVar("_Client", bound=Scheduler)
 
 AnyFleet = Fleet | RemoteFleet
 
@@ -34,24 +35,19 @@ def connect(host: Host | RemoteHost) -> Scheduler:
 def ask_schedulers(
     hosts: Iterable[Host | RemoteHost], ask: Callable[[Scheduler], Answer]
 ) -> Answers[Answer]:
-    def connect_and_ask(host: Host | RemoteHost) -> Answer:
-        with connect(host) as client:
-            return ask(client)
-
-    return _in_parallel(hosts, connect_and_ask)
+    return _in_parallel(hosts, connect, ask)
 
 
 def ask_hosts(hosts: Iterable[Host], ask: Callable[[HostClient], Answer]) -> Answers[Answer]:
     """Like `ask_schedulers`, for work that needs SSH."""
-
-    def connect_and_ask(host: Host) -> Answer:
-        with HostClient(host) as client:
-            return ask(client)
-
-    return _in_parallel(hosts, connect_and_ask)
+    return _in_parallel(hosts, HostClient, ask)
 
 
-def _in_parallel(hosts: Iterable[_Host], ask: Callable[[_Host], Answer]) -> Answers[Answer]:
+def _in_parallel(
+    hosts: Iterable[_Host],
+    open_client: Callable[[_Host], _Client],
+    ask: Callable[[_Client], Answer],
+) -> Answers[Answer]:
     asked = list(hosts)
     names = [host.name for host in asked]
     waiting = iter(asked)  # The threads share it, so each host is asked once.
@@ -62,7 +58,8 @@ def _in_parallel(hosts: Iterable[_Host], ask: Callable[[_Host], Answer]) -> Answ
     def work() -> None:
         for host in waiting:
             try:
-                results[host.name] = ask(host)
+                with open_client(host) as client:
+                    results[host.name] = ask(client)
             except FleetspecError as error:
                 failures[host.name] = error
             except Exception as error:

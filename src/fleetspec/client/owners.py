@@ -43,7 +43,7 @@ def connect_to_owner(fleet: AnyFleet, name: str) -> Scheduler:
     shard = f"{agent}/{users.shard_key(key)}" if key else ""
     by_shard = placed.shards.get(shard, "")
     unit = name if name in placed.instances else shard
-    owner = placed.instances.get(name, "" if key.startswith("fork-") else by_shard)
+    owner = placed.instances.get(name, "" if users.is_fork_key(key) else by_shard)
     if owner in fleet.hosts:
         return _follow(fleet, name, [owner, *placed.origins.get(unit, ())])
     likely = {host for known, host in owners.items() if f"{known}/".startswith(f"{agent}/")}
@@ -88,8 +88,8 @@ def _search(fleet: RemoteFleet, name: str) -> Scheduler:
     """Without a lock file, every host is asked. A user's first call may go to any of them."""
     target = control.Target(instance=name)
     answers = ask_schedulers(fleet.living_hosts, lambda c: c.call(control.INSTANCE, target))
-    for host in sorted(answers.results, key=lambda each: not answers.results[each].declared):
-        return fleet.hosts[host]
+    if answers.results:
+        return fleet.hosts[max(answers.results, key=lambda host: answers.results[host].declared)]
     refusals = {host: e for host, e in answers.failures.items() if isinstance(e, RefusedError)}
     if silent := [error for error in answers.failures.values() if not lacks_it(error)]:
         raise FleetspecError("\n".join(map(str, silent)))

@@ -122,7 +122,7 @@ class RemoteFleet:
         except (OSError, http.client.HTTPException):
             line.close()
             raise HostError(
-                where, "no answer came, so the outcome is unknown; look first"
+                where, "no answer came, so the outcome is unknown; check `fleetspec audit`"
             ) from None
 
 

@@ -16,6 +16,11 @@ def shard_key(key: str) -> str:
     return SHARD_KEYS[shard_of(key)]
 
 
+def is_fork_key(key: str) -> bool:
+    """A fork stays on its parent's host, whichever host has the shard of its own key."""
+    return key.startswith("fork-")
+
+
 def why_not_a_key(key: str) -> str | None:
     """Keys are compared byte for byte: none is folded, trimmed or normalised."""
     try:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 import msgspec
 
-from fleetspec.contract import api, control
+from fleetspec.contract import api, control, users
 from fleetspec.contract.api import Answer, Order
 from fleetspec.scheduler.applications import creation, events, lists
 from fleetspec.scheduler.applications.operations import Operations
@@ -80,7 +80,7 @@ class Orders:
                 manager.release.host,
             )
             row = manager.database.named(order.tenant, named.agent, named.key)
-            if row or named.key.startswith("fork-"):  # A fork's shard says nothing of its host.
+            if row or users.is_fork_key(named.key):
                 return bool(agent and row)
             return bool(agent and agent.config.declares(named.key, here.host))
         return bool(manager.registry.with_id(order.tenant, order.agents, order.instance))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from fleetspec.contract.control import Erased
 from fleetspec.contract.transit import GivenUp
+from fleetspec.contract.users import is_fork_key
 from fleetspec.scheduler.backup import record_search, records, salvage
 from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.backup.record_search import Found
@@ -44,7 +45,7 @@ async def erase_named(manager: InstanceManager, bucket: Bucket, name: str) -> Er
     tenant, agent_name, key = [*name.split("/", 2), "", ""][:3]
     agent = manager.release.agents.get((tenant, agent_name))
     is_removed = agent is None and f"{tenant}/{agent_name}" not in manager.release.host.routes
-    may_own = agent and (key.startswith("fork-") or manager.registry.owns(agent.config.unit(key)))
+    may_own = agent and (is_fork_key(key) or manager.registry.owns(agent.config.unit(key)))
     if tenant not in manager.registry.keyrings or not (is_removed or may_own):
         return Erased(names=())
     found, unreadable = await record_search.search(manager, bucket, expected_tenant=tenant)

@@ -142,8 +142,7 @@ class Registry:
     ) -> Instance:
         """Find the instance that a request is for. Only `to_create` makes an `on_demand` one."""
         self.require_membership()
-        if to_forks and key.startswith("fork-") and not self.database.named(tenant, agent, key):
-            # A fork lives with its parent, whichever host has the shard of its key.
+        if to_forks and users.is_fork_key(key) and not self.database.named(tenant, agent, key):
             raise OperationError("unknown", "there is no such fork here")
         instance = await self._find(tenant, agent, key, new_user=True, on_demand=to_create)
         if instance.declared is None:
