@@ -93,6 +93,18 @@ def test_a_quarantine_that_cannot_be_saved_stays_in_force_and_is_retried(simulat
         sim.request(CLERK)
 
 
+def test_a_quarantine_during_a_first_start_that_fails_is_not_acknowledged(simulate):
+    sim = simulate(spec({"clerk": {}}))
+    sim.host.commits_fail = True
+    for delay in range(12):
+        request = sim.begin_request(CLERK)
+        sim.advance(delay / 1000)
+        with pytest.raises(Refused, match="never run"):
+            sim.call(control.QUARANTINE, instance=CLERK)
+        request.wait()
+        assert not request.succeeded
+
+
 def test_a_memory_loss_that_cannot_be_saved_is_still_told_and_is_retried(simulate):
     sim = simulate(spec({"clerk": {}}))
     instance_id = sim.write(CLERK, "a fact").instance_id

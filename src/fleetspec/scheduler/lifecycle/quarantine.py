@@ -16,9 +16,8 @@ if TYPE_CHECKING:
 
 async def begin(manager: InstanceManager, instance: Instance) -> None:
     """The VM is paused before the lock is taken, because a guest can keep that lock held."""
-    if not instance.stored and not instance.reserved_memory:
-        message = f"{instance.row.name} has never run, so there is nothing to stop"
-        raise OperationError("conflict", message)
+    if not instance.reserved_memory:
+        _require_stored(instance)
     instance.halts += 1
     try:
         await _halt(instance)
@@ -26,6 +25,7 @@ async def begin(manager: InstanceManager, instance: Instance) -> None:
             manager.lock(instance) as locked,
             manager.audit.operation(instance, "quarantine") as entry,
         ):
+            _require_stored(instance)  # Its first start may have failed meanwhile.
             await _halt(instance)
             await locked.commit_or_retry(quarantined=True)
             entry.detail = await _keep_evidence(manager, locked)
@@ -40,6 +40,12 @@ async def lift(manager: InstanceManager, instance: LockedInstance) -> None:
                 await sleep.sleep(manager, instance, instance.vm, "quarantine")
             await instance.commit(quarantined=False)
             await instance.set_problem("wake", None)
+
+
+def _require_stored(instance: Instance) -> None:
+    if not instance.stored:
+        message = f"{instance.row.name} has never run, so there is nothing to stop"
+        raise OperationError("conflict", message)
 
 
 async def _halt(instance: Instance) -> None:
