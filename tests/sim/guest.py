@@ -24,7 +24,7 @@ class GuestError(Exception):
 class Behaviour:
     """What every guest of a simulation does. Images go by their names in the spec."""
 
-    revision: int = 1  # Of the supervisor in templates that are baked from here on.
+    revision: int = 2  # Of the supervisor in templates that are baked from here on.
     failing_hooks: set = field(default_factory=set)  # quiesce, after_restore or verify
     failing_images: set = field(default_factory=set)  # Their agent never listens.
     crashing_images: set = field(default_factory=set)  # Their agent exits on a disk with facts.
@@ -32,6 +32,7 @@ class Behaviour:
     has_callbacks: bool = False  # The agent registers `after_restore` with the SDK.
     hook_output: str = ""  # What a failing hook prints.
     due_times: list = field(default_factory=list)  # Those of schedules that reached a guest.
+    environments: list = field(default_factory=list)  # Those that workspaces were given.
     ignores_stop: bool = False
     reports_free_pages: bool = False  # The pages of an agent that has ended go back to the host.
     calls: list = field(default_factory=list)  # The names of the calls that all guests have had.
@@ -195,7 +196,7 @@ class Guest:
         stale = [] if held is None else [n for n in held | given if held.get(n) != given.get(n)]
         return guest.Released(
             failure=failure,
-            revision=1,
+            revision=state["revision"],
             exits=tuple(guest.Exit(**fields) for fields in state["exits"]),
             repeats_exits=True,
             stale=tuple(stale),
@@ -247,6 +248,13 @@ class Guest:
 
     def _callbacks(self, _):
         return guest.Callbacks(after_restore=self._behaviour.has_callbacks)
+
+    def _environment(self, args):
+        self._behaviour.environments.append(args.env)
+        return Nothing()
+
+    def _usage(self, _):
+        return guest.Usage(**dict.fromkeys(guest.Usage.__struct_fields__, 1))
 
     def _tree(self, args):
         trees = self.state.setdefault("trees", {})

@@ -1,8 +1,11 @@
 """Operations that meet at a chosen step. Each case once lost a change or broke a promise."""
 
+from unittest import mock
+
 import pytest
 
 from fleetspec.contract import control
+from fleetspec.scheduler.lifecycle import memory_loss
 from tests.sim import releases
 from tests.sim.internals import Refused
 from tests.sim.scenarios import CLERK, checkpoints, paused, spec
@@ -63,6 +66,20 @@ def test_the_next_caller_hears_of_a_crash_that_an_old_supervisor_logged_before_a
     sim.crash_at(step)
     sim.begin_call(control.SLEEP, instance=CLERK).wait()
     assert "memory was lost" in sim.request(CLERK).notice
+
+
+def test_a_crash_in_an_old_guests_log_is_reported_once_though_the_scheduler_dies_on_reading_it(sim):
+    sim.guests.revision = 0
+    sim.write(CLERK, "a fact")
+    sim.advance(1)
+    sim.machine(CLERK).crash_agent()
+    with mock.patch.object(memory_loss, "report_exits", mock.AsyncMock()):
+        assert "ended with status" in sim.call(control.LOGS, instance=CLERK).text
+        sim.advance(0.1)
+    for _ in range(2):
+        sim.crash()
+        assert "memory was lost" in sim.request(CLERK).notice
+    assert sim.info(CLERK).crashes.restarts == 1
 
 
 def test_a_shutdown_whose_caller_hangs_up_during_the_commit_still_ends_the_vm(sim):

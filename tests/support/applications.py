@@ -29,11 +29,13 @@ def install(directory):
     run("npm", "install", *quiet, "--offline", *package.glob("*.tgz"))
     example = shutil.copy(CHECKOUT / "examples/application.mts", directory)
     options = ("--strict", "--skipLibCheck", "--module", "nodenext", "--target", "es2022")
-    run(package / "node_modules/.bin/tsc", *options, example)
+    tour = shutil.copy(CHECKOUT / "tests/support/workspace_tour.mts", directory)
+    run(package / "node_modules/.bin/tsc", *options, example, tour)
     python = ["env", f"PYTHONPATH={directory / 'site'}", sys.executable]
     return {
         "python": [*python, CHECKOUT / "examples/application.py"],
         "typescript": [operator_tools.program("node"), directory / "application.mjs"],
+        "workspace": [operator_tools.program("node"), directory / "workspace_tour.mjs"],
     }
 
 

@@ -82,9 +82,8 @@ class Site:
             raise self.refusal
         notice = self.notice if self.notice and self.notice.generation == 2 else None
         boot = SimpleNamespace(port=self.agent_port)
-        return SimpleNamespace(
-            row=SimpleNamespace(id="0" * 16, agent=address[1], boot=boot, current_notice=notice)
-        )
+        row = SimpleNamespace(id="0" * 16, agent=address[1], boot=boot, current_notice=notice)
+        return SimpleNamespace(row=row, refuse_if_portless=lambda: None)
 
     async def admit(self, _):
         await self.awake.wait()
@@ -113,7 +112,7 @@ class Site:
         release = self.release = SimpleNamespace(
             directory=self.directory,
             host=SimpleNamespace(
-                host="here", ingress=config, peers=self.peers, routes={}, operators={}
+                host="here", ingress=config, peers=self.peers, routes={}, operators={}, tenants={}
             ),
             operator_tokens={},
             agents={},

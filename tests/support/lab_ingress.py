@@ -31,7 +31,7 @@ def declare(lab, fleet):
     fleet["operators"] = {"on-call": {"role": "viewer", "token": token("viewer")}}
     fleet["tenants"]["demo"]["clients"] = {
         "web": {"tokens": [token("web"), token("web-next")]},
-        "backend": {"tokens": token("backend"), "scopes": ["call", "read", "manage"]},
+        "backend": {"tokens": token("backend"), "scopes": ["call", "read", "manage", "workspace"]},
     }
     if "other" in fleet["tenants"]:
         fleet["tenants"]["other"]["clients"] = {"app": {"tokens": token("other")}}

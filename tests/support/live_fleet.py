@@ -194,7 +194,7 @@ class LiveFleet(contextlib.ExitStack):
             spec["hosts"][name] |= {"address": host.address, "storage": {"reserve": "0%"}}
         for tenant in spec["tenants"].values():
             for agent in tenant["agents"].values():
-                agent["port"] = self.agent_port
+                agent.setdefault("port", self.agent_port)
         fleet = specs.load(spec)
         images = specs.image_names(fleet)
         for name, desired in desired_hosts(fleet, place(fleet), specs.ARTIFACTS, images).items():

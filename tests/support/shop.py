@@ -22,6 +22,7 @@ def document(hosts=("alpha", "beta"), **tenant):
     }
     clients = {
         "web": _client("WEB", "call", "read", "manage"),
+        "coder": _client("CODER", "call", "read", "manage", "workspace"),
         "old": _client("OLD"),
         "reader": _client("READER", "read"),
         "manager": _client("MANAGER", "manage"),

@@ -1,6 +1,8 @@
 """Waiting for a host, and expecting a command to fail."""
 
+import threading
 import time
+from concurrent.futures import Future
 
 
 def eventually(condition, seconds=30):
@@ -16,3 +18,17 @@ def fails(lab, *args, status=1, **options):
     assert result.returncode == status, result.stdout + result.stderr
     assert "Traceback" not in result.stderr
     return result.stdout + result.stderr
+
+
+def in_background(work, *arguments, **options):
+    """Return its Future. Unlike a pool's, this thread does not keep a failed test waiting."""
+
+    def run():
+        try:
+            future.set_result(work(*arguments, **options))
+        except BaseException as error:
+            future.set_exception(error)
+
+    future = Future()
+    threading.Thread(target=run, daemon=True).start()
+    return future

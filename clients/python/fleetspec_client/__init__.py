@@ -8,6 +8,7 @@ Each change carries an idempotency key, so it is repeated safely after a failure
 agent is repeated only if the agent surely did not get it.
 """
 
+from fleetspec_client.async_workspace import AsyncWorkspace
 from fleetspec_client.asynchronous import AsyncClient
 from fleetspec_client.errors import ApiError, MissingHostsError
 from fleetspec_client.records import (
@@ -23,20 +24,43 @@ from fleetspec_client.records import (
     Token,
 )
 from fleetspec_client.synchronous import Client
+from fleetspec_client.workspace import Workspace
+from fleetspec_client.workspace_records import (
+    Change,
+    Changes,
+    Chunk,
+    Entry,
+    Exit,
+    Link,
+    Output,
+    Process,
+    Result,
+)
 
 __all__ = [
     "Action",
     "ApiError",
     "AsyncClient",
+    "AsyncWorkspace",
+    "Change",
+    "Changes",
     "Checkpoint",
+    "Chunk",
     "Client",
+    "Entry",
     "Event",
+    "Exit",
     "Instance",
     "InstanceUsage",
+    "Link",
     "Log",
     "MissingHost",
     "MissingHostsError",
+    "Output",
+    "Process",
     "Restored",
+    "Result",
     "TenantUsage",
     "Token",
+    "Workspace",
 ]

@@ -9,6 +9,7 @@ from typing import Any, Self, Unpack
 import httpx2
 
 from fleetspec_client import protocol
+from fleetspec_client.async_workspace import AsyncWorkspace
 from fleetspec_client.errors import MissingHostsError
 from fleetspec_client.protocol import AgentRequest, Reply, Target, instance
 from fleetspec_client.records import (
@@ -24,6 +25,7 @@ from fleetspec_client.records import (
     TenantUsage,
     Token,
 )
+from fleetspec_client.workspace_protocol import WorkspaceRequests
 
 
 class AsyncClient:
@@ -62,6 +64,10 @@ class AsyncClient:
         finally:
             await response.aclose()
 
+    def workspace(self, target: Target, user: str = "") -> AsyncWorkspace:
+        """Reach an instance's processes, files and ports, as `user` or else as the agent's own."""
+        return AsyncWorkspace(WorkspaceRequests(self._requests, target, user), self._send)
+
     async def create(
         self, agent: str, key: str = "", **settings: Unpack[protocol.Creation]
     ) -> Instance:
@@ -91,8 +97,9 @@ class AsyncClient:
     async def wake(self, target: Target) -> Instance:
         return await self._change("POST", f"{instance(target)}/wake", Instance)
 
-    async def fork(self, target: Target) -> Instance:
-        return await self._change("POST", f"{instance(target)}/fork", Instance)
+    async def fork(self, target: Target, checkpoint: Checkpoint | str | None = None) -> Instance:
+        body = {"checkpoint": protocol.checkpoint(checkpoint)} if checkpoint else None
+        return await self._change("POST", f"{instance(target)}/fork", Instance, body)
 
     async def erase(self, target: Target) -> None:
         await self._send(self._requests.change("DELETE", instance(target)))
@@ -167,7 +174,7 @@ class AsyncClient:
         self, request: httpx2.Request, *, is_for_agent: bool = False, stream: bool = False
     ) -> httpx2.Response:
         for attempt in itertools.count():
-            is_last = attempt >= self._retries
+            is_last = attempt >= self._retries or not protocol.can_be_sent_again(request)
             try:
                 response = await self._http.send(request, stream=stream)
                 if not protocol.is_error(response, is_for_agent=is_for_agent):

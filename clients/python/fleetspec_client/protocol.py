@@ -53,18 +53,18 @@ class AgentRequest(TypedDict, total=False):
 
 class Requests:
     def __init__(self, url: str, tenant: str, token: str) -> None:
-        self._url, self._tenant = url.rstrip("/"), _segment(tenant)
+        self._url, self._tenant = url.rstrip("/"), segment(tenant)
         self._headers = {"Authorization": f"Bearer {token.strip()}"}
 
     def read(self, path: str, timeout: httpx2.Timeout = TIMEOUT, **query: Any) -> httpx2.Request:
         labels = [f"{name}={value}" for name, value in query.pop("labels", {}).items()]
         given = {name: value for name, value in query.items() if value is not None}
-        return self._request("GET", path, timeout, params={**given, "label": labels})
+        return self.request("GET", path, timeout, params={**given, "label": labels})
 
     def change(
         self, method: str, path: str, body: Mapping[str, object] | None = None
     ) -> httpx2.Request:
-        request = self._request(method, path, TIMEOUT, json=body)
+        request = self.request(method, path, TIMEOUT, json=body)
         request.headers["Idempotency-Key"] = str(uuid.uuid4())
         return request
 
@@ -74,10 +74,13 @@ class Requests:
         if isinstance(target, Instance) and not target.forked_from:
             target = (target.agent, target.key)  # That address needs no scope but `call`.
         if isinstance(target, tuple):
-            name = "/".join(map(_segment, filter(None, target)))
+            name = "/".join(map(segment, filter(None, target)))
             base = f"/v1/agents/{self._tenant}/{name}/-/"
         else:
             base = f"/v1/tenants/{self._tenant}{instance(target)}/-/"
+        return self.below(self._url + base, path, given)
+
+    def below(self, base: str, path: str, given: AgentRequest) -> httpx2.Request:
         # A URL's `..` is resolved before it is sent, and could lead to another user's instance.
         if ".." in path.partition("?")[0].split("/"):
             raise ValueError("the path has a `..`; resolve it first")
@@ -86,13 +89,16 @@ class Requests:
             "headers": {**given.get("headers", {}), **self._headers},
         }
         method = options.pop("method", "POST" if given.keys() & {"json", "content"} else "GET")
-        url = self._url + base + path.removeprefix("/")
+        url = base + path.removeprefix("/")
         return httpx2.Request(method, url, extensions={"timeout": TIMEOUT.as_dict()}, **options)
 
-    def _request(
+    def url(self, path: str) -> str:
+        return f"{self._url}/v1/tenants/{self._tenant}{path}"
+
+    def request(
         self, method: str, path: str, timeout: httpx2.Timeout, **options: Any
     ) -> httpx2.Request:
-        url, limits = f"{self._url}/v1/tenants/{self._tenant}{path}", {"timeout": timeout.as_dict()}
+        url, limits = self.url(path), {"timeout": timeout.as_dict()}
         return httpx2.Request(method, url, headers=self._headers, extensions=limits, **options)
 
 
@@ -123,7 +129,7 @@ class EventReader:
 def instance(target: Target) -> str:
     if (instance_id := target if isinstance(target, str) else target.id) is None:
         raise ValueError("the instance has never started, so it has no id; create it first")
-    return f"/instances/{_segment(instance_id)}"
+    return f"/instances/{segment(instance_id)}"
 
 
 def checkpoint(which: Checkpoint | str) -> str:
@@ -131,7 +137,7 @@ def checkpoint(which: Checkpoint | str) -> str:
 
 
 def checkpoint_path(target: Target, which: Checkpoint | str) -> str:
-    return f"{instance(target)}/checkpoints/{_segment(checkpoint(which))}"
+    return f"{instance(target)}/checkpoints/{segment(checkpoint(which))}"
 
 
 def trust(ca: str | None) -> ssl.SSLContext:
@@ -144,6 +150,11 @@ def may_repeat(outcome: httpx2.Response | httpx2.TransportError, *, is_for_agent
     if is_for_agent:
         return outcome.headers.get("Fleetspec-Refused") in ("limited", "unavailable")
     return outcome.status_code in (429, 502, 503, 504)
+
+
+def can_be_sent_again(request: httpx2.Request) -> bool:
+    """A body that streams has been used up, and its rest would pass for all of it."""
+    return isinstance(request.stream, httpx2.ByteStream)
 
 
 def pause(attempt: int) -> float:
@@ -168,5 +179,5 @@ def decode(response: httpx2.Response, kind: type[Reply]) -> Reply:
     return msgspec.json.decode(response.content, type=kind)
 
 
-def _segment(text: str) -> str:
+def segment(text: str) -> str:
     return quote(text, safe="").replace(".", "%2E") if not text.strip(".") else quote(text, safe="")

@@ -24,6 +24,8 @@ from fleetspec_client.records import (
     TenantUsage,
     Token,
 )
+from fleetspec_client.workspace import Workspace
+from fleetspec_client.workspace_protocol import WorkspaceRequests
 
 
 class Client:
@@ -62,6 +64,10 @@ class Client:
         finally:
             response.close()
 
+    def workspace(self, target: Target, user: str = "") -> Workspace:
+        """Reach an instance's processes, files and ports, as `user` or else as the agent's own."""
+        return Workspace(WorkspaceRequests(self._requests, target, user), self._send)
+
     def create(self, agent: str, key: str = "", **settings: Unpack[protocol.Creation]) -> Instance:
         return self._change(
             "POST", "/instances", Instance, {"agent": agent, "key": key, **settings}
@@ -88,8 +94,9 @@ class Client:
     def wake(self, target: Target) -> Instance:
         return self._change("POST", f"{instance(target)}/wake", Instance)
 
-    def fork(self, target: Target) -> Instance:
-        return self._change("POST", f"{instance(target)}/fork", Instance)
+    def fork(self, target: Target, checkpoint: Checkpoint | str | None = None) -> Instance:
+        body = {"checkpoint": protocol.checkpoint(checkpoint)} if checkpoint else None
+        return self._change("POST", f"{instance(target)}/fork", Instance, body)
 
     def erase(self, target: Target) -> None:
         self._send(self._requests.change("DELETE", instance(target)))
@@ -158,7 +165,7 @@ class Client:
         self, request: httpx2.Request, *, is_for_agent: bool = False, stream: bool = False
     ) -> httpx2.Response:
         for attempt in itertools.count():
-            is_last = attempt >= self._retries
+            is_last = attempt >= self._retries or not protocol.can_be_sent_again(request)
             try:
                 response = self._http.send(request, stream=stream)
                 if not protocol.is_error(response, is_for_agent=is_for_agent):

@@ -2,9 +2,11 @@
 // key, so it is repeated safely after a failure.
 
 import type * as api from "./records.js";
-import { messages, pause, send } from "./transport.js";
+import { below, messages, pause, segment, send } from "./transport.js";
+import { Workspace } from "./workspace.js";
 
 export * from "./records.js";
+export * from "./workspace.js";
 export { ApiError } from "./transport.js";
 
 /** An instance, or its id. */
@@ -50,12 +52,12 @@ export class Client {
       typeof target === "string" || ("forked_from" in target && target.forked_from)
         ? `/v1/tenants/${this.#tenant}${instance(target)}/-/`
         : `/v1/agents/${this.#tenant}/${[target.agent, target.key ?? ""].filter(Boolean).map(segment).join("/")}/-/`;
-    const url = new URL(this.#url + base + path.replace(/^\//, "")).href;
-    // A URL's `..` is resolved before it is sent, and could lead to another user's instance.
-    if (!url.startsWith(new URL(this.#url + base).href)) throw new TypeError("the path leaves the instance");
-    const headers = new Headers(init.headers);
-    headers.set("Authorization", this.#authorization);
-    return send(url, { method: init.body == null ? "GET" : "POST", ...init, headers }, this.#retries, true);
+    return this.#authorized(below(this.#url + base, path), { method: init.body == null ? "GET" : "POST", ...init }, true);
+  }
+
+  /** An instance's processes, files and ports, as one of its image's users or else as the agent's. */
+  workspace(target: Target, user = ""): Workspace {
+    return new Workspace(`${this.#url}/v1/tenants/${this.#tenant}${instance(target)}`, user, this.#authorized.bind(this));
   }
 
   create(creation: api.Creation): Promise<api.Instance> {
@@ -84,8 +86,8 @@ export class Client {
     return this.#change("POST", `${instance(target)}/wake`);
   }
 
-  fork(target: Target): Promise<api.Instance> {
-    return this.#change("POST", `${instance(target)}/fork`);
+  fork(target: Target, checkpoint?: api.Checkpoint | string): Promise<api.Instance> {
+    return this.#change("POST", `${instance(target)}/fork`, { checkpoint: checkpoint && idOf(checkpoint) });
   }
 
   erase(target: Target): Promise<void> {
@@ -164,8 +166,13 @@ export class Client {
   }
 
   #send(path: string, init: RequestInit = {}, headers: Record<string, string> = {}): Promise<Response> {
-    const whole = { ...init, headers: { ...headers, Authorization: this.#authorization } };
-    return send(`${this.#url}/v1/tenants/${this.#tenant}${path}`, whole, this.#retries, false);
+    return this.#authorized(`${this.#url}/v1/tenants/${this.#tenant}${path}`, { ...init, headers }, false);
+  }
+
+  #authorized(url: string, init: RequestInit, isForAgent: boolean): Promise<Response> {
+    const headers = new Headers(init.headers);
+    headers.set("Authorization", this.#authorization);
+    return send(url, { ...init, headers }, this.#retries, isForAgent);
   }
 }
 
@@ -177,9 +184,4 @@ function instance(target: Target): string {
   const id = typeof target === "string" ? target : target.id;
   if (id === null) throw new TypeError("the instance has never started, so it has no id; create it first");
   return `/instances/${segment(id)}`;
-}
-
-function segment(text: string): string {
-  if (/^\.{0,2}$/.test(text)) throw new TypeError(`a URL cannot hold the name "${text}"`);
-  return encodeURIComponent(text);
 }

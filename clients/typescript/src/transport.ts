@@ -60,3 +60,15 @@ export async function* messages(response: Response): AsyncGenerator<Map<string, 
     await reader.cancel().catch(() => {});
   }
 }
+
+export function segment(text: string): string {
+  if (/^\.{0,2}$/.test(text)) throw new TypeError(`a URL cannot hold the name "${text}"`);
+  return encodeURIComponent(text);
+}
+
+/** A URL's `..` is resolved before it is sent, and could lead to another user's instance. */
+export function below(base: string, path: string): string {
+  const url = new URL(base + path.replace(/^\//, "")).href;
+  if (!url.startsWith(new URL(base).href)) throw new TypeError("the path leaves the instance");
+  return url;
+}

@@ -13,6 +13,8 @@ from fleetspec.contract.access import Access
 from fleetspec.relay import forwarding
 from fleetspec.relay.rejections import Rejection
 
+_NOT_TEXT = ("limit", "since", "depth", "mode", "close")
+
 
 async def read_body(request: web.BaseRequest, most: int = api.MAX_BODY_BYTES) -> bytes:
     body = b""
@@ -40,7 +42,7 @@ async def parse(request: web.BaseRequest, route: Route, in_path: dict[str, str])
         if route.takes_body:
             return msgspec.json.decode((await read_body(request)).strip() or b"{}", type=kind)
         given = {name: query.getall(name) if name == "label" else query[name] for name in query}
-        texts = {key: value for key, value in given.items() if key not in ("limit", "since")}
+        texts = {key: value for key, value in given.items() if key not in _NOT_TEXT}
         numbers = {key: msgspec.json.decode(query[key]) for key in given.keys() - texts.keys()}
         return msgspec.convert(texts | numbers | in_path, kind)
     except (ValueError, RecursionError) as error:

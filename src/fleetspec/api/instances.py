@@ -3,6 +3,7 @@
 import hashlib
 import os
 import time
+from typing import Any
 
 import msgspec
 
@@ -30,12 +31,14 @@ async def list_instances(session: Session, wanted: api.Filter) -> Answer:
     return _answer(api.Instances(instances=instances, next=following, missing_hosts=missing))
 
 
-async def create(session: Session, creation: api.Creation) -> Answer:
+async def create(
+    session: Session, creation: api.Creation, operation: api.Operation[Any, Any] = api.CREATE
+) -> Answer:
     if session.access.agents and creation.agent not in session.access.agents:
         raise Rejection("forbidden", "that agent is not among this client's `agents`")
     named = api.Named(agent=creation.agent, key=creation.key)
     if creation.key or not session.hosts.others:
-        return await owners.order_at_owner(session, api.CREATE, creation, named)
+        return await owners.order_at_owner(session, operation, creation, named)
     # Any host with room may make a key. A repeated request must find the one that did.
     salt = session.receipt.key if session.receipt else os.urandom(8).hex()
     hosts = sorted(session.all_hosts, key=lambda h: hashlib.sha256(f"{salt}{h}".encode()).digest())
@@ -45,7 +48,7 @@ async def create(session: Session, creation: api.Creation) -> Answer:
     refusals = []
     for host in hosts:
         try:
-            return await session.order(host, api.CREATE, creation)
+            return await session.order(host, operation, creation)
         except RefusedError as error:
             if error.refused.code not in ("limited", "misdirected"):
                 raise
@@ -77,7 +80,7 @@ async def mint(session: Session, wanted: api.NewToken) -> Answer:
     expires = int(time.time()) + 1 + wanted.lifetime
     path = f"/v1/tenants/{session.tenant}/instances/{session.instance}/-/"
     token = api.Token(
-        token=session.hosts.mint(session.instance, expires), expires=expires, path=path
+        token=session.hosts.mint(session.instance, expires, "call"), expires=expires, path=path
     )
     return _answer(token, 201)
 

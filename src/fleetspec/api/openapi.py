@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from fleetspec import __version__
-from fleetspec.api.routes import EVENTS, ROUTES, Route
+from fleetspec.api.routes import ROUTES, Route
 from fleetspec.contract import api, layout
 from fleetspec.relay.rejections import ERRORS
 
@@ -16,7 +16,9 @@ _TEXT = {"type": "string"}
 _IN_PATH = {
     "tenant": {**_TEXT, "pattern": "^[a-z0-9][a-z0-9_-]{0,62}$"},
     "id": {**_TEXT, "pattern": f"^[0-9a-f]{{{layout.INSTANCE_ID_LENGTH}}}$"},
+    "session": {**_TEXT, "pattern": "^[0-9a-f]{16}$"},
 }
+_BYTES: dict[str, Any] = {"content": {"application/octet-stream": {}}}
 _SCOPES = {"erase": "`manage`", "mint": "`call` and `manage`"}
 _ABOUT = f"""\
 Manages a tenant's instances through any of its hosts. A body is JSON of up to \
@@ -31,7 +33,13 @@ checkpoint, fork or restore, its repeat gets 409. With `Prefer: respond-async`, 
 
 An instance may have {api.MAX_FAMILY} forks and {api.MAX_ASKED_CHECKPOINTS} checkpoints that \
 callers asked for. A tenant may have {api.MAX_OPEN_CALLS} API calls and event streams open \
-on a host.\
+on a host.
+
+With the scope `workspace`, a request or a WebSocket to \
+`/v1/tenants/TENANT/instances/ID/ports/PORT/PATH` reaches any port of the guest, loopback \
+included. A workspace's routes wake the instance. Its streams and idle WebSockets do not keep it \
+awake, and go on after its next wake. A stream that fails ends with the event `error`. An instance \
+may have 256 each of running processes, watches and connections.\
 """
 _ERROR = {
     "type": "object",
@@ -73,7 +81,10 @@ def _operation(route: Route, schemas: dict[str, Any]) -> dict[str, Any]:
     if not route.takes_body:
         for name in (name for name in fields if name not in in_path):
             schema = next(iter(fields[name].get("anyOf", ())), fields[name])  # A query has no null.
-            parameters.append({"name": name, "in": "query", "schema": schema})
+            is_needed = name in body.get("required", ())
+            parameters.append(
+                {"name": name, "in": "query", "required": is_needed, "schema": schema}
+            )
     if route.takes_receipt:
         schema = {**_TEXT, "pattern": f"^{api.IDEMPOTENCY_KEY}$"}
         parameters.append({"name": "Idempotency-Key", "in": "header", "schema": schema})
@@ -92,14 +103,19 @@ def _operation(route: Route, schemas: dict[str, Any]) -> dict[str, Any]:
     if route.takes_body:
         required = {"required": bool(body.get("required"))}
         described["requestBody"] = required | _content(operation.body.__name__)
+    if route.content == "bytes in":
+        described["requestBody"] = _BYTES
     return described
 
 
 def _response(route: Route, status: int) -> dict[str, Any]:
     if status == 202:
         return {"description": "The work has begun.", **_content("Instance")}
-    if route.operation is EVENTS:
-        return {"description": "Each `data` is an Event.", "content": {"text/event-stream": {}}}
+    if route.content == "events":
+        described = f"Each `data` has the schema {route.operation.reply.__name__}."
+        return {"description": described, "content": {"text/event-stream": {}}}
+    if route.content == "bytes out":
+        return {"description": "A reply that is shorter than its length is not whole.", **_BYTES}
     return {
         "description": "Done.",
         **(_content(route.operation.reply.__name__) if status != 204 else {}),

@@ -1,14 +1,15 @@
 """Sends an operation to the hosts that it concerns."""
 
 import asyncio
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
 import msgspec
 
 from fleetspec.contract import api
-from fleetspec.contract.access import Access
+from fleetspec.contract.access import Access, Minted
 from fleetspec.contract.api import Answer, Body, Input, Operation, Order, Receipt, Reply
 from fleetspec.relay.rejections import RefusedError, Rejection
 
@@ -16,6 +17,8 @@ from fleetspec.relay.rejections import RefusedError, Rejection
 ANSWER_SECONDS = 20.0
 
 _MOST_REDIRECTS = 3
+# The words of these refusals name nothing but the tenant's own instances and settings.
+_TOLD = ("invalid", "unknown", "conflict", "limited")
 
 
 class Hosts(Protocol):
@@ -28,7 +31,7 @@ class Hosts(Protocol):
 
     async def control(self, host: str, call: str, request: bytes) -> bytes: ...
 
-    def mint(self, instance: str, expires: int) -> str: ...
+    def mint(self, instance: str, expires: int, scope: Minted) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -130,6 +133,20 @@ async def order_at_owner(
             else:
                 raise
     raise Rejection("unavailable", "the instance is moving to another host; try again")
+
+
+@contextlib.contextmanager
+def for_applications() -> Iterator[None]:
+    """Turn a scheduler's refusal into what an application may be told."""
+    try:
+        yield
+    except RefusedError as error:
+        refused = error.refused
+        kind = {"misdirected": "unknown", "damaged": "failed"}.get(refused.code, refused.code)
+        message = refused.public or (refused.message if refused.code in _TOLD else "")
+        if kind == "unavailable" and not message:
+            message = "the instance or its host cannot do this now; try again, or read its logs"
+        raise Rejection(kind, message, detail=refused.message) from None
 
 
 NOTHING = Input()

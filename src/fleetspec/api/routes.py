@@ -4,10 +4,10 @@ import functools
 import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from fleetspec.api import instances, owners
-from fleetspec.contract import api
+from fleetspec.contract import api, workspace
 from fleetspec.contract.api import Answer, Operation
 
 OPENAPI_PATH = "/v1/openapi.json"
@@ -16,9 +16,14 @@ HOSTS_PATH = "/v1/hosts"
 CONTROL_PATH = "/v1/hosts/{host}/control/{call}"
 ORDER_PATH = "/v1/hosts/orders"
 
+PORT_PATH = re.compile(
+    r"/v1/tenants/([\w.-]+)/instances/(\w+)/ports/([0-9]{1,5})(?=[/?]|\Z)/?", re.ASCII
+)
+
 _TENANT = "/v1/tenants/{tenant}"
 _INSTANCES = f"{_TENANT}/instances"
 _INSTANCE = f"{_INSTANCES}/{{id}}"
+_PROCESS, _WATCH = f"{_INSTANCE}/processes/{{session}}", f"{_INSTANCE}/watches/{{session}}"
 
 ERASE = Operation("erase", "erase", api.Input, api.Instance)
 MINT = Operation("mint_token", "mint", api.NewToken, api.Token)
@@ -33,6 +38,7 @@ class Route:
     summary: str
     statuses: tuple[int, ...] = (200,)  # 202 answers `Prefer: respond-async`
     handler: Callable[[owners.Session, Any], Awaitable[Answer]] | None = None  # or else the owner
+    content: Literal["bytes in", "bytes out", "events"] | None = None  # what is not JSON
 
     @functools.cached_property
     def pattern(self) -> re.Pattern[str]:
@@ -41,10 +47,16 @@ class Route:
     @property
     def takes_body(self) -> bool:
         """Otherwise its input comes from the path and the query."""
-        return self.method in ("POST", "PATCH")
+        return self.method in ("POST", "PATCH") and self.content != "bytes in"
+
+    @property
+    def is_in_workspace(self) -> bool:
+        return self.operation.permission == "workspace"
 
     @property
     def takes_receipt(self) -> bool:
+        if self.is_in_workspace:
+            return self.operation in (workspace.START, workspace.WATCH)
         return self.method != "GET"
 
 
@@ -99,5 +111,45 @@ ROUTES = (
     Route(
         *("GET", f"{_TENANT}/events", EVENTS),
         "Stream events. `Last-Event-ID` resumes, and the event `host` says if a host is missing",
+        content="events",
     ),
+    Route("POST", f"{_INSTANCE}/processes", workspace.START, "Start a command", (201,)),
+    Route("GET", f"{_INSTANCE}/processes", workspace.PROCESSES, "List the commands started here"),
+    Route("GET", _PROCESS, workspace.PROCESS, "Read a process"),
+    Route(
+        *("GET", f"{_PROCESS}/output", workspace.OUTPUT),
+        "Stream the output that is kept, and all that follows. `Last-Event-ID` resumes",
+        content="events",
+    ),
+    Route(
+        *("POST", f"{_PROCESS}/input", workspace.INPUT),
+        *("Write to its input or its terminal", (204,)),
+        content="bytes in",
+    ),
+    Route(
+        *("POST", f"{_PROCESS}/signal", workspace.SIGNAL),
+        *("Send a signal. This withdraws a process that still waits for approval", (204,)),
+    ),
+    Route("POST", f"{_PROCESS}/resize", workspace.RESIZE, "Resize its terminal", (204,)),
+    Route("GET", f"{_INSTANCE}/files", workspace.DOWNLOAD, "Read a file", content="bytes out"),
+    Route(
+        *("PUT", f"{_INSTANCE}/files", workspace.UPLOAD),
+        "Write a file. It gets its name only once all of it is on the disk",
+        content="bytes in",
+    ),
+    Route("DELETE", f"{_INSTANCE}/files", workspace.REMOVE, "Remove a file or a tree", (204,)),
+    Route("GET", f"{_INSTANCE}/files/entry", workspace.STAT, "Describe a file"),
+    Route("GET", f"{_INSTANCE}/files/entries", workspace.LIST, "List a directory"),
+    Route(
+        *("POST", f"{_INSTANCE}/files/directories", workspace.MAKE_DIRECTORY),
+        *("Make a directory", (201,)),
+    ),
+    Route("POST", f"{_INSTANCE}/files/moves", workspace.MOVE, "Move a file or a directory"),
+    Route("POST", f"{_INSTANCE}/watches", workspace.WATCH, "Begin to watch a directory", (201,)),
+    Route(
+        *("GET", f"{_WATCH}/changes", workspace.CHANGES),
+        "Stream its changes. `Last-Event-ID` resumes",
+        content="events",
+    ),
+    Route("DELETE", _WATCH, workspace.UNWATCH, "End a watch", (204,)),
 )

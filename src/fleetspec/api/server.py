@@ -1,6 +1,10 @@
 """Finds a request's route, checks its token against that route, and answers."""
 
 import asyncio
+import dataclasses
+import functools
+from collections.abc import Awaitable, Callable
+from typing import Protocol
 
 import msgspec
 from aiohttp import hdrs, web
@@ -9,17 +13,31 @@ from fleetspec.api import inputs, openapi, operators, owners, routes
 from fleetspec.api.events import EventStream
 from fleetspec.api.owners import Hosts, Session
 from fleetspec.api.routes import Route
-from fleetspec.contract import api, control
+from fleetspec.api.workspace import ports
+from fleetspec.api.workspace.guest import Workspace
+from fleetspec.api.workspace.handlers import Handlers
+from fleetspec.contract import api, control, orders, workspace
 from fleetspec.contract.access import Access, Permission
+from fleetspec.contract.ingress import Address
+from fleetspec.contract.workspace import Purpose
+from fleetspec.relay import pipe
 from fleetspec.relay.forwarding import Exchange
 from fleetspec.relay.rejections import RefusedError, Rejection
 
-_PREFIXES = ("/v1/tenants", routes.OPENAPI_PATH, routes.HOSTS_PATH)
+_PREFIXES = ("/v1/tenants", routes.OPENAPI_PATH, routes.HOSTS_PATH, workspace.PIPE_PATH)
 _CONTROL = routes.pattern_of(routes.CONTROL_PATH)
 _HEADERS: dict[str, str] = {hdrs.SERVER: "fleetspec", hdrs.CACHE_CONTROL: "no-store"}
 _MOST_INNER_BYTES = 2**19
-# The words of these refusals name nothing but the tenant's own instances and settings.
-_TOLD = ("invalid", "unknown", "conflict", "limited")
+
+
+class Workspaces(Protocol):
+    async def enter(
+        self,
+        address: Address,
+        purpose: Purpose,
+        work: Callable[[Workspace], Awaitable[web.StreamResponse]],
+    ) -> web.StreamResponse:
+        """Do the work if the instance is on this host, and else relay the request to its own."""
 
 
 def serves(raw_path: str) -> bool:
@@ -27,7 +45,7 @@ def serves(raw_path: str) -> bool:
 
 
 async def answer(
-    exchange: Exchange, access: Access, hosts: Hosts, *, is_from_peer: bool
+    exchange: Exchange, access: Access, hosts: Hosts, workspaces: Workspaces, *, is_from_peer: bool
 ) -> web.StreamResponse:
     request = exchange.request
     path = request.raw_path.partition("?")[0]
@@ -40,14 +58,57 @@ async def answer(
             return _respond(exchange, 409, msgspec.json.encode(error.refused), refused)
     if (request.method, path) == (hdrs.METH_GET, routes.OPENAPI_PATH):
         return _respond(exchange, 200, openapi.document())
+    purpose = Purpose(is_operator=access.role is not None)
+    if (request.method, path) == (hdrs.METH_POST, workspace.PIPE_PATH):
+        tenant, agent, key = [*request.query.get("instance", "").split("/", 2), "", ""][:3]
+        if not access.has_role("admin"):
+            raise Rejection(
+                "forbidden", f"this needs the role `admin`, and yours is `{access.role}`"
+            )
+        _authorize(access, tenant, "workspace")
+        address = Address(tenant=tenant, agent=agent, key=key)
+        return await workspaces.enter(address, purpose, lambda at: pipe.carry(exchange, at.lease))
+    if named := routes.PORT_PATH.match(request.raw_path):
+        _authorize(access, named[1], "workspace")
+        address, port = Address(tenant=named[1], id=named[2]), int(named[3])
+        target = f"/{request.raw_path[named.end() :]}"
+        return await workspaces.enter(
+            address, purpose, lambda place: ports.relay(exchange, place, port, target)
+        )
     route, in_path = _find(request.method, path)
     tenant, instance = in_path.pop("tenant"), in_path.pop("id", "")
     _authorize(access, tenant, route.operation.permission)
+    if route.is_in_workspace:
+        work = functools.partial(_answer_in_workspace, exchange, access, route, in_path)
+        return await workspaces.enter(Address(tenant=tenant, id=instance), purpose, work)
+    return await _answer_by_order(
+        exchange, Session(hosts, access, tenant, instance), route, in_path
+    )
+
+
+async def _answer_in_workspace(
+    exchange: Exchange, access: Access, route: Route, in_path: dict[str, str], place: Workspace
+) -> web.StreamResponse:
+    given = await inputs.parse(exchange.request, route, {})
+    receipt = inputs.receipt(exchange.request, access, given) if route.takes_receipt else None
+    handlers = Handlers(exchange, place, in_path.get("session", ""), receipt)
+    reply = await getattr(handlers, route.operation.name)(given)
+    if isinstance(reply, web.StreamResponse):
+        return reply
+    return _respond(
+        exchange, route.statuses[0], b"" if reply is None else msgspec.json.encode(reply)
+    )
+
+
+async def _answer_by_order(
+    exchange: Exchange, session: Session, route: Route, in_path: dict[str, str]
+) -> web.StreamResponse:
+    request, access = exchange.request, session.access
     given = await inputs.parse(request, route, in_path)
     receipt = inputs.receipt(request, access, given) if route.takes_receipt else None
     wait = 202 not in route.statuses or inputs.waits(request)
-    session, exchange.sent = Session(hosts, access, tenant, instance, receipt, wait), True
-    try:
+    session, exchange.sent = dataclasses.replace(session, receipt=receipt, wait=wait), True
+    with owners.for_applications():
         if route.operation is routes.EVENTS:
             return await EventStream(session, exchange).run()
         if route.handler:
@@ -55,8 +116,6 @@ async def answer(
         else:
             work = owners.order_at_owner(session, route.operation, given)
         done = await (asyncio.shield(work) if route.takes_receipt else work)
-    except RefusedError as error:
-        raise _for_application(error) from None
     return _respond(exchange, done.status, done.body)
 
 
@@ -87,7 +146,7 @@ async def _answer_inner(
     if is_from_peer and (request.method, path) == (hdrs.METH_POST, routes.ORDER_PATH):
         body = await inputs.read_body(request, _MOST_INNER_BYTES)
         order = msgspec.json.decode(body, type=api.Order)
-        _authorize(access, order.tenant, api.OPERATIONS[order.operation].permission)
+        _authorize(access, order.tenant, orders.OPERATIONS[order.operation].permission)
         limits = {"agents": access.agents, "instance": access.instance or order.instance}
         order, exchange.sent = msgspec.structs.replace(order, **limits), True
         return msgspec.json.encode(await hosts.order(hosts.here, order))
@@ -99,15 +158,6 @@ async def _answer_inner(
         body, exchange.sent = await inputs.read_body(request, _MOST_INNER_BYTES), True
         return await operators.answer(hosts, access, match["host"], match["call"], body)
     raise Rejection("unknown", "there is no such route; use the hosts' version of fleetspec")
-
-
-def _for_application(error: RefusedError) -> Rejection:
-    refused = error.refused
-    kind = {"misdirected": "unknown", "damaged": "failed"}.get(refused.code, refused.code)
-    message = refused.public or (refused.message if refused.code in _TOLD else "")
-    if kind == "unavailable" and not message:
-        message = "the instance or its host cannot do this now; try again, or read its logs"
-    return Rejection(kind, message, detail=refused.message)
 
 
 def _respond(

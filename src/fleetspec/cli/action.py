@@ -178,7 +178,7 @@ def _described(shown: Shown) -> str:
 def _request(intent: Intent | None) -> list[str]:
     if intent is None:
         return ["(its arguments are no longer kept, or not shown to a viewer)"]
-    if intent.kind == "guest":
+    if intent.in_guest:
         return [intent.tool or "", "", *_body(intent).split("\n")]
     target = f"{intent.path or '/'}{'?' * bool(intent.query)}{intent.query}"
     headers = (f"{name}: {value}" for name, value in intent.headers)

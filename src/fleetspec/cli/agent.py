@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 import typer
 
-from fleetspec.cli import diagnosis, display, queries, wake
+from fleetspec.cli import diagnosis, display, queries, wake, workspace
 from fleetspec.cli.options import HERE, AsJson, FleetPath, Yes, argument, flag, option
 from fleetspec.cli.queries import InstanceName
 from fleetspec.contract import control
@@ -104,29 +104,10 @@ def call(
         raise FleetspecError(f"{name} answered with status {status}")
 
 
-@commands.command("exec")
-def exec_(
-    name: InstanceName,
-    command: Annotated[list[str], argument("-- CMD", "A program and its arguments.")],
-    timeout: Annotated[int, option("SECONDS", "The time limit.", min=1, max=queries.PATIENCE)] = 60,
-    fleet: FleetPath = HERE,
-) -> None:
-    """Run a command in the agent's VM, and exit with its status.
-
-    The command runs as the agent's user, without standard input. Each output is cut at 1 MiB.
-    """
-    queries.require_text(*command)
-    request = control.Exec(instance=name, command=tuple(command), timeout=timeout)
-    result = queries.ask_owner(fleet, name, control.EXEC, request)
-    display.write_output(result.stdout)
-    sys.stderr.write(display.inert(result.stderr.decode(errors="replace")))
-    if result.truncated:
-        display.warn(f"{name}: the output was cut at 1MiB; send it to a file to read all of it")
-    if result.timed_out:
-        raise FleetspecError(f"{name}: the command was killed after {timeout}s; raise --timeout")
-    raise typer.Exit(result.status)
-
-
+commands.command("exec")(workspace.exec_)
+commands.command()(workspace.shell)
+commands.command()(workspace.cp)
+commands.command()(workspace.port_forward)
 commands.command()(diagnosis.show)
 commands.command()(diagnosis.logs)
 

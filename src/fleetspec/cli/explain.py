@@ -31,6 +31,8 @@ def explain(
     header: Annotated[
         list[str] | None, option("'NAME: VALUE'", "A header. May be repeated.", "--header", "-H")
     ] = None,
+    command: Annotated[str | None, option("TEXT", "A command line in its workspace.")] = None,
+    writes: Annotated[str | None, option("PATH", "A path that its workspace writes.")] = None,
     egress: Annotated[str | None, option("HOST:PORT", "A destination, in place of a call.")] = None,
     fleet: FleetPath = HERE,
     as_json: AsJson = False,
@@ -45,15 +47,20 @@ def explain(
     from fleetspec.spec.model.expectations import Call
     from fleetspec.spec.model.words import parse_destination
 
-    queries.require_text(path, tool, body, *header or ())
-    if bool(egress) == bool(service or tool or method or path or body or header):
-        raise UsageError("describe a call with --service or --tool, or give --egress alone")
+    queries.require_text(path, tool, body, command, writes, *header or ())
+    if bool(egress) == bool(
+        service or tool or method or path or body or header or command or writes
+    ):
+        raise UsageError(
+            "describe a call with --service, --tool, --command or --writes, or give --egress alone"
+        )
     loaded = queries.load(fleet)
     agent = explanations.find_agent(loaded, name)
     headers = {
         key: value.strip() for key, _, value in (each.partition(":") for each in header or ())
     }
     keys = {"service": service, "method": method and method.upper(), "path": path, "tool": tool}
+    keys |= {"command": command, "writes": writes}
     try:
         destination = egress and parse_destination(egress)
         call = None if egress else Call.model_validate(keys | {"body": body, "headers": headers})

@@ -28,10 +28,6 @@ class HostClient(Control):
         """Run a program on the host, as root."""
         return self._connection.run(argv, stdin=stdin, timeout=timeout)
 
-    def channel(self) -> Control:
-        """Return a client for another thread, which shares this one's connection."""
-        return Control(self._connection)
-
     def request(
         self,
         instance: str,

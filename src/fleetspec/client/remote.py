@@ -13,7 +13,7 @@ from urllib.parse import quote, urlsplit
 import msgspec
 
 from fleetspec.client.schedulers import checked_headers
-from fleetspec.contract import control
+from fleetspec.contract import control, workspace
 from fleetspec.errors import FleetspecError, UsageError
 from fleetspec.spec.transport import is_cleartext
 from fleetspec.ssh.errors import HostError, RefusedError, UnreachableError, printable
@@ -21,6 +21,7 @@ from fleetspec.ssh.errors import HostError, RefusedError, UnreachableError, prin
 URL_VARIABLE, TOKEN_VARIABLE = "FLEETSPEC_URL", "FLEETSPEC_TOKEN"
 
 _CONNECT_SECONDS = 20
+_WORKSPACE_SECONDS = 3600
 _CHUNK = 2**16
 
 
@@ -100,7 +101,7 @@ class RemoteFleet:
         method: str,
         path: str,
         headers: Mapping[str, str],
-        body: bytes | None,
+        body: bytes | Iterator[bytes] | None,
         timeout: float,
     ) -> RemoteResponse:
         """`where` begins the message of an error."""
@@ -160,6 +161,18 @@ class RemoteHost:
         except msgspec.DecodeError as error:
             problem = f"cannot read its answer to {call.name} ({error})"
             raise HostError(self.name, f"{problem}; use the hosts' version of fleetspec") from None
+
+    def channel(self) -> Self:
+        return self
+
+    def to_workspace(
+        self, instance: str, frames: bytes | Iterator[bytes], *, passive: bool
+    ) -> RemoteResponse:
+        path = workspace.pipe_target(instance, passive=passive)
+        response = self.fleet.send(self.name, "POST", path, {}, frames, _WORKSPACE_SECONDS)
+        if response.status >= 300:
+            raise response.error()
+        return response
 
     def request(
         self,

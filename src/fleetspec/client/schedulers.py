@@ -25,7 +25,16 @@ class AgentReply(Protocol):
     def chunks(self) -> Iterator[bytes]: ...
 
 
-class Scheduler(Protocol):
+class Pipe(Protocol):
+    def to_workspace(
+        self, instance: str, frames: bytes | Iterator[bytes], *, passive: bool
+    ) -> AgentReply: ...
+
+    def channel(self) -> "Pipe":
+        """Return one for another thread."""
+
+
+class Scheduler(Pipe, Protocol):
     @property
     def host(self) -> Named: ...
 

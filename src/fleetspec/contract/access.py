@@ -5,11 +5,13 @@ from typing import Literal, get_args
 
 from fleetspec.contract.record import Record
 
-Scope = Literal["call", "read", "manage"]
+Scope = Literal["call", "read", "manage", "workspace"]
 Role = Literal["viewer", "operator", "admin"]
 ROLES: tuple[Role, ...] = get_args(Role)  # Each may do all that the earlier ones may.
 # A client with `manage` erases, and with `call` too it mints. Of operators, only admins erase.
-Permission = Scope | Literal["erase", "mint"]
+# Only a sandbox's traffic token has `ports`.
+Permission = Scope | Literal["erase", "mint", "ports"]
+Minted = Literal["call", "workspace", "ports"]
 
 DEFAULT_RATE = 2000
 TOKEN_PURPOSE = "token"
@@ -17,7 +19,7 @@ TOKEN_PURPOSE = "token"
 _OF_ROLE: dict[Role, tuple[Permission, ...]] = {
     "viewer": ("read",),
     "operator": ("read", "call", "manage"),
-    "admin": ("read", "call", "manage", "erase"),
+    "admin": ("read", "call", "manage", "erase", "workspace"),
 }
 
 
@@ -29,7 +31,7 @@ class Access(Record, frozen=True, kw_only=True):
     agents: tuple[str, ...] = ()  # empty: all of the tenant's
     role: Role | None = None
     rate: int = DEFAULT_RATE
-    # A minted token calls only the instance with this id, until this time.
+    # A minted token reaches only the instance with this id, until this time.
     instance: str = ""
     expires: float | None = None
 
@@ -59,6 +61,11 @@ def of_client(
 def of_operator(name: str, role: Role, tenants: tuple[str, ...]) -> Access:
     realm, permissions = operator_realm(name), frozenset(_OF_ROLE[role])
     return Access(actor=realm, realm=realm, permissions=permissions, tenants=tenants, role=role)
+
+
+def of_public(tenant: str) -> Access:
+    """Return what a caller without a token has at a tenant's `public_ports`."""
+    return Access(actor="public", realm=tenant, permissions=frozenset(), tenants=(tenant,))
 
 
 def operator_realm(name: str) -> str:

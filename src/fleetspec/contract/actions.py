@@ -43,7 +43,7 @@ MAX_REASON_CHARACTERS = 500
 class Intent(Record, frozen=True, kw_only=True):
     """The exact request to a service without its credentials, or a tool call inside the guest."""
 
-    kind: Literal["http", "model", "mcp", "guest"]
+    kind: Literal["http", "model", "mcp", "guest", "workspace"]
     service: str | None = None
     method: str | None = None
     path: str | None = None  # normalised, and relative to the service's URL
@@ -54,8 +54,14 @@ class Intent(Record, frozen=True, kw_only=True):
     unreadable: str | None = None  # why the rules cannot classify it reliably
 
     @property
+    def in_guest(self) -> bool:
+        return self.kind in ("guest", "workspace")
+
+    @property
     def what(self) -> str:
         """A short description, without the arguments."""
+        if self.kind == "workspace":
+            return f"workspace {self.tool}"[:200]
         words = [self.service, self.tool] if self.tool else [self.service, self.method, self.path]
         return " ".join(filter(None, words))[:200]
 

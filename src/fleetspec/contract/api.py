@@ -4,7 +4,7 @@ The docstrings and descriptions here become the API's OpenAPI document.
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from typing import Annotated, Generic, Literal, TypeVar
 
 import msgspec
 from msgspec import UNSET, Meta, UnsetType
@@ -87,6 +87,12 @@ class CheckpointChoice(Input, frozen=True, kw_only=True):
     """A checkpoint's name or id."""
 
     checkpoint: Name
+
+
+class NewFork(Input, frozen=True, kw_only=True):
+    """A fork starts from this checkpoint, or else from the instance as it is now."""
+
+    checkpoint: Name | None = None
 
 
 class NewToken(Input, frozen=True, kw_only=True):
@@ -292,7 +298,7 @@ READ = Operation("read", "read", Input, Instance)
 UPDATE = Operation("update", "manage", Update, Instance)
 SLEEP = Operation("sleep", "manage", Input, Instance)
 WAKE = Operation("wake", "manage", Input, Instance)
-FORK = Operation("fork", "manage", Input, Instance)
+FORK = Operation("fork", "manage", NewFork, Instance)
 CHECKPOINT = Operation("checkpoint", "manage", NewCheckpoint, Checkpoint)
 CHECKPOINTS = Operation("list_checkpoints", "read", Page, Checkpoints)
 DELETE_CHECKPOINT = Operation("delete_checkpoint", "erase", CheckpointChoice, Checkpoint)
@@ -308,7 +314,3 @@ ERASE_COPIES = Operation("erase_copies", "erase", Named, bool)
 ERASE = Operation("erase", "erase", Erasure, bool)
 # Whether the host has the order's instance or receipt, or else the named instance.
 LOCATE = Operation("locate", None, Named, bool)
-
-OPERATIONS: dict[str, Operation[Any, Any]] = {
-    each.name: each for each in list(vars().values()) if isinstance(each, Operation)
-}

@@ -94,7 +94,7 @@ class Trouble(Record, frozen=True, kw_only=True):
 
 class Released(Record, frozen=True, kw_only=True):
     failure: str | None = None  # it may quote the agent's output
-    # The supervisor's revision. Revision 0 lacks the fields below, and the calls marked with 1.
+    # The supervisor's revision. Revision 0 lacks the fields below, and the numbered calls.
     revision: int = 0
     exits: tuple[Exit, ...] = ()  # of the agent's main process, since the last `release`
     repeats_exits: bool = False  # It reports them again until `acknowledge`.
@@ -150,6 +150,19 @@ class Frozen(Record, frozen=True, kw_only=True):
     unused: Annotated[tuple[tuple[int, int], ...], msgspec.Meta(max_length=MAX_UNUSED)] = ()
 
 
+class Environment(Record, frozen=True, kw_only=True):
+    env: dict[str, str]
+
+
+class Usage(Record, frozen=True, kw_only=True):
+    cpu_share: float
+    memory_total: int
+    memory_used: int
+    memory_cached: int
+    disk_total: int
+    disk_used: int
+
+
 class TreePiece(Record, frozen=True, kw_only=True):
     """A piece of a tar.gz. An empty piece only asks whether the guest has that commit."""
 
@@ -181,5 +194,7 @@ TRIMMED = Call("trimmed", Nothing, Nothing)  # the `unused` ranges are freed
 STOP = Call("stop", Stop, Stopped)  # 1: signal the agent, and wait for it to end
 SCHEDULE = Call("schedule", Schedule, Scheduled)  # 1: tell the agent of a due time
 CALLBACKS = Call("callbacks", Nothing, Callbacks)  # 1: what the agent registered with the SDK
+ENVIRONMENT = Call("environment", Environment, Nothing)  # 2: for the workspace's commands
+USAGE = Call("usage", Nothing, Usage)  # 2
 TREE = Call("tree", TreePiece, TreeState)  # deliver a directory under /run/fleetspec
 SURVEY = Call("survey", Nothing, Files)  # the next page of what is on a disk that is not in use

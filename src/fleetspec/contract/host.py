@@ -17,6 +17,7 @@ KEEP_ALIVE_SECONDS = 620
 READY_SECONDS = 3600.0
 UNRESPONSIVE_SECONDS = 180.0
 DEFAULT_PORT = 8080
+NO_PORT = 0  # The agent serves no HTTP.
 
 
 def fingerprint(value: object) -> str:
@@ -73,6 +74,7 @@ class TenantConfig(Record, frozen=True, kw_only=True):
     budget: Budget = Budget()
     clients: dict[str, Client] = msgspec.field(default_factory=dict)
     approvers: dict[str, Approvers] = msgspec.field(default_factory=dict)
+    has_public_ports: bool = False
 
 
 class Route(Record, frozen=True, kw_only=True):
@@ -266,6 +268,7 @@ class AgentConfig(Record, frozen=True, kw_only=True):
     fixed_port: bool = False  # The spec names the default port, which overrules an image's EXPOSE.
     on_demand: OnDemand | None = None
     self_service: tuple[Literal["checkpoint", "fork"], ...] = ()
+    public_ports: tuple[int, ...] = ()
 
     @property
     def sides(self) -> tuple[Self, ...]:

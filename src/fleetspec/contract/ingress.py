@@ -12,6 +12,7 @@ from fleetspec.contract.access import Access
 from fleetspec.contract.api import Order
 from fleetspec.contract.control import RefusalCode
 from fleetspec.contract.record import Record
+from fleetspec.contract.workspace import Purpose
 
 ListenerKind = Literal["applications", "peers"]
 
@@ -43,6 +44,12 @@ class Acquire(Message, frozen=True, kw_only=True):
     reaches_forks: bool = False
     owner: str | None = None  # Another host has it, so only a request slot is wanted.
     sending: bool = False  # The caller may send more, which a sleeping agent would miss.
+    purpose: Purpose | None = None  # It leads to the workspace, and not to the agent.
+    only_locates: bool = False  # It wakes nothing, and has no socket.
+
+    @property
+    def is_passive(self) -> bool:
+        return self.purpose is not None and self.purpose.is_passive
 
 
 class Claim(Message, frozen=True, kw_only=True):
@@ -126,6 +133,7 @@ class Settings(Message, frozen=True, kw_only=True):
     tokens: dict[bytes, Access]  # by digest
     approver_tokens: frozenset[bytes]  # digests
     per_user: frozenset[tuple[str, str]]
+    public_tenants: tuple[str, ...] = ()  # those with `public_ports`
     peer_port: int = 0
     peer_addresses: dict[str, str] = msgspec.field(default_factory=dict)
     realms: dict[str, Realm] = msgspec.field(default_factory=dict)

@@ -101,6 +101,8 @@ class Rule(Record, frozen=True, kw_only=True):
     method: str | None = None
     path: str | None = None
     tool: str | None = None
+    command: str | None = None
+    writes: str | None = None
     when: dict[str, Condition] = msgspec.field(default_factory=dict)
 
 

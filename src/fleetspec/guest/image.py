@@ -8,6 +8,7 @@ from typing import Any
 
 IMAGE = Path("/mnt/image")
 DEFAULT_PORT = 8080
+NO_PORT = 0
 
 _SETTINGS = ".fleetspec-image.json"
 
@@ -52,7 +53,7 @@ def program(boot: dict[str, Any], image: Path = IMAGE) -> Program:
         command=boot["command"] or own.get("command", []),
         env={**own.get("env", {}), **boot["env"]},
         workdir=boot["workdir"] or own.get("workdir") or "/",
-        user=_user(own["user"], image) if own.get("user") else User(),
+        user=find_user(own["user"], image) if own.get("user") else User(),
         volumes=tuple(own.get("volumes", ())),
         stop_signal=own.get("stop_signal", signal.SIGTERM),
         exposed=tuple(own.get("exposed", ())),
@@ -61,7 +62,7 @@ def program(boot: dict[str, Any], image: Path = IMAGE) -> Program:
     )
 
 
-def _user(written: str, image: Path) -> User:
+def find_user(written: str, image: Path) -> User:
     """Resolve USER[:GROUP], each a name or a number, as container runtimes do."""
     name, _, group = written.partition(":")
     accounts, groups = _table(image / "etc/passwd", 6), _table(image / "etc/group", 4)
@@ -79,6 +80,15 @@ def _user(written: str, image: Path) -> User:
     if not gid.isdigit():
         raise ValueError(f"the image's group {group!r} is not in its /etc/group")
     return User(int(account[2]), int(gid), (), account[5] or "/")
+
+
+def names(root: Path) -> tuple[dict[int, str], dict[int, str]]:
+    """Return the names of the users and of the groups, by their numbers."""
+    users, groups = (
+        {int(entry[2]): entry[0] for entry in reversed(_table(root / table, 3))}
+        for table in ("etc/passwd", "etc/group")
+    )
+    return users, groups
 
 
 def _table(path: Path, columns: int) -> list[list[str]]:

@@ -27,9 +27,14 @@ class MainProcess:
         log: Log,
         on_exit: Callable[[int, bool], None],
         on_recovery: Callable[[], None],
+        *,
+        may_end: bool,
     ) -> None:
-        """`on_exit` is given the status, and whether the kernel killed it for lack of memory."""
-        self._program = program
+        """`on_exit` is given the status, and whether the kernel killed it for lack of memory.
+
+        An agent that serves no port `may_end`: it needs no command, and is done at status 0.
+        """
+        self._program, self._may_end = program, may_end
         self._log = log
         self._on_exit, self._on_recovery = on_exit, on_recovery
         self._exits = self._early_exits = 0
@@ -38,7 +43,8 @@ class MainProcess:
         self._starting = threading.Lock()
         self._stopped = threading.Event()
         self._restart_thread = threading.Thread(target=self._keep_running, daemon=True)
-        self._restart_thread.start()
+        if program().command or not may_end:
+            self._restart_thread.start()
 
     @property
     def pid(self) -> int | None:
@@ -81,6 +87,8 @@ class MainProcess:
             if self._stopped.is_set():
                 self._log.note(f"{ending}, for a restart")
                 return
+            if self._may_end and not status:
+                return
             was_steady = time.monotonic() - started > STEADY_SECONDS
             delay = 1.0 if was_steady else min(30.0, delay * 2)
             self._log.note(f"{ending}; starting the agent again in {delay:.0f} s")
@@ -107,7 +115,7 @@ class MainProcess:
         if self.is_crash_looping:
             self._watch_for_recovery(process)
         status = process.wait()
-        if not self._stopped.is_set():
+        if not self._stopped.is_set() and (status or not self._may_end):
             processes.kill_main()  # A worker that outlived it would keep the port.
         copier.join(1)
         was_killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fleetspec.guest import namespaces
-from fleetspec.guest.image import Program
+from fleetspec.guest.image import Program, User
 
 OUTPUT_LIMIT = 2**20
 
@@ -97,15 +97,10 @@ def _spawn(
 
     def enter() -> None:
         _write(f"{cgroup}/cgroup.procs", b"0")
-        _write("/proc/self/oom_score_adj", b"0")
+        expose_to_memory_killer()
         namespaces.enter(neighbour)
         os.chdir(workdir)
-        if user.uid or user.gid:
-            for output in (1, 2):
-                os.fchown(output, user.uid, user.gid)  # so that /dev/stdout opens
-            os.setgroups(user.groups)
-            os.setgid(user.gid)
-            os.setuid(user.uid)
+        become(user, (1, 2))
 
     try:
         return subprocess.Popen(
@@ -121,6 +116,19 @@ def _spawn(
         raise OSError(f"cannot enter the working directory {workdir}") from None
     except OSError as error:
         raise OSError(f"cannot run {command[0]}: {error.strerror}") from None
+
+
+def join_agent() -> None:
+    _write(f"{_CGROUP}/cgroup.procs", b"0")
+
+
+def become(user: User, streams: tuple[int, ...]) -> None:
+    if user.uid or user.gid:
+        for stream in streams:
+            os.fchown(stream, user.uid, user.gid)  # so that /dev/stdout opens
+        os.setgroups(user.groups)
+        os.setgid(user.gid)
+        os.setuid(user.uid)
 
 
 def run(program: Program, timeout: float, beside: int | None) -> Finished:
@@ -166,6 +174,10 @@ def _collect(pid: int, output: dict[int, bytearray], deadline: float) -> bool:
 def protect_supervisor() -> None:
     """Exempt the supervisor from the out-of-memory killer, which then picks an agent's process."""
     _write("/proc/self/oom_score_adj", b"-1000")
+
+
+def expose_to_memory_killer() -> None:
+    _write("/proc/self/oom_score_adj", b"0")
 
 
 def out_of_memory_kills() -> int:

@@ -4,6 +4,7 @@ import binascii
 import contextlib
 import dataclasses
 import gc
+import json
 import os
 import threading
 import time
@@ -23,19 +24,22 @@ from fleetspec.guest import (
     thrashing,
     trees,
     trimming,
+    usage,
 )
 from fleetspec.guest.channel import Channel, Message
 from fleetspec.guest.filesystem import SHARED
 from fleetspec.guest.log import Log
 from fleetspec.guest.main_process import MainProcess
+from fleetspec.guest.workspace import launcher
 
 HOOK_SECONDS = 60
 START_SECONDS = 180
 REHEARSAL_SECONDS = 20
-REVISION = 1
+REVISION = 2
 
 _MOST_EXITS = 1000  # An earlier scheduler acknowledges none.
 _ADDRESS = os.environ.get("fs_address", "")  # noqa: SIM112 (from the kernel's command line)
+_HOST_ADDRESS = os.environ.get("fs_gateway", "")  # noqa: SIM112
 _SDK = "/run/fleetspec/python"
 _NODE_SDK = f"{_SDK}/fleetspec/guest/node"
 _HOLDS = SHARED / "holds"
@@ -68,6 +72,9 @@ class Supervisor:
         self._open_calls = 0
         self._trimmer = trimming.Trimmer(filesystem.DISK)
         self._state_lock = threading.Lock()
+        self._workspace_env: dict[str, str] | None = None  # None until it is read from the disk
+        self._lineage = 0  # the generation of the last restore, at which output went back
+        self.workspace = launcher.Launcher(self._workspace_settings, self._workspace_neighbour)
         self._operations: dict[str, Callable[..., Any]] = {
             "clock": self.clock,
             "rehearse": self.rehearse,
@@ -81,6 +88,8 @@ class Supervisor:
             "stop": self.stop,
             "schedule": self.schedule,
             "callbacks": self.callbacks,
+            "environment": self.environment,
+            "usage": usage.Meter().sample,
             "tree": trees.receive,
             "survey": survey.Survey().next_page,
         }
@@ -134,8 +143,10 @@ class Supervisor:
             cooperation.renew_work(_HOLDS)
             if reason in ("restore", "fork", "drill"):
                 connections.reset_outside(processes.members())
+                self._lineage = generation
             if reason != "wake":
                 self._pending_steps = ["reseed", "after_restore", "ready", "verify"]
+        self.workspace.refresh()
         return clocks
 
     def clock(self, args: Message) -> Message:
@@ -146,6 +157,9 @@ class Supervisor:
         """Run the agent's command once, so that the template caches the files that it reads."""
         program = _with_environment(image.program(args), {})
         deadline = time.monotonic() + REHEARSAL_SECONDS
+        if args["port"] == image.NO_PORT:  # Its work will be commands, which start in a shell.
+            launcher.preload()
+            program = dataclasses.replace(program, command=["/bin/bash", "-l", "-c", ""])
         with (
             filesystem.throwaway_root(program.user),
             contextlib.suppress(OSError),  # a command that cannot run is reported at its start
@@ -182,8 +196,9 @@ class Supervisor:
             self._trimmer.release()  # A freeze that the host gave up on may have ended late.
             processes.thaw()
             if self._agent is None and self._boot is not None:
+                reports = (self._log, self._record_exit, self._record_recovery)
                 self._agent = MainProcess(
-                    self._program_to_start, self._log, self._record_exit, self._record_recovery
+                    self._program_to_start, *reports, may_end=self._is_portless
                 )
                 self._pending_steps = ["ready", "verify"] if self._generation else ["ready"]
             exits, self._has_recovered = _drained(self._exits), False
@@ -230,10 +245,18 @@ class Supervisor:
     def callbacks(self, args: Message) -> Message:
         return {"after_restore": cooperation.has_after_restore(_CALLBACKS, HOOK_SECONDS)}
 
+    def environment(self, args: Message) -> Message:
+        """Keep variables for the workspace's commands on the disk, where no manifest shows them."""
+        earlier = json.loads(filesystem.recorded("environment") or "{}")
+        filesystem.record("environment", json.dumps(earlier | args["env"]))
+        self._workspace_env = None
+        self.workspace.refresh()
+        return {}
+
     def activity(self, args: Message) -> Message:
         return {
             "cpu_seconds": processes.cpu_seconds(),
-            "holds": cooperation.count_holds(_HOLDS),
+            "holds": cooperation.count_holds(_HOLDS) + self.workspace.holds(),
             "work": cooperation.count_holds(_HOLDS, work=True),
             "calls": self._open_calls,
             "now": time.time(),
@@ -300,7 +323,7 @@ class Supervisor:
     def _stale_credentials(self, hooks: Message) -> list[str]:
         """Name the changed credentials, unless the agent has an `after_restore` to reread them."""
         seen, current = self._known_credentials, _credentials(self._secrets)
-        if seen == current:
+        if seen == current or (self._is_portless and not (self._agent and self._agent.pid)):
             return []
         if hooks.get("after_restore") or cooperation.has_after_restore(_CALLBACKS, HOOK_SECONDS):
             self._known_credentials = current
@@ -347,6 +370,25 @@ class Supervisor:
         # A value with a NUL cannot be in an environment; it is still in its file.
         return _with_environment(self._declared, {k: v for k, v in env.items() if "\0" not in v})
 
+    @property
+    def _is_portless(self) -> bool:
+        return self._boot is not None and self._boot["port"] == image.NO_PORT
+
+    def _workspace_settings(self) -> Message:
+        program = self._program()
+        if self._workspace_env is None:
+            self._workspace_env = json.loads(filesystem.recorded("environment") or "{}")
+        return {
+            "env": program.env | self._workspace_env,
+            "user": dataclasses.astuple(program.user),
+            "workdir": program.workdir,
+            "lineage": str(self._lineage),
+        }
+
+    def _workspace_neighbour(self) -> int | None:
+        """Commands must not end with a main process that may end."""
+        return self._agent.pid if self._agent and not self._is_portless else None
+
     def _start_gateway_proxy(self) -> None:
         from fleetspec.guest import services  # imported late to save memory in other VMs
 
@@ -382,7 +424,9 @@ class Supervisor:
         health = args["health"] if checks_health else None
         check = self._declared.health_check if checks_health and not health else None
         while True:
-            (port, failure), pause = readiness.find_port(_ADDRESS, ports, health), 0.05
+            port, failure, pause = None, None, 0.05
+            if not self._is_portless:
+                port, failure = readiness.find_port(_ADDRESS, ports, health)
             if check and not failure:
                 failure, pause = readiness.why_unhealthy(check, self._run), 1.0
             if not failure:
@@ -424,7 +468,9 @@ def main() -> None:
         directory.chmod(0o1777)
     # A collection writes to every object it visits, and each changed page must be saved.
     gc.freeze()
-    Supervisor().channel.serve_forever()
+    supervisor = Supervisor()
+    supervisor.workspace.listen(_ADDRESS, _HOST_ADDRESS)
+    supervisor.channel.serve_forever()
 
 
 if __name__ == "__main__":

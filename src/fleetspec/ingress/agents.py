@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from fleetspec.api import owners
 from fleetspec.contract.api import Named
 from fleetspec.contract.ingress import Acquire, Address, Replied
+from fleetspec.contract.workspace import Purpose
 from fleetspec.ingress.hosts import Hosts
 from fleetspec.ingress.peers import Peers
 from fleetspec.ingress.scheduler import Lease, Scheduler
@@ -26,7 +27,7 @@ class Agents:
     async def call(self, visit: Visit, address: Address, target: str) -> web.StreamResponse:
         visit.agent, key = address.agent, (address, visit.caller.access.actor, visit.hops)
         spare = None if visit.is_sending else self.spares.take(key)
-        lease, is_reusable = spare or await self._acquire(visit, address), False
+        lease, is_reusable = spare or await self.acquire(visit, address), False
         way = Way(target, keep_alive=bool(spare) or self.spares.is_wanted(key))
         lease.on_cut = lambda: visit.end_within(0, "cut")
         try:
@@ -49,14 +50,35 @@ class Agents:
             self.spares.give_back(key, lease, is_reusable=is_reusable)
         return response
 
-    async def _acquire(self, visit: Visit, address: Address) -> Lease:
+    async def relay_if_elsewhere(self, visit: Visit, address: Address) -> web.StreamResponse | None:
+        if not self._peers.hosts_of(visit.caller.access.realm):
+            return None
+        lease = await self.acquire(visit, address, only_locates=True)
+        try:
+            return await self._relay(visit, lease, Way("")) if lease.grant.owner else None
+        except Failure as failure:
+            error = "stalled" if visit.stalled else "interrupted" if visit.sent else "unavailable"
+            raise Rejection(error, detail=f"{lease.grant.owner} gave no reply: {failure}") from None
+        finally:
+            self._scheduler.release(lease)
+
+    async def acquire(
+        self,
+        visit: Visit,
+        address: Address,
+        purpose: Purpose | None = None,
+        *,
+        only_locates: bool = False,
+    ) -> Lease:
         access = visit.caller.access
         wanted = Acquire(
             address=address,
             actor=access.actor,
             agents=access.agents,
             reaches_forks=access.role is not None,
-            sending=visit.is_sending,
+            sending=visit.is_sending and not purpose,
+            purpose=purpose,
+            only_locates=only_locates,
         )
         try:
             try:
@@ -73,7 +95,10 @@ class Agents:
             return await self._scheduler.acquire(replace(wanted, owner=elsewhere))
         except RefusedError as error:
             refused = error.refused
-            kind = refused.code if refused.code in _TOLD else "unavailable"
+            if refused.code == "unauthorized":
+                raise Rejection("forbidden", "this port needs the traffic access token") from None
+            is_told = refused.code in _TOLD or (refused.code == "conflict" and refused.public)
+            kind = refused.code if is_told else "unavailable"
             raise Rejection(kind, refused.public, detail=refused.message) from None
 
     async def _relay(self, visit: Visit, lease: Lease, way: Way) -> web.StreamResponse:

@@ -3,6 +3,7 @@
 import msgspec
 
 from fleetspec.api import routes
+from fleetspec.contract.access import Minted
 from fleetspec.contract.api import Answer, Order
 from fleetspec.contract.ingress import AskControl, AskOperation
 from fleetspec.ingress import tokens
@@ -33,5 +34,5 @@ class Hosts:
         question = AskControl(actor=self._actor, call=call, request=request)
         return (await self._scheduler.ask(question)).body
 
-    def mint(self, instance: str, expires: int) -> str:
-        return tokens.mint(self._caller, instance, expires)
+    def mint(self, instance: str, expires: int, scope: Minted) -> str:
+        return tokens.mint(self._caller, instance, expires, scope)

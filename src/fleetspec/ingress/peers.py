@@ -86,7 +86,10 @@ class Peers:
             upstream = await self._connect(visit, owner)
         assert upstream.transport is not None
         identity = self._by_name[upstream.transport.get_extra_info("ssl_object").server_hostname]
-        visit.headers.update(_headers(visit.caller, identity, visit.hops))
+        headers = _headers(visit.caller, identity, visit.hops)
+        if not visit.is_bearer:
+            del headers[hdrs.AUTHORIZATION]
+        visit.headers.update(headers)
         return upstream
 
     async def post(self, caller: Caller, host: str, path: str, body: bytes) -> bytes:
@@ -147,8 +150,9 @@ class Peers:
 
 
 def _headers(caller: Caller, identity: Identity, hops: int) -> dict[str, str]:
+    """A host asks with its own token on behalf of a caller at a public port, who has none."""
     own = {PEER_HEADER: identity.token, HOPS_HEADER: "+" * (hops + 1)}
-    return {hdrs.AUTHORIZATION: f"Bearer {caller.token}", **own}
+    return {hdrs.AUTHORIZATION: f"Bearer {caller.token or identity.token}", **own}
 
 
 def _accepted(host: str, reply: aiohttp.ClientResponse, body: bytes) -> bytes:

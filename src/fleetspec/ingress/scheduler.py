@@ -26,6 +26,7 @@ _MOST_BYTES = 2**30
 class Lease:
     number: int
     is_sending: bool
+    is_passive: bool = False
     outcome: asyncio.Future[None] = field(default_factory=asyncio.Future)
     grant: Granted = Granted()  # noqa: RUF009 (it is frozen)
     granted_at: float = 0.0
@@ -33,6 +34,11 @@ class Lease:
     upstream: Upstream | None = None
     is_cut: bool = False
     on_cut: Callable[[], None] | None = None
+
+    def cut(self) -> None:
+        self.is_cut = True
+        if self.on_cut:
+            self.on_cut()
 
 
 class Scheduler:
@@ -64,12 +70,12 @@ class Scheduler:
     async def acquire(self, wanted: Acquire) -> Lease:
         """Wait until the instance is awake, under this scheduler or the next."""
         number = next(self._numbers)
-        lease = self._leases[number] = Lease(number, wanted.sending)
+        lease = self._leases[number] = Lease(number, wanted.sending, wanted.is_passive)
         wanted = self._wanted[number] = replace(wanted, number=number)
         if self._is_serving:
             self._send(wanted)
         try:
-            async with asyncio.timeout(HOLD_SECONDS):
+            async with asyncio.timeout(None if wanted.is_passive else HOLD_SECONDS):
                 await lease.outcome
         except BaseException as error:
             self.release(lease)
@@ -124,6 +130,9 @@ class Scheduler:
             link.close()
             self._link, self._is_serving = None, False
             self._takes_questions.clear()
+            for lease in self._leases.values():
+                if lease.is_passive and lease.line:  # Its holder asks the next scheduler again.
+                    lease.cut()
             for answer in self._questions.values():
                 if not answer.done():
                     answer.set_exception(Rejection("restarting"))
@@ -147,9 +156,7 @@ class Scheduler:
                 lease.line = sockets[0] if sockets else None
                 lease.outcome.set_result(None)
             case messages.Cut() if lease:
-                lease.is_cut = True
-                if lease.on_cut:
-                    lease.on_cut()
+                lease.cut()
             case Refused() if lease and not lease.outcome.done():
                 lease.outcome.set_exception(RefusedError(message))
             case Refused() if answer and not answer.done():

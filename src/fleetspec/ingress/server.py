@@ -1,15 +1,21 @@
-"""Checks a request's token, and takes the request to an agent, to the API or to approvals."""
+"""Checks a request's token, and takes it to an agent, to one of the APIs or to approvals."""
 
 import asyncio
+import functools
 import logging
 import time
+from collections.abc import Awaitable, Callable
 
 import msgspec
 from aiohttp import hdrs, web
 
 from fleetspec.api import server as api
+from fleetspec.contract import access as accesses
 from fleetspec.contract import control
 from fleetspec.contract.ingress import Address, AskControl, Rejected, Settings
+from fleetspec.e2b import errors as e2b_errors
+from fleetspec.e2b import server as e2b
+from fleetspec.e2b import targets
 from fleetspec.ingress import addresses, approvals, browsers, tokens, visits
 from fleetspec.ingress.agents import Agents
 from fleetspec.ingress.connections import Connections
@@ -19,6 +25,7 @@ from fleetspec.ingress.scheduler import Scheduler
 from fleetspec.ingress.throttle import Throttle
 from fleetspec.ingress.tokens import Caller, Tokens
 from fleetspec.ingress.visits import Visit
+from fleetspec.ingress.workspaces import Workspaces
 from fleetspec.relay.rejections import RefusedError, Rejection
 
 log = logging.getLogger(__name__)
@@ -27,6 +34,7 @@ HEALTH_PATH = "/v1/health"
 
 _HEALTH_SECONDS = 10
 _LONGEST_DETAIL = 2000
+_NEEDS_TRAFFIC_TOKEN = "this port needs the traffic access token"
 
 
 class Server:
@@ -38,17 +46,26 @@ class Server:
         self._tokens = Tokens({})
         self._per_user: frozenset[tuple[str, str]] = frozenset()
         self._approvers: frozenset[bytes] = frozenset()
+        self._public: dict[str, accesses.Access] = {}  # by tenant
         self._visits: set[Visit] = set()
         self._health: asyncio.Task[bool] | None = None
         self._stop_by: float | None = None
 
     def follow(self, settings: Settings) -> None:
-        self._tokens, self._per_user = Tokens(settings.tokens), settings.per_user
+        self._public = {tenant: accesses.of_public(tenant) for tenant in settings.public_tenants}
+        of_peers = {
+            tokens.digest_of(identity.token): self._public[tenant]
+            for tenant in self._public.keys() & settings.realms.keys()
+            for identity in settings.realms[tenant].identities
+        }
+        self._tokens, self._per_user = Tokens(settings.tokens | of_peers), settings.per_user
         self._approvers = settings.approver_tokens
         self.peers.follow(settings)
         self._agents.spares.clear()
         for each in self._visits:
-            if not each.is_still_allowed(self._tokens.access_of(each.caller.token)):
+            token, realm = each.caller.token, each.caller.access.realm
+            now = self._tokens.access_of(token) if token else self._public.get(realm)
+            if not each.is_still_allowed(now):
                 each.end_within(0, "revoked")
 
     async def finish(self) -> None:
@@ -63,6 +80,8 @@ class Server:
         await self.connections.dismiss_all()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        if sandbox_target := targets.of(request):
+            return await self._handle_e2b(request, sandbox_target)
         target = request.raw_path
         is_by_id = addresses.is_by_id(target)
         caller = address = None
@@ -79,8 +98,12 @@ class Server:
                 raise Rejection("invalid", "CONNECT is not relayed; use a WebSocket")
             if is_by_id or not api.serves(target):
                 address, target = addresses.resolve(caller.access, target, self._per_user)
-            hops = self.peers.hops(request, caller.access.realm)
-            return await self._serve(Visit(request, caller, hops), address, target)
+            visit = Visit(request, caller, self.peers.hops(request, caller.access.realm))
+            if address:
+                return await self._serve(
+                    visit, functools.partial(self._agents.call, visit, address, target)
+                )
+            return await self._serve(visit, functools.partial(self._answer_api, visit))
         except Rejection as error:
             rejection = error
         except Exception:
@@ -93,11 +116,67 @@ class Server:
         response = rejection.response()
         if is_by_id:
             browsers.share(response.headers)
-        is_stranger = caller is None or rejection.status == 401
-        # An unread body would be taken for the next request.
-        if is_stranger or not request.content.at_eof() or self._stop_by is not None:
-            response.force_close()
-        return response
+        return self._closing_if_need_be(request, response, is_stranger=caller is None)
+
+    async def _handle_e2b(
+        self, request: web.BaseRequest, target: targets.Target
+    ) -> web.StreamResponse:
+        """A caller without a token may be at a public port of any tenant that has some."""
+        callers, rejection = list[Caller](), Rejection("forbidden", _NEEDS_TRAFFIC_TOKEN)
+        try:
+            e2b.refuse_signed_url(request, target)
+            if target.is_port and not target.token:
+                callers = [Caller(each, "") for each in self._public.values()]
+            else:
+                callers = [
+                    self._throttle.attempt(request.remote, target.token, self._tokens.identify)
+                ]
+            for caller in callers:
+                try:
+                    return await self._serve_e2b(request, target, caller)
+                except Rejection as error:
+                    if (rejection := error).error not in ("unknown", "unauthorized"):
+                        break
+        except Rejection as error:
+            rejection = error
+        except Exception:
+            log.exception("the ingress failed")
+            rejection = Rejection("interrupted")
+        self._report(rejection, request.remote or "", next(iter(callers), None))
+        response = e2b_errors.response(rejection, target, request)
+        return self._closing_if_need_be(
+            request, response, is_stranger=not (callers and target.token)
+        )
+
+    async def _serve_e2b(
+        self, request: web.BaseRequest, target: targets.Target, caller: Caller
+    ) -> web.StreamResponse:
+        self.connections.begin_use(request)
+        try:
+            self._throttle.charge(caller.access)
+            hops = self.peers.hops(request, caller.access.realm)
+            visit = Visit(request, caller, hops, is_bearer=False)
+            work = functools.partial(e2b.answer, visit, target, caller.access, *self._ways(visit))
+            return await self._serve(visit, work)
+        finally:
+            self.connections.end_use(request)
+
+    async def _answer_api(self, visit: Visit) -> web.StreamResponse:
+        visit.ask_for_body()
+        ways, access = self._ways(visit), visit.caller.access
+        return await api.answer(visit, access, *ways, is_from_peer=visit.hops > 0)
+
+    def _ways(self, visit: Visit) -> tuple[Hosts, Workspaces]:
+        hosts = Hosts(self._scheduler, self.peers, visit)
+        return hosts, Workspaces(self._scheduler, self._agents, visit)
+
+    def _closing_if_need_be(
+        self, request: web.BaseRequest, refusal: web.Response, *, is_stranger: bool
+    ) -> web.Response:
+        is_unread = not request.content.at_eof()  # That body would be taken for the next request.
+        if is_stranger or refusal.status == 401 or is_unread or self._stop_by is not None:
+            refusal.force_close()
+        return refusal
 
     async def _without_token(
         self, request: web.BaseRequest, *, is_by_id: bool
@@ -123,7 +202,7 @@ class Server:
         return msgspec.json.decode(answer.body, type=control.Health).standing == "member"
 
     async def _serve(
-        self, visit: Visit, address: Address | None, target: str
+        self, visit: Visit, work: Callable[[], Awaitable[web.StreamResponse]]
     ) -> web.StreamResponse:
         access = visit.caller.access
         try:
@@ -133,11 +212,7 @@ class Server:
                     visit.hurry(self._stop_by - time.monotonic())
                 if access.expires:
                     visit.end_within(access.expires - time.time(), "revoked")
-                if address:
-                    return await self._agents.call(visit, address, target)
-                visit.ask_for_body()
-                hosts = Hosts(self._scheduler, self.peers, visit)
-                return await api.answer(visit, access, hosts, is_from_peer=visit.hops > 0)
+                return await work()
         except TimeoutError:
             if visit.response is not None:
                 return visit.response

@@ -72,7 +72,8 @@ class Throttle:
 
     def charge(self, access: Access) -> None:
         """Count a request. A second's worth may come at once."""
-        if access.instance:  # One browser must not use up its back end's rate.
+        if access.instance and "call" in access.permissions:
+            # One browser must not use up its back end's rate.
             self._charge(access.instance, MINTED_RATE, "this instance's minted tokens")
         self._charge((access.realm, access.actor), access.rate, "this client")
 

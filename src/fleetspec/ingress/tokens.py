@@ -1,18 +1,27 @@
-"""Identifies a caller by its token, and mints the short-lived tokens that browsers get."""
+"""Identifies a caller by its token, and mints the tokens that reach one instance."""
 
 import hmac
 import time
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from fleetspec.contract import cursors
-from fleetspec.contract.access import Access, token_digest
+from fleetspec.contract.access import Access, Minted, token_digest
 from fleetspec.relay.rejections import Rejection
 
 MINTED_PREFIX = "fs1."
+
+
+class _Claims(NamedTuple):
+    realm: str
+    actor: str
+    instance: str
+    expires: int
+    scope: Minted
 
 
 @dataclass(slots=True)
@@ -28,7 +37,7 @@ class Tokens:
         self._by_digest = by_digest
         self._minters = defaultdict[tuple[str, str], list[bytes]](list)
         for digest, access in by_digest.items():
-            if "mint" in access.permissions:
+            if access.permissions & {"mint", "workspace"}:
                 self._minters[access.realm, access.actor].append(digest)
 
     def identify(self, token: str) -> Caller:
@@ -44,19 +53,22 @@ class Tokens:
         if not (token.startswith(MINTED_PREFIX) and token.isascii()):
             return None
         try:
-            realm, actor, instance, expires = cursors.decode(claims, tuple[str, str, str, int])
+            realm, actor, instance, expires, scope = cursors.decode(claims, _Claims)
         except ValueError:
             return None
+        needed = "mint" if scope == "call" else "workspace"
         for digest in self._minters.get((realm, actor), ()):
+            if needed not in self._by_digest[digest].permissions:
+                continue
             if hmac.compare_digest(_sign(digest, claims), signature) and time.time() < expires:
-                limits = {"permissions": frozenset({"call"}), "instance": instance}
+                limits = {"permissions": frozenset({scope}), "instance": instance}
                 return replace(self._by_digest[digest], expires=expires, **limits)
         return None
 
 
-def mint(caller: Caller, instance: str, expires: int) -> str:
+def mint(caller: Caller, instance: str, expires: int, scope: Minted) -> str:
     """The caller's own token signs it, so it works on every host and is revoked with that one."""
-    claims = cursors.encode((caller.access.realm, caller.access.actor, instance, expires))
+    claims = cursors.encode((caller.access.realm, caller.access.actor, instance, expires, scope))
     return f"{MINTED_PREFIX}{claims}.{_sign(digest_of(caller.token), claims)}"
 
 

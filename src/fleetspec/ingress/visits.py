@@ -20,21 +20,23 @@ Ending = Literal["revoked", "cut", "stopped"]
 
 
 class Visit(Exchange):
-    def __init__(self, request: web.BaseRequest, caller: Caller, hops: int) -> None:
-        """`hops` counts the hosts that forwarded it."""
+    def __init__(
+        self, request: web.BaseRequest, caller: Caller, hops: int, *, is_bearer: bool = True
+    ) -> None:
+        """`hops` counts the hosts that forwarded it. E2B's tokens come in headers of their own."""
         super().__init__(request)
-        for credential in (hdrs.AUTHORIZATION, hdrs.PROXY_AUTHORIZATION):
+        for credential in (*[hdrs.AUTHORIZATION] * is_bearer, hdrs.PROXY_AUTHORIZATION):
             self.headers.popall(credential, None)
-        self.caller, self.hops = caller, hops
+        self.caller, self.hops, self.is_bearer = caller, hops, is_bearer
         self.agent: str | None = None  # the one that it calls, if its address names one
         self._arrived = time.monotonic()
         self.limit = asyncio.timeout(None)
         self._ending: Ending = "stopped"
-        self._is_hurried = False
+        self._is_hurried = self._has_asked = False
 
     def answering(self, response: web.StreamResponse) -> None:
         super().answering(response)
-        if self.caller.access.instance:
+        if self.caller.access.instance and self.is_bearer:
             browsers.share(response.headers)
         if self._is_hurried:
             response.force_close()
@@ -47,7 +49,9 @@ class Visit(Exchange):
         """The body is asked for this late so that a refused caller has sent none of it."""
         request = self.request
         expected = request.headers.get(hdrs.EXPECT, "").lower()
-        if expected == "100-continue" and request.version == HttpVersion11 and request.transport:
+        is_owed = expected == "100-continue" and not self._has_asked
+        self._has_asked = True
+        if is_owed and request.version == HttpVersion11 and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def hurry(self, seconds_left: float) -> None:

@@ -28,6 +28,17 @@ def covers_path(glob: str, path: str) -> bool:
     return len(segments) in reached
 
 
+def reaches_into(glob: str, directory: str) -> bool:
+    """Whether the glob covers some path below a directory."""
+    parts = glob.split("/")
+    return any(covers_path("/".join(parts[:n]), directory) for n in range(2, len(parts) + 1))
+
+
+def covers_command(glob: str, command: str) -> bool:
+    """`git push *` also covers `git push` alone."""
+    return fnmatchcase(command, glob) or (glob.endswith(" *") and fnmatchcase(command, glob[:-2]))
+
+
 def covers_tool(glob: str, name: str) -> bool:
     """A glob for reads, such as `search_*`, does not vouch for `search_replace`."""
     written, words = ({word.lower() for word in _WORD.findall(text)} for text in (glob, name))

@@ -9,7 +9,7 @@ import msgspec
 
 from fleetspec.contract.actions import Intent
 from fleetspec.contract.risk import ServiceConfig
-from fleetspec.policy import arguments, sameness
+from fleetspec.policy import arguments, commands, sameness
 
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 HOP_BY_HOP = frozenset(
@@ -71,6 +71,15 @@ def of_tool(name: str, given: bytes) -> Intent:
     except ValueError as error:
         return Intent(kind="guest", tool=name, body=given, unreadable=str(error))
     return Intent(kind="guest", tool=name, body=given)
+
+
+def of_workspace(operation: str, given: bytes) -> Intent:
+    intent = msgspec.structs.replace(of_tool(operation, given), kind="workspace")
+    try:
+        commands.steps(operation, given)
+    except (ValueError, RecursionError) as error:
+        return msgspec.structs.replace(intent, unreadable=intent.unreadable or str(error))
+    return intent
 
 
 def is_upkeep(intent: Intent) -> bool:

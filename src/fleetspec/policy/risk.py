@@ -13,7 +13,7 @@ import msgspec
 
 from fleetspec.contract.actions import Intent
 from fleetspec.contract.risk import TIERS, Condition, RiskPolicy, Rule, Tier, TierName
-from fleetspec.policy import arguments, globs, intents
+from fleetspec.policy import arguments, commands, globs, intents
 
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]{1,30})?")
 _TRUE = ("true", "t", "yes", "y", "on", "1", "1e0")
@@ -41,6 +41,9 @@ def classify(policy: RiskPolicy, intent: Intent) -> TierName:
 def judge(policy: RiskPolicy, intent: Intent) -> Verdict:
     """Find the highest tier among the first certain match and the possible matches before it."""
     found = functools.cache(lambda: arguments.of(intent))
+    if intent.kind == "workspace" and not intent.unreadable:
+        steps = commands.steps(intent.tool or "", intent.body)
+        return _highest([_by_rules(policy, intent, found, step) for step in steps])
     if not intents.is_upkeep(intent):
         return _by_rules(policy, intent, found)
     # An answer to a server's question names no tool, so it counts for each whose rules read it.
@@ -51,8 +54,7 @@ def judge(policy: RiskPolicy, intent: Intent) -> Verdict:
         if any(found()[0].answered(name) for name in rule.when)
     }
     calls = [msgspec.structs.replace(intent, tool=tool) for tool in tools]
-    verdicts = [Verdict("low"), *(_by_rules(policy, call, found) for call in calls)]
-    return max(verdicts, key=lambda verdict: TIERS.index(verdict.tier))
+    return _highest([Verdict("low"), *(_by_rules(policy, call, found) for call in calls)])
 
 
 def at_least(policy: RiskPolicy, tier: TierName, other: TierName) -> TierName:
@@ -62,12 +64,21 @@ def at_least(policy: RiskPolicy, tier: TierName, other: TierName) -> TierName:
     return next(each for each in TIERS[TIERS.index(other) :] if each in policy.tiers)
 
 
+def _highest(verdicts: list[Verdict]) -> Verdict:
+    """Of equal tiers, one with a rule to show for it is preferred."""
+    return max(verdicts, key=lambda each: (TIERS.index(each.tier), each.certain is not None))
+
+
 def _by_rules(
-    policy: RiskPolicy, intent: Intent, found: Callable[[], list[arguments.Arguments]]
+    policy: RiskPolicy,
+    intent: Intent,
+    found: Callable[[], list[arguments.Arguments]],
+    step: commands.Step | None = None,
 ) -> Verdict:
     possible, certain = [], None
     for number, rule in enumerate(policy.rules):
         match = _matches_target(rule, intent)
+        match = min(match, _matches_step(rule, step)) if match and step else match
         for name, condition in rule.when.items() if match and not intent.unreadable else ():
             absent = _if_absent(rule, condition, intent)
             match = min(match, _agreed({_meets(condition, name, each, absent) for each in found()}))
@@ -77,7 +88,11 @@ def _by_rules(
         if match:
             possible.append(number)
     tiers = [policy.rules[number].tier for number in possible]
-    tiers.append(policy.default if certain is None else policy.rules[certain].tier)
+    if step and step.is_hearsay:  # Only a rule that names it counts, and it is no certain match.
+        possible, certain = [*possible, *([] if certain is None else [certain])], None
+        tiers = ["low", *(policy.rules[number].tier for number in possible)]
+    else:
+        tiers.append(policy.default if certain is None else policy.rules[certain].tier)
     return Verdict(max(tiers, key=TIERS.index), tuple(possible), certain)
 
 
@@ -87,7 +102,7 @@ def precautions(policy: RiskPolicy, intent: Intent, tier: TierName) -> Tier:
 
 def is_plain(policy: RiskPolicy, intent: Intent, tier: TierName) -> bool:
     """Return whether the call needs no ledger entry: it has no precaution and is safe to repeat."""
-    reads = intent.kind in ("model", "guest") or intent.method in _READS
+    reads = intent.kind == "model" or intent.in_guest or intent.method in _READS
     harmless = reads or intents.is_upkeep(intent)
     return tier == "low" and harmless and precautions(policy, intent, tier) == Tier()
 
@@ -95,7 +110,9 @@ def is_plain(policy: RiskPolicy, intent: Intent, tier: TierName) -> bool:
 def _matches_target(rule: Rule, intent: Intent) -> _Match:
     if rule.service not in (None, intent.service) or (rule.kind not in (None, intent.kind)):
         return _Match.NO
-    has_tool, has_path = intent.kind in ("mcp", "guest"), intent.kind != "guest"
+    if (rule.command or rule.writes) and intent.kind != "workspace":
+        return _Match.NO
+    has_tool, has_path = intent.kind in ("mcp", "guest"), not intent.in_guest
     if (rule.tool and not has_tool) or ((rule.path or rule.method) and not has_path):
         return _Match.NO
     if intent.unreadable:
@@ -106,6 +123,20 @@ def _matches_target(rule: Rule, intent: Intent) -> _Match:
     paths = intents.paths(intent) if rule.path else {""}
     fits = {_fits(rule.path, path, globs.covers_path) for path in paths or ()}
     return min(_agreed(fits), _fits(rule.tool, intent.tool or "", globs.covers_tool))
+
+
+def _matches_step(rule: Rule, step: commands.Step) -> _Match:
+    if rule.command and step.path is None:
+        if globs.covers_command(rule.command, " ".join(step.words)):
+            return _Match.YES
+        may_fit = any(globs.covers_command(rule.command, each) for each in commands.spellings(step))
+        return _Match.MAYBE if may_fit else _Match.NO
+    if rule.writes and step.path is not None:
+        if globs.covers_path(rule.writes, step.path):
+            return _Match.YES
+        is_inside = step.is_tree and globs.reaches_into(rule.writes, step.path)
+        return _Match.MAYBE if is_inside or fnmatchcase(step.path, rule.writes) else _Match.NO
+    return _Match.NO if rule.command or rule.writes or step.is_hearsay else _Match.YES
 
 
 def _agreed(verdicts: set[_Match]) -> _Match:

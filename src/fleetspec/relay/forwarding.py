@@ -58,6 +58,8 @@ class Way:
     keep_alive: bool = False
     on_sent: Callable[[], None] = lambda: None  # The exchange is no longer sending.
     on_reply: Callable[[int, float], None] = lambda *_: None  # its status, after so many seconds
+    # With this, a WebSocket's pings are answered here, and it is called for each other message.
+    on_message: Callable[[], None] | None = None
 
 
 class _Response(web.StreamResponse):
@@ -98,7 +100,7 @@ async def carry(exchange: Exchange, upstream: Upstream, way: Way) -> web.StreamR
         exchange.answering(response := _head(exchange.request, reply, way))
         way.on_reply(reply.code, time.monotonic() - began)
         if reply.code == 101:
-            await websocket.tunnel(exchange.request, response, upstream)
+            await websocket.tunnel(exchange.request, response, upstream, way.on_message)
         else:
             if exchange.is_upgrade:
                 way.on_sent()

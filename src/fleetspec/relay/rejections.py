@@ -11,18 +11,24 @@ ERRORS = {
     "invalid": (400, "the request is malformed, or its headers are too large"),
     "unauthorized": (401, "send one of this tenant's tokens as `Authorization: Bearer TOKEN`"),
     "forbidden": (403, "this token may not call that agent"),
+    "denied": (403, "the guest's user or its risk policy does not allow this"),
+    "not_found": (404, "the instance has no such file or process"),
     "unknown": (404, "there is no such instance"),
     "unsupported": (405, "this route does not take that method"),
     "stalled": (408, "the request's body stopped arriving"),
     "conflict": (409, "the instance's state does not allow this"),
+    "exists": (409, "the file exists already"),
     "too_large": (413, "the request's body is too large"),
     "quarantined": (423, "this instance is in quarantine"),
     "limited": (429, "the tenant or the agent is at a limit"),
     "failed": (500, "the operation failed; an operator finds the cause with `fleetspec audit`"),
     "incomplete": (500, "some of the instance's data was not reached"),
+    "unimplemented": (501, "fleetspec does not support this"),
+    "closed": (502, "nothing listens on that port"),
     "interrupted": (502, "the agent gave no reply, and may have acted on the request"),
     "unavailable": (503, "the agent cannot take requests now; this one did not reach it"),
     "restarting": (503, "the host restarted before the reply; the request may have had its effect"),
+    "full": (507, "the instance's disk is full"),
 }
 _RETRY_SECONDS = "2"
 
@@ -45,7 +51,7 @@ class Rejection(Exception):
     @classmethod
     def for_permission(cls, access: Access, permission: Permission) -> "Rejection":
         if access.instance:
-            return cls("forbidden", "a minted token only calls its own instance")
+            return cls("forbidden", "a minted token only reaches its own instance")
         if access.role:
             return cls("forbidden", f"the role `{access.role}` does not allow this")
         scopes = {"erase": "scope `manage`", "mint": "scopes `call` and `manage`"}

@@ -248,35 +248,41 @@ def _add_tenant(host: DesiredHost, tenant: Tenant, budget: dict[str, int]) -> No
     for index, reference in enumerate(tenant.keys):
         host.secrets[f"{layout.tenant_keys_dir(tenant.name)}/{index}"] = reference
     host.secrets.update(tenant.approver_secrets)
-    clients, approvers = _add_clients(host, tenant), services.approvers(tenant)
-    config = TenantConfig(budget=contract.Budget(**budget), clients=clients, approvers=approvers)
+    own = {"budget": contract.Budget(**budget), "approvers": services.approvers(tenant)}
+    config = msgspec.structs.replace(_for_callers(host, tenant), **own)
     if config != TenantConfig():
         host.config.tenants[tenant.name] = config
 
 
 def _add_forwarding(host: DesiredHost, tenant: Tenant, routes: Mapping[str, Route]) -> None:
-    host.config.tenants.setdefault(tenant.name, TenantConfig(clients=_add_clients(host, tenant)))
+    host.config.tenants.setdefault(tenant.name, _for_callers(host, tenant))
     host.config.routes.update(routes)
     host.secrets.update(peers.secrets(tenant))
 
 
-def _add_clients(host: DesiredHost, tenant: Tenant) -> dict[str, contract.Client]:
+def _for_callers(host: DesiredHost, tenant: Tenant) -> TenantConfig:
+    """Give the host the tokens of the tenant's clients, and return what its ingress needs."""
     clients = {}
     for name, client in tenant.clients.items():
         clients[name] = by_name(contract.Client, client, tokens=len(client.tokens))
         for index, reference in enumerate(client.tokens):
             host.secrets[f"{layout.client_tokens_dir(tenant.name, name)}/{index}"] = reference
-    return clients
+    is_public = any(agent.public_ports for agent in tenant.agents.values())
+    return TenantConfig(clients=clients, has_public_ports=is_public)
 
 
 def _agent_file(config: AgentConfig) -> File:
     """Later keys are omitted at their defaults, so specs without them keep their bytes."""
     fields = msgspec.to_builtins(config, order="deterministic")
-    for key in ("canary", "fixed_port", "on_demand", "self_service"):
+    for key in ("canary", "fixed_port", "on_demand", "self_service", "public_ports"):
         if not fields[key]:
             del fields[key]
     if config.risk and not config.risk.classifier:
         del fields["risk"]["classifier"]
+    for rule in fields["risk"]["rules"] if config.risk else ():
+        for key in ("command", "writes"):
+            if rule[key] is None:
+                del rule[key]
     if config.suspend.unresponsive_after == contract.UNRESPONSIVE_SECONDS:
         del fields["suspend"]["unresponsive_after"]
     if config.suspend.ready_for == contract.READY_SECONDS:

@@ -280,7 +280,9 @@ def _boot_reasons(old: Boot, new: Boot, agent: AgentConfig) -> Iterator[str]:
             continue
         if key in ("memory", "disk"):
             yield f"{key} {format_size(was)} -> {format_size(wanted)}"
-        elif key in ("vcpus", "port", "start"):
+        elif key == "port":
+            yield f"port {was or 'none'} -> {wanted or 'none'}"
+        elif key in ("vcpus", "start"):
             yield f"{key} {was} -> {wanted}"
         elif key == "env":
             yield f"env {' '.join(differing(was, wanted))}"

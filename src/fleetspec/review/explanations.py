@@ -129,6 +129,11 @@ def _failure(fleet: Fleet, test: Test) -> str | None:
 
 def _intent(agent: Agent, call: Call) -> Intent:
     body = (call.body or "").encode()
+    if call.command:
+        shell = {"command": ["sh", "-c", call.command], "terminal": False, "stdin": False}
+        return intents.of_workspace("run", json.dumps(shell).encode())
+    if call.writes:
+        return intents.of_workspace("write", json.dumps({"paths": [call.writes]}).encode())
     if call.service is None:
         return intents.of_tool(call.tool or "", body or b"{}")
     if (service := services.services(agent).get(call.service)) is None:

@@ -81,6 +81,8 @@ def _of_agent(old: Agent | None, new: Agent) -> Iterator[tuple[FlagName, str]]:
         if store.given.has_one_place and _place(was) != _place(store.given):
             detail = f"all instances share {store.name}, and it is never restored or erased"
             yield "store_shared", detail
+    if ports := sorted(set(new.public_ports) - set(old.public_ports if old else ())):
+        yield "client_widened", f"anyone may now reach the ports {', '.join(map(str, ports))}"
     asked, asks = (each and each.risk and each.risk.classifier for each in (old, new))
     if asks and not (asked and asked.url == asks.url):
         yield "egress_widened", "its calls are now shown to a classifier"

@@ -63,16 +63,21 @@ def _lost_precautions(old: Tier, new: Tier) -> Iterator[str]:
 
 def _describe(rule: RiskRule) -> str:
     words = [rule.service or rule.kind, rule.method, rule.path, rule.tool and f"tool {rule.tool}"]
+    words += [rule.command and f"command {rule.command}", rule.writes and f"writes {rule.writes}"]
     return " ".join(filter(None, [*words, *(f"by {name}" for name in rule.when)]))
 
 
 def _may_overlap(a: RiskRule, b: RiskRule) -> bool:
-    for one, other in ((a.service, b.service), (a.kind, b.kind), (a.method, b.method)):
+    if (a.command and b.writes) or (a.writes and b.command):
+        return False
+    for one, other in ((a.service, b.service), (_kind(a), _kind(b)), (a.method, b.method)):
         if one and other and one != other:
             return False
-    for one, other in ((a.path, b.path), (a.tool, b.tool)):
+    for one, other in ((a.path, b.path), (a.tool, b.tool), (a.writes, b.writes)):
         if one and other and not _globs_may_overlap(one, other):
             return False
+    if a.command and b.command and not _globs_may_overlap(*map(_with_bare_form, (a, b))):
+        return False
     for name in a.when.keys() & b.when.keys():
         (low, high), (other_low, other_high) = _range(a.when[name]), _range(b.when[name])
         exact = {a.when[name].equals, b.when[name].equals} - {None}
@@ -85,7 +90,14 @@ def _catches(rule: RiskRule, *both: RiskRule) -> bool:
     """Whether the rule surely matches every call that matches both of the others."""
     return (
         (not rule.service or any(rule.service == other.service for other in both))
-        and (not rule.kind or any(rule.kind == other.kind for other in both))
+        and (not rule.kind or any(rule.kind == _kind(other) for other in both))
+        and (not rule.writes or any(_path_covers(rule.writes, other.writes) for other in both))
+        and (
+            not rule.command
+            or any(
+                _glob_covers(rule.command, other.command, globs.covers_command) for other in both
+            )
+        )
         and (not rule.method or any(rule.method == other.method for other in both))
         and (not rule.path or any(_path_covers(rule.path, other.path) for other in both))
         and (
@@ -97,6 +109,14 @@ def _catches(rule: RiskRule, *both: RiskRule) -> bool:
             for name, test in rule.when.items()
         )
     )
+
+
+def _kind(rule: RiskRule) -> str | None:
+    return "workspace" if rule.command or rule.writes else rule.kind
+
+
+def _with_bare_form(rule: RiskRule) -> str:
+    return re.sub(r" \*\Z", "*", rule.command or "")
 
 
 def _stem(glob: str) -> str:

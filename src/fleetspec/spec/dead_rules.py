@@ -8,6 +8,7 @@ from fleetspec.policy import globs, intents
 from fleetspec.spec.context import TENANT
 from fleetspec.spec.model.policies import RiskRule
 
+_SERVICES = ("http", "model", "mcp")
 _PATH_FAULTS = (
     (r"\A[^/*]", "its `path` is what follows the service's URL; begin it with `/`"),
     (r"\{.*\}|/:\w|<.*>", "its `path` is a glob, not a template; write `*` for a segment"),
@@ -23,6 +24,12 @@ def cause(
     for pattern, fault in _PATH_FAULTS if rule.path else ():
         if re.search(pattern, (rule.path or "").replace(TENANT, "tenant")):
             return fault
+    if rule.command and rule.writes:
+        return "a step is either a `command` or one that `writes`; make two rules"
+    if rule.writes and not rule.writes.startswith(("/", "*")):
+        return "its `writes` is matched against absolute paths; begin it with `/` or `/**/`"
+    if rule.command and re.search(r"[;|<>]|&&|\A\s|\s\s|\s\Z", rule.command):
+        return "its `command` is matched against one simple command; write each in its own rule"
     if rule.tool and "/" in rule.tool and intents.UPKEEP.fullmatch(rule.tool):
         return f"MCP's `{rule.tool}` is always free; remove the rule"
     for name, test in rule.when.items():
@@ -35,7 +42,7 @@ def cause(
 
 
 def _wrong_kind(rule: RiskRule, services: Sequence[tuple[str, str]]) -> str | None:
-    kinds = {"http", "model", "mcp"} if rule.service else {"http", "model", "mcp", "guest"}
+    kinds = set(_SERVICES) if rule.service else {*_SERVICES, "guest", "workspace"}
     if rule.service and services:
         kinds = {kind for kind, _ in services}
     # Every call to an MCP service has the path `/`.
@@ -43,6 +50,8 @@ def _wrong_kind(rule: RiskRule, services: Sequence[tuple[str, str]]) -> str | No
     needs = {
         "kind": rule.kind and {rule.kind},
         "tool": rule.tool and {"mcp", "guest"},
+        "command": rule.command and {"workspace"},
+        "writes": rule.writes and {"workspace"},
         "method": rule.method and {"http", "model", "mcp"},
         "path": rule.path and {"http", "model", *(["mcp"] if fits_root else [])},
     }
@@ -75,6 +84,8 @@ def _hides(first: RiskRule, later: RiskRule) -> bool:
     for wide, narrow, covers in (
         (first.path, later.path, globs.covers_path),
         (first.tool, later.tool, globs.covers_tool),
+        (first.command, later.command, globs.covers_command),
+        (first.writes, later.writes, globs.covers_path),
     ):
         is_literal = narrow and not re.search(r"[*?\[]", narrow)
         if wide and wide != narrow and not (is_literal and covers(wide, narrow or "")):

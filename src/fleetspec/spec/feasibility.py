@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
-from fleetspec.contract import risk
+from fleetspec.contract import risk, workspace
+from fleetspec.contract.host import NO_PORT
 from fleetspec.policy.intents import HOP_BY_HOP
 from fleetspec.spec.context import INSTANCE, Context
 from fleetspec.spec.fleet import Agent, Fleet
@@ -21,6 +22,9 @@ def check_feasibility(context: Context, fleet: Fleet) -> None:
     for agent in fleet.agents():
         at = ("tenants", agent.tenant, "agents", agent.name)
         _check_env(context, document.tenants[agent.tenant].agents[agent.name].env, at)
+        for problem in _port_problems(context, agent):
+            report.add(at, f"{agent.id}: {problem}")
+        _check_commands(context, agent)
         for problem in () if report.is_damaged("risk_policies") else _gateway_problems(agent):
             report.add(at, f"{agent.id}: {problem}")
 
@@ -50,6 +54,26 @@ def _check_callers(context: Context, name: str) -> None:
             if person.token and lacks_ingress:
                 message = f"{member} has a `token`, but no page to use it on; add `ingress`"
                 report.add((*at, "members", member), message)
+
+
+def _port_problems(context: Context, agent: Agent) -> Iterator[str]:
+    if agent.port == workspace.PORT:
+        yield f"its workspace is on port {workspace.PORT}; give it another `port`"
+    if agent.port == NO_PORT and agent.health:
+        yield "it has `port: none`, so nothing answers its `health`; use the hook `verify`"
+    is_damaged = context.report.is_damaged("tenants", agent.tenant, "agents", agent.name)
+    if agent.public_ports and not (agent.on_demand or is_damaged):
+        yield "only an E2B sandbox has `public_ports`; add `on_demand`, or remove them"
+
+
+def _check_commands(context: Context, agent: Agent) -> None:
+    others = [agent.canary.image] if agent.canary else []
+    for name in (agent.image, *others, *(agent.on_demand.images if agent.on_demand else ())):
+        image, at = context.document.images.get(name), ("images", name)
+        is_lacking = image and image.debian and not image.command and agent.port != NO_PORT
+        if is_lacking and not context.report.is_damaged(*at):
+            message = f"`{name}` has no `command`; add the one that starts the agent"
+            context.report.add(at, f"{message}, or give its agents `port: none`")
 
 
 def _gateway_problems(agent: Agent) -> Iterator[str]:

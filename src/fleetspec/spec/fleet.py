@@ -183,7 +183,8 @@ class Agent:
     vcpus: int
     memory: int
     disk: int
-    port: int
+    port: int  # NO_PORT if it serves no HTTP
+    public_ports: tuple[int, ...]
     fixed_port: bool  # The spec names the default port.
     health: str | None
     env: Mapping[str, str]  # over the image's

@@ -153,6 +153,7 @@ class TenantResolver:
             per_user=values["per_user"] or values["on_demand"],
             on_demand=self.on_demand(tenant, settings) if values["on_demand"] else None,
             self_service=tuple(sorted(set(values["self_service"]))),
+            public_ports=tuple(sorted(set(values["public_ports"]))),
             fixed_port="port" in settings.origins and values["port"] == DEFAULT_PORT,
             secrets=frozen(
                 (key, self.context.secret(secret, place, tenant))

@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from fleetspec.contract import control, layout
+from fleetspec.contract import control, layout, workspace
 from fleetspec.ssh import errors
 from fleetspec.ssh.connection import CHUNK, Command, Connection
 from fleetspec.ssh.route import local_user
@@ -128,6 +128,18 @@ class Control:
                 f"cannot read the scheduler's answer to {call.name} ({error}); "
                 "run `fleetspec apply` to bring the host to this version",
             ) from None
+
+    def channel(self) -> "Control":
+        """Return a client for another thread, which shares this one's connection."""
+        return Control(self._connection)
+
+    def to_workspace(
+        self, instance: str, frames: bytes | Iterator[bytes], *, passive: bool
+    ) -> Response:
+        path = workspace.pipe_target(instance, passive=passive)
+        if (response := self.send("POST", path, {}, frames, workspace.MAX_TIMEOUT)).status >= 400:
+            raise response.refusal()
+        return response
 
     def send(
         self,

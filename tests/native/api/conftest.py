@@ -2,6 +2,7 @@ import contextlib
 
 import pytest
 
+from tests.support import workspaces
 from tests.support.live_fleet import LiveFleet
 from tests.support.shop import document
 
@@ -23,3 +24,15 @@ def fleet(start):
 @pytest.fixture
 def single(start):
     return start(document(hosts=("alpha",)))
+
+
+@pytest.fixture
+def guest_of(tmp_path):
+    with contextlib.ExitStack() as stack:
+        yield lambda fleet: stack.enter_context(workspaces.Guest(tmp_path, fleet))
+
+
+@pytest.fixture
+def guest(fleet, guest_of):
+    """The real workspace of every instance."""
+    return guest_of(fleet)

@@ -1,6 +1,7 @@
 """The Python and TypeScript clients, installed as their users would."""
 
 import asyncio
+import json
 import re
 import subprocess
 
@@ -12,7 +13,7 @@ from fleetspec.api import openapi, server
 from fleetspec.contract import control
 from fleetspec.relay.rejections import Rejection
 from fleetspec_client import ApiError, AsyncClient, Client, MissingHostsError, protocol, records
-from tests.support import applications
+from tests.support import applications, workspaces
 from tests.support.command import CHECKOUT
 from tests.support.live_fleet import token
 from tests.support.shop import keys_on
@@ -49,6 +50,12 @@ def test_the_example_application_works_though_replies_are_lost(lossy, programs, 
     assert len(lossy.hosts["beta"].call(control.AUDIT, action="fork")) == 1
 
 
+def test_the_typescript_client_works_in_a_workspace(fleet, guest, programs):
+    env = {"URL": fleet.host.url, "TOKEN": token("CODER")}
+    seen = json.loads(applications.run(programs["workspace"], workspaces.DEV_SERVER, env))
+    assert seen == ["é\n", "d", "streamed", 8, "not_found", 45, "ended", 2, "/a?b"]
+
+
 def test_the_python_client_imports_nothing_of_the_operators(programs):
     code = "import sys, fleetspec_client; print(*sys.modules)"
     loaded = subprocess.check_output([*programs["python"][:-1], "-c", code], text=True).split()
@@ -72,6 +79,10 @@ def test_the_async_client_has_every_call(lossy):
         saved = await fleet.checkpoint(box)
         assert await fleet.checkpoints(box) == [saved]
         assert (await fleet.restore(box, saved)).undo
+        await fleet.call(box, json=2)
+        earlier = await fleet.fork(box, saved)
+        assert (await fleet.call(earlier)).json()["notes"] == ["1"]
+        await fleet.erase(earlier)
         assert (await fleet.delete_checkpoint(box, saved)).id == saved.id
         assert (await fleet.get(await fleet.fork(box))).forked_from == box.id
         assert (await fleet.logs(box)).cursor and await fleet.actions(box) == []
@@ -117,12 +128,15 @@ def test_a_request_that_an_agent_may_have_got_is_not_repeated(lossy):
 
 def test_both_clients_have_the_fields_of_the_document():
     schemas = msgspec.json.decode(openapi.document())["components"]["schemas"]
-    typescript = (CHECKOUT / "clients/typescript/src/records.ts").read_text()
+    typescript = "".join(path.read_text() for path in CHECKOUT.glob("clients/typescript/src/*.ts"))
     declared = dict(re.findall(r"interface (\w+).*?\{(.*?)\n\}", typescript, re.DOTALL))
     names = {*fleetspec_client.__all__, "Crashes"} & schemas.keys()
-    assert len(names) == 10
+    assert len(names) == 18
     for name in names:
         own = declared[name] + declared["Instance"] * (name == "Restored")
         fields = set(schemas[name]["properties"])
-        assert set(getattr(records, name).__struct_fields__) == fields
+        assert (
+            set((getattr(records, name, None) or getattr(fleetspec_client, name)).__struct_fields__)
+            == fields
+        )
         assert set(re.findall(r"^  (\w+):", own, re.MULTILINE)) == fields

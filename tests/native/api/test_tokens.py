@@ -17,13 +17,14 @@ from tests.support.shop import ROLES, create, document
 from tests.support.waiting import eventually
 
 NOBODY = "0" * 16
-READERS = {"WEB", "READER", "KIOSK", "VIEWER", "OPERATOR", "ADMIN"}
-MANAGERS = {"WEB", "MANAGER", "KIOSK", "OPERATOR", "ADMIN"}
+READERS = {"WEB", "CODER", "READER", "KIOSK", "VIEWER", "OPERATOR", "ADMIN"}
+MANAGERS = {"WEB", "CODER", "MANAGER", "KIOSK", "OPERATOR", "ADMIN"}
 ALLOWED = {
     "read": READERS,
     "manage": MANAGERS,
     "erase": MANAGERS - {"OPERATOR"},
-    "mint": {"WEB", "KIOSK"},
+    "mint": {"WEB", "CODER", "KIOSK"},
+    "workspace": {"CODER", "ADMIN"},
 }
 KNOWN = {*READERS, *MANAGERS, "OLD", "OUTSIDER", "MINTED"}
 STRANGERS = {"", "WRONG", "OTHER"}
@@ -33,13 +34,14 @@ BODIES = {"create": {"agent": "box", "size": "huge"}, "restore": {"checkpoint": 
 def requests():
     """Yield each route's request, which changes nothing, and the tokens that may send it."""
     for route in routes.ROUTES:
-        path = route.path.format(tenant="sales", id=NOBODY, checkpoint="x")
+        path = route.path.format(tenant="sales", id=NOBODY, checkpoint="x", session=NOBODY)
         allowed = ALLOWED[route.operation.permission]
         if route.operation.name == "tenant_usage":
             allowed = allowed - {"KIOSK"}
         yield (route.method, path, BODIES.get(route.operation.name)), allowed
-    callers = {"WEB", "KIOSK", "OPERATOR", "ADMIN"}
+    callers = {"WEB", "CODER", "KIOSK", "OPERATOR", "ADMIN"}
     yield ("GET", f"/v1/tenants/sales/instances/{NOBODY}/-/"), callers
+    yield ("GET", f"/v1/tenants/sales/instances/{NOBODY}/ports/80/"), ALLOWED["workspace"]
     yield ("GET", "/v1/agents/sales/box/nobody/-/"), callers | {"OLD"}
     yield ("GET", "/v1/agents/sales/clerk/3/-/"), callers - {"KIOSK"} | {"OLD"}
 

@@ -92,7 +92,7 @@ async def clear(
         tenant=row.tenant,
         tier=tier,
         what=harmless(intent.what),
-        in_guest=intent.kind == "guest",
+        in_guest=intent.in_guest,
         digest=intent.digest,
         fingerprint=await examine(len(intent.body), lambda: intents.fingerprint(intent)),
         headers_digest=sameness.headers_digest(intent),

@@ -1,6 +1,6 @@
 """Serves `/-/`, where a guest asks to run a tool of its own, or lists undone actions."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
@@ -21,6 +21,7 @@ _Name = Annotated[str, Meta(min_length=1, max_length=200)]
 
 
 class _Begin(Record, frozen=True, kw_only=True):
+    kind: Literal["guest", "workspace"] = "guest"
     tool: _Name
     arguments: msgspec.Raw = msgspec.Raw(b"{}")
     key: _Name | None = None
@@ -51,7 +52,8 @@ async def _begin(manager: InstanceManager, errand: AgentCall, asked: _Begin) -> 
     instance, given = errand.instance, bytes(asked.arguments)
     if instance.row.sandboxed or instance.row.reason == "drill":
         return {"run": True}  # A sandbox reaches nothing, and exists to be tried out.
-    intent = await pipeline.examine(len(given), lambda: intents.of_tool(asked.tool, given))
+    read = intents.of_workspace if asked.kind == "workspace" else intents.of_tool
+    intent = await pipeline.examine(len(given), lambda: read(asked.tool, given))
     if asked.key and (earlier := await _replayed(manager, errand, intent, asked.key)):
         return _recorded(errand, earlier)
     action = await pipeline.clear(manager, errand, intent, asked.key)

@@ -44,17 +44,19 @@ async def delete_checkpoint(
     return info
 
 
-async def fork(manager: InstanceManager, parent: Instance) -> Instance:
+async def fork(
+    manager: InstanceManager, parent: Instance, count: int = 1, checkpoint: str | None = None
+) -> list[Instance]:
     root = parent
     while root.row.forked_from and (earlier := manager.registry.load_id(root.row.forked_from)):
         root = earlier
     family = root.row.id
-    if len(list(erasure.family(manager, root))) - 1 + _forking[family] >= api.MAX_FAMILY:
-        raise OperationError("limited", f"the instance has {api.MAX_FAMILY} forks; erase some")
-    _forking[family] += 1
+    if len(list(erasure.family(manager, root))) - 1 + _forking[family] + count > api.MAX_FAMILY:
+        raise OperationError("limited", f"the instance may have {api.MAX_FAMILY} forks; erase some")
+    _forking[family] += count
     try:
-        return (await manager.fork(parent, 1))[0]
+        return await manager.fork(parent, count, checkpoint)
     finally:
-        _forking[family] -= 1
+        _forking[family] -= count
         if not _forking[family]:
             del _forking[family]

@@ -52,6 +52,19 @@ async def prepare(
     return instance, is_new
 
 
+async def start(manager: InstanceManager, instance: Instance) -> None:
+    try:
+        async with manager.lease(instance):
+            pass
+    except OperationError as error:
+        if instance.stored:
+            what = f"the instance {instance.row.id} exists, but did not start"
+            error.for_applications = f"{what}; read its logs, and wake or erase it"
+        elif not instance.is_locked:
+            instance.erased = True  # A request for its key must not start it after all.
+        raise
+
+
 def expiry(config: AgentConfig, lifetime: int | None, created: float | None = None) -> float | None:
     """`max_lifetime` counts from the instance's creation, and is also the default."""
     if config.on_demand is None:

@@ -1,24 +1,17 @@
 """One method for each operation of contract/api.py that acts on one instance."""
 
-from dataclasses import dataclass
-
 import msgspec
 from msgspec import UNSET
 
 from fleetspec.contract import api, cursors
 from fleetspec.scheduler.applications import copies, creation, lists, views
+from fleetspec.scheduler.applications.sandboxes import SandboxOperations
 from fleetspec.scheduler.lifecycle import activity, agent_output, checkpoints
-from fleetspec.scheduler.lifecycle.instance import Instance
-from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.lifecycle.states import Fields
 from fleetspec.scheduler.system.errors import OperationError
 
 
-@dataclass(frozen=True)
-class Operations:
-    manager: InstanceManager
-    instance: Instance
-
+class Operations(SandboxOperations):
     def view(self) -> api.Instance:
         return views.instance(self.manager, self.instance.row)
 
@@ -47,8 +40,9 @@ class Operations:
         async with self.manager.lease(self.instance):
             return self.view()
 
-    async def fork(self, _: api.Input) -> api.Instance:
-        return views.instance(self.manager, (await copies.fork(self.manager, self.instance)).row)
+    async def fork(self, wanted: api.NewFork) -> api.Instance:
+        (fork,) = await copies.fork(self.manager, self.instance, checkpoint=wanted.checkpoint)
+        return views.instance(self.manager, fork.row)
 
     async def checkpoint(self, wanted: api.NewCheckpoint) -> api.Checkpoint:
         info = await copies.checkpoint(self.manager, self.instance, "asked", wanted.name)

@@ -5,19 +5,20 @@ from collections.abc import Awaitable, Callable
 
 import msgspec
 
-from fleetspec.contract import api, control, users
+from fleetspec.contract import api, control, orders, sandboxes, users
 from fleetspec.contract.api import Answer, Order
+from fleetspec.contract.sandboxes import NewSandbox
 from fleetspec.scheduler.applications import creation, events, lists
+from fleetspec.scheduler.applications import sandboxes as sandbox_operations
 from fleetspec.scheduler.applications.operations import Operations
 from fleetspec.scheduler.applications.receipts import Receipts
 from fleetspec.scheduler.lifecycle import usage
-from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.state.rows import instance_name
 from fleetspec.scheduler.system.errors import OperationError
 
 # To repeat one of these after a crash could make a second copy, or undo later work.
-_NOT_REPEATABLE = (api.FORK, api.CHECKPOINT, api.RESTORE)
+_NOT_REPEATABLE = (api.FORK, api.CHECKPOINT, api.RESTORE, sandboxes.CREATE)
 _CREATING = (api.FORK, api.CHECKPOINT)
 
 
@@ -31,10 +32,11 @@ class Orders:
         self._receipts = Receipts(manager)
 
     async def carry_out(self, order: Order) -> Answer:
-        manager, operation = self._manager, api.OPERATIONS[order.operation]
+        manager, operation = self._manager, orders.OPERATIONS[order.operation]
         body = msgspec.json.decode(order.body, type=operation.body)
         agent = body.agent if isinstance(body, api.Creation | api.Named) else ""
-        if agent and order.agents and agent not in order.agents:
+        is_fork = isinstance(body, NewSandbox) and body.checkpoint
+        if agent and order.agents and agent not in order.agents and not is_fork:
             raise OperationError("unknown", "there is no such agent")
         match operation:
             case api.LIST:
@@ -52,9 +54,13 @@ class Orders:
                 )
             case api.CREATE:
                 return await self._create(order, body)
+            case sandboxes.CREATE if not body.checkpoint:
+                return await self._create_sandbox(order, body)
+            case sandboxes.SEARCH:
+                return _answer(await sandbox_operations.search(manager, order, body))
             case api.ERASABLE if self._receipts.has(order.receipt):
                 return _answer(None)
-        if operation.permission == "read" or operation is api.ERASABLE:
+        if operation.permission in ("read", None) or operation is api.ERASABLE:
             return _answer(await getattr(await self._find(order), operation.name)(body))
         return await self._change(order, operation, body)
 
@@ -106,7 +112,9 @@ class Orders:
     async def _create(self, order: Order, wanted: api.Creation) -> Answer:
         async def work() -> tuple[str, Answer]:
             instance, is_new = prepared or await creation.prepare(self._manager, order, wanted)
-            return instance.row.id, _answer(await self._start(instance), 201 if is_new else 200)
+            await creation.start(self._manager, instance)
+            view = Operations(self._manager, instance).view()
+            return instance.row.id, _answer(view, 201 if is_new else 200)
 
         is_repeat = self._receipts.has(order.receipt) and order.wait
         prepared = None if is_repeat else await creation.prepare(self._manager, order, wanted)
@@ -115,16 +123,12 @@ class Orders:
             return _answer(Operations(self._manager, prepared[0]).view(), 202)
         return await asyncio.shield(result)
 
-    async def _start(self, instance: Instance) -> api.Instance:
-        try:
-            return await Operations(self._manager, instance).wake(api.Input())
-        except OperationError as error:
-            if instance.stored:
-                what = f"the instance {instance.row.id} exists, but did not start"
-                error.for_applications = f"{what}; read its logs, and wake or erase it"
-            elif not instance.is_locked:
-                instance.erased = True  # A request for its key must not start it after all.
-            raise
+    async def _create_sandbox(self, order: Order, wanted: NewSandbox) -> Answer:
+        async def work() -> tuple[str, Answer]:
+            view = await sandbox_operations.create(self._manager, order, wanted)
+            return view.id, _answer(view, 201)
+
+        return await asyncio.shield(self._receipts.begin(order.receipt, work, is_repeatable=True))
 
 
 def _answer(reply: object, status: int = 200) -> Answer:

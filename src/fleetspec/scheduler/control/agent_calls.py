@@ -21,6 +21,7 @@ async def relay(manager: InstanceManager, request: web.Request) -> web.StreamRes
         raise OperationError("invalid", f"the path {target[:80]!r} must start with /")
     name = unquote(request.headers.get(control.INSTANCE_HEADER, ""))
     instance, exchange = await manager.registry.find(name, new_user=True), Exchange(request)
+    instance.refuse_if_portless()
     async with manager.lease(instance) as vm:
         row, callers, tally = instance.row, vm.callers, manager.tallies.for_requests(instance)
         assert row.boot is not None

@@ -159,15 +159,15 @@ class Calls:
             message = f"give a command, and a timeout of up to {_LONGEST_EXEC} s"
             raise OperationError("invalid", message)
         manager, instance = self._manager, await self._find(request.instance)
-        async with (
-            displacement.inspecting(instance),
-            manager.lease(instance, to_inspect=True) as vm,
-            manager.audit.operation(instance, "exec") as entry,
-        ):
-            result = await vm.link.call(guest.EXEC, request, request.timeout + 30)
-            # Only the program is audited, since its arguments may hold a secret.
-            entry.detail = f"{harmless(request.command[0], 200)}: status {result.status}"
-            return result
+        with displacement.inspecting(instance):
+            async with (
+                manager.lease(instance, to_inspect=True) as vm,
+                manager.audit.operation(instance, "exec") as entry,
+            ):
+                result = await vm.link.call(guest.EXEC, request, request.timeout + 30)
+                # Only the program is audited, since its arguments may hold a secret.
+                entry.detail = f"{harmless(request.command[0], 200)}: status {result.status}"
+                return result
 
     async def logs(self, query: control.LogQuery) -> control.Logs:
         instance = await self._manager.registry.find_by_name_or_id(query.instance)

@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from fleetspec.contract import control, transit
+from fleetspec.contract import control, transit, workspace
 from fleetspec.scheduler.control import accounts
 from fleetspec.scheduler.control.calls import Calls
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
@@ -38,11 +38,17 @@ def application(manager: InstanceManager, calls: Calls) -> web.Application:
 
         return await agent_calls.relay(manager, request)
 
+    async def call_workspace(request: web.Request) -> web.StreamResponse:
+        from fleetspec.scheduler.control import workspace_calls
+
+        return await workspace_calls.relay(manager, request)
+
     app = web.Application(middlewares=[_refusals], client_max_size=_MOST_BYTES)
     for call in vars(control).values():
         if isinstance(call, control.Call):
             app.router.add_post(call.path, _handler(call, calls))
     app.router.add_route("*", control.CALL_PATH, call_agent)
+    app.router.add_post(workspace.PIPE_PATH, call_workspace)
     app.router.add_get(transit.CARGO_PATH, calls.send_cargo)
     app.router.add_put(transit.CARGO_PATH, calls.receive_cargo)
     app.router.add_routes(accounts.routes(manager))

@@ -35,6 +35,11 @@ async def expire_forever(manager: InstanceManager) -> None:
 async def _end_lifetimes(manager: InstanceManager, ids: list[str]) -> None:
     for instance in manager.registry.load_ids(ids):
         with contextlib.suppress(OperationError):  # It is quarantined, or was erased meanwhile.
+            if instance.row.sandbox and not _is_past_lifetime(instance):
+                from fleetspec.scheduler.applications import sandbox_states
+
+                await sandbox_states.act_on_timeout(manager, instance)
+                continue
             has_ended = functools.partial(_is_past_lifetime, instance)
             await manager.erase(instance, "its lifetime ended", only_if=has_ended)
 

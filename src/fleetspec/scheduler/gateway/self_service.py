@@ -39,7 +39,7 @@ async def answer(
     async def work() -> tuple[str, api.Answer]:
         said: dict[str, object]
         if what == "fork":
-            said = {"id": (await copies.fork(manager, instance)).row.id, "is_fork": False}
+            said = {"id": (await copies.fork(manager, instance))[0].row.id, "is_fork": False}
         else:
             said = {"id": (await copies.checkpoint(manager, instance, BY_AGENT)).id}
         return row.id, api.Answer(status=200, body=msgspec.json.encode(said))

@@ -5,6 +5,7 @@ import contextlib
 import socket
 from dataclasses import dataclass, field
 
+from fleetspec.contract import workspace
 from fleetspec.contract.ingress import Acquire, Address, Claim, Cut, Granted, Replied
 from fleetspec.relay.link import Link
 from fleetspec.scheduler import network
@@ -13,7 +14,7 @@ from fleetspec.scheduler.ingress.refusals import refusal
 from fleetspec.scheduler.lifecycle.callers import Callers
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
-from fleetspec.scheduler.state.rows import Notice
+from fleetspec.scheduler.state.rows import Notice, instance_name
 from fleetspec.scheduler.system import metrics
 from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.scheduler.telemetry import audit
@@ -25,6 +26,7 @@ class _Lease:
     tenant: str
     agent: str
     is_waking: bool = False
+    waiting: asyncio.Task[None] | None = None  # of a passive lease, for a wake
     held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     sending: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     callers: Callers | None = None
@@ -42,8 +44,12 @@ class Leases:
         lease = _Lease(wanted.address.tenant, wanted.address.agent, is_waking=True)
         self.release(wanted.number)
         self._leases[wanted.number] = lease
-        self.waking.add(task := self._manager.tasks.spawn(self._grant(wanted, lease)))
-        task.add_done_callback(self.waking.discard)
+        task = self._manager.tasks.spawn(self._grant(wanted, lease))
+        if wanted.is_passive:
+            lease.waiting = task
+        else:
+            self.waking.add(task)
+            task.add_done_callback(self.waking.discard)
 
     def claim(self, claim: Claim, line: socket.socket) -> None:
         """Take over a lease that an earlier scheduler granted, or else cut it."""
@@ -77,6 +83,8 @@ class Leases:
         """A wake keeps its slot, so that callers who keep leaving cannot pile up work."""
         if (lease := self._leases.pop(number, None)) and not lease.is_waking:
             lease.held.close()
+        elif lease and lease.waiting:
+            lease.waiting.cancel()
 
     def release_all(self) -> None:
         for number in list(self._leases):
@@ -89,6 +97,11 @@ class Leases:
             if wanted.owner:
                 lease.agent = ""  # The owner counts its replies.
                 self._link.send(Granted(number=wanted.number, owner=wanted.owner))
+            elif wanted.only_locates:
+                await self._find(wanted)
+                self._link.send(Granted(number=wanted.number))
+            elif wanted.purpose:
+                await self._open_workspace(wanted, wanted.purpose, lease)
             else:
                 await self._wake(wanted, lease)
         except Exception as error:
@@ -102,15 +115,31 @@ class Leases:
             if self._leases.get(wanted.number) is not lease:
                 lease.held.close()
 
+    async def _find(self, wanted: Acquire) -> Instance:
+        registry, address = self._manager.registry, wanted.address
+        if address.id:
+            return await registry.by_id(address.tenant, wanted.agents, address.id)
+        name = (address.tenant, address.agent, address.key)
+        if wanted.purpose or wanted.only_locates:  # A mistyped name must not make a new user.
+            return await registry.find(instance_name(*name))
+        return await registry.route(*name, to_forks=wanted.reaches_forks)
+
+    async def _open_workspace(
+        self, wanted: Acquire, purpose: workspace.Purpose, lease: _Lease
+    ) -> None:
+        from fleetspec.scheduler.applications import workspaces
+
+        instance = await self._find(wanted)
+        callers = (await workspaces.admit(self._manager, instance, purpose, lease.held)).callers
+        self._cut_with(callers, wanted.number, lease)
+        granted = Granted(number=wanted.number, instance=instance.row.id, port=workspace.PORT)
+        with callers.namespace.socket() as line:
+            self._link.send(granted, line)
+
     async def _wake(self, wanted: Acquire, lease: _Lease) -> None:
-        manager, address = self._manager, wanted.address
-        with metrics.HELD_REQUESTS.labels(address.tenant).track_inprogress():
-            if address.id:
-                instance = await manager.registry.by_id(address.tenant, wanted.agents, address.id)
-            else:
-                name = (address.tenant, address.agent, address.key)
-                instance = await manager.registry.route(*name, to_forks=wanted.reaches_forks)
-            vm = await manager.admit(instance)
+        with metrics.HELD_REQUESTS.labels(wanted.address.tenant).track_inprogress():
+            (instance := await self._find(wanted)).refuse_if_portless()
+            vm = await self._manager.admit(instance)
         self._hold(wanted.number, lease, instance, vm.callers, is_sending=wanted.sending)
         row, lease.notice = instance.row, instance.row.current_notice
         assert row.boot is not None
@@ -127,15 +156,18 @@ class Leases:
     def _hold(
         self, number: int, lease: _Lease, instance: Instance, callers: Callers, *, is_sending: bool
     ) -> None:
-        def cut(_: object) -> None:
-            self._link.send(Cut(number=number))
-
         lease.agent, lease.callers = instance.row.agent, callers
         lease.tally = self._manager.tallies.for_requests(instance)
         lease.held.enter_context(self._manager.count_request(instance, callers))
         lease.held.enter_context(lease.sending)
         if is_sending:
             lease.sending.enter_context(callers.still_sending())
+        self._cut_with(callers, number, lease)
+
+    def _cut_with(self, callers: Callers, number: int, lease: _Lease) -> None:
+        def cut(_: object) -> None:
+            self._link.send(Cut(number=number))
+
         callers.cut.add_done_callback(cut)
         lease.held.callback(callers.cut.remove_done_callback, cut)
 

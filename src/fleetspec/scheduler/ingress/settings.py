@@ -39,6 +39,7 @@ def of(release: Release, certificate: tls.Certificate | None) -> Settings:
         tokens=_by_digest(release),
         approver_tokens=frozenset(map(token_digest, approvers)),
         per_user=frozenset(per_user | {(tenant, agent) for tenant, _, agent in routed}),
+        public_tenants=tuple(name for name, own in config.tenants.items() if own.has_public_ports),
         peer_port=peers.port if peers else 0,
         peer_addresses=peers.addresses if peers else {},
         realms={

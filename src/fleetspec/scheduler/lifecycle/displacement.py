@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from fleetspec.scheduler.lifecycle import usage
@@ -75,8 +75,8 @@ def resident_bytes(instance: Instance) -> int:
         return 0  # Its VM has just ended.
 
 
-@contextlib.asynccontextmanager
-async def inspecting(instance: Instance) -> AsyncIterator[None]:
+@contextlib.contextmanager
+def inspecting(instance: Instance) -> Iterator[None]:
     """Let an operator into a displaced instance, for example to stop what fills its disk."""
     instance.inspectors += 1
     try:

@@ -47,7 +47,7 @@ class Origin(NamedTuple):
 
 
 async def fork(
-    manager: InstanceManager, parent: Instance, count: int, *, sandbox: bool
+    manager: InstanceManager, parent: Instance, count: int, checkpoint: str | None, *, sandbox: bool
 ) -> list[Instance]:
     """Make all of the forks or none. The parent is locked only while it is captured."""
     if not 1 <= count <= MAX_FORKS:
@@ -57,7 +57,7 @@ async def fork(
         usage.require_growth(manager, parent.row.tenant, count)
         with manager.storage.temporary_directory() as scratch:
             async with manager.lock_to_save(parent) as locked:
-                origin = await _capture(manager, locked, scratch)
+                origin = await _capture(manager, locked, checkpoint, scratch)
             forks = [create(manager, parent, origin, "fork", sandbox=sandbox) for _ in range(count)]
             try:
                 starts = (start(manager, copy, origin) for copy in forks)
@@ -139,12 +139,21 @@ async def start(manager: InstanceManager, instance: Instance, origin: Origin) ->
             await wake.cold_start(manager, copy, reason)
 
 
-async def _capture(manager: InstanceManager, parent: LockedInstance, scratch: Path) -> Origin:
+async def _capture(
+    manager: InstanceManager, parent: LockedInstance, checkpoint: str | None, scratch: Path
+) -> Origin:
     parent.refuse_if_quarantined()
-    if parent.row.state in ("new", "stopped"):
-        await wake.for_request(manager, parent)
-    saved = await checkpoints.create(manager, parent, "fork", keep_disk=scratch / _DISK)
-    origin = await asyncio.to_thread(unpack, manager, parent, saved.id, scratch)
+    if checkpoint:
+        info = checkpoints.find(manager, parent, checkpoint).info
+        if info.leaves_out_stores and parent.agent.config.group:
+            message = f"{checkpoint} lacks the instance's stores; fork another checkpoint"
+            raise OperationError("conflict", message)
+        saved = info.id
+    else:
+        if parent.row.state in ("new", "stopped"):
+            await wake.for_request(manager, parent)
+        saved = (await checkpoints.create(manager, parent, "fork", keep_disk=scratch / _DISK)).id
+    origin = await asyncio.to_thread(unpack, manager, parent, saved, scratch)
     # Unlike a drill, a fork may be refused for memory that cannot run here.
     wake.must_cold_start(manager, parent, origin.manifest)
     await manager.hooks.groups.before_fork(parent, origin.manifest)

@@ -98,6 +98,10 @@ async def thaw(
         await memory_loss.take_log(manager, instance, vm, frozen.log)
         thawed = await vm.link.call(guest.RELEASE, request, _THAW_SECONDS)
     failpoints.reach("wake.released")
+    if is_old and vm.revision is None:  # It was just adopted.
+        await memory_loss.report_exits(
+            manager, instance, vm, memory_loss.unreported_exits(instance, vm)
+        )
     vm.revision, vm.port, failure = thawed.revision, thawed.port, thawed.failure
     await memory_loss.report_exits(manager, instance, vm, thawed.exits)
     if thawed.exits and thawed.repeats_exits:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal, Unpack
 
 import msgspec
 
-from fleetspec.contract.host import Boot
+from fleetspec.contract.host import NO_PORT, Boot
 from fleetspec.scheduler.lifecycle import states
 from fleetspec.scheduler.lifecycle.callers import Callers
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
@@ -122,6 +122,11 @@ class Instance:
         if agent and agent.config.protect and self.row.key in agent.config.keys:
             message = f"{self.row.name} has `protect: true`; remove that and apply first"
             raise OperationError("conflict", message)
+
+    def refuse_if_portless(self) -> None:
+        if self.wanted_boot.port == NO_PORT:
+            message = f"{self.row.agent} has `port: none`, so it serves no HTTP; use its workspace"
+            raise OperationError.public("invalid", message)
 
     def refuse_if_gone(self) -> None:
         if self.moved_to:

@@ -184,8 +184,10 @@ class InstanceManager:
                 restore.restore(self, locked, wanted, partial=partial, disk_only=allow_disk_only)
             )
 
-    async def fork(self, parent: Instance, count: int, *, sandbox: bool = False) -> list[Instance]:
-        return await uninterrupted(forks.fork(self, parent, count, sandbox=sandbox))
+    async def fork(
+        self, parent: Instance, count: int, checkpoint: str | None = None, *, sandbox: bool = False
+    ) -> list[Instance]:
+        return await uninterrupted(forks.fork(self, parent, count, checkpoint, sandbox=sandbox))
 
     async def erase(
         self, instance: Instance, cause: str = "", only_if: Callable[[], bool] = lambda: True

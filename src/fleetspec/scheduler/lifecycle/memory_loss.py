@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fleetspec.scheduler.lifecycle.manager import InstanceManager
 
 _LOGGED_EXIT = re.compile(r"fleetspec: the agent ended with status (-?\d{1,3}); starting the agent")
+_MARK_ROUNDING = 0.001
 
 
 async def lose_memory(manager: InstanceManager, instance: LockedInstance, cause: str) -> None:
@@ -80,6 +81,14 @@ def take_activity(
     exits = _logged_exits(vm, seen.log)
     if exits or crashes.is_news(instance, seen.trouble):
         manager.tasks.spawn(report_later())
+
+
+def unreported_exits(instance: Instance, vm: RunningVm) -> tuple[guest.Exit, ...]:
+    """Find the exits that an earlier scheduler took from the guest's log, and did not commit."""
+    row, log = instance.row, instance.log.read()
+    reported = max(row.since, (row.crashes and row.crashes.last_at) or 0) + _MARK_ROUNDING
+    lines = zip(log.text.split("\n"), log.times, strict=False)
+    return _logged_exits(vm, "\n".join(line for line, at in lines if at and at > reported))
 
 
 def _logged_exits(vm: RunningVm, log: str) -> tuple[guest.Exit, ...]:

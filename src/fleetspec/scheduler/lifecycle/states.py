@@ -8,6 +8,7 @@ import msgspec
 from fleetspec.contract.control import Crashes, DrillResult
 from fleetspec.contract.guest import Reason
 from fleetspec.contract.host import Boot, Choices
+from fleetspec.contract.sandboxes import Sandbox
 from fleetspec.scheduler.state.rows import GroupState, InstanceRow, Notice, ProblemKind, State
 from fleetspec.scheduler.system.errors import OperationError
 
@@ -61,6 +62,7 @@ class Fields(TypedDict, total=False):
     labels: dict[str, str]
     choices: Choices | None
     expires: float | None
+    sandbox: Sandbox
 
 
 class Changes(Fields, total=False):

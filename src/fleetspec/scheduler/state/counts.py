@@ -67,9 +67,10 @@ class InstanceCounts:
         self._count(entry, 1)
         if not entry.is_fork:
             self._last_used[row.tenant, row.agent][row.id] = row.last_used
-        if row.expires is not None:
-            self._expiries[row.id] = row.expires
-            self._first_expiry = min(self._first_expiry, row.expires)
+        timeout = row.sandbox.due if row.sandbox else None
+        if due := min(filter(None, (row.expires, timeout)), default=None):
+            self._expiries[row.id] = due
+            self._first_expiry = min(self._first_expiry, due)
         if row.secret_digests is None:
             self.without_digests.add(row.id)
         if row.awaited_calls and row.state == "asleep":

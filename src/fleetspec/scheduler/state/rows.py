@@ -12,6 +12,7 @@ from fleetspec.contract.guest import Reason
 from fleetspec.contract.host import Boot, Choices
 from fleetspec.contract.manifest import Manifest
 from fleetspec.contract.record import Record
+from fleetspec.contract.sandboxes import Sandbox
 
 # An earlier scheduler must be able to read these rows after a rollback, so add no kind.
 ProblemKind = Literal["wake", "sleep", "checkpoint", "drill", "key", "update"]
@@ -98,6 +99,7 @@ class InstanceRow(Record, frozen=True, kw_only=True):
     labels: dict[str, str] = msgspec.field(default_factory=dict)
     choices: Choices | None = None
     expires: float | None = None
+    sandbox: Sandbox | None = None  # if it was made through E2B's API
 
     @property
     def last_used(self) -> float:

@@ -32,8 +32,10 @@ Body = Annotated[
 
 
 class Call(Section):
-    """A call to a service, or to a tool that the agent runs itself."""
+    """A call to a service or to a tool that the agent runs itself, or a step in its workspace."""
 
+    command: Text | None = setting(None, "A shell's command line in its workspace, alone.")
+    writes: Text | None = setting(None, "An absolute path that its workspace writes, alone.")
     service: Name | None = setting(None, "The service. Leave it out for the agent's own tool.")
     method: Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"] | None = setting(
         None, "By default POST with a body or a tool, and otherwise GET."
@@ -51,8 +53,10 @@ class Call(Section):
 
     @model_validator(mode="after")
     def _names_something(self) -> Self:
-        if not (self.service or self.tool):
-            raise ValueError("names nothing to call; give `service` or `tool`")
+        if (self.command or self.writes) and sum(bool(value) for _, value in self) > 1:
+            raise ValueError("has other keys beside `command` or `writes`; remove them")
+        if not (self.service or self.tool or self.command or self.writes):
+            raise ValueError("names nothing to call; give `service`, `tool`, `command` or `writes`")
         if not self.service and (self.method or self.path or self.headers):
             raise ValueError("has a `method`, `path` or `headers` but no `service`; add that")
         return self

@@ -143,7 +143,10 @@ class Image(Section):
     """
 
     build: FolderOrBuild | None = setting(None, "A folder with a Dockerfile.")
-    debian: Debian | None = setting(None, "A build from Debian packages. It needs `command`.")
+    debian: Debian | None = setting(
+        None,
+        "A build from Debian packages. It needs `command`, unless its agents have `port: none`.",
+    )
     oci: OciReference | None = setting(
         None, "A container image: `REGISTRY/NAME:TAG`, or an archive as `./PATH[:TAG]`."
     )
@@ -179,6 +182,4 @@ class Image(Section):
             raise ValueError("has `build_secrets`, but its build runs no command; remove them")
         if self.debian and self.registry:
             raise ValueError("is built from `debian`, which uses no `registry`; remove that")
-        if self.debian and not self.command:
-            raise ValueError("has no `command`; add the one that starts the agent")
         return self

@@ -288,18 +288,37 @@ class RiskRule(Section):
     read or model call that the rule does not name. A separate elicitation answer gets the highest
     tier of the tools whose rules read its fields. `validate` refuses a path that repeats the end of
     the service's `url`; for a real `/api/api/x`, write `/[a]pi/x`.
+
+    A call in a [workspace](workspaces.md#risky-commands) gets the highest tier of its steps. The
+    steps of `sh -c SCRIPT` are its simple commands, with their quotes removed, and the targets of
+    its redirections. These are doubts:
+
+    - a command behind a prefix or a directory, such as `sudo rm` or `/bin/rm`;
+    - a command inside an argument, as in `ssh host 'rm x'`;
+    - the removal or move of a directory below which `writes` may match.
+
+    `when` can test `terminal`, `stdin`, `uid` and `cwd`. A command of over 65,536 characters or
+    1,000 steps cannot be parsed.
     """
 
     tier: TierName = setting(REQUIRED, "The tier of the matching calls.")
     service: Name | None = setting(None, "The service called.")
-    kind: Literal["http", "model", "mcp", "guest"] | None = setting(
-        None, "The service's kind, or `guest` for a tool that the agent runs itself."
+    kind: Literal["http", "model", "mcp", "guest", "workspace"] | None = setting(
+        None,
+        "The service's kind, `guest` for a tool that the agent runs itself, or `workspace` for a "
+        "client's commands and changes of files.",
     )
     method: Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"] | None = setting(
         None, "The HTTP method."
     )
     path: Text | None = setting(None, "A glob of the path.")
     tool: Text | None = setting(None, "A glob of the tool's name.")
+    command: Text | None = setting(
+        None, "A glob of a workspace's command. `git push *` also matches it with no argument."
+    )
+    writes: Text | None = setting(
+        None, "A glob of an absolute path that a workspace writes, moves or removes."
+    )
     when: Table[Text, Condition] = setting({}, "Tests of arguments, by name; `a.b` is nested.")
 
 
@@ -341,7 +360,8 @@ class ReviewRule(Section):
     - `egress_widened`: an agent gains a destination or service. `egress_open`: that destination is
       wider than an IPv4 /8 or IPv6 /16.
     - `store_shared`: a store becomes shared, or a shared one moves.
-    - `client_widened`: a client or an operator is new, or gains agents, scopes, a role or tenants.
+    - `client_widened`: a client or an operator is new, or gains agents, scopes, a role or tenants,
+      or an agent gains `public_ports`.
     - `risk_lowered`: a call may get a lower tier, a tier loses a precaution, an approver is added,
       or a classifier is removed.
     - `consistency_weakened`: a group, store, model pin or `quiesce` hook is dropped, or a group

@@ -7,6 +7,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import GetPydanticSchema
 
+from fleetspec.contract.host import NO_PORT
 from fleetspec.spec.model.base import scalar
 from fleetspec.spec.problems import shown
 
@@ -186,3 +187,11 @@ Price = Annotated[float, scalar(_price, "number", type="number", minimum=0)]
 Flag = Annotated[bool, scalar(_flag, "boolean", type="boolean")]
 Count = Annotated[int, whole(0, 10**15)]
 Port = Annotated[int, whole(1, 65535)]
+
+
+def _port_or_none(text: str) -> int:
+    return NO_PORT if text.strip().lower() == "none" else parse_integer(text, least=1, most=65535)
+
+
+_PORT_OR_NONE = [{"type": "integer", "minimum": 1, "maximum": 65535}, {"const": "none"}]
+PortOrNone = Annotated[int, scalar(_port_or_none, "integer or none", anyOf=_PORT_OR_NONE)]

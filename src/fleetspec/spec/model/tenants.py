@@ -16,6 +16,7 @@ from fleetspec.spec.model.quantities import (
     GuestSize,
     Interval,
     Port,
+    PortOrNone,
     Sample,
     Size,
     whole,
@@ -238,10 +239,17 @@ class Blueprint(Section):
     vcpus: Annotated[int, whole(1, 32)] = setting(1, "Virtual CPUs.")
     memory: GuestSize = setting("256MiB", "Memory, in whole MiB.")
     disk: GuestSize = setting("2GiB", "The sparse, writable disk. It can grow but not shrink.")
-    port: Port = setting(
+    port: PortOrNone = setting(
         DEFAULT_PORT,
         "Where the agent serves HTTP. If this is left out, and a container image exposes only "
-        "other ports, the lowest of those is tried too.",
+        "other ports, the lowest of those is tried too. With `none` it serves no HTTP, and is "
+        "used through its [workspace](workspaces.md): its image needs no command, and one that "
+        "ends with status 0 is not started again.",
+    )
+    public_ports: Many[Port] = setting(
+        [],
+        "Ports of an [E2B sandbox](workspaces.md#moving-from-e2b) that anyone who knows its id "
+        "may reach without a token, at `PORT-ID.DOMAIN`. It needs `on_demand`.",
     )
     health: HttpPath | None = setting(
         None, "A path that answers once the agent is ready. It replaces an image's HEALTHCHECK."
@@ -312,7 +320,8 @@ class Client(Section):
     scopes: Many[Scope] = setting(
         ["call"],
         "`call` sends requests to agents. In the [API](api.md), `read` looks at instances and "
-        "their logs, and `manage` creates, changes and erases them.",
+        "their logs, and `manage` creates, changes and erases them. `workspace` runs commands "
+        "and reaches files and ports in them, as any user, and so sees the agent's secrets.",
     )
     rate: Annotated[int, whole(1, 10**6)] = setting(
         DEFAULT_RATE, "The requests that it may send each host in a second."
@@ -325,10 +334,11 @@ class Operator(Section):
     - A `viewer` runs `status`, `audit`, `agent list`, `show` and `logs`, `snapshot list` and
       `show`, and `action list` and `show` without the arguments. In the API, it has `read`.
     - An `operator` also runs `agent call`, `sleep`, `wake`, `fork` and `quarantine`, and `snapshot
-      create`, `restore`, `verify`, `pin` and `drill`, and has all of the API but deletions and
-      tokens.
-    - An `admin` also runs `agent exec`, `erase`, `accept` and `quarantine --release`, and `snapshot
-      diff`, and deletes through the API.
+      create`, `restore`, `verify`, `pin` and `drill`, and has all of the API but deletions,
+      tokens and workspaces.
+    - An `admin` also runs `agent exec`, `shell`, `cp`, `port-forward`, `erase`, `accept` and
+      `quarantine --release`, and `snapshot diff`. In the API, it deletes and has `workspace`. No
+      risk rule applies to its work in an instance.
 
     Hosts store only a digest of the token, and logs come with the agent's secrets masked.
     """

@@ -1,0 +1,1 @@
+"""Runs commands, moves files and reaches ports for the host. contract/workspace.py describes it."""
