@@ -1,4 +1,9 @@
-"""Builds artifacts on the operator's machine, for `apply` to push to hosts."""
+"""Builds artifacts on the operator's machine, for `apply` to push to hosts.
+
+- fleetspec flattens image layers itself, so that no layer's path is created on the operator's
+  machine.
+- A Debian build is named by its packages' versions, so an update with nothing new restarts nothing.
+"""
 
 from fleetspec.images import pins
 from fleetspec.images.artifacts import artifact_names, build

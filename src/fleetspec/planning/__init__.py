@@ -1,1 +1,5 @@
-"""Compares the spec with what the hosts have, and makes a plan for each. It changes no host."""
+"""Compares the spec with what the hosts have, and makes a plan for each. It changes no host.
+
+`plan` reads instances' files, and checks stores with a standard-library script, so it works with an
+older or stopped scheduler.
+"""
