@@ -37,13 +37,14 @@ MAKEFLAGS += --no-print-directory
 
 help:
 	@echo "make demo           start a lab, apply it, and watch an agent sleep and wake"
+	@echo "make demo STAY=1    the same, and then show the console until Ctrl-C"
 	@echo "make check          lint, types, and the quickest tests (about a minute)"
 	@echo "make test           the tests that need no lab, and each of a host's operations once on a lab"
 	@echo "make test-full      the same, with every lab test"
 	@echo "make bench NAME=x   run benchmarks/x.py with ARGS; its last line is JSON"
 
 demo: bytecode lab-tools
-	@$(AS_ROOT) $(BIN)/python scripts/demo.py
+	@$(AS_ROOT) env STAY=$(STAY) $(BIN)/python scripts/demo.py
 
 check:
 	@$(TOGETHER) bytecode check-tools

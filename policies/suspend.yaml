@@ -8,3 +8,6 @@ suspend_policies:
     waiting_after: 30s
   always_on:
     idle_after: never
+  auto:
+    idle_after: auto
+    waiting_after: auto

@@ -22,6 +22,10 @@ def main() -> None:
         demo = Demo(directory)
         try:
             demo.show()
+            if os.environ.get("STAY"):
+                say("Open the console. Ctrl-C ends the demo.")
+                with contextlib.suppress(KeyboardInterrupt):
+                    demo.run("console")
         finally:
             say("Tear the lab down.")
             demo.run("lab", "down", ".")

@@ -5,13 +5,14 @@ import ssl
 import time
 import urllib.error
 import urllib.request
+from unittest import mock
 
 import msgspec
 import pytest
 from playwright.sync_api import expect
 
 from fleetspec import spec
-from fleetspec.client import approver
+from fleetspec.client import approver, console
 from fleetspec.contract import control
 from fleetspec.contract.actions import Statement
 from fleetspec.ssh.errors import HostError
@@ -106,33 +107,58 @@ def test_nobody_else_can_approve_and_no_other_arguments_are_approved(gate, monke
     assert (gate.actions(), gate.service.effects()) == (gate.actions("pending"), [])
 
 
-def test_the_page_shows_arguments_as_text_and_decides(gate):
+def test_a_notifications_link_leads_a_phone_to_the_exact_arguments_and_a_decision(gate):
     hostile = '{"note": "<img src=x onerror=alert(1)>\u202e"}'
     wanted = gate.begin(*REFUND)
-    gate.awaiting()
-    unwanted = gate.begin("POST", "/billing/refunds", hostile.encode())
-    eventually(lambda: len(gate.actions("pending")) == 2)
-    with browser.page(ignore_https_errors=True) as page:
-        expect.set_options(timeout=30_000)
-        page.goto(f"https://127.0.0.1:{gate.port}/approvals")
-        for token, said in (("wrong", "not the token"), (approvers.TOKEN, "on this host: 2")):
-            page.get_by_label("Your token").fill(token)
-            page.get_by_role("button", name="Sign in").click()
-            expect(page.get_by_role("status")).to_contain_text(said)
-        first, second = page.locator("article").all()
-        expect(first).to_contain_text('{"amount": 900}')
-        expect(second).to_contain_text("<img src=x onerror=alert(1)>\\u{202e}")
+    eventually(lambda: gate.service.bodies("/hook"))
+    (message,) = gate.service.bodies("/hook")
+    assert message["text"].endswith(message["url"])
+    with browser.page(ignore_https_errors=True, has_touch=True) as page:
+        browser.sign_in(page, message["url"], "wrong")
+        expect(page.get_by_role("alert")).to_contain_text("not the token")
+        browser.check_widths(page, "sign-in")
+        browser.sign_in(page, message["url"], approvers.TOKEN)
+        expect(page.get_by_label("The exact arguments")).to_contain_text('{"amount": 900}')
+        browser.check_widths(page, "approval")
+        page.set_viewport_size(browser.PHONE)
+        page.get_by_role("button", name="Approve").tap()
+        assert wanted.result(30)[0] == 200
+
+        page.get_by_role("link", name="All approvals").tap()
+        expect(page.get_by_role("status")).to_have_text("Nothing waits for you on this host.")
+        unwanted = gate.begin("POST", "/billing/refunds", hostile.encode())
+        card = page.locator("article")
+        expect(card).to_contain_text("<img src=x onerror=alert(1)>\\u{202e}")
         assert page.locator("img").count() == 0
-        page.screenshot(path=gate.root / "page.png", full_page=True)
-        first.get_by_role("button", name="Approve").click()
-        second.get_by_label("Reason").fill("no order")
-        second.get_by_role("button", name="Reject").click()
-        expect(second.get_by_role("button", name="Rejected")).to_be_disabled()
-    assert (wanted.result(30)[0], unwanted.result(30)[0]) == (200, 403)
+        card.get_by_label("Reason").fill("no order")
+        card.get_by_role("button", name="Reject").tap()
+        expect(card.get_by_role("status")).to_have_text("Rejected.")
+        expect(card.get_by_role("button", name="Approve")).to_be_disabled()
+    assert "no order" in unwanted.result(30)[1]["error"]["message"]
     assert [effect.body for effect in gate.service.effects()] == [b'{"amount": 900}']
 
 
-def test_the_page_says_so_when_a_balancer_sends_it_to_another_host(gate):
+def test_the_console_over_ssh_signs_a_decision_with_the_operators_key(gate, monkeypatch):
+    def connect(_):
+        client = mock.MagicMock()
+        client.channel().call = lambda call, request, timeout: gate.scheduler.call(
+            call, **msgspec.structs.asdict(request)
+        )
+        return client
+
+    monkeypatch.setattr(console, "HostClient", connect)
+    monkeypatch.setattr(console, "Signer", lambda fleet, _: approver.Signer(fleet, gate.key))
+    reply = gate.begin(*REFUND)
+    with console.serving(spec.load(gate.root)) as server, browser.page() as page:
+        page.goto(server.url)
+        page.get_by_role("link", name="1 action to decide").click()
+        expect(page.get_by_label("The exact arguments")).to_contain_text('{"amount": 900}')
+        page.get_by_role("button", name="Approve").click()
+        assert reply.result(30)[0] == 200
+    assert gate.actions()[0].decided_by == "lead"
+
+
+def test_the_console_says_so_when_a_balancer_sends_it_to_another_host(gate):
     def elsewhere(route):
         """To another host, the action's id is as unknown as this one."""
         statement = route.request.post_data_json
@@ -141,17 +167,14 @@ def test_the_page_says_so_when_a_balancer_sends_it_to_another_host(gate):
     gate.begin(*REFUND)
     gate.awaiting()
     with browser.page(ignore_https_errors=True) as page:
-        expect.set_options(timeout=30_000)
-        page.goto(f"https://127.0.0.1:{gate.port}/approvals")
-        page.get_by_label("Your token").fill(approvers.TOKEN)
-        page.get_by_role("button", name="Sign in").click()
-        expect(page.get_by_role("status")).to_contain_text("on this host: 1")
+        browser.sign_in(page, f"https://127.0.0.1:{gate.port}/approvals", approvers.TOKEN)
+        expect(page.get_by_text("for you on this host: 1")).to_be_visible()
         page.route("**/v1/approvals", elsewhere)
         page.get_by_role("button", name="Reject").click()
-        expect(page.get_by_role("status")).to_contain_text("nothing was decided")
-        expect(page.get_by_role("button", name="Reject", exact=True)).to_be_enabled()
-        page.locator("#refresh").click()
-        expect(page.get_by_role("status")).to_contain_text("More than one host")
+        expect(page.locator("article")).to_contain_text("nothing was decided")
+        expect(page.get_by_role("button", name="Reject")).to_be_enabled()
+        page.reload()
+        expect(page.get_by_role("alert")).to_contain_text("more than one host")
     assert len(gate.actions("pending")) == 1
 
 

@@ -55,6 +55,7 @@ OPTIONAL = (
         "migration",
         "inspection",
         "groups",
+        "tracing",
     ),
     *("stores.postgres", "stores.redis", "stores.command", "stores.mcp", "stores.worker"),
 )

@@ -6,13 +6,16 @@ import json
 import sqlite3
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from fleetspec.cli import cost as command
 from fleetspec.cli import display
 from fleetspec.contract import control
+from fleetspec.contract.metering import Tokens
 from fleetspec.rollout import records
+from fleetspec.scheduler.state.itemization import Owner
 from fleetspec.scheduler.state.meter import Subject
 from tests.support import browser, specs
 from tests.support.command import fleetspec
@@ -32,7 +35,8 @@ def site(sites):
 
     async def plant(meter, one):
         meter.began = began
-        await meter._commit([("UPDATE meter SET began = ?", [began])])
+        starts = [(f"UPDATE {table} SET began = ?", [began]) for table in ("meter", "itemized")]
+        await meter._commit(starts)
         meter.keep(one._replace(instance="", instances=1, stored=GIB), began)
         meter.keep(one._replace(instance=""), began + 1000)
         meter.keep(WHOLE_HOST._replace(instances=1), began, "shared")
@@ -231,6 +235,62 @@ def test_a_host_that_left_without_its_records_is_reported(site):
     site.apply(alpha="draining")
     del site.spec["hosts"]["alpha"]
     assert "Not whole: 1 instance came from a host whose records are missing" in cost(site).stdout
+
+
+def plant_users(meter, began):
+    ann = Owner("sales", "scribe", "a")
+    meter.users.note_fork("copy", "a")
+    for owner in (ann, ann._replace(instance="copy")):
+        meter.users.begin_level(owner, GIB // 2, began)
+        meter.users.end_level(owner.instance, began + 1000)
+    with mock.patch.object(time, "time", lambda: began + 50):
+        meter.users.add(ann, "written", 2 * GIB)
+        meter.users.add(ann, "read", GIB)
+        for model in ("large-2", "other"):
+            meter.users.add_tokens(ann._replace(instance="copy"), model, Tokens(input=4, output=1))
+
+
+def test_users_have_every_kind_of_cost_and_add_up_to_their_agents(site):
+    models = {"l*": {"input": 0, "output": 0}, "large-*": {"input": 10**6, "output": 3 * 10**6}}
+    more = {"snapshot_write_gib": 5, "snapshot_read_gib": 3, "models": models, "currency": "EUR"}
+    site.spec["prices"] = {**PRICES, **more}
+    plant(site, "alpha", plant_users)
+    found = report(site, "--by", "user", "--tenant", "sales")
+    (user,), (agent,) = found["users"], found["agents"]
+    costs = ("running_cost", "snapshot_cost", "storage_cost", "token_cost", "cost", "tokens")
+    assert (
+        [user[key] for key in costs] == [agent[key] for key in costs] == [192, 21, 10, 7, 230, 10]
+    )
+    assert (user["agent"], user["id"], user["user"]) == ("clerk", "a", None)
+    assert (found["currency"], found["unpriced_models"]) == ("EUR", ["other"])
+    assert found["always_on_cost"] == 2010 + 7
+    text = cost(site, "--by", "user").stdout
+    assert all(words in text for words in ("(gone) a", "in EUR", "for the tokens of other"))
+    rows = csv.DictReader(cost(site, "--by", "user", "--csv").stdout.splitlines())
+    assert [(row["agent"], row["cost"]) for row in rows] == [("clerk", "230.0"), ("'=old", "100.0")]
+
+
+def test_a_users_costs_outlive_the_host_that_recorded_them(site):
+    plant(site, "alpha", plant_users)
+    before = report(site, "--by", "user")["users"]
+    site.spec["hosts"]["alpha"]["state"] = "draining"
+    carry_records(site)
+    assert report(site, "--by", "user")["users"] == before
+    del site.spec["hosts"]["alpha"]
+    assert report(site, "--by", "user")["users"] == before
+
+
+def test_a_copy_from_before_users_were_told_apart_still_counts_their_time(site):
+    site.spec["hosts"]["alpha"]["state"] = "draining"
+    carry_records(site)
+    del site.spec["hosts"]["alpha"]
+    (path,) = site.schedulers["beta"].host.storage.root.glob("meters/*.db")
+    with contextlib.closing(sqlite3.connect(path)) as copy:
+        for table in ("itemized", "families", "levels", "amounts"):
+            copy.execute(f"DROP TABLE {table}")
+    found = report(site, "--by", "user")
+    assert [user["cost"] for user in found["users"]] == [200, 100]
+    assert "on alpha recorded no tokens" in found["gaps"][0]
 
 
 def test_the_schema_stays_one_that_the_previous_scheduler_opens(site):

@@ -12,11 +12,11 @@ from redis import Redis as RedisClient
 
 from fleetspec.contract import control
 from fleetspec.contract.actions import Action, Intent
+from fleetspec.contract.host import Applied
 from fleetspec.contract.manifest import Platform, Template
 from fleetspec.guest import image
 from fleetspec.placement.lock import parse_lock
 from fleetspec.planning import planfile, release
-from fleetspec.planning.history import Applied
 from fleetspec.scheduler.actions import payloads
 from fleetspec.scheduler.actions.errand import Reply
 from fleetspec.scheduler.backup import records, uploads

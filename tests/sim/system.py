@@ -51,7 +51,9 @@ def simulated(simulation, seed):
     connect, chmod, gmtime = sqlite3.connect, os.chmod, time.gmtime
 
     def host_of(path):
-        return simulation.hosts[os.fspath(path).removeprefix(workspace).partition("/")[0]]
+        return simulation.hosts[
+            os.fspath(path).removeprefix("file://").removeprefix(workspace).partition("/")[0]
+        ]
 
     def open_database(path, **options):
         connection = connect(path, factory=_Connection, **options)

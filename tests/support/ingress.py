@@ -28,6 +28,7 @@ from fleetspec.scheduler.system.release import Tenant
 from fleetspec.scheduler.system.tasks import Tasks
 from fleetspec.scheduler.telemetry import audit
 from fleetspec.scheduler.telemetry.pseudonyms import Pseudonyms
+from fleetspec.scheduler.telemetry.spans import Tracer
 from fleetspec.scheduler.telemetry.tallies import Tally
 from tests.support import certificates, workers
 from tests.support.workers import free_port
@@ -57,6 +58,7 @@ class Site:
         self.pseudonyms = Pseudonyms(nothing, lambda: self.release, list)
         self.tally, self.tasks, self.hooks, self.now = Tally(), Tasks(), Hooks(), time.monotonic
         self.registry = self.audit = self.tallies = self  # It stands for the manager's parts.
+        self.tracer = Tracer()
         self.ports, self.throttle = Ports(self.systemd), Throttle(lambda: self.now())
         with workers.link_socket() as self._link:
             self.service = IngressService(self, self, self.ports, self.systemd, "runtime")
@@ -112,7 +114,13 @@ class Site:
         release = self.release = SimpleNamespace(
             directory=self.directory,
             host=SimpleNamespace(
-                host="here", ingress=config, peers=self.peers, routes={}, operators={}, tenants={}
+                host="here",
+                ingress=config,
+                peers=self.peers,
+                routes={},
+                operators={},
+                tenants={},
+                tracing=None,
             ),
             operator_tokens={},
             agents={},

@@ -25,6 +25,7 @@ from aiohttp import web
 
 from fleetspec.contract import control, layout
 from fleetspec.contract.access import token_digest
+from fleetspec.guest.services import Door
 from fleetspec.placement.placer import place
 from fleetspec.render.desired import desired_hosts
 from fleetspec.scheduler import daemon, network, wiring
@@ -267,6 +268,24 @@ class LiveFleet(contextlib.ExitStack):
 
     def gateway_path(self, instance_id):
         return f"{self.root}/{instance_id}.gateway"
+
+    def door(self, instance):
+        """Return the guest's real end of the gateway, for the id that `instance()` gives."""
+
+        def dial():
+            line = socket.socket(socket.AF_UNIX)
+            try:
+                line.connect(self.gateway_path(instance()))
+            except OSError:
+                line.close()
+                raise
+            return line
+
+        def identity():
+            return instance(), self.owner(instance()).machine(instance()).generation
+
+        self.callback((door := Door(identity, lambda _: None, dial, 0)).listener.close)
+        return door
 
     def _listen_to_gateway(self, path, *_):
         path = self.gateway_path(path.parent.parent.name)

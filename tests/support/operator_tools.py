@@ -1,4 +1,4 @@
-"""Ansible, OpenTofu, sops, actionlint and Node, as their makers released them."""
+"""Ansible, OpenTofu, sops, actionlint, Node and otel-tui, as their makers released them."""
 
 import functools
 import os

@@ -1,7 +1,12 @@
 """A fleet with every kind of agent and of token, for the tests of the API."""
 
+import contextlib
+import http.client
+import json
+
 from fleetspec.contract import users
 from tests.support import specs
+from tests.support.services import script
 
 
 def _client(variable, *scopes, **keys):
@@ -56,3 +61,34 @@ def create(fleet, host="beta", **fields):
     (key,) = keys_on(fleet, host if host in fleet.hosts else "alpha")
     made = fleet.ok("POST", "/instances", {"agent": "notes", "key": key, **fields})
     return f"/instances/{made['id']}"
+
+
+PRICES = {
+    "currency": "USD",
+    "vcpu_hour": 3.6,
+    "memory_gib_hour": 0,
+    "storage_gib_month": 0.08,
+    "snapshot_write_gib": 1,
+    "models": {"small-*": {"input": 1000, "output": 10_000}},
+}
+
+
+def with_model(service, hosts=("alpha", "beta"), **per_user):
+    """`notes` may call the model of tests/support/services.py, where a call costs 0.46."""
+    spec = document(hosts, budget={"instances": 40, "model_tokens_per_day": 10**6})
+    spec["prices"] = PRICES
+    spec["services"] = {"model": {"kind": "model", "url": f"{service.url}/v1"}}
+    spec["risk_policies"] = {"plain": {"tiers": {"low": {}}, "default": "low"}}
+    notes = spec["tenants"]["sales"]["agents"]["notes"]
+    notes |= {"services": ["model"], "risk": "plain", "per_user": {"max": 100, **per_user}}
+    return spec
+
+
+def ask_model(fleet, instance_id, model="small-1", headers=None):
+    """Call it from inside an awake instance, and return the status."""
+    port = fleet.door(lambda: instance_id).listener.getsockname()[1]
+    body = json.dumps({"model": model, "messages": [{"role": "user", "content": script()}]})
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as line:
+        line.request("POST", "/model/chat/completions", body, headers or {})
+        (reply := line.getresponse()).read()
+        return reply.status

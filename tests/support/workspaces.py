@@ -15,7 +15,6 @@ from pathlib import Path
 from unittest import mock
 
 from fleetspec.contract import workspace
-from fleetspec.guest.services import Door
 from fleetspec.guest.workspace import frames, guard, launcher, server
 from tests.support.command import CHECKOUT
 
@@ -29,8 +28,7 @@ class Guest(contextlib.ExitStack):
         for each in (self.home, self._state):
             each.mkdir()
         self.publish()
-        door = Door(lambda: self._identity(fleet), lambda _: None, lambda: self._dial(fleet), 0)
-        self.callback(door.listener.close)
+        door = fleet.door(lambda: self.instance)
         with socket.create_server(("127.0.0.1", 0)) as listener:
             self.enter_context(mock.patch.object(workspace, "PORT", listener.getsockname()[1]))
             words = [listener.fileno(), self._state, door.listener.getsockname()[1]]
@@ -57,18 +55,6 @@ class Guest(contextlib.ExitStack):
     @property
     def holds(self):
         return int((self._state / launcher.HOLDS).read_text())
-
-    def _identity(self, fleet):
-        return self.instance, fleet.owner(self.instance).machine(self.instance).generation
-
-    def _dial(self, fleet):
-        line = socket.socket(socket.AF_UNIX)
-        try:
-            line.connect(fleet.gateway_path(self.instance))
-        except OSError:
-            line.close()
-            raise
-        return line
 
 
 @contextlib.contextmanager

@@ -17,3 +17,13 @@ def test_an_image_runs_with_its_own_command_environment_user_and_directory(lab, 
     boxed.sleep()
     assert boxed.sh("cat /data/copy; touch /etc/x || echo ' denied'") == f"{TOKEN} denied"
     assert "sha256:" in (lab.directory / "fleet.lock").read_text()
+
+
+def test_its_workspace_has_its_user_and_sees_its_processes(lab, agents, tmp_path):
+    boxed = agents("demo/boxed")
+    boxed.ask("/cgi-bin/self")
+    (tmp_path / "file").write_text("copied")
+    lab.run("agent", "cp", tmp_path / "file", f"{boxed.name}:/data/")
+    line = "cat /data/file -; stat -c ' %u' /data/file; cat /proc/[0-9]*/comm"
+    said = lab.run("agent", "exec", boxed.name, "--", "sh", "-c", line, input=" in").stdout
+    assert said.startswith("copied in 1234\n") and "httpd" in said

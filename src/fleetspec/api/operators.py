@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from fleetspec.api.owners import Hosts
-from fleetspec.contract import actions, control
+from fleetspec.contract import actions, control, metering
 from fleetspec.contract.access import Access
 from fleetspec.contract.control import Call, Reply, Request
 from fleetspec.policy import roles
@@ -40,6 +40,8 @@ def _names_in(request: object) -> list[str]:
             return [*request.cut.members, *request.here]
         case control.Cut():
             return list(request.members) or [""]
+        case control.Search() | metering.SpendingQuery():
+            return list(request.tenants)
         case control.AuditQuery() if request.tenant is not None:
             return [request.tenant]
     return []
@@ -54,7 +56,9 @@ class _Narrowing:
     async def reply(self, call: Call[Any, Any], request: Any) -> object:
         if call is control.ACTIONS:
             return await self._actions(request)
-        if self._access.tenants:
+        if tenants := self._access.tenants:
+            if call in (control.SEARCH, control.SPENDING):
+                return await self._ask(call, replace(request, tenants=request.tenants or tenants))
             if call is control.AUDIT:
                 return await self._audit(request)
             if call is control.INSTANCES:
@@ -109,4 +113,6 @@ class _Narrowing:
             crashed=crashed,
             crash_looping=sum(each.crashes.looping for each in own),
             full_disks=sum(each.crashes.disk_full for each in own),
+            fleet=status.fleet,
+            applied=status.applied,
         )

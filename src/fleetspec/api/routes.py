@@ -11,7 +11,7 @@ from fleetspec.contract import api, workspace
 from fleetspec.contract.api import Answer, Operation
 
 OPENAPI_PATH = "/v1/openapi.json"
-# These serve the command line and other hosts, and change with fleetspec's version.
+# These serve the command line, the console and other hosts, and change with fleetspec's version.
 HOSTS_PATH = "/v1/hosts"
 CONTROL_PATH = "/v1/hosts/{host}/control/{call}"
 ORDER_PATH = "/v1/hosts/orders"

@@ -17,14 +17,15 @@ from fleetspec.api.workspace import ports
 from fleetspec.api.workspace.guest import Workspace
 from fleetspec.api.workspace.handlers import Handlers
 from fleetspec.contract import api, control, orders, workspace
-from fleetspec.contract.access import Access, Permission
+from fleetspec.contract.access import OPERATOR_PATH, Access, Identity, Permission
 from fleetspec.contract.ingress import Address
 from fleetspec.contract.workspace import Purpose
 from fleetspec.relay import pipe
 from fleetspec.relay.forwarding import Exchange
 from fleetspec.relay.rejections import RefusedError, Rejection
 
-_PREFIXES = ("/v1/tenants", routes.OPENAPI_PATH, routes.HOSTS_PATH, workspace.PIPE_PATH)
+_INNER_PREFIXES = (routes.HOSTS_PATH, OPERATOR_PATH)
+_PREFIXES = ("/v1/tenants", routes.OPENAPI_PATH, workspace.PIPE_PATH, *_INNER_PREFIXES)
 _CONTROL = routes.pattern_of(routes.CONTROL_PATH)
 _HEADERS: dict[str, str] = {hdrs.SERVER: "fleetspec", hdrs.CACHE_CONTROL: "no-store"}
 _MOST_INNER_BYTES = 2**19
@@ -49,7 +50,7 @@ async def answer(
 ) -> web.StreamResponse:
     request = exchange.request
     path = request.raw_path.partition("?")[0]
-    if path.startswith(routes.HOSTS_PATH):
+    if path.startswith(_INNER_PREFIXES):
         try:
             body = await _answer_inner(exchange, path, access, hosts, is_from_peer=is_from_peer)
             return _respond(exchange, 200, body)
@@ -154,6 +155,9 @@ async def _answer_inner(
         raise Rejection("forbidden", "this needs the token of one of the `operators`")
     if (request.method, path) == (hdrs.METH_GET, routes.HOSTS_PATH):
         return msgspec.json.encode(sorted([hosts.here, *hosts.others]))
+    if (request.method, path) == (hdrs.METH_GET, OPERATOR_PATH):
+        name, known = access.actor.partition(":")[2], (hosts.here, *hosts.others)
+        return msgspec.json.encode(Identity(name=name, role=access.role, hosts=known))
     if request.method == hdrs.METH_POST and (match := _CONTROL.fullmatch(path)):
         body, exchange.sent = await inputs.read_body(request, _MOST_INNER_BYTES), True
         return await operators.answer(hosts, access, match["host"], match["call"], body)

@@ -1,6 +1,7 @@
 """`fleetspec cost`."""
 
 import dataclasses
+import enum
 import time
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fleetspec.cli import display, exports, queries
+from fleetspec.cli import display, exports, queries, user_costs
 from fleetspec.cli.options import HERE, AsJson, FleetPath, flag, option
 from fleetspec.cli.simulate import print_strategies
 from fleetspec.contract import control
@@ -26,6 +27,11 @@ if TYPE_CHECKING:
 MOST_SPANS = 1_500_000
 
 
+class By(enum.StrEnum):
+    agent = "agent"
+    user = "user"
+
+
 def register(app: typer.Typer) -> None:
     app.command()(cost)
 
@@ -34,7 +40,8 @@ def cost(
     since: Annotated[str, option("TIME", "A time, or 7d for 7d ago.")] = "30d",
     until: Annotated[str | None, option("TIME", "By default, now.")] = None,
     tenant: Annotated[str | None, option("NAME", "Only this tenant.")] = None,
-    as_csv: Annotated[bool, flag("--csv", "Print a row for each agent.")] = False,
+    by: Annotated[By, typer.Option(help="What a row is for.")] = By.agent,
+    as_csv: Annotated[bool, flag("--csv", "Print the rows as CSV.")] = False,
     trace: Annotated[
         Path | None, option("FILE", "Also write the activity, for `simulate`.")
     ] = None,
@@ -42,14 +49,18 @@ def cost(
     path: FleetPath = HERE,
     as_json: AsJson = False,
 ) -> None:
-    """Show what each tenant and agent cost, from what the hosts recorded.
+    """Show what each tenant, agent or user cost, from what the hosts recorded.
 
     --tenant leaves out the storage that tenants share. JSON and CSV give times in seconds. CSV also
     has a row for each overhead, and its notes go to standard error.
+
+    With --by user, a row is an instance with its forks, and the dearest come first. The rows add up
+    to the agents' costs, without the overheads. An erased user is shown by its instance's id.
     """
-    from fleetspec.simulate import coverage, overheads, ownership, page, recorded, rents, tuning
+    from fleetspec.simulate import coverage, overheads, ownership, page, recorded, tuning
     from fleetspec.simulate import report as reports
     from fleetspec.simulate import trace as traces
+    from fleetspec.spec.model import prices
 
     if as_csv and as_json:
         raise UsageError("--csv and --json both print the report; choose one")
@@ -64,8 +75,9 @@ def cost(
     obstacle = _why_no_activity(covered.uses)
     if obstacle and trace:
         raise UsageError(f"--trace: {obstacle}")
-    compare = not obstacle and bool(trace or html or not as_csv)
+    compare = not obstacle and bool(trace or html or not (as_csv or by == By.user))
     spans = _activity(fleet, covered, answers) if compare else []
+    users = user_costs.fetch(fleet, covered, answers, tenant) if by == By.user else None
     records = recorded.Records(
         fleet,
         (use for use in uses if tenant in (None, use.tenant)),
@@ -83,7 +95,7 @@ def cost(
             report.notes.append(f"Other strategies replay that activity. {cycles}.")
     elif obstacle:
         report.notes.append(f"No other strategy is replayed: {obstacle}.")
-    extra = overheads.of(covered.uses, tenant, rents.of(fleet.prices))
+    extra = overheads.of(covered.uses, tenant, report.prices)
     # The bucket costs the same whether the hosts are owned or rented.
     on_hosts = (each.costs for name, each in extra.items() if name != "bucket")
     used = sum(on_hosts, report.outcome)
@@ -91,9 +103,11 @@ def cost(
     owned = None if tenant or covered.retired else ownership.compare(fleet, answers.results, used)
     if tenant:
         report.notes.append("Templates, images and the bucket are shared, so they are left out.")
-    if not report.priced:
-        report.notes.append(rents.why_unpriced(fleet.prices))
-    elif covered.retired and not tenant:
+    report.notes += reports.about_prices(fleet.prices)
+    if unpriced := records.unpriced_models():
+        names = ", ".join(unpriced)
+        report.notes.append(f"Not whole: `prices.models` has no price for the tokens of {names}.")
+    if report.priced and covered.retired and not tenant:
         report.notes.append("Owning is not compared, because a retired host's price is unknown.")
     report.notes += _verdict(owned, report.money)
 
@@ -102,8 +116,15 @@ def cost(
     if html:
         exports.write(html, page.render(report))
     if as_json:
-        missing = {"missing_prices": rents.missing(fleet.prices)}
-        display.print_json(_json(report, covered, answers, owned) | missing)
+        missing = {
+            "missing_prices": prices.missing_rents(fleet.prices),
+            "unpriced_models": unpriced,
+        }
+        rows_of_users = {} if users is None else {"users": [user.as_row() for user in users]}
+        display.print_json(_json(report, covered, answers, owned) | missing | rows_of_users)
+    elif as_csv and users is not None:
+        user_costs.print_csv(users)
+        display.warn(*report.notes)
     elif as_csv:
         heads = ("tenant", "agent", *report.figures(report.outcome))
         rows = [tuple(row.values()) for row in _agents(report)]
@@ -113,7 +134,10 @@ def cost(
         print(exports.as_csv([heads, *rows]), end="")
         display.warn(*report.notes)
     else:
-        print(display.table(("TENANT", "AGENT", *report.headings), _table(report)), end="\n\n")
+        if users is None:
+            print(display.table(("TENANT", "AGENT", *report.headings), _table(report)), end="\n\n")
+        else:
+            user_costs.print_table(users, report)
         headings, *lines = report.overhead_table()
         print(display.table(headings, lines), end="\n\n")
         print_strategies(report)

@@ -48,6 +48,7 @@ def show(name: InstanceName, fleet: FleetPath = HERE, as_json: AsJson = False) -
         "Instance": f"{info.name} on {info.host}" + ", in the canary" * info.canary,
         "Id": info.id,
         "State": info.state + since + ", quarantined" * info.quarantined,
+        "Thresholds": ", ".join(f"{key} {value:g}s" for key, value in info.thresholds.items()),
         "Restarts": _restarts(crashes),
         "Exit status": _exit_status(crashes),
         "Out-of-memory kills": str(crashes.out_of_memory_kills),

@@ -12,6 +12,7 @@ from fleetspec.cli import (
     action,
     agent,
     authoring,
+    console,
     cost,
     doctor,
     explain,
@@ -37,7 +38,7 @@ app = typer.Typer(
 )
 for commands in (
     *(authoring, explain, inventory, simulate, provision, images),
-    *(doctor, observe, cost, agent, snapshot, action, host, lab),
+    *(doctor, observe, console, cost, agent, snapshot, action, host, lab),
 ):
     commands.register(app)
 

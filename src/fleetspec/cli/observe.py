@@ -164,6 +164,18 @@ def audit(
     """Search who did what to which instance. No payload is opened.
 
     A TIME is ISO 8601, in UTC unless it names a zone, or a duration ago.
+
+    Lifecycle actions: `start`, `wake`, `scheduled-wake`, `cold-start`, `restart`, `go-back` (a
+    rollback), `sleep`, `displace`, `lose-memory`, `clock`, `exec`, `file`, `quarantine`, `release`,
+    `rename`, `erase`.
+
+    Snapshot actions: `checkpoint`, `restore`, `fork`, `drill`, `diff`, `accept`, `verify`, `scrub`
+    (damage found), `pin`, `unpin`, `prune`, `rotate-key`.
+
+    Host actions: `reload`, `bake`, `probe`, `bench`, `try-out`, `reindex`, `depart`, `arrive`,
+    `recover`, `fence`, `vouch`, `forget-bucket`.
+
+    Gateway actions: `call`, `action`, `announce`.
     """
     queries.require_text(tenant, instance, actor, action)
     if outcome not in _OUTCOMES:

@@ -1,44 +1,32 @@
 """`fleetspec simulate`."""
 
 import enum
+import math
 import statistics
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
 from fleetspec.cli import display, exports, queries
 from fleetspec.cli.options import AsJson, argument, flag, fleet_option, option
+from fleetspec.contract.pauses import DelayBudget, PauseKind
 from fleetspec.contract.wording import counted
 from fleetspec.errors import UsageError
 
 if TYPE_CHECKING:
     from fleetspec.contract.host import SuspendPolicy
+    from fleetspec.simulate.forecast import Threshold
     from fleetspec.simulate.replay import Subject
     from fleetspec.simulate.report import Report
 
-_USUAL_BUDGET = "1%"
 _Value = TypeVar("_Value")
 
 
 class Decimal(enum.StrEnum):
     point = "point"
     comma = "comma"
-
-
-class _Budget(NamedTuple):
-    """The delay that wakes may add. One of the two numbers is zero."""
-
-    text: str
-    for_each_call: float = 0.0
-    of_busy_time: float = 0.0
-
-    def seconds(self, subjects: "Collection[Subject]") -> float:
-        return sum(
-            self.for_each_call * one.activity.calls + self.of_busy_time * one.activity.busy
-            for one in subjects
-        )
 
 
 def register(app: typer.Typer) -> None:
@@ -53,8 +41,8 @@ def simulate(
     ] = None,
     policy: Annotated[str | None, option("NAME", "A suspend policy, built in or not.")] = None,
     agent: Annotated[str | None, option("TENANT/AGENT", "Take its policy and size.")] = None,
-    idle_after: Annotated[str | None, option("TIME", "Such as 30s, or never.")] = None,
-    waiting_after: Annotated[str | None, option("TIME", "Such as 5s, or off.")] = None,
+    idle_after: Annotated[str | None, option("TIME", "Such as 30s, auto, or never.")] = None,
+    waiting_after: Annotated[str | None, option("TIME", "Such as 5s, auto, or off.")] = None,
     cycle_cost: Annotated[
         str | None,
         option("TIME", "One sleep and one wake. By default, the trace's, or an estimate."),
@@ -63,13 +51,17 @@ def simulate(
     snapshot_size: Annotated[
         str | None, option("SIZE", "What a sleeper stores. By default, all its memory.")
     ] = None,
+    cycle_written: Annotated[
+        str | None, option("SIZE", "What a sleep writes. By default, the whole snapshot.")
+    ] = None,
+    cycle_read: Annotated[str | None, option("SIZE", "What a wake reads, likewise.")] = None,
     bench: Annotated[
         Path | None, option("FILE", "Take cycles and snapshot sizes from `host bench --out`.")
     ] = None,
     tune: Annotated[bool, flag("--tune", "Recommend thresholds.")] = False,
     delay_budget: Annotated[
         str | None,
-        option("LIMIT", "For --tune: a mean for each call, as 200ms, or of busy time, as 1%."),
+        option("LIMIT", "For --tune and auto: as 200ms for each call, 1% of busy time, or none."),
     ] = None,
     decimal: Annotated[
         Decimal | None, typer.Option(help="The trace's decimal mark, if that is in doubt.")
@@ -83,30 +75,44 @@ def simulate(
     --wake-delay defaults to half of --cycle-cost, and --delay-budget to 1%. The page plots the
     2,000 busiest agents, and loads nothing.
 
-    The figures of --bench outrank the trace's, and the other flags outrank both. An agent that was
-    not measured gets those of the measured one with the most similar memory.
+    A name in the trace that begins with a fleet's TENANT/AGENT gets that agent's size and policy.
+    Others get the default size, and the policy that all agents share or else `interactive`.
+
+    A cycle's length comes from --cycle-cost, else from --bench, else from the trace, else from the
+    snapshot's size: 350 MiB a second to seal and 890 MiB to unseal, and at least 1 s each. An agent
+    that --bench did not measure gets the figures of the one with the most similar memory.
+
+    --tune tries thresholds from 1 s to 24 h, and recommends the cheapest pair within the delay
+    budget. That budget is a mean, so a woken caller still waits a whole wake. Tune on a typical
+    week. `auto` runs the scheduler's own code, which sees only the pauses that have ended.
 
     Spreadsheets' files work: any usual separator, decimal commas, UTF-8, UTF-16 or UTF-32, extra
     columns, remarks, and up to 50 lines above the header. Names that differ only in spacing or
     accents' encoding are one agent. A code page, a row of totals or an ambiguous number is refused
     by its line.
     """
-    from fleetspec.simulate import benchmarks, forecast, page, rents, replay, tuning
+    from fleetspec.simulate import benchmarks, forecast, page, replay, tuning
+    from fleetspec.simulate import report as reports
     from fleetspec.simulate import trace as traces
-    from fleetspec.spec.model.quantities import parse_size
+    from fleetspec.spec.model.prices import complete, missing_rents
+    from fleetspec.spec.model.quantities import parse_delay_budget, parse_size
 
     exports.require_apart(trace=trace, bench=bench, html=html)
-    budget = _parsed("--delay-budget", _budget, delay_budget or _USUAL_BUDGET)
-    given = {"idle_after": idle_after, "waiting_after": waiting_after}
+    budget = _parsed("--delay-budget", parse_delay_budget, delay_budget or None)
+    given: dict[PauseKind, str | None] = {"idle": idle_after, "waiting": waiting_after}
+    thresholds = {
+        kind: _parsed(f"--{kind}-after", _threshold, text)
+        for kind, text in given.items()
+        if text is not None
+    }
     assumed = forecast.Assumptions(
         fleet=queries.load_if_any(fleet),
         agent=agent,
         policy=policy,
-        thresholds={
-            key: _parsed(f"--{key.replace('_', '-')}", _threshold, text)
-            for key, text in given.items()
-            if text is not None
-        },
+        thresholds=thresholds,
+        delay_budget=(budget,) if delay_budget else None,
+        written=_parsed("--cycle-written", parse_size, cycle_written),
+        read=_parsed("--cycle-read", parse_size, cycle_read),
         snapshot_size=_parsed("--snapshot-size", parse_size, snapshot_size or None),
         cycle_cost=_parsed("--cycle-cost", _seconds, cycle_cost),
         wake_delay=_parsed("--wake-delay", _seconds, wake_delay),
@@ -114,7 +120,7 @@ def simulate(
     )
     played = traces.read(trace, decimal.value if decimal else None)
     subjects, prices = assumed.subjects(played), assumed.fleet.prices if assumed.fleet else None
-    simulator = replay.Simulator(rents.of(prices))
+    simulator = replay.Simulator(complete(prices))
     report = forecast.forecast(f"What suspending saves on {trace.name}", simulator, subjects)
     policies = list(dict.fromkeys(subject.policy for subject in subjects.values()))
     report.notes += _described(report, policies, subjects.values())
@@ -124,18 +130,18 @@ def simulate(
         report.notes.append(
             f"For {counted(unmeasured, 'agent')}, that cycle is estimated from the snapshot's size."
         )
-    if not report.priced:
-        report.notes.append(rents.why_unpriced(prices))
+    report.notes += reports.about_prices(prices)
     more: dict[str, object] = {
         "policies": [_plain(each) for each in policies],
         **_mean_cycle(subjects.values()),
-        "missing_prices": rents.missing(prices),
+        "missing_prices": missing_rents(prices),
         "calls": sum(subject.activity.calls for subject in subjects.values()),
     }
     if tune or delay_budget or html:
         report.frontier = tuning.frontier(simulator, subjects.values())
-    if budget and (tune or delay_budget):
-        more["recommended"] = _recommend(report, budget, subjects.values())
+    if tune or delay_budget:
+        limit = budget if delay_budget else forecast.USUAL_BUDGET
+        more["recommended"] = _recommend(report, limit, subjects.values())
     if html:
         exports.write(html, page.render(report))
     if as_json:
@@ -179,27 +185,33 @@ def _mean_cycle(subjects: "Collection[Subject]") -> dict[str, float]:
 
 
 def _recommend(
-    report: "Report", budget: _Budget, subjects: "Collection[Subject]"
+    report: "Report", budget: DelayBudget | None, subjects: "Collection[Subject]"
 ) -> dict[str, object]:
     from fleetspec.simulate import tuning
-    from fleetspec.simulate.report import duration, thresholds
+    from fleetspec.simulate.report import budget_text, duration, thresholds
 
-    allowed = budget.seconds(subjects)
+    allowed, limit = math.inf, "With no limit on delay"
+    if budget:
+        allowed = sum(
+            budget.for_each_call * one.activity.calls + budget.of_busy_time * one.activity.busy
+            for one in subjects
+        )
+        basis = "of the time spent busy" if budget.of_busy_time else "for each call"
+        limit = f"For a delay of at most {budget_text(budget)} {basis} ({duration(allowed)} in all)"
     policy, outcome = tuning.within(report.frontier, allowed)
     report.strategies = {"policy": report.outcome, "recommended": outcome, **report.strategies}
     best = "cheapest policy" if report.priced else "policy with the least time awake"
-    report.notes.append(
-        f"For a delay of at most {budget.text} ({duration(allowed)} in all), "
-        f"the {best} is {thresholds(policy)}."
-    )
-    return {**_plain(policy), "delay_budget_seconds": round(allowed, 6), **report.figures(outcome)}
+    report.notes.append(f"{limit}, the {best} is {thresholds(policy)}.")
+    seconds = round(allowed, 6) if budget else None
+    return {**_plain(policy), "delay_budget_seconds": seconds, **report.figures(outcome)}
 
 
-def _plain(policy: "SuspendPolicy") -> dict[str, float | None]:
-    return {"idle_after": policy.idle_after, "waiting_after": policy.waiting_after}
+def _plain(policy: "SuspendPolicy") -> dict[str, object]:
+    auto = {f"{kind}_after": "auto" for kind in policy.auto}
+    return {"idle_after": policy.idle_after, "waiting_after": policy.waiting_after, **auto}
 
 
-def _parsed(name: str, parse: Callable[[str], _Value], text: str | None) -> _Value | None:
+def _parsed(name: str, parse: Callable[[str], _Value | None], text: str | None) -> _Value | None:
     try:
         return None if text is None else parse(text.strip())
     except ValueError as error:
@@ -212,13 +224,7 @@ def _seconds(text: str) -> float:
     return 0.0 if text == "0" else parse_duration(text)
 
 
-def _threshold(text: str) -> float | None:
+def _threshold(text: str) -> "Threshold":
+    if text.lower() == "auto":
+        return "auto"
     return None if text.lower() in ("never", "off") else _seconds(text)
-
-
-def _budget(text: str) -> _Budget:
-    from fleetspec.spec.model.quantities import parse_percentage
-
-    if "%" in text:
-        return _Budget(f"{text} of the time spent busy", of_busy_time=parse_percentage(text))
-    return _Budget(f"{text} for each call", for_each_call=_seconds(text))

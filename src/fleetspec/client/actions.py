@@ -27,9 +27,7 @@ class ActionClient:
     def _spec(self) -> Fleet:
         if isinstance(self._fleet, Fleet):
             return self._fleet
-        raise UsageError(
-            "approvers sign for the spec; unset FLEETSPEC_URL, or use the approval page"
-        )
+        raise UsageError("approvers sign for the spec; unset FLEETSPEC_URL, or use the console")
 
     def search(self, query: Query) -> Answers[list[Shown]]:
         if not isinstance(self._fleet, Fleet):

@@ -14,6 +14,7 @@ Permission = Scope | Literal["erase", "mint", "ports"]
 Minted = Literal["call", "workspace", "ports"]
 
 DEFAULT_RATE = 2000
+OPERATOR_PATH = "/v1/operator"
 TOKEN_PURPOSE = "token"
 
 _OF_ROLE: dict[Role, tuple[Permission, ...]] = {
@@ -40,6 +41,15 @@ class Access(Record, frozen=True, kw_only=True):
 
     def has_role(self, least: Role) -> bool:
         return self.role is not None and ROLES.index(self.role) >= ROLES.index(least)
+
+
+class Identity(Record, frozen=True, kw_only=True):
+    """What the console is told of its operator."""
+
+    name: str
+    role: Role
+    hosts: tuple[str, ...]  # the one that answers comes first
+    signs: bool = False  # `fleetspec console` answers, which signs decisions with an SSH key
 
 
 def of_client(

@@ -5,12 +5,12 @@ Requests for an agent go to `/v1/call`, with the headers below, and pass through
 """
 
 from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar
+from typing import Annotated, Generic, Literal, TypeVar
 
 import msgspec
 
 from fleetspec.contract import actions, bench, metering, transit, tryout
-from fleetspec.contract.host import Budget
+from fleetspec.contract.host import Applied, Budget
 from fleetspec.contract.record import Record
 from fleetspec.contract.releases import SideReport
 from fleetspec.contract.risk import TierName
@@ -116,6 +116,11 @@ class InstanceInfo(Record, frozen=True, kw_only=True):
     outdated: bool = False  # its guest or its Firecracker is not the host's current one
     canary: bool = False
     crashes: Crashes = Crashes()
+    labels: dict[str, str] = msgspec.field(default_factory=dict)
+    thresholds: dict[str, float] = msgspec.field(default_factory=dict)  # what `auto` has chosen
+
+    def __hash__(self) -> int:
+        return hash((self.host, self.name))
 
     def is_under(self, name: str) -> bool:
         """Return whether `name` is this instance, its agent or its tenant."""
@@ -162,6 +167,18 @@ class HostStatus(Record, frozen=True, kw_only=True):
     more_crashed: int = 0
     crash_looping: int = 0  # instances
     full_disks: int = 0
+    fleet: str = ""
+    applied: Applied | None = None  # None until its release has passed the health check
+
+
+class Search(Record, frozen=True, kw_only=True):
+    """`text` is a part of a name, an id, or a label as NAME=VALUE."""
+
+    tenants: tuple[str, ...] = ()  # empty: all
+    text: Annotated[str, msgspec.Meta(max_length=512)] = ""
+    state: Literal["new", "awake", "asleep", "stopped"] | None = None
+    after: tuple[str, str, str] = ("", "", "")  # a tenant, an agent and a key
+    limit: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 50
 
 
 class Target(Record, frozen=True, kw_only=True):
@@ -394,6 +411,8 @@ STATUS = Call("status", Nothing, HostStatus)
 AUDIT = Call("audit", AuditQuery, list[AuditEvent])
 USE = Call("use", metering.Period, metering.HostUse)
 ACTIVITY = Call("activity", metering.ActivityQuery, metering.ActivityPage)
+SPENDING = Call("spending", metering.SpendingQuery, metering.HostSpending)
+SEARCH = Call("search", Search, list[InstanceInfo])  # in the order of tenant, agent and key
 INSTANCES = Call("instances", Nothing, list[InstanceInfo])
 INSTANCE = Call("instance", Target, InstanceInfo)
 STRANDED = Call("stranded", Nothing, dict[str, str])  # sleepers whose memory cannot run, and why

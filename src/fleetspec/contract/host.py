@@ -8,6 +8,8 @@ import msgspec
 from fleetspec.contract import layout, users
 from fleetspec.contract.access import DEFAULT_RATE, Role, Scope
 from fleetspec.contract.groups import GroupConfig
+from fleetspec.contract.pauses import DelayBudget, PauseKind
+from fleetspec.contract.prices import Prices
 from fleetspec.contract.record import Record
 from fleetspec.contract.risk import Approvers, RiskPolicy, ServiceConfig, WebhookFormat
 
@@ -41,11 +43,18 @@ class IngressConfig(Record, frozen=True, kw_only=True):
     port: int
     tls: bool
     keep_alive: float = KEEP_ALIVE_SECONDS
+    public_url: str | None = None  # where a browser reaches this host
 
 
 class MetricsConfig(Record, frozen=True, kw_only=True):
     address: str
     port: int
+
+
+class TracingConfig(Record, frozen=True, kw_only=True):
+    endpoint: str
+    headers: tuple[str, ...] = ()  # names only
+    sample: float = 1.0
 
 
 class Budget(Record, frozen=True, kw_only=True):
@@ -137,6 +146,8 @@ class HostConfig(Record, frozen=True, kw_only=True):
     # The `address` and `peer_address` of every host, as names or IP addresses. It is empty
     # unless an agent on this host has an egress rule with a wildcard or a network.
     fleet_addresses: tuple[str, ...] = ()
+    prices: Prices | None = None
+    tracing: TracingConfig | None = None
 
 
 class Release(Record, frozen=True, kw_only=True):
@@ -144,6 +155,25 @@ class Release(Record, frozen=True, kw_only=True):
 
     format: int = FORMAT
     digest: str
+
+
+class Commit(Record, frozen=True, kw_only=True):
+    id: str
+    time: int
+    dirty: bool = False  # the fleet's directory had uncommitted changes
+
+    def __str__(self) -> str:
+        return self.id[:12]
+
+
+class Applied(Record, frozen=True, kw_only=True):
+    """The record that a release gets once it has passed its health check."""
+
+    format: int = FORMAT
+    commit: Commit | None
+    actor: str
+    at: float  # when it passed, by the host's clock
+    deploys: str = ""  # the digest of the fleet's own, which ran before it passed
 
 
 class Boot(Record, frozen=True, kw_only=True):
@@ -173,6 +203,8 @@ class SuspendPolicy(Record, frozen=True, kw_only=True):
     verify_disk: Literal["changed", "always"] = "changed"
     unresponsive_after: float | None = UNRESPONSIVE_SECONDS  # None: a hung guest is left running
     ready_for: float = READY_SECONDS
+    auto: tuple[PauseKind, ...] = ()  # For these, the threshold above is only the longest.
+    delay_budget: DelayBudget | None = None  # of `auto`; None: no limit
 
 
 class Retention(Record, frozen=True, kw_only=True):
@@ -193,10 +225,18 @@ class SnapshotPolicy(Record, frozen=True, kw_only=True):
     implicit: bool = False  # true for the default policy of an agent that names none
 
 
+class UserBudget(Record, frozen=True, kw_only=True):
+    """What one instance may use in a UTC day, with its forks. None means no limit."""
+
+    model_tokens_per_day: int | None = None
+    awake_per_day: float | None = None
+
+
 class PerUser(Record, frozen=True, kw_only=True):
     max: int  # this host's share
     expire_after: float | None = None
     owners: tuple[str, ...]  # the host of each shard
+    budget: UserBudget | None = None
 
 
 class Size(Record, frozen=True, kw_only=True):

@@ -46,6 +46,7 @@ class Acquire(Message, frozen=True, kw_only=True):
     sending: bool = False  # The caller may send more, which a sleeping agent would miss.
     purpose: Purpose | None = None  # It leads to the workspace, and not to the agent.
     only_locates: bool = False  # It wakes nothing, and has no socket.
+    traceparent: str = ""  # the caller's
 
     @property
     def is_passive(self) -> bool:
@@ -134,6 +135,7 @@ class Settings(Message, frozen=True, kw_only=True):
     approver_tokens: frozenset[bytes]  # digests
     per_user: frozenset[tuple[str, str]]
     public_tenants: tuple[str, ...] = ()  # those with `public_ports`
+    traces: bool = False  # Each request needs a lease of its own, which makes its span.
     peer_port: int = 0
     peer_addresses: dict[str, str] = msgspec.field(default_factory=dict)
     realms: dict[str, Realm] = msgspec.field(default_factory=dict)
@@ -147,6 +149,7 @@ class Granted(Message, frozen=True, kw_only=True):
     port: int = 0
     patience: float = 0.0  # how much longer than usual the agent may be silent
     notice: str | None = None
+    traceparent: str = ""  # for the agent, if the request is traced
 
 
 class Cut(Message, frozen=True, kw_only=True):

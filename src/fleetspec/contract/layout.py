@@ -33,6 +33,8 @@ VM_FILE = "vm.json"
 NETWORK_FILE = "network.nft"
 # Added by `apply`, never by `render`.
 RELEASE_FILE = "release.json"
+APPLIED_FILE = "applied.json"
+TRACING_HEADERS_DIR = "secrets/tracing"
 ALERT_WEBHOOK_FILE = "secrets/alerts/webhook"
 TLS_CERT_FILE = "secrets/ingress/cert"
 TLS_KEY_FILE = "secrets/ingress/key"

@@ -1,9 +1,10 @@
 """What a host has recorded of its agents' time and storage. Times are seconds."""
 
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
+from fleetspec.contract.prices import Charge
 from fleetspec.contract.record import Record
 
 KEPT_DAYS = 400
@@ -18,6 +19,17 @@ ActivityState = Literal["working", "waiting"]
 class Period(Record, frozen=True, kw_only=True):
     since: float
     until: float | None = None  # None: now, by the host's clock
+
+
+class Tokens(Record, frozen=True, kw_only=True):
+    input: int = 0  # without those of the cache
+    output: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.input + self.output + self.cache_read + self.cache_write
 
 
 class AgentUse(Record, frozen=True, kw_only=True):
@@ -37,6 +49,10 @@ class AgentUse(Record, frozen=True, kw_only=True):
     checkpointing: float
     byte_seconds: float
     snapshot_byte_seconds: float = 0.0  # the sleep snapshots' part of those
+    # Bytes of snapshots, and tokens by model. One of an agent's sizes has them all.
+    written: int = 0
+    read: int = 0
+    tokens: dict[str, Tokens] = msgspec.field(default_factory=dict)
 
 
 class ScratchUse(Record, frozen=True, kw_only=True):
@@ -66,6 +82,7 @@ class HostUse(Record, frozen=True, kw_only=True):
     shared_byte_seconds: float = 0.0  # of templates and artifacts
     bucket: tuple[Level, ...] = ()  # the whole fleet's backups, as this host measured them
     measured_since: float | None = None  # when it began to record those three, and snapshots
+    itemized_since: float | None = None  # likewise tokens, transfers and each user's storage
     # Instances that came and left, from the period's start until now.
     arrivals: int = 0
     departures: int = 0
@@ -94,3 +111,43 @@ class ActivitySpan(msgspec.Struct, frozen=True, array_like=True):
 class ActivityPage(Record, frozen=True, kw_only=True):
     spans: list[ActivitySpan]
     next: int | None  # the `after` of the page that follows
+
+
+class SpendingQuery(Period, frozen=True, kw_only=True):
+    tenants: tuple[str, ...] = ()  # empty: all
+    steps: Annotated[int, msgspec.Meta(ge=1, le=100)] = 1  # equal parts of the period
+    by_user: bool = False
+    users: tuple[str, ...] = ()  # only those with these ids
+    most: Annotated[int, msgspec.Meta(ge=1)] | None = None  # only this many of the dearest users
+
+
+class Spending(Record, frozen=True, kw_only=True):
+    """What an agent or a user used in one step. There may be several of these for each."""
+
+    step: int
+    tenant: str
+    agent: str
+    user: str  # the id of an instance, which includes its forks; empty for a whole agent
+    vcpus: int = 0
+    memory: int = 0
+    awake: float = 0.0
+    snapshot_work: float = 0.0  # a part of `awake`
+    wakes: int = 0
+    byte_seconds: float = 0.0
+    written: int = 0
+    read: int = 0
+    tokens: dict[str, Tokens] = msgspec.field(default_factory=dict)
+    charge: Charge | None = None  # at the prices that the answering host has
+
+
+class MeterSpending(Record, frozen=True, kw_only=True):
+    meter: str
+    copied: float | None  # None for the answering host's own records
+    lines: list[Spending]
+
+
+class HostSpending(Record, frozen=True, kw_only=True):
+    meters: list[MeterSpending]
+    keys: dict[str, str]  # of the users whose instances are on this host, by id
+    currency: str | None  # None: the host has no prices
+    unpriced_models: list[str]

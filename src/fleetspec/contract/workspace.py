@@ -276,6 +276,7 @@ class Purpose(Record, frozen=True, kw_only=True):
 
     # It neither wakes the instance nor keeps it awake. It waits for a wake, and a sleep cuts it.
     is_passive: bool = False
+    only_looks: bool = False  # A rollback would undo nothing of it, so it is no use.
     is_operator: bool = False  # It also enters an instance that is not coherent.
     as_sandbox: bool = False  # A pause or a timeout from E2B's API closes it.
     public_port: int = 0  # Its caller has no token.
@@ -287,10 +288,12 @@ def pipe_target(instance: str, *, passive: bool) -> str:
 
 
 def purpose_of(request: dict[str, Any], base: Purpose) -> Purpose:
-    """Add what the audit trail says of a request. Arguments and paths may hold a secret."""
+    """Add what a request does. The audit trail gets no argument or path, which may be secret."""
     match request:
         case {"op": "start", "command": [str(program), *_]}:
             return msgspec.structs.replace(base, audited=("exec", program))
         case {"op": "get" | "put" | "move" | "remove" | "make_directory" | "make_link" as name}:
             return msgspec.structs.replace(base, audited=("file", name.replace("_", " ")))
+        case {"op": "read" | "describe" | "processes" | "stat" | "list"}:
+            return msgspec.structs.replace(base, only_looks=True)
     return base

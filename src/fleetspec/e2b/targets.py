@@ -28,6 +28,11 @@ class Target:
         return self.port != ENVD_PORT
 
 
+def has_own_origin(request: web.BaseRequest) -> bool:
+    """Whether the request's host name is a sandbox's, where the console is not served."""
+    return _HOST.match(request.headers.get(hdrs.HOST, "")) is not None
+
+
 def of(request: web.BaseRequest) -> Target | None:
     """A request for one of fleetspec's own routes is E2B's only if its host names a sandbox."""
     headers, is_own = request.headers, request.raw_path.startswith(("/v1/agents/", "/v1/tenants/"))

@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from fleetspec.contract import control, layout
-from fleetspec.planning.release import APPLIED, DIGEST_KEY, MANIFEST
+from fleetspec.planning.release import DIGEST_KEY, MANIFEST
 from fleetspec.ssh.control import actor
 
 # How long a host waits for an operator who has gone silent, in seconds.
@@ -24,7 +24,7 @@ def _source(name: str) -> str:
     """A script can use the variables below, and every text constant of contract/layout.py."""
     variables = {key: value for key, value in vars(layout).items() if isinstance(value, str)} | {
         "ACTOR_HEADER": f"{control.ACTOR_HEADER}: {quote(actor(), safe='@')}",
-        "APPLIED": APPLIED,
+        "APPLIED": layout.APPLIED_FILE,
         "DIGEST_KEY": DIGEST_KEY,
         "FIREWALL_RULES": "/etc/fleetspec-firewall.nft",
         "FIREWALL_UNIT": "fleetspec-firewall.service",

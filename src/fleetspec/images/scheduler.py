@@ -9,7 +9,7 @@ from fleetspec.contract.host import fingerprint
 from fleetspec.images import archive, sources, tools
 from fleetspec.images.archive import File
 
-_PARTS = ("contract", "policy", "relay", "scheduler", "api", "e2b", "ingress")
+_PARTS = ("contract", "policy", "relay", "scheduler", "api", "e2b", "console", "ingress")
 # Up to the C library of Debian 12, the oldest supported host.
 _PLATFORMS = (
     *(f"manylinux_2_{minor}_x86_64" for minor in range(36, 16, -1)),

@@ -12,6 +12,8 @@ from fleetspec.images.archive import Directory, Entry, File, Link
 
 MAX_ENTRIES = 200_000
 
+_SHIPPED = (".py", ".sh", ".html", ".css", ".js", ".ts", ".json")
+
 
 def scan(
     source: Path, name: str, keeps: Callable[[Path], bool] = lambda _: True
@@ -57,7 +59,7 @@ def package_files(*parts: str) -> dict[str, File]:
         name: File(entry.content)  # an installer may not keep modes, so none count
         for part in ("__init__.py", *parts)
         for name, entry in scan(resources.PACKAGE / part, f"fleetspec/{part}").items()
-        if isinstance(entry, File) and name.endswith((".py", ".sh", ".html", ".js", ".ts", ".json"))
+        if isinstance(entry, File) and name.endswith(_SHIPPED)
     }
 
 

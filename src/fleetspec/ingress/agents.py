@@ -16,6 +16,7 @@ from fleetspec.relay import forwarding
 from fleetspec.relay.forwarding import Failure, Way
 from fleetspec.relay.rejections import RefusedError, Rejection
 
+_TRACEPARENT = "traceparent"
 _TOLD = ("invalid", "unknown", "quarantined", "limited")
 
 
@@ -23,12 +24,14 @@ class Agents:
     def __init__(self, scheduler: Scheduler, peers: Peers) -> None:
         self._scheduler, self._peers = scheduler, peers
         self.spares = Spares(scheduler)
+        self.shares_leases = True
 
     async def call(self, visit: Visit, address: Address, target: str) -> web.StreamResponse:
         visit.agent, key = address.agent, (address, visit.caller.access.actor, visit.hops)
         spare = None if visit.is_sending else self.spares.take(key)
         lease, is_reusable = spare or await self.acquire(visit, address), False
-        way = Way(target, keep_alive=bool(spare) or self.spares.is_wanted(key))
+        is_wanted = self.shares_leases and self.spares.is_wanted(key)
+        way = Way(target, keep_alive=bool(spare) or is_wanted)
         lease.on_cut = lambda: visit.end_within(0, "cut")
         try:
             response = await self._relay(visit, lease, way)
@@ -70,7 +73,7 @@ class Agents:
         *,
         only_locates: bool = False,
     ) -> Lease:
-        access = visit.caller.access
+        access, parent = visit.caller.access, visit.headers.get(_TRACEPARENT, "")[:64]
         wanted = Acquire(
             address=address,
             actor=access.actor,
@@ -79,6 +82,7 @@ class Agents:
             sending=visit.is_sending and not purpose,
             purpose=purpose,
             only_locates=only_locates,
+            traceparent=parent if parent.isascii() else "",
         )
         try:
             try:
@@ -113,6 +117,8 @@ class Agents:
             if lease.upstream is None:
                 lease.upstream = await forwarding.connect_to_guest(lease.line, grant.port)
             way.silence, way.notice = forwarding.SILENT_SECONDS + grant.patience, grant.notice
+            if grant.traceparent:
+                visit.headers[_TRACEPARENT] = grant.traceparent
 
         def report(status: int, agent_seconds: float) -> None:
             seconds = {"agent_seconds": agent_seconds, "total_seconds": visit.seconds()}

@@ -1,4 +1,4 @@
-"""Lets a page on any origin call one instance with a minted token. No cookie is involved."""
+"""Keeps agents' pages out of the console's origin, and lets any page use a minted token."""
 
 import re
 
@@ -10,15 +10,17 @@ from fleetspec.ingress.tokens import MINTED_PREFIX
 
 # EventSource and WebSocket cannot set a header. No other token may go where logs would keep it.
 _IN_QUERY = re.compile(rf"(?<=[?&])fleetspec_token=({re.escape(MINTED_PREFIX)}[^&]*)(&?)")
+_POLICY = "Content-Security-Policy"
+# A page under this policy runs in an origin of its own.
+_CONFINED = "sandbox allow-scripts allow-forms allow-popups allow-modals allow-downloads"
 _SHARED = {
     hdrs.ACCESS_CONTROL_ALLOW_ORIGIN: "*",
     hdrs.ACCESS_CONTROL_EXPOSE_HEADERS: f"*, {REFUSED_HEADER}, {NOTICE_HEADER}",
-    # Every tenant and the approval page have this origin, so an agent's page must not get it.
-    "Content-Security-Policy": "sandbox",
+    _POLICY: "sandbox",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
 }
-_WITHHELD = (hdrs.SET_COOKIE, "Service-Worker-Allowed", "Clear-Site-Data", "Alt-Svc")
+_WITHHELD = (hdrs.SET_COOKIE, "Clear-Site-Data", "Alt-Svc")
 
 
 def take_token(target: str) -> tuple[str, str]:
@@ -43,6 +45,13 @@ def preflight() -> web.Response:
         hdrs.ACCESS_CONTROL_MAX_AGE: "7200",
     }
     return web.Response(status=204, headers=headers)
+
+
+def confine(headers: MutableMultiMapping[str]) -> None:
+    """Every tenant's replies come from the console's address, so none may run in its origin."""
+    headers.popall("Service-Worker-Allowed", None)
+    if _CONFINED not in headers.getall(_POLICY, ()):
+        headers.add(_POLICY, _CONFINED)
 
 
 def share(headers: MutableMultiMapping[str]) -> None:

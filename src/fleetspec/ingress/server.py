@@ -1,4 +1,4 @@
-"""Checks a request's token, and takes it to an agent, to one of the APIs or to approvals."""
+"""Checks a request's token, and takes it to an agent, to one of the APIs or to the console."""
 
 import asyncio
 import functools
@@ -10,8 +10,9 @@ import msgspec
 from aiohttp import hdrs, web
 
 from fleetspec.api import server as api
+from fleetspec.console import files as console
 from fleetspec.contract import access as accesses
-from fleetspec.contract import control
+from fleetspec.contract import actions, control
 from fleetspec.contract.ingress import Address, AskControl, Rejected, Settings
 from fleetspec.e2b import errors as e2b_errors
 from fleetspec.e2b import server as e2b
@@ -62,6 +63,7 @@ class Server:
         self._approvers = settings.approver_tokens
         self.peers.follow(settings)
         self._agents.spares.clear()
+        self._agents.shares_leases = not settings.traces
         for each in self._visits:
             token, realm = each.caller.token, each.caller.access.realm
             now = self._tokens.access_of(token) if token else self._public.get(realm)
@@ -188,9 +190,10 @@ class Server:
             ok = await asyncio.shield(self._health)
             headers = {hdrs.SERVER: "fleetspec"}
             return web.json_response({"ok": ok}, status=200 if ok else 503, headers=headers)
-        if path in approvals.PATHS:
-            parts = (self._scheduler, self._throttle, self._approvers)
-            return await approvals.handle(*parts, request, path)
+        if path == actions.APPROVALS_PATH:
+            return await approvals.handle(self._scheduler, self._throttle, self._approvers, request)
+        if request.method == hdrs.METH_GET and (file := console.find(path)):
+            return web.Response(body=file.content, headers={"Server": "fleetspec", **file.headers})
         return browsers.preflight() if is_by_id and browsers.is_preflight(request) else None
 
     async def _is_member(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Literal
 from aiohttp import HttpVersion11, hdrs, web
 
 from fleetspec.contract.access import Access
+from fleetspec.e2b import targets
 from fleetspec.ingress import browsers
 from fleetspec.ingress.tokens import Caller
 from fleetspec.relay.forwarding import Exchange
@@ -36,6 +37,8 @@ class Visit(Exchange):
 
     def answering(self, response: web.StreamResponse) -> None:
         super().answering(response)
+        if not targets.has_own_origin(self.request):
+            browsers.confine(response.headers)
         if self.caller.access.instance and self.is_bearer:
             browsers.share(response.headers)
         if self._is_hurried:

@@ -1,32 +1,12 @@
-"""Records who applied which commit to a host, and tells whether another commit is older."""
+"""Finds a fleet's commit, and tells whether another commit is older."""
 
 import functools
 import os
 from pathlib import Path
 
-from fleetspec.contract.host import FORMAT
-from fleetspec.contract.record import Record
+from fleetspec.contract.host import Commit
 from fleetspec.spec.git import GitError, GitMissingError, run_git
 from fleetspec.ssh.control import actor
-
-
-class Commit(Record, frozen=True, kw_only=True):
-    id: str
-    time: int
-    dirty: bool = False  # the fleet's directory had uncommitted changes
-
-    def __str__(self) -> str:
-        return self.id[:12]
-
-
-class Applied(Record, frozen=True, kw_only=True):
-    """The record that a release gets once it has passed its health check."""
-
-    format: int = FORMAT
-    commit: Commit | None
-    actor: str
-    at: float  # when it passed, by the host's clock
-    deploys: str = ""  # the digest of the fleet's own, which ran before it passed
 
 
 def _git(directory: Path, *arguments: str) -> str | None:

@@ -9,13 +9,14 @@ import msgspec
 
 from fleetspec.contract import layout
 from fleetspec.contract.control import InstanceInfo
+from fleetspec.contract.host import Commit
 from fleetspec.contract.lifetimes import Lifetime
 from fleetspec.contract.record import Record
 from fleetspec.errors import FleetspecError
 from fleetspec.images import fallback
 from fleetspec.placement.ownership import Ownership
 from fleetspec.planning import losses, preflight
-from fleetspec.planning.history import Commit, holder_name
+from fleetspec.planning.history import holder_name
 from fleetspec.planning.observed import Observed
 from fleetspec.planning.release import (
     DIGEST_KEY,

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fleetspec import images
+from fleetspec.contract.host import Commit
 from fleetspec.errors import FleetspecError, UsageError
 from fleetspec.images import bundle, promoted
 from fleetspec.images.supply import Supply
@@ -35,7 +36,7 @@ class Intent:
     found_lock: Lock | None
     lock: Lock
     desired: DesiredHosts
-    commit: history.Commit | None
+    commit: Commit | None
     locked: bool
     render: Callable[..., dict[str, DesiredHost]]
     limit: tuple[str, ...] = ()  # patterns of hosts and groups, which narrow `groups`

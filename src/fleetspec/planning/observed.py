@@ -10,12 +10,12 @@ from typing import TypeVar
 import msgspec
 
 from fleetspec.contract import control
-from fleetspec.contract.host import FORMAT, AgentConfig, HostConfig, fingerprint
+from fleetspec.contract.host import FORMAT, AgentConfig, Applied, HostConfig, fingerprint
+from fleetspec.contract.layout import APPLIED_FILE
 from fleetspec.contract.lifetimes import EarlierLifetimes
 from fleetspec.contract.record import Record
 from fleetspec.placement.lock import STORAGE_ID
-from fleetspec.planning.history import Applied
-from fleetspec.planning.release import APPLIED, Listing, ReleaseManifest, is_secret
+from fleetspec.planning.release import Listing, ReleaseManifest, is_secret
 
 Value = TypeVar("Value")
 
@@ -233,7 +233,7 @@ def _listing(lines: _Lines, manifest: ReleaseManifest | None) -> Listing:
     listing = {}
     for record in lines.records("entries"):
         kind, mode, owner, path = record.split(" ", 3)
-        if path in (APPLIED, f"{APPLIED}.new"):
+        if path in (APPLIED_FILE, f"{APPLIED_FILE}.new"):
             continue
         digest = digests.get(path, "")
         if not digest and manifest and is_secret(path):

@@ -18,7 +18,6 @@ from fleetspec.contract.record import Record
 
 # Paths inside a release.
 MANIFEST = "files.json"
-APPLIED = "applied.json"
 DIGEST_KEY = "secrets/digest.key"
 
 # Any fixed time will do, but systemd takes 0 for "unknown".

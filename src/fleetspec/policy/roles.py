@@ -9,6 +9,7 @@ _CALLS: dict[Role, tuple[control.Call[Any, Any], ...]] = {
     "viewer": (
         *(control.HEALTH, control.STATUS, control.AUDIT, control.ACTIONS, control.LOGS),
         *(control.INSTANCES, control.INSTANCE, control.SNAPSHOTS, control.SHOW),
+        *(control.SEARCH, control.SPENDING),
     ),
     "operator": (
         *(control.SLEEP, control.WAKE, control.FORK, control.QUARANTINE, control.CHECKPOINT),

@@ -4,12 +4,16 @@ import re
 import struct
 from collections.abc import Iterable, Iterator
 from typing import Any
+from urllib.parse import unquote
 
 import msgspec
+
+from fleetspec.contract.metering import Tokens
 
 BYTES_PER_TOKEN = 4
 # An estimate counts an image or another file as this many, whatever its size.
 MEDIA_TOKENS = 1000
+UNKNOWN_MODEL = "(unknown)"
 
 _MEDIA_BYTES = MEDIA_TOKENS * BYTES_PER_TOKEN
 _BASE64 = bytes(ord("x" if re.match(rb"[\w+/\\-]", bytes([n])) else " ") for n in range(256))
@@ -24,8 +28,20 @@ _USAGE_PATHS = {
     *((outer, b"usage") for outer in (b"message", b"response", b"delta", b"x_groq")),
 }
 _PARTS = {
-    "input": ("input_tokens", "prompt_tokens", "inputTokens", "inputTokenCount"),
-    "output": ("output_tokens", "completion_tokens", "outputTokens", "outputTokenCount"),
+    "input": (
+        "input_tokens",
+        "prompt_tokens",
+        "inputTokens",
+        "inputTokenCount",
+        "promptTokenCount",
+    ),
+    "output": (
+        "output_tokens",
+        "completion_tokens",
+        "outputTokens",
+        "outputTokenCount",
+        "candidatesTokenCount",
+    ),
     "cache read": ("cache_read_input_tokens", "cacheReadInputTokens", "cacheReadInputTokenCount"),
     "cache write": (
         "cache_creation_input_tokens",
@@ -40,6 +56,8 @@ _HEADERS = {
     "x-amzn-bedrock-cache-read-input-token-count": "cache read",
     "x-amzn-bedrock-cache-write-input-token-count": "cache write",
 }
+_MODEL_IN_PATH = re.compile(r"/(?:models/([^/:]+):|(?:model|deployments)/([^/]+)/)")
+_MODEL_NAME = re.compile(r"[\w.:/@-]{1,128}", re.ASCII)
 _MAX_TOKENS = 10**12
 _MAX_USAGE_BYTES = 2**16
 _MAX_FORM_PARTS = 256
@@ -66,6 +84,22 @@ def prompt_bytes(body: bytes) -> int:
     return text.size
 
 
+class _Request(msgspec.Struct):
+    model: str = ""
+
+
+def model_of(path: str, body: bytes) -> str:
+    """Gemini, Bedrock and Azure name the model in the path, and other services in the body."""
+    if named := _MODEL_IN_PATH.search(f"/{path}"):
+        name = unquote(named[1] or named[2])
+    else:
+        try:
+            name = msgspec.json.decode(body, type=_Request).model
+        except (ValueError, RecursionError):
+            name = ""
+    return name if _MODEL_NAME.fullmatch(name) else UNKNOWN_MODEL
+
+
 class Meter:
     """Reads the usage fields of OpenAI's, Anthropic's, Gemini's, Bedrock's and Cohere's APIs."""
 
@@ -76,6 +110,7 @@ class Meter:
         self._frames: _Frames | None = None
         self._tail = b"\n"
         self._events = 0
+        self._cached_input = 0  # OpenAI and Gemini count these as a part of the input.
 
     def read_headers(self, headers: Iterable[tuple[str, str]]) -> None:
         for name, value in headers:
@@ -96,14 +131,21 @@ class Meter:
         self._events += text.count(_EVENT)
         self._tail = text[1 - len(_EVENT) :]
 
-    def total(self, *, succeeded: bool) -> int:
+    def used(self, *, succeeded: bool) -> Tokens:
         """A reply that states no usage is estimated, so that leaving it out saves nothing."""
-        total = self._highest["total"]
-        stated = max(total, sum(self._highest.values()) - total)
-        if stated or not (succeeded and self._estimates):
-            return stated
-        written = self._events or self._text.size // BYTES_PER_TOKEN
-        return self._request_bytes // BYTES_PER_TOKEN + written
+        stated = self._highest
+        if not any(stated.values()) and succeeded and self._estimates:
+            written = self._events or self._text.size // BYTES_PER_TOKEN
+            return Tokens(input=self._request_bytes // BYTES_PER_TOKEN, output=written)
+        # A total beyond its parts holds a model's thinking. With no parts, it is an embedding's.
+        parts = sum(stated.values()) - stated["total"]
+        rest, cached = max(0, stated["total"] - parts), min(self._cached_input, stated["input"])
+        return Tokens(
+            input=stated["input"] - cached + (0 if parts else rest),
+            output=stated["output"] + (rest if parts else 0),
+            cache_read=stated["cache read"] + cached,
+            cache_write=stated["cache write"],
+        )
 
     def _note(self, content: bytes) -> None:
         try:
@@ -114,8 +156,15 @@ class Meter:
             usage = billed
         for part, names in _PARTS.items():
             for number in map(usage.get, names):
-                if isinstance(number, int | float) and number < _MAX_TOKENS:
-                    self._highest[part] = max(self._highest[part], int(number))
+                self._highest[part] = max(self._highest[part], _count(number))
+        details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
+        cached = details.get("cached_tokens") if isinstance(details, dict) else None
+        counts = map(_count, (cached, usage.get("cachedContentTokenCount")))
+        self._cached_input = max(self._cached_input, *counts)
+
+
+def _count(number: object) -> int:
+    return int(number) if isinstance(number, int | float) and 0 < number < _MAX_TOKENS else 0
 
 
 class _TextSize:

@@ -20,6 +20,7 @@ from fleetspec.render.templates import Templates
 from fleetspec.spec import Agent, Fleet, Host, SecretRef, Tenant
 from fleetspec.spec.conversion import by_name
 from fleetspec.spec.fleet import instance_name
+from fleetspec.spec.model import prices
 from fleetspec.spec.model.hosts import PEER_ADDRESS, Backup
 
 
@@ -126,7 +127,7 @@ def _fleet_addresses(fleet: Fleet, host: DesiredHost) -> tuple[str, ...]:
 
 def _bare_host(fleet: Fleet, host: Host, artifacts: Artifacts, templates: Templates) -> DesiredHost:
     runtime, runtime_files = templates.runtime(host.storage.path, artifacts)
-    ingress, tls = fleet.ingress, fleet.ingress.tls if fleet.ingress else None
+    tracing, tls = fleet.tracing, fleet.ingress.tls if fleet.ingress else None
     config = HostConfig(
         fleet=fleet.name,
         host=host.name,
@@ -138,10 +139,14 @@ def _bare_host(fleet: Fleet, host: Host, artifacts: Artifacts, templates: Templa
         firecracker_version=fleet.firecracker.version,
         artifacts=artifacts,
         runtime=runtime,
-        ingress=by_name(contract.IngressConfig, ingress, tls=bool(tls)) if ingress else None,
+        ingress=_ingress(fleet, host),
         metrics=_metrics(fleet, host),
         backup=_backup(fleet.backup) if fleet.backup else None,
         alert_format=fleet.alert_format,
+        prices=prices.complete(fleet.prices),
+        tracing=by_name(contract.TracingConfig, tracing, headers=tuple(tracing.headers))
+        if tracing
+        else None,
     )
     desired = DesiredHost(config)
     for path, content in runtime_files.items():
@@ -149,11 +154,22 @@ def _bare_host(fleet: Fleet, host: Host, artifacts: Artifacts, templates: Templa
     for name, content in templates.vm_files(PROBE_BOOT, (), contract.Limits()).items():
         desired.files[f"{layout.PROBE_DIR}/{name}"] = File(content)
     desired.secrets.update(fleet.alert_secrets)
+    for index, reference in enumerate(fleet.tracing_secrets):
+        desired.secrets[f"{layout.TRACING_HEADERS_DIR}/{index}"] = reference
     if tls:
         desired.secrets[layout.TLS_CERT_FILE], desired.secrets[layout.TLS_KEY_FILE] = tls
     if backup := desired.config.backup:
         desired.secrets.update(zip(backup.key_files, fleet.backup_keys, strict=True))
     return desired
+
+
+def _ingress(fleet: Fleet, host: Host) -> contract.IngressConfig | None:
+    if (given := fleet.ingress) is None:
+        return None
+    address = f"[{host.address}]" if ":" in host.address else host.address
+    url = given.public_url or (given.tls and f"https://{address}:{given.port}")
+    public_url = url.replace("{host}", host.name) if url else None
+    return by_name(contract.IngressConfig, given, tls=bool(given.tls), public_url=public_url)
 
 
 def _metrics(fleet: Fleet, host: Host) -> contract.MetricsConfig | None:
@@ -220,8 +236,9 @@ def _per_user(
         return {}
     sizes = ({host: len(shards) for host, shards in each.items()} for each in placed)
     owners = tuple(route.owners.values())
+    budget = by_name(contract.UserBudget, given.budget) if given.budget else None
     return {
-        host: by_name(contract.PerUser, given, max=share, owners=owners)
+        host: by_name(contract.PerUser, given, max=share, owners=owners, budget=budget)
         for host, share in shares.largest(shares.divide(given.max, each) for each in sizes).items()
     }
 
@@ -287,6 +304,10 @@ def _agent_file(config: AgentConfig) -> File:
         del fields["suspend"]["unresponsive_after"]
     if config.suspend.ready_for == contract.READY_SECONDS:
         del fields["suspend"]["ready_for"]
+    if not config.suspend.auto:
+        del fields["suspend"]["auto"], fields["suspend"]["delay_budget"]
+    if config.per_user and not config.per_user.budget:
+        del fields["per_user"]["budget"]
     return _json(fields)
 
 

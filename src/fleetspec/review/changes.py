@@ -14,6 +14,7 @@ from fleetspec.contract.host import (
     Choices,
     HostConfig,
     OnDemand,
+    SuspendPolicy,
     TenantConfig,
 )
 from fleetspec.contract.wording import counted
@@ -134,7 +135,7 @@ def _host_changes(host: str, old: HostConfig, new: HostConfig) -> Iterator[Chang
         reasons.append(f"state {old.state} -> {new.state}")
     if old.kvm != new.kvm:
         reasons.append(f"kvm {str(old.kvm).lower()} -> {str(new.kvm).lower()}")
-    sections = ("ingress", "metrics", "backup", "routes", "peers", "operators")
+    sections = ("ingress", "metrics", "backup", "routes", "peers", "operators", "prices", "tracing")
     reasons += (key for key in sections if getattr(old, key) != getattr(new, key))
     if old.alert_format != new.alert_format:
         reasons.append(f"alerts.format {old.alert_format} -> {new.alert_format}")
@@ -297,8 +298,8 @@ def _update_reasons(old: AgentConfig, new: AgentConfig) -> Iterator[str]:
         was, wanted = getattr(old, key), getattr(new, key)
         if was == wanted or key in ("name", "keys", "boot", "canary"):
             continue
-        if key == "suspend" and was.idle_after != wanted.idle_after:
-            yield f"suspend: idle_after {_idle(was.idle_after)} -> {_idle(wanted.idle_after)}"
+        if key == "suspend" and _idle_after(was) != _idle_after(wanted):
+            yield f"suspend: idle_after {_idle_after(was)} -> {_idle_after(wanted)}"
         elif key in ("protect", "on_incompatible"):
             yield f"{key} {was} -> {wanted}".lower()
         elif key == "per_user" and was and wanted and was.expire_after != wanted.expire_after:
@@ -347,6 +348,10 @@ def _store_reason(old: StoreConfig | None, new: StoreConfig | None) -> str | Non
         return "another repository or ref, not yet locked" if old != new else None
     keys = [key for key in old.__struct_fields__ if getattr(old, key) != getattr(new, key)]
     return " ".join(key for key in keys if key != "prompts") or None
+
+
+def _idle_after(policy: SuspendPolicy) -> str:
+    return "auto" if "idle" in policy.auto else _idle(policy.idle_after)
 
 
 def _idle(seconds: float | None) -> str:

@@ -148,6 +148,8 @@ def _unrendered_changes(
         keys = []
         if old.backup and new.backup and old.backup_keys != new.backup_keys:
             keys.append("source of the backup's keys")
+        if old.tracing and new.tracing and old.tracing_secrets != new.tracing_secrets:
+            keys.append("source of tracing.headers")
         if old.alert_secrets != new.alert_secrets:
             keys.append("alerts")
         if old.ingress and new.ingress and old.ingress.tls != new.ingress.tls:

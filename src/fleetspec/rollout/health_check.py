@@ -9,9 +9,9 @@ import time
 import msgspec
 
 from fleetspec.contract import control, layout
+from fleetspec.contract.host import Applied
 from fleetspec.contract.lifetimes import EARLIER_LIFETIMES_FILE
 from fleetspec.engine.scripts import script
-from fleetspec.planning.history import Applied
 from fleetspec.rollout import agent_check, tryouts
 from fleetspec.rollout.target import Target
 from fleetspec.ssh.connection import Connection

@@ -41,7 +41,7 @@ class Scheduler:
         self.calls = Calls(manager, self.load_for_moves, current, runtime)
         self.backup: Backup | None = None
         self.gateway: Gateway | None = None
-        self._has_groups = self._has_actions = self._is_started = False
+        self._has_groups = self._has_actions = self._has_tracing = self._is_started = False
         self._loops: dict[str, Callable[[], Awaitable[None]]] = {}  # These wait for `start`.
         manager.hooks.vm_started.append(self._attach_gateway)
         manager.hooks.reload.append(self._load_for_reload)
@@ -85,6 +85,8 @@ class Scheduler:
             self._load_gateway()
         if spec.host.backup:
             self._load_backup()
+        if spec.host.tracing and not self._has_tracing:
+            self._load_tracing()
 
     def _load_for_stored_state(self) -> None:
         storage, counts = self.manager.storage, self.manager.database.counts
@@ -135,6 +137,15 @@ class Scheduler:
                 {"membership check": backup.watch_forever, "backup": backup.upload_forever}
             )
         return self.backup
+
+    def _load_tracing(self) -> None:
+        from fleetspec.scheduler.tracing import export, spans
+
+        manager, self._has_tracing = self.manager, True
+        exporter = export.Exporter(lambda: manager.release)
+        manager.audit.tracer = spans.Tracer(exporter)
+        manager.hooks.problems.append(exporter.problems)
+        self._supervise({"export of traces": exporter.send_forever})
 
     def _supervise(self, loops: dict[str, Callable[[], Awaitable[None]]]) -> None:
         self._loops |= loops

@@ -2,11 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from fleetspec.simulate.trace import Span
+
+State = Literal["working", "waiting", "idle"]
 
 
 class Pauses:
@@ -29,6 +31,7 @@ class Activity:
     idle: Pauses
     waits: Pauses
     dormant: float = 0.0  # of instances that were never used, and so never woke
+    course: Sequence[tuple[State, float]] = ()  # of one agent: each state and its length, in order
 
     @functools.cached_property
     def present(self) -> float:
@@ -46,9 +49,11 @@ class Activity:
 
 def of(spans: Iterable[Span]) -> Activity:
     lengths: dict[str, list[float]] = {"working": [], "waiting": [], "idle": []}
-    for start, end, state in _stretches(spans):
-        lengths[state].append(end - start)
-    return Activity(sum(lengths["working"]), Pauses(lengths["idle"]), Pauses(lengths["waiting"]))
+    course = [(state, end - start) for start, end, state in _stretches(spans)]
+    for state, length in course:
+        lengths[state].append(length)
+    idle, waits = Pauses(lengths["idle"]), Pauses(lengths["waiting"])
+    return Activity(sum(lengths["working"]), idle, waits, course=course)
 
 
 def pooled(parts: Iterable[Activity]) -> Activity:
@@ -74,9 +79,7 @@ def without_overlap(spans: Iterable[Span]) -> list[Span]:
     return sorted({*flat, *(span for span in spans if span.start == span.end)})
 
 
-def _stretches(
-    spans: Iterable[Span],
-) -> Iterator[tuple[float, float, Literal["working", "waiting", "idle"]]]:
+def _stretches(spans: Iterable[Span]) -> Iterator[tuple[float, float, State]]:
     """Work overrides a wait. Any span's edge ends a pause, since the agent runs at that moment."""
     edges = sorted(
         edge for start, end, state in spans for edge in ((start, 1, state), (end, -1, state))

@@ -1,5 +1,6 @@
 """Works out which hosts' records a cost report includes, and which it lacks."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -54,5 +55,14 @@ def of(fleet: Fleet, answers: Mapping[str, HostUse], silent: Collection[str]) ->
         gaps.append(
             f"for a part of this period, an earlier fleetspec on {', '.join(older)} recorded no "
             "overheads, and did not tell sleep snapshots from other storage"
+        )
+    if unitemized := [
+        use.host or holder
+        for holder, use in (*own, *retired)
+        if (use.itemized_since or math.inf) > use.since + _FIRST_MEASUREMENT_SECONDS
+    ]:
+        gaps.append(
+            f"for a part of this period, an earlier fleetspec on {', '.join(unitemized)} recorded "
+            "no tokens, transfers of snapshots or users' storage"
         )
     return Coverage([*own, *retired], [source.use for source in retired], gaps)

@@ -3,9 +3,11 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 from fleetspec.contract.bench import Results
 from fleetspec.contract.host import SuspendPolicy
+from fleetspec.contract.pauses import LONGEST_THRESHOLD, DelayBudget, PauseKind
 from fleetspec.errors import UsageError
 from fleetspec.simulate import activity, benchmarks, cycles, report
 from fleetspec.simulate.cycles import Cycle
@@ -18,6 +20,9 @@ from fleetspec.spec.model.tenants import DEFAULT_SUSPEND, Blueprint
 from fleetspec.spec.policies import suspend_policies
 from fleetspec.spec.problems import shown, suggest
 
+Threshold = float | Literal["auto"] | None
+
+USUAL_BUDGET = DelayBudget(of_busy_time=0.01)
 _USUAL = Blueprint()
 
 
@@ -28,8 +33,11 @@ class Assumptions:
     fleet: Fleet | None = None
     agent: str | None = None
     policy: str | None = None
-    thresholds: Mapping[str, float | None] = dataclasses.field(default_factory=dict)
+    thresholds: Mapping[PauseKind, Threshold] = dataclasses.field(default_factory=dict)
+    delay_budget: tuple[DelayBudget | None] | None = None  # It holds the option, if that is given.
     snapshot_size: int | None = None
+    written: int | None = None
+    read: int | None = None
     cycle_cost: float | None = None
     wake_delay: float | None = None
     bench: Results | None = None
@@ -43,7 +51,7 @@ class Assumptions:
         named = self._named(self.policy) if self.policy else None
         in_use = {agent.suspend for agent in agents.values()}
         usual = in_use.pop() if len(in_use) == 1 else self._named(DEFAULT_SUSPEND)
-        if "idle_after" in self.thresholds and not self.agent:
+        if "idle" in self.thresholds and not self.agent:
             named = named or ALWAYS_ON  # as in a spec, `waiting_after` is then off unless given
         subjects = {}
         for name, spans in sorted(trace.spans.items()):
@@ -76,14 +84,26 @@ class Assumptions:
         snapshot = snapshot if self.snapshot_size is None else self.snapshot_size
         return Subject(
             activity=activity.of(spans),
-            policy=SuspendPolicy(
-                idle_after=self.thresholds.get("idle_after", policy.idle_after),
-                waiting_after=self.thresholds.get("waiting_after", policy.waiting_after),
-            ),
+            policy=self._overridden(policy),
             size=Size(like.vcpus, like.memory),
             stored=like.disk,
             snapshot=snapshot,
             cycle=self._cycle(measured or cycles.estimated(snapshot)),
+            written=snapshot if self.written is None else self.written,
+            read=snapshot if self.read is None else self.read,
+        )
+
+    def _overridden(self, policy: SuspendPolicy) -> SuspendPolicy:
+        given: dict[PauseKind, Threshold] = {
+            "idle": policy.idle_after,
+            "waiting": policy.waiting_after,
+        }
+        given |= {**dict.fromkeys(policy.auto, "auto"), **self.thresholds}
+        auto = tuple(kind for kind in get_args(PauseKind) if given[kind] == "auto")
+        idle, waiting = (LONGEST_THRESHOLD if each == "auto" else each for each in given.values())
+        (budget,) = self.delay_budget or (policy.delay_budget if policy.auto else USUAL_BUDGET,)
+        return SuspendPolicy(
+            idle_after=idle, waiting_after=waiting, auto=auto, delay_budget=budget if auto else None
         )
 
     def _cycle(self, otherwise: Cycle) -> Cycle:
@@ -106,4 +126,4 @@ def forecast(title: str, simulator: Simulator, subjects: Mapping[str, Subject]) 
     whole = report.summed(agents.values())
     strategies = {"policy": whole.outcome, "always_on": whole.always_on}
     strategies |= report.alternatives(simulator, list(subjects.values()))
-    return Report(title, simulator.prices is not None, agents, strategies)
+    return Report(title, simulator.prices, agents, strategies)

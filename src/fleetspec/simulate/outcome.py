@@ -4,20 +4,17 @@ import dataclasses
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fleetspec.simulate.rents import Rents
-
-GIB = 2**30
-HOUR = 3600
-MONTH = 730 * HOUR
+from fleetspec.contract.prices import Prices
+from fleetspec.policy import pricing
 
 
 class Size(NamedTuple):
     vcpus: int
     memory: int
 
-    def rate(self, prices: Rents) -> float:
+    def rate(self, prices: Prices) -> float:
         """Return the price of one second awake."""
-        return (self.vcpus * prices.vcpu_hour + self.memory / GIB * prices.memory_gib_hour) / HOUR
+        return pricing.of_second_awake(prices, self.vcpus, self.memory)
 
 
 @dataclass(frozen=True)
@@ -32,6 +29,11 @@ class Outcome:
     running_cost: float = 0.0
     snapshot_cost: float = 0.0
     storage_cost: float = 0.0
+    written: float = 0.0  # bytes of snapshots
+    read: float = 0.0
+    transfer_cost: float = 0.0  # of those
+    tokens: int = 0
+    token_cost: float = 0.0
 
     def __add__(self, other: "Outcome") -> "Outcome":
         return Outcome(**{name: own + vars(other)[name] for name, own in vars(self).items()})
@@ -49,15 +51,21 @@ class Outcome:
         return self.running_cost + self.snapshot_cost
 
     @property
-    def cost(self) -> float:
-        return self.compute_cost + self.storage_cost
+    def rent(self) -> float:
+        """The cost that owning the hosts would replace."""
+        return self.compute_cost + self.storage_cost + self.transfer_cost
 
-    def priced(self, size: Size, byte_seconds: float, prices: Rents | None) -> "Outcome":
+    @property
+    def cost(self) -> float:
+        return self.rent + self.token_cost
+
+    def priced(self, size: Size, byte_seconds: float, prices: Prices | None) -> "Outcome":
         if prices is None:
             return self
         return dataclasses.replace(
             self,
             running_cost=(self.awake - self.snapshot_work) * size.rate(prices),
             snapshot_cost=self.snapshot_work * size.rate(prices),
-            storage_cost=byte_seconds / GIB / MONTH * prices.storage_gib_month,
+            storage_cost=pricing.of_storage(prices, byte_seconds),
+            transfer_cost=pricing.of_transfers(prices, self.written, self.read),
         )

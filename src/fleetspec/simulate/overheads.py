@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from fleetspec.contract.metering import HostUse, Level
+from fleetspec.contract.prices import Prices
 from fleetspec.simulate.outcome import Outcome, Size
-from fleetspec.simulate.rents import Rents
 
 LABELS = {
     "shared_storage": "templates and images",
@@ -27,17 +27,19 @@ class Overhead(NamedTuple):
         return Outcome(running_cost=whole.running_cost, storage_cost=whole.storage_cost)
 
 
-def of(hosts: Collection[HostUse], tenant: str | None, rents: Rents | None) -> dict[str, Overhead]:
+def of(
+    hosts: Collection[HostUse], tenant: str | None, prices: Prices | None
+) -> dict[str, Overhead]:
     """Return the overheads by the keys of LABELS. One tenant's report omits shared storage."""
     period = max(host.until for host in hosts) - min(host.since for host in hosts)
 
     def stored(byte_seconds: float) -> Overhead:
-        outcome = Outcome().priced(Size(0, 0), byte_seconds, rents)
+        outcome = Outcome().priced(Size(0, 0), byte_seconds, prices)
         return Overhead(outcome, byte_seconds / period if period else 0.0)
 
     def ran(kind: str) -> Overhead:
         outcomes = (
-            Outcome(use.awake, use.awake).priced(Size(use.vcpus, use.memory), 0, rents)
+            Outcome(use.awake, use.awake).priced(Size(use.vcpus, use.memory), 0, prices)
             for host in hosts
             for use in host.scratch
             if use.kind == kind and tenant in (None, use.tenant)

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fleetspec.contract.metering import HostUse
-from fleetspec.simulate import rents
-from fleetspec.simulate.outcome import MONTH, Outcome, Size
+from fleetspec.policy.pricing import MONTH
+from fleetspec.simulate.outcome import Outcome, Size
 from fleetspec.spec import Fleet
+from fleetspec.spec.model.prices import complete
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Owning:
 
 def compare(fleet: Fleet, records: Mapping[str, HostUse], used: Outcome) -> Owning | None:
     """Return None if a price is unknown, or if vCPUs and memory are free."""
-    if (prices := rents.of(fleet.prices)) is None:
+    if (prices := complete(fleet.prices)) is None:
         return None
     hosts = [(fleet.hosts[name], use.until - use.since) for name, use in records.items()]
     full = sum(
@@ -33,11 +34,13 @@ def compare(fleet: Fleet, records: Mapping[str, HostUse], used: Outcome) -> Owni
         return None
     shares = [h.price_month * seconds / MONTH for h, seconds in hosts if h.price_month is not None]
     owning = sum(shares) if len(shares) == len(hosts) else None
-    even = None if owning is None else max(0.0, owning - used.storage_cost) / full
+    even = (
+        None if owning is None else max(0.0, owning - used.storage_cost - used.transfer_cost) / full
+    )
     return Owning(
         utilisation=used.compute_cost / full,
         break_even_utilisation=even,
-        renting_cost=used.cost,
+        renting_cost=used.rent,
         owning_cost=owning,
-        break_even_host_month=used.cost * MONTH / sum(seconds for _, seconds in hosts),
+        break_even_host_month=used.rent * MONTH / sum(seconds for _, seconds in hosts),
     )

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from fleetspec.contract.metering import ActivitySpan, AgentUse
-from fleetspec.simulate import activity, cycles, rents
+from fleetspec.policy import pricing
+from fleetspec.simulate import activity, cycles
 from fleetspec.simulate.activity import Activity, Pauses
 from fleetspec.simulate.cycles import Cycle
 from fleetspec.simulate.outcome import Outcome, Size
@@ -12,6 +13,7 @@ from fleetspec.simulate.replay import ALWAYS_ON, Simulator, Subject
 from fleetspec.simulate.report import Line, Report, summed
 from fleetspec.simulate.trace import Span, Trace
 from fleetspec.spec import Fleet
+from fleetspec.spec.model import prices
 
 
 class Records:
@@ -20,7 +22,7 @@ class Records:
     def __init__(
         self, fleet: Fleet, uses: Iterable[AgentUse], spans: Iterable[ActivitySpan]
     ) -> None:
-        self._prices, renames = rents.of(fleet.prices), fleet.renames
+        self._prices, renames = prices.complete(fleet.prices), fleet.renames
         self._uses: dict[str, list[AgentUse]] = defaultdict(list)
         self._spans: dict[str, dict[str, list[Span]]] = defaultdict(lambda: defaultdict(list))
         for use in uses:
@@ -35,7 +37,11 @@ class Records:
         agents = {name: summed([*map(self._line, own)]) for name, own in sorted(self._uses.items())}
         whole = summed(agents.values())
         strategies = {"recorded": whole.outcome, "always_on": whole.always_on}
-        return Report(title, self._prices is not None, agents, strategies)
+        return Report(title, self._prices, agents, strategies)
+
+    def unpriced_models(self) -> list[str]:
+        models = (model for own in self._uses.values() for use in own for model in use.tokens)
+        return pricing.unpriced(self._prices, models) if self._prices else []
 
     def simulator(self) -> Simulator:
         return Simulator(self._prices)
@@ -61,13 +67,19 @@ class Records:
 
     def _line(self, use: AgentUse) -> Line:
         work = min(use.awake, use.delay + use.sleeping + use.checkpointing)
-        outcome = Outcome(use.present, use.awake, work, wakes=use.wakes, delay=use.delay)
+        outcome = Outcome(
+            use.present, use.awake, work, use.wakes, use.delay, written=use.written, read=use.read
+        )
         always_on = Outcome(present=use.present, awake=use.present)
         size = Size(use.vcpus, use.memory)
         return Line(
-            outcome.priced(size, use.byte_seconds, self._prices),
-            always_on.priced(size, _without_snapshots(use), self._prices),
+            outcome.priced(size, use.byte_seconds, self._prices) + self._models(use),
+            always_on.priced(size, _without_snapshots(use), self._prices) + self._models(use),
         )
+
+    def _models(self, use: AgentUse) -> Outcome:
+        cost = pricing.of_tokens(self._prices, use.tokens) if self._prices else 0.0
+        return Outcome(tokens=sum(each.total for each in use.tokens.values()), token_cost=cost)
 
     def _subject(self, name: str, uses: Sequence[AgentUse]) -> Subject:
         present = sum(use.present for use in uses)
@@ -82,6 +94,7 @@ class Records:
         snapshot: float = usual.memory  # An agent that has never slept might store all of it.
         if asleep > 0 and any(use.sleeps or use.snapshot_byte_seconds for use in uses):
             snapshot = min(snapshot, (sum(use.byte_seconds for use in uses) - stored) / asleep)
+        sleeps, wakes = sum(use.sleeps for use in uses), sum(use.wakes for use in uses)
         return Subject(
             activity=activity.pooled([*used, outside]),
             policy=ALWAYS_ON,
@@ -89,6 +102,9 @@ class Records:
             stored=stored / present if present else 0.0,
             snapshot=snapshot,
             cycle=_measured(uses) or cycles.estimated(snapshot),
+            written=sum(use.written for use in uses) / sleeps if sleeps else snapshot,
+            read=sum(use.read for use in uses) / wakes if wakes else snapshot,
+            models=sum(map(self._models, uses), Outcome()),
         )
 
 

@@ -6,11 +6,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fleetspec.contract.host import SuspendPolicy
+from fleetspec.contract.pauses import DelayBudget
+from fleetspec.contract.prices import Prices
+from fleetspec.policy.pricing import GIB, HOUR
 from fleetspec.simulate import overheads
-from fleetspec.simulate.outcome import GIB, HOUR, Outcome
+from fleetspec.simulate.outcome import Outcome
 from fleetspec.simulate.overheads import Overhead
 from fleetspec.simulate.replay import EVERY_CALL, Simulator, Subject
 from fleetspec.simulate.tuning import Choice
+from fleetspec.spec.model import prices as model
 from fleetspec.spec.model.quantities import format_duration
 
 LABELS = {
@@ -22,7 +26,6 @@ LABELS = {
     "foresight": "perfect foresight",
 }
 HEADINGS = ("AWAKE", "AWAKE RATIO", "WAKES", "DELAY")
-COST_HEADINGS = ("RUNNING", "SNAPSHOTS", "STORAGE", "COST")
 
 
 class Line(NamedTuple):
@@ -39,12 +42,20 @@ def summed(lines: Collection[Line]) -> Line:
 @dataclass
 class Report:
     title: str
-    priced: bool
+    prices: Prices | None
     agents: Mapping[str, Line]
     strategies: dict[str, Outcome]  # by the keys of LABELS; the first is the subject
     notes: list[str] = field(default_factory=list)
     frontier: Sequence[Choice] = ()
     overheads: Mapping[str, Overhead] = field(default_factory=dict)
+
+    @property
+    def priced(self) -> bool:
+        return self.prices is not None
+
+    @property
+    def currency(self) -> str | None:
+        return self.prices.currency or None if self.prices else None
 
     def add_overheads(self, found: Mapping[str, Overhead]) -> None:
         """Add the overheads to every strategy. Call this after all strategies have been added."""
@@ -75,7 +86,7 @@ class Report:
 
     @property
     def headings(self) -> tuple[str, ...]:
-        return (*HEADINGS, *(COST_HEADINGS if self.priced else ()), "OF ALWAYS ON")
+        return (*HEADINGS, *self._costs(self.outcome), "OF ALWAYS ON")
 
     def share(self, outcome: Outcome, always_on: Outcome | None = None) -> float | None:
         """Return the cost as a share of never sleeping. Without prices, compare time awake."""
@@ -91,13 +102,12 @@ class Report:
 
     def cells(self, outcome: Outcome, always_on: Outcome | None = None) -> tuple[str, ...]:
         ratio, share = outcome.awake_ratio, self.share(outcome, always_on)
-        costs = (outcome.running_cost, outcome.snapshot_cost, outcome.storage_cost, outcome.cost)
         return (
             duration(outcome.awake),
             "-" if ratio is None else f"{ratio:.3f}",
             f"{outcome.wakes:,}",
             duration(outcome.delay),
-            *(map(self.money, costs) if self.priced else ()),
+            *map(self.money, self._costs(outcome).values()),
             "-" if share is None else f"{share:.1%}",
         )
 
@@ -107,7 +117,7 @@ class Report:
         """Return the fields for JSON and CSV. Costs are None without prices."""
         costs = {
             "running_cost": outcome.running_cost,
-            "snapshot_cost": outcome.snapshot_cost,
+            "snapshot_cost": outcome.snapshot_cost + outcome.transfer_cost,
             "storage_cost": outcome.storage_cost,
             "cost": outcome.cost,
             "always_on_cost": (always_on or self.strategies["always_on"]).cost,
@@ -121,13 +131,37 @@ class Report:
             "wakes": outcome.wakes,
             "delay_seconds": outcome.delay,
             **(costs if self.priced else dict.fromkeys(costs)),
+            "snapshot_written_bytes": round(outcome.written),
+            "snapshot_read_bytes": round(outcome.read),
+            "tokens": outcome.tokens,
+            "token_cost": outcome.token_cost if self.priced else None,
         }
         # Ten digits hide the order in which floats were added.
         return {k: float(f"{v:.10g}") if isinstance(v, float) else v for k, v in figures.items()}
 
     def as_json(self) -> dict[str, object]:
         strategies = {name: self.figures(outcome) for name, outcome in self.strategies.items()}
-        return {**self.figures(self.outcome), "strategies": strategies}
+        return {**self.figures(self.outcome), "currency": self.currency, "strategies": strategies}
+
+    def _costs(self, outcome: Outcome) -> dict[str, float]:
+        """Return the amounts of a row, by their headings."""
+        costs = {
+            "RUNNING": outcome.running_cost,
+            "SNAPSHOTS": outcome.snapshot_cost + outcome.transfer_cost,
+            "STORAGE": outcome.storage_cost,
+            **({"MODELS": outcome.token_cost} if self.outcome.tokens else {}),
+            "COST": outcome.cost,
+        }
+        return costs if self.priced else {}
+
+
+def about_prices(given: model.Prices | None) -> list[str]:
+    """Return the note that names the currency, or says why no cost is shown."""
+    if given is None:
+        return ["With `prices` in a fleet, this would also show cost."]
+    if names := " and ".join(f"`{name}`" for name in model.missing_rents(given)):
+        return [f"No cost is shown, because `prices` lacks {names}. Write 0 for what is free."]
+    return [f"Costs are in {given.currency}."] if given.currency else []
 
 
 def alternatives(simulator: Simulator, subjects: Sequence[Subject]) -> dict[str, Outcome]:
@@ -153,10 +187,23 @@ def cycle_times(subjects: Collection[Subject]) -> str:
 
 def thresholds(policy: SuspendPolicy) -> str:
     """Format the policy as it is written in a spec."""
-    idle = "never" if policy.idle_after is None else format_duration(policy.idle_after)
-    if policy.waiting_after is None:
-        return f"{{idle_after: {idle}}}"
-    return f"{{idle_after: {idle}, waiting_after: {format_duration(policy.waiting_after)}}}"
+    keys = {
+        "idle_after": "never" if policy.idle_after is None else format_duration(policy.idle_after)
+    }
+    if policy.waiting_after is not None:
+        keys["waiting_after"] = format_duration(policy.waiting_after)
+    keys |= {f"{kind}_after": "auto" for kind in policy.auto}
+    keys |= {"delay_budget": budget_text(policy.delay_budget)} if policy.auto else {}
+    return "{" + ", ".join(f"{key}: {text}" for key, text in keys.items()) + "}"
+
+
+def budget_text(budget: DelayBudget | None) -> str:
+    if budget is None:
+        return "none"
+    if budget.of_busy_time:
+        return f"{budget.of_busy_time * 100:g}%"
+    seconds = budget.for_each_call
+    return f"{seconds * 1000:g}ms" if seconds < 1 else format_duration(seconds)
 
 
 def duration(seconds: float) -> str:

@@ -49,8 +49,13 @@ def _expense(outcome: Outcome) -> tuple[float, float]:
 def _pooled(subjects: Iterable[Subject]) -> list[Subject]:
     groups = defaultdict(list)
     for subject in subjects:
-        groups[subject.size, subject.stored, subject.snapshot, subject.cycle].append(subject)
+        stored, moved = (subject.stored, subject.snapshot), (subject.written, subject.read)
+        groups[subject.size, subject.cycle, stored, moved].append(subject)
     return [
-        dataclasses.replace(own[0], activity=activity.pooled(one.activity for one in own))
+        dataclasses.replace(
+            own[0],
+            activity=activity.pooled(one.activity for one in own),
+            models=sum((one.models for one in own), Outcome()),
+        )
         for own in groups.values()
     ]

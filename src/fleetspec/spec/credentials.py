@@ -32,6 +32,7 @@ def operator_credentials(fleet: Fleet) -> Iterator[Credential]:
         what, directory = f"the token of the operator {name}", layout.operator_tokens_dir(name)
         yield from (Credential(what, token, "token", directory, what) for token in operator.tokens)
     yield from (Credential("the webhook for alerts", s) for s in fleet.alert_secrets.values())
+    yield from (Credential("a credential for tracing", s) for s in fleet.tracing_secrets)
     if fleet.ingress and fleet.ingress.tls:
         yield Credential("the ingress's private key", fleet.ingress.tls[1])
     yield from (Credential("a key of the backup's bucket", key) for key in fleet.backup_keys)

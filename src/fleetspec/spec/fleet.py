@@ -19,8 +19,9 @@ from fleetspec.spec.dockerfile import Dockerfile
 from fleetspec.spec.git import Repository
 from fleetspec.spec.groups import GroupStore
 from fleetspec.spec.model.expectations import Test
-from fleetspec.spec.model.hosts import Backup, Capacity, Guest, Metrics, Prices, Stage, Storage
+from fleetspec.spec.model.hosts import Backup, Capacity, Guest, Metrics, Stage, Storage, Tracing
 from fleetspec.spec.model.policies import ConsistencyGroup, ReviewRule, RiskPolicy
+from fleetspec.spec.model.prices import Prices
 from fleetspec.spec.model.tenants import Approvers, Budget, PerUser, Service
 from fleetspec.spec.oci import Archived, Published
 from fleetspec.spec.problems import Position
@@ -258,6 +259,7 @@ class Ingress:
     tls: tuple[SecretRef, SecretRef] | None  # the certificate and its key
     peer_port: int
     keep_alive: float
+    public_url: str | None  # with `{host}`
 
 
 @dataclass(frozen=True)
@@ -295,6 +297,8 @@ class Fleet:
     operators: Mapping[str, Operator]
     ingress: Ingress | None
     metrics: Metrics | None
+    tracing: Tracing | None
+    tracing_secrets: tuple[SecretRef, ...]  # in the order of `tracing.headers`
     backup: Backup | None
     backup_keys: tuple[SecretRef, ...]  # in the order of `backup.secrets`
     prices: Prices | None

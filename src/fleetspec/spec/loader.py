@@ -53,6 +53,7 @@ def load(
     alerts = document.alerts
     webhook = webhook_secrets(context, alerts, ("alerts",), ALERT_WEBHOOK_FILE) if alerts else {}
     keys = document.backup.secrets if document.backup else {}
+    headers = document.tracing.headers if document.tracing else {}
     fleet = by_name(
         Fleet,
         document,
@@ -74,6 +75,9 @@ def load(
         ingress=resolve_ingress(context),
         metrics=resolve_metrics(context, hosts),
         backup_keys=tuple(context.secret_text(s, ("backup", key)) for key, s in keys.items()),
+        tracing_secrets=tuple(
+            context.secret_text(s, ("tracing", "headers", name)) for name, s in headers.items()
+        ),
         suspend_policies=policies.suspend,
         source=source,
     )

@@ -3,11 +3,13 @@
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import get_args
 
 import msgspec
 
 from fleetspec import resources
 from fleetspec.contract import host as contract
+from fleetspec.contract.pauses import LONGEST_THRESHOLD, PauseKind
 from fleetspec.contract.risk import TierName
 from fleetspec.spec import dead_rules
 from fleetspec.spec.context import Context, frozen, written
@@ -48,7 +50,15 @@ def suspend_policies(
     own: Mapping[str, model.SuspendPolicy],
 ) -> Mapping[str, contract.SuspendPolicy]:
     every = {**built_in().suspend_policies, **own}
-    return frozen((name, contract.SuspendPolicy(**dict(given))) for name, given in every.items())
+    return frozen((name, _suspend_policy(given)) for name, given in every.items())
+
+
+def _suspend_policy(given: model.SuspendPolicy) -> contract.SuspendPolicy:
+    keys = dict(given)
+    auto = tuple(kind for kind in get_args(PauseKind) if keys[f"{kind}_after"] == "auto")
+    keys |= {f"{kind}_after": LONGEST_THRESHOLD for kind in auto}
+    keys["delay_budget"] = given.delay_budget if auto else None
+    return contract.SuspendPolicy(**keys, auto=auto)
 
 
 @functools.cache

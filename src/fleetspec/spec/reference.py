@@ -88,13 +88,15 @@ def _type(field: Schema) -> str:
     if "$ref" in field:
         name = next(_references(field))
         return f"[{name}](#{name.lower()})"
-    if "anyOf" in field:
+    if "anyOf" in field and "title" not in field:
         kinds = [_type(kind) for kind in field["anyOf"] if kind.get("type") != "null"]
         if len(kinds) == 2 and kinds[1] == f"list of {kinds[0]}":
             return f"{kinds[0]} or a list"
         return " or ".join(kinds)
     if "enum" in field:
         return ", ".join(f"`{choice}`" for choice in field["enum"])
+    if "anyOf" in field:
+        return str(field["title"])
     if field["type"] == "array":
         return f"list of {_type(field['items'])}"
     if field["type"] == "object":

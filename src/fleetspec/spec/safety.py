@@ -108,6 +108,16 @@ def _check_urls(context: Context) -> None:
         if classifier and is_cleartext(classifier.url) and not classifier.insecure:
             message = "agents' calls would cross the network unencrypted to the classifier"
             report.add((*at, "url"), f"{message}; use https://, {_OR_INSECURE}")
+    tracing = document.tracing
+    url = tracing.endpoint if tracing and not tracing.insecure else ""
+    if is_cleartext(url) and not report.is_damaged("tracing"):
+        message = "traces and their credentials would cross the network unencrypted"
+        report.add(("tracing", "endpoint"), f"{message}; use https://, {_OR_INSECURE}")
+    ingress = document.ingress
+    url = ingress.public_url or "" if ingress and not ingress.insecure else ""
+    if is_cleartext(url) and not report.is_damaged("ingress"):
+        message = "approvers would send their tokens to this address unencrypted"
+        report.add(("ingress", "public_url"), f"{message}; use https://, {_OR_INSECURE}")
     backup = document.backup
     plain = backup and not backup.insecure and is_cleartext(backup.endpoint or "")
     if plain and not report.is_damaged("backup"):

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import workspaces
 from tests.support.live_fleet import LiveFleet
+from tests.support.services import Service
 from tests.support.shop import document
 
 
@@ -24,6 +25,12 @@ def fleet(start):
 @pytest.fixture
 def single(start):
     return start(document(hosts=("alpha",)))
+
+
+@pytest.fixture
+def service():
+    with Service() as own:
+        yield own
 
 
 @pytest.fixture

@@ -64,6 +64,14 @@ def test_a_risky_command_is_preceded_by_a_checkpoint(client, box):
     assert [each.reason for each in client.checkpoints(box)] == ["action"]
 
 
+def test_reading_a_commands_output_is_no_work_that_a_review_must_spare(fleet, client, box):
+    place, instance = client.workspace(box), fleet.host.manager.registry.loaded[box.id]
+    process = place.start("echo plain")
+    used = instance.used
+    assert list(place.output(process))[-1].exit and place.processes() and place.stat(".")
+    assert instance.used == used
+
+
 def test_a_command_waits_for_its_approval_or_is_rejected_or_withdrawn(fleet, client, box, guest):
     place = client.workspace(box)
     approved = place.start("touch approved")

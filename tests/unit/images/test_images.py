@@ -144,7 +144,7 @@ def test_the_scheduler_artifact_holds_host_code_only(tmp_path):
     fleet = make_fleet(tmp_path)
     path = images.build(fleet, images.artifact_names(fleet)[0].scheduler)
     parts = {name.split("/")[1] for name in unpacked(path) if "/" in name}
-    packages = {"api", "contract", "e2b", "ingress", "policy", "relay", "scheduler"}
+    packages = {"api", "console", "contract", "e2b", "ingress", "policy", "relay", "scheduler"}
     assert parts == {"__init__.py", *packages}
     subprocess.run(["tar", "-xf", path], cwd=tmp_path, check=True)
     subprocess.run(["sha256sum", "--check", "--strict", "SHA256SUMS"], cwd=tmp_path, check=True)

@@ -138,7 +138,7 @@ def test_tokens_are_counted_however_a_stream_is_cut(size):
         meter.feed(piece)
     for piece in in_pieces(b"data: {}\n\n" * 30, size):
         silent.feed(piece)
-    assert (meter.total(succeeded=True), silent.total(succeeded=True)) == (1545, 130)
+    assert (meter.used(succeeded=True).total, silent.used(succeeded=True).total) == (1545, 130)
 
 
 @given(st.lists(st.sampled_from([b"topsecret", b"tops", b"t", b" "])), st.integers(1, 12))

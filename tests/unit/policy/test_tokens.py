@@ -6,6 +6,7 @@ import struct
 
 import pytest
 
+from fleetspec.contract.metering import Tokens
 from fleetspec.policy import tokens
 
 IMAGE = base64.b64encode(bytes(range(256)) * 6000).decode()
@@ -19,7 +20,7 @@ def charged(reply, request=b"{}", path="/messages", size=2**16):
     meter = tokens.Meter(tokens.prompt_bytes(request), estimates=not tokens.only_counts(path))
     for at in range(0, len(content), size):
         meter.feed(content[at : at + size])
-    return meter.total(succeeded=True)
+    return meter.used(succeeded=True).total
 
 
 def events(*messages):
@@ -81,4 +82,42 @@ def test_bedrocks_headers_state_the_usage_of_a_reply_that_has_none():
     counts = {"Input": "10", "Output": "20", "Cache-Read-Input": "many"}
     meter.read_headers((f"X-Amzn-Bedrock-{part}-Token-Count", n) for part, n in counts.items())
     meter.feed(b'{"generation": "Hello"}')
-    assert meter.total(succeeded=True) == 30
+    assert meter.used(succeeded=True).total == 30
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        (
+            {"usage": {"input_tokens": 5, "output_tokens": 7, "cache_creation_input_tokens": 2}},
+            Tokens(input=5, output=7, cache_write=2),
+        ),
+        (
+            {"usage": {"prompt_tokens": 9, "prompt_tokens_details": {"cached_tokens": 4}}},
+            Tokens(input=5, cache_read=4),
+        ),
+        (
+            {"usageMetadata": {"promptTokenCount": 5, "totalTokenCount": 12}},
+            Tokens(input=5, output=7),
+        ),
+        ({"usage": {"total_tokens": 8}}, Tokens(input=8)),
+    ],
+)
+def test_tokens_are_told_apart_by_their_price(reply, expected):
+    meter = tokens.Meter(0)
+    meter.feed(json.dumps(reply).encode())
+    assert meter.used(succeeded=True) == expected
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "name"),
+    [
+        ("/v1/messages", b'{"model": "org/large-2"}', "org/large-2"),
+        ("/v1beta/models/flash-2.5:generateContent", b"{}", "flash-2.5"),
+        ("/model/us.vendor.large-v1%3A0/converse", b"{}", "us.vendor.large-v1:0"),
+        ("/v1/messages", b'{"model": "<b>ann"}', "(unknown)"),
+        ("/v1/audio", b"--form", "(unknown)"),
+    ],
+)
+def test_a_calls_model_is_found_in_its_path_or_its_body(path, body, name):
+    assert tokens.model_of(path, body) == name

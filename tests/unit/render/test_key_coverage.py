@@ -24,7 +24,7 @@ OPERATOR_ONLY = (
     # These say how to reach hosts, and in which order to change them.
     *("Ssh.*", "Stage.*", "Host.host_key"),
     # These decide placement, reviews and cost estimates.
-    *("Capacity.*", "Storage.overcommit", "ReviewRule.*", "Prices.*", "Host.price_month"),
+    *("Capacity.*", "Storage.overcommit", "ReviewRule.*", "Prices.host_month", "Host.price_month"),
     # These are inputs of builds. Hosts get the artifacts.
     *("Guest.*", "Debian.*", "Registry.*", "Firecracker.archive", "Firecracker.sha256"),
     *("Build.*", "Image.build_secrets"),
@@ -53,6 +53,10 @@ EDITS = {
     "Operator.tenants": {"tenants": ["tours"]},
     "Client.scopes": {"scopes": ["read"]},
     "Agent.self_service": {"self_service": ["fork"]},
+    "SuspendPolicy.delay_budget": {"idle_after": "auto", "delay_budget": "2%"},
+    "Prices.currency": {"currency": "EUR"},
+    "Tracing.sample": {"sample": "25%"},
+    "Prices.models": {"models": {"other": {"input": "1", "output": "1"}}},
     "Agent.public_ports": {"public_ports": ["80"]},
     "RiskRule.command": {
         "command": "rm *",
@@ -97,7 +101,10 @@ def full_fleet():
     text = (CHECKOUT / "tests" / "support" / "everything.yaml").read_text()
     fleet = yaml.load(text, yaml.BaseLoader)
     tenant, secret = fleet["tenants"]["tours"], {"env": "SECRET"}
-    fleet["metrics"] = {}
+    fleet["metrics"], fleet["tracing"] = {}, {"endpoint": "https://traces.example"}
+    fleet["prices"] |= {"memory_gib_hour": "1", "storage_gib_month": "1"}
+    fleet["prices"]["models"] = {"*": {"input": "1", "output": "1"}}
+    tenant["agents"]["guide"]["per_user"]["budget"] = {}
     fleet["alerts"] |= {"format": "pagerduty", "routing_key": secret}
     fleet["groups"]["spare"] = {"labels": {"wing": "east"}}
     fleet["rollout"].append({"group": "spare"})

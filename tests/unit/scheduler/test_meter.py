@@ -6,6 +6,7 @@ import time
 import pytest
 
 from fleetspec.contract.metering import ActivityQuery, Period
+from fleetspec.scheduler.state import itemization, meter_queries
 from fleetspec.scheduler.state import meter as meters
 from fleetspec.scheduler.state.meter import Meter, Subject
 from fleetspec.scheduler.system.errors import OperationError
@@ -23,7 +24,9 @@ def clock(monkeypatch):
         def time(self):
             return self.now
 
-    monkeypatch.setattr(meters, "time", clock := Clock())
+    clock = Clock()
+    for module in (meters, meter_queries, itemization):
+        monkeypatch.setattr(module, "time", clock)
     return clock
 
 

@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetspec.contract.host import SuspendPolicy
+from fleetspec.policy.pricing import GIB
 from fleetspec.simulate import activity, trace, tuning
 from fleetspec.simulate.cycles import Cycle
-from fleetspec.simulate.outcome import GIB, Size
+from fleetspec.simulate.outcome import Size
 from fleetspec.simulate.replay import ALWAYS_ON, EVERY_CALL, Simulator, Subject
 from fleetspec.simulate.trace import Span
 from tests.support.command import CHECKOUT, fleetspec

@@ -32,14 +32,20 @@ def message(manager: InstanceManager, action: Action) -> Message:
     doubt = f", a possible repeat of {action.repeats}" if action.repeats else ""
     event = "approval needed" if action.state == "pending" else "review breached"
     text = f"{action.what}{doubt}; see `fleetspec action show {action.id}`"
+    ingress = manager.release.host.ingress
+    url = (
+        ingress and ingress.public_url and f"{ingress.public_url}{PAGE_PATH}#/approvals/{action.id}"
+    )
     alert = manager.alerts.message(manager.release, event, action.instance, text)
     names = ("id", "tier", "approvers", "expires", "repeats")
     fields = {**alert.fields, **{name: getattr(action, name) for name in names}}
     pseudonyms = manager.audit.pseudonyms
     fields["what"] = pseudonyms.conceal(action.what, action.instance, action.instance_id)
-    if door := manager.release.host.ingress:
-        fields["page"] = {"port": door.port, "path": PAGE_PATH}
-    return Message(alert.text, alert.source, fields, is_failure=False)
+    if ingress:
+        fields |= {"page": {"port": ingress.port, "path": PAGE_PATH}, "url": url}
+    return Message(
+        f"{alert.text} or {url}" if url else alert.text, alert.source, fields, is_failure=False
+    )
 
 
 def webhook_owed(manager: InstanceManager, action: Action) -> Webhook | None:

@@ -23,7 +23,9 @@ async def admit(
         await sandbox_states.enter(manager, instance, purpose.public_port)
     if purpose.is_operator:
         held.enter_context(displacement.inspecting(instance))
-    vm = await manager.admit(instance, to_inspect=purpose.is_operator)
+    vm = await manager.admit(
+        instance, to_inspect=purpose.is_operator, as_use=not purpose.only_looks
+    )
     # Only its start counts as use. A review would take its end for another caller's work.
     held.enter_context(manager.count_request(instance, vm.callers, as_use=False))
     if vm.revision is not None and vm.revision < workspace.REVISION:

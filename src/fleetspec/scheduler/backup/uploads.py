@@ -36,7 +36,7 @@ _RECORD_EDITION = 2
 # unset, or an upgrade would back up every instance again.
 _LATER_FIELDS = (
     *("crashes", "owes_prepare", "trial_notice"),
-    *("held_in", "labels", "choices", "expires", "sandbox"),
+    *("held_in", "labels", "choices", "expires", "sandbox", "pauses"),
 )
 
 

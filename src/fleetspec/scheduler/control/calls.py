@@ -14,7 +14,14 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from fleetspec.contract import actions, bench, control, guest, tryout
-from fleetspec.contract.metering import ActivityPage, ActivityQuery, HostUse, Period
+from fleetspec.contract.metering import (
+    ActivityPage,
+    ActivityQuery,
+    HostSpending,
+    HostUse,
+    Period,
+    SpendingQuery,
+)
 from fleetspec.contract.releases import SideReport
 from fleetspec.scheduler.control import accounts, crash_reports, reports
 from fleetspec.scheduler.controllers import reload
@@ -131,6 +138,16 @@ class Calls:
 
     async def activity(self, query: ActivityQuery) -> ActivityPage:
         return await self._manager.metering.meter.activity(query)
+
+    async def spending(self, query: SpendingQuery) -> HostSpending:
+        from fleetspec.scheduler.control import spending
+
+        return await spending.report(self._manager, query)
+
+    async def search(self, wanted: control.Search) -> list[control.InstanceInfo]:
+        from fleetspec.scheduler.control import search
+
+        return await search.page(self._manager, wanted)
 
     async def instances(self, _: control.Nothing) -> list[control.InstanceInfo]:
         return await reports.instances(self._manager)

@@ -107,6 +107,22 @@ def instance(manager: InstanceManager, row: InstanceRow) -> InstanceInfo:
         outdated=guest is not None and (guest, row.firecracker) != current,
         canary=bool(agent and agent.side == "canary"),
         crashes=crashes.current(row),
+        labels=row.labels,
+        thresholds=_thresholds(manager, row, agent) if agent else {},
+    )
+
+
+def never_started(manager: InstanceManager, agent: Agent, key: str) -> InstanceInfo:
+    config = agent.config
+    return InstanceInfo(
+        name=instance_name(config.tenant, config.name, key),
+        tenant=config.tenant,
+        agent=config.name,
+        key=key,
+        host=manager.release.host.host,
+        state="new",
+        protected=config.protect,
+        canary=bool(config.canary and config.canary.includes(key)),
     )
 
 
@@ -120,16 +136,7 @@ async def instances(manager: InstanceManager) -> list[InstanceInfo]:
     for (tenant, name), agent in manager.release.agents.items():
         for key in agent.config.keys:
             if (full_name := instance_name(tenant, name, key)) not in found:
-                found[full_name] = InstanceInfo(
-                    name=full_name,
-                    tenant=tenant,
-                    agent=name,
-                    key=key,
-                    host=manager.release.host.host,
-                    state="new",
-                    protected=agent.config.protect,
-                    canary=bool(agent.config.canary and agent.config.canary.includes(key)),
-                )
+                found[full_name] = never_started(manager, agent, key)
     return [found[name] for name in sorted(found)]
 
 
@@ -248,6 +255,8 @@ def status(manager: InstanceManager, runtime: str) -> HostStatus:
         more_crashed=more_crashed,
         crash_looping=sum(info.crashes.looping for info in listed),
         full_disks=sum(info.crashes.disk_full for info in listed),
+        fleet=manager.release.host.fleet,
+        applied=manager.release.applied(),
     )
 
 
@@ -262,6 +271,12 @@ def sides(manager: InstanceManager, agents: Iterable[Agent]) -> list[SideReport]
         for agent in agents
         for side in filter(None, (agent, agent.canary))
     ]
+
+
+def _thresholds(manager: InstanceManager, row: InstanceRow, agent: Agent) -> dict[str, float]:
+    chosen = manager.metering.pauses.resolved(row, agent.config.suspend)
+    keys = (f"{kind}_after" for kind in agent.config.suspend.auto)
+    return {key: getattr(chosen, key) for key in keys}
 
 
 def _is_restarting(instance: Instance) -> bool:

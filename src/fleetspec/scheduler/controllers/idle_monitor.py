@@ -87,6 +87,7 @@ class IdleMonitor:
     def _policy(self) -> SuspendPolicy:
         agent = self._instance.declared
         policy = agent.config.suspend if agent else SuspendPolicy(idle_after=None)
+        policy = self._manager.metering.pauses.resolved(self._instance.row, policy)
         return idle.while_waiting(policy) if self._instance.awaited else policy
 
     async def _correct_clock(self, read: float, asked: float) -> None:

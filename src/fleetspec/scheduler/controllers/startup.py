@@ -12,6 +12,7 @@ from fleetspec.scheduler.controllers import (
     schedules,
     scrubber,
     snapshot_policy,
+    user_budgets,
 )
 from fleetspec.scheduler.lifecycle import shutdown
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
@@ -42,6 +43,8 @@ def start_loops(manager: InstanceManager) -> None:
     tasks.repeat("storage monitor", relief.relieve_storage, pressure.LOOK_SECONDS)
     tasks.repeat("memory monitor", relief.relieve_memory, pressure.LOOK_SECONDS)
     tasks.repeat("return of displaced agents", relief.bring_back, pressure.RETURN_SECONDS)
+    enforce = functools.partial(user_budgets.enforce, manager)
+    tasks.repeat("monitor of users' budgets", enforce, user_budgets.LOOK_SECONDS)
     tasks.supervise("emptying of the trash", manager.storage.empty_trash_forever)
     for name, loop in (
         ("snapshot policy", snapshot_policy.follow_forever),

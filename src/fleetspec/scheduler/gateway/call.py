@@ -45,6 +45,10 @@ class Call:
         """Whether the agent may have seen some of a reply."""
         return self.attempt.offset is not None or (self._head is not None and not self._withheld)
 
+    @property
+    def status(self) -> int | None:
+        return self._head.status if self._head and not self._broken else None
+
     def begin(self, head: Head, *, withhold: bool = False) -> None:
         self._head, self._withheld, self.size = head, withhold, 0
         self._spool.truncate(0)

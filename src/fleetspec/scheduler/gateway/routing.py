@@ -26,10 +26,28 @@ async def answer(
     manager: InstanceManager, upstream: Upstream, receipts: Receipts, call: Call, body: bytes
 ) -> None:
     audit.actor.set("agent")
-    agent = call.instance.declared
+    name, _ = _split(call)
+    known = name if _service(call, name) else "gate"  # No text that a guest chose enters a trace.
+    with manager.audit.tracer.call(call.instance.row, known, call.attempt.headers) as span:
+        await _answer(manager, upstream, receipts, call, body)
+        span.answered(call.status)
+
+
+def _split(call: Call) -> tuple[str, str]:
     match = _TARGET.fullmatch(call.attempt.target)
-    name, rest = match.groups() if match else ("", "")
-    service = agent.config.services.get(name) if agent else None
+    return (match[1], match[2]) if match else ("", "")
+
+
+def _service(call: Call, name: str) -> ServiceConfig | None:
+    agent = call.instance.declared
+    return agent.config.services.get(name) if agent else None
+
+
+async def _answer(
+    manager: InstanceManager, upstream: Upstream, receipts: Receipts, call: Call, body: bytes
+) -> None:
+    name, rest = _split(call)
+    service = _service(call, name)
     request_id = mcp.request_id(body) if service and service.kind == "mcp" else None
     try:
         if name == GATE and rest in self_service.ROUTES:

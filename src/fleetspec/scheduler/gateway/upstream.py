@@ -22,6 +22,8 @@ from fleetspec.scheduler.gateway import links, mcp, streams
 from fleetspec.scheduler.gateway.call import Call
 from fleetspec.scheduler.gateway.logins import Logins
 from fleetspec.scheduler.gateway.masking import Mask
+from fleetspec.scheduler.lifecycle import usage
+from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.system.errors import UNTRUSTED, OperationError, describe
 
@@ -52,7 +54,7 @@ class Upstream:
             raise Denied("no_such_service", f"this agent no longer has the service {name}")
         if service.kind == "mcp":
             await call.cancellations.withdraw_named(call, intent)
-        meter = self._meter(row.tenant, intent) if service.kind == "model" else None
+        meter = self._meter(call.instance, intent) if service.kind == "model" else None
         credentials, mask = await self._logins.of(agent, name)
         exchange = functools.partial(self._exchange, call, service, credentials, mask, key)
         succeeded = True
@@ -80,18 +82,25 @@ class Upstream:
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise Interrupted(f"{name} broke off: {_cause(error)}") from None
         finally:
-            if meter and (used := meter.total(succeeded=succeeded)):
+            if meter and (used := meter.used(succeeded=succeeded)).total:
+                model = tokens.model_of(intent.path or "", intent.body)
+                self._manager.metering.used_model(call.instance.row, model, used)
                 try:
-                    await self._manager.ledger.spend(row.tenant, used)
+                    await self._manager.ledger.spend(row.tenant, used.total)
                 except OperationError as error:
                     log.error("%s", error)
         return call.whole(payloads.MAX_REPLY_BYTES)
 
-    def _meter(self, tenant: str, intent: Intent) -> tokens.Meter:
+    def _meter(self, instance: Instance, intent: Intent) -> tokens.Meter:
+        tenant, until_midnight = instance.row.tenant, int(_DAY - time.time() % _DAY) + 1
         limit = self._manager.registry.tenant(tenant).budget.model_tokens_per_day
         if limit is not None and self._manager.ledger.tokens_today(tenant) >= limit:
             message = f"{tenant} has used this host's share of its `budget.model_tokens_per_day`"
-            raise Denied("limited", message, retry_after=int(_DAY - time.time() % _DAY) + 1)
+            raise Denied("limited", message, retry_after=until_midnight)
+        limit = usage.user_budget(instance).model_tokens_per_day
+        if limit is not None and self._manager.metering.today(instance.row, "tokens") >= limit:
+            message = "this user has used its `budget.model_tokens_per_day`"
+            raise Denied("limited", message, retry_after=until_midnight)
         estimates = not tokens.only_counts(intent.path or "")
         return tokens.Meter(tokens.prompt_bytes(intent.body), estimates=estimates)
 

@@ -18,6 +18,7 @@ from fleetspec.scheduler.state.rows import Notice, instance_name
 from fleetspec.scheduler.system import metrics
 from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.scheduler.telemetry import audit
+from fleetspec.scheduler.telemetry.spans import Span
 from fleetspec.scheduler.telemetry.tallies import Tally
 
 
@@ -31,6 +32,7 @@ class _Lease:
     sending: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     callers: Callers | None = None
     tally: Tally | None = None
+    span: Span = field(default_factory=Span)
     notice: Notice | None = None  # It goes out with the reply.
 
 
@@ -71,6 +73,7 @@ class Leases:
     def count_reply(self, replied: Replied) -> None:
         if (lease := self._leases.get(replied.number)) is None:
             return
+        lease.span.answered(replied.status)
         if lease.tally:
             lease.tally.note_request(replied.status, replied.agent_seconds)
         if replied.status is not None and lease.agent:
@@ -109,6 +112,7 @@ class Leases:
                 self._link.send(Granted(number=wanted.number, owner=error.owner))
             else:
                 self._leases.pop(wanted.number, None)
+                lease.span.answered(None)
                 self._link.send(refusal(wanted.number, error))
         finally:
             lease.is_waking = False
@@ -137,8 +141,11 @@ class Leases:
             self._link.send(granted, line)
 
     async def _wake(self, wanted: Acquire, lease: _Lease) -> None:
+        tracer = self._manager.audit.tracer
+        lease.span = lease.held.enter_context(tracer.request(wanted.traceparent))
         with metrics.HELD_REQUESTS.labels(wanted.address.tenant).track_inprogress():
             (instance := await self._find(wanted)).refuse_if_portless()
+            lease.span.concerns(instance.row)
             vm = await self._manager.admit(instance)
         self._hold(wanted.number, lease, instance, vm.callers, is_sending=wanted.sending)
         row, lease.notice = instance.row, instance.row.current_notice
@@ -149,6 +156,7 @@ class Leases:
             port=vm.port or row.boot.port,
             patience=vm.callers.patience,
             notice=lease.notice.text if lease.notice else None,
+            traceparent=lease.span.traceparent,
         )
         with vm.callers.namespace.socket() as line:
             self._link.send(granted, line)

@@ -40,6 +40,7 @@ def of(release: Release, certificate: tls.Certificate | None) -> Settings:
         approver_tokens=frozenset(map(token_digest, approvers)),
         per_user=frozenset(per_user | {(tenant, agent) for tenant, _, agent in routed}),
         public_tenants=tuple(name for name, own in config.tenants.items() if own.has_public_ports),
+        traces=config.tracing is not None,
         peer_port=peers.port if peers else 0,
         peer_addresses=peers.addresses if peers else {},
         realms={

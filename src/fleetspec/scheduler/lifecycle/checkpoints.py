@@ -113,6 +113,8 @@ async def create(
             fields = {"id": snapshot, "kind": "checkpoint", "name": name, "reason": reason}
             described |= {"disk": state, "cut": participant.cut, "under_default": policy.implicit}
             payloads = memory + blocks + outside
+            newest = payloads.memory[-1].size if vm and payloads.memory else 0
+            manager.metering.transferred(instance, "written", payloads.stored_bytes + newest)
             earlier = manager.database.checkpoints(instance.row.id)
             counted = {file for checkpoint in earlier for file in checkpoint.artifacts}
             described |= fields

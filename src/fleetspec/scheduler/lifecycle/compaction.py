@@ -63,6 +63,7 @@ async def _merge(manager: InstanceManager, instance: Instance, run: Chain) -> No
             async with manager.lock(instance) as locked:
                 await _swap(locked, run, tuple(replace(layer, checked=0.0) for layer in run))
             raise
+        manager.metering.transferred(instance, "written", merged.size)
         async with manager.lock(instance) as locked:
             try:
                 await _swap(locked, run, (await asyncio.to_thread(store.adopt, merged, draft),))

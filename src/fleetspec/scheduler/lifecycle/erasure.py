@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fleetspec.contract.control import Erased
+from fleetspec.scheduler.lifecycle import usage
 from fleetspec.scheduler.lifecycle.instance import ROW_FILE, Instance, LockedInstance
 from fleetspec.scheduler.snapshots.vault import KEY
 from fleetspec.scheduler.system import failpoints, files
@@ -82,6 +83,8 @@ async def erase(
             left += await anonymization.purge(manager.audit, manager.ledger)
         entry.detail = "; ".join(filter(None, [cause, *left]))
         entry.outcome = "failed" if left else "ok"
+    for sibling in () if row.scratch else usage.siblings(manager, row):  # Its blocks may be theirs.
+        manager.tasks.spawn(usage.account(manager, manager.registry.load(sibling)))
     return left
 
 

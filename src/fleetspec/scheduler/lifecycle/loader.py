@@ -51,6 +51,7 @@ class Source:
     uptime: float = 0.0
     is_sleep: bool = False  # It is the instance's own sleep snapshot, which the load spends.
     layers: Chain = ()  # of that sleep snapshot, which the VM's next one builds on
+    unsealed: int = 0  # the bytes of a snapshot that the load reads
 
 
 def from_snapshot(
@@ -74,7 +75,8 @@ def from_snapshot(
         return vault.unseal_memory(manifest, memory) if covered is None else covered
 
     uptime = manifest.guest_uptime
-    return Source(template, manifest.boot, memory, vmstate, fill, uptime, is_sleep, layers)
+    read = len(vmstate) + (sum(layer.size for layer in manifest.memory) if covered is None else 0)
+    return Source(template, manifest.boot, memory, vmstate, fill, uptime, is_sleep, layers, read)
 
 
 async def load_template(
@@ -148,6 +150,7 @@ async def load(
             await jail.remove()
             raise
         announce_vm(manager, instance, vm, began)
+        manager.metering.transferred(instance, "read", source.unsealed)
         failpoints.reach("wake.spent")
         slot.enter_context(jail.favoured())
         await vm.api.resume()

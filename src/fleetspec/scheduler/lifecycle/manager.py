@@ -24,6 +24,7 @@ from fleetspec.scheduler.lifecycle import (
     quarantine,
     restore,
     sleep,
+    usage,
     wake,
 )
 from fleetspec.scheduler.lifecycle.callers import Callers
@@ -124,6 +125,8 @@ class InstanceManager:
         coherent. `as_use` restarts the time that `expire_after` counts.
         """
         self.registry.agent(instance.row)  # It raises if the spec no longer has the instance.
+        if not to_inspect:
+            usage.require_time(self, instance)
         if as_use:
             instance.used = time.time()
         while (vm := instance.admitting()) is None:

@@ -38,7 +38,7 @@ _LEAST_SPACE = 32 * 2**20
 # A sleep builds on an untouched layer without hashing it, if it was found sound this recently.
 _TRUST_SECONDS = 86400
 # After a sleep for these reasons, the snapshot is not woken here soon, or there is no room.
-_NOT_KEPT_READY = (FOR_SHUTDOWN, "quarantine", "restore", *displacement.CAUSES)
+_NOT_KEPT_READY = (FOR_SHUTDOWN, "quarantine", "restore", "budget", *displacement.CAUSES)
 
 
 async def on_request(manager: InstanceManager, instance: LockedInstance) -> None:
@@ -142,7 +142,7 @@ def _hold_callers(instance: Instance, vm: RunningVm) -> None:
 async def _save(
     manager: InstanceManager, instance: LockedInstance, vm: RunningVm, snapshot: str, reason: str
 ) -> float:
-    vault, disk = instance.vault(), instance.disk
+    vault, disk, began = instance.vault(), instance.disk, time.monotonic()
     hash_now = instance.agent.config.suspend.verify_disk == "always"
     vm.draining = True
     since = math.inf if hash_now else time.time() - _TRUST_SECONDS
@@ -169,6 +169,8 @@ async def _save(
 
     stored = await asyncio.to_thread(sign)
     failpoints.reach("sleep.signed")
+    written = payloads.stored_bytes + payloads.memory[-1].size
+    manager.metering.transferred(instance, "written", written)
     await instance.transition(
         "sleep",
         sleep=snapshot,
@@ -178,6 +180,9 @@ async def _save(
         notice=vm.callers.notice_after_sleep(instance.row),
         awaited_calls=tuple(sorted(awaited)),
         held_in=held_in,
+        pauses=manager.metering.pauses.at_sleep(
+            instance, time.monotonic() - began, written, stored
+        ),
         interrupted=reason in (FOR_SHUTDOWN, *displacement.CAUSES),
     )
     return paused_at

@@ -8,6 +8,7 @@ import msgspec
 from fleetspec.contract.control import Crashes, DrillResult
 from fleetspec.contract.guest import Reason
 from fleetspec.contract.host import Boot, Choices
+from fleetspec.contract.pauses import History
 from fleetspec.contract.sandboxes import Sandbox
 from fleetspec.scheduler.state.rows import GroupState, InstanceRow, Notice, ProblemKind, State
 from fleetspec.scheduler.system.errors import OperationError
@@ -80,6 +81,7 @@ class Changes(Fields, total=False):
     awaited_calls: tuple[str, ...]
     held_in: int | None
     interrupted: bool
+    pauses: History | None
 
 
 def after(row: InstanceRow, event: Event, changes: Changes) -> InstanceRow:

@@ -1,15 +1,19 @@
-"""Measures what each tenant uses, and refuses growth that its budget does not allow."""
+"""Measures what each tenant and user uses, and refuses what their budgets do not allow."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fleetspec.contract import layout
 from fleetspec.contract.control import Usage
+from fleetspec.contract.host import UserBudget
 from fleetspec.policy import budgets
 from fleetspec.scheduler.lifecycle.instance import Instance
-from fleetspec.scheduler.system import files
+from fleetspec.scheduler.state.rows import InstanceRow
+from fleetspec.scheduler.system import extents, files
 from fleetspec.scheduler.system.errors import OperationError
 
 if TYPE_CHECKING:
@@ -17,6 +21,7 @@ if TYPE_CHECKING:
 
 # A smaller change is not worth a commit.
 _NOTICEABLE_BYTES = 2**20
+_NO_LIMITS = UserBudget()
 
 
 def of(manager: InstanceManager, tenant: str) -> Usage:
@@ -70,6 +75,22 @@ def require_growth(manager: InstanceManager, tenant: str, instances: int) -> Non
         raise spent(tenant, limit, "erase instances or prune checkpoints")
 
 
+def user_budget(instance: Instance) -> UserBudget:
+    per_user = instance.declared.config.per_user if instance.declared else None
+    return per_user.budget if per_user and per_user.budget else _NO_LIMITS
+
+
+def is_out_of_time(manager: InstanceManager, instance: Instance) -> bool:
+    limit = user_budget(instance).awake_per_day
+    return limit is not None and manager.metering.today(instance.row, "awake") >= limit
+
+
+def require_time(manager: InstanceManager, instance: Instance) -> None:
+    if is_out_of_time(manager, instance):
+        message = "this user has had its `budget.awake_per_day`; try again after midnight in UTC"
+        raise OperationError.public("limited", message)
+
+
 def never_started(manager: InstanceManager, tenant: str | None = None) -> int:
     originals = manager.database.counts.originals
     return sum(
@@ -85,8 +106,30 @@ def spent(tenant: str, limit: str, remedy: str) -> OperationError:
 
 
 async def account(manager: InstanceManager, instance: Instance) -> None:
-    """Measure an instance's files. The lock is taken only to commit the result."""
-    stored = await asyncio.to_thread(files.space_taken, instance.directory)
+    """Measure an instance's files. The lock is taken only to commit the result.
+
+    A block of its disk that a template or an older fork has too is counted there, and not here.
+    """
+    row, others = instance.row, _disks_before(manager, instance.row)
+
+    def measure() -> int:
+        shared = extents.shared_bytes(instance.directory / row.disk, others) if row.disk else 0
+        return max(0, files.space_taken(instance.directory) - shared)
+
+    stored = await asyncio.to_thread(measure)
     if abs(stored - instance.row.stored_bytes) >= _NOTICEABLE_BYTES and not instance.erased:
         async with manager.lock(instance) as locked:
             await locked.commit_or_retry(stored_bytes=stored)
+
+
+def siblings(manager: InstanceManager, row: InstanceRow) -> list[InstanceRow]:
+    """Only forks that were made together share blocks, since each disk is unsealed anew."""
+    parent = manager.database.instance(row.forked_from) if row.forked_from else None
+    return manager.database.forks_of(parent) if parent else []
+
+
+def _disks_before(manager: InstanceManager, row: InstanceRow) -> list[Path]:
+    storage, place = manager.storage, (row.created, row.id)
+    older = (each for each in siblings(manager, row) if (each.created, each.id) < place)
+    disks = [storage.instances / each.id / each.disk for each in older if each.disk]
+    return [*disks, *storage.templates.glob(f"*/{layout.DISK}")]

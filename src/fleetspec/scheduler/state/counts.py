@@ -26,6 +26,8 @@ class InstanceCounts:
         self.has_seen_group = False  # Some row has had the state of a consistency group.
         # It is called with an instance's id whenever its row is saved as `stopped`.
         self.on_stopped: Callable[[str], None] = lambda _: None
+        # It is called with an instance's id when its agent or its stored bytes change.
+        self.on_stored: Callable[[str], None] = lambda _: None
         self.states: Counter[State] = Counter()
         self.originals: Counter[tuple[str, str]] = Counter()  # by tenant and agent, without forks
         self.instances: Counter[str] = Counter()  # by tenant
@@ -47,6 +49,7 @@ class InstanceCounts:
         return instance_id in self._entries
 
     def enter(self, row: InstanceRow) -> None:
+        earlier = self._entries.get(row.id)
         self.remove(row.id)
         self.has_seen_group |= row.group is not None
         if row.state == "stopped":
@@ -65,6 +68,8 @@ class InstanceCounts:
             tuple(map(sys.intern, row.shared_files)),
         )
         self._count(entry, 1)
+        if not earlier or (earlier.agent, earlier.stored_bytes) != (row.agent, row.stored_bytes):
+            self.on_stored(row.id)
         if not entry.is_fork:
             self._last_used[row.tenant, row.agent][row.id] = row.last_used
         timeout = row.sandbox.due if row.sandbox else None
@@ -93,6 +98,10 @@ class InstanceCounts:
     def agent_of(self, instance_id: str) -> tuple[str, str] | None:
         entry = self._entries.get(instance_id)
         return (entry.tenant, entry.agent) if entry else None
+
+    def levels(self) -> set[tuple[tuple[str, str, str], int]]:
+        """Return each instance's tenant, agent and id, with its stored bytes."""
+        return {((e.tenant, e.agent, each), e.stored_bytes) for each, e in self._entries.items()}
 
     def unused_since(self, tenant: str, agent: str, moment: float) -> list[str]:
         return [each for each, used in self._last_used[tenant, agent].items() if used < moment]

@@ -1,10 +1,12 @@
 """Instances, the index of checkpoints, and the audit trail."""
 
 import asyncio
+import contextlib
 import logging
+import sqlite3
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
 from weakref import WeakSet
@@ -13,7 +15,7 @@ import msgspec
 
 from fleetspec.contract import layout
 from fleetspec.contract.api import RECEIPT_SECONDS
-from fleetspec.contract.control import AuditEvent, AuditQuery
+from fleetspec.contract.control import AuditEvent, AuditQuery, Search
 from fleetspec.scheduler.state.counts import InstanceCounts
 from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow, ReceiptRow
 from fleetspec.scheduler.state.sqlite import Sqlite, Statement
@@ -55,6 +57,20 @@ _ADDITIONS = f"""
         BEGIN DELETE FROM receipts WHERE instance = old.id; END;
 """
 _IS_STORED = "EXISTS (SELECT 1 FROM instances WHERE id = ?)"
+_AMONG_TENANTS = "(:tenants = '[]' OR +tenant IN (SELECT value FROM json_each(:tenants)))"
+# Each `instr` on a row rules most rows out before their JSON is parsed.
+_SEARCH = f"""
+    SELECT row FROM instances
+    WHERE (tenant, agent, key) > (:tenant, :agent, :key) AND {_AMONG_TENANTS}
+    AND (instr(lower(tenant || '/' || agent || '/' || key), lower(:text)) OR :id AND id = :text
+        OR :label AND instr(row, CAST(:label_name AS BLOB)) AND EXISTS (
+            SELECT 1 FROM json_each(CAST(row AS TEXT), '$.labels') AS label
+            WHERE label.key || '=' || label.value = :text))
+    AND (:state IS NULL OR instr(row, CAST('"state":"' || :state AS BLOB))
+        AND json_extract(CAST(row AS TEXT), '$.state') = :state)
+    AND NOT json_extract(CAST(row AS TEXT), '$.scratch')
+    ORDER BY tenant, agent, key LIMIT :limit
+"""
 
 _PAGE = 200
 
@@ -102,6 +118,38 @@ class Database(Sqlite):
     def instances(self) -> Iterator[InstanceRow]:
         """Yield every row, in the order of tenant, agent and key."""
         return self._paged("(tenant, agent, key) {} (?1, ?2, ?3)", "", "", "")
+
+    async def search(self, wanted: Search) -> list[InstanceRow]:
+        """This may pass over every row, so it runs in a thread."""
+        label, is_label, _ = wanted.text.partition("=")
+        values = dict(zip(("tenant", "agent", "key"), wanted.after, strict=True)) | {
+            "tenants": _encode(wanted.tenants).decode(),
+            "text": wanted.text,
+            "id": layout.could_be_instance_id(wanted.text),
+            "label": bool(is_label),
+            "label_name": f'"{label}":',
+            "state": wanted.state,
+            "limit": wanted.limit,
+        }
+
+        def read() -> list[InstanceRow]:
+            with contextlib.closing(sqlite3.connect(self.path)) as reader:
+                return [_instance(row) for (row,) in reader.execute(_SEARCH, values)]
+
+        return await asyncio.to_thread(read)
+
+    def keys(self, ids: Collection[str], tenants: Collection[str]) -> dict[str, str]:
+        """Return the keys of those instances that are here. No tenants means any."""
+        among = "id IN (SELECT value FROM json_each(:ids))"
+        query = f"SELECT id, key FROM instances WHERE {among} AND {_AMONG_TENANTS}"
+        values = {"ids": _encode(ids).decode(), "tenants": _encode(tenants).decode()}
+        return dict(self._reader.execute(query, values))
+
+    def first_ancestor(self, row: InstanceRow) -> InstanceRow:
+        """Return the instance that is no fork, and from which this one descends."""
+        while row.forked_from and (parent := self.instance(row.forked_from)):
+            row = parent
+        return row
 
     def shared_files(self) -> set[str]:
         """Return the names of the templates and artifacts that instances and checkpoints need."""
@@ -204,6 +252,7 @@ class Database(Sqlite):
         both = ("DELETE FROM checkpoints WHERE instance = ?", "DELETE FROM instances WHERE id = ?")
         await self._commit([(sql, (instance_id,)) for sql in both])
         self.counts.remove(instance_id)
+        self.counts.on_stored(instance_id)
 
     async def forget_events(self, before: float) -> None:
         await self._commit([("DELETE FROM audit WHERE at < ?", (before,))])

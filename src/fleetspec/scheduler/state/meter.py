@@ -2,18 +2,18 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
-import sqlite3
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from fleetspec.contract import metering
-from fleetspec.scheduler.state import meter_copies
+from fleetspec.scheduler.state import itemization, meter_copies
+from fleetspec.scheduler.state import meter_queries as queries
+from fleetspec.scheduler.state.itemization import NO_END, Itemization
 from fleetspec.scheduler.state.sqlite import Sqlite, Statement
 from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.errors import OperationError
@@ -46,50 +46,9 @@ _SAVE = (
     "INSERT INTO spans VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) "
     "ON CONFLICT (began, kind, tenant, agent, instance) DO UPDATE SET ended = excluded.ended"
 )
-_COSTS = "kind IN ('kept', 'snapshots', 'awake', 'wake', 'sleep', 'checkpoint')"
-_OVERHEADS = "kind IN ('shared', 'bucket', 'drill', 'review')"
-_LEVELS = "kind IN ('kept', 'snapshots', 'shared', 'bucket')"
-_ACTIVITY = "kind IN ('working', 'busy', 'waiting')"
-_WITHIN = "ended > :since AND began < :until"
-_OF_INSTANCE = """
-    SELECT total((ended - max(began, :since)) * (kind = 'awake')),
-        count(*) FILTER (WHERE kind = 'wake' AND began >= :since)
-    FROM spans WHERE kind IN ('awake', 'wake') AND ended > :since AND instance = :instance
-"""
-_TOTALS = f"""
-    SELECT tenant, agent, vcpus, memory,
-        total(seconds * instances), total(seconds * (kind = 'awake')),
-        sum(kind = 'wake' AND began >= :since), sum(kind = 'sleep' AND began >= :since),
-        total(seconds * (kind = 'wake')), total(seconds * (kind = 'sleep')),
-        total(seconds * (kind = 'checkpoint')), total(seconds * stored * (kind = 'kept')),
-        total(seconds * stored * (kind = 'snapshots'))
-    FROM (SELECT *, min(ended, :until) - max(began, :since) AS seconds
-          FROM spans WHERE {_COSTS} AND {_WITHIN})
-    GROUP BY 1, 2, 3, 4
-"""
-_SCRATCH = f"""
-    SELECT kind, tenant, vcpus, memory, total(min(ended, :until) - max(began, :since))
-    FROM spans WHERE kind IN ('drill', 'review') AND {_WITHIN} GROUP BY 1, 2, 3, 4
-"""
-_STORED = f"""
-    SELECT max(began, :since), min(ended, :until), stored
-    FROM spans WHERE kind = :kind AND {_WITHIN}
-"""
-_PAGE_ROWS = 20_000
-# The plus keeps SQLite on the order of rows, so that no page sorts all the rest.
-_PAGE = f"""
-    SELECT rowid, tenant, agent, instance, iif(kind = 'waiting', kind, 'working'),
-        max(began, :since), min(ended, :until)
-    FROM spans WHERE rowid > :after AND +{_ACTIVITY} AND {_WITHIN.replace("began", "+began")}
-    ORDER BY rowid LIMIT {_PAGE_ROWS}
-"""
-
-_NO_END = 1e18  # storage is kept while the scheduler is down, and costs no write meanwhile
 # A shorter gap between requests is not recorded, nor such a wait, as between streamed tokens.
 _BLINK_SECONDS = 0.5
 _MOST_UNWRITTEN = 100_000
-
-_Record = TypeVar("_Record", bound=msgspec.Struct)
 
 
 class Subject(NamedTuple):
@@ -107,7 +66,7 @@ class _Span:
     kind: Kind
     subject: Subject
     began: float
-    ended: float = _NO_END
+    ended: float = NO_END
 
 
 class Meter(Sqlite):
@@ -130,7 +89,11 @@ class Meter(Sqlite):
         return cls(path)
 
     def _load(self) -> None:
-        rows = self._reader.execute(f"SELECT * FROM spans WHERE {_LEVELS} AND ended = ?", [_NO_END])
+        self._writer.executescript(itemization.TABLES)
+        self.users = Itemization(self._reader)
+        rows = self._reader.execute(
+            f"SELECT * FROM spans WHERE {queries.LEVELS} AND ended = ?", [NO_END]
+        )
         self._kept = {row[:3]: _Span(row[0], Subject(*row[1:8]), row[8]) for row in rows}
         self._open: dict[tuple[str, Kind], _Span] = {}
         self._last_request: dict[str, _Span] = {}
@@ -176,54 +139,55 @@ class Meter(Sqlite):
             return
         if kind == "working":
             self._last_request[instance] = span
-        is_blink = span.ended == _NO_END and at - span.began < _BLINK_SECONDS
+        is_blink = span.ended == NO_END and at - span.began < _BLINK_SECONDS
         if not (kind == "waiting" and is_blink):
             self._close(span, at)
 
     def add(self, kind: Kind, subject: Subject, began: float, ended: float) -> None:
         self._close(_Span(kind, subject, began), ended)
 
-    async def write(self) -> None:
+    def catch_up(self) -> None:
+        """Count the open spans until now."""
         now = time.time()
         for span in self._open.values():
             self._close(span, now)
+
+    async def write(self) -> None:
+        self.catch_up()
         spans, self._unwritten, self._last_request = self._unwritten, set(), {}
         statements: list[Statement] = [
             (_SAVE, (span.kind, *span.subject, span.began, span.ended)) for span in spans
         ]
         try:
-            if statements:
-                await self._commit(statements, "NORMAL")
+            with self.users.writing() as itemized:
+                if statements or itemized:
+                    await self._commit(statements + itemized, "NORMAL")
         except OperationError as error:
             log.warning("the records of cost were not written: %s", error)
             drop = len(spans) > _MOST_UNWRITTEN
             self._unwritten |= {span for span in spans if not drop or not span.subject.instance}
 
     async def forget_old(self) -> None:
-        ages = dict.fromkeys((_COSTS, _OVERHEADS), metering.KEPT_DAYS)
-        ages[_ACTIVITY] = metering.ACTIVITY_DAYS
+        ages = dict.fromkeys((queries.COSTS, queries.OVERHEADS), metering.KEPT_DAYS)
+        ages[queries.ACTIVITY] = metering.ACTIVITY_DAYS
         await self._commit(
-            [(f"DELETE FROM spans WHERE {k} AND ended < ?", (_ago(ages[k]),)) for k in ages]
+            [(f"DELETE FROM spans WHERE {k} AND ended < ?", (queries.ago(ages[k]),)) for k in ages]
         )
+        await self._commit(self.users.forgetting(queries.ago(metering.KEPT_DAYS)))
         for path in map(self.path_of_copy, self.copies()):
-            if await _copied(path) < _ago(metering.KEPT_DAYS):
+            if await queries.copied(path) < queries.ago(metering.KEPT_DAYS):
                 path.unlink()
 
     async def use(self, period: metering.Period) -> metering.HostUse:
-        return await _use(self.path, period, self.began, time.time())
+        return await queries.use(self.path, period, self.began, time.time())
 
     async def use_of_instance(self, instance_id: str, since: float) -> tuple[float, int]:
         """Return the seconds that it was awake, and the number of its wakes."""
-        return tuple((await _read(self.path, _OF_INSTANCE, instance=instance_id, since=since))[0])
+        return await queries.use_of_instance(self.path, instance_id, since)
 
     async def activity(self, query: metering.ActivityQuery) -> metering.ActivityPage:
         path = self.path_of_copy(query.copy) if query.copy else self.path
-        until = time.time() if query.until is None else query.until
-        rows = await _read(path, _PAGE, since=query.since, until=until, after=query.after)
-        return metering.ActivityPage(
-            spans=[metering.ActivitySpan(*row[1:]) for row in rows],
-            next=rows[-1][0] if len(rows) == _PAGE_ROWS else None,
-        )
+        return await queries.activity(path, query)
 
     def copies(self) -> list[str]:
         return sorted(path.stem for path in self._copies.glob("*.db"))
@@ -233,9 +197,9 @@ class Meter(Sqlite):
 
     async def keep_copy(self, name: str, received: Path) -> None:
         """Take over this file, unless a later copy of the same records is here."""
-        path, made = self.path_of_copy(name), await _copied(received)
+        path, made = self.path_of_copy(name), await queries.copied(received)
         with contextlib.suppress(OperationError):  # There is none yet, or a damaged one.
-            if await _copied(path) >= made:
+            if await queries.copied(path) >= made:
                 return
         self._copies.mkdir(exist_ok=True)
         received.rename(path)
@@ -244,11 +208,14 @@ class Meter(Sqlite):
 
     async def use_in_copy(self, name: str, period: metering.Period) -> metering.HostUse:
         path = self.path_of_copy(name)
-        ((began,),), copied = await _read(path, "SELECT began FROM meter"), await _copied(path)
+        ((began,),), copied = (
+            await queries.read(path, "SELECT began FROM meter"),
+            await queries.copied(path),
+        )
         query = "SELECT action, count(*) FROM moves WHERE at >= :since GROUP BY 1"
-        moves = dict(await _read(path, query, since=period.since))
+        moves = dict(await queries.read(path, query, since=period.since))
         return msgspec.structs.replace(
-            await _use(path, period, began, copied),
+            await queries.use(path, period, began, copied),
             meter=name,
             copied=copied,
             arrivals=moves.get("arrive", 0),
@@ -256,53 +223,8 @@ class Meter(Sqlite):
         )
 
     def _close(self, span: _Span, at: float) -> None:
+        counted = span.began if span.ended == NO_END else span.ended
         span.ended = max(span.began, at)  # the clock may have been set back
+        if span.kind == "awake":
+            self.users.add_awake(span.subject.instance, counted, span.ended)
         self._unwritten.add(span)
-
-
-async def _use(path: Path, period: metering.Period, began: float, ended: float) -> metering.HostUse:
-    """Return the totals of a file whose records run from `began` to `ended`."""
-    until = min(ended, _NO_END if period.until is None else period.until)
-    since = min(until, max(period.since, began, _ago(metering.KEPT_DAYS)))
-    read = functools.partial(_read, path, since=since, until=until)
-    ((spans,),) = await read(f"SELECT count(*) FROM spans WHERE {_ACTIVITY} AND {_WITHIN}")
-    ((measured,),) = await read("SELECT min(began) FROM spans WHERE kind = 'shared'")
-    shared = await read(_STORED, kind="shared")
-    return metering.HostUse(
-        since=since,
-        until=until,
-        agents=_records(metering.AgentUse, await read(_TOTALS)),
-        activity_spans=spans,
-        activity_is_whole=since >= _ago(metering.ACTIVITY_DAYS),
-        scratch=_records(metering.ScratchUse, await read(_SCRATCH)),
-        shared_byte_seconds=sum((end - start) * stored for start, end, stored in shared),
-        bucket=tuple(metering.Level(*row) for row in await read(_STORED, kind="bucket")),
-        measured_since=measured,
-    )
-
-
-def _records(kind: type[_Record], rows: list[Any]) -> tuple[_Record, ...]:
-    return tuple(kind(**dict(zip(kind.__struct_fields__, row, strict=True))) for row in rows)
-
-
-async def _copied(path: Path) -> float:
-    return float((await _read(path, "SELECT at FROM copied"))[0][0])
-
-
-async def _read(path: Path, query: str, **values: object) -> list[Any]:
-    """Run a query in a thread, since a month of records would block the event loop."""
-
-    def read() -> list[Any]:
-        # This mode creates no file where there is none.
-        with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=rw", uri=True)) as reader:
-            return reader.execute(query, values).fetchall()
-
-    try:
-        return await asyncio.to_thread(read)
-    except sqlite3.Error as error:
-        message = f"{path}: {error}; if it is damaged, move {path.name}* away"
-        raise OperationError("failed", f"{message} and restart the scheduler") from None
-
-
-def _ago(days: int) -> float:
-    return time.time() - days * 86400

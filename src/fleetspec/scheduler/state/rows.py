@@ -11,6 +11,7 @@ from fleetspec.contract.groups import Pins
 from fleetspec.contract.guest import Reason
 from fleetspec.contract.host import Boot, Choices
 from fleetspec.contract.manifest import Manifest
+from fleetspec.contract.pauses import History
 from fleetspec.contract.record import Record
 from fleetspec.contract.sandboxes import Sandbox
 
@@ -95,6 +96,7 @@ class InstanceRow(Record, frozen=True, kw_only=True):
     crashes: Crashes | None = None
     notice: Notice | None = None
     problems: dict[ProblemKind, str] = msgspec.field(default_factory=dict)
+    pauses: History | None = None  # with `auto` thresholds, as of its last sleep
     # An application sets these three.
     labels: dict[str, str] = msgspec.field(default_factory=dict)
     choices: Choices | None = None

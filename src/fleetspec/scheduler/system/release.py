@@ -1,5 +1,6 @@
 """The release that `apply` switched to, read whole so that a later switch cannot mix with it."""
 
+import contextlib
 import functools
 import re
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,14 @@ from typing import TypeVar
 import msgspec
 
 from fleetspec.contract import groups, host, layout, risk
-from fleetspec.contract.host import AgentConfig, Choices, HostConfig, JailerConfig, TenantConfig
+from fleetspec.contract.host import (
+    AgentConfig,
+    Applied,
+    Choices,
+    HostConfig,
+    JailerConfig,
+    TenantConfig,
+)
 from fleetspec.contract.probe import PROBE_BOOT
 from fleetspec.contract.releases import Side
 from fleetspec.scheduler.system.errors import OperationError, describe
@@ -83,6 +91,13 @@ class Release:
     peer_keys: dict[str, list[bytes]] = field(repr=False)  # by tenant, newest first
     operator_tokens: dict[str, list[bytes]] = field(repr=False)  # their digests
     backup_keys: tuple[str, ...] = field(repr=False)
+    tracing_headers: dict[str, str] = field(repr=False)
+
+    def applied(self) -> Applied | None:
+        """`apply` writes this record once the release has passed its health check."""
+        with contextlib.suppress(OSError, OperationError):
+            return _decode(self.directory / layout.APPLIED_FILE, Applied)
+        return None
 
 
 def load(directory: Path) -> Release:
@@ -135,6 +150,10 @@ def _load(directory: Path) -> Release:
             _one_line(directory / path, f"`backup.{Path(path).name}`")
             for path in (config.backup.key_files if config.backup else ())
         ),
+        tracing_headers={
+            name: _one_line(directory / layout.TRACING_HEADERS_DIR / str(n), "a `tracing` header")
+            for n, name in enumerate(config.tracing.headers if config.tracing else ())
+        },
         alert_webhook=_webhook(webhook, config.alert_format) if webhook.exists() else None,
     )
 

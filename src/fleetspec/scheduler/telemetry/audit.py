@@ -16,6 +16,7 @@ from fleetspec.scheduler.system.errors import OperationError, describe
 from fleetspec.scheduler.system.tasks import Tasks
 from fleetspec.scheduler.telemetry.metering import Metering
 from fleetspec.scheduler.telemetry.pseudonyms import Pseudonyms
+from fleetspec.scheduler.telemetry.spans import Tracer
 from fleetspec.scheduler.telemetry.views import InstanceView, RegistryView
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ class Entry:
 class Audit:
     def __init__(self, registry: RegistryView, tasks: Tasks, metering: Metering) -> None:
         self.registry, self._tasks, self._metering = registry, tasks, metering
+        self.tracer = Tracer()
         self.pseudonyms = Pseudonyms(
             registry.database,
             lambda: registry.release,
@@ -79,6 +81,7 @@ class Audit:
         metrics.OPERATIONS.labels(event.tenant, agent, action, event.outcome).inc()
         if seconds and event.outcome == "ok":
             metrics.OPERATION_SECONDS.labels(event.tenant, action).observe(seconds)
+        self.tracer.operated(event)
         self._tasks.spawn(self.registry.database.record(event, if_gone=anonymous))
 
     @contextlib.asynccontextmanager

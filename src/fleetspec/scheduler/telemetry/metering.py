@@ -2,9 +2,14 @@
 
 import asyncio
 import time
+from typing import Literal
 
+from fleetspec.contract.metering import Tokens
+from fleetspec.scheduler.state.itemization import Owner
 from fleetspec.scheduler.state.meter import Kind, Meter, Subject
+from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.system import files
+from fleetspec.scheduler.telemetry.pauses import Pauses
 from fleetspec.scheduler.telemetry.views import InstanceView, RegistryView
 
 _OPERATIONS: dict[str, Kind] = {
@@ -20,6 +25,11 @@ class Metering:
     def __init__(self, registry: RegistryView) -> None:
         self._registry = registry
         self.meter = Meter.open(registry.storage.meter)
+        self.pauses = Pauses(registry)
+        # When each instance's stored bytes changed, until that is written.
+        differing = registry.database.counts.levels() ^ self.meter.users.levels()
+        self._changed = dict.fromkeys((owner[2] for owner, _ in differing), time.time())
+        registry.database.counts.on_stored = self._note_stored
 
     def came_up(self, instance: InstanceView, since: float) -> None:
         if subject := self._subject(instance):
@@ -30,6 +40,7 @@ class Metering:
     def mark(self, instance: InstanceView) -> None:
         """Open and close the instance's spans to match what it is doing."""
         subject, is_up, now = self._subject(instance), instance.is_running, time.time()
+        self.pauses.note(instance, now)
         if subject is None:
             self._mark_scratch(instance, now, is_up=is_up)
             return
@@ -49,6 +60,7 @@ class Metering:
     def looked(self, instance: InstanceView, seconds: float, *, busy: bool) -> None:
         """Record whether the instance had CPU work or a hold over the last `seconds`."""
         since = time.time() - seconds
+        self.pauses.note(instance, since, is_busy=busy)
         if not busy:
             self.meter.end("busy", instance.row.id, since)
         elif subject := self._subject(instance):
@@ -56,10 +68,28 @@ class Metering:
 
     def operated(self, instance: InstanceView, action: str, seconds: float) -> None:
         kind, now = _OPERATIONS.get(action), time.time()
+        if action in ("start", "wake", "cold-start"):
+            self.pauses.came_up(instance, seconds, from_sleep=action == "wake")
         if kind and (subject := self._subject(instance)):
             self.meter.add(kind, subject, now - seconds, now)
             if action == "checkpoint" and not instance.is_running:
                 self.meter.add("awake", subject, now - seconds, now)  # The host did work for it.
+
+    def transferred(
+        self, instance: InstanceView, way: Literal["written", "read"], size: int
+    ) -> None:
+        """Record the bytes of a snapshot that were sealed, or unsealed for a wake."""
+        if way == "read":
+            self.pauses.note_read(instance, size)
+        if not instance.row.scratch:
+            self.meter.users.add(self._owner(instance.row), way, size)
+
+    def used_model(self, row: InstanceRow, model: str, tokens: Tokens) -> None:
+        self.meter.users.add_tokens(self._owner(row), model, tokens)
+
+    def today(self, row: InstanceRow, what: Literal["tokens", "awake"]) -> float:
+        """Return what the instance's user has used since midnight in UTC."""
+        return self.meter.users.today(self._owner(row).instance, what)
 
     async def write(self) -> None:
         now = time.time()
@@ -73,6 +103,8 @@ class Metering:
         for gone in self.meter.open_instances - set(self._registry.loaded):
             for kind in _STATES:
                 self.meter.end(kind, gone, now)
+            self.pauses.forget(gone)
+        self._write_levels()
         await self.meter.write()
 
     async def measure_shared(self) -> None:
@@ -82,6 +114,23 @@ class Metering:
 
     def measured_bucket(self, stored: int) -> None:
         self.meter.keep(Subject("", "", "", 0, 0, 0, stored), time.time(), "bucket")
+
+    def _note_stored(self, instance_id: str) -> None:
+        self._changed[instance_id] = time.time()
+
+    def _write_levels(self) -> None:
+        changed, self._changed, users = self._changed, {}, self.meter.users
+        for instance_id, at in changed.items():
+            if (row := self._registry.database.instance(instance_id)) is None:
+                users.forget(instance_id, at)
+            elif not row.scratch:
+                users.end_level(instance_id, at)
+                users.begin_level(self._owner(row), row.stored_bytes, at)
+
+    def _owner(self, row: InstanceRow) -> Owner:
+        if row.forked_from and row.id not in self.meter.users.families:
+            self.meter.users.note_fork(row.id, self._registry.database.first_ancestor(row).id)
+        return Owner(row.tenant, row.agent, row.id)
 
     def _mark_scratch(self, instance: InstanceView, now: float, *, is_up: bool) -> None:
         """A fork is left out, because it is counted as an instance once it is finished."""
@@ -99,7 +148,7 @@ class Metering:
         row = instance.row
         if row.scratch or row.boot is None:
             return None
-        return Subject(row.tenant, row.agent, row.id, row.boot.vcpus, row.boot.memory)
+        return Subject(*self._owner(row), row.boot.vcpus, row.boot.memory)
 
     def _count_instances(self, tenant: str, name: str, since: float) -> None:
         counts = self._registry.database.counts

@@ -13,10 +13,10 @@ from fleetspec.spec.model.hosts import (
     Host,
     Ingress,
     Metrics,
-    Prices,
     Ssh,
     Stage,
     Storage,
+    Tracing,
 )
 from fleetspec.spec.model.images import Image
 from fleetspec.spec.model.policies import (
@@ -26,6 +26,7 @@ from fleetspec.spec.model.policies import (
     SnapshotPolicy,
     SuspendPolicy,
 )
+from fleetspec.spec.model.prices import Prices
 from fleetspec.spec.model.tenants import Blueprint, Notify, Operator, Service, Tenant
 from fleetspec.spec.model.words import HostName, LocalPath, Name, Text
 from fleetspec.spec.problems import shown
@@ -92,5 +93,6 @@ class Document(Section):
     risk_policies: Table[Name, RiskPolicy] = setting({}, "Additions to the built-in `standard`.")
     ingress: Ingress | None = setting(None, "The listener that applications call.")
     metrics: Metrics | None = setting(None, "Where Prometheus reads each host.")
+    tracing: Tracing | None = setting(None, "Where hosts send traces of requests.")
     backup: Backup | None = setting(None, "The bucket that hosts upload checkpoints to.")
-    prices: Prices | None = setting(None, "Used by `simulate` and `cost`, and not sent to hosts.")
+    prices: Prices | None = setting(None, "For `simulate`, `cost`, the console and `auto`.")

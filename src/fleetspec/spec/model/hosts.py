@@ -21,12 +21,14 @@ from fleetspec.spec.model.quantities import (
     Port,
     Price,
     Reserve,
+    Sample,
     Size,
     whole,
 )
 from fleetspec.spec.model.secret import Secret
 from fleetspec.spec.model.words import (
     Address,
+    Header,
     Jump,
     Label,
     LocalPath,
@@ -194,6 +196,13 @@ class Tls(Section):
     key: Secret = setting(REQUIRED, "The private key.")
 
 
+def _public_url(text: str) -> str:
+    parse_url(text.replace("{host}", "host"), ("http", "https"))
+    if "?" in text or "#" in text:
+        raise ValueError("has a query or a fragment; end it after the port or a path")
+    return text.rstrip("/")
+
+
 class Ingress(Section):
     """Where applications call agents."""
 
@@ -210,6 +219,11 @@ class Ingress(Section):
         f"{KEEP_ALIVE_SECONDS}s",
         "How long an idle connection stays open. Keep it above a load balancer's idle timeout.",
     )
+    public_url: Annotated[str, scalar(_public_url, "URL")] | None = setting(
+        None,
+        "Where a browser reaches each host, for links in notifications. `{host}` stands for its "
+        "name. By default, with `tls`, it is the host's address and `port`.",
+    )
 
 
 class Metrics(Section):
@@ -220,6 +234,24 @@ class Metrics(Section):
     )
     port: Port = setting(9464, "The port on each host.")
     insecure: Flag = setting(False, "Allow an `address` away from loopback.")
+
+
+class Tracing(Section):
+    """Where hosts send OpenTelemetry traces, as OTLP over HTTP in JSON.
+
+    A request's span holds its wake, and the calls to services that its agent makes meanwhile, with
+    their checkpoints. The ingress continues a caller's `traceparent`, and gives the agent its own.
+    While an instance has several requests open, a call joins one only if it carries that header.
+    Spans name an instance by its id, and hold no key, path or body. Traced requests share no lease.
+
+    A host sends every 5 s, and keeps up to 4,096 spans while the endpoint fails. `status` says so,
+    and counts those that were dropped.
+    """
+
+    endpoint: Url = setting(REQUIRED, "The whole URL, which usually ends in `/v1/traces`.")
+    headers: Table[Header, Secret] = setting({}, "Credentials, by header.")
+    sample: Sample = setting("100%", "The share to trace of requests without a `traceparent`.")
+    insecure: Flag = setting(False, "Allow an http:// `endpoint` away from loopback.")
 
 
 class Backup(Section):
@@ -265,12 +297,3 @@ class Backup(Section):
                 "lacks credentials; give `access_key` and `secret_key`, or `instance_role: true`"
             )
         return self
-
-
-class Prices(Section):
-    """Costs in any one currency. A month is 730 hours. A price left out is unknown, not 0."""
-
-    memory_gib_hour: Price | None = setting(None, "The price of a GiB of memory for an hour.")
-    vcpu_hour: Price | None = setting(None, "The price of a vCPU for an hour.")
-    storage_gib_month: Price | None = setting(None, "The price of a GiB stored for a month.")
-    host_month: Price | None = setting(None, "The total cost of one host for a month.")

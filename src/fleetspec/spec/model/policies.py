@@ -9,12 +9,14 @@ from fleetspec.contract.risk import TierName
 from fleetspec.spec.model.base import REQUIRED, Many, OneOrMany, Section, Table, setting
 from fleetspec.spec.model.quantities import (
     Count,
+    Delay,
     Duration,
     Flag,
     Interval,
-    IntervalOrNever,
     Number,
     Sample,
+    Threshold,
+    ThresholdOrNever,
     UnresponsiveAfter,
     whole,
 )
@@ -51,13 +53,27 @@ _STORE_KEYS: dict[str, tuple[set[str], set[str]]] = {
 
 
 class SuspendPolicy(Section):
-    """When an agent sleeps."""
+    """When an agent sleeps.
 
-    idle_after: IntervalOrNever = setting(
+    With `auto`, each instance takes the threshold that would have cost least over its own recent
+    pauses, given its measured sleeps and wakes and the fleet's `prices`. It lies between 1 s and 30
+    minutes, and `agent show` prints it. Without prices, only time awake counts.
+
+    An instance earns its `delay_budget` as it works, and each wake spends some. The less it has
+    left, the later it sleeps. After 30 minutes it sleeps whatever is left, so that an unused
+    instance costs only storage. Its history is saved at each sleep, and moves with it.
+    """
+
+    idle_after: ThresholdOrNever = setting(
         REQUIRED, "Sleep after this long with no request, hold or CPU work."
     )
-    waiting_after: Interval | None = setting(
+    waiting_after: Threshold | None = setting(
         None, "Sleep after only waiting this long for a service or an approval."
+    )
+    delay_budget: Delay = setting(
+        "1%",
+        "With `auto`, the delay that wakes may add: a share of the time in requests and work, a "
+        "mean for each call such as 200ms, or `none`.",
     )
     wake_timeout: Interval = setting("30s", "How long a wake may take.")
     verify_disk: Literal["changed", "always"] = setting(
@@ -69,6 +85,13 @@ class SuspendPolicy(Section):
     ready_for: Duration = setting(
         "1h", "Keep a sleeper's memory unsealed for this long, so that it wakes sooner. 0s: never."
     )
+
+    @model_validator(mode="after")
+    def _uses_its_budget(self) -> Self:
+        is_auto = "auto" in (self.idle_after, self.waiting_after)
+        if "delay_budget" in self.model_fields_set and not is_auto:
+            raise ValueError("has a `delay_budget`, but no `auto` threshold; add one, or remove it")
+        return self
 
 
 class Keep(Section):

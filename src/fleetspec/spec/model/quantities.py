@@ -3,11 +3,12 @@
 import functools
 import re
 from fractions import Fraction
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import GetPydanticSchema
 
 from fleetspec.contract.host import NO_PORT
+from fleetspec.contract.pauses import DelayBudget
 from fleetspec.spec.model.base import scalar
 from fleetspec.spec.problems import shown
 
@@ -136,6 +137,18 @@ def parse_percentage(text: str) -> float:
     return float(Fraction(match[1]) / 100)
 
 
+def parse_delay_budget(text: str) -> DelayBudget | None:
+    if text == "none":
+        return None
+    if "%" in text:
+        return DelayBudget(of_busy_time=parse_percentage(text))
+    return DelayBudget(for_each_call=0.0 if text == "0" else parse_duration(text))
+
+
+def _threshold(text: str) -> float | str:
+    return text if text == "auto" else _interval(text)
+
+
 def _sample(text: str) -> float:
     if not (fraction := parse_percentage(text)):
         raise ValueError("0% selects nothing; write a larger percentage")
@@ -178,6 +191,12 @@ IntervalOrNever = Annotated[
     float | None,
     scalar(lambda text: None if text == "never" else _interval(text), "duration or never"),
 ]
+Threshold = Annotated[float | Literal["auto"], scalar(_threshold, "duration or auto")]
+ThresholdOrNever = Annotated[
+    float | Literal["auto"] | None,
+    scalar(lambda text: None if text == "never" else _threshold(text), "duration, auto or never"),
+]
+Delay = Annotated[DelayBudget | None, scalar(parse_delay_budget, "percentage, duration or none")]
 UnresponsiveAfter = Annotated[float | None, scalar(_unresponsive_after, "duration or never")]
 Sample = Annotated[float, scalar(_sample, "percentage")]
 Reserve = Annotated[Portion, scalar(_reserve, "size or percentage")]

@@ -145,6 +145,18 @@ class Hooks(Section):
     )
 
 
+class UserBudget(Section):
+    """What one user's instance may use in a UTC day, together with its forks.
+
+    A model call that begins within the budget runs to its end. An instance that has used its time
+    is put to sleep within seconds, and its callers get 429 until midnight. Operators can still
+    enter it with `agent exec`. The counts are its present host's.
+    """
+
+    model_tokens_per_day: Count | None = setting(None, "Tokens of `model` services.")
+    awake_per_day: Interval | None = setting(None, "Time awake.")
+
+
 class PerUser(Section):
     """One instance for each user, made on that user's first request.
 
@@ -156,6 +168,7 @@ class PerUser(Section):
 
     max: Annotated[int, whole(1, 10**7)] = setting(REQUIRED, "The maximum number of instances.")
     expire_after: Interval | None = setting(None, "Erase an instance unused for this long.")
+    budget: UserBudget | None = setting(None, "The limits of each user.")
 
 
 class InstanceSize(Section):
@@ -354,7 +367,9 @@ class Approver(Section):
     """A person who may approve actions."""
 
     public_key: PublicKey | None = setting(None, "The SSH key that signs the person's approvals.")
-    token: Secret | None = setting(None, "The person's token for the approval page.")
+    token: Secret | None = setting(
+        None, "The person's token for the [console](console.md#approvals)."
+    )
 
     @model_validator(mode="after")
     def _can_prove_identity(self) -> Self:
@@ -367,7 +382,7 @@ class Notify(Section):
     """A webhook that receives notifications.
 
     The `slack` format has `text`, `fleet`, `host`, `instance`, `event` and `detail`. An approval
-    adds `id`, `tier`, `what`, `approvers`, `expires`, `repeats` and `page`. `teams` posts an
+    adds `id`, `tier`, `what`, `approvers`, `expires`, `repeats`, `page` and `url`. `teams` posts an
     Adaptive Card to a workflow, whose history alone shows a failure. `discord` posts a code block.
     `pagerduty` triggers an Events API v2 `error`, or `warning` for an approval, with the fields in
     `custom_details`. Equal messages join one incident. Markup and mentions are disabled, and long
