@@ -61,7 +61,6 @@ def test_wakes_stay_within_the_delay_budget_and_an_unused_instance_still_sleeps(
 
 def test_a_user_who_has_had_the_days_time_sleeps_until_midnight(simulate):
     sim = simulate(spec(per_user={"max": 5, "budget": {"awake_per_day": "2m"}}))
-    sim.advance(86400 - time.time() % 86400)
     sim.write(ANN, "a fact")
     sim.machine(ANN).guest.holds = 1
     sim.advance(70)
@@ -71,8 +70,10 @@ def test_a_user_who_has_had_the_days_time_sleeps_until_midnight(simulate):
     with pytest.raises(Refused, match="awake_per_day"):
         sim.request(ANN)
     assert sim.request(BOB).generation == 1
+    sim.call(control.CHECKPOINT, instance=ANN)
+    assert sim.call(control.DRILL, instance=ANN).coherent
     assert sim.call(control.EXEC, instance=ANN, command=("true",)).status == 0
-    sim.advance(86400)
+    sim.advance(86400 - time.time() % 86400)
     assert sim.request(ANN).memory == {"a fact"}
 
 

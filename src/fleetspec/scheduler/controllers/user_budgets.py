@@ -22,7 +22,7 @@ async def enforce(manager: InstanceManager) -> None:
 
 
 def _must_sleep(manager: InstanceManager, instance: Instance) -> bool:
-    is_free = not (instance.inspectors or instance.quarantined or instance.row.scratch)
+    is_free = not (instance.inspectors or instance.quarantined)
     return is_free and instance.is_running and usage.is_out_of_time(manager, instance)
 
 

@@ -32,7 +32,13 @@ async def erase_family(
                 by_id = {instance.row.id: instance for instance in locked}
                 if not only_if():
                     return Erased(names=())
-                return await _erase_tree(manager, by_id[root.row.id], by_id, cause)
+                erased = await _erase_tree(manager, by_id[root.row.id], by_id, cause)
+                break
+    # The blocks that were counted as its own may now be another fork's.
+    for sibling in () if root.row.scratch else usage.siblings(manager, root.row):
+        if sibling.created > root.row.created:
+            manager.tasks.spawn(usage.account(manager, manager.registry.load(sibling)))
+    return erased
 
 
 def family(manager: InstanceManager, root: Instance) -> Iterator[Instance]:
@@ -83,8 +89,6 @@ async def erase(
             left += await anonymization.purge(manager.audit, manager.ledger)
         entry.detail = "; ".join(filter(None, [cause, *left]))
         entry.outcome = "failed" if left else "ok"
-    for sibling in () if row.scratch else usage.siblings(manager, row):  # Its blocks may be theirs.
-        manager.tasks.spawn(usage.account(manager, manager.registry.load(sibling)))
     return left
 
 

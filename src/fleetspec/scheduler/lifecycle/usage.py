@@ -81,7 +81,7 @@ def user_budget(instance: Instance) -> UserBudget:
 
 
 def is_out_of_time(manager: InstanceManager, instance: Instance) -> bool:
-    limit = user_budget(instance).awake_per_day
+    limit = None if instance.row.scratch else user_budget(instance).awake_per_day
     return limit is not None and manager.metering.today(instance.row, "awake") >= limit
 
 
@@ -110,13 +110,15 @@ async def account(manager: InstanceManager, instance: Instance) -> None:
 
     A block of its disk that a template or an older fork has too is counted there, and not here.
     """
-    row, others = instance.row, _disks_before(manager, instance.row)
+    disks = [instance.disk] if instance.row.disk else []
 
-    def measure() -> int:
-        shared = extents.shared_bytes(instance.directory / row.disk, others) if row.disk else 0
-        return max(0, files.space_taken(instance.directory) - shared)
+    def measure() -> tuple[int, list[files.Extent]]:
+        return files.space_taken(instance.directory), extents.shared(disks)
 
-    stored = await asyncio.to_thread(measure)
+    stored, shared = await asyncio.to_thread(measure)
+    if shared:
+        theirs = await asyncio.to_thread(extents.shared, _disks_before(manager, instance.row))
+        stored = max(0, stored - files.size_of(files.within(shared, theirs)))
     if abs(stored - instance.row.stored_bytes) >= _NOTICEABLE_BYTES and not instance.erased:
         async with manager.lock(instance) as locked:
             await locked.commit_or_retry(stored_bytes=stored)

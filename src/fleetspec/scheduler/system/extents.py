@@ -16,16 +16,13 @@ _LAST, _SHARED = 0x1, 0x2000
 _AT_ONCE = 512
 
 
-def shared_bytes(path: Path, others: Iterable[Path]) -> int:
-    """Return how much of the file is also in one of the others. Without reflinks, that is 0."""
-    if not (own := files.merged(_shared_extents(path))):
-        return 0
-    theirs = files.merged(extent for other in others for extent in _shared_extents(other))
-    return files.size_of(files.within(own, theirs))
+def shared(paths: Iterable[Path]) -> list[Extent]:
+    """Return the places on the device that these files share with any other."""
+    return files.merged(extent for path in paths for extent in _shared_extents(path))
 
 
 def _shared_extents(path: Path) -> Iterator[Extent]:
-    """Yield places on the device. A file that is gone, or cannot be mapped, has none."""
+    """A file that is gone, or cannot be mapped, has none."""
     with contextlib.suppress(OSError), open(path, "rb") as file:
         start, flags = 0, 0
         while not flags & _LAST:

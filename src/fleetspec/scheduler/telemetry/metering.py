@@ -1,6 +1,7 @@
 """Tells the meter what instances do and what the host stores, for `fleetspec cost`."""
 
 import asyncio
+import itertools
 import time
 from typing import Literal
 
@@ -18,6 +19,7 @@ _OPERATIONS: dict[str, Kind] = {
     "sleep": "sleep",
     "checkpoint": "checkpoint",
 }
+_LEVELS_AT_ONCE = 2000  # After an upgrade, every instance lacks one.
 _STATES: tuple[Kind, ...] = ("awake", "working", "busy", "waiting", "drill", "review")
 
 
@@ -119,8 +121,9 @@ class Metering:
         self._changed[instance_id] = time.time()
 
     def _write_levels(self) -> None:
-        changed, self._changed, users = self._changed, {}, self.meter.users
-        for instance_id, at in changed.items():
+        users = self.meter.users
+        for instance_id in list(itertools.islice(self._changed, _LEVELS_AT_ONCE)):
+            at = self._changed.pop(instance_id)
             if (row := self._registry.database.instance(instance_id)) is None:
                 users.forget(instance_id, at)
             elif not row.scratch:

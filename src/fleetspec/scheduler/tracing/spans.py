@@ -92,7 +92,8 @@ class Tracer(spans.Tracer):
         parent, requests = _current.get(), self.requests.get(event.instance_id)
         if not (parent and parent.is_open):
             # A sleep during a wait, and the wake after it, happen in tasks of their own.
-            parent = requests[0] if requests else None
+            is_plain = requests and (len(requests) == 1 or event.action in ("sleep", "wake"))
+            parent = requests[0] if requests and is_plain else None
         if parent:
             about: dict[str, str | int] = {"fleetspec.instance.id": event.instance_id}
             about |= {"fleetspec.tier": event.tier} if event.tier else {}
