@@ -46,7 +46,7 @@ def test_links_and_commands(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = set(re.findall(r"\]\(docs/([^)#]*)", PAGES[0].read_text()))
+    listed = set(re.findall(r"\]\(docs/([^)#]*\.md)", PAGES[0].read_text()))
     assert listed == {page.name for page in PAGES[1:]}
 
 

@@ -26,4 +26,4 @@ def test_its_workspace_has_its_user_and_sees_its_processes(lab, agents, tmp_path
     lab.run("agent", "cp", tmp_path / "file", f"{boxed.name}:/data/")
     line = "cat /data/file -; stat -c ' %u' /data/file; cat /proc/[0-9]*/comm"
     said = lab.run("agent", "exec", boxed.name, "--", "sh", "-c", line, input=" in").stdout
-    assert said.startswith("copied in 1234\n") and "httpd" in said
+    assert said.startswith("copied in 1234\n") and "busybox" in said

@@ -152,16 +152,17 @@ def run(program: Program, timeout: float, beside: int | None) -> Finished:
 
 def _collect(pid: int, output: dict[int, bytearray], deadline: float) -> bool:
     """Read the pipes until the process ends. Return False if the deadline comes first."""
-    ended = os.pidfd_open(pid)
-    pipes = list(output)
+    ended, poll = os.pidfd_open(pid), select.poll()
+    for descriptor in (ended, *output):
+        poll.register(descriptor, select.POLLIN)
     try:
         while (left := deadline - time.monotonic()) > 0:
-            ready = select.select([ended, *pipes], [], [], left)[0]
-            for pipe in set(ready) - {ended}:
+            ready = {descriptor for descriptor, _ in poll.poll(left * 1000)}
+            for pipe in ready - {ended}:
                 # One read empties a pipe, so nothing written before the end is missed.
                 chunk = os.read(pipe, OUTPUT_LIMIT)
                 if not chunk:
-                    pipes.remove(pipe)
+                    poll.unregister(pipe)
                 elif len(output[pipe]) <= OUTPUT_LIMIT:
                     output[pipe] += chunk
             if ended in ready:

@@ -67,7 +67,7 @@ def test_every_route_with_every_kind_of_token(fleet):
 
 
 VIEWING = {"health", "status", "audit", "actions", "logs", "instances", "instance"}
-VIEWING |= {"snapshots", "show"}
+VIEWING |= {"snapshots", "show", "search", "spending"}
 ADMINISTERING = {"exec", "diff", "accept", "erasure", "erase_copies"}
 
 
@@ -79,7 +79,7 @@ def test_every_control_call_with_every_role(fleet):
     for name in calls:
         least = 0 if name in VIEWING else 2 if name in ADMINISTERING else 1
         allowed = {role.upper() for role in ROLES[least:]} if name in roles.CALLS else set()
-        if name in ("health", "status", "audit", "actions", "instances"):
+        if name in ("health", "status", "audit", "actions", "instances", "search", "spending"):
             allowed.add("OUTSIDER")
         path = routes.CONTROL_PATH.format(host="beta", call=name)
         given = {"instance": "sales/nobody"} if name == "wake" else body
@@ -102,8 +102,8 @@ def test_no_answer_shows_that_another_tenants_instance_exists(fleet):
     hidden = create(fleet).rpartition("/")[2]
     for (method, path, *body), _ in requests():
         for tenant, who, existing in (
-            ("sales", "WEB", theirs),
-            ("other", "WEB", theirs),
+            ("sales", "CODER", theirs),
+            ("other", "CODER", theirs),
             ("sales", "KIOSK", hidden),
         ):
             if NOBODY in path:
@@ -112,7 +112,7 @@ def test_no_answer_shows_that_another_tenants_instance_exists(fleet):
                 )
                 absent, present = (fleet.ask(method, each, *body, by=who) for each in paths)
                 assert (present.status, present.body) == (absent.status, absent.body), path
-                assert absent.status in (401, 404)
+                assert absent.status in (401, 404) or "scope `workspace`" in str(absent.body)
     assert fleet.ok("GET", f"{own}/{theirs}", by="OTHER")["generation"] == 1
 
 

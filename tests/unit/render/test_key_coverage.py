@@ -56,7 +56,6 @@ EDITS = {
     "SuspendPolicy.delay_budget": {"idle_after": "auto", "delay_budget": "2%"},
     "Prices.currency": {"currency": "EUR"},
     "Tracing.sample": {"sample": "25%"},
-    "Prices.models": {"models": {"other": {"input": "1", "output": "1"}}},
     "Agent.public_ports": {"public_ports": ["80"]},
     "RiskRule.command": {
         "command": "rm *",

@@ -115,7 +115,7 @@ def test_spellings_of_quantities():
         ("gpus: 1", "service"),
         ("images: web", "did you mean `image`"),
         ("quiesce: [sync]", "move it under `tenants.NAME.agents.NAME.hooks`, or remove it"),
-        ("budget: {awake: 1}", "move it under `tenants.NAME` or"),
+        ("clients: {}", "move it under `tenants.NAME`, or"),
         ("command: [serve]", "move it under `images.NAME` or"),
         ("ingress: {port: 443}", "move it to the top level, or"),
         ("suspend: interactiv", "did you mean `interactive`"),

@@ -60,8 +60,9 @@ class SuspendPolicy(Section):
     minutes, and `agent show` prints it. Without prices, only time awake counts.
 
     An instance earns its `delay_budget` as it works, and each wake spends some. The less it has
-    left, the later it sleeps. After 30 minutes it sleeps whatever is left, so that an unused
-    instance costs only storage. Its history is saved at each sleep, and moves with it.
+    left, the later it sleeps. So that an instance that is hardly used costs only storage, it may
+    owe three wakes, and after 30 minutes it sleeps in any case. Its history is saved at each sleep,
+    and moves with it.
     """
 
     idle_after: ThresholdOrNever = setting(
