@@ -213,4 +213,6 @@ def _port_or_none(text: str) -> int:
 
 
 _PORT_OR_NONE = [{"type": "integer", "minimum": 1, "maximum": 65535}, {"const": "none"}]
-PortOrNone = Annotated[int, scalar(_port_or_none, "integer or none", anyOf=_PORT_OR_NONE)]
+PortOrNone = Annotated[
+    int, scalar(_port_or_none, "integer or none", type=["integer", "string"], anyOf=_PORT_OR_NONE)
+]
