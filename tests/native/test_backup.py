@@ -75,7 +75,7 @@ def test_pruning_and_erasure_reach_the_bucket_even_after_an_outage(site, minio):
     minio.start()
     site.restart("alpha")
     site.back_up()
-    assert minio.objects() == {}
+    assert [name for name in minio.objects() if "/costs/" not in name] == []
 
 
 def test_a_store_that_ignores_conditions_is_refused(site, monkeypatch):

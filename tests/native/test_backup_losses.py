@@ -63,7 +63,9 @@ def test_an_empty_host_deletes_nothing_that_old_backups_need(site, bucket, lists
     lose_storage(site)
     for host in ("alpha", "beta", "alpha"):
         site.back_up(host)
-    assert bucket.objects() == before
+    after = bucket.objects()
+    assert before.items() <= after.items()
+    assert all("/costs/" in name for name in after.keys() - before.keys())
     (report,) = site.recover()
     assert (report.failure, site.facts()) == (None, ["planted-fact"])
 

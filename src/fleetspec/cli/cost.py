@@ -207,7 +207,8 @@ def _covered(covered: "Coverage") -> Iterator[str]:
     since, until = _bounds(covered.uses)
     yield f"From {since} to {until}, on {counted(len(covered.uses), 'host')}."
     for use in covered.retired:
-        yield f"The drained host {use.host} is counted until {display.moment(use.until)}."
+        fate = "lost" if use.recovered else "drained"
+        yield f"The {fate} host {use.host} is counted until {display.moment(use.until)}."
     yield from (f"Not whole: {gap}." for gap in covered.gaps)
 
 

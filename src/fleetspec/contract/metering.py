@@ -86,8 +86,9 @@ class HostUse(Record, frozen=True, kw_only=True):
     # Instances that came and left, from the period's start until now.
     arrivals: int = 0
     departures: int = 0
-    copies: "tuple[HostUse, ...]" = ()  # of drained hosts' records
+    copies: "tuple[HostUse, ...]" = ()  # of drained and lost hosts' records
     copied: float | None = None  # in such a copy, when it was made
+    recovered: float | None = None  # in a lost host's, when it was taken from the bucket
 
     @property
     def host(self) -> str:

@@ -41,15 +41,22 @@ def of(fleet: Fleet, answers: Mapping[str, HostUse], silent: Collection[str]) ->
     }
     retired = [source for source in latest.values() if source.use.since < source.use.until]
     gaps = [f"{', '.join(silent)} did not answer"] if silent else []
-    if lost := [host.name for host in fleet.hosts.values() if host.state == "lost"]:
-        gaps.append(f"the records of the lost {', '.join(lost)} are missing")
+    backups = [source.use for source in latest.values() if source.use.recovered]
+    lost = {host.name for host in fleet.hosts.values() if host.state == "lost"}
+    if missing := sorted(lost - {use.host for use in backups}):
+        gaps.append(f"the records of the lost {', '.join(missing)} are missing")
+    since = min((use.since for use in answers.values()), default=math.inf)
+    losses = [use for use in backups if (use.recovered or 0) >= since]
+    if cut_short := sorted({use.host for use in losses if use.until == use.copied}):
+        gaps.append(f"the records of the lost {', '.join(cut_short)} end at the last backup")
     known = [source.use for source in (*own, *latest.values())]
     strays = sum(use.arrivals - use.departures for use in known)
-    if strays > 0 and not gaps:
+    if strays > 0 and not (gaps or losses):  # A lost host records no departures.
         gaps.append(f"{counted(strays, 'instance')} came from a host whose records are missing")
+    in_period = [source for source in (*own, *retired) if source.use.since < source.use.until]
     if older := [
         use.host or holder
-        for holder, use in (*own, *retired)
+        for holder, use in in_period
         if use.measured_since is None or use.measured_since > use.since + _FIRST_MEASUREMENT_SECONDS
     ]:
         gaps.append(
@@ -58,7 +65,7 @@ def of(fleet: Fleet, answers: Mapping[str, HostUse], silent: Collection[str]) ->
         )
     if unitemized := [
         use.host or holder
-        for holder, use in (*own, *retired)
+        for holder, use in in_period
         if (use.itemized_since or math.inf) > use.since + _FIRST_MEASUREMENT_SECONDS
     ]:
         gaps.append(

@@ -54,7 +54,7 @@ export function cost(page) {
     }));
 }
 
-// A drained host's records count once: its own while it answers, and then the latest copy.
+// A host's records count once: its own while it answers, and then the latest copy.
 async function spending(query) {
   const {replies, errors} = await callAll("spending", query, ANSWER_SECONDS), answers = [...replies.values()];
   const meters = answers.flatMap(answer => answer.meters).sort((a, b) => (a.copied ?? 1e18) - (b.copied ?? 1e18));

@@ -13,7 +13,7 @@ from fleetspec.contract.actions import Action
 from fleetspec.contract.control import Erased
 from fleetspec.contract.record import Record
 from fleetspec.contract.transit import POLL_SECONDS, BackupStatus
-from fleetspec.scheduler.backup import abandoned, records, uploads
+from fleetspec.scheduler.backup import abandoned, costs, records, uploads
 from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.backup.collector import Collector
 from fleetspec.scheduler.backup.erasures import Erasures
@@ -40,6 +40,7 @@ class _Progress(Record, frozen=True, kw_only=True):
     bucket: str = ""  # the one that is known to honour conditional writes
     unquotes_etags: bool = False  # what the test of that bucket found
     began: float | None = None  # when the last complete round began
+    lost: frozenset[str] = frozenset()  # hosts whose records of cost are yet to be recovered
 
 
 class Backup:
@@ -136,6 +137,7 @@ class Backup:
                 await self._erasures.finish(bucket)
                 await uploads.Round(manager, bucket, self._collector).run()
                 self._save_progress(progress)
+                await self._keep_costs(bucket)
                 await self._measure_if_due(bucket)
                 self._failure = None
             except (OperationError, OSError) as error:
@@ -190,6 +192,12 @@ class Backup:
         earlier = self._erasures.unreached(self._bucket)
         return Erased(names=erased.names, unreached=(*erased.unreached, *earlier))
 
+    def recover_costs(self, lost: str) -> None:
+        """Leave this to the next round, so that it delays no instance and outlasts an outage."""
+        progress = self._progress
+        self._save_progress(msgspec.structs.replace(progress, lost=progress.lost | {lost}))
+        self.is_wanted = True
+
     async def finish_erasures(self) -> None:
         await self._erasures.finish(await self.bucket())
 
@@ -199,10 +207,18 @@ class Backup:
             self._save_progress(_Progress())
         return is_known
 
+    async def _keep_costs(self, bucket: Bucket) -> None:
+        if self._progress.lost:
+            for host in self._progress.lost:
+                await costs.recover(self._manager, bucket, host)
+            self._save_progress(msgspec.structs.replace(self._progress, lost=frozenset()))
+        await costs.upload(self._manager, bucket)
+
     async def _measure_if_due(self, bucket: Bucket) -> None:
         """Measure the bucket for `cost`. A failure keeps the last size, and fails no backup."""
         if time.monotonic() - self._measured >= _MEASURE_SECONDS:
             try:
+                await costs.forget_old(bucket)
                 self._manager.metering.measured_bucket(await bucket.size())
                 self._measured = time.monotonic()
             except OperationError as error:

@@ -1,4 +1,4 @@
-"""Answers `cost` from the host's own records, and from its copies of drained hosts' records."""
+"""Answers `cost` from the host's own records, and from its copies of other hosts' records."""
 
 import asyncio
 import time

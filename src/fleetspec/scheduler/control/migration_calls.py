@@ -106,6 +106,7 @@ class MigrationCalls:
             await self._backup.finish_erasures()  # so that nothing erased comes back
             bucket = await self._backup.bucket()
             found = await host_recovery.recover(self._manager, bucket, recovery)
+            self._backup.recover_costs(recovery.host)
             entry.detail = f"{sum(not each.failure for each in found)} from {recovery.host}"
         return found
 

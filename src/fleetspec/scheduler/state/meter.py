@@ -218,6 +218,7 @@ class Meter(Sqlite):
             await queries.use(path, period, began, copied),
             meter=name,
             copied=copied,
+            recovered=await queries.recovered(path),
             arrivals=moves.get("arrive", 0),
             departures=moves.get("depart", 0),
         )

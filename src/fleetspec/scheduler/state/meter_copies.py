@@ -1,4 +1,4 @@
-"""Copies of other hosts' meter.db, which keep their records of cost after they are retired."""
+"""Copies of other hosts' meter.db, which keep their records of cost after they are gone."""
 
 import contextlib
 import re
@@ -24,14 +24,18 @@ def path_of(directory: Path, name: str) -> Path:
 
 
 def write(source: Path, target: Path, at: float, moves: Iterable[tuple[str, float]]) -> None:
-    """The copy also says when it was made, and when instances arrived at its host or left it."""
     try:
         with contextlib.closing(sqlite3.connect(source)) as original:
             original.execute("VACUUM INTO ?", [str(target)])
         with contextlib.closing(sqlite3.connect(target)) as copy, copy:
-            copy.execute("CREATE TABLE copied (format INTEGER NOT NULL, at REAL NOT NULL)")
-            copy.execute("INSERT INTO copied VALUES (?, ?)", [_FORMAT, at])
-            copy.execute("CREATE TABLE moves (action TEXT NOT NULL, at REAL NOT NULL)")
-            copy.executemany("INSERT INTO moves VALUES (?, ?)", moves)
+            mark(copy, at, moves)
     except sqlite3.Error as error:
         raise OperationError("failed", f"cannot copy {source}: {error}") from None
+
+
+def mark(copy: sqlite3.Connection, at: float, moves: Iterable[tuple[str, float]]) -> None:
+    """A copy also says when it was made, and when instances arrived at its host or left it."""
+    copy.execute("CREATE TABLE copied (format INTEGER NOT NULL, at REAL NOT NULL)")
+    copy.execute("INSERT INTO copied VALUES (?, ?)", [_FORMAT, at])
+    copy.execute("CREATE TABLE moves (action TEXT NOT NULL, at REAL NOT NULL)")
+    copy.executemany("INSERT INTO moves VALUES (?, ?)", moves)

@@ -136,6 +136,13 @@ async def copied(path: Path) -> float:
     return float((await read(path, "SELECT at FROM copied"))[0][0])
 
 
+async def recovered(path: Path) -> float | None:
+    """Return when a lost host's records were taken from the bucket, or None for other copies."""
+    if not await read(path, "SELECT 1 FROM sqlite_master WHERE name = 'lost'"):
+        return None
+    return float((await read(path, "SELECT recovered FROM lost"))[0][0])
+
+
 async def read(path: Path, query: str, **values: object) -> list[Any]:
     """Run a query in a thread, since a month of records would block the event loop."""
 
