@@ -4,8 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fleetspec.contract import control
+from fleetspec.contract.metering import Tokens
 from fleetspec.scheduler.migration import bundles
 from fleetspec.scheduler.snapshots import blobs
+from fleetspec.scheduler.state import itemization
 from fleetspec.ssh.errors import RefusedError
 from tests.native.hosts import CLERK
 from tests.support.waiting import eventually
@@ -163,3 +165,31 @@ def test_an_instance_that_returns_is_served_while_something_remembers_its_depart
     site.apply(alpha="active", beta="draining")
     assert departed.moved_to == "beta"
     assert site.facts(host="alpha") == ["one", "two"]
+
+
+def test_what_a_user_spent_today_moves_along_and_counts_once(site, monkeypatch):
+    monkeypatch.setattr(itemization, "DAY", 10**10)  # No day ends during the test.
+    owner = itemization.Owner(
+        "sales", "clerk", site.call("alpha", control.INSTANCE, instance=CLERK).id
+    )
+
+    def spend(name, tokens):
+        async def work(metering):
+            metering.meter.users.add_tokens(owner, "large", Tokens(input=tokens))
+            await metering.write()
+            return metering.meter.users.today(owner.instance, "tokens")
+
+        scheduler = site.schedulers[name]
+        return scheduler.do(work(scheduler.host.metering))
+
+    for name in site.schedulers:
+        site.restart(name)
+    spend("alpha", 5)
+    site.apply(alpha="draining")
+    assert spend("beta", 2) == 7
+    site.apply(alpha="active", beta="draining")
+    assert spend("alpha", 1) == 8
+    site.restart("alpha")
+    assert spend("alpha", 0) == 8
+    used = site.call("alpha", control.USE, since=0).agents
+    assert [use.tokens["large"].input for use in used if use.tokens] == [6]

@@ -240,6 +240,8 @@ async def _admit_one(manager: InstanceManager, staged: Path) -> None:
         row = msgspec.structs.replace(export.row, uid=manager.database.new_uid())
         await asyncio.to_thread(store_inventory.adopt, manager, row.id, export.inventory)
         await manager.ledger.adopt(row.id, export.actions, export.restores)
+        if export.spent:
+            manager.metering.meter.users.carry_over(row.id, export.spent)
         # If it was here before, something may still refer to the object that says it has left.
         manager.registry.loaded.pop(row.id, None)
         await manager.database.save(row, *export.checkpoints)

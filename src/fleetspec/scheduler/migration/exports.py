@@ -21,6 +21,7 @@ from fleetspec.scheduler.migration.bundles import Bundle
 from fleetspec.scheduler.snapshots import frames
 from fleetspec.scheduler.snapshots.layers import LAYERS
 from fleetspec.scheduler.snapshots.vault import KEY, MANIFEST, PACKS, SNAPSHOTS
+from fleetspec.scheduler.state.itemization import Spent
 from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow
 from fleetspec.scheduler.system.errors import OperationError
 
@@ -45,6 +46,7 @@ class Export(Record, frozen=True, kw_only=True):
     restores: tuple[Restore, ...] = ()
     inventory: bytes = msgspec.field(default=b"", name="footprint")  # of its stores
     log: str = ""
+    spent: Spent | None = None  # A fork's is in the export of its first ancestor.
 
 
 async def bring_up_to_date(manager: InstanceManager, instance: LockedInstance, reason: str) -> None:
@@ -73,6 +75,7 @@ async def pack(manager: InstanceManager, instance: Instance, reason: str) -> Exp
         checkpoints=tuple(saved),
         actions=manager.ledger.all_of(row.id),
         restores=tuple(manager.ledger.restores(row.id)),
+        spent=None if row.forked_from else manager.metering.meter.users.spent(row.id),
     )
 
     def read() -> Export:

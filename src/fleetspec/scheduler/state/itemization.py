@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fleetspec.contract.metering import Tokens
+from fleetspec.contract.record import Record
 from fleetspec.scheduler.state.sqlite import Statement
 
 NO_END = 1e18  # Storage is kept while the scheduler is down, and costs no write meanwhile.
@@ -30,6 +31,8 @@ TABLES = """
         at INTEGER NOT NULL, tenant TEXT NOT NULL, agent TEXT NOT NULL, instance TEXT NOT NULL,
         kind TEXT NOT NULL, model TEXT NOT NULL, amount INTEGER NOT NULL,
         PRIMARY KEY (at, instance, kind, model)) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS carried (
+        at REAL NOT NULL, instance TEXT NOT NULL, what TEXT NOT NULL, amount REAL NOT NULL);
 """
 _ADD = (
     "INSERT INTO amounts VALUES (?, ?, ?, ?, ?, ?, ?) "
@@ -39,6 +42,8 @@ _END_LEVEL = f"UPDATE levels SET ended = max(began, ?) WHERE ended = {NO_END} AN
 _TODAY = """
     SELECT coalesce(user, instance), what, total(amount) FROM (
         SELECT instance, 'tokens' AS what, amount FROM amounts WHERE at >= ?1 AND model != ''
+        UNION ALL
+        SELECT instance, what, amount FROM carried WHERE at >= ?1
         UNION ALL
         SELECT instance, 'awake', ended - max(began, ?1)
         FROM spans WHERE kind = 'awake' AND ended > ?1)
@@ -51,6 +56,14 @@ class Owner(NamedTuple):
     tenant: str
     agent: str
     instance: str
+
+
+class Spent(Record, frozen=True, kw_only=True):
+    """What a user had used of a day's budget when its instance was exported."""
+
+    day: float = 0
+    tokens: float = 0
+    awake: float = 0
 
 
 class Itemization:
@@ -104,6 +117,19 @@ class Itemization:
         user = self.families.get(instance, instance)
         return self._today.get((user, what), 0) if is_current else 0
 
+    def spent(self, instance: str) -> Spent:
+        tokens, awake = self.today(instance, "tokens"), self.today(instance, "awake")
+        return Spent(day=self._day, tokens=tokens, awake=awake)
+
+    def carry_over(self, instance: str, spent: Spent) -> None:
+        """Count what a user spent on other hosts against its budget, and not as a cost here."""
+        for what in ("tokens", "awake"):
+            elsewhere = getattr(spent, what) - self.today(instance, what)
+            if spent.day == time.time() // DAY and elsewhere > 0:
+                self._spend(instance, what, elsewhere)
+                values = (time.time(), instance, what, elsewhere)
+                self._unwritten.append(("INSERT INTO carried VALUES (?, ?, ?, ?)", values))
+
     @contextlib.contextmanager
     def writing(self) -> Iterator[list[Statement]]:
         """Yield what is unwritten. It stays so if the block fails, up to a limit."""
@@ -119,6 +145,7 @@ class Itemization:
             ("DELETE FROM levels WHERE ended < ?", (before,)),
             ("DELETE FROM families WHERE ended < ?", (before,)),
             ("DELETE FROM amounts WHERE at < ?", (before,)),
+            ("DELETE FROM carried WHERE at < ?", (time.time() - DAY,)),
         ]
 
     def _spend(self, instance: str, what: str, amount: float) -> None:

@@ -150,7 +150,7 @@ class UserBudget(Section):
 
     A model call that begins within the budget runs to its end. An instance that has used its time
     is put to sleep within seconds, and its callers get 429 until midnight. Operators can still
-    enter it with `agent exec`. The counts are its present host's.
+    enter it with `agent exec`. The counts move with the instance.
     """
 
     model_tokens_per_day: Count | None = setting(None, "Tokens of `model` services.")
