@@ -3,7 +3,6 @@
 import contextlib
 import os
 import queue
-import shutil
 import signal
 import sys
 import termios
@@ -70,8 +69,9 @@ def _keys() -> Iterator[bytes]:
 
 
 def _size() -> dict[str, int]:
-    columns, rows = shutil.get_terminal_size()
-    return {"rows": rows, "columns": columns}
+    """Ask the terminal, since LINES and COLUMNS do not follow it. A serial line reports zeros."""
+    columns, rows = os.get_terminal_size()
+    return {"rows": rows or 24, "columns": columns or 80}
 
 
 @contextlib.contextmanager

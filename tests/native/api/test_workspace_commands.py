@@ -6,6 +6,7 @@ import json
 import os
 import pty
 import random
+import select
 import signal
 import struct
 import subprocess
@@ -151,11 +152,16 @@ def test_exec_ends_though_its_guest_never_stops(run, name):
         assert "killed after 1s" in run("exec", "-n", name, "--timeout=1", "--", "x", status=1)
 
 
-def test_a_shell_has_this_terminals_size_and_goes_on_after_a_sleep(fleet, begin, run, name, guest):
+def test_a_shell_has_this_terminals_size_and_goes_on_after_a_sleep(
+    fleet, begin, run, name, guest, monkeypatch
+):
     ours, theirs = pty.openpty()
+    for stale in ("LINES", "COLUMNS"):
+        monkeypatch.setenv(stale, "20")
 
     def expect(text, screen=b""):
         while text not in screen:
+            assert select.select([ours], [], [], 60)[0], screen
             screen += os.read(ours, 4096)
 
     with begin("shell", name, stdin=theirs, stdout=theirs) as shell:
