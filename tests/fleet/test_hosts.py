@@ -1,5 +1,6 @@
 """Moves and recovery between two vm hosts. tests/native has the faults at each step."""
 
+import json
 import os
 import re
 import signal
@@ -133,6 +134,10 @@ def test_a_lost_host_is_recovered_elsewhere_and_stays_out_when_it_returns(member
     assert len(service.effects()) == 1
     assert actor.info.generation > generation
     assert "BACKUP BEHIND" in lab.run("status").stdout
+    assert survivor.call(control.BACK_UP).failure is None
+    cost = json.loads(lab.run("cost", "--by", "user", "--json").stdout)
+    assert cost["retired"] == [lost.name]
+    assert f"the records of the lost {lost.name} end at the last backup" in cost["gaps"]
 
     lab.power_on(lost.name)
     assert lost.call(control.HEALTH).standing == "unsure"  # the bucket is not in its reach yet

@@ -13,6 +13,7 @@ from fleetspec.contract.metering import Tokens
 from fleetspec.scheduler.backup import costs
 from fleetspec.scheduler.state.itemization import DAY, Owner
 from fleetspec.scheduler.state.meter import Subject
+from tests.native.test_backup_losses import lose_storage
 from tests.support.buckets import minio, section, server  # noqa: F401 (fixtures)
 
 PRICES = {"vcpu_hour": 3600, "memory_gib_hour": 0, "storage_gib_month": 1}
@@ -91,6 +92,9 @@ def test_a_finished_day_is_uploaded_once_and_new_time_awake_at_the_next_round(si
     before = pieces(minio)
     assert not any(word in repr(before) for word in ("SQLite", "sales", "alpha", "ann-id", "large"))
 
+    site.restart("alpha")
+    assert (site.back_up(), pieces(minio)) == (0, before)
+
     async def wake(meter):
         meter.add("awake", ANN, time.time() - 3, time.time())
 
@@ -113,6 +117,15 @@ def test_recovered_records_outlive_their_new_host_too(site):
     site.back_up("beta")
     (after,) = site.call("beta", control.USE, since=0).copies
     assert after == before
+
+
+def test_a_host_whose_storage_was_replaced_gets_its_earlier_records(site):
+    site.back_up()
+    lose_storage(site)
+    site.back_up()
+    site.call("alpha", control.RECOVER, host="alpha", units=())
+    site.back_up()
+    assert ann(site)["running_cost"] == 100
 
 
 def test_records_follow_a_tenants_new_key(site):

@@ -34,6 +34,10 @@ def blobs(bucket):
     return [name for name in bucket.objects() if "/blobs/" in name]
 
 
+def without_costs(bucket):
+    return {name: content for name, content in bucket.objects().items() if "/costs/" not in name}
+
+
 def lose_storage(site):
     site.schedulers["alpha"].close()
     shutil.rmtree(site.root / "alpha-storage")
@@ -59,13 +63,11 @@ def test_an_empty_host_deletes_nothing_that_old_backups_need(site, bucket, lists
         fields = msgspec.msgpack.decode(record)
         fields.pop("blobs", None)
         bucket.client.put(name, msgspec.msgpack.encode(fields))
-    before = bucket.objects()
+    before = without_costs(bucket)
     lose_storage(site)
     for host in ("alpha", "beta", "alpha"):
         site.back_up(host)
-    after = bucket.objects()
-    assert before.items() <= after.items()
-    assert all("/costs/" in name for name in after.keys() - before.keys())
+    assert without_costs(bucket) == before
     (report,) = site.recover()
     assert (report.failure, site.facts()) == (None, ["planted-fact"])
 

@@ -155,13 +155,14 @@ def test_exec_ends_though_its_guest_never_stops(run, name):
 def test_a_shell_has_this_terminals_size_and_goes_on_after_a_sleep(
     fleet, begin, run, name, guest, monkeypatch
 ):
-    ours, theirs = pty.openpty()
+    (ours, theirs), poll = pty.openpty(), select.poll()
+    poll.register(ours, select.POLLIN)
     for stale in ("LINES", "COLUMNS"):
         monkeypatch.setenv(stale, "20")
 
     def expect(text, screen=b""):
         while text not in screen:
-            assert select.select([ours], [], [], 60)[0], screen
+            assert poll.poll(60_000), screen
             screen += os.read(ours, 4096)
 
     with begin("shell", name, stdin=theirs, stdout=theirs) as shell:

@@ -24,10 +24,12 @@ from fleetspec.scheduler.backup import records
 from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.snapshots import frames
+from fleetspec.scheduler.snapshots.keys import Keyring
 from fleetspec.scheduler.state import meter_copies, meter_pieces, meter_queries
 from fleetspec.scheduler.state.itemization import DAY
 from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.errors import OperationError
+from fleetspec.scheduler.system.release import PROBE_TENANT
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +49,7 @@ class _Key(Record, frozen=True, kw_only=True):
 
 
 async def upload(manager: InstanceManager, bucket: Bucket) -> None:
-    if not manager.registry.keyrings:
+    if not _keyrings(manager):
         return  # Without a tenant, there is no key to seal with.
     meter, now = manager.metering.meter, time.time()
     await manager.metering.write()
@@ -145,7 +147,7 @@ async def _renew_key(manager: InstanceManager, bucket: Bucket, directory: str, n
         stored, key = None, os.urandom(32)
         for unreadable in await bucket.list(directory):
             await bucket.delete(f"{directory}/{unreadable}")
-    newest = {ring.newest.id: ring.newest for ring in manager.registry.keyrings.values()}
+    newest = {ring.newest.id: ring.newest for ring in _keyrings(manager)}
     if not stored or stored.wrapped.keys() != newest.keys():
         wrapped = {key_id: each.wrap(key, directory) for key_id, each in newest.items()}
         renewed = _Key(wrapped=wrapped, meter=frames.seal_small(name.encode(), key))
@@ -167,7 +169,7 @@ async def _read_key(bucket: Bucket, directory: str) -> _Key | None:
 
 def _unwrap(manager: InstanceManager, stored: _Key, directory: str) -> tuple[str, bytes] | None:
     """Return the meter's name and the key, if a key of one of this host's tenants opens them."""
-    for keyring in manager.registry.keyrings.values():
+    for keyring in _keyrings(manager):
         for key_id in keyring.by_id.keys() & stored.wrapped.keys():
             try:
                 key = keyring.unwrap(stored.wrapped[key_id], directory, directory)
@@ -175,6 +177,11 @@ def _unwrap(manager: InstanceManager, stored: _Key, directory: str) -> tuple[str
             except (OperationError, ValueError):
                 log.error("%s/%s in the bucket is damaged", directory, _KEY)
     return None
+
+
+def _keyrings(manager: InstanceManager) -> list[Keyring]:
+    """The probe's keyring is left out, because no other scheduler has it."""
+    return [ring for name, ring in manager.registry.keyrings.items() if name != PROBE_TENANT]
 
 
 async def _days_before(open_day: int, meter: Path) -> range:
