@@ -1,19 +1,17 @@
 """An instance's processes, files and ports, for the asyncio client."""
 
-import asyncio
 import contextlib
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from typing import Unpack
 
 import httpx2
 
-from fleetspec_client import protocol
+from fleetspec_client import protocol, streams
 from fleetspec_client.errors import ApiError
 from fleetspec_client.protocol import AgentRequest, decode
 from fleetspec_client.workspace_protocol import (
     Collector,
     Command,
-    Item,
     Options,
     Running,
     StreamReader,
@@ -58,7 +56,9 @@ class AsyncWorkspace:
     async def output(self, process: Running) -> AsyncIterator[Output]:
         """Yield the output that is kept, and all that follows. A broken stream resumes."""
         path = f"{process_path(process)}/output"
-        async for output in self._follow(StreamReader(self._requests, path, Output)):
+        async for output in streams.follow_async(
+            self._send, StreamReader(self._requests, path, Output)
+        ):
             yield output
             if output.exit:
                 return
@@ -146,22 +146,9 @@ class AsyncWorkspace:
         return await self._send(request, is_for_agent=True)
 
     async def _changes(self, watch: str) -> AsyncIterator[Changes]:
-        async for changes in self._follow(
-            StreamReader(self._requests, f"{watch}/changes", Changes)
+        async for changes in streams.follow_async(
+            self._send, StreamReader(self._requests, f"{watch}/changes", Changes)
         ):
             yield changes
             if changes.error:
                 return
-
-    async def _follow(self, reader: StreamReader[Item]) -> AsyncIterator[Item]:
-        while True:
-            response = await self._send(reader.request(), stream=True)
-            try:
-                async for line in response.aiter_lines():
-                    if item := reader.take(line):
-                        yield item
-            except httpx2.TransportError:
-                pass
-            finally:
-                await response.aclose()
-            await asyncio.sleep(protocol.pause(0))

@@ -8,7 +8,7 @@ from typing import Any, Self, Unpack
 
 import httpx2
 
-from fleetspec_client import protocol
+from fleetspec_client import protocol, streams
 from fleetspec_client.async_workspace import AsyncWorkspace
 from fleetspec_client.errors import MissingHostsError
 from fleetspec_client.protocol import AgentRequest, Reply, Target, instance
@@ -140,20 +140,9 @@ class AsyncClient:
             "POST", f"{instance(target)}/tokens", Token, {"lifetime": lifetime}
         )
 
-    async def events(self) -> AsyncIterator[Event | MissingHost]:
+    def events(self) -> AsyncIterator[Event | MissingHost]:
         """Yield events from the first iteration on. A broken stream resumes, and misses none."""
-        reader = protocol.EventReader(self._requests)
-        while True:
-            response = await self._send(reader.request(), stream=True)
-            try:
-                async for line in response.aiter_lines():
-                    if event := reader.take(line):
-                        yield event
-            except httpx2.TransportError:
-                pass
-            finally:
-                await response.aclose()
-            await asyncio.sleep(protocol.pause(0))
+        return streams.follow_async(self._send, protocol.EventReader(self._requests))
 
     async def _read(self, path: str, kind: type[Reply], **query: Any) -> Reply:
         return protocol.decode(await self._send(self._requests.read(path, **query)), kind)

@@ -8,7 +8,7 @@ from typing import Any, Self, Unpack
 
 import httpx2
 
-from fleetspec_client import protocol
+from fleetspec_client import protocol, streams
 from fleetspec_client.errors import MissingHostsError
 from fleetspec_client.protocol import AgentRequest, Reply, Target, instance
 from fleetspec_client.records import (
@@ -133,18 +133,7 @@ class Client:
 
     def events(self) -> Iterator[Event | MissingHost]:
         """Yield events from the first iteration on. A broken stream resumes, and misses none."""
-        reader = protocol.EventReader(self._requests)
-        while True:
-            response = self._send(reader.request(), stream=True)
-            try:
-                for line in response.iter_lines():
-                    if event := reader.take(line):
-                        yield event
-            except httpx2.TransportError:
-                pass
-            finally:
-                response.close()
-            time.sleep(protocol.pause(0))
+        return streams.follow(self._send, protocol.EventReader(self._requests))
 
     def _read(self, path: str, kind: type[Reply], **query: Any) -> Reply:
         return protocol.decode(self._send(self._requests.read(path, **query)), kind)

@@ -1,19 +1,17 @@
 """An instance's processes, files and ports, for the client that blocks."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Unpack
 
 import httpx2
 
-from fleetspec_client import protocol
+from fleetspec_client import protocol, streams
 from fleetspec_client.errors import ApiError
 from fleetspec_client.protocol import AgentRequest, decode
 from fleetspec_client.workspace_protocol import (
     Collector,
     Command,
-    Item,
     Options,
     Running,
     StreamReader,
@@ -54,7 +52,7 @@ class Workspace:
     def output(self, process: Running) -> Iterator[Output]:
         """Yield the output that is kept, and all that follows. A broken stream resumes."""
         path = f"{process_path(process)}/output"
-        for output in self._follow(StreamReader(self._requests, path, Output)):
+        for output in streams.follow(self._send, StreamReader(self._requests, path, Output)):
             yield output
             if output.exit:
                 return
@@ -136,20 +134,9 @@ class Workspace:
         return self._send(request, is_for_agent=True)
 
     def _changes(self, watch: str) -> Iterator[Changes]:
-        for changes in self._follow(StreamReader(self._requests, f"{watch}/changes", Changes)):
+        for changes in streams.follow(
+            self._send, StreamReader(self._requests, f"{watch}/changes", Changes)
+        ):
             yield changes
             if changes.error:
                 return
-
-    def _follow(self, reader: StreamReader[Item]) -> Iterator[Item]:
-        while True:
-            response = self._send(reader.request(), stream=True)
-            try:
-                for line in response.iter_lines():
-                    if item := reader.take(line):
-                        yield item
-            except httpx2.TransportError:
-                pass
-            finally:
-                response.close()
-            time.sleep(protocol.pause(0))

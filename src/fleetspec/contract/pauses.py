@@ -1,4 +1,4 @@
-"""What `auto` thresholds know of an instance's past. Rows store this."""
+"""The past pauses and cycles from which `auto` chooses thresholds. Instances' rows store them."""
 
 from typing import Literal
 

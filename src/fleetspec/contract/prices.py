@@ -1,4 +1,4 @@
-"""The spec's prices, and what they make of some usage."""
+"""The spec's prices, and the charge for some usage at those prices."""
 
 import msgspec
 

@@ -1,4 +1,4 @@
-"""Takes a request to the host of an instance's workspace, and leases lines to it there."""
+"""Relays a request to its instance's host, and there connects it to the workspace."""
 
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable

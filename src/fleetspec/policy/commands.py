@@ -32,7 +32,7 @@ class Step(NamedTuple):
     words: tuple[str, ...] = ()  # of a simple command
     path: str | None = None  # or else a path that is written
     is_tree: bool = False  # All below the path changes too.
-    is_hearsay: bool = False  # It is text in an argument, which a program may or may not run.
+    is_in_argument: bool = False  # A program may or may not run such text.
 
 
 class _Arguments(msgspec.Struct):
@@ -49,12 +49,12 @@ def steps(operation: str, arguments: bytes) -> list[Step]:
     elif sum(map(len, given.command)) > _MOST_CHARACTERS:
         raise ValueError("its command is too long")
     elif (script := _script_of(given.command)) is None:
-        found = list(_with_hearsay(given.command, given.cwd, 0))
+        found = list(_of_command(given.command, given.cwd, 0))
     else:
         found = list(_of_script(script, given.cwd, 0))
     if len(found) > MAX_STEPS:
         raise ValueError(f"it has over {MAX_STEPS} steps")
-    return found if any(not each.is_hearsay for each in found) else [*found, Step(("",))]
+    return found if any(not each.is_in_argument for each in found) else [*found, Step(("",))]
 
 
 def spellings(step: Step) -> Iterator[str]:
@@ -83,31 +83,31 @@ def _of_script(script: str, cwd: str, depth: int) -> Iterator[Step]:
             if ">" in redirection and not _HARMLESS_TARGETS.fullmatch(word):
                 yield Step(path=posixpath.normpath(re.sub("/+", "/", posixpath.join(cwd, word))))
             if redirection:
-                yield from _hearsay([word], cwd, depth)
+                yield from _in_arguments([word], cwd, depth)
             elif words or word not in _KEYWORDS:
                 words.append(word)
             redirection = ""
         elif token.lastgroup == "operator" and ("<" in text or ">" in text):
             redirection = text
         elif token.lastgroup == "operator":
-            yield from _with_hearsay(words, cwd, depth) if words else ()
+            yield from _of_command(words, cwd, depth) if words else ()
             if words[:1] == ["cd"] and len(words) == 2:
                 cwd = posixpath.join(cwd, words[1])
             words, redirection = [], ""
 
 
-def _with_hearsay(words: list[str], cwd: str, depth: int) -> Iterator[Step]:
+def _of_command(words: list[str], cwd: str, depth: int) -> Iterator[Step]:
     yield Step(tuple(words))
-    yield from _hearsay(words, cwd, depth)
+    yield from _in_arguments(words, cwd, depth)
 
 
-def _hearsay(words: list[str], cwd: str, depth: int) -> Iterator[Step]:
+def _in_arguments(words: list[str], cwd: str, depth: int) -> Iterator[Step]:
     """Read each argument that could be a script. A substitution in it surely runs."""
     for word in words:
         if re.search(f"[ {re.escape(_OPERATORS)}]", word):
             if depth >= _MOST_NESTING:
                 raise ValueError("its quotes nest too deep")
             for step in _of_script(word, cwd, depth + 1):
-                yield step._replace(is_hearsay=True)
+                yield step._replace(is_in_argument=True)
             for inner in re.finditer(r"\$\(([^)]*)|`([^`]*)`?", word):
                 yield from _of_script(inner[1] or inner[2] or "", cwd, depth + 1)

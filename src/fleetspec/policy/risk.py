@@ -88,7 +88,9 @@ def _by_rules(
         if match:
             possible.append(number)
     tiers = [policy.rules[number].tier for number in possible]
-    if step and step.is_hearsay:  # Only a rule that names it counts, and it is no certain match.
+    if (
+        step and step.is_in_argument
+    ):  # Only a rule that names it counts, and it is no certain match.
         possible, certain = [*possible, *([] if certain is None else [certain])], None
         tiers = ["low", *(policy.rules[number].tier for number in possible)]
     else:
@@ -136,7 +138,7 @@ def _matches_step(rule: Rule, step: commands.Step) -> _Match:
             return _Match.YES
         is_inside = step.is_tree and globs.reaches_into(rule.writes, step.path)
         return _Match.MAYBE if is_inside or fnmatchcase(step.path, rule.writes) else _Match.NO
-    return _Match.NO if rule.command or rule.writes or step.is_hearsay else _Match.YES
+    return _Match.NO if rule.command or rule.writes or step.is_in_argument else _Match.YES
 
 
 def _agreed(verdicts: set[_Match]) -> _Match:

@@ -13,7 +13,7 @@ from fleetspec.contract.workspace import HEADER, PIECE_BYTES, Purpose
 from fleetspec.relay.rejections import Rejection
 
 _CONNECT_SECONDS = 30
-_MOST_WORDS = 1000
+_MOST_CHARACTERS = 1000
 
 _Result = TypeVar("_Result")
 
@@ -94,7 +94,7 @@ class Line:
             text = (await self.exactly(size)).decode(errors="replace")
             answer = msgspec.json.decode(text, type=workspace.Answer)
             if answer.error:
-                raise Rejection(answer.error.code, answer.error.message[:_MOST_WORDS])
+                raise Rejection(answer.error.code, answer.error.message[:_MOST_CHARACTERS])
             return msgspec.convert(answer.result, kind), length
         except (ValueError, RecursionError):
             raise malformed() from None

@@ -1,8 +1,11 @@
 """Keeps a host's records of cost in the bucket, so that they outlive the host.
 
-Each meter that a host has, its own or a copy, has a directory `costs/HOST/METER`. In it, `DAY` is
-the piece of a finished day, which is uploaded once, and `DAY.TIME` is all from that day on, as of
-that time. They are sealed under one key, which `key` holds wrapped by each of the host's tenants.
+A meter is a file of such records: the host's own, or its copy of another host's. Each has a
+directory `costs/HOST/METER` in the bucket, with these objects:
+
+- `DAY` has the records of one finished day, and is uploaded once.
+- `DAY.TIME` has the records from the start of that day until that time.
+- `key` has the key that seals the others, wrapped once by each of the host's tenants.
 """
 
 import asyncio
@@ -25,7 +28,7 @@ from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.snapshots import frames
 from fleetspec.scheduler.snapshots.keys import Keyring
-from fleetspec.scheduler.state import meter_copies, meter_pieces, meter_queries
+from fleetspec.scheduler.state import meter_pieces, meter_queries
 from fleetspec.scheduler.state.itemization import DAY
 from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.errors import OperationError
@@ -53,7 +56,7 @@ async def upload(manager: InstanceManager, bucket: Bucket) -> None:
         return  # Without a tenant, there is no key to seal with.
     meter, now = manager.metering.meter, time.time()
     await manager.metering.write()
-    own = meter_copies.name_of(manager.release.host.host, meter.began)
+    own = manager.metering.meter_name
     await _upload(manager, bucket, own, meter.path, now)
     for name in set(meter.copies()) - {own}:
         path = meter.path_of_copy(name)
@@ -62,8 +65,8 @@ async def upload(manager: InstanceManager, bucket: Bucket) -> None:
 
 async def recover(manager: InstanceManager, bucket: Bucket, lost: str) -> None:
     """Keep a copy of each meter that the host had. `cost` reports any that does not open."""
-    prefix, meter = records.of_host(COSTS, lost), manager.metering.meter
-    own = fingerprint(meter_copies.name_of(manager.release.host.host, meter.began))
+    prefix = records.of_host(COSTS, lost)
+    own = fingerprint(manager.metering.meter_name)
     for digest in {name.partition("/")[0] for name in await bucket.list(prefix)} - {own}:
         directory = f"{prefix}/{digest}"
         try:

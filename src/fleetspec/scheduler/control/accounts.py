@@ -17,17 +17,13 @@ from fleetspec.scheduler.system import files
 _MOST_MOVES = 1_000_000
 
 
-def own_name(manager: InstanceManager) -> str:
-    return meter_copies.name_of(manager.release.host.host, manager.metering.meter.began)
-
-
 async def use(manager: InstanceManager, period: Period) -> HostUse:
     await manager.metering.write()
     actions = [action for action, _ in await _moves(manager, period.since)]
     meter = manager.metering.meter
     return msgspec.structs.replace(
         await meter.use(period),
-        meter=own_name(manager),
+        meter=manager.metering.meter_name,
         arrivals=actions.count("arrive"),
         departures=actions.count("depart"),
         copies=tuple([await meter.use_in_copy(name, period) for name in meter.copies()]),
@@ -55,7 +51,7 @@ def routes(manager: InstanceManager) -> list[web.RouteDef]:
 
 async def export(manager: InstanceManager, name: str, scratch: Path) -> Path:
     """Return the file to send to another host."""
-    if name != own_name(manager):
+    if name != manager.metering.meter_name:
         return manager.metering.meter.path_of_copy(name)
     await manager.metering.write()
     target, moves = scratch / "meter.db", await _moves(manager, 0)

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from fleetspec.contract.metering import HostSpending, MeterSpending, Spending, SpendingQuery
 from fleetspec.policy import pricing
-from fleetspec.scheduler.control import accounts
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.state import meter_queries, spending
 
@@ -41,7 +40,7 @@ async def report(manager: InstanceManager, query: SpendingQuery) -> HostSpending
         lines = await spending.lines(path, query, copied or time.time())
         lines = await asyncio.to_thread(price, lines)
         meters.append(
-            MeterSpending(meter=name or accounts.own_name(manager), copied=copied, lines=lines)
+            MeterSpending(meter=name or manager.metering.meter_name, copied=copied, lines=lines)
         )
     users = {line.user for each in meters for line in each.lines}.union(query.users)
     return HostSpending(

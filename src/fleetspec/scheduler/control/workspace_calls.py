@@ -1,4 +1,4 @@
-"""Leads an operator's request to a workspace, which works on a host without an ingress."""
+"""Relays an operator's request from the control socket to a workspace. It needs no ingress."""
 
 import contextlib
 import socket

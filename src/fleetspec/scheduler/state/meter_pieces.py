@@ -32,7 +32,7 @@ def cut(source: Path, piece: Path, since: float, until: float = math.inf) -> Non
 
 
 def mark_as_backup(last: Path, at: float) -> None:
-    """Make the last piece of a host's own records that of a copy, which ends at `at`."""
+    """Add the tables that a copy has to the last piece of a host's own records."""
     with _opened(last) as database:
         meter_copies.mark(database, at, ())
         database.execute("CREATE TABLE lost AS SELECT NULL AS recovered")

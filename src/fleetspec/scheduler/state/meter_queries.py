@@ -106,7 +106,7 @@ async def activity(path: Path, query: metering.ActivityQuery) -> metering.Activi
 
 async def itemized_since(path: Path) -> float | None:
     """An earlier fleetspec made no such records, and copies of its files stay without them."""
-    if not await read(path, "SELECT 1 FROM sqlite_master WHERE name = 'amounts'"):
+    if not await _has_table(path, "amounts"):
         return None
     return float((await read(path, "SELECT began FROM itemized"))[0][0])
 
@@ -138,9 +138,13 @@ async def copied(path: Path) -> float:
 
 async def recovered(path: Path) -> float | None:
     """Return when a lost host's records were taken from the bucket, or None for other copies."""
-    if not await read(path, "SELECT 1 FROM sqlite_master WHERE name = 'lost'"):
+    if not await _has_table(path, "lost"):
         return None
     return float((await read(path, "SELECT recovered FROM lost"))[0][0])
+
+
+async def _has_table(path: Path, name: str) -> bool:
+    return bool(await read(path, "SELECT 1 FROM sqlite_master WHERE name = :name", name=name))
 
 
 async def read(path: Path, query: str, **values: object) -> list[Any]:

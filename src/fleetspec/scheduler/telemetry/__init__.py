@@ -1,4 +1,4 @@
 """The audit trail, metering and alerts: what the scheduler records about its instances.
 
-Hosts record time and bytes, and `cost` prices them, so new prices need no rollout.
+Hosts record time, bytes and tokens, and no money, so new prices also apply to the past.
 """

@@ -6,6 +6,7 @@ import time
 from typing import Literal
 
 from fleetspec.contract.metering import Tokens
+from fleetspec.scheduler.state import meter_copies
 from fleetspec.scheduler.state.itemization import Owner
 from fleetspec.scheduler.state.meter import Kind, Meter, Subject
 from fleetspec.scheduler.state.rows import InstanceRow
@@ -92,6 +93,10 @@ class Metering:
     def today(self, row: InstanceRow, what: Literal["tokens", "awake"]) -> float:
         """Return what the instance's user has used since midnight in UTC."""
         return self.meter.users.today(self._owner(row).instance, what)
+
+    @property
+    def meter_name(self) -> str:
+        return meter_copies.name_of(self._registry.release.host.host, self.meter.began)
 
     async def write(self) -> None:
         now = time.time()
