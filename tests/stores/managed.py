@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-import select
+import selectors
 import socket
 import socketserver
 import ssl
@@ -58,8 +58,11 @@ def proxied(server, authority, rewrite):
 
 def _relay(client, backend, rewrite):
     pending, start = b"", 0  # The startup message has no type byte before its length.
+    selector = selectors.PollSelector()
+    for each in (client, backend):
+        selector.register(each, selectors.EVENT_READ)
     while True:
-        for ready in select.select([client, backend], [], [])[0]:
+        for ready in (key.fileobj for key, _ in selector.select()):
             if not (data := ready.recv(1 << 16)):
                 return
             if ready is backend:
