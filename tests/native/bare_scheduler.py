@@ -22,6 +22,7 @@ from fleetspec.scheduler.lifecycle import disks, handshake, reconciliation, wake
 from fleetspec.scheduler.system import release
 from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.ssh.errors import RefusedError
+from tests.support.databases import close_databases
 
 
 class Scheduler:
@@ -52,10 +53,7 @@ class Scheduler:
         self._loop.close()
 
     async def _close_databases(self):
-        """A real scheduler leaves that to its exit, but one test process has many of these."""
-        for database in (self.host.database, self.host.ledger, self.host.metering.meter):
-            database._reader.close()
-            database._thread.submit(database._writer.close).result()
+        close_databases(self.host)
 
     def do(self, work):
         try:

@@ -8,7 +8,7 @@ import json
 import os
 from dataclasses import dataclass, field
 
-from fleetspec.contract import guest
+from fleetspec.contract import guest, write_log
 from fleetspec.contract.control import ExecResult, Nothing
 
 PAGE = 4096
@@ -33,6 +33,7 @@ class Behaviour:
     hook_output: str = ""  # What a failing hook prints.
     due_times: list = field(default_factory=list)  # Those of schedules that reached a guest.
     environments: list = field(default_factory=list)  # Those that workspaces were given.
+    replayed: list = field(default_factory=list)  # The facts that `replay` hooks were given.
     ignores_stop: bool = False
     reports_free_pages: bool = False  # The pages of an agent that has ended go back to the host.
     calls: list = field(default_factory=list)  # The names of the calls that all guests have had.
@@ -77,6 +78,7 @@ class Guest:
         self._kernel, self._behaviour = kernel, behaviour
         self._memory, self._disk, self.image = memory, disk, image
         self.hung = False
+        self.log_reply = None
         self.trouble = guest.Trouble()  # Set this to have the next sample report it.
         self.holds = 0  # Set this to keep the agent busy.
         self.calls = []  # The names of the calls that it has carried out.
@@ -99,6 +101,10 @@ class Guest:
     @property
     def serves(self):
         return self.state["agent"] and not self.state["frozen"]
+
+    @property
+    def has_log(self):
+        return self.state.get("has_log", False)
 
     def flush(self):
         self._memory.write(0, self.state)
@@ -153,6 +159,8 @@ class Guest:
         if generation > state["generation"]:
             state.update(generation=generation, reason=args.reason)
             state["owed"] = ["after_restore", "verify"]
+            if args.reason not in ("wake", "schedule"):
+                state.update(must_replay=self.has_log, unanswered=None)
         elif secrets != state["secrets"] and state["revision"]:
             state.update(reason="secrets", owed=["after_restore", "verify"])
         state["secrets"] = secrets
@@ -165,8 +173,10 @@ class Guest:
     def _rehearse(self, _):
         return Nothing()
 
-    def _prepare(self, _):
+    def _prepare(self, args):
         if self.state["disk_mark"] is None:
+            if write_log.VARIABLE in args.boot.env:
+                self.state.update(has_log=True, must_replay=True, log_index=None)
             self._write_disk(self.facts_on_disk())
         return Nothing()
 
@@ -234,7 +244,12 @@ class Guest:
             failure=failure,
             monotonic=self.state["uptime"],
             log=self._take_log(),
+            log_index=self.state.get("log_index"),
         )
+
+    def _log_reply(self, reply):
+        self.log_reply = reply
+        return Nothing()
 
     def _stop(self, _):
         self._forget()
@@ -275,6 +290,8 @@ class Guest:
         return None
 
     def _forget(self):
+        if self.has_log:
+            self.state.update(must_replay=True, log_index=None, unanswered=None)
         for page in range(1, PAGES):
             if self._behaviour.reports_free_pages:
                 self._memory.free(page)

@@ -5,10 +5,12 @@ import contextlib
 import json
 import shutil
 import sqlite3
+import time
 from dataclasses import dataclass
 
 from fleetspec.contract import control
 from tests.sim import internals, releases
+from tests.sim.kernel import Clock
 from tests.sim.machine import Hardware
 from tests.sim.operation import Disconnected, Operation
 from tests.sim.vmm import PLATFORM, FakeVmm
@@ -36,11 +38,13 @@ class SimulatedHost:
         self.current = self.storage.with_name("current")
         self.hardware = Hardware(simulation.world)
         self.platform = PLATFORM  # A change takes effect when the scheduler next starts.
+        self.clock, self.boots = Clock(), 0
+        self.bucket_fault = None  # one of `bucket.FAULTS`
         self.commits_fail = False
         self.programs_fail = False  # The scheduler cannot start the program that empties the trash.
         self.write_hooks = []  # Each gets the database's file name and the SQL, before a write.
         self.connections = []
-        self.loop = self.scheduler = None
+        self.loop = self.scheduler = self._crashed = None
         self._operations = []
 
     def request(self, instance):
@@ -98,16 +102,33 @@ class SimulatedHost:
                 for operation in self._operations:
                     operation.end(error=Disconnected("the scheduler crashed"))
             self._simulation.remains.append(self.scheduler)
+            self._crashed = self.scheduler or self._crashed
             self.loop = self.scheduler = None
             self.close_databases()
             self._kernel.loop.call_later(seconds, self.start)
             self._kernel.kill(loop)
 
-    def reboot(self):
+    def pause(self, seconds):
+        """Stop the scheduler's process for a while. Its VMs and its clocks go on."""
+        if self.loop:
+            self.loop.paused_until = self._kernel.now + seconds
+
+    def serves(self, unit):
+        """Whether it would admit a request. A dead scheduler's ingress ends those under way."""
+        scheduler = self.scheduler or self._crashed
+        if scheduler is None:
+            return False
+        registry = scheduler.manager.registry
+        in_time = self.clock.at(self._kernel.now) < registry.deadline
+        return in_time and registry.standing == "member" and registry.owns(unit)
+
+    def reboot(self, seconds=RESTART_SECONDS):
         """Lose the scheduler and every VM at once. Files keep all that was written to them."""
+        self.boots += 1
         for machine in list(self.hardware.machines):
             machine.die()
-        self.crash()
+        self.crash(seconds)
+        self._crashed = None
 
     def switch_release(self, directory, images):
         releases.push_artifacts(self.storage, images)
@@ -116,6 +137,7 @@ class SimulatedHost:
 
     def start(self):
         self.loop = self._kernel.new_loop()
+        self.loop.clock = self.clock
         self.loop.create_task(self._serve())
 
     def close_databases(self):
@@ -134,12 +156,30 @@ class SimulatedHost:
         for path in trash.iterdir():
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
+    async def _ask_peer(self, name, question):
+        """A question or an answer that is lost leaves the caller waiting."""
+        peer, loop = self._simulation.hosts[name], asyncio.get_running_loop()
+        pair, answer = frozenset((self.name, name)), loop.create_future()
+
+        async def ask(scheduler):
+            await asyncio.get_running_loop().blocking_call()
+            given = await scheduler.calls.answer_peer(question)
+            if pair not in self._simulation.partitions:
+                loop.call_later(
+                    self._kernel.latency(), lambda: answer.done() or answer.set_result(given)
+                )
+
+        if peer.scheduler and pair not in self._simulation.partitions:
+            Operation(self._kernel, "a peer's question", ask).start(peer.loop, peer.scheduler)
+        return await answer
+
     async def _serve(self):
         def vmm(storage):
             return FakeVmm(self.hardware, storage, self.platform)
 
         try:
             scheduler = internals.Scheduler(self.current, "simulated", vmm)
+            scheduler.manager.hooks.ask_peer = self._ask_peer
             await scheduler.start()
         except Exception as error:
             self._simulation.note(f"the scheduler of {self.name} did not start: {error}")
@@ -162,6 +202,10 @@ async def _request(scheduler, instance, fact, seconds):
                 await machine.until(lambda: machine.answers and guest.serves)
         if not (machine.answers and guest.serves):
             raise Disconnected("the agent did not answer")
+        if fact and guest.has_log:
+            await machine.append(fact)
+        if time.monotonic() >= scheduler.manager.registry.deadline:
+            raise Disconnected("the ingress cut the request")
         if fact:
             guest.remember(fact)
         facts = guest.facts_in_memory(), guest.facts_on_disk()

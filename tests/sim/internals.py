@@ -5,6 +5,8 @@ from types import SimpleNamespace
 from unittest import mock
 
 from fleetspec.policy import compaction
+from fleetspec.scheduler.backup import membership
+from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.lifecycle import sleep
 from fleetspec.scheduler.lifecycle.checkpoints import prune
 from fleetspec.scheduler.lifecycle.templates import FOREIGN
@@ -21,6 +23,7 @@ from fleetspec.scheduler.wiring import Scheduler
 __all__ = [
     "FOREIGN",
     "RAM",
+    "Bucket",
     "CpuTime",
     "Firecracker",
     "Launch",
@@ -31,6 +34,7 @@ __all__ = [
     "api",
     "failpoints",
     "files",
+    "membership",
     "peek",
     "prune",
     "release",

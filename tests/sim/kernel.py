@@ -19,6 +19,17 @@ EPOCH = 1_700_000_000.0
 _SHORTEST_TIMER = 1e-6  # A real clock moves even while code polls it.
 
 
+class Clock:
+    """One machine's clocks."""
+
+    def __init__(self):
+        self.skew = 0.0  # of the wall clock
+        self.rate = 1.0  # of the monotonic clock; set it before the machine first reads that
+
+    def at(self, now):
+        return now * self.rate
+
+
 class Kernel:
     def __init__(self, seed):
         self.now = 1000.0
@@ -38,7 +49,10 @@ class Kernel:
         return self._loops[-1]
 
     def wall_time(self):
-        return EPOCH + self.now
+        return EPOCH + self.now + (self.running.clock.skew if self.running else 0)
+
+    def monotonic_time(self):
+        return self.running.clock.at(self.now) if self.running else self.now
 
     def latency(self):
         """A seeded duration for one blocking call: a few milliseconds, and seldom much longer."""
@@ -78,7 +92,7 @@ class Kernel:
             self._enter(loop)
             worker.throw(asyncio.CancelledError)
         for loop in self._loops:
-            loop.alive = True
+            loop.alive, loop.paused_until = True, 0.0
             self.ready.extend(loop.dropped)
         for _ in range(100):
             self._timers.clear()
@@ -103,6 +117,8 @@ class Kernel:
                 return
             if not loop.alive:
                 loop.dropped.append((loop, handle))  # Freeing it could close a coroutine.
+            elif loop.paused_until > self.now:
+                heapq.heappush(timers, (loop.paused_until, next(self._order), loop, handle))
             elif not handle.cancelled():
                 if loop is not self.running:
                     self._enter(loop)
@@ -120,6 +136,8 @@ class ProcessLoop(asyncio.AbstractEventLoop):
         self.kernel = kernel
         self.alive = True
         self.closing = False
+        self.clock = Clock()
+        self.paused_until = 0.0  # as by SIGSTOP
         self.tasks = {}  # An ordered set, which also keeps a killed process's tasks from the GC.
         self.dropped = []
         self._queues = {}  # When each single-threaded executor has done the jobs that it has.

@@ -1,6 +1,7 @@
 """Fake VMs and the hardware that they run on. Both outlive a crash of the scheduler."""
 
 import asyncio
+import contextlib
 import errno
 import itertools
 import json
@@ -9,6 +10,7 @@ import os
 from fleetspec.contract import layout
 from tests.sim.guest import PAGE, PAGES, Guest, Memory
 from tests.sim.internals import RAM, api
+from tests.sim.operation import Disconnected
 
 MIB = 2**20
 GIB = 2**30
@@ -42,6 +44,7 @@ class World:
         self.kernel, self.behaviour = kernel, behaviour
         self.violations = []  # Pairs of a kind and a description.
         self.machines = []  # The live ones.
+        self.has_failover = False  # A host that was taken over may then still have a cut-off VM.
         self.generations = {}  # The last that ran, by instance id.
         self.pids = itertools.count(100)
 
@@ -64,6 +67,8 @@ class Machine:
         self.limits = None
         self.destinations = None  # What its egress allows, or None if that is closed.
         self.on_attention = lambda: None
+        self.on_log_request = lambda _: None
+        self._log_turn = None
         self._has_run = self._hung_for_good = False
         self._waiters = []
         self._image = inputs[layout.IMAGE_DRIVE].read_text().removeprefix("image-")
@@ -133,6 +138,57 @@ class Machine:
         if self.guest.state["revision"]:
             self.on_attention()
 
+    async def append(self, fact):
+        """Append to the write log, as the SDK does."""
+        reply = await self._ask_log([json.dumps(fact)])
+        if reply.error:
+            raise Disconnected(reply.error)
+
+    async def replay(self):
+        """Apply what the write log owes, and return any failure. A fact is remembered once."""
+        while self.guest.state.get("must_replay"):
+            reply = await self._ask_log([])
+            if reply.error:
+                return reply.error
+            for fact in (json.loads(each.entry) for each in reply.entries):
+                self._world.behaviour.replayed.append(fact)
+                if fact not in self.guest.facts_on_disk():
+                    self.guest.remember(fact)
+            self.guest.state["must_replay"] = bool(reply.entries)
+        return None
+
+    async def _ask_log(self, entries):
+        """The turn is the loop's, because a crash of the scheduler ends its requests here."""
+        loop, guest = asyncio.get_running_loop(), self.guest
+        if self._log_turn is None or self._log_turn[0] is not loop:
+            self._log_turn = (loop, asyncio.Lock())
+        async with self._log_turn[1]:
+            if guest.state.get("unanswered"):  # A real guest has gone on asking meanwhile.
+                earlier = guest.state["unanswered"]
+                if not (await self._repeat(earlier)).error and earlier["entries"]:
+                    guest.remember(json.loads(earlier["entries"][0]))
+            request = {"id": os.urandom(8).hex(), "after": guest.state["log_index"]}
+            return await self._repeat(request | {"entries": entries})
+
+    async def _repeat(self, request):
+        guest = self.guest
+        guest.state["unanswered"] = request
+        while self.alive:
+            if self.answers and not (guest.state["frozen"] and request["entries"]):
+                if guest.log_reply and guest.log_reply.id == request["id"]:
+                    guest.state["unanswered"] = None
+                    if not guest.log_reply.error:
+                        guest.state["log_index"] = guest.log_reply.index
+                    return guest.log_reply
+                self.on_log_request(json.dumps(request).encode())
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(2):
+                    await self.until(
+                        lambda: guest.log_reply and guest.log_reply.id == request["id"]
+                    )
+                    await asyncio.sleep(0.05 * guest.state["frozen"] + 0.05 * self.paused)
+        raise Disconnected("the VM ended")
+
     def die(self, last_words=""):
         if self.alive:
             self.alive = False
@@ -169,7 +225,8 @@ class Machine:
         world = self._world
         if not self.guest.resume():
             self._violate("double_resumes", "resumed memory that is older than its disk")
-        if any(other is not self and other.id == self.id for other in world.machines):
+        others = (other for other in world.machines if other is not self and other.id == self.id)
+        if any(each._hardware is self._hardware or not world.has_failover for each in others):
             self._violate("double_resumes", "runs beside another VM of the same instance")
         if self.generation <= (last := world.generations.get(self.id, 0)):
             self._violate("repeated_generations", f"runs after generation {last}")

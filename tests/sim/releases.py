@@ -55,6 +55,7 @@ def write(fleet, secrets, placement, coming=None):
         files[layout.RELEASE_FILE] = json.dumps({"digest": digest}).encode()
         config = json.loads(files[layout.HOST_FILE]) | {"storage": str(storage_of(name))}
         files[layout.HOST_FILE] = json.dumps(config).encode()
+        files[layout.APPLIED_FILE] = b'{"commit": null, "actor": "simulator", "at": 0}'
         directories[name] = workspace().with_name("releases") / digest
         for path, content in files.items():
             (directories[name] / path).parent.mkdir(parents=True, exist_ok=True)

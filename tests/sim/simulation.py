@@ -19,10 +19,10 @@ import shutil
 import traceback
 
 from fleetspec.contract import control, layout
-from tests.sim import releases, system
+from tests.sim import bucket, releases, system
 from tests.sim.guest import Behaviour
 from tests.sim.host import SimulatedHost
-from tests.sim.kernel import Kernel
+from tests.sim.kernel import EPOCH, Kernel
 from tests.sim.machine import World
 
 
@@ -51,6 +51,8 @@ class Simulation:
         self.guests = Behaviour()
         self.world = World(self.kernel, self.guests)
         self.hosts = {}
+        self.store = bucket.Store(lambda: EPOCH + self.kernel.now)
+        self.partitions = set()  # The pairs of hosts that cannot reach each other.
         self.alerts = []  # The bodies that the webhook received.
         self.journal = []  # The schedulers' log and the simulator's own, with the time of each.
         self.remains = []  # Crashed schedulers, kept so that no finalizer of theirs runs.
@@ -71,6 +73,11 @@ class Simulation:
     @property
     def host(self):
         return next(iter(self.hosts.values()))
+
+    @property
+    def running_host(self):
+        running = self.kernel.running
+        return next(host for host in self.hosts.values() if host.clock is running.clock)
 
     def __getattr__(self, name):
         if not callable(getattr(SimulatedHost, name, None)):
@@ -146,9 +153,7 @@ class Simulation:
                 self._failpoints.remove(failpoint)
                 failpoint.reached = name
                 self.note(f"a fault happens at {name}")
-                failpoint.action(
-                    next(host for host in self.hosts.values() if host.loop is self.kernel.running)
-                )
+                failpoint.action(self.running_host)
 
     def note(self, text):
         self.journal.append(f"{self.kernel.now:9.3f} {text}")

@@ -18,7 +18,7 @@ from unittest import mock
 import aiohttp
 
 from fleetspec.contract import layout
-from tests.sim import internals, releases
+from tests.sim import bucket, internals, releases
 
 _WRITES = ("INSERT", "UPDATE", "DELETE")
 # Paths are immutable, and parsing the same ones again is the largest single cost of a schedule.
@@ -82,7 +82,7 @@ def simulated(simulation, seed):
         (logging, "_srcfile", None),  # This stops the search for each record's caller.
         (time, "time", kernel.wall_time),
         (time, "time_ns", lambda: int(kernel.wall_time() * 1e9)),
-        (time, "monotonic", kernel.loop.time),
+        (time, "monotonic", kernel.monotonic_time),
         (time, "gmtime", lambda at=None: gmtime(kernel.wall_time() if at is None else at)),
         (time, "sleep", lambda _: None),
         (os, "urandom", random.Random(f"entropy {seed}").randbytes),
@@ -98,6 +98,8 @@ def simulated(simulation, seed):
         (layout, "APPLY_LOCK", f"{workspace}apply.lock"),
         (layout, "RELEASES", str(releases.workspace().with_name("releases"))),
         (internals.failpoints, "handlers", [simulation.reach]),
+        (internals.Bucket, "_store", bucket.Client(functools.partial(bucket.send, simulation))),
+        (internals.membership, "boot_id", lambda: str(simulation.running_host.boots)),
         (logger, "handlers", [_Journal(simulation)]),
         (logger, "propagate", False),
     ]

@@ -7,6 +7,7 @@ import pytest
 
 import fleetspec
 from fleetspec.contract import control
+from tests.sim import failovers
 from tests.sim.operation import Disconnected
 from tests.sim.scenarios import CLERK, HOOKS, checkpoints, spec
 
@@ -81,6 +82,7 @@ def test_no_failpoint_is_left_out():
     names = {name for path in sources for name in re.findall(r'reach\("(.+?)"', path.read_text())}
     assert names == {
         *(*SLEEP, *RESTORE, *FORK, *FAILED_UPGRADE, *ERASE),
+        *failovers.FAILPOINTS,
         *named("compaction", "merged", "placed", "signed"),
         *named("action", "saved", "approved", "witnessed", "recorded", "sent", "finished"),
         *named("move", "held", "ceded", "taken", "placed"),

@@ -7,8 +7,10 @@ import msgspec
 import pytest
 
 from fleetspec.contract import control
+from fleetspec.scheduler.backup import bucket, inventory
 from fleetspec.scheduler.controllers import collector, expiry, scrubber, snapshot_policy
 from fleetspec.scheduler.state import database
+from tests.sim import fleets
 from tests.support import specs
 
 ANN = "sales/clerk/ann"
@@ -149,3 +151,45 @@ def test_a_reload_reads_only_changed_rows_unless_the_agent_is_dropped(simulate, 
     assert "and 96 more instances" in str(sim.call(control.STATUS).problems)
     sim.apply(spec())
     assert "no longer in the spec" not in str(sim.call(control.STATUS).problems)
+
+
+def backed_up_sleepers(simulate, count):
+    sim = simulate(fleets.spec(["alpha"], durable=None))
+    for number in range(count):
+        sim.write(f"sales/desk/{number}", "a fact")
+        sim.call(control.SLEEP, instance=f"sales/desk/{number}")
+    sim.advance(400)
+    return sim
+
+
+def test_a_backup_round_reads_and_requests_nothing_for_a_sleeper(simulate, decoded):
+    sim = backed_up_sleepers(simulate, 30)
+    decoded.clear()
+    sim.store.requests.clear()
+    sim.advance(60)
+    assert decoded.total() == 0
+    renewals = 12 * 4  # A renewal of the host lease and a look at the others take four requests.
+    assert sim.store.requests.total() - renewals < 20
+
+
+def test_a_record_that_leaves_the_bucket_is_noticed_a_page_at_a_time(simulate, monkeypatch):
+    for module in (bucket, inventory):
+        monkeypatch.setattr(module, "PAGE", 2)
+    sim = backed_up_sleepers(simulate, 7)
+    *_, last = sim.store.names("records/")
+    sim.store.delete(last)
+    sim.advance(5 * 62)
+    assert last in sim.store.objects
+
+
+def test_status_reads_only_the_latest_of_many_notices(simulate, decoded, monkeypatch):
+    monkeypatch.setattr("fleetspec.scheduler.state.counts.MOST_EVENTFUL", 5)
+    sim = simulate(spec())
+    sim.request(ANN)
+    sim.machine(ANN).die()
+    sim.advance(1)
+    add_sleepers(sim, 100)
+    sim.advance(100)
+    decoded.clear()
+    assert "instances have a notice or a crash" in str(sim.call(control.STATUS).warnings)
+    assert decoded.total() < 20

@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import os
 
+import msgspec
+
 from fleetspec.contract import layout
 from fleetspec.contract.manifest import Platform
 from tests.sim.guest import PAGE, PAGES, GuestError
 from tests.sim.internals import RAM, CpuTime, Refused, Traffic, files
 from tests.sim.machine import Machine
+from tests.sim.operation import Disconnected
 
 PLATFORM = Platform(architecture="x86_64", cpu="Simulated (6-1-1)", kernel="6.1.0")
 
@@ -203,8 +206,10 @@ class Link:
         self._jail, self._machine, self._generation = jail, machine, generation
         self._closed = False
         self.on_attention = lambda: None
+        self.on_log_request = lambda _: None
         loop = asyncio.get_running_loop()
         machine.on_attention = lambda: loop.call_soon(lambda: self._closed or self.on_attention())
+        machine.on_log_request = lambda request: self._closed or self.on_log_request(request)
 
     async def connected(self):
         await self._machine.until(lambda: self._closed or self._machine.answers)
@@ -217,6 +222,10 @@ class Link:
                 if machine.alive and not self._closed:
                     reply = machine.guest.answer(call.name, self._generation, args)
                     machine.announce()
+                if reply and call.name == "release" and not reply.failure:
+                    reply = msgspec.structs.replace(reply, failure=await machine.replay())
+        except Disconnected:
+            reply = None
         except TimeoutError:
             message = f"the guest did not answer `{call.name}` in {timeout:.0f} s"
             raise Refused("unavailable", message) from None

@@ -23,6 +23,7 @@ review:
   quiet: {flag: restarted, level: fail, tenants: [tours], over: 5}
 ingress: {port: 443, tls: {cert: {file: cert}, key: {file: key}}}
 backup: {url: "s3://vault/museum", access_key: {env: ID}, secret_key: {env: KEY}, every: 1h}
+failover: {after: 2m}
 prices: {vcpu_hour: 0.03}
 images:
   guide: {oci: "images.example/guide:4", start: warm}
@@ -58,6 +59,7 @@ blueprints:
     risk: careful
     consistency_group: recall
     hooks: {quiesce: [flush]}
+    write_log: {}
     snapshots: often
 tenants:
   tours:

@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import hashlib
 import http.client
+import itertools
 import json
 import random
 import shutil
@@ -35,6 +36,7 @@ from tests.sim import releases, vmm
 from tests.sim.guest import Behaviour
 from tests.sim.machine import Hardware, World
 from tests.support import specs, workers
+from tests.support.databases import close_databases
 from tests.support.workers import FakeSystemd, free_port
 
 _LISTENERS = settings.listeners
@@ -121,6 +123,7 @@ class Host:
 
         asyncio.run_coroutine_threadsafe(close(), self.loop)
         self.loop.thread.join()
+        close_databases(self.manager)
         self.fleet.remains.append((self.loop, self.scheduler, self.listeners))
 
     def restart(self):
@@ -163,6 +166,7 @@ class LiveFleet(contextlib.ExitStack):
         super().__init__()
         self.root = Path(self.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
         self.port, self.machines, self.remains = free_port(), {}, []
+        self._call_numbers = itertools.count(1)
         self.guests, self.loop = Behaviour(), Loop()
         kernel = SimpleNamespace(random=random.Random(0), wall_time=time.time, now=0.0)
         self.world = World(kernel, self.guests)
@@ -285,6 +289,7 @@ class LiveFleet(contextlib.ExitStack):
             return instance(), self.owner(instance()).machine(instance()).generation
 
         self.callback((door := Door(identity, lambda _: None, dial, 0)).listener.close)
+        door._numbers = self._call_numbers  # A real guest has one door, so no call's id repeats.
         return door
 
     def _listen_to_gateway(self, path, *_):

@@ -14,6 +14,7 @@ from fleetspec.contract.wording import counted
 from fleetspec.errors import UsageError
 
 if TYPE_CHECKING:
+    from fleetspec.placement.lock import Lock
     from fleetspec.review.comparison import Review, Revision
     from fleetspec.review.environments import Comparison
     from fleetspec.spec import Fleet
@@ -236,6 +237,9 @@ def lock(
     names earlier owners, so that the instance does not start blank while one of them is
     unreachable. `blank INSTANCE HOSTS` records state that was given up. `storage HOST ID`
     identifies the host's volume, or says `forgotten` after `--forget` or `host remove`.
+
+    With `failover`, and without --locked, it asks the hosts what they have taken over, and places
+    that where it now is.
     """
     from fleetspec import images, spec
     from fleetspec.placement import lockfile
@@ -250,6 +254,8 @@ def lock(
     warn(*images.omissions(now.fleet))
     joined = lockfile.has_conflicts(now.fleet)
     file, kept = lockfile.lock_path(now.fleet), now.lock
+    if kept and now.fleet.failover and not locked:
+        kept = _with_takeovers(now.fleet, kept, quietly=as_json)
     if forget:
         if kept is None:
             raise UsageError(f"{file}: does not exist, so nothing is placed; leave out --forget")
@@ -277,6 +283,19 @@ def lock(
         for (source, target), count in sorted(Counter(routes).items()):
             if source != target:
                 print(f"  instances or shards to move from {source} to {target}: {count}")
+
+
+def _with_takeovers(fleet: "Fleet", lock: "Lock", *, quietly: bool) -> "Lock":
+    from fleetspec.client import takeovers
+
+    adopted, silent = takeovers.adopted(fleet, lock)
+    warn(*(f"{host} did not answer, so nothing that it took over is adopted" for host in silent))
+    before = lock.placement.units
+    routes = Counter((before[unit], host) for unit, host in adopted.placement.units.items())
+    for (source, target), count in sorted(routes.items()):
+        if source != target and not quietly:
+            print(f"instances or shards that failed over from {source} to {target}: {count}")
+    return adopted
 
 
 def _revision(fleet: "Fleet", *, join_conflicts: bool = False) -> "Revision":

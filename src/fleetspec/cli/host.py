@@ -86,7 +86,12 @@ def recover(
 
 
 def prune_backups(yes: Yes = False, fleet: FleetPath = HERE) -> None:
-    """Delete the backups of instances that were given up, with --partial or --forget."""
+    """Delete the backups of instances that were given up, with their data in stores.
+
+    Those are the ones given up with --partial or --forget, which hosts also erase by themselves
+    after 30 days, and those of agents that left the spec while their host was lost. The latter are
+    found only if a host still has their tenant's key.
+    """
     from fleetspec.client import orphans
 
     loaded = queries.load(fleet)

@@ -139,6 +139,9 @@ def restore(
     before: Annotated[
         str | None, option("TIME", "Restore each instance of TENANT/AGENT to before this time.")
     ] = None,
+    to: Annotated[
+        str | None, option("TIME", "Then replay the instance's write log up to this time.")
+    ] = None,
     dry_run: Annotated[bool, flag("--dry-run", "Only say what would be done.")] = False,
     alone: Annotated[bool, flag("--alone", "Do not restore the rest of its cut.")] = False,
     partial: Annotated[
@@ -152,17 +155,27 @@ def restore(
 
     With --before, an instance that has no earlier checkpoint is left alone, and the command
     exits 1. With --partial, a store that the checkpoint lacks stays as it is.
+
+    With --to, the default is the newest checkpoint that leads to that time. The instance goes back
+    alone, even if that checkpoint is of a cut. A time in history that a restore undid works too.
+    Without --to, later entries of a write log are not replayed, and the command counts them.
     """
-    if (snapshot is None) == (before is None):
-        raise UsageError("give either a checkpoint's NAME or --before TIME; see `snapshot list`")
+    if (snapshot is None and to is None) == (before is None):
+        choices = "a checkpoint's NAME or --before TIME, or with a write log --to TIME"
+        raise UsageError(f"give either {choices}; see `snapshot list`")
     from fleetspec.client import rollback
 
     def run(options: "Options") -> tuple[list["Outcome"], dict[str, FleetspecError]]:
+        if to is not None:
+            queries.require_text(name, snapshot)
+            point = control.PointInTime(instance=name, snapshot=snapshot, to=moment)
+            return rollback.to_moment(queries.reach(fleet), point, options), {}
         if before is None:
             return rollback.to_named(queries.reach(fleet), _target(name, snapshot), options), {}
         return _restore_all(fleet, name, moment, options)
 
     moment = 0.0 if before is None else display.parse_moment(before, "--before")
+    moment = moment if to is None else display.parse_moment(to, "--to")
     if not (yes or dry_run):
         planned, _ = run(rollback.Options(dry_run=True, alone=alone, partial=partial))
         yes = _ask_for_disk_only(planned)
@@ -178,6 +191,10 @@ def _restore_lines(outcomes: list["Outcome"], dry_run: bool) -> Iterator[str]:
             what = f"{outcome.snapshot}, taken {display.moment(outcome.taken)}"
             if outcome.memory_refused:
                 what += f", with its disk alone ({outcome.memory_refused})"
+            if outcome.replayed is not None:
+                what += f", and then through {outcome.replayed} of its write log's entries"
+            if outcome.unreplayed:
+                what += f", leaving out {outcome.unreplayed} of its write log's entries"
             if outcome.undo:
                 what += f"; undo with `snapshot restore {outcome.instance} {outcome.undo}`"
             yield f"{outcome.instance} {'would go back' if dry_run else 'went back'} to {what}"

@@ -8,7 +8,7 @@ from fleetspec.client.fleet import Answer, AnyFleet, ask_hosts, ask_schedulers, 
 from fleetspec.client.host import HostClient
 from fleetspec.client.remote import RemoteFleet
 from fleetspec.client.schedulers import Scheduler
-from fleetspec.contract import control, layout, users
+from fleetspec.contract import control, layout, transit, users
 from fleetspec.errors import FleetspecError, UsageError
 from fleetspec.placement import lockfile, placer
 from fleetspec.spec import Fleet
@@ -45,7 +45,7 @@ def connect_to_owner(fleet: AnyFleet, name: str) -> Scheduler:
     unit = name if name in placed.instances else shard
     owner = placed.instances.get(name, "" if users.is_fork_key(key) else by_shard)
     if owner in fleet.hosts:
-        return _follow(fleet, name, [owner, *placed.origins.get(unit, ())])
+        return _follow(fleet, name, unit, [owner, *placed.origins.get(unit, ())])
     likely = {host for known, host in owners.items() if f"{known}/".startswith(f"{agent}/")}
     hosts = [host for host in living.values() if host.name in likely or not likely]
     answers = ask_hosts(hosts, lambda c: c.call(control.INSTANCE, control.Target(instance=name)))
@@ -97,22 +97,36 @@ def _search(fleet: RemoteFleet, name: str) -> Scheduler:
     return fleet.hosts[next(named, None) or next(iter(fleet.hosts))]
 
 
-def _follow(fleet: Fleet, name: str, hosts: list[str]) -> Scheduler:
+def _follow(fleet: Fleet, name: str, unit: str, hosts: list[str]) -> Scheduler:
     """Try the earlier owners too, because the lock file may record a move that is still pending."""
     earlier = [fleet.hosts[host] for host in hosts if host in fleet.hosts]
+    if fleet.failover:  # Any host of its tenant may have taken it over.
+        others = (
+            fleet.tenants[name.partition("/")[0]].hosts
+            if name.partition("/")[0] in fleet.tenants
+            else ()
+        )
+        earlier += (fleet.hosts[host] for host in others if host not in hosts)
+    given_to = set[str | None]()
     if len(earlier) > 1:
         for host in (host for host in earlier if host.state != "lost"):
             with contextlib.suppress(HostError), contextlib.ExitStack() as unless_found:
                 client = unless_found.enter_context(HostClient(host))
-                if _has(client, name):
+                health = client.call(control.HEALTH)
+                given_to.add(None if host.name == hosts[0] else health.handovers.get(unit))
+                has_taken = health.handovers.get(unit) == host.name
+                if health.standing == "member" and (has_taken or _has(client, name)):
                     unless_found.pop_all()
                     return client
-    return _connect(fleet, name, hosts[0])
+    owner = _connect(fleet, name, hosts[0])
+    if hosts[0] in given_to:  # An apply died between the transfer and its target's part.
+        with contextlib.suppress(HostError):
+            owner.call(control.TAKE, transit.Unit(unit=unit))
+    return owner
 
 
 def _has(client: HostClient, name: str) -> bool:
-    is_member = client.call(control.HEALTH).standing == "member"
-    return is_member and client.call(control.INSTANCE, control.Target(instance=name)).declared
+    return client.call(control.INSTANCE, control.Target(instance=name)).declared
 
 
 def _connect(fleet: AnyFleet, name: str, host: str) -> Scheduler:

@@ -21,6 +21,8 @@ class Outcome:
     undo: str | None = None
     problem: str | None = None
     memory_refused: str | None = None  # why only the checkpoint's disk can be restored
+    replayed: int | None = None  # entries of its write log, in a restore to a point in time
+    unreplayed: int = 0  # later entries, which are no longer in its history
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,16 @@ def to_named(fleet: AnyFleet, target: control.SnapshotTarget, options: Options) 
             f"{error}\n{info.name or info.id} is a cut of {', '.join(info.cut.members)}; fix "
             "that and run this again, or restore one member by itself with --alone"
         ) from None
+
+
+def to_moment(fleet: AnyFleet, point: control.PointInTime, options: Options) -> list[Outcome]:
+    """Restore a checkpoint, and replay the write log from there up to a time."""
+    with connect_to_owner(fleet, point.instance) as client:
+        replay = client.call(control.PLAN_REPLAY, point)
+        target = control.SnapshotTarget(instance=point.instance, snapshot=replay.snapshot)
+        info = client.call(control.SHOW, target).info
+        outcome = _restore(client, point.instance, info, replace(options, alone=True), point.to)
+    return [replace(outcome, replayed=replay.entries)]
 
 
 def to_before(client: Scheduler, name: str, before: float, options: Options) -> list[Outcome]:
@@ -93,7 +105,13 @@ def _plan(client: Scheduler, name: str, info: control.SnapshotInfo) -> Outcome:
     return Outcome(name, info.name or info.id, info.created, memory_refused=detail.memory_refused)
 
 
-def _restore(client: Scheduler, name: str, info: control.SnapshotInfo, options: Options) -> Outcome:
+def _restore(
+    client: Scheduler,
+    name: str,
+    info: control.SnapshotInfo,
+    options: Options,
+    to: float | None = None,
+) -> Outcome:
     planned = _plan(client, name, info)
     if options.dry_run:
         return planned
@@ -103,10 +121,12 @@ def _restore(client: Scheduler, name: str, info: control.SnapshotInfo, options: 
         alone=options.alone,
         partial=options.partial,
         allow_disk_only=options.allow_disk_only,
+        to=to,
     )
     return _outcome(planned, client.call(control.RESTORE, target, timeout=_RESTORE_SECONDS))
 
 
 def _outcome(planned: Outcome, restored: control.Restored) -> Outcome:
     problem = None if restored.instance.coherent else restored.instance.problem
-    return replace(planned, instance=restored.instance.name, undo=restored.undo, problem=problem)
+    done = replace(planned, undo=restored.undo, unreplayed=restored.unreplayed)
+    return replace(done, instance=restored.instance.name, problem=problem)

@@ -75,6 +75,8 @@ class Health(Record, frozen=True, kw_only=True):
     handovers: dict[str, str] = msgspec.field(default_factory=dict)  # units' owners, after moves
     unsettled: bool = False  # a move is not cleaned up yet
     tries_staged: bool = False  # It can try out an agent of a release that it does not serve.
+    failovers: int = 0  # the serial of the last failover that it has followed
+    takeovers: dict[str, str] = msgspec.field(default_factory=dict)  # from which host, by unit
 
 
 class Crashes(Record, frozen=True, kw_only=True):
@@ -118,6 +120,7 @@ class InstanceInfo(Record, frozen=True, kw_only=True):
     crashes: Crashes = Crashes()
     labels: dict[str, str] = msgspec.field(default_factory=dict)
     thresholds: dict[str, float] = msgspec.field(default_factory=dict)  # what `auto` has chosen
+    cold: bool = False  # Its disk and snapshots are in the bucket alone.
 
     def __hash__(self) -> int:
         return hash((self.host, self.name))
@@ -167,6 +170,7 @@ class HostStatus(Record, frozen=True, kw_only=True):
     more_crashed: int = 0
     crash_looping: int = 0  # instances
     full_disks: int = 0
+    cold_instances: int = 0
     fleet: str = ""
     applied: Applied | None = None  # None until its release has passed the health check
 
@@ -233,6 +237,18 @@ class Restore(SnapshotTarget, frozen=True, kw_only=True):
     alone: bool = False  # even if the checkpoint is part of a cut
     partial: bool = False  # even if a store cannot be saved first, or would not go back
     allow_disk_only: bool = False  # even if the checkpoint's memory cannot run on this host
+    to: float | None = None  # replay the write log up to this time
+
+
+class PointInTime(SnapshotTarget, frozen=True, kw_only=True):
+    to: float
+
+
+class Replay(Record, frozen=True, kw_only=True):
+    """How a restore reaches a point in time."""
+
+    snapshot: str
+    entries: int
 
 
 class Cut(Record, frozen=True, kw_only=True):
@@ -296,6 +312,7 @@ class Restored(Record, frozen=True, kw_only=True):
     instance: InstanceInfo
     snapshot: str
     undo: str | None  # the checkpoint of what was replaced
+    unreplayed: int = 0  # the later entries of its write log, which the restore left behind
 
 
 class CutStep(Record, frozen=True, kw_only=True):
@@ -427,6 +444,7 @@ QUARANTINE = Call("quarantine", Quarantine, InstanceInfo)
 SNAPSHOTS = Call("snapshots", Target, list[SnapshotInfo])
 SHOW = Call("show", SnapshotTarget, SnapshotDetail)
 CHECKPOINT = Call("checkpoint", SnapshotTarget, SnapshotInfo)
+PLAN_REPLAY = Call("plan_replay", PointInTime, Replay)
 RESTORE = Call("restore", Restore, Restored)
 VERIFY = Call("verify", SnapshotTarget, list[Verified])
 PIN = Call("pin", Pin, SnapshotInfo)
@@ -446,10 +464,10 @@ LAND = Call("land", transit.Landing, Nothing)
 CEDE = Call("cede", transit.Cession, Nothing)
 TAKE = Call("take", transit.Unit, Nothing)
 LET_GO = Call("let_go", transit.Unit, Nothing)  # ends the migration lock, transferred or not
-SETTLE = Call("settle", Nothing, Nothing)  # its release now names the true owners
+SETTLE = Call("settle", transit.Settlement, Nothing)  # its release now names the true owners
 CHECK_BACKUP = Call("check_backup", Nothing, Nothing)
 BACK_UP = Call("back_up", Nothing, transit.BackupStatus)
-GIVEN_UP = Call("given_up", Nothing, list[transit.GivenUp])
+GIVEN_UP = Call("given_up", transit.Declared, list[transit.GivenUp])
 PRUNE_BACKUPS = Call("prune_backups", transit.Pruning, list[transit.GivenUp])
 FORGET_BUCKET = Call("forget_bucket", transit.EarlierBucket, bool)  # whether the host knew it
 FENCE = Call("fence", transit.Loss, Nothing)

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from fleetspec.contract import write_log
 from fleetspec.contract.control import Call, Exec, ExecResult, Nothing
 from fleetspec.contract.host import Boot, Hooks
 from fleetspec.contract.record import Record
@@ -16,7 +17,7 @@ MAX_ANSWER_BYTES = 4 * 2**20
 MAX_UNUSED = 16384
 
 Reason = Literal["start", "wake", "restore", "fork", "drill"]
-# The id of the one message that answers no call: the guest has news for the next `release`.
+# The id of a message that answers no call: the guest has news for the next `release`.
 ATTENTION = "attention"
 # In a log, this gives the time of the lines that follow. The first supervisor writes none.
 TIME_MARK = r"\x1e([0-9]{1,11}\.[0-9]{3}) "
@@ -148,6 +149,7 @@ class Frozen(Record, frozen=True, kw_only=True):
     log: str
     # Ranges of its disk that hold nothing. It leaves them unused until `trimmed` or `handover`.
     unused: Annotated[tuple[tuple[int, int], ...], msgspec.Meta(max_length=MAX_UNUSED)] = ()
+    log_index: write_log.Index | None = None  # the last entry that the agent's process has
 
 
 class Environment(Record, frozen=True, kw_only=True):
@@ -196,5 +198,6 @@ SCHEDULE = Call("schedule", Schedule, Scheduled)  # 1: tell the agent of a due t
 CALLBACKS = Call("callbacks", Nothing, Callbacks)  # 1: what the agent registered with the SDK
 ENVIRONMENT = Call("environment", Environment, Nothing)  # 2: for the workspace's commands
 USAGE = Call("usage", Nothing, Usage)  # 2
+LOG_REPLY = Call("log_reply", write_log.Reply, Nothing)  # only to a guest that has asked
 TREE = Call("tree", TreePiece, TreeState)  # deliver a directory under /run/fleetspec
 SURVEY = Call("survey", Nothing, Files)  # the next page of what is on a disk that is not in use

@@ -12,6 +12,7 @@ from fleetspec.contract.pauses import DelayBudget, PauseKind
 from fleetspec.contract.prices import Prices
 from fleetspec.contract.record import Record
 from fleetspec.contract.risk import Approvers, RiskPolicy, ServiceConfig, WebhookFormat
+from fleetspec.contract.write_log import LogPolicy
 
 FORMAT = 1
 # Longer than the 600 s for which common load balancers keep an idle connection.
@@ -123,6 +124,22 @@ class BackupConfig(Record, frozen=True, kw_only=True):
         return (*layout.BACKUP_KEY_FILES, *token)
 
 
+class Need(Record, frozen=True, kw_only=True):
+    """What placement counts against a host for each instance or shard of an agent."""
+
+    stored: int  # the sizes of its disk and memory
+    resident: int  # its memory, if it never sleeps
+
+
+class FailoverConfig(Record, frozen=True, kw_only=True):
+    after: float
+    room: Need  # what the host has
+    needs: dict[str, Need]  # by TENANT/AGENT, of the agents that it may take over
+    # The whole fleet's limits, of which a host that takes over gets a larger share.
+    budgets: dict[str, Budget]  # by tenant
+    maxima: dict[str, int]  # by TENANT/AGENT
+
+
 class HostConfig(Record, frozen=True, kw_only=True):
     format: int = FORMAT
     fleet: str
@@ -148,6 +165,7 @@ class HostConfig(Record, frozen=True, kw_only=True):
     fleet_addresses: tuple[str, ...] = ()
     prices: Prices | None = None
     tracing: TracingConfig | None = None
+    failover: FailoverConfig | None = None
 
 
 class Release(Record, frozen=True, kw_only=True):
@@ -194,6 +212,7 @@ class Hooks(Record, frozen=True, kw_only=True):
     quiesce: tuple[str, ...] = ()
     after_restore: tuple[str, ...] = ()
     verify: tuple[str, ...] = ()
+    replay: tuple[str, ...] = ()
 
 
 class SuspendPolicy(Record, frozen=True, kw_only=True):
@@ -205,6 +224,7 @@ class SuspendPolicy(Record, frozen=True, kw_only=True):
     ready_for: float = READY_SECONDS
     auto: tuple[PauseKind, ...] = ()  # For these, the threshold above is only the longest.
     delay_budget: DelayBudget | None = None  # of `auto`; None: no limit
+    cold_after: float | None = None
 
 
 class Retention(Record, frozen=True, kw_only=True):
@@ -309,6 +329,7 @@ class AgentConfig(Record, frozen=True, kw_only=True):
     on_demand: OnDemand | None = None
     self_service: tuple[Literal["checkpoint", "fork"], ...] = ()
     public_ports: tuple[int, ...] = ()
+    write_log: LogPolicy | None = None
 
     @property
     def sides(self) -> tuple[Self, ...]:

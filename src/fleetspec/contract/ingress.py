@@ -12,7 +12,10 @@ from fleetspec.contract.access import Access
 from fleetspec.contract.api import Order
 from fleetspec.contract.control import RefusalCode
 from fleetspec.contract.record import Record
+from fleetspec.contract.transit import PeerQuestion
 from fleetspec.contract.workspace import Purpose
+
+PEER_HEADER = "Fleetspec-Peer"
 
 ListenerKind = Literal["applications", "peers"]
 
@@ -110,6 +113,10 @@ class AskApproval(Message, frozen=True, kw_only=True):
     statement: bytes
 
 
+class AskPeer(Message, frozen=True, kw_only=True):
+    question: PeerQuestion
+
+
 class Identity(Record, frozen=True, kw_only=True):
     """What the hosts of a realm prove themselves to each other with."""
 
@@ -156,6 +163,12 @@ class Cut(Message, frozen=True, kw_only=True):
     """No reply can come under the lease, because its VM has ended."""
 
 
+class Deadline(Message, frozen=True, kw_only=True):
+    """When the host lease runs out, by the monotonic clock. No request may outlast it."""
+
+    until: float | None
+
+
 class Closing(Message, frozen=True, kw_only=True):
     """The scheduler is stopping, so new questions wait for the next one."""
 
@@ -172,8 +185,8 @@ class Refused(Message, frozen=True, kw_only=True):
     public: str = ""  # what an application is told, in place of the usual words
 
 
-Question = AskOperation | AskControl | AskApproval
+Question = AskOperation | AskControl | AskApproval | AskPeer
 ToScheduler = (
     Hello | Acquire | Claim | Sent | Replied | Release | Rejected | Load | Applied | Question
 )
-ToWorker = Settings | Granted | Cut | Closing | Answered | Refused
+ToWorker = Settings | Granted | Cut | Deadline | Closing | Answered | Refused

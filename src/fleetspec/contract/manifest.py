@@ -8,6 +8,7 @@ from fleetspec.contract.control import Consistency, Cut
 from fleetspec.contract.groups import Layers
 from fleetspec.contract.host import Boot, JailerConfig, Limits
 from fleetspec.contract.record import Record
+from fleetspec.contract.write_log import Mark
 
 FORMAT = 2  # Format 1 has no `memory`. Its one layer is the file `memory` beside the manifest.
 
@@ -77,6 +78,7 @@ class Manifest(Record, frozen=True, kw_only=True):
     memory: tuple[MemoryLayer, ...] = ()  # the oldest first; `artifacts` lists them too
     working_set: tuple[tuple[int, int], ...] = ()  # the memory that its last wake touched
     guest_uptime: float = 0.0
+    log: Mark = Mark()  # its place in the write log
     disk: Disk
     artifacts: dict[str, str]  # SHA-256, by path under the instance's directory
     stored_bytes: int  # what a checkpoint added to the earlier ones, or all that a sleep needs

@@ -15,8 +15,12 @@ CARGO_PATH = "/v1/cargo"
 # How often a host asks the bucket whether it has been declared lost.
 POLL_SECONDS = 10
 
-# "unsure": it has booted, and has not heard from the bucket since.
-Standing = Literal["member", "unsure", "lost"]
+# Where a scheduler POSTs a PeerQuestion, on another host's `peer_port`.
+PEER_PATH = "/v1/peer"
+
+# "unsure": it has booted, and has not heard from the bucket since. "expired": with `failover`, its
+# host lease has run out.
+Standing = Literal["member", "unsure", "expired", "lost"]
 
 
 class Unit(Record, frozen=True, kw_only=True):
@@ -42,6 +46,22 @@ class Cession(Unit, frozen=True, kw_only=True):
     to: str
 
 
+class Settlement(Record, frozen=True, kw_only=True):
+    failovers: int = 0  # as the plan saw it in the host's health
+
+
+class PeerQuestion(Record, frozen=True, kw_only=True):
+    tenant: str  # whose peer key the asking host has
+    units: tuple[str, ...] = ()
+    wants_promise: bool = False
+
+
+class PeerAnswer(Record, frozen=True, kw_only=True):
+    owners: dict[str, str]  # of those units that the host has, or has given away
+    # It cannot reach the bucket either, and takes over no host for a whole `failover.after`.
+    promises: bool = False
+
+
 class Vouch(Record, frozen=True, kw_only=True):
     as_lost: bool = False  # the plan knew that it was declared lost
     taken: dict[str, str] = msgspec.field(default_factory=dict)  # units that other hosts now own
@@ -54,6 +74,7 @@ class Loss(Record, frozen=True, kw_only=True):
 class Recovery(Loss, frozen=True, kw_only=True):
     units: tuple[str, ...]
     partial: bool = False  # take a unit even if some of its instances cannot be recovered
+    failovers: int = 0  # as the plan saw it in the host's health
 
 
 class Recovered(Record, frozen=True, kw_only=True):
@@ -67,14 +88,21 @@ class Recovered(Record, frozen=True, kw_only=True):
 
 
 class GivenUp(Record, frozen=True, kw_only=True):
-    """The backup of an instance that its unit's owner does not have."""
+    """The backup of an instance that no host has, or will recover."""
 
     instance: str
     id: str
     last_used: float
 
 
-class Pruning(Record, frozen=True, kw_only=True):
+class Declared(Record, frozen=True, kw_only=True):
+    """What the spec has. A backup of any other agent is given up, unless its host is living."""
+
+    agents: tuple[str, ...] = ()  # TENANT/AGENT, with earlier names
+    living_hosts: tuple[str, ...] = ()  # empty: the spec is not known
+
+
+class Pruning(Declared, frozen=True, kw_only=True):
     ids: tuple[str, ...]
 
 
@@ -87,3 +115,11 @@ class BackupStatus(Record, frozen=True, kw_only=True):
     behind: float | None  # seconds since the last whole round began; None before the first
     failure: str | None = None
     uploaded_bytes: int = 0  # since the scheduler started
+
+
+def cold_instances_remain(count: int) -> str:
+    return (
+        f"instances here whose only copy is in the earlier bucket: {count}. Copy its objects to "
+        "the new one, or first apply without `cold_after` and `failover`, and wait until `status` "
+        "shows no cold instance"
+    )

@@ -14,7 +14,7 @@ from typing import Any
 
 PORT = 1024
 REMEMBERED_ANSWERS = 16
-# This is the only message that the guest sends unasked. It asks the host to call `release`.
+# This asks the host to call `release`.
 _ATTENTION = b'{"id": "attention", "generation": 0}\n'
 
 Message = dict[str, Any]
@@ -51,6 +51,12 @@ class Channel:
         if self._needs_attention():
             with self._lock:
                 self._send(_ATTENTION)
+
+    def tell(self, kind: str, generation: int, message: Message) -> None:
+        """Send a message that answers no call. It may be lost."""
+        line = json.dumps({"id": kind, "generation": generation, "result": message})
+        with self._lock:
+            self._send(line.encode() + b"\n")
 
     def _serve(self, connection: socket.socket) -> None:
         self._connection = connection

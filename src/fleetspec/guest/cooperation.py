@@ -51,6 +51,16 @@ def has_after_restore(directory: Path, timeout: float) -> bool:
     return "ok" in _ask_each(directory, "has_after_restore", timeout)
 
 
+def awaits_replay(directory: Path, timeout: float) -> bool:
+    """Wait for a `replay` callback, since an agent may be ready before it registers one."""
+    deadline = time.monotonic() + timeout
+    while "yes" not in _ask_each(directory, "has_replay", timeout):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True
+
+
 def reseed(directory: Path, timeout: float) -> str | None:
     """Reseed the generators of every process that imported the SDK. Return the first failure."""
     for answer in _ask_each(directory, "reseed", timeout):

@@ -2,7 +2,7 @@
 
 import json
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,9 @@ DEFAULT_PORT = 8080
 NO_PORT = 0
 
 _SETTINGS = ".fleetspec-image.json"
+_SDK = "/run/fleetspec/python"
+_NODE_SDK = f"{_SDK}/fleetspec/guest/node"
+_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 @dataclass(frozen=True)
@@ -101,3 +104,11 @@ def _read(path: Path) -> str:
         return path.read_text(errors="replace")
     except FileNotFoundError:
         return ""
+
+
+def with_environment(program: Program, overrides: dict[str, str]) -> Program:
+    """Add the variables that every program in a guest needs, and then `overrides`."""
+    env = {"PATH": _PATH, "HOME": program.user.home, **program.env}
+    env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), _SDK]))
+    env["NODE_PATH"] = ":".join(filter(None, [env.get("NODE_PATH"), _NODE_SDK]))
+    return replace(program, env=env | overrides)

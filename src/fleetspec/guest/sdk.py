@@ -7,11 +7,13 @@ readers return None, and holds and callbacks do nothing, so an agent also runs o
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 DIRECTORY = "/run/fleetspec"
 MAX_HOLD_SECONDS = 3600
@@ -19,9 +21,22 @@ MAX_HOLD_SECONDS = 3600
 Callback = Callable[[], object]
 
 _callbacks: dict[str, list[Callback]] = {"quiesce": [], "after_restore": [], "verify": []}
+_replayers: list[Callable[[Entry], object]] = []
 _listener_pid: int | None = None
 _has_after_restore = False
 _reseeder: socket.socket | None = None
+
+
+class Entry(NamedTuple):
+    """An entry of the write log."""
+
+    index: int  # type: ignore[assignment]
+    time: float
+    entry: Any
+
+
+class NotAppended(Exception):
+    """The write log did not acknowledge an entry. It may still have it, and replay it."""
 
 
 def generation() -> int | None:
@@ -109,13 +124,52 @@ def verify(callback: Callback) -> Callback:
     return _register("verify", callback)
 
 
+def append(entry: object) -> int | None:
+    """Add plain data to the write log, and return its index once it is durable outside the VM."""
+    line = json.dumps({"entry": entry}, allow_nan=False).encode() + b"\n"
+    if not os.path.isdir(DIRECTORY):
+        return None
+    try:
+        with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as lines:
+            connection.settimeout(None)
+            connection.connect(f"{DIRECTORY}/log")
+            with contextlib.suppress(BrokenPipeError):  # The answer says that it is too large.
+                connection.sendall(line)
+            answer = json.loads(lines.readline())
+    except FileNotFoundError:
+        raise NotAppended("fleetspec: give the agent a `write_log` in the spec") from None
+    except (OSError, ValueError) as error:
+        raise NotAppended(f"fleetspec: the write log did not answer: {error}") from error
+    if "error" in answer:
+        raise NotAppended(f"fleetspec: {answer['error']}")
+    return int(answer["index"])
+
+
+def replay(callback: Callable[[Entry], object]) -> Callable[[Entry], object]:
+    """Decorator: runs for each entry that a crash or a recovery may have lost, in order."""
+    _replayers.append(callback)
+    _listen_for_hooks()
+    return callback
+
+
+def _replay() -> None:
+    with open(f"{DIRECTORY}/replay", encoding="utf-8") as lines:
+        for line in lines:
+            for callback in _replayers:
+                callback(Entry(**json.loads(line)))
+
+
 def _register(hook: str, callback: Callback) -> Callback:
-    global _listener_pid
     _callbacks[hook].append(callback)
+    _listen_for_hooks()
+    return callback
+
+
+def _listen_for_hooks() -> None:
+    global _listener_pid
     if _listener_pid != os.getpid() and os.path.isdir(f"{DIRECTORY}/callbacks"):
         _listener_pid = os.getpid()
         _listen(f"{DIRECTORY}/callbacks/{os.urandom(8).hex()}")
-    return callback
 
 
 def _listen_for_reseed() -> None:
@@ -156,7 +210,10 @@ def _serve(listener: socket.socket) -> None:
 def _run(hook: str) -> str:
     if hook == "has_after_restore":
         return "ok" if _has_after_restore else "no"
-    for callback in [_reseed] if hook == "reseed" else _callbacks.get(hook, []):
+    if hook == "has_replay":
+        return "yes" if _replayers else "no"
+    own: dict[str, list[Callback]] = {"reseed": [_reseed], "replay": [_replay]}
+    for callback in (_callbacks | own).get(hook, []):
         try:
             if callback() is False:
                 return "it returned False"

@@ -1,15 +1,14 @@
 """Carries out the scheduler's calls inside the VM. contract/guest.py describes them."""
 
 import binascii
-import contextlib
 import dataclasses
+import functools
 import gc
 import json
 import os
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from fleetspec.guest import (
@@ -20,6 +19,7 @@ from fleetspec.guest import (
     image,
     processes,
     readiness,
+    rehearsal,
     survey,
     thrashing,
     trees,
@@ -31,21 +31,18 @@ from fleetspec.guest.filesystem import SHARED
 from fleetspec.guest.log import Log
 from fleetspec.guest.main_process import MainProcess
 from fleetspec.guest.workspace import launcher
+from fleetspec.guest.write_log import WriteLog
 
 HOOK_SECONDS = 60
 START_SECONDS = 180
-REHEARSAL_SECONDS = 20
 REVISION = 2
 
 _MOST_EXITS = 1000  # An earlier scheduler acknowledges none.
 _ADDRESS = os.environ.get("fs_address", "")  # noqa: SIM112 (from the kernel's command line)
 _HOST_ADDRESS = os.environ.get("fs_gateway", "")  # noqa: SIM112
-_SDK = "/run/fleetspec/python"
-_NODE_SDK = f"{_SDK}/fleetspec/guest/node"
 _HOLDS = SHARED / "holds"
 _CALLBACKS = SHARED / "callbacks"
 _GENERATORS = SHARED / "generators"
-_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 class Supervisor:
@@ -71,13 +68,14 @@ class Supervisor:
         self._last_due_time = 0.0
         self._open_calls = 0
         self._trimmer = trimming.Trimmer(filesystem.DISK)
+        self._write_log: WriteLog | None = None
         self._state_lock = threading.Lock()
         self._workspace_env: dict[str, str] | None = None  # None until it is read from the disk
         self._lineage = 0  # the generation of the last restore, at which output went back
         self.workspace = launcher.Launcher(self._workspace_settings, self._workspace_neighbour)
         self._operations: dict[str, Callable[..., Any]] = {
             "clock": self.clock,
-            "rehearse": self.rehearse,
+            "rehearse": lambda args: rehearsal.rehearse(args, _ADDRESS),
             "prepare": self.prepare,
             "release": self.release,
             "acknowledge": self.acknowledge,
@@ -111,6 +109,7 @@ class Supervisor:
             return call["op"] in ("prepare", "exec", "freeze", "stop", "schedule", "callbacks")
         has_hooks = any(call["args"]["hooks"].values()) or bool(os.listdir(_CALLBACKS))
         may_wait = self._agent is None or "ready" in self._pending_steps or bool(self._exits)
+        may_wait = may_wait or "replay" in self._pending_steps
         return has_hooks or may_wait or self._state_lock.locked()
 
     def handover(self, generation: int, args: Message) -> Message:
@@ -134,44 +133,27 @@ class Supervisor:
         if not self._generation:
             self._known_credentials = _credentials(secrets)  # a warm agent had none until now
         if generation > self._generation:
-            self._generation = generation
             reason = args["reason"]
+            if self._write_log and reason in ("restore", "fork", "drill"):
+                self._write_log.interrupt(is_new_process=False)
+            self._generation = generation
             identity.publish(
                 {"restore_token": args["token"], "reason": reason, "generation": str(generation)}
             )
-            self._pending_steps = ["after_restore", "verify"]
+            owed = ["ready", "replay"] if "replay" in self._pending_steps else []
+            self._pending_steps = ["after_restore", *owed, "verify"]
             cooperation.renew_work(_HOLDS)
             if reason in ("restore", "fork", "drill"):
                 connections.reset_outside(processes.members())
                 self._lineage = generation
             if reason != "wake":
-                self._pending_steps = ["reseed", "after_restore", "ready", "verify"]
+                self._pending_steps = ["reseed", "after_restore", *self._start_steps]
         self.workspace.refresh()
         return clocks
 
     def clock(self, args: Message) -> Message:
         identity.set_clock(args["now"])
         return {"monotonic": time.monotonic()}
-
-    def rehearse(self, args: Message) -> Message:
-        """Run the agent's command once, so that the template caches the files that it reads."""
-        program = _with_environment(image.program(args), {})
-        deadline = time.monotonic() + REHEARSAL_SECONDS
-        if args["port"] == image.NO_PORT:  # Its work will be commands, which start in a shell.
-            launcher.preload()
-            program = dataclasses.replace(program, command=["/bin/bash", "-l", "-c", ""])
-        with (
-            filesystem.throwaway_root(program.user),
-            contextlib.suppress(OSError),  # a command that cannot run is reported at its start
-            processes.spawn_main(program) as agent,
-        ):
-            while agent.poll() is None and time.monotonic() < deadline:
-                if readiness.find_port(_ADDRESS, program.ports(args["port"]), None)[1] is None:
-                    break
-                time.sleep(0.1)
-            processes.kill_all()
-        filesystem.keep_only(Path("/dev/shm"), [])
-        return {}
 
     def prepare(self, args: Message) -> Message:
         with self._state_lock:
@@ -187,6 +169,8 @@ class Supervisor:
                 self._chown_secrets()
                 if "FLEETSPEC_GATEWAY_URL" in args["boot"]["env"]:
                     self._start_gateway_proxy()
+                if "FLEETSPEC_WRITE_LOG" in args["boot"]["env"]:
+                    self._start_write_log()
             if args["identity"]:
                 identity.assume(args["identity"])
         return {}
@@ -194,18 +178,18 @@ class Supervisor:
     def release(self, args: Message) -> Message:
         with self._state_lock:
             self._trimmer.release()  # A freeze that the host gave up on may have ended late.
-            processes.thaw()
+            self._thaw()
             if self._agent is None and self._boot is not None:
                 reports = (self._log, self._record_exit, self._record_recovery)
                 self._agent = MainProcess(
                     self._program_to_start, *reports, may_end=self._is_portless
                 )
-                self._pending_steps = ["ready", "verify"] if self._generation else ["ready"]
+                self._pending_steps = self._start_steps if self._generation else ["ready"]
             exits, self._has_recovered = _drained(self._exits), False
             self._reported_exits = [*self._reported_exits, *exits][-_MOST_EXITS:]
             if exits:
-                earlier = [step for step in self._pending_steps if step not in ("ready", "verify")]
-                self._pending_steps = [*earlier, "ready", "verify"]
+                earlier = [step for step in self._pending_steps if step not in self._start_steps]
+                self._pending_steps = [*earlier, *self._start_steps]
             stale = self._stale_credentials(args["hooks"])
             # Skip the health checks if credentials are stale, since they might never pass.
             failure = self._run_pending_steps(args, checks_health=not stale)
@@ -229,8 +213,10 @@ class Supervisor:
         """End the agent as a container runtime would. A later `release` starts it again."""
         with self._state_lock:
             agent, self._agent, self._was_ready = self._agent, None, False
-            processes.thaw()
+            self._thaw()
             in_time = agent is None or agent.stop(self._program().stop_signal, args["seconds"])
+            if self._write_log:
+                self._write_log.interrupt(is_new_process=True)
         return {"in_time": in_time}
 
     def schedule(self, args: Message) -> Message:
@@ -254,9 +240,10 @@ class Supervisor:
         return {}
 
     def activity(self, args: Message) -> Message:
+        appends = bool(self._write_log and self._write_log.is_busy)
         return {
             "cpu_seconds": processes.cpu_seconds(),
-            "holds": cooperation.count_holds(_HOLDS) + self.workspace.holds(),
+            "holds": cooperation.count_holds(_HOLDS) + self.workspace.holds() + appends,
             "work": cooperation.count_holds(_HOLDS, work=True),
             "calls": self._open_calls,
             "now": time.time(),
@@ -286,11 +273,13 @@ class Supervisor:
                 self._queue_after_restore()
                 failure = self._run_hook("quiesce", command)
             processes.freeze()
+            log_index = self._write_log.freeze() if self._write_log else None
             cooperation.forget_ended(_GENERATORS, processes.own_ids)
             os.sync()
             unused = self._trimmer.hold_unused() if args.get("trim") else []
         return {
             "unused": unused,
+            "log_index": log_index,
             "quiesced": quiesces and failure is None,
             "failure": failure,
             "monotonic": time.monotonic(),
@@ -300,6 +289,28 @@ class Supervisor:
     def trimmed(self, args: Message) -> Message:
         self._trimmer.finish()
         return {}
+
+    @property
+    def _start_steps(self) -> list[str]:
+        """The steps that follow a start of the agent's process, or a restore of it."""
+        return ["ready", "replay", "verify"] if self._write_log else ["ready", "verify"]
+
+    def _thaw(self) -> None:
+        processes.thaw()
+        if self._write_log:
+            self._write_log.thaw()
+
+    def _start_write_log(self) -> None:
+        def send(request: Message) -> None:
+            self.channel.tell("log", self._generation, request)
+
+        self._write_log = WriteLog(SHARED, send)
+        self._operations["log_reply"] = self._write_log.receive
+
+    def _apply_entries(self, command: list[str] | None) -> str | None:
+        if command or cooperation.awaits_replay(_CALLBACKS, HOOK_SECONDS):
+            return self._run_hook("replay", command)
+        return "its write log has entries to replay; give it a `replay` hook or callback"
 
     def _queue_after_restore(self) -> None:
         if "after_restore" not in self._pending_steps:
@@ -311,6 +322,9 @@ class Supervisor:
             step = self._pending_steps[0]
             if step == "ready":
                 failure = self._await_ready(args, checks_health)
+            elif step == "replay" and self._write_log:
+                command = args["hooks"].get(step)
+                failure = self._write_log.replay(functools.partial(self._apply_entries, command))
             elif step == "reseed":
                 failure = cooperation.reseed(_GENERATORS, HOOK_SECONDS)
             else:
@@ -332,6 +346,8 @@ class Supervisor:
 
     def _record_exit(self, status: int, out_of_memory: bool) -> None:
         self._known_credentials = _credentials(self._secrets)
+        if self._write_log:
+            self._write_log.interrupt(is_new_process=True)
         ending = {"status": status, "out_of_memory": out_of_memory}
         if self._was_ready:
             self._was_ready = False
@@ -368,7 +384,9 @@ class Supervisor:
         env = {f"FLEETSPEC_{name.upper()}": value for name, value in self._values.items()}
         env.update({name: os.fsdecode(value) for name, value in self._secrets.items()})
         # A value with a NUL cannot be in an environment; it is still in its file.
-        return _with_environment(self._declared, {k: v for k, v in env.items() if "\0" not in v})
+        return image.with_environment(
+            self._declared, {k: v for k, v in env.items() if "\0" not in v}
+        )
 
     @property
     def _is_portless(self) -> bool:
@@ -451,13 +469,6 @@ def _credentials(secrets: dict[str, bytes]) -> dict[str, bytes]:
         for name, value in secrets.items()
         if not name.startswith("FLEETSPEC_") or name.endswith("_URL")
     }
-
-
-def _with_environment(program: image.Program, overrides: dict[str, str]) -> image.Program:
-    env = {"PATH": _PATH, "HOME": program.user.home, **program.env}
-    env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), _SDK]))
-    env["NODE_PATH"] = ":".join(filter(None, [env.get("NODE_PATH"), _NODE_SDK]))
-    return dataclasses.replace(program, env=env | overrides)
 
 
 def main() -> None:

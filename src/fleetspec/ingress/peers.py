@@ -18,14 +18,13 @@ from aiohttp import hdrs, web
 from yarl import URL
 
 from fleetspec.contract import control
-from fleetspec.contract.ingress import Identity, Realm, Refused, Settings
+from fleetspec.contract.ingress import PEER_HEADER, Identity, Realm, Refused, Settings
 from fleetspec.ingress.tokens import Caller
 from fleetspec.ingress.visits import Visit
 from fleetspec.relay import forwarding, tls
 from fleetspec.relay.forwarding import Upstream
 from fleetspec.relay.rejections import RefusedError, Rejection
 
-PEER_HEADER = "Fleetspec-Peer"
 HOPS_HEADER = "Fleetspec-Hops"
 # During a move, a request may pass the new owner, the old one, and the new one again.
 MOST_HOPS = 3
@@ -80,6 +79,10 @@ class Peers:
             raise Rejection("unauthorized", detail="this port is for the fleet's other hosts")
         return max(1, len(request.headers.get(HOPS_HEADER, "")))
 
+    def require_peer(self, request: web.BaseRequest, realm: str) -> None:
+        if not self.hops(request, realm):
+            raise Rejection("unauthorized", detail="only the fleet's other hosts may ask this")
+
     async def prepare(self, visit: Visit, owner: str, upstream: Upstream | None) -> Upstream:
         """Connect to the owner unless `upstream` has, and give the request a peer's headers."""
         if upstream is None:
@@ -106,7 +109,7 @@ class Peers:
                     url,
                     data=body,
                     headers=_headers(caller, identity, 0),
-                    ssl=_as_client(identity),
+                    ssl=tls.trusting(identity.certificate),
                     server_hostname=identity.name,
                     allow_redirects=False,
                 ) as reply:
@@ -132,7 +135,7 @@ class Peers:
     async def _connect(self, visit: Visit, owner: str) -> Upstream:
         cause = "it is lost, or in the middle of a move"
         for identity in self._identities(visit.caller, owner, visit.hops):
-            secure = {"ssl": _as_client(identity), "server_hostname": identity.name}
+            secure = {"ssl": tls.trusting(identity.certificate), "server_hostname": identity.name}
             try:
                 async with asyncio.timeout(_CONNECT_SECONDS):
                     upstream = await forwarding.connect(
@@ -171,13 +174,6 @@ def _accepted(host: str, reply: aiohttp.ClientResponse, body: bytes) -> bytes:
 def _as_server(identity: Identity) -> ssl.SSLContext:
     context = tls.for_peers(ssl.PROTOCOL_TLS_SERVER)
     return tls.with_certificate(context, identity.certificate, identity.key)
-
-
-@functools.lru_cache(maxsize=1024)
-def _as_client(identity: Identity) -> ssl.SSLContext:
-    context = tls.for_peers(ssl.PROTOCOL_TLS_CLIENT)
-    context.load_verify_locations(cadata=identity.certificate.decode())
-    return context
 
 
 def _new_socket(address: aiohttp.AddrInfoType) -> socket.socket:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import math
 import socket
 import time
 from collections.abc import Callable
@@ -58,6 +59,8 @@ class Scheduler:
         self._leases: dict[int, Lease] = {}
         self._wanted: dict[int, Acquire] = {}  # the leases that are not granted yet
         self._questions: dict[int, asyncio.Future[Answered]] = {}
+        self._deadline = math.inf  # of the host lease
+        self._timer: asyncio.TimerHandle | None = None
 
     async def stay_linked(self) -> None:
         while True:
@@ -148,12 +151,16 @@ class Scheduler:
                 self._follow(message, sockets)
                 self._send(messages.Applied(number=message.number))
                 self._begin_serving()
+            case messages.Deadline():
+                self._deadline = math.inf if message.until is None else message.until
+                self._enforce_deadline()
             case messages.Closing():
                 self._takes_questions.clear()
             case Granted() if lease and not lease.outcome.done():
                 del self._wanted[lease.number]
                 lease.grant, lease.granted_at = message, time.monotonic()
                 lease.line = sockets[0] if sockets else None
+                lease.is_cut = bool(sockets) and lease.granted_at >= self._deadline
                 lease.outcome.set_result(None)
             case messages.Cut() if lease:
                 lease.cut()
@@ -166,6 +173,16 @@ class Scheduler:
             case _:  # Its caller has left.
                 for each in sockets:
                     each.close()
+
+    def _enforce_deadline(self) -> None:
+        """Cut the requests to this host's agents in time, even if the scheduler is down."""
+        if self._timer:
+            self._timer.cancel()
+        if (left := self._deadline - time.monotonic()) <= 0:
+            for lease in [each for each in self._leases.values() if each.line]:
+                lease.cut()
+        elif left < math.inf:
+            self._timer = asyncio.get_running_loop().call_later(left, self._enforce_deadline)
 
     def _begin_serving(self) -> None:
         if not self._is_serving:

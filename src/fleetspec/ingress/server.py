@@ -12,8 +12,8 @@ from aiohttp import hdrs, web
 from fleetspec.api import server as api
 from fleetspec.console import files as console
 from fleetspec.contract import access as accesses
-from fleetspec.contract import actions, control
-from fleetspec.contract.ingress import Address, AskControl, Rejected, Settings
+from fleetspec.contract import actions, control, transit
+from fleetspec.contract.ingress import Address, AskControl, AskPeer, Rejected, Settings
 from fleetspec.e2b import errors as e2b_errors
 from fleetspec.e2b import server as e2b
 from fleetspec.e2b import targets
@@ -192,9 +192,21 @@ class Server:
             return web.json_response({"ok": ok}, status=200 if ok else 503, headers=headers)
         if path == actions.APPROVALS_PATH:
             return await approvals.handle(self._scheduler, self._throttle, self._approvers, request)
+        if path == transit.PEER_PATH:
+            return await self._answer_peer(request)
         if request.method == hdrs.METH_GET and (file := console.find(path)):
             return web.Response(body=file.content, headers={"Server": "fleetspec", **file.headers})
         return browsers.preflight() if is_by_id and browsers.is_preflight(request) else None
+
+    async def _answer_peer(self, request: web.BaseRequest) -> web.Response:
+        """The tenant is in the query, so that no stranger's body is read."""
+        self.peers.require_peer(request, tenant := request.query.get("tenant", ""))
+        try:
+            question = msgspec.json.decode(await request.read(), type=transit.PeerQuestion)
+            asked = AskPeer(question=msgspec.structs.replace(question, tenant=tenant))
+            return web.Response(body=(await self._scheduler.ask(asked, _HEALTH_SECONDS)).body)
+        except (ValueError, RefusedError) as error:
+            raise Rejection("unavailable", detail=f"a peer's question failed: {error}") from None
 
     async def _is_member(self) -> bool:
         question = AskControl(actor="", call=control.HEALTH.name, request=b"{}")

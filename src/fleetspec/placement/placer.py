@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from fleetspec.contract import instance_keys
+from fleetspec.contract.host import Need
 from fleetspec.contract.users import SHARD_KEYS, SHARDS
 from fleetspec.placement.lock import FILE_NAME, Lock, Placement
 from fleetspec.spec import Agent, Fleet, Host, Position, Problem, SpecError
@@ -63,15 +64,23 @@ def place(
     return _Placer(fleet, lock, may_move, rebalance).place()
 
 
+def need_of(agent: Agent) -> Need:
+    size, share = agent.largest, _instances_in_unit(agent)
+    memory = math.ceil(size.memory * share)
+    resident = memory if agent.suspend.idle_after is None else 0
+    return Need(stored=memory + math.ceil(size.disk * share), resident=resident)
+
+
+def room_of(host: Host) -> Need:
+    return Need(stored=host.usable_disk * host.storage.overcommit, resident=host.capacity.memory)
+
+
 class _Placer:
     def __init__(self, fleet: Fleet, lock: Lock | None, may_move: bool, rebalance: bool) -> None:
         self.fleet = fleet
         self.lock = lock or Lock(fleet.name, {}, Placement())
         self.may_move, self.rebalance = may_move, rebalance
-        self.loads = {
-            name: _Load(host, host.usable_disk * host.storage.overcommit)
-            for name, host in fleet.hosts.items()
-        }
+        self.loads = {name: _Load(host, room_of(host).stored) for name, host in fleet.hosts.items()}
         self.instances: dict[str, str] = {}
         self.shards: dict[str, str] = {}
         self.queues: dict[tuple[str, ...], list[tuple[float, str]]] = {}
@@ -134,11 +143,9 @@ class _Placer:
                     hosts = (self.fleet.hosts[name] for name in tenant.hosts)
                     active = (host for host in hosts if host.state == "active")
                     suitable[shape] = tuple(host.name for host in active if host.can_run(agent))
-                share = agent.per_user.max / SHARDS if agent.per_user else 1
-                memory = math.ceil(size.memory * share)
-                stored = memory + math.ceil(size.disk * share)
-                resident = memory if agent.suspend.idle_after is None else 0
-                yield _Need(agent, suitable[shape], stored, resident, memory)
+                need = need_of(agent)
+                memory = math.ceil(size.memory * _instances_in_unit(agent))
+                yield _Need(agent, suitable[shape], need.stored, need.resident, memory)
 
     def keep(self, need: _Need) -> None:
         agent, before = need.agent, self.lock.placement
@@ -229,6 +236,10 @@ class _Placer:
             f"host has over {format_size(free)} of disk left, overcommit included; "
             "add a host, ask for less, or raise `storage.overcommit`"
         )
+
+
+def _instances_in_unit(agent: Agent) -> float:
+    return agent.per_user.max / SHARDS if agent.per_user else 1
 
 
 def _keys(agent: Agent) -> tuple[str, ...]:

@@ -7,9 +7,9 @@ from typing import Literal
 
 import msgspec
 
-from fleetspec.contract import layout
+from fleetspec.contract import layout, transit
 from fleetspec.contract.control import InstanceInfo
-from fleetspec.contract.host import Commit
+from fleetspec.contract.host import Commit, HostConfig
 from fleetspec.contract.lifetimes import Lifetime
 from fleetspec.contract.record import Record
 from fleetspec.errors import FleetspecError
@@ -234,6 +234,8 @@ def _mismatches(
             f"{user.name}: this user's state would become that of the agent's only instance; "
             "erase it first with `fleetspec agent erase`, or use another agent name"
         )
+    if observed.config and observed.config.backup:
+        yield from _bucket_changes(observed.config, desired.config, instances)
     has, wanted = observed.manifest or observed.config, desired.config
     if has is None:
         return
@@ -247,6 +249,17 @@ def _mismatches(
             f"its agents' state is in {has.storage}, so `storage.path` cannot become "
             f"{wanted.storage}; change it back, and mount another volume there if you need one"
         )
+
+
+def _bucket_changes(old: HostConfig, new: HostConfig, held: list[InstanceInfo]) -> Iterator[str]:
+    was, now = (each.backup and (each.backup.url, each.backup.endpoint) for each in (old, new))
+    if old.failover and was != now:
+        yield (
+            "its peers would take over while it uses another bucket than theirs; "
+            "first apply without `failover`, and then change `backup`"
+        )
+    if now is None and (cold := sum(instance.cold for instance in held)):
+        yield transit.cold_instances_remain(cold)
 
 
 def _applied(

@@ -1,7 +1,7 @@
 """Adds to a host's plan the instances and shards that change hosts."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from fleetspec.contract.wording import counted
 from fleetspec.placement.ownership import Move, Ownership
@@ -37,16 +37,32 @@ def add(
                 f"{' and '.join(hosts)} both have {unit}; declare the wrong one lost, or give up "
                 f"its copy with a line `blank {unit} HOST` in fleet.lock"
             )
-    if health and health.standing != "member":
+    warnings += _failovers(health.takeovers, ownership, host) if health else ()
+    if health and health.standing == "expired" and fleet.failover:
+        warnings.append("its host lease has run out; it rejoins once it reaches the bucket")
+    elif health and health.standing != "member":
         lines += _rejoining_steps(health.standing, len(ownership.stale.get(host, ())))
         unheard = [each.name for each in fleet.living_hosts if each.name not in heard]
-        if unheard and health.standing == "lost":
-            refusals.append(f"it was declared lost, so this apply must also reach {unheard[0]}")
+        if unheard and health.standing != "unsure":
+            was = "was declared lost" if health.standing == "lost" else "may have been taken over"
+            refusals.append(f"it {was}, so this apply must also reach {unheard[0]}")
     elif health and health.unsettled and not ownership.moves:
         lines.append("finish an earlier move")
     return plan.amended(
         pending=bool(lines), moves=tuple(lines), warnings=warnings, refusals=refusals
     )
+
+
+def _failovers(takeovers: Mapping[str, str], ownership: Ownership, host: str) -> Iterator[str]:
+    """Name what the host has taken over, and the lock still places on the host that was lost."""
+    back = (move for move in ownership.moves if move.source == host and move.unit in takeovers)
+    for (what, _, target), count in Counter(map(_move_kind, back)).items():
+        if what not in ownership.held.instances:
+            what = f"{counted(count, 'shard')} of {what}"
+        yield (
+            f"{what} failed over to this host; run `fleetspec lock` to adopt that, "
+            f"or an apply that reaches {target} undoes it"
+        )
 
 
 def _move_kind(move: Move) -> tuple[str, str, str]:

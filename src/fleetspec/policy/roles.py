@@ -14,7 +14,7 @@ _CALLS: dict[Role, tuple[control.Call[Any, Any], ...]] = {
     "operator": (
         *(control.SLEEP, control.WAKE, control.FORK, control.QUARANTINE, control.CHECKPOINT),
         *(control.RESTORE, control.CUT, control.ABANDON, control.PIN, control.VERIFY),
-        control.DRILL,
+        *(control.DRILL, control.PLAN_REPLAY),
     ),
     "admin": (control.EXEC, control.DIFF, control.ACCEPT, control.ERASURE, control.ERASE_COPIES),
 }

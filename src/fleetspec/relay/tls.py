@@ -1,6 +1,7 @@
 """TLS contexts from keys that are only in memory."""
 
 import contextlib
+import functools
 import os
 import ssl
 from collections.abc import Iterator
@@ -17,6 +18,14 @@ def for_applications(chain: bytes, key: bytes) -> ssl.SSLContext:
 def for_peers(protocol: int) -> ssl.SSLContext:
     context = ssl.SSLContext(protocol)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
+    return context
+
+
+@functools.lru_cache(maxsize=1024)
+def trusting(certificate: bytes) -> ssl.SSLContext:
+    """Return a client's context that accepts only this certificate of a peer."""
+    context = for_peers(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_verify_locations(cadata=certificate.decode())
     return context
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from fleetspec.contract import access, layout
+from fleetspec.contract import access, layout, write_log
 from fleetspec.contract import host as contract
 from fleetspec.contract.groups import secret_path
 from fleetspec.contract.host import AgentConfig, Artifacts, HostConfig, Route, TenantConfig
@@ -15,7 +15,7 @@ from fleetspec.contract.probe import PROBE_BOOT
 from fleetspec.contract.users import SHARD_KEYS, SHARDS
 from fleetspec.placement.lock import Placement
 from fleetspec.policy import egress
-from fleetspec.render import groups, peers, services, shares
+from fleetspec.render import failover, groups, peers, services, shares
 from fleetspec.render.templates import Templates
 from fleetspec.spec import Agent, Fleet, Host, SecretRef, Tenant
 from fleetspec.spec.conversion import by_name
@@ -73,6 +73,8 @@ def desired_hosts(
             shared = _agent_config(fleet, agent, images)
             routes[agent.id] = route = _route(agent, placement)
             placed = [_keys_by_host(_route(agent, each)) for each in placements]
+            for host in failover.standbys(fleet, agent):
+                placed[0].setdefault(host, [])
             per_user = _per_user(agent, route, placed)
             for host in dict.fromkeys(host for each in placed for host in each):
                 keys = () if agent.per_user else tuple(placed[0].get(host, ()))
@@ -85,7 +87,7 @@ def desired_hosts(
         for host in dict.fromkeys(host for each in budgets for host in each):
             _add_tenant(hosts[host], tenant, shares.largest(b.get(host, {}) for b in budgets))
         own = hosts_by_tenant[tenant.name] = peers.hosts_of(tenant, routes)
-        if fleet.ingress and tenant.clients and routes and len(own) > 1:
+        if fleet.ingress and (tenant.clients or fleet.failover) and routes and len(own) > 1:
             realms[tenant.name] = own
             for host in sorted(own):
                 _add_forwarding(hosts[host], tenant, routes)
@@ -110,9 +112,16 @@ def _finished(fleet: Fleet, host: DesiredHost, realms: Mapping[str, set[str]]) -
         artifacts = msgspec.structs.replace(artifacts, bucket="")
     others, addresses = peers.config(fleet, config.host, realms), _fleet_addresses(fleet, host)
     config = msgspec.structs.replace(
-        config, artifacts=artifacts, peers=others, fleet_addresses=addresses
+        config,
+        artifacts=artifacts,
+        peers=others,
+        fleet_addresses=addresses,
+        failover=failover.config(fleet, config.host, host.agents),
     )
-    host.files[layout.HOST_FILE] = _json(msgspec.to_builtins(config, order="deterministic"))
+    fields = msgspec.to_builtins(config, order="deterministic")
+    if config.failover is None:
+        del fields["failover"]
+    host.files[layout.HOST_FILE] = _json(fields)
     return replace(host, config=config)
 
 
@@ -190,6 +199,7 @@ def _agent_config(fleet: Fleet, agent: Agent, images: Mapping[str, str]) -> Agen
     def boot(name: str, own_env: Mapping[str, str]) -> contract.Boot:
         image = fleet.images[name]
         env = dict(own_env) | groups.environment(group) | services.environment(agent)
+        env |= {write_log.VARIABLE: "1"} if agent.write_log else {}
         from_image = {"command": image.command, "workdir": image.workdir, "start": image.start}
         return by_name(contract.Boot, agent, image=images[name], env=env, **from_image)
 
@@ -291,7 +301,7 @@ def _for_callers(host: DesiredHost, tenant: Tenant) -> TenantConfig:
 def _agent_file(config: AgentConfig) -> File:
     """Later keys are omitted at their defaults, so specs without them keep their bytes."""
     fields = msgspec.to_builtins(config, order="deterministic")
-    for key in ("canary", "fixed_port", "on_demand", "self_service", "public_ports"):
+    for key in ("canary", "fixed_port", "on_demand", "self_service", "public_ports", "write_log"):
         if not fields[key]:
             del fields[key]
     if config.risk and not config.risk.classifier:
@@ -304,6 +314,10 @@ def _agent_file(config: AgentConfig) -> File:
         del fields["suspend"]["unresponsive_after"]
     if config.suspend.ready_for == contract.READY_SECONDS:
         del fields["suspend"]["ready_for"]
+    if config.suspend.cold_after is None:
+        del fields["suspend"]["cold_after"]
+    if not config.hooks.replay:
+        del fields["hooks"]["replay"]
     if not config.suspend.auto:
         del fields["suspend"]["auto"], fields["suspend"]["delay_budget"]
     if config.per_user and not config.per_user.budget:

@@ -135,7 +135,16 @@ def _host_changes(host: str, old: HostConfig, new: HostConfig) -> Iterator[Chang
         reasons.append(f"state {old.state} -> {new.state}")
     if old.kvm != new.kvm:
         reasons.append(f"kvm {str(old.kvm).lower()} -> {str(new.kvm).lower()}")
-    sections = ("ingress", "metrics", "backup", "routes", "peers", "operators", "prices", "tracing")
+    sections: tuple[str, ...] = (
+        "ingress",
+        "metrics",
+        "backup",
+        "failover",
+        "routes",
+        "peers",
+        "operators",
+    )
+    sections += ("prices", "tracing")
     reasons += (key for key in sections if getattr(old, key) != getattr(new, key))
     if old.alert_format != new.alert_format:
         reasons.append(f"alerts.format {old.alert_format} -> {new.alert_format}")

@@ -111,6 +111,10 @@ def _covers(wide: str, narrow: str) -> bool:
 def _weakened(old: Agent, new: Agent) -> Iterator[str]:
     if old.hooks.quiesce and not new.hooks.quiesce:
         yield "it has no quiesce hook any more"
+    if old.write_log and not new.write_log:
+        yield "it has no write log any more"
+    elif [log.durable for log in (old.write_log, new.write_log) if log] == ["bucket", "host"]:
+        yield "write_log.durable bucket -> host"
     was, now = old.consistency_group, new.consistency_group
     if was is None:
         return

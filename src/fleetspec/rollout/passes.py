@@ -73,8 +73,8 @@ def _next_pass(survey: Survey[Target], earlier: Rollout, prepare: Callable[[], N
 def _vouch(survey: Survey[Target]) -> None:
     for name, target in survey.targets.items():
         health = target.observed.health if target.plan.has_changes else None
-        if health and health.standing != "member":
-            taken = dict(survey.ownership.stale.get(name, {}))
+        taken = dict(survey.ownership.stale.get(name, {}))
+        if health and health.standing != "member" and (taken or health.standing != "expired"):
             request = transit.Vouch(as_lost=health.standing == "lost", taken=taken)
             try:
                 with target.scheduler() as scheduler:
@@ -91,6 +91,7 @@ def _settle(targets: Iterable[Target], rollout: Rollout) -> None:
         if target.progress.vouched or (health and health.unsettled):
             try:
                 with target.scheduler() as scheduler:
-                    scheduler.call(control.SETTLE)
+                    failovers = health.failovers if health else 0
+                    scheduler.call(control.SETTLE, transit.Settlement(failovers=failovers))
             except HostError as error:
                 rollout.fail(target.name, error.problem)

@@ -101,7 +101,8 @@ class Rescue:
 
     def _recover(self, target: Target, lost: str, moves: list[Move]) -> dict[Move, str | None]:
         units = tuple(move.unit for move in moves)
-        request = transit.Recovery(host=lost, units=units, partial=self.partial)
+        seen = target.observed.health.failovers if target.observed.health else 0
+        request = transit.Recovery(host=lost, units=units, partial=self.partial, failovers=seen)
         try:
             with target.scheduler() as scheduler:
                 self.reports += scheduler.call(control.RECOVER, request, timeout=STEP_SECONDS)

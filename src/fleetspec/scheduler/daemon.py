@@ -123,7 +123,9 @@ async def _serve(runtime: str, journal: logs.JournalHandler) -> None:
         await listeners.ingress.finish()
     if sending:
         await sending
-    if manager.database.counts.may_run and await systemd.is_shutting_down():
+    if (
+        manager.database.counts.may_run or manager.hooks.closed
+    ) and await systemd.is_shutting_down():
         manager.tasks.spawn(systemd.ask_for_time_forever())
         for name, cause in (await shutdown.close(manager)).items():
             log.error("%s was not saved before the shutdown: %s", name, cause)

@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fleetspec.contract import risk
+from fleetspec.contract import risk, write_log
 from fleetspec.scheduler.control.calls import Calls
 from fleetspec.scheduler.controllers import startup
 from fleetspec.scheduler.lifecycle import recovery
@@ -41,9 +41,10 @@ class Scheduler:
         self.calls = Calls(manager, self.load_for_moves, current, runtime)
         self.backup: Backup | None = None
         self.gateway: Gateway | None = None
-        self._has_groups = self._has_actions = self._has_tracing = self._is_started = False
+        self._has_groups = self._has_actions = self._has_tracing = self._has_moves = False
+        self._is_started = False
         self._loops: dict[str, Callable[[], Awaitable[None]]] = {}  # These wait for `start`.
-        manager.hooks.vm_started.append(self._attach_gateway)
+        manager.hooks.vm_started.append(self._attach_services)
         manager.hooks.reload.append(self._load_for_reload)
         self._load_for_spec(manager.release)
         self._load_for_stored_state()
@@ -60,12 +61,14 @@ class Scheduler:
             await monitor.recover(manager)
         await self.finish_moves()
         await recovery.recover(manager)
+        if self.calls.failover and manager.registry.membership == "expired":
+            await self.calls.failover.renew()
         startup.start_loops(manager)
         self._is_started = True
         self._supervise({})
 
     async def finish_moves(self) -> None:
-        if self.manager.registry.handovers.owners:
+        if self.manager.registry.handovers.owners or any(self.manager.storage.arriving.glob("*")):
             from fleetspec.scheduler.migration import destination, source
 
             self.load_for_moves()
@@ -74,8 +77,15 @@ class Scheduler:
 
     def load_for_moves(self) -> Backup:
         """An instance from another host or a bucket may bring stores and open actions with it."""
+        from fleetspec.scheduler.migration import completion
+
         self._load_groups()
         self._load_actions()
+        if not self._has_moves:
+            self._has_moves = True
+            self._supervise(
+                {"completion of moves": lambda: completion.finish_forever(self.manager)}
+            )
         return self._load_backup()
 
     def _load_for_spec(self, spec: release.Release) -> None:
@@ -85,6 +95,8 @@ class Scheduler:
             self._load_gateway()
         if spec.host.backup:
             self._load_backup()
+        if spec.host.failover:
+            self._load_failover()
         if spec.host.tracing and not self._has_tracing:
             self._load_tracing()
 
@@ -94,8 +106,10 @@ class Scheduler:
             self._load_groups()
         if self.manager.ledger.open or counts.waiting:
             self._load_actions()
-        if any((storage.root / name).exists() for name in _BACKUP_STATE):
+        if any((storage.root / name).exists() for name in _BACKUP_STATE) or counts.cold:
             self._load_backup()
+        if (storage.root / "failover.json").exists():
+            self._load_failover()
 
     @contextlib.contextmanager
     def _load_for_reload(self, new: release.Release) -> Iterator[None]:
@@ -103,10 +117,15 @@ class Scheduler:
         self._load_for_spec(new)
         yield
 
-    def _attach_gateway(self, instance: Instance, vm: RunningVm) -> None:
+    def _attach_services(self, instance: Instance, vm: RunningVm) -> None:
         """The guest's boot decides, since a sleeping guest may be older than the spec."""
-        if instance.row.boot and risk.GATEWAY_VARIABLE in instance.row.boot.env:
+        variables = instance.row.boot.env if instance.row.boot else {}
+        if risk.GATEWAY_VARIABLE in variables:
             self._load_gateway().attach(instance, vm)
+        if write_log.VARIABLE in variables:
+            from fleetspec.scheduler.write_log.requests import LogRequests
+
+            LogRequests(self.manager, instance, vm)
 
     def _load_groups(self) -> None:
         from fleetspec.scheduler.groups.hooks import Groups
@@ -137,6 +156,20 @@ class Scheduler:
                 {"membership check": backup.watch_forever, "backup": backup.upload_forever}
             )
         return self.backup
+
+    def _load_failover(self) -> None:
+        from fleetspec.scheduler.failover.service import Failover
+
+        if self.calls.failover is None:
+            failover = self.calls.failover = Failover(self.manager, self.load_for_moves())
+            self._supervise(
+                {
+                    "renewal of the host lease": failover.renew_forever,
+                    "watch over peers": failover.watch_forever,
+                    "check of the host lease": failover.enforce_forever,
+                    "listing of instances taken over": failover.arrivals.list_forever,
+                }
+            )
 
     def _load_tracing(self) -> None:
         from fleetspec.scheduler.tracing import export, spans

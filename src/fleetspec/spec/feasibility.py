@@ -19,10 +19,13 @@ def check_feasibility(context: Context, fleet: Fleet) -> None:
         _check_env(context, blueprint.env, ("blueprints", name))
     for name in document.tenants:
         _check_callers(context, name)
+    for key in ("backup", "ingress") if document.failover else ():
+        if not (getattr(document, key) or report.is_damaged(key)):
+            report.add(("failover",), f"`failover` needs `{key}`; add that, or remove `failover`")
     for agent in fleet.agents():
         at = ("tenants", agent.tenant, "agents", agent.name)
         _check_env(context, document.tenants[agent.tenant].agents[agent.name].env, at)
-        for problem in _port_problems(context, agent):
+        for problem in (*_port_problems(context, agent), *_storage_problems(context, agent)):
             report.add(at, f"{agent.id}: {problem}")
         _check_commands(context, agent)
         for problem in () if report.is_damaged("risk_policies") else _gateway_problems(agent):
@@ -64,6 +67,17 @@ def _port_problems(context: Context, agent: Agent) -> Iterator[str]:
     is_damaged = context.report.is_damaged("tenants", agent.tenant, "agents", agent.name)
     if agent.public_ports and not (agent.on_demand or is_damaged):
         yield "only an E2B sandbox has `public_ports`; add `on_demand`, or remove them"
+
+
+def _storage_problems(context: Context, agent: Agent) -> Iterator[str]:
+    is_damaged = context.report.is_damaged("tenants", agent.tenant, "agents", agent.name)
+    if agent.hooks.replay and not (agent.write_log or is_damaged):
+        yield "its `replay` hook would never run; add `write_log: {}`, or remove the hook"
+    if not (context.document.backup or context.report.is_damaged("backup")):
+        if agent.write_log and agent.write_log.durable == "bucket":
+            yield "its `write_log` has no bucket; add `backup`, or write `durable: host`"
+        if agent.suspend.cold_after:
+            yield "its `suspend` policy has `cold_after`, but there is no bucket; add `backup`"
 
 
 def _check_commands(context: Context, agent: Agent) -> None:

@@ -15,11 +15,21 @@ from fleetspec.contract.host import (
     fingerprint,
 )
 from fleetspec.contract.risk import WebhookFormat
+from fleetspec.contract.write_log import LogPolicy
 from fleetspec.spec.dockerfile import Dockerfile
 from fleetspec.spec.git import Repository
 from fleetspec.spec.groups import GroupStore
 from fleetspec.spec.model.expectations import Test
-from fleetspec.spec.model.hosts import Backup, Capacity, Guest, Metrics, Stage, Storage, Tracing
+from fleetspec.spec.model.hosts import (
+    Backup,
+    Capacity,
+    Failover,
+    Guest,
+    Metrics,
+    Stage,
+    Storage,
+    Tracing,
+)
 from fleetspec.spec.model.policies import ConsistencyGroup, ReviewRule, RiskPolicy
 from fleetspec.spec.model.prices import Prices
 from fleetspec.spec.model.tenants import Approvers, Budget, PerUser, Service
@@ -200,6 +210,7 @@ class Agent:
     per_user: PerUser | None  # also of an `on_demand` agent
     on_demand: OnDemand | None
     self_service: tuple[Literal["checkpoint", "fork"], ...]
+    write_log: LogPolicy | None
     egress: tuple[str, ...]
     limits: Limits
     wake: tuple[str, ...]
@@ -301,6 +312,7 @@ class Fleet:
     tracing_secrets: tuple[SecretRef, ...]  # in the order of `tracing.headers`
     backup: Backup | None
     backup_keys: tuple[SecretRef, ...]  # in the order of `backup.secrets`
+    failover: Failover | None
     prices: Prices | None
     suspend_policies: Mapping[str, SuspendPolicy]  # with the built-in ones
     source: Source = field(compare=False, repr=False)

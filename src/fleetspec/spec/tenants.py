@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fleetspec.contract.host import DEFAULT_PORT, Hooks, Limits, Size
+from fleetspec.contract.write_log import LogPolicy
 from fleetspec.spec.context import TENANT, Context, frozen, written
+from fleetspec.spec.conversion import by_name
 from fleetspec.spec.fleet import Agent, Canary, Client, Host, Image, OnDemand, Tenant
 from fleetspec.spec.groups import check_prefixes, resolve_stores
 from fleetspec.spec.hosts import select_hosts
@@ -152,6 +154,7 @@ class TenantResolver:
             canary=self.canary(tenant, settings) if values["canary"] else None,
             per_user=values["per_user"] or values["on_demand"],
             on_demand=self.on_demand(tenant, settings) if values["on_demand"] else None,
+            write_log=by_name(LogPolicy, values["write_log"]) if values["write_log"] else None,
             self_service=tuple(sorted(set(values["self_service"]))),
             public_ports=tuple(sorted(set(values["public_ports"]))),
             fixed_port="port" in settings.origins and values["port"] == DEFAULT_PORT,

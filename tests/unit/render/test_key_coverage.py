@@ -54,6 +54,7 @@ EDITS = {
     "Client.scopes": {"scopes": ["read"]},
     "Agent.self_service": {"self_service": ["fork"]},
     "SuspendPolicy.delay_budget": {"idle_after": "auto", "delay_budget": "2%"},
+    "WriteLog.durable": {"durable": "bucket"},
     "Prices.currency": {"currency": "EUR"},
     "Tracing.sample": {"sample": "25%"},
     "Agent.public_ports": {"public_ports": ["80"]},

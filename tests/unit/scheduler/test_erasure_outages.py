@@ -45,7 +45,7 @@ class Bucket:
 def erasures(tmp_path):
     host = SimpleNamespace(
         storage=SimpleNamespace(root=tmp_path),
-        database=SimpleNamespace(ids=set, instance=lambda _: None),
+        database=SimpleNamespace(lacking=iter, instance=lambda _: None),
         registry=SimpleNamespace(keyrings={}),
         reload_lock=asyncio.Lock(),
     )

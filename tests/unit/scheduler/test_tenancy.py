@@ -85,7 +85,7 @@ def test_the_counts_agrees_with_the_rows_after_any_changes(tmp_path_factory, his
             assert +counts.states == Counter(each.state for each in kept)
             assert counts.instances["t"] == counts.originals["t", "a"] == len(ours)
             assert counts.stored_bytes["t"] == sum(each.stored_bytes for each in ours)
-            assert {*counts.unused_since("t", "a", 5)} == {r.id for r in ours if r.used < 5}
+            assert {*database.unused_since("t", "a", 5)} == {r.id for r in ours if r.used < 5}
 
     asyncio.run(scenario())
 

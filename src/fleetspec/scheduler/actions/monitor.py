@@ -47,7 +47,7 @@ class _Monitor:
         self._deadlines: list[tuple[float, str]] = []  # a heap of times and instances' ids
         self._earliest: dict[str, float] = {}  # each instance's first time in that heap
         self._announcing: set[tuple[str, str]] = set()  # actions' ids and states
-        manager.ledger.on_change = manager.database.counts.on_stopped = self._mark
+        manager.ledger.watchers["monitor"] = manager.database.counts.on_stopped = self._mark
 
     async def run(self) -> None:
         manager, release = self._manager, None

@@ -194,7 +194,7 @@ async def _replicated(manager: InstanceManager, instance: Instance, action: Acti
 
 def _policy(manager: InstanceManager, instance: Instance) -> RiskPolicy:
     if manager.registry.membership != "member":
-        raise Denied("forbidden", "its host was declared lost")
+        raise Denied("forbidden", "its host has lost its place in the fleet")
     if policy := instance.agent.config.risk:
         return policy
     raise Denied("forbidden", "this agent no longer has a risk policy")

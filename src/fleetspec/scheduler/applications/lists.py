@@ -20,6 +20,7 @@ _Position = TypeVar("_Position")
 
 def instances(manager: InstanceManager, order: api.Order, wanted: api.Filter) -> api.Instances:
     manager.registry.require_membership()
+    manager.registry.require_all_known(order.tenant)
     after = position(wanted.cursor, tuple[str, str]) if wanted.cursor else None
     labels = [label.partition("=")[::2] for label in wanted.label]
     found: list[api.Instance] = []

@@ -62,7 +62,7 @@ class Operations(SandboxOperations):
         if info.cut:
             message = f"{choice.checkpoint} is part of a cut, which only an operator restores"
             raise OperationError("conflict", message)
-        _, undo = await manager.restore(instance, info.id, partial=False, allow_disk_only=False)
+        _, undo, _ = await manager.restore(instance, info.id, partial=False, allow_disk_only=False)
         return api.Restored(**msgspec.structs.asdict(self.view()), undo=undo)
 
     async def erasable(self, _: api.Input) -> api.Named:

@@ -80,6 +80,8 @@ class Orders:
         manager.registry.require_membership()
         if self._receipts.has(order.receipt):
             return True
+        wanted = (named.agent, named.key, "" if named.agent else order.instance)
+        await manager.registry.await_arrival(order.tenant, *wanted)
         if named.agent:
             agent, here = (
                 manager.release.agents.get((order.tenant, named.agent)),

@@ -1,10 +1,15 @@
-"""Finds and erases abandoned backups: this host owns their unit, but lacks their instance."""
+"""Finds and erases abandoned backups: this host owns their unit, but lacks their instance.
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+So is the backup of an agent that left the spec while its host was lost, which only an operator's
+command can tell.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from typing import NamedTuple
 
 from fleetspec.contract.control import Erased
-from fleetspec.contract.transit import GivenUp
+from fleetspec.contract.host import fingerprint
+from fleetspec.contract.transit import Declared, GivenUp
 from fleetspec.contract.users import is_fork_key
 from fleetspec.scheduler.backup import record_search, records, salvage
 from fleetspec.scheduler.backup.bucket import Bucket
@@ -24,17 +29,25 @@ class Origin(NamedTuple):
     names: tuple[str, ...]
 
 
-async def find(manager: InstanceManager, bucket: Bucket) -> list[GivenUp]:
-    return [_described(each) for each in await _search(manager, bucket)]
+async def find(manager: InstanceManager, bucket: Bucket, declared: Declared) -> list[GivenUp]:
+    return [_described(each) for each in (await _search(manager, bucket, declared))[1]]
 
 
-async def erase(manager: InstanceManager, bucket: Bucket, ids: Collection[str]) -> list[GivenUp]:
-    """Erase those of the backups that are still abandoned, and return them."""
-    wanted = set(ids)
-    chosen = [each for each in await _search(manager, bucket) if each.row.id in wanted]
-    for each in _forks_first(chosen):
-        await _erase_record(manager, bucket, each, [])
-    return [_described(each) for each in chosen]
+async def among(manager: InstanceManager, bucket: Bucket, ids: Set[str]) -> set[str]:
+    """Return those that are abandoned. A fork is left to go with its parent."""
+    found, _ = await record_search.search(manager, bucket, among=ids)
+    originals = (each.row for each in found.values() if not each.row.forked_from)
+    return {row.id for row in originals if _owns(manager, row, found)}
+
+
+async def erase(
+    manager: InstanceManager, bucket: Bucket, ids: Collection[str], declared: Declared
+) -> list[GivenUp]:
+    """Erase those that are still abandoned, with their forks and stores, and return them."""
+    found, abandoned = await _search(manager, bucket, declared)
+    wanted = {each.row.id for each in abandoned}.intersection(ids)
+    await _erase_families(manager, bucket, found, lambda row: row.id in wanted, are_own=True)
+    return [_described(each) for each in abandoned if each.row.id in wanted]
 
 
 async def erase_named(manager: InstanceManager, bucket: Bucket, name: str) -> Erased:
@@ -104,6 +117,8 @@ async def _erase_families(
     bucket: Bucket,
     found: Mapping[str, Found],
     is_meant: Callable[[InstanceRow], bool],
+    *,
+    are_own: bool = False,
 ) -> Erased:
     def belongs(row: InstanceRow) -> bool:
         parent = found.get(row.forked_from or "")
@@ -112,7 +127,7 @@ async def _erase_families(
     async with manager.reload_lock:
         absent = (each for each in found.values() if manager.database.instance(each.row.id) is None)
         chosen = [each for each in absent if belongs(each.row)]
-        owned = {each.row.id for each in chosen if _owns(manager, each.row, found)}
+        owned = {each.row.id for each in chosen if are_own or _owns(manager, each.row, found)}
     names, unreached = [], []
     for each in _forks_first(chosen):
         left = await _erase_stores(manager, bucket, each, is_owner=each.row.id in owned)
@@ -130,9 +145,11 @@ async def _erase_stores(
     export = await salvage.stored_export(manager, bucket, row.id, found.keys[0])
     if export and not export.inventory:
         return []
-    if not (export and is_owner):
-        return [f"what the given-up instance {row.id} wrote to its stores"] if row.group else []
-    store_inventory.adopt(manager, row.id, export.inventory)
+    inventory = export.inventory if export else found.inventory
+    if not (inventory and is_owner):
+        has_stores = row.group or inventory
+        return [f"what the given-up instance {row.id} wrote to its stores"] if has_stores else []
+    store_inventory.adopt(manager, row.id, inventory)
     await store_inventory.write_tombstone(manager, row.id)
     return await store_inventory.erase(manager, row.id)
 
@@ -145,16 +162,29 @@ async def _erase_record(
     manager.audit.record(found.row, "erase", audit.Entry(detail, "failed" if left else "ok"))
 
 
-async def _search(manager: InstanceManager, bucket: Bucket) -> list[Found]:
-    found, _ = await record_search.search(manager, bucket)
+async def _search(
+    manager: InstanceManager, bucket: Bucket, declared: Declared
+) -> tuple[dict[str, Found], list[Found]]:
+    """Return all the records that open, and the abandoned ones."""
+    found, unreadable = await record_search.search(manager, bucket)
+    _require_no_outage(unreadable)
+    living, agents = set(map(fingerprint, declared.living_hosts)), set(declared.agents)
+
+    def is_abandoned(each: Found) -> bool:
+        has_left = f"{each.row.tenant}/{each.row.agent}" not in agents and each.host not in living
+        return _owns(manager, each.row, found) or (bool(living) and has_left)
+
     # Halfway through its arrival, a unit is this host's and its instances are not.
     async with manager.reload_lock:
         absent = (each for each in found.values() if manager.database.instance(each.row.id) is None)
-        return [each for each in absent if _owns(manager, each.row, found)]
+        return found, list(filter(is_abandoned, absent))
 
 
 def _owns(manager: InstanceManager, row: InstanceRow, found: Mapping[str, Found]) -> bool:
-    return manager.registry.owns(record_search.unit_of(manager, row, found) or "")
+    registry = manager.registry
+    if registry.arrivals and row.tenant in registry.arrivals.tenants():
+        return False  # It may be about to arrive.
+    return registry.owns(record_search.unit_of(manager, row, found) or "")
 
 
 def _forks_first(found: Iterable[Found]) -> list[Found]:

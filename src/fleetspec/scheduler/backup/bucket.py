@@ -7,7 +7,7 @@ import functools
 import os
 import re
 import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 from fleetspec.contract import layout
 from fleetspec.contract.host import fingerprint
-from fleetspec.scheduler.system import files
+from fleetspec.scheduler.system import files, tasks
 from fleetspec.scheduler.system.errors import UNTRUSTED, OperationError, harmless
 from fleetspec.scheduler.system.release import Release
 
@@ -24,8 +24,10 @@ if TYPE_CHECKING:
     from obstore.store import S3Config, S3Store
 
 PART_BYTES = 8 * 2**20
+PAGE = 1000  # objects in one request's listing
 
 _SMALL_SECONDS = 20
+_DOWNLOADS_AT_ONCE = 4
 _MOST_PARTS = 10_000
 _REFUSES_MATCH = "it refuses If-Match with the right ETag, quoted or not"
 
@@ -33,6 +35,13 @@ _REFUSES_MATCH = "it refuses If-Match with the right ETag, quoted or not"
 class Stored(NamedTuple):
     content: bytes
     version: str
+
+
+class Listed(NamedTuple):
+    name: str  # below the directory that was listed
+    version: str  # It is comparable only with other listings'.
+    size: int
+    written: float  # by the store's clock
 
 
 class Bucket:
@@ -127,6 +136,10 @@ class Bucket:
                 await self._store.put_async(name, path, chunk_size=part, max_concurrency=2)
         self.uploaded += size
 
+    async def download_all(self, wanted: Mapping[str, Path]) -> None:
+        """Download objects to these paths, a few at a time."""
+        await tasks.for_each(wanted.items(), lambda item: self.download(*item), _DOWNLOADS_AT_ONCE)
+
     async def download(self, name: str, path: Path) -> None:
         async def pieces() -> AsyncIterator[bytes]:
             with self._explained():
@@ -136,29 +149,40 @@ class Bucket:
                 except FileNotFoundError:
                     raise OperationError("damaged", f"{name} is missing from the bucket") from None
                 stream = found.stream(files.CHUNK)
-                while piece := await asyncio.wait_for(anext(stream, None), _timeout(files.CHUNK)):
+                while True:
+                    async with asyncio.timeout(_timeout(files.CHUNK)):
+                        piece = await anext(stream, None)
+                    if not piece:
+                        return
                     yield bytes(piece)
 
         await files.receive(path, pieces())
 
     async def list(self, directory: str) -> set[str]:
         """Return the names of the objects below a directory, relative to it."""
-        prefix = f"{directory}/"
-        return {each["path"].removeprefix(prefix) async for each in self._objects(directory)}
+        return {each.name async for page in self.pages(directory) for each in page}
 
-    async def size(self) -> int:
-        """Return the bytes of all the fleet's objects."""
-        total = 0
-        async for each in self._objects(None):
-            total += each["size"]
-        return total
-
-    async def _objects(self, directory: str | None) -> AsyncIterator["ObjectMeta"]:
+    async def pages(self, directory: str, after: str = "") -> AsyncIterator[Sequence[Listed]]:
+        """Yield the objects below a directory, or all if it is empty, in the order of names."""
+        prefix = f"{directory}/" if directory else ""
+        offset = prefix + after if after else None
         with self._explained():
-            pages = self._store.list_async(directory, chunk_size=1000)
-            while page := await asyncio.wait_for(anext(pages, None), _SMALL_SECONDS):
-                for each in page:
-                    yield each
+            pages = self._store.list_async(directory or None, offset=offset, chunk_size=PAGE)
+        while page := await self._next(pages):
+            yield [
+                Listed(
+                    each["path"].removeprefix(prefix),
+                    each["e_tag"] or "",
+                    each["size"],
+                    each["last_modified"].timestamp(),
+                )
+                for each in page
+            ]
+
+    async def _next(self, pages: AsyncIterator[Sequence["ObjectMeta"]]) -> Sequence["ObjectMeta"]:
+        with self._explained():
+            async with asyncio.timeout(_SMALL_SECONDS):
+                return await anext(pages, None) or ()
 
     async def delete(self, name: str) -> None:
         with self._explained(), contextlib.suppress(FileNotFoundError):

@@ -1,10 +1,13 @@
 """Deletes the blobs that no record in the bucket needs and no host has claimed.
 
 A record lists the blobs that its export needs. A host's claims, under `uses/`, cover the time
-before it writes a record, and the records of earlier releases, which list no blobs.
+before it writes a record, and the records of earlier releases, which list no blobs. A host
+writes its claims daily, so those of a host that was removed or lost expire.
 """
 
 import asyncio
+import math
+import time
 from collections.abc import Iterable, Set
 
 from fleetspec.scheduler.backup import records
@@ -13,6 +16,8 @@ from fleetspec.scheduler.backup.records import BLOBS, RECORDS, USES
 from fleetspec.scheduler.system.errors import OperationError
 
 _READERS = 16
+_RENEWAL_SECONDS = 86400
+_CLAIM_SECONDS = 7 * 86400
 
 
 async def claim(bucket: Bucket, host: str, names: set[str]) -> None:
@@ -24,8 +29,13 @@ async def claim(bucket: Bucket, host: str, names: set[str]) -> None:
 
 class Collector:
     def __init__(self) -> None:
-        # The records that kept a blob last time. Reading these first usually spares the rest.
-        self._keepers: set[str] = set()
+        # For each blob, a record that needed it. Reading these first usually spares the rest.
+        self._keepers: dict[str, str] = {}
+        self._renewed = -math.inf
+        self.claimed: set[str] = set()  # as of the last collection
+
+    def note(self, instance_id: str, blobs: Iterable[str]) -> None:
+        self._keepers |= dict.fromkeys(blobs, instance_id)
 
     async def collect(self, bucket: Bucket, host: str, needed: Set[str]) -> None:
         """Deletes the blobs that no record needs. Those in `needed` stay without a search."""
@@ -34,15 +44,21 @@ class Collector:
         unclaimed = await bucket.list(BLOBS) - needed - await _claims_of_others(bucket, own)
         doubtful = unclaimed | (claimed - needed)
         unused = await self._unused(bucket, doubtful) if doubtful else set()
-        if (kept := (claimed - unused) | needed) != claimed:
+        kept, is_due = (
+            (claimed - unused) | needed,
+            time.monotonic() > self._renewed + _RENEWAL_SECONDS,
+        )
+        if kept != claimed or is_due:
             await _write_claims(bucket, host, kept)
+            self._renewed = time.monotonic()
+        self.claimed = kept
         if unused:
             # Reading the records took time, in which another host may have claimed a blob.
             for name in (unused & unclaimed) - await _claims_of_others(bucket, own):
                 await bucket.delete(f"{BLOBS}/{name}")
 
     async def _unused(self, bucket: Bucket, blobs: set[str]) -> set[str]:
-        unused, keepers = set(blobs), set()
+        unused = set(blobs)
 
         async def read(ids: Iterable[str]) -> None:
             for instance_id in ids:
@@ -51,12 +67,18 @@ class Collector:
                 needs = await _needs(bucket, instance_id)
                 if kept := unused & (blobs if needs is None else needs):
                     unused.difference_update(kept)
-                    keepers.add(instance_id)
+                    self.note(instance_id, kept)
 
-        recorded = await bucket.list(RECORDS)
-        for batch in (iter(recorded & self._keepers), iter(recorded - self._keepers)):
-            await asyncio.gather(*(read(batch) for _ in range(_READERS)))
-        self._keepers = keepers
+        async def read_all(ids: Iterable[str]) -> None:
+            remaining = iter(ids)
+            await asyncio.gather(*(read(remaining) for _ in range(_READERS)))
+
+        await read_all(sorted({self._keepers[blob] for blob in blobs & self._keepers.keys()}))
+        pages = bucket.pages(RECORDS)
+        while unused and (page := await anext(pages, None)):
+            await read_all(each.name for each in page)
+        for blob in unused:
+            self._keepers.pop(blob, None)
         return unused
 
 
@@ -72,8 +94,14 @@ async def _needs(bucket: Bucket, instance_id: str) -> frozenset[str] | None:
 
 
 async def _claims_of_others(bucket: Bucket, own: str) -> set[str]:
-    names = {f"{USES}/{name}" for name in await bucket.list(USES)} - {own}
-    return {blob for name in names for blob in await _claims(bucket, name)}
+    written = {f"{USES}/{e.name}": e.written async for page in bucket.pages(USES) for e in page}
+    now, blobs = written.pop(own, 0), set[str]()  # Only the store's own times are compared.
+    for name, at in written.items():
+        if at < now - _CLAIM_SECONDS:
+            await bucket.delete(name)
+        else:
+            blobs |= await _claims(bucket, name)
+    return blobs
 
 
 async def _claims(bucket: Bucket, name: str) -> set[str]:

@@ -138,6 +138,7 @@ async def _recover(manager: InstanceManager, bucket: Bucket, directory: str) -> 
         for day in await _days_before(open_day, copy):
             await fetch(str(day), piece)
             await asyncio.to_thread(meter_pieces.add, copy, piece)
+        await asyncio.to_thread(meter_pieces.finish_copy, copy)
         await manager.metering.meter.keep_copy(name, copy)
 
 
@@ -164,9 +165,7 @@ async def _read_key(bucket: Bucket, directory: str) -> _Key | None:
         stored = msgspec.msgpack.decode(found.content if found else b"", type=_Key)
     except ValueError:
         return None
-    if stored.format > _FORMAT:
-        message = "a later fleetspec wrote to the bucket; apply with that one"
-        raise OperationError("conflict", message)
+    records.require_known_format(stored.format, _FORMAT)
     return stored
 
 

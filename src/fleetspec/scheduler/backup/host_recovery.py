@@ -1,30 +1,18 @@
 """Recovers a lost host's units from the bucket."""
 
-import contextlib
-import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-
-import msgspec
+from collections.abc import Mapping
 
 from fleetspec.contract import instance_keys
-from fleetspec.contract.actions import OPEN, UNSENT, Action
-from fleetspec.contract.manifest import Manifest
+from fleetspec.contract.actions import UNSENT
 from fleetspec.contract.transit import Recovered, Recovery, Shipment
-from fleetspec.policy.timeline import Restore
-from fleetspec.scheduler.backup import collector, record_search, records, salvage
+from fleetspec.scheduler.backup import collector, loss, record_search, records
 from fleetspec.scheduler.backup.bucket import Bucket
 from fleetspec.scheduler.backup.record_search import Found
-from fleetspec.scheduler.lifecycle import garbage, verification
+from fleetspec.scheduler.lifecycle import verification
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
-from fleetspec.scheduler.migration import bundles, destination, exports
-from fleetspec.scheduler.migration.exports import Export
-from fleetspec.scheduler.state.rows import InstanceRow, Notice
-from fleetspec.scheduler.stores import locations
+from fleetspec.scheduler.migration import bundles, destination
 from fleetspec.scheduler.system.errors import OperationError, describe, harmless
-
-# The lost host may have used more generations after its last backup.
-GENERATION_LEAP = 1_000_000
 
 
 async def recover(manager: InstanceManager, bucket: Bucket, recovery: Recovery) -> list[Recovered]:
@@ -81,85 +69,30 @@ def _by_unit(manager: InstanceManager, found: Mapping[str, Found]) -> dict[str, 
 async def _fetch(
     manager: InstanceManager, bucket: Bucket, unit: str, found: Found, lost: str
 ) -> Recovered:
-    here, prefix = manager.release.host.host, records.objects_of(found.row.id)
-    row = msgspec.structs.replace(found.row, tenure=destination.next_epoch(found.tenure))
-    # From here on the lost host can record nothing, and so sends no critical action.
-    contents = await records.change(bucket, here, row, found.keys, lambda same: same)
-    if contents.export is None:
-        fleet, platform = manager.release.host.fleet, manager.vmm.platform
-        blank = Export(fleet=fleet, platform=platform, row=row, head=None)
-        sealed = exports.seal(blank, found.keys[0])
-    elif stored := await bucket.get(f"{prefix}/{contents.export}", salvage.EXPORT_SECONDS):
-        sealed = stored.content
-    else:
-        raise OperationError("damaged", f"{prefix}/{contents.export} is missing from the bucket")
-    shipment = Shipment(unit=unit, instance=row.id, key=found.keys[1], parcel=sealed)
-    items, present = await destination.expect(manager, shipment), await bucket.list(prefix)
-    export = destination.expected(manager, unit, row.id)
+    here, taken = manager.release.host.host, await loss.take_record(manager, bucket, found)
+    instance_id, prefix = found.row.id, records.objects_of(found.row.id)
+    shipment = Shipment(unit=unit, instance=instance_id, key=found.keys[1], parcel=taken.sealed)
+    items = await destination.expect(manager, shipment)
+    export = destination.expected(manager, unit, instance_id)
     await collector.claim(bucket, here, set(bundles.sources(manager, export.bundles)))
-    for item in {*items, *(name for name in present if name.startswith(garbage.ACTIONS))}:
-        if item in present or item.isalnum():
+    for item in {*items, *taken.payloads}:
+        if item in taken.present or item.isalnum():
             name = f"{records.BLOBS if item.isalnum() else prefix}/{item}"
-            await bucket.download(name, destination.incoming_path(manager, unit, row.id, item))
+            await bucket.download(name, destination.incoming_path(manager, unit, instance_id, item))
     head = await destination.check(manager, unit, export)
-    saved, now = head.created if head else 0.0, time.time()
-    known = _merged(export.actions, contents.actions)
-    actions = tuple(map(_after_the_loss, known))
-    restores = (*export.restores, Restore(now, saved))
-    export = msgspec.structs.replace(export, actions=actions, restores=restores)
-    changes = _changes(manager, export.row, head, lost)
-    changes |= {"tenure": row.tenure, "ledger_since": now}
+    staged = destination.staged_instance(manager, unit, export)
+    known = loss.merged(export.actions, taken.contents.actions)
+    export, changes = await loss.after(manager, bucket, staged, export, taken, head, lost)
     has_memory = head and head.template and not verification.incompatibility(manager, head)
     await destination.make_ready(manager, unit, export, head, restored=True, **changes)
     return Recovered(
         instance=export.row.name,
         host=here,
-        saved=saved or None,
+        saved=head.created if head else None,
         with_memory=bool(has_memory),
         voided=sum(bool(action.state in UNSENT and action.approvers) for action in known),
-        unknown=sum(action.state == "unknown" for action in actions),
+        unknown=sum(action.state == "unknown" for action in export.actions),
     )
-
-
-def _changes(
-    manager: InstanceManager, row: InstanceRow, head: Manifest | None, lost: str
-) -> dict[str, object]:
-    generation = row.generation + GENERATION_LEAP
-    past = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(head.created)) if head else None
-    text = f"its host {lost} was lost, and so is all it did" + (f" after {past}" if past else "")
-    owes_restore = None
-    with contextlib.suppress(OperationError):
-        if head and locations.own(manager.release.agents[row.tenant, row.agent], row):
-            owes_restore = head.id
-    return {
-        "generation": generation,
-        "notice": Notice.now(text, generation + 1),
-        "owes_restore": owes_restore,
-        "awaited_calls": (),
-        "interrupted": row.state == "awake" or row.interrupted or bool(row.awaited_calls),
-        "checkpointed": head.created if head else 0.0,
-        "problems": {},
-    }
-
-
-def _merged(packed: Iterable[Action], later: Iterable[Action]) -> list[Action]:
-    actions = {action.id: action for action in packed}
-    for action in later:
-        if action.id not in actions or actions[action.id].state in OPEN:
-            actions[action.id] = action
-    return list(actions.values())
-
-
-def _after_the_loss(action: Action) -> Action:
-    """A replicated action reaches the bucket before it is sent. Any other may have been sent."""
-    # Not every release that wrote a backup replicated a high action that needed no approval.
-    if action.state in UNSENT and (action.tier == "critical" or action.approvers is not None):
-        return msgspec.structs.replace(action, state="withdrawn", detail="its host was lost")
-    if action.state in (*UNSENT, "dispatching"):
-        state = "unknown" if action.needs_an_outcome else "interrupted"
-        sent = action.sent or action.created
-        return msgspec.structs.replace(action, state=state, sent=sent, detail="its host was lost")
-    return action
 
 
 def _without_backup(manager: InstanceManager, unit: str) -> list[Recovered]:

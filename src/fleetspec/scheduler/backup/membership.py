@@ -31,6 +31,10 @@ class _Known(Record, frozen=True, kw_only=True):
     lifted: str | None = None  # the declaration that an apply has overruled
 
 
+def boot_id() -> str:
+    return BOOT_ID.read_text()
+
+
 async def declare_lost(bucket: Bucket, host: str) -> None:
     await bucket.put(records.of_host(_LOST, host), new_id().encode())
 
@@ -38,7 +42,7 @@ async def declare_lost(bucket: Bucket, host: str) -> None:
 class Membership:
     def __init__(self, manager: InstanceManager) -> None:
         self._manager, self._path = manager, manager.storage.root / "standing.json"
-        self._boot = BOOT_ID.read_text()
+        self._boot = boot_id()
         self._known = _Known(boot=self._boot)
         if self._path.exists():
             self._known = _Known(boot="")
@@ -72,12 +76,12 @@ class Membership:
 
     def _learn(self, **changes: str | None) -> bool:
         known = msgspec.structs.replace(self._known, **changes)
-        before = self._manager.registry.membership
+        before = self._manager.registry.standing
         if known == self._known and self._path.exists():
             return False
         self._known = known
         self._manager.set_membership(self._state)
-        if before != self._manager.registry.membership == "member":
+        if before != self._manager.registry.standing == "member":
             self._manager.tasks.spawn(shutdown.resume(self._manager))
         try:
             files.replace(self._path, msgspec.json.encode(known))

@@ -1,7 +1,7 @@
 """Finds the bucket's records of instances that this host does not have."""
 
 import asyncio
-from collections.abc import Mapping, Set
+from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass
 
 from fleetspec.contract import instance_keys
@@ -21,6 +21,8 @@ class Found:
     row: InstanceRow
     keys: tuple[bytes, bytes]
     tenure: int
+    host: str  # a digest of its owner's name
+    inventory: bytes  # of its stores, if it has no export
 
 
 async def search(
@@ -36,13 +38,13 @@ async def search(
     The records of the host `lost` and of `expected_tenant` should open. `among` limits the ids.
     """
     listed = await bucket.list(records.RECORDS) if among is None else among
-    ids = iter(listed - manager.database.ids())
+    ids = manager.database.lacking(sorted(listed))
     found, unreadable = {}, {}
 
     async def work() -> None:
         for instance_id in ids:
             try:
-                if each := await _open(manager, bucket, instance_id, lost, expected_tenant):
+                if each := await open_record(manager, bucket, instance_id, [lost], expected_tenant):
                     found[instance_id] = each
             except OperationError as error:
                 unreadable[instance_id] = error
@@ -61,15 +63,20 @@ def unit_of(manager: InstanceManager, row: InstanceRow, found: Mapping[str, Foun
     return agent.unit(instance_keys.current(row.key, agent.keys)) if agent else None
 
 
-async def _open(
-    manager: InstanceManager, bucket: Bucket, instance_id: str, lost: str, expected_tenant: str
+async def open_record(
+    manager: InstanceManager,
+    bucket: Bucket,
+    instance_id: str,
+    lost: Collection[str],
+    expected_tenant: str = "",
 ) -> Found | None:
     """Return None if the record belongs to a tenant that this host does not have."""
     entry, _ = await records.read(bucket, instance_id) or (None, None)
     for tenant, keyring in manager.registry.keyrings.items():
-        is_expected = entry and (tenant == expected_tenant or entry.host == fingerprint(lost))
+        is_expected = entry and (tenant == expected_tenant or entry.host in map(fingerprint, lost))
         is_theirs = entry and is_expected and entry.tenant == fingerprint(tenant)
         if entry and (is_theirs or keyring.wraps(entry.key)):
             key = keyring.unwrap(entry.key, instance_id, f"its record of the tenant {tenant}")
-            return Found(records.contents_of(entry, key).row, (key, entry.key), entry.tenure)
+            contents, keys = records.contents_of(entry, key), (key, entry.key)
+            return Found(contents.row, keys, entry.tenure, entry.host, contents.inventory)
     return None

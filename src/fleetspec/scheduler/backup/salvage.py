@@ -1,4 +1,4 @@
-"""Keeps in the bucket what a host has lost of the checkpoints that it still lists."""
+"""Keeps in the bucket the files of checkpoints that a host lists, but has lost or left there."""
 
 import contextlib
 from collections.abc import Set
@@ -13,6 +13,7 @@ from fleetspec.scheduler.migration.exports import Export
 from fleetspec.scheduler.system.errors import OperationError
 
 EXPORT_SECONDS = 600
+NO_COPY = "this bucket lacks its files; put them back, or have `backup` name the earlier bucket"
 
 
 def has_gaps(export: Export) -> bool:
@@ -22,6 +23,11 @@ def has_gaps(export: Export) -> bool:
         saved.info.id not in export.manifests or not files.issuperset(saved.artifacts)
         for saved in export.checkpoints
     )
+
+
+def lacks_head(export: Export) -> bool:
+    head = (saved for saved in export.checkpoints if saved.info.id == export.head)
+    return not any(set(export.files).issuperset(saved.artifacts) for saved in head)
 
 
 async def stored_export(

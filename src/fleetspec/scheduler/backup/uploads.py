@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections import deque
+from collections.abc import Container
 from pathlib import Path
 
 import msgspec
@@ -12,15 +12,16 @@ from fleetspec.contract.actions import UNSENT
 from fleetspec.contract.control import FOR_BACKUP
 from fleetspec.contract.host import fingerprint
 from fleetspec.contract.record import Record
-from fleetspec.scheduler.backup import collector, records, salvage
+from fleetspec.scheduler.backup import collector, log_tail, records, salvage
 from fleetspec.scheduler.backup.bucket import PART_BYTES, Bucket
-from fleetspec.scheduler.backup.records import BLOBS, RECORDS, USES, Contents
+from fleetspec.scheduler.backup.records import BLOBS, NAMES, USES, Contents
 from fleetspec.scheduler.lifecycle.garbage import ACTIONS
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.migration import bundles, exports
 from fleetspec.scheduler.migration.exports import Export
 from fleetspec.scheduler.snapshots import blobs
+from fleetspec.scheduler.state.agenda import NEVER, NEXT_ROUND, Agenda
 from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.errors import OperationError, describe
@@ -37,6 +38,7 @@ _RECORD_EDITION = 2
 _LATER_FIELDS = (
     *("crashes", "owes_prepare", "trial_notice"),
     *("held_in", "labels", "choices", "expires", "sandbox", "pauses"),
+    *("cold", "log_index", "log_jumps"),
 )
 
 
@@ -51,12 +53,17 @@ class _Receipt(Record, frozen=True, kw_only=True):
 
 class Round:
     def __init__(
-        self, manager: InstanceManager, bucket: Bucket, blob_collector: collector.Collector
+        self,
+        manager: InstanceManager,
+        bucket: Bucket,
+        blob_collector: collector.Collector,
+        recorded: Container[str] | None,
+        present_blobs: set[str],
     ) -> None:
+        """`recorded` has the ids of the bucket's records, in a round that checks for each."""
         self._manager, self._bucket, self._collector = manager, bucket, blob_collector
         self._name = manager.release.host.host
-        self._recorded: set[str] = set()
-        self._blobs: set[str] = set()
+        self._recorded, self._blobs = recorded, present_blobs
         self._needed: set[str] = set()
         self._failures: list[str] = []
         self._in_a_row = 0
@@ -65,29 +72,20 @@ class Round:
         self._saving, self._sending_blobs = asyncio.Lock(), asyncio.Lock()
         self._sending_large_file = asyncio.Lock()
 
-    async def run(self) -> None:
-        """Back up every instance. The failure of one does not stop the others."""
-        self._recorded, self._blobs = [await self._bucket.list(part) for part in (RECORDS, BLOBS)]
-        rows = deque(row for row in self._manager.database.instances() if not row.scratch)
-        workers = (self._work(rows) for _ in range(AT_ONCE))
-        for error in await asyncio.gather(*workers, return_exceptions=True):
-            if error:
-                raise error
+    async def run(self, agenda: Agenda) -> None:
+        """Back up every instance that is due. The failure of one does not stop the others."""
+        await agenda.visit(NEXT_ROUND, self._attempt, AT_ONCE)
         if failures := self._failures:
             more = f" (and {len(failures) - 1} more)" if failures[1:] else ""
             raise OperationError("failed", min(failures) + more)
         await self._collector.collect(self._bucket, self._name, self._needed)
 
-    async def _work(self, rows: deque[InstanceRow]) -> None:
-        try:
-            while rows:
-                await self._attempt(rows.popleft())
-        finally:
-            rows.clear()  # After an error, the other workers finish only what they have begun.
-
-    async def _attempt(self, row: InstanceRow) -> None:
+    async def _attempt(self, row: InstanceRow) -> float:
+        if row.scratch:
+            return NEVER
         await self._manager.slots.lull()
         await asyncio.sleep(0)
+        self._manager.registry.require_membership()
         instance = self._manager.registry.load(row)
         try:
             await self._back_up(instance)
@@ -98,21 +96,33 @@ class Round:
                 self._in_a_row += 1
                 if self._in_a_row >= _FAILURES_IN_A_ROW:
                     await self._bucket.list(USES)  # raises, if it is the store that fails
+                    self._in_a_row = 0
+            return NEXT_ROUND
+        # A reload may declare an instance again without changing its row.
+        return NEXT_ROUND if instance.row.state == "awake" or not instance.declared else NEVER
 
     async def _back_up(self, instance: Instance) -> None:
         manager, receipt = self._manager, _read_receipt(instance.directory)
-        is_intact = instance.row.id in self._recorded and receipt.blobs <= self._blobs
-        is_current = is_intact and receipt.signature == self._signature(instance.row)
+        is_recorded = self._recorded is None or instance.row.id in self._recorded
+        is_intact = is_recorded and receipt.blobs <= self._blobs
+        is_current = is_intact and receipt.signature == self._signature(instance)
         if instance.declared and (instance.row.state == "awake" or not is_current):
             await self._refuse_to_replace_a_later_backup(instance, receipt)
-            async with self._saving, manager.lock_to_save(instance) as locked:
+            if not is_intact:  # Only this round knows that, and a later one must still repair it.
+                receipt = msgspec.structs.replace(receipt, signature="")
+                await _write_receipt(instance, receipt)
+            async with self._saving, manager.lock_to_save(instance, fetch=False) as locked:
                 await exports.bring_up_to_date(manager, locked, FOR_BACKUP)
-                signature = self._signature(instance.row)
+                async with instance.write_log.lock:  # The signature names its merged files.
+                    await asyncio.to_thread(instance.write_log.merge, instance.vault().key)
+                signature = self._signature(instance)
                 export = await exports.pack(manager, instance, FOR_BACKUP)
             has_all_blobs = receipt.blobs <= bundles.sources(manager, export.bundles).keys()
             if salvage.has_gaps(export) or not has_all_blobs:
                 key = instance.vault().key
                 export = await salvage.completed(manager, self._bucket, export, key, self._blobs)
+            if export.row.cold and salvage.lacks_head(export):
+                raise OperationError("damaged", f"it is cold, and {salvage.NO_COPY}")
             async with self._sending_blobs:
                 needs = await self._send_blobs(export)
             serial = max(receipt.serial + 1, time.time_ns())
@@ -122,6 +132,7 @@ class Round:
             await self._send(instance, export, receipt)
             await _write_receipt(instance, receipt)
         self._needed |= receipt.blobs
+        self._collector.note(instance.row.id, receipt.blobs)
 
     async def _refuse_to_replace_a_later_backup(
         self, instance: Instance, receipt: _Receipt
@@ -137,8 +148,9 @@ class Round:
                 f"replace the backup, delete {instance.directory / _RECEIPT}",
             )
 
-    def _signature(self, row: InstanceRow) -> str:
+    def _signature(self, instance: Instance) -> str:
         """Return a digest of all that a recovery would restore."""
+        row = instance.row
         saved = [(c.info.id, c.info.pinned) for c in self._manager.database.checkpoints(row.id)]
         settled = msgspec.structs.replace(row, used=0.0, stored_bytes=0, drill=None, problems={})
         fields = msgspec.to_builtins(settled)
@@ -146,7 +158,11 @@ class Round:
         payloads = self._manager.storage.instances / row.id / ACTIONS
         ledger = self._manager.ledger.stamp(row.id), payloads.exists() and files.stamp(payloads)
         where = self._bucket.identity, self._name
-        return fingerprint((_RECORD_EDITION, where, fields, saved, ledger))
+        later = [
+            *instance.write_log.names,
+            *([NAMES] if self._manager.release.host.failover else ()),
+        ]
+        return fingerprint((_RECORD_EDITION, where, fields, saved, ledger, *later))
 
     async def _send_blobs(self, export: Export) -> frozenset[str]:
         sources = bundles.sources(self._manager, export.bundles)
@@ -177,18 +193,28 @@ class Round:
             if instance.erased:
                 raise OperationError("unknown", "it is gone")
             later = tuple(action for action in contents.actions if action.id not in packed)
-            return Contents(row=export.row, export=name, actions=later, serial=receipt.serial)
+            return Contents(
+                row=export.row,
+                export=name,
+                actions=later,
+                serial=receipt.serial,
+                log_last=max(contents.log_last, export.log_last),
+            )
 
-        kept = await records.change(bucket, self._name, export.row, keys, edit, receipt.blobs)
+        kept = await records.change(bucket, self._manager, export.row, keys, edit, receipt.blobs)
         later = tuple(action.id for action in kept.actions)
         for file in present - set(export.files):
-            if not Path(file).name.startswith(later):
+            if not (Path(file).name.startswith(later) or log_tail.is_beyond(file, export.log_last)):
                 await bucket.delete(f"{prefix}/{file}")
 
 
 async def _write_receipt(instance: Instance, receipt: _Receipt) -> None:
     path = instance.directory / _RECEIPT
     await asyncio.to_thread(files.replace, path, msgspec.json.encode(receipt))
+
+
+def was_uploaded(manager: InstanceManager, instance_id: str) -> bool:
+    return bool(_read_receipt(manager.storage.instances / instance_id).signature)
 
 
 def _read_receipt(directory: Path) -> _Receipt:

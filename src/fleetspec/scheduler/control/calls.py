@@ -42,7 +42,9 @@ if TYPE_CHECKING:
     from fleetspec.scheduler.actions.approvers import Signatures
     from fleetspec.scheduler.backup.service import Backup
     from fleetspec.scheduler.control.migration_calls import MigrationCalls
+    from fleetspec.scheduler.failover.service import Failover
     from fleetspec.scheduler.groups.cuts import Cuts
+    from fleetspec.scheduler.write_log.point_in_time import Route
 
 _LONGEST_EXEC = 3600
 _MOST_EVENTS = 100_000
@@ -56,6 +58,7 @@ class Calls:
         self._manager, self._load = manager, load
         self._current, self._runtime = current, runtime
         self._find = manager.registry.find
+        self.failover: Failover | None = None
         self.require_ingress: Callable[[], Awaitable[None]] | None = None
 
     def __getattr__(self, name: str) -> Callable[[Any], Awaitable[Any]]:
@@ -71,7 +74,7 @@ class Calls:
     def _transit(self) -> MigrationCalls:
         from fleetspec.scheduler.control.migration_calls import MigrationCalls
 
-        return MigrationCalls(self._manager, self._load())
+        return MigrationCalls(self._manager, self._load(), lambda: self.failover)
 
     @functools.cached_property
     def _cuts(self) -> Cuts:
@@ -150,7 +153,7 @@ class Calls:
         return await search.page(self._manager, wanted)
 
     async def instances(self, _: control.Nothing) -> list[control.InstanceInfo]:
-        return await reports.instances(self._manager)
+        return [info async for page in reports.instances(self._manager) for info in page]
 
     async def instance(self, target: control.Target) -> control.InstanceInfo:
         instance = await self._manager.registry.find_by_name_or_id(target.instance)
@@ -229,9 +232,16 @@ class Calls:
         instance = await self._find(target.instance)
         return snapshot_info(await self._manager.checkpoint(instance, "asked", target.snapshot))
 
+    async def plan_replay(self, point: control.PointInTime) -> control.Replay:
+        route = await self._route(await self._find(point.instance), point, point.to)
+        return control.Replay(snapshot=route.checkpoint, entries=route.entries)
+
     async def restore(self, request: control.Restore) -> control.Restored:
         manager, instance = self._manager, await self._find(request.instance)
-        info = checkpoints.find(manager, instance, request.snapshot).info
+        route = None if request.to is None else await self._route(instance, request, request.to)
+        info = checkpoints.find(
+            manager, instance, route.checkpoint if route else request.snapshot
+        ).info
         if info.cut and not request.alone:
             raise OperationError(
                 "conflict",
@@ -239,7 +249,11 @@ class Calls:
                 f"with `fleetspec snapshot restore {instance.row.name} {info.id}`, or add --alone",
             )
         done = await manager.restore(
-            instance, info.id, partial=request.partial, allow_disk_only=request.allow_disk_only
+            instance,
+            info.id,
+            partial=request.partial,
+            allow_disk_only=request.allow_disk_only,
+            replay_to=route.to if route else None,
         )
         return self._restored(instance, *done)
 
@@ -292,7 +306,7 @@ class Calls:
 
     async def pin(self, pin: control.Pin) -> control.SnapshotInfo:
         instance = await self._find(pin.instance)
-        async with self._manager.lock(instance) as locked:
+        async with self._manager.lock(instance, fetch=False) as locked:
             return await checkpoints.pin(self._manager, locked, pin.snapshot, pinned=pin.pinned)
 
     async def drill(self, target: control.SnapshotTarget) -> control.DrillResult:
@@ -315,6 +329,13 @@ class Calls:
 
         return decisions.search(self._manager, query)
 
-    def _restored(self, instance: Instance, snapshot: str, undo: str | None) -> control.Restored:
+    async def _route(self, instance: Instance, target: control.SnapshotTarget, to: float) -> Route:
+        from fleetspec.scheduler.write_log import point_in_time
+
+        return await point_in_time.find(self._manager, instance, to, target.snapshot)
+
+    def _restored(
+        self, instance: Instance, snapshot: str, undo: str | None, unreplayed: int
+    ) -> control.Restored:
         info = reports.instance(self._manager, instance.row)
-        return control.Restored(instance=info, snapshot=snapshot, undo=undo)
+        return control.Restored(instance=info, snapshot=snapshot, undo=undo, unreplayed=unreplayed)

@@ -1,7 +1,7 @@
 """The calls that move instances between hosts, back them up and recover them."""
 
-import contextlib
-import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 
@@ -13,15 +13,20 @@ from fleetspec.scheduler.backup.service import Backup
 from fleetspec.scheduler.control import downloads
 from fleetspec.scheduler.lifecycle import shutdown
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
-from fleetspec.scheduler.migration import destination, leftovers, source
+from fleetspec.scheduler.migration import completion, destination, leftovers, source
 from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.scheduler.telemetry import audit
 
+if TYPE_CHECKING:
+    from fleetspec.scheduler.failover.service import Failover
+
 
 class MigrationCalls:
-    def __init__(self, manager: InstanceManager, backup: Backup) -> None:
-        self._manager, self._backup = manager, backup
+    def __init__(
+        self, manager: InstanceManager, backup: Backup, failover: Callable[[], "Failover | None"]
+    ) -> None:
+        self._manager, self._backup, self._failover = manager, backup, failover
         self.departures = source.Departures(manager)
 
     async def depart(self, departure: transit.Departure) -> list[str]:
@@ -50,16 +55,29 @@ class MigrationCalls:
 
     async def cede(self, cession: transit.Cession) -> None:
         await self.departures.transfer(cession.unit, cession.to)
+        await self._publish_units()
 
     async def take(self, request: transit.Unit) -> None:
+        if self._failover():
+            await self._publish_units()  # A claim on the unit would come first.
+            self._manager.registry.require_membership()
         await destination.take(self._manager, request.unit)
+        await self._publish_units()
+
+    async def answer_peer(self, question: transit.PeerQuestion) -> transit.PeerAnswer:
+        failover = self._failover() if question.wants_promise else None
+        owners = completion.known_owners(self._manager, question)
+        return transit.PeerAnswer(owners=owners, promises=bool(failover and failover.promise()))
 
     async def let_go(self, request: transit.Unit) -> None:
         await self.departures.unlock(request.unit)
 
-    async def settle(self, _: Nothing) -> None:
+    async def settle(self, settlement: transit.Settlement) -> None:
         manager = self._manager
-        await destination.settle(manager)
+        await self._require_no_failover(settlement.failovers)
+        await destination.settle(manager, settlement.failovers)
+        if failover := self._failover():
+            failover.forget_takeovers()
         for directory in (manager.storage.arriving, manager.storage.departed):
             manager.storage.discard(directory)
         self._backup.is_wanted = True
@@ -82,18 +100,21 @@ class MigrationCalls:
 
     async def back_up(self, _: Nothing) -> transit.BackupStatus:
         await self._backup.bucket()
-        await self._backup.back_up()
+        await self._backup.back_up(whole=True)
         status = self._backup.status()
         assert status is not None
         return status
 
-    async def given_up(self, _: Nothing) -> list[transit.GivenUp]:
+    async def given_up(self, declared: transit.Declared) -> list[transit.GivenUp]:
         async with self._backup.busy:
-            return await abandoned.find(self._manager, await self._bucket_as_member())
+            return await abandoned.find(self._manager, await self._bucket_as_member(), declared)
 
     async def prune_backups(self, pruning: transit.Pruning) -> list[transit.GivenUp]:
         async with self._backup.busy:
-            return await abandoned.erase(self._manager, await self._bucket_as_member(), pruning.ids)
+            bucket = await self._bucket_as_member()
+            erased = await abandoned.erase(self._manager, bucket, pruning.ids, pruning)
+            self._backup.forget_given_up(pruning.ids)
+            return erased
 
     async def fence(self, loss: transit.Loss) -> None:
         async with self._manager.audit.operation(None, "fence") as entry:
@@ -101,6 +122,7 @@ class MigrationCalls:
             await membership.declare_lost(await self._backup.bucket(), loss.host)
 
     async def recover(self, recovery: transit.Recovery) -> list[transit.Recovered]:
+        await self._require_no_failover(recovery.failovers)
         # A backup round during the recovery would give up the blobs that it has claimed.
         async with self._backup.busy, self._manager.audit.operation(None, "recover") as entry:
             await self._backup.finish_erasures()  # so that nothing erased comes back
@@ -123,9 +145,11 @@ class MigrationCalls:
             is_lost = manager.registry.membership == "lost"
             for row in manager.database.instances() if is_lost else ():
                 # A recovery that failed halfway may have taken its record.
-                async with manager.lock(manager.registry.load(row)) as instance:
+                async with manager.lock(manager.registry.load(row), fetch=False) as instance:
                     await instance.commit(tenure=destination.next_epoch(row.tenure))
             self._backup.membership.vouch()
+        if failover := self._failover():
+            await failover.renew()
 
     async def _bucket_as_member(self) -> Bucket:
         """A host that was declared lost is wrong about what it owns."""
@@ -139,8 +163,17 @@ class MigrationCalls:
         if unsaved := await shutdown.save_all(manager):
             name, cause = min(unsaved.items())
             raise OperationError("conflict", f"{name} still runs ({cause}); reboot this host first")
-        async with manager.ledger.frozen():
-            await source.give_away(manager, taken)
-        with contextlib.suppress(FileNotFoundError):
-            manager.storage.superseded.mkdir(exist_ok=True)
-            manager.storage.departed.rename(manager.storage.superseded / f"{time.time_ns()}")
+        await leftovers.set_aside(manager, taken)
+
+    async def _require_no_failover(self, seen: int) -> None:
+        """A plan that was made before a failover is wrong about who owns what."""
+        if failover := self._failover():
+            await failover.renew()
+        if self._manager.registry.failovers != seen:
+            raise OperationError("conflict", "a failover has happened since the plan; apply again")
+
+    async def _publish_units(self) -> None:
+        """If this host is lost next, its lease must say which units it has."""
+        if (failover := self._failover()) and not await failover.renew():
+            message = "its host lease was not renewed, so the move ends once the bucket answers"
+            raise OperationError("failed", message)

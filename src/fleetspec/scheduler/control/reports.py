@@ -4,8 +4,11 @@ import asyncio
 import collections
 import contextlib
 import functools
+import heapq
+import itertools
+import operator
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from pathlib import Path
 
 from fleetspec import __version__
@@ -34,14 +37,15 @@ from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.lifecycle.registry import EXCLUSIONS
 from fleetspec.scheduler.snapshots import vault
+from fleetspec.scheduler.state.counts import MOST_EVENTFUL, NOTICE_SECONDS
 from fleetspec.scheduler.state.rows import InstanceRow, instance_name, snapshot_info
 from fleetspec.scheduler.stores import locations
 from fleetspec.scheduler.system.errors import harmless
 from fleetspec.scheduler.system.release import Agent
 
-_NOTICE_SECONDS = 7 * 86400
 _LINES_PER_AGENT = 5
 _NEARLY = 0.9
+_LISTED_AT_ONCE = 20
 
 
 def health(manager: InstanceManager, runtime: str) -> Health:
@@ -53,6 +57,8 @@ def health(manager: InstanceManager, runtime: str) -> Health:
         handovers=manager.registry.handovers.owners,
         unsettled=_is_unsettled(manager),
         tries_staged=True,
+        failovers=manager.registry.failovers,
+        takeovers=manager.registry.takeovers,
     )
 
 
@@ -62,7 +68,7 @@ def instance(manager: InstanceManager, row: InstanceRow) -> InstanceInfo:
     agent = manager.registry.declared(row)
     state: State = "waking" if vm and vm.phase == "booting" else row.state
     parent = manager.database.instance(row.forked_from) if row.forked_from else None
-    recent = row.notice if row.notice and time.time() - row.notice.at < _NOTICE_SECONDS else None
+    recent = row.notice if row.notice and time.time() - row.notice.at < NOTICE_SECONDS else None
     stale = {"update"} if agent and row.rejected != agent.config.boot else set()
     problems = [text for kind, text in row.problems.items() if kind not in stale]
     unfinished = row.awaited_cut or (row.group and row.group.switch and row.group.switch.checkpoint)
@@ -108,6 +114,7 @@ def instance(manager: InstanceManager, row: InstanceRow) -> InstanceInfo:
         canary=bool(agent and agent.side == "canary"),
         crashes=crashes.current(row),
         labels=row.labels,
+        cold=row.cold is not None,
         thresholds=_thresholds(manager, row, agent) if agent else {},
     )
 
@@ -126,18 +133,22 @@ def never_started(manager: InstanceManager, agent: Agent, key: str) -> InstanceI
     )
 
 
-async def instances(manager: InstanceManager) -> list[InstanceInfo]:
-    found = {}
-    for row in manager.database.instances():
-        if not row.scratch:
-            found[row.name] = instance(manager, row)
-        if len(found) % 100 == 99:
-            await asyncio.sleep(0)
-    for (tenant, name), agent in manager.release.agents.items():
-        for key in agent.config.keys:
-            if (full_name := instance_name(tenant, name, key)) not in found:
-                found[full_name] = never_started(manager, agent, key)
-    return [found[name] for name in sorted(found)]
+async def instances(manager: InstanceManager) -> AsyncIterator[list[InstanceInfo]]:
+    """Yield every instance in pages, in the order of tenant, agent and key."""
+    manager.registry.require_all_known()
+    database = manager.database
+    stored = (instance(manager, row) for row in database.instances() if not row.scratch)
+    declared = (
+        never_started(manager, agent, key)
+        for _, agent in sorted(manager.release.agents.items())
+        for key in agent.sorted_keys
+    )
+    place = operator.attrgetter("tenant", "agent", "key")
+    both = itertools.groupby(heapq.merge(stored, declared, key=place), place)
+    listed = (next(same) for _, same in both)  # A stored one comes first.
+    while page := list(itertools.islice(listed, _LISTED_AT_ONCE)):
+        yield page
+        await asyncio.sleep(0)
 
 
 async def stranded(manager: InstanceManager) -> dict[str, str]:
@@ -171,7 +182,7 @@ def snapshots(manager: InstanceManager, subject: Instance) -> list[SnapshotInfo]
 def status(manager: InstanceManager, runtime: str) -> HostStatus:
     """Only the rows that have something to report are read."""
     counts, storage, registry = manager.database.counts, manager.storage, manager.registry
-    ids = counts.noteworthy | registry.misfits
+    ids = counts.troubled | counts.eventful.keys() | registry.misfits
     rows = filter(None, map(manager.database.instance, ids))
     loaded = list(registry.loaded.values())
     told = {row.id: row for row in rows}
@@ -220,10 +231,15 @@ def status(manager: InstanceManager, runtime: str) -> HostStatus:
         *_grouped((info, _unlike_spec(info)) for info in listed),
         *_grouped((info, info.notice) for info in listed),
     ]
+    if time.time() < counts.unlisted_until:
+        warnings.append(f"over {MOST_EVENTFUL} instances have a notice or a crash; see `audit`")
+    warnings += (warning for hook in manager.hooks.warnings for warning in hook())
     if undecided := sum(open_actions[state] for state in UNDECIDED):
         warnings.append(f"actions that wait for a person: {undecided}; see `fleetspec action list`")
-    if _is_unsettled(manager):
-        warnings.append("a move is under way, or was interrupted; `fleetspec apply` finishes it")
+    if _is_unsettled(manager) and not registry.takeovers:
+        warnings.append(
+            "instances are changing hosts, or have; the next `fleetspec apply` records it"
+        )
     if backup and not backup.failure and (backup.behind or 0) > 2 * backup.every + 60:
         warnings.append("its backup takes longer than `backup.every`")
     if not storage.reflinks:
@@ -250,6 +266,7 @@ def status(manager: InstanceManager, runtime: str) -> HostStatus:
         available_memory_bytes=available,
         open_actions=dict(open_actions),
         backup=backup,
+        cold_instances=counts.cold,
         canaries=tuple(sides(manager, with_canary)),
         crashed=crashed,
         more_crashed=more_crashed,

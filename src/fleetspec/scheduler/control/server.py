@@ -9,7 +9,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from fleetspec.contract import control, transit, workspace
-from fleetspec.scheduler.control import accounts
+from fleetspec.scheduler.control import accounts, reports
 from fleetspec.scheduler.control.calls import Calls
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.system.errors import OperationError, describe, harmless
@@ -43,9 +43,23 @@ def application(manager: InstanceManager, calls: Calls) -> web.Application:
 
         return await workspace_calls.relay(manager, request)
 
+    async def list_instances(request: web.Request) -> web.StreamResponse:
+        """The whole list would take more memory than the scheduler does."""
+        manager.registry.require_all_known()
+        response, before = web.StreamResponse(headers={"Content-Type": "application/json"}), b""
+        await response.prepare(request)
+        await response.write(b"[")
+        async for page in reports.instances(manager):
+            await response.write(before + msgspec.json.encode(page)[1:-1])
+            before = b","
+        await response.write(b"]")
+        return response
+
     app = web.Application(middlewares=[_refusals], client_max_size=_MOST_BYTES)
     for call in vars(control).values():
-        if isinstance(call, control.Call):
+        if call is control.INSTANCES:
+            app.router.add_post(call.path, list_instances)
+        elif isinstance(call, control.Call):
             app.router.add_post(call.path, _handler(call, calls))
     app.router.add_route("*", control.CALL_PATH, call_agent)
     app.router.add_post(workspace.PIPE_PATH, call_workspace)

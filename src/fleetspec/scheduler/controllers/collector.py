@@ -13,7 +13,7 @@ import msgspec
 
 from fleetspec.contract import layout
 from fleetspec.contract.host import AgentConfig, HostConfig
-from fleetspec.scheduler.lifecycle import compaction, garbage, sleep, templates, usage
+from fleetspec.scheduler.lifecycle import compaction, garbage, log_places, sleep, templates, usage
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.state.agenda import NEVER, NEXT_ROUND, Agenda
@@ -56,8 +56,9 @@ async def _tidy(manager: InstanceManager, row: InstanceRow) -> float:
     await manager.slots.lull()
     instance, started, due = manager.registry.load(row), time.monotonic(), NEXT_ROUND
     with logged(log):
-        async with manager.lock(instance) as locked:
+        async with manager.lock(instance, fetch=False) as locked:
             garbage.sweep(manager, locked)
+            await log_places.trim(manager, locked)
             with logged(log):
                 await manager.hooks.groups.finish_restore(locked)
         next_expiry = drop_old_payloads(manager, instance)
@@ -80,6 +81,7 @@ def drop_old_payloads(manager: InstanceManager, instance: Instance) -> float:
                 earliest = min(earliest, expiry)
             else:
                 path.unlink()
+                manager.database.notify(instance.row.id)
     return earliest
 
 

@@ -51,7 +51,7 @@ def _is_past_lifetime(instance: Instance) -> bool:
 async def expire(manager: InstanceManager, agent: AgentConfig) -> None:
     """Erase the agent's expired instances, with their forks."""
     cutoff = time.time() - lifetimes.expire_after(retention.in_force(manager, agent))
-    unused = manager.database.counts.unused_since(agent.tenant, agent.name, cutoff)
+    unused = manager.database.unused_since(agent.tenant, agent.name, cutoff)
     for instance in manager.registry.load_ids(unused):
         await asyncio.sleep(0)
         with contextlib.suppress(OperationError):  # It is quarantined, or was erased meanwhile.

@@ -88,7 +88,7 @@ async def _scrub_disk(manager: InstanceManager, before: float, row: InstanceRow)
             sound = await asyncio.to_thread(
                 digests.still_matches, instance.disk, digest, BYTES_PER_SECOND, still_asleep
             )
-            async with manager.lock(instance) as locked:
+            async with manager.lock(instance, fetch=False) as locked:
                 if still_asleep():
                     if not sound:
                         await verification.report_damaged_disk(manager, locked)

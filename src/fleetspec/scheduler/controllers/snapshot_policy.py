@@ -56,6 +56,7 @@ class Follower:
         self._agenda = Agenda(manager.database, name)
         self._deferred: set[str] = set()  # Their checkpoints wait for a shortage to end.
         self._drilled: dict[str, float] = {}  # when each that has a checkpoint last had a drill
+        self._last_drill = 0.0
 
     async def run(self) -> None:
         """Run one round."""
@@ -79,6 +80,7 @@ class Follower:
             return NEXT_ROUND  # A reload may declare it again without changing its row.
         if row.checkpointed and self.policy.drill:
             self._drilled[row.id] = row.drill.at if row.drill else 0.0
+            self._last_drill = max(self._last_drill, self._drilled[row.id])
         return min(await self._checkpoint(row), await self._prune(row))
 
     async def _checkpoint(self, row: InstanceRow) -> float:
@@ -117,18 +119,20 @@ class Follower:
             return min((end for end in ends if end >= now), default=NEVER)
         if retention.expired_checkpoints(manager, row):
             with logged(log):
-                async with manager.lock(manager.registry.load(row)) as locked:
+                async with manager.lock(manager.registry.load(row), fetch=False) as locked:
                     expired = retention.expired_checkpoints(manager, locked.row)
                     await checkpoints.prune(manager, locked, expired)
         return NEXT_ROUND  # One may be in use, or kept until a new release has passed its soak.
 
     async def _drill(self, policy: DrillPolicy) -> None:
         """Drill those that were drilled longest ago, so that every instance has its turn."""
-        if time.time() - max(self._drilled.values(), default=NEVER) < policy.every:
+        if not self._drilled or time.time() - self._last_drill < policy.every:
             return
         from fleetspec.scheduler.inspection import drills  # It is not part of the core.
 
-        ids = [each for each in self._drilled if each in self._manager.database.counts]
+        for gone in list(self._manager.database.lacking(self._drilled)):
+            del self._drilled[gone]
+        ids = list(self._drilled)
         sample = sorted(ids, key=self._drilled.__getitem__)[: math.ceil(len(ids) * policy.sample)]
         for instance in self._manager.registry.load_ids(sample):
             with logged(log):

@@ -24,7 +24,7 @@ class Session:
     barrier: Barrier
     ended: bool = False
     checkpoints: list[Manifest] = field(default_factory=list)
-    restored: list[tuple[Instance, str, str | None]] = field(default_factory=list)
+    restored: list[tuple[Instance, str, str | None, int]] = field(default_factory=list)
 
 
 class Cuts:

@@ -6,6 +6,7 @@ The inventory holds the operator's URLs, so it is kept apart from the instance's
 import asyncio
 import contextlib
 import logging
+import weakref
 from pathlib import Path
 
 import msgspec
@@ -17,10 +18,13 @@ from fleetspec.scheduler.stores import locations, naming
 from fleetspec.scheduler.stores.records import Store
 from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.errors import OperationError
+from fleetspec.scheduler.system.storage import Storage
 
 log = logging.getLogger(__name__)
 
 _LIVE, _TOMBSTONE = ".json", ".erase"
+
+_known_tombstones = weakref.WeakKeyDictionary[Storage, set[str]]()
 
 
 class _Inventory(Record, frozen=True, kw_only=True):
@@ -38,6 +42,8 @@ async def record(manager: InstanceManager, row: InstanceRow, stores: list[Store]
     inventory = _Inventory(agent=(row.tenant, row.agent), stores=earlier | current)
     if stores and inventory != known:
         await asyncio.to_thread(_write, path, inventory)
+        if manager.hooks.backup and not row.scratch:
+            manager.hooks.backup.note_stores(row.id, msgspec.json.encode(inventory))
 
 
 def export(manager: InstanceManager, instance_id: str) -> bytes:
@@ -59,6 +65,7 @@ async def write_tombstone(manager: InstanceManager, instance_id: str) -> None:
     """Mark the instance's data for erasure, which is retried from the time its row is gone."""
     with contextlib.suppress(FileNotFoundError):
         _path(manager, instance_id, _LIVE).rename(_path(manager, instance_id, _TOMBSTONE))
+        _tombstones(manager).add(instance_id)
         await asyncio.to_thread(files.sync, manager.storage.store_inventory)
 
 
@@ -67,6 +74,7 @@ async def erase(manager: InstanceManager, instance_id: str) -> list[str]:
     path = _path(manager, instance_id, _TOMBSTONE)
     inventory = _read(path)
     if inventory is None:
+        _tombstones(manager).discard(instance_id)
         return []
     left, failed = [], {}
     for where, store in inventory.stores.items():
@@ -85,13 +93,13 @@ async def erase(manager: InstanceManager, instance_id: str) -> list[str]:
         await asyncio.to_thread(_write, path, msgspec.structs.replace(inventory, stores=failed))
     else:
         path.unlink(missing_ok=True)
+        _tombstones(manager).discard(instance_id)
     return left
 
 
 def unerased(manager: InstanceManager) -> list[str]:
     """Return the ids of erased instances whose data may still be in a store."""
-    marked = (path.stem for path in manager.storage.store_inventory.glob(f"*{_TOMBSTONE}"))
-    return [name for name in marked if manager.database.instance(name) is None]
+    return list(manager.database.lacking(sorted(_tombstones(manager))))
 
 
 async def erase_leftovers(manager: InstanceManager) -> None:
@@ -118,6 +126,15 @@ def _as_declared_now(manager: InstanceManager, inventory: _Inventory, store: Sto
                 if locations.describe(current) == locations.describe(store):
                     return current
     return store
+
+
+def _tombstones(manager: InstanceManager) -> set[str]:
+    """The directory has a file for every instance with a store, so it is listed only once."""
+    storage = manager.storage
+    if storage not in _known_tombstones:
+        found = storage.store_inventory.glob(f"*{_TOMBSTONE}")
+        _known_tombstones[storage] = {path.stem for path in found}
+    return _known_tombstones[storage]
 
 
 def _path(manager: InstanceManager, instance_id: str, suffix: str) -> Path:

@@ -10,7 +10,14 @@ import msgspec
 
 from fleetspec.contract import api, control
 from fleetspec.contract.actions import Shown
-from fleetspec.contract.ingress import Answered, AskApproval, AskControl, AskOperation, Question
+from fleetspec.contract.ingress import (
+    Answered,
+    AskApproval,
+    AskControl,
+    AskOperation,
+    AskPeer,
+    Question,
+)
 from fleetspec.policy import roles
 from fleetspec.scheduler.control.calls import Calls
 from fleetspec.scheduler.lifecycle import agent_output
@@ -45,6 +52,8 @@ class Questions:
                 audit.actor.set(question.actor)
                 with self._slot(question.actor):
                     body = msgspec.json.encode(await self._control(question))
+            case AskPeer():
+                body = msgspec.json.encode(await self._calls.answer_peer(question.question))
             case AskApproval():
                 shown = await self._hear_approver(question)
                 listed = [{**msgspec.structs.asdict(each), "seen": each.seen} for each in shown]

@@ -5,7 +5,9 @@ The scheduler binds the ports and checks the certificate, so that it can refuse 
 
 import asyncio
 import contextlib
+import functools
 import logging
+import math
 import os
 import socket
 import time
@@ -14,9 +16,9 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import replace
 
 from fleetspec.contract import layout
-from fleetspec.contract.ingress import Closing, Settings
+from fleetspec.contract.ingress import Closing, Deadline, Settings
 from fleetspec.scheduler.control.calls import Calls
-from fleetspec.scheduler.ingress import settings, tls
+from fleetspec.scheduler.ingress import peers, settings, tls
 from fleetspec.scheduler.ingress.admission import Admission
 from fleetspec.scheduler.ingress.questions import Questions
 from fleetspec.scheduler.ingress.refusals import RejectionLog
@@ -56,6 +58,8 @@ class IngressService:
         manager.hooks.vms_adopted.append(self._resume)
         manager.hooks.reloaded.append(self._await_settings)
         manager.hooks.problems.append(self._problems)
+        manager.hooks.deadline_moved.append(self._give_deadline)
+        manager.hooks.ask_peer = functools.partial(peers.ask, manager)
         metrics.CONNECTIONS.set_function(lambda: sum(each.connections for each in self._workers))
 
     async def collect_claims(self) -> None:
@@ -129,7 +133,14 @@ class IngressService:
         if worker.hello and worker.hello.runtime != self._runtime:
             log.warning("the ingress is of another release, so it is restarted")
             self._manager.tasks.spawn(self._systemd.restart(layout.INGRESS_UNIT))
+        self._give_deadline()
         self._give_settings(worker)
+
+    def _give_deadline(self) -> None:
+        until = self._manager.registry.deadline
+        for worker in self._workers:
+            if worker.hello and worker.hello.runtime == self._runtime:
+                worker.link.send(Deadline(until=None if until == math.inf else until))
 
     def _resume(self) -> None:
         self._takes_claims = True

@@ -75,7 +75,12 @@ class Worker:
                 self.applied = message.number
             case messages.AskOperation() if message.order.operation == api.EVENTS.name:
                 self._manager.tasks.spawn(self._answer(message))  # It only waits.
-            case messages.AskOperation() | messages.AskControl() | messages.AskApproval():
+            case (
+                messages.AskOperation()
+                | messages.AskControl()
+                | messages.AskApproval()
+                | messages.AskPeer()
+            ):
                 self.working.add(task := self._manager.tasks.spawn(self._answer(message)))
                 task.add_done_callback(self.working.discard)
 

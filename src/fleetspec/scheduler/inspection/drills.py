@@ -40,7 +40,7 @@ async def _try_out(manager: InstanceManager, instance: Instance, snapshot: str) 
     sandboxes: list[Instance] = []
     with manager.storage.temporary_directory() as scratch:
         try:
-            async with manager.lock_to_save(instance):
+            async with manager.lock_to_save(instance), instance.write_log.lock:
                 origin = await asyncio.to_thread(forks.unpack, manager, instance, snapshot, scratch)
             sandboxes.append(forks.create(manager, instance, origin, "drill"))
             async with copies.proxies(sandboxes[0]):

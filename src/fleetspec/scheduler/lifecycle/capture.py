@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from fleetspec.contract import guest
 from fleetspec.contract.control import Consistency, Nothing
 from fleetspec.contract.manifest import Manifest
-from fleetspec.scheduler.lifecycle import agent_output, handshake, memory_loss
+from fleetspec.scheduler.lifecycle import agent_output, handshake, log_places, memory_loss
 from fleetspec.scheduler.lifecycle.hooks import Description
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
@@ -66,6 +66,7 @@ async def freeze(
         "note": note,
         "template": vm.memory.template,
         "guest_uptime": frozen.monotonic,
+        "log": log_places.mark(instance, frozen.log_index),
         "working_set": tuple(await vm.memory.working_set()),
     }
 
@@ -121,6 +122,7 @@ def new_manifest(
         "parent": row.parent,
         "created": time.time(),
         "boot": row.boot,
+        "log": log_places.mark(instance),
         "memory": layers,
         "artifacts": payloads.artifacts | {layer.file: layer.sha256 for layer in layers},
         "stored_bytes": payloads.stored_bytes + added,

@@ -126,7 +126,8 @@ async def create(
             failpoints.reach("checkpoint.signed")
             if not retention.counts_as_history(reason, policy):
                 moment = instance.row.checkpointed
-            await instance.commit(saved, parent=snapshot, checkpointed=moment)
+            index = manifest.log.index
+            await instance.commit(saved, parent=snapshot, checkpointed=moment, log_index=index)
             failpoints.reach("checkpoint.committed")
         finally:
             manager.storage.discard(scratch)
@@ -178,7 +179,7 @@ async def prune(manager: InstanceManager, instance: LockedInstance, ids: set[str
     if not instance.quarantined and (ids := ids - instance.row.checkpoints_in_use - awaited):
         async with manager.audit.operation(instance, "prune") as entry:
             entry.detail = " ".join(sorted(ids))
-            await manager.database.forget_checkpoints(ids)
+            await manager.database.forget_checkpoints(instance.row.id, ids)
         garbage.sweep(manager, instance)
         manager.tasks.spawn(usage.account(manager, instance))
 

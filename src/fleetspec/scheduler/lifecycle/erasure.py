@@ -24,8 +24,10 @@ async def erase_family(
     manager: InstanceManager, root: Instance, cause: str, only_if: Callable[[], bool]
 ) -> Erased:
     """Erase an instance with its forks, because they hold its memory."""
+    if not root.row.scratch:
+        manager.registry.require_all_known(root.row.tenant)
     while True:
-        async with manager.lock_many(family(manager, root)) as locked:
+        async with manager.lock_many(family(manager, root), fetch=False) as locked:
             root.refuse_if_gone()
             # A fork may have been published while the locks were being taken.
             if set(family(manager, root)) <= set(locked):

@@ -17,12 +17,14 @@ from fleetspec.scheduler.lifecycle import (
     checkpoints,
     disks,
     loader,
+    log_places,
     upgrade,
     usage,
     verification,
     wake,
 )
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
+from fleetspec.scheduler.snapshots.log_files import Batch
 from fleetspec.scheduler.state.rows import GroupState
 from fleetspec.scheduler.system import failpoints
 from fleetspec.scheduler.system.errors import OperationError, logged
@@ -43,6 +45,7 @@ class Origin(NamedTuple):
     manifest: Manifest
     disk: Path
     stores: dict[str, Path]
+    owed: list[Batch]  # the entries of the write log that were yet to be replayed
     source: loader.Source | None = None  # None if its memory cannot run here
 
 
@@ -81,11 +84,12 @@ def unpack(manager: InstanceManager, instance: Instance, snapshot: str, scratch:
     if not (scratch / _DISK).exists():
         vault.unseal_disk(manifest, scratch / _DISK)
     stores = manager.hooks.groups.unseal(instance, manifest, scratch)
+    owed = list(log_places.owed(instance, manifest.log.index, manifest.log.last))
     if verification.incompatibility(manager, manifest) or manifest.template is None:
-        return Origin(manifest, scratch / _DISK, stores)
+        return Origin(manifest, scratch / _DISK, stores, owed)
     source = loader.from_snapshot(manager, vault, manifest, scratch)
     filled = dataclasses.replace(source, fill=source.fill().copy)
-    return Origin(manifest, scratch / _DISK, stores, filled)
+    return Origin(manifest, scratch / _DISK, stores, owed, filled)
 
 
 def create(
@@ -127,6 +131,7 @@ async def start(manager: InstanceManager, instance: Instance, origin: Origin) ->
     async with manager.lock(instance) as copy, capacity.reserve(manager, copy):
         await copy.store()
         await disks.give_disk(copy, origin.disk)
+        await log_places.inherit(copy, origin.manifest.log, origin.owed)
         await manager.hooks.groups.seed(copy, origin.manifest, origin.stores)
         if reason == "fork":
             await wake.adopt_pins(manager, copy)
@@ -153,7 +158,8 @@ async def _capture(
         if parent.row.state in ("new", "stopped"):
             await wake.for_request(manager, parent)
         saved = (await checkpoints.create(manager, parent, "fork", keep_disk=scratch / _DISK)).id
-    origin = await asyncio.to_thread(unpack, manager, parent, saved, scratch)
+    async with parent.write_log.lock:
+        origin = await asyncio.to_thread(unpack, manager, parent, saved, scratch)
     # Unlike a drill, a fork may be refused for memory that cannot run here.
     wake.must_cold_start(manager, parent, origin.manifest)
     await manager.hooks.groups.before_fork(parent, origin.manifest)

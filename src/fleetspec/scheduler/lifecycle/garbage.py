@@ -26,15 +26,23 @@ def live_layers(instance: Instance) -> Chain:
 
 
 def sweep(manager: InstanceManager, instance: Instance) -> None:
-    """Discard an instance's spent, pruned and unfinished snapshots, and old layers and disks."""
+    """Discard an instance's spent, pruned and unfinished snapshots, and old layers and disks.
+
+    Of a cold instance's snapshots, only the manifests stay.
+    """
     row = instance.row
     manager.ready.drop(row.id, unless=row.sleep)
-    needed = {row.disk, f"{SNAPSHOTS}/{row.sleep}"}
+    needed = {None if row.cold else row.disk, f"{SNAPSHOTS}/{row.sleep}"}
     for checkpoint in manager.database.checkpoints(row.id):
-        needed |= {f"{SNAPSHOTS}/{checkpoint.info.id}", *checkpoint.artifacts}
+        needed.add(f"{SNAPSHOTS}/{checkpoint.info.id}")
+        for name in checkpoint.artifacts:
+            if row.cold:
+                manager.storage.discard(instance.directory / name)
+            else:
+                needed.add(name)
     with contextlib.suppress(OSError):
         present = [name for name in os.listdir(instance.directory) if name.startswith(DISK_PREFIX)]
-        if row.disk not in present:
+        if row.disk not in present and not row.cold:
             present = []  # Its own disk is missing, so any other may be the only copy.
         for part in (SNAPSHOTS, PACKS):
             present += [f"{part}/{name}" for name in os.listdir(instance.directory / part)]

@@ -8,9 +8,10 @@ from typing import Any, Protocol
 from fleetspec.contract.actions import Action
 from fleetspec.contract.control import Cut
 from fleetspec.contract.manifest import Manifest
-from fleetspec.contract.transit import BackupStatus
+from fleetspec.contract.transit import BackupStatus, PeerAnswer, PeerQuestion
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
+from fleetspec.scheduler.snapshots.log_files import Batch
 from fleetspec.scheduler.snapshots.vault import NO_PAYLOADS, Payloads
 from fleetspec.scheduler.state.rows import GroupState, InstanceRow
 from fleetspec.scheduler.system.release import Release
@@ -123,6 +124,15 @@ class BackupHooks(Protocol):
     async def replicate(self, instance: Instance, action: Action) -> None:
         """Raise unless the bucket has the action and this host still owns the instance."""
 
+    async def replicate_log(self, instance: Instance, batch: Batch, known: int | None) -> None:
+        """The same for a batch of its write log. `known` is the last entry that the bucket has."""
+
+    def note_stores(self, instance_id: str, inventory: bytes) -> None:
+        """Tell the bucket soon which stores hold its data, in case this host is lost."""
+
+    async def fetch(self, instance: LockedInstance) -> None:
+        """Bring a cold instance's files back to this host."""
+
     async def before_erase(self, row: InstanceRow) -> None: ...
 
     async def after_erase(self, row: InstanceRow) -> list[str]: ...
@@ -138,5 +148,11 @@ class Hooks:
         self.vms_adopted: list[Callable[[], None]] = []
         self.reloaded: list[Callable[[], Awaitable[None]]] = []  # A reload ends by awaiting these.
         self.problems: list[Callable[[], list[str]]] = []  # for `status`
+        self.warnings: list[Callable[[], list[str]]] = []
+        # Each is awaited once the agents are saved for a reboot or a shutdown.
+        self.closed: list[Callable[[], Awaitable[None]]] = []
+        self.deadline_moved: list[Callable[[], None]] = []  # `registry.deadline` has changed.
+        # It puts a question to another host, on a host that has peers.
+        self.ask_peer: Callable[[str, PeerQuestion], Awaitable[PeerAnswer]] | None = None
         # Each is entered before a new release is served, and may refuse it. It is left afterwards.
         self.reload: list[Callable[[Release], contextlib.AbstractContextManager[None]]] = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
@@ -16,6 +17,7 @@ from fleetspec.scheduler.lifecycle import states
 from fleetspec.scheduler.lifecycle.callers import Callers
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
 from fleetspec.scheduler.snapshots.keys import Keyring
+from fleetspec.scheduler.snapshots.log_files import LogFiles
 from fleetspec.scheduler.snapshots.vault import Vault
 from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow, ProblemKind
 from fleetspec.scheduler.system import files
@@ -63,6 +65,10 @@ class Instance:
     @property
     def row(self) -> InstanceRow:
         return self._row
+
+    @functools.cached_property
+    def write_log(self) -> LogFiles:
+        return LogFiles(self.directory)
 
     @property
     def declared(self) -> Agent | None:
@@ -191,6 +197,11 @@ class LockedInstance(Instance):
 
     async def transition(self, event: states.Event, **changes: Unpack[states.Changes]) -> None:
         await self._save({self: states.after(self.row, event, changes)})
+
+    async def change_tier(self, **changes: Unpack[states.Changes]) -> None:
+        """Commit that its files have left for the bucket, or have come back. Its state stays."""
+        assert self.row.state in ("asleep", "stopped") and "cold" in changes
+        await self._save({self: msgspec.structs.replace(self.row, **changes)})
 
     async def commit(self, *also: CheckpointRow, **fields: Unpack[states.Fields]) -> None:
         await self._save({self: msgspec.structs.replace(self.row, **fields)}, *also)

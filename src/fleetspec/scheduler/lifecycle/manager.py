@@ -1,8 +1,8 @@
 """The manager through which every change to an instance goes.
 
 Locks are taken in one order: the reload lock, a save slot, instance locks (several only through
-`lock_many`), a turn in the wake queues, a wake slot or a template's lock, and last the ledger's
-lock.
+`lock_many`), a turn in the wake queues, a wake slot or a template's lock, a write log's lock,
+and last the ledger's lock.
 """
 
 import asyncio
@@ -21,6 +21,7 @@ from fleetspec.scheduler.lifecycle import (
     erasure,
     forks,
     memory_loss,
+    network_policy,
     quarantine,
     restore,
     sleep,
@@ -73,35 +74,48 @@ class InstanceManager:
         self.reload_lock = asyncio.Lock()
         self.template_locks = weakref.WeakValueDictionary[str, asyncio.Lock]()
         self.closed_until = 0.0  # No VM starts before this time, by the monotonic clock.
+        self._followed = self.registry.membership
 
     @property
     def release(self) -> Release:
         return self.registry.release
 
     @contextlib.asynccontextmanager
-    async def lock(self, instance: Instance) -> AsyncIterator[LockedInstance]:
-        """Take an instance's lock. On entry, its row says `awake` only if it has a live VM."""
+    async def lock(
+        self, instance: Instance, *, fetch: bool = True
+    ) -> AsyncIterator[LockedInstance]:
+        """Take an instance's lock. On entry, its row says `awake` only if it has a live VM.
+
+        A cold instance is fetched, unless the work needs neither its disk nor its snapshots.
+        """
         locked = cast(LockedInstance, instance)
         async with locked.acquire():
             locked.refuse_if_gone()
             await memory_loss.notice_exit(self, locked)
+            if fetch and locked.row.cold:
+                assert self.hooks.backup is not None
+                await uninterrupted(self.hooks.backup.fetch(locked))
             yield locked
 
     @contextlib.asynccontextmanager
-    async def lock_to_save(self, instance: Instance) -> AsyncIterator[LockedInstance]:
+    async def lock_to_save(
+        self, instance: Instance, *, fetch: bool = True
+    ) -> AsyncIterator[LockedInstance]:
         """Take a slot for heavy writes, and then the instance's lock."""
         await instance.unlocked()
-        async with self.slots.save(instance.row.tenant), self.lock(instance) as locked:
+        async with self.slots.save(instance.row.tenant), self.lock(instance, fetch=fetch) as locked:
             yield locked
 
     @contextlib.asynccontextmanager
-    async def lock_many(self, instances: Iterable[Instance]) -> AsyncIterator[list[LockedInstance]]:
+    async def lock_many(
+        self, instances: Iterable[Instance], *, fetch: bool = True
+    ) -> AsyncIterator[list[LockedInstance]]:
         """Take several locks in the order of their ids. Instances that are gone are left out."""
         async with contextlib.AsyncExitStack() as stack:
             locked = []
             for instance in sorted(set(instances), key=lambda each: each.row.id):
                 try:
-                    locked.append(await stack.enter_async_context(self.lock(instance)))
+                    locked.append(await stack.enter_async_context(self.lock(instance, fetch=fetch)))
                 except OperationError:
                     if not instance.erased:
                         raise
@@ -124,6 +138,7 @@ class InstanceManager:
         The lock is taken only to wake it. `to_inspect` admits an operator to an agent that is not
         coherent. `as_use` restarts the time that `expire_after` counts.
         """
+        self.registry.require_membership()
         self.registry.agent(instance.row)  # It raises if the spec no longer has the instance.
         if not to_inspect:
             usage.require_time(self, instance)
@@ -137,6 +152,7 @@ class InstanceManager:
                 instance.refuse_if_quarantined()
                 break
             await instance.next_change()
+        self.registry.require_membership()
         return vm
 
     @contextlib.contextmanager
@@ -170,7 +186,7 @@ class InstanceManager:
             await uninterrupted(wake.bring_up(self, locked, cold=True))
 
     async def sleep(self, instance: Instance) -> None:
-        async with self.lock_to_save(instance) as locked:
+        async with self.lock_to_save(instance, fetch=False) as locked:
             await uninterrupted(sleep.on_request(self, locked))
 
     async def checkpoint(
@@ -180,12 +196,24 @@ class InstanceManager:
             return await uninterrupted(checkpoints.create(self, locked, reason, name))
 
     async def restore(
-        self, instance: Instance, wanted: str, *, partial: bool, allow_disk_only: bool
-    ) -> tuple[str, str | None]:
+        self,
+        instance: Instance,
+        wanted: str,
+        *,
+        partial: bool,
+        allow_disk_only: bool,
+        replay_to: int | None = None,
+    ) -> restore.Outcome:
         async with self.lock_to_save(instance) as locked:
-            return await uninterrupted(
-                restore.restore(self, locked, wanted, partial=partial, disk_only=allow_disk_only)
+            work = restore.restore(
+                self,
+                locked,
+                wanted,
+                partial=partial,
+                disk_only=allow_disk_only,
+                replay_to=replay_to,
             )
+            return await uninterrupted(work)
 
     async def fork(
         self, parent: Instance, count: int, checkpoint: str | None = None, *, sandbox: bool = False
@@ -202,7 +230,7 @@ class InstanceManager:
         await uninterrupted(quarantine.begin(self, instance))
 
     async def lift_quarantine(self, instance: Instance) -> None:
-        async with self.lock(instance) as locked:
+        async with self.lock(instance, fetch=False) as locked:
             await uninterrupted(quarantine.lift(self, locked))
 
     async def retry_unsaved(self) -> None:
@@ -211,12 +239,19 @@ class InstanceManager:
             if instance.erased:
                 self.registry.unsaved.pop(instance, None)
             elif not instance.is_locked:
-                async with self.lock(instance) as locked:
+                async with self.lock(instance, fetch=False) as locked:
                     await locked.commit_or_retry()
 
     def set_membership(self, membership: transit.Standing) -> None:
-        self.registry.membership = membership
-        self.stores.bar(EXCLUSIONS.get(membership))
+        self.registry.standing = membership
+        self._follow_membership()
+
+    def set_deadline(self, until: float) -> None:
+        """Serve until this time of the monotonic clock, when the host lease runs out."""
+        self.registry.deadline = until
+        self._follow_membership()
+        for hook in self.hooks.deadline_moved:
+            hook()
 
     def alert(self, event: str, instance: str, detail: str) -> None:
         self.tasks.spawn(self.alerts.send(self.release, event, instance, detail))
@@ -234,3 +269,12 @@ class InstanceManager:
                 f"{self.storage.root} has {free // _MIB} MiB free, and {what} needs "
                 f"{needed // _MIB} MiB; free some space or grow the volume",
             )
+
+    def _follow_membership(self) -> None:
+        """A host that is no member cuts its agents off from their stores and their egress."""
+        membership = self.registry.membership
+        self.stores.bar(EXCLUSIONS.get(membership))
+        if membership != self._followed:
+            self._followed = membership
+            for instance in self.registry.running():
+                network_policy.update(self, instance)

@@ -52,7 +52,7 @@ def _allow(manager: InstanceManager, instance: Instance, vm: RunningVm) -> None:
     row, agent = instance.row, instance.declared
     services = agent.config.services.values() if agent else ()
     destinations: tuple[str, ...] = ()
-    if agent:
+    if agent and manager.registry.membership == "member":
         egress = () if row.reason == "drill" or row.sandboxed else agent.config.egress
         destinations = (*egress, *locations.destinations(agent, row))
     vm.egress.allow(row.name, destinations, services, manager.release.host.fleet_addresses)

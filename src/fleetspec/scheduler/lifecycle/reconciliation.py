@@ -71,7 +71,7 @@ async def find_misfits(manager: InstanceManager) -> None:
         if name not in registry.fit_checks or registry.fit_checks[name][0] != terms:
             registry.fit_checks[name] = (terms, Agenda(manager.database, name))
         await registry.fit_checks[name][1].visit(NEXT_ROUND, check)
-    registry.misfits = {each for each in registry.misfits if each in counts}
+    registry.misfits -= set(manager.database.lacking(registry.misfits))
     manager.tasks.spawn(rotate_keys(manager))
 
 
@@ -117,7 +117,7 @@ def has_older_key(manager: InstanceManager, row: InstanceRow) -> bool:
 async def rekey(manager: InstanceManager, instance: Instance) -> None:
     """Put an instance under its tenant's newest key. A failure becomes the instance's problem."""
     with contextlib.suppress(OperationError):  # It was erased meanwhile.
-        async with manager.lock(instance) as locked:
+        async with manager.lock(instance, fetch=False) as locked:
             row, keyring = locked.row, manager.registry.keyrings[locked.row.tenant]
             snapshots = [saved.info.id for saved in manager.database.checkpoints(row.id)]
             snapshots += [row.sleep] if row.sleep else []
@@ -132,10 +132,14 @@ async def rekey(manager: InstanceManager, instance: Instance) -> None:
 
 def agent_now(release: Release, row: InstanceRow) -> AgentConfig | None:
     """The agent of a row that may have missed a rename, as one from another host can."""
-    if agent := release.agents.get((row.tenant, row.agent)):
+    return agent_named(release, row.tenant, row.agent)
+
+
+def agent_named(release: Release, tenant: str, name: str) -> AgentConfig | None:
+    if agent := release.agents.get((tenant, name)):
         return agent.config
-    configs = (each.config for (tenant, _), each in release.agents.items() if tenant == row.tenant)
-    return next((config for config in configs if row.agent in config.renamed_from), None)
+    configs = (each.config for (owner, _), each in release.agents.items() if owner == tenant)
+    return next((config for config in configs if name in config.renamed_from), None)
 
 
 def new_name(row: InstanceRow, release: Release) -> tuple[str, str]:
@@ -167,7 +171,7 @@ async def _refresh_after_start(manager: InstanceManager, instance: Instance) -> 
 
 
 async def _rename(manager: InstanceManager, instance: Instance, release: Release) -> None:
-    async with manager.lock_many([instance]) as existing:
+    async with manager.lock_many([instance], fetch=False) as existing:
         for locked in existing:
             row, (agent, key) = locked.row, new_name(locked.row, release)
             if locked.stored and not manager.database.named(row.tenant, agent, key):

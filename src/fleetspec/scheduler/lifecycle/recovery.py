@@ -33,7 +33,9 @@ log = logging.getLogger(__name__)
 
 async def recover(manager: InstanceManager) -> None:
     """The row decides: a VM whose row says `awake` is adopted, and any other is killed."""
-    for name in sorted(set(os.listdir(manager.storage.instances)) - manager.database.ids()):
+    with os.scandir(manager.storage.instances) as entries:
+        unindexed = sorted(manager.database.lacking(entry.name for entry in entries))
+    for name in unindexed:
         await _index_or_discard(manager, manager.storage.instances / name)
     instances = list(manager.registry.load_ids(manager.database.counts.may_run))
     for instance in instances:

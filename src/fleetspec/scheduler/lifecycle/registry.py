@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import time
 import weakref
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from fleetspec.contract import layout, transit, users
 from fleetspec.contract.host import Boot, TenantConfig
@@ -27,7 +28,20 @@ EXCLUSIONS: dict[transit.Standing, str] = {
     "`state: active` and apply",
     "unsure": "this host has not reached the bucket since it booted, so it cannot tell whether it "
     "was declared lost, and runs no agent; fix the store, or vouch for it with `fleetspec apply`",
+    "expired": "this host could not renew its host lease, so it runs no agent, and others may take "
+    "over; it rejoins by itself once it reaches the bucket",
 }
+
+
+class Arrivals(Protocol):
+    """The units that this host has taken over, while some of their instances have no row here."""
+
+    def tenants(self) -> set[str]: ...
+
+    async def by_name(self, tenant: str, agent: str, key: str) -> None:
+        """Give the instance a row if the bucket has it. Raise if that is in doubt."""
+
+    async def by_id(self, tenant: str, instance_id: str) -> None: ...
 
 
 def declared_in(release: Release, row: InstanceRow) -> Agent | None:
@@ -49,7 +63,11 @@ class Registry:
     def __init__(self, release: Release, storage: Storage, database: Database) -> None:
         self.storage, self.database = storage, database
         self.handovers = Handovers(storage.root / "handovers.json")
-        self.membership: transit.Standing = "member"
+        self.standing: transit.Standing = "member"  # apart from its host lease
+        self.deadline = math.inf  # when its host lease runs out, by the monotonic clock
+        self.arrivals: Arrivals | None = None
+        self.failovers = 0  # the serial of the last failover that it has followed
+        self.takeovers: dict[str, str] = {}  # the lost host of each unit that it has taken over
         # A sleeping instance is only a row: its object goes when nothing refers to it.
         self.loaded: weakref.WeakValueDictionary[str, Instance] = weakref.WeakValueDictionary()
         self.unsaved: dict[Instance, str] = {}  # those ahead of their rows, and why
@@ -82,6 +100,27 @@ class Registry:
             row = parent
         agent = self.release.agents.get((row.tenant, row.agent))
         return agent.config.unit(row.key) if agent else None
+
+    @property
+    def membership(self) -> transit.Standing:
+        """It reads the clock, so that a scheduler that was paused serves nothing afterwards."""
+        is_late = self.standing == "member" and time.monotonic() >= self.deadline
+        return "expired" if is_late else self.standing
+
+    def require_all_known(self, tenant: str | None = None) -> None:
+        """Raise while an instance of the tenant, or of any, may be this host's without a row."""
+        pending = self.arrivals.tenants() if self.arrivals else set()
+        if tenant in pending or (pending and tenant is None):
+            message = "this host is still listing the instances that it has taken over; try again"
+            raise OperationError.public("unavailable", message)
+
+    async def await_arrival(self, tenant: str, agent: str, key: str, instance_id: str = "") -> None:
+        """If this host has taken that instance over, wait until it has a row."""
+        if self.arrivals and tenant in self.arrivals.tenants():
+            if instance_id:
+                await self.arrivals.by_id(tenant, instance_id)
+            else:
+                await self.arrivals.by_name(tenant, agent, key)
 
     def require_membership(self) -> None:
         if self.membership != "member":
@@ -142,6 +181,7 @@ class Registry:
     ) -> Instance:
         """Find the instance that a request is for. Only `to_create` makes an `on_demand` one."""
         self.require_membership()
+        await self.await_arrival(tenant, agent, key)
         if to_forks and users.is_fork_key(key) and not self.database.named(tenant, agent, key):
             raise OperationError("unknown", "there is no such fork here")
         instance = await self._find(tenant, agent, key, new_user=True, on_demand=to_create)
@@ -163,6 +203,7 @@ class Registry:
     async def by_id(self, tenant: str, agents: Collection[str], instance_id: str) -> Instance:
         """Like `with_id`, but it waits for a rename or a move, and raises."""
         self.require_membership()
+        await self.await_arrival(tenant, "", "", instance_id)
         while instance := self.with_id(tenant, agents, instance_id):
             unit = self.unit_of(instance.row) if self.migrating else None
             pause = self.migrating.get(unit or "") or self._paused.get((tenant, instance.row.agent))
@@ -205,6 +246,7 @@ class Registry:
     ) -> Instance:
         if key and (why := users.why_not_a_key(key)):
             raise OperationError("invalid", why)
+        await self.await_arrival(tenant, name, key)
         while resumed := self._pause_of(tenant, name, key):
             await resumed.wait()
         if row := self.database.named(tenant, name, key):

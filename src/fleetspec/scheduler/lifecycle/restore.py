@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import asyncio
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, NamedTuple, Unpack
 
 from fleetspec.contract.manifest import Disk, Manifest
+from fleetspec.policy import log_history
 from fleetspec.scheduler.lifecycle import (
     capture,
     checkpoints,
     disks,
     garbage,
+    log_places,
     sleep,
     states,
     verification,
     wake,
 )
-from fleetspec.scheduler.lifecycle.hooks import ALONE, Participant
+from fleetspec.scheduler.lifecycle.hooks import ALONE, Description, Participant
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
 from fleetspec.scheduler.state.rows import Notice
 from fleetspec.scheduler.stores.records import StoreError
@@ -28,6 +30,12 @@ if TYPE_CHECKING:
     from fleetspec.scheduler.lifecycle.manager import InstanceManager
 
 
+class Outcome(NamedTuple):
+    checkpoint: str
+    undo: str | None  # the checkpoint that undoes the restore
+    unreplayed: int  # the entries of the write log that are no longer in its history
+
+
 async def restore(
     manager: InstanceManager,
     instance: LockedInstance,
@@ -35,9 +43,10 @@ async def restore(
     *,
     partial: bool = False,
     disk_only: bool = False,
+    replay_to: int | None = None,
     participant: Participant = ALONE,
-) -> tuple[str, str | None]:
-    """Return the checkpoint's id, and the id of the checkpoint that undoes the restore.
+) -> Outcome:
+    """Restore a checkpoint, and wake the instance. `replay_to` is an index of its write log.
 
     `partial` allows stores that cannot go back, and `disk_only` memory that cannot run here.
     """
@@ -62,9 +71,12 @@ async def restore(
             failpoints.reach("restore.saved")
             await participant.wait_for_all()
             cut = target if participant.cut else None
-            why = await commit(manager, instance, manifest, token, trial=None, awaited_cut=cut)
+            log, unreplayed = await cut_log(instance, manifest, replay_to)
+            also = log | {"trial": None, "awaited_cut": cut}
+            why = await commit(manager, instance, manifest, token, **also)
             failpoints.reach("restore.committed")
         detail = [f"to {manifest.name or target}", why and f"the disk alone: {why}", gaps]
+        detail.append(f"{unreplayed} entries of its write log are left out" if unreplayed else "")
         entry.detail = "; ".join(filter(None, [*detail, f"undo with {undo}"]))
     try:
         await groups.finish_restore(instance)
@@ -76,7 +88,24 @@ async def restore(
     except OperationError as error:
         message = f"restored to {target} (undo with {undo}), but it did not come up: {error}"
         raise OperationError(error.code, message) from None
-    return target, undo
+    return Outcome(target, undo, unreplayed)
+
+
+async def cut_log(
+    instance: Instance, manifest: Manifest, to: int | None = None
+) -> tuple[states.Changes, int]:
+    """Return the changes that take a write log back, and how many entries they leave out.
+
+    The VM has ended, so once an append that was under way is over, no other follows.
+    """
+    async with instance.write_log.lock:
+        saved = manifest.log
+        if to is None:
+            to = (
+                saved.last if log_places.is_kept(instance, saved.index, saved.last) else saved.index
+            )
+        left_out = log_history.count(to, log_places.end(instance), instance.row.log_jumps)
+        return log_places.restored(instance, saved, to), left_out
 
 
 async def finish_recovery(manager: InstanceManager, instance: LockedInstance) -> None:
@@ -136,12 +165,14 @@ async def unpack(
         vault.unseal_disk(manifest, disk)
         disks.finish(instance, disk)
         changes: states.Changes = {"disk": disk.name, "parent": manifest.id}
+        changes["log_index"] = manifest.log.index
         if reason is None or manifest.template is None:
             return changes
         payloads = vault.share_memory(manifest, snapshot)
         state = Disk(size=manifest.disk.size, digest=manifest.disk.digest, stamp=files.stamp(disk))
         fields = {"id": snapshot, "kind": "sleep", "reason": reason, "parent": manifest.id}
-        described = {**capture.described_by(manifest), "boot": manifest.boot, "disk": state}
+        own: Description = {"boot": manifest.boot, "log": manifest.log, "disk": state}
+        described = capture.described_by(manifest) | own
         asleep = capture.new_manifest(manager, instance, payloads, **fields, **described)
         vault.write_manifest(asleep)
         return changes | {

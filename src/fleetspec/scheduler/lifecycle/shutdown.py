@@ -34,7 +34,10 @@ async def for_reboot(manager: InstanceManager, *, force: bool) -> dict[str, str]
 async def close(manager: InstanceManager) -> dict[str, str]:
     """Start no more VMs, and save those that run."""
     manager.closed_until = math.inf
-    return await save_all(manager)
+    unsaved = await save_all(manager)
+    for hook in manager.hooks.closed:
+        await hook()
+    return unsaved
 
 
 async def save_all(manager: InstanceManager) -> dict[str, str]:

@@ -123,7 +123,7 @@ async def hash_disk(manager: InstanceManager, instance: Instance) -> None:
             if not still_asleep() or instance.vault().read_manifest(snapshot).disk.digest:
                 return
             digest = await asyncio.to_thread(digests.of_sparse, disk, still_asleep)
-        async with manager.lock(instance):
+        async with manager.lock(instance, fetch=False):
             vault = instance.vault()
             manifest = vault.read_manifest(snapshot)
             if still_asleep() and files.stamp(disk) == manifest.disk.stamp:
@@ -175,6 +175,7 @@ async def _save(
         "sleep",
         sleep=snapshot,
         sleep_bytes=stored,
+        log_index=described["log"].index,
         owes_prepare=not vm.is_prepared,
         problems=instance.row.problems_without("sleep"),
         notice=vm.callers.notice_after_sleep(instance.row),

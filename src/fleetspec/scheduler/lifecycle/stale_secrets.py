@@ -63,10 +63,11 @@ async def needs_after_restore(
 async def record_at_upgrade(manager: InstanceManager) -> None:
     """Record that older guests hold the previous release's secrets, which this one may rotate."""
     before: dict[tuple[str, str], dict[str, bytes]] = {}
-    unknown = manager.registry.load_ids(manager.database.counts.without_digests)
+    unknown = manager.registry.load_ids(manager.database.without_digests())
     while batch := list(itertools.islice(unknown, _BATCH)):
         changes: dict[LockedInstance, states.Fields] = {}
-        async with manager.lock_many(each for each in batch if each.declared) as locked:
+        declared = (each for each in batch if each.declared)
+        async with manager.lock_many(declared, fetch=False) as locked:
             for instance in locked:
                 name = (instance.row.tenant, instance.row.agent)
                 if name not in before:

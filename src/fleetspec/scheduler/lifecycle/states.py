@@ -10,6 +10,7 @@ from fleetspec.contract.guest import Reason
 from fleetspec.contract.host import Boot, Choices
 from fleetspec.contract.pauses import History
 from fleetspec.contract.sandboxes import Sandbox
+from fleetspec.contract.write_log import Jump
 from fleetspec.scheduler.state.rows import GroupState, InstanceRow, Notice, ProblemKind, State
 from fleetspec.scheduler.system.errors import OperationError
 
@@ -64,6 +65,8 @@ class Fields(TypedDict, total=False):
     choices: Choices | None
     expires: float | None
     sandbox: Sandbox
+    log_index: int
+    log_jumps: tuple[Jump, ...]
 
 
 class Changes(Fields, total=False):
@@ -73,9 +76,10 @@ class Changes(Fields, total=False):
     boot: Boot
     template: str
     firecracker: str
-    sleep: str
+    sleep: str | None
+    cold: str | None
     owes_prepare: bool
-    restored: str
+    restored: str | None
     trial_notice: str | None
     owes_restore: None
     awaited_calls: tuple[str, ...]
@@ -90,6 +94,7 @@ def after(row: InstanceRow, event: Event, changes: Changes) -> InstanceRow:
     Every transition spends the earlier sleep snapshot, and each new VM gets a higher generation.
     """
     allowed, state = TRANSITIONS[event]
+    assert row.cold is None
     if row.state not in allowed:
         raise OperationError("conflict", f"{row.name} is {row.state}, so it cannot {event}")
     assert ("sleep" in changes) == (state == "asleep")

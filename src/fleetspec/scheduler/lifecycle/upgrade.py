@@ -97,6 +97,7 @@ async def roll_back(manager: InstanceManager, instance: LockedInstance, failure:
         untold = instance.row.trial_notice
         notice = Notice.now(untold, instance.row.generation + 1) if untold else None
         kept: states.Changes = {"boot": saved.boot, "trial": None, "rejected": failed}
+        kept |= (await restore.cut_log(instance, saved))[0]
         await restore.commit(manager, instance, saved, new_id(), **(kept | {"notice": notice}))
     await _reject(manager, instance, failed, failure)
 

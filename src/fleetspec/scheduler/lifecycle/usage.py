@@ -110,7 +110,7 @@ async def account(manager: InstanceManager, instance: Instance) -> None:
 
     A block of its disk that a template or an older fork has too is counted there, and not here.
     """
-    disks = [instance.disk] if instance.row.disk else []
+    disks = [instance.disk] if instance.row.disk and not instance.row.cold else []
 
     def measure() -> tuple[int, list[files.Extent]]:
         return files.space_taken(instance.directory), extents.shared(disks)
@@ -120,7 +120,7 @@ async def account(manager: InstanceManager, instance: Instance) -> None:
         theirs = await asyncio.to_thread(extents.shared, _disks_before(manager, instance.row))
         stored = max(0, stored - files.size_of(files.within(shared, theirs)))
     if abs(stored - instance.row.stored_bytes) >= _NOTICEABLE_BYTES and not instance.erased:
-        async with manager.lock(instance) as locked:
+        async with manager.lock(instance, fetch=False) as locked:
             await locked.commit_or_retry(stored_bytes=stored)
 
 
@@ -133,5 +133,7 @@ def siblings(manager: InstanceManager, row: InstanceRow) -> list[InstanceRow]:
 def _disks_before(manager: InstanceManager, row: InstanceRow) -> list[Path]:
     storage, place = manager.storage, (row.created, row.id)
     older = (each for each in siblings(manager, row) if (each.created, each.id) < place)
-    disks = [storage.instances / each.id / each.disk for each in older if each.disk]
+    disks = [
+        storage.instances / each.id / each.disk for each in older if each.disk and not each.cold
+    ]
     return [*disks, *storage.templates.glob(f"*/{layout.DISK}")]

@@ -1,7 +1,6 @@
 """Moves instances between hosts, in units: one declared instance, or one shard of users.
 
-- The operator leads moves and cuts, so hosts need no trust in each other and no route for bulk
-  data.
+- The operator leads moves and cuts, so hosts need no route to each other for bulk data.
 - A move is decided on its source, so it works without a bucket. A rising ownership epoch, stored as
   `tenure`, orders a record's owners.
 - A template from another host keeps its own guest and image, because equal names may differ in

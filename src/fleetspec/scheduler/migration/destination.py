@@ -36,7 +36,7 @@ BLOBS = "blobs"
 
 _EXPECTED = "expected"  # a file in an instance's staging directory: its export, as received
 _READY = "ready"  # the same export, with the row that the instance will have here
-_COMPLETE = "landed"  # a file in a unit's staging directory: the ids that are ready
+COMPLETE = "landed"  # a file in a unit's staging directory: the ids that are ready
 
 
 def staging(manager: InstanceManager, unit: str) -> Path:
@@ -56,7 +56,7 @@ async def expect(manager: InstanceManager, shipment: Shipment) -> list[str]:
     """Stage an export, and return the files and blobs that must be copied before `land`."""
     if manager.registry.owns(shipment.unit):
         raise OperationError("conflict", f"{shipment.unit} is this host's already; apply again")
-    export = _open(manager, shipment)
+    export = open_shipment(manager, shipment)
     row, directory = export.row, staging(manager, shipment.unit) / shipment.instance
     if manager.database.instance(row.id) or manager.database.named(row.tenant, row.agent, row.key):
         message = f"an earlier {row.name} is still here; erase it, and apply again"
@@ -64,7 +64,7 @@ async def expect(manager: InstanceManager, shipment: Shipment) -> list[str]:
     manager.require_space(f"taking {row.name}", manager.reserve() + row.stored_bytes)
 
     def prepare() -> list[str]:
-        (directory.parent / _COMPLETE).unlink(missing_ok=True)
+        (directory.parent / COMPLETE).unlink(missing_ok=True)
         directory.mkdir(parents=True, exist_ok=True)
         for part in (SNAPSHOTS, PACKS, LAYERS, f"../{BLOBS}"):
             (directory / part).mkdir(exist_ok=True)
@@ -125,18 +125,12 @@ def next_epoch(earlier: int) -> int:
 
 async def check(manager: InstanceManager, unit: str, export: Export) -> Manifest | None:
     """Install an export's templates and manifests, and verify its head checkpoint."""
-    instance = _staged_instance(manager, unit, export)
+    instance = staged_instance(manager, unit, export)
     vault = instance.vault()
 
     def unpack(scratch: Path) -> Manifest | None:
         bundles.install(manager, export.bundles, staging(manager, unit) / BLOBS, scratch)
-        for checkpoint in export.checkpoints:
-            snapshot = checkpoint.info.id
-            vault.path(snapshot).mkdir(exist_ok=True)
-            pin_markers.write(vault.path(snapshot), checkpoint.info)
-            if snapshot in export.manifests:
-                files.replace(vault.path(snapshot, MANIFEST), export.manifests[snapshot])
-        files.sync(instance.directory / SNAPSHOTS)
+        write_manifests(instance, export)
         return verification.verified(manager, instance, vault, export.head) if export.head else None
 
     try:
@@ -149,6 +143,18 @@ async def check(manager: InstanceManager, unit: str, export: Export) -> Manifest
         raise
 
 
+def write_manifests(instance: Instance, export: Export) -> None:
+    """It blocks."""
+    vault = instance.vault()
+    for checkpoint in export.checkpoints:
+        snapshot = checkpoint.info.id
+        vault.path(snapshot).mkdir(exist_ok=True)
+        pin_markers.write(vault.path(snapshot), checkpoint.info)
+        if snapshot in export.manifests:
+            files.replace(vault.path(snapshot, MANIFEST), export.manifests[snapshot])
+    files.sync(instance.directory / SNAPSHOTS)
+
+
 async def make_ready(
     manager: InstanceManager,
     unit: str,
@@ -159,9 +165,9 @@ async def make_ready(
     **also: object,
 ) -> None:
     """Unpack the disk and the memory from `head`, and stage the row with the changes in `also`."""
-    instance = _staged_instance(manager, unit, export)
+    instance = staged_instance(manager, unit, export)
     changes: dict[str, object] = {"state": "new", "disk": None, "sleep": None, "sleep_bytes": 0}
-    changes["restored"] = None
+    changes |= {"restored": None, "cold": None}
     if head:
         reason = "restore" if restored else "move"
         changes |= await restore.unpack(manager, instance, head, reason if head.template else None)
@@ -176,9 +182,13 @@ async def make_ready(
 async def mark_complete(manager: InstanceManager, unit: str, ids: Iterable[str]) -> None:
     directory = staging(manager, unit)
     directory.mkdir(parents=True, exist_ok=True)
-    await asyncio.to_thread(files.replace, directory / _COMPLETE, " ".join(ids).encode())
+    await asyncio.to_thread(files.replace, directory / COMPLETE, " ".join(ids).encode())
     for parent in (manager.storage.arriving, manager.storage.root):
         await asyncio.to_thread(files.sync, parent)
+
+
+def is_complete(manager: InstanceManager, unit: str) -> bool:
+    return (staging(manager, unit) / COMPLETE).exists()
 
 
 async def take(manager: InstanceManager, unit: str) -> None:
@@ -187,7 +197,7 @@ async def take(manager: InstanceManager, unit: str) -> None:
     async with manager.reload_lock:
         with registry.pausing_lookups([_agent_of(unit)]):
             if not registry.owns(unit):
-                if not (staging(manager, unit) / _COMPLETE).exists():
+                if not is_complete(manager, unit):
                     raise OperationError(
                         "conflict",
                         f"{unit} was given to this host, and its files are gone; they are still "
@@ -202,12 +212,14 @@ async def take(manager: InstanceManager, unit: str) -> None:
     manager.tasks.spawn(shutdown.resume(manager))
 
 
-async def settle(manager: InstanceManager) -> None:
+async def settle(manager: InstanceManager, failovers: int) -> None:
     """Forget the transfers, once the release itself names the new owners."""
     registry = manager.registry
     async with manager.reload_lock:
         with registry.pausing_lookups(list(map(_agent_of, registry.handovers.owners))):
             await finish(manager)
+            if registry.failovers != failovers:
+                raise OperationError("conflict", "a failover has just happened; apply again")
             registry.handovers.commit({})
             async with reconciliation.renaming(manager, registry.as_applied):
                 registry.serve(registry.as_applied)
@@ -224,7 +236,7 @@ async def finish(manager: InstanceManager) -> None:
 async def _admit(manager: InstanceManager, unit: str) -> None:
     directory = staging(manager, unit)
     with contextlib.suppress(FileNotFoundError):
-        for instance_id in (directory / _COMPLETE).read_text().split():
+        for instance_id in (directory / COMPLETE).read_text().split():
             await _admit_one(manager, directory / instance_id)
     manager.storage.discard(directory)
 
@@ -236,26 +248,30 @@ async def _admit_one(manager: InstanceManager, staged: Path) -> None:
         await asyncio.to_thread(files.sync, home.parent)
         failpoints.reach("move.placed")
     if (home / _READY).exists() and manager.database.instance(home.name) is None:
-        export = _read(home / _READY)
-        row = msgspec.structs.replace(export.row, uid=manager.database.new_uid())
-        await asyncio.to_thread(store_inventory.adopt, manager, row.id, export.inventory)
-        await manager.ledger.adopt(row.id, export.actions, export.restores)
-        if export.spent:
-            manager.metering.meter.users.carry_over(row.id, export.spent)
-        # If it was here before, something may still refer to the object that says it has left.
-        manager.registry.loaded.pop(row.id, None)
-        await manager.database.save(row, *export.checkpoints)
-        manager.registry.load(row).copy_row()
-        manager.audit.record(row, "arrive", audit.Entry(f"generation {row.generation}"))
+        await enter(manager, _read(home / _READY))
     for name in (_READY, _EXPECTED):
         (home / name).unlink(missing_ok=True)
+
+
+async def enter(manager: InstanceManager, export: Export) -> None:
+    """Store the rows of an instance whose directory is in place."""
+    row = msgspec.structs.replace(export.row, uid=manager.database.new_uid())
+    await asyncio.to_thread(store_inventory.adopt, manager, row.id, export.inventory)
+    await manager.ledger.adopt(row.id, export.actions, export.restores)
+    if export.spent:
+        manager.metering.meter.users.carry_over(row.id, export.spent)
+    # If it was here before, something may still refer to the object that says it has left.
+    manager.registry.loaded.pop(row.id, None)
+    await manager.database.save(row, *export.checkpoints)
+    manager.registry.load(row).copy_row()
+    manager.audit.record(row, "arrive", audit.Entry(f"generation {row.generation}"))
 
 
 def _read(path: Path) -> Export:
     return msgspec.msgpack.decode(path.read_bytes(), type=Export)
 
 
-def _open(manager: InstanceManager, shipment: Shipment) -> Export:
+def open_shipment(manager: InstanceManager, shipment: Shipment) -> Export:
     tenant = shipment.unit.partition("/")[0]
     if tenant not in manager.registry.keyrings:
         raise OperationError("conflict", f"this host is not ready for {shipment.unit}; apply again")
@@ -268,7 +284,7 @@ def _open(manager: InstanceManager, shipment: Shipment) -> Export:
     return msgspec.structs.replace(export, row=msgspec.structs.replace(row, agent=agent.name))
 
 
-def _staged_instance(manager: InstanceManager, unit: str, export: Export) -> Instance:
+def staged_instance(manager: InstanceManager, unit: str, export: Export) -> Instance:
     row = msgspec.structs.replace(export.row, uid=0)
     return Instance(manager.registry, row, staging(manager, unit) / row.id, stored=False)
 

@@ -20,6 +20,7 @@ from fleetspec.scheduler.migration import bundles
 from fleetspec.scheduler.migration.bundles import Bundle
 from fleetspec.scheduler.snapshots import frames
 from fleetspec.scheduler.snapshots.layers import LAYERS
+from fleetspec.scheduler.snapshots.log_files import LOG
 from fleetspec.scheduler.snapshots.vault import KEY, MANIFEST, PACKS, SNAPSHOTS
 from fleetspec.scheduler.state.itemization import Spent
 from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow
@@ -28,7 +29,8 @@ from fleetspec.scheduler.system.errors import OperationError
 FORMAT = 2  # Format 1 has no layers.
 ID = re.compile(r"[0-9a-f]{16}")
 FILE = re.compile(
-    rf"(({SNAPSHOTS}/{ID.pattern}|{PACKS}|{LAYERS}|{garbage.ACTIONS})/|tools-)\w[\w.-]*", re.ASCII
+    rf"(({SNAPSHOTS}/{ID.pattern}|{PACKS}|{LAYERS}|{LOG}|{garbage.ACTIONS})/|tools-)\w[\w.-]*",
+    re.ASCII,
 )
 
 
@@ -46,6 +48,7 @@ class Export(Record, frozen=True, kw_only=True):
     restores: tuple[Restore, ...] = ()
     inventory: bytes = msgspec.field(default=b"", name="footprint")  # of its stores
     log: str = ""
+    log_last: int = 0  # the last entry of its write log that `files` have
     spent: Spent | None = None  # A fork's is in the export of its first ancestor.
 
 
@@ -54,7 +57,8 @@ async def bring_up_to_date(manager: InstanceManager, instance: LockedInstance, r
     row, newest = instance.row, _newest(manager, instance.row, reason)
     for_backup = reason == FOR_BACKUP
     # A move must lose nothing, so it trusts no clock.
-    if row.state == "new" or row.owes_restore or (for_backup and _is_current(row, newest)):
+    is_saved = row.owes_restore or row.cold or (for_backup and is_current(row, newest))
+    if row.state == "new" or is_saved:
         return
     saved = await checkpoints.create(manager, instance, reason, salvage=for_backup, whole=True)
     replaced = (FOR_BACKUP, FOR_MOVE) if for_backup else (FOR_MOVE,)
@@ -84,6 +88,8 @@ async def pack(manager: InstanceManager, instance: Instance, reason: str) -> Exp
             with contextlib.suppress(FileNotFoundError):  # The copy then has the same damage.
                 manifests[snapshot] = vault.path(snapshot, MANIFEST).read_bytes()
         names = {name for checkpoint in saved for name in checkpoint.artifacts}
+        instance.write_log.merge(vault.key)
+        names.update(instance.write_log.names)
         for pattern in ("tools-*[!l]", f"{garbage.ACTIONS}/*"):  # not *.partial
             found = instance.directory.glob(pattern)
             names.update(str(path.relative_to(instance.directory)) for path in found)
@@ -94,9 +100,11 @@ async def pack(manager: InstanceManager, instance: Instance, reason: str) -> Exp
             bundles=bundles.describe(manager, row, saved),
             inventory=store_inventory.export(manager, row.id),
             log=instance.log.marked() if reason == FOR_MOVE else "",
+            log_last=instance.write_log.last,
         )
 
-    return await asyncio.to_thread(read)
+    async with instance.write_log.lock:
+        return await asyncio.to_thread(read)
 
 
 def wrapped_key(instance: Instance) -> bytes:
@@ -135,7 +143,7 @@ def missing_files(export: Export, directory: Path) -> list[str]:
     return [name for name in export.files if not (directory / name).exists()]
 
 
-def _is_current(row: InstanceRow, saved: SnapshotInfo | None) -> bool:
+def is_current(row: InstanceRow, saved: SnapshotInfo | None) -> bool:
     if saved is None or row.state == "awake":
         return False
     return saved.generation == row.generation and saved.created >= row.since
@@ -144,8 +152,8 @@ def _is_current(row: InstanceRow, saved: SnapshotInfo | None) -> bool:
 def _newest(manager: InstanceManager, row: InstanceRow, reason: str) -> SnapshotInfo | None:
     """Find the head checkpoint. A backup's must include the stores, which a move leaves alone."""
     infos = [checkpoint.info for checkpoint in manager.database.checkpoints(row.id)]
-    if row.owes_restore:
-        return next((info for info in infos if info.id == row.owes_restore), None)
+    if present := row.cold or row.owes_restore:
+        return next((info for info in infos if info.id == present), None)
     if reason == FOR_MOVE:
         return next((info for info in reversed(infos) if info.reason == FOR_MOVE), None)
     return next((info for info in reversed(infos) if not info.leaves_out_stores), None)

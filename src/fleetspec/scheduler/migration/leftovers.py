@@ -1,8 +1,9 @@
-"""Erases the copies of an instance that a move or a recovery has left on this host."""
+"""Sets aside and erases the copies of instances that a move or a recovery has left here."""
 
 import asyncio
 import contextlib
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import msgspec
@@ -12,10 +13,19 @@ from fleetspec.contract.control import Erased
 from fleetspec.scheduler.lifecycle import erasure, reconciliation
 from fleetspec.scheduler.lifecycle.instance import ROW_FILE
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
-from fleetspec.scheduler.migration import destination
+from fleetspec.scheduler.migration import destination, source
 from fleetspec.scheduler.snapshots.vault import KEY
 from fleetspec.scheduler.state.rows import InstanceRow, instance_name
 from fleetspec.scheduler.telemetry import audit
+
+
+async def set_aside(manager: InstanceManager, taken: Mapping[str, str]) -> None:
+    """Give up units that other hosts have recovered. Their VMs must have ended."""
+    async with manager.ledger.frozen():
+        await source.give_away(manager, taken)
+    with contextlib.suppress(FileNotFoundError):
+        manager.storage.superseded.mkdir(exist_ok=True)
+        manager.storage.departed.rename(manager.storage.superseded / f"{time.time_ns()}")
 
 
 async def erase(manager: InstanceManager, name: str) -> Erased:

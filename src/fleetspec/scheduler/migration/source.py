@@ -109,6 +109,7 @@ class Departures:
         manager = self._manager
         async with self._transferring, manager.ledger.frozen():
             lock = self._lock_of(unit)
+            manager.registry.require_membership()
             ledgers = {row.id: manager.ledger.all_of(row.id) for row in _rows(manager, unit)}
             if ledgers != lock.ledgers or any(
                 (row := manager.database.instance(scratch)) and row.forked_from in ledgers
@@ -130,6 +131,7 @@ class Departures:
         manager = self._manager
         if not manager.registry.owns(unit):
             raise OperationError("conflict", f"{unit} is not this host's; apply again")
+        manager.registry.require_all_known(unit.partition("/")[0])
         starting = (i for i in manager.registry.loaded.values() if not (i.stored or i.row.scratch))
         return [
             *map(manager.registry.load, _rows(manager, unit)),
@@ -187,8 +189,12 @@ async def finish(manager: InstanceManager) -> None:
     gone = {unit: to for unit, to in owners.items() if to != here}
     if not gone:
         return
-    kept = (row for row in manager.database.instances() if not row.scratch)
-    rows = [(row, to) for row in kept if (to := gone.get(manager.registry.unit_of(row) or ""))]
+    rows = []
+    for count, row in enumerate(manager.database.instances(), 1):
+        if not row.scratch and (to := gone.get(manager.registry.unit_of(row) or "")):
+            rows.append((row, to))
+        if count % 100 == 0:
+            await asyncio.sleep(0)
     manager.storage.departed.mkdir(exist_ok=True)
     # Forks go first, because their unit is known only through their parent.
     for row, owner in sorted(rows, key=lambda entry: (not entry[0].forked_from, -entry[0].created)):

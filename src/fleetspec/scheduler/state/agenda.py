@@ -7,10 +7,13 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from fleetspec.scheduler.state.database import Database
 from fleetspec.scheduler.state.rows import InstanceRow
+from fleetspec.scheduler.system.tasks import for_each
 
 NEXT_ROUND, NEVER = 0.0, math.inf
 
-_VISITS_BETWEEN_YIELDS = 50
+_VISITS_BETWEEN_YIELDS = 20
+
+Job = Callable[[InstanceRow], Awaitable[float]]
 
 
 class Agenda:
@@ -22,29 +25,43 @@ class Agenda:
 
     def __init__(self, database: Database, agent: tuple[str, str] | None = None) -> None:
         self._database, self._agent = database, agent
+        self.has_seen_all = False
         self._unseen = database.instances_of(*agent) if agent else database.instances()
-        self._due: dict[str, float] = {}
+        self._next: dict[str, None] = {}  # those that are due in the next round, in order
+        self._times, self._job = database.due_times, database.due_times.new_job(self)
         database.watchers[agent].add(self)
 
-    def add(self, instance_id: str, at: float = NEXT_ROUND) -> None:
-        if at < self._due.get(instance_id, NEVER):
-            self._due[instance_id] = at
+    def add(self, instance_id: str) -> None:
+        self._next[instance_id] = None
 
-    async def visit(self, until: float, job: Callable[[InstanceRow], Awaitable[float]]) -> None:
-        """Run the job for each instance that is due by `until`. It returns the next due time."""
-        due = [instance_id for instance_id, at in self._due.items() if at <= until]
-        for count, row in enumerate(itertools.chain(self._unseen, self._take(due)), 1):
-            at = NEXT_ROUND  # If the job raises, the instance is retried after the others.
+    async def visit(self, until: float, job: Job, at_once: int = 1) -> None:
+        """Run the job for each instance that is due by `until`. It returns the next due time.
+
+        If the job raises, the round ends, and that instance is retried after the others.
+        """
+        rows = itertools.chain(self._unseen, self._take(list(self._next), until))
+
+        async def visit_one(numbered: tuple[int, InstanceRow]) -> None:
+            (count, row), at = numbered, NEXT_ROUND
             try:
                 at = await job(row)
             finally:
-                self.add(row.id, at)
+                if at <= max(until, NEXT_ROUND):
+                    self.add(row.id)
+                elif at != NEVER:
+                    self._times.add(self._job, row.id, at)
             if count % _VISITS_BETWEEN_YIELDS == 0:
                 await asyncio.sleep(0)
 
-    def _take(self, ids: list[str]) -> Iterator[InstanceRow]:
-        for instance_id in ids:
-            self._due.pop(instance_id, None)
-            row = self._database.instance(instance_id)
-            if row and self._agent in (None, (row.tenant, row.agent)):
-                yield row
+        await for_each(enumerate(rows, 1), visit_one, at_once)
+
+    def _take(self, ids: list[str], until: float) -> Iterator[InstanceRow]:
+        self.has_seen_all = True
+        while ids or (ids := self._times.due(self._job, until, _VISITS_BETWEEN_YIELDS)):
+            for instance_id in ids:
+                self._next.pop(instance_id, None)
+                self._times.remove(self._job, instance_id)
+                row = self._database.instance(instance_id)
+                if row and self._agent in (None, (row.tenant, row.agent)):
+                    yield row
+            ids = []

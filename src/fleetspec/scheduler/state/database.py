@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import sqlite3
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
 from weakref import WeakSet
@@ -17,6 +18,7 @@ from fleetspec.contract import layout
 from fleetspec.contract.api import RECEIPT_SECONDS
 from fleetspec.contract.control import AuditEvent, AuditQuery, Search
 from fleetspec.scheduler.state.counts import InstanceCounts
+from fleetspec.scheduler.state.due_times import DueTimes
 from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow, ReceiptRow
 from fleetspec.scheduler.state.sqlite import Sqlite, Statement
 from fleetspec.scheduler.system.errors import OperationError
@@ -41,12 +43,16 @@ _MIGRATIONS = (
 
 _EVENT_ID = "json_extract(CAST(row AS TEXT), '$.instance_id')"
 _SHARED_FILES = "json_extract(CAST(row AS TEXT), '$.template', '$.prompts')"
+_LAST_USED = """coalesce(
+    nullif(json_extract(CAST(row AS TEXT), '$.used'), 0), json_extract(CAST(row AS TEXT), '$.since')
+)"""
 # These raise no version, because a scheduler that a rollback brings back works with them in place.
 # `forgotten` lists the instances that are gone, until their audit rows have been rewritten.
 _ADDITIONS = f"""
     CREATE INDEX IF NOT EXISTS audit_by_instance_id ON audit ({_EVENT_ID});
     CREATE INDEX IF NOT EXISTS audit_by_instance ON audit (instance, at);
     CREATE INDEX IF NOT EXISTS checkpoints_by_shared_files ON checkpoints ({_SHARED_FILES});
+    CREATE INDEX IF NOT EXISTS instances_by_use ON instances (tenant, agent, {_LAST_USED});
     CREATE TABLE IF NOT EXISTS forgotten (id TEXT PRIMARY KEY);
     CREATE TRIGGER IF NOT EXISTS note_forgotten AFTER DELETE ON instances
         BEGIN INSERT OR IGNORE INTO forgotten VALUES (old.id); END;
@@ -82,7 +88,7 @@ _checkpoint = msgspec.json.Decoder(CheckpointRow).decode
 
 class Watcher(Protocol):
     def add(self, instance_id: str) -> None:
-        """Note that the instance's row, or one of its checkpoints, was saved."""
+        """Note that the instance's row, its checkpoints or its files have changed."""
 
 
 class Database(Sqlite):
@@ -97,9 +103,10 @@ class Database(Sqlite):
         self._writer.executescript(_ADDITIONS)
         highest = self._reader.execute("SELECT max(uid) FROM instances").fetchone()[0]
         self._last_uid: int = highest or layout.INGRESS_UID
-        self.counts = InstanceCounts()
-        for row in self.instances():
-            self.counts.enter(row)
+        self.due_times = DueTimes()
+        self.counts = InstanceCounts(self.due_times)
+        for (row,) in self._reader.execute("SELECT row FROM instances"):
+            self.counts.change(None, _instance(row))
 
     def new_uid(self) -> int:
         self._last_uid += 1
@@ -163,8 +170,37 @@ class Database(Sqlite):
             names.update(filter(None, (template, *(prompts or ()))))
         return names
 
-    def ids(self) -> set[str]:
-        return {found for (found,) in self._reader.execute("SELECT id FROM instances")}
+    def lacking(self, ids: Iterable[str]) -> Iterator[str]:
+        """Yield those of the ids that no row has."""
+        query = "SELECT value FROM json_each(?) WHERE value NOT IN (SELECT id FROM instances)"
+        remaining = iter(ids)
+        while page := list(itertools.islice(remaining, _PAGE)):
+            yield from self._column(query, _encode(page).decode())
+
+    def ids_after(self, last: str, limit: int) -> list[str]:
+        return self._column(
+            "SELECT id FROM instances WHERE id > ? ORDER BY id LIMIT ?", last, limit
+        )
+
+    def unused_since(self, tenant: str, agent: str, moment: float) -> list[str]:
+        """Return the ids of an agent's instances that are no copies, and were last used earlier."""
+        is_copy = "json_extract(CAST(row AS TEXT), '$.forked_from') IS NOT NULL"
+        is_copy += " OR json_extract(CAST(row AS TEXT), '$.scratch')"
+        where = f"tenant = ? AND agent = ? AND {_LAST_USED} < ? AND NOT ({is_copy})"
+        return self._column(f"SELECT id FROM instances WHERE {where}", tenant, agent, moment)
+
+    def without_digests(self) -> list[str]:
+        """Return the ids of the instances whose `secret_digests` are not recorded."""
+        where = "json_extract(CAST(row AS TEXT), '$.secret_digests') IS NULL"
+        where += " AND NOT json_extract(CAST(row AS TEXT), '$.scratch')"
+        return self._column(f"SELECT id FROM instances WHERE {where}")
+
+    def levels(self) -> Iterator[tuple[str, str, str, int]]:
+        """Yield each instance's id, tenant, agent and stored bytes, in the order of ids."""
+        stored = "json_extract(CAST(row AS TEXT), '$.stored_bytes')"
+        where = "NOT json_extract(CAST(row AS TEXT), '$.scratch') ORDER BY id"
+        query = f"SELECT id, tenant, agent, {stored} FROM instances WHERE {where}"
+        return self._reader.execute(query)
 
     def forks_of(self, row: InstanceRow) -> list[InstanceRow]:
         where = "WHERE tenant = ? AND agent = ? AND key >= 'fork-' AND key < 'fork.'"
@@ -236,23 +272,26 @@ class Database(Sqlite):
         # A rebuilt row brings its own uid.
         uids = (row.uid for row in rows if isinstance(row, InstanceRow))
         self._last_uid = max([self._last_uid, *uids])
-        await self._commit([_saving(row) for row in rows])
-        for row in rows:
-            if isinstance(row, InstanceRow):
-                self.counts.enter(row)
-            instance_id = row.id if isinstance(row, InstanceRow) else row.instance_id
-            for agent in {None, self.counts.agent_of(instance_id)}:
-                for watcher in self.watchers[agent]:
-                    watcher.add(instance_id)
+        instances = {row.id: row for row in rows if isinstance(row, InstanceRow)}
+        await self._change(instances, [_saving(row) for row in rows])
+        owners = (row.id if isinstance(row, InstanceRow) else row.instance_id for row in rows)
+        for instance_id in dict.fromkeys(owners):
+            self.notify(instance_id)
 
-    async def forget_checkpoints(self, ids: set[str]) -> None:
+    def notify(self, instance_id: str) -> None:
+        """Make an instance due for every recurring job."""
+        query = "SELECT tenant, agent FROM instances WHERE id = ?"
+        for agent in (None, *self._reader.execute(query, (instance_id,)).fetchall()):
+            for watcher in self.watchers[agent]:
+                watcher.add(instance_id)
+
+    async def forget_checkpoints(self, instance_id: str, ids: set[str]) -> None:
         await self._commit([("DELETE FROM checkpoints WHERE id = ?", (one,)) for one in ids])
+        self.notify(instance_id)
 
     async def forget_instance(self, instance_id: str) -> None:
         both = ("DELETE FROM checkpoints WHERE instance = ?", "DELETE FROM instances WHERE id = ?")
-        await self._commit([(sql, (instance_id,)) for sql in both])
-        self.counts.remove(instance_id)
-        self.counts.on_stored(instance_id)
+        await self._change({instance_id: None}, [(sql, (instance_id,)) for sql in both])
 
     async def forget_events(self, before: float) -> None:
         await self._commit([("DELETE FROM audit WHERE at < ?", (before,))])
@@ -298,6 +337,24 @@ class Database(Sqlite):
             log.error("an audit event is only in this journal: %s", error)
         self.event_recorded.set()
         self.event_recorded = asyncio.Event()
+
+    async def _change(
+        self, rows: Mapping[str, InstanceRow | None], statements: list[Statement]
+    ) -> None:
+        """Commit statements that leave these instances with these rows, and count the change."""
+
+        def commit() -> dict[str, bytes]:
+            query = "SELECT id, row FROM instances WHERE id IN (SELECT value FROM json_each(?))"
+            before = dict(self._writer.execute(query, (_encode(list(rows)).decode(),)))
+            self._transact(statements)
+            return before
+
+        before = await self._write(commit)
+        for each, row in rows.items():
+            self.counts.change(_instance(before[each]) if each in before else None, row)
+
+    def _column(self, query: str, *values: object) -> list[str]:
+        return [value for (value,) in self._reader.execute(query, values)]
 
     def _numbered_events(self, where: str, *values: object) -> dict[int, AuditEvent]:
         rows = self._reader.execute(f"SELECT rowid, row FROM audit WHERE {where}", values)

@@ -1,6 +1,7 @@
 """Stores the units that changed hosts since the release was written. Its write commits a move."""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,9 @@ from pathlib import Path
 import msgspec
 
 from fleetspec.contract import instance_keys
+from fleetspec.contract.host import Budget, FailoverConfig
 from fleetspec.contract.record import Record
+from fleetspec.contract.users import SHARDS
 from fleetspec.scheduler.system import files
 from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.scheduler.system.release import Agent, Release
@@ -50,7 +53,34 @@ class Handovers:
                     owners = {key: moved.get(key, owner) for key, owner in route.owners.items()}
                     routes[f"{tenant}/{name}"] = msgspec.structs.replace(route, owners=owners)
         config = msgspec.structs.replace(release.host, routes=routes)
-        return replace(release, agents=agents, host=config)
+        changed = replace(release, agents=agents, host=config)
+        return _with_shares(changed, config.failover) if config.failover and by_agent else changed
+
+
+def _with_shares(release: Release, failover: FailoverConfig) -> Release:
+    """Raise the host's share of each limit to match the units that it has taken over."""
+    config, agents, tenants = release.host, dict(release.agents), dict(release.host.tenants)
+    own, total = Counter[str](), Counter[str]()
+    for name, route in config.routes.items():
+        tenant, _, agent = name.partition("/")
+        count, most = list(route.owners.values()).count(config.host), failover.maxima.get(name)
+        own[tenant] += count * (most or SHARDS)
+        total[tenant] += len(route.owners) * (most or SHARDS)
+        if most and (given := agents.get((tenant, agent))) and (users := given.config.per_user):
+            users = msgspec.structs.replace(
+                users, max=max(users.max, math.ceil(most * count / SHARDS))
+            )
+            enlarged = msgspec.structs.replace(given.config, per_user=users)
+            agents[tenant, agent] = replace(given, config=enlarged)
+    for tenant in failover.budgets.keys() & tenants.keys() & (+own).keys():
+        given_shares = msgspec.structs.asdict(tenants[tenant].budget)
+        shares = {
+            key: max(given_shares[key] or 0, math.ceil(limit * own[tenant] / total[tenant]))
+            for key, limit in msgspec.structs.asdict(failover.budgets[tenant]).items()
+            if limit is not None
+        }
+        tenants[tenant] = msgspec.structs.replace(tenants[tenant], budget=Budget(**shares))
+    return replace(release, agents=agents, host=msgspec.structs.replace(config, tenants=tenants))
 
 
 def _with_owners(agent: Agent, host: str, moved: Mapping[str, str]) -> Agent:

@@ -27,6 +27,7 @@ TABLES = """
         tenant TEXT NOT NULL, agent TEXT NOT NULL, instance TEXT NOT NULL,
         stored INTEGER NOT NULL, began REAL NOT NULL, ended REAL NOT NULL);
     CREATE INDEX IF NOT EXISTS levels_by_end ON levels (ended, instance);
+    CREATE INDEX IF NOT EXISTS levels_by_start ON levels (began);
     CREATE TABLE IF NOT EXISTS amounts (
         at INTEGER NOT NULL, tenant TEXT NOT NULL, agent TEXT NOT NULL, instance TEXT NOT NULL,
         kind TEXT NOT NULL, model TEXT NOT NULL, amount INTEGER NOT NULL,
@@ -76,9 +77,10 @@ class Itemization:
         for instance, what, amount in reader.execute(_TODAY, [self._day * DAY]):
             self._spend(instance, what, amount)
 
-    def levels(self) -> set[tuple[Owner, int]]:
-        query = f"SELECT tenant, agent, instance, stored FROM levels WHERE ended = {NO_END}"
-        return {(Owner(*row[:3]), row[3]) for row in self._reader.execute(query)}
+    def levels(self) -> Iterator[tuple[str, str, str, int]]:
+        """Yield each instance's id, tenant, agent and stored bytes, in the order of ids."""
+        query = f"SELECT instance, tenant, agent, stored FROM levels WHERE ended = {NO_END}"
+        return self._reader.execute(f"{query} ORDER BY instance")
 
     def note_fork(self, fork: str, user: str) -> None:
         self.families[fork] = user

@@ -42,8 +42,8 @@ _decode = msgspec.json.Decoder(Action).decode
 class Ledger(Sqlite):
     def __init__(self, path: Path) -> None:
         self.is_closing = False  # The scheduler is stopping, so it dispatches no more actions.
-        # It is called with an instance's id when that instance's actions or restores change.
-        self.on_change: Callable[[str], None] = lambda _: None
+        # By job. Each is called with an instance's id when its actions or restores change.
+        self.watchers: dict[str, Callable[[str], None]] = {}
         self._changing = asyncio.Lock()
         self._changed = asyncio.Event()
         super().__init__(path, _MIGRATIONS, "and check by hand what was under way")
@@ -193,7 +193,8 @@ class Ledger(Sqlite):
             del self._open_by_instance[action.instance_id]
 
     def _announce(self, instance_id: str) -> None:
-        self.on_change(instance_id)
+        for watcher in self.watchers.values():
+            watcher(instance_id)
         self._changed.set()
         self._changed = asyncio.Event()
 

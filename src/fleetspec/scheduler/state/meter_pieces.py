@@ -1,7 +1,8 @@
 """Cuts a meter's file into pieces by day, and joins pieces into a copy.
 
 A piece is an SQLite file with the rows that ended in a range of time. The last piece has the rows
-that are still open, and the tables that describe the whole file.
+that are still open, and the tables that describe the whole file. Every sleeper has an open level of
+storage, so those are instead in the piece in which they began, and again in one piece each year.
 """
 
 import contextlib
@@ -11,15 +12,21 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fleetspec.scheduler.state import meter_copies
+from fleetspec.scheduler.state.itemization import DAY, NO_END
 from fleetspec.scheduler.system.errors import OperationError
 
 _ENDED = "ended >= :since AND ended < :until"
 _DATED = {
     "spans": f"kind IN (SELECT DISTINCT kind FROM spans) AND {_ENDED}",  # This uses the index.
-    "levels": _ENDED,
+    "levels": f"""rowid IN (
+        SELECT rowid FROM main.levels WHERE {_ENDED} AND ended < {NO_END}
+        UNION SELECT levels.rowid FROM json_each(:years) AS ago CROSS JOIN main.levels
+        WHERE began >= :since - ago.value AND began < min(:until, :since + 2 * {DAY}) - ago.value
+        AND +ended >= min(:until, {NO_END}))""",
     "families": _ENDED,
     "amounts": "at >= :since AND at < :until",
 }
+_YEARS = str([year * 365 * DAY for year in range(30)])
 
 
 def cut(source: Path, piece: Path, since: float, until: float = math.inf) -> None:
@@ -27,7 +34,7 @@ def cut(source: Path, piece: Path, since: float, until: float = math.inf) -> Non
         for table in _tables(database, "main"):
             if table in _DATED or until == math.inf:
                 rows = f"SELECT * FROM main.{table} WHERE {_DATED.get(table, 'true')}"
-                bounds = {"since": since, "until": until}
+                bounds = {"since": since, "until": until, "years": _YEARS}
                 database.execute(f"CREATE TABLE piece.{table} AS {rows}", bounds)
 
 
@@ -50,6 +57,14 @@ def add(copy: Path, piece: Path) -> None:
     with _attached(copy, piece) as database:
         for table in _tables(database, "piece"):
             database.execute(f"INSERT INTO main.{table} SELECT * FROM piece.{table}")
+
+
+def finish_copy(copy: Path) -> None:
+    """Keep one row of each level that several pieces had. A later piece may have its end."""
+    with _opened(copy) as database:
+        columns = "tenant, agent, instance, stored, began"
+        first_ends = f"SELECT rowid AS kept, min(ended) FROM levels GROUP BY {columns}"
+        database.execute(f"DELETE FROM levels WHERE rowid NOT IN (SELECT kept FROM ({first_ends}))")
 
 
 def _tables(database: sqlite3.Connection, schema: str) -> list[str]:

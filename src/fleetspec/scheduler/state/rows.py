@@ -14,6 +14,7 @@ from fleetspec.contract.manifest import Manifest
 from fleetspec.contract.pauses import History
 from fleetspec.contract.record import Record
 from fleetspec.contract.sandboxes import Sandbox
+from fleetspec.contract.write_log import Jump, Mark
 
 # An earlier scheduler must be able to read these rows after a rollback, so add no kind.
 ProblemKind = Literal["wake", "sleep", "checkpoint", "drill", "key", "update"]
@@ -97,6 +98,10 @@ class InstanceRow(Record, frozen=True, kw_only=True):
     notice: Notice | None = None
     problems: dict[ProblemKind, str] = msgspec.field(default_factory=dict)
     pauses: History | None = None  # with `auto` thresholds, as of its last sleep
+    # While its files are in the bucket alone, the checkpoint that takes the place of `sleep`.
+    cold: str | None = None
+    log_index: int = 0  # the last entry of its write log that its disk was saved with
+    log_jumps: tuple[Jump, ...] = ()
     # An application sets these three.
     labels: dict[str, str] = msgspec.field(default_factory=dict)
     choices: Choices | None = None
@@ -117,7 +122,7 @@ class InstanceRow(Record, frozen=True, kw_only=True):
     @property
     def checkpoints_in_use(self) -> set[str | None]:
         switching_to = self.group.switch.checkpoint if self.group and self.group.switch else None
-        return {self.trial, self.awaited_cut, self.owes_restore, switching_to}
+        return {self.trial, self.awaited_cut, self.owes_restore, self.cold, switching_to}
 
     @property
     def name(self) -> str:
@@ -144,6 +149,7 @@ class CheckpointRow(Record, frozen=True, kw_only=True):
     template: str | None
     artifacts: tuple[str, ...]
     prompts: tuple[str, ...] = ()  # the artifacts of its `git` stores
+    log: Mark = Mark()
 
     @classmethod
     def of(cls, manifest: Manifest) -> "CheckpointRow":
@@ -153,6 +159,7 @@ class CheckpointRow(Record, frozen=True, kw_only=True):
             template=manifest.template.id if manifest.template else None,
             artifacts=tuple(manifest.artifacts),
             prompts=manifest.group.pins.artifacts if manifest.group else (),
+            log=manifest.log,
         )
 
 

@@ -23,7 +23,7 @@ class Sqlite:
             self._writer.execute("PRAGMA journal_mode = WAL")
             self._writer.execute("PRAGMA secure_delete = ON")
             self._migrate(migrations)
-            self._reader = sqlite3.connect(path)
+            self._reader = sqlite3.connect(path, check_same_thread=False)
             self._load()
         except sqlite3.Error as error:
             message = f"{path}: {error}; if it is damaged, move {path.name}* away {if_damaged}"
@@ -45,13 +45,13 @@ class Sqlite:
         """Read what is kept in memory."""
 
     async def _commit(self, statements: list[Statement], synchronous: str = "FULL") -> None:
-        def commit() -> None:
-            self._writer.execute(f"PRAGMA synchronous = {synchronous}")
-            with self._writer:
-                for sql, values in statements:
-                    self._writer.execute(sql, values)
+        await self._write(lambda: self._transact(statements, synchronous))
 
-        await self._write(commit)
+    def _transact(self, statements: list[Statement], synchronous: str = "FULL") -> None:
+        self._writer.execute(f"PRAGMA synchronous = {synchronous}")
+        with self._writer:
+            for sql, values in statements:
+                self._writer.execute(sql, values)
 
     async def _write(self, work: Callable[[], _Result]) -> _Result:
         try:

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 from fleetspec.scheduler.system.errors import OperationError, describe, harmless
@@ -15,6 +15,7 @@ _LONGEST_BACKOFF = 60
 _REPORTED_SECONDS = 600
 
 _Result = TypeVar("_Result")
+_Item = TypeVar("_Item")
 
 
 class Tasks:
@@ -95,6 +96,26 @@ async def uninterrupted(work: Coroutine[Any, Any, _Result]) -> _Result:
         _log_failure(task)
         raise cancellation
     return task.result()
+
+
+async def for_each(
+    items: Iterable[_Item], work: Callable[[_Item], Awaitable[object]], at_once: int
+) -> None:
+    """Work on several items at a time. After a failure, finish what has begun, and then raise."""
+    remaining, errors = iter(items), list[Exception]()
+
+    async def worker() -> None:
+        try:
+            for item in remaining:
+                await work(item)
+                if errors:
+                    return
+        except Exception as error:
+            errors.append(error)
+
+    await (worker() if at_once == 1 else asyncio.gather(*(worker() for _ in range(at_once))))
+    if errors:
+        raise errors[0]
 
 
 def _log_failure(task: asyncio.Task[Any]) -> None:

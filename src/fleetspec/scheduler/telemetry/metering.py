@@ -1,6 +1,7 @@
 """Tells the meter what instances do and what the host stores, for `fleetspec cost`."""
 
 import asyncio
+import heapq
 import itertools
 import time
 from typing import Literal
@@ -30,8 +31,9 @@ class Metering:
         self.meter = Meter.open(registry.storage.meter)
         self.pauses = Pauses(registry)
         # When each instance's stored bytes changed, until that is written.
-        differing = registry.database.counts.levels() ^ self.meter.users.levels()
-        self._changed = dict.fromkeys((owner[2] for owner, _ in differing), time.time())
+        both = heapq.merge(registry.database.levels(), self.meter.users.levels())
+        differing = (level[0] for level, same in itertools.groupby(both) if len([*same]) != 2)
+        self._changed = dict.fromkeys(differing, time.time())
         registry.database.counts.on_stored = self._note_stored
 
     def came_up(self, instance: InstanceView, since: float) -> None:
@@ -111,7 +113,7 @@ class Metering:
             for kind in _STATES:
                 self.meter.end(kind, gone, now)
             self.pauses.forget(gone)
-        self._write_levels()
+        await self._write_levels()
         await self.meter.write()
 
     async def measure_shared(self) -> None:
@@ -125,10 +127,13 @@ class Metering:
     def _note_stored(self, instance_id: str) -> None:
         self._changed[instance_id] = time.time()
 
-    def _write_levels(self) -> None:
+    async def _write_levels(self) -> None:
         users = self.meter.users
-        for instance_id in list(itertools.islice(self._changed, _LEVELS_AT_ONCE)):
-            at = self._changed.pop(instance_id)
+        for count, instance_id in enumerate(list(itertools.islice(self._changed, _LEVELS_AT_ONCE))):
+            if count % 20 == 19:
+                await asyncio.sleep(0)
+            if (at := self._changed.pop(instance_id, None)) is None:
+                continue  # Another write has taken it meanwhile.
             if (row := self._registry.database.instance(instance_id)) is None:
                 users.forget(instance_id, at)
             elif not row.scratch:

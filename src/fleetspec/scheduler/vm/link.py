@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from fleetspec.contract import guest
+from fleetspec.contract import guest, write_log
 from fleetspec.contract.control import Call, Reply, Request
 from fleetspec.scheduler.system.errors import OperationError, SilentGuestError, harmless
 
@@ -41,6 +41,7 @@ class SupervisorLink:
         self._closed = False
         self.why_ended: Callable[[], str] = lambda: "no cause is known"
         self.on_attention: Callable[[], None] = lambda: None
+        self.on_log_request: Callable[[bytes], None] = lambda _: None
         self._accepting = asyncio.create_task(self._accept(listen(path, uid, 8)))
 
     async def connected(self) -> None:
@@ -117,6 +118,8 @@ class SupervisorLink:
                 answer = msgspec.json.decode(line, type=guest.Answer)
                 if answer.id == guest.ATTENTION:
                     self.on_attention()
+                if answer.id == write_log.MESSAGE and answer.generation == self._generation:
+                    self.on_log_request(bytes(answer.result))
                 _, answered = self._pending.get(answer.id, (None, None))
                 if answered is None or answered.done() or answer.generation != self._generation:
                     await asyncio.sleep(_THROTTLE)

@@ -7,6 +7,7 @@ from fleetspec.spec.model.deploys import Deploys
 from fleetspec.spec.model.expectations import Test
 from fleetspec.spec.model.hosts import (
     Backup,
+    Failover,
     Firecracker,
     Group,
     Guest,
@@ -95,4 +96,5 @@ class Document(Section):
     metrics: Metrics | None = setting(None, "Where Prometheus reads each host.")
     tracing: Tracing | None = setting(None, "Where hosts send traces of requests.")
     backup: Backup | None = setting(None, "The bucket that hosts upload checkpoints to.")
+    failover: Failover | None = setting(None, "Recovery from a lost host without an operator.")
     prices: Prices | None = setting(None, "For `simulate`, `cost`, the console and `auto`.")

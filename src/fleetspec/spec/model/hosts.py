@@ -4,7 +4,7 @@ import ipaddress
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import AfterValidator, model_validator
 
 from fleetspec.contract import layout
 from fleetspec.contract.host import KEEP_ALIVE_SECONDS
@@ -252,6 +252,41 @@ class Tracing(Section):
     headers: Table[Header, Secret] = setting({}, "Credentials, by header.")
     sample: Sample = setting("100%", "The share to trace of requests without a `traceparent`.")
     insecure: Flag = setting(False, "Allow an http:// `endpoint` away from loopback.")
+
+
+def _long_enough(seconds: float) -> float:
+    if seconds < 30:
+        raise ValueError("is too short to tell a lost host from a restart; write 30s or more")
+    return seconds
+
+
+class Failover(Section):
+    """Has the other hosts take over from one that is lost. It needs `backup` and `ingress`.
+
+    Each host renews a host lease in the bucket twelve times within `after`. A host that cannot asks
+    its peers, which are the hosts that share a tenant with it. If none of them reaches the bucket
+    either, they promise to take nothing over, and all go on. Otherwise the host cuts its requests
+    and its agents' connections three quarters of `after` from its last renewal, and puts its agents
+    to sleep. So a host that fails during an outage of the bucket stops its peers too.
+
+    A peer that has seen a host lease unchanged for `after` marks it as lost, by a conditional
+    write. Active hosts that the tenant selects then claim its instances and shards, as far as
+    their `capacity` allows, with a matching share of each budget. For that, every such host is
+    given the tenant's key, images and secrets in advance. What fits nowhere waits for its host.
+
+    A new owner fetches each instance from its last backup at its first request, and meanwhile reads
+    the bucket's records to list the others. Until it has, new users of those shards wait, and
+    erasures, moves and `agent list` are refused there. Instances that were awake are then woken.
+
+    No host reads another's clock. Monotonic clocks must count while a machine is paused or
+    suspended, and their rates may differ by up to 20%. Before an orderly reboot or shutdown, a host
+    backs up, and has its peers wait for 20 minutes. To change `backup.url` or `endpoint`, first
+    apply without `failover`.
+    """
+
+    after: Annotated[Interval, AfterValidator(_long_enough)] = setting(
+        "2m", "How long a host must be silent. At least 30s."
+    )
 
 
 class Backup(Section):

@@ -63,6 +63,13 @@ class SuspendPolicy(Section):
     left, the later it sleeps. So that an instance that is hardly used costs only storage, it may
     owe three wakes, and after 30 minutes it sleeps in any case. Its history is saved at each sleep,
     and moves with it.
+
+    With `cold_after`, a backup round downloads a long sleeper's backup, compares it with its
+    manifests, and only then deletes the host's copy of its disk, memory and checkpoints. Its row,
+    key, manifests and logs stay. A request, or any command that needs the files, fetches them all,
+    and fails with 503 while the bucket is down. An instance with an open action, a problem or a
+    quarantine is kept on the host. Without `cold_after` and `failover`, a host fetches its cold
+    instances, which it must have done before `backup` is removed or names an empty bucket.
     """
 
     idle_after: ThresholdOrNever = setting(
@@ -85,6 +92,9 @@ class SuspendPolicy(Section):
     )
     ready_for: Duration = setting(
         "1h", "Keep a sleeper's memory unsealed for this long, so that it wakes sooner. 0s: never."
+    )
+    cold_after: Interval | None = setting(
+        None, "After this long asleep, keep an instance only in the bucket. It needs `backup`."
     )
 
     @model_validator(mode="after")

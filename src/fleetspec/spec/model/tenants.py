@@ -143,6 +143,43 @@ class Hooks(Section):
     verify: Command | None = setting(
         None, "Runs after `after_restore`, and in drills. Requests are served only if it passes."
     )
+    replay: Command | None = setting(
+        None,
+        "Runs before `verify`, to apply the entries in /run/fleetspec/replay. See `write_log`.",
+    )
+
+
+def _roomy(size: int) -> int:
+    if size < 4 * 2**20:
+        raise ValueError("is too little for the largest entries; write 4MiB or more")
+    return size
+
+
+class WriteLog(Section):
+    """A log outside the VM, from which an agent [redoes lost work](agents.md#the-write-log).
+
+    Without an SDK, send a line such as `{"entry": {"add": 1}}` to the Unix socket
+    /run/fleetspec/log, and read a line with `index` or `error`. An entry is any JSON of up to
+    256 KiB. Entries that wait together are written together, up to about 40 times a second. An
+    append fails while a replay is owed, and when a restore or a fork interrupts it. Its entry may
+    then still be replayed, as after any other failure.
+
+    The hook or the callback gets up to 1 MiB of entries at a time, and has 60 s for them.
+    /run/fleetspec/replay has a line for each, with `index`, `time` and `entry`. Indexes rise, and
+    skip one at each restore. If entries are owed and the agent has no hook and no callback, or an
+    entry is damaged, the agent is not coherent until that is fixed or a checkpoint is restored.
+
+    Entries are sealed under the instance's key, and go with its moves, backups and erasure. They
+    are kept back to its oldest checkpoint, unless the log would exceed `max`. Those after the last
+    sleep or checkpoint are never dropped: if they alone reach `max`, appends fail.
+    """
+
+    durable: Literal["host", "bucket"] = setting(
+        "host",
+        "Where an entry is before it is acknowledged. With `bucket`, it outlives its host, takes "
+        "three requests, and cannot be appended while the bucket is down.",
+    )
+    max: Annotated[Size, AfterValidator(_roomy)] = setting("64MiB", "The size of each log.")
 
 
 class UserBudget(Section):
@@ -296,6 +333,9 @@ class Blueprint(Section):
     risk: Name | None = setting(None, "One of `risk_policies`, or `standard`.")
     self_service: Many[Literal["checkpoint", "fork"]] = setting(
         [], "What the agent may [do to itself](api.md#from-inside-a-guest). It needs `risk`."
+    )
+    write_log: WriteLog | None = setting(
+        None, "A log of its writes, which is replayed after a loss."
     )
     consistency_group: Name | None = setting(None, "One of `consistency_groups`.")
 

@@ -34,6 +34,17 @@ export function afterRestore(callback: Callback): void;
 /** The callback throws, or returns false, to say that the state is wrong and hold requests. */
 export function verify(callback: Callback): void;
 
+/** The write log did not acknowledge an entry. It may still have it, and replay it. */
+export class NotAppended extends Error {}
+
+/** Add plain data to the write log, and return its index once it is durable outside the VM. */
+export function append(entry: unknown): Promise<number | undefined>;
+
+/** The callback runs for each entry that a crash or a recovery may have lost, in order. */
+export function replay(
+  callback: (logged: { index: number; time: number; entry: any }) => unknown,
+): void;
+
 /**
  * Run a tool once its tier's checkpoint and approval allow it, and wait for its review.
  * `key` is the framework's id for the call, under which a new process gets the first result.

@@ -10,12 +10,16 @@ const DIRECTORY = "/run/fleetspec";
 const MAX_HOLD_SECONDS = 3600;
 const MAX_RESULT_CHARACTERS = 2 ** 16;
 
-const callbacks = new Map([["quiesce", []], ["after_restore", []], ["verify", []]]);
+const callbacks = new Map([["quiesce", []], ["after_restore", []], ["verify", []], ["replay", []]]);
 const keysUsed = new Set();
 let isListening = false;
 
 class NotRun extends Error {
   name = "NotRun";
+}
+
+class NotAppended extends Error {
+  name = "NotAppended";
 }
 
 function read(name) {
@@ -48,14 +52,39 @@ async function hold(work, seconds = 300) {
 
 async function runHook(hook) {
   if (hook === "has_after_restore") return callbacks.get("after_restore").length ? "ok" : "no";
+  if (hook === "has_replay") return callbacks.get("replay").length ? "yes" : "no";
   try {
-    for (const callback of callbacks.get(hook) ?? []) {
+    for (const callback of hook === "replay" ? [replay] : (callbacks.get(hook) ?? [])) {
       if ((await callback()) === false) return "it returned False";
     }
   } catch (error) {
     return String(error).replace(/\s+/g, " ");
   }
   return "ok";
+}
+
+async function replay() {
+  for (const text of read("replay").split("\n").filter(Boolean)) {
+    for (const callback of callbacks.get("replay")) await callback(JSON.parse(text));
+  }
+}
+
+async function append(entry) {
+  const request = `${JSON.stringify({ entry: entry ?? null }, strictly)}\n`;
+  if (!fs.existsSync(DIRECTORY)) return undefined;
+  if (!fs.existsSync(`${DIRECTORY}/log`)) {
+    throw new NotAppended("fleetspec: give the agent a `write_log` in the spec");
+  }
+  const answer = await new Promise((resolve) => {
+    let text = "";
+    const connection = net.connect(`${DIRECTORY}/log`).end(request);
+    connection.on("data", (piece) => (text += piece)).on("error", () => {});
+    connection.on("close", () =>
+      resolve(text.endsWith("\n") ? JSON.parse(text) : { error: "the write log did not answer" }),
+    );
+  });
+  if (answer.error) throw new NotAppended(`fleetspec: ${answer.error}`);
+  return answer.index;
 }
 
 function register(hook, callback) {
@@ -145,6 +174,9 @@ exports.hold = hold;
 exports.quiesce = (callback) => register("quiesce", callback);
 exports.afterRestore = (callback) => register("after_restore", callback);
 exports.verify = (callback) => register("verify", callback);
+exports.NotAppended = NotAppended;
+exports.append = append;
+exports.replay = (callback) => register("replay", callback);
 exports.gate = gate;
 exports.checkpoint = async () => (await askGate("/checkpoint", {})).id;
 exports.fork = async () => {
