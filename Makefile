@@ -74,7 +74,7 @@ endif
 endif
 
 bench: bytecode lab-tools $(if $(filter apply,$(NAME)),.venv/bench-installed) \
-		$(if $(filter groups recovery,$(NAME)),store-servers) \
+		$(if $(filter failover groups recovery,$(NAME)),store-servers) \
 		$(if $(filter ingress release soak,$(NAME)),test-tools)
 	@$(AS_ROOT) $(BIN)/python -m benchmarks.$(NAME) $(ARGS)
 

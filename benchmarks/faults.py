@@ -6,6 +6,7 @@ several known faults is put back in turn, and the status is 1 if the schedules m
 
 import argparse
 import collections
+import functools
 import json
 import multiprocessing
 import os
@@ -13,23 +14,23 @@ import subprocess
 import sys
 import time
 
-from tests.sim import invariants, regressions, schedules
+from tests.sim import failovers, invariants, regressions, schedules
 
 _MOST_SHOWN = 20
 
 
-def summarize(seed):
-    outcome = schedules.run(seed)
+def summarize(run, seed):
+    outcome = run(seed)
     return seed, outcome.fingerprint, outcome.faults, outcome.violations
 
 
-def replay(seed):
-    outcome = schedules.run(seed)
+def replay(run, seed):
+    outcome = run(seed)
     print(*outcome.journal, sep="\n")
     return [(seed, outcome.fingerprint, outcome.faults, outcome.violations)]
 
 
-def report(results):
+def report(results, kinds):
     counts, first_seeds = collections.Counter(), {}
     fingerprints, faults, failed = set(), 0, 0
     for seed, fingerprint, happened, violations in results:
@@ -38,13 +39,13 @@ def report(results):
         failed += bool(violations)
         counts.update(kind for kind, _ in violations)
         if violations and (failed <= _MOST_SHOWN or counts.keys() - first_seeds.keys()):
-            print(f"Seed {seed} failed. To replay it: python -m benchmarks.faults --seed {seed}")
+            print(f"Seed {seed} failed. To replay it, add --seed {seed}")
             for kind, text in violations:
                 first_seeds.setdefault(kind, seed)
                 print(f"  {kind}: {text}", flush=True)
     return {
         "schedules": len(fingerprints),
-        **{kind: counts[kind] for kind in invariants.KINDS},
+        **{kind: counts[kind] for kind in kinds},
         "faults": faults,
         "failed_schedules": failed,
         "first_seeds": first_seeds,
@@ -70,7 +71,11 @@ def main():
     parser.add_argument("--seed", type=int, help="replay this schedule alone, and print its log")
     parser.add_argument("--processes", type=int, default=2, help="how many to run at once")
     parser.add_argument("--regressions", action="store_true", help="put known faults back")
+    parser.add_argument("--failover", action="store_true", help="three hosts and a bucket instead")
     options = parser.parse_args()
+    run, kinds = (
+        (failovers.run, failovers.KINDS) if options.failover else (schedules.run, invariants.KINDS)
+    )
     if os.environ.get("PYTHONHASHSEED") != "0":
         # The scheduler iterates over sets of strings, so a replay needs the same hashes.
         command = [sys.executable, *sys.orig_argv[1:]]
@@ -81,10 +86,12 @@ def main():
         print(json.dumps(needed := find_regressions(seeds)))
         sys.exit(not all(needed.values()))
     if options.seed is not None:
-        result = report(replay(options.seed))
+        result = report(replay(run, options.seed), kinds)
     else:
         with multiprocessing.get_context("fork").Pool(options.processes) as pool:
-            result = report(pool.imap(summarize, seeds, chunksize=10))
+            result = report(
+                pool.imap(functools.partial(summarize, run), seeds, chunksize=10), kinds
+            )
     print(json.dumps(result | {"seconds": round(time.monotonic() - started, 1)}))
     sys.exit(bool(result["failed_schedules"]))
 

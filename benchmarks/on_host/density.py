@@ -6,6 +6,7 @@ import json
 import re
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 from pathlib import Path
@@ -19,6 +20,8 @@ STORAGE = Path(HOST["storage"])
 WORLDS = STORAGE / "worlds"
 UNITS = "fleetspec-scheduler.socket fleetspec-scheduler.service"
 FEW = 10
+SMALL = 100
+STALL_SECONDS = 45
 FACT = "written before the copies were made"
 phases = {}
 
@@ -28,19 +31,21 @@ def phase(name):
     started = time.monotonic()
     yield
     phases[name] = round(time.monotonic() - started)
+    print(f"{name}: {phases[name]} s", file=sys.stderr, flush=True)
 
 
 def move(source, target):
-    """A world is a database and its instances' files."""
+    """A world is the databases and its instances' files."""
     target.mkdir(parents=True, exist_ok=True)
-    for path in (source / "instances", *source.glob("state.db*")):
+    for path in (source / "instances", *source.glob("state.db*"), *source.glob("meter.db*")):
         path.rename(target / path.name)
 
 
 @contextlib.contextmanager
 def world(name):
     move(WORLDS / name, STORAGE)
-    sh(f"systemctl start {UNITS}")
+    with phase(f"start with {name}"):
+        sh(f"systemctl start {UNITS}")
     try:
         yield
     finally:
@@ -48,9 +53,8 @@ def world(name):
 
 
 def put_away(name):
-    for info in control("instances"):
-        if info["pid"]:
-            control("sleep", instance=info["name"])
+    for info in control("search", state="awake", limit=1000):
+        control("sleep", instance=info["name"])
     sh(f"systemctl stop {UNITS}")
     move(STORAGE, WORLDS / name)
 
@@ -82,10 +86,34 @@ def memory(count):
     """After the calls that read the most."""
     assert control("status")["instances"]["asleep"] >= count
     assert len(control("instances")) >= count
-    urllib.request.urlopen(f"http://127.0.0.1:{HOST['metrics']['port']}/metrics").read()
+    scrape()
     show = ["systemctl", "show", "-P", "MainPID", "fleetspec-scheduler"]
     status = Path(f"/proc/{int(subprocess.check_output(show))}/status").read_text()
     return {name: int(kib) * 1024 for name, kib in re.findall(r"(VmRSS|VmHWM):\s+(\d+)", status)}
+
+
+def longest_stall():
+    """The longest wait for an answer to `health`, while recurring jobs and an operator work."""
+    waits, done = [], threading.Event()
+
+    def probe():
+        while not done.wait(0.01):
+            asked = time.monotonic()
+            control("health")
+            waits.append(time.monotonic() - asked)
+
+    (prober := threading.Thread(target=probe)).start()
+    for call in ("status", "reload", "status"):
+        control(call)
+        scrape()
+        time.sleep(STALL_SECONDS / 3)
+    done.set()
+    prober.join()
+    return max(waits)
+
+
+def scrape():
+    urllib.request.urlopen(f"http://127.0.0.1:{HOST['metrics']['port']}/metrics").read()
 
 
 def under_load(seconds, users):
@@ -98,17 +126,21 @@ def under_load(seconds, users):
 
 def measure(ids, count, wakes, seconds, users):
     samples = {"sleepers": count, "wakes": {"few": [], "many": []}, "memory": [], "phases": phases}
+    samples["stalls"] = {"few": [], "many": []}
     names = [(list(ids)[n % 2], f"user{n}@example.com") for n in range(count)]
     woken = names[:: (count // FEW - 1) | 1][:FEW]  # an odd step meets both tenants
+    others = [name for name in names[:SMALL] if name not in woken][: SMALL - FEW]
     with phase("copies"):
         originals = {t: sleepers.Original(WORLDS / "first/instances" / ids[t]) for t in ids}
-        for side, its_names in (("few", woken), ("many", names)):
+        for side, its_names in (("few", [*woken, *others]), ("many", names)):
             asyncio.run(sleepers.populate(WORLDS / side, originals, its_names))
 
     def turn(side):
         taken = samples["wakes"][side]
+        control("reload")  # It waits for the look at every row that follows a start.
         for _ in range(wakes):
             taken.append(wake(*woken[len(taken) % FEW]))
+        samples["stalls"][side] += [longest_stall() for _ in range(2)]
 
     # Turn by turn, so that the machine's moods fall on both sides alike.
     with phase("wakes"):

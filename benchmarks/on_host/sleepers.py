@@ -21,6 +21,8 @@ from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.system import files, release
 from fleetspec.scheduler.system.storage import new_id
 
+BATCH = 2000
+
 
 def is_hashed(directory):
     snapshot = json.loads((directory / ROW_FILE).read_text())["sleep"]
@@ -67,6 +69,9 @@ async def populate(storage, originals, names):
     instances.mkdir(parents=True)
     database = Database(storage / "state.db")
     with mock.patch.multiple(files, replace=write, sync=lambda _: None):
-        rows = [originals[tenant].copy(instances, key, database.new_uid()) for tenant, key in names]
-    await database.save(*rows)
+        for start in range(0, len(names), BATCH):
+            batch = names[start : start + BATCH]
+            await database.save(
+                *(originals[t].copy(instances, k, database.new_uid()) for t, k in batch)
+            )
     os.sync()

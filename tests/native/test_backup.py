@@ -9,7 +9,7 @@ from obstore.store import S3Store
 
 from fleetspec.contract import control, transit
 from fleetspec.scheduler.backup import membership
-from fleetspec.scheduler.backup.host_recovery import GENERATION_LEAP
+from fleetspec.scheduler.backup.loss import GENERATION_LEAP
 from fleetspec.scheduler.lifecycle import checkpoints, restore
 from fleetspec.ssh.errors import RefusedError
 from tests.native.hosts import CLERK

@@ -171,3 +171,19 @@ def test_a_lost_hosts_records_leave_the_bucket_when_they_expire(site, minio, mon
     site.restart("beta")
     site.back_up("beta")
     assert pieces(minio) == {}
+
+
+def test_a_sleepers_storage_is_uploaded_once_and_counted_once(site, minio):
+    async def plant(meter):
+        for owner in (Owner("sales", "clerk", f"{number:016x}") for number in range(2000)):
+            meter.users.begin_level(owner, 2**30, meter.began + 100)
+        meter.users.end_level(ANN.instance, meter.began + 2 * DAY)
+
+    on_meter(site, plant)
+    yesterday = ("--until", display.moment(time.time() - DAY / 2))
+    before = report(site, *yesterday)["users"]
+    site.back_up()
+    sizes = {name.rpartition("/")[2]: len(content) for name, content in pieces(minio).items()}
+    assert max(size for name, size in sizes.items() if "." in name) < max(sizes.values()) / 3
+    lose_alpha(site)
+    assert report(site, *yesterday)["users"] == before

@@ -14,6 +14,10 @@ NAMES = (
     *(f"sales/crowd/{number}" for number in (1, 2, 3)),
     *(f"sales/desk/{user}" for user in ("ann", "bob", "zoe")),
 )
+KINDS = (
+    *("double_owners", "lost_instances", "lost_writes", "manual_steps", "stuck_operations"),
+    *("double_resumes", "repeated_generations", "unexpected_errors"),
+)
 FAILPOINTS = (
     *("failover.renewed", "failover.claimed", "failover.taken", "failover.recorded"),
     *("log.replicated", "log.written", "cold.verified", "cold.committed", "cold.downloaded"),

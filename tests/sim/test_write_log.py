@@ -215,3 +215,23 @@ def test_an_entry_for_the_bucket_is_not_acknowledged_while_that_is_down(simulate
     assert len([each for each in sim.store.names("instances/") if "/tail/" in each]) == 2
     fleets.back_up(sim.host)
     assert [each for each in sim.store.names("instances/") if "/tail/" in each] == []
+
+
+def test_an_operators_recovery_replays_the_log_across_a_restore_that_no_backup_saw(simulate):
+    spec = fleets.spec(("alpha", "beta"), failover=None, backup=fleets.BACKUP | {"every": "1d"})
+    sim, name = simulate(spec), "sales/desk/ann"
+    sim.advance(5)
+    lost = fleets.owner(sim, name)
+    (survivor,) = (host for host in sim.hosts.values() if host is not lost)
+    lost.write(name, "a")
+    fleets.back_up(lost)
+    lost.call(control.CHECKPOINT, instance=name, snapshot="one")
+    lost.write(name, "b")
+    lost.call(control.RESTORE, instance=name, snapshot="one")
+    lost.write(name, "c")
+    survivor.call(control.FENCE, host=lost.name)
+    survivor.call(control.RECOVER, host=lost.name, units=(fleets.unit_of(name),))
+    with pytest.raises((Disconnected, Refused)):
+        lost.write(name, "too late")
+    lost.reboot(600)
+    assert survivor.request(name).disk == ["a", "b", "c"]

@@ -35,6 +35,11 @@ class Member(lab_host.Host):
 
 def declare(lab, fleet):
     """Add an ingress and a backup. Return an agent that keeps facts and calls services."""
+    declare_backup(lab, fleet)
+    return lab_services.declare(lab, fleet)
+
+
+def declare_backup(lab, fleet):
     lab_ingress.declare(lab, fleet)
     for name, value in (("id", Minio.ACCESS_KEY), ("secret", OPERATOR_PASSWORD)):
         (lab.directory / "secrets" / name).write_text(value)
@@ -45,16 +50,17 @@ def declare(lab, fleet):
         "secret_key": {"file": "secrets/secret"},
         "every": "1h",
     }
-    return lab_services.declare(lab, fleet)
 
 
 @contextlib.contextmanager
 def applied(lab, servers=()):
     """Apply the fleet and yield its hosts. `servers` maps more ports on them to local URLs."""
     with contextlib.ExitStack() as stack:
-        servers = {BUCKET_PORT: stack.enter_context(Minio()).url, **dict(servers)}
+        bucket = stack.enter_context(Minio())
+        servers = {BUCKET_PORT: bucket.url, **dict(servers)}
         members = [Member(lab, name, servers) for name in lab.hosts]
         for member in members:
+            member.bucket = bucket
             stack.callback(member.unplug)
             member.plug_in()
         lab.run("apply", "--yes")

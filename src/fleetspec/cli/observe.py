@@ -88,6 +88,8 @@ def status(
         if tenants := list(_tenant_rows(hosts)):
             print()
             display.print_table(("TENANT", *(key.upper() for key in _BUDGETED)), tenants)
+        if cold := [f"{host.host} {host.cold_instances}" for host in hosts if host.cold_instances]:
+            print(f"\nCold instances, which are in the bucket alone: {', '.join(cold)}")
         if sides := releases.merged(side for host in hosts for side in host.canaries):
             print()
             display.print_table(_SIDE_HEADS, map(_side_row, sides))
@@ -170,7 +172,8 @@ def audit(
     `rename`, `erase`.
 
     Snapshot actions: `checkpoint`, `restore`, `fork`, `drill`, `diff`, `accept`, `verify`, `scrub`
-    (damage found), `pin`, `unpin`, `prune`, `rotate-key`.
+    (damage found), `pin`, `unpin`, `prune`, `rotate-key`, `evict` and `fetch` (to and from the
+    cold tier), `take-over`, `give-up` and `rejoin` (in a failover).
 
     Host actions: `reload`, `bake`, `probe`, `bench`, `try-out`, `reindex`, `depart`, `arrive`,
     `recover`, `fence`, `vouch`, `forget-bucket`.

@@ -6,6 +6,8 @@ from fleetspec import spec
 from tests.support.specs import document, problems, write
 
 CLIENTS = {"clients": {"web": {"tokens": {"env": "WEB"}}}}
+BACKUP = {"url": "s3://vault/fleet", "instance_role": True}
+COLD = {"cold": {"idle_after": "1m", "cold_after": "7d"}}
 INSTANCE_ENV = {"env": {"WHO": "{instance}"}}
 
 
@@ -25,6 +27,11 @@ def with_tier(tier):
         (document(blueprints={"base": INSTANCE_ENV}), "base.env.WHO` with {instance}"),
         (document(images={"web": {"oci": "web:1", **INSTANCE_ENV}}), "web.env.WHO` with"),
         (document(tenant=CLIENTS), "no ingress to call"),
+        (document(failover={}, ingress={}), "`failover` needs `backup`"),
+        (document(failover={}, backup=BACKUP), "`failover` needs `ingress`"),
+        (document({"clerk": {"write_log": {"durable": "bucket"}}}), "`write_log` has no bucket"),
+        (document({"clerk": {"hooks": {"replay": ["redo"]}}}), "`replay` hook would never run"),
+        (document({"clerk": {"suspend": "cold"}}, suspend_policies=COLD), "there is no bucket"),
         (with_members({}), "nobody could approve"),
         (with_members({"ann": {"token": {"env": "ANN"}}}), "no page to use it on"),
         (with_tier({"review": {}}), "nothing to review against"),

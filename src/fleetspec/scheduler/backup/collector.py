@@ -48,7 +48,7 @@ class Collector:
             (claimed - unused) | needed,
             time.monotonic() > self._renewed + _RENEWAL_SECONDS,
         )
-        if kept != claimed or is_due:
+        if kept != claimed or (kept and is_due):
             await _write_claims(bucket, host, kept)
             self._renewed = time.monotonic()
         self.claimed = kept

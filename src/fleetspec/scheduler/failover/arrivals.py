@@ -131,8 +131,7 @@ class Arrivals:
         manager.registry.hand_over({})  # Schedules start again for a new release.
         for lost in set(arriving.values()):
             self._backup.recover_costs(lost)
-        async with manager.reload_lock:
-            await reconciliation.find_misfits(manager)
+        manager.tasks.spawn(reconciliation.find_misfits_later(manager))
         manager.tasks.spawn(shutdown.resume(manager))
 
     async def _read_all(self, bucket: Bucket) -> dict[_Name, tuple[float, str]]:

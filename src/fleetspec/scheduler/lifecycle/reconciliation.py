@@ -75,6 +75,12 @@ async def find_misfits(manager: InstanceManager) -> None:
     manager.tasks.spawn(rotate_keys(manager))
 
 
+async def find_misfits_later(manager: InstanceManager) -> None:
+    """This reads every row, for which no start and no takeover should wait."""
+    async with manager.reload_lock:
+        await find_misfits(manager)
+
+
 def refresh(manager: InstanceManager, instance: Instance) -> None:
     """Restart a running agent if the release calls for that, or else give it its new secrets."""
     vm, agent, groups = instance.vm, instance.declared, manager.hooks.groups

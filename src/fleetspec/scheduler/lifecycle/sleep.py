@@ -171,8 +171,11 @@ async def _save(
     failpoints.reach("sleep.signed")
     written = payloads.stored_bytes + payloads.memory[-1].size
     manager.metering.transferred(instance, "written", written)
+    # A later supervisor compares its own secrets, so no start of a scheduler need record them.
+    digests_known = instance.row.secret_digests
     await instance.transition(
         "sleep",
+        secret_digests={} if vm.revision and digests_known is None else digests_known,
         sleep=snapshot,
         sleep_bytes=stored,
         log_index=described["log"].index,

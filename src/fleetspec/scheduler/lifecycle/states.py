@@ -55,7 +55,7 @@ class Fields(TypedDict, total=False):
     awaited_cut: str | None
     tenure: int
     scheduled: float
-    secret_digests: dict[str, str]
+    secret_digests: dict[str, str] | None
     extension_schemas: dict[str, tuple[str, ...]]
     drill: DrillResult
     crashes: Crashes

@@ -13,9 +13,10 @@ from pathlib import Path
 
 import graph
 
-from fleetspec.guest import gate
+from fleetspec.guest import gate, sdk
 
 FACTS = Path("/data/facts")
+HAS_LOG = "FLEETSPEC_WRITE_LOG" in os.environ
 answers, remembered, writing = {}, [], threading.Lock()
 connections = {}
 mcp_headers = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
@@ -92,10 +93,23 @@ def search(name):
 
 
 def write(fact):
-    with writing, FACTS.open("a") as file:
+    with writing:
+        if HAS_LOG:
+            sdk.append(fact)
+        remember(fact)
+
+
+def remember(fact):
+    with FACTS.open("a") as file:
         remembered.append(fact)
         print(fact, file=file, flush=True)
         os.fsync(file.fileno())
+
+
+def redo(logged):
+    with writing:
+        if logged.entry not in remembered:
+            remember(logged.entry)
 
 
 def play(steps):
@@ -114,6 +128,7 @@ def facts():
 
 ROUTES = {f"/{r.__name__}": r for r in (call, begin, tool, begin_tool, search, gate.undone)}
 ROUTES |= {"/write": write, "/facts": facts, "/play": play, "/hang_up": hang_up}
+ROUTES["/generation"] = sdk.generation
 ROUTES["/"] = lambda: answers
 # When asked, since LangGraph takes minutes to load under emulation.
 ROUTES["/load"] = lambda: ROUTES.update({"/chat": graph.build(call)})
@@ -132,4 +147,6 @@ class Handler(BaseHTTPRequestHandler):
 
 
 if __name__ == "__main__":
+    if HAS_LOG:
+        sdk.replay(redo)
     ThreadingHTTPServer(("", 8080), Handler).serve_forever()
