@@ -32,8 +32,10 @@ def declare(lab, options):
         (secrets / "other").write_text(os.urandom(32).hex())
     agent = {"image": "subject", "secrets": {"API_TOKEN": {"file": "secrets/token"}}}
     agent["snapshots"] = "none"  # First checkpoints of all the copies would run beside the timings.
+    agent["disk"] = "512MiB"
+    in_each_tenant = {"max": options.sleepers // 2 + 64}
     agents = {
-        "sleeper": {**agent, "suspend": "manual", "per_user": {"max": options.sleepers}},
+        "sleeper": {**agent, "suspend": "manual", "per_user": in_each_tenant},
         "busy": {**agent, "suspend": "nap", "per_user": {"max": options.users}},
     }
     with lab.edit() as fleet:

@@ -120,9 +120,12 @@ class Site:
         print(new_id(), file=self.operator)
 
     def connect(self, name):
+        return contextlib.closing(Control(self._way(name)))
+
+    def _way(self, name):
         way = SimpleNamespace(host=SimpleNamespace(name=name))
         way.start = lambda *_: _Line(self.root / f"{name}.sock")
-        return contextlib.closing(Control(way))
+        return way
 
     def call(self, name, call, **fields):
         with self.connect(name) as scheduler:
@@ -131,19 +134,20 @@ class Site:
     def command(self, *words, fails=False):
         """Of the command line, in this process."""
 
-        @contextlib.contextmanager
-        def connect(host):
-            with self.connect(host.name) as client:
-                client.host = host
-                yield client
+        class Client(Control, contextlib.closing):
+            def __init__(client, host):
+                super().__init__(self._way(host.name))
+                client.host, client.thing = host, client
 
         (path := self.root / "fleet.yaml").write_text(json.dumps(self.spec))
         with (
-            mock.patch.object(clients, "HostClient", connect),
-            mock.patch.object(owners, "HostClient", connect),
+            mock.patch.object(clients, "HostClient", Client),
+            mock.patch.object(owners, "HostClient", Client),
         ):
             done = CliRunner().invoke(app, [*map(str, words), "-f", str(path)])
-        assert isinstance(done.exception, FleetspecError) if fails else done.exception is None
+        if done.exception and not (fails and isinstance(done.exception, FleetspecError)):
+            raise done.exception
+        assert bool(done.exception) == fails
         return done
 
     def prepare(self, **states):

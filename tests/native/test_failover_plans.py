@@ -54,11 +54,8 @@ async def _awaited(task):
     assert await task
 
 
-def lock_of(site):
-    return lockfile.read_lock(spec.load(site.root / "fleet.yaml"))
-
-
 def test_plan_shows_a_failover_and_lock_adopts_it(site):
+    fleet = spec.load(site.root / "fleet.yaml")
     fail_over(site)
     assert (site.owners(), site.facts()) == (["beta"], ["a", "fact"])
     assert site.command("agent", "show", CLERK).stdout.count("beta")
@@ -67,13 +64,11 @@ def test_plan_shows_a_failover_and_lock_adopts_it(site):
     assert f"move {CLERK} to alpha" in shown
 
     storage = dict.fromkeys(site.schedulers, "0" * 16)
-    lockfile.write_lock(
-        spec.load(site.root / "fleet.yaml"), replace(lock_of(site), storage=storage)
-    )
-    with mock.patch.object(pins, "resolve", pins.held):
+    lockfile.write_lock(fleet, replace(lockfile.read_lock(fleet), storage=storage))
+    with mock.patch.object(pins, "resolve", lambda fleet, known, _: pins.held(fleet, known)):
         assert "failed over from alpha to beta: 1" in site.command("lock").stdout
-    assert lock_of(site).placement.instances == {CLERK: "beta"}
-    lockfile.write_lock(spec.load(site.root / "fleet.yaml"), replace(lock_of(site), storage={}))
+    assert lockfile.read_lock(fleet).placement.instances == {CLERK: "beta"}
+    lockfile.write_lock(fleet, replace(lockfile.read_lock(fleet), storage={}))
     shown = planning.text_of(planning.look(site))
     assert "failed over" not in shown and "move sales" not in shown
 

@@ -217,7 +217,7 @@ def test_an_unchanged_instance_is_not_backed_up_again(scheduler, monkeypatch, na
 
     async def sign(host, instance):
         bucket = Bucket(host.release, host.storage.artifacts)
-        return uploads.Round(host, bucket, None)._signature(instance.row)
+        return uploads.Round(host, bucket, None, None, set())._signature(instance)
 
     assert scheduler.on(name, sign) == signature
 

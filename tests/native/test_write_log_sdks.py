@@ -45,8 +45,9 @@ NODE = """
 const sdk = require("./sdk.js"), replayed = [];
 sdk.replay(async ({ index, entry }) => replayed.push([index, entry]));
 require("node:http").createServer(async (request, reply) => {
-  const entry = await require("node:stream/consumers").json(request);
-  const appended = () => sdk.append(entry).then((index) => ({ index }), (e) => ({ error: e.message }));
+  const entry = await require("node:stream/consumers").json(request).catch(() => null);
+  const failed = (error) => ({ error: error.message });
+  const appended = () => sdk.append(entry).then((index) => ({ index }), failed);
   reply.end(JSON.stringify(entry ? await appended() : { replayed }));
 }).listen(process.env.PORT, "127.0.0.1");
 """

@@ -173,10 +173,11 @@ def audit(
 
     Snapshot actions: `checkpoint`, `restore`, `fork`, `drill`, `diff`, `accept`, `verify`, `scrub`
     (damage found), `pin`, `unpin`, `prune`, `rotate-key`, `evict` and `fetch` (to and from the
-    cold tier), `take-over`, `give-up` and `rejoin` (in a failover).
+    cold tier).
 
     Host actions: `reload`, `bake`, `probe`, `bench`, `try-out`, `reindex`, `depart`, `arrive`,
-    `recover`, `fence`, `vouch`, `forget-bucket`.
+    `recover`, `fence`, `vouch`, `forget-bucket`, and in a failover `take-over`, `give-up` and
+    `rejoin`.
 
     Gateway actions: `call`, `action`, `announce`.
     """

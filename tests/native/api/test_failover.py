@@ -1,4 +1,4 @@
-"""Real schedulers and ingresses in real time, with a real MinIO: peers' questions and the deadline."""
+"""Peers' questions and the deadline, with real schedulers, ingresses and MinIO, in real time."""
 
 import http.client
 import time
@@ -49,7 +49,7 @@ def ask_peer(fleet, tenant="sales", **fields):
 def test_a_peer_promises_only_while_it_lacks_the_bucket_too(fleet, minio):  # noqa: F811
     answer = ask_peer(fleet, units=("sales/clerk/1", "sales/clerk/2"), wants_promise=True)
     assert (answer.promises, list(answer.owners.values())) == (False, ["beta"])
-    minio.stop()
+    minio.kill()
     eventually(lambda: ask_peer(fleet, wants_promise=True).promises)
     for host in fleet.hosts.values():
         eventually(lambda host=host: "not being renewed" in str(host.call(control.STATUS).problems))
