@@ -112,7 +112,12 @@ def forget_bucket(
     yes: Yes = False,
     fleet: FleetPath = HERE,
 ) -> None:
-    """Tell the hosts that an earlier backup bucket is empty, so that erasures stop listing it."""
+    """Tell the hosts that an earlier backup bucket is empty, so that erasures stop listing it.
+
+    After you change `backup`, run `host backup`, delete the fleet's objects from the earlier
+    bucket, and run this. Until then, every erasure lists that bucket and its id as not reached. If
+    `backup` names it again, hosts make up the erasures that it missed.
+    """
     queries.confirm("Have you deleted all of the fleet's objects from that bucket?", yes)
     request = transit.EarlierBucket(identity=identity)
     answers = queries.ask_all(fleet, lambda client: client.call(control.FORGET_BUCKET, request))

@@ -231,7 +231,14 @@ def _restore_all(
 def verify(
     name: InstanceName, snapshot: Snapshot = None, fleet: FleetPath = HERE, as_json: AsJson = False
 ) -> None:
-    """Check the signature and read every byte of one snapshot, or of all."""
+    """Check the signature and read every byte of one snapshot, or of all.
+
+    Hosts also check by themselves. They hash sleepers' disks, templates and images again when their
+    size or times change, and weekly at up to 32 MiB/s. They hash memory layers when those change,
+    at each checkpoint, and at a sleep once a day; a running VM replaces a damaged one. A changed
+    ready file is discarded. `verify_disk: always` hashes the disk and the layers at each wake, and
+    keeps no ready file. Awake and stopped disks have no digest.
+    """
     results = queries.ask_owner(fleet, name, control.VERIFY, _target(name, snapshot))
     rows = ((result.snapshot, result.problem or "sound") for result in results)
     display.print_result(as_json, results, display.table(("ID", "RESULT"), rows))

@@ -140,6 +140,32 @@ class Image(Section):
     `oci-archive:`, or ends in `.tar`, and holds no colon. `./all.tar:app:1.4` picks one image.
 
     A build secret has at least 8 characters. A build that leaves one in any layer fails.
+
+    `copy` and `build` leave out the fleet's own files, and what `.gitignore`, `.dockerignore` and
+    `.fleetspecignore` list, unless the spec names that path itself. They also read ignore files
+    above the copied directory, up to the repository's top, but not git's global or `info/exclude`
+    lists. `.fleetspecignore` overrules the others, so `!dist/` brings build output back. Copied
+    files belong to root, and are readable by all.
+
+    Resolving Debian versions needs `apt-get` and Debian's archive keys. With a `mirror` or
+    `FLEETSPEC_DEBIAN_MIRROR`, the security suite comes from `MIRROR-security`, else the mirror,
+    else `deb.debian.org`.
+
+    When an agent without `persist` gets a new image, its files pass to that image's user, and:
+
+    - `/data`, `/home`, `/root`, `/var/lib` and each `VOLUME` stay whole. At the first start, a
+      volume gets its own copy of the image's files if it holds no code and fits in half the free
+      space. No later image changes that copy.
+    - Installed software is deleted: `bin`, `sbin`, `include` and `lib` under `/`, `/usr` and
+      `/usr/local`, package managers' state, and any `node_modules`, `site-packages` or
+      `dist-packages` that the image has. SQLite databases that the image lacks stay.
+    - Where both have a file, the image's wins for code, `.conf`, `.cfg`, `.ini` and `.toml` files,
+      `/etc` and `/usr/share`. The agent's copy then moves under `/.fleetspec-replaced`. Any other
+      file of the agent's hides the image's.
+    - Deletions of the image's files, changes of their owner or mode, and `__pycache__` are undone.
+
+    Declare a `VOLUME` for a multi-file database in the image, so that it never mixes two images'
+    files.
     """
 
     build: FolderOrBuild | None = setting(None, "A folder with a Dockerfile.")

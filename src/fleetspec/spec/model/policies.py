@@ -127,7 +127,15 @@ class Drill(Section):
 
 
 class SnapshotPolicy(Section):
-    """Scheduled checkpoints."""
+    """Scheduled checkpoints.
+
+    Unlike a written policy, the default one:
+
+    - prunes only checkpoints taken under it;
+    - keeps unnamed ones from `snapshot create` for 14 days, and the last 50 from risk tiers;
+    - spreads the first checkpoints over a day, starting after an hour;
+    - pauses, with a warning, at 80% of `budget.storage` or under twice `storage.reserve`.
+    """
 
     every: Interval | None = setting(None, "How often to checkpoint, if the agent has run since.")
     keep: Keep | None = setting(None, "What pruning keeps. Without it, nothing is pruned.")
