@@ -1,5 +1,6 @@
 """The configuration of a consistency group, and its record in a checkpoint."""
 
+import re
 from typing import Literal
 
 import msgspec
@@ -11,14 +12,20 @@ LAYERS_VARIABLE = "FLEETSPEC_LAYERS"
 # In the artifact of a `git` store.
 PROMPTS_ARCHIVE = "prompts.tar.gz"
 
-StoreType = Literal["postgres", "pgvector", "redis", "git", "mcp", "command", "vm"]
+StoreType = Literal["postgres", "pgvector", "redis", "chroma", "git", "mcp", "command", "vm"]
 DEFAULT_PLACES = {
     "postgres": "memory_{instance}",
     "pgvector": "vectors_{instance}",
     "redis": "fleetspec:{instance}:",
+    "chroma": "vectors_{instance}",
 }
+# The spec's key for a store's place.
+PLACE_KEYS = {"postgres": "schema", "pgvector": "schema", "redis": "prefix", "chroma": "database"}
 DATABASES = tuple(DEFAULT_PLACES)
+STAGING = "fleetspec_stage_"  # the prefix of every schema, key and collection that a restore stages
 LONGEST_SCHEMA = 63  # bytes
+CHROMA_DATABASE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{1,126}[A-Za-z0-9]")
+CHROMA_DATABASE_RULE = "3 to 128 letters, digits, `_` or `-`, with a letter or a digit at each end"
 
 
 def secret_path(tenant: str, agent: str, name: str) -> str:
@@ -43,7 +50,7 @@ class Prompts(Record, frozen=True, kw_only=True):
 class StoreConfig(Record, frozen=True, kw_only=True, omit_defaults=True):
     name: str  # its layer's, then `memory_2` and so on
     type: StoreType
-    place: str = ""  # the `schema` or `prefix`
+    place: str = ""  # the `schema`, `prefix` or `database`
     prompts: Prompts | None = None
     url: str = ""  # of an MCP server. A database's is a secret.
     bearer: bool = False

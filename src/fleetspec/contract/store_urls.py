@@ -1,5 +1,6 @@
-"""Parses the URL of a PostgreSQL or Redis store, in the same way for `plan` and for hosts."""
+"""Parses the URL of a database store, in the same way for `plan` and for hosts."""
 
+import ipaddress
 import re
 from typing import Literal, NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -18,7 +19,14 @@ class Server(NamedTuple):
     scheme: str
     host: str
     port: int
-    database: str
+    database: str  # empty for Chroma, where each instance has its own
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
 
 
 class Tls(NamedTuple):
@@ -27,6 +35,8 @@ class Tls(NamedTuple):
 
 
 def server(store_type: str, url: str) -> Server:
+    if store_type == "chroma":
+        return _chroma_server(url)
     redis = store_type == "redis"
     schemes = ("redis", "rediss") if redis else ("postgresql", "postgres")
     try:
@@ -48,6 +58,22 @@ def server(store_type: str, url: str) -> Server:
     )
 
 
+def _chroma_server(url: str) -> Server:
+    try:
+        parts = urlsplit(url.strip())
+        port = parts.port or (443 if parts.scheme == "https" else 80)
+        host = parts.hostname or ""
+        is_bare = parts.path in ("", "/") and not parts.fragment
+        if parts.scheme in ("https", "http") and re.fullmatch(r"[\w.:-]+", host) and is_bare:
+            return Server(parts.scheme, host, port, "")
+    except ValueError:
+        pass  # The ValueError's message may quote the password.
+    raise BadUrl(
+        "its `url` is not https://USER:PASSWORD@HOST:PORT or https://:TOKEN@HOST:PORT, with no "
+        "path and a percent-encoded password; correct the secret"
+    )
+
+
 def tls(store_type: str, url: str) -> Tls:
     """Return the TLS settings, and validate the URL's parameters. The default is verify-full."""
     scheme, given = server(store_type, url).scheme, parameters(url)
@@ -55,14 +81,18 @@ def tls(store_type: str, url: str) -> Tls:
     if written not in (None, "disable", "prefer", *_VERIFIED):
         raise BadUrl("the `sslmode` in its `url` is unknown; write verify-full, prefer or disable")
     allows_plain = written in ("disable", "prefer")
-    if scheme == "redis":
+    if store_type == "chroma":
+        _check_chroma(url, allows_plain=allows_plain)
+        if scheme == "http":
+            return Tls("disable")
+    elif scheme == "redis":
         if not allows_plain:
             raise BadUrl(
                 "redis:// sends passwords and data in the clear; use rediss://, or add "
                 "?sslmode=disable to its `url` if you trust the network"
             )
         return Tls("disable")
-    if scheme == "rediss":
+    elif scheme == "rediss":
         if given.keys() & {"ssl_cert_reqs", "ssl_check_hostname"} and written != "prefer":
             raise BadUrl(
                 "its `url` has `ssl_cert_reqs` or `ssl_check_hostname`; remove them, or write "
@@ -76,6 +106,28 @@ def tls(store_type: str, url: str) -> Tls:
         return Tls("disable" if written == "disable" else "prefer")
     authorities = given.get("ssl_ca_certs" if scheme == "rediss" else "sslrootcert", "")
     return Tls("verify-full", "" if authorities == "system" else authorities)
+
+
+def _check_chroma(url: str, *, allows_plain: bool) -> None:
+    target, given, password = _chroma_server(url), parameters(url), login(url)[1]
+    if given.keys() - {"sslmode", "sslrootcert"}:
+        raise BadUrl("its `url` has a parameter other than `sslmode` and `sslrootcert`; remove it")
+    if not password.isprintable():
+        raise BadUrl("the password in its `url` has a control character; correct the secret")
+    if not password and (login(url)[0] or not target.is_loopback):
+        raise BadUrl(
+            "its `url` has no password, and any agent that reaches a bare Chroma server can read "
+            "every instance's data; put the server behind a proxy that asks for one, and write "
+            "https://USER:PASSWORD@HOST or https://:TOKEN@HOST"
+        )
+    if target.scheme == "https":
+        if given.get("sslmode") == "disable":
+            raise BadUrl("its `url` has both https:// and sslmode=disable; remove one")
+    elif not allows_plain and (given or not target.is_loopback):
+        raise BadUrl(
+            "http:// sends passwords and data in the clear; use https://, or add "
+            "?sslmode=disable to its `url` if you trust the network"
+        )
 
 
 def _check_libpq_parameters(given: dict[str, str], *, verified: bool) -> None:

@@ -13,7 +13,7 @@ import msgspec
 
 from fleetspec import resources
 from fleetspec.contract import store_urls
-from fleetspec.contract.groups import DATABASES, secret_path
+from fleetspec.contract.groups import DATABASES, PLACE_KEYS, secret_path
 from fleetspec.contract.layout import INSTANCE_ID_LENGTH
 from fleetspec.contract.wording import one_line
 from fleetspec.planning.hostplan import HostPlan
@@ -40,12 +40,13 @@ class _Store(NamedTuple):
 class _Place(NamedTuple):
     label: str
     tenant: str
+    type: str
     server: store_urls.Server
-    name: str  # the schema or the prefix, with the tenant filled in
+    name: str  # the schema, prefix or database, with the tenant filled in
 
     @property
     def is_redis(self) -> bool:
-        return self.server.scheme.startswith("redis")
+        return self.type == "redis"
 
     @property
     def space(self) -> tuple[str, int, str]:
@@ -80,6 +81,8 @@ def add(
         if verdict != "safe":
             (refused if verdict == "unsafe" else unchecked).setdefault(why, []).extend(labels)
     refusals = [f"{_named(labels)}: {one_line(why)}" for why, labels in refused.items()]
+    if len(fleet) > 1:
+        refusals += _on_loopback(_places(stores))
     everywhere = (store for desired in fleet.values() for store in _stores(desired, secrets))
     refusals += _overlaps(_places(stores), _places(everywhere))
     warnings = [f"not checked: {_named(own)}: {one_line(why)}" for why, own in unchecked.items()]
@@ -103,8 +106,17 @@ def _places(stores: Iterable[_Store]) -> list[_Place]:
         with contextlib.suppress(store_urls.BadUrl):  # It is reported above.
             server = store_urls.server(store.type, store.url or "")
             name = store.place.replace("{tenant}", store.tenant)
-            places.append(_Place(store.label, store.tenant, server, name))
+            places.append(_Place(store.label, store.tenant, store.type, server, name))
     return places
+
+
+def _on_loopback(places: Iterable[_Place]) -> Iterator[str]:
+    for place in places:
+        if place.type == "chroma" and place.server.is_loopback:
+            yield (
+                f"the store {place.label}: its `url` names loopback, so an instance that moves to "
+                "another host would lose its data; name a server that every host reaches"
+            )
 
 
 def _overlaps(places: Iterable[_Place], among: Sequence[_Place]) -> Iterator[str]:
@@ -118,7 +130,7 @@ def _overlaps(places: Iterable[_Place], among: Sequence[_Place]) -> Iterator[str
             continue
         others = (o for o in among if o.space == place.space and _overlap(place, o))
         if other := next(others, None):
-            word = "prefix" if place.is_redis else "schema"
+            word = PLACE_KEYS[place.type]
             yield (
                 f"the store {place.label}: its shared {word} overlaps that of {other.label} on the "
                 f'same server; give it a `{word}` of its own, such as "shared_{{tenant}}'
@@ -140,7 +152,7 @@ def _overlap(shared: _Place, other: _Place) -> bool:
 
 def _question(store_type: str, url: str) -> str:
     endpoint = (*store_urls.server(store_type, url)[1:], *store_urls.tls(store_type, url))
-    kind = "redis" if store_type == "redis" else "postgres"
+    kind = "postgres" if store_type == "pgvector" else store_type
     return json.dumps({"type": kind, "endpoint": endpoint, "login": store_urls.login(url)})
 
 

@@ -31,7 +31,9 @@ def environment(group: GroupConfig | None) -> dict[str, str]:
 
 
 def needs_clients(group: GroupConfig | None) -> bool:
-    return group is not None and any(store.type in groups.DATABASES for store in group.stores)
+    """Chroma needs none, as hosts speak HTTP to it."""
+    types = {store.type for store in group.stores} if group else set()
+    return bool(types & {"postgres", "pgvector", "redis"})
 
 
 def _store(store: GroupStore, tenant: str, artifacts: Mapping[str, str]) -> StoreConfig:
@@ -43,7 +45,7 @@ def _store(store: GroupStore, tenant: str, artifacts: Mapping[str, str]) -> Stor
     return StoreConfig(
         name=store.name,
         type=given.type,
-        place=given.schema_name or given.prefix or groups.DEFAULT_PLACES.get(given.type, ""),
+        place=given.place or groups.DEFAULT_PLACES.get(given.type, ""),
         prompts=prompts,
         url=service.url.replace(TENANT, tenant) if service else "",
         bearer=bool(service and service.bearer),

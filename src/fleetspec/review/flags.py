@@ -96,7 +96,7 @@ def _of_agent(old: Agent | None, new: Agent) -> Iterator[tuple[FlagName, str]]:
 
 
 def _place(store: Store | None) -> object:
-    return store and (store.url, store.schema_name, store.prefix, store.capture)
+    return store and (store.url, store.place, store.capture)
 
 
 def _covers(wide: str, narrow: str) -> bool:

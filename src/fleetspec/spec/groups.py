@@ -4,7 +4,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import combinations, product
 
-from fleetspec.contract.groups import DATABASES, DEFAULT_PLACES, LONGEST_SCHEMA
+from fleetspec.contract.groups import (
+    CHROMA_DATABASE,
+    CHROMA_DATABASE_RULE,
+    DATABASES,
+    DEFAULT_PLACES,
+    LONGEST_SCHEMA,
+    STAGING,
+)
 from fleetspec.contract.layout import INSTANCE_ID_LENGTH
 from fleetspec.spec import services
 from fleetspec.spec.context import INSTANCE, TENANT, Context, frozen
@@ -41,7 +48,7 @@ def resolve_stores(context: Context, tenant: str, group: str | None) -> tuple[Gr
         written: dict[str, tuple[Secret, KeyPath]] = {}
         if store.type in DATABASES and isinstance(store.url, Secret):
             written["url"] = (store.url, (*at, "url"))
-            _check_length(context, tenant, store, at)
+            _check_name(context, tenant, store, at)
         elif store.service and (found := _service(context, tenant, store.service, at)):
             service, defined = found
             written = services.credentials(service, defined)
@@ -64,12 +71,19 @@ def check_prefixes(context: Context) -> None:
 
 
 def _namespace(store: Store) -> str:
-    return store.schema_name or store.prefix or DEFAULT_PLACES[store.type]
+    return store.place or DEFAULT_PLACES[store.type]
 
 
-def _check_length(context: Context, tenant: str, store: Store, at: KeyPath) -> None:
+def _check_name(context: Context, tenant: str, store: Store, at: KeyPath) -> None:
     filled = _namespace(store).replace(TENANT, tenant).replace(INSTANCE, "x" * INSTANCE_ID_LENGTH)
-    if store.type != "redis" and len(filled.encode()) > LONGEST_SCHEMA:
+    if store.type == "chroma":
+        if not CHROMA_DATABASE.fullmatch(filled):
+            message = f"for {tenant}, Chroma would refuse this name; use {CHROMA_DATABASE_RULE}"
+            context.report.add((*at, "database"), message)
+        elif filled.startswith(STAGING):
+            message = f"names that start with {STAGING} are reserved; choose another"
+            context.report.add((*at, "database"), message)
+    elif store.type != "redis" and len(filled.encode()) > LONGEST_SCHEMA:
         message = f"for {tenant}, the schema's name is over {LONGEST_SCHEMA} bytes; shorten it"
         context.report.add((*at, "schema"), message)
 

@@ -2,6 +2,7 @@
 
 import ipaddress
 
+from fleetspec.contract.groups import PLACE_KEYS
 from fleetspec.policy import egress
 from fleetspec.spec.context import INSTANCE, TENANT, Context
 from fleetspec.spec.credentials import operator_credentials
@@ -30,7 +31,7 @@ def _check_stores(context: Context) -> None:
     for name, at, store in named_stores(context, *context.document.consistency_groups):
         if context.report.is_damaged(*at):
             continue
-        key = {"command": "capture", "redis": "prefix"}.get(store.type, "schema")
+        key = PLACE_KEYS.get(store.type, "capture")
         where = "its commands" if store.type == "command" else f"its `{key}`"
         if store.has_one_place and not store.shared:
             context.report.add(

@@ -20,7 +20,9 @@ def tree(stores: Iterable[Store]) -> tuple[str, bytes] | None:
     """Return a version and a tar.gz with a file for each store whose certificate is checked."""
     files = []
     for store in stores:
-        if store.type != "command" and (tls := naming.tls(store)).mode == "verify-full":
+        if store.type in ("command", "chroma"):
+            continue  # The guest never connects to their servers.
+        if (tls := naming.tls(store)).mode == "verify-full":
             path = Path(probe.authorities_file(tls.authorities))
             try:
                 files.append((store.name, path, path.stat().st_mtime_ns))

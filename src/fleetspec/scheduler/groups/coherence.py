@@ -47,7 +47,7 @@ async def look(manager: InstanceManager, instance: Instance) -> Current:
     listings = {s.name: await _list_tools(agent, s) for s in group.stores if s.type == "mcp"}
     misfits: list[str] = []
     for store in locations.stores(agent, instance.row):
-        if group.embedding and store.type == "pgvector":
+        if group.embedding:
             columns = await manager.stores.vectors(store)
             found = naming.misfits(columns, group.embedding.dimensions, group.embedding.metric)
             misfits += (f"{store.name}: {text}" for text in found)

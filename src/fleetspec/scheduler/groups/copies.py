@@ -7,7 +7,7 @@ import msgspec
 
 from fleetspec.contract.groups import DATABASES
 from fleetspec.contract.manifest import Manifest
-from fleetspec.scheduler.groups import credentials, store_restore
+from fleetspec.scheduler.groups import credentials, relays, store_restore
 from fleetspec.scheduler.lifecycle import capture
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
@@ -17,11 +17,15 @@ from fleetspec.scheduler.system.errors import OperationError
 
 
 @contextlib.asynccontextmanager
-async def proxies(drill: Instance) -> AsyncIterator[None]:
+async def proxies(manager: InstanceManager, drill: Instance) -> AsyncIterator[None]:
     """A drill reaches its stores through proxies, so its parent can keep its password."""
     async with contextlib.AsyncExitStack() as stack:
         for store in locations.stores(drill.agent, drill.row):
-            if store.type in DATABASES:
+            if store.type == "chroma":
+                chroma = relays.chroma_proxy(manager, store)
+                stack.callback(chroma.close)
+                drill.relays[store.name] = chroma.port
+            elif store.type in DATABASES:
                 drill.relays[store.name] = await stack.enter_async_context(proxy.serving(store))
         yield
 

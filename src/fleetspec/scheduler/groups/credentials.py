@@ -48,7 +48,7 @@ def variables(instance: Instance) -> dict[str, bytes]:
             if access.asyncpg_url:
                 # Supervisors restart an agent when a new name that ends in _URL appears.
                 values[f"{store.name}_url_asyncpg"] = access.asyncpg_url
-            values[f"{store.name}_{'prefix' if store.type == 'redis' else 'schema'}"] = access.place
+            values[f"{store.name}_{groups.PLACE_KEYS[store.type]}"] = access.place
     for name, prompts in pins.prompts.items():
         values |= {f"{name}_dir": f"/run/fleetspec/{name}", f"{name}_commit": prompts.commit}
     if pins.chat:
@@ -85,7 +85,9 @@ def _as_seen(instance: Instance) -> list[Store]:
     """Return the instance's stores, at the addresses where its guest reaches them."""
     relays = instance.relays
     return [
-        naming.proxied(store, relays[store.name]) if store.name in relays else store
+        naming.proxied(store, relays[store.name])
+        if store.name in relays and store.type != "chroma"  # Its URL always names a proxy.
+        else store
         for store in locations.stores(instance.agent, instance.row)
     ]
 

@@ -10,6 +10,7 @@ from fleetspec.scheduler.groups import (
     coherence,
     copies,
     credentials,
+    relays,
     store_capture,
     store_inventory,
     store_restore,
@@ -24,6 +25,7 @@ from fleetspec.scheduler.state.rows import GroupState, InstanceRow
 class Groups(GroupHooks):
     def __init__(self, manager: InstanceManager) -> None:
         self._manager = manager
+        self._relays = relays.Relays(manager)
 
     async def before_start(self, instance: LockedInstance) -> Callable[[], Awaitable[None]] | None:
         current = await coherence.check(self._manager, instance)
@@ -31,6 +33,9 @@ class Groups(GroupHooks):
 
     def variables(self, instance: Instance) -> dict[str, bytes]:
         return credentials.variables(instance)
+
+    def relays(self, instance: Instance, vm: RunningVm) -> dict[int, int]:
+        return self._relays.ports(instance, vm)
 
     async def before_thaw(self, instance: Instance, vm: RunningVm) -> None:
         await credentials.deliver_prompts(self._manager, instance, vm)

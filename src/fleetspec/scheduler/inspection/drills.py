@@ -43,7 +43,7 @@ async def _try_out(manager: InstanceManager, instance: Instance, snapshot: str) 
             async with manager.lock_to_save(instance):
                 origin = await asyncio.to_thread(forks.unpack, manager, instance, snapshot, scratch)
             sandboxes.append(forks.create(manager, instance, origin, "drill"))
-            async with copies.proxies(sandboxes[0]):
+            async with copies.proxies(manager, sandboxes[0]):
                 await forks.start(manager, sandboxes[0], origin)
             problem = sandboxes[0].row.problems.get("wake")
             return True, problem or await _misfit(manager, sandboxes[0], origin.manifest)

@@ -154,6 +154,8 @@ def _lacked(agent: Agent, instance: Instance, vm: RunningVm) -> str | None:
     if agent.config.services and vm.called_gateway:
         return "its services"
     destinations = (*agent.config.egress, *locations.destinations(agent, real))
+    if any(store.type == "chroma" for store in locations.stores(agent, real)) and _sent_ipv4(vm):
+        return "its egress or stores"
     # The kernel's own IPv6 traffic hides whether the agent dialled an IPv6 address.
     if destinations and (_sent_ipv4(vm) or any(each.startswith("[") for each in destinations)):
         return "its egress or stores"

@@ -63,6 +63,10 @@ class GroupHooks:
         """The variables that the guest gets beside its secrets."""
         return {}
 
+    def relays(self, instance: Instance, vm: RunningVm) -> dict[int, int]:
+        """The loopback port of a store's proxy, for each port at the guest's gateway address."""
+        return {}
+
     async def before_thaw(self, instance: Instance, vm: RunningVm) -> None:
         """Deliver files to a guest whose agent has not been thawed yet."""
 

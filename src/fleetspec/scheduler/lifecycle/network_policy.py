@@ -48,7 +48,7 @@ def hand_over(manager: InstanceManager) -> None:
 
 
 def _allow(manager: InstanceManager, instance: Instance, vm: RunningVm) -> None:
-    vm.egress.relayed.update(instance.relays.values())
+    vm.egress.relayed = manager.hooks.groups.relays(instance, vm)
     row, agent = instance.row, instance.declared
     services = agent.config.services.values() if agent else ()
     destinations: tuple[str, ...] = ()

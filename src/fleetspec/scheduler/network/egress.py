@@ -20,8 +20,8 @@ class Egress:
         self._ticket = ticket
         self._namespace = namespace
         self._proxy: Proxy | None = None
-        # Ports of the host's loopback that the guest reaches at its gateway's address.
-        self.relayed: set[int] = set()
+        # The port of the host's loopback that the guest reaches at each port of its gateway.
+        self.relayed: dict[int, int] = {}
         self._marked_open: bool | None = None if ticket else False
         self._closed = False
 
@@ -40,10 +40,10 @@ class Egress:
             if not (destinations or self.relayed):
                 self._shut()
             elif self._proxy:
+                self._proxy.relayed = self.relayed  # Open connections are judged again below.
                 self._proxy.allow(name, allowed)
             else:
                 self._proxy = Proxy(self._namespace, name, allowed, self.traffic)
-            if self._proxy:
                 self._proxy.relayed = self.relayed
             self._collect()
             self._mark(self._proxy is not None)

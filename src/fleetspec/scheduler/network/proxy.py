@@ -67,7 +67,7 @@ class Proxy:
         self._connections: dict[Ends, _Connection] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._queries = 0
-        self.relayed: set[int] = set()  # See `Egress.relayed`.
+        self.relayed: dict[int, int] = {}  # See `Egress.relayed`.
         self._denials: set[str] = set()
         self._names = names.Names(self._spawn)
         with contextlib.ExitStack() as stack, namespace.entered():
@@ -244,8 +244,10 @@ class Proxy:
                 connection.server = server = socket.socket(netlink.family(address))
                 relay.tune(server, _SERVER_WINDOW)
                 with contextlib.suppress(BlockingIOError):
-                    target = "127.0.0.1" if self._is_relayed(connection) else str(address)
-                    server.connect((target, port))
+                    if self._is_relayed(connection):
+                        server.connect(("127.0.0.1", self.relayed[port]))
+                    else:
+                        server.connect((str(address), port))
                 once = select.EPOLLOUT | select.EPOLLONESHOT
                 self._poller.watch(server, once, lambda events: self._dialled(connection, events))
                 return

@@ -1,7 +1,8 @@
 """Drivers for the stores that hold an agent's state outside its VM. See docs/stores.md.
 
-The daemon calls `client.Stores`, which runs the PostgreSQL, Redis and command drivers in a worker
-process. MCP listings (`mcp`) and the proxies for drills (`proxy`) run in the daemon itself.
+The daemon calls `client.Stores`, which runs the PostgreSQL, Redis, Chroma and command drivers in a
+worker process. MCP listings (`mcp`), the proxies for drills (`proxy`) and those for Chroma
+(`chroma.proxy`) run in the daemon itself.
 
 - Drivers run in one worker, which starts on demand and ends after ten idle minutes, so a host
   without stores loads no client.

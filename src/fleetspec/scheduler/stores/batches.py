@@ -23,6 +23,7 @@ _MODULES = {
     "postgres": "postgres.driver",
     "pgvector": "postgres.driver",
     "redis": "redis.driver",
+    "chroma": "chroma.driver",
     "command": "command",
 }
 

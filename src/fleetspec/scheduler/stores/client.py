@@ -15,6 +15,7 @@ import msgspec
 from fleetspec.scheduler.stores import naming
 from fleetspec.scheduler.stores.link import Link
 from fleetspec.scheduler.stores.records import Access, Captured, Difference, Store, VectorColumn
+from fleetspec.scheduler.stores.writes import Writes
 
 QUICK = 30.0
 BULK = 900.0
@@ -23,20 +24,24 @@ BULK = 900.0
 class Capture:
     """A point-in-time capture of an instance's stores. Call `fix`, then `copy`."""
 
-    def __init__(self, link: Link, stores: Sequence[Store], connection: int) -> None:
-        self._link, self._stores, self._connection = link, stores, connection
+    def __init__(
+        self, link: Link, writes: Writes, stores: Sequence[Store], connection: int
+    ) -> None:
+        self._link, self._writes, self._stores, self._connection = link, writes, stores, connection
 
     async def fix(self, *, settle: float = 1, seconds: float = 60) -> list[str]:
         """Fixes the point in time. The VM must be paused, as a frozen guest still receives replies.
 
-        PostgreSQL takes a snapshot, and Redis and `command` stores are copied immediately. Running
+        PostgreSQL takes a snapshot, and the other stores are copied immediately. Running
         statements get `settle` seconds to finish. Returns a message for each store that has an
         unfinished write. If there is one, the capture is only crash-consistent.
         """
-        found = await self._link.call(
-            "fix", self._stores, seconds, parent_id=self._connection, settle=settle
-        )
-        return msgspec.convert(found or [], list[str])
+        async with self._writes.held(self._stores, settle, QUICK) as unfinished:
+            found = await self._link.call(
+                "fix", self._stores, seconds, parent_id=self._connection, settle=settle
+            )
+        notes = [f"{name}: the agent has a write under way" for name in sorted(unfinished)]
+        return msgspec.convert(found or [], list[str]) + notes
 
     async def copy(self) -> dict[str, Captured]:
         """Finishes the copies after the VM has resumed, and returns them by store name."""
@@ -50,6 +55,7 @@ class Stores:
     ) -> None:
         """`libraries` returns extra import paths for the worker. A change restarts the worker."""
         self._link = Link(libraries, idle)
+        self.writes = Writes()
 
     def bar(self, why: str | None) -> None:
         """Makes every call fail with the message `why`. None allows calls again."""
@@ -87,7 +93,7 @@ class Stores:
         async with self._link.holding_open(
             "connect", stores, seconds, directory=str(directory)
         ) as id:
-            yield Capture(self._link, stores, id)
+            yield Capture(self._link, self.writes, stores, id)
 
     async def fingerprints(self, stores: Sequence[Store]) -> dict[str, str]:
         """Returns fingerprints of the live data, to compare with `Captured.fingerprint`."""
@@ -122,8 +128,9 @@ class Stores:
         await self._link.call("discard", _unshared(stores), BULK)
 
     async def vectors(self, store: Store) -> list[VectorColumn]:
-        """Returns the vector columns of a pgvector store, even a shared one. Others have none."""
-        found = await self._link.call("vectors", [store] * (store.type == "pgvector"), QUICK)
+        """Returns the vector columns of a pgvector or Chroma store, even a shared one."""
+        has_vectors = store.type in ("pgvector", "chroma")
+        found = await self._link.call("vectors", [store] * has_vectors, QUICK)
         return msgspec.convert(found or [], list[VectorColumn])
 
     async def diff(self, store: Store, before: Path, after: Path, *, limit: int = 50) -> Difference:

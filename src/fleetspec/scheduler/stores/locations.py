@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from fleetspec.contract.groups import DATABASES, Pins
+from fleetspec.contract.groups import DATABASES, PLACE_KEYS, Pins
 from fleetspec.contract.host import fingerprint
 from fleetspec.policy import pins
 from fleetspec.scheduler.state.rows import InstanceRow
@@ -49,8 +49,8 @@ def describe(store: Store) -> str:
         return "its commands"
     server = naming.server(store)
     where = fingerprint((server.host, server.port, server.database))[:6]
-    word = "prefix" if store.type == "redis" else "schema"
-    return f"the {word} {naming.place(store)} in database #{where}"
+    within = "on server" if store.type == "chroma" else "in database"
+    return f"the {PLACE_KEYS[store.type]} {naming.place(store)} {within} #{where}"
 
 
 def described(found: Iterable[Store]) -> dict[str, str]:
@@ -77,10 +77,10 @@ def differences(agent: Agent | None, row: InstanceRow) -> list[pins.Difference]:
 
 
 def destinations(agent: Agent, row: InstanceRow) -> Iterator[str]:
-    """Yield the stores' servers as `egress` rules. A drill has none, as it uses proxies."""
+    """Yield the stores' servers as `egress` rules. Drills and Chroma stores use proxies instead."""
     with contextlib.suppress(OperationError):
         for store in stores(agent, row) if row.group and row.reason != "drill" else ():
-            if store.type in DATABASES:
+            if store.type in DATABASES and store.type != "chroma":
                 server = naming.server(store)
                 yield f"{_target(server.host)}:{server.port}"
 

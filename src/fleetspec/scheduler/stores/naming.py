@@ -1,4 +1,4 @@
-"""Derives an instance's schema, key prefix, user name and URL in a store. It does no I/O."""
+"""Derives an instance's place, user name and URL in a store. It does no I/O."""
 
 import hashlib
 from collections.abc import Sequence
@@ -6,17 +6,25 @@ from urllib.parse import quote, urlencode
 
 import msgspec
 
-from fleetspec.contract import layout, store_urls
-from fleetspec.contract.groups import DEFAULT_PLACES, LONGEST_SCHEMA
+from fleetspec.contract import groups, layout, store_urls
+from fleetspec.contract.groups import (
+    CHROMA_DATABASE,
+    CHROMA_DATABASE_RULE,
+    DEFAULT_PLACES,
+    LONGEST_SCHEMA,
+    PLACE_KEYS,
+)
 from fleetspec.scheduler.stores.probe import Endpoint
 from fleetspec.scheduler.stores.records import Access, Store, StoreError, VectorColumn
 
 INSTANCE = "{instance}"
-STAGING = "fleetspec_stage_"  # the prefix of every schema and key that a restore stages
+STAGING = groups.STAGING
 AUTHORITIES = "authorities"  # the guest's directory of CA bundles, under /run/fleetspec
 
 # `public` is on every instance's search path, so no agent may create anything in it.
 _RESERVED_SCHEMAS = ("public", "information_schema", "$user")
+# The port of each layer's first Chroma store, at the guest's gateway address.
+_CHROMA_PORTS = {"vector_index": 8000, "memory": 9000, "prompts": 10000, "tools": 11000}
 
 
 def is_shared(store: Store) -> bool:
@@ -37,16 +45,19 @@ def expand_placeholders(store: Store, text: str) -> str:
 
 
 def place(store: Store) -> str:
-    """Returns the store's validated schema name or key prefix."""
+    """Returns the store's validated schema name, key prefix or database name."""
     name = expand_placeholders(store, store.place or DEFAULT_PLACES[store.type])
+    word = PLACE_KEYS[store.type]
     if store.type == "redis":
-        word, malformed = "prefix", " " in name
+        malformed, rule = " " in name, "no spaces"
         reserved = name.startswith(STAGING) or STAGING.startswith(name)
+    elif store.type == "chroma":
+        malformed, rule = not CHROMA_DATABASE.fullmatch(name), CHROMA_DATABASE_RULE
+        reserved = name.startswith(STAGING)
     else:
-        word, malformed = "schema", len(name.encode()) > LONGEST_SCHEMA
+        malformed, rule = len(name.encode()) > LONGEST_SCHEMA, f"at most {LONGEST_SCHEMA} bytes"
         reserved = name.startswith((STAGING, "pg_")) or name in _RESERVED_SCHEMAS
     if malformed or not name.isprintable():
-        rule = "no spaces" if word == "prefix" else f"at most {LONGEST_SCHEMA} bytes"
         problem = f"must be printable, with {rule}"
     elif reserved:
         problem = "overlaps reserved names"
@@ -81,6 +92,12 @@ def proxied(store: Store, port: int) -> Store:
     return msgspec.structs.replace(store, url=url)
 
 
+def chroma_port(store: Store) -> int:
+    """Returns the port where a guest finds the store's proxy. It is the same on every host."""
+    layer = store.name.rstrip("0123456789").removesuffix("_")
+    return _CHROMA_PORTS[layer] + int(store.name[len(layer) + 1 :] or 1) - 1
+
+
 def tag(*parts: str) -> str:
     """Returns a short hash of the parts, for names whose length and alphabet are limited."""
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:12]
@@ -89,7 +106,7 @@ def tag(*parts: str) -> str:
 def user(store: Store) -> str:
     """Returns the role or ACL user. Unshared schemas in one database have the same role."""
     scope = [server(store).database]
-    if store.type == "redis" or is_shared(store):
+    if store.type in ("redis", "chroma") or is_shared(store):
         scope.append(place(store))
     return f"fleetspec_{store.instance[:32]}_{tag(store.instance, *scope)}"
 
@@ -108,6 +125,9 @@ def access(store: Store, password: str, extension_schemas: Sequence[str] = ()) -
     scheme, host, port, database = server(store)
     address = f"[{host}]" if ":" in host else host
     login = f"{quote(user(store), safe='')}:{quote(password, safe='')}"
+    if store.type == "chroma":
+        url = f"http://{login}@{layout.HOST_ADDRESS}:{chroma_port(store)}"
+        return Access(url=url, place=place(store))
     target = f"{login}@{address}:{port}/{quote(database, safe='')}"
     if store.type == "redis":
         return Access(url=f"{scheme}://{target}", place=place(store))

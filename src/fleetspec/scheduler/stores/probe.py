@@ -9,6 +9,7 @@ import contextlib
 import functools
 import hashlib
 import hmac
+import http.client
 import json
 import os
 import socket
@@ -32,6 +33,18 @@ OPEN_REDIS = (
     "the server's default user needs no password, so any agent could reach every key; set "
     "`requirepass`, or turn that user off"
 )
+OPEN_CHROMA = (
+    "the server answers without a password, so any agent that reaches it could read and erase "
+    "every instance's data; have the proxy in front of it ask for one on every path"
+)
+NOT_CHROMA = (
+    "the server does not answer as Chroma 1.5.9 or later does; correct the `url`, or upgrade it"
+)
+CHROMA_DATABASES = "/api/v2/tenants/default_tenant/databases"
+# A server that is recent enough answers this with its own "not found", in JSON.
+CHROMA_LOOKUP = (
+    f"{CHROMA_DATABASES}/default_database/collections/by-id/00000000-0000-0000-0000-000000000000"
+)
 NO_ACL = (
     "the server does not let the operator manage users with ACL SETUSER and ACL DELUSER, and each "
     "instance needs its own user; give the operator +@all, or use another server if this one "
@@ -52,7 +65,7 @@ class Unsafe(Exception):
     """The server must not be used. The message holds no secret."""
 
 
-class _Denied(Exception):
+class Denied(Exception):
     """The server answered with an error, or asked for a login method that this client lacks."""
 
 
@@ -111,7 +124,7 @@ def require_passwords(endpoint: Endpoint, agent: str, operator: str) -> None:
         for who, user, database, password in attempts:
             target = endpoint._replace(mode=mode, database=database)
             # A server may hang up on a transport or a role that it does not serve.
-            with contextlib.suppress(_Denied, ConnectionResetError, ssl.SSLError):
+            with contextlib.suppress(Denied, ConnectionResetError, ssl.SSLError):
                 with _postgres(target) as connection:
                     _log_in(connection, user, database, password)
                 raise Unsafe(
@@ -159,7 +172,7 @@ def _receive(connection: socket.socket, *wanted: bytes) -> tuple[bytes, bytes]:
     while True:
         kind, size = struct.unpack("!cI", _read(connection, 5))
         if kind == b"E" or size > _MAX_MESSAGE_BYTES:
-            raise _Denied
+            raise Denied
         body = _read(connection, size - 4)
         if kind in wanted:
             return kind, body
@@ -177,7 +190,7 @@ def _log_in(connection: socket.socket, user: str, database: str, password: str |
     if method == _ACCEPTED:
         return
     if password is None or method not in (_CLEARTEXT, _MD5, _SASL):
-        raise _Denied
+        raise Denied
     if method == _CLEARTEXT:
         _send(connection, b"p", password.encode() + b"\0")
     elif method == _MD5:
@@ -186,7 +199,7 @@ def _log_in(connection: socket.socket, user: str, database: str, password: str |
     else:
         _scram(connection, password)
     if _challenge(connection)[0] != _ACCEPTED:
-        raise _Denied
+        raise Denied
 
 
 def _scram(connection: socket.socket, password: str) -> None:
@@ -200,7 +213,7 @@ def _scram(connection: socket.socket, password: str) -> None:
             "sha256", password.encode(), base64.b64decode(salt), int(rounds)
         )
     except ValueError:
-        raise _Denied from None
+        raise Denied from None
     final, key = b"c=biws,r=" + nonce, hmac.digest(salted, b"Client Key", "sha256")
     signed = hmac.digest(hashlib.sha256(key).digest(), b",".join((first, offer, final)), "sha256")
     proof = bytes(a ^ b for a, b in zip(key, signed, strict=True))
@@ -233,11 +246,49 @@ def _check_redis(endpoint: Endpoint, user: str, password: str) -> None:
             if call("PING").startswith(b"+"):
                 raise Unsafe(OPEN_REDIS)
             if not call("AUTH", user or "default", password).startswith(b"+"):
-                raise _Denied
+                raise Denied
             # A server that allows the command rejects this rule by name, and creates no user.
             reply = call("ACL", "SETUSER", "fleetspec_probe", "no-such-rule")
             if reply.startswith((b"-NOPERM", b"-ERR")) and b"SETUSER modifier" not in reply:
                 raise Unsafe(NO_ACL)
+
+
+def chroma_headers(user: str, password: str) -> dict[str, str]:
+    """A password without a user is a bearer token."""
+    if user:
+        return {
+            "Authorization": "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
+        }
+    return {"Authorization": f"Bearer {password}"} if password else {}
+
+
+def _get(endpoint: Endpoint, path: str, headers: dict[str, str]) -> tuple[int, bytes]:
+    with socket.create_connection((endpoint.host, endpoint.port), _TIMEOUT_SECONDS) as plain:
+        client = http.client.HTTPConnection(endpoint.host, endpoint.port)
+        client.sock = plain if endpoint.mode == "disable" else _secured(plain, endpoint)
+        try:
+            client.request("GET", path, headers=headers)
+            reply = client.getresponse()
+            return reply.status, reply.read(_MAX_MESSAGE_BYTES)
+        except http.client.HTTPException:
+            raise ConnectionResetError(0, "it did not answer in HTTP") from None
+        finally:
+            client.close()
+
+
+def require_chroma(endpoint: Endpoint, user: str, password: str) -> None:
+    """Raises `Unsafe` if the server is open or too old. One on loopback may have no password."""
+    for headers in ({}, chroma_headers(user, os.urandom(16).hex())) if password else ():
+        status, body = _get(endpoint, CHROMA_LOOKUP, headers)
+        if status < 300 or b"NotFoundError" in body:
+            raise Unsafe(OPEN_CHROMA)
+    status, body = _get(endpoint, CHROMA_LOOKUP, chroma_headers(user, password))
+    if status in (401, 403):
+        raise Denied
+    if status >= 500 or status == 429:
+        raise ConnectionResetError(0, f"it answered with status {status}")
+    if b"NotFoundError" not in body:
+        raise Unsafe(NOT_CHROMA)
 
 
 def _check(store: dict[str, Any]) -> tuple[str, str]:
@@ -245,11 +296,13 @@ def _check(store: dict[str, Any]) -> tuple[str, str]:
     try:
         if store["type"] == "redis":
             _check_redis(endpoint, *store["login"])
+        elif store["type"] == "chroma":
+            require_chroma(endpoint, *store["login"])
         else:
             _check_postgres(endpoint, *store["login"])
     except Unsafe as error:
         return "unsafe", str(error)
-    except _Denied:
+    except Denied:
         return "unknown", "the server refused the operator's login"
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or type(error).__name__

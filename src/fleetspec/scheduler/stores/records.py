@@ -6,7 +6,7 @@ from fleetspec.contract.control import RefusalCode
 from fleetspec.contract.record import Record
 from fleetspec.scheduler.system.errors import OperationError
 
-StoreType = Literal["postgres", "pgvector", "redis", "command"]
+StoreType = Literal["postgres", "pgvector", "redis", "chroma", "command"]
 
 
 class Store(Record, frozen=True, kw_only=True):
@@ -17,7 +17,7 @@ class Store(Record, frozen=True, kw_only=True):
     tenant: str
     instance: str  # the instance's fixed id, never its key
     url: str = ""  # has the operator's credentials, and never reaches a guest
-    place: str = ""  # the spec's `schema` or `prefix`, with its placeholders; empty for the default
+    place: str = ""  # as the spec has it, with its placeholders; empty for the default
     capture: tuple[str, ...] = ()
     restore: tuple[str, ...] = ()
     fingerprint: tuple[str, ...] = ()
@@ -31,7 +31,7 @@ class Access(Record, frozen=True, kw_only=True):
     """The connection details that a guest gets for a store."""
 
     url: str  # with the instance's own user and password
-    place: str  # the schema or the key prefix
+    place: str  # the schema, the key prefix or the Chroma database
     asyncpg_url: str = ""  # the form of a PostgreSQL `url` that SQLAlchemy with asyncpg needs
     extension_schemas: tuple[str, ...] = ()  # the end of the search path in `url`
 
@@ -48,7 +48,7 @@ class Captured(Record, frozen=True, kw_only=True):
 
 
 class VectorColumn(Record, frozen=True, kw_only=True):
-    name: str  # TABLE.COLUMN
+    name: str  # TABLE.COLUMN, or a Chroma collection
     dimensions: tuple[int, ...]  # as declared, or else those of its rows
     metrics: tuple[str, ...]  # of its indexes: cosine, l2, inner_product, l1
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import GetPydanticSchema, PlainValidator, model_validator
 from pydantic_core.core_schema import no_info_before_validator_function
 
+from fleetspec.contract.groups import StoreType
 from fleetspec.contract.risk import TierName
 from fleetspec.spec.model.base import REQUIRED, Many, OneOrMany, Section, Table, setting
 from fleetspec.spec.model.quantities import (
@@ -45,6 +46,7 @@ _STORE_KEYS: dict[str, tuple[set[str], set[str]]] = {
     "postgres": ({"url"}, {"schema", "shared"}),
     "pgvector": ({"url"}, {"schema", "shared"}),
     "redis": ({"url"}, {"prefix", "shared"}),
+    "chroma": ({"url"}, {"database", "shared"}),
     "git": ({"url"}, {"ref", "insecure"}),
     "mcp": ({"service"}, set()),
     "command": ({"capture", "restore", "fingerprint"}, {"erase", "shared"}),
@@ -149,7 +151,34 @@ class Store(Section):
     Status 75 means "try again", and errors quote the end of standard error. A restore is first
     rehearsed under a scratch id.
 
-    **Databases.**
+    **`chroma`.** Use Chroma 1.5.9 or later. It has no passwords, so bind it to loopback behind a
+    reverse proxy that asks for one on every path. The `url` is `https://USER:PASSWORD@HOST` or
+    `https://:TOKEN@HOST`, with `sslmode` and `sslrootcert` as for PostgreSQL. A fleet of one host
+    may instead name a bare server on that host, as `http://127.0.0.1:8000`.
+
+    - Each instance has a database, by default `vectors_{instance}`. The database
+      `fleetspec_stage_logins` holds the hashes of their passwords.
+    - The guest calls `chromadb.HttpClient(url)` with `FLEETSPEC_VECTOR_INDEX_URL`, and gets the
+      database in `_DATABASE` without naming it. Other clients may send the URL's password as a
+      bearer token or in `X-Chroma-Token`.
+    - That URL names a proxy on the host, which serves only the collections of that database,
+      without forks, searches or functions. A restart of the scheduler fails the requests under way.
+    - A restore or a fork ends the old password at once, and a restore gives collections new ids. So
+      make a new client and get the collections again in every `after_restore`.
+    - Create collections with the pinned metric as their `space`, or the next wake is held. Chroma's
+      default is `l2`, and it calls `inner_product` `ip`.
+    - The copy is made during the pause, and must end in 60 s. An open write gets a second to end,
+      and otherwise makes the checkpoint `crash`.
+    - A restore rebuilds indexes, so neighbours may rank differently. Chroma rounds the last digit
+      of `cosine` vectors at each write, which comparisons ignore.
+    - **Chroma keeps the index files of deleted collections**, with their vectors and ids. To finish
+      an erasure and to free the space of restores and drills, stop it and delete each of its
+      folders whose name is not an `id` in the table `segments` of `chroma.sqlite3`.
+    - Empty a collection before you delete it yourself. Chroma otherwise gives its list-valued
+      metadata to the next records of any instance.
+    - Chroma limits no database's size or memory, so give tenants separate servers if that matters.
+
+    **Other databases.**
 
     - PostgreSQL URLs may have `connect_timeout` and `sslrootcert=system`; keep-alive parameters are
       ignored. Redis's `ssl_cert_reqs` needs `sslmode=prefer`.
@@ -159,16 +188,17 @@ class Store(Section):
       metric is that of its indexes.
     - A shared schema's role is once granted `CREATE`, and reading and writing of the tables that
       exist then. Two layers may name one schema.
+    - A Redis capture loads only on the same kind of server, of that version or later.
+    - Without an `aclfile`, a restarted Redis forgets an instance's user until its next wake.
     """
 
-    type: Literal["postgres", "pgvector", "redis", "git", "mcp", "command", "vm"] = setting(
-        REQUIRED, "The kind of store."
-    )
+    type: StoreType = setting(REQUIRED, "The kind of store.")
     url: StoreUrl | None = setting(None, "A secret for a database; plain text for `git`.")
     schema_name: Text | None = setting(
         None, "For `postgres` and `pgvector`. It needs `{instance}` or `shared`.", alias="schema"
     )
     prefix: Text | None = setting(None, "For `redis`. It needs `{instance}` or `shared`.")
+    database: Text | None = setting(None, "For `chroma`. It needs `{instance}` or `shared`.")
     ref: Text | None = setting(None, "For `git`: the branch, tag or commit.")
     insecure: Flag = setting(
         False, "For `git`: allow a secret `url` to be http:// away from loopback."
@@ -182,14 +212,19 @@ class Store(Section):
     )
     shared: Flag = setting(
         False,
-        "All instances use one schema, prefix or set of commands, which has no `{instance}`. "
-        "Its data is never captured, restored or erased.",
+        "All instances use one schema, prefix, database or set of commands, which has no "
+        "`{instance}`. Its data is never captured, restored or erased.",
     )
+
+    @property
+    def place(self) -> str | None:
+        """Its `schema`, `prefix` or `database`, if it has one."""
+        return self.schema_name or self.prefix or self.database
 
     @property
     def has_one_place(self) -> bool:
         """Whether every instance would read and write the same data."""
-        words = self.capture or tuple(filter(None, (self.schema_name, self.prefix)))
+        words = self.capture or tuple(filter(None, [self.place]))
         return bool(words) and not any("{instance}" in word for word in words)
 
     @model_validator(mode="after")
