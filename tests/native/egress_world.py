@@ -135,8 +135,8 @@ class World:
             return False
         return True
 
-    def joined(self, listener, address="10.77.0.2"):
-        near = self.connect(address, listener.getsockname()[1])
+    def joined(self, listener, address="10.77.0.2", port=None):
+        near = self.connect(address, port or listener.getsockname()[1])
         far = self.stack.enter_context(listener.accept()[0])
         far.settimeout(20)
         near.sendall(b"?")

@@ -58,6 +58,7 @@ OPTIONAL = (
         "tracing",
     ),
     *("stores.postgres", "stores.redis", "stores.command", "stores.mcp", "stores.worker"),
+    "stores.chroma",
 )
 
 

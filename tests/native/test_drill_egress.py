@@ -6,14 +6,14 @@ import sys
 from fleetspec.contract import layout
 from tests.native.egress_world import World
 
-PROXY, OTHER = 80, 81
+PROXY, OTHER, MAPPED = 80, 81, 82
 SCHEDULER = f"""
 import asyncio, sys
 from fleetspec.scheduler import network
 
 async def main():
     egress = network.Egress(network.Namespace.of_process(int(sys.argv[1])))
-    egress.relayed.add({PROXY})
+    egress.relayed = {{{PROXY}: {PROXY}, {MAPPED}: {PROXY}}}
     while await asyncio.to_thread(sys.stdin.readline):
         egress.allow("demo/drill", ())
         print("done", flush=True)
@@ -39,5 +39,8 @@ def test_only_a_relayed_port_at_the_gateways_address_is_open(tmp_path):
         world.allow()  # as after a reload
         far.sendall(b"!")
         assert near.recv(1) == b"!"
+        near, far = world.joined(proxy, layout.HOST_ADDRESS, MAPPED)
+        far.sendall(b"?")
+        assert near.recv(1) == b"?"
         assert not world.reaches(layout.HOST_ADDRESS, OTHER)
         assert not any(world.reaches(address, PROXY) for address in ("10.77.0.1", "10.77.0.2"))

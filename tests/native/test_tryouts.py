@@ -78,12 +78,14 @@ def site_with(sites):
         own = {"consistency": "crash", "memory": {"type": "postgres", "url": {"env": "PG"}}}
         own |= dict.fromkeys(("models", "prompts", "tools", "vector_index"), "none")
         shared = own | {"memory": own["memory"] | {"schema": "common", "shared": True}}
+        chroma = own | {"memory": {"type": "chroma", "url": {"env": "CHROMA"}}}
+        urls = {"PG": "postgresql://operator:word@127.0.0.1:1/db", "CHROMA": "http://127.0.0.1:1"}
         return sites(
             {"secrets": {"TOKEN": {"env": "TOKEN"}}, **agent},
-            secrets={"TOKEN": SECRET, "PG": "postgresql://operator:word@127.0.0.1:1/db"},
+            secrets={"TOKEN": SECRET, **urls},
             services={"billing": {"kind": "http", "url": "https://billing.example"}},
             risk_policies={"open": {"default": "low", "tiers": {"low": {"checkpoint": "none"}}}},
-            consistency_groups={"own": own, "shared": shared},
+            consistency_groups={"own": own, "shared": shared, "chroma": chroma},
         )
 
     return site
@@ -125,6 +127,7 @@ def test_a_failure_that_owes_nothing_to_isolation_fails_the_host(site_with, gues
     [
         (EGRESS, {"packets": 2}, "egress or stores"),
         (GROUP, {"packets": 1}, "egress or stores"),
+        ({"consistency_group": "chroma"}, {"packets": 1}, "egress or stores"),
         ({"egress": ["[2001:db8::1]:443"]}, {}, "egress or stores"),
         (SERVICES, {"calls_gateway": True}, "services"),
         ({"consistency_group": "shared"}, {}, "shared stores"),

@@ -49,10 +49,11 @@ def run_here(argv, *, stdin, timeout):
     return Result(done.returncode, done.stdout, done.stderr)
 
 
-def planned(url, *, run=run_here, places=None, **fields):
+def planned(url, *, run=run_here, places=None, hosts=("alpha",), **fields):
     """`places` gives the keys of a store for each tenant. All of them have this URL."""
     kind = "redis" if str(url).startswith("redis") else "postgres"
-    document = specs.document()
+    kind = "chroma" if str(url).startswith("http") else kind
+    document = specs.document(hosts=hosts)
     sales = document["tenants"].pop("sales")
     for tenant, keys in (places or {"sales": {}}).items():
         memory = {"type": kind, "url": {"env": f"{tenant.upper()}_URL"}, **keys}

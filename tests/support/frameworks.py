@@ -1,6 +1,7 @@
 """The agent frameworks' released packages, which scripts/framework-envs installs."""
 
 import functools
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -21,3 +22,12 @@ def python():
 
 def packages(name):
     return _directory() / name
+
+
+def copy_for_guest(name, target):
+    """With bytecode in place of the sources, which an emulated guest would compile for minutes."""
+    if not target.exists():
+        shutil.copytree(packages(name), target, ignore=shutil.ignore_patterns("__pycache__"))
+        subprocess.run([python(), "-m", "compileall", "-qb", target], check=True)
+        for source in target.rglob("*.py"):
+            source.unlink()

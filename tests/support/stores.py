@@ -1,4 +1,4 @@
-"""Real PostgreSQL, Redis, Valkey, MinIO and MCP servers, for tests and benchmarks.
+"""Real PostgreSQL, Redis, Valkey, Chroma, MinIO and MCP servers, for tests and benchmarks.
 
 with Postgres() as server:
     server.url  # the operator's
@@ -6,18 +6,23 @@ with Postgres() as server:
     server.start()  # on the same port, with the same files
 """
 
+import base64
 import contextlib
 import functools
+import http.client
+import json
 import os
 import pwd
 import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
 import time
 from pathlib import Path
+from urllib.parse import urlsplit
 
 OPERATOR_PASSWORD = "operator-s3cret"
 
@@ -186,6 +191,88 @@ class Redis(_Server):
             answers = s.makefile("rb")
             return [answers.readline(), answers.readline()] == [b"+OK\r\n", b"+PONG\r\n"]
         return False
+
+
+class Chroma(_Server):
+    """The bare server, which asks for no password."""
+
+    _CRASH = signal.SIGKILL
+    DATABASES = "/tenants/default_tenant/databases"
+
+    def __init__(self):
+        super().__init__()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.identity = {}
+
+    def call(self, method, path, content=None):
+        status, answer = call_chroma(self.url, method, path, content)
+        assert status < 300, answer
+        return answer
+
+    def contents(self):
+        """The names of each database's collections."""
+        names = [each["name"] for each in self.call("GET", self.DATABASES)]
+        found = {name: self.call("GET", f"{self.DATABASES}/{name}/collections") for name in names}
+        return {name: sorted(each["name"] for each in found[name]) for name in names}
+
+    def _command(self):
+        settings = (f"PYTHONPATH={installed() / 'chroma'}", "ANONYMIZED_TELEMETRY=False")
+        main = "import sys, chromadb_rust_bindings as chroma; chroma.cli(sys.argv)"
+        options = ("--path", "data", "--host", "127.0.0.1", "--port", str(self.port))
+        return ["env", *settings, sys.executable, "-c", main, "run", *options]
+
+    def _is_ready(self):
+        with contextlib.suppress(OSError):
+            return call_chroma(self.url, "GET", "/heartbeat")[0] == 200
+        return False
+
+
+def call_chroma(url, method, path, content=None, headers=None):
+    """Gives the status and the answer. The path is sent as it is written."""
+    parts = urlsplit(url)
+    login = base64.b64encode(f"{parts.username}:{parts.password}".encode()).decode()
+    sent = {"Content-Type": "application/json"}
+    sent |= {"Authorization": f"Basic {login}"} if parts.password else {}
+    body = content if isinstance(content, bytes | None) else json.dumps(content)
+    with contextlib.closing(http.client.HTTPConnection(parts.hostname, parts.port, 60)) as client:
+        client.request(method, f"/api/v2{path}", body, sent | (headers or {}))
+        reply = client.getresponse()
+        is_json = reply.getheader("Content-Type") == "application/json"
+        return reply.status, json.load(reply) if is_json else reply.read()
+
+
+class ChromaFront(_Server):
+    """nginx in front of Chroma. It takes the operator's password as a login or a bearer token."""
+
+    _CRASH = signal.SIGKILL
+
+    def __init__(self, chroma, authority=None):
+        super().__init__()
+        self.identity = {}
+        address = f"operator:{OPERATOR_PASSWORD}@127.0.0.1:{self.port}"
+        self.url = f"http://{address}?sslmode=disable"
+        listen = f"listen 127.0.0.1:{self.port};"
+        if authority:
+            self.url = f"https://{address}?sslrootcert={authority.certificate}"
+            listen = f"{listen[:-1]} ssl; ssl_certificate {authority.certificate};"
+            listen += f"ssl_certificate_key {authority.key};"
+        login = base64.b64encode(f"operator:{OPERATOR_PASSWORD}".encode()).decode()
+        kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        (self.directory / "nginx.conf").write_text(
+            "daemon off; master_process off; pid nginx.pid; events {} http { access_log off;"
+            + "".join(f"{kind}_temp_path {kind};" for kind in kinds)
+            + f'server {{ {listen} if ($http_authorization !~ "^(Basic {login}|Bearer '
+            f'{OPERATOR_PASSWORD})$") {{ return 401; }} location / {{ proxy_pass {chroma.url}; }}'
+            "}}"
+        )
+
+    def _command(self):
+        program = shutil.which("nginx") or "/usr/sbin/nginx"
+        return [program, "-e", "stderr", "-p", self.directory, "-c", "nginx.conf"]
+
+    def _is_ready(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
 
 class Minio(_Server):

@@ -87,6 +87,7 @@ EDITS = {
     "Group.labels": {"labels": {"wing": "west"}},
     "Store.service": {"service": "notes"},
     "Store.prefix": {"prefix": "other{instance}"},
+    "Store.database": {"database": "other_{instance}"},
     "Store.schema_name": {"schema": "other_{instance}"},
     **{
         f"Store.{key}": {key: ["other", "{instance}"]}
@@ -118,6 +119,7 @@ def full_fleet():
     fleet["services"]["notes"] = {"kind": "mcp", "url": "https://notes.example"}
     commands = {key: [key, "{instance}"] for key in ("capture", "restore", "fingerprint", "erase")}
     fleet["consistency_groups"]["recall"]["memory"].append({"type": "command", **commands})
+    fleet["consistency_groups"]["recall"]["memory"].append({"type": "chroma", "url": secret})
     tenant["approvers"]["keepers"] = copy.deepcopy(tenant["approvers"]["curators"])
     tenant["agents"]["guide"]["services"].append("crm")
     tenant["agents"]["sweeper"]["limits"] = {}

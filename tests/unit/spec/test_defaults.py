@@ -126,6 +126,17 @@ def test_a_store_that_becomes_shared_is_flagged():
     assert findings(shared, shared) == findings(shared, own) == []
 
 
+def test_a_new_or_shared_chroma_store_is_flagged():
+    own = with_store(type="chroma", url={"env": "CHROMA"})
+    first, second = (
+        with_store(type="chroma", url={"env": "CHROMA"}, database=name, shared=True)
+        for name in ("first", "second")
+    )
+    assert "egress_widened" in dict(findings(with_store(), own))
+    for change in ((own, first), (first, second)):
+        assert [flag for flag, _ in findings(*change)] == ["store_shared"]
+
+
 def with_client(agents, **declared):
     client = {"tokens": {"env": "WEB"}} | ({"agents": agents} if agents else {})
     clients = {"clients": {"web": client}}

@@ -11,6 +11,7 @@ from tests.support.specs import TEXT, desired, document, host, load, problems, r
 
 EVERYTHING = (CHECKOUT / "tests" / "support" / "everything.yaml").read_text()
 REDIS = '{type: redis, url: {env: REDIS}, prefix: "{instance}"}'
+CHROMA = "{{type: chroma, url: {{env: CHROMA}}, database: {}}}"
 COMMAND = "{{type: command, capture: [c, {0}], restore: [r, {0}], fingerprint: [f, {0}]{1}}}"
 OWN = '"{instance}"'
 INGRESS = "ingress: {port: 443, tls: {cert: {file: cert}, key: {file: key}}}"
@@ -41,6 +42,10 @@ def refusal(text, culprit):
         ('"v_{instance}"', '"v_{instance}", shared: true', "remove `shared`", "v, shared: true"),
         (REDIS, COMMAND.format("x", ""), "shared: true", COMMAND.format("x", ", shared: true")),
         (REDIS, COMMAND.format(OWN, ""), "add erase", COMMAND.format(OWN, f", erase: [e, {OWN}]")),
+        (REDIS, CHROMA.format("docs"), "shared: true", CHROMA.format("docs, shared: true")),
+        (REDIS, CHROMA.format('"{instance}/x"'), "letters, digits", CHROMA.format(OWN)),
+        (REDIS, CHROMA.format('"fleetspec_stage_{instance}"'), "reserved", CHROMA.format(OWN)),
+        (REDIS, CHROMA.format(f"{OWN}, schema: v"), "takes no `schema`", CHROMA.format(OWN)),
         (", agents: [guide]", ", agents: []", "every agent of tours", ""),
         (", agents: [guide]", ", agents: null", "every agent of tours", ""),
         ("group: [east], ", "group: [], ", "every group", ""),
