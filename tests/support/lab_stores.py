@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from tests.support.stores import OPERATOR_PASSWORD
 
 ADDRESS = "10.77.6.2"
-POSTGRES, REDIS, MCP = 5432, 6379, 8000
+POSTGRES, REDIS, MCP, CHROMA = 5432, 6379, 8000, 8443
 
 _UNIT = "lab-stores"
 _NAMESPACE = f"""
@@ -26,11 +26,15 @@ wait
 """
 
 
-def declare(lab, fleet, *, dimensions):
-    """Adds the image `recaller`. Gives a group with PostgreSQL and pgvector."""
-    # `plan` tries each store. Until `relayed` adds its route, that must not leave the host.
+def keep_on_host(lab):
+    """`plan` tries each store. Until `relayed` adds its route, that must not leave the host."""
     for host in lab.hosts:
         lab.ssh(host, "ip route replace unreachable 10.77.6.0/24 metric 4096")
+
+
+def declare(lab, fleet, *, dimensions):
+    """Adds the image `recaller`. Gives a group with PostgreSQL and pgvector."""
+    keep_on_host(lab)
     fleet["images"]["recaller"] = lab.copy_agent("recaller", "python3-psycopg2")
     url = f"postgresql://operator:{OPERATOR_PASSWORD}@{ADDRESS}:{POSTGRES}/agents?sslmode=disable"
     (lab.directory / "secrets/postgres").write_text(url)
@@ -54,11 +58,17 @@ def authority(lab):
     return SimpleNamespace(certificate=certificate, key=key)
 
 
-def verify_postgres(lab):
-    """Make the URL that `declare` wrote check the server's certificate against `authority`."""
-    path, secret = f"/etc/{_UNIT}.crt", lab.directory / "secrets/postgres"
+def install_authority(lab):
+    """Put `authority` on the hosts, and give its path there."""
+    path = f"/etc/{_UNIT}.crt"
     for host in lab.hosts:
         lab.ssh(host, f"cat > {path}", input=authority(lab).certificate.read_text())
+    return path
+
+
+def verify_postgres(lab):
+    """Make the URL that `declare` wrote check the server's certificate against `authority`."""
+    path, secret = install_authority(lab), lab.directory / "secrets/postgres"
     secret.write_text(secret.read_text().replace("sslmode=disable", f"sslrootcert={path}"))
 
 

@@ -21,6 +21,7 @@ SECOND_HOST = {
     for name in (
         "actions",
         "changes",
+        "chroma",
         "container_image",
         "encrypted_storage",
         "faults",

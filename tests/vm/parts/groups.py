@@ -25,7 +25,7 @@ def declare(lab, fleet, stack):
     url = f"http://{address}:{lab_stores.MCP}/mcp"
     crm = {"kind": "mcp", "url": url, "bearer": {"file": "secrets/crm"}, "insecure": True}
     fleet.setdefault("services", {})["crm"] = crm
-    fleet["consistency_groups"] = {"recall": group}
+    fleet.setdefault("consistency_groups", {})["recall"] = group
     fleet["tenants"]["demo"]["agents"]["helpdesk"] = {
         "image": "recaller",
         "count": 1,
