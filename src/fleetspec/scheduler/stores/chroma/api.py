@@ -22,6 +22,7 @@ DENIED = "the server refused the operator's login; correct the `url`"
 
 _COLLECTIONS_PER_CALL = 100
 _IDS_PER_CALL = 500
+_NULL = msgspec.Raw(b"null")
 
 
 class Refused(DriverError):
@@ -60,13 +61,15 @@ class _Ids(msgspec.Struct):
 
 
 class Collection(msgspec.Struct):
+    """A guest can make its settings large, so they stay text until `parsed` is called."""
+
     id: str
     name: str
     database: str
     dimension: int | None = None
-    metadata: dict[str, Any] | None = None
-    configuration_json: dict[str, Any] | None = None
-    schema: dict[str, Any] | None = None
+    metadata: msgspec.Raw = _NULL
+    configuration_json: msgspec.Raw = _NULL
+    schema: msgspec.Raw = _NULL
 
     @property
     def is_hidden(self) -> bool:
@@ -200,6 +203,10 @@ class Api:
         """Nothing may write to the collection meanwhile, or its lists could outlive it."""
         await self.empty(collection)
         await self.call("DELETE", f"{self.collections_path}/{collection.name}")
+
+
+def parsed(settings: msgspec.Raw) -> dict[str, Any]:
+    return msgspec.json.decode(settings, type=dict[str, Any] | None) or {}
 
 
 def decoded(text: bytes | msgspec.Raw, kind: type[T]) -> T:

@@ -8,7 +8,7 @@ import msgspec
 
 from fleetspec.scheduler.stores import archive
 from fleetspec.scheduler.stores.chroma import numbers
-from fleetspec.scheduler.stores.chroma.api import Api, Collection, Refused, TooLarge
+from fleetspec.scheduler.stores.chroma.api import Api, Collection, Refused, TooLarge, parsed
 from fleetspec.scheduler.stores.driver import DriverError
 
 _IDS_PER_CALL = 20_000
@@ -65,15 +65,15 @@ def count_in(
 
 def settings_of(collection: Collection, name: str) -> Settings:
     """Chroma adds each new metadata key to the schema. Those with default indexes are omitted."""
-    schema = collection.schema
+    schema = parsed(collection.schema) or None
     if schema:
         defaults, keys = schema.get("defaults", {}), {}
         for key, indexes in schema.get("keys", {}).items():
             if own := {kind: each for kind, each in indexes.items() if each != defaults.get(kind)}:
                 keys[key] = own
         schema = schema | {"keys": keys}
-    metadata = collection.metadata or None
-    return Settings(name, collection.dimension, metadata, collection.configuration_json, schema)
+    metadata, configuration = parsed(collection.metadata), parsed(collection.configuration_json)
+    return Settings(name, collection.dimension, metadata or None, configuration or None, schema)
 
 
 async def records(api: Api, collection: Collection) -> AsyncIterator[list[Record]]:

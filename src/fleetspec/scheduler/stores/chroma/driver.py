@@ -99,7 +99,7 @@ async def vector_columns(store: Store) -> list[VectorColumn]:
 
 
 def _column(collection: Collection) -> VectorColumn:
-    indexes = (collection.configuration_json or {}).values()
+    indexes = chroma.parsed(collection.configuration_json).values()
     spaces = [index["space"] for index in indexes if isinstance(index, dict) and "space" in index]
     return VectorColumn(
         name=f"the collection {harmless(collection.name)}",

@@ -10,7 +10,7 @@ import hmac
 import msgspec
 
 from fleetspec.scheduler.stores import naming, probe
-from fleetspec.scheduler.stores.chroma.api import Api, Collection, Refused
+from fleetspec.scheduler.stores.chroma.api import Api, Collection, Refused, parsed
 
 DATABASE = f"{naming.STAGING}logins"
 
@@ -57,4 +57,4 @@ async def delete(api: Api) -> None:
 
 
 def _login(collection: Collection | None) -> Login:
-    return msgspec.convert((collection and collection.metadata) or {}, Login)
+    return msgspec.convert(parsed(collection.metadata) if collection else {}, Login)
