@@ -137,6 +137,12 @@ def test_a_reload_keeps_a_proxy_until_its_store_is_removed(site, agent):
         eventually(lambda: not listens(before[8000]))
 
 
+def test_a_host_that_is_lost_opens_no_proxy(agent, monkeypatch):
+    monkeypatch.setattr(agent.scheduler.host.registry, "membership", "lost")
+    with agent.running() as vm:
+        assert vm.egress.relayed == {}
+
+
 @pytest.mark.parametrize("step", [None, "stores.switched"])
 def test_a_restore_rolls_back_and_revokes_the_password(agent, step):
     agent.call(control.CHECKPOINT, snapshot="now")

@@ -31,7 +31,9 @@ class Relays:
     def ports(self, instance: Instance, vm: RunningVm) -> dict[int, int]:
         """Start and stop the VM's proxies as the release says. See `GroupHooks.relays`."""
         agent, row = instance.declared, instance.row
-        stores = locations.stores(agent, row) if agent and row.group else []
+        # A host that may have been replaced must not write to what another host now owns.
+        is_member = self._manager.registry.membership == "member"
+        stores = locations.stores(agent, row) if agent and row.group and is_member else []
         chroma = [store for store in stores if store.type == "chroma"]
         # A drill brings its own proxies. Other scratch instances of that kind get none.
         opened = instance.relays if row.reason == "drill" else self._serve(vm, chroma)
