@@ -157,7 +157,7 @@ def test_a_restore_rolls_back_and_revokes_the_password(agent, step):
     assert agent.facts() == ["a"]
 
 
-def test_a_drill_has_its_own_copy_and_an_erasure_leaves_nothing(chroma, site, monkeypatch):
+def test_a_drill_has_its_own_copy_and_an_erasure_names_what_is_left(chroma, site, monkeypatch):
     before = chroma.contents()
     agent, seen = Librarian(site, ONE).with_a_past(), []
 
@@ -171,7 +171,7 @@ def test_a_drill_has_its_own_copy_and_an_erasure_leaves_nothing(chroma, site, mo
     assert agent.call(control.DRILL, snapshot="then").coherent
     assert (seen, agent.facts()) == ([["a", "drilled"], 401], ["a", "b"])
     agent.scheduler.on(ONE, lambda host, it: it.commit(quarantined=False))
-    agent.call(control.ERASURE)
+    assert "the index files that Chroma keeps" in str(agent.call(control.ERASURE))
     assert chroma.contents() == {"fleetspec_stage_logins": []} | before
 
 

@@ -238,6 +238,9 @@ def lock(
     unreachable. `blank INSTANCE HOSTS` records state that was given up. `storage HOST ID`
     identifies the host's volume, or says `forgotten` after `--forget` or `host remove`.
 
+    The most constrained and the largest agents are placed first. `--rebalance` stops when no move
+    would even out the load.
+
     With `failover`, and without --locked, it asks the hosts what they have taken over, and places
     that where it now is.
     """

@@ -114,6 +114,13 @@ def prune(
 
     It refuses while another command uses the cache, and spares labs' systems while a lab exists.
     A container engine's own layers are not counted; remove those with its own command.
+
+    In the cache, `lab/` has lab hosts' systems and the fallback Firecracker, until fleetspec's
+    recipe changes. `downloads/` has Firecracker releases, by checksum, and `updates/` has `plan`'s
+    last update check, for six hours. `layers/` has Debian packages and dependencies, until
+    `packages`, `suite`, `revision`, the locked versions or the dependency files change.
+    `artifacts/` has the archives that `apply` pushes, until their layer, their `copy` files or
+    fleetspec's code changes.
     """
     from fleetspec.images import cache, pruning
     from fleetspec.lab import state

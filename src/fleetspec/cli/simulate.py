@@ -75,6 +75,10 @@ def simulate(
     --wake-delay defaults to half of --cycle-cost, and --delay-budget to 1%. The page plots the
     2,000 busiest agents, and loads nothing.
 
+    Under a policy, each longer pause stays awake for its threshold plus one cycle. Perfect
+    foresight sleeps in every pause that exceeds a cycle, and no policy does better. Late samples,
+    memory pressure, scheduled wakes, checkpoints and open connections are not simulated.
+
     A name in the trace that begins with a fleet's TENANT/AGENT gets that agent's size and policy.
     Others get the default size, and the policy that all agents share or else `interactive`.
 

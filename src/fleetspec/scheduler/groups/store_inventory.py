@@ -89,6 +89,8 @@ async def erase(manager: InstanceManager, instance_id: str) -> list[str]:
                 left.append(f"what it wrote to {where}, which instances share")
             elif store.type == "command" and not current.erase:
                 left.append(f"its data in {store.name}, which has no `erase` command")
+            elif store.type == "chroma":
+                left.append(f"the index files that Chroma keeps of {where}; see docs/spec.md#store")
     if failed:
         await asyncio.to_thread(_write, path, msgspec.structs.replace(inventory, stores=failed))
     else:

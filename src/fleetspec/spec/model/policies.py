@@ -192,8 +192,8 @@ class Store(Section):
     - **Chroma keeps the index files of deleted collections**, with their vectors and ids. To finish
       an erasure and to free the space of restores and drills, stop it and delete each of its
       folders whose name is not an `id` in the table `segments` of `chroma.sqlite3`.
-    - Empty a collection before you delete it yourself. Chroma otherwise gives its list-valued
-      metadata to the next records of any instance.
+    - The proxy empties a collection before it deletes one. Do the same on the server itself, since
+      Chroma otherwise gives its list-valued metadata to the next records of any instance.
     - Chroma limits no database's size or memory, so give tenants separate servers if that matters.
 
     **Other databases.**
@@ -417,7 +417,19 @@ class Classifier(Section):
 
 
 class RiskPolicy(Section):
-    """How an agent's actions are classified and guarded."""
+    """How an agent's actions are classified and guarded.
+
+    For [tools in the guest](services.md#without-a-framework), rules see dates, UUIDs, decimals and
+    paths as text, enums as values, and durations as seconds. `gate.undone()` lists which of the
+    last 200 actions were undone or have an unknown outcome, each with `id`, `what`, `tier`,
+    `state`, `detail`, `sent`, `arguments` and `result`. Other languages send JSON to
+    `FLEETSPEC_GATEWAY_URL`, where any status but 200 forbids the tool:
+
+    - `POST /begin` takes `tool`, `arguments` and an optional `key`, which a replay repeats. It
+      answers with `id`, `run`, and the earlier `result` if `run` is false.
+    - `POST /end` takes `id` and `result`.
+    - `GET /undone` answers with `actions`.
+    """
 
     tiers: Table[TierName, Tier] = setting(
         REQUIRED, "Any of `low`, `medium`, `high` and `critical`."

@@ -95,7 +95,19 @@ class OAuth(Section):
 
 
 class Service(Section):
-    """A server that agents reach through the gateway, which adds its credentials."""
+    """A server that agents reach through the gateway, which adds its credentials.
+
+    - Replies stream, and redirects are the client's to follow. Echoed credentials of 8 or more
+      characters are masked, cookies are dropped, and the service's URLs in `Location`,
+      `Content-Location`, `Operation-Location` and `Link` lead through the gateway.
+    - Each action carries an `Idempotency-Key`: its id, or a hash of the client's own key and the
+      instance.
+    - For MCP, the gateway renews forgotten sessions, resumes broken streams and follows a redirect
+      to a final slash. Standing streams and WebSockets are not passed on.
+    - Model calls are charged the usage that the reply states in OpenAI's, Anthropic's, Gemini's,
+      Bedrock's or Cohere's form. Otherwise four bytes count as a token, and a file as 1,000. Past
+      the budget, calls get 429 until midnight UTC.
+    """
 
     kind: Literal["http", "model", "mcp"] = setting("http", "Its protocol.")
     url: Url = setting(REQUIRED, "Its base URL.")
@@ -278,7 +290,20 @@ class Limits(Section):
 
 
 class Blueprint(Section):
-    """An agent's settings. `extends` merges only `env`, `secrets`, `hooks` and `limits`."""
+    """An agent's settings. `extends` merges only `env`, `secrets`, `hooks` and `limits`.
+
+    **Names in `egress`.** The host resolves declared names only, also from its `/etc/hosts`. It
+    answers with up to eight A and eight AAAA records, and no SRV, TXT or other type. A lookup opens
+    those addresses for an hour. A name under a wildcard must be looked up again after a sleep or a
+    scheduler restart.
+
+    On port 443, a connection that only a name allows must begin with a TLS hello for an allowed
+    name at that address. Other clients need a network rule.
+
+    DNS answers have a TTL of one second. The host resolves services every 10 s and other hosts
+    every 5 minutes. A site that shares a service's address is reachable on port 443 by its exact
+    name.
+    """
 
     extends: Name | None = setting(None, "A blueprint to start from.")
     image: Name | None = setting(None, "One of `images`. Every agent needs one.")
