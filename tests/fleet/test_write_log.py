@@ -28,7 +28,8 @@ def host(two_hosts):
 
 
 def note(agent, *texts):
-    return [agent.ask(f"/notes?text={text}", "") for text in texts]
+    with agent.host.connect() as client:
+        return [agent.ask(f"/notes?text={text}", "", client) for text in texts]
 
 
 def test_a_log_is_replayed_after_a_crash_and_up_to_a_time_and_a_cold_agent_comes_back(host):

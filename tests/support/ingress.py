@@ -23,6 +23,7 @@ from fleetspec.scheduler.ingress.service import IngressService
 from fleetspec.scheduler.lifecycle.callers import Callers
 from fleetspec.scheduler.lifecycle.hooks import Hooks
 from fleetspec.scheduler.state.counts import InstanceCounts
+from fleetspec.scheduler.state.due_times import DueTimes
 from fleetspec.scheduler.system.ports import Ports
 from fleetspec.scheduler.system.release import Tenant
 from fleetspec.scheduler.system.tasks import Tasks
@@ -54,7 +55,7 @@ class Site:
         self.callers, self.notice = Callers(SimpleNamespace(**here)), None
         self.session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         self.peers, self.peer_keys = None, {}
-        nothing = SimpleNamespace(named=lambda *_: None, counts=InstanceCounts())
+        nothing = SimpleNamespace(named=lambda *_: None, counts=InstanceCounts(DueTimes()))
         self.pseudonyms = Pseudonyms(nothing, lambda: self.release, list)
         self.tally, self.tasks, self.hooks, self.now = Tally(), Tasks(), Hooks(), time.monotonic
         self.registry = self.audit = self.tallies = self  # It stands for the manager's parts.
