@@ -58,6 +58,20 @@ def test_a_lost_hosts_instance_comes_back_with_its_memory_and_its_later_writes(s
     assert [path.name for path in lost.storage.glob("superseded/*/*")] == [before.instance_id]
 
 
+def test_a_restore_is_backed_up_soon_so_that_a_failover_does_not_undo_it(start):
+    sim = start(backup=fleets.BACKUP | {"every": "1d"})
+    lost = owner(sim, ONE)
+    lost.write(ONE, "clean")
+    lost.call(control.CHECKPOINT, instance=ONE, snapshot="clean")
+    lost.write(ONE, "poison")
+    back_up(lost)
+    lost.call(control.RESTORE, instance=ONE, snapshot="clean")
+    sim.advance(90)
+    lost.reboot(600)
+    sim.advance(2 * AFTER)
+    assert through(sim, others(sim, lost)[0], ONE).disk == ["clean"]
+
+
 def test_an_instance_that_was_never_backed_up_is_rebuilt_from_its_log(start):
     sim = start(backup=fleets.BACKUP | {"every": "1d"})
     lost = owner(sim, ONE)

@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import math
 import socket
 import ssl
 import time
@@ -59,7 +60,7 @@ class Site:
         self.pseudonyms = Pseudonyms(nothing, lambda: self.release, list)
         self.tally, self.tasks, self.hooks, self.now = Tally(), Tasks(), Hooks(), time.monotonic
         self.registry = self.audit = self.tallies = self  # It stands for the manager's parts.
-        self.tracer = Tracer()
+        self.tracer, self.deadline = Tracer(), math.inf
         self.ports, self.throttle = Ports(self.systemd), Throttle(lambda: self.now())
         with workers.link_socket() as self._link:
             self.service = IngressService(self, self, self.ports, self.systemd, "runtime")

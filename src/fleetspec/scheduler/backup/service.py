@@ -66,6 +66,7 @@ class Backup:
         self._collector = Collector()
         self._tried = 0.0
         self.is_wanted = False  # A round is wanted before `every` is up.
+        self._has_restored = False  # since the last round began
         self.fetches = 0  # those under way
         self.busy = asyncio.Lock()
         self.membership = Membership(manager)
@@ -144,7 +145,7 @@ class Backup:
                 continue
             is_due = status.failure or status.behind is None or status.behind >= status.every
             has_rested = time.time() - self._tried >= min(status.every, _RETRY_SECONDS)
-            if self.is_wanted or (is_due and has_rested):
+            if self.is_wanted or ((is_due or self._has_restored) and has_rested):
                 await self.back_up()
 
     async def back_up(self, *, whole: bool = False) -> None:
@@ -152,7 +153,7 @@ class Backup:
         manager = self._manager
         async with self.busy:
             began = self._tried = time.time()
-            self.is_wanted = False
+            self.is_wanted = self._has_restored = False
             try:
                 bucket = await self.bucket()
                 await self.membership.ask(bucket)
@@ -211,6 +212,9 @@ class Backup:
         if self._bucket and not uploads.was_uploaded(self._manager, instance_id):
             for instance in self._manager.registry.load_ids([instance_id]):
                 self._manager.tasks.spawn(note(instance))
+
+    def note_restore(self) -> None:
+        self._has_restored = self._manager.release.host.failover is not None
 
     async def fetch(self, instance: LockedInstance) -> None:
         self._manager.registry.require_membership()

@@ -134,6 +134,9 @@ class BackupHooks(Protocol):
     def note_stores(self, instance_id: str, inventory: bytes) -> None:
         """Tell the bucket soon which stores hold its data, in case this host is lost."""
 
+    def note_restore(self) -> None:
+        """Back up soon if a failover would otherwise bring back what a restore has undone."""
+
     async def fetch(self, instance: LockedInstance) -> None:
         """Bring a cold instance's files back to this host."""
 

@@ -75,6 +75,8 @@ async def restore(
             also = log | {"trial": None, "awaited_cut": cut}
             why = await commit(manager, instance, manifest, token, **also)
             failpoints.reach("restore.committed")
+            if manager.hooks.backup:
+                manager.hooks.backup.note_restore()
         detail = [f"to {manifest.name or target}", why and f"the disk alone: {why}", gaps]
         detail.append(f"{unreplayed} entries of its write log are left out" if unreplayed else "")
         entry.detail = "; ".join(filter(None, [*detail, f"undo with {undo}"]))
