@@ -76,7 +76,7 @@ def _storage_problems(context: Context, agent: Agent) -> Iterator[str]:
     if not (context.document.backup or context.report.is_damaged("backup")):
         if agent.write_log and agent.write_log.durable == "bucket":
             yield "its `write_log` has no bucket; add `backup`, or write `durable: host`"
-        if agent.suspend.cold_after:
+        if agent.suspend and agent.suspend.cold_after:  # An unknown policy leaves it None.
             yield "its `suspend` policy has `cold_after`, but there is no bucket; add `backup`"
 
 

@@ -22,7 +22,7 @@ def test_unresponsive_after_reaches_the_host(written, seconds):
 
 def test_a_spec_without_unresponsive_after_keeps_its_keys_and_their_order():
     fields = msgspec.json.decode(agent_file().content)
-    optional = ("canary", "fixed_port", "on_demand", "self_service", "public_ports")
+    optional = ("canary", "fixed_port", "on_demand", "self_service", "public_ports", "write_log")
     assert (*fields, *optional) == AgentConfig.__struct_fields__
     assert list(fields["suspend"]) == ["idle_after", "waiting_after", "wake_timeout", "verify_disk"]
 
