@@ -138,7 +138,7 @@ def test_a_reload_keeps_a_proxy_until_its_store_is_removed(site, agent):
 
 
 def test_a_host_that_is_lost_opens_no_proxy(agent, monkeypatch):
-    monkeypatch.setattr(agent.scheduler.host.registry, "membership", "lost")
+    monkeypatch.setattr(agent.scheduler.host.registry, "standing", "lost")
     with agent.running() as vm:
         assert vm.egress.relayed == {}
 

@@ -74,7 +74,7 @@ ADMINISTERING = {"exec", "diff", "accept", "erasure", "erase_copies"}
 def test_every_control_call_with_every_role(fleet):
     cut = {"id": "x", "members": ["sales/notes/x"]}
     body = {"instance": "sales/notes/x", "command": ["x"], "snapshot": "x", "old": "x", "new": "x"}
-    body |= {"cut": cut, "here": ["sales/notes/x"], **cut}
+    body |= {"cut": cut, "here": ["sales/notes/x"], "to": 1.0, **cut}
     calls = [each.name for each in vars(control).values() if isinstance(each, control.Call)]
     for name in calls:
         least = 0 if name in VIEWING else 2 if name in ADMINISTERING else 1
