@@ -100,13 +100,9 @@ def _search(fleet: RemoteFleet, name: str) -> Scheduler:
 def _follow(fleet: Fleet, name: str, unit: str, hosts: list[str]) -> Scheduler:
     """Try the earlier owners too, because the lock file may record a move that is still pending."""
     earlier = [fleet.hosts[host] for host in hosts if host in fleet.hosts]
-    if fleet.failover:  # Any host of its tenant may have taken it over.
-        others = (
-            fleet.tenants[name.partition("/")[0]].hosts
-            if name.partition("/")[0] in fleet.tenants
-            else ()
-        )
-        earlier += (fleet.hosts[host] for host in others if host not in hosts)
+    tenant = fleet.tenants.get(name.partition("/")[0])
+    if fleet.failover and tenant:  # Any host of its tenant may have taken it over.
+        earlier += (fleet.hosts[host] for host in tenant.hosts if host not in hosts)
     given_to = set[str | None]()
     if len(earlier) > 1:
         for host in (host for host in earlier if host.state != "lost"):

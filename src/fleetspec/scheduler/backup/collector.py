@@ -44,10 +44,8 @@ class Collector:
         unclaimed = await bucket.list(BLOBS) - needed - await _claims_of_others(bucket, own)
         doubtful = unclaimed | (claimed - needed)
         unused = await self._unused(bucket, doubtful) if doubtful else set()
-        kept, is_due = (
-            (claimed - unused) | needed,
-            time.monotonic() > self._renewed + _RENEWAL_SECONDS,
-        )
+        kept = (claimed - unused) | needed
+        is_due = time.monotonic() > self._renewed + _RENEWAL_SECONDS
         if kept != claimed or (kept and is_due):
             await _write_claims(bucket, host, kept)
             self._renewed = time.monotonic()

@@ -65,10 +65,10 @@ async def _take_what_was_given(manager: InstanceManager) -> None:
             log.info("took %s from %s, after the apply that moved it had ended", unit, source)
     # A complete copy may be the only one, unless its source says that it still has the unit.
     spared = {destination.staging(manager, u) for u, at in sources.items() if owners.get(u) != at}
+    known = {destination.staging(manager, unit) for unit in sources}
     for directory in filter(lambda each: each.exists(), staged - spared):
-        is_known = directory in {destination.staging(manager, unit) for unit in sources}
         is_old = time.time() - directory.stat().st_mtime > KEPT_SECONDS
-        if is_old and (is_known or not (directory / destination.COMPLETE).exists()):
+        if is_old and (directory in known or not (directory / destination.COMPLETE).exists()):
             manager.storage.discard(directory)
 
 
