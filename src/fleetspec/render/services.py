@@ -10,7 +10,7 @@ from fleetspec.spec import Agent, Tenant
 from fleetspec.spec.context import TENANT
 from fleetspec.spec.conversion import by_name
 from fleetspec.spec.model.base import Section
-from fleetspec.spec.model.tenants import OAuth, Service
+from fleetspec.spec.model.services import OAuth, Service
 
 
 def environment(agent: Agent) -> dict[str, str]:

@@ -9,7 +9,8 @@ from fleetspec.policy import egress
 from fleetspec.review import deploys, retention, risk
 from fleetspec.review.changes import Change, earlier_name
 from fleetspec.spec import Agent, Fleet
-from fleetspec.spec.model.policies import LAYERS, FlagName, ReviewRule, Store
+from fleetspec.spec.model.groups import LAYERS, Store
+from fleetspec.spec.model.policies import FlagName, ReviewRule
 from fleetspec.spec.model.quantities import format_duration
 
 _LEVELS = ("off", "warn", "fail")

@@ -19,7 +19,9 @@ from fleetspec.contract.write_log import LogPolicy
 from fleetspec.spec.dockerfile import Dockerfile
 from fleetspec.spec.git import Repository
 from fleetspec.spec.groups import GroupStore
+from fleetspec.spec.model.callers import Approvers
 from fleetspec.spec.model.expectations import Test
+from fleetspec.spec.model.groups import ConsistencyGroup
 from fleetspec.spec.model.hosts import (
     Backup,
     Capacity,
@@ -30,9 +32,10 @@ from fleetspec.spec.model.hosts import (
     Storage,
     Tracing,
 )
-from fleetspec.spec.model.policies import ConsistencyGroup, ReviewRule, RiskPolicy
+from fleetspec.spec.model.policies import ReviewRule, RiskPolicy
 from fleetspec.spec.model.prices import Prices
-from fleetspec.spec.model.tenants import Approvers, Budget, PerUser, Service
+from fleetspec.spec.model.services import Service
+from fleetspec.spec.model.tenants import Budget, PerUser
 from fleetspec.spec.oci import Archived, Published
 from fleetspec.spec.problems import Position
 from fleetspec.spec.secrets import SecretRef

@@ -14,7 +14,7 @@ from fleetspec.contract.host import fingerprint
 from fleetspec.errors import FleetspecError, UsageError
 from fleetspec.spec.context import TENANT, Context, frozen
 from fleetspec.spec.groups import named_stores
-from fleetspec.spec.model.policies import ConsistencyGroup, Store
+from fleetspec.spec.model.groups import ConsistencyGroup, Store
 from fleetspec.spec.model.secret import Secret
 from fleetspec.spec.secrets import SecretRef
 

@@ -15,9 +15,9 @@ from fleetspec.contract.groups import (
 from fleetspec.contract.layout import INSTANCE_ID_LENGTH
 from fleetspec.spec import services
 from fleetspec.spec.context import INSTANCE, TENANT, Context, frozen
-from fleetspec.spec.model.policies import LAYERS, Store
+from fleetspec.spec.model.groups import LAYERS, Store
 from fleetspec.spec.model.secret import Secret
-from fleetspec.spec.model.tenants import Service
+from fleetspec.spec.model.services import Service
 from fleetspec.spec.secrets import SecretRef
 from fleetspec.spec.tree import KeyPath
 

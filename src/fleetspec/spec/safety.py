@@ -9,7 +9,8 @@ from fleetspec.spec.credentials import operator_credentials
 from fleetspec.spec.fleet import Agent, Fleet
 from fleetspec.spec.groups import named_stores
 from fleetspec.spec.model.base import Section
-from fleetspec.spec.model.tenants import Blueprint, Service
+from fleetspec.spec.model.services import Service
+from fleetspec.spec.model.tenants import Blueprint
 from fleetspec.spec.problems import Problem
 from fleetspec.spec.transport import is_cleartext, is_loopback
 from fleetspec.spec.tree import KeyPath

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping
 
 from fleetspec.contract import risk
 from fleetspec.spec.context import TENANT, Context, frozen
+from fleetspec.spec.model.callers import Notify
 from fleetspec.spec.model.secret import Secret
-from fleetspec.spec.model.tenants import Notify, Service
+from fleetspec.spec.model.services import Service
 from fleetspec.spec.secrets import SecretRef
 from fleetspec.spec.tree import KeyPath
 

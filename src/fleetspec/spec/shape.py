@@ -8,7 +8,7 @@ from pydantic_core import ErrorDetails
 
 from fleetspec.spec.keys import homes_of, keys_at
 from fleetspec.spec.model.document import Document
-from fleetspec.spec.model.policies import LAYERS
+from fleetspec.spec.model.groups import LAYERS
 from fleetspec.spec.problems import (
     MAX_SHOWN,
     PLAIN_KEY,

@@ -11,6 +11,7 @@ from fleetspec.spec.conversion import by_name
 from fleetspec.spec.fleet import Agent, Canary, Client, Host, Image, OnDemand, Tenant
 from fleetspec.spec.groups import check_prefixes, resolve_stores
 from fleetspec.spec.hosts import select_hosts
+from fleetspec.spec.model import callers
 from fleetspec.spec.model import tenants as model
 from fleetspec.spec.model.quantities import format_size
 from fleetspec.spec.policies import Policies, default_snapshots
@@ -131,7 +132,7 @@ class TenantResolver:
             approver_secrets=approver_secrets(self.context, name),
         )
 
-    def client(self, tenant: str, name: str, given: model.Client) -> Client:
+    def client(self, tenant: str, name: str, given: callers.Client) -> Client:
         at = ("tenants", tenant, "clients", name, "tokens")
         if not given.tokens:
             self.report.add(at, "the list of tokens is empty; give at least one")

@@ -6,7 +6,7 @@ import pytest
 
 from fleetspec import spec
 from fleetspec.policy import cron
-from fleetspec.spec.model.policies import LAYERS
+from fleetspec.spec.model.groups import LAYERS
 from tests.support import oci
 from tests.support.specs import TEXT, clerk, document, problems, run, with_agent, write
 

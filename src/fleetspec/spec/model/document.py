@@ -3,8 +3,10 @@
 from typing import Annotated
 
 from fleetspec.spec.model.base import REQUIRED, Many, OneOrMany, Section, Table, scalar, setting
+from fleetspec.spec.model.callers import Notify, Operator
 from fleetspec.spec.model.deploys import Deploys
 from fleetspec.spec.model.expectations import Test
+from fleetspec.spec.model.groups import ConsistencyGroup
 from fleetspec.spec.model.hosts import (
     Backup,
     Failover,
@@ -20,15 +22,10 @@ from fleetspec.spec.model.hosts import (
     Tracing,
 )
 from fleetspec.spec.model.images import Image
-from fleetspec.spec.model.policies import (
-    ConsistencyGroup,
-    ReviewRule,
-    RiskPolicy,
-    SnapshotPolicy,
-    SuspendPolicy,
-)
+from fleetspec.spec.model.policies import ReviewRule, RiskPolicy, SnapshotPolicy, SuspendPolicy
 from fleetspec.spec.model.prices import Prices
-from fleetspec.spec.model.tenants import Blueprint, Notify, Operator, Service, Tenant
+from fleetspec.spec.model.services import Service
+from fleetspec.spec.model.tenants import Blueprint, Tenant
 from fleetspec.spec.model.words import HostName, LocalPath, Name, Text
 from fleetspec.spec.problems import shown
 

@@ -5,11 +5,9 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, model_validator
 
 from fleetspec.contract import users
-from fleetspec.contract.access import DEFAULT_RATE, Role, Scope
 from fleetspec.contract.host import DEFAULT_PORT
-from fleetspec.contract.risk import WebhookFormat
-from fleetspec.policy.intents import HOP_BY_HOP
 from fleetspec.spec.model.base import REQUIRED, Many, OneOrMany, Section, Table, setting
+from fleetspec.spec.model.callers import Approvers, Client
 from fleetspec.spec.model.quantities import (
     Count,
     Flag,
@@ -22,18 +20,16 @@ from fleetspec.spec.model.quantities import (
     whole,
 )
 from fleetspec.spec.model.secret import Secret
+from fleetspec.spec.model.services import Service
 from fleetspec.spec.model.words import (
     Command,
     Cron,
     Egress,
     EnvName,
-    Header,
     Label,
     Name,
     PersistPath,
-    PublicKey,
     Text,
-    Url,
     Variable,
     matching,
 )
@@ -42,107 +38,6 @@ DEFAULT_SUSPEND = "interactive"
 MAX_INSTANCES = 200_000
 
 HttpPath = Annotated[str, matching(r"/[!-~]{0,1023}", "URL path", "write one such as /healthz")]
-
-
-HeaderValue = Annotated[
-    str,
-    matching(r"[!-~](?:[ -~]{0,1022}[!-~])?", "header value", "use one line of ASCII", echo=False),
-]
-
-_GRANT_FIELDS = {"grant_type", "client_id", "client_secret", "refresh_token", "scope"}
-_CREDENTIAL_HEADERS = {"authorization", "proxy-authorization", "cookie", "x-api-key", "api-key"}
-
-
-class OAuth(Section):
-    """An OAuth 2 client. Hosts obtain its access tokens, and renew them before they expire.
-
-    - Each host gets a token at its first call, and another within a minute of the expiry, or after
-      five minutes if none is stated. After a 401 it gets one for a later call, at most every 10 s.
-      It never repeats the refused call.
-    - A call keeps the token that it began with, so an MCP stream that breaks after the expiry
-      cannot be resumed.
-    - If the host cannot get a token, the call is not sent. The agent gets a 502 with the cause,
-      which the journal also has.
-    - A host stores a refresh token that the server replaces, and uses it until the spec gives
-      another. Hosts do not share it, and backups do not hold it. If each use revokes the last
-      token, keep the service's agents on one host.
-    - A consistency group's `mcp` store cannot use a service with `oauth`.
-    """
-
-    token_url: Url = setting(REQUIRED, "The token endpoint.")
-    client_id: Text = setting(REQUIRED, "The client's id.")
-    client_secret: Secret | None = setting(None, "The client's secret.")
-    refresh_token: Secret | None = setting(
-        None, "Use the refresh-token grant, in place of the client-credentials grant."
-    )
-    scope: OneOrMany[Text] = setting([], "The scopes to ask for.")
-    parameters: Table[Header, Text] = setting(
-        {}, "More fields of the token request, such as `audience` or `resource`."
-    )
-    client_auth: Literal["basic", "body"] = setting(
-        "basic", "Send the id and the secret by HTTP Basic, or in the request's body."
-    )
-
-    @model_validator(mode="after")
-    def _has_a_grant(self) -> Self:
-        if not (self.client_secret or self.refresh_token):
-            raise ValueError("has no way to get a token; give `client_secret` or `refresh_token`")
-        if taken := sorted(_GRANT_FIELDS & self.parameters.keys()):
-            raise ValueError(
-                f"has `{taken[0]}` in `parameters`, but its other keys set that; remove it"
-            )
-        return self
-
-
-class Service(Section):
-    """A server that agents reach through the gateway, which adds its credentials.
-
-    - Replies stream, and redirects are the client's to follow. Echoed credentials of 8 or more
-      characters are masked, cookies are dropped, and the service's URLs in `Location`,
-      `Content-Location`, `Operation-Location` and `Link` lead through the gateway.
-    - Each action carries an `Idempotency-Key`: its id, or a hash of the client's own key and the
-      instance.
-    - For MCP, the gateway renews forgotten sessions, resumes broken streams and follows a redirect
-      to a final slash. Standing streams and WebSockets are not passed on.
-    - Model calls are charged the usage that the reply states in OpenAI's, Anthropic's, Gemini's,
-      Bedrock's or Cohere's form. Otherwise four bytes count as a token, and a file as 1,000. Past
-      the budget, calls get 429 until midnight UTC.
-    """
-
-    kind: Literal["http", "model", "mcp"] = setting("http", "Its protocol.")
-    url: Url = setting(REQUIRED, "Its base URL.")
-    bearer: Secret | None = setting(None, "A bearer token.")
-    oauth: OAuth | None = setting(None, "Replaces `bearer` for tokens that expire.")
-    headers: Table[Header, Secret] = setting({}, "Other credentials, by header.")
-    plain_headers: Table[Header, HeaderValue] = setting(
-        {}, "Headers that are not secret, such as an API version. They are not masked in replies."
-    )
-    idempotency_header: Header = setting(
-        "Idempotency-Key", "Carries the action's id, or a hash of the client's own key."
-    )
-    insecure: Flag = setting(False, "Allow credentials over http:// away from loopback.")
-
-    @property
-    def urls_with_credentials(self) -> dict[tuple[str, ...], str]:
-        """The URLs that get a secret, by their keys."""
-        if self.oauth:
-            return {("url",): self.url, ("oauth", "token_url"): self.oauth.token_url}
-        return {("url",): self.url} if self.bearer or self.headers else {}
-
-    @model_validator(mode="after")
-    def _sets_each_header_once(self) -> Self:
-        taken = {name.lower() for name in (*self.headers, self.idempotency_header)}
-        if self.oauth and (self.bearer or "authorization" in taken):
-            raise ValueError("sets `Authorization` both by `oauth` and by a secret; keep one")
-        for name in self.plain_headers:
-            if name.lower() in _CREDENTIAL_HEADERS:
-                raise ValueError(f"has the credential `{name}` in `plain_headers`; use `headers`")
-            if name.lower() in {*taken, *HOP_BY_HOP, "accept-encoding"}:
-                raise ValueError(
-                    f"has `{name}` in `plain_headers`, but it is set already; remove it"
-                )
-            taken.add(name.lower())
-        return self
 
 
 class Hooks(Section):
@@ -386,95 +281,6 @@ class Budget(Section):
     memory: Size | None = setting(None, "The total memory of awake instances.")
     storage: Size | None = setting(None, "The total size of disks and snapshots.")
     model_tokens_per_day: Count | None = setting(None, "Tokens of `model` services per UTC day.")
-
-
-class Client(Section):
-    """An application that calls a tenant's agents."""
-
-    tokens: OneOrMany[Secret] = setting(
-        REQUIRED, "Its token of 32 or more random characters, or two while rotating."
-    )
-    agents: Many[Name] = setting([], "Limits it to these agents. Leave it out to allow all.")
-    scopes: Many[Scope] = setting(
-        ["call"],
-        "`call` sends requests to agents. In the [API](api.md), `read` looks at instances and "
-        "their logs, and `manage` creates, changes and erases them. `workspace` runs commands "
-        "and reaches files and ports in them, as any user, and so sees the agent's secrets.",
-    )
-    rate: Annotated[int, whole(1, 10**6)] = setting(
-        DEFAULT_RATE, "The requests that it may send each host in a second."
-    )
-
-
-class Operator(Section):
-    """A person who runs day-to-day commands [without SSH](api.md#operators). It needs `ingress`.
-
-    - A `viewer` runs `status`, `audit`, `agent list`, `show` and `logs`, `snapshot list` and
-      `show`, and `action list` and `show` without the arguments. In the API, it has `read`.
-    - An `operator` also runs `agent call`, `sleep`, `wake`, `fork` and `quarantine`, and `snapshot
-      create`, `restore`, `verify`, `pin` and `drill`, and has all of the API but deletions,
-      tokens and workspaces.
-    - An `admin` also runs `agent exec`, `shell`, `cp`, `port-forward`, `erase`, `accept` and
-      `quarantine --release`, and `snapshot diff`. In the API, it deletes and has `workspace`. No
-      risk rule applies to its work in an instance.
-
-    Hosts store only a digest of the token, and logs come with the agent's secrets masked.
-    """
-
-    role: Role = setting(REQUIRED, "What the person may do.")
-    token: OneOrMany[Secret] = setting(
-        REQUIRED, "The token of 32 or more random characters, or two while rotating."
-    )
-    tenants: Many[Name] = setting([], "Limits the person to these. Leave it out to allow all.")
-
-
-class Approver(Section):
-    """A person who may approve actions."""
-
-    public_key: PublicKey | None = setting(None, "The SSH key that signs the person's approvals.")
-    token: Secret | None = setting(
-        None, "The person's token for the [console](console.md#approvals)."
-    )
-
-    @model_validator(mode="after")
-    def _can_prove_identity(self) -> Self:
-        if not (self.public_key or self.token):
-            raise ValueError("has no way to approve; give `public_key` or `token`")
-        return self
-
-
-class Notify(Section):
-    """A webhook that receives notifications.
-
-    The `slack` format has `text`, `fleet`, `host`, `instance`, `event` and `detail`. An approval
-    adds `id`, `tier`, `what`, `approvers`, `expires`, `repeats`, `page` and `url`. `teams` posts an
-    Adaptive Card to a workflow, whose history alone shows a failure. `discord` posts a code block.
-    `pagerduty` triggers an Events API v2 `error`, or `warning` for an approval, with the fields in
-    `custom_details`. Equal messages join one incident. Markup and mentions are disabled, and long
-    text loses its middle.
-    """
-
-    webhook: Secret = setting(REQUIRED, "The URL to post to.")
-    format: WebhookFormat = setting(
-        "slack", "The [body](operations.md#alerts) to post. `slack` also suits your own receiver."
-    )
-    routing_key: Secret | None = setting(None, "The integration key, for `pagerduty`.")
-    insecure: Flag = setting(False, "Allow an http:// URL away from loopback.")
-
-    @model_validator(mode="after")
-    def _has_a_key_for_pagerduty(self) -> Self:
-        if self.format == "pagerduty" and not self.routing_key:
-            raise ValueError("has the format `pagerduty`, which needs a key; give `routing_key`")
-        if self.format != "pagerduty" and self.routing_key:
-            raise ValueError("has an unused `routing_key`; remove it, or add `format: pagerduty`")
-        return self
-
-
-class Approvers(Section):
-    """A group of people. Any one of them may approve."""
-
-    members: Table[Name, Approver] = setting(REQUIRED, "The people, by name.")
-    notify: Notify | None = setting(None, "Where approvals are announced.")
 
 
 class Tenant(Section):
