@@ -22,6 +22,7 @@ UNITS = "fleetspec-scheduler.socket fleetspec-scheduler.service"
 FEW = 10
 SMALL = 100
 STALL_SECONDS = 45
+COMPARING = "still being compared with the spec"
 FACT = "written before the copies were made"
 phases = {}
 
@@ -137,7 +138,8 @@ def measure(ids, count, wakes, seconds, users):
 
     def turn(side):
         taken = samples["wakes"][side]
-        control("reload")  # It waits for the look at every row that follows a start.
+        while any(COMPARING in line for line in control("status")["warnings"]):
+            time.sleep(SETTLE_SECONDS)  # Every row is looked at once after a start.
         for _ in range(wakes):
             taken.append(wake(*woken[len(taken) % FEW]))
         samples["stalls"][side] += [longest_stall() for _ in range(2)]

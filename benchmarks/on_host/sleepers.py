@@ -1,11 +1,12 @@
 """Makes thousands of sleepers from a real one, while the scheduler is stopped.
 
-Each has its own id, uid, row, key file and signed manifest. Its disk is a reflink and its
-sealed memory a hard link, so the key inside its key file is the original's.
+Each has its own id, uid, row, level in the meter, key file and signed manifest. Its disk is a
+reflink and its sealed memory a hard link, so its key file holds the original's key.
 """
 
 import json
 import os
+import time
 from unittest import mock
 
 import installed
@@ -17,6 +18,8 @@ from fleetspec.scheduler.snapshots import vault
 from fleetspec.scheduler.snapshots.keys import Keyring
 from fleetspec.scheduler.snapshots.layers import LAYERS
 from fleetspec.scheduler.state.database import Database
+from fleetspec.scheduler.state.itemization import Owner
+from fleetspec.scheduler.state.meter import Meter
 from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.system import files, release
 from fleetspec.scheduler.system.storage import new_id
@@ -67,11 +70,14 @@ async def populate(storage, originals, names):
     os.umask(0o077)
     instances = storage / "instances"
     instances.mkdir(parents=True)
-    database = Database(storage / "state.db")
+    database, meter = Database(storage / "state.db"), Meter.open(storage / "meter.db")
     with mock.patch.multiple(files, replace=write, sync=lambda _: None):
         for start in range(0, len(names), BATCH):
             batch = names[start : start + BATCH]
-            await database.save(
-                *(originals[t].copy(instances, k, database.new_uid()) for t, k in batch)
-            )
+            rows = [originals[t].copy(instances, k, database.new_uid()) for t, k in batch]
+            await database.save(*rows)
+            for row in rows:
+                owner = Owner(row.tenant, row.agent, row.id)
+                meter.users.begin_level(owner, row.stored_bytes, time.time())
+            await meter.write()
     os.sync()

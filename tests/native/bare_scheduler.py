@@ -18,7 +18,7 @@ import msgspec
 
 from fleetspec.contract import control, layout
 from fleetspec.scheduler import wiring
-from fleetspec.scheduler.lifecycle import disks, handshake, reconciliation, wake
+from fleetspec.scheduler.lifecycle import disks, handshake, key_rotation, reconciliation, wake
 from fleetspec.scheduler.system import release
 from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.ssh.errors import RefusedError
@@ -83,8 +83,8 @@ class Scheduler:
                 served = self.host.registry.handovers.over(new)
                 async with reconciliation.renaming(self.host, served):
                     self.host.registry.serve(new)
-            await reconciliation.find_misfits(self.host)
-            await reconciliation.rotate_keys(self.host)
+            await reconciliation.follow_release(self.host)
+            await key_rotation.rotate(self.host)
 
         self.do(serve())
 

@@ -1,5 +1,6 @@
 """Recurring work reads only the rows that are due, and still finds every one of those."""
 
+import asyncio
 import collections
 import os
 
@@ -9,7 +10,10 @@ import pytest
 from fleetspec.contract import control
 from fleetspec.scheduler.backup import bucket, inventory
 from fleetspec.scheduler.controllers import collector, expiry, scrubber, snapshot_policy
+from fleetspec.scheduler.lifecycle import key_rotation, misfits
+from fleetspec.scheduler.lifecycle.slots import Slots
 from fleetspec.scheduler.state import database
+from fleetspec.scheduler.telemetry import metering
 from tests.sim import fleets
 from tests.support import specs
 
@@ -151,6 +155,83 @@ def test_a_reload_reads_only_changed_rows_unless_the_agent_is_dropped(simulate, 
     assert "and 96 more instances" in str(sim.call(control.STATUS).problems)
     sim.apply(spec())
     assert "no longer in the spec" not in str(sim.call(control.STATUS).problems)
+
+
+def test_a_reload_that_drops_many_sleepers_checks_most_of_them_later(
+    simulate, decoded, monkeypatch
+):
+    monkeypatch.setattr(database, "_PAGE", 10)
+    monkeypatch.setattr(misfits, "CHECKED_IN_RELOAD", 10)
+    monkeypatch.setattr(Slots, "lull", lambda _: asyncio.sleep(1))  # as on a busy host
+    sim = simulate(spec())
+    add_sleepers(sim, 200)
+    sim.advance(500)
+    decoded.clear()
+    sim.apply(specs.document({"other": {}}))
+    assert decoded.total() < 40
+    assert "still being compared" in str(sim.call(control.STATUS).warnings)
+    sim.advance(30)
+    decoded.clear()
+    status = sim.call(control.STATUS)
+    assert decoded.total() <= misfits.SAMPLED
+    assert "still being compared" not in str(status.warnings)
+    assert "and 196 more instances" in status.problems[-1]
+    sim.call(control.ERASURE, instance=ANN)
+    assert "and 195 more instances" in sim.call(control.STATUS).problems[-1]
+
+
+def with_keys(*names):
+    document = spec()
+    document["tenants"]["sales"]["key"] = [{"env": name} for name in names]
+    return document
+
+
+def test_a_key_rotation_is_counted_and_ended_without_reading_rows(simulate, decoded):
+    sim = simulate(spec())
+    names = [f"sales/clerk/{number}" for number in range(6)]
+    for name in names:
+        sim.write(name, "a fact")
+        sim.call(control.SLEEP, instance=name)
+    sim.apply(with_keys("NEW_KEY", "SALES_KEY"))
+    assert "instances are still being moved" in str(sim.call(control.STATUS).warnings)
+    sim.advance(30)
+    decoded.clear()
+    assert "still being moved" not in str(sim.call(control.STATUS).warnings)
+    assert decoded.total() == 0
+    sim.apply(with_keys("NEW_KEY"))
+    assert decoded["_instance"] < 2 * len(names)  # the check against the spec, and no search
+    assert sim.request(names[-1]).memory == {"a fact"}
+
+
+def test_a_key_that_is_dropped_during_its_rotation_strands_no_sleeper(simulate, monkeypatch):
+    monkeypatch.setattr(key_rotation, "rotate", lambda _: asyncio.sleep(0))
+    sim = simulate(spec())
+    sim.write(ANN, "a fact")
+    sim.call(control.SLEEP, instance=ANN)
+    sim.apply(with_keys("NEW_KEY", "SALES_KEY"))
+    sim.apply(with_keys("NEW_KEY"))
+    assert sim.call(control.STATUS).problems == ()
+    assert sim.request(ANN).memory == {"a fact"}
+
+
+def test_status_counts_each_tenants_states_without_reading_rows(simulate, decoded):
+    sim = simulate(spec())
+    add_sleepers(sim, 100)
+    sim.advance(200)
+    sim.request(ANN)
+    decoded.clear()
+    (tenant,) = sim.call(control.STATUS).tenants
+    assert (tenant.instances, decoded.total()) == ({"asleep": 100, "awake": 1}, 0)
+
+
+def test_levels_that_the_meter_lacks_are_written_after_a_start(simulate, monkeypatch):
+    monkeypatch.setattr(metering, "_LEVELS_AT_ONCE", 70)
+    sim = simulate(spec())
+    add_sleepers(sim, 250)
+    sim.advance(100)
+    manager = sim.host.scheduler.manager
+    written = list(manager.metering.meter.users.levels())
+    assert (len(written), written) == (251, list(manager.database.levels()))
 
 
 def backed_up_sleepers(simulate, count):

@@ -94,7 +94,8 @@ class _Narrowing:
         return [each for each in found if self._is_own(each.tenant)]
 
     async def _status(self) -> control.HostStatus:
-        status, own = await self._ask(control.STATUS, control.Nothing()), await self._instances()
+        status = await self._ask(control.STATUS, control.Nothing())
+        own = tuple(each for each in status.tenants if self._is_own(each.name))
         starts = tuple(f"{tenant}/" for tenant in self._access.tenants)
         starts += tuple(f"{tenant} has used " for tenant in self._access.tenants)
         crashed = tuple(each for each in status.crashed if self._is_own(each.instance))
@@ -102,17 +103,17 @@ class _Narrowing:
             host=status.host,
             health=replace(status.health, handovers={}),
             firecracker_version=status.firecracker_version,
-            instances=dict(Counter(each.state for each in own)),
+            instances=dict(sum((Counter(each.instances) for each in own), Counter())),
             free_bytes=status.free_bytes,
             warnings=tuple(line for line in status.warnings if line.startswith(starts)),
             problems=tuple(line for line in status.problems if line.startswith(starts)),
-            tenants=tuple(each for each in status.tenants if self._is_own(each.name)),
+            tenants=own,
             memory_bytes=status.memory_bytes,
             available_memory_bytes=status.available_memory_bytes,
             canaries=tuple(each for each in status.canaries if self._is_own(each.agent)),
             crashed=crashed,
-            crash_looping=sum(each.crashes.looping for each in own),
-            full_disks=sum(each.crashes.disk_full for each in own),
+            crash_looping=sum(each.crash_looping for each in own),
+            full_disks=sum(each.full_disks for each in own),
             fleet=status.fleet,
             applied=status.applied,
         )

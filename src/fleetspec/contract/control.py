@@ -144,6 +144,9 @@ class TenantStatus(Record, frozen=True, kw_only=True):
     name: str
     usage: Usage
     budget: Budget
+    instances: dict[State, int] = msgspec.field(default_factory=dict)
+    crash_looping: int = 0  # instances
+    full_disks: int = 0
 
 
 class CrashReport(Record, frozen=True, kw_only=True):

@@ -81,6 +81,8 @@ def test_an_operator_of_some_tenants_sees_nothing_of_the_others(fleet, run, user
     for words in (("status",), ("status", "--json"), ("agent", "list"), ("audit",)):
         output = run("OUTSIDER", *words)
         assert "other" in output and "sales" not in output
+    hosts = json.loads(run("OUTSIDER", "status", "--json"))["hosts"]
+    assert sum(host["instances"].get("awake", 0) for host in hosts) == 1
     assert "limited to other" in run("OUTSIDER", "agent", "logs", user, status=1)
 
 

@@ -82,7 +82,9 @@ def test_the_counts_agrees_with_the_rows_after_any_changes(tmp_path_factory, his
         for counts in (database.counts, Database(path).counts):
             running = (r for r in database.instances() if r.scratch or r.state == "awake")
             assert counts.may_run == {each.id for each in running}
-            assert +counts.states == Counter(each.state for each in kept)
+            assert +counts.states["t"] == Counter(each.state for each in ours)
+            every = Counter((each.tenant, each.tenant_key) for each in database.instances())
+            assert +counts.by_key == every
             assert counts.instances["t"] == counts.originals["t", "a"] == len(ours)
             assert counts.stored_bytes["t"] == sum(each.stored_bytes for each in ours)
             assert {*database.unused_since("t", "a", 5)} == {r.id for r in ours if r.used < 5}

@@ -1,13 +1,13 @@
 """Builds the replies to the control calls that only read."""
 
 import asyncio
-import collections
 import contextlib
 import functools
 import heapq
 import itertools
 import operator
 import time
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterable, Iterator
 from pathlib import Path
 
@@ -28,7 +28,7 @@ from fleetspec.scheduler.controllers import default_policy, scrubber
 from fleetspec.scheduler.lifecycle import (
     crashes,
     displacement,
-    reconciliation,
+    key_rotation,
     templates,
     usage,
     verification,
@@ -182,7 +182,7 @@ def snapshots(manager: InstanceManager, subject: Instance) -> list[SnapshotInfo]
 def status(manager: InstanceManager, runtime: str) -> HostStatus:
     """Only the rows that have something to report are read."""
     counts, storage, registry = manager.database.counts, manager.storage, manager.registry
-    ids = counts.troubled | counts.eventful.keys() | registry.misfits
+    ids = counts.troubled | counts.eventful.keys() | manager.misfits.sample()
     rows = filter(None, map(manager.database.instance, ids))
     loaded = list(registry.loaded.values())
     told = {row.id: row for row in rows}
@@ -190,11 +190,10 @@ def status(manager: InstanceManager, runtime: str) -> HostStatus:
     listed = [instance(manager, row) for row in told.values() if not row.scratch]
     free = storage.free_and_total()[0]
     available, total = manager.vmm.memory()
-    tenants = tuple(
-        TenantStatus(name=name, usage=usage.of(manager, name), budget=registry.tenant(name).budget)
-        for name in sorted(manager.release.tenants)
-    )
-    problems = _grouped((info, info.problem) for info in listed)
+    states = _states(manager, loaded)
+    tenants = _tenants(manager, states, listed)
+    unread = functools.partial(manager.misfits.count_apart_from, set(told))
+    problems = _grouped(((info, info.problem) for info in listed), unread("problem"))
     if free < manager.reserve():
         problems.append(f"{storage.root} is into its reserve, so new instances are refused")
     problems += map(scrubber.shared_problem, manager.digests.damaged())
@@ -208,7 +207,7 @@ def status(manager: InstanceManager, runtime: str) -> HostStatus:
             problems.append(
                 f"{unerased} erased instances still have data in a store; see the journal"
             )
-    open_actions = collections.Counter(action.state for action in manager.ledger.open.values())
+    open_actions = Counter(action.state for action in manager.ledger.open.values())
     if unknown := open_actions["unknown"]:
         problems.append(f"actions of unknown outcome: {unknown}; see `fleetspec action list`")
     if registry.membership in EXCLUSIONS:
@@ -228,7 +227,11 @@ def status(manager: InstanceManager, runtime: str) -> HostStatus:
         *_grouped((info, "quarantined") for info in listed if info.quarantined),
         *_near_limits(manager, tenants),
         *default_policy.shortages(manager),
-        *_grouped((info, _unlike_spec(info)) for info in listed),
+        *_grouped(((info, _unlike_spec(info)) for info in listed), unread("warning")),
+        *(
+            f"{tenant}/{agent}: its instances are still being compared with the spec"
+            for tenant, agent in manager.misfits.pending
+        ),
         *_grouped((info, info.notice) for info in listed),
     ]
     if time.time() < counts.unlisted_until:
@@ -249,7 +252,7 @@ def status(manager: InstanceManager, runtime: str) -> HostStatus:
         )
     if not storage.exact_holes:
         warnings.append(f"{storage.root} does not keep 4 KiB holes, so snapshots are full; use XFS")
-    if rotating := sum(reconciliation.has_older_key(manager, row) for row in told.values()):
+    if rotating := key_rotation.remaining(manager):
         warnings.append(f"{rotating} instances are still being moved to their tenant's newest key")
     crashed, more_crashed = crash_reports.latest(listed)
     with_canary = (agent for agent in manager.release.agents.values() if agent.canary)
@@ -257,7 +260,7 @@ def status(manager: InstanceManager, runtime: str) -> HostStatus:
         host=manager.release.host.host,
         health=health(manager, runtime),
         firecracker_version=manager.release.host.firecracker_version,
-        instances=_states(manager, loaded),
+        instances=dict(sum(states.values(), Counter())),
         free_bytes=free,
         warnings=tuple(warnings),
         problems=tuple(problems),
@@ -278,7 +281,7 @@ def status(manager: InstanceManager, runtime: str) -> HostStatus:
 
 
 def sides(manager: InstanceManager, agents: Iterable[Agent]) -> list[SideReport]:
-    restarting = collections.Counter(
+    restarting = Counter(
         (each.row.tenant, each.row.agent, agent.side)
         for each in manager.registry.loaded.values()
         if (agent := each.declared) and not each.row.scratch and _is_restarting(each)
@@ -306,25 +309,51 @@ def _is_unsettled(manager: InstanceManager) -> bool:
     return bool(manager.registry.handovers.owners) or any(manager.storage.arriving.glob("*"))
 
 
-def _states(manager: InstanceManager, loaded: list[Instance]) -> dict[State, int]:
-    waking = sum(bool(i.vm and i.vm.phase == "booting" and not i.row.scratch) for i in loaded)
-    new = usage.never_started(manager)
-    more: dict[State, int] = {"new": new, "waking": waking, "awake": -waking}
-    return dict(manager.database.counts.states + collections.Counter(more))
+def _states(manager: InstanceManager, loaded: list[Instance]) -> dict[str, Counter[State]]:
+    """Count each tenant's instances. A tenant that the release dropped may still have some."""
+    stored, states = manager.database.counts.states, {}
+    booting = (i.row for i in loaded if i.vm and i.vm.phase == "booting" and not i.row.scratch)
+    waking = Counter(row.tenant for row in booting)
+    for tenant in stored.keys() | manager.release.tenants.keys():
+        new, starting = usage.never_started(manager, tenant), waking[tenant]
+        more: dict[State, int] = {"new": new, "waking": starting, "awake": -starting}
+        states[tenant] = stored[tenant] + Counter(more)
+    return states
 
 
-def _grouped(notes: Iterable[tuple[InstanceInfo, str | None]]) -> list[str]:
-    """Return a few lines for each agent, however many of its instances have a note."""
-    by_agent: dict[str, list[str]] = collections.defaultdict(list)
+def _tenants(
+    manager: InstanceManager, states: dict[str, Counter[State]], listed: list[InstanceInfo]
+) -> tuple[TenantStatus, ...]:
+    looping = Counter(info.tenant for info in listed if info.crashes.looping)
+    full = Counter(info.tenant for info in listed if info.crashes.disk_full)
+    return tuple(
+        TenantStatus(
+            name=name,
+            usage=usage.of(manager, name),
+            budget=manager.registry.tenant(name).budget,
+            instances=dict(states[name]),
+            crash_looping=looping[name],
+            full_disks=full[name],
+        )
+        for name in sorted(manager.release.tenants)
+    )
+
+
+def _grouped(
+    notes: Iterable[tuple[InstanceInfo, str | None]], unread: Counter[tuple[str, str]] | None = None
+) -> list[str]:
+    """Return a few lines for each agent. `unread` counts its other instances that have a note."""
+    by_agent: dict[tuple[str, str], list[str]] = defaultdict(list)
     for info, text in sorted(notes, key=lambda note: note[0].name):
         if text:
             name = harmless(info.name)
             line = text if text.startswith(f"{name} ") else f"{name}: {text}"
-            by_agent[f"{info.tenant}/{info.agent}"].append(line)
+            by_agent[info.tenant, info.agent].append(line)
     lines = []
-    for agent, own in by_agent.items():
+    for names, own in by_agent.items():
         lines += own[:_LINES_PER_AGENT]
-        if more := len(own[_LINES_PER_AGENT:]):
+        if more := len(own[_LINES_PER_AGENT:]) + (unread[names] if unread else 0):
+            agent = "/".join(names)
             lines.append(f"{agent}: and {more} more instances; see `fleetspec agent list {agent}`")
     return lines
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from pathlib import Path
 
-from fleetspec.scheduler.lifecycle import network_policy, reconciliation
+from fleetspec.scheduler.lifecycle import key_rotation, network_policy, reconciliation
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.lifecycle.registry import declared_in
 from fleetspec.scheduler.snapshots.keys import Keyring
@@ -32,7 +32,7 @@ async def reload(manager: InstanceManager, current: Path) -> None:
         for instance in registry.running():
             network_policy.update(manager, instance)
             reconciliation.refresh(manager, instance)
-        await reconciliation.find_misfits(manager)
+        await reconciliation.follow_release(manager)
         for finish in manager.hooks.reloaded:
             await finish()
 
@@ -42,19 +42,17 @@ async def _leave_dropped_keys(manager: InstanceManager, new: Release) -> None:
     registry, old = manager.registry, manager.release
     for tenant in new.tenants.keys() & old.tenants.keys():
         kept, known = Keyring(new.tenants[tenant].keys).by_id, registry.keyrings[tenant].by_id
-        if not (dropped := known.keys() - kept.keys()):
+        dropped = known.keys() - kept.keys()
+        if not (stranded := key_rotation.count_under(manager, tenant, dropped)):
             continue
-        rows = manager.database.instances()
-        stranded = [row.id for row in rows if row.tenant == tenant and row.tenant_key in dropped]
-        if stranded and not known.keys() & kept.keys():
+        if not known.keys() & kept.keys():
             raise OperationError(
                 "conflict",
-                f"the tenant {tenant} has a new key, and {len(stranded)} instances here need the "
+                f"the tenant {tenant} has a new key, and {stranded} instances here need the "
                 "old one; list both, as `key: [NEW, OLD]`, apply, and then remove the old",
             )
         registry.keyrings[tenant] = Keyring(new.tenants[tenant].keys + old.tenants[tenant].keys)
-        for instance in registry.load_ids(stranded):
-            await reconciliation.rekey(manager, instance)
+        await key_rotation.leave(manager, tenant, dropped)
 
 
 async def _sleep_undeclared(manager: InstanceManager, new: Release) -> None:

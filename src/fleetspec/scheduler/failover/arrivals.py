@@ -131,7 +131,7 @@ class Arrivals:
         manager.registry.hand_over({})  # Schedules start again for a new release.
         for lost in set(arriving.values()):
             self._backup.recover_costs(lost)
-        manager.tasks.spawn(reconciliation.find_misfits_later(manager))
+        manager.tasks.spawn(reconciliation.follow_release(manager))
         manager.tasks.spawn(shutdown.resume(manager))
 
     async def _read_all(self, bucket: Bucket) -> dict[_Name, tuple[float, str]]:

@@ -31,6 +31,7 @@ from fleetspec.scheduler.lifecycle import (
 from fleetspec.scheduler.lifecycle.callers import Callers
 from fleetspec.scheduler.lifecycle.hooks import Hooks
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
+from fleetspec.scheduler.lifecycle.misfits import Misfits
 from fleetspec.scheduler.lifecycle.registry import EXCLUSIONS, Registry
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
 from fleetspec.scheduler.lifecycle.slots import Slots
@@ -71,6 +72,7 @@ class InstanceManager:
         self.tallies = Tallies()
         self.hooks = Hooks()
         self.slots = Slots(os.cpu_count() or 1)
+        self.misfits = Misfits(self.registry, self.slots, self.tasks)
         self.reload_lock = asyncio.Lock()
         self.template_locks = weakref.WeakValueDictionary[str, asyncio.Lock]()
         self.closed_until = 0.0  # No VM starts before this time, by the monotonic clock.

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
 from fleetspec.contract import instance_keys
 from fleetspec.contract.host import AgentConfig
-from fleetspec.scheduler.lifecycle import handshake, wake
+from fleetspec.scheduler.lifecycle import handshake, key_rotation, wake
 from fleetspec.scheduler.lifecycle.instance import Instance
-from fleetspec.scheduler.lifecycle.registry import declared_in
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
-from fleetspec.scheduler.state.agenda import NEVER, NEXT_ROUND, Agenda
 from fleetspec.scheduler.state.rows import InstanceRow
 from fleetspec.scheduler.stores import locations
-from fleetspec.scheduler.system.errors import OperationError, describe
+from fleetspec.scheduler.system.errors import OperationError
 from fleetspec.scheduler.system.release import Release
 
 if TYPE_CHECKING:
@@ -50,35 +47,11 @@ async def renaming(manager: InstanceManager, release: Release) -> AsyncIterator[
         yield
 
 
-async def find_misfits(manager: InstanceManager) -> None:
+async def follow_release(manager: InstanceManager) -> None:
     """Note the instances that the release does not fit, and start to rotate older keys."""
-    registry, counts = manager.registry, manager.database.counts
-
-    async def check(row: InstanceRow) -> float:
-        registry.misfits.discard(row.id)
-        agent = declared_in(registry.release, row)
-        has_key = agent and row.tenant_key == registry.keyrings[row.tenant].newest.id
-        if not row.scratch and (not has_key or locations.differences(agent, row)):
-            registry.misfits.add(row.id)
-        return NEVER
-
-    for name in +counts.of_agent:
-        terms: object = None  # All that `check` reads of the release.
-        if agent := registry.release.agents.get(name):
-            config, key = agent.config, registry.keyrings[name[0]].newest.id
-            shards = config.per_user and (config.per_user.owners, registry.release.host.host)
-            terms = (config.keys, shards, config.group, agent.group_secrets, key)
-        if name not in registry.fit_checks or registry.fit_checks[name][0] != terms:
-            registry.fit_checks[name] = (terms, Agenda(manager.database, name))
-        await registry.fit_checks[name][1].visit(NEXT_ROUND, check)
-    registry.misfits -= set(manager.database.lacking(registry.misfits))
-    manager.tasks.spawn(rotate_keys(manager))
-
-
-async def find_misfits_later(manager: InstanceManager) -> None:
-    """This reads every row, for which no start and no takeover should wait."""
-    async with manager.reload_lock:
-        await find_misfits(manager)
+    await manager.misfits.follow_release()
+    if key_rotation.remaining(manager):
+        manager.tasks.spawn(key_rotation.rotate(manager))
 
 
 def refresh(manager: InstanceManager, instance: Instance) -> None:
@@ -107,33 +80,6 @@ def refresh(manager: InstanceManager, instance: Instance) -> None:
     if vm.outdated or _lags(manager, instance, vm):
         vm.require_handshake()
         manager.tasks.spawn(catch_up())
-
-
-async def rotate_keys(manager: InstanceManager) -> None:
-    for instance in manager.registry.load_ids(manager.registry.misfits):
-        if has_older_key(manager, instance.row):
-            await rekey(manager, instance)
-
-
-def has_older_key(manager: InstanceManager, row: InstanceRow) -> bool:
-    keyring = manager.registry.keyrings.get(row.tenant)
-    return bool(keyring and row.tenant_key in keyring.by_id.keys() - {keyring.newest.id})
-
-
-async def rekey(manager: InstanceManager, instance: Instance) -> None:
-    """Put an instance under its tenant's newest key. A failure becomes the instance's problem."""
-    with contextlib.suppress(OperationError):  # It was erased meanwhile.
-        async with manager.lock(instance, fetch=False) as locked:
-            row, keyring = locked.row, manager.registry.keyrings[locked.row.tenant]
-            snapshots = [saved.info.id for saved in manager.database.checkpoints(row.id)]
-            snapshots += [row.sleep] if row.sleep else []
-            try:
-                async with manager.audit.operation(locked, "rotate-key"):
-                    await asyncio.to_thread(locked.vault(keyring).rekey, snapshots)
-                    await locked.commit(tenant_key=keyring.newest.id)
-                await locked.set_problem("key", None)
-            except OperationError as error:
-                await locked.set_problem("key", f"its key was not rotated: {describe(error)}")
 
 
 def agent_now(release: Release, row: InstanceRow) -> AgentConfig | None:
@@ -166,7 +112,9 @@ def _misnamed(manager: InstanceManager, release: Release) -> dict[str, InstanceR
     for agent in +database.counts.of_agent:
         if agent in release.agents:
             rows += filter(None, (database.named(*agent, key) for key in instance_keys.aliases("")))
-        else:
+        elif agent_named(release, *agent) or any(
+            (agent[0], name) in release.agents for name in database.counts.former_agents[agent]
+        ):
             rows += database.instances_of(*agent)
     return {row.id: row for row in rows if new_name(row, release) != (row.agent, row.key)}
 

@@ -59,7 +59,7 @@ async def recover(manager: InstanceManager) -> None:
                 since = max(locked.row.since, manager.metering.meter.counted_until)
                 loader.announce_vm(manager, locked, locked.vm, since)
                 reconciliation.refresh(manager, locked)
-    manager.tasks.spawn(reconciliation.find_misfits_later(manager))
+    await reconciliation.follow_release(manager)
 
 
 def _adopt(manager: InstanceManager, instance: Instance) -> None:

@@ -13,7 +13,6 @@ from fleetspec.contract import layout, transit, users
 from fleetspec.contract.host import Boot, TenantConfig
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
 from fleetspec.scheduler.snapshots.keys import Keyring
-from fleetspec.scheduler.state.agenda import Agenda
 from fleetspec.scheduler.state.database import Database
 from fleetspec.scheduler.state.handovers import Handovers
 from fleetspec.scheduler.state.rows import InstanceRow, instance_name
@@ -71,9 +70,6 @@ class Registry:
         # A sleeping instance is only a row: its object goes when nothing refers to it.
         self.loaded: weakref.WeakValueDictionary[str, Instance] = weakref.WeakValueDictionary()
         self.unsaved: dict[Instance, str] = {}  # those ahead of their rows, and why
-        self.misfits: set[str] = set()  # ids that the release dropped, or that have an older key
-        # By agent: the terms that its rows were checked against, and the rows changed since.
-        self.fit_checks: dict[tuple[str, str], tuple[object, Agenda]] = {}
         self.migrating: dict[str, asyncio.Event] = {}  # units whose lookups wait for the event
         self.candidates: dict[str, Agent] = {}  # what each try-out's instance starts, by its id
         self._paused: dict[tuple[str, str], asyncio.Event] = {}  # the same for whole agents

@@ -91,12 +91,12 @@ def require_time(manager: InstanceManager, instance: Instance) -> None:
         raise OperationError.public("limited", message)
 
 
-def never_started(manager: InstanceManager, tenant: str | None = None) -> int:
+def never_started(manager: InstanceManager, tenant: str) -> int:
     originals = manager.database.counts.originals
     return sum(
         max(0, len(agent.config.keys) - originals[name])
         for name, agent in manager.release.agents.items()
-        if tenant in (None, name[0])
+        if name[0] == tenant
     )
 
 

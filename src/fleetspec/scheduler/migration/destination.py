@@ -208,7 +208,7 @@ async def take(manager: InstanceManager, unit: str) -> None:
             await _admit(manager, unit)
             async with reconciliation.renaming(manager, manager.release):
                 pass
-        await reconciliation.find_misfits(manager)
+        await reconciliation.follow_release(manager)
     manager.tasks.spawn(shutdown.resume(manager))
 
 
@@ -223,7 +223,7 @@ async def settle(manager: InstanceManager, failovers: int) -> None:
             registry.handovers.commit({})
             async with reconciliation.renaming(manager, registry.as_applied):
                 registry.serve(registry.as_applied)
-        await reconciliation.find_misfits(manager)
+        await reconciliation.follow_release(manager)
 
 
 async def finish(manager: InstanceManager) -> None:

@@ -5,7 +5,7 @@ An ordinary sleeper takes no memory here.
 
 import heapq
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from fleetspec.contract.control import State
@@ -23,7 +23,12 @@ class InstanceCounts:
         self.on_stopped: Callable[[str], None] = lambda _: None
         # It is called with an instance's id when its agent or its stored bytes change.
         self.on_stored: Callable[[str], None] = lambda _: None
-        self.states: Counter[State] = Counter()
+        # It is called with the row before and after each change.
+        self.on_change: Callable[[InstanceRow | None, InstanceRow | None], None] = lambda *_: None
+        self.states = defaultdict[str, Counter[State]](Counter)  # by tenant
+        self.by_key: Counter[tuple[str, str]] = Counter()  # by tenant and the id of its key
+        # By tenant and agent, the earlier names that some row has had.
+        self.former_agents = defaultdict[tuple[str, str], set[str]](set)
         self.cold = 0  # those whose files are in the bucket alone
         self.originals: Counter[tuple[str, str]] = Counter()  # by tenant and agent, without forks
         self.instances: Counter[str] = Counter()  # by tenant
@@ -47,6 +52,7 @@ class InstanceCounts:
             self._enter(after)
         if (row := after or before) and _level(before) != _level(after):
             self.on_stored(row.id)
+        self.on_change(before, after)
 
     def past_lifetime(self, now: float) -> list[str]:
         return self._times.due(self._lifetimes, now)
@@ -57,6 +63,9 @@ class InstanceCounts:
             self.on_stopped(row.id)
         if row.scratch or row.state == "awake":
             self.may_run.add(row.id)
+        if row.former_agents:
+            self.former_agents[row.tenant, row.agent].update(row.former_agents)
+        self.by_key[row.tenant, row.tenant_key] += 1
         if row.scratch:
             return
         self._count(row, 1)
@@ -86,6 +95,7 @@ class InstanceCounts:
         for ids in (self.troubled, self.may_run, self.waiting, self.interrupted):
             ids.discard(row.id)
         self.eventful.pop(row.id, None)
+        self.by_key[row.tenant, row.tenant_key] -= 1
         if _end_of_life(row):
             self._times.remove(self._lifetimes, row.id)
         if not row.scratch:
@@ -93,7 +103,7 @@ class InstanceCounts:
 
     def _count(self, row: InstanceRow, sign: int) -> None:
         agent = row.tenant, row.agent
-        self.states[row.state] += sign
+        self.states[row.tenant][row.state] += sign
         self.cold += sign if row.cold else 0
         self.originals[agent] += 0 if row.forked_from else sign
         self.of_agent[agent] += sign

@@ -20,7 +20,7 @@ from fleetspec.contract.control import AuditEvent, AuditQuery, Search
 from fleetspec.scheduler.state.counts import InstanceCounts
 from fleetspec.scheduler.state.due_times import DueTimes
 from fleetspec.scheduler.state.rows import CheckpointRow, InstanceRow, ReceiptRow
-from fleetspec.scheduler.state.sqlite import Sqlite, Statement
+from fleetspec.scheduler.state.sqlite import Sqlite, Statement, in_pages
 from fleetspec.scheduler.system.errors import OperationError
 
 log = logging.getLogger(__name__)
@@ -43,6 +43,7 @@ _MIGRATIONS = (
 
 _EVENT_ID = "json_extract(CAST(row AS TEXT), '$.instance_id')"
 _SHARED_FILES = "json_extract(CAST(row AS TEXT), '$.template', '$.prompts')"
+_LACKS_DIGESTS = "json_extract(CAST(row AS TEXT), '$.secret_digests') IS NULL"
 _LAST_USED = """coalesce(
     nullif(json_extract(CAST(row AS TEXT), '$.used'), 0), json_extract(CAST(row AS TEXT), '$.since')
 )"""
@@ -53,6 +54,7 @@ _ADDITIONS = f"""
     CREATE INDEX IF NOT EXISTS audit_by_instance ON audit (instance, at);
     CREATE INDEX IF NOT EXISTS checkpoints_by_shared_files ON checkpoints ({_SHARED_FILES});
     CREATE INDEX IF NOT EXISTS instances_by_use ON instances (tenant, agent, {_LAST_USED});
+    CREATE INDEX IF NOT EXISTS instances_without_digests ON instances (id) WHERE {_LACKS_DIGESTS};
     CREATE TABLE IF NOT EXISTS forgotten (id TEXT PRIMARY KEY);
     CREATE TRIGGER IF NOT EXISTS note_forgotten AFTER DELETE ON instances
         BEGIN INSERT OR IGNORE INTO forgotten VALUES (old.id); END;
@@ -120,11 +122,15 @@ class Database(Sqlite):
         return next(self._instances(where, tenant, agent, key), None)
 
     def instances_of(self, tenant: str, agent: str, first_key: str = "") -> Iterator[InstanceRow]:
-        return self._paged("tenant = ?1 AND agent = ?2 AND key {} ?3", tenant, agent, first_key)
+        return itertools.chain.from_iterable(self.pages_of(tenant, agent, first_key))
+
+    def pages_of(self, tenant: str, agent: str, first_key: str = "") -> Iterator[list[InstanceRow]]:
+        return self._pages("tenant = ?1 AND agent = ?2 AND key {} ?3", tenant, agent, first_key)
 
     def instances(self) -> Iterator[InstanceRow]:
         """Yield every row, in the order of tenant, agent and key."""
-        return self._paged("(tenant, agent, key) {} (?1, ?2, ?3)", "", "", "")
+        pages = self._pages("(tenant, agent, key) {} (?1, ?2, ?3)", "", "", "")
+        return itertools.chain.from_iterable(pages)
 
     async def search(self, wanted: Search) -> list[InstanceRow]:
         """This may pass over every row, so it runs in a thread."""
@@ -191,16 +197,15 @@ class Database(Sqlite):
 
     def without_digests(self) -> list[str]:
         """Return the ids of the instances whose `secret_digests` are not recorded."""
-        where = "json_extract(CAST(row AS TEXT), '$.secret_digests') IS NULL"
-        where += " AND NOT json_extract(CAST(row AS TEXT), '$.scratch')"
+        where = f"{_LACKS_DIGESTS} AND NOT json_extract(CAST(row AS TEXT), '$.scratch')"
         return self._column(f"SELECT id FROM instances WHERE {where}")
 
     def levels(self) -> Iterator[tuple[str, str, str, int]]:
         """Yield each instance's id, tenant, agent and stored bytes, in the order of ids."""
         stored = "json_extract(CAST(row AS TEXT), '$.stored_bytes')"
-        where = "NOT json_extract(CAST(row AS TEXT), '$.scratch') ORDER BY id"
+        where = "id > ? AND NOT json_extract(CAST(row AS TEXT), '$.scratch') ORDER BY id"
         query = f"SELECT id, tenant, agent, {stored} FROM instances WHERE {where}"
-        return self._reader.execute(query)
+        return in_pages(self._reader, query)
 
     def forks_of(self, row: InstanceRow) -> list[InstanceRow]:
         where = "WHERE tenant = ? AND agent = ? AND key >= 'fork-' AND key < 'fork.'"
@@ -360,12 +365,12 @@ class Database(Sqlite):
         rows = self._reader.execute(f"SELECT rowid, row FROM audit WHERE {where}", values)
         return {number: _event(row) for number, row in rows.fetchall()}
 
-    def _paged(self, condition: str, tenant: str, agent: str, key: str) -> Iterator[InstanceRow]:
+    def _pages(self, condition: str, *first: str) -> Iterator[list[InstanceRow]]:
         """Read a page at a time, so that the caller may wait between rows."""
         where = f"WHERE {condition} ORDER BY tenant, agent, key LIMIT {_PAGE}"
-        page = list(self._instances(where.format(">="), tenant, agent, key))
+        page = list(self._instances(where.format(">="), *first))
         while page:
-            yield from page
+            yield page
             last = page[-1]
             page = list(self._instances(where.format(">"), last.tenant, last.agent, last.key))
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from fleetspec.contract.metering import Tokens
 from fleetspec.contract.record import Record
-from fleetspec.scheduler.state.sqlite import Statement
+from fleetspec.scheduler.state.sqlite import Statement, in_pages
 
 NO_END = 1e18  # Storage is kept while the scheduler is down, and costs no write meanwhile.
 DAY = 86400
@@ -80,7 +80,7 @@ class Itemization:
     def levels(self) -> Iterator[tuple[str, str, str, int]]:
         """Yield each instance's id, tenant, agent and stored bytes, in the order of ids."""
         query = f"SELECT instance, tenant, agent, stored FROM levels WHERE ended = {NO_END}"
-        return self._reader.execute(f"{query} ORDER BY instance")
+        return in_pages(self._reader, f"{query} AND instance > ? ORDER BY instance")
 
     def note_fork(self, fork: str, user: str) -> None:
         self.families[fork] = user

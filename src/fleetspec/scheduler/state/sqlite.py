@@ -2,15 +2,27 @@
 
 import asyncio
 import sqlite3
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fleetspec.scheduler.system.errors import OperationError
 
 Statement = tuple[str, Sequence[object]]
 _Result = TypeVar("_Result")
+_PAGE = 100
+
+
+def in_pages(reader: sqlite3.Connection, query: str) -> Iterator[Any]:
+    """Yield a query's rows without holding a read open, so that the caller may wait between them.
+
+    The query orders by its first column, and its one parameter is the last value that was seen.
+    """
+    last = ""
+    while page := reader.execute(f"{query} LIMIT {_PAGE}", (last,)).fetchall():
+        yield from page
+        last = page[-1][0]
 
 
 class Sqlite:

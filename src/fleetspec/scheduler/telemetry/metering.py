@@ -31,9 +31,10 @@ class Metering:
         self.meter = Meter.open(registry.storage.meter)
         self.pauses = Pauses(registry)
         # When each instance's stored bytes changed, until that is written.
+        self._changed: dict[str, float] = {}
+        # An earlier scheduler may have left levels unwritten, so each is compared with its row.
         both = heapq.merge(registry.database.levels(), self.meter.users.levels())
-        differing = (level[0] for level, same in itertools.groupby(both) if len([*same]) != 2)
-        self._changed = dict.fromkeys(differing, time.time())
+        self._compared = ((level[0], len([*same]) == 2) for level, same in itertools.groupby(both))
         registry.database.counts.on_stored = self._note_stored
 
     def came_up(self, instance: InstanceView, since: float) -> None:
@@ -113,6 +114,7 @@ class Metering:
             for kind in _STATES:
                 self.meter.end(kind, gone, now)
             self.pauses.forget(gone)
+        await self._compare_levels()
         await self._write_levels()
         await self.meter.write()
 
@@ -126,6 +128,14 @@ class Metering:
 
     def _note_stored(self, instance_id: str) -> None:
         self._changed[instance_id] = time.time()
+
+    async def _compare_levels(self) -> None:
+        compared = itertools.islice(self._compared, _LEVELS_AT_ONCE)
+        for count, (instance_id, agrees) in enumerate(compared, 1):
+            if not agrees:
+                self._changed.setdefault(instance_id, time.time())
+            if count % 100 == 0:
+                await asyncio.sleep(0)
 
     async def _write_levels(self) -> None:
         users = self.meter.users
