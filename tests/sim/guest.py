@@ -82,6 +82,7 @@ class Guest:
         self.trouble = guest.Trouble()  # Set this to have the next sample report it.
         self.holds = 0  # Set this to keep the agent busy.
         self.calls = []  # The names of the calls that it has carried out.
+        self._answers = {}  # By id, for the calls that were given one.
         self.state = memory.read(0) or {
             "revision": behaviour.revision,
             "generation": 0,
@@ -144,7 +145,14 @@ class Guest:
             ]
         self.log(f"fleetspec: the agent ended with status {status}; starting the agent again")
 
-    def answer(self, name, generation, args):
+    def answer(self, name, generation, args, call_id=""):
+        if not call_id:
+            return self._carry_out(name, generation, args)
+        if call_id not in self._answers:
+            self._answers[call_id] = self._carry_out(name, generation, args)
+        return self._answers[call_id]
+
+    def _carry_out(self, name, generation, args):
         if name in _REVISION_1_CALLS and not self.state["revision"]:
             raise GuestError(f"unknown call {name}")
         self.calls.append(name)

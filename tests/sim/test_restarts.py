@@ -199,6 +199,27 @@ def test_a_crash_is_reported_once_although_the_log_tells_of_it_too(start, revisi
     assert len(sim.events("lose-memory")) == len(sim.alerts) == 1
 
 
+@pytest.mark.parametrize("call", ["activity", "freeze"])
+def test_an_old_guests_crash_is_reported_although_the_answer_with_its_log_was_lost(start, call):
+    sim = start(0)
+    machine = sim.machine(CLERK)
+    carry_out = getattr(machine.guest, f"_{call}")
+
+    def answer_a_dying_scheduler(args):
+        delattr(machine.guest, f"_{call}")
+        machine.crash_agent()
+        sim.kernel.loop.call_soon(sim.host.crash)
+        return carry_out(args)
+
+    setattr(machine.guest, f"_{call}", answer_a_dying_scheduler)
+    if call == "freeze":
+        sim.host.begin_call(control.CHECKPOINT, instance=CLERK)
+    sim.advance(120)
+    assert sim.request(CLERK).memory == set()
+    assert len(sim.events("lose-memory")) == 1
+    assert sim.call(control.LOGS, instance=CLERK).text.count("the agent ended") == 1
+
+
 def test_a_failed_hooks_output_reaches_only_the_agents_log(start):
     sim = start(0, hooks={"verify": ["check"]})
     sim.call(control.CHECKPOINT, instance=CLERK)

@@ -214,13 +214,13 @@ class Link:
     async def connected(self):
         await self._machine.until(lambda: self._closed or self._machine.answers)
 
-    async def call(self, call, args, timeout):
+    async def call(self, call, args, timeout, call_id=""):
         machine, reply = self._machine, None
         try:
             async with asyncio.timeout(timeout):
                 await self.connected()
                 if machine.alive and not self._closed:
-                    reply = machine.guest.answer(call.name, self._generation, args)
+                    reply = machine.guest.answer(call.name, self._generation, args, call_id)
                     machine.announce()
                 if reply and call.name == "release" and not reply.failure:
                     reply = msgspec.structs.replace(reply, failure=await machine.replay())

@@ -161,13 +161,15 @@ async def a_diff_over_its_base_keeps_memory(rig, vm):
 
 
 async def a_live_vm_is_adopted(rig, vm):
-    before = await _uptime(vm)
+    before, asked = await _uptime(vm), (guest.ACTIVITY, Nothing(), _SECONDS, "an-id")
+    answer = await vm.link.call(*asked)
     vm.link.close()
     await asyncio.sleep(0.1)  # This lets its listener close, as a scheduler's exit would.
     adopted = rig.adopt(2)
     assert adopted.process.pid == vm.process.pid
     await adopted.api.resume_if_paused()
     assert await _hand_over(adopted) > before
+    assert await adopted.link.call(*asked) == answer  # The guest remembers its last answers.
     return adopted
 
 

@@ -12,7 +12,7 @@ import time
 from fleetspec.contract import guest
 from fleetspec.contract.control import Nothing
 from fleetspec.contract.host import UNRESPONSIVE_SECONDS
-from fleetspec.scheduler.lifecycle import agent_output, memory_loss
+from fleetspec.scheduler.lifecycle import agent_output, memory_loss, old_supervisors
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
@@ -71,7 +71,7 @@ class LivenessMonitor:
 
     async def _probe(self, instance: Instance, vm: RunningVm) -> None:
         with contextlib.suppress(OperationError):  # A refusal is an answer too.
-            seen = await vm.link.call(guest.ACTIVITY, Nothing(), _PROBE_SECONDS)
+            seen = await old_supervisors.call_for_log(vm, guest.ACTIVITY, Nothing(), _PROBE_SECONDS)
             memory_loss.take_activity(self._manager, instance, vm, seen)
 
     async def _replace(self, instance: Instance, vm: RunningVm, limit: float) -> None:

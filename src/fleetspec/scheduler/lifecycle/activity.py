@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from fleetspec.contract import guest
 from fleetspec.contract.control import Nothing
 from fleetspec.policy import idle
-from fleetspec.scheduler.lifecycle import memory_loss
+from fleetspec.scheduler.lifecycle import memory_loss, old_supervisors
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
 from fleetspec.scheduler.system.errors import OperationError
@@ -24,7 +24,7 @@ async def observe(
     manager: InstanceManager, instance: Instance, vm: RunningVm, interval: float, waits: int = 0
 ) -> guest.Activity:
     """Ask the guest what it has been doing, and collect its log."""
-    seen = await vm.link.call(guest.ACTIVITY, Nothing(), _ANSWER_SECONDS)
+    seen = await old_supervisors.call_for_log(vm, guest.ACTIVITY, Nothing(), _ANSWER_SECONDS)
     memory_loss.take_activity(manager, instance, vm, seen)
     now = time.monotonic()
     then, used = vm.cpu_sample or (now, seen.cpu_seconds)

@@ -12,7 +12,13 @@ from typing import TYPE_CHECKING, Any
 from fleetspec.contract import guest
 from fleetspec.contract.control import Consistency, Nothing
 from fleetspec.contract.manifest import Manifest
-from fleetspec.scheduler.lifecycle import agent_output, handshake, log_places, memory_loss
+from fleetspec.scheduler.lifecycle import (
+    agent_output,
+    handshake,
+    log_places,
+    memory_loss,
+    old_supervisors,
+)
 from fleetspec.scheduler.lifecycle.hooks import Description
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
@@ -48,7 +54,7 @@ async def freeze(
     if not instance.quarantined:
         quiesce = instance.agent.config.hooks.quiesce
         request = guest.Freeze(quiesce=quiesce, abruptly=abruptly, trim=True)
-        frozen = await vm.link.call(guest.FREEZE, request, _FREEZE_SECONDS)
+        frozen = await old_supervisors.call_for_log(vm, guest.FREEZE, request, _FREEZE_SECONDS)
         if frozen.unused:
             await uninterrupted(asyncio.to_thread(_trim, instance.disk, frozen.unused))
             await vm.link.call(guest.TRIMMED, Nothing(), _FREEZE_SECONDS)

@@ -15,6 +15,7 @@ from fleetspec.scheduler.lifecycle import (
     crashes,
     memory_loss,
     network_policy,
+    old_supervisors,
     stale_secrets,
 )
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
@@ -94,7 +95,7 @@ async def thaw(
     if is_old and await stale_secrets.needs_after_restore(manager, instance, vm):
         # Such a supervisor runs `after_restore` only after a `quiesce`.
         freeze = guest.Freeze(quiesce=config.hooks.quiesce or ("true",))
-        frozen = await vm.link.call(guest.FREEZE, freeze, _THAW_SECONDS)
+        frozen = await old_supervisors.call_for_log(vm, guest.FREEZE, freeze, _THAW_SECONDS)
         await memory_loss.take_log(manager, instance, vm, frozen.log)
         thawed = await vm.link.call(guest.RELEASE, request, _THAW_SECONDS)
     failpoints.reach("wake.released")

@@ -1,9 +1,17 @@
 """Substitutes for the calls that a supervisor of revision 0 lacks."""
 
+import contextlib
+import os
+from typing import TypeVar
+
+from msgspec.structs import replace
+
 from fleetspec.contract import guest
-from fleetspec.contract.control import Exec
+from fleetspec.contract.control import Call, Exec, Nothing, Request
+from fleetspec.contract.record import Record
 from fleetspec.scheduler.lifecycle.instance import Instance
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
+from fleetspec.scheduler.system.errors import OperationError
 
 # The supervisor's own shell is tried first, but only root can reach it.
 _SHELLS = (("/proc/1/root/usr/bin/busybox", "sh"), ("/bin/sh",))
@@ -28,6 +36,49 @@ done 2>/dev/null
 exit 0
 """
 _HAS_CALLBACKS = 'set -- /run/fleetspec/callbacks/*; [ -e "$1" ]'
+
+
+class _Log(Record, frozen=True, kw_only=True):
+    log: str
+
+
+_LOG = Call(guest.ACTIVITY.name, Nothing, _Log)
+_WithLog = TypeVar("_WithLog", guest.Activity, guest.Frozen)
+
+
+async def call_for_log(
+    vm: RunningVm, call: Call[Request, _WithLog], args: Request, timeout: float
+) -> _WithLog:
+    """Make a call that collects the guest's log, and add the logs of answers that were lost.
+
+    Such a supervisor tells of an exit only in its log, and hands each line over once. It remembers
+    its last answers, so each call's id is kept in a file until the answer has arrived.
+    """
+    if vm.revision:
+        return await vm.link.call(call, args, timeout)
+    lost, own = vm.lost_calls, vm.open_calls / os.urandom(8).hex()
+    vm.lost_calls = []
+    with contextlib.suppress(OSError):  # A full disk must not stop an agent.
+        vm.open_calls.mkdir(exist_ok=True)
+        own.touch()
+    try:
+        logs = [await _lost_log(vm, each.name, timeout) for each in lost]
+        reply = await vm.link.call(call, args, timeout, own.name)
+    except BaseException:
+        vm.lost_calls += [*lost, own]
+        raise
+    for each in (*lost, own):
+        each.unlink(missing_ok=True)
+    return replace(reply, log="".join([*logs, reply.log]))
+
+
+async def _lost_log(vm: RunningVm, call_id: str, timeout: float) -> str:
+    try:
+        return (await vm.link.call(_LOG, Nothing(), timeout, call_id)).log
+    except OperationError as error:
+        if error.code == "failed":
+            return ""  # The lost answer was a refusal.
+        raise
 
 
 async def stop(instance: Instance, vm: RunningVm, seconds: float) -> bool | None:

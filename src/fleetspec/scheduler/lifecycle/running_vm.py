@@ -53,6 +53,9 @@ class RunningVm:
         self.called_gateway = False
         self.given: tuple[str, dict[str, bytes]] | None = None  # the name and secrets it has
         self.revision: int | None = None  # of its supervisor, once that has thawed the agent
+        # Files named after the calls whose answers may have been lost. See old_supervisors.py.
+        self.open_calls = vm.jail.directory / "open-calls"
+        self.lost_calls = sorted(self.open_calls.glob("*")) if adopted else []
         self.stale: str | None = None  # the secrets that its process must restart for
         self.on_stale: Callable[[], None] = lambda: None
         self.port: int | None = None  # where its supervisor found the agent, if it says

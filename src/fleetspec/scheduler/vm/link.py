@@ -47,9 +47,14 @@ class SupervisorLink:
     async def connected(self) -> None:
         await self._connected.wait()
 
-    async def call(self, call: Call[Request, Reply], args: Request, timeout: float) -> Reply:
-        """Ask, and ask again on each new connection. The guest carries a call out only once."""
-        call_id = os.urandom(8).hex()
+    async def call(
+        self, call: Call[Request, Reply], args: Request, timeout: float, call_id: str = ""
+    ) -> Reply:
+        """Ask, and ask again on each new connection. The guest carries a call out only once.
+
+        A call with the id of a recent one gets that one's answer.
+        """
+        call_id = call_id or os.urandom(8).hex()
         request = {"id": call_id, "generation": self._generation, "op": call.name, "args": args}
         line = msgspec.json.encode(request) + b"\n"
         answered: asyncio.Future[guest.Answer | None] = asyncio.get_running_loop().create_future()
