@@ -7,7 +7,7 @@ from fleetspec.contract import control
 from tests.sim import bucket, fleets
 from tests.sim.internals import Refused
 from tests.sim.operation import Disconnected, Stuck
-from tests.sim.schedules import Outcome
+from tests.sim.schedules import outcome_of
 from tests.sim.simulation import Simulation
 
 NAMES = (
@@ -38,11 +38,7 @@ _SAMPLE_SECONDS = 0.5
 
 
 def run(seed):
-    schedule = Schedule(seed)
-    with schedule.sim as sim:
-        found = schedule.play()
-        violations = [*found, *sim.violations()]
-    return Outcome(seed, violations, schedule.faults, sim.journal)
+    return outcome_of(Schedule(seed), seed)
 
 
 class Schedule:

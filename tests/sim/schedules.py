@@ -72,7 +72,10 @@ class Outcome:
 
 
 def run(seed):
-    schedule = Schedule(seed)
+    return outcome_of(Schedule(seed), seed)
+
+
+def outcome_of(schedule, seed):
     with schedule.sim as sim:
         found = schedule.play()
         violations = [*found, *sim.violations()]

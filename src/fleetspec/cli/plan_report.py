@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import get_args
 
+from fleetspec.contract.names import agent_of
 from fleetspec.contract.wording import counted, inert
-from fleetspec.planning import losses
 from fleetspec.planning.hostplan import HostPlan
 from fleetspec.planning.planfile import Plan
 from fleetspec.rollout.waves import Outcome, Rollout
@@ -58,14 +58,14 @@ def _details(host: HostPlan) -> Iterator[str]:
     yield from _capped([f"secret {path}: {how}" for path, how in host.secrets.items()])
     yield from host.narrowed_egress
     yield from _capped(host.moves)
-    for agent in dict.fromkeys(map(losses.agent_of, host.recovers)):
+    for agent in dict.fromkeys(map(agent_of, host.recovers)):
         yield f"recover what it had of {agent} from the bucket"
     yield from (f"restart {agent}: {why}" for agent, why in host.restarts.items())
     yield from (f"! destroy {name}: needs --allow-destroy" for name in host.destroys)
     yield from (f"! expire {name}: needs --allow-destroy" for name in host.expires)
     pruned: Counter[str] = Counter()
     for name, count in host.prunes.items():
-        pruned[losses.agent_of(name)] += count
+        pruned[agent_of(name)] += count
     for agent, count in pruned.items():
         yield f"! prune {counted(count, 'checkpoint')} of {agent}: needs --allow-destroy"
     if host.earlier_lifetimes and not host.switch:

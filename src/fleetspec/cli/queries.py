@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 from fleetspec.cli import completion, display
 from fleetspec.cli.options import HERE, argument
 from fleetspec.contract.control import Call, Reply, Request
+from fleetspec.contract.names import agent_of
 from fleetspec.errors import FleetspecError, UsageError
 
 if TYPE_CHECKING:
@@ -98,7 +99,7 @@ def require_known(loaded: "Fleet", under: str | None) -> None:
     from fleetspec.spec.problems import shown, suggest
 
     known = {*loaded.tenants, *(agent.id for agent in loaded.agents())}
-    if under and "/".join(under.split("/")[:2]) not in known:
+    if under and agent_of(under) not in known:
         raise UsageError(f"there is no tenant or agent {shown(under)}; {suggest(under, known)}")
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Container
 
+from fleetspec.contract.names import split_name
+
 _OTHER_KEY = {"": "1", "1": ""}
 
 
@@ -17,5 +19,5 @@ def current(key: str, declared: Container[str]) -> str:
 
 def unit_aliases(unit: str) -> list[str]:
     """Like `aliases`, for TENANT/AGENT[/KEY]. A shard's key has two digits, so it has no other."""
-    tenant, agent, key = [*unit.split("/", 2), ""][:3]
+    tenant, agent, key = split_name(unit)
     return [f"{tenant}/{agent}/{alias}".rstrip("/") for alias in aliases(key)]

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fleetspec.contract.host import Artifacts
+from fleetspec.contract.names import agent_of
 from fleetspec.errors import UsageError
 from fleetspec.placement.lock import (
     FILE_NAME,
@@ -105,7 +106,7 @@ def forget(lock: Lock, names: Collection[str]) -> Lock:
     before = lock.placement
 
     def handles(unit: str) -> set[str]:
-        return {unit, "/".join(unit.split("/")[:2])}
+        return {unit, agent_of(unit)}
 
     hosts = {unit: (host, *before.origins.get(unit, ())) for unit, host in before.units.items()}
     host_names = {*lock.storage, *(host for own in hosts.values() for host in own)}

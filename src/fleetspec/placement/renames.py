@@ -1,6 +1,7 @@
 """Tracks renamed agents, and the first instance of one that gains or loses `count`."""
 
 from fleetspec.contract import instance_keys
+from fleetspec.contract.names import split_name
 from fleetspec.spec.fleet import Fleet, instance_name
 
 
@@ -11,6 +12,6 @@ class Renames:
 
     def unit(self, earlier: str) -> str:
         """Return the current name of an instance or a shard."""
-        tenant, name, key = [*earlier.split("/", 2), ""][:3]
+        tenant, name, key = split_name(earlier)
         agent = self._agents.get(f"{tenant}/{name}", f"{tenant}/{name}")
         return instance_name(agent, instance_keys.current(key, self._first_keys.get(agent, ())))

@@ -89,11 +89,6 @@ def planned(
     ]
 
 
-def agent_of(name: str) -> str:
-    """Return the TENANT/AGENT of an instance or a unit."""
-    return "/".join(name.split("/")[:2])
-
-
 def covers(allowed: str, instance: str) -> bool:
     """`--allow-destroy` takes an instance, or TENANT/AGENT for all of an agent's."""
     return instance == allowed or (allowed.count("/") == 1 and instance.startswith(f"{allowed}/"))

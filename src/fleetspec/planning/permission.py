@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from fleetspec.contract.names import agent_of
 from fleetspec.contract.wording import counted
 from fleetspec.errors import FleetspecError, UsageError
 from fleetspec.planning import losses, planfile
@@ -32,7 +33,7 @@ def check_named(targets: Mapping[str, HostSurvey], allow_destroy: Sequence[str])
         return [f"--allow-destroy {name}: this plan destroys nothing" for name in allow_destroy]
     for allowed in allow_destroy:
         if not any(losses.covers(allowed, name) for name in doomed):
-            known = {*doomed, *map(losses.agent_of, doomed)}
+            known = {*doomed, *map(agent_of, doomed)}
             raise UsageError(
                 f"--allow-destroy {allowed} names nothing that this plan destroys; "
                 + suggest(allowed, known)
@@ -78,12 +79,12 @@ def _not_allowed(plan: HostPlan, allow_destroy: Sequence[str]) -> Iterator[str]:
             f"this would destroy {instance} and all its state; give `--allow-destroy {instance}`, "
             "or keep it with `renamed_from`"
         )
-    for agent, count in Counter(map(losses.agent_of, filter(lacks_flag, plan.expires))).items():
+    for agent, count in Counter(map(agent_of, filter(lacks_flag, plan.expires))).items():
         yield (
             f"`expire_after` would erase {counted(count, 'instance')} of {agent}; "
             f"give `--allow-destroy {agent}`, or make it longer (`m` is minutes, and `d` days)"
         )
-    for agent in dict.fromkeys(map(losses.agent_of, filter(lacks_flag, plan.prunes))):
+    for agent in dict.fromkeys(map(agent_of, filter(lacks_flag, plan.prunes))):
         yield (
             f"its snapshot policy would prune checkpoints of {agent}; give "
             f"`--allow-destroy {agent}`, keep more, or pin them with `fleetspec snapshot pin`"

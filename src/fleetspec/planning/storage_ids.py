@@ -4,12 +4,12 @@ import functools
 import secrets
 from collections.abc import Collection, Iterable, Iterator
 
+from fleetspec.contract.names import agent_of
 from fleetspec.contract.wording import counted
 from fleetspec.errors import UsageError
 from fleetspec.placement import lockfile
 from fleetspec.placement.lock import FILE_NAME, FORGOTTEN
 from fleetspec.placement.ownership import Ownership
-from fleetspec.planning import losses
 from fleetspec.planning.hostsurvey import HostSurvey
 from fleetspec.planning.intent import Intent
 from fleetspec.planning.observed import Observed
@@ -148,7 +148,7 @@ def _accepted(targets: Iterable[HostSurvey]) -> list[HostSurvey]:
 
 
 def _no_state(target: HostSurvey, missing: tuple[str, ...], *, alone: bool) -> str:
-    agents = sorted(set(map(losses.agent_of, missing)))
+    agents = sorted(set(map(agent_of, missing)))
     command = f"fleetspec host recover {target.name}" if alone else "fleetspec host recover"
     recovery = f"bring the state back from the bucket with `{command}`, "
     return (

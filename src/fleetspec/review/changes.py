@@ -17,6 +17,7 @@ from fleetspec.contract.host import (
     SuspendPolicy,
     TenantConfig,
 )
+from fleetspec.contract.names import agent_of
 from fleetspec.contract.wording import counted
 from fleetspec.placement.lock import Placement
 from fleetspec.placement.renames import Renames
@@ -102,7 +103,7 @@ def _owned_units(host: str, name: str, agent: AgentConfig) -> list[str]:
 def _moves(host: str, leaving: Mapping[str, str], placement: Placement) -> Iterator[Change]:
     together = defaultdict(list)
     for unit, target in leaving.items():
-        together["/".join(unit.split("/")[:2]), target].append(unit)
+        together[agent_of(unit), target].append(unit)
     for (agent, target), units in sorted(together.items()):
         if units[0] in placement.shards:
             yield Change("moved", host, agent, (), (f"{len(units)} shards to {target}",))

@@ -7,6 +7,7 @@ from typing import Literal, get_args
 
 from fleetspec.contract.bench import Results
 from fleetspec.contract.host import SuspendPolicy
+from fleetspec.contract.names import agent_of
 from fleetspec.contract.pauses import LONGEST_THRESHOLD, DelayBudget, PauseKind
 from fleetspec.errors import UsageError
 from fleetspec.simulate import activity, benchmarks, cycles, report
@@ -55,7 +56,7 @@ class Assumptions:
             named = named or ALWAYS_ON  # as in a spec, `waiting_after` is then off unless given
         subjects = {}
         for name, spans in sorted(trace.spans.items()):
-            agent = agents.get(self.agent or "/".join(name.split("/")[:2]))
+            agent = agents.get(self.agent or agent_of(name))
             policy = named or (agent.suspend if agent else usual)
             subjects[name] = self._subject(name, spans, policy, agent, trace.cycles.get(name))
         return subjects
@@ -78,7 +79,7 @@ class Assumptions:
         like = agent or _USUAL
         snapshot = like.memory
         if self.bench:
-            agent_id = agent.id if agent else "/".join(name.split("/")[:2])
+            agent_id = agent.id if agent else agent_of(name)
             figures = benchmarks.closest(self.bench, agent_id, like.memory)
             snapshot, measured = figures.snapshot_bytes, benchmarks.cycle(figures)
         snapshot = snapshot if self.snapshot_size is None else self.snapshot_size

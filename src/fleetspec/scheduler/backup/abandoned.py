@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from fleetspec.contract.control import Erased
 from fleetspec.contract.host import fingerprint
+from fleetspec.contract.names import split_name
 from fleetspec.contract.transit import Declared, GivenUp
 from fleetspec.contract.users import is_fork_key
 from fleetspec.scheduler.backup import record_search, records, salvage
@@ -55,7 +56,7 @@ async def erase_named(manager: InstanceManager, bucket: Bucket, name: str) -> Er
 
     The backup of a unit that awaits its recovery is not given up, and stays.
     """
-    tenant, agent_name, key = [*name.split("/", 2), "", ""][:3]
+    tenant, agent_name, key = split_name(name)
     agent = manager.release.agents.get((tenant, agent_name))
     is_removed = agent is None and f"{tenant}/{agent_name}" not in manager.release.host.routes
     may_own = agent and (is_fork_key(key) or manager.registry.owns(agent.config.unit(key)))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from fleetspec.contract import instance_keys
 from fleetspec.contract.actions import UNSENT
+from fleetspec.contract.names import split_name
 from fleetspec.contract.transit import Recovered, Recovery, Shipment
 from fleetspec.scheduler.backup import collector, loss, record_search, records
 from fleetspec.scheduler.backup.bucket import Bucket
@@ -82,7 +83,7 @@ async def _fetch(
     head = await destination.check(manager, unit, export)
     staged = destination.staged_instance(manager, unit, export)
     known = loss.merged(export.actions, taken.contents.actions)
-    export, changes = await loss.after(manager, bucket, staged, export, taken, head, lost)
+    export, changes = await loss.account_for(manager, bucket, staged, export, taken, head, lost)
     has_memory = head and head.template and not verification.incompatibility(manager, head)
     await destination.make_ready(manager, unit, export, head, restored=True, **changes)
     return Recovered(
@@ -97,7 +98,7 @@ async def _fetch(
 
 def _without_backup(manager: InstanceManager, unit: str) -> list[Recovered]:
     """Report a unit that has no backup. A shard is left out, as its users are unknown."""
-    tenant, agent, *_ = unit.split("/")
+    tenant, agent, _ = split_name(unit)
     is_shard = manager.release.agents[tenant, agent].config.per_user
     return [] if is_shard else [Recovered(instance=unit, host=manager.release.host.host)]
 

@@ -67,7 +67,7 @@ async def take_record(manager: InstanceManager, bucket: Bucket, found: Found) ->
     return Taken(row.tenure, contents, sealed, await bucket.list(prefix))
 
 
-async def after(
+async def account_for(
     manager: InstanceManager,
     bucket: Bucket,
     instance: Instance,

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from fleetspec.contract.control import CrashReport, HostStatus, InstanceInfo
+from fleetspec.contract.names import split_name
 from fleetspec.scheduler.lifecycle import agent_output
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 
@@ -36,7 +37,7 @@ def with_output(manager: InstanceManager, status: HostStatus) -> HostStatus:
 
 def _last_line(manager: InstanceManager, name: str) -> str:
     """The agent's last line before it last ended, or else its last line."""
-    tenant, agent, key = [*name.split("/", 2), ""][:3]
+    tenant, agent, key = split_name(name)
     if (row := manager.database.named(tenant, agent, key)) is None:
         return ""
     instance = manager.registry.load(row)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import msgspec
 
 from fleetspec.contract import instance_keys, users
+from fleetspec.contract.names import split_name
 from fleetspec.contract.transit import Shipment
 from fleetspec.scheduler.backup import loss, record_search, records
 from fleetspec.scheduler.backup.bucket import Bucket
@@ -212,7 +213,9 @@ class Arrivals:
         names = filter(exports.FILE.fullmatch, sorted(small))
         await bucket.download_all({f"{prefix}/{name}": directory / name for name in names})
         head = instance.vault().read_manifest(export.head) if export.head else None
-        export, changes = await loss.after(manager, bucket, instance, export, taken, head, lost)
+        export, changes = await loss.account_for(
+            manager, bucket, instance, export, taken, head, lost
+        )
         changes |= {"key": self._name_of(export.row)[2], "sleep": None, "sleep_bytes": 0}
         changes |= {"cold": export.head, "restored": export.head, "stored_bytes": 0}
         if head:
@@ -256,7 +259,7 @@ class Arrivals:
         found: dict[str, str] = {}
         self._renamed = (release, state, found)
         for unit, lost in state.arriving.items():
-            tenant, name, key = [*unit.split("/"), ""][:3]
+            tenant, name, key = split_name(unit)
             if agent := reconciliation.agent_named(release, tenant, name):
                 current = key if agent.per_user else instance_keys.current(key, agent.keys)
                 found[instance_name(tenant, agent.name, current)] = lost

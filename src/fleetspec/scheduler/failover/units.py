@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 
 from fleetspec.contract import instance_keys
 from fleetspec.contract.host import FailoverConfig, fingerprint
+from fleetspec.contract.names import agent_of
 from fleetspec.scheduler.failover.leases import Claims, HostLease
 from fleetspec.scheduler.system.release import Release
 
@@ -49,12 +50,12 @@ class Units:
 
     def fitting(self, wanted: Iterable[str], config: FailoverConfig) -> list[str]:
         """Return those that this host may take and has room for, beside its own."""
-        needs = [need for unit in self.own if (need := config.needs.get(_agent_of(unit)))]
+        needs = [need for unit in self.own if (need := config.needs.get(agent_of(unit)))]
         stored = config.room.stored - sum(need.stored for need in needs)
         resident = config.room.resident - sum(need.resident for need in needs)
         chosen = []
         for unit in sorted(wanted):
-            need = config.needs.get(_agent_of(unit))
+            need = config.needs.get(agent_of(unit))
             if need and need.stored <= stored and need.resident <= max(resident, 0):
                 stored, resident = stored - need.stored, resident - need.resident
                 chosen.append(unit)
@@ -66,7 +67,3 @@ class Units:
         names = (*(agent.config.renamed_from if agent else ()), name)
         units = ("/".join((tenant, each, *key)) for each in names)
         return [alias for each in units for alias in instance_keys.unit_aliases(each)]
-
-
-def _agent_of(unit: str) -> str:
-    return "/".join(unit.split("/")[:2])

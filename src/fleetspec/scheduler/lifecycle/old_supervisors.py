@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from pathlib import Path
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -56,13 +57,13 @@ async def call_for_log(
     """
     if vm.revision:
         return await vm.link.call(call, args, timeout)
-    lost, own = vm.lost_calls, vm.open_calls / os.urandom(8).hex()
-    vm.lost_calls = []
+    lost: list[Path] = vm.lost_calls
+    vm.lost_calls, own = [], vm.open_calls / os.urandom(8).hex()
     with contextlib.suppress(OSError):  # A full disk must not stop an agent.
         vm.open_calls.mkdir(exist_ok=True)
         own.touch()
     try:
-        logs = [await _lost_log(vm, each.name, timeout) for each in lost]
+        logs: list[str] = [await _lost_log(vm, each.name, timeout) for each in lost]
         reply = await vm.link.call(call, args, timeout, own.name)
     except BaseException:
         vm.lost_calls += [*lost, own]

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from fleetspec.contract import layout, transit, users
 from fleetspec.contract.host import Boot, TenantConfig
+from fleetspec.contract.names import split_name
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
 from fleetspec.scheduler.snapshots.keys import Keyring
 from fleetspec.scheduler.state.database import Database
@@ -87,13 +88,12 @@ class Registry:
         self.release = self.handovers.over(self.as_applied)
 
     def owns(self, unit: str) -> bool:
-        tenant, name, key = [*unit.split("/"), "", ""][:3]
+        tenant, name, key = split_name(unit)
         agent, here = self.release.agents.get((tenant, name)), self.release.host.host
         return agent is not None and agent.config.route(here).owners.get(key) == here
 
     def unit_of(self, row: InstanceRow) -> str | None:
-        while row.forked_from and (parent := self.database.instance(row.forked_from)):
-            row = parent
+        row = self.database.first_ancestor(row)
         agent = self.release.agents.get((row.tenant, row.agent))
         return agent.config.unit(row.key) if agent else None
 
@@ -210,7 +210,7 @@ class Registry:
 
     async def find(self, name: str, *, new_user: bool = False) -> Instance:
         """`new_user` accepts a per-user instance that does not exist yet."""
-        tenant, agent, key = [*name.split("/", 2), "", ""][:3]
+        tenant, agent, key = split_name(name)
         return await self._find(tenant, agent, key, new_user=new_user)
 
     async def find_by_name_or_id(self, name: str) -> Instance:

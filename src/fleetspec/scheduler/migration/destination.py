@@ -11,6 +11,7 @@ import msgspec
 from fleetspec.contract.actions import UNDECIDED
 from fleetspec.contract.host import fingerprint
 from fleetspec.contract.manifest import Manifest
+from fleetspec.contract.names import split_name
 from fleetspec.contract.transit import Landing, Shipment
 from fleetspec.policy import compatibility
 from fleetspec.scheduler.groups import store_inventory
@@ -290,5 +291,4 @@ def staged_instance(manager: InstanceManager, unit: str, export: Export) -> Inst
 
 
 def _agent_of(unit: str) -> tuple[str, str]:
-    tenant, agent, *_ = unit.split("/")
-    return tenant, agent
+    return split_name(unit)[:2]

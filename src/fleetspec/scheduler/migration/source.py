@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fleetspec.contract.control import FOR_MOVE
+from fleetspec.contract.names import split_name
 from fleetspec.contract.transit import Landing, Shipment
 from fleetspec.scheduler.groups import store_inventory
 from fleetspec.scheduler.lifecycle import capture, shutdown, sleep
@@ -213,6 +214,6 @@ async def finish(manager: InstanceManager) -> None:
 
 
 def _rows(manager: InstanceManager, unit: str) -> Iterator[InstanceRow]:
-    tenant, agent, *_ = unit.split("/")
+    tenant, agent, _ = split_name(unit)
     rows = manager.database.instances_of(tenant, agent)
     return (row for row in rows if not row.scratch and manager.registry.unit_of(row) == unit)

@@ -10,6 +10,7 @@ import msgspec
 
 from fleetspec.contract import instance_keys
 from fleetspec.contract.host import Budget, FailoverConfig
+from fleetspec.contract.names import split_name
 from fleetspec.contract.record import Record
 from fleetspec.contract.users import SHARDS
 from fleetspec.scheduler.system import files
@@ -42,7 +43,7 @@ class Handovers:
         """Return the release with the new owners in it."""
         by_agent: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
         for unit, owner in self.owners.items():
-            tenant, agent, key = [*unit.split("/"), ""][:3]
+            tenant, agent, key = split_name(unit)
             by_agent[tenant, agent][key] = owner
         agents, routes = dict(release.agents), dict(release.host.routes)
         for (tenant, name), agent_now in release.agents.items() if by_agent else ():

@@ -9,6 +9,7 @@ import msgspec
 
 from fleetspec.contract import layout, users
 from fleetspec.contract.control import AuditEvent
+from fleetspec.contract.names import split_name
 from fleetspec.contract.wording import one_line
 from fleetspec.scheduler.state.database import Database
 from fleetspec.scheduler.state.rows import InstanceRow, instance_name
@@ -126,5 +127,5 @@ class Pseudonyms:
 
 
 def split(name: str) -> tuple[str, str, str]:
-    tenant, agent, key = [*name.split("/", 2), "", ""][:3]
+    tenant, agent, key = split_name(name)
     return tenant, agent, key
