@@ -8,6 +8,7 @@ from fleetspec.contract.host import NO_PORT
 from fleetspec.policy.intents import HOP_BY_HOP
 from fleetspec.spec.context import INSTANCE, Context
 from fleetspec.spec.fleet import Agent, Fleet
+from fleetspec.spec.problems import left_blank
 from fleetspec.spec.tree import KeyPath
 
 
@@ -19,6 +20,8 @@ def check_feasibility(context: Context, fleet: Fleet) -> None:
         _check_env(context, blueprint.env, ("blueprints", name))
     for name in document.tenants:
         _check_callers(context, name)
+    if "failover" in document.model_fields_set and document.failover is None:
+        report.add(("failover",), left_blank("failover"))
     for key in ("backup", "ingress") if document.failover else ():
         if not (getattr(document, key) or report.is_damaged(key)):
             report.add(("failover",), f"`failover` needs `{key}`; add that, or remove `failover`")

@@ -72,3 +72,7 @@ def suggest(name: str, known: Iterable[str], otherwise: str = "define it") -> st
     if not names:
         return otherwise
     return f"use one of {', '.join(names[:24])}{', ...' if len(names) > 24 else ''}"
+
+
+def left_blank(key: str) -> str:
+    return f"`{key}` has no value, which leaves it off; write `{key}: {{}}` for it, or remove it"

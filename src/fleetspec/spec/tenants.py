@@ -15,7 +15,7 @@ from fleetspec.spec.model import callers
 from fleetspec.spec.model import tenants as model
 from fleetspec.spec.model.quantities import format_size
 from fleetspec.spec.policies import Policies, default_snapshots
-from fleetspec.spec.problems import shown
+from fleetspec.spec.problems import left_blank, shown
 from fleetspec.spec.services import approver_secrets, classifier_secrets, service_secrets
 from fleetspec.spec.tree import KeyPath
 
@@ -86,6 +86,9 @@ class TenantResolver:
             "blueprints", self.document.blueprints, given.extends, place
         ):
             base = self.blueprint(given.extends, chain)
+        is_blank = "write_log" in given.model_fields_set and given.write_log is None
+        if is_blank and base.intact and not base.values["write_log"]:  # It clears nothing.
+            self.report.add((*at, "write_log"), left_blank("write_log"))
         if len(ways := [key for key in _MULTIPLES if getattr(given, key)]) > 1:
             message = f"`{ways[0]}` and `{ways[1]}` exclude each other; keep one"
             self.report.add((*at, ways[0]), message)

@@ -48,6 +48,8 @@ def test_an_infeasible_spec_loads_only_as_the_older_side_of_a_diff(tmp_path, con
     ("content", "words"),
     [
         (document(tenant=CLIENTS, ingress="yes"), "must be a mapping"),
+        (document(failover=None), "write `failover: {}`"),
+        (document({"clerk": {"write_log": None}}), "write `write_log: {}`"),
         (with_members({"ann": {}}), "no way to approve"),
         (with_tier({"checkpoint": "wm", "review": {}}), "not a choice"),
     ],
@@ -55,3 +57,9 @@ def test_an_infeasible_spec_loads_only_as_the_older_side_of_a_diff(tmp_path, con
 def test_a_malformed_key_causes_no_second_error(content, words):
     [(_, message)] = problems(content)
     assert words in message
+
+
+def test_a_blank_write_log_clears_a_blueprints(tmp_path):
+    agents = {"clerk": {"extends": "base", "write_log": None}}
+    content = document(agents, blueprints={"base": {"write_log": {}}})
+    assert [agent.write_log for agent in spec.load(write(tmp_path, content)).agents()] == [None]
