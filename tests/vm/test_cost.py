@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from fleetspec.cli import display
 from fleetspec.contract import control
 from tests.support import lab_services
 from tests.support.waiting import eventually
@@ -16,7 +17,7 @@ pytestmark = [pytest.mark.full, pytest.mark.needs("actions", "subject")]
 def test_cost_follows_an_agent_through_a_wait_a_restart_and_its_erasure(
     lab, host, agents, tmp_path
 ):
-    agent = agents("demo/metered")
+    agent, since = agents("demo/metered"), display.moment(float(host.sh("echo $EPOCHSECONDS")))
     with lab_services.serving(lab):
         agent.ask()
         agent.sleep()
@@ -29,7 +30,9 @@ def test_cost_follows_an_agent_through_a_wait_a_restart_and_its_erasure(
     instance = agent.info.id
     agent.erase()
 
-    report = json.loads(lab.run("cost", "--json", "--trace", tmp_path / "t.csv").stdout)
+    report = json.loads(
+        lab.run("cost", "--json", "--since", since, "--trace", tmp_path / "t.csv").stdout
+    )
     (found,) = [each for each in report["agents"] if each["agent"] == "metered"]
     assert (found["wakes"], found["delay_seconds"]) == (1, pytest.approx(wake.seconds, abs=0.1))
     cycles = wake.seconds + first.seconds + last.seconds
