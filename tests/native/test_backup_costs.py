@@ -79,6 +79,8 @@ def test_a_users_costs_outlive_a_lost_host(site):
     site.back_up()
     lose_alpha(site)
     assert (ann(site)["running_cost"], ann(site)["tokens"]) == (100, 7)
+    own, copy = site.call("beta", control.SPENDING, since=0).meters
+    assert own.recovered is None and copy.recovered >= copy.copied
     for _ in ("declared lost", "removed from the spec"):
         after = report(site, *yesterday)
         assert (after["users"], after["gaps"]) == (before["users"], [])

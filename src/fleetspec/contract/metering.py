@@ -145,6 +145,7 @@ class MeterSpending(Record, frozen=True, kw_only=True):
     meter: str
     copied: float | None  # None for the answering host's own records
     lines: list[Spending]
+    recovered: float | None = None  # for a lost host's, when they were taken from the bucket
 
 
 class HostSpending(Record, frozen=True, kw_only=True):

@@ -1,5 +1,9 @@
 """The console in Chromium, against the real API of two hosts. test_approvals.py has approvals."""
 
+import contextlib
+import sqlite3
+import time
+
 import msgspec
 import pytest
 from aiohttp import web
@@ -7,6 +11,7 @@ from playwright.sync_api import expect
 
 from fleetspec.contract import control, layout
 from fleetspec.contract.host import Applied, Commit
+from fleetspec.scheduler.state import meter_copies
 from tests.support import browser, shop
 from tests.support.live_fleet import token
 
@@ -150,6 +155,20 @@ def test_cost_is_plotted_by_tenant_agent_and_user(fleet, page):
     page.get_by_role("button", name="Sign out").click()
     visit(page, fleet, "cost?by=user", by="OUTSIDER")
     expect(names).to_have_text(["other/notes/bob"])
+
+
+def test_cost_says_that_a_lost_hosts_records_end_early(fleet, page):
+    fleet.ok("GET", "/v1/agents/sales/clerk/1/-/")
+    metering = fleet.host.manager.metering
+    copy = metering.meter.path.with_name("meters") / "gamma@1.db"
+    copy.parent.mkdir()
+    meter_copies.write(metering.meter.path, copy, time.time(), ())
+    with contextlib.closing(sqlite3.connect(copy)) as database, database:
+        database.execute("CREATE TABLE lost AS SELECT ? AS recovered", [time.time()])
+    visit(page, fleet, "cost", by="VIEWER")
+    expect(page.get_by_text("The records of the lost gamma end at the last backup")).to_be_visible()
+    expect(page.locator(".tile").first).to_contain_text("≥")
+    browser.check_widths(page, "cost-after-a-loss")
 
 
 def test_a_page_that_an_agent_serves_is_not_in_the_consoles_origin(fleet, page):

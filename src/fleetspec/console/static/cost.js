@@ -36,9 +36,10 @@ export function cost(page) {
       const charges = lines => (priced ? Object.values(CHARGES).map(key => shown(sum(lines, line => line.charge[key]))) : []);
       const row = group => [link(group), duration(sum(group, line => line.awake)), count(sum(group, line => line.wakes)),
         count(sum(group, tokensOf)), ...charges(group), ...(priced ? [h("b", {}, shown(sum(group, worth)))] : [])];
-      const bound = errors.size ? "≥ " : "", what = priced ? "Cost" : "Time awake";
+      const bound = errors.size || whole.lost.length ? "≥ " : "", what = priced ? "Cost" : "Time awake";
       return [
         missingHosts(errors, "what it recorded is left out"),
+        whole.lost.length > 0 && notice(`The records of the lost ${whole.lost.join(", ")} end at the last backup.`),
         whole.unpriced.length > 0 && notice(`The spec's prices lack these models, whose tokens are left out: ${whole.unpriced.join(", ")}.`),
         whole.answered && !priced && notice("The hosts have no prices, or not in one currency, so this shows time awake."),
         !whole.lines.length ? whole.answered && faint("Nothing was recorded in this period.") : [
@@ -49,7 +50,7 @@ export function cost(page) {
           section(by === "user" ? `The dearest users, up to ${LISTED_USERS}` : `By ${by}`,
             table([by[0].toUpperCase() + by.slice(1), "Awake", "Wakes", "Tokens", ...(priced ? [...Object.keys(CHARGES), "Total"] : [])],
               groups.map(row), {empty: "No user has records in this period."}),
-            faint("`fleetspec cost` has every user, and adds templates, images, drills and the bucket."))],
+            faint("`fleetspec cost` has every user, names any host whose records are gone, and adds templates, images, drills and the bucket."))],
       ];
     }));
 }
@@ -60,9 +61,11 @@ async function spending(query) {
   const meters = answers.flatMap(answer => answer.meters).sort((a, b) => (a.copied ?? 1e18) - (b.copied ?? 1e18));
   const currencies = new Set(answers.map(answer => answer.currency));
   const priced = currencies.size === 1 && !currencies.has(null);
+  const counted = [...new Map(meters.map(each => [each.meter, each])).values()];
   return {
     errors, priced, answered: answers.length > 0, currency: [...currencies][0],
-    lines: [...new Map(meters.map(each => [each.meter, each.lines])).values()].flat(),
+    lines: counted.flatMap(each => each.lines),
+    lost: counted.filter(each => each.recovered >= query.since).map(each => each.meter.split("@")[0]),
     keys: new Map(answers.flatMap(answer => Object.entries(answer.keys))),
     unpriced: [...new Set(answers.flatMap(answer => answer.unpriced_models))],
     worth: line => (priced ? sum(Object.values(line.charge), amount => amount) : line.awake),

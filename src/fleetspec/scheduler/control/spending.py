@@ -39,9 +39,9 @@ async def report(manager: InstanceManager, query: SpendingQuery) -> HostSpending
         copied = await meter_queries.copied(path) if name else None
         lines = await spending.lines(path, query, copied or time.time())
         lines = await asyncio.to_thread(price, lines)
-        meters.append(
-            MeterSpending(meter=name or manager.metering.meter_name, copied=copied, lines=lines)
-        )
+        recovered = await meter_queries.recovered(path) if name else None
+        shown = name or manager.metering.meter_name
+        meters.append(MeterSpending(meter=shown, copied=copied, lines=lines, recovered=recovered))
     users = {line.user for each in meters for line in each.lines}.union(query.users)
     return HostSpending(
         meters=meters,
