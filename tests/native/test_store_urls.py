@@ -3,7 +3,7 @@
 import contextlib
 
 from fleetspec.contract import control
-from fleetspec.guest.supervisor import _credentials
+from fleetspec.guest.secret_files import credentials
 from tests.native.grouped import Clerk, Site
 from tests.support.stores import Postgres, Redis
 from tests.support.tools import Crm
@@ -33,5 +33,5 @@ def test_a_guest_with_memory_keeps_its_url_and_others_get_the_extension_schema(t
         assert old.sql("VECTOR_INDEX", "SELECT '[1]'::vector") == "[1]"
 
     assert old.given["MEMORY_URL_ASYNCPG"].startswith("postgresql+asyncpg://")
-    compared = _credentials({f"FLEETSPEC_{name}": b"" for name in old.given})
+    compared = credentials({f"FLEETSPEC_{name}": b"" for name in old.given})
     assert [*compared] == [f"FLEETSPEC_{n}_URL" for n in ("MEMORY", "MEMORY_2", "VECTOR_INDEX")]

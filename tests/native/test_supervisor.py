@@ -22,6 +22,7 @@ from fleetspec.guest import (
     image,
     main_process,
     processes,
+    readiness,
     supervisor,
     trimming,
 )
@@ -67,7 +68,7 @@ HTTPServer(("127.0.0.1", int(os.environ["PORT"])), Handler).serve_forever()
 class Guest:
     def __init__(self, shared, monkeypatch):
         self.shared, self.generation, self.started, self._patch = shared, 0, [], monkeypatch.setattr
-        for name in ("holds", "callbacks", "generators"):
+        for name in ("holds", "callbacks", "generators", "secrets"):
             (shared / name).mkdir()
             self._patch(supervisor, f"_{name.upper()}", shared / name)
         (shared / "agent.py").write_text(AGENT)
@@ -210,7 +211,7 @@ def test_a_crash_is_announced_and_reported_once_after_verify(guest):
     assert guest.release()["exits"] == [{"status": -9, "out_of_memory": False}]
     state = guest.ask()
     assert (state["pid"] != pid, state["events"]) == (True, ["verify"])
-    assert len(guest.release()["exits"]) == 1 and guest.supervisor._needs_attention()
+    assert len(guest.release()["exits"]) == 1 and guest.supervisor._crashes.needs_attention()
     guest.call("acknowledge")
     assert guest.release()["exits"] == []
 
@@ -224,16 +225,16 @@ def test_an_agent_that_cannot_start_is_crash_looping_until_it_stays_up(guest, mo
     assert released["crash_looping"] and "no database" in released["failure"]
     assert [each["status"] for each in released["trouble"]["failed_starts"]] == [3, 3]
     (guest.shared / "fixed").touch()
-    eventually(guest.supervisor._needs_attention)
+    eventually(guest.supervisor._crashes.needs_attention)
     assert not guest.release()["crash_looping"]
-    assert not guest.supervisor._needs_attention()
+    assert not guest.supervisor._crashes.needs_attention()
 
 
 def test_an_agent_that_keeps_crashing_after_its_start_is_crash_looping(guest):
     guest.start()
     for crashes in (1, 2, 3):
         os.kill(guest.ask()["pid"], signal.SIGKILL)
-        eventually(guest.supervisor._needs_attention)
+        eventually(guest.supervisor._crashes.needs_attention)
         released = guest.call("release", hooks={}, health=None)
         assert (len(released["exits"]), released["crash_looping"]) == (1, crashes == 3)
         guest.call("acknowledge")
@@ -245,7 +246,7 @@ def test_the_exposed_port_is_found_unless_the_spec_names_one(guest, monkeypatch,
         closed.bind(("127.0.0.1", 0))
         guest.declared_port = closed.getsockname()[1]
         monkeypatch.setattr(image, "DEFAULT_PORT", guest.declared_port)
-        monkeypatch.setattr(supervisor, "START_SECONDS", 1 if is_fixed else 60)
+        monkeypatch.setattr(readiness, "START_SECONDS", 1 if is_fixed else 60)
         guest.hand_over("start")
         guest.prepare(exposed=(guest.port, 65535))
         released = guest.call("release", hooks={}, health=None, fixed_port=is_fixed)
@@ -257,7 +258,7 @@ def test_the_images_health_check_must_pass_unless_the_spec_has_health(guest, mon
     check = image.HealthCheck(["sh", "-c", "echo warming up; exit 1"], 60)
     guest.hand_over("start")
     guest.prepare(health_check=check)
-    monkeypatch.setattr(supervisor, "START_SECONDS", 0)
+    monkeypatch.setattr(readiness, "START_SECONDS", 0)
     failure = "the image's HEALTHCHECK ended with status 1: warming up"
     eventually(lambda: failure in guest.call("release", hooks={}, health=None)["failure"])
     assert guest.call("release", hooks={}, health="/")["failure"] is None

@@ -119,7 +119,7 @@ def test_entries_are_appended_and_a_new_process_gets_the_later_ones_in_order(age
     assert "at most 262144 bytes" in agent.send("x" * 2**21)["error"]
     agent.saved = 1
     os.kill(agent.guest.started[-1].pid, signal.SIGKILL)
-    eventually(agent.guest.supervisor._needs_attention)
+    eventually(agent.guest.supervisor._crashes.needs_attention)
     agent.guest.release()
     assert agent.send(None) == {"replayed": [[n, entries[n - 1]] for n in (2, 3, 4)]}
     assert agent.guest.call("freeze", quiesce=[])["log_index"] == 4

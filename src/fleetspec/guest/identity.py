@@ -33,16 +33,6 @@ def publish(values: dict[str, str]) -> None:
         filesystem.replace(f"{SHARED}/{name}", value + "\n")
 
 
-def publish_secrets(secrets: dict[str, bytes]) -> None:
-    """Make the secrets directory hold these and no others."""
-    directory = SHARED / "secrets"
-    directory.mkdir(exist_ok=True)
-    for name, value in secrets.items():
-        filesystem.replace(directory / name, value, 0o600)
-    for name in set(os.listdir(directory)) - set(secrets):
-        (directory / name).unlink()
-
-
 def point_at_resolver() -> None:
     """Use the host as the DNS server. It resolves the names in `egress`."""
     gateway = os.environ["fs_gateway"]  # noqa: SIM112 (from the kernel's command line)

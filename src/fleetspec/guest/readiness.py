@@ -2,10 +2,38 @@
 
 import contextlib
 import socket
+import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from fleetspec.guest.image import HealthCheck
+from fleetspec.guest.main_process import MainProcess
 from fleetspec.guest.processes import Finished
+
+START_SECONDS = 180
+
+_Run = Callable[[list[str], float], Finished]
+
+
+class Probe(NamedTuple):
+    address: str
+    ports: list[int]  # It is empty for an agent that serves no HTTP.
+    health: str | None
+    check: HealthCheck | None
+
+
+def wait(probe: Probe, agent: MainProcess, run: _Run) -> tuple[int | None, str | None]:
+    """Wait until the agent is ready, loops or is late. Return its port, and why it is not ready."""
+    deadline = time.monotonic() + START_SECONDS
+    while True:
+        port, failure, pause = None, None, 0.05
+        if probe.ports:
+            port, failure = find_port(probe.address, probe.ports, probe.health)
+        if probe.check and not failure:
+            failure, pause = why_unhealthy(probe.check, run), 1.0
+        if not failure or agent.is_crash_looping or time.monotonic() > deadline:
+            return port, failure
+        time.sleep(pause)
 
 
 def find_port(address: str, ports: list[int], health: str | None) -> tuple[int, str | None]:
@@ -19,7 +47,7 @@ def find_port(address: str, ports: list[int], health: str | None) -> tuple[int, 
     return port, failures[port]
 
 
-def why_unhealthy(check: HealthCheck, run: Callable[[list[str], float], Finished]) -> str | None:
+def why_unhealthy(check: HealthCheck, run: _Run) -> str | None:
     done = run(check.command, check.timeout)
     if done.timed_out:
         return f"the image's HEALTHCHECK ran for more than {check.timeout:.0f} s"

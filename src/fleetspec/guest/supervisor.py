@@ -27,22 +27,23 @@ from fleetspec.guest import (
     usage,
 )
 from fleetspec.guest.channel import Channel, Message
+from fleetspec.guest.crash_reports import CrashReports
 from fleetspec.guest.filesystem import SHARED
 from fleetspec.guest.log import Log
 from fleetspec.guest.main_process import MainProcess
+from fleetspec.guest.secret_files import Secrets
 from fleetspec.guest.workspace import launcher
 from fleetspec.guest.write_log import WriteLog
 
 HOOK_SECONDS = 60
-START_SECONDS = 180
 REVISION = 2
 
-_MOST_EXITS = 1000  # An earlier scheduler acknowledges none.
 _ADDRESS = os.environ.get("fs_address", "")  # noqa: SIM112 (from the kernel's command line)
 _HOST_ADDRESS = os.environ.get("fs_gateway", "")  # noqa: SIM112
 _HOLDS = SHARED / "holds"
 _CALLBACKS = SHARED / "callbacks"
 _GENERATORS = SHARED / "generators"
+_SECRETS = SHARED / "secrets"
 
 
 class Supervisor:
@@ -53,17 +54,9 @@ class Supervisor:
         self._agent: MainProcess | None = None
         self._log = Log()
         self._values: dict[str, str] = {}
-        self._secrets: dict[str, bytes] = {}
+        self._secrets, self._crashes = Secrets(_SECRETS), CrashReports()
         self._pending_steps: list[str] = []  # these must pass before the agent is coherent
-        self._known_credentials: dict[str, bytes] = {}  # as the agent's process last read them
         self._was_ready = False
-        self._exits: list[Message] = []  # exits not yet reported to the host
-        self._reported_exits: list[Message] = []  # The host may have died before it saved them.
-        self._failed_starts: list[
-            Message
-        ] = []  # unreported exits of a process that was never ready
-        self._reported_kills = 0  # by the kernel, for lack of memory
-        self._has_recovered = False  # from a crash loop, and the host has not been told
         self._port: int | None = None  # on which the agent was last found ready
         self._last_due_time = 0.0
         self._open_calls = 0
@@ -91,7 +84,7 @@ class Supervisor:
             "tree": trees.receive,
             "survey": survey.Survey().next_page,
         }
-        self.channel = Channel(self.carry_out, self.is_slow, self._needs_attention)
+        self.channel = Channel(self.carry_out, self.is_slow, self._crashes.needs_attention)
 
     def carry_out(self, call: Message) -> Any:
         generation, operation = call["generation"], call["op"]
@@ -108,7 +101,9 @@ class Supervisor:
         if call["op"] != "release":
             return call["op"] in ("prepare", "exec", "freeze", "stop", "schedule", "callbacks")
         has_hooks = any(call["args"]["hooks"].values()) or bool(os.listdir(_CALLBACKS))
-        may_wait = self._agent is None or "ready" in self._pending_steps or bool(self._exits)
+        may_wait = (
+            self._agent is None or "ready" in self._pending_steps or bool(self._crashes.exits)
+        )
         may_wait = may_wait or "replay" in self._pending_steps
         return has_hooks or may_wait or self._state_lock.locked()
 
@@ -121,17 +116,14 @@ class Supervisor:
             identity.publish(values)
             self._values = values
         secrets = {name: binascii.a2b_base64(value) for name, value in args["secrets"].items()}
-        if generation == self._generation and _credentials(secrets) != _credentials(self._secrets):
+        if generation == self._generation and self._secrets.differ_from(secrets):
             # An agent that is awake reads its secrets again only if `after_restore` runs.
             if "verify" not in self._pending_steps:  # otherwise the earlier reason is pending
                 identity.publish({"reason": "secrets"})
             self._queue_after_restore()
-        if secrets != self._secrets:
-            identity.publish_secrets(secrets)
-            self._secrets = secrets
-            self._chown_secrets()
+        self._secrets.publish(secrets)
         if not self._generation:
-            self._known_credentials = _credentials(secrets)  # a warm agent had none until now
+            self._secrets.note_read()  # a warm agent had none until now
         if generation > self._generation:
             reason = args["reason"]
             if self._write_log and reason in ("restore", "fork", "drill"):
@@ -165,8 +157,8 @@ class Supervisor:
                 self._trimmer.start()
                 identity.point_at_resolver()
                 self._boot, self._declared = args["boot"], program
-                self._reported_kills = processes.out_of_memory_kills()
-                self._chown_secrets()
+                self._crashes.take_kills()  # Those before the agent's start are not its own.
+                self._secrets.give_to(program.user)
                 if "FLEETSPEC_GATEWAY_URL" in args["boot"]["env"]:
                     self._start_gateway_proxy()
                 if "FLEETSPEC_WRITE_LOG" in args["boot"]["env"]:
@@ -185,9 +177,7 @@ class Supervisor:
                     self._program_to_start, *reports, may_end=self._is_portless
                 )
                 self._pending_steps = self._start_steps if self._generation else ["ready"]
-            exits, self._has_recovered = _drained(self._exits), False
-            self._reported_exits = [*self._reported_exits, *exits][-_MOST_EXITS:]
-            if exits:
+            if has_exited := self._crashes.report_exits():
                 earlier = [step for step in self._pending_steps if step not in self._start_steps]
                 self._pending_steps = [*earlier, *self._start_steps]
             stale = self._stale_credentials(args["hooks"])
@@ -197,16 +187,16 @@ class Supervisor:
             return {
                 "failure": failure,
                 "revision": REVISION,
-                "exits": self._reported_exits,
+                "exits": self._crashes.unacknowledged,
                 "repeats_exits": True,
                 "stale": stale,
                 "port": None if args.get("fixed_port") else self._port,
                 "crash_looping": is_looping and self._pending_steps[:1] == ["ready"],
-                "trouble": self._trouble() if failure or exits else None,
+                "trouble": self._trouble() if failure or has_exited else None,
             }
 
     def acknowledge(self, args: Message) -> Message:
-        self._reported_exits = []
+        self._crashes.unacknowledged = []
         return {}
 
     def stop(self, args: Message) -> Message:
@@ -336,53 +326,43 @@ class Supervisor:
 
     def _stale_credentials(self, hooks: Message) -> list[str]:
         """Name the changed credentials, unless the agent has an `after_restore` to reread them."""
-        seen, current = self._known_credentials, _credentials(self._secrets)
-        if seen == current or (self._is_portless and not (self._agent and self._agent.pid)):
+        unread = self._secrets.unread()
+        if not unread or (self._is_portless and not (self._agent and self._agent.pid)):
             return []
         if hooks.get("after_restore") or cooperation.has_after_restore(_CALLBACKS, HOOK_SECONDS):
-            self._known_credentials = current
+            self._secrets.note_read()
             return []
-        return sorted(name for name in seen | current if seen.get(name) != current.get(name))
+        return unread
 
     def _record_exit(self, status: int, out_of_memory: bool) -> None:
-        self._known_credentials = _credentials(self._secrets)
+        self._secrets.note_read()
         if self._write_log:
             self._write_log.interrupt(is_new_process=True)
         ending = {"status": status, "out_of_memory": out_of_memory}
         if self._was_ready:
             self._was_ready = False
             identity.publish({"reason": "start"})
-            self._exits.append(ending)
+            self._crashes.exits.append(ending)
             self.channel.announce()
         else:  # A failed start loses no state, so its report can wait.
-            self._failed_starts.append(ending)
+            self._crashes.failed_starts.append(ending)
 
     def _record_recovery(self) -> None:
-        self._has_recovered = not self._was_ready
+        self._crashes.has_recovered = not self._was_ready
         self.channel.announce()
 
-    def _needs_attention(self) -> bool:
-        return bool(self._exits or self._reported_exits) or self._has_recovered
-
     def _trouble(self) -> Message | None:
-        if self._boot is None:
-            return None
-        earlier, self._reported_kills = self._reported_kills, processes.out_of_memory_kills()
-        return {
-            "failed_starts": _drained(self._failed_starts),
-            "out_of_memory_kills": self._reported_kills - earlier,
-            "disk_full": filesystem.is_full(),
-        }
+        return self._crashes.take_trouble() if self._boot else None
 
     def _program_to_start(self) -> image.Program:
-        self._known_credentials = _credentials(self._secrets)
+        self._secrets.note_read()
         return self._program()
 
     def _program(self) -> image.Program:
         if self._declared is None:
             raise ValueError("the agent's disk is not mounted")
         env = {f"FLEETSPEC_{name.upper()}": value for name, value in self._values.items()}
-        env.update({name: os.fsdecode(value) for name, value in self._secrets.items()})
+        env.update({name: os.fsdecode(value) for name, value in self._secrets.values.items()})
         # A value with a NUL cannot be in an environment; it is still in its file.
         return image.with_environment(
             self._declared, {k: v for k, v in env.items() if "\0" not in v}
@@ -416,11 +396,6 @@ class Supervisor:
 
         services.Door(lambda: (self._values.get("instance_id", ""), self._generation), count)
 
-    def _chown_secrets(self) -> None:
-        if self._declared and (user := self._declared.user).uid:
-            for name in self._secrets:
-                os.chown(SHARED / "secrets" / name, user.uid, user.gid)
-
     def _run(self, command: list[str], timeout: float) -> processes.Finished:
         program, agent = dataclasses.replace(self._program(), command=command), self._agent
         return processes.run(program, timeout, agent.pid if agent else None)
@@ -437,38 +412,17 @@ class Supervisor:
 
     def _await_ready(self, args: Message, checks_health: bool) -> str | None:
         assert self._boot and self._agent and self._declared
-        declared, deadline = self._boot["port"], time.monotonic() + START_SECONDS
+        declared = self._boot["port"]
         ports = [declared] if args.get("fixed_port") else self._declared.ports(declared)
         health = args["health"] if checks_health else None
         check = self._declared.health_check if checks_health and not health else None
-        while True:
-            port, failure, pause = None, None, 0.05
-            if not self._is_portless:
-                port, failure = readiness.find_port(_ADDRESS, ports, health)
-            if check and not failure:
-                failure, pause = readiness.why_unhealthy(check, self._run), 1.0
-            if not failure:
-                break
-            if self._agent.is_crash_looping or time.monotonic() > deadline:
-                return f"{failure}; its last output: {self._log.tail() or 'none'}"
-            time.sleep(pause)
+        probe = readiness.Probe(_ADDRESS, [] if self._is_portless else ports, health, check)
+        port, failure = readiness.wait(probe, self._agent, self._run)
+        if failure:
+            return f"{failure}; its last output: {self._log.tail() or 'none'}"
         self._agent.note_ready()
         self._port, self._was_ready = port, True
         return None
-
-
-def _drained(reports: list[Message]) -> list[Message]:
-    """Empty a list to which another thread appends."""
-    return [reports.pop(0) for _ in range(len(reports))]
-
-
-def _credentials(secrets: dict[str, bytes]) -> dict[str, bytes]:
-    """Select the agent's secrets and store URLs, leaving out the pins that arrive with them."""
-    return {
-        name: value
-        for name, value in secrets.items()
-        if not name.startswith("FLEETSPEC_") or name.endswith("_URL")
-    }
 
 
 def main() -> None:
