@@ -13,7 +13,7 @@ from tests.support.stores import OPERATOR_PASSWORD
 
 
 def fresh():
-    return os.urandom(6).hex()
+    return os.urandom(8).hex()
 
 
 def store(type, url="", name="memory", **keys):

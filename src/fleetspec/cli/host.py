@@ -1,5 +1,6 @@
 """`fleetspec host`: maintenance."""
 
+import functools
 import time
 from typing import Annotated
 
@@ -19,7 +20,7 @@ from fleetspec.errors import FleetspecError, UsageError
 def register(app: typer.Typer) -> None:
     commands = typer.Typer(help="Maintain a host.", no_args_is_help=True)
     maintenance = (inventory.scan, bench, reboot, remove)
-    for command in (*maintenance, backup, recover, prune_backups, forget_bucket):
+    for command in (*maintenance, backup, recover, prune_backups, prune_stores, forget_bucket):
         commands.command()(command)
     app.add_typer(commands, name="host")
 
@@ -104,6 +105,48 @@ def prune_backups(yes: Yes = False, fleet: FleetPath = HERE) -> None:
     queries.confirm(f"Delete {counted(len(backups), 'backup')} from the bucket, for good?", yes)
     answers = orphans.prune(loaded, found, queries.PATIENCE)
     print(f"deleted {counted(sum(map(len, answers.results.values())), 'backup')}")
+    return queries.end_with(answers.failures)
+
+
+def prune_stores(
+    former_hosts: Annotated[
+        list[str] | None, argument("[HOST]...", "Hosts that have left the spec for good.")
+    ] = None,
+    yes: Yes = False,
+    fleet: FleetPath = HERE,
+) -> None:
+    """Erase what instances that no host has any more have left in stores.
+
+    Run it after you have given up a host that had no backup. It searches the PostgreSQL, Redis and
+    Chroma stores that the spec declares; a `command` store cannot be listed. It finds only
+    instances that have woken under this fleetspec and one of their tenant's present keys, so it
+    never touches another fleet's data. All hosts must answer, and be as fleet.lock describes them.
+    """
+    from fleetspec.client import unowned_data
+    from fleetspec.placement.lockfile import lock_path, read_lock
+    from fleetspec.spec.problems import abridged
+
+    loaded = queries.load(fleet)
+    if (lock := read_lock(loaded)) is None:
+        raise UsageError(f"{lock_path(loaded)} does not exist; restore it from git, or apply first")
+    find = functools.partial(unowned_data.find, loaded, lock, former_hosts or (), queries.PATIENCE)
+    if (found := find()).doubtful:
+        display.warn(
+            f"left alone: {abridged(sorted(found.doubtful), 5)}, last woken on a host that the "
+            "spec lacks; take the latest spec, or name that host if it has left for good"
+        )
+    if not (tenants := found.tenants_by_id):
+        return print("no store has data of an instance that was given up")
+    display.print_table(("TENANT", "ID"), sorted((t, each) for each, t in tenants.items()))
+    queries.confirm(f"Erase the data of {counted(len(tenants), 'instance')}, for good?", yes)
+    # The operator may have taken long to confirm, so the search is repeated.
+    answers = unowned_data.erase(loaded, find(), tenants, queries.PATIENCE)
+    erased = {name for each in answers.results.values() for name in each.names}
+    print(f"erased the data of {counted(len(erased), 'instance')}")
+    for host, each in answers.results.items():
+        if each.unreached:
+            lines = (display.inert(f"{host}: not reached: {text}") for text in each.unreached)
+            answers.failures[host] = FleetspecError("\n".join(lines))
     return queries.end_with(answers.failures)
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Generic, Literal, TypeVar
 
 import msgspec
 
-from fleetspec.contract import actions, bench, metering, transit, tryout
+from fleetspec.contract import actions, bench, metering, store_search, transit, tryout
 from fleetspec.contract.host import Applied, Budget
 from fleetspec.contract.record import Record
 from fleetspec.contract.releases import SideReport
@@ -454,6 +454,9 @@ PIN = Call("pin", Pin, SnapshotInfo)
 DRILL = Call("drill", SnapshotTarget, DrillResult)
 DIFF = Call("diff", Compare, Diff)
 ACCEPT = Call("accept", Target, Accepted)
+SEARCH_STORES = Call("search_stores", Nothing, store_search.Search)
+HELD = Call("held", store_search.Ids, list[str])  # those that the host has, in any form
+PRUNE_STORES = Call("prune_stores", store_search.Ids, Erased)  # It names them by their ids.
 CUT = Call("cut", CutStep, CutProgress)
 ABANDON = Call("abandon", Cut, Nothing)
 ACTIONS = Call("actions", actions.Query, list[actions.Shown])

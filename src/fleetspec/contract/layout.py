@@ -11,6 +11,7 @@ APPLY_LOCK = "/run/fleetspec-apply.lock"
 DEFAULT_STORAGE = "/var/lib/fleetspec"
 # In the storage directory. It has a directory for each release, which that release links to.
 RELEASE_SECRETS = "release-secrets"
+STORAGE_ID_FILE = "storage-id"
 
 SCHEDULER_UNIT = "fleetspec-scheduler.service"
 SOCKET_UNIT = "fleetspec-scheduler.socket"

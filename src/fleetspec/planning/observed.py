@@ -20,7 +20,6 @@ from fleetspec.planning.release import Listing, ReleaseManifest, is_secret
 Value = TypeVar("Value")
 
 # In the storage directory.
-STORAGE_ID_FILE = "storage-id"
 HANDOVERS_FILE = "handovers.json"
 # The owner, in that file, of a unit that the host has yet to recover. No host can have this name.
 IN_BACKUP = "(backup)"

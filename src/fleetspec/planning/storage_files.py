@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import msgspec
 
+from fleetspec.contract.layout import STORAGE_ID_FILE
 from fleetspec.contract.lifetimes import EARLIER_LIFETIMES_FILE, EarlierLifetimes
 from fleetspec.planning.hostsurvey import HostSurvey
-from fleetspec.planning.observed import HANDOVERS_FILE, IN_BACKUP, STORAGE_ID_FILE, Handovers
+from fleetspec.planning.observed import HANDOVERS_FILE, IN_BACKUP, Handovers
 
 
 def wanted(target: HostSurvey) -> Iterator[tuple[str, bytes]]:

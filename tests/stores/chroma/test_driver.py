@@ -267,3 +267,13 @@ def test_a_restore_and_a_password_outlast_a_crash_of_the_server(client, guests):
         server.start()
         assert client.fingerprints(guest.stores) == prints(captures)
         assert guest.facts() == {"facts": ["a", "bb", "ccc"]}
+
+
+def test_marks_are_listed_until_their_instance_is_erased(client, guests):
+    one, other, elsewhere = guests(), guests(), guests(place="other_{instance}")
+    for guest in (one, other, elsewhere):
+        client.grant(guest.stores, "second", mark=f"of {guest.store.instance}")
+    client.erase(other.stores)
+    marks = client.marks(one.store)
+    assert marks[one.store.instance] == f"of {one.store.instance}"
+    assert not {other.store.instance, elsewhere.store.instance} & marks.keys()

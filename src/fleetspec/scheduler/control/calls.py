@@ -23,6 +23,7 @@ from fleetspec.contract.metering import (
     SpendingQuery,
 )
 from fleetspec.contract.releases import SideReport
+from fleetspec.contract.store_search import Ids, Search
 from fleetspec.scheduler.control import accounts, crash_reports, reports
 from fleetspec.scheduler.controllers import reload
 from fleetspec.scheduler.lifecycle import (
@@ -283,6 +284,21 @@ class Calls:
             changes = await coherence.accept(self._manager, locked)
         reconciliation.refresh(self._manager, instance)
         return control.Accepted(instance=instance.row.name, changes=tuple(changes))
+
+    async def search_stores(self, _: control.Nothing) -> Search:
+        from fleetspec.scheduler.groups import store_search
+
+        return await store_search.search(self._manager)
+
+    async def held(self, request: Ids) -> list[str]:
+        from fleetspec.scheduler.groups import store_search
+
+        return list(await store_search.held(self._manager, request.ids))
+
+    async def prune_stores(self, request: Ids) -> control.Erased:
+        from fleetspec.scheduler.groups import store_search
+
+        return await store_search.erase(self._manager, set(request.ids))
 
     async def verify(self, target: control.SnapshotTarget) -> list[control.Verified]:
         manager, instance = self._manager, await self._find(target.instance)

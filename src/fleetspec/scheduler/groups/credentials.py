@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Callable
 
 from fleetspec.contract import groups, guest, layout
-from fleetspec.scheduler.groups import authorities, store_inventory
+from fleetspec.scheduler.groups import authorities, store_inventory, store_search
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
 from fleetspec.scheduler.lifecycle.manager import InstanceManager
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm
@@ -26,7 +26,8 @@ async def grant(
     """Create the instance's missing schemas and users, and revoke all but its current password."""
     stores = locations.stores(instance.agent, instance.row)
     await store_inventory.record(manager, instance.row, stores)
-    found = await manager.stores.grant(stores, _password(instance), keep_sessions=keep_sessions)
+    password, mark = _password(instance), store_search.mark(manager, instance.row.tenant)
+    found = await manager.stores.grant(stores, password, keep_sessions=keep_sessions, mark=mark)
     schemas = {name: a.extension_schemas for name, a in found.items() if a.extension_schemas}
     # A changed URL restarts the agent, so its search path changes only at a cold start or together
     # with its password.

@@ -37,9 +37,8 @@ async def record(manager: InstanceManager, row: InstanceRow, stores: list[Store]
     """Add stores to the inventory. Call this before anything is created in them."""
     path = _path(manager, row.id, _LIVE)
     known = _read(path)
-    current = {f"{store.name}: {locations.describe(store)}": store for store in stores}
     earlier = known.stores if known else {}
-    inventory = _Inventory(agent=(row.tenant, row.agent), stores=earlier | current)
+    inventory = _Inventory(agent=(row.tenant, row.agent), stores=earlier | _by_place(stores))
     if stores and inventory != known:
         await asyncio.to_thread(_write, path, inventory)
         if manager.hooks.backup and not row.scratch:
@@ -99,6 +98,15 @@ async def erase(manager: InstanceManager, instance_id: str) -> list[str]:
     return left
 
 
+async def erase_unrecorded(manager: InstanceManager, stores: list[Store]) -> list[str]:
+    """Like `erase`, for the stores of one instance that this host has no inventory of."""
+    instance_id = stores[0].instance
+    inventory = _Inventory(agent=(stores[0].tenant, ""), stores=_by_place(stores))
+    await asyncio.to_thread(_write, _path(manager, instance_id, _LIVE), inventory)
+    await write_tombstone(manager, instance_id)
+    return await erase(manager, instance_id)
+
+
 def unerased(manager: InstanceManager) -> list[str]:
     """Return the ids of erased instances whose data may still be in a store."""
     return list(manager.database.lacking(sorted(_tombstones(manager))))
@@ -110,6 +118,10 @@ async def erase_leftovers(manager: InstanceManager) -> None:
         if not (loaded and loaded.is_locked):
             for text in await erase(manager, instance_id):
                 log.warning("left of the erased instance %s: %s", instance_id, text)
+
+
+def _by_place(stores: list[Store]) -> dict[str, Store]:
+    return {f"{store.name}: {locations.describe(store)}": store for store in stores}
 
 
 def _as_declared_now(manager: InstanceManager, inventory: _Inventory, store: Store) -> Store:

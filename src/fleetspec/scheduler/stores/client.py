@@ -65,20 +65,24 @@ class Stores:
         await self._link.close()
 
     async def grant(
-        self, stores: Sequence[Store], password: str, *, keep_sessions: bool = True
+        self, stores: Sequence[Store], password: str, *, keep_sessions: bool = True, mark: str = ""
     ) -> dict[str, Access]:
         """Creates missing schemas, roles and users, and replaces the instance's password.
 
         `password` must be random ASCII. Call this at every wake, because Redis loses its users
-        when it restarts. Returns the connection details by store name.
+        when it restarts. `mark` is kept with the login. Returns the connection details by store.
         """
         stores = [store for store in stores if store.type != "command"]
         found = await self._link.call(
-            "grant", stores, QUICK, password=password, keep_sessions=keep_sessions
+            "grant", stores, QUICK, password=password, keep_sessions=keep_sessions, mark=mark
         )
         return {
             s.name: access for s in stores if (access := naming.access(s, password, found[s.name]))
         }
+
+    async def marks(self, store: Store) -> dict[str, str]:
+        """Returns, by id, the mark of every instance that has a marked login in such a store."""
+        return msgspec.convert(await self._link.call("marks", [store], BULK), dict[str, str])
 
     async def erase(self, stores: Sequence[Store], *, seconds: float = BULK) -> None:
         """Removes the instance's live data, staged data, roles and users."""

@@ -35,7 +35,7 @@ class Driver(Protocol):
     def point(self, files: Mapping[str, Path]) -> AbstractAsyncContextManager[Point]:
         """Connects for a capture. A store that has no entry in `files` is only fingerprinted."""
 
-    async def grant(self, password: str, keep_sessions: bool) -> list[str] | None:
+    async def grant(self, password: str, keep_sessions: bool, mark: str) -> list[str] | None:
         """Returns the extension schemas for the guest's search path, if the store has one."""
 
     async def erase(self) -> None: ...

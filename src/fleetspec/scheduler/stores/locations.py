@@ -18,6 +18,11 @@ from fleetspec.scheduler.system.release import Agent
 
 def stores(agent: Agent, row: InstanceRow) -> list[Store]:
     """Return the stores that hold data. A drill gets no shared one, as that has live data."""
+    found = stores_of(agent, row.id)
+    return [store for store in found if row.reason != "drill" or not naming.is_shared(store)]
+
+
+def stores_of(agent: Agent, instance_id: str) -> list[Store]:
     found = []
     for given in agent.config.group.stores if agent.config.group else ():
         if given.type == "git" or given.type == "mcp" or given.type == "vm":
@@ -25,8 +30,8 @@ def stores(agent: Agent, row: InstanceRow) -> list[Store]:
         store = Store(
             name=given.name,
             type=given.type,
-            tenant=row.tenant,
-            instance=row.id,
+            tenant=agent.config.tenant,
+            instance=instance_id,
             url=agent.group_secrets.get(f"{given.name}.url", b"").decode(errors="replace"),
             place=given.place,
             capture=given.capture,
@@ -34,8 +39,7 @@ def stores(agent: Agent, row: InstanceRow) -> list[Store]:
             fingerprint=given.fingerprint,
             erase=given.erase,
         )
-        if row.reason != "drill" or not naming.is_shared(store):
-            found.append(store)
+        found.append(store)
     return found
 
 

@@ -111,6 +111,14 @@ def user(store: Store) -> str:
     return f"fleetspec_{store.instance[:32]}_{tag(store.instance, *scope)}"
 
 
+def instance_of(store: Store, name: str) -> str | None:
+    """Returns the instance that has this role or ACL user in such a store, if any could."""
+    instance = name.removeprefix("fleetspec_").partition("_")[0]
+    is_id = layout.could_be_instance_id(instance)
+    has_name = is_id and user(msgspec.structs.replace(store, instance=instance)) == name
+    return instance if has_name else None
+
+
 def quoted(identifier: str) -> str:
     return '"' + identifier.replace('"', '""') + '"'
 

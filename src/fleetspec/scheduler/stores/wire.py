@@ -10,7 +10,7 @@ from fleetspec.scheduler.stores.records import Store
 
 MAX_LINE_BYTES = 16 << 20
 
-_Upkeep = Literal["grant", "erase", "fingerprints", "vectors", "diff"]
+_Upkeep = Literal["grant", "marks", "erase", "fingerprints", "vectors", "diff"]
 _CaptureStep = Literal["connect", "fix", "copy"]
 _RestoreStep = Literal["stage", "switch", "discard"]
 Operation = Literal[_Upkeep, _CaptureStep, _RestoreStep, "cancel"]

@@ -110,8 +110,12 @@ async def _run_operation(batch: Batch, request: Request, results: Any) -> object
     driver, arguments = batch.driver, request.arguments
     match request.operation:
         case "grant":
-            schemas = await driver.grant(arguments["password"], arguments["keep_sessions"])
+            schemas = await driver.grant(**arguments)
             return results | {store.name: schemas or [] for store in batch.stores}
+        case "marks":
+            store, marks = batch.stores[0], await batch.module.marks(batch.stores[0])
+            ids = {user: naming.instance_of(store, user) for user in marks}
+            return {instance: marks[user] for user, instance in ids.items() if instance}
         case "erase" | "discard":
             await getattr(driver, request.operation)()
         case "stage" | "switch":

@@ -156,11 +156,14 @@ class Api:
             if not error.is_taken:
                 raise
 
-    async def listing(self) -> AsyncIterator[tuple[Collection, msgspec.Raw]]:
-        """Yields each collection of the database, even a hidden one, with the server's own text."""
+    async def listing(self, of: str = "") -> AsyncIterator[tuple[Collection, msgspec.Raw]]:
+        """Yields each collection of the database, even a hidden one, with the server's own text.
+
+        `of` is the path of another database's collections.
+        """
         offset, size = 0, _COLLECTIONS_PER_CALL
         while True:
-            path = f"{self.collections_path}?limit={size}&offset={offset}"
+            path = f"{of or self.collections_path}?limit={size}&offset={offset}"
             try:
                 page = await self.ask(list[msgspec.Raw], "GET", path)
             except TooLarge:

@@ -32,12 +32,12 @@ class Driver:
     def translate_error(self, error: Exception) -> DriverError | None:
         return chroma.translate_error(error)
 
-    async def grant(self, password: str, keep_sessions: bool) -> None:
+    async def grant(self, password: str, keep_sessions: bool, mark: str) -> None:
         """There are no sessions to keep, as the proxy checks the password of each request."""
         await _require_isolation(self._store)
         async with _connected(self._store) as api:
             await api.create_database(api.database)
-            await logins.change(api, password_hash=logins.hashed(password))
+            await logins.change(api, password_hash=logins.hashed(password), mark=mark)
 
     async def erase(self) -> None:
         async with _connected(self._store) as api:
@@ -91,6 +91,11 @@ class Driver:
     async def discard(self) -> None:
         async with _connected(self._store) as api:
             await _discard(api)
+
+
+async def marks(store: Store) -> dict[str, str]:
+    async with _connected(store) as api:
+        return await logins.marks(api)
 
 
 async def vector_columns(store: Store) -> list[VectorColumn]:

@@ -19,6 +19,7 @@ _PATH = f"{probe.CHROMA_DATABASES}/{DATABASE}/collections"
 
 class Login(msgspec.Struct, frozen=True, kw_only=True):
     password_hash: str = ""  # empty while it is revoked
+    mark: str = ""
     staged: str = ""  # the token of the restore whose collections are all staged
     staged_fingerprint: str = ""
     switched: str = ""  # the token of the last restore
@@ -46,6 +47,11 @@ async def change(api: Api, **fields: str) -> None:
         found = await api.ask(Collection, "POST", _PATH, {"name": name, "get_or_create": True})
     if (login := msgspec.structs.replace(_login(found), **fields)) != _login(found):
         await api.call("PUT", f"{_PATH}/{found.id}", {"new_metadata": login})
+
+
+async def marks(api: Api) -> dict[str, str]:
+    await api.create_database(DATABASE)
+    return {each.name: _login(each).mark async for each, _ in api.listing(_PATH)}
 
 
 async def delete(api: Api) -> None:

@@ -35,6 +35,10 @@ _LEFTOVERS = """
 SELECT nspname FROM pg_namespace
 WHERE starts_with(nspname, $1) AND pg_get_userbyid(nspowner) = $2
 """
+_MARKS = """
+SELECT rolname, description FROM pg_roles JOIN pg_shdescription ON objoid = pg_roles.oid
+WHERE classoid = 'pg_authid'::regclass AND starts_with(rolname, 'fleetspec_')
+"""
 # Trying logins takes several connections and leaves a line in the server's log.
 _RECHECK_SECONDS = 3600
 _passed_until: dict[probe.Endpoint, float] = {}
@@ -47,14 +51,14 @@ class Driver:
     def translate_error(self, error: Exception) -> DriverError | None:
         return sessions.translate_error(error)
 
-    async def grant(self, password: str, keep_sessions: bool) -> list[str]:
+    async def grant(self, password: str, keep_sessions: bool, mark: str) -> list[str]:
         async with _roles(self._stores) as roles:
             await _require_isolation(roles.session, self._stores[0])
             await roles.provision()
             if not keep_sessions:
                 await roles.fence()
             extension_schemas = await roles.extension_schemas()
-            await roles.set_password(password, extension_schemas)
+            await roles.set_password(password, extension_schemas, mark)
             return extension_schemas
 
     async def erase(self) -> None:
@@ -125,6 +129,11 @@ class Driver:
                 message = "these stores did not share a schema at the capture; change the spec back"
                 raise DriverError("invalid", message)
         return sources
+
+
+async def marks(store: Store) -> dict[str, str]:
+    async with sessions.connected(store) as session:
+        return {row[0]: row[1] for row in await session.fetch(_MARKS)}
 
 
 async def vector_columns(store: Store) -> list[VectorColumn]:

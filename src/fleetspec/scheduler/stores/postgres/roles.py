@@ -59,10 +59,13 @@ class Roles:
     async def extension_schemas(self) -> list[str]:
         return await extensions.schemas(self.session, self._shared_role or self.agent)
 
-    async def set_password(self, password: str, extension_schemas: Sequence[str]) -> None:
+    async def set_password(
+        self, password: str, extension_schemas: Sequence[str], mark: str
+    ) -> None:
         agent = quoted(self.agent)
         path = ", ".join(map(quoted, [*self.schemas, "public", *extension_schemas]))
         setup = f"ALTER ROLE {agent} SET search_path = {path}"
+        setup += f"; COMMENT ON ROLE {agent} IS {literal(mark)}"
         if self._shared_role:
             # What one instance creates then belongs to all of them, and outlives that instance.
             setup += f"; ALTER ROLE {agent} SET role = {quoted(self._shared_role)}"

@@ -24,6 +24,7 @@ _COMMANDS = """
     eval evalsha eval_ro evalsha_ro script|load script|exists
     auth hello ping echo quit reset time command client|id client|getname client|setname
 """
+_MARKS = f"{naming.STAGING}marks"  # a hash, by ACL user
 
 
 class Driver:
@@ -37,7 +38,7 @@ class Driver:
     def translate_error(self, error: Exception) -> DriverError | None:
         return translate_error(error)
 
-    async def grant(self, password: str, keep_sessions: bool) -> None:
+    async def grant(self, password: str, keep_sessions: bool, mark: str) -> None:
         user, pattern = naming.user(self._store), glob(naming.place(self._store))
         async with connected(self._store) as session:
             _, flags, *_ = await session.acl("GETUSER", "default") or (None, [])
@@ -58,6 +59,8 @@ class Driver:
             if not keep_sessions:
                 await session.call("CLIENT", "KILL", "USER", user)
             await session.call_optional("ACL", "SAVE")
+            if mark:  # A full server refuses this, and must still admit the agent.
+                await session.call_optional("HSET", _MARKS, user, mark)
 
     async def erase(self) -> None:
         async with connected(self._store) as session:
@@ -65,6 +68,7 @@ class Driver:
             if not naming.is_shared(self._store):
                 await session.delete(naming.place(self._store))
                 await session.delete(self._staging_prefix)
+            await session.call("HDEL", _MARKS, naming.user(self._store))
 
     @contextlib.asynccontextmanager
     async def point(self, files: Mapping[str, Path]) -> AsyncIterator[dump.Point]:
@@ -130,6 +134,16 @@ class Driver:
             await _verify_staged(session, f"{stage}key:", batch)
             count += len(batch)
         await session.call("SET", f"{stage}token", f"{token} {count}")
+
+
+async def marks(store: Store) -> dict[str, str]:
+    found, cursor = dict[str, str](), None
+    async with connected(store) as session:
+        while cursor != b"0":
+            cursor, page = await session.call("HSCAN", _MARKS, cursor or 0, "COUNT", 1000)
+            words = [word.decode(errors="replace") for word in page]
+            found |= dict(zip(words[::2], words[1::2], strict=True))
+    return found
 
 
 async def _verify_staged(session: Session, prefix: str, batch: list[dump.Key]) -> None:
