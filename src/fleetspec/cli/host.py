@@ -115,7 +115,7 @@ def prune_stores(
     yes: Yes = False,
     fleet: FleetPath = HERE,
 ) -> None:
-    """Erase what instances that no host has any more have left in stores.
+    """Erase the data in stores of instances that no host has any more.
 
     Run it after you have given up a host that had no backup. It searches the PostgreSQL, Redis and
     Chroma stores that the spec declares; a `command` store cannot be listed. It finds only

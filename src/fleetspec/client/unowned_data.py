@@ -1,4 +1,4 @@
-"""Finds and erases what instances that no host has have left in stores."""
+"""Finds and erases the data in stores of instances that no host has."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
