@@ -2,7 +2,9 @@
 
 import asyncio
 import collections
+import itertools
 import os
+import time
 
 import msgspec
 import pytest
@@ -12,7 +14,7 @@ from fleetspec.scheduler.backup import bucket, inventory
 from fleetspec.scheduler.controllers import collector, expiry, scrubber, snapshot_policy
 from fleetspec.scheduler.lifecycle import key_rotation, misfits
 from fleetspec.scheduler.lifecycle.slots import Slots
-from fleetspec.scheduler.state import database
+from fleetspec.scheduler.state import agenda, database
 from fleetspec.scheduler.telemetry import metering
 from tests.sim import fleets
 from tests.support import specs
@@ -130,7 +132,7 @@ def test_a_sleepers_payload_is_dropped_when_it_is_old(simulate, monkeypatch):
 
 @pytest.mark.parametrize(
     ("owner", "name", "shown"),
-    [(expiry, "expire", "expiry"), (snapshot_policy.Agenda, "visit", "snapshot policy")],
+    [(expiry, "expire", "expiry"), (snapshot_policy.Agenda, "visit_gently", "snapshot policy")],
 )
 def test_a_round_that_raises_shows_in_status(simulate, monkeypatch, owner, name, shown):
     async def fail(*_):
@@ -142,6 +144,24 @@ def test_a_round_that_raises_shows_in_status(simulate, monkeypatch, owner, name,
     sim.advance(610)
     expected = f"its {shown} of sales/clerk failed"
     assert any(line.startswith(expected) for line in sim.call(control.STATUS).problems)
+
+
+def test_a_long_first_pass_rests_and_delays_no_running_agents_checkpoint(simulate, monkeypatch):
+    monkeypatch.setattr(agenda, "UNPACED_ROWS", 20)
+    monkeypatch.setattr(time, "thread_time", itertools.count().__next__)
+    monkeypatch.setattr(agenda, "_LONGEST_REST", 20)
+    sim = simulate(spec(every="1m"))
+    sim.write("sales/clerk/zoe", "a fact")  # The pass reaches this key last.
+    sim.machine("sales/clerk/zoe").guest.holds = 1
+    add_sleepers(sim, 300)
+    visited, visit = set(), snapshot_policy.Follower._visit
+    monkeypatch.setattr(
+        snapshot_policy.Follower, "_visit", lambda self, r: visited.add(r.id) or visit(self, r)
+    )
+    sim.advance(120)
+    assert sim.call(control.SNAPSHOTS, instance="sales/clerk/zoe") and len(visited) < 200
+    sim.advance(400)
+    assert len(visited) == 302
 
 
 def test_a_reload_reads_only_changed_rows_unless_the_agent_is_dropped(simulate, decoded):

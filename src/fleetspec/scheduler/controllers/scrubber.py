@@ -40,7 +40,7 @@ async def scrub(manager: InstanceManager, agenda: Agenda, before: float) -> None
         await manager.slots.lull()
         with _skipping(path):
             await _scrub_shared(manager, path)
-    await agenda.visit(before, functools.partial(_scrub_disk, manager, before))
+    await agenda.visit_gently(before, functools.partial(_scrub_disk, manager, before))
 
 
 def shared_problem(path: Path) -> str:

@@ -61,16 +61,19 @@ class Follower:
     async def run(self) -> None:
         """Run one round."""
         policy = self.policy
+        periods = (policy.every, policy.drill.every if policy.drill else None)
+        longest = _DEFAULT_POLICY_PAUSE if policy.implicit else _LONGEST_PAUSE
+        pause = min([longest, *(period / 4 for period in periods if period)])
         try:
             while self._deferred and not self._is_short():
                 self._agenda.add(self._deferred.pop())
-            await self._agenda.visit(time.time(), self._visit)
-            if policy.drill:
+            await self._agenda.visit_gently(time.time(), self._visit, pause)
+            if not self._agenda.has_seen_all:
+                pause = 0  # The round has taken that long already.
+            elif policy.drill:
                 await self._drill(policy.drill)
         finally:
-            periods = (policy.every, policy.drill.every if policy.drill else None)
-            longest = _DEFAULT_POLICY_PAUSE if policy.implicit else _LONGEST_PAUSE
-            self.next_round = time.monotonic() + min([longest, *(p / 4 for p in periods if p)])
+            self.next_round = time.monotonic() + pause
 
     async def _visit(self, row: InstanceRow) -> float:
         self._drilled.pop(row.id, None)
