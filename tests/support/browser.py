@@ -35,3 +35,5 @@ def check_widths(page, name):
         if directory := os.environ.get("FLEETSPEC_TEST_SCREENSHOTS"):
             page.screenshot(path=Path(directory, f"{name}-{size['width']}.png"), full_page=True)
         assert page.locator("html").evaluate("root => root.scrollWidth") <= size["width"]
+        for tile in page.locator(".tile").all():
+            assert tile.evaluate("tile => tile.scrollWidth <= tile.clientWidth")
