@@ -21,12 +21,13 @@ ANN = Subject("sales", "clerk", "ann-id", 1, 2**30)
 
 
 def on_meter(site, work, host="alpha"):
-    async def run(meter):
-        await work(meter)
-        await meter.write()
+    async def run(metering):
+        await metering.write()  # A scheduler's first write would end levels that have no instance.
+        await work(metering.meter)
+        await metering.meter.write()
 
     scheduler = site.schedulers[host]
-    scheduler.do(run(scheduler.host.metering.meter))
+    scheduler.do(run(scheduler.host.metering))
 
 
 @pytest.fixture
