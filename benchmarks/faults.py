@@ -88,7 +88,9 @@ def main():
     if options.seed is not None:
         result = report(replay(run, options.seed), kinds)
     else:
-        with multiprocessing.get_context("fork").Pool(options.processes) as pool:
+        # A worker's memory grows with its schedules, so it is replaced after 200.
+        workers = multiprocessing.get_context("fork").Pool(options.processes, maxtasksperchild=20)
+        with workers as pool:
             result = report(
                 pool.imap(functools.partial(summarize, run), seeds, chunksize=10), kinds
             )
