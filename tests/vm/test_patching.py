@@ -7,7 +7,7 @@ import pytest
 from fleetspec.contract import control
 from fleetspec.images import cache
 from fleetspec.lab import firecracker
-from tests.support import kernels, lab_host
+from tests.support import kernel_mirror, kernels, lab_host
 
 pytestmark = pytest.mark.full
 
@@ -61,8 +61,12 @@ def test_memory_from_the_oldest_release_and_an_earlier_kernel_still_runs(lab, ho
 
     earlier = kernels.running(lab, host.name)
     host.disconnect()
-    said = lab.run("host", "reboot", "--group", "east", "--patch", "--yes").stdout
-    later = kernels.running(lab, host.name)
+    with kernel_mirror.offering(lab, host.name) as later:
+        assert kernel_mirror.installed(lab, host.name) == []
+        patch = ("host", "reboot", "--group", "east", "--patch", "--yes")
+        said = lab.run(*patch, timeout=1800).stdout
+        assert kernel_mirror.installed(lab, host.name) == [later]
+    assert kernels.running(lab, host.name) == later != earlier
     assert f"The kernel goes from {earlier} to {later}, so none loses its memory." in said
     assert (sleeper.facts(), runner.facts()) == (["one", "two"], ["awake"])
     sleeper.sleep()
