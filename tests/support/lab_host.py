@@ -74,6 +74,11 @@ class Host:
         start = "ExecStart=\nExecStart=/usr/bin/python3 -IS /run/faulty.py\nNotifyAccess=all"
         return self.scheduler_with(start)
 
+    def firecracker(self):
+        """The current release's artifact. Others may be left from earlier tests."""
+        config = json.loads(self.sh(f"cat {layout.CURRENT}/{layout.HOST_FILE}"))
+        return config["artifacts"]["firecracker"]
+
     def leftovers(self):
         """All on the host that belongs to no instance, or to one that should not have it."""
         instances = [i for i in self.call(control.INSTANCES) if i.id]

@@ -177,7 +177,8 @@ def test_sleepers_outlive_their_tenants_old_key_and_their_firecracker_release(la
     sleepers = sum(instance.state == "asleep" for instance in host.call(control.INSTANCES))
     output = lab.run("apply", "--yes").stdout
     assert f"stay on an older Firecracker release: {sleepers}\n" in output
-    assert len(host.sh(f"ls -d {STORAGE}/artifacts/firecracker-*").split()) == 2
+    assert host.firecracker() != release
+    assert {release, host.firecracker()} <= set(host.sh(f"ls {STORAGE}/artifacts").split())
 
     assert (keeper.ask()["served"], keeper.info.firecracker) == (2, release)
     keeper.call(control.RESTORE, snapshot="under-the-old-key")

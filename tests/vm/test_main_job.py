@@ -34,7 +34,7 @@ def test_the_host_is_provisioned(lab, host):
     assert (server.file(STORAGE).mode, server.file(STORAGE).user) == (0o700, "root")
     assert server.file(layout.CONTROL_SOCKET).mode == 0o600
     assert server.file(f"{layout.CURRENT}/{layout.tenant_keys_dir('demo')}/0").mode == 0o600
-    jailer = server.check_output(f"{STORAGE}/artifacts/firecracker-*/jailer --version")
+    jailer = server.check_output(f"{STORAGE}/artifacts/{host.firecracker()}/jailer --version")
     assert f"v{host.call(control.STATUS).firecracker_version}" in jailer
     assert lab.run("verify").returncode == 0
 
