@@ -175,10 +175,13 @@ def test_sleepers_outlive_their_tenants_old_key_and_their_firecracker_release(la
         )
         fleet["tenants"]["other"]["key"] = {"file": "secrets/other-new"}
     sleepers = sum(instance.state == "asleep" for instance in host.call(control.INSTANCES))
+    listing = f"cd {STORAGE}/artifacts; ls -d firecracker-*"
+    before = set(host.sh(listing).split())  # Earlier tests may have left other releases.
     output = lab.run("apply", "--yes").stdout
     assert f"stay on an older Firecracker release: {sleepers}\n" in output
-    assert host.firecracker() != release
-    assert {release, host.firecracker()} <= set(host.sh(f"ls {STORAGE}/artifacts").split())
+    second = host.firecracker()
+    assert second != release
+    assert {release, second} <= set(host.sh(listing).split()) <= {*before, second}
 
     assert (keeper.ask()["served"], keeper.info.firecracker) == (2, release)
     keeper.call(control.RESTORE, snapshot="under-the-old-key")
