@@ -5,7 +5,8 @@ import shutil
 import subprocess
 
 from fleetspec.images import apt, cache
-from fleetspec.lab import access, rootfs
+from fleetspec.lab import rootfs
+from tests.support import kernels
 
 _MIRROR = "/srv/kernel-update"
 _SOURCE = "/etc/apt/sources.list.d/kernel-update.list"
@@ -25,9 +26,7 @@ def offering(lab, host):
     """Yield the kernel that the update brings. The host must be running an earlier one."""
     (release,) = installed(lab, host)
     built = cache.entry("lab", f"kernel-update-{release}", lambda at: _build(at, lab, release))
-    with built.open("rb") as archive:
-        unpack = access.ssh_command(lab.record, host, [f"mkdir {_MIRROR} && tar -xC {_MIRROR}"])
-        subprocess.run(unpack, stdin=archive, check=True, timeout=600)
+    kernels.unpack(lab, host, built, _MIRROR)
     lab.ssh(host, f"echo 'deb [trusted=yes] file:{_MIRROR} ./' > {_SOURCE}")
     try:
         remove = f"dpkg --install {_MIRROR}/{_META}_1_amd64.deb && dpkg -P linux-image-{release}"
@@ -45,7 +44,7 @@ def _build(archive, lab, release):
     with apt.index(apt.sources(rootfs.SUITES[lab.record.distro], None)) as index:
         download = ("apt-get", "download", f"linux-image-{release}")
         subprocess.run(download, cwd=mirror, env=index._env, check=True)
-    # Debian keeps only the latest version of the package that depends on its newest kernel.
+    # The mirror has only the latest version of Debian's metapackage, so both are built here.
     _build_meta(mirror, "1", "")
     _build_meta(mirror, "2", f"Depends: linux-image-{release}\n")
     listed = subprocess.check_output(("apt-ftparchive", "packages", "."), cwd=mirror)

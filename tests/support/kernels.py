@@ -28,6 +28,14 @@ def running(lab, host):
     return lab.ssh(host, "uname -r").stdout.strip()
 
 
+def unpack(lab, host, archive, directory):
+    """Extract a tar archive of this machine into a directory of the host."""
+    line = f"mkdir -p {directory} && tar -x -C {directory} && sync"
+    with archive.open("rb") as content:
+        command = access.ssh_command(lab.record, host, [line])
+        subprocess.run(command, stdin=content, check=True, timeout=600)
+
+
 @contextlib.contextmanager
 def one_patch_behind(lab, host):
     """Boot the host, which must have no agents yet, on an earlier kernel than the one in /boot.
@@ -38,9 +46,7 @@ def one_patch_behind(lab, host):
     earlier = cache.entry(
         "lab", f"kernel-before-{installed}", lambda at: _fetch(at, lab, installed)
     )
-    with (earlier / "modules.tar").open("rb") as modules:
-        unpack = access.ssh_command(lab.record, host, ["tar -x -C /usr/lib/modules && sync"])
-        subprocess.run(unpack, stdin=modules, check=True, timeout=600)
+    unpack(lab, host, earlier / "modules.tar", "/usr/lib/modules")
     lab.cut_power(host)
     own = {name: (home / name).read_bytes() for name in _BOOT_FILES}
     try:

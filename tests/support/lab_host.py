@@ -75,7 +75,7 @@ class Host:
         return self.scheduler_with(start)
 
     def firecracker(self):
-        """The current release's artifact. Others may be left from earlier tests."""
+        """Return the directory name of the Firecracker that new VMs on this host use."""
         config = json.loads(self.sh(f"cat {layout.CURRENT}/{layout.HOST_FILE}"))
         return config["artifacts"]["firecracker"]
 
