@@ -11,7 +11,7 @@ from fleetspec.scheduler.control.calls import Calls
 from fleetspec.scheduler.control.migration_calls import MigrationCalls
 from tests.native.bare_scheduler import install
 from tests.support import specs
-from tests.support.workers import free_port
+from tests.support.ports import free_port
 
 PROGRAM = """
 import asyncio, json, os, sys

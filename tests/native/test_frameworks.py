@@ -12,9 +12,9 @@ import pytest
 from fleetspec.scheduler.actions import tools
 from tests.support import frameworks, stores
 from tests.support.command import CHECKOUT
+from tests.support.ports import free_port
 from tests.support.services import script
 from tests.support.waiting import eventually
-from tests.support.workers import free_port
 
 NAMES = ["langgraph", "crewai", "autogen", "agent_framework", "openhands"]
 START = """

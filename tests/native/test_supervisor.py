@@ -27,6 +27,7 @@ from fleetspec.guest import (
     trimming,
 )
 from fleetspec.scheduler.lifecycle import old_supervisors
+from tests.support.ports import free_port
 from tests.support.waiting import eventually
 
 AGENT = """
@@ -87,8 +88,7 @@ class Guest:
         for name in ("spawn_main", "spawn_command", "members", "kill_all"):
             self._patch(processes, name, getattr(self, name))
         self._patch(processes, "kill_main", self.kill_all)
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         self.declared_port = None
         self.supervisor = supervisor.Supervisor()
 

@@ -15,9 +15,9 @@ from fleetspec.spec.secrets import SecretError
 from fleetspec.ssh.connection import Result
 from tests.stores.harness import Blocking, refused, store
 from tests.support import specs
+from tests.support.ports import free_port
 from tests.support.stores import OPERATOR_PASSWORD, Postgres
 from tests.support.tls import Authority
-from tests.support.workers import free_port
 
 SAFE = "host all all all scram-sha-256"
 NO_LAYERS = dict.fromkeys(("models", "prompts", "tools", "vector_index"), "none")

@@ -22,9 +22,9 @@ from fleetspec.scheduler.lifecycle.running_vm import RunningVm
 from tests.native.bare_scheduler import Scheduler, force, install
 from tests.support import approvers, certificates, specs, workers
 from tests.support.command import CHECKOUT
+from tests.support.ports import free_port
 from tests.support.services import CREDENTIAL, Service
 from tests.support.waiting import eventually
-from tests.support.workers import free_port
 
 CLIENT_TOKEN = "planted-token-of-an-application"
 RULES = [

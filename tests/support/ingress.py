@@ -33,7 +33,7 @@ from fleetspec.scheduler.telemetry.pseudonyms import Pseudonyms
 from fleetspec.scheduler.telemetry.spans import Tracer
 from fleetspec.scheduler.telemetry.tallies import Tally
 from tests.support import certificates, workers
-from tests.support.workers import free_port
+from tests.support.ports import free_port
 
 WEB, NEXT, KIOSK, OTHER = (f"planted-token-of-{name}" for name in ("web", "next", "kiosk", "other"))
 AGENT = "/v1/agents/demo/notes/-"

@@ -9,8 +9,8 @@ import subprocess
 import urllib.request
 
 from tests.support import certificates
+from tests.support.ports import free_port
 from tests.support.waiting import eventually
-from tests.support.workers import free_port
 
 PORT, METRICS_PORT = 8443, 9464
 _CALLERS = ("web", "web-next", "kiosk", "other", "backend", "viewer")

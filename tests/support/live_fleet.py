@@ -37,7 +37,8 @@ from tests.sim.guest import Behaviour
 from tests.sim.machine import Hardware, World
 from tests.support import specs, workers
 from tests.support.databases import close_databases
-from tests.support.workers import FakeSystemd, free_port
+from tests.support.ports import free_port
+from tests.support.workers import FakeSystemd
 
 _LISTENERS = settings.listeners
 

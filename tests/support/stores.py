@@ -24,6 +24,8 @@ import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from tests.support.ports import free_port
+
 OPERATOR_PASSWORD = "operator-s3cret"
 
 _SCRIPT = Path(__file__).parents[2] / "scripts" / "store-servers"
@@ -36,15 +38,10 @@ def installed():
     return Path(result.stdout.strip())
 
 
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 class _Server:
     def __init__(self):
         self.directory = Path(tempfile.mkdtemp(prefix="fleetspec-store-"))
-        self.port = _free_port()
+        self.port = free_port()
         self.process = None
         self.identity = {}
         if os.geteuid() == 0:  # PostgreSQL refuses to run as root

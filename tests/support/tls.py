@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 import aiohttp.connector
 
 from tests.support import certificates
+from tests.support.ports import free_port
 from tests.support.waiting import eventually
-from tests.support.workers import free_port
 
 
 class Authority:

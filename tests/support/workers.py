@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import socket
 from unittest import mock
 
 from fleetspec.contract import layout
@@ -56,8 +55,3 @@ async def stop_worker(task, path):
     await asyncio.wait([task])
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]

@@ -1,6 +1,7 @@
 """`vm` hosts: QEMU machines that have KVM inside, and so run real Firecracker."""
 
-import contextlib
+import itertools
+import random
 import select
 import socket
 import subprocess
@@ -22,6 +23,9 @@ READY = (
 )
 QMP_SOCKET = "qmp.sock"
 
+_LOOPBACK = "127.0.0.1"
+# Linux hands out only higher ports by itself, so none of these is taken while its host is off.
+_PORTS = range(20_000, 32_768)
 _MEMORY_MIB = 4096
 _STORAGE_BYTES = 128 * 2**30  # sparse
 _CLOCK_DEADLINE = 90
@@ -45,11 +49,16 @@ _PLAIN_CRYPTO = {
 
 def endpoints(count: int) -> list[tuple[str, int]]:
     """Return a free loopback port for each host."""
-    with contextlib.ExitStack() as held:
-        sockets = [held.enter_context(socket.socket()) for _ in range(count)]
-        for listener in sockets:
-            listener.bind(("127.0.0.1", 0))
-        return [listener.getsockname() for listener in sockets]
+    free = filter(_is_free, random.sample(_PORTS, len(_PORTS)))
+    return [(_LOOPBACK, port) for port in itertools.islice(free, count)]
+
+
+def _is_free(port: int) -> bool:
+    try:
+        socket.create_server((_LOOPBACK, port)).close()
+    except OSError:
+        return False
+    return True
 
 
 def peer_address(name: str) -> str:

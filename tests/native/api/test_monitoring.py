@@ -17,8 +17,8 @@ from fleetspec.contract import control, transit
 from fleetspec.scheduler.tracing import export
 from tests.support import operator_tools, prometheus, shop
 from tests.support.live_fleet import token
+from tests.support.ports import free_port
 from tests.support.waiting import eventually
-from tests.support.workers import free_port
 
 TRACE, CALLER = "4b" * 16, "0c" * 8
 CHAT = "/v1/agents/sales/notes/secret-key/-/private-path"

@@ -6,9 +6,9 @@ from fleetspec.contract import store_urls
 from fleetspec.scheduler.stores import naming
 from tests.stores.harness import refused, store
 from tests.stores.test_unsafe_servers import planned
+from tests.support.ports import free_port
 from tests.support.stores import OPERATOR_PASSWORD, ChromaFront
 from tests.support.tls import Authority
-from tests.support.workers import free_port
 
 
 def verdicts(url, **options):

@@ -16,7 +16,7 @@ from fleetspec.scheduler.ingress import admission
 from fleetspec.scheduler.system.errors import OperationError
 from tests.support import certificates
 from tests.support.ingress import AGENT, KIOSK, NEXT, OTHER, WEB, head, until, with_site
-from tests.support.workers import free_port
+from tests.support.ports import free_port
 
 keys = st.text(max_size=80).filter(lambda key: not users.why_not_a_key(key))
 targets = st.text("/-.%2Fa?&=", max_size=12).map("/".__add__)

@@ -16,7 +16,7 @@ from fleetspec.scheduler.ingress import settings, tls
 from fleetspec.scheduler.state.rows import Notice
 from fleetspec.scheduler.system.errors import OperationError
 from tests.support.ingress import AGENT, WEB, Site, with_site
-from tests.support.workers import free_port
+from tests.support.ports import free_port
 
 OLD, NEW = b"an old secret", b"a new secret"
 

@@ -14,7 +14,7 @@ from yarl import URL
 
 from tests.support.command import CHECKOUT
 from tests.support.ingress import WEB, until, with_site
-from tests.support.workers import free_port
+from tests.support.ports import free_port
 
 MANUAL = "".join(page.read_text() for page in (CHECKOUT / "docs").rglob("*.md"))
 USERS = "/v1/agents/demo/notes"

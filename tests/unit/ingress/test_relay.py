@@ -17,7 +17,7 @@ from fleetspec.relay.websocket import Frames
 from fleetspec.scheduler.state.rows import Notice
 from fleetspec.scheduler.system.errors import OperationError
 from tests.support.ingress import AGENT, NEXT, head, until, with_site
-from tests.support.workers import free_port
+from tests.support.ports import free_port
 
 PIECE, PIECES = os.urandom(2**16), 1024
 
