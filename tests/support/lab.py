@@ -152,3 +152,6 @@ class Lab:
 
     def power_on(self, host):
         labs.power_on(self.origin, host)
+
+    def set_clock(self, host):
+        labs.set_clock(self.origin, host)

@@ -12,7 +12,17 @@ from msgspec.structs import replace
 from fleetspec.contract.wording import counted
 from fleetspec.errors import FleetspecError, UsageError
 from fleetspec.images import cache, tools
-from fleetspec.lab import access, container, firecracker, fleet, processes, rootfs, state, vm
+from fleetspec.lab import (
+    access,
+    container,
+    emulator,
+    firecracker,
+    fleet,
+    processes,
+    rootfs,
+    state,
+    vm,
+)
 from fleetspec.lab.state import Host, Kind, Lab
 
 
@@ -83,6 +93,8 @@ def set_clock(directory: Path, name: str) -> None:
 def _start(lab: Lab, count: int, progress: cache.Progress) -> Lab:
     release = firecracker.choose(lab.kind, progress)
     system = rootfs.tree(lab.distro, progress)
+    if lab.kind == "vm" and vm.can_hang_guests():
+        progress(emulator.FAULT_REMAINS)
     access.make_key(lab.home / access.CLIENT_KEY)
     endpoints = vm.endpoints(count) if lab.kind == "vm" else container.endpoints(lab, count)
     names = [f"lab-{number}" for number in range(1, count + 1)]

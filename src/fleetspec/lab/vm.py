@@ -11,10 +11,10 @@ from pathlib import Path
 from fleetspec.contract import layout
 from fleetspec.errors import FleetspecError
 from fleetspec.images import tools
-from fleetspec.lab import access, processes, rootfs
+from fleetspec.lab import access, emulator, processes, rootfs
 from fleetspec.lab.state import Lab
 
-TOOLS = ("qemu-system-x86_64", "mke2fs", "debugfs", "mkfs.xfs")
+TOOLS = (emulator.PROGRAM, "mke2fs", "debugfs", "mkfs.xfs")
 MAX_HOSTS = 8
 CAPACITY = "{vcpus: 1, memory: 3GiB, disk: 120GiB}"
 READY = (
@@ -66,6 +66,10 @@ def peer_address(name: str) -> str:
     return f"10.0.3.{name.rpartition('-')[2]}"
 
 
+def can_hang_guests() -> bool:
+    return not _has_nested_kvm() and emulator.corrected() is None
+
+
 def create(lab: Lab, name: str, system: Path) -> None:
     directory = lab.home / name
     image = rootfs.bootable(system)
@@ -76,7 +80,7 @@ def create(lab: Lab, name: str, system: Path) -> None:
     settings = fstab | {
         _NETWORK_UNIT: (system / _NETWORK_UNIT).read_text() + _link_settings(lab, name)
     }
-    for path, text in (settings if "kvm" in _processor() else settings | _PLAIN_CRYPTO).items():
+    for path, text in (settings if _has_nested_kvm() else settings | _PLAIN_CRYPTO).items():
         (own / path).parent.mkdir(parents=True, exist_ok=True)
         (own / path).write_text(text)
         (own / path).chmod(0o440 if "sudoers" in path else 0o644)
@@ -101,7 +105,7 @@ def start(lab: Lab, name: str) -> None:
     processes.start(
         lab.home / name,
         [
-            *("qemu-system-x86_64", "-name", f"fleetspec-lab-{lab.id}-{name}"),
+            *(_program(), "-name", f"fleetspec-lab-{lab.id}-{name}"),
             *("-nodefaults", "-no-user-config", "-display", "none"),
             *_processor(),
             # With two, the emulator races with the kernel's code patching and the host dies.
@@ -163,11 +167,19 @@ def _link_settings(lab: Lab, name: str) -> str:
     return text
 
 
+def _program() -> Path | str:
+    return emulator.PROGRAM if _has_nested_kvm() else emulator.corrected() or emulator.PROGRAM
+
+
 def _processor() -> tuple[str, ...]:
+    if _has_nested_kvm():
+        return ("-accel", "kvm", "-cpu", "host")
+    return ("-accel", "tcg", "-cpu", "EPYC,+svm,+npt,check=off")
+
+
+def _has_nested_kvm() -> bool:
     # /dev/kvm alone proves nothing: without these flags it may open and be too slow to boot.
     flags = {"vmx", "svm"} & set(Path("/proc/cpuinfo").read_text().split())
     nesting = Path("/sys/module").glob("kvm_*/parameters/nested")
     nested = any(setting.read_text().strip() in ("1", "Y") for setting in nesting)
-    if flags and nested and Path("/dev/kvm").exists():
-        return ("-accel", "kvm", "-cpu", "host")
-    return ("-accel", "tcg", "-cpu", "EPYC,+svm,+npt,check=off")
+    return bool(flags) and nested and Path("/dev/kvm").exists()
