@@ -13,7 +13,8 @@ from typing import Any
 
 FLEETSPEC = Path(sys.executable).with_name("fleetspec")
 AGENT = "demo/notes"
-FIND_VMS = "pgrep --list-name firecracker || echo none"
+# A host also keeps one spare Firecracker, which has no VM.
+FIND_VMS = "ps -e -L -o comm | grep fc_vcpu || echo none"
 
 
 def main() -> None:
@@ -47,13 +48,13 @@ class Demo:
         self.call("buy milk")
         before = self.call("water the plants")
         expect(before["notes"] == ["buy milk", "water the plants"], "both notes are kept")
-        expect("firecracker" in self.vms(), "it runs in a Firecracker process")
+        expect("fc_vcpu" in self.vms(), "it runs in a Firecracker VM")
 
         say("Put it to sleep. Left idle for 30 seconds, it would do so by itself.")
         self.run("agent", "sleep", AGENT)
         self.run("agent", "list")
         expect(self.state() == "asleep", "it is asleep")
-        expect(self.vms() == "none", "the host has no Firecracker process")
+        expect(self.vms() == "none", "the host runs no VM")
 
         say("The next request wakes it.")
         after = self.call("call home")

@@ -77,6 +77,10 @@ def trusting_layers_for(seconds):
     return mock.patch.object(sleep, "_TRUST_SECONDS", seconds)
 
 
+def without_disk_digests():
+    return mock.patch.object(sleep, "hash_disk", mock.AsyncMock())
+
+
 def compacting_beyond(layers):
     return mock.patch.object(compaction, "MOST_LAYERS", layers)
 

@@ -55,7 +55,7 @@ class Machine:
     def __init__(self, hardware, instance_id, root, inputs, generation):
         self._hardware, self._world = hardware, hardware.world
         self.id, self.root, self.generation = instance_id, root, generation
-        self.pid = next(self._world.pids)
+        self.pid, self.uid = next(self._world.pids), 0
         self.alive, self.paused = True, True
         self.guest = self.memory = None
         self.console = ""

@@ -45,6 +45,13 @@ class _Journal(logging.Handler):
             self._simulation.kernel.errors.append(record.exc_info[1])
 
 
+def _chown(path, uid, _):
+    """Lending a disk to the spare's uid changes its stamp, however coarse this machine's clock."""
+    if uid in layout.SPARE_UIDS:
+        status = Path(path).stat()
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns + 10**9))
+
+
 @contextlib.contextmanager
 def simulated(simulation, seed):
     kernel = simulation.kernel
@@ -89,7 +96,7 @@ def simulated(simulation, seed):
         (os, "cpu_count", lambda: 4),
         (os, "fsync", lambda _: None),
         # The scheduler runs as root, which may give files away and write to read-only ones.
-        (os, "chown", lambda *_: None),
+        (os, "chown", _chown),
         (os, "chmod", lambda path, mode, **options: chmod(path, mode | stat.S_IWUSR, **options)),
         (shutil, "disk_usage", disk_usage),
         (sqlite3, "connect", open_database),

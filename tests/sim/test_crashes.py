@@ -1,13 +1,14 @@
 """The scheduler is killed at every step of every operation. No acknowledged write is lost."""
 
+import contextlib
 import re
 from pathlib import Path
 
 import pytest
 
 import fleetspec
-from fleetspec.contract import control
-from tests.sim import failovers
+from fleetspec.contract import control, layout
+from tests.sim import failovers, internals
 from tests.sim.operation import Disconnected
 from tests.sim.scenarios import CLERK, HOOKS, checkpoints, spec
 
@@ -187,3 +188,20 @@ def test_an_erasure(sim, number):
         sim.call(control.ERASURE, instance=CLERK)
     reply = sim.request(CLERK)
     assert (reply.instance_id != erased, reply.disk) == (True, [])
+
+
+@pytest.mark.parametrize("is_hashed", [False, True])
+def test_a_load_that_is_cut_short_beside_a_spare_jail(sim, is_hashed):
+    """A load in the spare changes the disk's stamp, so it waits until the disk has a digest."""
+
+    def sleep():
+        with contextlib.nullcontext() if is_hashed else internals.without_disk_digests():
+            sim.call(control.SLEEP, instance=CLERK)
+            sim.advance(1)
+
+    sleep()
+    sim.write(CLERK, "second")
+    assert (sim.machine(CLERK).uid in layout.SPARE_UIDS) == is_hashed
+    sleep()
+    kill(sim, WAKE, WAKE.index("wake.loaded"), control.WAKE)
+    assert facts(sim) == ["first", "second"]

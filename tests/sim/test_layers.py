@@ -345,4 +345,6 @@ def test_queued_wakes_wait_a_bounded_time_for_woken_vms_that_are_busy(simulate):
             request.result()
         return sim.kernel.now - began
 
-    assert 2 < herd(used_share=1) / herd(used_share=0.1) < 4
+    # One herd's time depends too much on its random delays.
+    busy, idle = (sum(herd(share) for _ in range(5)) for share in (1, 0.1))
+    assert 2 < busy / idle < 4

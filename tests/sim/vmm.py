@@ -24,6 +24,7 @@ class FakeVmm:
     def __init__(self, hardware, storage, platform=PLATFORM):
         self._hardware, self._storage = hardware, storage
         self.platform = platform
+        self._has_spare = False
 
     def jail(self, instance_id):
         return Jail(self._hardware, self._storage, instance_id)
@@ -35,13 +36,17 @@ class FakeVmm:
         await _blocking_call()
         (jail.root / RAM).mkdir()
         machine = Machine(self._hardware, jail.id, jail.root, launch.inputs, generation)
+        machine.uid = launch.uid
+        if launch.may_change_uid and not (launch.namespace or launch.config_file):
+            machine.uid = layout.SPARE_UIDS[0] if self._has_spare else launch.uid
+            self._has_spare = False
         if launch.config_file:
             machine.boot()
         vm = Vm(jail, machine, generation)
         await _blocking_call()
         return vm
 
-    def adopt(self, jail, uid, version, generation):
+    def adopt(self, jail, version, generation):
         return next((Vm(jail, machine, generation) for machine in jail.machines()), None)
 
     def namespace(self, vm):
@@ -50,8 +55,9 @@ class FakeVmm:
     def egress(self, namespace, ticket):
         return Egress(namespace.machine)
 
-    async def prepare_network(self, rules):
+    async def prepare(self, firecracker, config, rules):
         await _blocking_call()
+        self._has_spare = True
 
     def format_disk(self, disk):
         """A disk of zeros is the fake guest's empty file system."""
@@ -108,7 +114,7 @@ class Jail:
 
 class Vm:
     def __init__(self, jail, machine, generation):
-        self.jail, self.machine = jail, machine
+        self.jail, self.machine, self.uid = jail, machine, machine.uid
         jail.machine = machine
         self.process = Process(machine)
         self.link = Link(jail, machine, generation)

@@ -41,15 +41,21 @@ class Rig:
         config["machine-config"]["track_dirty_pages"] = True
         _give(jail.root / layout.VM_FILE, json.dumps(config).encode())
         inputs = {name: self._guest / name for name in (layout.KERNEL, layout.INITRD)}
-        return await self._launch(jail, inputs, 0, layout.VM_FILE)
+        return await self._launch(jail, inputs, 0, config_file=layout.VM_FILE)
 
-    async def launch_for_load(self, generation):
+    async def prepare_spare(self):
+        probe = self._release.probe
+        await self.vmm.prepare(self._firecracker, probe.jailer, probe.network)
+
+    async def launch_for_load(self, generation, **options):
         jail = await self._fresh_jail()
         _give(jail.root / api.VMSTATE, self.vmstate.read_bytes())
-        return await self._launch(jail, {api.MEMORY: self.memory}, generation)
+        vm = await self._launch(jail, {api.MEMORY: self.memory}, generation, **options)
+        os.chown(self._disk, vm.uid, vm.uid)
+        return vm
 
     def adopt(self, generation):
-        return self.vmm.adopt(self.vmm.jail(INSTANCE_ID), _UID, self.version, generation)
+        return self.vmm.adopt(self.vmm.jail(INSTANCE_ID), self.version, generation)
 
     async def save(self, vm):
         """Pause the VM and lay a diff snapshot over the saved memory. Return the diff's size."""
@@ -75,7 +81,7 @@ class Rig:
         await jail.make_fresh()
         return jail
 
-    async def _launch(self, jail, inputs, generation, config_file=None):
+    async def _launch(self, jail, inputs, generation, **options):
         probe, system = self._release.probe, self._guest / layout.SYSTEM_DRIVE
         drives = {layout.SYSTEM_DRIVE: system, layout.IMAGE_DRIVE: system, layout.DISK: self._disk}
         launch = Launch(
@@ -84,7 +90,7 @@ class Rig:
             uid=_UID,
             inputs=inputs | drives,
             rules=probe.network,
-            config_file=config_file,
+            **options,
         )
         return await self.vmm.launch(jail, launch, self.version, generation)
 
@@ -95,6 +101,7 @@ async def check(rig):
         a_paused_guest_does_not_answer,
         a_snapshot_keeps_memory,
         a_diff_over_its_base_keeps_memory,
+        the_spare_jail_serves_a_load_that_may_change_its_uid,
         a_live_vm_is_adopted,
         a_fresh_jail_ends_the_earlier_vm,
         a_killed_vm_refuses_calls_and_is_not_adopted,
@@ -104,7 +111,8 @@ async def check(rig):
         for step in steps:
             vm = await step(rig, vm)
     finally:
-        await rig.vmm.jail(INSTANCE_ID).remove()
+        for name in (INSTANCE_ID, layout.SPARE_JAIL):
+            await rig.vmm.jail(name).remove()
     assert INSTANCE_ID not in rig.vmm.jails()
     return [step.__name__ for step in (a_guest_boots_and_answers, *steps)]
 
@@ -160,13 +168,27 @@ async def a_diff_over_its_base_keeps_memory(rig, vm):
     return vm
 
 
+async def the_spare_jail_serves_a_load_that_may_change_its_uid(rig, vm):
+    before = await _uptime(vm)
+    await rig.save(vm)
+    await rig.prepare_spare()
+    assert (await rig.launch_for_load(3)).uid == _UID
+    vm = await rig.launch_for_load(3, may_change_uid=True)
+    assert vm.uid in layout.SPARE_UIDS
+    await rig.prepare_spare()  # The next spare leaves this VM alone.
+    await vm.api.load()
+    await vm.api.resume()
+    assert await _hand_over(vm) > before
+    return vm
+
+
 async def a_live_vm_is_adopted(rig, vm):
     before, asked = await _uptime(vm), (guest.ACTIVITY, Nothing(), _SECONDS, "an-id")
     answer = await vm.link.call(*asked)
     vm.link.close()
     await asyncio.sleep(0.1)  # This lets its listener close, as a scheduler's exit would.
-    adopted = rig.adopt(2)
-    assert adopted.process.pid == vm.process.pid
+    adopted = rig.adopt(3)
+    assert (adopted.process.pid, adopted.uid) == (vm.process.pid, vm.uid)
     await adopted.api.resume_if_paused()
     assert await _hand_over(adopted) > before
     assert await adopted.link.call(*asked) == answer  # The guest remembers its last answers.
@@ -174,7 +196,7 @@ async def a_live_vm_is_adopted(rig, vm):
 
 
 async def a_fresh_jail_ends_the_earlier_vm(rig, vm):
-    later = await rig.launch_for_load(3)
+    later = await rig.launch_for_load(4)
     await _ended(vm)
     assert later.process.pid != vm.process.pid
     assert not later.process.ended.done()
@@ -189,7 +211,7 @@ async def a_killed_vm_refuses_calls_and_is_not_adopted(rig, vm):
     with _refused("failed"):
         await vm.api.pause()
     assert vm.jail.why_ended() == "Firecracker exited or was killed"
-    assert rig.adopt(3) is None
+    assert rig.adopt(4) is None
     await vm.end()
     assert not vm.jail.directory.exists()
 

@@ -83,6 +83,7 @@ class Host:
         """All on the host that belongs to no instance, or to one that should not have it."""
         instances = [i for i in self.call(control.INSTANCES) if i.id]
         expected = {f"instances/{i.id}" for i in instances}
+        expected |= {f"jails/firecracker/{layout.SPARE_JAIL}", layout.SPARE_JAIL}
         for instance in instances:
             if instance.pid:
                 expected |= {f"jails/firecracker/{instance.id}", instance.id, str(instance.pid)}
@@ -92,7 +93,9 @@ class Host:
             f"cd {STORAGE}; ls -d instances/* instances/*/snapshots/* jails/*/* scratch/*/ 2>&-; "
             "for i in instances/*; do ls -d $i/disk-* 2>&- | tail -n +2; done; "
             f"cd /sys/fs/cgroup/{layout.VMS_CGROUP}; ls -d */ | tr -d / | grep -vx holder; "
-            "grep -lx firecracker /proc/[0-9]*/comm 2>&- | cut -d/ -f3; ip netns list 2>&-; true"
+            "for pid in $(grep -lx firecracker /proc/[0-9]*/comm 2>&- | cut -d/ -f3); do "
+            f"grep -qs '/{layout.SPARE_JAIL}$' /proc/$pid/cgroup || echo $pid; done; "
+            "ip netns list 2>&-; true"
         )
         return set(present.split()) - expected
 

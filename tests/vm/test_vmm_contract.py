@@ -9,6 +9,7 @@ from pathlib import Path
 
 sys.path.insert(0, sys.argv[1])
 from benchmarks.on_host.installed import RELEASE
+from fleetspec.contract import layout
 from tests.sim import internals, vmm_contract
 
 async def main():
@@ -22,6 +23,7 @@ async def main():
     finally:
         shutil.rmtree(root)
 
+layout.SPARE_JAIL = "contract"  # The scheduler has a spare of its own.
 os.umask(0o077)
 asyncio.run(main())
 """

@@ -21,6 +21,8 @@ ENABLED_UNITS = (VMS_UNIT, SOCKET_UNIT, SCHEDULER_UNIT)
 UNITS = (*ENABLED_UNITS, INGRESS_UNIT)  # The scheduler starts the ingress where a spec has one.
 # Above every range that systemd and useradd hand out. VMs get the uids after it.
 INGRESS_UID = 1_900_000_000
+SPARE_JAIL = "spare"
+SPARE_UIDS = range(1_880_000_000, INGRESS_UID)  # above those that systemd gives to containers
 VMS_CGROUP = f"system.slice/{VMS_UNIT}"
 PACKAGES = ("ca-certificates", "e2fsprogs", "nftables", "python3", "socat")
 

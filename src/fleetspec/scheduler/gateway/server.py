@@ -74,7 +74,7 @@ class Gateway:
                 self._drop(call) if call.finished else call.disown()
         if row.reason == "start":
             self._manager.tasks.spawn(monitor.forget_calls(self._manager, instance, row.since))
-        listener = link.listen(vm.jail.gateway_socket, row.uid, _MOST_CONNECTIONS)
+        listener = link.listen(vm.jail.gateway_socket, vm.uid, _MOST_CONNECTIONS)
         self._manager.tasks.spawn(self._listen(instance, vm, listener))
 
     async def _listen(self, instance: Instance, vm: RunningVm, listener: socket.socket) -> None:

@@ -17,7 +17,7 @@ from fleetspec.contract.guest import Reason
 from fleetspec.contract.host import Boot
 from fleetspec.contract.manifest import Manifest, Template
 from fleetspec.policy import compatibility
-from fleetspec.scheduler.lifecycle import garbage, handshake, verification
+from fleetspec.scheduler.lifecycle import garbage, handshake, spares, verification
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
 from fleetspec.scheduler.lifecycle.running_vm import RunningVm, drives
 from fleetspec.scheduler.lifecycle.vm_memory import Pages
@@ -52,6 +52,7 @@ class Source:
     is_sleep: bool = False  # It is the instance's own sleep snapshot, which the load spends.
     layers: Chain = ()  # of that sleep snapshot, which the VM's next one builds on
     unsealed: int = 0  # the bytes of a snapshot that the load reads
+    needs_stamp: bool = False  # Its disk has no digest yet, so only the stamp vouches for that.
 
 
 def from_snapshot(
@@ -76,7 +77,10 @@ def from_snapshot(
 
     uptime = manifest.guest_uptime
     read = len(vmstate) + (sum(layer.size for layer in manifest.memory) if covered is None else 0)
-    return Source(template, manifest.boot, memory, vmstate, fill, uptime, is_sleep, layers, read)
+    needs_stamp = is_sleep and manifest.disk.digest is None
+    return Source(
+        template, manifest.boot, memory, vmstate, fill, uptime, is_sleep, layers, read, needs_stamp
+    )
 
 
 async def load_template(
@@ -200,6 +204,7 @@ def announce_vm(manager: InstanceManager, instance: Instance, vm: RunningVm, sin
 
     manager.metering.came_up(instance, since)
     manager.tasks.spawn(await_exit())
+    manager.tasks.spawn(spares.replace_after_load(manager, vm))
     for hook in manager.hooks.vm_started:
         hook(instance, vm)
 
@@ -229,7 +234,7 @@ async def _load_paused(
     vm = RunningVm(manager.vmm, machine, pages, held)
     try:
         try:
-            with jail.favoured():
+            with jail.favoured(), _lending_disk(instance, vm.uid):
                 async with jail.creating_vm():
                     await vm.api.load()
         except OperationError as error:
@@ -252,6 +257,21 @@ async def _load_paused(
     return vm
 
 
+@contextlib.contextmanager
+def _lending_disk(instance: Instance, uid: int) -> Iterator[None]:
+    """Let a VM with another uid than its instance's open the disk. This changes the stamp."""
+    _own_disk(instance, uid)
+    try:
+        yield
+    finally:
+        _own_disk(instance, instance.row.uid)
+
+
+def _own_disk(instance: Instance, uid: int) -> None:
+    if instance.disk.stat().st_uid != uid:
+        os.chown(instance.disk, uid, uid)
+
+
 def _prepare_launch(
     manager: InstanceManager, instance: Instance, jail: Jail, source: Source
 ) -> Launch:
@@ -260,8 +280,6 @@ def _prepare_launch(
     same_size = (boot.vcpus, boot.memory) == (source.boot.vcpus, source.boot.memory)
     (jail.root / api.VMSTATE).write_bytes(source.vmstate)
     (jail.root / api.VMSTATE).chmod(0o444)
-    if instance.disk.stat().st_uid != uid:
-        os.chown(instance.disk, uid, uid)
     instance.release_callers()
     inputs = drives(manager.storage, template.guest, template.image, instance.disk, template.id)
     return Launch(
@@ -271,4 +289,5 @@ def _prepare_launch(
         inputs={api.MEMORY: source.memory, **inputs},
         rules=agent.network,
         namespace=instance.held_callers.namespace if instance.held_callers else None,
+        may_change_uid=not source.needs_stamp,
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 from typing import TYPE_CHECKING
 
@@ -16,14 +15,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# The next spare network namespace is made once a wake and its first requests are over.
-_SPARE_AFTER_SECONDS = 10
-
 
 async def apply(manager: InstanceManager, instance: Instance, vm: RunningVm) -> None:
     """Set a VM's rates and open its egress, before its agent is thawed. It may be repeated."""
-    if not vm.has_egress:
-        manager.tasks.spawn(_replace_spare(manager, vm))
     vm.has_egress = True  # This comes first, so that a reload during the wait below updates it.
     _allow(manager, instance, vm)
     await vm.limit(instance.agent.config.limits)
@@ -64,8 +58,3 @@ async def _limit_later(manager: InstanceManager, instance: Instance, vm: Running
         async with manager.lock(instance):
             if instance.vm is vm:
                 await vm.limit(instance.agent.config.limits)
-
-
-async def _replace_spare(manager: InstanceManager, vm: RunningVm) -> None:
-    await asyncio.wait([vm.process.ended], timeout=_SPARE_AFTER_SECONDS)
-    await manager.vmm.prepare_network(manager.release.probe.network)

@@ -38,6 +38,7 @@ class RunningVm:
     ) -> None:
         """`held` are the requests that waited through its sleep, in whose namespace it starts."""
         self.jail, self.process, self.api, self.link = vm.jail, vm.process, vm.api, vm.link
+        self.uid = vm.uid
         self.memory = VmMemory(vm, pages, adopted=adopted)
         self.callers = held or Callers(vmm.namespace(vm))
         self.ticket = vm.jail.directory / _TICKET_FILE
@@ -71,7 +72,7 @@ class RunningVm:
     def adopt(cls, vmm: Vmm, row: InstanceRow) -> Self | None:
         jail = vmm.jail(row.id)
         pages = read_pages(jail)
-        vm = vmm.adopt(jail, row.uid, pages.template.firecracker_version, row.generation)
+        vm = vmm.adopt(jail, pages.template.firecracker_version, row.generation)
         adopted = cls(vmm, vm, pages, adopted=True) if vm else None
         if adopted and row.quarantined:
             adopted.enter("paused")

@@ -18,6 +18,7 @@ from fleetspec.scheduler.lifecycle import (
     garbage,
     memory_loss,
     ready_files,
+    spares,
     usage,
 )
 from fleetspec.scheduler.lifecycle.instance import Instance, LockedInstance
@@ -87,6 +88,7 @@ async def _sleep(
                 await ready_files.end_vm_keeping_memory(manager, instance, vm)
         failpoints.reach("sleep.ended")
     manager.tasks.spawn(hash_disk(manager, instance))
+    manager.tasks.spawn(spares.replace(manager))
     manager.tasks.spawn(compaction.compact(manager, instance))
     manager.tasks.spawn(usage.account(manager, instance))
 

@@ -15,6 +15,12 @@
 """
 
 from fleetspec.scheduler.network.egress import Egress
-from fleetspec.scheduler.network.namespace import Namespace, build, cookie_of, prepare_spare
+from fleetspec.scheduler.network.namespace import (
+    Namespace,
+    build,
+    cookie_of,
+    prepare_spare,
+    without_comments,
+)
 
-__all__ = ["Egress", "Namespace", "build", "cookie_of", "prepare_spare"]
+__all__ = ["Egress", "Namespace", "build", "cookie_of", "prepare_spare", "without_comments"]

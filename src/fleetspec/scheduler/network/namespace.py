@@ -103,9 +103,11 @@ class Namespace:
         finally:
             namespaces.enter(home, namespaces.NETWORK)
 
-    def join(self) -> None:
+    def join(self, uid: int) -> None:
         """Enter the namespace instead of calling `build`, for the same instance's next VM."""
         namespaces.enter(self._descriptor, namespaces.NETWORK)
+        with _open_tap() as tun:
+            fcntl.ioctl(tun, _TUNSETOWNER, uid)
 
     def socket(self) -> socket.socket:
         with self.entered():
@@ -127,14 +129,14 @@ def _take_spare(rules: bytes) -> _Prepared | None:
     """Return the spare namespace if it has these rules, and otherwise close it."""
     with contextlib.suppress(IndexError):
         spare = _spare.pop()
-        if spare.rules == _without_comments(rules):
+        if spare.rules == without_comments(rules):
             return spare
         spare.tun.close()
         spare.namespace.close()
     return None
 
 
-def _without_comments(rules: bytes) -> list[bytes]:
+def without_comments(rules: bytes) -> list[bytes]:
     return [line for line in rules.splitlines() if not line.startswith(b"#")]
 
 
@@ -145,12 +147,22 @@ def _prepare(rules: bytes) -> _Prepared:
     if HAS_IPV6:
         _configure("ipv6", _IPV6_SETTINGS)
     with contextlib.ExitStack() as on_failure:
-        tun = on_failure.enter_context(io.FileIO("/dev/net/tun", "r+"))
-        fcntl.ioctl(tun, _TUNSETIFF, struct.pack("16sH22x", layout.TAP.encode(), _TAP_FLAGS))
+        tun = on_failure.enter_context(_open_tap())
         _wire(socket.if_nametoindex(layout.TAP))
         namespace = io.FileIO("/proc/thread-self/ns/net")
         on_failure.pop_all()
-    return _Prepared(_without_comments(rules), namespace, tun)
+    return _Prepared(without_comments(rules), namespace, tun)
+
+
+def _open_tap() -> io.FileIO:
+    """Attach to the tap of the calling thread's namespace, and make it if there is none."""
+    tun = io.FileIO("/dev/net/tun", "r+")
+    try:
+        fcntl.ioctl(tun, _TUNSETIFF, struct.pack("16sH22x", layout.TAP.encode(), _TAP_FLAGS))
+    except OSError:
+        tun.close()
+        raise
+    return tun
 
 
 def _load_rules(rules: bytes) -> None:

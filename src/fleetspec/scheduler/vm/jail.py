@@ -18,6 +18,7 @@ from fleetspec.scheduler import network
 from fleetspec.scheduler.system import files, namespaces
 from fleetspec.scheduler.system.errors import OperationError, harmless
 from fleetspec.scheduler.system.storage import Storage
+from fleetspec.scheduler.system.tasks import uninterrupted
 from fleetspec.scheduler.vm import timer_thread
 from fleetspec.scheduler.vm.console import Console
 from fleetspec.scheduler.vm.guest_memory import GuestMemory
@@ -48,6 +49,7 @@ class Launch:
     rules: bytes  # for nftables, in a new network namespace
     namespace: network.Namespace | None = None  # an existing one to join instead
     config_file: str | None = None  # With one, Firecracker boots a guest at once.
+    may_change_uid: bool = False  # It may take the spare jail, and then has that one's uid.
 
 
 class CpuTime(NamedTuple):
@@ -107,6 +109,11 @@ class Jail:
         cgroups = {path.name for path in _CGROUPS.glob("?" * layout.INSTANCE_ID_LENGTH)}
         return {*os.listdir(storage.jails), *(n for n in cgroups if (_CGROUPS / n).is_dir())}
 
+    @property
+    def uid(self) -> int:
+        """The uid of its process, to which the jailer has given the root."""
+        return self.root.stat().st_uid
+
     async def make_fresh(self) -> None:
         """Kill the instance's earlier VM, if it has one, and make an empty jail."""
         await self.remove()
@@ -124,6 +131,23 @@ class Jail:
         except ProcessLookupError:
             message = f"Firecracker ended at once: {self.last_words()}"
             raise OperationError("failed", message) from None
+
+    async def take_over(self, spare: "Jail", process: Process, launch: Launch) -> None:
+        """Move another jail's idle Firecracker into this one, and give it the launch's inputs."""
+        for own in self.root.iterdir():
+            own.rename(spare.root / own.name)
+        spare.root.replace(self.root)
+        (spare.directory / _CONSOLE).rename(self.directory / _CONSOLE)
+        self._console, spare._console = spare._console, self._console
+
+        def equip() -> None:
+            self._cgroup.mkdir()
+            for name, value in launch.config.cgroups.items():
+                (self._cgroup / name).write_text(value)
+            self.shelter(process.pid)
+            namespaces.bind_into(process.pid, launch.inputs)
+
+        await uninterrupted(namespaces.in_own_thread(equip))
 
     def adopt(self) -> Process | None:
         with contextlib.suppress(OSError, ValueError):
@@ -203,7 +227,7 @@ class Jail:
 
     def _run_jailer(self, launch: Launch) -> int:
         if launch.namespace:
-            launch.namespace.join()
+            launch.namespace.join(launch.uid)
         else:
             network.build(launch.uid, launch.rules)
         # Mounted, not linked: a link would change the stamps that vouch for these files.

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from typing import Protocol
 
+from fleetspec.contract.host import JailerConfig
 from fleetspec.contract.manifest import Platform
 from fleetspec.scheduler import network
 from fleetspec.scheduler.system.errors import OperationError
@@ -13,6 +14,7 @@ from fleetspec.scheduler.system.storage import Storage
 from fleetspec.scheduler.vm import api, platform
 from fleetspec.scheduler.vm.jail import Jail, Launch, Process
 from fleetspec.scheduler.vm.link import SupervisorLink
+from fleetspec.scheduler.vm.spare import Spare
 
 _API_SECONDS = 60
 # Features are named in full, because the guest's kernel must know them, not the host's.
@@ -28,6 +30,7 @@ class Vm:
     def __init__(self, jail: Jail, process: Process, version: str, link: SupervisorLink) -> None:
         self.jail = jail
         self.process = process
+        self.uid = jail.uid
         self.api = api.Api(jail.api_socket, version)
         self.link = link
         link.why_ended = jail.why_ended
@@ -52,15 +55,15 @@ class Vmm(Protocol):
 
     async def launch(self, jail: Jail, launch: Launch, version: str, generation: int) -> Vm: ...
 
-    def adopt(self, jail: Jail, uid: int, version: str, generation: int) -> Vm | None:
+    def adopt(self, jail: Jail, version: str, generation: int) -> Vm | None:
         """Take over the VM that an earlier scheduler left in the jail, if it is still alive."""
 
     def namespace(self, vm: Vm) -> network.Namespace: ...
 
     def egress(self, namespace: network.Namespace, ticket: Path | None) -> network.Egress: ...
 
-    async def prepare_network(self, rules: bytes) -> None:
-        """Build a spare network namespace, so that the next launch need not wait for one."""
+    async def prepare(self, firecracker: Path, config: JailerConfig, rules: bytes) -> None:
+        """Make a spare jail and a spare network namespace, for the next launches to take."""
 
     def format_disk(self, disk: Path) -> None:
         """Make an empty file system on the disk. It blocks."""
@@ -72,6 +75,7 @@ class Vmm(Protocol):
 class Firecracker:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
+        self._spare = Spare(storage)
         self._platform = platform.current()
 
     @property
@@ -99,9 +103,9 @@ class Firecracker:
         return vm
 
     async def _start(self, jail: Jail, launch: Launch, version: str, generation: int) -> Vm:
-        process = await jail.launch(launch)
+        process = await self._spare.move_into(jail, launch) or await jail.launch(launch)
         try:
-            link = SupervisorLink(jail.supervisor_socket, launch.uid, generation)
+            link = SupervisorLink(jail.supervisor_socket, jail.uid, generation)
         except OSError:
             process.kill()
             raise
@@ -114,9 +118,9 @@ class Firecracker:
                 await asyncio.sleep(0.003)
         return vm
 
-    def adopt(self, jail: Jail, uid: int, version: str, generation: int) -> Vm | None:
+    def adopt(self, jail: Jail, version: str, generation: int) -> Vm | None:
         if process := jail.adopt():
-            link = SupervisorLink(jail.supervisor_socket, uid, generation)
+            link = SupervisorLink(jail.supervisor_socket, jail.uid, generation)
             return Vm(jail, process, version, link)
         return None
 
@@ -126,7 +130,8 @@ class Firecracker:
     def egress(self, namespace: network.Namespace, ticket: Path | None) -> network.Egress:
         return network.Egress(namespace, ticket)
 
-    async def prepare_network(self, rules: bytes) -> None:
+    async def prepare(self, firecracker: Path, config: JailerConfig, rules: bytes) -> None:
+        await self._spare.prepare(firecracker, config, rules)
         await network.prepare_spare(rules)
 
     def format_disk(self, disk: Path) -> None:
