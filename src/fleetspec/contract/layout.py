@@ -22,7 +22,7 @@ UNITS = (*ENABLED_UNITS, INGRESS_UNIT)  # The scheduler starts the ingress where
 # Above every range that systemd and useradd hand out. VMs get the uids after it.
 INGRESS_UID = 1_900_000_000
 SPARE_JAIL = "spare"
-SPARE_UIDS = range(1_880_000_000, INGRESS_UID)  # above those that systemd gives to containers
+SPARE_UIDS = range(2_100_000_000, 2_140_000_000)  # far above the instances' own
 VMS_CGROUP = f"system.slice/{VMS_UNIT}"
 PACKAGES = ("ca-certificates", "e2fsprogs", "nftables", "python3", "socat")
 
