@@ -10,8 +10,8 @@ import threading
 import tty
 from collections.abc import Callable, Iterator
 
-from fleetspec.client.workspace import Workspace, new_id, pieces_of
-from fleetspec.contract.workspace import Done, Process
+from fleetspec.client.workspace import Workspace, pieces_of
+from fleetspec.contract.workspace import Done, Process, new_id
 from fleetspec.errors import FleetspecError
 
 _LEAVE = b"\x1d"  # Ctrl-]

@@ -161,7 +161,8 @@ def _within(fleet: Path, name: str, user: str, work: Callable[["Workspace"], _Re
 
 
 def _run(place: "Workspace", command: list[str], timeout: int, *, stdin: bool) -> workspace.Exit:
-    from fleetspec.client.workspace import GuestError, new_id, pieces_of
+    from fleetspec.client.workspace import GuestError, pieces_of
+    from fleetspec.contract.workspace import new_id
 
     own, failures = new_id(), list[Exception]()
     options = {"cwd": None, "terminal": None, "background": False, "keep_awake": None, "tag": None}

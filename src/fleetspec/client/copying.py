@@ -11,8 +11,8 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from fleetspec.client.workspace import GuestError, Workspace, new_id, pieces_of
-from fleetspec.contract.workspace import MAX_PAGE, Entries, Entry
+from fleetspec.client.workspace import GuestError, Workspace, pieces_of
+from fleetspec.contract.workspace import MAX_PAGE, Entries, Entry, new_id
 from fleetspec.errors import FleetspecError, UsageError
 
 MAX_ENTRIES = 1_000_000

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from fleetspec.client.workspace import Workspace, new_id
-from fleetspec.contract.workspace import PIECE_BYTES, Done
+from fleetspec.client.workspace import Workspace
+from fleetspec.contract.workspace import PIECE_BYTES, Done, new_id
 from fleetspec.errors import FleetspecError
 
 _RESET = b"\1\0\0\0\0\0\0\0"  # SO_LINGER, with no time to linger

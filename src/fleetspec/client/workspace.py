@@ -28,10 +28,6 @@ class GuestError(FleetspecError):
         super().__init__(f"{name}: {self.problem}")
 
 
-def new_id() -> str:
-    return os.urandom(8).hex()
-
-
 class Workspace:
     """Use it from one thread, and `another` from each other."""
 

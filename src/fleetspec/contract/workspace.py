@@ -7,6 +7,7 @@ pieces of the file, and `{"end": true}`. A sleeping guest keeps its server, so r
 optional fields. Nothing that a guest answers is trusted.
 """
 
+import os
 import struct
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
@@ -52,6 +53,11 @@ Kind = Literal["process", "watch", "connection"]
 ErrorCode = Literal[
     "invalid", "not_found", "denied", "exists", "conflict", "full", "limited", "closed"
 ]
+
+
+def new_id() -> str:
+    """Make the id of a process, a watch or a connection, which its caller chooses."""
+    return os.urandom(8).hex()
 
 
 class Size(Input, frozen=True, kw_only=True):

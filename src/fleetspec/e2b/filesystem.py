@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from fleetspec.api.workspace import guest, handlers
+from fleetspec.api.workspace import handlers
 from fleetspec.api.workspace.guest import Workspace
 from fleetspec.contract import workspace
 from fleetspec.contract.workspace import Batch, Done, Entry
@@ -119,7 +119,7 @@ class Filesystem:
 
     async def _watch(self, given: _Watch) -> str:
         fields = {"path": given.path, "recursive": given.recursive, "entries": given.include_entry}
-        await self.place.call("watch", Done, id=(own := guest.new_id()), **fields)
+        await self.place.call("watch", Done, id=(own := workspace.new_id()), **fields)
         return own
 
     def _entry(self, entry: Entry) -> web.Response:

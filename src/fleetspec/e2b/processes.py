@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from aiohttp import web
 from msgspec import field
 
-from fleetspec.api.workspace import guest
 from fleetspec.api.workspace.guest import Workspace
 from fleetspec.contract import workspace
 from fleetspec.contract.workspace import Batch, Done, Exit, Process
@@ -141,7 +140,7 @@ class Processes:
         return await self.rpc.stream(feed())
 
     async def _run(self, given: _Start) -> Events:
-        config, timeout, own = given.process, self.rpc.timeout, guest.new_id()
+        config, timeout, own = given.process, self.rpc.timeout, workspace.new_id()
         fields = {
             "command": [config.cmd, *config.args],
             "env": config.envs,

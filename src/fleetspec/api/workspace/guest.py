@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Coroutine
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
@@ -23,10 +22,6 @@ _MOST_FAILURES = 10  # in a row, while the instance is awake
 _TIDYING_SECONDS = 60
 
 _tidying: set[asyncio.Task[None]] = set()
-
-
-def new_id() -> str:
-    return os.urandom(8).hex()
 
 
 @dataclass(frozen=True)

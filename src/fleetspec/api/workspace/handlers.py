@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from aiohttp import hdrs, web
 
-from fleetspec.api.workspace import guest, streams
+from fleetspec.api.workspace import streams
 from fleetspec.api.workspace.guest import Workspace
 from fleetspec.contract import api, workspace
 from fleetspec.contract.workspace import Batch, Done, Entry, Kind, Process
@@ -89,7 +89,7 @@ class Handlers:
     def _new_id(self) -> str:
         """A repeat gets the same id, for which the guest starts nothing again."""
         receipt = self.receipt
-        return f"{receipt.key[:8]}{receipt.request[:8]}" if receipt else guest.new_id()
+        return f"{receipt.key[:8]}{receipt.request[:8]}" if receipt else workspace.new_id()
 
     def _as(self, user: str) -> Workspace:
         return dataclasses.replace(self.place, users=(user,))

@@ -11,9 +11,8 @@ from typing import Any, NoReturn
 
 from aiohttp import web
 
-from fleetspec.api.workspace import guest
 from fleetspec.api.workspace.guest import Channel, Workspace
-from fleetspec.contract.workspace import PIECE_BYTES, Done
+from fleetspec.contract.workspace import PIECE_BYTES, Done, new_id
 from fleetspec.relay import forwarding
 from fleetspec.relay.forwarding import Exchange, Failure, Way
 from fleetspec.relay.rejections import Rejection
@@ -38,7 +37,7 @@ async def relay(exchange: Exchange, place: Workspace, port: int, target: str) ->
 
 class _Relay:
     def __init__(self, place: Workspace) -> None:
-        self._place, self._id = place, guest.new_id()
+        self._place, self._id = place, new_id()
         self._awake = Channel(place, is_passive=False)
         self._is_upgraded, self._has_message = asyncio.Event(), asyncio.Event()
 
