@@ -59,6 +59,9 @@ class FakeVmm:
         await _blocking_call()
         self._has_spare = True
 
+    async def close(self):
+        self._has_spare = False
+
     def format_disk(self, disk):
         """A disk of zeros is the fake guest's empty file system."""
         self._hardware.require_storage()

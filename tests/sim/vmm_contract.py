@@ -111,9 +111,9 @@ async def check(rig):
         for step in steps:
             vm = await step(rig, vm)
     finally:
-        for name in (INSTANCE_ID, layout.SPARE_JAIL):
-            await rig.vmm.jail(name).remove()
-    assert INSTANCE_ID not in rig.vmm.jails()
+        await rig.vmm.jail(INSTANCE_ID).remove()
+        await rig.vmm.close()
+    assert not {INSTANCE_ID, layout.SPARE_JAIL} & rig.vmm.jails()
     return [step.__name__ for step in (a_guest_boots_and_answers, *steps)]
 
 

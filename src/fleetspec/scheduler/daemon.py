@@ -19,7 +19,7 @@ from fleetspec.scheduler.control import server
 from fleetspec.scheduler.control.exporter import Exporter
 from fleetspec.scheduler.lifecycle import network_policy, shutdown
 from fleetspec.scheduler.system import logs, release
-from fleetspec.scheduler.system.errors import OperationError, harmless
+from fleetspec.scheduler.system.errors import OperationError, harmless, logged
 from fleetspec.scheduler.system.ports import Ports
 from fleetspec.scheduler.system.systemd import Systemd
 from fleetspec.scheduler.wiring import Scheduler
@@ -129,6 +129,8 @@ async def _serve(runtime: str, journal: logs.JournalHandler) -> None:
         manager.tasks.spawn(systemd.ask_for_time_forever())
         for name, cause in (await shutdown.close(manager)).items():
             log.error("%s was not saved before the shutdown: %s", name, cause)
+    with logged(log):
+        await manager.vmm.close()
     await manager.retry_unsaved()
     await manager.metering.write()
     await manager.ledger.settled()

@@ -23,12 +23,13 @@ class Spare:
         self._jail = Jail(storage, layout.SPARE_JAIL)
         self._waiting: tuple[Launch, Process] | None = None
         self._lock = asyncio.Lock()
+        self._is_closed = False
 
     async def prepare(self, firecracker: Path, config: JailerConfig, rules: bytes) -> None:
         """Start a spare, unless one with these settings is waiting."""
         launch = Launch(firecracker=firecracker, config=config, uid=0, inputs={}, rules=rules)
         async with self._lock:
-            if self._suits(launch):
+            if self._is_closed or self._suits(launch):
                 return
             self._waiting = None
             launch = dataclasses.replace(launch, uid=await asyncio.to_thread(self._unused_uid))
@@ -54,6 +55,13 @@ class Spare:
                 process.kill()
                 raise
         return process
+
+    async def close(self) -> None:
+        """End the spare for good, since it would keep the storage from being unmounted."""
+        self._is_closed = True
+        async with self._lock:
+            self._waiting = None
+            await self._jail.remove()
 
     def _suits(self, launch: Launch) -> bool:
         if self._waiting is None or self._waiting[1].ended.done():

@@ -65,6 +65,9 @@ class Vmm(Protocol):
     async def prepare(self, firecracker: Path, config: JailerConfig, rules: bytes) -> None:
         """Make a spare jail and a spare network namespace, for the next launches to take."""
 
+    async def close(self) -> None:
+        """End the spare jail before the scheduler exits. VMs go on running."""
+
     def format_disk(self, disk: Path) -> None:
         """Make an empty file system on the disk. It blocks."""
 
@@ -133,6 +136,9 @@ class Firecracker:
     async def prepare(self, firecracker: Path, config: JailerConfig, rules: bytes) -> None:
         await self._spare.prepare(firecracker, config, rules)
         await network.prepare_spare(rules)
+
+    async def close(self) -> None:
+        await self._spare.close()
 
     def format_disk(self, disk: Path) -> None:
         lazily = "lazy_itable_init=1,lazy_journal_init=1,nodiscard"
