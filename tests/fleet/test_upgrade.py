@@ -1,8 +1,11 @@
 """The first release provisions a host and runs agents on it. This checkout then upgrades it."""
 
+import os
+
 import pytest
 
 from fleetspec.contract import control, layout
+from fleetspec.lab import emulator, firecracker
 from tests.support import command, lab_host, lab_ingress, lab_services, released, wheel
 from tests.support.lab import Lab
 from tests.support.lab_services import KEY, actions, answer, tell
@@ -12,8 +15,13 @@ pytestmark = pytest.mark.full
 
 
 @pytest.fixture
-def lab(tmp_path):
+def lab(tmp_path, monkeypatch):
     """A lab of its own, so that the first release starts from a bare host."""
+    # That release's `lab up` takes no archive of Firecracker, and does not correct QEMU itself.
+    if "@sha256:" in os.environ.get(firecracker.VARIABLE, ""):
+        monkeypatch.setenv(firecracker.VARIABLE, "fallback")
+    if qemu := emulator.corrected():
+        monkeypatch.setenv("PATH", str(qemu.parent), prepend=os.pathsep)
     program = wheel.install_release(tmp_path, released.COMMIT)
     with Lab.new(tmp_path / "lab", program=program) as lab:
         yield lab
