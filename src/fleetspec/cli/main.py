@@ -18,6 +18,7 @@ from fleetspec.cli import (
     explain,
     host,
     images,
+    interrupts,
     inventory,
     lab,
     observe,
@@ -60,6 +61,7 @@ def _options(
 
 
 def main() -> None:
+    sys.unraisablehook = interrupts.raise_again
     # Names may hold any character, whatever the locale.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
