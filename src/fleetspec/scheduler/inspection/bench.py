@@ -132,7 +132,6 @@ class _Run:
             await asyncio.sleep(_SETTLE_SECONDS)
             awake = max(1, await asyncio.to_thread(_resident_bytes, locked) // count)
             for instance in locked:
-                await instance.end_vm()  # An erasure alone would keep its memory file as a spare.
                 await erasure.erase(self._manager, instance)
         return bench.Density(
             instances=count,
