@@ -16,7 +16,7 @@ from fleetspec.images import cache
 PROGRAM = "qemu-system-x86_64"
 FAULT_REMAINS = (
     f"This build of {PROGRAM} can hang a guest, and the lab cannot correct it; "
-    "Debian 12's and 13's builds are corrected"
+    "to avoid that, install Debian 12's or 13's build"
 )
 
 # The case SVM_EVTINJ_TYPE_INTR of target/i386's svm_helper.c, as Debian compiles it.

@@ -52,7 +52,7 @@ class Source:
     is_sleep: bool = False  # It is the instance's own sleep snapshot, which the load spends.
     layers: Chain = ()  # of that sleep snapshot, which the VM's next one builds on
     unsealed: int = 0  # the bytes of a snapshot that the load reads
-    needs_stamp: bool = False  # Its disk has no digest yet, so only the stamp vouches for that.
+    needs_stamp: bool = False  # Its disk has no digest yet, so its stamp must not change.
 
 
 def from_snapshot(

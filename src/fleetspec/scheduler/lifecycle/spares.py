@@ -21,7 +21,7 @@ async def replace_after_load(manager: InstanceManager, vm: RunningVm) -> None:
 
 
 async def replace(manager: InstanceManager) -> None:
-    """A failure costs the next load only time."""
+    """Make the spares that are missing. If this fails, the next load starts its own jailer."""
     await manager.slots.lull()
     if time.monotonic() < manager.closed_until:
         return

@@ -5,8 +5,8 @@
   each can be charged for its kernel timer thread.
 - Files are bind-mounted into jails, because a hard link would change their ctime and force a new
   hash.
-- One spare jail waits with an idle Firecracker. A load takes it if the disk's stamp may change,
-  because the disk is lent to the spare's uid while Firecracker opens it.
+- One spare jail waits with an idle Firecracker. The spare's uid owns the disk during a load, which
+  changes the disk's stamp. So a sleeper takes the spare only once its disk has a digest.
 - A small diff goes to a tmpfs, because syncing scattered pages took most of the pause. Snapshots
   are full on file systems without exact holes, and for guests over 3 GiB before Firecracker 1.14.2.
 - A reflinked memory file shares no page cache with its template, so a wake reads ahead what the

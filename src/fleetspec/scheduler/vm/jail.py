@@ -111,7 +111,7 @@ class Jail:
 
     @property
     def uid(self) -> int:
-        """The uid of its process, to which the jailer has given the root."""
+        """The uid of its Firecracker, which the jailer has made the owner of the jail's root."""
         return self.root.stat().st_uid
 
     async def make_fresh(self) -> None:
